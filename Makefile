@@ -1,0 +1,36 @@
+PYTHON ?= python3
+BIN := .venv/bin
+export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/.tools/bin:/usr/sbin
+
+.PHONY: demo test lint bench
+
+demo: .venv/.product
+	@scripts/need-programs postgres
+	@$(BIN)/oncebox demo
+
+test: .venv/.dev
+	@scripts/need-programs postgres pgbouncer faketime
+	$(BIN)/pytest -n 3 $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/.bench
+	@scripts/need-programs postgres nginx
+	$(BIN)/python -m benchmarks $(ARGS)
+
+$(BIN)/pip:
+	@PYTHON=$(PYTHON) scripts/make-venv .venv
+
+.venv/.product: pyproject.toml | $(BIN)/pip
+	@echo "Installing Oncebox and its libraries into .venv"
+	@$(BIN)/pip install --quiet --editable .
+	@touch $@
+
+.venv/.dev .venv/.bench: .venv/.%: pyproject.toml | $(BIN)/pip
+	@echo "Installing Oncebox with its $* libraries into .venv"
+	@$(BIN)/pip install --quiet --editable '.[$*]'
+	@touch $@

@@ -1,0 +1,1 @@
+"""Carries out recorded effects: gate, claim, send, settle."""

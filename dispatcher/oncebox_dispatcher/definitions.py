@@ -1,0 +1,39 @@
+"""The kinds' stored definitions, each with its sender."""
+
+from dataclasses import dataclass
+
+from pydantic import ValidationError
+
+from oncebox.catalog.model import StoredKind
+from oncebox.store import catalogs
+from oncebox.store.db import Db
+from oncebox_dispatcher.outcomes import Hold
+from oncebox_dispatcher.senders import make_sender
+from oncebox_dispatcher.senders.base import Resources, Sender
+
+
+@dataclass(frozen=True, slots=True)
+class Definition:
+    version: int
+    kind: StoredKind
+    sender: Sender
+
+
+class Definitions:
+    """A stored version never changes, so it is read once."""
+
+    def __init__(self, resources: Resources) -> None:
+        self._resources = resources
+        self._known: dict[tuple[str, int], Definition] = {}
+
+    def get(self, db: Db, name: str, version: int) -> Definition:
+        if (name, version) not in self._known:
+            try:
+                kind = StoredKind.model_validate(catalogs.definition(db, name, version))
+            except ValidationError:
+                raise Hold(
+                    f"Version {version} of {name} needs a newer Oncebox. Upgrade the dispatchers."
+                ) from None
+            sender = make_sender(name, kind, self._resources)
+            self._known[name, version] = Definition(version, kind, sender)
+        return self._known[name, version]

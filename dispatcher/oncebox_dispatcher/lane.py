@@ -1,0 +1,152 @@
+"""One kind's share of a dispatcher. With its own slots, a hanging provider starves no other."""
+
+import asyncio
+import random
+import time
+from dataclasses import dataclass
+
+from oncebox.store.database import DATABASE_ERRORS, Database
+from oncebox_dispatcher import metrics
+from oncebox_dispatcher.attempt import Attempt, Lease
+from oncebox_dispatcher.claim import Claim
+from oncebox_dispatcher.definitions import Definition, Definitions
+from oncebox_dispatcher.logs import log, log_moves, log_outage, where_raised
+from oncebox_dispatcher.outcomes import NotSent, Outcome, Unknown
+from oncebox_dispatcher.senders.base import Call
+from oncebox_dispatcher.settler import Report, Settler
+
+MAX_BATCH = 500
+# With a backlog, a claim waits this long for a quarter of the slots to come free.
+_GATHER_SECONDS = 0.005
+_random = random.SystemRandom()
+
+
+@dataclass(frozen=True, slots=True)
+class Worker:
+    """What the lanes of one process share."""
+
+    name: str
+    lease_seconds: float
+    database: Database
+    definitions: Definitions
+    settler: Settler
+
+
+class Lane:
+    def __init__(self, name: str, definition: Definition, worker: Worker) -> None:
+        self.name = name
+        self.definition = definition
+        self._worker = worker
+        self._due = asyncio.Event()
+        self._freed = asyncio.Event()
+        self._stopping = False
+        self._claiming = False
+        self._calls: set[asyncio.Task[None]] = set()
+        self._lingering: set[asyncio.Task[None]] = set()
+        self._unsettled = 0
+
+    def wake(self) -> None:
+        self._due.set()
+
+    def stop(self) -> None:
+        self._stopping = True
+        self._due.set()
+        self._freed.set()
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self._claiming or self._calls or self._unsettled)
+
+    async def run(self) -> None:
+        """Claim until stopped, then let the calls under way finish."""
+        while True:
+            await self._due.wait()
+            await self._wait_for_slots()
+            if self._stopping:
+                break
+            self._due.clear()
+            if (limit := min(self._free_slots(), MAX_BATCH)) > 0:
+                await self._claim(limit)
+        if self._calls:
+            await asyncio.wait(self._calls)
+
+    def _free_slots(self) -> int:
+        kind = self.definition.kind
+        # A crash leaves every unsettled at_most_once effect in doubt, so each keeps its slot.
+        waiting = self._unsettled if kind.at_most_once else max(0, self._unsettled - kind.slots)
+        return kind.slots - len(self._calls) - len(self._lingering) - waiting
+
+    async def _wait_for_slots(self) -> None:
+        while self._free_slots() <= 0 and not self._stopping:
+            self._freed.clear()
+            await self._freed.wait()
+        if self._free_slots() < self.definition.kind.slots // 4:
+            await asyncio.sleep(_GATHER_SECONDS)
+
+    async def _claim(self, limit: int) -> None:
+        worker = self._worker
+        lease = Lease(_random.getrandbits(63), worker.lease_seconds, time.monotonic())
+        claim = Claim(
+            self.name, self.definition.version, limit, lease, worker.name, worker.definitions
+        )
+        self._claiming = True
+        try:
+            await worker.database.run_async(claim.take)
+        except DATABASE_ERRORS as error:
+            log_outage("claim", error)
+            # The commit may have gone through. If so, give the effects back rather than let
+            # their lease run out, which would put them in doubt.
+            for attempt, _ in claim.calls:
+                outcome = NotSent("The database did not confirm the claim, so nothing was sent.")
+                self._report(attempt, outcome, only_if_held=True)
+            return
+        finally:
+            self._claiming = False
+        metrics.CLAIM_SECONDS.labels(self.name).observe(time.monotonic() - lease.began)
+        log_moves(self.name, claim.stops)
+        for attempt, call in claim.calls:
+            worker.settler.hold(attempt.job.id, lease.id)
+            self._calls.add(asyncio.create_task(self._perform(attempt, call)))
+        if claim.found == limit:
+            self._due.set()
+
+    async def _perform(self, attempt: Attempt, call: Call) -> None:
+        outcome: Outcome | None
+        try:
+            if attempt.lease.is_surely_held():
+                outcome = await call()
+            else:
+                outcome = NotSent("The lease was nearly over, so the call was not started.")
+        except Exception as error:
+            outcome = Unknown(f"The call failed unexpectedly: {where_raised(error)}.")
+        if outcome is None:
+            self._worker.settler.release(attempt.job.id, attempt.lease.id)
+        else:
+            self._report(attempt, outcome)
+        if isinstance(outcome, Unknown) and outcome.lingering:
+            self._lingering.add(asyncio.create_task(self._linger(attempt, outcome.lingering)))
+        self._leave(self._calls)
+
+    async def _linger(self, attempt: Attempt, call: "asyncio.Future[Outcome]") -> None:
+        """A thread cannot be stopped. It keeps its slot, and what it reports is not thrown away."""
+        log.warning("a call outlives its timeout", kind=self.name, effect=attempt.job.id)
+        self._report(attempt, await call)
+        self._leave(self._lingering)
+
+    def _leave(self, tasks: set[asyncio.Task[None]]) -> None:
+        tasks.discard(asyncio.current_task())
+        self._freed.set()
+
+    def _report(self, attempt: Attempt, outcome: Outcome, *, only_if_held: bool = False) -> None:
+        try:
+            settlement = attempt.settlement(outcome)
+        except Exception as error:  # The outcome counts, even where its reply cannot be read.
+            log.error("could not read a reply", effect=attempt.job.id, error=where_raised(error))
+            outcome.reply = {}
+            settlement = attempt.settlement(outcome)
+        self._unsettled += 1
+        self._worker.settler.submit(Report(self.name, settlement, self._settled, only_if_held))
+
+    def _settled(self) -> None:
+        self._unsettled -= 1
+        self._freed.set()

@@ -1,0 +1,51 @@
+"""How an attempt can end."""
+
+from asyncio import Future
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+
+@dataclass(slots=True)
+class Confirmed:
+    event: ClassVar[str] = "confirmed"
+    reply: dict[str, Any]
+    reason: str | None = None
+
+
+@dataclass(slots=True)
+class NotSent:
+    """The provider certainly did not act, except on the part named in `progress`."""
+
+    event: ClassVar[str] = "not_sent"
+    reason: str
+    reply: dict[str, Any] | None = None
+    retry_after: float | None = None
+    progress: Any = None
+
+
+@dataclass(slots=True)
+class Refused:
+    """`ends_doubt` is set by a kind's own rule, which speaks for earlier attempts too."""
+
+    event: ClassVar[str] = "refused"
+    reason: str
+    reply: dict[str, Any] | None = None
+    ends_doubt: bool = False
+
+
+@dataclass(slots=True)
+class Unknown:
+    """`lingering` is a call that could not be stopped, and may yet report."""
+
+    event: ClassVar[str] = "unknown"
+    reason: str
+    reply: dict[str, Any] | None = None
+    retry_after: float | None = None
+    lingering: "Future[Outcome] | None" = None
+
+
+Outcome = Confirmed | NotSent | Refused | Unknown
+
+
+class Hold(Exception):
+    """The effect cannot be sent until someone mends the set-up. Nothing is wrong with it."""

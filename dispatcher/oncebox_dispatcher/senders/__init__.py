@@ -1,0 +1,19 @@
+"""The four ways to carry out an effect."""
+
+from oncebox.catalog.model import Kind
+from oncebox_dispatcher.senders.base import Resources, Sender
+from oncebox_dispatcher.senders.http import HttpSender
+from oncebox_dispatcher.senders.python import PythonSender
+from oncebox_dispatcher.senders.smtp import SmtpSender
+from oncebox_dispatcher.senders.sql import SqlSender
+
+
+def make_sender(name: str, kind: Kind, resources: Resources) -> Sender:
+    if kind.http:
+        return HttpSender(kind, kind.http, resources)
+    if kind.smtp:
+        return SmtpSender(kind.smtp, resources)
+    if kind.sql:
+        return SqlSender(kind.sql, resources.database(name, kind.slots), resources.worker)
+    assert kind.python
+    return PythonSender(kind.python)

@@ -1,0 +1,58 @@
+"""What every sender is, and what they share."""
+
+import ssl
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable
+from functools import cached_property
+
+import aiohttp
+import httpx
+
+from oncebox.store.database import Database, connect_async
+from oncebox_dispatcher.attempt import Attempt
+from oncebox_dispatcher.outcomes import Outcome
+from oncebox_dispatcher.senders.http_transports import open_session
+
+# None: the call has settled its effect itself.
+Call = Callable[[], Awaitable[Outcome | None]]
+
+
+class Sender(ABC):
+    async def warm_up(self) -> None:  # noqa: B027
+        """Do slow one-time work, before any lease is ticking."""
+
+    @abstractmethod
+    def prepare(self, attempt: Attempt) -> Call:
+        """Render the call without touching the provider. The call keeps the kind's timeout.
+
+        Raises `UnfitValue` to reject the payload, `ExpressionError` or `Hold` to hold the effect.
+        """
+
+
+class Resources:
+    """Connections that outlive an attempt, opened when first needed."""
+
+    def __init__(self, database_url: str, worker: str) -> None:
+        self.worker = worker
+        self._database_url = database_url
+        self._databases: dict[tuple[str, int], Database] = {}
+
+    @cached_property
+    def tls(self) -> ssl.SSLContext:
+        return httpx.create_ssl_context()
+
+    @cached_property
+    def session(self) -> aiohttp.ClientSession:
+        return open_session()
+
+    def database(self, kind: str, size: int) -> Database:
+        """A pool for one kind alone, so that a locked table holds up no other."""
+        if (kind, size) not in self._databases:
+            self._databases[kind, size] = Database(connect_async(self._database_url, size))
+        return self._databases[kind, size]
+
+    async def close(self) -> None:
+        if "session" in vars(self):
+            await self.session.close()
+        for database in self._databases.values():
+            await database.close_async()

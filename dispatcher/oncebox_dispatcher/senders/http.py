@@ -1,0 +1,107 @@
+"""The `http` sender: make the request, and say what its reply means."""
+
+from datetime import UTC, datetime, timedelta
+from email.utils import parsedate_to_datetime
+from functools import partial
+from time import monotonic
+from typing import Any
+
+from oncebox.catalog.expressions import ExpressionError
+from oncebox.catalog.model import Http, Kind
+from oncebox_dispatcher.attempt import Attempt
+from oncebox_dispatcher.outcomes import Confirmed, NotSent, Outcome, Refused, Unknown
+from oncebox_dispatcher.replies import read_body
+from oncebox_dispatcher.senders.base import Call, Resources, Sender
+from oncebox_dispatcher.senders.headers import key_header_value
+from oncebox_dispatcher.senders.http_requests import Request, build_request
+from oncebox_dispatcher.senders.http_transports import Response, exchange_fresh, exchange_pooled
+
+
+class HttpSender(Sender):
+    def __init__(self, kind: Kind, http: Http, resources: Resources) -> None:
+        self._kind = kind
+        self._http = http
+        self._resources = resources
+
+    def prepare(self, attempt: Attempt) -> Call:
+        keyed, key = self._kind.keyed, attempt.provider_key
+        fields = {keyed.key_field: key} if keyed and keyed.key_field else None
+        payload = bytes(attempt.job.payload)
+        request = build_request(self._http, attempt.scope, attempt.secrets, payload, fields)
+        if keyed and keyed.key_header:
+            request.headers[keyed.key_header] = key_header_value(keyed.key_header, key)
+        return partial(self._send, attempt, request)
+
+    async def _send(self, attempt: Attempt, request: Request) -> Outcome:
+        timeout, resources = self._kind.timeout, self._resources
+        if self._kind.at_most_once:
+            response = await exchange_fresh(request, timeout, resources.tls)
+        else:
+            response = await exchange_pooled(request, timeout, resources.tls, resources.session)
+        return self._judge(attempt, response) if isinstance(response, Response) else response
+
+    def _judge(self, attempt: Attempt, response: Response) -> Outcome:
+        reply = reply_of(response)
+        said = f"The provider answered {response.status}."
+        verdict, by_rule = None, False
+        scope = attempt.scope.plus(reply=reply)
+        try:
+            for rule in self._http.replies:
+                if rule.when.holds(scope):
+                    verdict, by_rule = rule.then, True
+                    said += f" It matched `{rule.when.source}`."
+                    break
+        except ExpressionError as error:
+            verdict, said = "unknown", f"{said} The rule {error}"
+        if not response.is_whole and response.content:
+            # Rules never saw this part of a body, but it is worth keeping.
+            reply |= {"body": _text(response), "truncated": True}
+        match verdict or self._default_verdict(response.status):
+            case "done":
+                return Confirmed(reply)
+            case "retry":
+                return NotSent(said, reply, _retry_after(attempt, response))
+            case "failed":
+                return Refused(said, reply, ends_doubt=by_rule)
+            case _:
+                return Unknown(said, reply, _retry_after(attempt, response))
+
+    def _default_verdict(self, status: int) -> str:
+        if 200 <= status < 300:
+            return "done"
+        if status in (401, 408, 429):
+            return "retry"
+        if status == 409 and self._kind.keyed:  # The first call may still be running.
+            return "unknown"
+        return "failed" if 400 <= status < 500 else "unknown"
+
+
+def reply_of(response: Response) -> dict[str, Any]:
+    """What expressions see as `reply`. A body that did not arrive whole is missing from it."""
+    headers = {name.lower(): value for name, value in response.headers.items() if value.isascii()}
+    reply = {"status": response.status, "headers": headers}
+    return reply | {"body": read_body(_text(response))} if response.is_whole else reply
+
+
+def _text(response: Response) -> str:
+    return response.content.decode("utf-8-sig", errors="replace")
+
+
+def _retry_after(attempt: Attempt, response: Response) -> float | None:
+    asked = response.headers.get("retry-after", "").strip()
+    if asked.isascii() and asked.isdigit():
+        return float(asked[:12])
+    until = _http_date(asked)
+    # By the provider's clock, else the database's. This machine's may be wrong.
+    now = _http_date(response.headers.get("date", "")) or (
+        attempt.job.now + timedelta(seconds=monotonic() - attempt.lease.began)
+    )
+    return max(0, (until - now).total_seconds()) if until else None
+
+
+def _http_date(text: str) -> datetime | None:
+    try:
+        moment = parsedate_to_datetime(text)
+    except (ValueError, OverflowError):
+        return None
+    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)

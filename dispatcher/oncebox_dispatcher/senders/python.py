@@ -1,0 +1,70 @@
+"""The `python` sender, for provider SDKs."""
+
+import asyncio
+from functools import partial
+from typing import Any
+
+import oncebox
+from oncebox.durations import format_duration
+from oncebox.jsontext import loads
+from oncebox.limits import storable
+from oncebox_dispatcher.attempt import Attempt
+from oncebox_dispatcher.logs import where_raised
+from oncebox_dispatcher.outcomes import Confirmed, NotSent, Outcome, Refused, Unknown
+from oncebox_dispatcher.replies import plain
+from oncebox_dispatcher.senders.base import Call, Sender
+from oncebox_dispatcher.user_code import UserFunction
+
+
+class PythonSender(Sender):
+    def __init__(self, target: str) -> None:
+        self._function = UserFunction(target, ("payload", "provider_key"))
+
+    async def warm_up(self) -> None:
+        await self._function.warm_up()
+
+    def prepare(self, attempt: Attempt) -> Call:
+        self._function.load()
+        attempt.secrets.hide_environment()
+        return partial(self._send, attempt)
+
+    async def _send(self, attempt: Attempt) -> Outcome:
+        timeout = attempt.kind.timeout
+        call = asyncio.create_task(self._call(attempt))
+        await asyncio.wait([call], timeout=timeout)
+        if call.done():
+            return call.result()
+        if self._function.is_async:
+            call.cancel()
+        reason = f"{self._function.target} did not return within {format_duration(timeout)}."
+        return Unknown(reason, lingering=call)
+
+    async def _call(self, attempt: Attempt) -> Outcome:
+        try:
+            returned = await self._function(loads(attempt.job.payload), attempt.provider_key)
+        except oncebox.NotSent as error:
+            return NotSent(_sentence(error, "Not sent"), retry_after=_seconds(error.retry_after))
+        except oncebox.Refused as error:
+            return Refused(_sentence(error, "Refused"), _reply(error.reply))
+        except BaseException as error:  # sys.exit() in an SDK must not end the dispatcher.
+            return Unknown(f"{self._function.target} raised {where_raised(error)}.")
+        return Confirmed(_reply(returned))
+
+
+def _sentence(error: Exception, opening: str) -> str:
+    return f"{opening}: {str(error).rstrip('.')}." if str(error) else f"{opening}."
+
+
+def _seconds(given: object) -> float | None:
+    return float(given) if isinstance(given, int | float) and given >= 0 else None
+
+
+def _reply(returned: Any) -> dict[str, Any]:
+    """SDKs return their own models, which nearly all have one of these methods."""
+    try:
+        for method in ("model_dump", "to_dict"):
+            if hasattr(returned, method):
+                return {"body": plain(getattr(returned, method)(), storable)}
+        return {"body": plain(returned, storable)}
+    except Exception:  # It returned, so it is confirmed, whatever it returned.
+        return {"body": f"(an unreadable {type(returned).__name__})"}

@@ -1,0 +1,61 @@
+"""The `sql` sender. The row and `done` commit together, so this effect is never in doubt."""
+
+from functools import partial
+from typing import Any
+
+from oncebox.catalog.model import Sql
+from oncebox.catalog.templates import render
+from oncebox.store import settlements, target_rows
+from oncebox.store.database import DATABASE_ERRORS, Database, describe
+from oncebox.store.db import Db
+from oncebox.store.settlements import Settlement
+from oncebox.store.transitions import lock_row
+from oncebox_dispatcher import metrics
+from oncebox_dispatcher.attempt import Attempt
+from oncebox_dispatcher.logs import log_moves
+from oncebox_dispatcher.outcomes import Confirmed, NotSent, Outcome, Refused
+from oncebox_dispatcher.senders.base import Call, Sender
+
+# SQLSTATE classes where the row itself is at fault: data, constraints, limits, a trigger's veto.
+_REFUSALS = ("22", "23", "54", "P0")
+
+
+class _LeaseLost(Exception):
+    """Rolls the row back."""
+
+
+class SqlSender(Sender):
+    def __init__(self, target: Sql, database: Database, worker: str) -> None:
+        self._target = target
+        self._database = database
+        self._worker = worker
+
+    def prepare(self, attempt: Attempt) -> Call:
+        columns = render(self._target.columns, attempt.scope)
+        return partial(self._send, attempt, {self._target.key_column: attempt.job.key, **columns})
+
+    async def _send(self, attempt: Attempt, row: dict[str, Any]) -> Outcome | None:
+        body = {"table": self._target.table, "key": attempt.job.key}
+        done = attempt.settlement(Confirmed({"body": body}))
+        try:
+            await self._database.run_async(self._write, row, done, attempt.kind.timeout)
+        except _LeaseLost:
+            return NotSent("The lease was lost, so the row was rolled back.")
+        except DATABASE_ERRORS as error:
+            # Even a commit of unknown fate is safe to report so: if it went through,
+            # the effect is done, and this report has no lease to act on.
+            sqlstate = getattr(getattr(error, "orig", None), "sqlstate", None) or ""
+            reason = f"Could not write to {self._target.table}: {describe(error)}."
+            reply = {"body": {"sqlstate": sqlstate, "message": describe(error)}}
+            return (Refused if sqlstate.startswith(_REFUSALS) else NotSent)(reason, reply)
+        metrics.count_attempts(attempt.job.kind, [done])
+        log_moves(attempt.job.kind, [done])
+        return None
+
+    def _write(self, db: Db, row: dict[str, Any], done: Settlement, timeout: float) -> None:
+        target_rows.limit_waiting(db, timeout)
+        # The target first: while this waits for its lock, the lease can still be renewed.
+        target_rows.upsert(db, self._target, row)
+        lock_row(db, done.id)
+        if not settlements.settle(db, [done], self._worker):
+            raise _LeaseLost

@@ -1,0 +1,142 @@
+"""Write down how attempts ended, in batches, and keep their leases until that is done."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+from sqlalchemy.exc import DBAPIError
+
+from oncebox.store import claims, settlements
+from oncebox.store.database import DATABASE_ERRORS, Database
+from oncebox.store.db import Db
+from oncebox.store.settlements import Settlement
+from oncebox_dispatcher import metrics
+from oncebox_dispatcher.logs import log, log_moves, log_outage
+
+MAX_BATCH = 1000
+_RETRY_SECONDS = 0.2
+# SQLSTATE classes that blame the rows, not the server: data, constraints, limits, triggers.
+_ROW_FAULTS = ("22", "23", "54", "P0")
+
+
+@dataclass(slots=True)
+class Report:
+    kind: str
+    settlement: Settlement
+    when_stored: Callable[[], None]
+    only_if_held: bool = False
+
+
+class Settler:
+    def __init__(self, database: Database, worker: str, lease_seconds: float) -> None:
+        self._database = database
+        self._worker = worker
+        self._lease_seconds = lease_seconds
+        self._leases: set[tuple[int, int]] = set()
+        self._reports: list[Report] = []
+        self._arrived = asyncio.Event()
+
+    def hold(self, effect_id: int, lease_id: int) -> None:
+        self._leases.add((effect_id, lease_id))
+
+    def release(self, effect_id: int, lease_id: int) -> None:
+        self._leases.discard((effect_id, lease_id))
+
+    def renew_leases(self, db: Db) -> None:
+        if self._leases:
+            claims.guard_transaction(db, self._lease_seconds)
+            settlements.renew(db, list(self._leases), self._lease_seconds)
+
+    def submit(self, report: Report) -> None:
+        self._reports.append(report)
+        self._arrived.set()
+
+    async def run(self) -> None:
+        while True:
+            await self._arrived.wait()
+            self._arrived.clear()
+            while self._reports:
+                batch = self._next_batch()
+                left = await self._store(batch)
+                self._reports[:0] = left
+                if len(left) == len(batch):
+                    await asyncio.sleep(_RETRY_SECONDS)
+
+    def _next_batch(self) -> list[Report]:
+        """The oldest reports, and no more than one for each effect."""
+        batch: dict[int, Report] = {}
+        later = []
+        for report in self._reports:
+            if report.settlement.id in batch or len(batch) == MAX_BATCH:
+                later.append(report)
+            else:
+                batch[report.settlement.id] = report
+        self._reports = later
+        return list(batch.values())
+
+    async def _store(self, batch: list[Report]) -> list[Report]:
+        """Returns the reports that must be tried again."""
+        try:
+            settled = await self._database.run_async(self._settle_batch, batch)
+        except DATABASE_ERRORS as error:
+            log_outage("settle", error)
+            if not _blames_a_row(error):
+                return batch
+            settled = set()
+        self._finish([report for report in batch if report.settlement.id in settled], moved=True)
+        rest = [report for report in batch if report.settlement.id not in settled]
+        return [report for report in rest if not await self._store_alone(report)]
+
+    def _settle_batch(self, db: Db, batch: list[Report]) -> set[int]:
+        claims.guard_transaction(db, self._lease_seconds)
+        return settlements.settle(db, [report.settlement for report in batch], self._worker)
+
+    async def _store_alone(self, report: Report) -> bool:
+        try:
+            moved = await self._database.run_async(self._settle_one, report)
+        except DATABASE_ERRORS as error:
+            log_outage("settle", error)
+            if _blames_a_row(error):  # The outcome matters more than the reply.
+                report.settlement = replace(report.settlement, reply=None, result=None, detail=None)
+            return False
+        if moved is not None:
+            self._finish([report], moved=moved)
+        return moved is not None
+
+    def _settle_one(self, db: Db, report: Report) -> bool | None:
+        """Whether the report still had its lease. None while the row is locked."""
+        settlement = report.settlement
+        claims.guard_transaction(db, self._lease_seconds)
+        job = settlements.lock_job(db, settlement.id)
+        if job is None:
+            return None
+        if settlements.settle(db, [settlement], self._worker):
+            return True
+        if not (report.only_if_held or settlements.was_reported(db, settlement, self._worker)):
+            duplicate = settlements.report_late(db, job, settlement, self._worker)
+            (log.error if duplicate else log.warning)(
+                "late report",
+                kind=report.kind,
+                effect=job.id,
+                attempt=settlement.attempt,
+                outcome=settlement.event,
+                possible_duplicate=duplicate,
+            )
+        return False
+
+    def _finish(self, reports: list[Report], *, moved: bool) -> None:
+        by_kind: dict[str, list[Settlement]] = defaultdict(list)
+        for report in reports:
+            self.release(report.settlement.id, report.settlement.lease_id)
+            report.when_stored()
+            by_kind[report.kind].append(report.settlement)
+        for kind, stored in by_kind.items() if moved else ():
+            metrics.count_attempts(kind, stored)
+            log_moves(kind, stored)
+
+
+def _blames_a_row(error: Exception) -> bool:
+    sqlstate = getattr(error.orig, "sqlstate", None) if isinstance(error, DBAPIError) else None
+    return (sqlstate or "").startswith(_ROW_FAULTS)

@@ -1,0 +1,77 @@
+"""The outbox for asyncio: `Outbox`'s own code, run through SQLAlchemy's greenlet bridge."""
+
+import asyncio
+from collections.abc import Iterable, Mapping
+from datetime import datetime
+from typing import Any
+
+from sqlalchemy.ext.asyncio import AsyncEngine
+from sqlalchemy.util import await_only, greenlet_spawn
+
+from oncebox.models import Decision, Effect, Key, Receipt
+from oncebox.outbox import EffectRef, Outbox
+from oncebox.recorder import DEFAULT_DECISION, IntentLike
+from oncebox.store.database import connect_async, find_url
+from oncebox.store.db import AsyncHandle, adapt_async
+
+
+class _BridgedOutbox(Outbox):
+    def _sleep(self, seconds: float) -> None:
+        await_only(asyncio.sleep(seconds))
+
+
+class AsyncOutbox:
+    """As `Outbox`, for an `AsyncEngine`, `AsyncSession` or async psycopg connection."""
+
+    def __init__(self, engine: AsyncEngine | str | None = None) -> None:
+        if not isinstance(engine, AsyncEngine | str | None):
+            raise TypeError(
+                f"AsyncOutbox takes an AsyncEngine or a URL, not {type(engine).__name__}."
+            )
+        self.engine = engine if isinstance(engine, AsyncEngine) else connect_async(find_url(engine))
+        self.bridged: Outbox = _BridgedOutbox(self.engine.sync_engine)
+
+    async def record(
+        self,
+        session: AsyncHandle,
+        kind: str,
+        key: Key,
+        payload: Mapping[str, Any],
+        *,
+        run: Mapping[str, Any] | None = None,
+        run_at: datetime | None = None,
+    ) -> Receipt:
+        return await greenlet_spawn(
+            lambda: self.bridged.record(
+                adapt_async(session), kind, key, payload, run=run, run_at=run_at
+            )
+        )
+
+    async def record_many(
+        self, session: AsyncHandle, effects: Iterable[IntentLike]
+    ) -> list[Receipt]:
+        return await greenlet_spawn(lambda: self.bridged.record_many(adapt_async(session), effects))
+
+    async def decide(
+        self,
+        session: AsyncHandle,
+        key: Key,
+        effects: Iterable[IntentLike],
+        name: str = DEFAULT_DECISION,
+        *,
+        run: Mapping[str, Any] | None = None,
+    ) -> Decision:
+        return await greenlet_spawn(
+            lambda: self.bridged.decide(adapt_async(session), key, effects, name, run=run)
+        )
+
+    async def decision(self, key: Key, name: str = DEFAULT_DECISION) -> Decision | None:
+        return await greenlet_spawn(self.bridged.decision, key, name)
+
+    async def get(
+        self, effect: EffectRef | None = None, *, kind: str | None = None, key: Key | None = None
+    ) -> Effect | None:
+        return await greenlet_spawn(self.bridged.get, effect, kind=kind, key=key)
+
+    async def wait(self, effect: EffectRef, timeout: float = 30.0) -> Effect:
+        return await greenlet_spawn(self.bridged.wait, effect, timeout)

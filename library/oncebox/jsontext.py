@@ -1,0 +1,64 @@
+"""JSON that loses no digit."""
+
+import json
+from decimal import Decimal
+from typing import Any, NoReturn
+
+import msgspec
+
+from oncebox.errors import InvalidInput
+
+_encoder = msgspec.json.Encoder(decimal_format="number")
+encode = _encoder.encode
+
+
+def dumps(value: Any) -> str:
+    return encode(value).decode()
+
+
+def natural_number(text: str) -> float | Decimal:
+    """A float where that is the same number, else a Decimal."""
+    number = float(text)
+    if repr(number) == text:
+        return number
+    exact = Decimal(text)
+    return number if Decimal(repr(number)) == exact else exact
+
+
+loads = msgspec.json.Decoder(float_hook=natural_number).decode
+loads_exact = msgspec.json.Decoder(float_hook=Decimal).decode
+
+
+def parse_input(text: str | bytes, what: str) -> Any:
+    """Read JSON that a user wrote, keeping its numbers as written."""
+
+    def unambiguous(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        fields: dict[str, Any] = {}
+        for name, value in pairs:
+            if name in fields:
+                raise InvalidInput(f"The {what} has the field {name[:80]!r} twice. Keep one.")
+            fields[name] = value
+        return fields
+
+    def refuse(constant: str) -> NoReturn:
+        raise InvalidInput(f"The {what} has {constant}, which JSON cannot hold. Use null.")
+
+    try:
+        return json.loads(
+            text, parse_float=Decimal, parse_constant=refuse, object_pairs_hook=unambiguous
+        )
+    except InvalidInput:
+        raise
+    except json.JSONDecodeError as error:
+        raise InvalidInput(
+            f"The {what} is not valid JSON at line {error.lineno}, column {error.colno}: "
+            f'{error.msg}. It should look like {{"name": "text", "amount": 12.5}}.'
+        ) from None
+    except UnicodeDecodeError:
+        raise InvalidInput(f"The {what} is not UTF-8 text. Save it as UTF-8.") from None
+    except RecursionError:
+        raise InvalidInput(f"The {what} is nested too deeply. Flatten it.") from None
+    except (ValueError, ArithmeticError):
+        raise InvalidInput(
+            f"The {what} has a number beyond the range of a double. Send it as a string."
+        ) from None

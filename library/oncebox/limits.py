@@ -1,0 +1,115 @@
+"""Turn a caller's values into JSON that PostgreSQL can take.
+
+The SQL function enforces the limits. What is refused here would not survive the trip there:
+it would abort the caller's transaction, or take long to send.
+"""
+
+import math
+import re
+import sys
+from collections.abc import Mapping
+from datetime import date, time
+from decimal import Decimal
+from enum import Enum
+from typing import Any, NoReturn
+from uuid import UUID
+
+from oncebox.errors import InvalidInput
+
+MAX_NAME_CHARACTERS = 255
+MAX_PAYLOAD_KIB = 256
+MAX_RUN_KIB = 64
+MAX_DEPTH = 32
+MAX_EFFECTS_PER_CALL = 1000
+MAX_ID = 2**63 - 1
+_MAX_DECIMAL_PLACES = 16_383  # Of PostgreSQL's numeric.
+_LARGEST = Decimal(sys.float_info.max)
+
+UNSTORABLE = re.compile("[\0\ud800-\udfff]")
+
+
+def storable(text: str) -> str:
+    """Mend text that must be stored whatever it holds."""
+    return UNSTORABLE.sub("\ufffd", text)
+
+
+def checked_text(what: str, text: str, limit: int) -> str:
+    if len(text) > limit:
+        raise InvalidInput(
+            f"The {what} has {len(text)} characters; the limit is {limit}. Use a shorter one."
+        )
+    if UNSTORABLE.search(text):
+        raise InvalidInput(f"The {what} has a NUL or a lone surrogate. Remove that character.")
+    return text
+
+
+def checked_name(what: str, name: object) -> str:
+    """A key, a kind or another short name. Ids often come as integers or UUIDs."""
+    if isinstance(name, Enum):
+        name = name.value
+    if isinstance(name, bool) or not isinstance(name, str | int | UUID):
+        raise InvalidInput(f"The {what} must be a string, not {type(name).__name__}.")
+    return checked_text(what, str(name), MAX_NAME_CHARACTERS)
+
+
+def fits_a_double(number: int | float | Decimal) -> bool:
+    if isinstance(number, float):
+        return math.isfinite(number)
+    if isinstance(number, int):
+        return abs(number) <= sys.float_info.max
+    exponent = number.as_tuple().exponent
+    return (
+        isinstance(exponent, int)
+        and -_MAX_DECIMAL_PLACES <= exponent <= sys.float_info.max_10_exp
+        and number.copy_abs() <= _LARGEST
+    )
+
+
+def checked_json(what: str, value: object, limit_kib: int = MAX_PAYLOAD_KIB) -> dict[str, Any]:
+    """A copy of `value` made of plain JSON types and Decimals."""
+    room = limit_kib * 1024
+
+    def refuse(path: tuple[str | int, ...], fault: str) -> NoReturn:
+        where = ascii(".".join(map(str, path))[:120]) if path else "its top level"
+        raise InvalidInput(f"The {what}, at {where}, {fault}")
+
+    def plain(item: object, path: tuple[str | int, ...]) -> Any:
+        nonlocal room
+        if isinstance(item, Enum):
+            item = item.value
+        room -= len(item) + 2 if isinstance(item, str) else 1
+        if room < 0:
+            raise InvalidInput(
+                f"The {what} is larger than {limit_kib} KiB. "
+                "Store the bulk elsewhere and send a reference."
+            )
+        if isinstance(item, str):
+            if UNSTORABLE.search(item):
+                refuse(path, "has a NUL or a lone surrogate. Remove that character.")
+            return item if type(item) is str else item[:]
+        if item is None or isinstance(item, bool):
+            return item
+        if isinstance(item, int | float | Decimal):
+            if not fits_a_double(item):
+                refuse(path, "has NaN or a number beyond the range of a double. Use a string.")
+            return float(item) if isinstance(item, float) else item
+        if isinstance(item, Mapping | list | tuple):
+            if len(path) >= MAX_DEPTH:
+                raise InvalidInput(
+                    f"The {what} is nested more than {MAX_DEPTH} levels deep. Flatten it."
+                )
+            if not isinstance(item, Mapping):
+                return [plain(each, (*path, index)) for index, each in enumerate(item)]
+            if not all(isinstance(name, str) for name in item):
+                refuse(path, "has a field name that is not a string. Convert it with str().")
+            return {plain(name, path): plain(each, (*path, name)) for name, each in item.items()}
+        if isinstance(item, date | time):
+            return item.isoformat()
+        if isinstance(item, UUID):
+            return str(item)
+        refuse(path, f"has a {type(item).__name__}, which JSON cannot hold. Convert it first.")
+
+    if not isinstance(value, Mapping):
+        raise InvalidInput(f"The {what} must be a JSON object, not {type(value).__name__}.")
+    checked: dict[str, Any] = plain(value, ())
+    return checked

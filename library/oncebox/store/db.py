@@ -1,0 +1,152 @@
+"""One way to run a query on whichever connection the caller has.
+
+The store is written once, without `async`. Async callers run it in SQLAlchemy's greenlet bridge.
+"""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from functools import cache
+from typing import Any, TypeVar
+
+import msgspec
+import psycopg
+from psycopg.pq import TransactionStatus
+from psycopg.rows import tuple_row
+from sqlalchemy import Connection, TextClause, text
+from sqlalchemy.ext.asyncio import AsyncConnection, AsyncSession, async_scoped_session
+from sqlalchemy.orm import Session, scoped_session
+from sqlalchemy.util import await_only
+
+from oncebox.jsontext import natural_number
+
+T = TypeVar("T")
+
+SyncHandle = Session | scoped_session[Any] | Connection | psycopg.Connection[Any]
+AsyncHandle = (
+    AsyncSession | async_scoped_session[Any] | AsyncConnection | psycopg.AsyncConnection[Any]
+)
+
+
+class Db(ABC):
+    """Queries take `:name` parameters and return one column."""
+
+    @abstractmethod
+    def values(self, sql: str, /, **params: Any) -> list[Any]: ...
+
+    @abstractmethod
+    def commits_each_statement(self) -> bool: ...
+
+    def value(self, sql: str, /, **params: Any) -> Any:
+        return next(iter(self.values(sql, **params)), None)
+
+    def objects(self, shape: type[T], select: str, /, **params: Any) -> list[T]:
+        """The rows of a SELECT. They travel as JSON text, which every driver leaves alone."""
+        rows = self.values(f"SELECT to_json(found)::text FROM ({select}) found", **params)
+        return [decode(shape, row) for row in rows]
+
+    def object(self, shape: type[T], select: str, /, **params: Any) -> T | None:
+        return next(iter(self.objects(shape, select, **params)), None)
+
+
+def decode(shape: type[T], row: str) -> T:
+    decoded: T = _decoder(shape).decode(row)  # type: ignore[arg-type]
+    return decoded
+
+
+def id_array(ids: Iterable[int]) -> str:
+    """A parameter for `CAST(:ids AS bigint[])`, far cheaper to send than a list."""
+    return "{" + ",".join(map(str, ids)) + "}"
+
+
+@cache
+def _decoder(shape: Any) -> msgspec.json.Decoder[Any]:
+    return msgspec.json.Decoder(shape, float_hook=natural_number)
+
+
+@cache
+def _clause(sql: str) -> TextClause:
+    return text(sql)
+
+
+@cache
+def pyformat(sql: str) -> str:
+    return re.sub(r"(?<![:\w]):([a-z_]\w*)", r"%(\1)s", sql.replace("%", "%%"))
+
+
+class AlchemyDb(Db):
+    def __init__(self, connection: Connection) -> None:
+        self.connection = connection
+
+    def values(self, sql: str, /, **params: Any) -> list[Any]:
+        result = self.connection.execute(_clause(sql), params)
+        return list(result.scalars().all()) if result.returns_rows else []
+
+    def commits_each_statement(self) -> bool:
+        pooled = self.connection.connection
+        assert pooled.dbapi_connection is not None
+        autocommit = self.connection.dialect.detect_autocommit_setting(pooled.dbapi_connection)
+        return autocommit and is_idle(pooled.driver_connection)
+
+
+class PsycopgDb(Db):
+    def __init__(self, connection: psycopg.Connection[Any] | psycopg.AsyncConnection[Any]) -> None:
+        self.connection = connection
+
+    def values(self, sql: str, /, **params: Any) -> list[Any]:
+        # A cursor of our own, whatever factories the caller has set. Never prepared, for PgBouncer.
+        if isinstance(self.connection, psycopg.AsyncConnection):
+            return await_only(self._values_async(self.connection, sql, params))
+        with psycopg.Cursor(self.connection, row_factory=tuple_row) as cursor:
+            cursor.execute(pyformat(sql), params, prepare=False)
+            return [row[0] for row in cursor.fetchall()] if cursor.description else []
+
+    @staticmethod
+    async def _values_async(
+        connection: psycopg.AsyncConnection[Any], sql: str, params: dict[str, Any]
+    ) -> list[Any]:
+        async with psycopg.AsyncCursor(connection, row_factory=tuple_row) as cursor:
+            await cursor.execute(pyformat(sql), params, prepare=False)
+            return [row[0] for row in await cursor.fetchall()] if cursor.description else []
+
+    def commits_each_statement(self) -> bool:
+        return self.connection.autocommit and is_idle(self.connection)
+
+
+def is_idle(driver_connection: Any) -> bool:
+    """Whether the server has no transaction open on a psycopg, psycopg2 or asyncpg connection."""
+    if hasattr(driver_connection, "is_in_transaction"):
+        return not driver_connection.is_in_transaction()
+    return bool(driver_connection.info.transaction_status == TransactionStatus.IDLE)
+
+
+def adapt(handle: SyncHandle | Db) -> Db:
+    match handle:
+        case Db():
+            return handle
+        case Session() | scoped_session():
+            return AlchemyDb(handle.connection())
+        case Connection():
+            return AlchemyDb(handle)
+        case psycopg.Connection():
+            return PsycopgDb(handle)
+    raise TypeError(_wrong_handle(handle, "Outbox", "AsyncOutbox takes the async ones"))
+
+
+def adapt_async(handle: AsyncHandle) -> Db:
+    """Call this, and use what it returns, inside `greenlet_spawn`."""
+    match handle:
+        case AsyncSession() | async_scoped_session():
+            return adapt_async(await_only(handle.connection()))
+        case AsyncConnection() if handle.sync_connection is not None:
+            return AlchemyDb(handle.sync_connection)
+        case psycopg.AsyncConnection():
+            return PsycopgDb(handle)
+    raise TypeError(_wrong_handle(handle, "AsyncOutbox", "Outbox takes the synchronous ones"))
+
+
+def _wrong_handle(handle: object, taker: str, other: str) -> str:
+    return (
+        f"{taker} needs your open transaction, as a SQLAlchemy session or connection or a psycopg "
+        f"connection, not {type(handle).__name__}. {other}."
+    )

@@ -1,0 +1,174 @@
+"""What people decide about one effect. Each stores who decided, and why."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from oncebox.catalog.schema import PayloadSchema, describe_faults
+from oncebox.errors import InvalidInput, InvalidPayload, UnknownKind, WrongState
+from oncebox.jsontext import dumps, loads_exact, parse_input
+from oncebox.limits import MAX_ID, MAX_PAYLOAD_KIB, checked_json, checked_name, checked_text
+from oncebox.models import Effect, KindInfo
+from oncebox.states import CANCELLABLE, State
+from oncebox.store import reading
+from oncebox.store.claims import Job, read_jobs
+from oncebox.store.db import Db
+from oncebox.store.transitions import Move, Transition, lock_row
+
+Resolution = Literal["done", "not-sent", "failed"]
+MAX_REASON_CHARACTERS = 2000
+
+
+@dataclass(frozen=True, slots=True)
+class Order:
+    """Who decides, and why. With `revision` or `attempt`, only if the effect is as they saw it."""
+
+    actor: str
+    reason: str | None = None
+    revision: int | None = None
+    attempt: int | None = None
+
+    def __post_init__(self) -> None:
+        checked_name("actor", self.actor)
+        checked_text("reason", self.reason or "", MAX_REASON_CHARACTERS)
+
+    def says(self, what: str) -> str:
+        why = f": {self.reason.strip().rstrip('.')}" if self.reason else ""
+        return f"{what} by {self.actor}{why}."
+
+
+class Typed(str):
+    """A field's new value as a person typed it. The schema says whether it is text or JSON."""
+
+
+class _Decided(Move, kw_only=True):
+    correction: dict[str, Any] | None = None
+    result: Any = None
+
+
+_FRESH_START = "due_at = clock_timestamp(), tries = 0, retried_for = 0"
+CORRECT = """correction = coalesce(m.correction, e.correction),
+             revision = e.revision + (m.correction IS NOT NULL)::integer"""
+_RETRY = Transition(
+    fields="correction jsonb",
+    # Under the old provider key, the provider would replay its stored error.
+    changes=f"{_FRESH_START}, {CORRECT}, generation = e.generation + 1, provider_key = NULL",
+)
+_CANCEL = Transition(changes="due_at = clock_timestamp()")
+_RESOLVE = Transition(
+    fields="result jsonb", changes=f"{_FRESH_START}, doubt_since = NULL, result = m.result"
+)
+
+
+def retry(db: Db, effect_id: int, order: Order, changes: Mapping[str, Any] | None = None) -> Effect:
+    """Send a failed effect through the gate again, under a new provider key."""
+    job = lock(db, effect_id, order)
+    if job.state != State.FAILED:
+        raise wrong_state(job, "Only a failed effect can be retried")
+    correction, detail = corrected(db, job, changes)
+    move = _Decided(
+        **job.standing(),
+        to_state=State.PROPOSED,
+        event="retried",
+        reason=order.says("Retried"),
+        correction=correction,
+        detail=detail,
+    )
+    _RETRY.apply(db, [move], order.actor)
+    return reading.get_effect(db, effect_id)
+
+
+def cancel(db: Db, effect_id: int, order: Order) -> Effect:
+    """Stop an effect. One that may have been sent ends up in doubt, not cancelled."""
+    job = lock(db, effect_id, order)
+    if job.state != State.CANCELLED:
+        if job.state not in CANCELLABLE:
+            raise wrong_state(job, "Only an effect that is waiting to be sent can be cancelled")
+        state, reason = State.CANCELLED, order.says("Cancelled")
+        if job.doubt_since:
+            state = State.IN_DOUBT
+            reason += " An earlier attempt may have reached the provider."
+        elif job.progress:
+            reason += " The part that its reply shows was delivered."
+        move = Move(**job.standing(), to_state=state, event="cancelled", reason=reason)
+        _CANCEL.apply(db, [move], order.actor)
+    return reading.get_effect(db, effect_id)
+
+
+def resolve(
+    db: Db, effect_id: int, order: Order, as_: Resolution, result: Mapping[str, Any] | None = None
+) -> Effect:
+    """Settle doubt. `not-sent` sends the effect again, under the same provider key."""
+    if result is not None and as_ != "done":
+        raise InvalidInput("Only an effect that is resolved as done has a result.")
+    job = lock(db, effect_id, order)
+    if job.state != State.IN_DOUBT:
+        raise wrong_state(job, "Only an effect in doubt can be resolved")
+    move = _Decided(
+        **job.standing(),
+        to_state={"done": State.DONE, "failed": State.FAILED, "not-sent": State.PROPOSED}[as_],
+        event="resolved",
+        reason=order.says(f"Resolved as {as_}"),
+        result=None if result is None else checked_json("result", result, 64),
+    )
+    _RESOLVE.apply(db, [move], order.actor)
+    return reading.get_effect(db, effect_id)
+
+
+def lock(db: Db, effect_id: int, order: Order) -> Job:
+    if not 0 < effect_id <= MAX_ID or not lock_row(db, effect_id):
+        raise reading.no_such_effect(effect_id)
+    # Read after locking, so that the payload is the one that goes with the locked revision.
+    (job,) = read_jobs(db, "SELECT * FROM oncebox.effect WHERE id = :id", id=effect_id)
+    if order.revision not in (None, job.revision) or order.attempt not in (None, job.attempt):
+        raise WrongState(f"Effect {effect_id} has changed since you saw it. Look at it again.")
+    return job
+
+
+def wrong_state(job: Job, rule: str) -> WrongState:
+    advice = {
+        "in_doubt": " Ask the provider what happened, then resolve it.",
+        "running": " Wait for its attempt to end.",
+    }
+    return WrongState(f"{rule}, and effect {job.id} is {job.state}.{advice.get(job.state, '')}")
+
+
+def corrected(
+    db: Db, job: Job, changes: Mapping[str, Any] | None
+) -> tuple[dict[str, Any] | None, dict[str, Any] | None]:
+    """The payload with a person's changes, and the history detail that keeps both payloads."""
+    if not changes:
+        return None, None
+    kind = db.object(KindInfo, "SELECT * FROM oncebox.kinds WHERE name = :name", name=job.kind)
+    if kind is None:
+        raise UnknownKind(
+            f"The kind {job.kind} is no longer in the catalog. Apply one that has it."
+        )
+    before = loads_exact(job.payload)
+    schema = PayloadSchema(kind.schema)
+    values = {name: _value(schema, name, given) for name, given in changes.items()}
+    after = checked_json("payload", before | values)
+    if fixed := [field for field in kind.one_per if before.get(field) != after.get(field)]:
+        raise InvalidInput(
+            f"{fixed[0]} is part of the effect's key. Record another effect instead."
+        )
+    if faults := schema.faults(after):
+        raise InvalidPayload(describe_faults(job.kind, faults), faults)
+    if problem := db.value(
+        "SELECT oncebox.json_problem('payload', CAST(:payload AS jsonb), :limit)",
+        payload=dumps(after),
+        limit=MAX_PAYLOAD_KIB,
+    ):
+        raise InvalidInput(problem)
+    return after, {"previous_payload": before, "set": {name: after[name] for name in changes}}
+
+
+def _value(schema: PayloadSchema, field: str, given: Any) -> Any:
+    if not isinstance(given, Typed):
+        return given
+    shape = schema.shape.fields.get(field)
+    if shape is None or "string" not in shape.types:
+        with suppress(InvalidInput):  # Then it is text, and the schema will judge that.
+            return parse_input(given, field)
+    return str(given)

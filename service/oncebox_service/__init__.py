@@ -1,0 +1,1 @@
+"""The command line, and all else that runs as a program."""

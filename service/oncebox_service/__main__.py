@@ -1,0 +1,3 @@
+from oncebox_service.cli import main
+
+main()

@@ -1,0 +1,46 @@
+"""The `oncebox` command."""
+
+import sys
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from oncebox.errors import OnceboxError
+from oncebox.store.database import DATABASE_ERRORS, describe
+from oncebox_service.cli import deciding, effects, running, setting_up
+from oncebox_service.cli.output import complain
+
+# Rich tracebacks would print local variables, and with them the database's password.
+app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, add_completion=False)
+for module in (running, setting_up, effects, deciding):
+    app.add_typer(module.commands)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(version("oncebox"))
+        raise typer.Exit
+
+
+@app.callback()
+def _oncebox(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Agents record what they intend. Oncebox carries it out, once."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="oncebox")
+    except OnceboxError as error:
+        complain(str(error))
+        sys.exit(1)
+    except DATABASE_ERRORS as error:
+        complain(
+            f"The database failed: {describe(error)}\n"
+            "Check that it is running, and that ONCEBOX_DATABASE_URL names it and the right role."
+        )
+        sys.exit(1)

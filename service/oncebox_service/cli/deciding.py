@@ -1,0 +1,200 @@
+"""Commands for what people decide."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Annotated
+
+import typer
+
+from oncebox import bulk
+from oncebox.errors import InvalidInput
+from oncebox.models import Effect
+from oncebox.store import kinds, operations, search
+from oncebox.store.database import Database
+from oncebox.store.db import Db
+from oncebox.store.operations import Order, Resolution, Typed
+from oncebox.store.search import Filter
+from oncebox_service.cli.options import (
+    AsJson,
+    By,
+    DatabaseUrl,
+    Key,
+    Kinds,
+    Reason,
+    Since,
+    States,
+    actor,
+    json_argument,
+    make_filter,
+    open_database,
+)
+from oncebox_service.cli.output import complain, print_json, print_table, say
+
+commands = typer.Typer()
+_PANEL = "Decide"
+_SAMPLE = 20
+
+EffectId = Annotated[
+    int | None, typer.Argument(metavar="[ID]", help="One effect. Or choose many by the filters.")
+]
+DryRun = Annotated[
+    bool, typer.Option("--dry-run", help="Say what would change, and change nothing.")
+]
+Changes = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="FIELD=VALUE", help="Correct a field. It is gated again."),
+]
+Act = Callable[[Db, int], Effect]
+
+
+@dataclass(frozen=True, slots=True)
+class Selection:
+    """Which effects a command is about, and how it reports."""
+
+    effect_id: int | None
+    wanted: Filter
+    dry_run: bool
+    as_json: bool
+    database_url: str | None
+
+    def apply(self, operation: str, act: Act) -> None:
+        if self.effect_id is not None and self.wanted != Filter():
+            raise InvalidInput("Give an id or filters, not both.")
+        with open_database(self.database_url) as database:
+            if self.effect_id is not None:
+                self._one(database, self.effect_id, act)
+            elif self.dry_run:
+                self._preview(database, operation)
+            else:
+                self._many(database, operation, act)
+
+    def _one(self, database: Database, effect_id: int, act: Act) -> None:
+        with database.transaction() as db:
+            effect = act(db, effect_id)
+            if self.dry_run:
+                db.values("ROLLBACK")
+        if self.as_json:
+            print_json(effect)
+        else:
+            verb = "would be" if self.dry_run else "is"
+            say(f"Effect {effect.id} {verb} {effect.state}. {effect.reason or ''}")
+
+    def _preview(self, database: Database, operation: str) -> None:
+        ids = database.run(bulk.select, operation, self.wanted)
+        if self.as_json:
+            print_json({"dry_run": True, "matched": ids})
+            return
+        say(f"Would {operation} {_count(ids)}. Nothing was changed.")
+        if sample := database.run(search.by_ids, ids[-_SAMPLE:]):
+            rows = ((e.id, e.kind, e.idempotency_key, e.state) for e in sample)
+            print_table(("ID", "KIND", "KEY", "STATE"), rows)
+        if len(ids) > _SAMPLE:
+            say(f"And {len(ids) - _SAMPLE} more.")
+
+    def _many(self, database: Database, operation: str, act: Act) -> None:
+        result = bulk.apply(database, database.run(bulk.select, operation, self.wanted), act)
+        if self.as_json:
+            print_json(result)
+        else:
+            say(f"Changed {_count(result.changed)}.")
+            for effect_id, why in result.skipped.items():
+                complain(f"Skipped {effect_id}: {why}")
+        raise typer.Exit(bool(result.skipped))
+
+
+def _count(ids: list[int]) -> str:
+    return f"{len(ids)} effect{'' if len(ids) == 1 else 's'}"
+
+
+def parse_changes(assignments: list[str] | None) -> dict[str, Typed]:
+    changes = {}
+    for assignment in assignments or ():
+        field, equals, value = assignment.partition("=")
+        if not (field and equals):
+            raise InvalidInput(
+                f"--set takes FIELD=VALUE, such as quantity=300, not {assignment!r}."
+            )
+        changes[field] = Typed(value)
+    return changes
+
+
+@commands.command(rich_help_panel=_PANEL)
+def retry(
+    effect_id: EffectId = None,
+    changes: Changes = None,
+    reason: Reason = None,
+    by: By = None,
+    kind: Kinds = None,
+    state: States = None,
+    key: Key = None,
+    since: Since = None,
+    dry_run: DryRun = False,
+    as_json: AsJson = False,
+    database_url: DatabaseUrl = None,
+) -> None:
+    """Try a failed effect again, under a new provider key."""
+    act = partial(operations.retry, order=Order(actor(by), reason), changes=parse_changes(changes))
+    wanted = make_filter(kind, state, key, since)
+    Selection(effect_id, wanted, dry_run, as_json, database_url).apply("retry", act)
+
+
+@commands.command(rich_help_panel=_PANEL)
+def cancel(
+    effect_id: EffectId = None,
+    reason: Reason = None,
+    by: By = None,
+    kind: Kinds = None,
+    state: States = None,
+    key: Key = None,
+    since: Since = None,
+    dry_run: DryRun = False,
+    as_json: AsJson = False,
+    database_url: DatabaseUrl = None,
+) -> None:
+    """Stop an effect that is waiting. If it may have been sent, it ends up in doubt."""
+    act = partial(operations.cancel, order=Order(actor(by), reason))
+    wanted = make_filter(kind, state, key, since)
+    Selection(effect_id, wanted, dry_run, as_json, database_url).apply("cancel", act)
+
+
+@commands.command(rich_help_panel=_PANEL)
+def resolve(
+    as_: Annotated[Resolution, typer.Option("--as", help="not-sent sends it again.")],
+    effect_id: EffectId = None,
+    result: Annotated[str | None, typer.Option(help="With --as done: its result, as JSON.")] = None,
+    reason: Reason = None,
+    by: By = None,
+    kind: Kinds = None,
+    state: States = None,
+    key: Key = None,
+    since: Since = None,
+    dry_run: DryRun = False,
+    as_json: AsJson = False,
+    database_url: DatabaseUrl = None,
+) -> None:
+    """Say what really happened to an effect in doubt."""
+    found = None if result is None else json_argument("result", result)
+    act = partial(operations.resolve, order=Order(actor(by), reason), as_=as_, result=found)
+    wanted = make_filter(kind, state, key, since)
+    Selection(effect_id, wanted, dry_run, as_json, database_url).apply("resolve", act)
+
+
+@commands.command(rich_help_panel=_PANEL)
+def pause(
+    kind: str, reason: Reason = None, by: By = None, database_url: DatabaseUrl = None
+) -> None:
+    """Stop sending a kind. Calls under way finish, and recording goes on."""
+    with open_database(database_url) as database:
+        changed = database.run(kinds.pause, kind, Order(actor(by), reason))
+    say(f"{kind} is paused." if changed else f"{kind} was paused already.")
+
+
+@commands.command(rich_help_panel=_PANEL)
+def resume(
+    kind: str, reason: Reason = None, by: By = None, database_url: DatabaseUrl = None
+) -> None:
+    """Send a paused kind again."""
+    with open_database(database_url) as database:
+        changed = database.run(kinds.resume, kind, Order(actor(by), reason))
+    say(f"{kind} is resumed." if changed else f"{kind} was not paused.")

@@ -1,0 +1,140 @@
+"""Commands that record an effect and look at effects."""
+
+from typing import Annotated
+
+import typer
+
+from oncebox.errors import Conflict
+from oncebox.jsontext import dumps
+from oncebox.models import Effect, Intent
+from oncebox.recorder import Recorder
+from oncebox.store import dispatchers, reading, search
+from oncebox.store.kinds import require_kind
+from oncebox_service import documents, timeline
+from oncebox_service.cli.options import (
+    AsJson,
+    DatabaseUrl,
+    Key,
+    Kinds,
+    Since,
+    States,
+    actor,
+    json_argument,
+    make_filter,
+    moment,
+    open_database,
+)
+from oncebox_service.cli.output import complain, print_json, print_table, say
+
+commands = typer.Typer()
+_PANEL = "Effects"
+_JSON_HELP = "JSON, @FILE, or - for standard input."
+
+
+@commands.command(rich_help_panel=_PANEL)
+def record(
+    kind: str,
+    key: Annotated[str, typer.Option(help="The id of the event that calls for this effect.")],
+    payload: Annotated[str, typer.Option(help=_JSON_HELP)],
+    run: Annotated[str | None, typer.Option(help=f"Where it came from. {_JSON_HELP}")] = None,
+    run_at: Annotated[str | None, typer.Option(help="Not before: 2h, or a moment.")] = None,
+    as_json: AsJson = False,
+    database_url: DatabaseUrl = None,
+) -> None:
+    """Record an effect. A repeat is harmless; a conflict exits with 1."""
+    intent = Intent(
+        kind,
+        json_argument("payload", payload),
+        key,
+        None if run is None else json_argument("run", run),
+        None if run_at is None else moment("--run-at", run_at, direction=1),
+    )
+    with open_database(database_url) as database, database.transaction() as db:
+        try:
+            receipt = Recorder().record(db, intent, actor())
+        except Conflict as conflict:  # Caught inside, so that the history keeps it.
+            receipt = conflict.receipt
+    if as_json:
+        print_json(documents.receipt(receipt))
+    else:
+        (complain if receipt.outcome == "conflict" else say)(
+            f"{receipt.outcome}: {receipt.message}"
+        )
+    raise typer.Exit(receipt.outcome == "conflict")
+
+
+@commands.command("list", rich_help_panel=_PANEL)
+def list_effects(
+    kind: Kinds = None,
+    state: States = None,
+    key: Key = None,
+    run: Annotated[str | None, typer.Option(help="Only effects of this run.")] = None,
+    since: Since = None,
+    limit: Annotated[int, typer.Option(min=1, help="At most this many.")] = 50,
+    as_json: AsJson = False,
+    database_url: DatabaseUrl = None,
+) -> None:
+    """List effects, newest first."""
+    wanted = make_filter(kind, state, key, since, run)
+    effects: list[Effect] = []
+    with open_database(database_url) as database, database.transaction() as db:
+        for name in kind or ():
+            require_kind(db, name)
+        page = search.Page([], "", has_more=True)
+        while page.has_more and len(effects) < limit:
+            size = min(limit - len(effects), search.MAX_PAGE)
+            page = search.search(db, wanted, size, page.cursor)
+            effects += page.effects
+    if as_json:
+        print_json(effects)
+    elif effects:
+        print_table(
+            ("ID", "KIND", "KEY", "STATE", "RECORDED (UTC)", "REASON"),
+            ((e.id, e.kind, e.idempotency_key, e.state, e.created_at, e.reason) for e in effects),
+        )
+    else:
+        say("No effects match.")
+    if page.has_more:
+        complain(f"There are more than these {limit}. Raise --limit, or narrow the filters.")
+
+
+@commands.command(rich_help_panel=_PANEL)
+def show(
+    effect_id: Annotated[int, typer.Argument(metavar="ID")],
+    as_json: AsJson = False,
+    database_url: DatabaseUrl = None,
+) -> None:
+    """Show an effect, what it is waiting for, and its timeline."""
+    with open_database(database_url) as database, database.transaction() as db:
+        effect = reading.get_effect(db, effect_id)
+        history = reading.history(db, effect_id)
+        waiting_for = timeline.waiting_for(effect, dispatchers.served_kinds(db))
+    if as_json:
+        print_json(documents.effect_with_history(effect, history, waiting_for))
+        return
+    facts = {
+        "Effect": f"{effect.id}, {effect.kind}",
+        "Key": effect.idempotency_key,
+        "State": effect.state,
+        "Reason": None if effect.reason == waiting_for else effect.reason,
+        "Waiting for": waiting_for,
+        "Next look (UTC)": effect.due_at if effect.attempt or effect.state == "waiting" else None,
+        "Warning": "This may have happened twice." if effect.possible_duplicate else None,
+        "Provider key": effect.provider_key,
+        "Payload": _json(effect.payload),
+        "Result": _json(effect.result),
+        "Last reply": None if effect.result is not None else _json(effect.reply),
+    }
+    print_table((), (row for row in facts.items() if row[1] is not None))
+    print()
+    print_table(
+        ("TIME (UTC)", "STATE", "WHAT HAPPENED"),
+        ((entry.at, entry.state, timeline.tell(entry)) for entry in history),
+    )
+
+
+def _json(value: object) -> str | None:
+    if value is None:
+        return None
+    text = dumps(value)
+    return text if len(text) <= 2000 else f"{text[:2000]}... (--json has it all)"

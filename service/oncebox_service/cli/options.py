@@ -1,0 +1,99 @@
+"""Options that commands share, and what they open."""
+
+import getpass
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from datetime import UTC, date, datetime, time, timedelta
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from oncebox.durations import parse_duration
+from oncebox.errors import InvalidInput
+from oncebox.jsontext import parse_input
+from oncebox.limits import MAX_PAYLOAD_KIB
+from oncebox.states import State
+from oncebox.store.database import Database, connect, find_url
+from oncebox.store.revision import require_schema
+from oncebox.store.search import Filter
+
+DEFAULT_CATALOG = Path("oncebox.yaml")
+_MAX_FILE_KIB = 8 * MAX_PAYLOAD_KIB  # Room for indentation and escapes.
+
+CatalogFile = Annotated[Path, typer.Argument(metavar="FILE", help="The catalog.")]
+DatabaseUrl = Annotated[
+    str | None, typer.Option(metavar="URL", help="Default: ONCEBOX_DATABASE_URL.")
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Kinds = Annotated[list[str] | None, typer.Option("--kind", help="Only this kind. Repeatable.")]
+States = Annotated[list[State] | None, typer.Option("--state", help="Only this state.")]
+Key = Annotated[str | None, typer.Option(help="Only this key, or this event's.")]
+Since = Annotated[
+    str | None, typer.Option(help="Only effects recorded since: 2h, 2026-03-01 (UTC) or a moment.")
+]
+By = Annotated[str | None, typer.Option(help="Who decides. Default: your login name.")]
+Reason = Annotated[str | None, typer.Option(help="Why. It is kept in the history.")]
+
+
+@contextmanager
+def open_database(url: str | None) -> Iterator[Database]:
+    database = Database(connect(find_url(url)))
+    try:
+        database.run(require_schema)
+        yield database
+    finally:
+        database.engine.dispose()
+
+
+def actor(by: str | None = None) -> str:
+    with suppress(KeyError, OSError):  # A container's user may have no name.
+        return f"user:{by or getpass.getuser()}"
+    return f"user:{os.getuid()}"
+
+
+def make_filter(
+    kinds: list[str] | None,
+    states: list[State] | None,
+    key: str | None,
+    since: str | None,
+    run_id: str | None = None,
+) -> Filter:
+    return Filter(
+        kinds=tuple(kinds) if kinds else None,
+        states=tuple(states) if states else None,
+        key=key,
+        run_id=run_id,
+        since=None if since is None else moment("--since", since, direction=-1),
+    )
+
+
+def moment(flag: str, text: str, direction: int) -> datetime:
+    """A duration counts from now, back or forth by `direction`."""
+    with suppress(ValueError):
+        return datetime.now(UTC) + timedelta(seconds=parse_duration(text)) * direction
+    with suppress(ValueError):
+        return datetime.combine(date.fromisoformat(text), time(), UTC)
+    with suppress(ValueError):
+        if (parsed := datetime.fromisoformat(text)).tzinfo:
+            return parsed
+    raise InvalidInput(
+        f"{flag} takes a duration (2h), a date (2026-03-01) or a moment with its time zone "
+        f"(2026-03-01T09:30Z), not {text!r}."
+    )
+
+
+def json_argument(what: str, given: str) -> Any:
+    """JSON as typed, or from a file as @FILE, or from standard input as -."""
+    if given != "-" and not given.startswith("@"):
+        return parse_input(given, what)
+    try:
+        with Path(given[1:]).open("rb") if given[1:] else nullcontext(sys.stdin.buffer) as file:
+            content = file.read(_MAX_FILE_KIB * 1024 + 1)
+    except OSError as error:
+        raise InvalidInput(f"Cannot read {given[1:]}: {error.strerror}.") from None
+    if len(content) > _MAX_FILE_KIB * 1024:
+        raise InvalidInput(f"The {what} is larger than {MAX_PAYLOAD_KIB} KiB, the limit.")
+    return parse_input(content, what)

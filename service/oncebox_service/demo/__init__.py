@@ -1,0 +1,35 @@
+"""`oncebox demo`: worked examples, judged by the providers' own ledgers."""
+
+from oncebox_service.cli.output import complain, print_table, say
+from oncebox_service.demo import order_triage
+from oncebox_service.demo.stage import LedgerLine, set_stage
+from oncebox_service.process import exit_on_sigterm
+
+
+def run_demo(server_url: str | None) -> bool:
+    """Whether every ledger holds exactly what it should."""
+    exit_on_sigterm()
+    say("The agent here is scripted, so no model or model key is needed. The providers are local")
+    say("stand-ins. PostgreSQL, HTTP, SMTP and the dispatcher processes are real.")
+    with set_stage(server_url) as stage:
+        print()
+        ledgers = order_triage.play(stage)
+    return report(ledgers)
+
+
+def report(ledgers: list[LedgerLine]) -> bool:
+    print()
+    print_table(
+        ("PROVIDER'S OWN LEDGER", "REQUESTS", "ENTRIES", "CONTENT"),
+        (
+            (line.provider, line.requests or "-", len(line.entries), "; ".join(line.entries))
+            for line in ledgers
+        ),
+    )
+    print()
+    wrong = [line for line in ledgers if line.entries != line.expected]
+    for line in wrong:
+        complain(f"Wrong: {line.provider} should hold {'; '.join(line.expected)}.")
+    if not wrong:
+        say("Everything happened exactly once.")
+    return not wrong

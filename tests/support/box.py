@@ -1,0 +1,220 @@
+"""One outbox database, and the ways in which tests drive it."""
+
+import asyncio
+import io
+import json
+import os
+import secrets
+import signal
+import subprocess
+import sys
+import threading
+from contextlib import ExitStack, redirect_stderr, redirect_stdout
+from dataclasses import dataclass
+from unittest.mock import patch
+
+import psycopg
+from sqlalchemy import make_url
+
+from oncebox import Outbox
+from oncebox.catalog.loading import load_catalog
+from oncebox.store import catalogs, reading
+from oncebox_dispatcher.executor import Dispatcher
+from oncebox_service import cli
+from tests.support.waiting import until
+
+COMMAND = [sys.executable, "-m", "oncebox_service"]
+
+
+@dataclass
+class Ran:
+    code: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        assert self.code == 0, self.err
+        return json.loads(self.out)
+
+
+def run_cli(*arguments, url=None):
+    """The real entry point, in this process, which saves a second of imports."""
+    out, err = io.TextIOWrapper(io.BytesIO(), encoding="utf-8"), io.StringIO()
+    code = 0
+    with (
+        patch.dict(os.environ, {"ONCEBOX_DATABASE_URL": url} if url else {}),
+        patch.object(sys, "argv", ["oncebox", *map(str, arguments)]),
+        redirect_stdout(out),
+        redirect_stderr(err),
+    ):
+        try:
+            cli.main()
+        except SystemExit as stop:
+            code = int(stop.code or 0)
+    out.seek(0)
+    return Ran(code, out.read(), err.getvalue())
+
+
+def with_url(url, **changes):
+    return make_url(url).set(**changes).render_as_string(hide_password=False)
+
+
+class Process(subprocess.Popen):
+    def __init__(self, command, log, **options):
+        self._log = log
+        with log.open("wb") as file:
+            super().__init__(command, stdout=file, stderr=file, start_new_session=True, **options)
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    def await_log(self, text):
+        until(lambda: text in self.log or self.poll() is not None, lambda: self.log)
+        assert text in self.log, self.log
+        return self
+
+    def stop(self):
+        self.terminate()
+        return self.wait(60)
+
+    def destroy(self):
+        if self.poll() is None:
+            os.killpg(self.pid, signal.SIGKILL)
+            self.wait()
+
+
+class DispatcherThread(threading.Thread):
+    def __init__(self, url, **options):
+        super().__init__(daemon=True)
+        self._loop = asyncio.new_event_loop()
+        self._dispatcher = Dispatcher(url, **options)
+        self._error = None
+        self.start()
+
+    def run(self):
+        try:
+            self._loop.run_until_complete(self._dispatcher.run())
+        except BaseException as error:
+            self._error = error
+
+    def stop(self):
+        self._loop.call_soon_threadsafe(self._dispatcher.stop)
+        self.finish()
+
+    def finish(self):
+        self.join(120)
+        assert not self.is_alive()
+        if self._error:
+            raise self._error
+
+
+class Box(ExitStack):
+    def __init__(self, url, folder):
+        super().__init__()
+        self.url = url
+        self.folder = folder
+        self.outbox = Outbox(url)
+        self.engine = self.outbox.engine
+        self.callback(self.engine.dispose)
+
+    def apply(self, namespace="", **kinds):
+        path = self.folder / "catalog.yaml"
+        path.write_text(json.dumps({"namespace": namespace, "kinds": kinds}))
+        return self.outbox.database.run(catalogs.apply, load_catalog(path), "test")
+
+    def record(self, kind="charge", key="ORD-1", payload=None, **options):
+        with self.engine.begin() as connection:
+            payload = {"amount": 5} if payload is None else payload
+            return self.outbox.record(connection, kind, key, payload, **options)
+
+    def record_raw(self, kind, key, payload):
+        """Through SQL, which does not validate the schema."""
+        return self.value(
+            "SELECT id FROM oncebox.record(%s, %s, %s::jsonb)", kind, key, json.dumps(payload)
+        )
+
+    def record_numbered(self, kind, count):
+        self.sql(
+            """SELECT count(*) FROM generate_series(1, %s) n,
+               oncebox.record(%s, 'K-' || n, jsonb_build_object('n', n))""",
+            count,
+            kind,
+        )
+
+    def connect(self, url=None, **options):
+        connection = psycopg.connect(url or self.url, **options)
+        self.callback(connection.close)
+        return connection
+
+    def sql(self, statement, *params):
+        with self.engine.begin() as connection:
+            cursor = connection.connection.driver_connection.execute(statement, params or None)
+            return cursor.fetchall() if cursor.description else None
+
+    def value(self, statement, *params):
+        return self.sql(statement, *params)[0][0]
+
+    def new_role(self):
+        """A login with no rights, and its URL."""
+        name = f"agent_{secrets.token_hex(4)}"
+        self.sql(f"CREATE ROLE {name} LOGIN PASSWORD 'agent-password'")
+        return name, with_url(self.url, username=name, password="agent-password")
+
+    def cli(self, *arguments):
+        return run_cli(*arguments, url=self.url)
+
+    def dispatch(self, **options):
+        """A dispatcher in this process, until the test ends."""
+        thread = DispatcherThread(self.url, **options)
+        self.callback(thread.stop)
+        return thread
+
+    def drain(self, **options):
+        DispatcherThread(self.url, until_idle=True, **options).finish()
+
+    def spawn(self, *arguments, prefix=(), **variables):
+        process = Process(
+            [*prefix, *COMMAND, *map(str, arguments)],
+            self.folder / f"{arguments[0]}-{secrets.token_hex(3)}.log",
+            env=os.environ | {"ONCEBOX_DATABASE_URL": self.url} | variables,
+            cwd=self.folder,
+        )
+        self.callback(process.destroy)
+        return process
+
+    def spawn_dispatcher(self, *arguments, lease="2s", **options):
+        process = self.spawn("dispatch", "--lease", lease, *arguments, **options)
+        return process.await_log("dispatcher started")
+
+    def get(self, effect):
+        return self.outbox.get(effect)
+
+    def reaches(self, effect, state):
+        def there():
+            current = self.get(effect)
+            return current if current.state == state else None
+
+        return until(there, lambda: f"Not {state}: {self.get(effect)}")
+
+    def settles(self, effect):
+        return self.outbox.wait(effect, timeout=90)
+
+    def history(self, effect):
+        return self.outbox.database.run(reading.history, self.get(effect).id)
+
+    def events(self, effect):
+        return [entry.event for entry in self.history(effect)]
+
+    def counts(self):
+        return dict(self.sql("SELECT state, count(*) FROM oncebox.effect GROUP BY state"))
+
+    def comes_to_rest(self):
+        busy = {"proposed", "ready", "running"}
+        until(lambda: not busy & self.counts().keys(), self.counts, patience=180)
+        return self.counts()
+
+    def everything_stored(self):
+        tables = self.sql("SELECT tablename FROM pg_tables WHERE schemaname = 'oncebox'")
+        return str([self.sql(f"SELECT t::text FROM oncebox.{name} t") for (name,) in tables])

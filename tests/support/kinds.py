@@ -1,0 +1,26 @@
+"""Kinds that many tests share."""
+
+KEYED = {"key_header": "Idempotency-Key", "remembered_for": "24h"}
+QUICK = {"first": "20ms", "max": "50ms"}
+CHARGE_SCHEMA = {
+    "type": "object",
+    "properties": {
+        "customer": {"type": "string"},
+        "amount": {"type": "number", "exclusiveMinimum": 0},
+        "note": {"type": "string"},
+    },
+    "required": ["amount"],
+    "additionalProperties": False,
+}
+
+
+def kind(repeat=KEYED, **keys):
+    return {"schema": {"type": "object"}, "repeat": repeat, "retry": QUICK} | keys
+
+
+def http_kind(repeat=KEYED, http=(), **keys):
+    return kind(repeat, http={"url": "${PROVIDER_URL}/charges"} | dict(http), **keys)
+
+
+def charge_kind(**keys):
+    return http_kind(**{"schema": CHARGE_SCHEMA, "may_differ": ["note"]} | keys)
