@@ -28,13 +28,18 @@ _HEARTBEAT_SECONDS = 5
 _CONNECTIONS = 4
 
 
+def worker_name() -> str:
+    """For people to read. Leases have ids of their own."""
+    return f"{socket.gethostname()}:{os.getpid()}:{secrets.token_hex(2)}"
+
+
 class Dispatcher:
     """With `until_idle`, it stops by itself once nothing is due and nothing is under way."""
 
     def __init__(self, database_url: str, *, lease_seconds: float = 30, until_idle: bool = False):
         self._url = database_url
         self._until_idle = until_idle
-        name = f"{socket.gethostname()}:{os.getpid()}:{secrets.token_hex(2)}"
+        name = worker_name()
         self._database = Database(connect_async(database_url, _CONNECTIONS))
         # Renewals have a connection of their own, so that busy lanes cannot cost a lease.
         self._renewals = Database(connect_async(database_url, 1))

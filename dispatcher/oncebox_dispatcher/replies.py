@@ -22,7 +22,7 @@ def read_body(text: str) -> Any:
         return storable(text) or None
 
 
-def plain(value: Any, clean: Callable[[str], str], depth: int = 0) -> Any:
+def plain(value: Any, clean: Callable[[str], str], parents: tuple[int, ...] = ()) -> Any:
     """The value in JSON's types, within the limits of a payload."""
     if isinstance(value, str):
         return clean(str.__str__(value))
@@ -34,12 +34,13 @@ def plain(value: Any, clean: Callable[[str], str], depth: int = 0) -> Any:
         number = value if isinstance(value, Decimal) else value + 0  # Sheds any subclass.
         text = str(number)
         return number if (cleaned := clean(text)) == text else cleaned
-    if depth >= MAX_DEPTH:
+    if len(parents) >= MAX_DEPTH or id(value) in parents:
         return "(nested too deeply)"
+    parents = (*parents, id(value))
     if isinstance(value, Mapping):
-        return {clean(str(name)): plain(item, clean, depth + 1) for name, item in value.items()}
+        return {clean(str(name)): plain(item, clean, parents) for name, item in value.items()}
     if isinstance(value, list | tuple):
-        return [plain(item, clean, depth + 1) for item in value]
+        return [plain(item, clean, parents) for item in value]
     return clean(str(value))
 
 

@@ -74,7 +74,9 @@ def test_a_rerun_that_chooses_other_effects_gets_the_first_decision(box, provide
     second = decide(box, [Intent("credit", {"amount": "?"})], name="triage", run={"id": "run-2"})
     box.drain()
     assert (first.created, second.created, second.run) == (True, False, {"id": "run-1"})
-    assert [(r.kind, r.state, r.outcome) for r in second.effects] == [("refund", "done", "duplicate")]
+    assert [(r.kind, r.state, r.outcome) for r in second.effects] == [
+        ("refund", "done", "duplicate")
+    ]
     assert box.outbox.decision("TICKET-1", "triage") == second
     assert box.history(first.effects[0])[-1].run_id == "run-2"
     assert len(provider.requests) == 1

@@ -28,7 +28,9 @@ def test_a_granted_role_records_and_reads_its_own_kinds(box, agent, provider):
     assert (outbox.wait(mine).state, outbox.get(mine).recorded_by) == ("done", f"role:{role}")
     assert outbox.get(hidden) is None
     connection = box.connect(url)
-    assert connection.execute("SELECT DISTINCT kind FROM oncebox.effects").fetchall() == [("charge",)]
+    assert connection.execute("SELECT DISTINCT kind FROM oncebox.effects").fetchall() == [
+        ("charge",)
+    ]
     assert "PROVIDER_URL" not in str(connection.execute("TABLE oncebox.kinds").fetchall())
 
 
@@ -36,7 +38,9 @@ def test_a_granted_role_changes_no_state_payload_or_catalog(box, agent):
     effect = box.record()
     connection = box.connect(agent[1], autocommit=True)
     tables = box.sql("SELECT tablename FROM pg_tables WHERE schemaname = 'oncebox'")
-    statements = [f"{verb} oncebox.{name}" for (name,) in tables for verb in ("TABLE", "DELETE FROM")]
+    statements = [
+        f"{verb} oncebox.{name}" for (name,) in tables for verb in ("TABLE", "DELETE FROM")
+    ]
     for statement in [
         *statements,
         "UPDATE oncebox.effect SET state = 'ready'",
@@ -58,7 +62,9 @@ def test_a_granted_role_changes_no_state_payload_or_catalog(box, agent):
 
 def test_a_role_cannot_record_in_another_name_or_skip_the_schema(box, agent, provider):
     role, url = agent
-    query = "SELECT id FROM oncebox.try_record('charge', 'K', '{}', NULL, NULL, 'user:boss', 1, NULL)"
+    query = (
+        "SELECT id FROM oncebox.try_record('charge', 'K', '{}', NULL, NULL, 'user:boss', 1, NULL)"
+    )
     (effect,) = box.connect(url, autocommit=True).execute(query).fetchone()
     box.drain()
     assert (box.get(effect).recorded_by, box.get(effect).state) == (f"role:{role}", "rejected")

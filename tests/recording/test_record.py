@@ -60,7 +60,12 @@ def test_a_duplicate_gets_the_first_payload_state_and_result(box):
     box.drain()
     again = box.record(payload={"note": "reworded", "amount": Decimal("1780.00")})
     assert (again.id, again.outcome, again.state) == (first.id, "duplicate", "done")
-    assert (again.created, again.ok, again.result, again.differs) == (False, True, {"id": 1}, ["note"])
+    assert (again.created, again.ok, again.result, again.differs) == (
+        False,
+        True,
+        {"id": 1},
+        ["note"],
+    )
     assert box.get(first).payload["note"] == "first"
     assert box.history(first)[-1].detail["differs"] == {"note": "reworded"}
 
@@ -69,7 +74,9 @@ def test_a_conflict_names_its_fields_and_leaves_the_transaction_usable(box):
     first = box.record(payload={"amount": 5})
     with box.engine.begin() as connection:
         with pytest.raises(oncebox.Conflict, match="different amount, customer") as conflict:
-            box.outbox.record(connection, "charge", "ORD-1", {"amount": 6, "customer": "C", "note": ""})
+            box.outbox.record(
+                connection, "charge", "ORD-1", {"amount": 6, "customer": "C", "note": ""}
+            )
         assert connection.scalar(text("SELECT 1")) == 1
     assert conflict.value.fields == ["amount", "customer"]
     assert pickle.loads(pickle.dumps(conflict.value)).receipt.id == first.id

@@ -48,7 +48,9 @@ def test_an_outdated_schema_names_the_fix_and_a_newer_one_works(box):
 
 
 def test_a_database_that_is_not_utf8_is_refused(box):
-    box.connect(autocommit=True).execute("CREATE DATABASE latin TEMPLATE template0 ENCODING 'LATIN1'")
+    box.connect(autocommit=True).execute(
+        "CREATE DATABASE latin TEMPLATE template0 ENCODING 'LATIN1'"
+    )
     assert "encoded as LATIN1" in run_cli("migrate", url=box.url.rpartition("/")[0] + "/latin").err
 
 

@@ -21,7 +21,7 @@ from oncebox.catalog.loading import load_catalog
 from oncebox.store import catalogs, reading
 from oncebox_dispatcher.executor import Dispatcher
 from oncebox_service import cli
-from tests.support.waiting import until
+from tests.support.waiting import PATIENCE_SECONDS, until
 
 COMMAND = [sys.executable, "-m", "oncebox_service"]
 
@@ -104,7 +104,7 @@ class DispatcherThread(threading.Thread):
         self.finish()
 
     def finish(self):
-        self.join(120)
+        self.join(PATIENCE_SECONDS)
         assert not self.is_alive()
         if self._error:
             raise self._error
@@ -199,7 +199,7 @@ class Box(ExitStack):
         return until(there, lambda: f"Not {state}: {self.get(effect)}")
 
     def settles(self, effect):
-        return self.outbox.wait(effect, timeout=90)
+        return self.outbox.wait(effect, timeout=PATIENCE_SECONDS)
 
     def history(self, effect):
         return self.outbox.database.run(reading.history, self.get(effect).id)
@@ -212,7 +212,7 @@ class Box(ExitStack):
 
     def comes_to_rest(self):
         busy = {"proposed", "ready", "running"}
-        until(lambda: not busy & self.counts().keys(), self.counts, patience=180)
+        until(lambda: not busy & self.counts().keys(), self.counts, patience=2 * PATIENCE_SECONDS)
         return self.counts()
 
     def everything_stored(self):

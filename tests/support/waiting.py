@@ -1,6 +1,7 @@
+import os
 import time
 
-PATIENCE_SECONDS = 90
+PATIENCE_SECONDS = int(os.environ.get("TEST_PATIENCE_SECONDS", 90))
 
 
 def until(condition, describe=lambda: "", patience=PATIENCE_SECONDS):

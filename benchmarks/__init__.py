@@ -1,0 +1,1 @@
+"""Speed and memory, as ratios within one run. `make bench` runs them; docs/benchmarks.md has the figures."""

@@ -1,0 +1,18 @@
+import argparse
+from importlib import import_module
+
+from benchmarks.rig import Rig
+
+NAMES = ["drain"]
+
+parser = argparse.ArgumentParser(prog="python -m benchmarks")
+parser.add_argument("names", nargs="*", help=f"among {', '.join(NAMES)}; default: all")
+parser.add_argument("--repeats", type=int, default=3)
+parser.add_argument("--count", type=int, default=30_000, help="effects in a backlog")
+arguments = parser.parse_args()
+if unknown := set(arguments.names) - set(NAMES):
+    parser.error(f"no benchmark is called {unknown.pop()}")
+
+with Rig() as rig:
+    for name in arguments.names or NAMES:
+        import_module(f"benchmarks.{name}").run(rig, arguments.repeats, arguments.count)

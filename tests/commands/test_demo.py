@@ -1,0 +1,57 @@
+import os
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+from oncebox_service.demo import report
+from oncebox_service.demo.stage import LedgerLine
+from tests.support.kinds import http_kind
+
+ROOT = Path(__file__).parents[2]
+
+
+def test_the_wheel_runs_the_demo_outside_the_checkout(tmp_path):
+    subprocess.run(
+        [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path],
+        cwd=ROOT,
+        check=True,
+    )
+    (wheel,) = tmp_path.glob("*.whl")
+    shutil.unpack_archive(wheel, tmp_path / "site", "zip")
+    packages = {path.name for path in (tmp_path / "site").iterdir() if not path.suffix}
+    assert packages == {"oncebox", "oncebox_dispatcher", "oncebox_migrations", "oncebox_service"}
+    # -S leaves out the editable install, so only the wheel can supply the packages.
+    ran = subprocess.run(
+        [sys.executable, "-S", "-m", "oncebox_service", "demo"],
+        env={
+            "PYTHONPATH": f"{tmp_path / 'site'}:{sysconfig.get_path('purelib')}",
+            "PATH": os.environ["PATH"],
+        },
+        cwd="/",
+        capture_output=True,
+        text=True,
+    )
+    assert ran.returncode == 0, ran.stderr
+    assert "scripted" in ran.stdout
+    for line in (
+        r"Gateway \(charges\) +2 +1 +CUST-118 1780 MXN",
+        r"\(emails\) +2 +1 ",
+        r"\(rows\) +- +1 +ORD-2041 normal",
+    ):
+        assert re.search(line, ran.stdout), ran.stdout
+
+
+def test_on_a_given_server_the_demo_leaves_no_trace(box):
+    box.apply(charge=http_kind())
+    before = box.everything_stored(), box.sql("SELECT datname FROM pg_database")
+    demo = box.spawn("demo")
+    assert demo.wait() == 0, demo.log
+    assert (box.everything_stored(), box.sql("SELECT datname FROM pg_database")) == before
+
+
+def test_a_ledger_with_a_duplicate_or_a_gap_fails_the_demo():
+    verdicts = [report([LedgerLine("Gateway", 2, held, ["a"])]) for held in (["a"], ["a", "a"], [])]
+    assert verdicts == [True, False, False]

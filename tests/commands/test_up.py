@@ -1,0 +1,73 @@
+import os
+import signal
+import stat
+import subprocess
+
+import psycopg
+import pytest
+
+from oncebox import Outbox
+from tests.support.box import COMMAND, Process, run_cli, with_url
+from tests.support.waiting import until
+
+PAYLOAD = '{"customer_id": "C", "amount": 5, "currency": "USD"}'
+
+
+@pytest.fixture
+def up(tmp_path, monkeypatch, provider):
+    folder = tmp_path / ("a folder, with a long name " * 5).strip()
+    folder.mkdir(mode=0o700)
+    monkeypatch.chdir(folder)
+    monkeypatch.setenv("GATEWAY_URL", provider.url)
+    monkeypatch.setenv("GATEWAY_TOKEN", "gateway-token")
+    run_cli("init")
+    started = []
+
+    def up():
+        started.append(Process([*COMMAND, "up", "oncebox.yaml"], tmp_path / f"{len(started)}.log"))
+        return started[-1]
+
+    yield up
+    for process in started:
+        process.stop()
+
+
+def record():
+    return run_cli("record", "charge_customer", "--key", "K", "--payload", PAYLOAD, "--json").json
+
+
+def test_up_runs_a_private_database_that_keeps_its_data(up, provider):
+    first = up().await_log("dispatcher started")
+    assert Outbox().wait(record()["id"], 60).state == "done"
+
+    url = with_url(Outbox().engine.url, drivername="postgresql")
+    assert stat.S_IMODE(os.stat(".oncebox").st_mode) == 0o700  # noqa: PTH116
+    assert Outbox().engine.url.password not in first.log
+    with pytest.raises(psycopg.OperationalError, match="password"):
+        psycopg.connect(with_url(url, password="a-guess"))
+    with psycopg.connect(url) as connection:
+        assert connection.execute("SHOW fsync").fetchone() == ("on",)
+    second = up()
+    assert (second.wait(), "Another `oncebox up`" in second.log) == (1, True)
+
+    first.send_signal(signal.SIGINT)
+    assert first.wait() == 0
+    with pytest.raises(psycopg.OperationalError, match="refused"):
+        psycopg.connect(url)
+
+    killed = up().await_log("dispatcher started")
+    killed.kill()
+    killed.wait()
+    last = up().await_log("dispatcher started")
+    assert (record()["outcome"], len(provider.requests)) == ("duplicate", 1)
+    assert last.stop() == 0
+    until(lambda: run_cli("list").code == 1)
+
+
+def test_without_postgresql_the_message_gives_the_install_command(up, monkeypatch, tmp_path):
+    monkeypatch.setenv("ONCEBOX_POSTGRES_BIN", str(tmp_path))
+    for command in ("up", "demo"):
+        ran = subprocess.run([*COMMAND, command], capture_output=True, text=True)
+        assert ran.returncode == 1
+        assert "Install it with `" in ran.stderr
+        assert "postgresql" in ran.stderr.split("`")[1]

@@ -1,0 +1,98 @@
+import pytest
+
+import oncebox
+from tests.support.http_provider import answer
+from tests.support.kinds import CHARGE_SCHEMA, http_kind
+from tests.support.waiting import until
+
+
+def at(path, **keys):
+    return http_kind(http={"url": f"${{PROVIDER_URL}}{path}", "json": {"v": path}}, **keys)
+
+
+@pytest.mark.parametrize(("status", "second"), [(429, "/new"), (500, "/old")])
+def test_an_effect_follows_the_catalog_until_it_may_have_been_sent(box, provider, status, second):
+    box.apply(charge=at("/old"))
+    provider.then(answer(status, headers={"Retry-After": 600}))
+    effect = box.record()
+    box.dispatch()
+    box.reaches(effect, "ready")
+    box.apply("another-namespace", charge=at("/new"))
+    box.sql("UPDATE oncebox.effect SET due_at = now()")
+    box.reaches(effect, "done")
+    first, again = provider.requests
+    assert (again.target, again.json) == (second, {"v": second})
+    assert (again.key == first.key) == (second == "/old")
+
+
+def test_a_stricter_schema_rejects_what_was_not_sent(box, provider):
+    box.apply(charge=http_kind())
+    effect = box.record(payload={"amount": -5})
+    box.apply(charge=http_kind(schema=CHARGE_SCHEMA))
+    box.drain()
+    assert (box.get(effect).state, provider.requests) == ("rejected", [])
+
+
+def test_a_removed_kind_holds_its_effects_until_it_returns(box, provider):
+    box.apply(charge=http_kind())
+    effect = box.record()
+    assert box.apply(other=http_kind()).removed == ["charge"]
+    box.drain()
+    assert "no longer in the catalog" in box.get(effect).reason
+    box.apply(charge=http_kind())
+    box.drain()
+    assert (box.get(effect).state, len(provider.requests)) == ("done", 1)
+
+
+def test_a_missing_variable_holds_an_effect_and_uses_no_attempt(box, provider, monkeypatch):
+    box.apply(charge=http_kind(http={"headers": {"Authorization": "Bearer ${LATE_TOKEN}"}}))
+    effect = box.record()
+    box.drain()
+    box.drain()
+    held = box.get(effect)
+    assert (held.state, held.attempt, box.events(effect)) == ("waiting", 0, ["recorded", "held"])
+    assert "${LATE_TOKEN} is not set" in held.reason
+    monkeypatch.setenv("LATE_TOKEN", "t")
+    box.drain()
+    assert box.get(effect).state == "done"
+
+
+def test_a_template_that_fails_holds_the_effect_until_the_catalog_is_mended(box, provider):
+    box.apply(charge=http_kind(http={"json": {"note": "{{ payload.note }}"}}))
+    effect = box.record()
+    box.dispatch()
+    assert "`payload.note` failed" in box.reaches(effect, "waiting").reason
+    box.apply(charge=http_kind(http={"json": {"note": "{{ payload.?note.orValue(null) }}"}}))
+    until(lambda: provider.requests)
+    assert provider.requests[0].json == {"note": None}
+
+
+def test_a_definition_from_a_newer_release_is_left_to_that_release(box, provider):
+    box.apply(charge=http_kind(), other=http_kind())
+    box.sql(
+        """UPDATE oncebox.kind_version SET definition = (definition::jsonb || '{"new_key": 1}')::json
+           WHERE kind = 'charge'"""
+    )
+    effects = [box.record("charge"), box.record("other")]
+    box.drain()
+    assert [box.get(effect).state for effect in effects] == ["proposed", "done"]
+
+
+def test_apply_makes_a_version_only_for_a_change(box):
+    assert box.apply(charge=http_kind()).version == 1
+    assert box.apply(charge=http_kind()).is_new is False
+    applied = box.apply(charge=http_kind(), other=http_kind())
+    assert (applied.version, applied.added, applied.changed) == (2, ["other"], [])
+    assert box.sql("SELECT name, version FROM oncebox.kinds ORDER BY 1") == [
+        ("charge", 1),
+        ("other", 2),
+    ]
+
+
+def test_one_per_cannot_change_once_the_kind_has_effects(box):
+    box.apply(charge=http_kind())
+    box.apply(charge=http_kind(one_per=["amount"]))
+    box.record()
+    box.apply(other=http_kind())
+    with pytest.raises(oncebox.CatalogError, match="one_per of charge cannot change"):
+        box.apply(charge=http_kind())
