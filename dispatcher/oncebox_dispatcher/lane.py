@@ -16,6 +16,7 @@ from oncebox_dispatcher.senders.base import Call
 from oncebox_dispatcher.settler import Report, Settler
 
 MAX_BATCH = 500
+_SMALL_BATCH = 100
 # With a backlog, a claim waits this long for a quarter of the slots to come free.
 _GATHER_SECONDS = 0.005
 _random = random.SystemRandom()
@@ -65,7 +66,9 @@ class Lane:
             if self._stopping:
                 break
             self._due.clear()
-            if (limit := min(self._free_slots(), MAX_BATCH)) > 0:
+            # Half the slots at a time, so that the database and the network work side by side.
+            batch = min(max(self.definition.kind.slots // 2, _SMALL_BATCH), MAX_BATCH)
+            if (limit := min(self._free_slots(), batch)) > 0:
                 await self._claim(limit)
         if self._calls:
             await asyncio.wait(self._calls)

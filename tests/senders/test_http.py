@@ -151,7 +151,7 @@ def test_tls_is_verified(box, repeat, monkeypatch, tmp_path):
         effect = box.record()
         box.drain()
         assert (box.events(effect)[-1], provider.requests) == ("not_sent", [])
-        assert "TLS: unable to get local issuer" in box.get(effect).reason
+        assert "issuer" in box.get(effect).reason.lower()
         authority.cert_pem.write_to_path(tmp_path / "ca.pem")
         monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca.pem"))
         box.sql("UPDATE oncebox.effect SET due_at = now()")

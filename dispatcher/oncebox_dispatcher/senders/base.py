@@ -5,13 +5,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from functools import cached_property
 
-import aiohttp
 import httpx
+from pyreqwest.client import Client
 
 from oncebox.store.database import Database, connect_async
 from oncebox_dispatcher.attempt import Attempt
 from oncebox_dispatcher.outcomes import Outcome
-from oncebox_dispatcher.senders.http_transports import open_session
+from oncebox_dispatcher.senders.http_transports import open_pool
 
 # None: the call has settled its effect itself.
 Call = Callable[[], Awaitable[Outcome | None]]
@@ -35,15 +35,17 @@ class Resources:
     def __init__(self, database_url: str, worker: str) -> None:
         self.worker = worker
         self._database_url = database_url
+        self._pools: dict[float, Client] = {}
         self._databases: dict[tuple[str, int], Database] = {}
 
     @cached_property
     def tls(self) -> ssl.SSLContext:
         return httpx.create_ssl_context()
 
-    @cached_property
-    def session(self) -> aiohttp.ClientSession:
-        return open_session()
+    def pool(self, timeout: float) -> Client:
+        if timeout not in self._pools:
+            self._pools[timeout] = open_pool(timeout)
+        return self._pools[timeout]
 
     def database(self, kind: str, size: int) -> Database:
         """A pool for one kind alone, so that a locked table holds up no other."""
@@ -52,7 +54,7 @@ class Resources:
         return self._databases[kind, size]
 
     async def close(self) -> None:
-        if "session" in vars(self):
-            await self.session.close()
+        for pool in self._pools.values():
+            await pool.close()
         for database in self._databases.values():
             await database.close_async()

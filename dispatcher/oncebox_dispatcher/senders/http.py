@@ -37,17 +37,16 @@ class HttpSender(Sender):
         if self._kind.at_most_once:
             response = await exchange_fresh(request, timeout, resources.tls)
         else:
-            response = await exchange_pooled(request, timeout, resources.tls, resources.session)
+            response = await exchange_pooled(request, timeout, resources.pool(timeout))
         return self._judge(attempt, response) if isinstance(response, Response) else response
 
     def _judge(self, attempt: Attempt, response: Response) -> Outcome:
         reply = reply_of(response)
         said = f"The provider answered {response.status}."
         verdict, by_rule = None, False
-        scope = attempt.scope.plus(reply=reply)
         try:
             for rule in self._http.replies:
-                if rule.when.holds(scope):
+                if rule.when.holds(attempt.scope.plus(reply=reply)):
                     verdict, by_rule = rule.then, True
                     said += f" It matched `{rule.when.source}`."
                     break
@@ -78,8 +77,7 @@ class HttpSender(Sender):
 
 def reply_of(response: Response) -> dict[str, Any]:
     """What expressions see as `reply`. A body that did not arrive whole is missing from it."""
-    headers = {name.lower(): value for name, value in response.headers.items() if value.isascii()}
-    reply = {"status": response.status, "headers": headers}
+    reply = {"status": response.status, "headers": response.headers}
     return reply | {"body": read_body(_text(response))} if response.is_whole else reply
 
 

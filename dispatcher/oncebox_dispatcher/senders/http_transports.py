@@ -2,22 +2,23 @@
 
 import asyncio
 import os
+import re
 import ssl
 import zlib
-from collections.abc import AsyncIterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
+from datetime import timedelta
 from typing import Any
 
-import aiohttp
 import httpx
-from yarl import URL
+from pyreqwest.client import Client, ClientBuilder
+from pyreqwest.http import HeaderMap
 
 from oncebox.durations import format_duration
 from oncebox_dispatcher.outcomes import NotSent, Unknown
 from oncebox_dispatcher.senders.http_requests import Request
 
 MAX_BODY_BYTES = 1024 * 1024
-_MAX_HEADER_BYTES = 64 * 1024
 
 
 @dataclass(slots=True)
@@ -25,15 +26,24 @@ class Response:
     """Once the status is in, nothing that befalls the body undoes it."""
 
     status: int
-    headers: Mapping[str, str]
+    headers: dict[str, str]
     content: bytearray = field(default_factory=bytearray)
     is_whole: bool = False
 
-    async def read(self, chunks: AsyncIterator[bytes]) -> None:
-        async for chunk in chunks:
-            self.content += chunk
-            if len(self.content) > MAX_BODY_BYTES:
-                return
+    def length(self) -> int | None:
+        declared = self.headers.get("content-length", "")
+        return (
+            int(declared)
+            if declared.isdigit() and "transfer-encoding" not in self.headers
+            else None
+        )
+
+    def add(self, chunk: Any) -> bool:
+        """False once the body is too long to read on."""
+        self.content += chunk
+        return len(self.content) <= MAX_BODY_BYTES
+
+    def finish(self) -> None:
         if self.headers.get("content-encoding", "").lower() in ("gzip", "deflate"):
             inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)
             self.content = bytearray(inflater.decompress(self.content, MAX_BODY_BYTES))
@@ -67,61 +77,83 @@ async def exchange_fresh(
     try:
         async with httpx.AsyncHTTPTransport(verify=tls) as transport, asyncio.timeout(timeout):
             incoming = await transport.handle_async_request(outgoing)
-            response = Response(incoming.status_code, incoming.headers)
-            await response.read(incoming.aiter_raw())
+            readable = {name: text for name, text in incoming.headers.items() if text.isascii()}
+            response = Response(incoming.status_code, readable)
+            async for chunk in incoming.aiter_raw():
+                if not response.add(chunk):
+                    return response
+            response.finish()
     except Exception as error:
-        return response or _failure(error, timeout, has_begun=has_begun)
+        return response or _failure(error, network_cause(error), timeout, has_begun=has_begun)
     return response
 
 
-def open_session() -> aiohttp.ClientSession:
-    session = aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=4),
-        cookie_jar=aiohttp.DummyCookieJar(),
-        auto_decompress=False,
-        max_line_size=_MAX_HEADER_BYTES,
-        max_field_size=_MAX_HEADER_BYTES,
+def open_pool(timeout: float) -> Client:
+    """Connections that are kept alive, for calls with this timeout."""
+    return (
+        ClientBuilder()
+        .timeout(timedelta(seconds=timeout))
+        # Connecting must time out first, or the overall deadline would hide that proof.
+        .connect_timeout(timedelta(seconds=timeout * 0.8))
+        # Sooner than most servers close an idle connection, which would look like a lost reply.
+        .pool_idle_timeout(timedelta(seconds=4))
+        .follow_redirects(False)
+        .no_proxy()
+        .gzip(False)
+        .deflate(False)
+        .brotli(False)
+        .zstd(False)
+        .build()
     )
-    # aiohttp would silently repeat a PUT, and report only how the repeat went.
-    session._retry_connection = False
-    return session
 
 
 async def exchange_pooled(
-    request: Request, timeout: float, tls: ssl.SSLContext, session: aiohttp.ClientSession
+    request: Request, timeout: float, pool: Client
 ) -> Response | NotSent | Unknown:
-    """aiohttp on kept-alive connections, which is many times faster, for calls safe to repeat."""
+    """pyreqwest, which is many times faster, for calls that are safe to repeat."""
     response = None
+    outgoing = pool.request(request.method, request.url).headers(request.headers)
+    if request.body is not None:
+        outgoing = outgoing.body_bytes(request.body)
     try:
-        async with (
-            asyncio.timeout(timeout),
-            session.request(
-                request.method,
-                URL(request.url, encoded=True),
-                headers=request.headers,
-                data=request.body,
-                allow_redirects=False,
-                ssl=tls,
-                # Connecting must time out first, or the overall deadline would hide that proof.
-                timeout=aiohttp.ClientTimeout(connect=timeout * 0.8, ceil_threshold=timeout),
-            ) as incoming,
-        ):
-            response = Response(incoming.status, incoming.headers)
-            await response.read(incoming.content.iter_any())
+        # With no buffer, the status arrives before any fault in the body can hide it.
+        async with outgoing.streamed_read_buffer_limit(0).build_streamed() as incoming:
+            response = Response(incoming.status, _readable_headers(incoming.headers))
+            reader, length = incoming.body_reader, response.length()
+            while len(response.content) != length:
+                chunk = await reader.read_chunk()
+                if chunk is None:
+                    break
+                if not response.add(chunk):
+                    return response
+            response.finish()
     except Exception as error:
-        unconnected = isinstance(
-            error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError
-        )
-        return response or _failure(error, timeout, has_begun=not unconnected)
+        causes = [cause["message"] for cause in getattr(error, "details", {}).get("causes") or []]
+        # Its ConnectError also covers a reset after the request was read. This cause does not.
+        has_begun = "client error (Connect)" not in causes
+        # The first cause quotes the URL, secrets and all.
+        cause = re.sub(r" \(os error \d+\)", "", causes[-1]) if causes[1:] else type(error).__name__
+        return response or _failure(error, cause, timeout, has_begun=has_begun)
     return response
 
 
-def _failure(error: Exception, timeout: float, *, has_begun: bool) -> NotSent | Unknown:
+def _readable_headers(headers: HeaderMap) -> dict[str, str]:
+    try:
+        return dict(headers.items())
+    except ValueError:  # Some value is not ASCII.
+        readable = {}
+        for name in headers:
+            with suppress(ValueError):
+                readable[name] = headers[name]
+        return readable
+
+
+def _failure(error: Exception, cause: str, timeout: float, *, has_begun: bool) -> NotSent | Unknown:
     if not has_begun:
-        return NotSent(f"Could not connect to the provider: {network_cause(error)}.")
+        return NotSent(f"Could not connect to the provider: {cause}.")
     if isinstance(error, TimeoutError):
         return Unknown(f"The provider did not answer within {format_duration(timeout)}.")
-    return Unknown(f"The connection ended without an answer: {network_cause(error)}.")
+    return Unknown(f"The connection ended without an answer: {cause}.")
 
 
 def network_cause(error: BaseException) -> str:

@@ -1,0 +1,69 @@
+"""The docs' examples run, page by page, against the starter catalog and their own."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+from oncebox.catalog.loading import Catalog, load_catalog
+from oncebox.store import catalogs
+from tests.support.box import run_cli
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+KEEPS_RUNNING = {"up", "dispatch", "serve", "relay", "mcp", "demo"}
+
+
+def examples(page):
+    found = re.findall(r"^```(\w+)\n(.*?)^```$", page.read_text(), re.MULTILINE | re.DOTALL)
+    return [
+        (language, code) for language, code in found if language in ("yaml", "python", "sql", "sh")
+    ]
+
+
+@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
+def test_examples_run(page, box, provider, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("ONCEBOX_DATABASE_URL", box.url)
+    monkeypatch.setenv("GATEWAY_URL", provider.url)
+    monkeypatch.setenv("GATEWAY_TOKEN", "gateway-token")
+    definitions = {}
+
+    def add_to_catalog(text):
+        (tmp_path / "example.yaml").write_text(text)
+        catalog = load_catalog(tmp_path / "example.yaml")
+        assert catalog.warnings == []
+        definitions.update(catalog.definitions)
+        box.outbox.database.run(catalogs.apply, Catalog({}, definitions, []), "docs")
+
+    add_to_catalog((ROOT / "service/oncebox_service/starter.yaml").read_text())
+    box.dispatch()
+    names = {"__name__": "example"}
+    for language, code in examples(page):
+        if language == "yaml":
+            add_to_catalog(code)
+        elif language == "python":
+            exec(compile(code, page.name, "exec"), names)
+        elif language == "sql":
+            box.sql(code)
+        else:
+            run_commands(code)
+
+
+def run_commands(code):
+    for line in code.replace("\\\n", " ").splitlines():
+        program, *arguments = shlex.split(line, comments=True) or [""]
+        if program == "oncebox":
+            ran = run_cli(*arguments, *["--help"] * (arguments[0] in KEEPS_RUNNING))
+            assert ran.code == 0, f"{line}\n{ran.err}"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
