@@ -19,7 +19,7 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 bench: .venv/.bench
-	@scripts/need-programs postgres nginx
+	@scripts/need-programs postgres nginx wrk
 	$(BIN)/python -m benchmarks $(ARGS)
 
 $(BIN)/pip:

@@ -1,5 +1,4 @@
 import os
-from contextlib import ExitStack
 
 import pytest
 from hypothesis import settings
@@ -39,12 +38,6 @@ def empty_url(server_url):
 
 
 @pytest.fixture
-def cleanup():
-    with ExitStack() as stack:
-        yield stack
-
-
-@pytest.fixture
 def box(server_url, template_url, tmp_path):
     with provision.throwaway_database(server_url, template_url) as url, Box(url, tmp_path) as box:
         yield box
@@ -63,3 +56,10 @@ def provider(monkeypatch):
     with HttpProvider() as provider:
         monkeypatch.setenv("PROVIDER_URL", provider.url)
         yield provider
+
+
+@pytest.fixture
+def api(box):
+    from tests.support.api import Api
+
+    return Api(box)

@@ -1,13 +1,14 @@
 """One try at one effect: what it is made from, and the settlement that it leads to."""
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from oncebox.catalog.expressions import ExpressionError, Scope
 from oncebox.catalog.model import StoredKind
 from oncebox.catalog.templates import render
 from oncebox.jsontext import loads_exact
+from oncebox.states import State
 from oncebox.store.claims import Job
 from oncebox.store.settlements import Settlement
 from oncebox_dispatcher.next_step import Course, next_step
@@ -97,6 +98,9 @@ def settlement_for(
     reply: dict[str, Any] | None = None,
 ) -> Settlement:
     step = next_step(kind, course, outcome, lease.seconds)
+    progress = outcome.progress if isinstance(outcome, NotSent) else None
+    if step.state == State.FAILED and (progress or job.progress):
+        step = replace(step, reason=f"{step.reason} The part that its reply shows was delivered.")
     return Settlement(
         id=job.id,
         from_state="running",
@@ -111,5 +115,5 @@ def settlement_for(
         retried_for=course.retried_for + step.delay,
         reply=reply,
         detail={"reply": reply} if reply and not isinstance(outcome, Confirmed) else None,
-        progress=outcome.progress if isinstance(outcome, NotSent) else None,
+        progress=progress,
     )

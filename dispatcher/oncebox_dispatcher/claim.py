@@ -58,7 +58,7 @@ class Claim:
                 self.stops.append(verdict)
         for delay, ids in unchanged.items():
             claims.postpone(db, ids, delay)
-        claims.stop(db, self.stops, self.worker)
+        claims.stop(db, self.stops, self.worker, self.version)
         started = claims.start(db, starts, self.worker, self.lease.id, self.lease.seconds)
         self.calls = [(attempt, call) for attempt, call in prepared if attempt.job.id in started]
 

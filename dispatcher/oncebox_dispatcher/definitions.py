@@ -26,6 +26,11 @@ class Definitions:
         self._resources = resources
         self._known: dict[tuple[str, int], Definition] = {}
 
+    async def warm_up(self, name: str) -> None:
+        for (kind, _), definition in list(self._known.items()):
+            if kind == name:
+                await definition.sender.warm_up()
+
     def get(self, db: Db, name: str, version: int) -> Definition:
         if (name, version) not in self._known:
             try:

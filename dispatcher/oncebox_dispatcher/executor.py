@@ -153,7 +153,6 @@ class Dispatcher:
             self._unreadable.add((name, version))
             log.error("kind left to other dispatchers", kind=name, reason=str(hold))
             return None
-        await definition.sender.warm_up()
         # This process may have the variable that others lacked.
         await self._database.run_async(catalogs.wake_held, [name])
         if self._stopping.is_set():

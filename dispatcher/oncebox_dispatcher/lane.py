@@ -62,7 +62,10 @@ class Lane:
         """Claim until stopped, then let the calls under way finish."""
         while True:
             await self._due.wait()
+            self._claiming = True
+            await self._worker.definitions.warm_up(self.name)
             await self._wait_for_slots()
+            self._claiming = False
             if self._stopping:
                 break
             self._due.clear()
@@ -120,7 +123,9 @@ class Lane:
                 outcome = await call()
             else:
                 outcome = NotSent("The lease was nearly over, so the call was not started.")
-        except Exception as error:
+        except asyncio.CancelledError:
+            raise
+        except BaseException as error:  # A panic in a compiled library is no Exception.
             outcome = Unknown(f"The call failed unexpectedly: {where_raised(error)}.")
         if outcome is None:
             self._worker.settler.release(attempt.job.id, attempt.lease.id)
@@ -145,7 +150,7 @@ class Lane:
             settlement = attempt.settlement(outcome)
         except Exception as error:  # The outcome counts, even where its reply cannot be read.
             log.error("could not read a reply", effect=attempt.job.id, error=where_raised(error))
-            outcome.reply = {}
+            outcome.reply = None
             settlement = attempt.settlement(outcome)
         self._unsettled += 1
         self._worker.settler.submit(Report(self.name, settlement, self._settled, only_if_held))

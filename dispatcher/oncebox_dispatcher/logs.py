@@ -1,10 +1,12 @@
 """Structured logs. They name effects by id, and never hold a payload or a reply."""
 
 import logging
+import os
 import sys
 import time
 import traceback
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import structlog
@@ -16,6 +18,16 @@ from oncebox.store.transitions import Move
 log: structlog.typing.FilteringBoundLogger = structlog.get_logger("oncebox")
 _OUTAGE_REMINDER_SECONDS = 5
 _outage_logged_at: dict[str, float] = {}
+
+
+class _Stderr:
+    """A closed pipe or terminal must not keep a dispatcher from settling its calls."""
+
+    def write(self, line: str) -> None:
+        with suppress(OSError):
+            os.write(sys.stderr.fileno(), f"{line}\n".encode(errors="replace"))
+
+    debug = info = warning = error = critical = write
 
 
 def configure_logs(level: str) -> None:
@@ -34,7 +46,7 @@ def configure_logs(level: str) -> None:
         wrapper_class=structlog.make_filtering_bound_logger(
             logging.getLevelNamesMapping()[level.upper()]
         ),
-        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
+        logger_factory=lambda *_: _Stderr(),
         cache_logger_on_first_use=True,
     )
 

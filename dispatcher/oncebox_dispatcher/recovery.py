@@ -38,4 +38,4 @@ def _lost_lease(db: Db, job: Job, worker: Worker) -> Settlement:
     lease = Lease(job.lease_id, worker.lease_seconds, began=0)
     settlement = settlement_for(job, job.attempt, lease, kind, course, outcome)
     settlement.event = "lease_lost"
-    return settlement
+    return settlements.in_light_of(job, settlement)

@@ -65,7 +65,8 @@ def _forms(value: str) -> tuple[str, ...]:
     parts = [value, value.rpartition(" ")[2]]  # Also the token of "Bearer TOKEN".
     if url := _URL.fullmatch(value):
         # Results often link to the provider, so only what can be a credential is hidden.
-        parts = [url["password"] or "", *re.findall(r"[^/?&=#]{16,}|(?<==)[^&#]+", url["rest"])]
+        parts = [url["password"] or "", *re.findall(r"[^/?&=#]{16,}", url["rest"])]
+        parts += re.findall(r"(?:key|token|secret|pass|sig|auth)\w*=([^&#]+)", url["rest"], re.I)
         parts += [unquote(part) for part in parts]
     parts = [part for part in parts if len(part) >= SHORTEST_SECRET]
     encoded = [

@@ -112,7 +112,7 @@ class Settler:
         job = settlements.lock_job(db, settlement.id)
         if job is None:
             return None
-        if settlements.settle(db, [settlement], self._worker):
+        if settlements.settle(db, [settlements.in_light_of(job, settlement)], self._worker):
             return True
         if not (report.only_if_held or settlements.was_reported(db, settlement, self._worker)):
             duplicate = settlements.report_late(db, job, settlement, self._worker)

@@ -7,7 +7,6 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import suppress
 from typing import Any
 
 from oncebox_dispatcher.logs import where_raised
@@ -22,17 +21,17 @@ class UserFunction:
         self.is_async = False
         self._parameters = parameters
         self._function: Callable[..., Any] | None = None
-        self._failure = ""
+        self._failure = "it is not imported yet"
         self._failed_at = -float("inf")
 
     async def warm_up(self) -> None:
-        with suppress(Hold):
-            await asyncio.to_thread(self.load)
+        """Import it in a thread, since an SDK may take seconds."""
+        if self._function is None and time.monotonic() - self._failed_at > _IMPORT_AGAIN_SECONDS:
+            self._failure = await _in_thread(self._import, ())
+            self._failed_at = time.monotonic()
 
     def load(self) -> Callable[..., Any]:
-        """Raises `Hold` while the function cannot be imported."""
-        if self._function is None and time.monotonic() - self._failed_at > _IMPORT_AGAIN_SECONDS:
-            self._failure, self._failed_at = self._import(), time.monotonic()
+        """Raises `Hold` while the function is not imported."""
         if self._function is None:
             raise Hold(f"The dispatcher cannot use {self.target}: {self._failure}.")
         return self._function

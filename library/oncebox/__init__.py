@@ -13,6 +13,9 @@ from oncebox.errors import (
     OnceboxError,
     Refused,
     SchemaOutdated,
+    TooLarge,
+    Unauthenticated,
+    Unavailable,
     UnknownKind,
     WaitTimeout,
     WrongState,
@@ -20,6 +23,7 @@ from oncebox.errors import (
 from oncebox.models import Decision, Effect, Intent, Receipt
 from oncebox.outbox import Outbox
 from oncebox.states import State
+from oncebox.tools import Plan, ToolResult, Tools
 
 __all__ = [
     "AsyncOutbox",
@@ -36,10 +40,16 @@ __all__ = [
     "NotSent",
     "OnceboxError",
     "Outbox",
+    "Plan",
     "Receipt",
     "Refused",
     "SchemaOutdated",
     "State",
+    "TooLarge",
+    "ToolResult",
+    "Tools",
+    "Unauthenticated",
+    "Unavailable",
     "UnknownKind",
     "WaitTimeout",
     "WrongState",

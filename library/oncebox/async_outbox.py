@@ -1,23 +1,33 @@
 """The outbox for asyncio: `Outbox`'s own code, run through SQLAlchemy's greenlet bridge."""
 
 import asyncio
-from collections.abc import Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from datetime import datetime
 from typing import Any
 
 from sqlalchemy.ext.asyncio import AsyncEngine
 from sqlalchemy.util import await_only, greenlet_spawn
 
-from oncebox.models import Decision, Effect, Key, Receipt
-from oncebox.outbox import EffectRef, Outbox
-from oncebox.recorder import DEFAULT_DECISION, IntentLike
+from oncebox.bindings import BoundKind
+from oncebox.models import Decision, Effect, Key, KindInfo, Receipt
+from oncebox.outbox import Outbox
+from oncebox.recorder import IntentLike
+from oncebox.source import DEFAULT_DECISION, DEFAULT_TOOL_WAIT_SECONDS, EffectRef
 from oncebox.store.database import connect_async, find_url
 from oncebox.store.db import AsyncHandle, adapt_async
+from oncebox.tools import Commit, Plan, Tools
 
 
 class _BridgedOutbox(Outbox):
     def _sleep(self, seconds: float) -> None:
         await_only(asyncio.sleep(seconds))
+
+    def _tools(self, kinds: list[BoundKind], commit: Commit) -> Tools:
+        return Tools(kinds, commit, greenlet_spawn)
+
+
+def _decide_async(decide: Callable[..., Decision], session: Any, *rest: Any) -> Awaitable[Decision]:
+    return greenlet_spawn(lambda: decide(None if session is None else adapt_async(session), *rest))
 
 
 class AsyncOutbox:
@@ -75,3 +85,31 @@ class AsyncOutbox:
 
     async def wait(self, effect: EffectRef, timeout: float = 30.0) -> Effect:
         return await greenlet_spawn(self.bridged.wait, effect, timeout)
+
+    async def kinds(self) -> list[KindInfo]:
+        return await greenlet_spawn(self.bridged.kinds)
+
+    async def plan(
+        self,
+        key: Key,
+        bound: Mapping[str, Any] | None = None,
+        *,
+        kinds: Iterable[str] | None = None,
+        name: str = DEFAULT_DECISION,
+        run: Mapping[str, Any] | None = None,
+    ) -> Plan[Awaitable[Decision]]:
+        """Its `record` is awaited too."""
+        plan = await greenlet_spawn(self.bridged.plan, key, bound, kinds=kinds, name=name, run=run)
+        return plan.recording_with(_decide_async)
+
+    async def tools(
+        self,
+        key: Key,
+        bound: Mapping[str, Any] | None = None,
+        *,
+        kinds: Iterable[str] | None = None,
+        run: Mapping[str, Any] | None = None,
+        wait: float = DEFAULT_TOOL_WAIT_SECONDS,
+    ) -> Tools:
+        """Use their `acall`, or a framework's async way of running."""
+        return await greenlet_spawn(self.bridged.tools, key, bound, kinds=kinds, run=run, wait=wait)

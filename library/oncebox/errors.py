@@ -13,15 +13,19 @@ class OnceboxError(Exception):
 
 
 class InvalidInput(OnceboxError, ValueError):
-    """An argument is malformed or past a limit."""
-
-
-class InvalidPayload(InvalidInput):
-    """The payload does not fit its kind's schema. `fields` maps each faulty field to its fault."""
+    """An argument is malformed or past a limit. `fields` maps faulty fields to their faults."""
 
     def __init__(self, message: str, fields: Mapping[str, str] | None = None) -> None:
         super().__init__(message)
         self.fields = dict(fields or {})
+
+
+class InvalidPayload(InvalidInput):
+    """The payload does not fit its kind's schema."""
+
+
+class TooLarge(InvalidInput):
+    """A value is past its limit in bytes."""
 
 
 class UnknownKind(InvalidInput):
@@ -30,6 +34,14 @@ class UnknownKind(InvalidInput):
 
 class Forbidden(OnceboxError):
     """The role or token may not do this."""
+
+
+class Unauthenticated(Forbidden):
+    """The token is missing, unknown, expired or revoked."""
+
+
+class Unavailable(OnceboxError):
+    """The service cannot be reached now. Repeat the call later, under the same key."""
 
 
 class NotFound(OnceboxError, LookupError):

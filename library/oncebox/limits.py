@@ -14,15 +14,17 @@ from enum import Enum
 from typing import Any, NoReturn
 from uuid import UUID
 
-from oncebox.errors import InvalidInput
+from oncebox.errors import InvalidInput, TooLarge
+from oncebox.jsontext import encode
 
 MAX_NAME_CHARACTERS = 255
 MAX_PAYLOAD_KIB = 256
 MAX_RUN_KIB = 64
 MAX_DEPTH = 32
 MAX_EFFECTS_PER_CALL = 1000
+MAX_CALL_MIB = 32  # As jsonb it can be six times that, and jsonb ends at 256 MiB.
 MAX_ID = 2**63 - 1
-_MAX_DECIMAL_PLACES = 16_383  # Of PostgreSQL's numeric.
+_MAX_DECIMAL_PLACES = 400  # PostgreSQL prints every one of them.
 _LARGEST = Decimal(sys.float_info.max)
 
 UNSTORABLE = re.compile("[\0\ud800-\udfff]")
@@ -68,6 +70,9 @@ def fits_a_double(number: int | float | Decimal) -> bool:
 def checked_json(what: str, value: object, limit_kib: int = MAX_PAYLOAD_KIB) -> dict[str, Any]:
     """A copy of `value` made of plain JSON types and Decimals."""
     room = limit_kib * 1024
+    too_large = TooLarge(
+        f"The {what} is larger than {limit_kib} KiB. Store the bulk elsewhere and send a reference."
+    )
 
     def refuse(path: tuple[str | int, ...], fault: str) -> NoReturn:
         where = ascii(".".join(map(str, path))[:120]) if path else "its top level"
@@ -79,20 +84,21 @@ def checked_json(what: str, value: object, limit_kib: int = MAX_PAYLOAD_KIB) -> 
             item = item.value
         room -= len(item) + 2 if isinstance(item, str) else 1
         if room < 0:
-            raise InvalidInput(
-                f"The {what} is larger than {limit_kib} KiB. "
-                "Store the bulk elsewhere and send a reference."
-            )
+            raise too_large
         if isinstance(item, str):
             if UNSTORABLE.search(item):
                 refuse(path, "has a NUL or a lone surrogate. Remove that character.")
-            return item if type(item) is str else item[:]
+            return str.__str__(item)
         if item is None or isinstance(item, bool):
             return item
         if isinstance(item, int | float | Decimal):
             if not fits_a_double(item):
                 refuse(path, "has NaN or a number beyond the range of a double. Use a string.")
-            return float(item) if isinstance(item, float) else item
+            return (
+                item
+                if isinstance(item, Decimal)
+                else (int if isinstance(item, int) else float)(item)
+            )
         if isinstance(item, Mapping | list | tuple):
             if len(path) >= MAX_DEPTH:
                 raise InvalidInput(
@@ -112,4 +118,6 @@ def checked_json(what: str, value: object, limit_kib: int = MAX_PAYLOAD_KIB) -> 
     if not isinstance(value, Mapping):
         raise InvalidInput(f"The {what} must be a JSON object, not {type(value).__name__}.")
     checked: dict[str, Any] = plain(value, ())
+    if len(encode(checked)) > limit_kib * 1024:
+        raise too_large
     return checked

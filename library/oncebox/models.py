@@ -1,7 +1,7 @@
 """What callers hand in and get back."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from datetime import datetime
 from typing import Any, Literal
 from uuid import UUID
@@ -9,6 +9,10 @@ from uuid import UUID
 from oncebox.states import UNSUCCESSFUL, State
 
 Key = str | int | UUID
+
+
+def as_dict(model: Any) -> dict[str, Any]:
+    return {field.name: getattr(model, field.name) for field in fields(model)}
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,6 +65,9 @@ class Receipt:
         }[self.outcome]
         return f"{opening} (effect {self.id}) and {self._standing()}."
 
+    def as_json(self) -> dict[str, Any]:
+        return as_dict(self) | {"created": self.created, "ok": self.ok, "message": self.message}
+
     def _standing(self) -> str:
         why = (self.reason or "").rstrip(".")
         match self.state:
@@ -90,6 +97,9 @@ class Decision:
     created_at: datetime
     run: dict[str, Any] | None
     effects: list[Receipt]
+
+    def as_json(self) -> dict[str, Any]:
+        return as_dict(self) | {"effects": [receipt.as_json() for receipt in self.effects]}
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,26 +1,80 @@
 """The synchronous outbox."""
 
-import time
+from abc import abstractmethod
 from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager
 from datetime import datetime
 from typing import Any
 
 from sqlalchemy import Engine
 
-from oncebox.errors import InvalidInput, WaitTimeout
+from oncebox.errors import Conflict
 from oncebox.limits import checked_name
-from oncebox.models import Decision, Effect, Intent, Key, Receipt
-from oncebox.recorder import DEFAULT_DECISION, IntentLike, Recorder
-from oncebox.states import AT_REST
+from oncebox.models import Decision, Effect, Intent, Key, KindInfo, Receipt
+from oncebox.recorder import IntentLike, Recorder
+from oncebox.source import DEFAULT_DECISION, EffectRef, Source, effect_id
 from oncebox.store import reading, recording
 from oncebox.store.database import Database, connect, find_url
 from oncebox.store.db import Db, SyncHandle, adapt
 
-EffectRef = int | Receipt | Effect
-_FIRST_POLL_SECONDS, _SLOWEST_POLL_SECONDS = 0.01, 0.5
+
+class DatabaseSource(Source):
+    """An outbox with a database connection. `actor` is whom an owner's connection records for."""
+
+    recorder: Recorder
+    actor: str | None = None
+
+    @abstractmethod
+    def transaction(self) -> AbstractContextManager[Db]: ...
+
+    def kinds(self) -> list[KindInfo]:
+        with self.transaction() as db:
+            return self.recorder.kinds(db)
+
+    def get(
+        self, effect: EffectRef | None = None, *, kind: str | None = None, key: Key | None = None
+    ) -> Effect | None:
+        with self.transaction() as db:
+            self.recorder.require_schema(db)
+            if effect is not None:
+                return reading.find_effect(db, effect_id(effect))
+            return reading.find_by_key(db, checked_name("kind", kind), checked_name("key", key))
+
+    def decision(self, key: Key, name: str = DEFAULT_DECISION) -> Decision | None:
+        """The committed decision for an event, if there is one."""
+        identity = checked_name("key", key), checked_name("decision's name", name)
+        with self.transaction() as db:
+            self.recorder.require_schema(db)
+            return recording.find_decision(db, *identity)
+
+    def commit(self, intent: Intent) -> Receipt:
+        with self.transaction() as db:
+            try:
+                return self.recorder.record(db, intent, self.actor)
+            except Conflict as conflict:  # Committed all the same, so that the history keeps it.
+                receipt = conflict.receipt
+        raise Conflict(receipt)
+
+    def commit_decision(
+        self, key: Key, effects: Iterable[IntentLike], name: str, run: Mapping[str, Any] | None
+    ) -> Decision:
+        """Record a decision in a transaction of its own."""
+        with self.transaction() as db:
+            try:
+                return self.recorder.decide(db, key, effects, name, run, self.actor)
+            except Conflict as conflict:
+                receipt = conflict.receipt
+        raise Conflict(receipt)
+
+    def _decide_plan(
+        self, session: Any, key: str, effects: list[Intent], name: str, run: dict[str, Any] | None
+    ) -> Decision:
+        if session is None:
+            return self.commit_decision(key, effects, name, run)
+        return self.recorder.decide(adapt(session), key, effects, name, run, self.actor)
 
 
-class Outbox:
+class Outbox(DatabaseSource):
     """Records effects in your transactions, and reads what became of them.
 
     `engine` is a SQLAlchemy engine or a database URL. Without one, it is ONCEBOX_DATABASE_URL,
@@ -36,6 +90,9 @@ class Outbox:
         self.engine = engine if isinstance(engine, Engine) else connect(find_url(engine))
         self.database = Database(self.engine)
         self.recorder = Recorder()
+
+    def transaction(self) -> AbstractContextManager[Db]:
+        return self.database.transaction()
 
     def record(
         self,
@@ -65,53 +122,3 @@ class Outbox:
     ) -> Decision:
         """Record an event's effects once. Any later run gets the first decision back."""
         return self.recorder.decide(adapt(session), key, effects, name, run)
-
-    def decision(self, key: Key, name: str = DEFAULT_DECISION) -> Decision | None:
-        """The committed decision for an event, if there is one."""
-        identity = checked_name("key", key), checked_name("decision's name", name)
-        with self.database.transaction() as db:
-            self.recorder.require_schema(db)
-            return recording.find_decision(db, *identity)
-
-    def get(
-        self, effect: EffectRef | None = None, *, kind: str | None = None, key: Key | None = None
-    ) -> Effect | None:
-        """A committed effect, by its id or receipt, or by its kind and idempotency key."""
-        with self.database.transaction() as db:
-            self.recorder.require_schema(db)
-            if effect is not None:
-                return reading.find_effect(db, effect_id(effect))
-            return reading.find_by_key(db, checked_name("kind", kind), checked_name("key", key))
-
-    def wait(self, effect: EffectRef, timeout: float = 30.0) -> Effect:
-        """Wait until a committed effect has ended or is in doubt, holding no connection meanwhile.
-
-        Raises `WaitTimeout` after `timeout` seconds. The effect carries on regardless.
-        """
-        deadline = time.monotonic() + timeout
-        pause = _FIRST_POLL_SECONDS
-        while True:
-            current = self.get(effect)
-            if current is None:
-                raise reading.no_such_effect(effect_id(effect))
-            if current.state in AT_REST:
-                return current
-            left = deadline - time.monotonic()
-            if left <= 0:
-                raise WaitTimeout(current)
-            self._sleep(min(pause, left))
-            pause = min(pause * 1.5, _SLOWEST_POLL_SECONDS)
-
-    def _sleep(self, seconds: float) -> None:
-        time.sleep(seconds)
-
-
-def effect_id(effect: EffectRef) -> int:
-    if isinstance(effect, Receipt | Effect):
-        return effect.id
-    try:
-        return int(effect)
-    except (TypeError, ValueError):
-        raise InvalidInput(
-            "An effect's id is a number. To find one by key, use get(kind=..., key=...)."
-        ) from None

@@ -15,11 +15,12 @@ from oncebox.errors import (
     InvalidPayload,
     NoTransaction,
     OnceboxError,
+    TooLarge,
     UnknownKind,
     suggest,
 )
+from oncebox.jsontext import encode
 from oncebox.models import Decision, Intent, Key, KindInfo, Receipt
-from oncebox.nudge import nudge_after
 from oncebox.store import reading, recording
 from oncebox.store.db import Db
 from oncebox.store.recording import Entry, Refusal
@@ -27,7 +28,6 @@ from oncebox.store.revision import require_schema
 
 T = TypeVar("T")
 IntentLike = Intent | Mapping[str, Any]
-DEFAULT_DECISION = "default"
 
 
 class Recorder:
@@ -60,7 +60,7 @@ class Recorder:
     def record_many(
         self, db: Db, intents: Iterable[IntentLike], actor: str | None = None
     ) -> list[Receipt]:
-        entries = _entries(intents, keyed=True)
+        entries = to_entries(intents, keyed=True)
         receipts = self._call(db, entries, lambda: recording.record_all(db, entries, actor))
         return [_unless_conflict(receipt) for receipt in receipts]
 
@@ -69,12 +69,12 @@ class Recorder:
         db: Db,
         key: Key,
         intents: Iterable[IntentLike],
-        name: str = DEFAULT_DECISION,
+        name: str,
         run: Mapping[str, Any] | None = None,
         actor: str | None = None,
     ) -> Decision:
         identity = limits.checked_name("key", key), limits.checked_name("decision's name", name)
-        entries, claims = _entries(intents, keyed=False), _run(run)
+        entries, claims = to_entries(intents, keyed=False), checked_run(run)
         answer = self._call(
             db, entries, lambda: recording.decide(db, *identity, entries, claims, actor)
         )
@@ -86,7 +86,7 @@ class Recorder:
         if db.commits_each_statement():
             raise NoTransaction(
                 "This connection is in autocommit, so the effect would commit apart from your "
-                "decision. Record inside a transaction, such as `with connection.transaction():`."
+                f"decision. Record inside a transaction, such as {db.transaction_advice}."
             )
         self.require_schema(db)
         if any(entry.kind not in self._schemas for entry in entries):
@@ -100,7 +100,7 @@ class Recorder:
                     raise self._error(refusal, faults) from None
                 self.kinds(db)
             else:
-                nudge_after(db)
+                db.nudge_after_commit()
                 return answer
 
     def _validate(self, entries: list[Entry]) -> dict[str, dict[str, str]]:
@@ -134,13 +134,19 @@ def _unless_conflict(receipt: Receipt) -> Receipt:
     return receipt
 
 
-def _entries(intents: Iterable[IntentLike], *, keyed: bool) -> list[Entry]:
+def to_entries(intents: Iterable[IntentLike], *, keyed: bool) -> list[Entry]:
     listed = list(islice(intents, limits.MAX_EFFECTS_PER_CALL + 1))
     if len(listed) > limits.MAX_EFFECTS_PER_CALL:
         raise InvalidInput(
             f"One call takes at most {limits.MAX_EFFECTS_PER_CALL:,} effects. Split it."
         )
-    return [_entry(_intent(each), keyed=keyed) for each in listed]
+    entries, size = [], 0
+    for each in listed:
+        entries.append(_entry(_intent(each), keyed=keyed))
+        size += len(encode(entries[-1]))
+        if size > limits.MAX_CALL_MIB * 2**20:
+            raise TooLarge(f"One call takes at most {limits.MAX_CALL_MIB} MiB in all. Split it.")
+    return entries
 
 
 def _intent(given: object) -> Intent:
@@ -161,14 +167,16 @@ def _entry(intent: Intent, *, keyed: bool) -> Entry:
     run_at: object = intent.run_at
     if run_at is not None and not (isinstance(run_at, datetime) and run_at.tzinfo):
         raise InvalidInput("run_at must be a datetime with a time zone, as datetime.now(UTC) is.")
+    if intent.run_at and not 1970 <= intent.run_at.year < 9999:
+        raise InvalidInput("run_at must lie between the years 1970 and 9999.")
     return Entry(
         kind=limits.checked_name("kind", intent.kind),
         payload=limits.checked_json("payload", intent.payload),
         key=limits.checked_name("key", intent.key) if keyed else None,
-        run=_run(intent.run),
+        run=checked_run(intent.run),
         run_at=intent.run_at and intent.run_at.astimezone(UTC),
     )
 
 
-def _run(run: Mapping[str, Any] | None) -> dict[str, Any] | None:
+def checked_run(run: Mapping[str, Any] | None) -> dict[str, Any] | None:
     return None if run is None else limits.checked_json("run", run, limits.MAX_RUN_KIB)

@@ -17,6 +17,7 @@ class Settings(BaseSettings):
     database_url: str | None = Field(None, repr=False)
     lease: Seconds = Field(30.0, ge=0.5, le=3600)
     host: str = "127.0.0.1"
+    port: int = Field(8477, ge=0, le=65535)
     metrics_port: int | None = Field(None, ge=1, le=65535)
     log_level: Literal["debug", "info", "warning", "error"] = "info"
 

@@ -1,8 +1,13 @@
 """An effect's history in words, for every place that shows it to a person."""
 
+from dataclasses import dataclass
+from typing import Any
+
 from oncebox.jsontext import dumps
-from oncebox.models import Effect, HistoryEntry
+from oncebox.models import Effect, HistoryEntry, as_dict
 from oncebox.states import State
+from oncebox.store import dispatchers, reading
+from oncebox.store.db import Db
 
 _HEADLINES = {
     "recorded": "Recorded by {actor}",
@@ -15,7 +20,7 @@ _HEADLINES = {
     "refused": "Attempt {attempt} refused",
     "unknown": "Attempt {attempt} has an unknown outcome",
     "lease_lost": "Attempt {attempt} lost its lease",
-    "late_confirmed": "Attempt {attempt} confirmed, late",
+    "late_confirmed": "Confirmed, late",
     "late_not_sent": "Attempt {attempt} not sent, reported late",
     "late_refused": "Attempt {attempt} refused, reported late",
     "late_unknown": "Attempt {attempt} unknown, reported late",
@@ -23,6 +28,21 @@ _HEADLINES = {
     "rejected": "Rejected",
     "window_closed": "Not repeated",
 }
+
+
+@dataclass(frozen=True, slots=True)
+class Story:
+    effect: Effect
+    waiting_for: str | None
+    history: list[HistoryEntry]
+
+    def as_json(self) -> dict[str, Any]:
+        return as_dict(self.effect) | {"waiting_for": self.waiting_for, "history": self.history}
+
+
+def read_story(db: Db, effect: Effect) -> Story:
+    waiting_for = _waiting_for(effect, dispatchers.served_kinds(db))
+    return Story(effect, waiting_for, reading.history(db, effect.id))
 
 
 def tell(entry: HistoryEntry) -> str:
@@ -46,7 +66,7 @@ def _brief(value: object) -> str:
     return text if len(text) <= 60 else f"{text[:57]}..."
 
 
-def waiting_for(effect: Effect, served_kinds: list[str]) -> str | None:
+def _waiting_for(effect: Effect, served_kinds: list[str]) -> str | None:
     """What must happen for the effect to move on. None once it has ended."""
     match effect.state:
         case State.IN_DOUBT:

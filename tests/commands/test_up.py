@@ -1,4 +1,6 @@
+import json
 import os
+import re
 import signal
 import stat
 import subprocess
@@ -7,6 +9,7 @@ import psycopg
 import pytest
 
 from oncebox import Outbox
+from oncebox.client import Client
 from tests.support.box import COMMAND, Process, run_cli, with_url
 from tests.support.waiting import until
 
@@ -24,7 +27,11 @@ def up(tmp_path, monkeypatch, provider):
     started = []
 
     def up():
-        started.append(Process([*COMMAND, "up", "oncebox.yaml"], tmp_path / f"{len(started)}.log"))
+        started.append(
+            Process(
+                [*COMMAND, "up", "oncebox.yaml", "--port", "0"], tmp_path / f"{len(started)}.log"
+            )
+        )
         return started[-1]
 
     yield up
@@ -38,7 +45,9 @@ def record():
 
 def test_up_runs_a_private_database_that_keeps_its_data(up, provider):
     first = up().await_log("dispatcher started")
-    assert Outbox().wait(record()["id"], 60).state == "done"
+    api, token = re.search(r"API is at (\S+),.*^(obx_\S+)$", first.log, re.S | re.M).groups()
+    with Client(api, token) as client:
+        assert client.record("charge_customer", "K", json.loads(PAYLOAD), wait=60).state == "done"
 
     url = with_url(Outbox().engine.url, drivername="postgresql")
     assert stat.S_IMODE(os.stat(".oncebox").st_mode) == 0o700  # noqa: PTH116
@@ -60,7 +69,7 @@ def test_up_runs_a_private_database_that_keeps_its_data(up, provider):
     killed.wait()
     last = up().await_log("dispatcher started")
     assert (record()["outcome"], len(provider.requests)) == ("duplicate", 1)
-    assert last.stop() == 0
+    assert (last.stop(), "obx_" in last.log) == (0, False)
     until(lambda: run_cli("list").code == 1)
 
 

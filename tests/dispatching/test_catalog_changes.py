@@ -1,3 +1,4 @@
+import psycopg
 import pytest
 
 import oncebox
@@ -96,3 +97,39 @@ def test_one_per_cannot_change_once_the_kind_has_effects(box):
     box.apply(other=http_kind())
     with pytest.raises(oncebox.CatalogError, match="one_per of charge cannot change"):
         box.apply(charge=http_kind())
+
+
+@pytest.mark.parametrize(
+    "expression",
+    ["{'a': 1, 'b': payload.?amount}", "dyn(payload.?amount)", "[1.0 / 0.0]", "'\\u0000'"],
+)
+def test_an_expression_with_no_json_value_costs_only_its_own_effect(box, provider, expression):
+    template = f"{{{{ {expression} }}}}"
+    box.apply(before=http_kind(http={"json": template}), after=http_kind(result=template, slots=1))
+    effects = [box.record("before"), box.record("after", "A"), box.record("after", "B")]
+    assert box.spawn("dispatch", "--until-idle").wait() == 0
+    assert [box.get(effect).state for effect in effects[1:]] == ["done", "done"]
+    assert (box.get(effects[0]).attempt, len(provider.requests)) == (0, 2)
+
+
+def test_a_payload_that_a_mistaken_catalog_rejected_is_heard_again(box, provider):
+    box.apply(charge=http_kind())
+    effect = box.record()
+    box.apply(charge=http_kind(schema={"required": ["oops"]}))
+    box.drain()
+    assert box.record().outcome == "duplicate"
+    box.apply(charge=http_kind())
+    assert box.record().outcome == "replaced"
+    box.drain()
+    assert (box.get(effect).state, len(provider.requests)) == ("done", 1)
+
+
+def test_an_old_snapshot_cannot_record_under_the_old_one_per(box):
+    box.apply(charge=http_kind(), other=http_kind())
+    connection = box.connect()
+    connection.isolation_level = psycopg.IsolationLevel.REPEATABLE_READ
+    connection.execute("SELECT 1")
+    box.apply(charge=http_kind(one_per=["amount"]), other=http_kind(slots=1))
+    assert box.outbox.record(connection, "other", "E", {}).created
+    with pytest.raises(psycopg.errors.SerializationFailure):
+        box.outbox.record(connection, "charge", "E", {"amount": 5})

@@ -1,9 +1,11 @@
 """600 effects at 100 ms a call and 20 slots, with five stops along the way."""
 
 import signal
+import subprocess
 
 import pytest
 
+from tests.support.box import COMMAND
 from tests.support.http_provider import answer
 from tests.support.kinds import KEYED, http_kind
 from tests.support.waiting import until
@@ -57,3 +59,15 @@ def test_four_dispatchers_share_a_backlog(box, provider):
     provider.holding = False
     assert box.comes_to_rest() == {"done": 600}
     assert (provider.numbers(), provider.most_in_flight) == (ALL, 20)
+
+
+def test_a_closed_log_does_not_spoil_a_graceful_stop(box, provider):
+    box.apply(charge=http_kind("at_most_once"))
+    provider.default = answer(delay=1)
+    box.record_numbered("charge", 5)
+    command = [*COMMAND, "dispatch", "--database-url", box.url]
+    with subprocess.Popen(command, stderr=subprocess.PIPE) as dispatcher:
+        until(lambda: provider.requests)
+        dispatcher.stderr.close()
+        dispatcher.send_signal(signal.SIGHUP)
+    assert (dispatcher.returncode, box.counts()) == (0, {"done": 5})

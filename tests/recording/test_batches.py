@@ -62,6 +62,8 @@ def test_a_call_takes_a_thousand_effects_and_no_more(box):
     with box.engine.begin() as connection:
         with pytest.raises(oncebox.InvalidInput, match="at most 1,000"):
             box.outbox.record_many(connection, batch)
+        with pytest.raises(oncebox.TooLarge, match="32 MiB"):
+            box.outbox.record_many(connection, [Intent("refund", {"a": "x" * 250_000}, "K")] * 1000)
         assert len(box.outbox.record_many(connection, batch[:1000])) == 1000
     with pytest.raises(psycopg.errors.InvalidParameterValue, match="at most 1,000"):
         box.sql("SELECT oncebox.record_many(%s::jsonb)", json.dumps(batch))

@@ -199,3 +199,10 @@ def test_no_secret_reaches_a_log_or_a_stored_row(box, provider, repeat, tmp_path
         basic,
     ):
         assert secret not in seen
+
+
+@both_transports
+def test_a_missing_certificate_file_holds_the_effect(send, repeat, monkeypatch):
+    monkeypatch.setenv("SSL_CERT_FILE", "/no/such/file")
+    effect = send({}, {}, repeat)
+    assert (effect.state, "SSL_CERT_FILE" in effect.reason) == ("waiting", True)

@@ -8,7 +8,7 @@ import pytest
 
 import oncebox
 from tests.support.http_provider import act_then
-from tests.support.kinds import kind
+from tests.support.kinds import http_kind, kind
 from tests.support.waiting import until
 
 REMEMBERED = {"remembered_for": "24h"}
@@ -127,3 +127,43 @@ def test_a_missing_module_holds_its_effects(box):
     effect = box.record()
     box.drain()
     assert "No module named 'not_installed'" in box.get(effect).reason
+
+
+@pytest.mark.parametrize("second_is_running", [False, True])
+def test_a_late_confirmation_stops_every_further_attempt(box, run, second_is_running):
+    first, second, calls = threading.Event(), threading.Event(), []
+
+    def call(payload, provider_key):
+        calls.append(1)
+        if len(calls) == 1:
+            return first.wait(60) and {"id": 9}
+        second.wait(60)
+        raise oncebox.NotSent(retry_after=600)
+
+    effect = run(call, timeout="100ms")
+    box.reaches(effect, "in_doubt")
+    box.apply(charge=kind("at_most_once", python="sdk:call"))
+    box.cli("resolve", effect.id, "--as", "not-sent")
+    until(lambda: len(calls) == 2)
+    if not second_is_running:
+        second.set()
+        box.reaches(effect, "ready")
+    first.set()
+    until(lambda: "late_confirmed" in box.events(effect))
+    second.set()
+    assert (box.reaches(effect, "done").result, len(calls)) == ({"id": 9}, 2)
+
+
+def test_ordinary_words_in_a_url_variable_are_no_secret(box, run, monkeypatch):
+    monkeypatch.setenv("APP_URL", "postgresql://u:a-password@db/app?sslmode=require&token=abcdef")
+    returned = {"status": "requires_action", "echo": "a-password abcdef"}
+    result = box.settles(run(lambda payload, key: returned)).result
+    assert result == {"status": "requires_action", "echo": "${APP_URL} ${APP_URL}"}
+
+
+def test_an_import_that_hangs_holds_up_no_other_kind(box, provider):
+    (box.folder / "stuck.py").write_text("import time; time.sleep(600)")
+    box.apply(stuck=kind("upsert", python="stuck:call"), charge=http_kind())
+    box.record("stuck")
+    box.spawn_dispatcher()
+    assert box.settles(box.record()).state == "done"

@@ -46,7 +46,7 @@ def test_a_row_that_the_table_refuses_fails_alone(box):
     ]
     box.drain()
     assert [box.get(effect).state for effect in effects] == ["failed", "failed", "done"]
-    assert "check constraint" in box.get(effects[0]).reason
+    assert "check constraint" in box.get(effects[0]).reply["body"]["message"]
 
 
 def test_a_missing_table_is_waited_for(box):
@@ -73,3 +73,11 @@ def test_a_lost_lease_rolls_the_row_back_and_leaves_no_doubt(box):
         [],
         "cancelled",
     )
+
+
+def test_a_table_may_share_its_name_with_a_built_in_type(box):
+    box.sql("CREATE TABLE line (k text PRIMARY KEY, target text)")
+    box.apply(save=kind("upsert", sql={"table": "line", "key_column": "k"}))
+    box.record("save")
+    box.drain()
+    assert box.sql("TABLE line") == [("ORD-1", None)]

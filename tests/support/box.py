@@ -85,22 +85,24 @@ class Process(subprocess.Popen):
             self.wait()
 
 
-class DispatcherThread(threading.Thread):
-    def __init__(self, url, **options):
+class PartThread(threading.Thread):
+    """Runs a dispatcher or a server in this process."""
+
+    def __init__(self, part):
         super().__init__(daemon=True)
         self._loop = asyncio.new_event_loop()
-        self._dispatcher = Dispatcher(url, **options)
+        self._part = part
         self._error = None
         self.start()
 
     def run(self):
         try:
-            self._loop.run_until_complete(self._dispatcher.run())
+            self._loop.run_until_complete(self._part.run())
         except BaseException as error:
             self._error = error
 
     def stop(self):
-        self._loop.call_soon_threadsafe(self._dispatcher.stop)
+        self._loop.call_soon_threadsafe(self._part.stop)
         self.finish()
 
     def finish(self):
@@ -167,12 +169,12 @@ class Box(ExitStack):
 
     def dispatch(self, **options):
         """A dispatcher in this process, until the test ends."""
-        thread = DispatcherThread(self.url, **options)
+        thread = PartThread(Dispatcher(self.url, **options))
         self.callback(thread.stop)
         return thread
 
     def drain(self, **options):
-        DispatcherThread(self.url, until_idle=True, **options).finish()
+        PartThread(Dispatcher(self.url, until_idle=True, **options)).finish()
 
     def spawn(self, *arguments, prefix=(), **variables):
         process = Process(

@@ -1,4 +1,4 @@
-"""What can stand between a process and PostgreSQL."""
+"""What can stand between a client and its server."""
 
 import os
 import socket
@@ -52,9 +52,10 @@ server_round_robin = 1
 
 
 class AckDropper:
-    """Lets one COMMIT through, of the first transaction that sent `marker`, and cuts off its answer."""
+    """Once a client has sent `marker`, cuts its connection in place of the answer `ack`. Only once."""
 
-    def __init__(self, url, marker):
+    def __init__(self, url, marker, ack=b"COMMIT"):
+        self._ack = ack
         self.dropped = False
         self._marker = marker
         self._target = ("127.0.0.1", make_url(url).port)
@@ -84,7 +85,7 @@ class AckDropper:
             while data := source.recv(1 << 20):
                 if to_server and self._marker in data:
                     marked.set()
-                if not to_server and marked.is_set() and b"COMMIT" in data and not self.dropped:
+                if not to_server and marked.is_set() and self._ack in data and not self.dropped:
                     self.dropped = True
                     break
                 sink.sendall(data)

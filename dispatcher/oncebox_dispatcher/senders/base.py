@@ -10,7 +10,7 @@ from pyreqwest.client import Client
 
 from oncebox.store.database import Database, connect_async
 from oncebox_dispatcher.attempt import Attempt
-from oncebox_dispatcher.outcomes import Outcome
+from oncebox_dispatcher.outcomes import Hold, Outcome
 from oncebox_dispatcher.senders.http_transports import open_pool
 
 # None: the call has settled its effect itself.
@@ -19,7 +19,7 @@ Call = Callable[[], Awaitable[Outcome | None]]
 
 class Sender(ABC):
     async def warm_up(self) -> None:  # noqa: B027
-        """Do slow one-time work, before any lease is ticking."""
+        """Do slow set-up off the event loop. Called before each claim, when no lease is ticking."""
 
     @abstractmethod
     def prepare(self, attempt: Attempt) -> Call:
@@ -40,7 +40,11 @@ class Resources:
 
     @cached_property
     def tls(self) -> ssl.SSLContext:
-        return httpx.create_ssl_context()
+        """Raises `Hold`, so senders ask for it while they prepare."""
+        try:
+            return httpx.create_ssl_context()
+        except OSError:
+            raise Hold("SSL_CERT_FILE does not name a readable PEM file. Mend it.") from None
 
     def pool(self, timeout: float) -> Client:
         if timeout not in self._pools:

@@ -1,5 +1,6 @@
 """The `http` sender: make the request, and say what its reply means."""
 
+from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime, timedelta
 from email.utils import parsedate_to_datetime
 from functools import partial
@@ -16,6 +17,8 @@ from oncebox_dispatcher.senders.headers import key_header_value
 from oncebox_dispatcher.senders.http_requests import Request, build_request
 from oncebox_dispatcher.senders.http_transports import Response, exchange_fresh, exchange_pooled
 
+Exchange = Callable[[], Awaitable[Response | NotSent | Unknown]]
+
 
 class HttpSender(Sender):
     def __init__(self, kind: Kind, http: Http, resources: Resources) -> None:
@@ -30,14 +33,16 @@ class HttpSender(Sender):
         request = build_request(self._http, attempt.scope, attempt.secrets, payload, fields)
         if keyed and keyed.key_header:
             request.headers[keyed.key_header] = key_header_value(keyed.key_header, key)
-        return partial(self._send, attempt, request)
+        return partial(self._send, attempt, self._exchange(request))
 
-    async def _send(self, attempt: Attempt, request: Request) -> Outcome:
-        timeout, resources = self._kind.timeout, self._resources
+    def _exchange(self, request: Request) -> Exchange:
+        timeout, tls = self._kind.timeout, self._resources.tls
         if self._kind.at_most_once:
-            response = await exchange_fresh(request, timeout, resources.tls)
-        else:
-            response = await exchange_pooled(request, timeout, resources.pool(timeout))
+            return partial(exchange_fresh, request, timeout, tls)
+        return partial(exchange_pooled, request, timeout, self._resources.pool(timeout))
+
+    async def _send(self, attempt: Attempt, exchange: Exchange) -> Outcome:
+        response = await exchange()
         return self._judge(attempt, response) if isinstance(response, Response) else response
 
     def _judge(self, attempt: Attempt, response: Response) -> Outcome:

@@ -40,7 +40,9 @@ class SmtpSender(Sender):
 
     def prepare(self, attempt: Attempt) -> Call:
         server = self._server(attempt)
-        return partial(self._send, attempt, server, build_mail(self._smtp, attempt))
+        return partial(
+            self._send, attempt, server, build_mail(self._smtp, attempt), self._resources.tls
+        )
 
     def _server(self, attempt: Attempt) -> _Server:
         try:
@@ -59,8 +61,10 @@ class SmtpSender(Sender):
             attempt.secrets.hide(base64.b64encode(login.encode()).decode())
         return _Server(url.scheme, url.hostname, port, username, password)
 
-    async def _send(self, attempt: Attempt, server: _Server, mail: Mail) -> Outcome:
-        delivery = _Delivery(server, mail, attempt.job.progress, self._resources.tls)
+    async def _send(
+        self, attempt: Attempt, server: _Server, mail: Mail, tls: ssl.SSLContext
+    ) -> Outcome:
+        delivery = _Delivery(server, mail, attempt.job.progress, tls)
         try:
             async with asyncio.timeout(attempt.kind.timeout):
                 outcome = await delivery.run()

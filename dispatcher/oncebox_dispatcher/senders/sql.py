@@ -45,7 +45,13 @@ class SqlSender(Sender):
             # Even a commit of unknown fate is safe to report so: if it went through,
             # the effect is done, and this report has no lease to act on.
             sqlstate = getattr(getattr(error, "orig", None), "sqlstate", None) or ""
-            reason = f"Could not write to {self._target.table}: {describe(error)}."
+            # A message about the row quotes its values, and reasons are logged.
+            cause = (
+                f"SQLSTATE {sqlstate}; see its reply"
+                if sqlstate.startswith(_REFUSALS)
+                else describe(error)
+            )
+            reason = f"Could not write to {self._target.table}: {cause}."
             reply = {"body": {"sqlstate": sqlstate, "message": describe(error)}}
             return (Refused if sqlstate.startswith(_REFUSALS) else NotSent)(reason, reply)
         metrics.count_attempts(attempt.job.kind, [done])

@@ -26,6 +26,7 @@ VARIABLES = {
     "reply": _MAP,
 }
 _FIELD_PATH = re.compile(r"(?:payload|key|event_key|kind|provider_key|reply)(?:\.[A-Za-z_]\w*)*")
+OPTIONAL_ADVICE = "End an optional field with .orValue(...), as in payload.?note.orValue(null)."
 _INEXACT = "cannot be written in minor units"
 
 
@@ -114,12 +115,23 @@ class Expression:
                 return self._as_json(found)
             except (KeyError, TypeError):
                 pass
-        result = self._program.eval(scope.activation())
+        try:
+            return self._as_json(self._plain(self._program.eval(scope.activation())), sort=True)
+        except (RuntimeError, UnicodeError, OverflowError):
+            raise ExpressionError(
+                f"`{self.source}` gave no plain value. {OPTIONAL_ADVICE}"
+            ) from None
+
+    def _plain(self, result: Any) -> Any:
+        """Not the library's plain_value(), which crashes the process on an optional in a map."""
+        value = result.value()
         if result.type() == _Type.ERROR:  # The library returns errors as values.
-            cause = re.sub(r"^[A-Z_]+: ", "", str(result.value()))[:200]
+            cause = re.sub(r"^[A-Z_]+: ", "", str(value))[:200]
             error = UnfitValue if _INEXACT in cause else ExpressionError
             raise error(f"`{self.source}` failed: {cause}.")
-        return self._as_json(result.plain_value(), sort=True)
+        if isinstance(value, dict):
+            return {_without_nul(name): self._plain(item) for name, item in value.items()}
+        return list(map(self._plain, value)) if isinstance(value, list) else _without_nul(value)
 
     def holds(self, scope: Scope) -> bool:
         verdict = self.value(scope)
@@ -151,4 +163,10 @@ def _for_cel(value: Any) -> Any:
         return [_for_cel(item) for item in value]
     if isinstance(value, Decimal) or (isinstance(value, int) and not -(2**63) <= value < 2**63):
         return float(value)
+    return value
+
+
+def _without_nul(value: Any) -> Any:
+    if isinstance(value, str) and "\0" in value:
+        raise UnfitValue("An expression gave text with a NUL in it.")
     return value

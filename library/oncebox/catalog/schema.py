@@ -1,6 +1,7 @@
 """A kind's JSON Schema: validate payloads, and say what type each field has."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from decimal import Decimal
 from functools import cached_property
 from itertools import islice
@@ -8,9 +9,15 @@ from typing import Any
 
 import jsonschema_rs
 
-_MOST_FAULTS = 10
+from oncebox.errors import InvalidInput
+from oncebox.jsontext import parse_input
+
 _LONGEST_FAULT = 240
 _Kind = jsonschema_rs.ValidationErrorKind
+
+
+class Typed(str):
+    """A field's value as a person typed it. The schema says whether it is text or JSON."""
 
 
 class PayloadSchema:
@@ -21,12 +28,21 @@ class PayloadSchema:
             document, validate_formats=True, ignore_unknown_formats=False, offline=True
         )
 
-    def faults(self, payload: Any) -> dict[str, str]:
+    def faults(self, payload: Any, limit: int = 10) -> dict[str, str]:
         """What is wrong with a payload, by field. Empty if it fits."""
         if self._validator.is_valid(payload):
             return {}
         errors = self._validator.iter_errors(payload)
-        return dict(islice((fault for error in errors for fault in _faults(error)), _MOST_FAULTS))
+        return dict(islice((fault for error in errors for fault in _faults(error)), limit))
+
+    def read(self, field: str, given: Any) -> Any:
+        if not isinstance(given, Typed):
+            return given
+        shape = self.shape.fields.get(field)
+        if shape is None or "string" not in shape.types:
+            with suppress(InvalidInput):  # Then it is text, and the schema will judge that.
+                return parse_input(given, field)
+        return str(given)
 
 
 def _faults(error: jsonschema_rs.ValidationError) -> Iterator[tuple[str, str]]:
@@ -55,11 +71,11 @@ class Shape:
 
     def __init__(self, root: dict[str, Any], schemas: list[Any]) -> None:
         self._root = root
-        self._schemas: list[dict[str, Any]] = []
+        self.schemas: list[dict[str, Any]] = []
         while schemas:
             schema, *schemas = schemas
-            if isinstance(schema, dict) and not any(schema is seen for seen in self._schemas):
-                self._schemas.append(schema)
+            if isinstance(schema, dict) and not any(schema is seen for seen in self.schemas):
+                self.schemas.append(schema)
                 schemas += [
                     self._target(schema.get("$ref")),
                     schema.get("then"),
@@ -79,7 +95,7 @@ class Shape:
     @cached_property
     def types(self) -> frozenset[str]:
         found: set[str] = set()
-        for schema in self._schemas:
+        for schema in self.schemas:
             if declared := schema.get("type"):
                 found.update([declared] if isinstance(declared, str) else declared)
             elif "enum" in schema or "const" in schema:
@@ -89,14 +105,14 @@ class Shape:
     @cached_property
     def fields(self) -> dict[str, "Shape"]:
         declared: dict[str, list[Any]] = {}
-        for schema in self._schemas:
+        for schema in self.schemas:
             for name, field in schema.get("properties", {}).items():
                 declared.setdefault(name, []).append(field)
         return {name: Shape(self._root, schemas) for name, schemas in declared.items()}
 
     @cached_property
     def required(self) -> frozenset[str]:
-        return frozenset(name for schema in self._schemas for name in schema.get("required", []))
+        return frozenset(name for schema in self.schemas for name in schema.get("required", []))
 
     @cached_property
     def names_every_field(self) -> bool:
@@ -104,21 +120,19 @@ class Shape:
         return bool(self.fields) and not any(
             schema.get("patternProperties")
             or schema.get("additionalProperties", False) is not False
-            for schema in self._schemas
+            for schema in self.schemas
         )
 
     @cached_property
     def other_fields(self) -> "Shape":
-        schemas = [schema.get("additionalProperties") for schema in self._schemas]
-        patterned = [
-            s for each in self._schemas for s in each.get("patternProperties", {}).values()
-        ]
+        schemas = [schema.get("additionalProperties") for schema in self.schemas]
+        patterned = [s for each in self.schemas for s in each.get("patternProperties", {}).values()]
         return Shape(self._root, schemas + patterned)
 
     @cached_property
     def items(self) -> "Shape":
-        leading = [s for schema in self._schemas for s in schema.get("prefixItems", [])]
-        return Shape(self._root, [schema.get("items") for schema in self._schemas] + leading)
+        leading = [s for schema in self.schemas for s in schema.get("prefixItems", [])]
+        return Shape(self._root, [schema.get("items") for schema in self.schemas] + leading)
 
     def typed(self, value: Any) -> Any:
         """The value for CEL, where a number is an int only if the schema says integer."""

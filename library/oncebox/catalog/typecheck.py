@@ -5,7 +5,13 @@ from collections.abc import Iterator
 
 from cel_expr_python import cel
 
-from oncebox.catalog.expressions import VARIABLES, Expression, compile_errors, environment
+from oncebox.catalog.expressions import (
+    OPTIONAL_ADVICE,
+    VARIABLES,
+    Expression,
+    compile_errors,
+    environment,
+)
 from oncebox.catalog.schema import Shape
 from oncebox.catalog.templates import CEL_STRING
 from oncebox.errors import suggest
@@ -16,6 +22,7 @@ _USE = re.compile(
     rf"(?P<fields>(?:\.\??[A-Za-z_]\w*\b(?!\s*\()|\[{CEL_STRING}\])*)"
 )
 _FIELD = re.compile(rf"\.\??(\w+)|\[({CEL_STRING})\]")
+_UNORDERED = re.compile(r"\.(filter|map)\((?!(\w+), *\2\)\.sort\()")
 _CONVERSIONS = {"integer": "int", "number": "double", "string": "string", "boolean": "bool"}
 # These work when they run, since a field's value is dynamic then.
 _HARMLESS = re.compile(
@@ -48,6 +55,11 @@ def expression_faults(
                 faults.append(f"{use['root']} has no field {name}. {suggest(name, shape.fields)}")
             shape = shape.fields.get(name) or shape.other_fields
         types = list(shape.types - {"null"})
+        if types == ["object"] and _UNORDERED.match(use.string, use.end()):
+            faults.append(
+                "A map's keys come in no fixed order, and a repeat must send the same bytes. "
+                "Start with .map(k, k).sort()."
+            )
         if use["has"] or "?" in use["fields"] or len(types) != 1 or types[0] not in _CONVERSIONS:
             return use[0]
         return f"{_CONVERSIONS[types[0]]}({use[0]})"
@@ -55,7 +67,9 @@ def expression_faults(
     typed = _USE.sub(with_type, expression.source)
     try:
         gives = environment().compile(typed).return_type()
-        if condition and gives not in (cel.Type.BOOL, cel.Type.DYN):
+        if "optional" in gives.name():
+            faults.append(OPTIONAL_ADVICE)
+        elif condition and gives not in (cel.Type.BOOL, cel.Type.DYN):
             faults.append(f"This must give true or false, not {gives.name().lower()}.")
     except RuntimeError as error:
         faults += [_with_advice(e) for e in compile_errors(error) if not _HARMLESS.search(e)][:1]

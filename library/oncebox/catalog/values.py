@@ -15,6 +15,10 @@ def _matching(pattern: str, value: str, advice: str) -> str:
 
 
 def kind_name(value: str) -> str:
+    if value.startswith("oncebox_"):
+        raise ValueError(
+            "Names that start with oncebox_ are kept for its own tools. Choose another."
+        )
     return _matching(
         r"[A-Za-z][A-Za-z0-9_-]{0,63}",
         value,

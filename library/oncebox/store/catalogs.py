@@ -73,6 +73,7 @@ def _require_no_effects(db: Db, kind: str) -> None:
     # Waits for transactions that are recording under the old rule.
     db.values("SET LOCAL lock_timeout = '5s'")
     db.values("LOCK TABLE oncebox.intent IN SHARE MODE")
+    db.values("SELECT name FROM oncebox.kind WHERE name = :kind FOR UPDATE", kind=kind)
     if db.value("SELECT EXISTS (SELECT FROM oncebox.intent WHERE kind = :kind)", kind=kind):
         raise CatalogError(
             f"one_per of {kind} cannot change, because the kind has effects: a repeat of one "

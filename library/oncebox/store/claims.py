@@ -29,6 +29,7 @@ class Job(msgspec.Struct):
     reached: bool
     lease_id: int | None
     progress: Any
+    late_confirmation: dict[str, Any] | None
     payload: msgspec.Raw
     run: dict[str, Any] | None
     created_at: datetime
@@ -63,7 +64,8 @@ def read_jobs(db: Db, effects: str, **params: Any) -> list[Job]:
                        e.revision, e.generation, e.attempt, e.tries, e.retried_for,
                        e.catalog_version, e.provider_key, e.reached, e.lease_id, e.progress,
                        coalesce(e.correction, i.payload) AS payload, i.run, i.created_at,
-                       e.state_since, e.doubt_since, statement_timestamp() AS now
+                       e.late_confirmation, e.state_since, e.doubt_since,
+                       statement_timestamp() AS now
                 FROM ({effects}) e,
                 LATERAL (SELECT * FROM oncebox.intent WHERE id = e.id OFFSET 0) i
             ) job""",
@@ -139,12 +141,14 @@ class Stop(Move, kw_only=True):
 _STOP = Transition(
     fields="delay float8, correctable boolean",
     changes="""due_at = clock_timestamp() + make_interval(secs => coalesce(m.delay, 0)),
-               correctable = m.correctable IS TRUE AND NOT e.reached""",
+               correctable = m.correctable IS TRUE AND NOT e.reached,
+               catalog_version = CASE WHEN m.to_state = 'rejected' THEN :version
+                                      ELSE e.catalog_version END""",
 )
 
 
-def stop(db: Db, moves: list[Stop], actor: str) -> set[int]:
-    return _STOP.apply(db, moves, actor)
+def stop(db: Db, moves: list[Stop], actor: str, version: int) -> set[int]:
+    return _STOP.apply(db, moves, actor, version=version)
 
 
 def postpone(db: Db, ids: list[int], seconds: float) -> None:

@@ -13,11 +13,13 @@ import msgspec
 import psycopg
 from psycopg.pq import TransactionStatus
 from psycopg.rows import tuple_row
-from sqlalchemy import Connection, TextClause, text
+from sqlalchemy import Connection, TextClause, event, text
 from sqlalchemy.ext.asyncio import AsyncConnection, AsyncSession, async_scoped_session
 from sqlalchemy.orm import Session, scoped_session
+from sqlalchemy.pool import ConnectionPoolEntry
 from sqlalchemy.util import await_only
 
+from oncebox import nudge
 from oncebox.jsontext import natural_number
 
 T = TypeVar("T")
@@ -31,11 +33,16 @@ AsyncHandle = (
 class Db(ABC):
     """Queries take `:name` parameters and return one column."""
 
+    transaction_advice = "`with connection.transaction():`"
+
     @abstractmethod
     def values(self, sql: str, /, **params: Any) -> list[Any]: ...
 
     @abstractmethod
     def commits_each_statement(self) -> bool: ...
+
+    def nudge_after_commit(self) -> None:  # noqa: B027
+        """Where the driver has no hook for that, dispatchers find the work by polling."""
 
     def value(self, sql: str, /, **params: Any) -> Any:
         return next(iter(self.values(sql, **params)), None)
@@ -75,6 +82,8 @@ def pyformat(sql: str) -> str:
 
 
 class AlchemyDb(Db):
+    transaction_advice = "`with engine.begin():` on an engine without AUTOCOMMIT"
+
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
 
@@ -87,6 +96,27 @@ class AlchemyDb(Db):
         assert pooled.dbapi_connection is not None
         autocommit = self.connection.dialect.detect_autocommit_setting(pooled.dbapi_connection)
         return autocommit and is_idle(pooled.driver_connection)
+
+    def nudge_after_commit(self) -> None:
+        """The connection is marked, and sends the nudge on its way back to the pool."""
+        pool = self.connection.engine.pool
+        if not event.contains(pool, "checkin", _nudge_if_marked):
+            event.listen(pool, "checkin", _nudge_if_marked)
+        self.connection.info[nudge.STATEMENT] = True
+
+
+def _nudge_if_marked(connection: Any, entry: ConnectionPoolEntry) -> None:
+    if not entry.info.pop(nudge.STATEMENT, False) or connection is None:
+        return
+    # The caller's work is committed. Nothing that goes wrong here may look as if it were not.
+    try:
+        if is_idle(entry.driver_connection) and nudge.is_due():
+            cursor = connection.cursor()
+            cursor.execute(nudge.STATEMENT)
+            cursor.close()
+            connection.commit()
+    except Exception as error:
+        entry.invalidate(error, soft=True)
 
 
 class PsycopgDb(Db):

@@ -1,13 +1,12 @@
 """What people decide about one effect. Each stores who decided, and why."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from oncebox.catalog.schema import PayloadSchema, describe_faults
 from oncebox.errors import InvalidInput, InvalidPayload, UnknownKind, WrongState
-from oncebox.jsontext import dumps, loads_exact, parse_input
+from oncebox.jsontext import dumps, loads_exact
 from oncebox.limits import MAX_ID, MAX_PAYLOAD_KIB, checked_json, checked_name, checked_text
 from oncebox.models import Effect, KindInfo
 from oncebox.states import CANCELLABLE, State
@@ -36,10 +35,6 @@ class Order:
     def says(self, what: str) -> str:
         why = f": {self.reason.strip().rstrip('.')}" if self.reason else ""
         return f"{what} by {self.actor}{why}."
-
-
-class Typed(str):
-    """A field's new value as a person typed it. The schema says whether it is text or JSON."""
 
 
 class _Decided(Move, kw_only=True):
@@ -147,7 +142,7 @@ def corrected(
         )
     before = loads_exact(job.payload)
     schema = PayloadSchema(kind.schema)
-    values = {name: _value(schema, name, given) for name, given in changes.items()}
+    values = {name: schema.read(name, given) for name, given in changes.items()}
     after = checked_json("payload", before | values)
     if fixed := [field for field in kind.one_per if before.get(field) != after.get(field)]:
         raise InvalidInput(
@@ -162,13 +157,3 @@ def corrected(
     ):
         raise InvalidInput(problem)
     return after, {"previous_payload": before, "set": {name: after[name] for name in changes}}
-
-
-def _value(schema: PayloadSchema, field: str, given: Any) -> Any:
-    if not isinstance(given, Typed):
-        return given
-    shape = schema.shape.fields.get(field)
-    if shape is None or "string" not in shape.types:
-        with suppress(InvalidInput):  # Then it is text, and the schema will judge that.
-            return parse_input(given, field)
-    return str(given)

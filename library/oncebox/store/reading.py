@@ -45,3 +45,15 @@ def history(db: Db, effect_id: int) -> list[HistoryEntry]:
 def kinds(db: Db) -> list[KindInfo]:
     """The kinds that the connection's role may record."""
     return db.objects(KindInfo, "SELECT * FROM oncebox.kinds ORDER BY name")
+
+
+def for_event(db: Db, event_key: str) -> list[Effect]:
+    """The effects that one event led to. '0' follows the '/' that one_per adds."""
+    return db.objects(
+        Effect,
+        """SELECT * FROM oncebox.effects
+           WHERE idempotency_key >= :key AND idempotency_key < :beyond AND event_key = :key
+           ORDER BY id LIMIT 1000""",
+        key=event_key,
+        beyond=f"{event_key}0",
+    )

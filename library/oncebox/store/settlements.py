@@ -2,6 +2,9 @@
 
 from typing import Any
 
+from msgspec.structs import replace
+
+from oncebox.jsontext import dumps
 from oncebox.store.claims import Job, read_jobs
 from oncebox.store.db import Db, id_array
 from oncebox.store.transitions import Move, Transition, note
@@ -22,9 +25,9 @@ class Settlement(Move, kw_only=True):
 _SETTLE = Transition(
     fields="""lease_id bigint, doubt boolean, delay float8, retried_for float8,
               reply jsonb, result jsonb, progress jsonb""",
-    guard="e.lease_id = m.lease_id",
+    guard="e.lease_id = m.lease_id AND (e.late_confirmation IS NULL OR m.to_state = 'done')",
     # While an effect runs, state_since is the moment of its claim.
-    changes="""lease_id = NULL,
+    changes="""lease_id = NULL, late_confirmation = NULL,
                due_at = clock_timestamp() + make_interval(secs => coalesce(m.delay, 0)),
                doubt_since = CASE WHEN m.doubt THEN coalesce(e.doubt_since, e.state_since) END,
                reached = e.reached OR m.doubt IS TRUE OR m.progress IS NOT NULL
@@ -37,8 +40,16 @@ _SETTLE = Transition(
 
 
 def settle(db: Db, settlements: list[Settlement], actor: str) -> set[int]:
-    """The ids that were settled. The others have lost their lease, or are locked."""
+    """The ids that were settled. Any other has lost its lease, is locked, or needs `in_light_of`."""
     return _SETTLE.apply(db, settlements, actor)
+
+
+def in_light_of(job: Job, settlement: Settlement) -> Settlement:
+    """However this attempt ended, an effect that an older one has confirmed is done."""
+    if job.late_confirmation is None or settlement.to_state == "done":
+        return settlement
+    reason = "An earlier attempt was confirmed while this one ran."
+    return replace(settlement, to_state="done", doubt=False, reason=reason, **job.late_confirmation)
 
 
 def renew(db: Db, leases: list[tuple[int, int]], lease_seconds: float) -> None:
@@ -105,7 +116,7 @@ _CONFIRM_LATE = Transition(
 def report_late(db: Db, job: Job, report: Settlement, actor: str) -> bool:
     """Keep a report from an attempt that has lost its lease. True if it may be a duplicate.
 
-    A confirmation settles the effect unless a newer attempt has begun.
+    A confirmation means that the effect has happened, so it must not be sent again.
     """
     overruled = report.event in ("confirmed", "unknown") and db.value(
         """SELECT EXISTS (SELECT FROM oncebox.history WHERE effect_id = :id AND attempt = :attempt
@@ -118,8 +129,13 @@ def report_late(db: Db, job: Job, report: Settlement, actor: str) -> bool:
         reason += " It had been declared not to have happened, so this is a possible duplicate."
         db.values("UPDATE oncebox.effect SET possible_duplicate = true WHERE id = :id", id=job.id)
     event = f"late_{report.event}"
-    is_newest = (job.attempt, job.revision) == (report.attempt, report.revision)
-    if report.event == "confirmed" and is_newest and job.state not in ("running", "done"):
+    if report.event == "confirmed" and job.state == "running":
+        db.values(
+            "UPDATE oncebox.effect SET late_confirmation = CAST(:late AS jsonb) WHERE id = :id",
+            id=job.id,
+            late=dumps({"reply": report.reply, "result": report.result}),
+        )
+    if report.event == "confirmed" and job.state not in ("running", "done"):
         move = _LateConfirmation(
             **job.standing(),
             to_state="done",

@@ -20,11 +20,13 @@ def limit_waiting(db: Db, seconds: float) -> None:
 def upsert(db: Db, target: Sql, row: dict[str, Any]) -> None:
     """The row travels as JSON, and PostgreSQL converts each field to its column's type."""
     table = ".".join(map(_quoted, target.table.split(".")))
+    # Its row type, which a built-in type of the same name would otherwise hide.
+    row_type = f"(SELECT COALESCE(target.*) FROM {table} target WHERE false)"
     columns = ", ".join(map(_quoted, row))
     updates = ", ".join(f"{name} = excluded.{name}" for name in map(_quoted, target.columns))
     db.values(
         f"""INSERT INTO {table} ({columns})
-            SELECT {columns} FROM jsonb_populate_record(CAST(NULL AS {table}), CAST(:row AS jsonb))
+            SELECT {columns} FROM jsonb_populate_record({row_type}, CAST(:row AS jsonb))
             ON CONFLICT ({_quoted(target.key_column)})
             {f"DO UPDATE SET {updates}" if updates else "DO NOTHING"}""",
         row=dumps(row),

@@ -105,14 +105,16 @@ DECLARE
     conflicts text[];
 BEGIN
     LOOP
-        SELECT i AS intent, e.correctable, e.revision, e.correction INTO seen
+        SELECT i AS intent, e.correctable, e.revision, e.correction, e.catalog_version INTO seen
         FROM oncebox.intent i JOIN oncebox.effect e ON e.id = i.id
         WHERE i.idempotency_key = key AND i.kind = k.name;
         IF NOT FOUND THEN
             RETURN refusal;
         END IF;
         differs := oncebox.differing_fields((seen.intent).payload, payload);
-        EXIT WHEN differs = '{}' OR NOT seen.correctable OR (seen.intent).replacements >= 5;
+        EXIT WHEN NOT seen.correctable OR (seen.intent).replacements >= 5;
+        -- The same payload gets another hearing only from a catalog that has changed since.
+        EXIT WHEN differs = '{}' AND (seen.catalog_version = k.version OR refusal.outcome IS NOT NULL);
         IF refusal.outcome IS NOT NULL THEN
             RETURN refusal;
         END IF;
@@ -154,7 +156,12 @@ DECLARE
 BEGIN
     -- Taken before reading one_per: `apply` locks this table to change that.
     LOCK TABLE oncebox.intent IN ROW EXCLUSIVE MODE;
-    SELECT * INTO k FROM oncebox.kind WHERE name = kind;
+    IF current_setting('transaction_isolation') = 'read committed' THEN
+        SELECT * INTO k FROM oncebox.kind WHERE name = kind;
+    ELSE
+        -- An older snapshot would show the old one_per. This raises 40001 instead.
+        SELECT * INTO k FROM oncebox.kind WHERE name = kind FOR KEY SHARE;
+    END IF;
     IF NOT FOUND THEN
         RETURN oncebox.refusal('unknown_kind', format(
             'The catalog has no kind %s. Add it, then run `oncebox apply`.',

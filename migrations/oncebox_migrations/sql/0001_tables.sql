@@ -85,6 +85,8 @@ CREATE TABLE oncebox.effect (
     correction         jsonb,
     -- The part that is already delivered, such as the recipients who have their copy.
     progress           jsonb,
+    -- An older attempt's reply and result, which arrived while a newer one was running.
+    late_confirmation  jsonb,
     reply              jsonb,
     result             jsonb,
     CONSTRAINT state_is_consistent CHECK (

@@ -8,13 +8,14 @@ import typer
 
 from oncebox.errors import OnceboxError
 from oncebox.store.database import DATABASE_ERRORS, describe
-from oncebox_service.cli import deciding, effects, running, setting_up
+from oncebox_service.cli import deciding, effects, running, setting_up, tokens
 from oncebox_service.cli.output import complain
 
 # Rich tracebacks would print local variables, and with them the database's password.
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, add_completion=False)
 for module in (running, setting_up, effects, deciding):
     app.add_typer(module.commands)
+app.add_typer(tokens.commands, rich_help_panel="Set up")
 
 
 def _print_version(asked: bool) -> None:
@@ -41,6 +42,6 @@ def main() -> None:
     except DATABASE_ERRORS as error:
         complain(
             f"The database failed: {describe(error)}\n"
-            "Check that it is running, and that ONCEBOX_DATABASE_URL names it and the right role."
+            "Check that it is running (`oncebox up` runs the private one), and that its URL is right."
         )
         sys.exit(1)

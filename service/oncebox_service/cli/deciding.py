@@ -13,7 +13,7 @@ from oncebox.models import Effect
 from oncebox.store import kinds, operations, search
 from oncebox.store.database import Database
 from oncebox.store.db import Db
-from oncebox.store.operations import Order, Resolution, Typed
+from oncebox.store.operations import Order, Resolution
 from oncebox.store.search import Filter
 from oncebox_service.cli.options import (
     AsJson,
@@ -25,6 +25,7 @@ from oncebox_service.cli.options import (
     Since,
     States,
     actor,
+    assignments,
     json_argument,
     make_filter,
     open_database,
@@ -107,18 +108,6 @@ def _count(ids: list[int]) -> str:
     return f"{len(ids)} effect{'' if len(ids) == 1 else 's'}"
 
 
-def parse_changes(assignments: list[str] | None) -> dict[str, Typed]:
-    changes = {}
-    for assignment in assignments or ():
-        field, equals, value = assignment.partition("=")
-        if not (field and equals):
-            raise InvalidInput(
-                f"--set takes FIELD=VALUE, such as quantity=300, not {assignment!r}."
-            )
-        changes[field] = Typed(value)
-    return changes
-
-
 @commands.command(rich_help_panel=_PANEL)
 def retry(
     effect_id: EffectId = None,
@@ -134,7 +123,9 @@ def retry(
     database_url: DatabaseUrl = None,
 ) -> None:
     """Try a failed effect again, under a new provider key."""
-    act = partial(operations.retry, order=Order(actor(by), reason), changes=parse_changes(changes))
+    act = partial(
+        operations.retry, order=Order(actor(by), reason), changes=assignments("--set", changes)
+    )
     wanted = make_filter(kind, state, key, since)
     Selection(effect_id, wanted, dry_run, as_json, database_url).apply("retry", act)
 

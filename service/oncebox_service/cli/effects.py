@@ -7,10 +7,10 @@ import typer
 from oncebox.errors import Conflict
 from oncebox.jsontext import dumps
 from oncebox.models import Effect, Intent
-from oncebox.recorder import Recorder
-from oncebox.store import dispatchers, reading, search
+from oncebox.outbox import Outbox
+from oncebox.store import reading, search
 from oncebox.store.kinds import require_kind
-from oncebox_service import documents, timeline
+from oncebox_service import timeline
 from oncebox_service.cli.options import (
     AsJson,
     DatabaseUrl,
@@ -49,13 +49,15 @@ def record(
         None if run is None else json_argument("run", run),
         None if run_at is None else moment("--run-at", run_at, direction=1),
     )
-    with open_database(database_url) as database, database.transaction() as db:
+    with open_database(database_url) as database:
+        outbox = Outbox(database.engine)
+        outbox.actor = actor()
         try:
-            receipt = Recorder().record(db, intent, actor())
-        except Conflict as conflict:  # Caught inside, so that the history keeps it.
+            receipt = outbox.commit(intent)
+        except Conflict as conflict:
             receipt = conflict.receipt
     if as_json:
-        print_json(documents.receipt(receipt))
+        print_json(receipt.as_json())
     else:
         (complain if receipt.outcome == "conflict" else say)(
             f"{receipt.outcome}: {receipt.message}"
@@ -106,12 +108,11 @@ def show(
 ) -> None:
     """Show an effect, what it is waiting for, and its timeline."""
     with open_database(database_url) as database, database.transaction() as db:
-        effect = reading.get_effect(db, effect_id)
-        history = reading.history(db, effect_id)
-        waiting_for = timeline.waiting_for(effect, dispatchers.served_kinds(db))
+        story = timeline.read_story(db, reading.get_effect(db, effect_id))
     if as_json:
-        print_json(documents.effect_with_history(effect, history, waiting_for))
+        print_json(story.as_json())
         return
+    effect, history, waiting_for = story.effect, story.history, story.waiting_for
     facts = {
         "Effect": f"{effect.id}, {effect.kind}",
         "Key": effect.idempotency_key,

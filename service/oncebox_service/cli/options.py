@@ -11,6 +11,7 @@ from typing import Annotated, Any
 
 import typer
 
+from oncebox.catalog.schema import Typed
 from oncebox.durations import parse_duration
 from oncebox.errors import InvalidInput
 from oncebox.jsontext import parse_input
@@ -97,3 +98,15 @@ def json_argument(what: str, given: str) -> Any:
     if len(content) > _MAX_FILE_KIB * 1024:
         raise InvalidInput(f"The {what} is larger than {MAX_PAYLOAD_KIB} KiB, the limit.")
     return parse_input(content, what)
+
+
+def assignments(flag: str, given: list[str] | None) -> dict[str, Typed]:
+    fields = {}
+    for assignment in given or ():
+        field, equals, value = assignment.partition("=")
+        if not (field and equals):
+            raise InvalidInput(
+                f"{flag} takes FIELD=VALUE, such as quantity=300, not {assignment!r}."
+            )
+        fields[field] = Typed(value)
+    return fields

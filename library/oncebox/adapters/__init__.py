@@ -1,0 +1,1 @@
+"""A toolset's tools in each framework's own type. Each module needs its optional extra."""

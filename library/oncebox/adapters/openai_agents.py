@@ -1,0 +1,17 @@
+import agents
+
+from oncebox.tools import Tool, Toolset
+
+
+def adapt(toolset: Toolset, tool: Tool) -> agents.Tool:
+    async def call(_context: object, arguments: str) -> str:
+        return str(await toolset.acall(tool.name, arguments))
+
+    # Strict mode would rewrite the schema so that every optional field is required.
+    return agents.FunctionTool(
+        name=tool.name,
+        description=tool.description,
+        params_json_schema=tool.parameters,
+        on_invoke_tool=call,
+        strict_json_schema=False,
+    )

@@ -1,0 +1,154 @@
+"""A client of the HTTP API, for agents with no access to the database."""
+
+import json
+import random
+import re
+from collections.abc import Iterable, Mapping
+from datetime import datetime
+from typing import Any, Self, TypeVar
+from urllib.parse import quote
+
+import httpx
+import msgspec
+
+from oncebox import problems
+from oncebox.errors import InvalidInput, NotFound, Unavailable
+from oncebox.jsontext import encode, loads
+from oncebox.limits import checked_name
+from oncebox.models import Decision, Effect, Intent, Key, KindInfo, Receipt
+from oncebox.recorder import IntentLike, checked_run, to_entries
+from oncebox.source import DEFAULT_DECISION, EffectRef, Source, effect_id
+
+T = TypeVar("T")
+_PASSING = frozenset({408, 429, 500, 502, 503, 504})
+_LONGEST_PAUSE_SECONDS = 10
+
+
+class Client(Source):
+    """Every request is safe to repeat, so each is tried up to `tries` times.
+
+    When a reply is lost, the repeat finds the effect recorded and says `duplicate`.
+    """
+
+    def __init__(self, url: str, token: str, *, timeout: float = 30.0, tries: int = 6) -> None:
+        if not re.fullmatch(r"[\w-]+", token.strip(), re.ASCII):
+            raise InvalidInput("That is not a token. Make one with `oncebox token create`.")
+        headers = {"Authorization": f"Bearer {token.strip()}", "Content-Type": "application/json"}
+        self._http = httpx.Client(base_url=url, headers=headers, timeout=timeout)
+        self._tries = tries
+
+    def close(self) -> None:
+        self._http.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def record(
+        self,
+        kind: str,
+        key: Key,
+        payload: Mapping[str, Any],
+        *,
+        run: Mapping[str, Any] | None = None,
+        run_at: datetime | None = None,
+        wait: float = 0,
+    ) -> Receipt:
+        """Record one effect, and wait up to `wait` seconds for its result."""
+        return self.await_receipt(self.commit(Intent(kind, payload, key, run, run_at)), wait)
+
+    def commit(self, intent: Intent) -> Receipt:
+        (entry,) = to_entries([intent], keyed=True)
+        if re.search(r"[\0-\x1f\x7f]", entry.key or ""):
+            raise InvalidInput("A key with a control character cannot travel in a header.")
+        headers = {"Idempotency-Key": json.dumps(entry.key, ensure_ascii=False).encode()}
+        if entry.run:
+            headers["X-Agent-Claims"] = json.dumps(entry.run, default=float).encode()
+        return self._request(
+            Receipt,
+            "POST",
+            f"/v1/tools/{quote(entry.kind, safe='')}",
+            content=encode(entry.payload),
+            headers=headers,
+            params={"run_at": entry.run_at.isoformat()} if entry.run_at else None,
+        )
+
+    def decide(
+        self,
+        key: Key,
+        effects: Iterable[IntentLike],
+        name: str = DEFAULT_DECISION,
+        *,
+        run: Mapping[str, Any] | None = None,
+    ) -> Decision:
+        body = {"key": checked_name("key", key), "name": name, "run": checked_run(run)}
+        content = encode(body | {"effects": to_entries(effects, keyed=False)})
+        return self._request(Decision, "POST", "/v1/decisions", content=content)
+
+    def decision(self, key: Key, name: str = DEFAULT_DECISION) -> Decision | None:
+        identity = {"key": checked_name("key", key), "name": name}
+        try:
+            return self._request(Decision, "GET", "/v1/decisions", params=identity)
+        except NotFound:
+            return None
+
+    def get(
+        self, effect: EffectRef | None = None, *, kind: str | None = None, key: Key | None = None
+    ) -> Effect | None:
+        if effect is None:
+            wanted = {"kind": checked_name("kind", kind), "key": checked_name("key", key)}
+            found = self._request(_Effects, "GET", "/v1/effects", params=wanted).effects
+            return next((each for each in found if each.idempotency_key == wanted["key"]), None)
+        try:
+            return self._request(Effect, "GET", f"/v1/effects/{effect_id(effect)}")
+        except NotFound:
+            return None
+
+    def kinds(self) -> list[KindInfo]:
+        return self._request(_Tools, "GET", "/v1/tools").tools
+
+    def _decide_plan(
+        self, session: Any, key: str, effects: list[Intent], name: str, run: dict[str, Any] | None
+    ) -> Decision:
+        if session is not None:
+            raise InvalidInput("Over HTTP a plan commits by itself. Call record() with no session.")
+        return self.decide(key, effects, name, run=run)
+
+    def _request(self, shape: type[T], method: str, path: str, **options: Any) -> T:
+        for tried in range(1, self._tries + 1):
+            pause = 0.1 * 2**tried * random.uniform(0.5, 1)
+            try:
+                response = self._http.request(method, path, **options)
+            except httpx.TransportError as error:
+                failure = type(error).__name__
+            else:
+                if response.status_code not in _PASSING:
+                    return _answer(shape, response)
+                failure = f"status {response.status_code}"
+                asked = response.headers.get("Retry-After", "")
+                pause = max(pause, int(asked) if asked.isdecimal() else 0)
+            if tried < self._tries:
+                self._sleep(min(pause, _LONGEST_PAUSE_SECONDS))
+        raise Unavailable(
+            f"Oncebox did not answer in {self._tries} tries ({failure}). The call may have been "
+            "recorded. Repeat it later under the same key."
+        )
+
+
+class _Effects(msgspec.Struct):
+    effects: list[Effect]
+
+
+class _Tools(msgspec.Struct):
+    tools: list[KindInfo]
+
+
+def _answer(shape: type[T], response: httpx.Response) -> T:
+    media_type = response.headers.get("Content-Type", "")
+    if media_type.startswith(problems.MEDIA_TYPE):
+        raise problems.to_error(loads(response.content))
+    if not (response.is_success and media_type.startswith("application/json")):
+        raise Unavailable(f"Status {response.status_code} is not Oncebox's answer. Check the URL.")
+    return msgspec.convert(loads(response.content), shape)

@@ -1,0 +1,104 @@
+"""Record inside `transaction.atomic()`, on Django's own connection."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from datetime import datetime
+from functools import cache
+from typing import Any
+
+from asgiref.sync import sync_to_async
+from django.db import DEFAULT_DB_ALIAS, connections, transaction
+
+from oncebox import nudge
+from oncebox.bindings import BoundKind
+from oncebox.errors import InvalidInput
+from oncebox.models import Decision, Intent, Key, Receipt
+from oncebox.outbox import DatabaseSource
+from oncebox.recorder import IntentLike, Recorder
+from oncebox.source import DEFAULT_DECISION
+from oncebox.store.db import Db, pyformat
+from oncebox.tools import Commit, Tools
+
+
+class _DjangoDb(Db):
+    transaction_advice = "`with transaction.atomic():`"
+
+    def __init__(self, alias: str) -> None:
+        self._connection = connections[alias]
+        if self._connection.vendor != "postgresql":
+            raise InvalidInput(
+                f"The Django database {alias} is not PostgreSQL. Name one with using()."
+            )
+
+    def values(self, sql: str, /, **params: Any) -> list[Any]:
+        with self._connection.cursor() as cursor:
+            cursor.execute(pyformat(sql), params)
+            return [row[0] for row in cursor.fetchall()] if cursor.description else []
+
+    def commits_each_statement(self) -> bool:
+        return bool(self._connection.get_autocommit())
+
+    def nudge_after_commit(self) -> None:
+        if self._connection.in_atomic_block:
+            self._connection.on_commit(self._nudge, robust=True)
+
+    def _nudge(self) -> None:
+        if self.commits_each_statement() and nudge.is_due():
+            self.values(nudge.STATEMENT)
+
+
+class DjangoOutbox(DatabaseSource):
+    """As `oncebox.Outbox`, without the session argument."""
+
+    def __init__(self, alias: str) -> None:
+        self._alias = alias
+        self.recorder = Recorder()
+
+    @contextmanager
+    def transaction(self) -> Iterator[Db]:
+        with transaction.atomic(self._alias):
+            yield _DjangoDb(self._alias)
+
+    def record(
+        self,
+        kind: str,
+        key: Key,
+        payload: Mapping[str, Any],
+        *,
+        run: Mapping[str, Any] | None = None,
+        run_at: datetime | None = None,
+    ) -> Receipt:
+        return self.recorder.record(_DjangoDb(self._alias), Intent(kind, payload, key, run, run_at))
+
+    def record_many(self, effects: Iterable[IntentLike]) -> list[Receipt]:
+        return self.recorder.record_many(_DjangoDb(self._alias), effects)
+
+    def decide(
+        self,
+        key: Key,
+        effects: Iterable[IntentLike],
+        name: str = DEFAULT_DECISION,
+        *,
+        run: Mapping[str, Any] | None = None,
+    ) -> Decision:
+        return self.recorder.decide(_DjangoDb(self._alias), key, effects, name, run)
+
+    def _tools(self, kinds: list[BoundKind], commit: Commit) -> Tools:
+        return Tools(kinds, commit, lambda call, *arguments: sync_to_async(call)(*arguments))
+
+
+@cache
+def using(alias: str) -> DjangoOutbox:
+    """The outbox in another of Django's databases."""
+    return DjangoOutbox(alias)
+
+
+outbox = using(DEFAULT_DB_ALIAS)
+record = outbox.record
+record_many = outbox.record_many
+decide = outbox.decide
+decision = outbox.decision
+get = outbox.get
+wait = outbox.wait
+plan = outbox.plan
+tools = outbox.tools

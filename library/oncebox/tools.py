@@ -1,0 +1,180 @@
+"""Tools for a model. The key and the bound fields are fixed first, and are in no tool's schema."""
+
+import asyncio
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+from oncebox.bindings import BoundKind
+from oncebox.catalog.schema import describe_faults
+from oncebox.errors import Conflict, InvalidInput, InvalidPayload, suggest
+from oncebox.jsontext import dumps, loads, parse_input
+from oncebox.models import Intent, Receipt
+
+if TYPE_CHECKING:
+    import agents
+    import langchain_core.tools
+    import pydantic_ai
+
+Arguments = Mapping[str, Any] | str
+Commit = Callable[[str, dict[str, Any]], Receipt]
+Recorded = TypeVar("Recorded")
+Other = TypeVar("Other")
+
+
+@dataclass(frozen=True, slots=True)
+class ToolResult:
+    """`str()` gives the text for the model. `receipt` is for your code, since it holds the key."""
+
+    ok: bool
+    message: str
+    receipt: Receipt | None = None
+
+    def __str__(self) -> str:
+        if self.ok and self.receipt and self.receipt.result is not None:
+            return f"{self.message} Result: {dumps(self.receipt.result)}"
+        return self.message
+
+
+@dataclass(frozen=True, slots=True)
+class Tool:
+    name: str
+    description: str
+    parameters: dict[str, Any]
+
+
+class Toolset(ABC):
+    def __init__(self, kinds: list[BoundKind]) -> None:
+        self._kinds = {each.kind.name: each for each in kinds}
+
+    def __iter__(self) -> Iterator[Tool]:
+        return (Tool(name, k.description, k.parameters) for name, k in self._kinds.items())
+
+    def call(self, name: str, arguments: Arguments) -> ToolResult:
+        """Run the model's call. Its mistakes come back as a result that it can act on."""
+        if name not in self._kinds:
+            return ToolResult(False, f"There is no tool named {name}. {suggest(name, self._kinds)}")
+        kind = self._kinds[name]
+        try:
+            if isinstance(arguments, str):
+                arguments = parse_input(arguments or "{}", "payload")
+            return self._take(kind, kind.payload(arguments))
+        except Conflict as conflict:
+            return ToolResult(False, conflict.receipt.message, conflict.receipt)
+        except InvalidInput as error:
+            advice = " Correct that and call it again." * isinstance(error, InvalidPayload)
+            return ToolResult(False, f"Nothing was recorded. {error}{advice}")
+
+    async def acall(self, name: str, arguments: Arguments) -> ToolResult:
+        return self.call(name, arguments)
+
+    @abstractmethod
+    def _take(self, kind: BoundKind, payload: dict[str, Any]) -> ToolResult: ...
+
+    def openai(self) -> list[dict[str, Any]]:
+        """For `tools=` of OpenAI's Chat Completions API."""
+        return [{"type": "function", "function": _function(tool)} for tool in self]
+
+    def openai_responses(self) -> list[dict[str, Any]]:
+        """For `tools=` of OpenAI's Responses API, whose strict mode would refuse many schemas."""
+        return [{"type": "function", **_function(tool), "strict": False} for tool in self]
+
+    def anthropic(self) -> list[dict[str, Any]]:
+        """For `tools=` of Anthropic's Messages API."""
+        return [
+            {"name": tool.name, "description": tool.description, "input_schema": tool.parameters}
+            for tool in self
+        ]
+
+    def langchain(self) -> "list[langchain_core.tools.BaseTool]":
+        """For LangChain and LangGraph."""
+        from oncebox.adapters.langchain import adapt
+
+        return [adapt(self, tool) for tool in self]
+
+    def pydantic_ai(self) -> "list[pydantic_ai.Tool[Any]]":
+        from oncebox.adapters.pydantic_ai import adapt
+
+        return [adapt(self, tool) for tool in self]
+
+    def openai_agents(self) -> "list[agents.Tool]":
+        from oncebox.adapters.openai_agents import adapt
+
+        return [adapt(self, tool) for tool in self]
+
+
+def _function(tool: Tool) -> dict[str, Any]:
+    return {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
+
+
+class Tools(Toolset):
+    """Tools that commit each call. `run_async` runs the blocking `commit` from a coroutine."""
+
+    def __init__(
+        self,
+        kinds: list[BoundKind],
+        commit: Commit,
+        run_async: Callable[..., Awaitable[Any]] = asyncio.to_thread,
+    ) -> None:
+        super().__init__(kinds)
+        self._commit = commit
+        self._run_async = run_async
+
+    async def acall(self, name: str, arguments: Arguments) -> ToolResult:
+        result: ToolResult = await self._run_async(self.call, name, arguments)
+        return result
+
+    def _take(self, kind: BoundKind, payload: dict[str, Any]) -> ToolResult:
+        receipt = self._commit(kind.kind.name, payload)
+        return ToolResult(receipt.ok, receipt.message, receipt)
+
+
+class Plan(Toolset, Generic[Recorded]):
+    """Tools that only validate and collect, so that no transaction is open while a model thinks."""
+
+    def __init__(
+        self,
+        kinds: list[BoundKind],
+        decide: Callable[[Any, list[Intent], Mapping[str, Any]], Recorded],
+    ) -> None:
+        super().__init__(kinds)
+        self.effects: list[Intent] = []
+        self._decide = decide
+        self._lock = threading.Lock()  # Frameworks run a turn's tool calls side by side.
+
+    def record(self, session: Any = None, *, run: Mapping[str, Any] | None = None) -> Recorded:
+        """Record the collected effects as the event's decision. `run` adds to the plan's."""
+        return self._decide(session, self.effects, run or {})
+
+    def recording_with(self, wrap: "Callable[..., Other]") -> "Plan[Other]":
+        """The same tools, whose `record` runs through `wrap(decide, *arguments)`."""
+        return Plan(list(self._kinds.values()), partial(wrap, self._decide))
+
+    def _take(self, kind: BoundKind, payload: dict[str, Any]) -> ToolResult:
+        name, info = kind.kind.name, kind.kind
+        faults = kind.schema.faults(payload)
+        faults |= {field: "is required" for field in info.one_per if field not in payload}
+        if faults:
+            raise InvalidPayload(describe_faults(name, faults), faults)
+        with self._lock:
+            for earlier in self.effects:
+                differs = _differing(earlier.payload, payload)
+                if earlier.kind != name or differs & set(info.one_per):
+                    continue
+                if conflicts := sorted(differs - set(info.may_differ)):
+                    return ToolResult(
+                        False,
+                        f"{name} is already planned for this event with a different "
+                        f"{', '.join(conflicts)}, and that request stands; do not call it again.",
+                    )
+                return ToolResult(True, f"{name} is already planned; do not call it again.")
+            self.effects.append(Intent(name, payload))
+        return ToolResult(True, f"{name} is planned, to run once you finish; do not call it again.")
+
+
+def _differing(first: Mapping[str, Any], second: Mapping[str, Any]) -> set[str]:
+    first, second = loads(dumps([first, second]))  # So that 19.99 equals Decimal("19.99").
+    return {name for name in {*first, *second} if first.get(name, ...) != second.get(name, ...)}

@@ -1,0 +1,87 @@
+"""Routes for what people decide."""
+
+from collections.abc import Awaitable, Callable
+from functools import partial
+
+from fastapi import APIRouter, Request, Response
+
+from oncebox import Effect
+from oncebox.access import Caller
+from oncebox.store import kinds, operations
+from oncebox.store.db import Db
+from oncebox.store.operations import Order
+from oncebox_service.api import schemas
+from oncebox_service.api.requests import Operator, backend_of, model_body
+from oncebox_service.api.responses import json_response
+from oncebox_service.backend import visible_effect
+
+router = APIRouter(prefix="/v1", tags=["Decide"])
+Route = Callable[..., Awaitable[Response]]
+
+
+def _on_effect(verb: str, body: type[schemas.Body]) -> Callable[[Route], Route]:
+    path = f"/effects/{{effect_id}}/{verb}"
+    return router.post(path, response_model=Effect, openapi_extra=schemas.takes(body))
+
+
+async def _rule(
+    request: Request,
+    caller: Caller,
+    effect_id: int,
+    body: schemas.Ruling,
+    operation: Callable[[Db, int, Order], Effect],
+) -> Response:
+    def rule(db: Db) -> Effect:
+        visible_effect(db, caller, effect_id)
+        return operation(db, effect_id, body.order(caller.actor))
+
+    return json_response(await backend_of(request).run(rule))
+
+
+@_on_effect("retry", schemas.Correction)
+async def retry(request: Request, caller: Operator, effect_id: int) -> Response:
+    """Try a failed effect again, under a new provider key."""
+    body = await model_body(request, schemas.Correction)
+    operation = partial(operations.retry, changes=body.changes)
+    return await _rule(request, caller, effect_id, body, operation)
+
+
+@_on_effect("cancel", schemas.Ruling)
+async def cancel(request: Request, caller: Operator, effect_id: int) -> Response:
+    """Stop an effect that is waiting. If it may have been sent, it ends up in doubt."""
+    body = await model_body(request, schemas.Ruling)
+    return await _rule(request, caller, effect_id, body, operations.cancel)
+
+
+@_on_effect("resolve", schemas.Resolving)
+async def resolve(request: Request, caller: Operator, effect_id: int) -> Response:
+    """Say what really happened to an effect in doubt."""
+    body = await model_body(request, schemas.Resolving)
+    operation = partial(operations.resolve, as_=body.resolution, result=body.result)
+    return await _rule(request, caller, effect_id, body, operation)
+
+
+def _on_kind(verb: str) -> Callable[[Route], Route]:
+    extra = schemas.takes(schemas.Reasoned)
+    return router.post(
+        f"/kinds/{{kind}}/{verb}", response_model=schemas.PauseAnswer, openapi_extra=extra
+    )
+
+
+async def _switch(request: Request, caller: Caller, kind: str, *, paused: bool) -> Response:
+    caller.require_kind(kind)
+    order = (await model_body(request, schemas.Reasoned)).order(caller.actor)
+    changed = await backend_of(request).run(kinds.pause if paused else kinds.resume, kind, order)
+    return json_response({"kind": kind, "paused": paused, "changed": changed})
+
+
+@_on_kind("pause")
+async def pause(request: Request, caller: Operator, kind: str) -> Response:
+    """Stop sending a kind. Calls under way finish, and recording goes on."""
+    return await _switch(request, caller, kind, paused=True)
+
+
+@_on_kind("resume")
+async def resume(request: Request, caller: Operator, kind: str) -> Response:
+    """Send a paused kind again."""
+    return await _switch(request, caller, kind, paused=False)

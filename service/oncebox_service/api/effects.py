@@ -1,0 +1,56 @@
+"""Routes that read effects."""
+
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Request, Response
+from pydantic import AwareDatetime, Field
+
+from oncebox import State
+from oncebox.store import search
+from oncebox.store.search import MAX_PAGE, Filter, Page
+from oncebox_service import timeline
+from oncebox_service.api import schemas
+from oncebox_service.api.requests import Reader, backend_of
+from oncebox_service.api.responses import json_response
+from oncebox_service.backend import visible_effect
+
+router = APIRouter(prefix="/v1", tags=["Read"])
+
+
+class Search(schemas.Body):
+    """A misspelt filter is refused, since ignoring it would match everything."""
+
+    kind: list[str] = []  # noqa: RUF012
+    state: list[State] = []  # noqa: RUF012
+    key: str | None = None
+    run_id: str | None = None
+    since: AwareDatetime | None = None
+    until: AwareDatetime | None = None
+    limit: int = Field(50, ge=1, le=MAX_PAGE)
+    cursor: str | None = None
+
+
+@router.get("/effects", response_model=Page)
+async def search_effects(
+    request: Request, caller: Reader, query: Annotated[Search, Query()]
+) -> Response:
+    """Newest first. The last page's cursor goes on to whatever commits later."""
+    wanted = Filter(
+        kinds=caller.narrow(query.kind),
+        states=tuple(query.state) or None,
+        key=query.key,
+        run_id=query.run_id,
+        since=query.since,
+        until=query.until,
+    )
+    page = await backend_of(request).run(search.search, wanted, query.limit, query.cursor)
+    return json_response(page)
+
+
+@router.get("/effects/{effect_id}", response_model=schemas.StoryAnswer)
+async def get_effect(request: Request, caller: Reader, effect_id: int) -> Response:
+    """One effect, with its history."""
+    story = await backend_of(request).run(
+        lambda db: timeline.read_story(db, visible_effect(db, caller, effect_id))
+    )
+    return json_response(story.as_json())

@@ -1,0 +1,128 @@
+"""Routes for agents: tools and decisions."""
+
+from contextlib import suppress
+from dataclasses import replace
+
+from fastapi import APIRouter, Request, Response
+from pydantic import AwareDatetime
+from sqlalchemy.util import greenlet_spawn
+
+from oncebox import Decision, Intent, InvalidInput, NotFound, Outbox, Receipt
+from oncebox.access import Caller
+from oncebox.bindings import BoundKind
+from oncebox.models import as_dict
+from oncebox.source import DEFAULT_DECISION
+from oncebox.store import reading
+from oncebox.store.database import DATABASE_ERRORS
+from oncebox_service.api import requests, schemas
+from oncebox_service.api.requests import Agent, Reader, backend_of
+from oncebox_service.api.responses import json_response
+from oncebox_service.event_keys import checked_event_key
+
+router = APIRouter(prefix="/v1", tags=["Record"])
+_HEADERS = {
+    "Idempotency-Key": "The input event's id, quoted or not.",
+    "Prefer": f"wait=N waits up to N seconds, at most {requests.MAX_WAIT_SECONDS}, for the result.",
+    "X-Agent-Run": "The run's id.",
+    "X-Agent-Step": "The step within the run.",
+    "X-Agent-Claims": "Any other fields of `run`, as JSON.",
+}
+_RECORD_EXTRA = {
+    "parameters": [
+        {
+            "name": name,
+            "in": "header",
+            "description": description,
+            "required": name == "Idempotency-Key",
+            "schema": {"type": "string"},
+        }
+        for name, description in _HEADERS.items()
+    ],
+    "requestBody": {
+        "required": True,
+        "content": {"application/json": {"schema": {"type": "object"}}},
+    },
+}
+
+
+@router.post(
+    "/tools/{kind}",
+    status_code=201,
+    response_model=schemas.ReceiptAnswer,
+    responses={200: {"model": schemas.ReceiptAnswer, "description": "A duplicate"}},
+    openapi_extra=_RECORD_EXTRA,
+)
+async def record(
+    request: Request, caller: Agent, kind: str, run_at: AwareDatetime | None = None
+) -> Response:
+    """Record an effect. The body is its payload."""
+    caller.require_kind(kind)
+    key = requests.idempotency_key(request)
+    if key is None:
+        raise InvalidInput(
+            "Send the input event's id, such as its order id, in the Idempotency-Key header.",
+            {"Idempotency-Key": "is required"},
+        )
+    payload = await requests.json_body(request, "payload")
+    intent = Intent(kind, payload, key, requests.run_claims(request), run_at)
+    outbox = backend_of(request).outbox_for(caller.actor)
+    receipt = await greenlet_spawn(_record, outbox, intent, requests.preferred_wait(request))
+    status = 200 if receipt.outcome == "duplicate" else 201
+    return json_response(receipt.as_json(), status, Location=f"/v1/effects/{receipt.id}")
+
+
+def _record(outbox: Outbox, intent: Intent, wait: float) -> Receipt:
+    receipt = outbox.commit(intent)
+    with suppress(*DATABASE_ERRORS):  # It is recorded, and that is what the caller must hear.
+        return outbox.await_receipt(receipt, wait)
+    return receipt
+
+
+@router.get("/tools", response_model=schemas.ToolsAnswer)
+async def list_tools(request: Request, caller: Reader) -> Response:
+    """The token's kinds. `parameters` is the schema without its bound fields, for a model."""
+    kinds = [
+        kind for kind in await backend_of(request).run(reading.kinds) if caller.sees(kind.name)
+    ]
+    tools = [as_dict(kind) | {"parameters": BoundKind(kind, {}).parameters} for kind in kinds]
+    return json_response({"tools": tools})
+
+
+@router.post(
+    "/decisions",
+    status_code=201,
+    response_model=schemas.DecisionAnswer,
+    responses={200: {"model": schemas.DecisionAnswer, "description": "The first run's decision"}},
+    openapi_extra=schemas.takes(schemas.DecisionRequest),
+)
+async def decide(request: Request, caller: Agent) -> Response:
+    """Record an event's effects once, all or none."""
+    body = await requests.model_body(request, schemas.DecisionRequest)
+    for effect in body.effects:
+        caller.require_kind(effect.kind)
+    decision = await greenlet_spawn(
+        backend_of(request).outbox_for(caller.actor).commit_decision,
+        checked_event_key(str(body.key)),
+        [Intent(effect.kind, effect.payload, run_at=effect.run_at) for effect in body.effects],
+        body.name,
+        {**(requests.run_claims(request) or {}), **(body.run or {})} or None,
+    )
+    return _decision_response(decision, caller)
+
+
+@router.get("/decisions", response_model=schemas.DecisionAnswer)
+async def get_decision(
+    request: Request, caller: Reader, key: str, name: str = DEFAULT_DECISION
+) -> Response:
+    """An event's decision, so that a rerun can skip the model."""
+    decision = await greenlet_spawn(backend_of(request).outbox_for(None).decision, key, name)
+    if decision is None:
+        raise NotFound("No decision has that key and name yet.")
+    return _decision_response(decision, caller)
+
+
+def _decision_response(decision: Decision, caller: Caller) -> Response:
+    visible = [receipt for receipt in decision.effects if caller.sees(receipt.kind)]
+    if visible != decision.effects:
+        decision = replace(decision, effects=visible, run=None)
+    return json_response(decision.as_json(), 201 if decision.created else 200)

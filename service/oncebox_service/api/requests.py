@@ -1,0 +1,122 @@
+"""Read what a request carries: its caller, its headers and its body."""
+
+import re
+from typing import Annotated, Any, TypeVar
+
+from fastapi import Depends, Request
+from pydantic import BaseModel, ValidationError
+
+from oncebox.access import Caller, Role
+from oncebox.errors import InvalidInput, TooLarge, Unauthenticated
+from oncebox.jsontext import parse_input
+from oncebox.store import tokens
+from oncebox_service.backend import Backend
+from oncebox_service.event_keys import checked_event_key
+
+Model = TypeVar("Model", bound=BaseModel)
+MAX_BODY_KIB = 2048
+MAX_WAIT_SECONDS = 60
+_TRACEPARENT = re.compile(r"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
+
+
+def backend_of(request: Request) -> Backend:
+    backend: Backend = request.app.state.backend
+    return backend
+
+
+async def authenticate(request: Request) -> Caller:
+    scheme, _, token = request.headers.get("authorization", "").partition(" ")
+    if scheme.lower() != "bearer" or not token.strip():
+        raise Unauthenticated(
+            "Send the header `Authorization: Bearer TOKEN`. `oncebox token create` makes a token."
+        )
+    return await backend_of(request).authenticate(tokens.digest(token.strip()))
+
+
+def _having(role: Role) -> Any:
+    async def caller_with_role(request: Request) -> Caller:
+        caller = await authenticate(request)
+        caller.require(role)
+        return caller
+
+    return Depends(caller_with_role)
+
+
+Reader = Annotated[Caller, Depends(authenticate)]
+Agent = Annotated[Caller, _having(Role.AGENT)]
+Approver = Annotated[Caller, _having(Role.APPROVER)]
+Operator = Annotated[Caller, _having(Role.OPERATOR)]
+
+
+def header(request: Request, name: str) -> str | None:
+    values = set(request.headers.getlist(name))
+    if len(values) > 1:
+        raise InvalidInput(
+            f"The {name} header is there twice. Send it once.", {name: "is repeated"}
+        )
+    try:
+        return values.pop().encode("latin-1").decode() if values else None
+    except UnicodeError:
+        raise InvalidInput(f"Send the {name} header as UTF-8.", {name: "is not UTF-8"}) from None
+
+
+def idempotency_key(request: Request) -> str | None:
+    """Quoted as the IETF draft has it, or bare as Stripe has it."""
+    key = header(request, "Idempotency-Key")
+    if key is None:
+        return None
+    if quoted := re.fullmatch(r'"((?:[^"\\]|\\["\\])*)"', key):
+        key = re.sub(r"\\(.)", r"\1", quoted[1])
+    return checked_event_key(key)
+
+
+def json_header(request: Request, name: str) -> dict[str, Any]:
+    value = parse_input(header(request, name) or "{}", f"{name} header")
+    if not isinstance(value, dict):
+        raise InvalidInput(f"The {name} header must be a JSON object.", {name: "is not an object"})
+    return value
+
+
+def run_claims(request: Request) -> dict[str, Any] | None:
+    run = json_header(request, "X-Agent-Claims")
+    for field, name in (("id", "X-Agent-Run"), ("step", "X-Agent-Step")):
+        if value := header(request, name):
+            run[field] = value
+    if _TRACEPARENT.fullmatch(traceparent := request.headers.get("traceparent", "")):
+        run.setdefault("traceparent", traceparent)
+    return run or None
+
+
+def preferred_wait(request: Request, default: float = 0) -> float:
+    preferences = ",".join(request.headers.getlist("prefer"))
+    asked = re.search(r'(?:^|[,;])\s*wait\s*=\s*"?([0-9]{1,9})', preferences, re.IGNORECASE)
+    return min(int(asked[1]), MAX_WAIT_SECONDS) if asked else default
+
+
+async def json_body(request: Request, what: str, when_empty: bytes = b"") -> Any:
+    """Stops reading as soon as the body is past its limit."""
+    body = bytearray()
+    declared = int(request.headers.get("content-length", 0))
+    if declared <= MAX_BODY_KIB * 1024:
+        async for chunk in request.stream():
+            body += chunk
+            if len(body) > MAX_BODY_KIB * 1024:
+                break
+    if max(declared, len(body)) > MAX_BODY_KIB * 1024:
+        raise TooLarge(
+            f"The request's body is larger than {MAX_BODY_KIB} KiB. Send less at a time."
+        )
+    return parse_input(bytes(body) or when_empty, what)
+
+
+async def model_body(request: Request, model: type[Model]) -> Model:
+    try:
+        return model.model_validate(await json_body(request, "body", when_empty=b"{}"))
+    except ValidationError as error:
+        raise invalid_request(error.errors()) from None
+
+
+def invalid_request(details: Any) -> InvalidInput:
+    faults = {".".join(map(str, d["loc"]))[:80] or "body": d["msg"] for d in details[:10]}
+    listed = "; ".join(f"{field}: {fault}" for field, fault in faults.items())
+    return InvalidInput(f"Correct the request and send it again. {listed}.", faults)

@@ -1,0 +1,52 @@
+"""Write answers: JSON that keeps every digit, and problems."""
+
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from oncebox import problems
+from oncebox.errors import OnceboxError, Unavailable
+from oncebox.jsontext import encode
+from oncebox.store.database import DATABASE_ERRORS
+from oncebox_dispatcher.logs import log_outage
+from oncebox_service.api.requests import invalid_request
+
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "2"}}
+
+
+def json_response(content: Any, status: int = 200, **headers: str) -> Response:
+    return Response(encode(content), status, headers, "application/json")
+
+
+def problem_response(_: Request, error: Exception) -> Response:
+    headers: dict[str, str] = {}
+    if isinstance(error, HTTPException):
+        problem = problems.plain(error.status_code, f"{error.detail}. /docs lists the routes.")
+        headers = dict(error.headers or {})
+    elif isinstance(error, ClientDisconnect):
+        problem = problems.plain(400, "The request was cut off. Send it again.")
+    elif isinstance(error, RequestValidationError):
+        problem = problems.from_error(invalid_request(error.errors()))
+    elif isinstance(error, OnceboxError):
+        problem = problems.from_error(error)
+    else:
+        log_outage("serve", error)
+        problem = problems.from_error(
+            Unavailable("The database cannot be reached. Repeat the request under the same key.")
+        )
+    status = problem["status"]
+    return Response(
+        encode(problem), status, headers | _HEADERS.get(status, {}), problems.MEDIA_TYPE
+    )
+
+
+def answer_errors_with_problems(app: FastAPI) -> None:
+    async def handle(request: Request, error: Exception) -> Response:
+        return problem_response(request, error)
+
+    known = (HTTPException, ClientDisconnect, RequestValidationError, OnceboxError)
+    for error_type in (*known, *DATABASE_ERRORS):
+        app.add_exception_handler(error_type, handle)

@@ -1,0 +1,71 @@
+"""The bodies of requests, and how OpenAPI describes requests and answers."""
+
+from dataclasses import fields, make_dataclass
+from typing import Any
+
+import jsonschema_rs
+from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, StrictInt, create_model
+
+from oncebox.models import Decision, Effect, HistoryEntry, KindInfo, Receipt
+from oncebox.source import DEFAULT_DECISION
+from oncebox.store.operations import MAX_REASON_CHARACTERS, Order, Resolution
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+
+class ChosenEffect(Body):
+    kind: str
+    payload: dict[str, Any]
+    run_at: AwareDatetime | None = None
+
+
+class DecisionRequest(Body):
+    key: str | StrictInt = Field(description="The input event's id.")
+    name: str = DEFAULT_DECISION
+    run: dict[str, Any] | None = None
+    effects: list[ChosenEffect]
+
+
+class Reasoned(Body):
+    reason: str | None = Field(None, max_length=MAX_REASON_CHARACTERS)
+
+    def order(self, actor: str) -> Order:
+        return Order(actor, self.reason)
+
+
+class Ruling(Reasoned):
+    revision: int | None = Field(None, description="Refuse unless the payload is still this one.")
+    attempt: int | None = Field(None, description="Refuse if another attempt has been made since.")
+
+    def order(self, actor: str) -> Order:
+        return Order(actor, self.reason, self.revision, self.attempt)
+
+
+class Correction(Ruling):
+    changes: dict[str, Any] | None = Field(None, alias="set", description="Fields to correct.")
+
+
+class Resolving(Ruling):
+    resolution: Resolution = Field(alias="as")
+    result: dict[str, Any] | None = None
+
+
+def _extended(name: str, base: Any, **more: Any) -> type:
+    own = {field.name: field.type for field in fields(base)}
+    return make_dataclass(name, (own | more).items())
+
+
+ReceiptAnswer = _extended("Receipt", Receipt, created=bool, ok=bool, message=str)
+DecisionAnswer = _extended("Decision", Decision, effects=list[ReceiptAnswer])  # type: ignore[valid-type]
+StoryAnswer = _extended("Story", Effect, waiting_for=str | None, history=list[HistoryEntry])
+ToolAnswer = _extended("Tool", KindInfo, parameters=dict[str, Any])
+ToolsAnswer = create_model("Tools", tools=list[ToolAnswer])  # type: ignore[valid-type]
+PauseAnswer = create_model("Pause", kind=str, paused=bool, changed=bool)
+
+
+def takes(model: type[BaseModel]) -> dict[str, Any]:
+    """`openapi_extra` for a route that reads its own body, as all do, to keep the body's limit."""
+    schema = jsonschema_rs.dereference(model.model_json_schema())
+    return {"requestBody": {"content": {"application/json": {"schema": schema}}}}

@@ -1,0 +1,63 @@
+"""What the API, MCP and the console share: the database, and who is calling."""
+
+import asyncio
+import copy
+from collections.abc import Callable
+from typing import Concatenate, ParamSpec, TypeVar
+
+from oncebox import AsyncOutbox, Effect, Outbox
+from oncebox.access import Caller
+from oncebox.errors import Unauthenticated
+from oncebox.store import reading, tokens
+from oncebox.store.database import connect_async
+from oncebox.store.db import Db
+
+P = ParamSpec("P")
+T = TypeVar("T")
+_CONNECTIONS = 10
+
+
+class Backend:
+    def __init__(self, database_url: str) -> None:
+        self._outbox = AsyncOutbox(connect_async(database_url, _CONNECTIONS)).bridged
+        self._lookups: dict[str, asyncio.Task[Caller | None]] = {}
+
+    async def run(
+        self, work: Callable[Concatenate[Db, P], T], /, *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        def checked(db: Db) -> T:
+            self._outbox.recorder.require_schema(db)
+            return work(db, *args, **kwargs)
+
+        return await self._outbox.database.run_async(checked)
+
+    def outbox_for(self, actor: str | None) -> Outbox:
+        """Call its methods through `greenlet_spawn`."""
+        outbox = copy.copy(self._outbox)
+        outbox.actor = actor
+        return outbox
+
+    async def authenticate(self, token_digest: str) -> Caller:
+        """Nothing is cached, so a revocation holds at once. Simultaneous requests share a query."""
+        lookup = self._lookups.get(token_digest)
+        if lookup is None:
+            lookup = asyncio.create_task(self.run(tokens.find_caller, token_digest))
+            self._lookups[token_digest] = lookup
+            lookup.add_done_callback(lambda _: self._lookups.pop(token_digest))
+        caller = await asyncio.shield(lookup)
+        if caller is None:
+            raise Unauthenticated(
+                "The token is unknown, expired or revoked. Make one with `oncebox token create`."
+            )
+        return caller
+
+    async def close(self) -> None:
+        await self._outbox.database.close_async()
+
+
+def visible_effect(db: Db, caller: Caller, effect_id: int) -> Effect:
+    """An effect of another kind looks like none at all."""
+    effect = reading.get_effect(db, effect_id)
+    if not caller.sees(effect.kind):
+        raise reading.no_such_effect(effect_id)
+    return effect

@@ -1,0 +1,57 @@
+"""Commands for the API's tokens."""
+
+from typing import Annotated
+
+import typer
+
+from oncebox.access import Role
+from oncebox.store import tokens
+from oncebox_service.cli.options import AsJson, DatabaseUrl, Kinds, actor, moment, open_database
+from oncebox_service.cli.output import print_json, print_table, say
+
+commands = typer.Typer(name="token", help="Manage tokens for the API.", no_args_is_help=True)
+
+
+@commands.command()
+def create(
+    name: Annotated[str, typer.Argument(help="Who it is for. The history shows this name.")],
+    role: Annotated[list[Role], typer.Option(help="What it may do. Repeatable.")],
+    kind: Kinds = None,
+    expires: Annotated[str | None, typer.Option(help="When it ends: 90d, or a date.")] = None,
+    database_url: DatabaseUrl = None,
+) -> None:
+    """Print a new token, alone on standard output. It is not shown again."""
+    expires_at = None if expires is None else moment("--expires", expires, direction=1)
+    with open_database(database_url) as database:
+        say(database.run(tokens.create, name, role, actor(), kind or (), expires_at))
+
+
+@commands.command("list")
+def list_tokens(as_json: AsJson = False, database_url: DatabaseUrl = None) -> None:
+    """List tokens, without their secrets."""
+    with open_database(database_url) as database:
+        found = database.run(tokens.list_all)
+    if as_json:
+        print_json(found)
+        return
+    print_table(
+        ("NAME", "ROLES", "STATUS", "EXPIRES (UTC)", "KINDS"),
+        (
+            (
+                t.name,
+                ", ".join(t.roles),
+                t.status,
+                t.expires_at or "never",
+                ", ".join(t.kinds or ["all"]),
+            )
+            for t in found
+        ),
+    )
+
+
+@commands.command()
+def revoke(name: str, database_url: DatabaseUrl = None) -> None:
+    """End a token at once."""
+    with open_database(database_url) as database:
+        database.run(tokens.revoke, name)
+    say(f"The token {name} is revoked.")

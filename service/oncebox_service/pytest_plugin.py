@@ -1,0 +1,53 @@
+"""The `outbox` fixture, for testing code that records effects.
+
+pytest loads this wherever Oncebox is installed, so the heavy imports wait until a test asks.
+"""
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import pytest
+
+if TYPE_CHECKING:
+    from oncebox_service.testing import ThrowawayOutbox
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addini("oncebox_catalog", "The catalog for the outbox fixture.", default="oncebox.yaml")
+
+
+@pytest.fixture
+def oncebox_catalog(pytestconfig: pytest.Config) -> Path:
+    """The catalog that `outbox` starts with. Override this fixture to use another."""
+    return pytestconfig.rootpath / str(pytestconfig.getini("oncebox_catalog"))
+
+
+@pytest.fixture(scope="session")
+def oncebox_template() -> Iterator[tuple[str, str]]:
+    """A server, and a migrated database on it to copy. ONCEBOX_TEST_SERVER_URL names your own."""
+    from oncebox_service import provision
+
+    with ExitStack() as stack:
+        server = os.environ.get("ONCEBOX_TEST_SERVER_URL")
+        server = server or stack.enter_context(provision.throwaway_cluster()).url
+        template = stack.enter_context(provision.throwaway_database(server))
+        provision.migrate(template)
+        yield server, template
+
+
+@pytest.fixture
+def outbox(
+    oncebox_template: tuple[str, str], oncebox_catalog: Path, monkeypatch: pytest.MonkeyPatch
+) -> Iterator["ThrowawayOutbox"]:
+    """An empty outbox in a database of its own. `oncebox.Outbox()` finds it too."""
+    from oncebox_service import provision
+    from oncebox_service.testing import ThrowawayOutbox
+
+    with provision.throwaway_database(*oncebox_template) as url:
+        monkeypatch.setenv("ONCEBOX_DATABASE_URL", url)
+        outbox = ThrowawayOutbox(url, oncebox_catalog)
+        yield outbox
+        outbox.engine.dispose()

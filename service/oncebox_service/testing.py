@@ -1,0 +1,82 @@
+"""An outbox with what tests need: assertions, and a way to dispatch in-process."""
+
+import asyncio
+import inspect
+from collections.abc import Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from oncebox import Effect, Outbox
+from oncebox.catalog.loading import load_catalog
+from oncebox.jsontext import dumps, loads
+from oncebox.models import Key
+from oncebox.store import catalogs, search
+from oncebox_dispatcher.executor import Dispatcher
+
+
+class ThrowawayOutbox(Outbox):
+    def __init__(self, url: str, catalog: Path) -> None:
+        super().__init__(url)
+        self.url = url
+        self.database.run(catalogs.apply, load_catalog(catalog), "test")
+
+    def recorded(self, kind: str | None = None) -> list[Effect]:
+        """The committed effects, oldest first."""
+        wanted = search.Filter(kinds=(kind,) if kind else None)
+        with self.transaction() as db:
+            return search.by_ids(db, search.matching_ids(db, wanted))[::-1]
+
+    def assert_recorded(
+        self, kind: str, key: Key | None = None, payload: dict[str, Any] | None = None
+    ) -> Effect:
+        """Exactly one effect of this kind has this key and at least these payload fields."""
+        __tracebackhide__ = True
+        fields = loads(dumps(payload or {}))
+        found = [
+            effect
+            for effect in self.recorded(kind)
+            if (key is None or str(key) in (effect.idempotency_key, effect.event_key))
+            and all(effect.payload.get(name, ...) == value for name, value in fields.items())
+        ]
+        if len(found) != 1:
+            wanted = (
+                kind + f" under {key}" * (key is not None) + f" with {dumps(fields)}" * bool(fields)
+            )
+            raise AssertionError(
+                f"Expected one {wanted}, and found {len(found)}. Recorded:{_listing(self.recorded())}"
+            )
+        return found[0]
+
+    def assert_safe_to_repeat(self, handler: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+        """Run a handler twice. The first run must record something, and the second nothing more."""
+        __tracebackhide__ = True
+        added = []
+        for _ in range(2):
+            before = {effect.id for effect in self.recorded()}
+            if inspect.iscoroutine(returned := handler(*args, **kwargs)):
+                _run_aside(returned)
+            added.append([effect for effect in self.recorded() if effect.id not in before])
+        if not added[0]:
+            raise AssertionError("The first run recorded nothing. Did its transaction commit?")
+        if added[1]:
+            raise AssertionError(
+                f"The first run recorded:{_listing(added[0])}\nThe second added:{_listing(added[1])}\n"
+                "Take the key from the input event, and use `decide` if a rerun may choose otherwise."
+            )
+
+    def drain(self) -> list[Effect]:
+        """Dispatch, in this process, until nothing is due. Returns every effect as it then stands."""
+        _run_aside(Dispatcher(self.url, until_idle=True).run())
+        return self.recorded()
+
+
+def _run_aside(work: Coroutine[Any, Any, Any]) -> None:
+    """In a thread, since the test may have an event loop running."""
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(asyncio.run, work).result()
+
+
+def _listing(effects: list[Effect]) -> str:
+    lines = (f"\n  {e.kind} {e.idempotency_key} {dumps(e.payload)} ({e.state})" for e in effects)
+    return "".join(lines) or " nothing"

@@ -1,0 +1,46 @@
+import subprocess
+import sys
+
+PROGRAM = """
+import os, django, sqlalchemy, pytest
+from django.conf import settings
+url = sqlalchemy.make_url(os.environ["ONCEBOX_DATABASE_URL"])
+login = {"NAME": url.database, "USER": url.username, "PASSWORD": url.password}
+settings.configure(DATABASES={"default": {
+    "ENGINE": "django.db.backends.postgresql", "HOST": url.host, "PORT": url.port, **login}})
+django.setup()
+from django.db import connection, transaction
+import oncebox, oncebox.django as outbox
+
+def charge(key, amount=5):
+    return outbox.record("charge_customer", key, {"customer_id": "100%", "amount": amount, "currency": "USD"})
+
+with pytest.raises(oncebox.NoTransaction, match="transaction.atomic"):
+    charge("outside")
+with pytest.raises(ZeroDivisionError), transaction.atomic():
+    charge("rolled-back")
+    1 / 0
+with transaction.atomic():
+    kept = charge("kept")
+    with pytest.raises(oncebox.Conflict):
+        charge("kept", 6)
+    connection.cursor().execute("CREATE TABLE decision AS SELECT 1")
+assert outbox.wait(kept, 60).state == "done"
+
+plan = outbox.plan("planned", {"customer_id": "C"}, kinds=["charge_customer"])
+plan.call("charge_customer", {"amount": 7, "currency": "USD"})
+with transaction.atomic():
+    plan.record()
+    transaction.set_rollback(True)
+assert outbox.decision("planned") is None
+assert plan.record().created
+"""
+
+
+def test_effects_share_djangos_transaction(box, provider, mail):
+    box.dispatch()
+    ran = subprocess.run([sys.executable, "-c", PROGRAM], capture_output=True, text=True)
+    assert ran.returncode == 0, ran.stderr
+    assert box.comes_to_rest() == {"done": 2}
+    assert [request.json["amount"] for request in provider.requests] == [5, 7]
+    assert box.sql("TABLE decision") == [(1,)]

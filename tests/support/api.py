@@ -1,0 +1,41 @@
+"""A real API server on a thread, with tokens."""
+
+import secrets
+
+import httpx
+
+from oncebox.access import Role
+from oncebox.store import tokens
+from oncebox_service.api.server import ApiServer
+from tests.support.box import PartThread
+from tests.support.waiting import until
+
+
+def new_token(box, *roles, kinds=(), name=None):
+    name = name or f"{roles[0]}-{secrets.token_hex(3)}"
+    return box.outbox.database.run(tokens.create, name, list(map(Role, roles)), "test", kinds)
+
+
+class Api:
+    def __init__(self, box, url=None):
+        self._box = box
+        if url is None:
+            server = ApiServer(box.url, "127.0.0.1", 0)
+            box.callback(PartThread(server).stop)
+            until(lambda: server.is_ready)
+        self.url = url or server.url
+
+    def client(self, *roles, token=None, **options):
+        """With no role and no token, it sends no credential."""
+        token = token or (roles and new_token(self._box, *roles, **options))
+        headers = {"Authorization": f"Bearer {token}"} if token else {}
+        limits = httpx.Limits(max_connections=200)
+        client = httpx.Client(
+            base_url=self.url, headers=headers, timeout=90, limits=limits, verify=False
+        )
+        return self._box.enter_context(client)
+
+
+def post(client, kind="charge", key="ORD-1", payload=None, **headers):
+    headers = {"Idempotency-Key": key} | {k.replace("_", "-"): v for k, v in headers.items()}
+    return client.post(f"/v1/tools/{kind}", json=payload or {"amount": 5}, headers=headers)
