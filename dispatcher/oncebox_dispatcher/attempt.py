@@ -7,7 +7,6 @@ from typing import Any
 from oncebox.catalog.expressions import ExpressionError, Scope
 from oncebox.catalog.model import StoredKind
 from oncebox.catalog.templates import render
-from oncebox.jsontext import loads_exact
 from oncebox.states import State
 from oncebox.store.claims import Job
 from oncebox.store.settlements import Settlement
@@ -33,22 +32,15 @@ class Lease:
 class Attempt:
     """Made from the job as it stood before its claim."""
 
-    def __init__(self, job: Job, kind: StoredKind, lease: Lease, secrets: Secrets) -> None:
+    def __init__(
+        self, job: Job, kind: StoredKind, lease: Lease, secrets: Secrets, scope: Scope
+    ) -> None:
         self.job = job
         self.kind = kind
         self.lease = lease
         self.secrets = secrets
         self.number = job.attempt + 1
-        self.payload = loads_exact(job.payload)
-        variables = {
-            "key": job.key,
-            "event_key": job.event_key,
-            "kind": job.kind,
-            "generation": job.generation,
-            "payload": self.payload,
-            "run": job.run or {},
-        }
-        self.scope = Scope(variables, kind.payload.shape, secrets.reveal)
+        self.scope = scope
         self.provider_key = ""
 
     def choose_provider_key(self) -> None:

@@ -1,6 +1,7 @@
 """Claim a batch: lock due effects, prepare their calls, and mark them running.
 
 All of it is one short transaction. An effect that cannot be prepared never counts as attempted.
+A kind with only a schema is gated here too.
 """
 
 from collections import defaultdict
@@ -9,19 +10,20 @@ from dataclasses import dataclass, field
 from oncebox.catalog.expressions import ExpressionError, UnfitValue
 from oncebox.catalog.schema import describe_faults
 from oncebox.limits import storable
+from oncebox.scopes import job_scope
 from oncebox.states import State
 from oncebox.store import claims
 from oncebox.store.claims import Job, Start, Stop
 from oncebox.store.db import Db
 from oncebox_dispatcher.attempt import Attempt, Lease
-from oncebox_dispatcher.definitions import Definitions
+from oncebox_dispatcher.definitions import Definition
 from oncebox_dispatcher.logs import log, where_raised
 from oncebox_dispatcher.next_step import EARLIER_DOUBT, WINDOW_CLOSED, may_repeat
 from oncebox_dispatcher.outcomes import Hold
 from oncebox_dispatcher.secrets import Secrets
 from oncebox_dispatcher.senders.base import Call
+from oncebox_dispatcher.worker import Worker
 
-_STATES = (State.READY, State.WAITING, State.PROPOSED)
 _SOONEST_RECHECK_SECONDS, _LATEST_RECHECK_SECONDS = 2, 256
 
 
@@ -29,42 +31,38 @@ _SOONEST_RECHECK_SECONDS, _LATEST_RECHECK_SECONDS = 2, 256
 class Claim:
     """`calls` is filled before the commit, so it is there even if the commit's fate is unknown."""
 
-    kind: str
-    version: int
+    name: str
+    newest: Definition
     limit: int
     lease: Lease
-    worker: str
-    definitions: Definitions
+    worker: Worker
     found: int = 0
     calls: list[tuple[Attempt, Call]] = field(default_factory=list)
     stops: list[Stop] = field(default_factory=list)
     _secrets: Secrets = field(default_factory=Secrets)
 
     def take(self, db: Db) -> None:
+        version, actor = self.newest.version, self.worker.name
         claims.guard_transaction(db, self.lease.seconds)
-        jobs = claims.lock_due(db, self.kind, self.version, _STATES, self.limit)
+        ungated = () if self.newest.kind.is_gated else (State.WAITING, State.PROPOSED)
+        jobs = claims.lock_due(db, self.name, version, (State.READY, *ungated), self.limit)
         self.found = len(jobs)
-        starts, prepared = [], []
-        unchanged: dict[float, list[int]] = defaultdict(list)
+        starts, prepared, stops = [], [], []
         for job in jobs:
-            version = job.catalog_version if job.frozen and job.catalog_version else self.version
-            verdict = self._judge(db, job, version)
-            if not isinstance(verdict, Stop):
-                prepared.append(verdict)
-                starts.append(_start(verdict[0], version))
-            elif (verdict.to_state, verdict.reason) == (job.state, job.reason):
-                unchanged[verdict.delay].append(job.id)
+            own_version = job.catalog_version if job.frozen and job.catalog_version else version
+            verdict = self._judge(db, job, own_version)
+            if isinstance(verdict, Stop):
+                stops.append((job, verdict))
             else:
-                self.stops.append(verdict)
-        for delay, ids in unchanged.items():
-            claims.postpone(db, ids, delay)
-        claims.stop(db, self.stops, self.worker, self.version)
-        started = claims.start(db, starts, self.worker, self.lease.id, self.lease.seconds)
+                prepared.append(verdict)
+                starts.append(_start(verdict[0], own_version))
+        self.stops = write_stops(db, stops, actor, version)
+        started = claims.start(db, starts, actor, self.lease.id, self.lease.seconds)
         self.calls = [(attempt, call) for attempt, call in prepared if attempt.job.id in started]
 
     def _judge(self, db: Db, job: Job, version: int) -> tuple[Attempt, Call] | Stop:
         try:
-            definition = self.definitions.get(db, self.kind, version)
+            definition = self.worker.definitions.get(db, self.name, version)
         except Hold as hold:
             return held(job, str(hold))
         kind = definition.kind
@@ -74,21 +72,58 @@ class Claim:
             return Stop(
                 **job.standing(), to_state=State.IN_DOUBT, event="window_closed", reason=reason
             )
-        try:
-            attempt = Attempt(job, kind, self.lease, self._secrets)
-            if not job.frozen and (faults := kind.payload.faults(attempt.payload)):
-                return rejected(job, describe_faults(self.kind, faults))
-            attempt.choose_provider_key()
-            return attempt, definition.sender.prepare(attempt)
-        except UnfitValue as error:
-            return (held if job.frozen else rejected)(job, self._secrets.scrub(str(error)))
-        except ExpressionError as error:
-            return held(job, self._secrets.scrub(f"{error} Mend the catalog and apply it."))
-        except Hold as hold:
-            return held(job, self._secrets.scrub(str(hold)))
-        except Exception as error:  # One effect must not keep its batch from being claimed.
-            log.error("could not prepare a call", effect=job.id, error=where_raised(error))
-            return held(job, f"Its call could not be prepared: {where_raised(error)}.")
+        scope = job_scope(job, kind, self._secrets.reveal)
+        if job.frozen:
+            pass
+        elif kind.is_gated:
+            if why := _why_stale(job, definition):
+                return Stop(**job.standing(), to_state=State.PROPOSED, event="regated", reason=why)
+        elif faults := kind.payload.faults(scope.values["payload"]):
+            return rejected(job, describe_faults(self.name, faults))
+        attempt = Attempt(job, kind, self.lease, self._secrets, scope)
+        call = prepare(definition, attempt)
+        return call if isinstance(call, Stop) else (attempt, call)
+
+
+def _why_stale(job: Job, definition: Definition) -> str | None:
+    kind = definition.kind
+    if job.gated_at is None or job.catalog_version != definition.version:
+        return "The kind has changed since this passed the gate."
+    age = (job.now - job.gated_at).total_seconds()
+    if (kind.facts or kind.budgets) and age > kind.facts_valid_for:
+        return "Its facts have grown old since it passed the gate."
+    return None
+
+
+def prepare(definition: Definition, attempt: Attempt) -> Call | Stop:
+    job, scrub = attempt.job, attempt.secrets.scrub
+    try:
+        attempt.choose_provider_key()
+        return definition.sender.prepare(attempt)
+    except UnfitValue as error:
+        return (held if job.frozen else rejected)(job, scrub(str(error)))
+    except ExpressionError as error:
+        return held(job, scrub(f"{error} Mend the catalog and apply it."))
+    except Hold as hold:
+        return held(job, scrub(str(hold)))
+    except Exception as error:  # One effect must not keep its batch from being claimed.
+        log.error("could not prepare a call", effect=job.id, error=where_raised(error))
+        return held(job, f"Its call could not be prepared: {where_raised(error)}.")
+
+
+def write_stops(db: Db, stops: list[tuple[Job, Stop]], actor: str, version: int) -> list[Stop]:
+    """Returns those that were news. An effect that is held as before is only postponed."""
+    news = []
+    unchanged: dict[float, list[int]] = defaultdict(list)
+    for job, stop in stops:
+        if (stop.to_state, stop.reason) == (job.state, job.reason):
+            unchanged[stop.delay].append(job.id)
+        else:
+            news.append(stop)
+    for delay, ids in unchanged.items():
+        claims.postpone(db, ids, delay)
+    claims.stop(db, news, actor, version)
+    return news
 
 
 def _start(attempt: Attempt, version: int) -> Start:
@@ -102,21 +137,25 @@ def _start(attempt: Attempt, version: int) -> Start:
 
 
 def rejected(job: Job, reason: str) -> Stop:
+    reason = storable(reason)
     return Stop(
-        **job.standing(),
-        to_state=State.REJECTED,
-        event="rejected",
-        reason=storable(reason),
-        correctable=True,
+        **job.standing(), to_state=State.REJECTED, event="rejected", reason=reason, correctable=True
     )
 
 
 def held(job: Job, reason: str) -> Stop:
-    """The longer an effect has been held, the less often it is looked at."""
-    waited = (job.now - job.state_since).total_seconds() if job.state == State.WAITING else 0
+    """One that may have been sent stays `ready`, out of the gate's reach."""
+    state = State.READY if job.frozen else State.WAITING
+    delay = recheck_delay(job) if job.state == state else _SOONEST_RECHECK_SECONDS
+    return Stop(
+        **job.standing(), to_state=state, event="held", reason=storable(reason), delay=delay
+    )
+
+
+def recheck_delay(job: Job) -> float:
+    """The longer an effect has stood still, the less often it is looked at."""
+    waited = (job.now - job.state_since).total_seconds()
     delay = _SOONEST_RECHECK_SECONDS
     while delay < min(waited / 4, _LATEST_RECHECK_SECONDS):
         delay *= 2
-    return Stop(
-        **job.standing(), to_state=State.WAITING, event="held", reason=storable(reason), delay=delay
-    )
+    return delay

@@ -10,6 +10,7 @@ from oncebox.store.db import Db
 from oncebox_dispatcher.outcomes import Hold
 from oncebox_dispatcher.senders import make_sender
 from oncebox_dispatcher.senders.base import Resources, Sender
+from oncebox_dispatcher.sources import Asker, make_asker
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,6 +18,12 @@ class Definition:
     version: int
     kind: StoredKind
     sender: Sender
+    askers: dict[str, Asker]
+
+    @property
+    def calls_out(self) -> bool:
+        """Whether its facts take a call for each effect."""
+        return any(source.sql is None for source in self.kind.facts.values())
 
 
 class Definitions:
@@ -34,11 +41,14 @@ class Definitions:
     def get(self, db: Db, name: str, version: int) -> Definition:
         if (name, version) not in self._known:
             try:
-                kind = StoredKind.model_validate(catalogs.definition(db, name, version))
+                kind = catalogs.stored_kind(db, name, version)
             except ValidationError:
                 raise Hold(
                     f"Version {version} of {name} needs a newer Oncebox. Upgrade the dispatchers."
                 ) from None
             sender = make_sender(name, kind, self._resources)
-            self._known[name, version] = Definition(version, kind, sender)
+            askers = {
+                fact: make_asker(name, each, self._resources) for fact, each in kind.facts.items()
+            }
+            self._known[name, version] = Definition(version, kind, sender, askers)
         return self._known[name, version]

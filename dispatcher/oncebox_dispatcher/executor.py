@@ -16,12 +16,14 @@ from oncebox.store.kinds import Workload
 from oncebox.store.revision import require_schema
 from oncebox_dispatcher import metrics, recovery
 from oncebox_dispatcher.definitions import Definitions
-from oncebox_dispatcher.lane import Lane, Worker
+from oncebox_dispatcher.lane import Lane
 from oncebox_dispatcher.listener import listen
 from oncebox_dispatcher.logs import log, log_moves, log_outage
 from oncebox_dispatcher.outcomes import Hold
+from oncebox_dispatcher.sealer import Sealer
 from oncebox_dispatcher.senders.base import Resources
 from oncebox_dispatcher.settler import Settler
+from oncebox_dispatcher.worker import Worker
 
 POLL_SECONDS = 0.25
 _HEARTBEAT_SECONDS = 5
@@ -95,6 +97,7 @@ class Dispatcher:
             group.create_task(_every(lease_seconds / 4, "renew", self._renew)),
             group.create_task(_every(min(lease_seconds / 4, 2), "recover", self._recover)),
             group.create_task(_every(_HEARTBEAT_SECONDS, "announce", self._announce)),
+            group.create_task(_every(_HEARTBEAT_SECONDS, "seal", Sealer(self._database).run_once)),
         ]
         await self._watch(group)
         log.info("stopping once the calls under way are settled")
@@ -133,10 +136,11 @@ class Dispatcher:
         due_in = []
         for workload in await self._database.run_async(kinds.workloads):
             lane = await self._lane_for(workload, group)
-            if lane and workload.due_in is not None:
-                due_in.append(workload.due_in)
-                if workload.due_in <= 0:
-                    lane.wake()
+            for state, seconds in workload.due_in.items():
+                if lane:
+                    due_in.append(seconds)
+                    if seconds <= 0:
+                        lane.wake(state)
         self._polled_at = time.monotonic()
         return due_in
 

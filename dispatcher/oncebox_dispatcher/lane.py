@@ -3,34 +3,25 @@
 import asyncio
 import random
 import time
-from dataclasses import dataclass
 
-from oncebox.store.database import DATABASE_ERRORS, Database
+from oncebox.states import State
+from oncebox.store.database import DATABASE_ERRORS
 from oncebox_dispatcher import metrics
 from oncebox_dispatcher.attempt import Attempt, Lease
 from oncebox_dispatcher.claim import Claim
-from oncebox_dispatcher.definitions import Definition, Definitions
+from oncebox_dispatcher.definitions import Definition
+from oncebox_dispatcher.gate import Gate
 from oncebox_dispatcher.logs import log, log_moves, log_outage, where_raised
 from oncebox_dispatcher.outcomes import NotSent, Outcome, Unknown
 from oncebox_dispatcher.senders.base import Call
-from oncebox_dispatcher.settler import Report, Settler
+from oncebox_dispatcher.settler import Report
+from oncebox_dispatcher.worker import Chore, Worker
 
 MAX_BATCH = 500
 _SMALL_BATCH = 100
 # With a backlog, a claim waits this long for a quarter of the slots to come free.
 _GATHER_SECONDS = 0.005
 _random = random.SystemRandom()
-
-
-@dataclass(frozen=True, slots=True)
-class Worker:
-    """What the lanes of one process share."""
-
-    name: str
-    lease_seconds: float
-    database: Database
-    definitions: Definitions
-    settler: Settler
 
 
 class Lane:
@@ -45,21 +36,35 @@ class Lane:
         self._calls: set[asyncio.Task[None]] = set()
         self._lingering: set[asyncio.Task[None]] = set()
         self._unsettled = 0
+        self._gate = Gate(name, worker, passed=self._due.set)
+        self._gating = Chore("gate", self._gate_a_batch)
 
-    def wake(self) -> None:
-        self._due.set()
+    def wake(self, state: str = State.PROPOSED) -> None:
+        """An effect in this state is due."""
+        if state != State.READY and self.definition.kind.is_gated:
+            self._gating.wake()
+        else:
+            self._due.set()
 
     def stop(self) -> None:
+        self._gating.stop()
         self._stopping = True
         self._due.set()
         self._freed.set()
 
     @property
     def is_idle(self) -> bool:
-        return not (self._claiming or self._calls or self._unsettled)
+        return not (self._claiming or self._calls or self._unsettled or self._gating.is_busy)
 
     async def run(self) -> None:
-        """Claim until stopped, then let the calls under way finish."""
+        """Work until stopped, then let the calls under way finish."""
+        await asyncio.gather(self._gating.run(), self._claim_until_stopped())
+
+    async def _gate_a_batch(self) -> bool:
+        await self._worker.definitions.warm_up(self.name)
+        return self.definition.kind.is_gated and await self._gate.run_once(self.definition)
+
+    async def _claim_until_stopped(self) -> None:
         while True:
             await self._due.wait()
             self._claiming = True
@@ -92,9 +97,7 @@ class Lane:
     async def _claim(self, limit: int) -> None:
         worker = self._worker
         lease = Lease(_random.getrandbits(63), worker.lease_seconds, time.monotonic())
-        claim = Claim(
-            self.name, self.definition.version, limit, lease, worker.name, worker.definitions
-        )
+        claim = Claim(self.name, self.definition, limit, lease, worker)
         self._claiming = True
         try:
             await worker.database.run_async(claim.take)

@@ -56,8 +56,8 @@ def log_moves(kind: str, moves: Sequence[Move]) -> None:
         log.info("done", kind=kind, effects=done)
     for move in moves:
         if move.to_state != State.DONE:
-            # A rejection's reason quotes the payload.
-            reason = None if move.to_state == State.REJECTED else move.reason
+            # The gate's reasons may quote the payload.
+            reason = None if move.event in ("rejected", "sent_to_review", "held") else move.reason
             (log.error if move.to_state == State.IN_DOUBT else log.warning)(
                 move.event,
                 kind=kind,

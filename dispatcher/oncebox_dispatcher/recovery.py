@@ -5,9 +5,9 @@ from oncebox.store.claims import Job
 from oncebox.store.db import Db
 from oncebox.store.settlements import Settlement
 from oncebox_dispatcher.attempt import Lease, settlement_for
-from oncebox_dispatcher.lane import Worker
 from oncebox_dispatcher.next_step import Course
 from oncebox_dispatcher.outcomes import Hold, NotSent, Outcome, Unknown
+from oncebox_dispatcher.worker import Worker
 
 BATCH = 200
 _SILENT = "Its dispatcher went silent, and the lease ran out."

@@ -7,23 +7,30 @@ from typing import Any
 
 from sqlalchemy.ext.asyncio import AsyncEngine
 from sqlalchemy.util import await_only, greenlet_spawn
+from sqlalchemy.util.concurrency import in_greenlet
 
-from oncebox.bindings import BoundKind
-from oncebox.models import Decision, Effect, Key, KindInfo, Receipt
+from oncebox.models import Decision, Effect, Intent, Key, KindInfo, Receipt
 from oncebox.outbox import Outbox
 from oncebox.recorder import IntentLike
 from oncebox.source import DEFAULT_DECISION, DEFAULT_TOOL_WAIT_SECONDS, EffectRef
 from oncebox.store.database import connect_async, find_url
 from oncebox.store.db import AsyncHandle, adapt_async
-from oncebox.tools import Commit, Plan, Tools
+from oncebox.tools import Plan, Tools
 
 
 class _BridgedOutbox(Outbox):
     def _sleep(self, seconds: float) -> None:
         await_only(asyncio.sleep(seconds))
 
-    def _tools(self, kinds: list[BoundKind], commit: Commit) -> Tools:
-        return Tools(kinds, commit, greenlet_spawn)
+    def commit(self, intent: Intent) -> Receipt:
+        if not in_greenlet():
+            raise TypeError(
+                "Await `acall` on an AsyncOutbox's tools, or run the agent in its async way."
+            )
+        return super().commit(intent)
+
+    async def _run_async(self, call: Callable[..., Any], *arguments: Any) -> Any:
+        return await greenlet_spawn(call, *arguments)
 
 
 def _decide_async(decide: Callable[..., Decision], session: Any, *rest: Any) -> Awaitable[Decision]:
@@ -113,3 +120,6 @@ class AsyncOutbox:
     ) -> Tools:
         """Use their `acall`, or a framework's async way of running."""
         return await greenlet_spawn(self.bridged.tools, key, bound, kinds=kinds, run=run, wait=wait)
+
+    async def note(self, run_id: Key, **note: Any) -> None:
+        await greenlet_spawn(self.bridged.note, run_id, **note)

@@ -3,12 +3,15 @@
 import copy
 import warnings
 from collections.abc import Iterable, Mapping
+from decimal import Decimal
 from functools import cached_property
 from typing import Any
 
 from oncebox.catalog.schema import PayloadSchema, Shape, describe_faults
+from oncebox.catalog.templates import as_text
 from oncebox.errors import InvalidInput, InvalidPayload, UnknownKind, suggest
-from oncebox.limits import checked_json
+from oncebox.jsontext import shortest
+from oncebox.limits import MAX_NAME_CHARACTERS, checked_json
 from oncebox.models import KindInfo
 
 
@@ -22,6 +25,11 @@ class BoundKind:
         prefix = f"{kind.name}."
         given = {name: value for name, value in bound.items() if name in kind.bound}
         given |= {n.removeprefix(prefix): v for n, v in bound.items() if n.startswith(prefix)}
+        for name in kind.bound:
+            if bound.get(name, given.get(name)) != given.get(name):
+                raise InvalidInput(
+                    f"{name} and {prefix}{name} are bound to different values. Keep one."
+                )
         self.values = {name: self.schema.read(name, value) for name, value in given.items()}
         self.hidden = {*kind.bound, *self.values}
         self.missing = [n for n in kind.bound if n in self.schema.shape.required - given.keys()]
@@ -41,13 +49,27 @@ class BoundKind:
                 part["required"] = [name for name in part["required"] if name not in self.hidden]
         return {"type": "object", "properties": {}} | schema
 
-    def payload(self, arguments: object) -> dict[str, Any]:
+    def payload(self, arguments: object, event_key: str) -> dict[str, Any]:
         """The model's arguments with the bound fields. Raises what the model can put right."""
         given = checked_json("payload", arguments)
         if taken := sorted(self.hidden & given.keys()):
             faults = dict.fromkeys(taken, "is set for you, so leave it out")
             raise InvalidPayload(describe_faults(self.kind.name, faults), faults)
-        return given | self.values
+        payload = checked_json("payload", given | self.values)
+        identity = self.identity(payload)
+        if len("/".join([event_key, *identity])) > MAX_NAME_CHARACTERS:
+            faults = dict.fromkeys(self.kind.one_per, "is too long")
+            raise InvalidPayload(describe_faults(self.kind.name, faults), faults)
+        return payload
+
+    def identity(self, payload: Mapping[str, Any]) -> list[str]:
+        """What `one_per` adds to the key, as the SQL function will write it."""
+        plain = str | int | float | Decimal
+        unfit = [name for name in self.kind.one_per if not isinstance(payload.get(name), plain)]
+        if faults := dict.fromkeys(unfit, "is required, as a string or a number"):
+            raise InvalidPayload(describe_faults(self.kind.name, faults), faults)
+        texts = (as_text(shortest(payload[name])) for name in self.kind.one_per)
+        return [text.replace("%", "%25").replace("/", "%2F") for text in texts]
 
     def require_values(self) -> None:
         """A fault here is the integrator's, so it is raised before any model runs."""

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 
-from oncebox.errors import InvalidInput, WrongState
+from oncebox.errors import Forbidden, InvalidInput, WrongState
 from oncebox.states import CANCELLABLE, State
 from oncebox.store import search
 from oncebox.store.database import Database
@@ -12,6 +12,8 @@ from oncebox.store.kinds import require_kind
 from oncebox.store.search import Filter
 
 ELIGIBLE: dict[str, Iterable[State]] = {
+    "approve": [State.AWAITING_APPROVAL],
+    "reject": [State.AWAITING_APPROVAL],
     "retry": [State.FAILED],
     "cancel": sorted(CANCELLABLE),
     "resolve": [State.IN_DOUBT],
@@ -48,6 +50,6 @@ def apply(database: Database, ids: list[int], act: Callable[[Db, int], object]) 
                 try:
                     act(db, effect_id)
                     result.changed.append(effect_id)
-                except (WrongState, InvalidInput) as refusal:
+                except (WrongState, InvalidInput, Forbidden) as refusal:
                     result.skipped[effect_id] = str(refusal)
     return result

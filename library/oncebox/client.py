@@ -13,8 +13,9 @@ import msgspec
 
 from oncebox import problems
 from oncebox.errors import InvalidInput, NotFound, Unavailable
+from oncebox.event_keys import checked_event_key
 from oncebox.jsontext import encode, loads
-from oncebox.limits import checked_name
+from oncebox.limits import checked_json, checked_name
 from oncebox.models import Decision, Effect, Intent, Key, KindInfo, Receipt
 from oncebox.recorder import IntentLike, checked_run, to_entries
 from oncebox.source import DEFAULT_DECISION, EffectRef, Source, effect_id
@@ -33,6 +34,8 @@ class Client(Source):
     def __init__(self, url: str, token: str, *, timeout: float = 30.0, tries: int = 6) -> None:
         if not re.fullmatch(r"[\w-]+", token.strip(), re.ASCII):
             raise InvalidInput("That is not a token. Make one with `oncebox token create`.")
+        if not url.startswith(("http://", "https://")):
+            raise InvalidInput("The URL must start with http:// or https://.")
         headers = {"Authorization": f"Bearer {token.strip()}", "Content-Type": "application/json"}
         self._http = httpx.Client(base_url=url, headers=headers, timeout=timeout)
         self._tries = tries
@@ -61,8 +64,7 @@ class Client(Source):
 
     def commit(self, intent: Intent) -> Receipt:
         (entry,) = to_entries([intent], keyed=True)
-        if re.search(r"[\0-\x1f\x7f]", entry.key or ""):
-            raise InvalidInput("A key with a control character cannot travel in a header.")
+        self._event(entry.key or "", None)
         headers = {"Idempotency-Key": json.dumps(entry.key, ensure_ascii=False).encode()}
         if entry.run:
             headers["X-Agent-Claims"] = json.dumps(entry.run, default=float).encode()
@@ -106,8 +108,18 @@ class Client(Source):
         except NotFound:
             return None
 
+    def note(self, run_id: Key, **note: Any) -> None:
+        path = f"/v1/runs/{quote(checked_name('run id', run_id), safe='')}/notes"
+        self._request(object, "POST", path, content=encode(checked_json("note", note)))
+
     def kinds(self) -> list[KindInfo]:
         return self._request(_Tools, "GET", "/v1/tools").tools
+
+    def _event(self, key: Key, run: Mapping[str, Any] | None) -> str:
+        event = checked_event_key(super()._event(key, run))
+        if re.search(r"[\0-\x1f\x7f]", event):
+            raise InvalidInput("A key with a control character cannot travel in a header.")
+        return event
 
     def _decide_plan(
         self, session: Any, key: str, effects: list[Intent], name: str, run: dict[str, Any] | None
@@ -149,6 +161,8 @@ def _answer(shape: type[T], response: httpx.Response) -> T:
     media_type = response.headers.get("Content-Type", "")
     if media_type.startswith(problems.MEDIA_TYPE):
         raise problems.to_error(loads(response.content))
+    if response.status_code == 204:
+        return msgspec.convert(None, shape)
     if not (response.is_success and media_type.startswith("application/json")):
         raise Unavailable(f"Status {response.status_code} is not Oncebox's answer. Check the URL.")
     return msgspec.convert(loads(response.content), shape)

@@ -1,6 +1,6 @@
 """Record inside `transaction.atomic()`, on Django's own connection."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import datetime
 from functools import cache
@@ -10,14 +10,12 @@ from asgiref.sync import sync_to_async
 from django.db import DEFAULT_DB_ALIAS, connections, transaction
 
 from oncebox import nudge
-from oncebox.bindings import BoundKind
-from oncebox.errors import InvalidInput
+from oncebox.errors import InvalidInput, OnceboxError
 from oncebox.models import Decision, Intent, Key, Receipt
 from oncebox.outbox import DatabaseSource
 from oncebox.recorder import IntentLike, Recorder
 from oncebox.source import DEFAULT_DECISION
 from oncebox.store.db import Db, pyformat
-from oncebox.tools import Commit, Tools
 
 
 class _DjangoDb(Db):
@@ -59,6 +57,14 @@ class DjangoOutbox(DatabaseSource):
         with transaction.atomic(self._alias):
             yield _DjangoDb(self._alias)
 
+    def commit(self, intent: Intent) -> Receipt:
+        if connections[self._alias].in_atomic_block:
+            raise OnceboxError(
+                "tools() commits each call, which it cannot do inside transaction.atomic() or "
+                "ATOMIC_REQUESTS. Use plan(), or run the agent outside the transaction."
+            )
+        return super().commit(intent)
+
     def record(
         self,
         kind: str,
@@ -83,8 +89,8 @@ class DjangoOutbox(DatabaseSource):
     ) -> Decision:
         return self.recorder.decide(_DjangoDb(self._alias), key, effects, name, run)
 
-    def _tools(self, kinds: list[BoundKind], commit: Commit) -> Tools:
-        return Tools(kinds, commit, lambda call, *arguments: sync_to_async(call)(*arguments))
+    async def _run_async(self, call: Callable[..., Any], *arguments: Any) -> Any:
+        return await sync_to_async(call)(*arguments)
 
 
 @cache
@@ -102,3 +108,4 @@ get = outbox.get
 wait = outbox.wait
 plan = outbox.plan
 tools = outbox.tools
+note = outbox.note

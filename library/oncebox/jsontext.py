@@ -62,3 +62,11 @@ def parse_input(text: str | bytes, what: str) -> Any:
         raise InvalidInput(
             f"The {what} has a number beyond the range of a double. Send it as a string."
         ) from None
+
+
+def shortest(value: Any) -> Any:
+    """A number without trailing zeros, so that 500 and 500.0 are written alike."""
+    if not isinstance(value, float | Decimal):
+        return value
+    exact = Decimal(repr(value)) if isinstance(value, float) else value
+    return int(exact) if exact == int(exact) else Decimal(f"{exact:f}".rstrip("0"))

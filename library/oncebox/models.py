@@ -129,6 +129,9 @@ class Effect:
     due_at: datetime | None
     doubt_since: datetime | None
     possible_duplicate: bool
+    facts: dict[str, Any] | None
+    verdict: dict[str, Any] | None
+    approvals: list[dict[str, Any]] | None
     correctable: bool
 
     @property

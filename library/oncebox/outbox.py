@@ -13,7 +13,7 @@ from oncebox.limits import checked_name
 from oncebox.models import Decision, Effect, Intent, Key, KindInfo, Receipt
 from oncebox.recorder import IntentLike, Recorder
 from oncebox.source import DEFAULT_DECISION, EffectRef, Source, effect_id
-from oncebox.store import reading, recording
+from oncebox.store import reading, recording, runs
 from oncebox.store.database import Database, connect, find_url
 from oncebox.store.db import Db, SyncHandle, adapt
 
@@ -46,6 +46,11 @@ class DatabaseSource(Source):
         with self.transaction() as db:
             self.recorder.require_schema(db)
             return recording.find_decision(db, *identity)
+
+    def note(self, run_id: Key, **note: Any) -> None:
+        with self.transaction() as db:
+            self.recorder.require_schema(db)
+            runs.add_note(db, run_id, note, self.actor)
 
     def commit(self, intent: Intent) -> Receipt:
         with self.transaction() as db:

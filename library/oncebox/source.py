@@ -1,23 +1,44 @@
 """What every outbox can do once it can record and read, be it over SQL, HTTP or Django."""
 
+import asyncio
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Annotated, Any
+
+import msgspec
 
 from oncebox.bindings import BoundKind, bind
 from oncebox.errors import InvalidInput, WaitTimeout
-from oncebox.limits import checked_name
+from oncebox.jsontext import dumps, loads
+from oncebox.limits import checked_json, checked_name
 from oncebox.models import Decision, Effect, Intent, Key, KindInfo, Receipt
 from oncebox.states import AT_REST
 from oncebox.store.reading import no_such_effect
-from oncebox.tools import Commit, Plan, Tools
+from oncebox.tools import Plan, Tools
 
 EffectRef = int | Receipt | Effect
 DEFAULT_DECISION = "default"
 DEFAULT_TOOL_WAIT_SECONDS = 5.0
 _FIRST_POLL_SECONDS, _SLOWEST_POLL_SECONDS = 0.01, 0.5
+
+
+class _Recommendation(msgspec.Struct, forbid_unknown_fields=True):
+    source: str = ""
+    action: str = ""
+    evidence: Any = None
+    confidence: float = 0
+
+
+class _Run(msgspec.Struct, forbid_unknown_fields=True):
+    id: Annotated[str, msgspec.Meta(min_length=1, max_length=255)] | None = None
+    step: str | float | None = None
+    workflow: str | None = None
+    tools_used: list[str] | None = None
+    recommendations: list[_Recommendation] | None = None
+    cost: float | None = None
+    traceparent: str | None = None
 
 
 class Source(ABC):
@@ -34,6 +55,10 @@ class Source(ABC):
     @abstractmethod
     def commit(self, intent: Intent) -> Receipt:
         """Record one effect in a transaction of its own."""
+
+    @abstractmethod
+    def note(self, run_id: Key, **note: Any) -> None:
+        """Add to a run's trace: `step`, `workflow`, `tools_used`, `cost`, `outcome` or `value`."""
 
     @abstractmethod
     def _decide_plan(
@@ -80,12 +105,12 @@ class Source(ABC):
         run: Mapping[str, Any] | None = None,
     ) -> Plan[Decision]:
         """Tools that validate and collect. `plan.record(session)` then records the decision."""
-        event = event_key(key)
+        event = self._event(key, run)
 
         def decide(session: Any, effects: list[Intent], more: Mapping[str, Any]) -> Decision:
             return self._decide_plan(session, event, effects, name, {**(run or {}), **more} or None)
 
-        return Plan(bind(self.kinds(), bound, kinds), decide)
+        return Plan(bind(self.kinds(), bound, kinds), event, decide)
 
     def tools(
         self,
@@ -102,15 +127,23 @@ class Source(ABC):
     def tools_for(
         self, kinds: list[BoundKind], key: Key, run: Mapping[str, Any] | None, wait: float
     ) -> Tools:
-        event = event_key(key)
+        event = self._event(key, run)
 
         def commit(kind: str, payload: dict[str, Any]) -> Receipt:
             return self.await_receipt(self.commit(Intent(kind, payload, event, run)), wait)
 
-        return self._tools(kinds, commit)
+        return Tools(kinds, event, commit, self._run_async)
 
-    def _tools(self, kinds: list[BoundKind], commit: Commit) -> Tools:
-        return Tools(kinds, commit)
+    def _event(self, key: Key, run: Mapping[str, Any] | None) -> str:
+        """Checks what the integrator gave, since a framework may swallow an error in a tool."""
+        try:
+            msgspec.convert(loads(dumps(checked_json("run", run or {}))), _Run)
+        except msgspec.ValidationError as error:
+            raise InvalidInput(f"Correct `run`: {error}.") from None
+        return event_key(key)
+
+    async def _run_async(self, call: Callable[..., Any], *arguments: Any) -> Any:
+        return await asyncio.to_thread(call, *arguments)
 
     def _sleep(self, seconds: float) -> None:
         time.sleep(seconds)

@@ -1,6 +1,5 @@
 """Tools for a model. The key and the bound fields are fixed first, and are in no tool's schema."""
 
-import asyncio
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterator, Mapping
@@ -10,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from oncebox.bindings import BoundKind
 from oncebox.catalog.schema import describe_faults
-from oncebox.errors import Conflict, InvalidInput, InvalidPayload, suggest
+from oncebox.errors import Conflict, InvalidInput, InvalidPayload, OnceboxError, suggest
 from oncebox.jsontext import dumps, loads, parse_input
 from oncebox.models import Intent, Receipt
 
@@ -47,7 +46,8 @@ class Tool:
 
 
 class Toolset(ABC):
-    def __init__(self, kinds: list[BoundKind]) -> None:
+    def __init__(self, kinds: list[BoundKind], event_key: str) -> None:
+        self._event_key = event_key
         self._kinds = {each.kind.name: each for each in kinds}
 
     def __iter__(self) -> Iterator[Tool]:
@@ -61,12 +61,15 @@ class Toolset(ABC):
         try:
             if isinstance(arguments, str):
                 arguments = parse_input(arguments or "{}", "payload")
-            return self._take(kind, kind.payload(arguments))
+            payload = kind.payload(arguments, self._event_key)
+        except InvalidInput as error:
+            return _correctable(error)
+        try:  # Any other error here is not the model's to mend, so it is raised.
+            return self._take(kind, payload)
         except Conflict as conflict:
             return ToolResult(False, conflict.receipt.message, conflict.receipt)
-        except InvalidInput as error:
-            advice = " Correct that and call it again." * isinstance(error, InvalidPayload)
-            return ToolResult(False, f"Nothing was recorded. {error}{advice}")
+        except InvalidPayload as error:
+            return _correctable(error)
 
     async def acall(self, name: str, arguments: Arguments) -> ToolResult:
         return self.call(name, arguments)
@@ -106,6 +109,10 @@ class Toolset(ABC):
         return [adapt(self, tool) for tool in self]
 
 
+def _correctable(error: InvalidInput) -> ToolResult:
+    return ToolResult(False, f"Nothing was recorded. {error} Correct that and call it again.")
+
+
 def _function(tool: Tool) -> dict[str, Any]:
     return {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
 
@@ -116,10 +123,11 @@ class Tools(Toolset):
     def __init__(
         self,
         kinds: list[BoundKind],
+        event_key: str,
         commit: Commit,
-        run_async: Callable[..., Awaitable[Any]] = asyncio.to_thread,
+        run_async: Callable[..., Awaitable[Any]],
     ) -> None:
-        super().__init__(kinds)
+        super().__init__(kinds, event_key)
         self._commit = commit
         self._run_async = run_async
 
@@ -138,33 +146,35 @@ class Plan(Toolset, Generic[Recorded]):
     def __init__(
         self,
         kinds: list[BoundKind],
+        event_key: str,
         decide: Callable[[Any, list[Intent], Mapping[str, Any]], Recorded],
     ) -> None:
-        super().__init__(kinds)
+        super().__init__(kinds, event_key)
         self.effects: list[Intent] = []
         self._decide = decide
+        self._is_closed = False
         self._lock = threading.Lock()  # Frameworks run a turn's tool calls side by side.
 
     def record(self, session: Any = None, *, run: Mapping[str, Any] | None = None) -> Recorded:
         """Record the collected effects as the event's decision. `run` adds to the plan's."""
+        self._is_closed = True
         return self._decide(session, self.effects, run or {})
 
     def recording_with(self, wrap: "Callable[..., Other]") -> "Plan[Other]":
         """The same tools, whose `record` runs through `wrap(decide, *arguments)`."""
-        return Plan(list(self._kinds.values()), partial(wrap, self._decide))
+        return Plan(list(self._kinds.values()), self._event_key, partial(wrap, self._decide))
 
     def _take(self, kind: BoundKind, payload: dict[str, Any]) -> ToolResult:
         name, info = kind.kind.name, kind.kind
-        faults = kind.schema.faults(payload)
-        faults |= {field: "is required" for field in info.one_per if field not in payload}
-        if faults:
+        if self._is_closed:
+            raise OnceboxError("This plan is recorded, so it can take no more calls. Make another.")
+        if faults := kind.schema.faults(payload):
             raise InvalidPayload(describe_faults(name, faults), faults)
         with self._lock:
             for earlier in self.effects:
-                differs = _differing(earlier.payload, payload)
-                if earlier.kind != name or differs & set(info.one_per):
+                if earlier.kind != name or kind.identity(earlier.payload) != kind.identity(payload):
                     continue
-                if conflicts := sorted(differs - set(info.may_differ)):
+                if conflicts := sorted(_differing(earlier.payload, payload) - set(info.may_differ)):
                     return ToolResult(
                         False,
                         f"{name} is already planned for this event with a different "

@@ -1,6 +1,6 @@
 """The MCP server: a tool for each kind, and one for status. No argument carries the key."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.metadata import version
 from typing import Any
@@ -13,13 +13,13 @@ from sqlalchemy.util import greenlet_spawn
 
 from oncebox import Effect, Outbox, Receipt
 from oncebox.bindings import BoundKind, require_bindable
-from oncebox.errors import InvalidInput, OnceboxError, suggest
+from oncebox.errors import InvalidInput, OnceboxError, UnknownKind, suggest
+from oncebox.event_keys import checked_event_key
 from oncebox.jsontext import dumps
 from oncebox.source import DEFAULT_TOOL_WAIT_SECONDS
 from oncebox.states import State
 from oncebox.store import reading
 from oncebox.store.database import DATABASE_ERRORS
-from oncebox_service.event_keys import checked_event_key
 
 STATUS_TOOL = "oncebox_status"
 _NO_KEY = (
@@ -66,7 +66,8 @@ class Binding:
     """What the integrator fixed for a connection or request."""
 
     outbox: Outbox
-    kinds: tuple[str, ...] | None = None
+    sees: Callable[[str], bool] = lambda kind: True
+    kinds: Sequence[str] = ()
     keys: list[str] = field(default_factory=list)
     bound: Mapping[str, Any] = field(default_factory=dict)
     run: Mapping[str, Any] | None = None
@@ -110,9 +111,11 @@ def create_server(binding_of: Callable[[Context], Binding]) -> Server[Any]:
 
 
 def _bound_kinds(binding: Binding, bound: Mapping[str, Any]) -> dict[str, BoundKind]:
-    kinds = [BoundKind(kind, bound) for kind in binding.outbox.kinds()]
-    require_bindable(kinds, bound)
-    return {k.kind.name: k for k in kinds if binding.kinds is None or k.kind.name in binding.kinds}
+    known = {k.name: BoundKind(k, bound) for k in binding.outbox.kinds() if binding.sees(k.name)}
+    require_bindable(known.values(), bound)
+    for name in set(binding.kinds) - known.keys():
+        raise UnknownKind(f"There is no kind {name}. {suggest(name, known)}")
+    return {name: known[name] for name in binding.kinds or known}
 
 
 def _definition(kind: BoundKind) -> types.Tool:

@@ -24,6 +24,9 @@ _HEADLINES = {
     "late_not_sent": "Attempt {attempt} not sent, reported late",
     "late_refused": "Attempt {attempt} refused, reported late",
     "late_unknown": "Attempt {attempt} unknown, reported late",
+    "allowed": "Passed the gate",
+    "sent_to_review": "Sent to review",
+    "regated": "Back to the gate",
     "held": "Held",
     "rejected": "Rejected",
     "window_closed": "Not repeated",
@@ -74,6 +77,8 @@ def _waiting_for(effect: Effect, served_kinds: list[str]) -> str | None:
                 "A person. Ask the provider whether it happened, then run "
                 f"`oncebox resolve {effect.id} --as done|not-sent|failed`."
             )
+        case State.AWAITING_APPROVAL:
+            return f"A person: `oncebox approve {effect.id} --revision {effect.revision}`, or `reject`."
         case State.RUNNING:
             return f"The provider's answer to attempt {effect.attempt}."
         case State.PROPOSED | State.WAITING | State.READY if effect.kind not in served_kinds:

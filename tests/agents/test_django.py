@@ -27,6 +27,10 @@ with transaction.atomic():
     connection.cursor().execute("CREATE TABLE decision AS SELECT 1")
 assert outbox.wait(kept, 60).state == "done"
 
+tools = outbox.tools("tool", {"customer_id": "C"}, kinds=["charge_customer"])
+with pytest.raises(oncebox.OnceboxError, match="Use plan"), transaction.atomic():
+    tools.call("charge_customer", {"amount": 7, "currency": "USD"})
+
 plan = outbox.plan("planned", {"customer_id": "C"}, kinds=["charge_customer"])
 plan.call("charge_customer", {"amount": 7, "currency": "USD"})
 with transaction.atomic():

@@ -96,3 +96,30 @@ def test_plans_and_tools_of_the_async_outbox(box, mail):
 
     box.dispatch()
     assert asyncio.run(scenario()) == (True, True)
+
+
+def test_a_plan_refuses_at_the_call_what_it_could_not_record(box):
+    box.apply(order=http_kind(one_per=["sku"]))
+    plan = box.outbox.plan("EVT-9")
+    results = [plan.call("order", {"sku": sku}) for sku in (1, "1", None, "/" * 90)]
+    assert [result.ok for result in results] == [True, False, False, False]
+    assert not any("key" in result.message for result in results)
+    assert len(plan.record().effects) == 1
+    with pytest.raises(oncebox.OnceboxError, match="no more calls"):
+        plan.call("order", {"sku": 2})
+    with pytest.raises(oncebox.InvalidInput, match="run_id"):
+        box.outbox.tools("K", run={"run_id": "r"})
+
+
+def test_langchain_passes_on_fields_named_like_its_own_arguments(box):
+    box.apply(deploy=http_kind(schema={"properties": {"config": {}}}))
+    plan = box.outbox.plan("K")
+    arguments = {"config": {"replicas": 3}, "run_manager": "a", "self": 1}
+    plan.langchain()[0].invoke(arguments)
+    assert plan.effects[0].payload == arguments
+
+
+def test_a_schema_error_shows_no_bound_value(box):
+    schema = {"properties": {"account": {}}, "anyOf": [{"required": ["a"]}, {"required": ["b"]}]}
+    box.apply(pay=http_kind(schema=schema, bound=["account"]))
+    assert "ACCT-1" not in str(box.outbox.plan("K", {"account": "ACCT-1"}).call("pay", {}))

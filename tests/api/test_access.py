@@ -13,6 +13,10 @@ ALLOWED = {
     "GET /v1/decisions": EVERYONE,
     "GET /v1/effects": EVERYONE,
     "GET /v1/effects/{effect_id}": EVERYONE,
+    "GET /v1/runs/{run_id}": EVERYONE,
+    "POST /v1/runs/{run_id}/notes": {"agent"},
+    "POST /v1/effects/{effect_id}/approve": {"approver"},
+    "POST /v1/effects/{effect_id}/reject": {"approver"},
     "POST /v1/effects/{effect_id}/retry": {"operator"},
     "POST /v1/effects/{effect_id}/cancel": {"operator"},
     "POST /v1/effects/{effect_id}/resolve": {"operator"},
@@ -53,11 +57,12 @@ def test_a_token_sees_and_touches_only_its_kinds(box, api):
     assert [
         post(client, "secret").status_code,
         client.post("/v1/decisions", json=decision).status_code,
+        client.post("/v1/decisions", json={"key": "K", "effects": chosen[:1]}).status_code,
         client.get("/v1/effects?kind=secret").status_code,
         client.post("/v1/kinds/secret/pause").status_code,
         client.get(f"/v1/effects/{hidden.id}").status_code,
         client.post(f"/v1/effects/{hidden.id}/cancel").status_code,
-    ] == [403, 403, 403, 403, 404, 404]
+    ] == [403, 403, 403, 403, 403, 404, 404]
     assert [effect["id"] for effect in client.get("/v1/effects").json()["effects"]] == [mine.id]
     for path in ("/v1/tools", "/v1/decisions?key=K", "/openapi.json"):
         assert ("charge" in client.get(path).text, "secret" in client.get(path).text) == (

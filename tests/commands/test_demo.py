@@ -38,6 +38,8 @@ def test_the_wheel_runs_the_demo_outside_the_checkout(tmp_path):
     assert "scripted" in ran.stdout
     for line in (
         r"Gateway \(charges\) +2 +1 +CUST-118 1780 MXN",
+        r"\(orders\) +4 +3 +200 BOLT-7; 300 NUT-9; 500 ABC-123",
+        r"approved +by role:operations_manager",
         r"\(emails\) +2 +1 ",
         r"\(rows\) +- +1 +ORD-2041 normal",
     ):

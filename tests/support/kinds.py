@@ -24,3 +24,28 @@ def http_kind(repeat=KEYED, http=(), **keys):
 
 def charge_kind(**keys):
     return http_kind(**{"schema": CHARGE_SCHEMA, "may_differ": ["note"]} | keys)
+
+
+SMALL = {
+    "name": "small",
+    "when": "double(payload.quantity) * facts.supplier.price < 10000.0",
+    "then": "allow",
+}
+
+
+def purchase_kind(**keys):
+    fields = {"quantity": {"type": "integer", "minimum": 1}, "supplier": {"type": "string"}}
+    supplier = {
+        "sql": "select active, price from suppliers where id = :id -- not :this",
+        "params": {"id": "{{ payload.supplier }}"},
+    }
+    active = {
+        "that": "facts.supplier != null && facts.supplier.active",
+        "else": "No active supplier {{ payload.supplier }}.",
+    }
+    gate = {"facts": {"supplier": supplier}, "checks": [active], "policy": [SMALL]}
+    return http_kind(**{"schema": {"type": "object", "properties": fields}} | gate | keys)
+
+
+def order(quantity, supplier="SUP-42"):
+    return {"quantity": quantity, "supplier": supplier}

@@ -36,7 +36,7 @@ class Resources:
         self.worker = worker
         self._database_url = database_url
         self._pools: dict[float, Client] = {}
-        self._databases: dict[tuple[str, int], Database] = {}
+        self._databases: dict[tuple[str, int, str | None], Database] = {}
 
     @cached_property
     def tls(self) -> ssl.SSLContext:
@@ -51,11 +51,13 @@ class Resources:
             self._pools[timeout] = open_pool(timeout)
         return self._pools[timeout]
 
-    def database(self, kind: str, size: int) -> Database:
+    def database(self, kind: str, size: int, url: str | None = None) -> Database:
         """A pool for one kind alone, so that a locked table holds up no other."""
-        if (kind, size) not in self._databases:
-            self._databases[kind, size] = Database(connect_async(self._database_url, size))
-        return self._databases[kind, size]
+        if (kind, size, url) not in self._databases:
+            self._databases[kind, size, url] = Database(
+                connect_async(url or self._database_url, size)
+            )
+        return self._databases[kind, size, url]
 
     async def close(self) -> None:
         for pool in self._pools.values():

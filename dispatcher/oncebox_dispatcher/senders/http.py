@@ -8,7 +8,8 @@ from time import monotonic
 from typing import Any
 
 from oncebox.catalog.expressions import ExpressionError
-from oncebox.catalog.model import Http, Kind
+from oncebox.catalog.model import Kind
+from oncebox.catalog.sender_model import Http
 from oncebox_dispatcher.attempt import Attempt
 from oncebox_dispatcher.outcomes import Confirmed, NotSent, Outcome, Refused, Unknown
 from oncebox_dispatcher.replies import read_body

@@ -11,7 +11,7 @@ from urllib.parse import quote, urlencode
 import httpx
 
 from oncebox.catalog.expressions import ExpressionError, Scope, UnfitValue
-from oncebox.catalog.model import Http
+from oncebox.catalog.sender_model import Endpoint, Http
 from oncebox.catalog.templates import Template, as_text, render
 from oncebox.jsontext import encode
 from oncebox_dispatcher.outcomes import Hold
@@ -31,7 +31,7 @@ class Request:
 
 
 def build_request(
-    http: Http,
+    http: Endpoint,
     scope: Scope,
     secrets: Secrets,
     payload: bytes | None = None,
@@ -43,7 +43,9 @@ def build_request(
         url += ("&" if "?" in url else "?") + query
     if len(url) > MAX_URL_CHARACTERS:
         raise UnfitValue(f"The URL is longer than {MAX_URL_CHARACTERS} characters.")
-    body, content_type = _body(http, scope, payload, extra_fields or {})
+    method, body, content_type = "GET", None, ""
+    if isinstance(http, Http):
+        method, (body, content_type) = http.method, _body(http, scope, payload, extra_fields or {})
     headers = {"User-Agent": "oncebox", "Accept": "*/*", "Accept-Encoding": "identity"}
     if body is not None:
         headers["Content-Type"] = content_type
@@ -53,7 +55,7 @@ def build_request(
     for name, template in http.headers.items():
         headers.pop(name.title(), None)
         headers[name] = header_value(name, template, scope)
-    return Request(http.method, url, headers, body)
+    return Request(method, url, headers, body)
 
 
 def _url(template: Template, scope: Scope) -> str:

@@ -11,7 +11,7 @@ from email.message import EmailMessage
 from typing import Any
 
 from oncebox.catalog.expressions import Scope, UnfitValue
-from oncebox.catalog.model import Smtp
+from oncebox.catalog.sender_model import Smtp
 from oncebox.catalog.templates import Template
 from oncebox_dispatcher.attempt import Attempt
 from oncebox_dispatcher.outcomes import Hold

@@ -12,7 +12,7 @@ from urllib.parse import unquote, urlsplit
 
 import aiosmtplib
 
-from oncebox.catalog.model import Smtp
+from oncebox.catalog.sender_model import Smtp
 from oncebox_dispatcher.attempt import Attempt
 from oncebox_dispatcher.outcomes import Confirmed, Hold, NotSent, Outcome, Refused, Unknown
 from oncebox_dispatcher.senders.base import Call, Resources, Sender

@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any
 
-from oncebox.catalog.model import Sql
+from oncebox.catalog.sender_model import Sql
 from oncebox.catalog.templates import render
 from oncebox.store import settlements, target_rows
 from oncebox.store.database import DATABASE_ERRORS, Database, describe
@@ -35,7 +35,7 @@ class SqlSender(Sender):
         return partial(self._send, attempt, {self._target.key_column: attempt.job.key, **columns})
 
     async def _send(self, attempt: Attempt, row: dict[str, Any]) -> Outcome | None:
-        body = {"table": self._target.table, "key": attempt.job.key}
+        body = {"table": self._target.table}
         done = attempt.settlement(Confirmed({"body": body}))
         try:
             await self._database.run_async(self._write, row, done, attempt.kind.timeout)

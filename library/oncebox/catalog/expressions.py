@@ -12,6 +12,7 @@ from cel_expr_python import cel
 from cel_expr_python.ext import ext_encoders, ext_lists, ext_math, ext_optional, ext_strings
 
 from oncebox.catalog.schema import Shape
+from oncebox.jsontext import shortest
 
 _Type = cel.Type
 _MAP = _Type.Map(_Type.STRING, _Type.DYN)
@@ -23,9 +24,15 @@ VARIABLES = {
     "provider_key": _Type.STRING,
     "payload": _MAP,
     "run": _MAP,
+    "facts": _MAP,
+    "results": _MAP,
     "reply": _MAP,
+    "effect": _MAP,
+    "result": _Type.DYN,
 }
-_FIELD_PATH = re.compile(r"(?:payload|key|event_key|kind|provider_key|reply)(?:\.[A-Za-z_]\w*)*")
+_FIELD_PATH = re.compile(
+    r"(?:payload|key|event_key|kind|provider_key|reply|results?)(?:\.[A-Za-z_]\w*)*"
+)
 OPTIONAL_ADVICE = "End an optional field with .orValue(...), as in payload.?note.orValue(null)."
 _INEXACT = "cannot be written in minor units"
 
@@ -50,13 +57,13 @@ def _minor_units(amount: float | int | str, digits: int) -> int:
 
 
 @cache
-def environment(names: frozenset[str] = frozenset(VARIABLES)) -> cel.Env:
+def environment() -> cel.Env:
     overloads = [
         cel.Overload(f"minor_units_{n}", _Type.INT, [amount, _Type.INT], impl=_minor_units)
         for n, amount in enumerate((_Type.DOUBLE, _Type.INT, _Type.STRING))
     ]
     return cel.NewEnv(
-        variables={name: VARIABLES[name] for name in names},
+        variables=VARIABLES,
         functions=[cel.FunctionDecl("minor_units", overloads)],
         extensions=[
             ext_strings.ExtStrings(),
@@ -143,8 +150,7 @@ class Expression:
         if value is None or isinstance(value, str | int):
             return value
         if isinstance(value, float | Decimal) and math.isfinite(value):
-            exact = Decimal(repr(value)) if isinstance(value, float) else value
-            return int(exact) if exact == int(exact) else Decimal(f"{exact:f}".rstrip("0"))
+            return shortest(value)
         if isinstance(value, list):
             return [self._as_json(item, sort=sort) for item in value]
         if isinstance(value, dict):

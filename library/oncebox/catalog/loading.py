@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from oncebox.catalog.document import read_document
+from oncebox.catalog.gate_review import catalog_problems
 from oncebox.catalog.model import Kind, Outline
 from oncebox.catalog.problems import Problem, problems_of
 from oncebox.catalog.review import review
@@ -50,12 +51,15 @@ def load_catalog(path: Path | str) -> Catalog:
 
 
 def _problems(outline: Outline) -> Iterator[Problem]:
+    kinds = {}
     for name, definition in outline.kinds.items():
         try:
-            found = list(review(Kind.model_validate(definition)))
+            kinds[name] = Kind.model_validate(definition)
+            found = list(review(kinds[name]))
         except ValidationError as error:
             found = list(validation_problems(error))
         yield from (problem.under("kinds", name) for problem in found)
+    yield from (problem.under("kinds") for problem in catalog_problems(kinds, list(outline.kinds)))
 
 
 def validation_problems(error: ValidationError) -> Iterator[Problem]:

@@ -1,79 +1,35 @@
 """The keys of a catalog, and the form of each value."""
 
 from functools import cached_property
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-import jsonschema_rs
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PlainValidator, model_validator
+from pydantic import (
+    AfterValidator,
+    Field,
+    ModelWrapValidatorHandler,
+    PlainValidator,
+    PrivateAttr,
+    model_validator,
+)
 
-from oncebox.catalog.expressions import Expression
-from oncebox.catalog.problems import Misplaced, Problem
-from oncebox.catalog.schema import PayloadSchema
-from oncebox.catalog.templates import Template, as_text, compile_tree
+from oncebox.catalog.gate_model import Budget, Check, Notification, Rule, Source
+from oncebox.catalog.sections import (
+    HeaderName,
+    KindName,
+    Schema,
+    Section,
+    Text,
+    Tree,
+)
+from oncebox.catalog.sender_model import Http, Smtp, Sql
 from oncebox.catalog.values import (
-    header_name,
-    http_method,
-    kind_name,
+    field_name,
     python_target,
-    sql_name,
-    table_name,
 )
 from oncebox.durations import Seconds
 from oncebox.errors import suggest
 
 SENDERS = ("http", "smtp", "sql", "python")
-
-
-def _template(value: object) -> Template:
-    if value is None or isinstance(value, dict | list):
-        raise ValueError("This must be text.")
-    return Template(as_text(value))
-
-
-def _expression(value: object) -> Expression:
-    if not isinstance(value, str | bool):
-        raise ValueError("This must be a CEL expression.")
-    if isinstance(value, str) and value.lstrip().startswith("{{"):
-        raise ValueError("This is an expression already. Leave out the {{ }}.")
-    return Expression(as_text(value))
-
-
-def _schema(value: object) -> PayloadSchema:
-    if not isinstance(value, dict) or value.get("type", "object") != "object":
-        raise ValueError("A payload is a JSON object, so this must be a schema of type: object.")
-    try:
-        return PayloadSchema(value)
-    except jsonschema_rs.ValidationError as error:
-        place, message = tuple(error.instance_path), f"{error.message}."
-        if place[-1:] == ("type",):
-            names = ("string", "number", "integer", "boolean", "object", "array", "null")
-            message = f"{error.instance} is not a type. {suggest(str(error.instance), names)}"
-        raise Misplaced([Problem(place, message)]) from None
-
-
-Text = Annotated[Template, PlainValidator(_template)]
-Tree = Annotated[Any, PlainValidator(compile_tree)]
-Condition = Annotated[Expression, PlainValidator(_expression)]
-Schema = Annotated[PayloadSchema, PlainValidator(_schema)]
-HeaderName = Annotated[str, AfterValidator(header_name)]
-SqlName = Annotated[str, AfterValidator(sql_name)]
-KindName = Annotated[str, AfterValidator(kind_name)]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(frozen=True, strict=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _refuse_unknown_keys(cls, given: Any) -> Any:
-        valid = [field.alias or name for name, field in cls.model_fields.items()]
-        if not isinstance(given, dict):
-            raise ValueError(f"This must be a mapping, with keys among: {', '.join(valid)}.")
-        if unknown := [key for key in given if key not in valid]:
-            raise Misplaced(
-                Problem((key,), f"Unknown key. {suggest(key, valid)}") for key in unknown
-            )
-        return given
 
 
 class Keyed(Section):
@@ -102,40 +58,6 @@ class Retry(Section):
     give_up_after: Seconds = 3 * 86400.0
 
 
-class ReplyRule(Section):
-    when: Condition
-    then: Literal["done", "retry", "failed", "unknown"]
-
-
-class Http(Section):
-    url: Text
-    method: Annotated[str, AfterValidator(http_method)] = "POST"
-    headers: dict[HeaderName, Text] = {}
-    query: Tree = None
-    json_body: Tree = Field(None, alias="json")
-    form: Tree = None
-    replies: list[ReplyRule] = []
-
-
-class Smtp(Section):
-    url: Text
-    sender: Text = Field(alias="from")
-    to: Tree
-    cc: Tree = None
-    bcc: Tree = None
-    reply_to: Tree = None
-    subject: Text
-    text: Text | None = None
-    html: Text | None = None
-    headers: dict[HeaderName, Text] = {}
-
-
-class Sql(Section):
-    table: Annotated[str, AfterValidator(table_name)]
-    key_column: SqlName
-    columns: dict[SqlName, Tree] = {}
-
-
 class Kind(Section):
     description: str | None = None
     payload: Schema = Field(alias="schema")
@@ -151,6 +73,41 @@ class Kind(Section):
     timeout: Seconds = 30.0
     retry: Retry = Retry.model_construct()
     given_slots: int | None = Field(None, alias="slots", ge=1, le=10_000)
+    facts: dict[Annotated[str, AfterValidator(field_name)], Source] = {}
+    facts_valid_for: Seconds = 300.0
+    checks: list[Check] = []
+    policy: list[Rule] | None = None
+    budgets: list[Budget] = []
+    notify: list[Notification] = []
+    _request_source: Any = PrivateAttr(None)
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _keep_request_source(cls, given: Any, parse: ModelWrapValidatorHandler[Self]) -> Self:
+        kind = parse(given)
+        written = {name: given[name] for name in SENDERS if given.get(name)}
+        if "http" in written:
+            written["http"] = {k: v for k, v in written["http"].items() if k != "replies"}
+        kind._request_source = written
+        return kind
+
+    @property
+    def request_source(self) -> Any:
+        """The sender's section as written, less what has no bearing on the request."""
+        return self._request_source
+
+    @cached_property
+    def sender(self) -> Section | None:
+        return self.http or self.smtp or self.sql
+
+    @cached_property
+    def is_gated(self) -> bool:
+        """Whether it has more to pass than its schema."""
+        return bool(self.facts or self.checks or self.budgets or self.policy is not None)
+
+    @cached_property
+    def followed_on(self) -> list[str]:
+        return sorted({state for notification in self.notify for state in notification.on})
 
     @cached_property
     def keyed(self) -> Keyed | None:

@@ -54,6 +54,8 @@ def _faults(error: jsonschema_rs.ValidationError) -> Iterator[tuple[str, str]]:
     elif isinstance(error.kind, _Kind.AdditionalProperties):
         for name in error.kind.unexpected:
             yield field(name), "is not a field of this kind, so leave it out"
+    elif not error.instance_path:  # The message would quote the payload, bound fields and all.
+        yield field(), f"does not meet the schema's {error.schema_path[-1]}"
     elif len(error.message) > _LONGEST_FAULT:
         # The message opens with the value and closes with the rule.
         yield field(), f"{error.message[:60]} ... {error.message[-120:]}"
@@ -117,7 +119,8 @@ class Shape:
     @cached_property
     def names_every_field(self) -> bool:
         """Whether a field that it does not name is likely a slip."""
-        return bool(self.fields) and not any(
+        is_closed = any(schema.get("additionalProperties") is False for schema in self.schemas)
+        return (is_closed or bool(self.fields)) and not any(
             schema.get("patternProperties")
             or schema.get("additionalProperties", False) is not False
             for schema in self.schemas

@@ -55,3 +55,9 @@ def table_name(value: str) -> str:
     if schema == ["oncebox"]:
         raise ValueError("An effect cannot write to the outbox's own tables. Name one of yours.")
     return ".".join(map(sql_name, [*schema, table]))
+
+
+def field_name(value: str) -> str:
+    return _matching(
+        r"[A-Za-z_][A-Za-z0-9_]*", value, "Use letters, digits and _, so that CEL can name it."
+    )

@@ -1,11 +1,14 @@
 """Publish a catalog, and read back the definitions that it stored."""
 
+import json
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 from oncebox.catalog.loading import Catalog
+from oncebox.catalog.model import StoredKind
 from oncebox.errors import CatalogError
-from oncebox.jsontext import dumps, loads
+from oncebox.jsontext import dumps
 from oncebox.store.db import Db
 
 
@@ -85,16 +88,19 @@ def _store_kind(db: Db, name: str, version: int, definition: dict[str, Any]) -> 
     db.values(
         """WITH stored AS (
                INSERT INTO oncebox.kind_version VALUES (:name, :version, CAST(:definition AS json)))
-           INSERT INTO oncebox.kind (name, version, one_per, may_differ)
-           VALUES (:name, :version, CAST(:one_per AS text[]), CAST(:may_differ AS text[]))
+           INSERT INTO oncebox.kind (name, version, one_per, may_differ, followed_on)
+           VALUES (:name, :version, CAST(:one_per AS text[]), CAST(:may_differ AS text[]),
+                   CAST(:followed_on AS text[]))
            ON CONFLICT (name) DO UPDATE
            SET version = excluded.version, one_per = excluded.one_per,
-               may_differ = excluded.may_differ, removed = false""",
+               may_differ = excluded.may_differ, followed_on = excluded.followed_on,
+               removed = false""",
         name=name,
         version=version,
         definition=dumps(definition),
         one_per=definition.get("one_per", []),
         may_differ=definition.get("may_differ", []),
+        followed_on=_parsed(dumps(definition)).followed_on,
     )
 
 
@@ -111,13 +117,18 @@ def wake_held(db: Db, kinds: list[str]) -> None:
     )
 
 
-def definition(db: Db, kind: str, version: int) -> dict[str, Any]:
-    stored: dict[str, Any] = loads(
-        db.value(
-            "SELECT definition::text FROM oncebox.kind_version "
-            "WHERE kind = :kind AND version = :version",
-            kind=kind,
-            version=version,
-        )
+def stored_kind(db: Db, kind: str, version: int) -> StoredKind:
+    """Raises pydantic's `ValidationError` for a definition that only a newer release can read."""
+    sql = "SELECT definition::text FROM oncebox.kind_version WHERE kind = :kind AND version = :version"
+    return _parsed(db.value(sql, kind=kind, version=version))
+
+
+def newest_kind(db: Db, kind: str) -> StoredKind:
+    return stored_kind(
+        db, kind, db.value("SELECT version FROM oncebox.kind WHERE name = :kind", kind=kind)
     )
-    return stored
+
+
+@lru_cache(maxsize=256)
+def _parsed(definition: str) -> StoredKind:
+    return StoredKind.model_validate(json.loads(definition))

@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 
+from oncebox.jsontext import dumps
 from oncebox.store.db import Db, decode, id_array
 from oncebox.store.transitions import Move, Transition
 
@@ -30,6 +31,12 @@ class Job(msgspec.Struct):
     lease_id: int | None
     progress: Any
     late_confirmation: dict[str, Any] | None
+    facts: dict[str, Any] | None
+    results: dict[str, Any] | None
+    verdict: dict[str, Any] | None
+    approvals: list[dict[str, Any]] | None
+    gated_at: datetime | None
+    result: Any
     payload: msgspec.Raw
     run: dict[str, Any] | None
     created_at: datetime
@@ -40,7 +47,7 @@ class Job(msgspec.Struct):
     @property
     def frozen(self) -> bool:
         """Whether it may have been sent, and so must render the same bytes again."""
-        return self.doubt_since is not None or self.progress is not None
+        return self.doubt_since is not None or (self.progress is not None and self.state == "ready")
 
     def in_doubt_for(self, later: float = 0) -> float | None:
         """Seconds since the first attempt whose outcome is unknown, as of `later` seconds on."""
@@ -64,6 +71,7 @@ def read_jobs(db: Db, effects: str, **params: Any) -> list[Job]:
                        e.revision, e.generation, e.attempt, e.tries, e.retried_for,
                        e.catalog_version, e.provider_key, e.reached, e.lease_id, e.progress,
                        coalesce(e.correction, i.payload) AS payload, i.run, i.created_at,
+                       e.facts, e.results, e.verdict, e.approvals, e.gated_at, e.result,
                        e.late_confirmation, e.state_since, e.doubt_since,
                        statement_timestamp() AS now
                 FROM ({effects}) e,
@@ -161,3 +169,20 @@ def postpone(db: Db, ids: list[int], seconds: float) -> None:
             ids=id_array(ids),
             seconds=seconds,
         )
+
+
+def lock_unmoved(db: Db, jobs: list[Job]) -> set[int]:
+    """Lock those effects that still stand exactly as they were read."""
+    return set(
+        db.values(
+            """SELECT e.id
+               FROM jsonb_to_recordset(CAST(:seen AS jsonb))
+                   AS seen (id bigint, revision integer, since timestamptz)
+               JOIN oncebox.effect e ON e.id = seen.id
+               WHERE (e.revision, e.state_since) = (seen.revision, seen.since)
+               FOR NO KEY UPDATE OF e SKIP LOCKED""",
+            seen=dumps(
+                [{"id": j.id, "revision": j.revision, "since": j.state_since} for j in jobs]
+            ),
+        )
+    )

@@ -8,8 +8,8 @@ from oncebox.store.db import Db
 from oncebox.store.kinds import require_kind
 
 _FUNCTIONS = """oncebox.record, oncebox.record_many, oncebox.decide, oncebox.decision,
-    oncebox.try_record, oncebox.try_record_all, oncebox.try_decide, oncebox.may_use,
-    oncebox.schema_revision"""
+    oncebox.try_record, oncebox.try_record_all, oncebox.try_decide, oncebox.try_note,
+    oncebox.may_use, oncebox.schema_revision"""
 
 
 def grant(db: Db, role: str, kinds: Sequence[str] = ()) -> None:

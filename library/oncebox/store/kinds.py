@@ -43,24 +43,24 @@ def _switch(db: Db, change: str, kind: str, event: str, order: Order) -> bool:
 
 @dataclass(frozen=True, slots=True)
 class Workload:
-    """`due_in` is the seconds until the kind's next effect is due; None if it has none."""
+    """`due_in` has, for each state that holds effects, the seconds until the first is due."""
 
     kind: str
     version: int
-    due_in: float | None
+    due_in: dict[str, float]
 
 
 def workloads(db: Db) -> list[Workload]:
     return db.objects(
         Workload,
-        """SELECT k.name AS kind, k.version,
-                  CASE WHEN k.paused_by IS NULL THEN (
-                      SELECT date_part('epoch', min(next.due_at) - clock_timestamp())
-                      FROM unnest(ARRAY['ready', 'waiting', 'proposed']) AS queue (state),
-                      LATERAL (
-                          SELECT due_at FROM oncebox.effect e
-                          WHERE e.kind = k.name AND e.state = queue.state AND e.finished_at IS NULL
-                          ORDER BY due_at LIMIT 1) next
-                  ) END AS due_in
+        """SELECT k.name AS kind, k.version, (
+                  SELECT coalesce(json_object_agg(
+                      queue.state, date_part('epoch', next.due_at - clock_timestamp())), '{}')
+                  FROM unnest(ARRAY['ready', 'waiting', 'proposed']) AS queue (state),
+                  LATERAL (
+                      SELECT due_at FROM oncebox.effect e
+                      WHERE e.kind = k.name AND e.state = queue.state AND e.finished_at IS NULL
+                      ORDER BY due_at LIMIT 1) next
+                  WHERE k.paused_by IS NULL) AS due_in
            FROM oncebox.kind k WHERE NOT k.removed""",
     )

@@ -32,6 +32,10 @@ class Order:
         checked_name("actor", self.actor)
         checked_text("reason", self.reason or "", MAX_REASON_CHARACTERS)
 
+    def require_as_seen(self, job: Job) -> None:
+        if self.revision not in (None, job.revision) or self.attempt not in (None, job.attempt):
+            raise WrongState(f"Effect {job.id} has changed since you saw it. Look at it again.")
+
     def says(self, what: str) -> str:
         why = f": {self.reason.strip().rstrip('.')}" if self.reason else ""
         return f"{what} by {self.actor}{why}."
@@ -116,8 +120,7 @@ def lock(db: Db, effect_id: int, order: Order) -> Job:
         raise reading.no_such_effect(effect_id)
     # Read after locking, so that the payload is the one that goes with the locked revision.
     (job,) = read_jobs(db, "SELECT * FROM oncebox.effect WHERE id = :id", id=effect_id)
-    if order.revision not in (None, job.revision) or order.attempt not in (None, job.attempt):
-        raise WrongState(f"Effect {effect_id} has changed since you saw it. Look at it again.")
+    order.require_as_seen(job)
     return job
 
 
@@ -144,6 +147,8 @@ def corrected(
     schema = PayloadSchema(kind.schema)
     values = {name: schema.read(name, given) for name, given in changes.items()}
     after = checked_json("payload", before | values)
+    if after == before:
+        return None, None
     if fixed := [field for field in kind.one_per if before.get(field) != after.get(field)]:
         raise InvalidInput(
             f"{fixed[0]} is part of the effect's key. Record another effect instead."

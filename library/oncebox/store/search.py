@@ -103,7 +103,12 @@ def _is_snapshot(text: str) -> bool:
         return False
     lowest, highest, *open_ids = map(int, re.findall("[0-9]+", text))
     ordered = [lowest, *open_ids, highest]
-    return lowest > 0 and ordered == sorted(ordered) and highest not in open_ids
+    return (
+        lowest % 2**32 > 0
+        and highest % 2**32 > 0
+        and ordered == sorted(ordered)
+        and highest not in open_ids
+    )
 
 
 def search(db: Db, wanted: Filter, limit: int = 50, cursor: str | None = None) -> Page:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from oncebox.catalog.model import Sql
+from oncebox.catalog.sender_model import Sql
 from oncebox.jsontext import dumps
 from oncebox.store.db import Db
 

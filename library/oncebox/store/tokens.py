@@ -5,7 +5,7 @@ import re
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import UTC, datetime
 
 from oncebox.access import Caller, Role
 from oncebox.errors import InvalidInput, NotFound
@@ -42,6 +42,8 @@ def create(
     """Returns the token, which cannot be had again."""
     if not re.fullmatch(r"[\w.@+-]{1,64}", name):
         raise InvalidInput("A token's name has up to 64 letters, digits or any of _ . @ + -")
+    if expires_at and not (expires_at.year < 9999 and expires_at > datetime.now(UTC)):
+        raise InvalidInput("A token must expire in the future, and before the year 9999.")
     secret = f"obx_{secrets.token_urlsafe(32)}"
     db.values(
         "UPDATE oncebox.token SET revoked_at = expires_at "

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from oncebox.jsontext import dumps
+from oncebox.jsontext import dumps, loads
 from oncebox.store.db import Db, id_array
 
 
@@ -37,8 +37,14 @@ class Transition:
         if not moves:
             return set()
         ids = id_array(move.id for move in moves)
-        moved = db.value(self._sql, moves=dumps(moves), ids=ids, actor=actor, **params)
-        return set(map(int, moved.split())) if moved else set()
+        moved, followed = loads(
+            db.value(self._sql, moves=dumps(moves), ids=ids, actor=actor, **params)
+        )
+        if followed:
+            from oncebox.store.followups import follow_up  # Which makes transitions of its own.
+
+            follow_up(db, followed)
+        return set(moved or ())
 
 
 @cache
@@ -62,13 +68,24 @@ def _statement(changes: str, fields: str, guard: str) -> str:
             WHERE e.id = m.id AND (m.id IN (SELECT id FROM free)) IS TRUE
               AND ((e.state, e.revision, e.attempt) = (m.from_state, m.revision, m.attempt)) IS TRUE
               AND {guard}
-            RETURNING e.id, e.revision, e.attempt, e.state, m.event, m.reason, m.detail
+            RETURNING e.id, e.revision, e.attempt, e.state, m.event, m.reason, m.detail,
+                      CASE WHEN e.revision > m.revision AND e.correction IS NOT NULL
+                           THEN oncebox.digest(e.correction) END AS payload_digest,
+                      e.kind, e.state <> m.from_state AS has_arrived
         ), noted AS (
             INSERT INTO oncebox.history
-                (effect_id, revision, attempt, state, event, reason, detail, actor)
-            SELECT *, :actor FROM moved
+                (effect_id, revision, attempt, state, event, reason, detail, payload_digest, actor)
+            SELECT id, revision, attempt, state, event, reason, detail, payload_digest, :actor
+            FROM moved
+        ), given_back AS (
+            DELETE FROM oncebox.spending WHERE effect_id = ANY (ARRAY(
+                SELECT id FROM moved WHERE state IN ('failed', 'rejected', 'cancelled')))
         )
-        SELECT string_agg(id::text, ' ') FROM moved"""
+        SELECT json_build_array(
+            array_agg(id),
+            array_agg(id) FILTER (WHERE has_arrived AND kind || ' ' || state = ANY (ARRAY(
+                SELECT name || ' ' || unnest(followed_on) FROM oncebox.kind))))::text
+        FROM moved"""
 
 
 def note(

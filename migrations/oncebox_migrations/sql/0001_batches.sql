@@ -105,7 +105,8 @@ CREATE FUNCTION oncebox.decision(key text, name text DEFAULT 'default')
 RETURNS SETOF oncebox.decision_receipt ROWS 1
 LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
     SELECT d.key, d.name, false, d.created_at,
-           CASE WHEN cardinality(mine.effects) = cardinality(d.effect_ids) THEN d.run END,
+           CASE WHEN cardinality(mine.effects) = greatest(1, cardinality(d.effect_ids))
+                     OR oncebox.may_use('') THEN d.run END,
            mine.effects
     FROM oncebox.decision d, LATERAL (SELECT ARRAY(
         SELECT oncebox.receipt_for(e.id, 'duplicate')
@@ -143,6 +144,14 @@ BEGIN
     RETURNING d.key, d.name, true, d.created_at, d.run, NULL INTO answer;
     IF NOT FOUND THEN
         SELECT * INTO answer FROM oncebox.decision(key, name);
+        IF cardinality(answer.effects) < (
+            SELECT cardinality(d.effect_ids) FROM oncebox.decision d WHERE d.key = key AND d.name = name
+        ) THEN
+            answer.created := NULL;
+            answer.effects := ARRAY[oncebox.refusal('forbidden',
+                'Another agent has a decision of that key and name. Give yours its own name.')];
+            RETURN answer;
+        END IF;
         PERFORM oncebox.note_repeat(e.id, 'duplicate', oncebox.actor(actor), run)
         FROM unnest(answer.effects) e;
         RETURN answer;

@@ -77,6 +77,7 @@ DECLARE
 BEGIN
     UPDATE oncebox.effect e
     SET state = 'proposed', revision = e.revision + 1, correctable = false, correction = NULL,
+        approvals = NULL,
         reason = NULL, finished_at = NULL, state_since = clock_timestamp(),
         due_at = greatest(coalesce(run_at, first.run_at), clock_timestamp())
     WHERE e.id = first.id AND e.state = 'rejected' AND e.correctable AND e.revision = revision
@@ -88,9 +89,11 @@ BEGIN
     SET payload = payload, run = coalesce(run, i.run), run_at = coalesce(run_at, i.run_at),
         recorded_by = actor, replacements = i.replacements + 1
     WHERE i.id = first.id;
-    INSERT INTO oncebox.history (effect_id, revision, attempt, event, state, actor, run_id, detail)
+    INSERT INTO oncebox.history (effect_id, revision, attempt, event, state, actor, run_id, detail,
+                                 payload_digest)
     VALUES (first.id, replaced.revision, replaced.attempt, 'replaced', 'proposed', actor, run ->> 'id',
-            jsonb_build_object('previous_payload', first.payload, 'previous_run', first.run, 'run', run));
+            jsonb_build_object('previous_payload', first.payload, 'previous_run', first.run, 'run', run),
+            oncebox.digest(payload));
     RETURN true;
 END $$;
 
@@ -215,8 +218,8 @@ BEGIN
 
     INSERT INTO oncebox.effect (id, kind, due_at)
     VALUES (new_id, kind, greatest(run_at, clock_timestamp()));
-    INSERT INTO oncebox.history (effect_id, revision, attempt, event, state, actor, run_id)
-    VALUES (new_id, 1, 0, 'recorded', 'proposed', actor, run ->> 'id');
+    INSERT INTO oncebox.history (effect_id, revision, attempt, event, state, actor, run_id, payload_digest)
+    VALUES (new_id, 1, 0, 'recorded', 'proposed', actor, run ->> 'id', oncebox.digest(payload));
     RETURN ROW(new_id, 'created', 'proposed', '{}', NULL, NULL, NULL, kind, full_key,
                false)::oncebox.receipt;
 END $$;

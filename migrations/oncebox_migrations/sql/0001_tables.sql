@@ -19,6 +19,8 @@ CREATE TABLE oncebox.kind (
     version      integer NOT NULL,
     one_per      text[] NOT NULL,
     may_differ   text[] NOT NULL,
+    -- The states whose arrival sets something else off.
+    followed_on  text[] NOT NULL,
     removed      boolean NOT NULL DEFAULT false,
     paused_by    text,
     pause_reason text,
@@ -61,6 +63,7 @@ CREATE TABLE oncebox.effect (
     due_at             timestamptz NOT NULL,
     state_since        timestamptz NOT NULL DEFAULT clock_timestamp(),
     finished_at        timestamptz,
+    gated_at           timestamptz,
     -- The start of the first attempt whose outcome is still unknown.
     doubt_since        timestamptz,
     -- Tells apart two claims with one attempt number, of which the first never committed.
@@ -83,6 +86,11 @@ CREATE TABLE oncebox.effect (
     provider_key       text,
     -- A person's version of the payload. It is sent in place of the caller's.
     correction         jsonb,
+    -- What the gate last saw and said, and who has approved that.
+    facts              jsonb,
+    results            jsonb,
+    verdict            jsonb,
+    approvals          jsonb,
     -- The part that is already delivered, such as the recipients who have their copy.
     progress           jsonb,
     -- An older attempt's reply and result, which arrived while a newer one was running.
@@ -131,7 +139,9 @@ CREATE TABLE oncebox.history (
     actor     text NOT NULL,
     run_id    text,
     reason    text,
-    detail    jsonb
+    detail    jsonb,
+    -- Where the event set the payload. It outlasts the payload's erasure.
+    payload_digest bytea
 );
 CREATE INDEX history_by_effect ON oncebox.history (effect_id);
 CREATE INDEX history_by_run ON oncebox.history (run_id) WHERE run_id IS NOT NULL;
@@ -152,6 +162,9 @@ CREATE TABLE oncebox.dispatcher (
     kinds   text[] NOT NULL,
     seen_at timestamptz NOT NULL
 );
+
+CREATE FUNCTION oncebox.digest(value jsonb) RETURNS bytea LANGUAGE sql STABLE
+RETURN sha256(convert_to(value::text, 'UTF8'));
 
 CREATE FUNCTION oncebox.refuse_change() RETURNS trigger LANGUAGE plpgsql AS $$
 BEGIN

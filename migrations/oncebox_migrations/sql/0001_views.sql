@@ -35,6 +35,9 @@ SELECT e.id,
        CASE WHEN e.state IN ('proposed', 'waiting', 'ready') THEN e.due_at END AS due_at,
        e.doubt_since,
        e.possible_duplicate,
+       CASE WHEN has_table_privilege('oncebox.effect'::regclass, 'SELECT') THEN e.facts END AS facts,
+       e.verdict,
+       e.approvals,
        e.correctable AND i.replacements < 5 AS correctable
 FROM oncebox.effect e
 JOIN oncebox.intent i ON i.id = e.id

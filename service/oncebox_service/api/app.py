@@ -7,7 +7,7 @@ from importlib.metadata import version
 from fastapi import FastAPI
 from fastapi.staticfiles import StaticFiles
 
-from oncebox_service.api import deciding, effects, openapi, recording
+from oncebox_service.api import deciding, effects, openapi, recording, runs
 from oncebox_service.api.mcp import McpEndpoint
 from oncebox_service.api.responses import answer_errors_with_problems
 from oncebox_service.backend import Backend
@@ -31,7 +31,7 @@ def create_app(backend: Backend) -> FastAPI:
     )
     app.state.backend = backend
     answer_errors_with_problems(app)
-    for module in (recording, effects, deciding, openapi):
+    for module in (recording, effects, deciding, runs, openapi):
         app.include_router(module.router)
     app.add_route("/mcp", mcp)  # type: ignore[arg-type]
     app.mount("/docs/static", StaticFiles(directory=openapi.STATIC))

@@ -7,11 +7,11 @@ from fastapi import APIRouter, Request, Response
 
 from oncebox import Effect
 from oncebox.access import Caller
-from oncebox.store import kinds, operations
+from oncebox.store import approvals, kinds, operations
 from oncebox.store.db import Db
 from oncebox.store.operations import Order
 from oncebox_service.api import schemas
-from oncebox_service.api.requests import Operator, backend_of, model_body
+from oncebox_service.api.requests import Approver, Operator, backend_of, model_body
 from oncebox_service.api.responses import json_response
 from oncebox_service.backend import visible_effect
 
@@ -36,6 +36,21 @@ async def _rule(
         return operation(db, effect_id, body.order(caller.actor))
 
     return json_response(await backend_of(request).run(rule))
+
+
+@_on_effect("approve", schemas.Correction)
+async def approve(request: Request, caller: Approver, effect_id: int) -> Response:
+    """Approve an effect. Its checks run again, on fresh facts, before it is sent."""
+    body = await model_body(request, schemas.Correction)
+    operation = partial(approvals.approve, changes=body.changes)
+    return await _rule(request, caller, effect_id, body, operation)
+
+
+@_on_effect("reject", schemas.Ruling)
+async def reject(request: Request, caller: Approver, effect_id: int) -> Response:
+    """Reject an effect that awaits approval."""
+    body = await model_body(request, schemas.Ruling)
+    return await _rule(request, caller, effect_id, body, approvals.reject)
 
 
 @_on_effect("retry", schemas.Correction)

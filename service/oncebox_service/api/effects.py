@@ -20,8 +20,8 @@ router = APIRouter(prefix="/v1", tags=["Read"])
 class Search(schemas.Body):
     """A misspelt filter is refused, since ignoring it would match everything."""
 
-    kind: list[str] = []  # noqa: RUF012
-    state: list[State] = []  # noqa: RUF012
+    kind: list[str] = []
+    state: list[State] = []
     key: str | None = None
     run_id: str | None = None
     since: AwareDatetime | None = None

@@ -6,6 +6,7 @@ from starlette.types import Receive, Scope, Send
 
 from oncebox.access import Caller, Role
 from oncebox.catalog.schema import Typed
+from oncebox.event_keys import found
 from oncebox.source import DEFAULT_TOOL_WAIT_SECONDS
 from oncebox_service.api import requests
 from oncebox_service.mcp_tools import Binding, Context, create_server
@@ -31,11 +32,14 @@ def _binding(context: Context) -> Binding:
     request: Request = context.request  # type: ignore[assignment]
     caller: Caller = request.state.caller
     query = request.query_params
-    in_query = {n.removeprefix("bound."): Typed(v) for n, v in query.items() if n[:6] == "bound."}
+    in_query = {
+        n.removeprefix("bound."): Typed(found(n, v)) for n, v in query.items() if n[:6] == "bound."
+    }
     key = requests.idempotency_key(request)
     return Binding(
         requests.backend_of(request).outbox_for(caller.actor),
-        kinds=caller.narrow(query.getlist("kind")),
+        sees=caller.sees,
+        kinds=query.getlist("kind"),
         keys=query.getlist("key") + ([] if key is None else [key]),
         bound=in_query | requests.json_header(request, "X-Oncebox-Bound"),
         run={"id": query["run"]} if "run" in query else requests.run_claims(request),

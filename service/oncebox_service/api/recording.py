@@ -7,9 +7,10 @@ from fastapi import APIRouter, Request, Response
 from pydantic import AwareDatetime
 from sqlalchemy.util import greenlet_spawn
 
-from oncebox import Decision, Intent, InvalidInput, NotFound, Outbox, Receipt
+from oncebox import Decision, Forbidden, Intent, InvalidInput, NotFound, Outbox, Receipt
 from oncebox.access import Caller
 from oncebox.bindings import BoundKind
+from oncebox.event_keys import checked_event_key
 from oncebox.models import as_dict
 from oncebox.source import DEFAULT_DECISION
 from oncebox.store import reading
@@ -17,7 +18,6 @@ from oncebox.store.database import DATABASE_ERRORS
 from oncebox_service.api import requests, schemas
 from oncebox_service.api.requests import Agent, Reader, backend_of
 from oncebox_service.api.responses import json_response
-from oncebox_service.event_keys import checked_event_key
 
 router = APIRouter(prefix="/v1", tags=["Record"])
 _HEADERS = {
@@ -57,6 +57,10 @@ async def record(
 ) -> Response:
     """Record an effect. The body is its payload."""
     caller.require_kind(kind)
+    for name in request.query_params.keys() - {"run_at"}:
+        raise InvalidInput(
+            f"There is no query parameter {name}. Only run_at is known.", {name: "is unknown"}
+        )
     key = requests.idempotency_key(request)
     if key is None:
         raise InvalidInput(
@@ -107,6 +111,10 @@ async def decide(request: Request, caller: Agent) -> Response:
         body.name,
         {**(requests.run_claims(request) or {}), **(body.run or {})} or None,
     )
+    if not all(caller.sees(receipt.kind) for receipt in decision.effects):
+        raise Forbidden(
+            "Another agent has a decision of that key and name. Give yours its own `name`."
+        )
     return _decision_response(decision, caller)
 
 
@@ -123,6 +131,6 @@ async def get_decision(
 
 def _decision_response(decision: Decision, caller: Caller) -> Response:
     visible = [receipt for receipt in decision.effects if caller.sees(receipt.kind)]
-    if visible != decision.effects:
+    if visible != decision.effects or not (visible or decision.created or caller.kinds is None):
         decision = replace(decision, effects=visible, run=None)
     return json_response(decision.as_json(), 201 if decision.created else 200)

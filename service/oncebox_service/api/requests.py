@@ -8,10 +8,10 @@ from pydantic import BaseModel, ValidationError
 
 from oncebox.access import Caller, Role
 from oncebox.errors import InvalidInput, TooLarge, Unauthenticated
+from oncebox.event_keys import checked_event_key
 from oncebox.jsontext import parse_input
 from oncebox.store import tokens
 from oncebox_service.backend import Backend
-from oncebox_service.event_keys import checked_event_key
 
 Model = TypeVar("Model", bound=BaseModel)
 MAX_BODY_KIB = 2048

@@ -28,6 +28,15 @@ class DecisionRequest(Body):
     effects: list[ChosenEffect]
 
 
+class Note(Body):
+    step: str | None = None
+    workflow: str | None = None
+    tools_used: list[str] | None = None
+    cost: float | None = None
+    outcome: str | None = Field(None, description="A label, such as stockout_avoided.")
+    value: float | None = Field(None, description="What that outcome is worth.")
+
+
 class Reasoned(Body):
     reason: str | None = Field(None, max_length=MAX_REASON_CHARACTERS)
 
@@ -36,8 +45,12 @@ class Reasoned(Body):
 
 
 class Ruling(Reasoned):
-    revision: int | None = Field(None, description="Refuse unless the payload is still this one.")
-    attempt: int | None = Field(None, description="Refuse if another attempt has been made since.")
+    revision: StrictInt | None = Field(
+        None, description="Refuse unless the payload is still this one."
+    )
+    attempt: StrictInt | None = Field(
+        None, description="Refuse if another attempt has been made since."
+    )
 
     def order(self, actor: str) -> Order:
         return Order(actor, self.reason, self.revision, self.attempt)

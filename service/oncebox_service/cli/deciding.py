@@ -10,7 +10,7 @@ import typer
 from oncebox import bulk
 from oncebox.errors import InvalidInput
 from oncebox.models import Effect
-from oncebox.store import kinds, operations, search
+from oncebox.store import approvals, kinds, operations, search
 from oncebox.store.database import Database
 from oncebox.store.db import Db
 from oncebox.store.operations import Order, Resolution
@@ -106,6 +106,49 @@ class Selection:
 
 def _count(ids: list[int]) -> str:
     return f"{len(ids)} effect{'' if len(ids) == 1 else 's'}"
+
+
+@commands.command(rich_help_panel=_PANEL)
+def approve(
+    effect_id: EffectId = None,
+    changes: Changes = None,
+    revision: Annotated[
+        int | None, typer.Option(help="Only if it is still the one you saw.")
+    ] = None,
+    reason: Reason = None,
+    by: By = None,
+    kind: Kinds = None,
+    state: States = None,
+    key: Key = None,
+    since: Since = None,
+    dry_run: DryRun = False,
+    as_json: AsJson = False,
+    database_url: DatabaseUrl = None,
+) -> None:
+    """Approve an effect. Its checks run again, on fresh facts, before it is sent."""
+    order = Order(actor(by), reason, revision)
+    act = partial(approvals.approve, order=order, changes=assignments("--set", changes))
+    wanted = make_filter(kind, state, key, since)
+    Selection(effect_id, wanted, dry_run, as_json, database_url).apply("approve", act)
+
+
+@commands.command(rich_help_panel=_PANEL)
+def reject(
+    effect_id: EffectId = None,
+    reason: Reason = None,
+    by: By = None,
+    kind: Kinds = None,
+    state: States = None,
+    key: Key = None,
+    since: Since = None,
+    dry_run: DryRun = False,
+    as_json: AsJson = False,
+    database_url: DatabaseUrl = None,
+) -> None:
+    """Reject an effect that awaits approval. The rejection stands."""
+    act = partial(approvals.reject, order=Order(actor(by), reason))
+    wanted = make_filter(kind, state, key, since)
+    Selection(effect_id, wanted, dry_run, as_json, database_url).apply("reject", act)
 
 
 @commands.command(rich_help_panel=_PANEL)

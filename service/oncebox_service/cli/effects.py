@@ -123,6 +123,10 @@ def show(
         "Warning": "This may have happened twice." if effect.possible_duplicate else None,
         "Provider key": effect.provider_key,
         "Payload": _json(effect.payload),
+        "Revision": effect.revision if effect.state == "awaiting_approval" else None,
+        "Facts": _json(effect.facts or None),
+        "Budgets": _json((effect.verdict or {}).get("budgets")),
+        "Recommendations": _json((effect.run or {}).get("recommendations") or None),
         "Result": _json(effect.result),
         "Last reply": None if effect.result is not None else _json(effect.reply),
     }

@@ -110,3 +110,8 @@ def assignments(flag: str, given: list[str] | None) -> dict[str, Typed]:
             )
         fields[field] = Typed(value)
     return fields
+
+
+def import_from(*folders: Path) -> None:
+    """Let `python: module:function` name a module here. Installed packages come first."""
+    sys.path += [str(folder.absolute()) for folder in folders]

@@ -1,7 +1,6 @@
 """Commands that keep running. Their imports wait until then, so that the others start quickly."""
 
 import asyncio
-import sys
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated
@@ -20,6 +19,7 @@ from oncebox_service.cli.options import (
     Kinds,
     actor,
     assignments,
+    import_from,
     open_database,
 )
 from oncebox_service.cli.output import say
@@ -72,7 +72,7 @@ def up(
         database_url=database_url,
     )
     catalog = checked_catalog(file)
-    _import_from(Path.cwd(), file.parent)
+    import_from(Path.cwd(), file.parent)
     exit_on_sigterm()
     with ExitStack() as stack:
         url = settings.database_url
@@ -140,7 +140,7 @@ def mcp(
 
     binding = Binding(
         AsyncOutbox(database_url).bridged,
-        kinds=tuple(kind) if kind else None,
+        kinds=kind or (),
         keys=[] if key is None else [key],
         bound=assignments("--bound", bound),
         run={"id": run} if run else None,
@@ -171,11 +171,6 @@ def dispatch(
         log_level=log_level,
         database_url=database_url,
     )
-    _import_from(Path.cwd())
+    import_from(Path.cwd())
     url = find_url(settings.database_url)
     run_parts([Dispatcher(url, lease_seconds=settings.lease, until_idle=until_idle)], settings)
-
-
-def _import_from(*folders: Path) -> None:
-    """Let `python: module:function` name a module here. Installed packages come first."""
-    sys.path += [str(folder.absolute()) for folder in folders]

@@ -1,7 +1,7 @@
 """`oncebox demo`: worked examples, judged by the providers' own ledgers."""
 
 from oncebox_service.cli.output import complain, print_table, say
-from oncebox_service.demo import order_triage
+from oncebox_service.demo import order_triage, replenishment
 from oncebox_service.demo.stage import LedgerLine, set_stage
 from oncebox_service.process import exit_on_sigterm
 
@@ -14,6 +14,8 @@ def run_demo(server_url: str | None) -> bool:
     with set_stage(server_url) as stage:
         print()
         ledgers = order_triage.play(stage)
+        print()
+        ledgers += replenishment.play(stage)
     return report(ledgers)
 
 

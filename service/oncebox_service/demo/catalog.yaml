@@ -53,3 +53,42 @@ kinds:
       table: crm_orders
       key_column: order_id
       columns: {priority: "{{ payload.priority }}"}
+
+  create_purchase_order:
+    description: Order stock from a supplier.
+    schema:
+      type: object
+      properties:
+        sku: {type: string}
+        quantity: {type: integer, minimum: 1}
+        supplierId: {type: string}
+        expectedDeliveryDate: {type: string, format: date}
+      required: [sku, quantity, supplierId, expectedDeliveryDate]
+      additionalProperties: false
+    one_per: [sku]
+    repeat: {key_header: Idempotency-Key, remembered_for: 24h}
+    retry: {first: 200ms}
+    http:
+      url: ${DEMO_ERP_URL}/purchase-orders
+      headers:
+        X-Agent-Step: "{{ run.?step.orValue('') }}"
+    result: {reference: "{{ reply.body.id }}"}
+    facts:
+      item:
+        sql: select unit_price, days_to_stockout from items where sku = :sku
+        params: {sku: "{{ payload.sku }}"}
+      supplier:
+        sql: select approved from suppliers where id = :id
+        params: {id: "{{ payload.supplierId }}"}
+    checks:
+      - {that: facts.item != null, else: "Unknown SKU {{ payload.sku }}."}
+      - {that: facts.supplier != null, else: "Unknown supplier {{ payload.supplierId }}."}
+    policy:
+      - name: urgent_and_small
+        when: >-
+          facts.item.days_to_stockout < 14 && facts.supplier.approved
+          && double(payload.quantity) * facts.item.unit_price < 10000.0
+        then: allow
+      - name: manager_decides
+        then: review
+        approvers: [operations_manager]

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TypeVar
 
 from oncebox import OnceboxError, Outbox, State
 from oncebox.catalog.loading import load_catalog
@@ -16,6 +17,7 @@ from oncebox.store.search import Filter, matching_ids
 from oncebox_service import provision
 from oncebox_service.demo.providers import KeyedProvider, MailServer
 
+T = TypeVar("T")
 _PATIENCE_SECONDS = 60
 
 
@@ -32,6 +34,7 @@ class Stage:
     url: str
     outbox: Outbox
     gateway: KeyedProvider = field(default_factory=lambda: KeyedProvider("ch_"))
+    erp: KeyedProvider = field(default_factory=lambda: KeyedProvider("PO-"))
     mail: MailServer = field(default_factory=MailServer)
     variables: dict[str, str] = field(default_factory=dict)
     dispatchers: list[subprocess.Popen[bytes]] = field(default_factory=list)
@@ -46,12 +49,13 @@ class Stage:
         self.dispatchers.append(dispatcher)
         return dispatcher
 
-    def until(self, what: str, condition: Callable[[], object]) -> None:
+    def until(self, what: str, condition: Callable[[], T | None]) -> T:
         deadline = time.monotonic() + _PATIENCE_SECONDS
-        while not condition():
+        while not (found := condition()):
             if time.monotonic() > deadline or self.dispatchers[-1].poll() is not None:
                 raise OnceboxError(f"The demo gave up waiting for {what}.")
             time.sleep(0.02)
+        return found
 
     def drain(self) -> None:
         """Let whatever was recorded reach its provider, so that a ledger would show a duplicate."""
@@ -83,6 +87,7 @@ def set_stage(server_url: str | None) -> Iterator[Stage]:
         stage.variables = {
             "DEMO_GATEWAY_URL": stack.enter_context(stage.gateway.serve()),
             "DEMO_GATEWAY_TOKEN": "stand-in-token",
+            "DEMO_ERP_URL": stack.enter_context(stage.erp.serve()),
             "DEMO_SMTP_URL": stack.enter_context(stage.mail.serve()),
         }
         stack.callback(stage.stop_dispatchers)

@@ -1,0 +1,106 @@
+"""The gate of a kind that has more than a schema.
+
+No transaction is open while facts are read. So a verdict names the revision that it judged,
+and is dropped if the effect has moved on meanwhile.
+"""
+
+from collections.abc import Callable
+
+from oncebox import rules
+from oncebox.catalog.expressions import ExpressionError, Scope
+from oncebox.catalog.schema import describe_faults
+from oncebox.scopes import job_scope
+from oncebox.states import State
+from oncebox.store import budgets, claims, verdicts
+from oncebox.store.claims import Job, Stop
+from oncebox.store.db import Db
+from oncebox.store.verdicts import Judged
+from oncebox_dispatcher.attempt import Attempt, Lease
+from oncebox_dispatcher.claim import held, prepare, rejected, write_stops
+from oncebox_dispatcher.definitions import Definition
+from oncebox_dispatcher.judgement import Case, conclude
+from oncebox_dispatcher.logs import log_moves
+from oncebox_dispatcher.secrets import Secrets
+from oncebox_dispatcher.sources import NoAnswer, gather_facts
+from oncebox_dispatcher.worker import Worker
+
+_STATES = (State.WAITING, State.PROPOSED)
+_BATCH = 200
+
+
+class Gate:
+    def __init__(self, name: str, worker: Worker, passed: Callable[[], None]) -> None:
+        self._name = name
+        self._worker = worker
+        self._passed = passed
+
+    async def run_once(self, definition: Definition) -> bool:
+        """Judge one batch. True if more may be due."""
+        database, secrets = self._worker.database, Secrets()
+        limit = min(definition.kind.slots, _BATCH) if definition.calls_out else _BATCH
+        found, admitted = await database.run_async(self._admit, definition, limit, secrets)
+        if admitted:
+            jobs, scopes = zip(*admitted, strict=True)
+            gathered = await gather_facts(definition.askers, list(scopes), secrets)
+            judged = [
+                self._judge(definition, *each, secrets) for each in zip(jobs, gathered, strict=True)
+            ]
+            moves = await database.run_async(self._conclude, definition, judged)
+            log_moves(self._name, [move for move in moves if move.to_state != State.READY])
+            self._passed()
+        return found
+
+    def _admit(
+        self, db: Db, definition: Definition, limit: int, secrets: Secrets
+    ) -> tuple[bool, list[tuple[Job, Scope]]]:
+        kind = definition.kind
+        claims.guard_transaction(db, self._worker.lease_seconds)
+        jobs = claims.lock_due(db, self._name, definition.version, _STATES, limit)
+        admitted, stops = [], []
+        for job in jobs:
+            scope = job_scope(job, kind, secrets.reveal).plus(facts={})
+            if faults := kind.payload.faults(scope.values["payload"]):
+                stops.append((job, rejected(job, describe_faults(self._name, faults))))
+            else:
+                admitted.append((job, scope))
+        log_moves(self._name, write_stops(db, stops, self._worker.name, definition.version))
+        # Other gates leave these alone for a while. Should this one die, they fall due again.
+        reading = sum(source.timeout for source in kind.facts.values())
+        claims.postpone(db, [job.id for job, _ in admitted], reading + self._worker.lease_seconds)
+        return len(jobs) == limit, admitted
+
+    def _judge(
+        self, definition: Definition, job: Job, scope: Scope | NoAnswer, secrets: Secrets
+    ) -> Case | tuple[Job, Stop]:
+        if isinstance(scope, NoAnswer):
+            return job, held(job, scope.reason)
+        kind = definition.kind
+        verdict = rules.judge(kind, scope)
+        if verdict.decision == "hold":
+            return job, held(job, verdict.reason or "")
+        if verdict.decision in ("reject", "deny"):
+            return Case(job, scope, verdict)
+        # Nobody should be asked to approve a request that cannot be made.
+        trial = prepare(definition, Attempt(job, kind, Lease(0, 0, 0), secrets, scope))
+        if isinstance(trial, Stop):
+            return job, trial
+        try:
+            return Case(job, scope, verdict, rules.shares(kind, scope))
+        except ExpressionError as error:
+            return Case(job, scope, verdict, share_error=str(error))
+
+    def _conclude(
+        self, db: Db, definition: Definition, judged: list[Case | tuple[Job, Stop]]
+    ) -> list[Judged | Stop]:
+        claims.guard_transaction(db, self._worker.lease_seconds)
+        unmoved = claims.lock_unmoved(db, [e.job if isinstance(e, Case) else e[0] for e in judged])
+        cases = [each for each in judged if isinstance(each, Case) and each.job.id in unmoved]
+        stops = [each for each in judged if not isinstance(each, Case) and each[0].id in unmoved]
+        ids = [case.job.id for case in cases]
+        ledger = budgets.Ledger(db, (s for case in cases for s in case.shares), ids, lock=True)
+        if definition.kind.budgets:
+            budgets.give_back(db, ids)
+        moves = [conclude(case, definition.kind, definition.version, ledger) for case in cases]
+        ledger.save()
+        verdicts.write(db, moves, self._worker.name, definition.version)
+        return [*moves, *write_stops(db, stops, self._worker.name, definition.version)]

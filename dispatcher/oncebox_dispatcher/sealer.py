@@ -1,0 +1,19 @@
+"""Seal the history in the background."""
+
+from oncebox.store import seals
+from oncebox.store.database import Database
+
+
+class Sealer:
+    """Each round seals what had been written by the round before, if its writers have ended."""
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._horizon = seals.Horizon(0, frozenset())
+
+    async def run_once(self) -> None:
+        run = self._database.run_async
+        if await run(seals.has_passed, self._horizon):
+            while await run(seals.seal_block, self._horizon.upto):
+                pass
+            self._horizon = await run(seals.horizon)

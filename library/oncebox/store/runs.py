@@ -1,0 +1,120 @@
+"""Notes on a run, and its audit trace."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from datetime import datetime
+from decimal import Decimal
+from typing import Any
+
+from oncebox.errors import InvalidInput, NotFound
+from oncebox.jsontext import dumps
+from oncebox.limits import MAX_RUN_KIB, checked_json, checked_name
+from oncebox.models import Effect, HistoryEntry, Key
+from oncebox.store import search
+from oncebox.store.db import Db
+
+MAX_TRACE_ROWS = 10_000
+
+
+def add_note(db: Db, run_id: Key, note: Mapping[str, Any], actor: str | None) -> None:
+    """The same note twice is kept once."""
+    given = {
+        name: value
+        for name, value in checked_json("note", note, MAX_RUN_KIB).items()
+        if value is not None
+    }
+    if problem := db.value(
+        "SELECT oncebox.try_note(:run_id, CAST(:note AS jsonb), :actor)",
+        run_id=checked_name("run id", run_id),
+        note=dumps(given),
+        actor=actor,
+    ):
+        raise InvalidInput(problem)
+
+
+@dataclass(frozen=True, slots=True)
+class _Note:
+    at: datetime
+    actor: str
+    note: dict[str, Any]
+
+
+def trace(db: Db, run_id: str, sees: Callable[[str], bool] = lambda kind: True) -> dict[str, Any]:
+    """What a run intended, what ruled on it, and what came of it."""
+    run_id = checked_name("run id", run_id)
+    of_run = f"WHERE run_id = :run_id ORDER BY id LIMIT {MAX_TRACE_ROWS}"
+    links = db.objects(HistoryEntry, f"SELECT * FROM oncebox.history {of_run}", run_id=run_id)
+    notes = db.objects(_Note, f"SELECT * FROM oncebox.run_note {of_run}", run_id=run_id)
+    linked = search.by_ids(db, [link.effect_id for link in links])
+    effects = {effect.id: effect for effect in reversed(linked) if sees(effect.kind)}
+    if not effects and (linked or not notes):
+        raise NotFound(f"Nothing is recorded for the run {run_id}. Check its id.")
+    first_links: dict[int, HistoryEntry] = {}
+    for link in links:
+        first_links.setdefault(link.effect_id, link)
+    claims = {id_: _claims(first_links[id_], effect) for id_, effect in effects.items()}
+    said = [*claims.values(), *(note.note for note in notes)]
+    # `run.cost` is the run's cost so far, and a note's is one more to add.
+    costs = [max((c.get("cost") or 0 for c in claims.values()), default=0)]
+    costs += [note.note.get("cost", 0) for note in notes]
+    return {
+        "run_id": run_id,
+        "workflow": next((each["workflow"] for each in said if each.get("workflow")), None),
+        "tools_used": list(dict.fromkeys(t for each in said for t in each.get("tools_used") or [])),
+        "cost": sum(Decimal(str(cost)) for cost in costs),
+        "notes": [{"at": note.at, "by": note.actor, **note.note} for note in notes],
+        "effects": [_step(effects[id_], first_links[id_], claims[id_]) for id_ in effects],
+    }
+
+
+def _claims(link: HistoryEntry, effect: Effect) -> dict[str, Any]:
+    run = (link.detail or {}).get("run") or effect.run or {}
+    return run if run.get("id") == link.run_id else {}
+
+
+def _step(effect: Effect, link: HistoryEntry, claims: dict[str, Any]) -> dict[str, Any]:
+    verdict, approvals = effect.verdict, effect.approvals or []
+    policy = verdict and {
+        "decision": verdict["decision"],
+        "rule": verdict["rule"],
+        "catalog_version": effect.catalog_version,
+        "facts": effect.facts,
+        "budgets": verdict.get("budgets", []),
+    }
+    approval = None
+    if approvals:
+        last = approvals[-1]
+        approval = {"approved_by": last["by"], "approved_at": last["at"], "approvals": approvals}
+    return {
+        "id": effect.id,
+        "state": effect.state,
+        "reason": effect.reason,
+        "decision": {
+            "action": effect.kind,
+            "outcome": "created" if link.event == "recorded" else link.event,
+            "step": claims.get("step"),
+            "payload": effect.payload,
+            "recommendations": claims.get("recommendations") or [],
+            "recorded_by": link.actor,
+            "recorded_at": link.at,
+        },
+        "policy_applied": policy,
+        "approval": approval,
+        "execution": {
+            "idempotency_key": effect.idempotency_key,
+            "provider_key": effect.provider_key,
+            "provider_reference": _reference(effect),
+            "attempts": effect.attempt,
+            "result": effect.result,
+            "finished_at": effect.finished_at,
+        },
+    }
+
+
+def _reference(effect: Effect) -> Any:
+    """The provider's own id for what it did: `reference` in the result, else what most call it."""
+    for found in (effect.result, (effect.reply or {}).get("body")):
+        for name in ("reference", "id", "sid", "message_id"):
+            if isinstance(found, dict) and name in found:
+                return found[name]
+    return None

@@ -1,0 +1,211 @@
+"""Commands that account for the gate: what it would do, and what it did."""
+
+import asyncio
+import sys
+import time
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from oncebox import simulation
+from oncebox.catalog.model import StoredKind
+from oncebox.errors import OnceboxError, UnknownKind, suggest
+from oncebox.jsontext import dumps, encode
+from oncebox.limits import checked_json
+from oncebox.scopes import make_scope
+from oncebox.store import catalogs, runs, seals
+from oncebox.store.database import find_url
+from oncebox.store.kinds import require_kind
+from oncebox_service.cli.options import (
+    AsJson,
+    CatalogFile,
+    DatabaseUrl,
+    Kinds,
+    Since,
+    import_from,
+    json_argument,
+    make_filter,
+    open_database,
+)
+from oncebox_service.cli.output import print_json, print_table, say
+from oncebox_service.cli.setting_up import checked_catalog
+
+commands = typer.Typer()
+audit = typer.Typer(name="audit", help="Check and export the sealed history.", no_args_is_help=True)
+_PANEL = "Audit"
+_SHOWN_CHANGES = 50
+_SEAL_PATIENCE_SECONDS = 5
+
+
+@commands.command(rich_help_panel=_PANEL)
+def explain(
+    kind: str,
+    payload: Annotated[str, typer.Option(help="JSON, @FILE, or - for standard input.")],
+    key: Annotated[str, typer.Option(help="For rules that read it.")] = "EXAMPLE",
+    run: Annotated[str | None, typer.Option(help="The run's claims, as JSON.")] = None,
+    catalog: Annotated[
+        Path | None, typer.Option(help="A file, in place of the applied one.")
+    ] = None,
+    as_json: AsJson = False,
+    database_url: DatabaseUrl = None,
+) -> None:
+    """Show the facts, checks and rule for a payload, without recording it."""
+    from oncebox_dispatcher.secrets import Secrets
+    from oncebox_service import explanation
+
+    definition, secrets = _kind(kind, catalog, database_url), Secrets()
+    fields = checked_json("payload", json_argument("payload", payload))
+    claims = None if run is None else checked_json("run", json_argument("run", run))
+    scope = make_scope(definition, kind, key, fields, claims, secrets.reveal)
+    import_from(Path.cwd())
+    found = asyncio.run(explanation.explain(find_url(database_url), definition, scope, secrets))
+    if as_json:
+        print_json(found)
+        return
+    rows = [("Fact", name, dumps(value)) for name, value in found.facts.items()]
+    rows += [
+        (
+            each.stage.capitalize(),
+            each.label,
+            str(each.gave).lower() if isinstance(each.gave, bool) else each.gave,
+        )
+        for each in found.tested
+    ]
+    rows += [
+        ("Budget", b["name"], f"takes {b['amount']} of {b['left']} left") for b in found.budgets
+    ]
+    print_table((), [*rows, ("Verdict", found.decision, found.reason)])
+
+
+def _kind(name: str, file: Path | None, database_url: str | None) -> StoredKind:
+    if file is None:
+        with open_database(database_url) as database, database.transaction() as db:
+            return catalogs.newest_kind(db, require_kind(db, name))
+    definitions = checked_catalog(file).definitions
+    if name not in definitions:
+        raise UnknownKind(f"{file} has no kind {name}. {suggest(name, definitions)}")
+    return StoredKind.model_validate(definitions[name])
+
+
+@commands.command(rich_help_panel=_PANEL)
+def simulate(
+    file: CatalogFile,
+    kind: Kinds = None,
+    since: Since = None,
+    as_json: AsJson = False,
+    database_url: DatabaseUrl = None,
+) -> None:
+    """Replay a catalog's checks and policy over stored effects and their stored facts."""
+    catalog, wanted = checked_catalog(file), make_filter(kind, None, None, since)
+    with open_database(database_url) as database:
+        report = database.run(simulation.simulate, catalog, wanted).as_json()
+    if as_json:
+        print_json(report)
+        return
+    changes, rate = report["changes"], report["human_intervention_rate"]
+    say(f"Replayed {report['effects']} effects. {len(changes)} verdicts would change.")
+    if report["lacking_facts"]:
+        say(
+            f"Left out {report['lacking_facts']} that were judged without a fact which this asks for."
+        )
+    if report["effects"]:
+        say(f"Human intervention rate: {rate['before']:.1%} before, {rate['after']:.1%} after.")
+    overruled = [
+        c for c in changes if c.would_be == "allow" and c.person in ("rejected", "corrected")
+    ]
+    if overruled:
+        say(f"It would allow {len(overruled)} that a person rejected or corrected.")
+    if changes:
+        shown = [*overruled, *(c for c in changes if c not in overruled)][:_SHOWN_CHANGES]
+        rows = ((c.id, c.kind, c.key, c.was, c.would_be, c.rule, c.person) for c in shown)
+        print_table(("ID", "KIND", "KEY", "WAS", "WOULD BE", "RULE", "A PERSON"), rows)
+    if len(changes) > _SHOWN_CHANGES:
+        say("--json lists them all.")
+
+
+@commands.command(rich_help_panel=_PANEL)
+def trace(
+    run_id: Annotated[str, typer.Argument(metavar="RUN")],
+    as_json: AsJson = False,
+    database_url: DatabaseUrl = None,
+) -> None:
+    """Show what a run intended, what ruled on it, and what came of it."""
+    with open_database(database_url) as database:
+        found = database.run(runs.trace, run_id)
+    (print_json if as_json else print_trace)(found)
+
+
+def print_trace(found: dict[str, Any]) -> None:
+    rows = [("Run", found["run_id"]), ("Workflow", found["workflow"])]
+    rows += [("Tools used", ", ".join(found["tools_used"])), ("Cost", found["cost"])]
+    rows += [("Note", dumps(note)) for note in found["notes"]]
+    for effect in found["effects"]:
+        decision, policy, approval = (
+            effect["decision"],
+            effect["policy_applied"],
+            effect["approval"],
+        )
+        execution = effect["execution"]
+        rows += [
+            (f"Effect {effect['id']}", f"{decision['action']}, {effect['state']}"),
+            ("  decision", dumps(decision["payload"])),
+            *(("  recommended", dumps(each)) for each in decision["recommendations"]),
+        ]
+        if policy:
+            rule = f"by {policy['rule']}" if policy["rule"] else "by no rule"
+            rows += [
+                (
+                    "  policy",
+                    f"{policy['decision']} {rule}, catalog version {policy['catalog_version']}",
+                )
+            ]
+            rows += [("  facts", policy["facts"] and dumps(policy["facts"]))]
+        rows += [
+            ("  approved", f"by {a['by']} at {a['at']}")
+            for a in (approval or {}).get("approvals", [])
+        ]
+        tries = f"{execution['attempts']} attempt{'s' * (execution['attempts'] != 1)}"
+        rows += [
+            (
+                "  execution",
+                f"{execution['idempotency_key']}, {tries}, result {dumps(execution['result'])}",
+            )
+        ]
+    print_table((), [row for row in rows if row[1]])
+
+
+@audit.command()
+def head(database_url: DatabaseUrl = None) -> None:
+    """Seal what has been written, and print the chain's head. Keep it somewhere else."""
+    with open_database(database_url) as database:
+        horizon = database.run(seals.horizon)
+        deadline = time.monotonic() + _SEAL_PATIENCE_SECONDS
+        while database.run(seals.head).upto < horizon.upto and time.monotonic() < deadline:
+            while database.run(seals.has_passed, horizon) and database.run(
+                seals.seal_block, horizon.upto
+            ):
+                pass
+            time.sleep(0.02)
+        say(str(database.run(seals.head)))
+
+
+@audit.command()
+def verify(
+    head: Annotated[str | None, typer.Option(help="A head that you kept elsewhere.")] = None,
+    database_url: DatabaseUrl = None,
+) -> None:
+    """Check the history against its seals. Exits with 1 at the first altered or missing row."""
+    with open_database(database_url) as database:
+        found = database.run(seals.verify, head)
+    if found.fault:
+        raise OnceboxError(found.fault)
+    say(f"{found.sealed_rows} sealed history rows are intact. The head is {found.head}")
+
+
+@audit.command()
+def export(database_url: DatabaseUrl = None) -> None:
+    """Write the history and its seals to standard output, as JSON Lines."""
+    with open_database(database_url) as database, database.transaction() as db:
+        sys.stdout.buffer.writelines(encode(line) + b"\n" for line in seals.export(db))
+    sys.stdout.buffer.flush()
