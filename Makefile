@@ -9,7 +9,7 @@ demo: .venv/.product
 	@$(BIN)/oncebox demo
 
 test: .venv/.dev
-	@scripts/need-programs postgres pgbouncer faketime
+	@scripts/need-programs postgres pgbouncer faketime tinyproxy
 	$(BIN)/pytest -n 3 $(ARGS)
 
 lint: .venv/.dev

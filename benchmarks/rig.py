@@ -56,10 +56,10 @@ class Rig(ExitStack):
     def database(self):
         return provision.throwaway_database(self.cluster.url)
 
-    def outbox(self, url, **kinds):
+    def outbox(self, url, limits=(), **kinds):
         provision.migrate(url)
         path = self.folder / "catalog.yaml"
-        path.write_text(json.dumps({"kinds": kinds}))
+        path.write_text(json.dumps({"limits": dict(limits), "kinds": kinds}))
         database = Database(connect(url))
         database.run(catalogs.apply, load_catalog(path), "benchmark")
         database.engine.dispose()

@@ -7,14 +7,16 @@ A kind with only a schema is gated here too.
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from oncebox.catalog.expressions import ExpressionError, UnfitValue
+from oncebox.catalog.expressions import ExpressionError, Scope, UnfitValue
+from oncebox.catalog.model import Kind
 from oncebox.catalog.schema import describe_faults
 from oncebox.limits import storable
 from oncebox.scopes import job_scope
 from oncebox.states import State
-from oncebox.store import claims
+from oncebox.store import claims, ordering, retention
 from oncebox.store.claims import Job, Start, Stop
 from oncebox.store.db import Db
+from oncebox.store.pacing import Allowance
 from oncebox_dispatcher.attempt import Attempt, Lease
 from oncebox_dispatcher.definitions import Definition
 from oncebox_dispatcher.logs import log, where_raised
@@ -36,7 +38,7 @@ class Claim:
     limit: int
     lease: Lease
     worker: Worker
-    found: int = 0
+    ask_again_in: float | None = None  # None if nothing more is due.
     calls: list[tuple[Attempt, Call]] = field(default_factory=list)
     stops: list[Stop] = field(default_factory=list)
     _secrets: Secrets = field(default_factory=Secrets)
@@ -45,8 +47,14 @@ class Claim:
         version, actor = self.newest.version, self.worker.name
         claims.guard_transaction(db, self.lease.seconds)
         ungated = () if self.newest.kind.is_gated else (State.WAITING, State.PROPOSED)
-        jobs = claims.lock_due(db, self.name, version, (State.READY, *ungated), self.limit)
-        self.found = len(jobs)
+        kind = self.newest.kind
+        allowance = Allowance(db, kind.shared_limits, kind.breaker_name(self.name))
+        limit = min(self.limit, allowance.calls)
+        jobs = (
+            claims.lock_due(db, self.name, version, (State.READY, *ungated), limit) if limit else []
+        )
+        if len(jobs) == limit:
+            self.ask_again_in = allowance.ask_again_in if limit < self.limit else 0
         starts, prepared, stops = [], [], []
         for job in jobs:
             own_version = job.catalog_version if job.frozen and job.catalog_version else version
@@ -58,6 +66,7 @@ class Claim:
                 starts.append(_start(verdict[0], own_version))
         self.stops = write_stops(db, stops, actor, version)
         started = claims.start(db, starts, actor, self.lease.id, self.lease.seconds)
+        allowance.spend(started, self.lease.id)
         self.calls = [(attempt, call) for attempt, call in prepared if attempt.job.id in started]
 
     def _judge(self, db: Db, job: Job, version: int) -> tuple[Attempt, Call] | Stop:
@@ -73,25 +82,36 @@ class Claim:
                 **job.standing(), to_state=State.IN_DOUBT, event="window_closed", reason=reason
             )
         scope = job_scope(job, kind, self._secrets.reveal)
-        if job.frozen:
-            pass
-        elif kind.is_gated:
-            if why := _why_stale(job, definition):
-                return Stop(**job.standing(), to_state=State.PROPOSED, event="regated", reason=why)
-        elif faults := kind.payload.faults(scope.values["payload"]):
-            return rejected(job, describe_faults(self.name, faults))
+        if not job.frozen and (stop := _stale(job, definition) or obstacle(db, job, kind, scope)):
+            return stop
         attempt = Attempt(job, kind, self.lease, self._secrets, scope)
         call = prepare(definition, attempt)
         return call if isinstance(call, Stop) else (attempt, call)
 
 
-def _why_stale(job: Job, definition: Definition) -> str | None:
+def _stale(job: Job, definition: Definition) -> Stop | None:
     kind = definition.kind
+    if not kind.is_gated:
+        return None
     if job.gated_at is None or job.catalog_version != definition.version:
-        return "The kind has changed since this passed the gate."
-    age = (job.now - job.gated_at).total_seconds()
-    if (kind.facts or kind.budgets) and age > kind.facts_valid_for:
-        return "Its facts have grown old since it passed the gate."
+        why = "The kind has changed since this passed the gate."
+    elif (kind.facts or kind.budgets) and (
+        job.now - job.gated_at
+    ).total_seconds() > kind.facts_valid_for:
+        why = "Its facts have grown old since it passed the gate."
+    else:
+        return None
+    return Stop(**job.standing(), to_state=State.PROPOSED, event="regated", reason=why)
+
+
+def obstacle(db: Db, job: Job, kind: Kind, scope: Scope) -> Stop | None:
+    """What stops an effect of any kind: its age, its schema, or the reversal before it."""
+    if expired := retention.expiry(job, kind.expires_after):
+        return expired
+    if faults := kind.payload.faults(scope.values["payload"]):
+        return rejected(job, describe_faults(job.kind, faults))
+    if job.waits_for and ordering.unended_state(db, job.waits_for):
+        return held(job, f"Waiting for effect {job.waits_for}, which undoes a later effect.")
     return None
 
 

@@ -19,6 +19,7 @@ class Definition:
     kind: StoredKind
     sender: Sender
     askers: dict[str, Asker]
+    lookup: Asker | None
 
     @property
     def calls_out(self) -> bool:
@@ -50,5 +51,6 @@ class Definitions:
             askers = {
                 fact: make_asker(name, each, self._resources) for fact, each in kind.facts.items()
             }
-            self._known[name, version] = Definition(version, kind, sender, askers)
+            lookup = make_asker(name, kind.lookup, self._resources) if kind.lookup else None
+            self._known[name, version] = Definition(version, kind, sender, askers, lookup)
         return self._known[name, version]

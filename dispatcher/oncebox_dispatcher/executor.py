@@ -16,6 +16,7 @@ from oncebox.store.kinds import Workload
 from oncebox.store.revision import require_schema
 from oncebox_dispatcher import metrics, recovery
 from oncebox_dispatcher.definitions import Definitions
+from oncebox_dispatcher.housekeeping import Housekeeper
 from oncebox_dispatcher.lane import Lane
 from oncebox_dispatcher.listener import listen
 from oncebox_dispatcher.logs import log, log_moves, log_outage
@@ -45,15 +46,20 @@ class Dispatcher:
         self._database = Database(connect_async(database_url, _CONNECTIONS))
         # Renewals have a connection of their own, so that busy lanes cannot cost a lease.
         self._renewals = Database(connect_async(database_url, 1))
+        self._nudged = asyncio.Event()
         self._resources = Resources(database_url, name)
         self._settler = Settler(self._database, name, lease_seconds)
         self._worker = Worker(
-            name, lease_seconds, self._database, Definitions(self._resources), self._settler
+            name,
+            lease_seconds,
+            self._database,
+            Definitions(self._resources),
+            self._settler,
+            self._nudged.set,
         )
         self._lanes: dict[str, Lane] = {}
         self._lane_tasks: list[asyncio.Task[None]] = []
         self._unreadable: set[tuple[str, int]] = set()
-        self._nudged = asyncio.Event()
         self._stopping = asyncio.Event()
         self._polled_at = 0.0
 
@@ -97,6 +103,7 @@ class Dispatcher:
             group.create_task(_every(lease_seconds / 4, "renew", self._renew)),
             group.create_task(_every(min(lease_seconds / 4, 2), "recover", self._recover)),
             group.create_task(_every(_HEARTBEAT_SECONDS, "announce", self._announce)),
+            group.create_task(_every(1, "tidy", Housekeeper(self._worker).run_once)),
             group.create_task(_every(_HEARTBEAT_SECONDS, "seal", Sealer(self._database).run_once)),
         ]
         await self._watch(group)
@@ -137,7 +144,7 @@ class Dispatcher:
         for workload in await self._database.run_async(kinds.workloads):
             lane = await self._lane_for(workload, group)
             for state, seconds in workload.due_in.items():
-                if lane:
+                if lane and lane.handles(state):
                     due_in.append(seconds)
                     if seconds <= 0:
                         lane.wake(state)

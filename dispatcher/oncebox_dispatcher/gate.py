@@ -8,15 +8,14 @@ from collections.abc import Callable
 
 from oncebox import rules
 from oncebox.catalog.expressions import ExpressionError, Scope
-from oncebox.catalog.schema import describe_faults
-from oncebox.scopes import job_scope
 from oncebox.states import State
 from oncebox.store import budgets, claims, verdicts
 from oncebox.store.claims import Job, Stop
 from oncebox.store.db import Db
 from oncebox.store.verdicts import Judged
+from oncebox_dispatcher.admission import Admission
 from oncebox_dispatcher.attempt import Attempt, Lease
-from oncebox_dispatcher.claim import held, prepare, rejected, write_stops
+from oncebox_dispatcher.claim import held, prepare, write_stops
 from oncebox_dispatcher.definitions import Definition
 from oncebox_dispatcher.judgement import Case, conclude
 from oncebox_dispatcher.logs import log_moves
@@ -24,7 +23,6 @@ from oncebox_dispatcher.secrets import Secrets
 from oncebox_dispatcher.sources import NoAnswer, gather_facts
 from oncebox_dispatcher.worker import Worker
 
-_STATES = (State.WAITING, State.PROPOSED)
 _BATCH = 200
 
 
@@ -38,9 +36,10 @@ class Gate:
         """Judge one batch. True if more may be due."""
         database, secrets = self._worker.database, Secrets()
         limit = min(definition.kind.slots, _BATCH) if definition.calls_out else _BATCH
-        found, admitted = await database.run_async(self._admit, definition, limit, secrets)
-        if admitted:
-            jobs, scopes = zip(*admitted, strict=True)
+        admission = Admission(self._name, definition, self._worker, secrets)
+        found = await database.run_async(admission.take, limit)
+        if admission.admitted:
+            jobs, scopes = zip(*admission.admitted, strict=True)
             gathered = await gather_facts(definition.askers, list(scopes), secrets)
             judged = [
                 self._judge(definition, *each, secrets) for each in zip(jobs, gathered, strict=True)
@@ -49,25 +48,6 @@ class Gate:
             log_moves(self._name, [move for move in moves if move.to_state != State.READY])
             self._passed()
         return found
-
-    def _admit(
-        self, db: Db, definition: Definition, limit: int, secrets: Secrets
-    ) -> tuple[bool, list[tuple[Job, Scope]]]:
-        kind = definition.kind
-        claims.guard_transaction(db, self._worker.lease_seconds)
-        jobs = claims.lock_due(db, self._name, definition.version, _STATES, limit)
-        admitted, stops = [], []
-        for job in jobs:
-            scope = job_scope(job, kind, secrets.reveal).plus(facts={})
-            if faults := kind.payload.faults(scope.values["payload"]):
-                stops.append((job, rejected(job, describe_faults(self._name, faults))))
-            else:
-                admitted.append((job, scope))
-        log_moves(self._name, write_stops(db, stops, self._worker.name, definition.version))
-        # Other gates leave these alone for a while. Should this one die, they fall due again.
-        reading = sum(source.timeout for source in kind.facts.values())
-        claims.postpone(db, [job.id for job, _ in admitted], reading + self._worker.lease_seconds)
-        return len(jobs) == limit, admitted
 
     def _judge(
         self, definition: Definition, job: Job, scope: Scope | NoAnswer, secrets: Secrets

@@ -13,6 +13,7 @@ from oncebox_dispatcher.definitions import Definition
 from oncebox_dispatcher.gate import Gate
 from oncebox_dispatcher.logs import log, log_moves, log_outage, where_raised
 from oncebox_dispatcher.outcomes import NotSent, Outcome, Unknown
+from oncebox_dispatcher.reconciler import reconcile
 from oncebox_dispatcher.senders.base import Call
 from oncebox_dispatcher.settler import Report
 from oncebox_dispatcher.worker import Chore, Worker
@@ -38,27 +39,38 @@ class Lane:
         self._unsettled = 0
         self._gate = Gate(name, worker, passed=self._due.set)
         self._gating = Chore("gate", self._gate_a_batch)
+        self._looking_up = Chore("lookup", lambda: reconcile(name, self.definition, worker))
+        self._paced: asyncio.TimerHandle | None = None
+
+    def handles(self, state: str) -> bool:
+        return state != State.IN_DOUBT or self.definition.lookup is not None
 
     def wake(self, state: str = State.PROPOSED) -> None:
         """An effect in this state is due."""
-        if state != State.READY and self.definition.kind.is_gated:
+        if state == State.IN_DOUBT:
+            self._looking_up.wake()
+        elif state != State.READY and self.definition.kind.is_gated:
             self._gating.wake()
         else:
             self._due.set()
 
     def stop(self) -> None:
         self._gating.stop()
+        self._looking_up.stop()
         self._stopping = True
         self._due.set()
         self._freed.set()
 
     @property
     def is_idle(self) -> bool:
-        return not (self._claiming or self._calls or self._unsettled or self._gating.is_busy)
+        has_chores = self._gating.is_busy or self._looking_up.is_busy
+        return not (self._claiming or self._calls or self._unsettled or has_chores)
 
     async def run(self) -> None:
         """Work until stopped, then let the calls under way finish."""
-        await asyncio.gather(self._gating.run(), self._claim_until_stopped())
+        await asyncio.gather(
+            self._gating.run(), self._looking_up.run(), self._claim_until_stopped()
+        )
 
     async def _gate_a_batch(self) -> bool:
         await self._worker.definitions.warm_up(self.name)
@@ -116,8 +128,10 @@ class Lane:
         for attempt, call in claim.calls:
             worker.settler.hold(attempt.job.id, lease.id)
             self._calls.add(asyncio.create_task(self._perform(attempt, call)))
-        if claim.found == limit:
-            self._due.set()
+        if self._paced:
+            self._paced.cancel()
+        if claim.ask_again_in is not None:
+            self._paced = asyncio.get_running_loop().call_later(claim.ask_again_in, self._due.set)
 
     async def _perform(self, attempt: Attempt, call: Call) -> None:
         outcome: Outcome | None
@@ -156,8 +170,12 @@ class Lane:
             outcome.reply = None
             settlement = attempt.settlement(outcome)
         self._unsettled += 1
-        self._worker.settler.submit(Report(self.name, settlement, self._settled, only_if_held))
+        self._worker.settler.submit(
+            Report(self.name, settlement, self._settled, self.definition.kind, only_if_held)
+        )
 
     def _settled(self) -> None:
         self._unsettled -= 1
+        if self.definition.kind.is_ordered:  # It may have been in another's way.
+            self._worker.look_again()
         self._freed.set()

@@ -38,6 +38,8 @@ def next_step(kind: Kind, course: Course, outcome: Outcome, lease_seconds: float
             return Step(State.FAILED, outcome.reason)
         case Refused():
             return _in_doubt(outcome.reason, EARLIER_DOUBT)
+        case Unknown(is_final=True):
+            return _in_doubt(outcome.reason, "It may have happened, and a repeat would not tell.")
         case Unknown() if kind.at_most_once:
             return _in_doubt(outcome.reason, "It may have happened, and a repeat is not safe.")
         case _:

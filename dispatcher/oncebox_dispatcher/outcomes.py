@@ -41,6 +41,7 @@ class Unknown:
     reason: str
     reply: dict[str, Any] | None = None
     retry_after: float | None = None
+    is_final: bool = False  # A repeat would only be given the same answer.
     lingering: "Future[Outcome] | None" = None
 
 

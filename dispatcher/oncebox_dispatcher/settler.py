@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 from sqlalchemy.exc import DBAPIError
 
-from oncebox.store import claims, settlements
+from oncebox.catalog.model import Kind
+from oncebox.store import claims, pacing, settlements
 from oncebox.store.database import DATABASE_ERRORS, Database
 from oncebox.store.db import Db
 from oncebox.store.settlements import Settlement
@@ -26,6 +27,7 @@ class Report:
     kind: str
     settlement: Settlement
     when_stored: Callable[[], None]
+    definition: Kind
     only_if_held: bool = False
 
 
@@ -91,7 +93,9 @@ class Settler:
 
     def _settle_batch(self, db: Db, batch: list[Report]) -> set[int]:
         claims.guard_transaction(db, self._lease_seconds)
-        return settlements.settle(db, [report.settlement for report in batch], self._worker)
+        settled = settlements.settle(db, [report.settlement for report in batch], self._worker)
+        _tell_breakers(db, [report for report in batch if report.settlement.id in settled])
+        return settled
 
     async def _store_alone(self, report: Report) -> bool:
         try:
@@ -113,6 +117,7 @@ class Settler:
         if job is None:
             return None
         if settlements.settle(db, [settlements.in_light_of(job, settlement)], self._worker):
+            _tell_breakers(db, [report])
             return True
         if not (report.only_if_held or settlements.was_reported(db, settlement, self._worker)):
             duplicate = settlements.report_late(db, job, settlement, self._worker)
@@ -135,6 +140,19 @@ class Settler:
         for kind, stored in by_kind.items() if moved else ():
             metrics.count_attempts(kind, stored)
             log_moves(kind, stored)
+
+
+def _tell_breakers(db: Db, reports: list[Report]) -> None:
+    """In the settling transaction, so that a breaker is open before the failed call's slot is free."""
+    by_name: dict[str, list[Report]] = defaultdict(list)
+    for report in reports:
+        if name := report.definition.breaker_name(report.kind):
+            by_name[name].append(report)
+    for name, told in sorted(by_name.items()):
+        breaker = told[0].definition.breaker
+        assert breaker is not None
+        if change := pacing.count_outcomes(db, name, breaker, [each.settlement for each in told]):
+            log.warning(f"breaker {change}", breaker=name)
 
 
 def _blames_a_row(error: Exception) -> bool:

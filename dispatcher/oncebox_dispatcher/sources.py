@@ -21,8 +21,9 @@ from oncebox_dispatcher.replies import MAX_STORED_BYTES, plain
 from oncebox_dispatcher.secrets import Secrets
 from oncebox_dispatcher.senders.base import Resources
 from oncebox_dispatcher.senders.http import reply_of
+from oncebox_dispatcher.senders.http_exchanges import prepare_exchange
 from oncebox_dispatcher.senders.http_requests import build_request
-from oncebox_dispatcher.senders.http_transports import Response, exchange_pooled
+from oncebox_dispatcher.senders.http_transports import Response
 from oncebox_dispatcher.user_code import UserFunction
 
 _QUERIES_PER_CONNECTION = 50
@@ -133,8 +134,10 @@ class _HttpAsker(_OneByOne):
     async def _ask_one(self, scope: Scope, secrets: Secrets) -> Any:
         endpoint: Endpoint = self._source.http  # type: ignore[assignment]
         request = build_request(endpoint, scope, secrets)
-        timeout = self._source.timeout
-        response = await exchange_pooled(request, timeout, self._resources.pool(timeout))
+        exchange = prepare_exchange(
+            endpoint, request, scope, secrets, self._resources, self._source.timeout
+        )
+        response = await exchange()
         if not isinstance(response, Response):
             return NoAnswer(response.reason)
         if response.status == 404:

@@ -17,6 +17,7 @@ class Worker:
     database: Database
     definitions: Definitions
     settler: Settler
+    look_again: Callable[[], None]
 
 
 class Chore:

@@ -128,6 +128,8 @@ class Effect:
     state_since: datetime
     due_at: datetime | None
     doubt_since: datetime | None
+    window_closes_at: datetime | None
+    erased: bool
     possible_duplicate: bool
     facts: dict[str, Any] | None
     verdict: dict[str, Any] | None

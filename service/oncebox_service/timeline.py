@@ -74,7 +74,7 @@ def _waiting_for(effect: Effect, served_kinds: list[str]) -> str | None:
     match effect.state:
         case State.IN_DOUBT:
             return (
-                "A person. Ask the provider whether it happened, then run "
+                "A lookup, if the kind has one, or a person. Ask the provider whether it happened, then run "
                 f"`oncebox resolve {effect.id} --as done|not-sent|failed`."
             )
         case State.AWAITING_APPROVAL:

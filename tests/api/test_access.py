@@ -20,6 +20,7 @@ ALLOWED = {
     "POST /v1/effects/{effect_id}/retry": {"operator"},
     "POST /v1/effects/{effect_id}/cancel": {"operator"},
     "POST /v1/effects/{effect_id}/resolve": {"operator"},
+    "POST /v1/events/{key}/undo": {"operator"},
     "POST /v1/kinds/{kind}/pause": {"operator"},
     "POST /v1/kinds/{kind}/resume": {"operator"},
 }
@@ -38,7 +39,7 @@ def test_every_route_with_every_role_and_with_none(box, api):
     clients = {role: api.client(role) for role in EVERYONE}
     clients |= {"none": api.client(), "forged": api.client(token="obx_forged")}
     for route, allowed in ALLOWED.items():
-        method, path = route.format(kind="charge", effect_id=1, run_id="r").split()
+        method, path = route.format(kind="charge", effect_id=1, run_id="r", key="other").split()
         for who, client in clients.items():
             status = client.request(method, path).status_code
             refusal = None if who in allowed else 403 if who in EVERYONE else 401

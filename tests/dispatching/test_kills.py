@@ -7,15 +7,15 @@ import pytest
 
 from tests.support.box import COMMAND
 from tests.support.http_provider import answer
-from tests.support.kinds import KEYED, http_kind
+from tests.support.kinds import KEYED, REFERENCE, http_kind, ledger_lookup
 from tests.support.waiting import until
 
 ALL = list(range(1, 601))
 
 
-def run_with_five_stops(box, provider, repeat, how):
+def run_with_five_stops(box, provider, repeat, how, **keys):
     provider.default = answer(delay=0.1)
-    box.apply(charge=http_kind(repeat, slots=20))
+    box.apply(charge=http_kind(repeat, slots=20, breaker=True, **keys))
     box.record_numbered("charge", 600)
     for stop in range(1, 6):
         dispatcher = box.spawn_dispatcher(lease="3s")
@@ -28,7 +28,6 @@ def run_with_five_stops(box, provider, repeat, how):
 
 def test_kill_9_with_a_keyless_provider_repeats_nothing_and_loses_nothing(box, provider):
     counts = run_with_five_stops(box, provider, "at_most_once", signal.SIGKILL)
-    print(counts, len(provider.effects))
     sent = provider.numbers()
     by_state = dict(
         box.sql("SELECT state, array_agg((payload ->> 'n')::int) FROM oncebox.effects GROUP BY 1")
@@ -47,6 +46,16 @@ def test_all_end_done_with_a_keyed_provider_or_with_sigterm(box, provider, repea
     assert run_with_five_stops(box, provider, repeat, how) == {"done": 600}
     assert provider.numbers() == ALL
     assert (len(provider.requests) > 600) == (how == signal.SIGKILL)
+
+
+def test_a_lookup_leaves_nothing_for_a_person(box, provider):
+    lookup = ledger_lookup(provider, absent_after="1s")
+    run_with_five_stops(
+        box, provider, "at_most_once", signal.SIGKILL, lookup=lookup, http=REFERENCE
+    )
+    until(lambda: box.counts() == {"done": 600}, box.counts)
+    assert provider.numbers() == ALL
+    assert box.value("SELECT count(*) FROM oncebox.history WHERE event = 'found'") > 0
 
 
 def test_four_dispatchers_share_a_backlog(box, provider):

@@ -121,9 +121,11 @@ class Box(ExitStack):
         self.engine = self.outbox.engine
         self.callback(self.engine.dispose)
 
-    def apply(self, namespace="", **kinds):
+    def apply(self, namespace="", limits=(), **kinds):
         path = self.folder / "catalog.yaml"
-        path.write_text(json.dumps({"namespace": namespace, "kinds": kinds}))
+        path.write_text(
+            json.dumps({"namespace": namespace, "limits": dict(limits), "kinds": kinds})
+        )
         return self.outbox.database.run(catalogs.apply, load_catalog(path), "test")
 
     def record(self, kind="charge", key="ORD-1", payload=None, **options):

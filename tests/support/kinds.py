@@ -1,5 +1,7 @@
 """Kinds that many tests share."""
 
+from tests.support.http_provider import answer
+
 KEYED = {"key_header": "Idempotency-Key", "remembered_for": "24h"}
 QUICK = {"first": "20ms", "max": "50ms"}
 CHARGE_SCHEMA = {
@@ -15,7 +17,7 @@ CHARGE_SCHEMA = {
 
 
 def kind(repeat=KEYED, **keys):
-    return {"schema": {"type": "object"}, "repeat": repeat, "retry": QUICK} | keys
+    return {"schema": {"type": "object"}, "repeat": repeat, "retry": QUICK, "breaker": False} | keys
 
 
 def http_kind(repeat=KEYED, http=(), **keys):
@@ -49,3 +51,19 @@ def purchase_kind(**keys):
 
 def order(quantity, supplier="SUP-42"):
     return {"quantity": quantity, "supplier": supplier}
+
+
+REFERENCE = {"headers": {"X-Reference": "{{ provider_key }}"}}
+
+
+def ledger_lookup(provider, **keys):
+    """Lets the provider be searched for the reference that was sent with an effect."""
+
+    def search(request):
+        wanted = request.target.partition("=")[2]
+        found = [n for n, e in enumerate(provider.effects, 1) if e.headers["x-reference"] == wanted]
+        return {"data": [{"id": number} for number in found]}
+
+    provider.routes["/search"] = answer(body=search, acts=False)
+    http = {"url": "${PROVIDER_URL}/search", "query": {"reference": "{{ provider_key }}"}}
+    return {"http": http, "found": "size(answer.data) > 0", "result": "{{ answer.data[0] }}"} | keys

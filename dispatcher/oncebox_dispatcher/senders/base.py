@@ -3,15 +3,15 @@
 import ssl
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
-from functools import cached_property
 
-import httpx
 from pyreqwest.client import Client
 
 from oncebox.store.database import Database, connect_async
 from oncebox_dispatcher.attempt import Attempt
-from oncebox_dispatcher.outcomes import Hold, Outcome
+from oncebox_dispatcher.outcomes import Outcome
 from oncebox_dispatcher.senders.http_transports import open_pool
+from oncebox_dispatcher.senders.oauth import AccessToken, Grant
+from oncebox_dispatcher.senders.routes import Route
 
 # None: the call has settled its effect itself.
 Call = Callable[[], Awaitable[Outcome | None]]
@@ -35,21 +35,24 @@ class Resources:
     def __init__(self, database_url: str, worker: str) -> None:
         self.worker = worker
         self._database_url = database_url
-        self._pools: dict[float, Client] = {}
+        self._pools: dict[tuple[float, Route], Client] = {}
+        self._contexts: dict[Route, ssl.SSLContext] = {}
+        self._tokens: dict[Grant, AccessToken] = {}
         self._databases: dict[tuple[str, int, str | None], Database] = {}
 
-    @cached_property
-    def tls(self) -> ssl.SSLContext:
+    def tls(self, route: Route) -> ssl.SSLContext:
         """Raises `Hold`, so senders ask for it while they prepare."""
-        try:
-            return httpx.create_ssl_context()
-        except OSError:
-            raise Hold("SSL_CERT_FILE does not name a readable PEM file. Mend it.") from None
+        if route not in self._contexts:
+            self._contexts[route] = route.context()
+        return self._contexts[route]
 
-    def pool(self, timeout: float) -> Client:
-        if timeout not in self._pools:
-            self._pools[timeout] = open_pool(timeout)
-        return self._pools[timeout]
+    def pool(self, timeout: float, route: Route) -> Client:
+        if (timeout, route) not in self._pools:
+            self._pools[timeout, route] = open_pool(timeout, route)
+        return self._pools[timeout, route]
+
+    def access_token(self, grant: Grant) -> AccessToken:
+        return self._tokens.get(grant) or self._tokens.setdefault(grant, AccessToken(grant))
 
     def database(self, kind: str, size: int, url: str | None = None) -> Database:
         """A pool for one kind alone, so that a locked table holds up no other."""

@@ -1,6 +1,5 @@
 """The `http` sender: make the request, and say what its reply means."""
 
-from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime, timedelta
 from email.utils import parsedate_to_datetime
 from functools import partial
@@ -15,10 +14,9 @@ from oncebox_dispatcher.outcomes import Confirmed, NotSent, Outcome, Refused, Un
 from oncebox_dispatcher.replies import read_body
 from oncebox_dispatcher.senders.base import Call, Resources, Sender
 from oncebox_dispatcher.senders.headers import key_header_value
-from oncebox_dispatcher.senders.http_requests import Request, build_request
-from oncebox_dispatcher.senders.http_transports import Response, exchange_fresh, exchange_pooled
-
-Exchange = Callable[[], Awaitable[Response | NotSent | Unknown]]
+from oncebox_dispatcher.senders.http_exchanges import Exchange, prepare_exchange, sign
+from oncebox_dispatcher.senders.http_requests import build_request
+from oncebox_dispatcher.senders.http_transports import Response
 
 
 class HttpSender(Sender):
@@ -34,13 +32,19 @@ class HttpSender(Sender):
         request = build_request(self._http, attempt.scope, attempt.secrets, payload, fields)
         if keyed and keyed.key_header:
             request.headers[keyed.key_header] = key_header_value(keyed.key_header, key)
-        return partial(self._send, attempt, self._exchange(request))
-
-    def _exchange(self, request: Request) -> Exchange:
-        timeout, tls = self._kind.timeout, self._resources.tls
-        if self._kind.at_most_once:
-            return partial(exchange_fresh, request, timeout, tls)
-        return partial(exchange_pooled, request, timeout, self._resources.pool(timeout))
+        if self._http.sign:
+            sign(request, self._http.sign, attempt.scope, key, int(attempt.job.now.timestamp()))
+        exchange = prepare_exchange(
+            self._http,
+            request,
+            attempt.scope,
+            attempt.secrets,
+            self._resources,
+            self._kind.timeout,
+            fresh=self._kind.at_most_once,
+            may_start=attempt.lease.is_surely_held,
+        )
+        return partial(self._send, attempt, exchange)
 
     async def _send(self, attempt: Attempt, exchange: Exchange) -> Outcome:
         response = await exchange()
@@ -68,13 +72,15 @@ class HttpSender(Sender):
                 return NotSent(said, reply, _retry_after(attempt, response))
             case "failed":
                 return Refused(said, reply, ends_doubt=by_rule)
+            case "in_doubt":
+                return Unknown(said, reply, is_final=True)
             case _:
                 return Unknown(said, reply, _retry_after(attempt, response))
 
     def _default_verdict(self, status: int) -> str:
         if 200 <= status < 300:
             return "done"
-        if status in (401, 408, 429):
+        if status in (401, 407, 408, 429):
             return "retry"
         if status == 409 and self._kind.keyed:  # The first call may still be running.
             return "unknown"

@@ -90,7 +90,9 @@ def _body(
     http: Http, scope: Scope, payload: bytes | None, extra: dict[str, str]
 ) -> tuple[bytes | None, str]:
     if http.form is not None:
-        return _encoded(http.form, scope, extra).encode(), "application/x-www-form-urlencoded"
+        return _encoded(
+            http.form, scope, extra, repeat_lists=http.lists == "repeated"
+        ).encode(), "application/x-www-form-urlencoded"
     if http.json_body is not None:
         body = render(http.json_body, scope)
     elif extra:

@@ -8,15 +8,18 @@ import zlib
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import httpx
 from pyreqwest.client import Client, ClientBuilder
 from pyreqwest.http import HeaderMap
+from pyreqwest.proxy import ProxyBuilder
 
 from oncebox.durations import format_duration
-from oncebox_dispatcher.outcomes import NotSent, Unknown
+from oncebox_dispatcher.outcomes import Hold, NotSent, Unknown
 from oncebox_dispatcher.senders.http_requests import Request
+from oncebox_dispatcher.senders.routes import Route
 
 MAX_BODY_BYTES = 1024 * 1024
 
@@ -53,7 +56,7 @@ class Response:
 
 
 async def exchange_fresh(
-    request: Request, timeout: float, tls: ssl.SSLContext
+    request: Request, timeout: float, tls: ssl.SSLContext, proxy: str | None
 ) -> Response | NotSent | Unknown:
     """Stock httpx on a connection of its own, for calls that must never be repeated.
 
@@ -75,7 +78,10 @@ async def exchange_fresh(
         extensions={"trace": trace},
     )
     try:
-        async with httpx.AsyncHTTPTransport(verify=tls) as transport, asyncio.timeout(timeout):
+        async with (
+            httpx.AsyncHTTPTransport(verify=tls, proxy=proxy) as transport,
+            asyncio.timeout(timeout),
+        ):
             incoming = await transport.handle_async_request(outgoing)
             readable = {name: text for name, text in incoming.headers.items() if text.isascii()}
             response = Response(incoming.status_code, readable)
@@ -84,13 +90,15 @@ async def exchange_fresh(
                     return response
             response.finish()
     except Exception as error:
+        # Asking a proxy for a tunnel looks like the start of the request.
+        has_begun = has_begun and not isinstance(error, httpx.ProxyError | httpx.ConnectError)
         return response or _failure(error, network_cause(error), timeout, has_begun=has_begun)
     return response
 
 
-def open_pool(timeout: float) -> Client:
+def open_pool(timeout: float, route: Route) -> Client:
     """Connections that are kept alive, for calls with this timeout."""
-    return (
+    builder = (
         ClientBuilder()
         .timeout(timedelta(seconds=timeout))
         # Connecting must time out first, or the overall deadline would hide that proof.
@@ -103,8 +111,19 @@ def open_pool(timeout: float) -> Client:
         .deflate(False)
         .brotli(False)
         .zstd(False)
-        .build()
     )
+    try:
+        if route.ca:
+            for pem in re.findall(
+                rb"-+BEGIN CERT.*?END CERTIFICATE-+", Path(route.ca).read_bytes(), re.S
+            ):
+                builder = builder.add_root_certificate_pem(pem)
+        if route.cert:
+            files = {route.cert, route.key or route.cert}
+            builder = builder.identity_pem(b"\n".join(Path(file).read_bytes() for file in files))
+        return (builder.proxy(ProxyBuilder.all(route.proxy)) if route.proxy else builder).build()
+    except (OSError, ValueError):
+        raise Hold("Its tls files or its proxy's URL cannot be used. Check them.") from None
 
 
 async def exchange_pooled(

@@ -18,6 +18,7 @@ from oncebox_dispatcher.outcomes import Confirmed, Hold, NotSent, Outcome, Refus
 from oncebox_dispatcher.senders.base import Call, Resources, Sender
 from oncebox_dispatcher.senders.http_transports import network_cause
 from oncebox_dispatcher.senders.mail import Mail, build_mail
+from oncebox_dispatcher.senders.routes import route_for
 
 _PORTS = {"smtp": 25, "smtp+starttls": 587, "smtps": 465}
 _LOGIN_REQUIRED = 530
@@ -40,9 +41,8 @@ class SmtpSender(Sender):
 
     def prepare(self, attempt: Attempt) -> Call:
         server = self._server(attempt)
-        return partial(
-            self._send, attempt, server, build_mail(self._smtp, attempt), self._resources.tls
-        )
+        tls = self._resources.tls(route_for(self._smtp.tls, None, attempt.scope))
+        return partial(self._send, attempt, server, build_mail(self._smtp, attempt), tls)
 
     def _server(self, attempt: Attempt) -> _Server:
         try:

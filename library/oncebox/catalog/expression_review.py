@@ -19,17 +19,24 @@ _ALSO = {
     **dict.fromkeys(SENDERS, _GATED | {"provider_key"}),
     "result": _GATED | {"provider_key", "reply"},
     "notify": _GATED | {"effect", "result"},
+    "undo": _GATED | {"effect", "result"},
+    "lookup": _GATED | {"provider_key"},
+    "subject": frozenset({"results"}),
 }
-_READS_SECRETS = (*SENDERS, "facts")
+_READS_SECRETS = (*SENDERS, "facts", "lookup")
 
 
 def expression_problems(kind: Kind) -> Iterator[Problem]:
     for place, found in walk(kind):
-        if isinstance(found, Template) and found.references and place[0] not in _READS_SECRETS:
+        reads_answer = place[:2] in (("lookup", "found"), ("lookup", "result"))
+        is_stored = reads_answer or place[0] not in _READS_SECRETS
+        if isinstance(found, Template) and found.references and is_stored:
             yield Problem(place, "This value is stored, so it cannot hold a ${...} reference.")
         available = _ALWAYS | _ALSO.get(str(place[0]), _GATED)
         if place[:2] == ("http", "replies"):
             available |= {"reply"}
+        if reads_answer:
+            available |= {"answer"}
         is_condition = isinstance(found, Expression) and place[0] != "budgets"
         for expression in found.expressions if isinstance(found, Template) else [found]:
             faults = expression_faults(
@@ -45,6 +52,7 @@ def _shapes(kind: Kind, place: Place) -> dict[str, Shape]:
     return {
         "payload": kind.payload.shape,
         "facts": _record_of(facts),
+        "results": _record_of(kind.after),
         "run": _record_of(_RUN_FIELDS),
         "reply": _record_of(("status", "headers", "body")),
         "effect": _record_of(("id", "state", "reason", "revision")),

@@ -29,9 +29,10 @@ VARIABLES = {
     "reply": _MAP,
     "effect": _MAP,
     "result": _Type.DYN,
+    "answer": _Type.DYN,
 }
 _FIELD_PATH = re.compile(
-    r"(?:payload|key|event_key|kind|provider_key|reply|results?)(?:\.[A-Za-z_]\w*)*"
+    r"(?:payload|key|event_key|kind|provider_key|reply|results?|answer)(?:\.[A-Za-z_]\w*)*"
 )
 OPTIONAL_ADVICE = "End an optional field with .orValue(...), as in payload.?note.orValue(null)."
 _INEXACT = "cannot be written in minor units"

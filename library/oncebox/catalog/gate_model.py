@@ -33,6 +33,17 @@ class Source(Section):
     timeout: Seconds = 5.0
 
 
+class Lookup(Source):
+    found: Condition | None = None
+    result: Tree = None
+    absent_after: Seconds | None = None
+
+
+class Undo(Section):
+    kind: KindName
+    payload: Tree
+
+
 class Check(Section):
     that: Condition
     otherwise: Text = Field(alias="else")

@@ -18,6 +18,8 @@ DEFAULT_NOTIFICATION_FIELDS = ("effect_id", "kind", "key", "state", "reason", "r
 def gate_problems(kind: Kind) -> Iterator[Problem]:
     for name, source in kind.facts.items():
         yield from (problem.under("facts", name) for problem in source_problems(source))
+    if kind.lookup:
+        yield from (problem.under("lookup") for problem in source_problems(kind.lookup))
     for key in ("policy", "budgets"):
         names = [entry.name for entry in getattr(kind, key) or []]
         for place, name in enumerate(names):
@@ -64,6 +66,15 @@ def catalog_problems(kinds: Mapping[str, Kind], names: Iterable[str]) -> Iterato
         for place, notification in enumerate(kind.notify):
             found = record_problems(notification.kind, notification.payload, kinds, names)
             yield from (problem.under(name, "notify", place) for problem in found)
+        if kind.undo:
+            found = record_problems(kind.undo.kind, kind.undo.payload, kinds, names)
+            yield from (problem.under(name, "undo") for problem in found)
+        for place, earlier in enumerate(kind.after):
+            if earlier not in names:
+                yield Problem(
+                    (name, "after", place), f"There is no kind {earlier}. {suggest(earlier, names)}"
+                )
+    yield from cycles(kinds, "after", lambda kind: kind.after)
     yield from cycles(kinds, "notify", lambda kind: [each.kind for each in kind.notify])
 
 

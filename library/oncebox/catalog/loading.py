@@ -10,9 +10,10 @@ from pydantic import ValidationError
 from oncebox.catalog.document import read_document
 from oncebox.catalog.gate_review import catalog_problems
 from oncebox.catalog.model import Kind, Outline
-from oncebox.catalog.problems import Problem, problems_of
+from oncebox.catalog.presets import with_preset
+from oncebox.catalog.problems import Misplaced, Problem, problems_of
 from oncebox.catalog.review import review
-from oncebox.errors import CatalogError
+from oncebox.errors import CatalogError, suggest
 
 _REQUIRED = {
     "repeat": "Say what a second call does: at_most_once, upsert, or "
@@ -47,19 +48,46 @@ def load_catalog(path: Path | str) -> Catalog:
     lines = [document.describe(problem) for problem in problems]
     if not all(problem.warning for problem in problems):
         raise CatalogError("\n".join(lines))
-    return Catalog(content, outline.definitions(), lines)
+    return Catalog(content, _definitions(content), lines)
 
 
 def _problems(outline: Outline) -> Iterator[Problem]:
     kinds = {}
     for name, definition in outline.kinds.items():
         try:
-            kinds[name] = Kind.model_validate(definition)
-            found = list(review(kinds[name]))
+            kinds[name] = Kind.model_validate(with_preset(definition))
+            found = [*review(kinds[name]), *_unknown_limits(kinds[name], outline)]
+        except Misplaced as error:
+            found = error.problems
         except ValidationError as error:
             found = list(validation_problems(error))
         yield from (problem.under("kinds", name) for problem in found)
     yield from (problem.under("kinds") for problem in catalog_problems(kinds, list(outline.kinds)))
+
+
+def _unknown_limits(kind: Kind, outline: Outline) -> Iterator[Problem]:
+    for place, name in enumerate(kind.limits):
+        if name not in outline.limits:
+            fault = f"The top-level `limits` has no {name}. {suggest(name, outline.limits)}"
+            yield Problem(("limits", place), fault)
+
+
+def _definitions(content: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """Each kind with all that it takes from the rest of the catalog, so that it stands alone."""
+    kinds = {name: dict(with_preset(kind)) for name, kind in content["kinds"].items()}
+    for name, kind in kinds.items():
+        if content.get("namespace"):
+            kind["namespace"] = content["namespace"]
+        if any(name in other.get("after", []) for other in kinds.values()):
+            kind["has_dependants"] = True
+        for limit in kind.get("limits", []):
+            sharers = [
+                sharer for sharer, other in kinds.items() if limit in other.get("limits", [])
+            ]
+            kind.setdefault("shared_limits", {})[limit] = content["limits"][limit] | {
+                "kinds": sharers
+            }
+    return kinds
 
 
 def validation_problems(error: ValidationError) -> Iterator[Problem]:

@@ -12,7 +12,8 @@ from pydantic import (
     model_validator,
 )
 
-from oncebox.catalog.gate_model import Budget, Check, Notification, Rule, Source
+from oncebox.catalog.gate_model import Budget, Check, Lookup, Notification, Rule, Source, Undo
+from oncebox.catalog.pacing_model import Breaker, Limit, SharedLimit
 from oncebox.catalog.sections import (
     HeaderName,
     KindName,
@@ -28,6 +29,7 @@ from oncebox.catalog.values import (
 )
 from oncebox.durations import Seconds
 from oncebox.errors import suggest
+from oncebox.states import ENDED
 
 SENDERS = ("http", "smtp", "sql", "python")
 
@@ -50,6 +52,12 @@ def _repeat(value: object) -> Keyed | str:
             + suggest(str(value), ("upsert", "at_most_once"))
         )
     return str(value)
+
+
+def _breaker(value: object) -> Breaker | None:
+    if isinstance(value, bool):
+        return Breaker.model_construct() if value else None
+    return Breaker.model_validate(value)
 
 
 class Retry(Section):
@@ -79,6 +87,17 @@ class Kind(Section):
     policy: list[Rule] | None = None
     budgets: list[Budget] = []
     notify: list[Notification] = []
+    preset: str | None = None
+    after: list[KindName] = []
+    subject: Text | None = None
+    expires_after: Seconds = 30 * 86400.0
+    keep_for: Seconds | None = None
+    lookup: Lookup | None = None
+    undo: Undo | None = None
+    limits: list[str] = []
+    given_breaker: Annotated[Breaker | None, PlainValidator(_breaker)] = Field(
+        Breaker.model_construct(), alias="breaker"
+    )
     _request_source: Any = PrivateAttr(None)
 
     @model_validator(mode="wrap")
@@ -103,11 +122,21 @@ class Kind(Section):
     @cached_property
     def is_gated(self) -> bool:
         """Whether it has more to pass than its schema."""
-        return bool(self.facts or self.checks or self.budgets or self.policy is not None)
+        is_ordered = self.after or self.subject
+        return bool(
+            is_ordered or self.facts or self.checks or self.budgets or self.policy is not None
+        )
 
     @cached_property
-    def followed_on(self) -> list[str]:
-        return sorted({state for notification in self.notify for state in notification.on})
+    def breaker(self) -> Breaker | None:
+        """Each failure of an at_most_once kind leaves an effect in doubt, so one is enough."""
+        if self.given_breaker is None or self.sql:
+            return None
+        after = self.given_breaker.after or (1 if self.at_most_once else 20)
+        return self.given_breaker.model_copy(update={"after": after})
+
+    def breaker_name(self, own_name: str) -> str | None:
+        return (self.breaker.name or own_name) if self.breaker else None
 
     @cached_property
     def keyed(self) -> Keyed | None:
@@ -127,14 +156,23 @@ class StoredKind(Kind):
     """A kind as `apply` stores it, with what it takes from the top of its catalog."""
 
     namespace: str = ""
+    shared_limits: dict[str, SharedLimit] = {}
+    has_dependants: bool = False
+
+    @cached_property
+    def is_ordered(self) -> bool:
+        """Whether another effect may be waiting for one of these to end."""
+        return self.subject is not None or self.has_dependants
+
+    @cached_property
+    def followed_on(self) -> list[str]:
+        states: set[str] = {state for notification in self.notify for state in notification.on}
+        return sorted(states | ENDED if self.is_ordered else states)
 
 
 class Outline(Section):
     """The top of a catalog. Kinds are read one by one, so that each reports its own problems."""
 
     namespace: str = ""
+    limits: dict[str, Limit] = {}
     kinds: dict[KindName, Any]
-
-    def definitions(self) -> dict[str, dict[str, Any]]:
-        shared = {"namespace": self.namespace} if self.namespace else {}
-        return {name: definition | shared for name, definition in self.kinds.items()}

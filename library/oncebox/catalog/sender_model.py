@@ -20,19 +20,47 @@ from oncebox.catalog.values import (
 
 class ReplyRule(Section):
     when: Condition
-    then: Literal["done", "retry", "failed", "unknown"]
+    then: Literal["done", "retry", "failed", "unknown", "in_doubt"]
+
+
+class Basic(Section):
+    username: Text
+    password: Text
+
+
+class OAuth2(Section):
+    token_url: Text
+    client_id: Text
+    client_secret: Text
+    refresh_token: Text | None = None
+    scope: str | None = None
+    auth_method: Literal["client_secret_basic", "client_secret_post"] = "client_secret_basic"
+
+
+class Tls(Section):
+    """Paths of PEM files."""
+
+    ca: Text | None = None
+    cert: Text | None = None
+    key: Text | None = None
 
 
 class Endpoint(Section):
     url: Text
     headers: dict[HeaderName, Text] = {}
     query: Tree = None
+    basic: Basic | None = None
+    oauth2: OAuth2 | None = None
+    tls: Tls | None = None
+    proxy: Text | None = None
 
 
 class Http(Endpoint):
     method: Annotated[str, AfterValidator(http_method)] = "POST"
     json_body: Tree = Field(None, alias="json")
     form: Tree = None
+    lists: Literal["indexed", "repeated"] = "indexed"
+    sign: list[Text] = []
     replies: list[ReplyRule] = []
 
 
@@ -46,6 +74,7 @@ class Smtp(Section):
     subject: Text
     text: Text | None = None
     html: Text | None = None
+    tls: Tls | None = None
     headers: dict[HeaderName, Text] = {}
 
 

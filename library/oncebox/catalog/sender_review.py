@@ -8,6 +8,7 @@ from oncebox.catalog.model import SENDERS, Kind
 from oncebox.catalog.problems import Problem
 from oncebox.catalog.sender_model import Endpoint, Http, Smtp
 from oncebox.catalog.templates import Template
+from oncebox.catalog.walking import walk
 
 _CREDENTIAL_HEADER = re.compile(r"authorization|cookie|api-?key|token|secret", re.IGNORECASE)
 _MESSAGE_HEADERS = re.compile(
@@ -43,11 +44,32 @@ def endpoint_problems(http: Endpoint) -> Iterator[Problem]:
         if not re.match(r"(\w+://[^/?#]+|\$(?!://)[^/?#]*)[/?]", fixed):
             yield Problem(("url",), "A payload never chooses a host. Put a / before the first {{.")
     yield from _fields("query", http.query)
+    yield from _connection(http)
+    if http.basic and http.oauth2:
+        yield Problem(("oauth2",), "Keep one of basic and oauth2.")
     for name, value in http.headers.items():
         if name.lower() == "host" and value.expressions:
             yield Problem(("headers", name), "A payload never chooses a host. Remove the {{ }}.")
         if _CREDENTIAL_HEADER.search(name) and not (value.references or value.expressions):
             yield _stored_credential("headers", name)
+
+
+def _connection(section: Endpoint | Smtp) -> Iterator[Problem]:
+    for place, found in walk(section):
+        if place[0] in ("basic", "oauth2", "tls", "proxy", "sign") and isinstance(found, Template):
+            is_secret = place[0] == "sign" or place[-1] in (
+                "password",
+                "client_secret",
+                "refresh_token",
+            )
+            if found.expressions:
+                yield Problem(
+                    place, "A payload never chooses a credential or a route. Remove the {{ }}."
+                )
+            elif is_secret and not found.references:
+                yield _stored_credential(*place)
+    if section.tls and section.tls.key and not section.tls.cert:
+        yield Problem(("tls", "key"), "A key needs its certificate. Add cert.")
 
 
 def _fields(key: str, tree: Any) -> Iterator[Problem]:
@@ -57,6 +79,7 @@ def _fields(key: str, tree: Any) -> Iterator[Problem]:
 
 def _smtp(smtp: Smtp) -> Iterator[Problem]:
     yield from _url(smtp.url, ("smtp", "smtp+starttls", "smtps"))
+    yield from _connection(smtp)
     if smtp.url.expressions:
         yield Problem(("url",), "A payload never chooses a host. Remove the {{ }}.")
     if smtp.text is None and smtp.html is None:
@@ -75,6 +98,6 @@ def _url(url: Template, schemes: tuple[str, ...]) -> Iterator[Problem]:
         yield _stored_credential("url")
 
 
-def _stored_credential(*place: str) -> Problem:
+def _stored_credential(*place: str | int) -> Problem:
     message = "This looks like a credential, and `apply` stores the catalog. Write ${NAME}."
     return Problem(place, message, warning=True)

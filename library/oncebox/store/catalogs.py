@@ -85,22 +85,30 @@ def _require_no_effects(db: Db, kind: str) -> None:
 
 
 def _store_kind(db: Db, name: str, version: int, definition: dict[str, Any]) -> None:
+    """What SQL needs to know of a definition goes in columns of its own."""
+    kind = _parsed(dumps(definition))
     db.values(
         """WITH stored AS (
-               INSERT INTO oncebox.kind_version VALUES (:name, :version, CAST(:definition AS json)))
-           INSERT INTO oncebox.kind (name, version, one_per, may_differ, followed_on)
+               INSERT INTO oncebox.kind_version VALUES (
+                   :name, :version, CAST(:definition AS json), make_interval(secs => :remembered_for)))
+           INSERT INTO oncebox.kind
+               (name, version, one_per, may_differ, followed_on, has_subject, limits, breaker)
            VALUES (:name, :version, CAST(:one_per AS text[]), CAST(:may_differ AS text[]),
-                   CAST(:followed_on AS text[]))
+                   CAST(:followed_on AS text[]), :has_subject, CAST(:limits AS text[]), :breaker)
            ON CONFLICT (name) DO UPDATE
-           SET version = excluded.version, one_per = excluded.one_per,
-               may_differ = excluded.may_differ, followed_on = excluded.followed_on,
-               removed = false""",
+           SET (version, one_per, may_differ, followed_on, has_subject, limits, breaker, removed)
+               = (excluded.version, excluded.one_per, excluded.may_differ, excluded.followed_on,
+                  excluded.has_subject, excluded.limits, excluded.breaker, false)""",
         name=name,
         version=version,
         definition=dumps(definition),
-        one_per=definition.get("one_per", []),
-        may_differ=definition.get("may_differ", []),
-        followed_on=_parsed(dumps(definition)).followed_on,
+        remembered_for=kind.keyed.remembered_for if kind.keyed else None,
+        one_per=kind.one_per,
+        may_differ=kind.may_differ,
+        followed_on=[str(state) for state in kind.followed_on],
+        has_subject=kind.subject is not None,
+        limits=kind.limits,
+        breaker=kind.breaker_name(name),
     )
 
 

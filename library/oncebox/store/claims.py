@@ -36,6 +36,10 @@ class Job(msgspec.Struct):
     verdict: dict[str, Any] | None
     approvals: list[dict[str, Any]] | None
     gated_at: datetime | None
+    waiting_since: datetime
+    waits_for: int | None
+    subject: str | None
+    erased: bool
     result: Any
     payload: msgspec.Raw
     run: dict[str, Any] | None
@@ -72,6 +76,7 @@ def read_jobs(db: Db, effects: str, **params: Any) -> list[Job]:
                        e.catalog_version, e.provider_key, e.reached, e.lease_id, e.progress,
                        coalesce(e.correction, i.payload) AS payload, i.run, i.created_at,
                        e.facts, e.results, e.verdict, e.approvals, e.gated_at, e.result,
+                       e.waiting_since, e.waits_for, e.subject, e.erased,
                        e.late_confirmation, e.state_since, e.doubt_since,
                        statement_timestamp() AS now
                 FROM ({effects}) e,

@@ -9,7 +9,8 @@ from oncebox.errors import InvalidInput
 from oncebox.limits import checked_json, storable
 from oncebox.models import Receipt
 from oncebox.scopes import job_scope
-from oncebox.store import catalogs, recording
+from oncebox.states import ENDED
+from oncebox.store import catalogs, ordering, recording
 from oncebox.store.claims import Job, read_jobs
 from oncebox.store.db import Db, id_array
 from oncebox.store.recording import Entry, Refusal
@@ -23,6 +24,8 @@ def follow_up(db: Db, effect_ids: list[int]) -> None:
     jobs = read_jobs(db, effects, ids=id_array(effect_ids))
     # The newest catalog alone says who is notified, and it has no loop.
     kinds = {name: catalogs.newest_kind(db, name) for name in {job.kind for job in jobs}}
+    if ended := [j for j in jobs if j.state in ENDED and kinds[j.kind].is_ordered]:
+        ordering.wake_those_behind(db, ended)
     for job in jobs:
         _notify(db, job, kinds[job.kind])
 
@@ -61,6 +64,16 @@ def record_for(db: Db, job: Job, kind: str, suffix: str, payload: Any, actor: st
     run = {name: value for name, value in (job.run or {}).items() if name in ("id", "traceparent")}
     entry = Entry(kind, checked_json("payload", payload), f"{job.key[:120]}#{suffix}", run or None)
     try:
-        return recording.record(db, entry, actor)
+        receipt = recording.record(db, entry, actor)
     except Refusal as refusal:
         raise InvalidInput(refusal.reason) from None
+    db.values(
+        """UPDATE oncebox.effect SET follows_key = (
+               SELECT coalesce(follows_key, :key) FROM oncebox.effect WHERE id = :source)
+           WHERE id = :id AND :created""",
+        id=receipt.id,
+        created=receipt.created,
+        source=job.id,
+        key=job.event_key,
+    )
+    return receipt

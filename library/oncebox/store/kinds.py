@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from oncebox.errors import UnknownKind, suggest
+from oncebox.jsontext import loads
 from oncebox.limits import storable
 from oncebox.store.db import Db
 from oncebox.store.operations import Order
@@ -56,11 +57,22 @@ def workloads(db: Db) -> list[Workload]:
         """SELECT k.name AS kind, k.version, (
                   SELECT coalesce(json_object_agg(
                       queue.state, date_part('epoch', next.due_at - clock_timestamp())), '{}')
-                  FROM unnest(ARRAY['ready', 'waiting', 'proposed']) AS queue (state),
+                  FROM unnest(ARRAY['ready', 'waiting', 'proposed', 'in_doubt']) AS queue (state),
                   LATERAL (
                       SELECT due_at FROM oncebox.effect e
                       WHERE e.kind = k.name AND e.state = queue.state AND e.finished_at IS NULL
                       ORDER BY due_at LIMIT 1) next
                   WHERE k.paused_by IS NULL) AS due_in
            FROM oncebox.kind k WHERE NOT k.removed""",
+    )
+
+
+def versions(db: Db) -> dict[str, int]:
+    """Of every kind, removed ones too."""
+    return dict(
+        loads(
+            db.value(
+                "SELECT coalesce(json_object_agg(name, version), '{}')::text FROM oncebox.kind"
+            )
+        )
     )

@@ -46,13 +46,16 @@ class _Decided(Move, kw_only=True):
     result: Any = None
 
 
-_FRESH_START = "due_at = clock_timestamp(), tries = 0, retried_for = 0"
+_FRESH_START = (
+    "due_at = clock_timestamp(), waiting_since = clock_timestamp(), tries = 0, retried_for = 0"
+)
 CORRECT = """correction = coalesce(m.correction, e.correction),
              revision = e.revision + (m.correction IS NOT NULL)::integer"""
 _RETRY = Transition(
     fields="correction jsonb",
     # Under the old provider key, the provider would replay its stored error.
-    changes=f"{_FRESH_START}, {CORRECT}, generation = e.generation + 1, provider_key = NULL",
+    changes=f"""{_FRESH_START}, {CORRECT}, generation = e.generation + 1, provider_key = NULL,
+                subject = NULL, has_turn = false""",
 )
 _CANCEL = Transition(changes="due_at = clock_timestamp()")
 _RESOLVE = Transition(
@@ -65,6 +68,8 @@ def retry(db: Db, effect_id: int, order: Order, changes: Mapping[str, Any] | Non
     job = lock(db, effect_id, order)
     if job.state != State.FAILED:
         raise wrong_state(job, "Only a failed effect can be retried")
+    if job.erased:
+        raise WrongState(f"The payload of effect {job.id} was erased, so it cannot be retried.")
     correction, detail = corrected(db, job, changes)
     move = _Decided(
         **job.standing(),
@@ -136,7 +141,7 @@ def corrected(
     db: Db, job: Job, changes: Mapping[str, Any] | None
 ) -> tuple[dict[str, Any] | None, dict[str, Any] | None]:
     """The payload with a person's changes, and the history detail that keeps both payloads."""
-    if not changes:
+    if not changes or job.erased:
         return None, None
     kind = db.object(KindInfo, "SELECT * FROM oncebox.kinds WHERE name = :name", name=job.kind)
     if kind is None:

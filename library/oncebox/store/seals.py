@@ -13,7 +13,8 @@ BLOCK_ROWS = 5000
 _ENTRY_BYTES = 40
 _LOCK = (0x6F627802, 0)
 # People's reasons outlast an erasure. Other reasons may quote the payload, and go with it.
-KEPT_REASON = "h.event IN ('approved', 'declined', 'retried', 'cancelled', 'resolved', 'erased')"
+KEPT_REASON = """h.event IN (
+    'approved', 'declined', 'retried', 'cancelled', 'resolved', 'undone', 'erased')"""
 # This is the stored format. Changing it would break every chain.
 _ENTRY = f"""
     int8send(h.id)

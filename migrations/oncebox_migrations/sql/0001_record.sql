@@ -54,6 +54,15 @@ BEGIN
     );
 END $$;
 
+-- Numbers are digested without trailing zeros, since they compare by value.
+CREATE FUNCTION oncebox.field_digests(id bigint, payload jsonb) RETURNS jsonb
+LANGUAGE sql STABLE STRICT AS $$
+    SELECT coalesce(jsonb_object_agg(key, encode(oncebox.digest(jsonb_build_array(id, key,
+        regexp_replace(value::text, '("(?:[^"\\]|\\.)*")|(\.\d*[1-9])0+(?!\d)|\.0+(?!\d)', '\1\2', 'g'))),
+        'base64')), '{}')
+    FROM jsonb_each(payload)
+$$;
+
 -- Links a repeating run to the effect. It reads the effect's row and takes no lock on it.
 CREATE FUNCTION oncebox.note_repeat(
     id bigint, event text, actor text, run jsonb, differs text[] DEFAULT '{}', payload jsonb DEFAULT NULL
@@ -61,9 +70,10 @@ CREATE FUNCTION oncebox.note_repeat(
 BEGIN
     INSERT INTO oncebox.history (effect_id, revision, attempt, event, actor, run_id, detail)
     SELECT e.id, e.revision, e.attempt, event, actor, run ->> 'id',
-           jsonb_build_object(
+           CASE WHEN NOT e.erased THEN jsonb_build_object(
                'run', run,
                'differs', (SELECT jsonb_object_agg(field, payload -> field) FROM unnest(differs) field))
+           END
     FROM oncebox.effect e WHERE e.id = note_repeat.id;
 END $$;
 
@@ -77,7 +87,8 @@ DECLARE
 BEGIN
     UPDATE oncebox.effect e
     SET state = 'proposed', revision = e.revision + 1, correctable = false, correction = NULL,
-        approvals = NULL,
+        approvals = NULL, subject = NULL, has_turn = false,
+        waiting_since = greatest(coalesce(run_at, first.run_at), clock_timestamp()),
         reason = NULL, finished_at = NULL, state_since = clock_timestamp(),
         due_at = greatest(coalesce(run_at, first.run_at), clock_timestamp())
     WHERE e.id = first.id AND e.state = 'rejected' AND e.correctable AND e.revision = revision
@@ -104,6 +115,7 @@ CREATE FUNCTION oncebox.record_again(
 ) RETURNS oncebox.receipt LANGUAGE plpgsql AS $$
 DECLARE
     seen record;
+    compared jsonb;
     differs text[];
     conflicts text[];
 BEGIN
@@ -114,7 +126,13 @@ BEGIN
         IF NOT FOUND THEN
             RETURN refusal;
         END IF;
-        differs := oncebox.differing_fields((seen.intent).payload, payload);
+        compared := payload;
+        IF (seen.intent).digests IS NOT NULL THEN
+            compared := oncebox.field_digests((seen.intent).id, payload);
+            seen.correction := nullif((seen.intent).digests -> 'correction', 'null');
+        END IF;
+        differs := oncebox.differing_fields(
+            coalesce((seen.intent).payload, (seen.intent).digests -> 'payload'), compared);
         EXIT WHEN NOT seen.correctable OR (seen.intent).replacements >= 5;
         -- The same payload gets another hearing only from a catalog that has changed since.
         EXIT WHEN differs = '{}' AND (seen.catalog_version = k.version OR refusal.outcome IS NOT NULL);
@@ -127,7 +145,7 @@ BEGIN
     END LOOP;
 
     conflicts := ARRAY(SELECT field FROM unnest(differs) field WHERE field <> ALL (k.may_differ));
-    IF conflicts = '{}' OR seen.correction - k.may_differ = payload - k.may_differ THEN
+    IF conflicts = '{}' OR seen.correction - k.may_differ = compared - k.may_differ THEN
         PERFORM oncebox.note_repeat((seen.intent).id, 'duplicate', actor, run, differs, payload);
         RETURN oncebox.receipt_for((seen.intent).id, 'duplicate', differs);
     END IF;
@@ -204,7 +222,10 @@ BEGIN
             'The kind %s was removed from the catalog. Add it, then run `oncebox apply`.', kind), kind);
     ELSIF fault IS NOT NULL THEN
         refusal := oncebox.refusal('invalid_payload', fault, kind);
-    ELSE
+    -- Looked for first: an insert would raise 40001 on a row erased since the caller's snapshot.
+    ELSIF current_setting('transaction_isolation') = 'read committed' OR NOT EXISTS (
+        SELECT FROM oncebox.intent i WHERE i.idempotency_key = full_key AND i.kind = kind
+    ) THEN
         INSERT INTO oncebox.intent AS i
             (idempotency_key, kind, event_key, payload, run, run_at, recorded_by)
         VALUES (full_key, kind, key, payload, run, run_at, actor)
@@ -216,8 +237,8 @@ BEGIN
         RETURN oncebox.record_again(k, full_key, payload, run, run_at, actor, refusal);
     END IF;
 
-    INSERT INTO oncebox.effect (id, kind, due_at)
-    VALUES (new_id, kind, greatest(run_at, clock_timestamp()));
+    INSERT INTO oncebox.effect (id, kind, due_at, waiting_since)
+    VALUES (new_id, kind, greatest(run_at, clock_timestamp()), greatest(run_at, clock_timestamp()));
     INSERT INTO oncebox.history (effect_id, revision, attempt, event, state, actor, run_id, payload_digest)
     VALUES (new_id, 1, 0, 'recorded', 'proposed', actor, run ->> 'id', oncebox.digest(payload));
     RETURN ROW(new_id, 'created', 'proposed', '{}', NULL, NULL, NULL, kind, full_key,

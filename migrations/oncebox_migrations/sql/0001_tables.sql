@@ -11,6 +11,7 @@ CREATE TABLE oncebox.kind_version (
     kind       text NOT NULL,
     version    integer NOT NULL REFERENCES oncebox.catalog,
     definition json NOT NULL,
+    remembered_for interval,
     PRIMARY KEY (kind, version)
 );
 
@@ -21,10 +22,23 @@ CREATE TABLE oncebox.kind (
     may_differ   text[] NOT NULL,
     -- The states whose arrival sets something else off.
     followed_on  text[] NOT NULL,
+    has_subject  boolean NOT NULL,
+    limits       text[] NOT NULL,
+    breaker      text,
     removed      boolean NOT NULL DEFAULT false,
     paused_by    text,
     pause_reason text,
     FOREIGN KEY (name, version) REFERENCES oncebox.kind_version
+);
+
+-- Open while open_until is set. Past that moment, one call at a time probes the provider.
+CREATE TABLE oncebox.breaker (
+    name         text PRIMARY KEY,
+    failures     integer NOT NULL DEFAULT 0,
+    openings     integer NOT NULL DEFAULT 0,
+    open_until   timestamptz,
+    probe_effect bigint,
+    probe_lease  bigint
 );
 
 CREATE TABLE oncebox.kind_history (
@@ -36,8 +50,8 @@ CREATE TABLE oncebox.kind_history (
     reason text
 );
 
--- What the caller asked for. Dispatchers leave this row alone, so a repeat under REPEATABLE READ
--- never meets a row that changed after its snapshot.
+-- What the caller asked for. Until it is erased, dispatchers leave this row alone,
+-- so a repeat under REPEATABLE READ never meets a row that changed after its snapshot.
 CREATE TABLE oncebox.intent (
     id              bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
     -- Ids are handed out before commit, so paging finds late commits by transaction instead.
@@ -50,6 +64,8 @@ CREATE TABLE oncebox.intent (
     event_key       text COLLATE "C" NOT NULL,
     recorded_by     text NOT NULL,
     payload         jsonb,
+    -- In place of an erased payload.
+    digests         jsonb,
     run             jsonb,
     UNIQUE (idempotency_key, kind)
 );
@@ -64,6 +80,11 @@ CREATE TABLE oncebox.effect (
     state_since        timestamptz NOT NULL DEFAULT clock_timestamp(),
     finished_at        timestamptz,
     gated_at           timestamptz,
+    -- What expires_after counts from.
+    waiting_since      timestamptz NOT NULL,
+    -- A reversal waits until the one before it has ended.
+    waits_for          bigint,
+    reversed_by        bigint,
     -- The start of the first attempt whose outcome is still unknown.
     doubt_since        timestamptz,
     -- Tells apart two claims with one attempt number, of which the first never committed.
@@ -80,7 +101,12 @@ CREATE TABLE oncebox.effect (
     -- Rejected for its payload, which the caller may replace.
     correctable        boolean NOT NULL DEFAULT false,
     possible_duplicate boolean NOT NULL DEFAULT false,
+    erased             boolean NOT NULL DEFAULT false,
+    has_turn           boolean NOT NULL DEFAULT false,
     kind               text NOT NULL,
+    subject            text,
+    -- For a notification or a reversal, the event that it follows from.
+    follows_key        text,
     state              text NOT NULL DEFAULT 'proposed',
     reason             text,
     provider_key       text,
@@ -124,6 +150,11 @@ CREATE TABLE oncebox.effect (
     vacuum_truncate = off
 );
 CREATE INDEX effect_queue ON oncebox.effect (kind, state, due_at) WHERE finished_at IS NULL;
+CREATE INDEX effect_line ON oncebox.effect (subject, id)
+    WHERE subject IS NOT NULL AND finished_at IS NULL;
+CREATE UNIQUE INDEX effect_turn ON oncebox.effect (subject) WHERE has_turn AND finished_at IS NULL;
+CREATE INDEX effect_kept ON oncebox.effect (kind, finished_at)
+    WHERE finished_at IS NOT NULL AND NOT erased;
 CREATE INDEX effect_exceptions ON oncebox.effect (state, id)
     WHERE state IN ('awaiting_approval', 'in_doubt', 'failed', 'rejected', 'cancelled');
 
@@ -172,8 +203,12 @@ BEGIN
         USING ERRCODE = 'restrict_violation';
 END $$;
 
-CREATE TRIGGER append_only BEFORE UPDATE OR DELETE OR TRUNCATE ON oncebox.history
-    FOR EACH STATEMENT EXECUTE FUNCTION oncebox.refuse_change();
+CREATE TRIGGER append_only BEFORE DELETE OR TRUNCATE
+    OR UPDATE OF id, effect_id, at, revision, attempt, event, state, actor, run_id, payload_digest
+    ON oncebox.history FOR EACH STATEMENT EXECUTE FUNCTION oncebox.refuse_change();
+CREATE TRIGGER erase_only BEFORE UPDATE ON oncebox.history FOR EACH ROW
+    WHEN (NEW.detail IS NOT NULL OR NEW.reason IS NOT NULL AND NEW.reason IS DISTINCT FROM OLD.reason)
+    EXECUTE FUNCTION oncebox.refuse_change();
 CREATE TRIGGER append_only BEFORE UPDATE OR DELETE OR TRUNCATE ON oncebox.kind_history
     FOR EACH STATEMENT EXECUTE FUNCTION oncebox.refuse_change();
 CREATE TRIGGER keep_identity BEFORE DELETE OR TRUNCATE ON oncebox.intent

@@ -15,6 +15,12 @@ SELECT e.id,
                            ': ' || rtrim(k.pause_reason, '.'))
            WHEN e.state = 'proposed' AND i.run_at > clock_timestamp()
                THEN to_char(i.run_at AT TIME ZONE 'UTC', '"Scheduled for "YYYY-MM-DD HH24:MI:SS" UTC."')
+           WHEN e.state <> 'waiting'
+               AND (SELECT open_until IS NOT NULL FROM oncebox.breaker WHERE name = k.breaker)
+               THEN format('The provider is failing, so the breaker %s lets only probes through.',
+                           k.breaker)
+           WHEN e.state <> 'waiting' AND e.attempt = 0 AND k.limits <> '{}'
+               THEN format('Waiting for its turn under the limit %s.', array_to_string(k.limits, ', '))
            ELSE coalesce(e.reason, 'Waiting for a dispatcher.')
        END AS reason,
        e.attempt,
@@ -34,6 +40,10 @@ SELECT e.id,
        e.state_since,
        CASE WHEN e.state IN ('proposed', 'waiting', 'ready') THEN e.due_at END AS due_at,
        e.doubt_since,
+       CASE WHEN e.doubt_since IS NOT NULL THEN e.doubt_since + (
+           SELECT remembered_for FROM oncebox.kind_version
+           WHERE kind = e.kind AND version = e.catalog_version) END AS window_closes_at,
+       e.erased,
        e.possible_duplicate,
        CASE WHEN has_table_privilege('oncebox.effect'::regclass, 'SELECT') THEN e.facts END AS facts,
        e.verdict,

@@ -7,9 +7,10 @@ from fastapi import APIRouter, Request, Response
 
 from oncebox import Effect
 from oncebox.access import Caller
-from oncebox.store import approvals, kinds, operations
+from oncebox.store import approvals, kinds, operations, undoing
 from oncebox.store.db import Db
 from oncebox.store.operations import Order
+from oncebox.store.undoing import Undone
 from oncebox_service.api import schemas
 from oncebox_service.api.requests import Approver, Operator, backend_of, model_body
 from oncebox_service.api.responses import json_response
@@ -100,3 +101,18 @@ async def pause(request: Request, caller: Operator, kind: str) -> Response:
 async def resume(request: Request, caller: Operator, kind: str) -> Response:
     """Send a paused kind again."""
     return await _switch(request, caller, kind, paused=False)
+
+
+@router.post(
+    "/events/{key:path}/undo", response_model=Undone, openapi_extra=schemas.takes(schemas.Reasoned)
+)
+async def undo(request: Request, caller: Operator, key: str) -> Response:
+    """Cancel an event's unsent effects, and record the reversals of those that are done."""
+    order = (await model_body(request, schemas.Reasoned)).order(caller.actor)
+
+    def undo_if_allowed(db: Db) -> Undone:
+        for kind in undoing.kinds_of(db, key):
+            caller.require_kind(kind)
+        return undoing.undo(db, key, order)
+
+    return json_response(await backend_of(request).run(undo_if_allowed))

@@ -8,9 +8,9 @@ from typing import Annotated
 import typer
 
 from oncebox import bulk
-from oncebox.errors import InvalidInput
+from oncebox.errors import InvalidInput, OnceboxError
 from oncebox.models import Effect
-from oncebox.store import approvals, kinds, operations, search
+from oncebox.store import approvals, kinds, operations, retention, search, undoing
 from oncebox.store.database import Database
 from oncebox.store.db import Db
 from oncebox.store.operations import Order, Resolution
@@ -232,3 +232,48 @@ def resume(
     with open_database(database_url) as database:
         changed = database.run(kinds.resume, kind, Order(actor(by), reason))
     say(f"{kind} is resumed." if changed else f"{kind} was not paused.")
+
+
+EventKey = Annotated[str, typer.Argument(metavar="KEY", help="The event's key.")]
+
+
+@commands.command(rich_help_panel=_PANEL)
+def undo(
+    key: EventKey,
+    reason: Reason = None,
+    by: By = None,
+    as_json: AsJson = False,
+    database_url: DatabaseUrl = None,
+) -> None:
+    """Cancel an event's unsent effects, and record the reversals of those that are done."""
+    with open_database(database_url) as database:
+        undone = database.run(undoing.undo, key, Order(actor(by), reason))
+    if as_json:
+        print_json(undone)
+        return
+    rows = [(effect, "is cancelled") for effect in undone.cancelled]
+    rows += [
+        (effect, "may have been sent; the rest follows once it has ended")
+        for effect in undone.waiting_on
+    ]
+    rows += [(effect, f"is reversed by effect {by}") for effect, by in undone.reversals.items()]
+    rows += [(effect, f"cannot be reversed: {why}") for effect, why in undone.irreversible.items()]
+    for effect, what in rows:
+        say(f"Effect {effect} {what.rstrip('.')}.")
+    if not rows:
+        say("Nothing of it happened, so there is nothing to undo.")
+
+
+@commands.command(rich_help_panel=_PANEL)
+def erase(
+    key: EventKey, reason: Reason = None, by: By = None, database_url: DatabaseUrl = None
+) -> None:
+    """Erase the payloads, facts and results under a key. A repeat is still recognised."""
+    with open_database(database_url) as database:
+        result = database.run(retention.erase, key, Order(actor(by), reason))
+    say(f"Erased {_count(result.erased)}.")
+    if result.still_needed:
+        listed = ", ".join(map(str, result.still_needed))
+        raise OnceboxError(
+            f"Left alone, since the event is unfinished: {listed}. End it, then erase again."
+        )

@@ -121,6 +121,7 @@ def show(
         "Waiting for": waiting_for,
         "Next look (UTC)": effect.due_at if effect.attempt or effect.state == "waiting" else None,
         "Warning": "This may have happened twice." if effect.possible_duplicate else None,
+        "Safe to repeat until": effect.window_closes_at,
         "Provider key": effect.provider_key,
         "Payload": _json(effect.payload),
         "Revision": effect.revision if effect.state == "awaiting_approval" else None,
