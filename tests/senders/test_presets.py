@@ -48,15 +48,14 @@ def localstripe(monkeypatch):
 
 
 def test_stripe_charges_and_refunds_against_localstripe(box, localstripe):
-    def card(number):
+    def customer_with(number):
         fields = {"number": number, "exp_month": 12, "exp_year": 2040, "cvc": "123"}
-        return localstripe.post("tokens", data={f"card[{k}]": v for k, v in fields.items()}).json()[
-            "id"
-        ]
+        token = localstripe.post("tokens", data={f"card[{k}]": v for k, v in fields.items()}).json()
+        return localstripe.post("customers", data={"source": token["id"]}).json()["id"]
 
     login = {"headers": {"Authorization": "Bearer ${STRIPE_KEY}"}}
     form = {"amount": "{{ minor_units(payload.amount, 2) }}", "currency": "mxn"}
-    form |= {"source": "{{ payload.card }}", "metadata": {"order": "{{ key }}"}}
+    form |= {"customer": "{{ payload.customer }}", "metadata": {"order": "{{ key }}"}}
     undo = {"kind": "refund", "payload": {"charge": "{{ result.id }}"}}
     box.apply(
         charge=preset(
@@ -65,7 +64,10 @@ def test_stripe_charges_and_refunds_against_localstripe(box, localstripe):
         refund=preset("stripe", f"{localstripe.base_url}refunds", login),
     )
     box.dispatch()
-    charge = box.settles(box.record(payload={"amount": 19.99, "card": card("4242424242424242")}))
+    charge = box.settles(
+        box.record(payload={"amount": 19.99, "customer": customer_with("4242424242424242")})
+    )
+    assert charge.state == "done", charge.reply
     box.settles(box.cli("undo", "ORD-1", "--json").json["reversals"]["1"])
     (theirs,) = localstripe.get("charges").json()["data"]
     assert (theirs["id"], theirs["amount"], theirs["metadata"]) == (
@@ -74,7 +76,9 @@ def test_stripe_charges_and_refunds_against_localstripe(box, localstripe):
         {"order": "ORD-1"},
     )
     assert [refund["amount"] for refund in localstripe.get("refunds").json()["data"]] == [1999]
-    declined = box.record(key="ORD-2", payload={"amount": 5, "card": card("4000000000000341")})
+    declined = box.record(
+        key="ORD-2", payload={"amount": 5, "customer": customer_with("4000000000000341")}
+    )
     assert box.settles(declined).state == "failed"
 
 
