@@ -56,12 +56,15 @@ class Admission:
         relatives = ordering.relatives(db, events, kind.after) if kind.after and jobs else {}
         for job in jobs:
             scope = job_scope(job, kind, self.secrets.reveal)
-            stop, results = obstacle(db, job, kind, scope), {}
+            stop = obstacle(db, job, kind, scope)
+            results: dict[str, Any] = {}
             for name in kind.after if stop is None else ():
                 try:
                     found = relatives.get((job.event_key, name), [])
-                    results[name] = _result(name, found, scope.values["payload"], kind.one_per)
+                    results |= _result(name, found, scope.values["payload"], kind.one_per)
                 except Hold as hold:
+                    if job.subject:  # Its predecessor may be behind it in the same line.
+                        ordering.join(db, {job.id: None})
                     stop = held(job, str(hold))
                     break
             if stop:
@@ -121,7 +124,7 @@ class Admission:
         log_moves(self.name, [stop for stop in news if stop.to_state != State.WAITING])
 
 
-def _result(name: str, found: list[Relative], payload: Any, one_per: list[str]) -> Any:
+def _result(name: str, found: list[Relative], payload: Any, one_per: list[str]) -> dict[str, Any]:
     """Where both kinds are `one_per` a field, only the predecessor with the same value counts."""
     mine = loads(dumps({field: payload.get(field) for field in one_per}))
     found = [r for r in found if all(mine.get(f, value) == value for f, value in r.one_per.items())]
@@ -133,4 +136,6 @@ def _result(name: str, found: list[Relative], payload: Any, one_per: list[str]) 
             standing = "is not done yet" if is_moving else f"is {blocker.state}"
             raise Hold(f"Waiting for {name} (effect {blocker.id}), which {standing}.")
     is_one = found[0].one_per.keys() <= mine.keys()
-    return found[0].result if is_one else [relative.result for relative in found]
+    if any(relative.erased for relative in found):
+        return {}  # So that a template which needs the result holds the effect.
+    return {name: found[0].result if is_one else [relative.result for relative in found]}

@@ -70,6 +70,10 @@ class Claim:
         self.calls = [(attempt, call) for attempt, call in prepared if attempt.job.id in started]
 
     def _judge(self, db: Db, job: Job, version: int) -> tuple[Attempt, Call] | Stop:
+        if job.is_being_undone:
+            state = State.IN_DOUBT if job.doubt_since else State.CANCELLED
+            reason = "Its event is being undone." + f" {EARLIER_DOUBT}" * bool(job.doubt_since)
+            return Stop(**job.standing(), to_state=state, event="cancelled", reason=reason)
         try:
             definition = self.worker.definitions.get(db, self.name, version)
         except Hold as hold:

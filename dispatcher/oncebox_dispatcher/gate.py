@@ -5,9 +5,11 @@ and is dropped if the effect has moved on meanwhile.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from oncebox import rules
 from oncebox.catalog.expressions import ExpressionError, Scope
+from oncebox.scopes import request_digest
 from oncebox.states import State
 from oncebox.store import budgets, claims, verdicts
 from oncebox.store.claims import Job, Stop
@@ -19,11 +21,16 @@ from oncebox_dispatcher.claim import held, prepare, write_stops
 from oncebox_dispatcher.definitions import Definition
 from oncebox_dispatcher.judgement import Case, conclude
 from oncebox_dispatcher.logs import log_moves
+from oncebox_dispatcher.replies import plain
 from oncebox_dispatcher.secrets import Secrets
 from oncebox_dispatcher.sources import NoAnswer, gather_facts
 from oncebox_dispatcher.worker import Worker
 
 _BATCH = 200
+_ECHOED = (
+    "The request uses a fact that holds the value of a ${...} reference, which cannot be stored. "
+    "If that value is no secret, write it in the catalog."
+)
 
 
 class Gate:
@@ -56,18 +63,24 @@ class Gate:
             return job, held(job, scope.reason)
         kind = definition.kind
         verdict = rules.judge(kind, scope)
+        verdict = replace(verdict, reason=verdict.reason and secrets.scrub(verdict.reason))
+        # Rules judge the facts as they came. What is stored, and so what is sent, is scrubbed.
+        facts = plain(scope.values["facts"], secrets.scrub)
+        stored = scope if facts == scope.values["facts"] else scope.plus(facts=facts)
         if verdict.decision == "hold":
             return job, held(job, verdict.reason or "")
         if verdict.decision in ("reject", "deny"):
-            return Case(job, scope, verdict)
+            return Case(job, stored, verdict)
+        if stored is not scope and request_digest(kind, stored) != request_digest(kind, scope):
+            return job, held(job, _ECHOED)
         # Nobody should be asked to approve a request that cannot be made.
-        trial = prepare(definition, Attempt(job, kind, Lease(0, 0, 0), secrets, scope))
+        trial = prepare(definition, Attempt(job, kind, Lease(0, 0, 0), secrets, stored))
         if isinstance(trial, Stop):
             return job, trial
         try:
-            return Case(job, scope, verdict, rules.shares(kind, scope))
+            return Case(job, stored, verdict, rules.shares(kind, scope))
         except ExpressionError as error:
-            return Case(job, scope, verdict, share_error=str(error))
+            return Case(job, stored, verdict, share_error=secrets.scrub(str(error)))
 
     def _conclude(
         self, db: Db, definition: Definition, judged: list[Case | tuple[Job, Stop]]
@@ -76,6 +89,8 @@ class Gate:
         unmoved = claims.lock_unmoved(db, [e.job if isinstance(e, Case) else e[0] for e in judged])
         cases = [each for each in judged if isinstance(each, Case) and each.job.id in unmoved]
         stops = [each for each in judged if not isinstance(each, Case) and each[0].id in unmoved]
+        # Those that a person let past a budget go first, so that no newcomer takes their share.
+        cases.sort(key=lambda case: not case.job.approvals)
         ids = [case.job.id for case in cases]
         ledger = budgets.Ledger(db, (s for case in cases for s in case.shares), ids, lock=True)
         if definition.kind.budgets:

@@ -1,20 +1,25 @@
 """Settle doubt by asking the provider whether the effect happened."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
+
+from pydantic import ValidationError
 
 from oncebox.catalog.expressions import ExpressionError, Scope
 from oncebox.catalog.gate_model import Lookup
+from oncebox.catalog.model import Kind
 from oncebox.catalog.templates import render
 from oncebox.durations import format_duration
 from oncebox.scopes import job_scope
 from oncebox.states import State
-from oncebox.store import claims, lookups
+from oncebox.store import catalogs, claims, lookups
 from oncebox.store.claims import Job
 from oncebox.store.db import Db
 from oncebox.store.lookups import Finding
 from oncebox_dispatcher.definitions import Definition
 from oncebox_dispatcher.logs import log_moves
-from oncebox_dispatcher.replies import cut
+from oncebox_dispatcher.replies import cut, plain
 from oncebox_dispatcher.secrets import Secrets
 from oncebox_dispatcher.sources import NoAnswer
 from oncebox_dispatcher.worker import Worker
@@ -37,11 +42,13 @@ async def reconcile(name: str, definition: Definition, worker: Worker) -> bool:
     def write(db: Db, answers: list[Any]) -> list[Finding]:
         claims.guard_transaction(db, worker.lease_seconds)
         unmoved = claims.lock_unmoved(db, jobs)
-        findings = [
-            _finding(db, job, definition, lookup, scope, answer)
-            for job, scope, answer in zip(jobs, scopes, answers, strict=True)
-            if job.id in unmoved
-        ]
+        findings = []
+        for job, scope, answer in zip(jobs, scopes, answers, strict=True):
+            if job.id in unmoved:
+                reading = _Reading(job, lookup, secrets.scrub)
+                findings.append(
+                    reading.presence(scope, answer) or reading.absence(db, kind, answer)
+                )
         lookups.write(db, findings, worker.name)
         return findings
 
@@ -55,45 +62,72 @@ async def reconcile(name: str, definition: Definition, worker: Worker) -> bool:
     return bool(jobs)
 
 
-def _finding(
-    db: Db, job: Job, definition: Definition, lookup: Lookup, scope: Scope, answer: Any
-) -> Finding:
-    # Measured to before the question was asked, from after the last attempt had ended.
-    age = (job.now - job.state_since).total_seconds()
-    delay = min(max(age, _SOONEST_SECONDS), _LATEST_SECONDS)
+@dataclass(frozen=True, slots=True)
+class _Reading:
+    """What one answer means for one effect."""
 
-    def finding(state: State, event: str, reason: str, **more: Any) -> Finding:
-        return Finding(**job.standing(), to_state=state, event=event, reason=reason, **more)
+    job: Job
+    lookup: Lookup
+    scrub: Callable[[str], str]
 
-    if isinstance(answer, NoAnswer):
-        reason = f"It may have happened, and the lookup got no answer. {answer.reason}"
-        return finding(State.IN_DOUBT, "looked_up", reason, delay=delay)
-    scope, detail = scope.plus(answer=answer), {"answer": answer}
-    try:
-        is_found = (
-            lookup.found.holds(scope) if lookup.found else answer not in (None, [], {}, False)
+    @property
+    def age(self) -> float:
+        """From after the last attempt had ended, to before the question was asked."""
+        return (self.job.now - self.job.state_since).total_seconds()
+
+    def finding(self, state: State, event: str, reason: str, **more: Any) -> Finding:
+        return Finding(
+            **self.job.standing(), to_state=state, event=event, reason=self.scrub(reason), **more
         )
-        if is_found:
-            result = answer if lookup.result is None else cut(render(lookup.result, scope))[0]
-            return finding(
-                State.DONE,
-                "found",
-                "A lookup found it at the provider.",
-                result=result,
-                detail=detail,
+
+    def unsettled(self, why: str, answer: Any = None, within: float = _LATEST_SECONDS) -> Finding:
+        delay = min(max(self.age, _SOONEST_SECONDS), within, _LATEST_SECONDS)
+        reason, detail = f"It may have happened. {why}", {"answer": plain(answer, self.scrub)}
+        return self.finding(State.IN_DOUBT, "looked_up", reason, delay=delay, detail=detail)
+
+    def presence(self, scope: Scope, answer: Any) -> Finding | None:
+        """None if the answer clearly does not show the effect."""
+        if isinstance(answer, NoAnswer):
+            return self.unsettled(f"The lookup got no answer. {answer.reason}")
+        scope, lookup = scope.plus(answer=answer), self.lookup
+        try:
+            if not (lookup.found.holds(scope) if lookup.found else answer):
+                return None
+            result = answer if lookup.result is None else render(lookup.result, scope)
+        except ExpressionError as error:
+            return self.unsettled(f"The lookup's answer could not be read: {error}", answer)
+        result = cut(plain(result, self.scrub))[0]
+        return self.finding(
+            State.DONE, "found", "A lookup found it at the provider.", result=result
+        )
+
+    def absence(self, db: Db, kind: Kind, answer: Any) -> Finding:
+        job, reliable_after = self.job, self.lookup.absent_after
+        proves_nothing = "A lookup did not find it, which proves nothing"
+        if reliable_after is None:
+            return self.unsettled(f"{proves_nothing}.", answer)
+        if not _was_sent_as(db, job, kind):
+            why = "its request has changed since, so it may lack the reference"
+            return self.unsettled(f"{proves_nothing}: {why}.", answer)
+        if self.age < reliable_after:
+            return self.unsettled(f"{proves_nothing} yet.", answer, reliable_after - self.age)
+        absent = f"A lookup did not find it after {format_duration(reliable_after)}, so it did not happen."
+        if lookups.was_cancelled(db, job.id, job.attempt):
+            return self.finding(State.CANCELLED, "found_absent", f"{absent} It had been cancelled.")
+        if job.retried_for + reliable_after >= kind.retry.give_up_after:
+            return self.finding(
+                State.FAILED, "found_absent", f"{absent} Gave up after {job.tries} tries."
             )
-    except ExpressionError as error:
-        reason = f"It may have happened, and the lookup's answer could not be read: {error}"
-        return finding(State.IN_DOUBT, "looked_up", reason, delay=delay, detail=detail)
-    if lookup.absent_after is None or age < lookup.absent_after:
-        if lookup.absent_after is not None:
-            delay = min(delay, lookup.absent_after - age)
-        reason = "It may have happened. A lookup did not find it, which proves nothing"
-        reason += "." if lookup.absent_after is None else " yet."
-        return finding(State.IN_DOUBT, "looked_up", reason, delay=delay, detail=detail)
-    absent = f"A lookup did not find it after {format_duration(lookup.absent_after)}, so it did not happen."
-    if lookups.was_cancelled(db, job.id, job.attempt):
-        return finding(State.CANCELLED, "found_absent", f"{absent} It had been cancelled.")
-    if job.retried_for + age >= definition.kind.retry.give_up_after:
-        return finding(State.FAILED, "found_absent", f"{absent} Gave up after {job.tries} tries.")
-    return finding(State.PROPOSED, "found_absent", absent)
+        return self.finding(State.PROPOSED, "found_absent", absent, waited=reliable_after)
+
+
+def _was_sent_as(db: Db, job: Job, newest: Kind) -> bool:
+    try:
+        sent = catalogs.stored_kind(db, job.kind, job.catalog_version or 0)
+    except ValidationError:
+        return False
+    return bool(sent.request_source == newest.request_source) and _carrier(sent) == _carrier(newest)
+
+
+def _carrier(kind: Kind) -> tuple[str | None, str | None] | None:
+    return (kind.keyed.key_header, kind.keyed.key_field) if kind.keyed else None

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import psycopg
+
 from oncebox.catalog.expressions import ExpressionError, Scope
 from oncebox.catalog.gate_model import Source
 from oncebox.catalog.sender_model import Endpoint
@@ -13,6 +15,7 @@ from oncebox.catalog.templates import render
 from oncebox.durations import format_duration
 from oncebox.errors import InvalidInput
 from oncebox.jsontext import dumps, encode, loads
+from oncebox.limits import storable
 from oncebox.store import source_queries
 from oncebox.store.database import DATABASE_ERRORS, describe
 from oncebox_dispatcher.logs import where_raised
@@ -44,7 +47,7 @@ class Asker(ABC):
         self._resources = resources
 
     async def ask(self, scopes: Sequence[Scope], secrets: Secrets) -> list[Any]:
-        """For each scope, an answer that is safe to store, or `NoAnswer`."""
+        """For each scope, an answer or `NoAnswer`. Scrub an answer before it is stored."""
         try:
             answers = await self._ask_all(scopes, secrets)
         except Hold as hold:
@@ -58,7 +61,7 @@ class Asker(ABC):
 def _storable(answer: Any, secrets: Secrets) -> Any:
     if isinstance(answer, NoAnswer):
         return NoAnswer(secrets.scrub(answer.reason))
-    encoded = encode(plain(answer, secrets.scrub))
+    encoded = encode(plain(answer, storable))
     if len(encoded) > MAX_STORED_BYTES:
         return NoAnswer("Its answer is larger than 64 KiB. Ask for less.")
     return loads(encoded)  # As it will read once stored, so that every judgement sees the same.
@@ -102,7 +105,10 @@ class _SqlAsker(Asker):
                 await database.run_async(source_queries.ask, self._source, batch, answers)
             except (*DATABASE_ERRORS, TimeoutError) as error:
                 # A value that its column cannot take is one effect's trouble. All else is everyone's.
-                is_own = (getattr(error, "sqlstate", None) or "").startswith(("21", "22", "P0"))
+                sqlstate = getattr(error, "sqlstate", None) or ""
+                is_own = isinstance(error, psycopg.DataError) or sqlstate.startswith(
+                    ("21", "P0", "42883")
+                )
                 failed = NoAnswer(f"The query failed: {describe(error)}.")
                 answers += [failed] * min(1 if is_own else len(batch), len(batch) - len(answers))
         return [self._shaped(rows) for rows in answers]
@@ -171,7 +177,9 @@ class _PythonAsker(_OneByOne):
                 return plain(await self._function(params), str)
         except TimeoutError:
             return NoAnswer(f"{target} did not return within {format_duration(timeout)}.")
-        except (Exception, SystemExit) as error:
+        except BaseException as error:  # Even a cancellation, if it is the function's own.
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
             return NoAnswer(f"{target} raised {where_raised(error)}.")
 
 

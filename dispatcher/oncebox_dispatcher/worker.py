@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from oncebox.store.database import DATABASE_ERRORS, Database
 from oncebox_dispatcher.definitions import Definitions
-from oncebox_dispatcher.logs import log_outage
+from oncebox_dispatcher.logs import log, log_outage, where_raised
 from oncebox_dispatcher.settler import Settler
 
 
@@ -46,4 +46,6 @@ class Chore:
                     self._due.set()
             except DATABASE_ERRORS as error:
                 log_outage(self._name, error)
+            except Exception as error:  # One kind's trouble must not end the calls of the others.
+                log.error("unexpected error", step=self._name, error=where_raised(error))
             self.is_busy = False

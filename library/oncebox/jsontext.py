@@ -50,10 +50,8 @@ def parse_input(text: str | bytes, what: str) -> Any:
     except InvalidInput:
         raise
     except json.JSONDecodeError as error:
-        raise InvalidInput(
-            f"The {what} is not valid JSON at line {error.lineno}, column {error.colno}: "
-            f'{error.msg}. It should look like {{"name": "text", "amount": 12.5}}.'
-        ) from None
+        where = f"line {error.lineno}, column {error.colno}"
+        raise InvalidInput(f"The {what} is not valid JSON at {where}: {_advice(error)}") from None
     except UnicodeDecodeError:
         raise InvalidInput(f"The {what} is not UTF-8 text. Save it as UTF-8.") from None
     except RecursionError:
@@ -70,3 +68,15 @@ def shortest(value: Any) -> Any:
         return value
     exact = Decimal(repr(value)) if isinstance(value, float) else value
     return int(exact) if exact == int(exact) else Decimal(f"{exact:f}".rstrip("0"))
+
+
+def _advice(error: json.JSONDecodeError) -> str:
+    before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos :].lstrip()
+    if after.startswith("```"):
+        return "remove the Markdown fence around it."
+    if after.startswith(("//", "/*", "#")):
+        return "JSON has no comments. Remove this one."
+    if "trailing comma" in error.msg or (before.endswith(",") and after.startswith(("}", "]"))):
+        return "remove the comma after the last item."
+    cause = error.msg if error.doc.strip() else "it is empty"
+    return f'{cause}. It should look like {{"name": "text", "amount": 12.5}}.'

@@ -52,14 +52,22 @@ def judge(kind: Kind, scope: Scope, tested: list[Tested] | None = None) -> Verdi
             matches = rule.when is None or rule.when.holds(scope)
         except ExpressionError as error:
             steps.append(Tested("rule", rule.name, str(error)))
-            # Any rule from here on might have been the one, so ask as much as any of them does.
-            strictest = max(kind.policy[place:], key=lambda r: (r.approvals, bool(r.approvers)))
-            reason = f"The rule {rule.name} could not be applied: {error}"
-            return Verdict("review", reason, rule.name, strictest.approvals, strictest.approvers)
+            return _unapplied(kind.policy[place:], error)
         steps.append(Tested("rule", rule.name, matches))
         if matches:
             return _ruling(rule)
     return Verdict("review", "No rule allows it, so a person must review it.")
+
+
+def _unapplied(remaining: list[Rule], error: ExpressionError) -> Verdict:
+    """Any rule from the broken one on might have matched, so the review must satisfy them all."""
+    reason = f"The rule {remaining[0].name} could not be applied: {error}"
+    approvals = max(rule.approvals for rule in remaining)
+    lists = [set(rule.approvers) for rule in remaining if rule.approvers]
+    approvers = sorted(set.intersection(*lists)) if lists else []
+    if lists and len(approvers) < approvals:
+        return Verdict("hold", f"{reason} No one review would satisfy every rule that might match.")
+    return Verdict("review", reason, remaining[0].name, approvals, approvers)
 
 
 def _ruling(rule: Rule) -> Verdict:

@@ -11,6 +11,7 @@ from oncebox.rules import Tested
 from oncebox.store.budgets import Ledger
 from oncebox.store.database import Database
 from oncebox_dispatcher.judgement import budget_standing
+from oncebox_dispatcher.replies import plain
 from oncebox_dispatcher.secrets import Secrets
 from oncebox_dispatcher.senders.base import Resources
 from oncebox_dispatcher.sources import NoAnswer, gather_facts, make_asker
@@ -40,7 +41,11 @@ async def explain(url: str, kind: Kind, scope: Scope, secrets: Secrets) -> Expla
         tested: list[Tested] = []
         verdict = rules.judge(kind, gathered, tested)
         found = Explanation(
-            verdict.decision, verdict.reason, verdict.rule, gathered.values["facts"], tested
+            verdict.decision,
+            verdict.reason,
+            verdict.rule,
+            plain(gathered.values["facts"], secrets.scrub),
+            tested,
         )
         if verdict.decision in ("allow", "review"):
             await _add_budgets(found, resources.database(name, 1), kind, gathered)

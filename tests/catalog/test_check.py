@@ -90,6 +90,9 @@ MISTAKES = [
     (GOOD + "\tslots: 1\n", 14, "spaces, not tabs"),
     (GOOD + "    timeout: .inf\n", 14, "JSON cannot hold"),
     (changed("charge:", "charge it:"), 2, "a tool's name"),
+    (f"```yaml\n{GOOD}```", 1, "Markdown fence"),
+    (changed("type: object", "type:\xa0object"), 5, "no-break spaces"),
+    (changed("type: object", "type: Object"), 3, "not 'Object'"),
     ("- a list\n", 1, "must be a mapping"),
 ]
 

@@ -35,6 +35,10 @@ def test_record_prints_a_receipt_and_a_conflict_exits_with_1(box, tmp_path):
         ("{amount: 5}", "line 1, column 2"),
         ('{"amount": 1, "amount": 2}', "twice"),
         ('{"amount": NaN}', "NaN"),
+        ('{"amount": 5,}', "comma after the last"),
+        ("```json\n{}\n```", "Markdown fence"),
+        ("// why\n{}", "no comments"),
+        ("", "it is empty"),
         ("[" * 100_000, "nested too deeply"),
         ("@missing.json", "Cannot read missing.json"),
     ]:

@@ -88,3 +88,55 @@ def test_sql_and_python_lookups(box, provider, monkeypatch):
     )
     box.dispatch()
     assert [box.reaches(box.record(kind), "done").result for kind in "ab"] == [{"key": "ORD-1"}] * 2
+
+
+def test_a_lookup_that_is_added_later_resends_nothing_that_it_cannot_see(box, provider):
+    box.apply(charge=http_kind("at_most_once", {"headers": {"X-Reference": "none"}}))
+    provider.then(act_then("close"))
+    effect = box.record()
+    box.drain()
+    box.apply(
+        charge=http_kind(
+            "at_most_once", REFERENCE, lookup=ledger_lookup(provider, absent_after="1ms")
+        )
+    )
+    box.drain()
+    assert ("may lack the reference" in box.get(effect).reason, len(provider.effects)) == (True, 1)
+
+
+def test_an_answer_is_judged_as_it_came_and_stored_scrubbed(box, provider, monkeypatch):
+    monkeypatch.setenv("TENANT", "acme-mx")
+    provider.routes["/acme-mx"] = answer(body={"ref": "acme-mx-1"}, acts=False)
+    source = {"http": "${PROVIDER_URL}/${TENANT}"}
+    check = {"that": "facts.f.ref == key", "else": "No."}
+    lookup = source | {"found": "answer.ref == key", "absent_after": "1ms"}
+    box.apply(
+        charge=http_kind("at_most_once", lookup=lookup, facts={"f": source}, checks=[check]),
+        quoting=http_kind(http={"json": "{{ facts.f }}"}, facts={"f": source}),
+    )
+    provider.then(act_then("close"))
+    charge, quoting = box.record(key="acme-mx-1"), box.record("quoting")
+    box.dispatch()
+    assert (
+        box.reaches(charge, "done").result == box.get(charge).facts["f"] == {"ref": "${TENANT}-1"}
+    )
+    assert (
+        "cannot be stored" in box.reaches(quoting, "waiting").reason,
+        len(provider.effects),
+    ) == (True, 1)
+
+
+def test_an_empty_answer_is_not_a_find(box, provider, monkeypatch):
+    monkeypatch.setitem(sys.modules, "erp", types.SimpleNamespace(find=lambda params: ""))
+    provider.default = answer(500)
+    box.apply(charge=http_kind("at_most_once", lookup={"python": "erp:find"}))
+    effect = box.record()
+    box.drain()
+    assert (box.get(effect).state, box.events(effect)[-1]) == ("in_doubt", "looked_up")
+
+
+def test_time_spent_in_doubt_beyond_absent_after_uses_up_no_retries(box, provider, doubtful):
+    effect = box.reaches(doubtful(answer(500), absent_after="1h"), "in_doubt")
+    until(lambda: "looked_up" in box.events(effect))
+    box.sql("UPDATE oncebox.effect SET state_since = now() - interval '9 days', due_at = now()")
+    assert box.reaches(effect, "done").attempt == 2

@@ -135,3 +135,30 @@ def test_only_what_was_never_sent_expires(box, provider):
         "proposed",
     ]
     assert (box.get(effects[0]).reason.startswith("Expired"), len(provider.requests)) == (True, 1)
+
+
+def test_a_dependant_steps_out_of_the_line_for_a_later_predecessor(box, provider):
+    box.apply(
+        line=http_kind(one_per=["n"], subject="s"),
+        ship=http_kind(after=["line"], subject="s", policy=[]),
+    )
+    box.record("line", payload={"n": 1})
+    ship = box.record("ship")
+    box.dispatch()
+    box.reaches(ship, "awaiting_approval")
+    box.record("line", payload={"n": 2})
+    box.cli("approve", ship.id)
+    assert box.settles(ship).state == "done"
+
+
+def test_a_dependant_that_needs_an_erased_result_is_held(box, provider):
+    box.apply(
+        charge=http_kind(),
+        mail=http_kind(after=["charge"], http={"json": {"r": "{{ results.charge }}"}}),
+    )
+    box.record("charge")
+    box.drain()
+    box.cli("erase", "ORD-1")
+    mail = box.record("mail")
+    box.drain()
+    assert (box.get(mail).state, len(provider.requests)) == ("waiting", 1)

@@ -67,3 +67,20 @@ def test_a_reversal_passes_its_own_policy_and_the_irreversible_is_named(box, pro
     box.drain()
     assert (box.get(3).state, reversed_ids(provider)) == ("awaiting_approval", [])
     assert "No effect has the event key" in box.cli("undo", "unknown").err
+
+
+def test_nothing_more_is_sent_once_an_undo_is_asked_for(box, provider):
+    box.apply(charge=reversible(), reverse=http_kind(), mail=http_kind(schema={"required": ["to"]}))
+    provider.holding = True
+    provider.then(answer(429))
+    charge, mail = box.record("charge"), box.record_raw("mail", "ORD-1", {})
+    box.dispatch()
+    box.reaches(mail, "rejected")
+    until(lambda: provider.requests)
+    box.cli("undo", "ORD-1")
+    provider.holding = False
+    assert (box.settles(charge).state, box.get(mail).correctable, provider.effects) == (
+        "cancelled",
+        False,
+        [],
+    )

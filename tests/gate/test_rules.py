@@ -259,3 +259,37 @@ def test_check_catches_mistakes_in_the_gate(box, keys, message):
     with pytest.raises(oncebox.CatalogError) as refusal:
         box.apply(order=purchase_kind(**keys))
     assert message in str(refusal.value)
+
+
+@pytest.mark.parametrize(("approvals", "state"), [(1, "awaiting_approval"), (2, "waiting")])
+def test_a_rule_that_errors_keeps_its_named_approver(shop, approvals, state):
+    broken = {"name": "a", "when": "facts.supplier.risky", "then": "review", "approvers": ["cfo"]}
+    shop.apply(
+        order=purchase_kind(
+            policy=[broken, {"name": "b", "then": "review", "approvals": approvals}]
+        )
+    )
+    effect = shop.record("order", "K", order(1))
+    shop.drain()
+    assert (shop.get(effect).state, shop.cli("approve", effect.id, "--by", "other").code) == (
+        state,
+        1,
+    )
+
+
+def test_a_fact_that_is_cancelled_or_cannot_be_bound_holds_only_its_own_effect(
+    box, provider, monkeypatch
+):
+    async def fact(payload):
+        if payload["list"] == [0]:
+            raise asyncio.CancelledError
+
+    monkeypatch.setitem(sys.modules, "erp", types.SimpleNamespace(fact=fact))
+    count = {"sql": "select cardinality(:list) as n", "params": {"list": "{{ payload.list }}"}}
+    box.apply(charge=http_kind(facts={"a": {"python": "erp:fact"}, "b": count}))
+    effects = [
+        box.record(key=n, payload={"list": each})
+        for n, each in enumerate([[0], [1, "a"], [1, 2.5]])
+    ]
+    box.drain()
+    assert [box.get(effect).state for effect in effects] == ["waiting", "waiting", "done"]

@@ -110,6 +110,10 @@ def _syntax_error(path: Path, error: MarkedYAMLError) -> str:
         advice = "Keep one."
     elif "\\t" in problem:
         advice = "Indent with spaces, not tabs."
+    elif "'`'" in problem:
+        advice = "Remove the Markdown fence around it."
+    elif "\xa0" in (error.problem_mark.buffer or ""):
+        advice = "The file has no-break spaces, as text copied from a page does. Use plain ones."
     elif "another document" in problem:
         advice = "A catalog is one document; remove the ---."
     else:

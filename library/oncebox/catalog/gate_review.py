@@ -84,6 +84,9 @@ def record_problems(
     """For a section that records an effect of another kind."""
     if target not in names:
         yield Problem(("kind",), f"There is no kind {target}. {suggest(target, names)}")
+    if target in kinds and kinds[target].after:
+        fault = f"{target} has `after`, and would wait for ever: this records it as an event of its own."
+        yield Problem(("kind",), fault)
     if not (payload is None or isinstance(payload, dict) or getattr(payload, "only", None)):
         yield Problem(("payload",), "This must be a mapping.")
     elif target in kinds and (payload is None or isinstance(payload, dict)):

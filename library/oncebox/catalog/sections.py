@@ -33,7 +33,8 @@ def _expression(value: object) -> Expression:
 
 def _schema(value: object) -> PayloadSchema:
     if not isinstance(value, dict) or value.get("type", "object") != "object":
-        raise ValueError("A payload is a JSON object, so this must be a schema of type: object.")
+        given = f", not {value['type']!a}" if isinstance(value, dict) else ""
+        raise ValueError(f"A payload is a JSON object, so write a schema of type: object{given}.")
     try:
         return PayloadSchema(value)
     except jsonschema_rs.ValidationError as error:

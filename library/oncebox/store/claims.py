@@ -40,6 +40,7 @@ class Job(msgspec.Struct):
     waits_for: int | None
     subject: str | None
     erased: bool
+    is_being_undone: bool
     result: Any
     payload: msgspec.Raw
     run: dict[str, Any] | None
@@ -77,6 +78,7 @@ def read_jobs(db: Db, effects: str, **params: Any) -> list[Job]:
                        coalesce(e.correction, i.payload) AS payload, i.run, i.created_at,
                        e.facts, e.results, e.verdict, e.approvals, e.gated_at, e.result,
                        e.waiting_since, e.waits_for, e.subject, e.erased,
+                       i.event_key IN (SELECT event_key FROM oncebox.undo) AS is_being_undone,
                        e.late_confirmation, e.state_since, e.doubt_since,
                        statement_timestamp() AS now
                 FROM ({effects}) e,

@@ -74,6 +74,6 @@ def record_for(db: Db, job: Job, kind: str, suffix: str, payload: Any, actor: st
         id=receipt.id,
         created=receipt.created,
         source=job.id,
-        key=job.event_key,
+        key=job.key,
     )
     return receipt

@@ -10,15 +10,15 @@ class Finding(Move, kw_only=True):
     """To `in_doubt` again, it settles nothing, and the provider is asked after `delay`."""
 
     delay: float = 0
+    waited: float = 0  # Counts towards give_up_after.
     result: Any = None
 
 
 _FIND = Transition(
-    fields="delay float8, result jsonb",
+    fields="delay float8, waited float8, result jsonb",
     changes="""due_at = clock_timestamp() + make_interval(secs => coalesce(m.delay, 0)),
                doubt_since = CASE WHEN m.to_state = 'in_doubt' THEN e.doubt_since END,
-               retried_for = e.retried_for + CASE WHEN m.to_state = 'proposed'
-                   THEN date_part('epoch', clock_timestamp() - e.state_since) ELSE 0 END,
+               retried_for = e.retried_for + coalesce(m.waited, 0),
                result = m.result""",
 )
 

@@ -21,6 +21,7 @@ class Relative:
     state: str
     one_per: dict[str, Any]
     result: Any
+    erased: bool
 
 
 def relatives(
@@ -30,7 +31,7 @@ def relatives(
     found = defaultdict(list)
     for relative in db.objects(
         Relative,
-        f"""SELECT e.id, e.kind, i.event_key, e.state, e.result,
+        f"""SELECT e.id, e.kind, i.event_key, e.state, e.result, e.erased,
                    (SELECT coalesce(jsonb_object_agg(field, i.payload -> field), '{{}}')
                     FROM unnest(k.one_per) field) AS one_per
             FROM unnest(CAST(:events AS text[])) event (key)
@@ -74,8 +75,8 @@ def lock_newcomers(db: Db, kind: str, limit: int) -> list[Job]:
     )
 
 
-def join(db: Db, subjects: dict[int, str]) -> None:
-    """An effect whose subject has changed gives up its old turn."""
+def join(db: Db, subjects: dict[int, str | None]) -> None:
+    """An effect whose subject changes gives up its old turn. With None, it leaves the line."""
     if subjects:
         db.values(
             """UPDATE oncebox.effect e SET subject = joined.value, has_turn = false

@@ -66,9 +66,12 @@ class Erased:
 
 def erase(db: Db, key: str, order: Order) -> Erased:
     """An effect's key or an event's. Its notifications and reversals go too, as they quote it."""
-    rows = """FROM oncebox.effect e JOIN oncebox.intent own ON own.id = e.id
-        WHERE own.idempotency_key >= :stem AND own.idempotency_key < :stem || chr(1114111)
-          AND (:key IN (own.idempotency_key, own.event_key) OR e.follows_key = :key)"""
+    in_range = "{0}.idempotency_key >= :stem AND {0}.idempotency_key < :stem || chr(1114111)"
+    rows = f"""FROM oncebox.effect e JOIN oncebox.intent own ON own.id = e.id
+        WHERE {in_range.format("own")} AND (
+            :key IN (own.idempotency_key, own.event_key) OR e.follows_key IN (
+                SELECT idempotency_key FROM oncebox.intent source
+                WHERE {in_range.format("source")} AND :key IN (idempotency_key, event_key)))"""
     keys = {"key": checked_name("key", key), "stem": key[:120]}
     if not db.values(f"SELECT e.id {rows} ORDER BY e.id FOR NO KEY UPDATE OF e", **keys):
         raise NotFound(f"No effect has the key {key}. `oncebox list` shows the keys.")
@@ -103,6 +106,7 @@ def _erase(db: Db, ids: list[int], actor: str, reason: str) -> None:
                 UPDATE oncebox.effect
                 SET erased = true, correctable = false, reason = :reason, correction = NULL,
                     facts = NULL, results = NULL, progress = NULL, reply = NULL, result = NULL,
+                    provider_key = substring(provider_key FROM '^[0-9a-f-]{{36}}$'),
                     subject = NULL, verdict = verdict - 'budgets' - 'request'
                 WHERE id = ANY (CAST(:ids AS bigint[])) RETURNING id, revision, attempt
             )

@@ -39,9 +39,15 @@ async def _run(
 ) -> None:
     async with psycopg.AsyncCursor(connection, row_factory=dict_row) as cursor:
         for params in batch[len(answers) :]:
-            bound = {k: Jsonb(v, dumps) if isinstance(v, dict) else v for k, v in params.items()}
+            bound = {name: _parameter(value) for name, value in params.items()}
             await cursor.execute(query, bound)
             answers.append(_for_rules(await cursor.fetchall()))
+
+
+def _parameter(value: Any) -> Any:
+    if isinstance(value, list) and {type(item) for item in value} == {int, Decimal}:
+        return list(map(Decimal, value))
+    return Jsonb(value, dumps) if isinstance(value, dict) else value
 
 
 def _for_rules(value: Any) -> Any:

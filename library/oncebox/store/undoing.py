@@ -71,6 +71,11 @@ def _advance(db: Db, event_key: str, order: Order) -> Undone:
     for job in read_jobs(db, _EFFECTS, key=event_key):
         if job.state in CANCELLABLE:
             operations.cancel(db, job.id, Order(order.actor, order.reason or "the event is undone"))
+    db.values(
+        f"""UPDATE oncebox.effect SET correctable = false
+            WHERE correctable AND id IN (SELECT id FROM ({_EFFECTS}) of_event)""",
+        key=event_key,
+    )
     jobs = read_jobs(db, _EFFECTS, key=event_key)
     undone = Undone(
         cancelled=sorted(job.id for job in jobs if job.state == State.CANCELLED),

@@ -105,7 +105,7 @@ CREATE TABLE oncebox.effect (
     has_turn           boolean NOT NULL DEFAULT false,
     kind               text NOT NULL,
     subject            text,
-    -- For a notification or a reversal, the event that it follows from.
+    -- For a notification or a reversal, the key of the effect that it follows from.
     follows_key        text,
     state              text NOT NULL DEFAULT 'proposed',
     reason             text,
