@@ -8,7 +8,7 @@ demo: .venv/.product
 	@scripts/need-programs postgres
 	@$(BIN)/oncebox demo
 
-test: .venv/.dev
+test: .venv/.dev .venv/schemathesis/bin/schemathesis
 	@scripts/need-programs postgres pgbouncer faketime tinyproxy
 	$(BIN)/pytest -n 3 $(ARGS)
 
@@ -34,3 +34,8 @@ $(BIN)/pip:
 	@echo "Installing Oncebox with its $* libraries into .venv"
 	@$(BIN)/pip install --quiet --editable '.[$*]'
 	@touch $@
+
+# Apart from the rest, since it pins an older jsonschema-rs than Oncebox needs.
+.venv/schemathesis/bin/schemathesis: | $(BIN)/pip
+	@PYTHON=$(PYTHON) scripts/make-venv .venv/schemathesis
+	@.venv/schemathesis/bin/pip install --quiet 'schemathesis>=4.32,<4.33'
