@@ -30,7 +30,7 @@ class Allowance:
         self.calls = _NO_LIMIT
         self.ask_again_in = 0.0
         self._db = db
-        self._tokens: dict[str, float] = {}
+        self._rates: list[str] = []
         self._probing: str | None = None
         if breaker is not None:
             self._heed_breaker(breaker)
@@ -52,18 +52,15 @@ class Allowance:
         # One whole token, and a little over, so that a claim which comes late loses nothing.
         burst = max(1 + min(0.5, calls * _BURST_SHARE), calls / max(1, seconds) * _BURST_SHARE)
         tokens = self._db.value(
-            "SELECT tokens + :refill * date_part('epoch', clock_timestamp() - at) "
-            "FROM oncebox.rate WHERE name = :name",
+            """INSERT INTO oncebox.rate AS r VALUES (:name, :burst, statement_timestamp())
+               ON CONFLICT (name) DO UPDATE SET at = excluded.at, tokens = least(
+                   :burst, r.tokens + :refill * greatest(0, date_part('epoch', excluded.at - r.at)))
+               RETURNING tokens""",
             name=name,
+            burst=float(burst),
             refill=refill,
         )
-        self._tokens[name] = tokens = burst if tokens is None else min(burst, tokens)
-        self._db.values(
-            """INSERT INTO oncebox.rate VALUES (:name, :tokens, clock_timestamp())
-               ON CONFLICT (name) DO UPDATE SET tokens = excluded.tokens, at = excluded.at""",
-            name=name,
-            tokens=tokens,
-        )
+        self._rates.append(name)
         self._at_most(int(tokens), max(1 - tokens % 1, burst / 4) / refill)
 
     def _heed_breaker(self, name: str) -> None:
@@ -77,11 +74,11 @@ class Allowance:
         self._at_most(int(may_probe), max(state.opens_in, 0.1))
 
     def spend(self, effect_ids: set[int], lease_id: int) -> None:
-        if effect_ids and self._tokens:
+        if effect_ids and self._rates:
             self._db.values(
                 "UPDATE oncebox.rate SET tokens = tokens - :calls WHERE name = ANY (CAST(:names AS text[]))",
                 calls=len(effect_ids),
-                names=list(self._tokens),
+                names=self._rates,
             )
         if effect_ids and self._probing:
             self._db.values(
