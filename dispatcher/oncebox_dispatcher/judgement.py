@@ -7,7 +7,7 @@ from typing import Any
 from oncebox.catalog.expressions import Scope
 from oncebox.catalog.model import Kind
 from oncebox.limits import storable
-from oncebox.rules import Share, Verdict
+from oncebox.rules import Share, Verdict, may_approve
 from oncebox.scopes import request_digest
 from oncebox.states import State
 from oncebox.store.budgets import Ledger
@@ -63,11 +63,8 @@ def _review(case: Case, version: int, stored: dict[str, Any], why: str) -> Judge
     # An approval covers one request, and only the overspending that its approver was told of.
     is_same_request = asked.get("request") == stored["request"]
     still_stands = is_same_request and set(stored["over"]) <= set(asked.get("over", []))
-    named = set(stored["approvers"])
     valid = [
-        each
-        for each in approvals
-        if still_stands and (not named or {each["by"], each["by"].partition(":")[2]} & named)
+        each for each in approvals if still_stands and may_approve(each["by"], stored["approvers"])
     ]
     if len(valid) >= stored["approvals"]:
         reason = f"Approved by {' and '.join(each['by'] for each in valid)}, and checked again."

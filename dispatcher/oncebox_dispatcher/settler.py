@@ -6,11 +6,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from msgspec.structs import replace
-from sqlalchemy.exc import DBAPIError
 
 from oncebox.catalog.model import Kind
 from oncebox.store import claims, pacing, settlements
-from oncebox.store.database import DATABASE_ERRORS, Database
+from oncebox.store.database import DATABASE_ERRORS, Database, blames_a_row
 from oncebox.store.db import Db
 from oncebox.store.settlements import Settlement
 from oncebox_dispatcher import metrics
@@ -18,8 +17,6 @@ from oncebox_dispatcher.logs import log, log_moves, log_outage
 
 MAX_BATCH = 1000
 _RETRY_SECONDS = 0.2
-# SQLSTATE classes that blame the rows, not the server: data, constraints, limits, triggers.
-_ROW_FAULTS = ("22", "23", "54", "P0")
 
 
 @dataclass(slots=True)
@@ -84,7 +81,7 @@ class Settler:
             settled = await self._database.run_async(self._settle_batch, batch)
         except DATABASE_ERRORS as error:
             log_outage("settle", error)
-            if not _blames_a_row(error):
+            if not blames_a_row(error):
                 return batch
             settled = set()
         self._finish([report for report in batch if report.settlement.id in settled], moved=True)
@@ -102,7 +99,7 @@ class Settler:
             moved = await self._database.run_async(self._settle_one, report)
         except DATABASE_ERRORS as error:
             log_outage("settle", error)
-            if _blames_a_row(error):  # The outcome matters more than the reply.
+            if blames_a_row(error):  # The outcome matters more than the reply.
                 report.settlement = replace(report.settlement, reply=None, result=None, detail=None)
             return False
         if moved is not None:
@@ -153,8 +150,3 @@ def _tell_breakers(db: Db, reports: list[Report]) -> None:
         assert breaker is not None
         if change := pacing.count_outcomes(db, name, breaker, [each.settlement for each in told]):
             log.warning(f"breaker {change}", breaker=name)
-
-
-def _blames_a_row(error: Exception) -> bool:
-    sqlstate = getattr(error.orig, "sqlstate", None) if isinstance(error, DBAPIError) else None
-    return (sqlstate or "").startswith(_ROW_FAULTS)

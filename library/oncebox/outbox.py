@@ -1,10 +1,10 @@
 """The synchronous outbox."""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from datetime import datetime
-from typing import Any
+from typing import Any, TypeVar
 
 from sqlalchemy import Engine
 
@@ -16,6 +16,8 @@ from oncebox.source import DEFAULT_DECISION, EffectRef, Source, effect_id
 from oncebox.store import reading, recording, runs
 from oncebox.store.database import Database, connect, find_url
 from oncebox.store.db import Db, SyncHandle, adapt
+
+T = TypeVar("T")
 
 
 class DatabaseSource(Source):
@@ -53,21 +55,21 @@ class DatabaseSource(Source):
             runs.add_note(db, run_id, note, self.actor)
 
     def commit(self, intent: Intent) -> Receipt:
-        with self.transaction() as db:
-            try:
-                return self.recorder.record(db, intent, self.actor)
-            except Conflict as conflict:  # Committed all the same, so that the history keeps it.
-                receipt = conflict.receipt
-        raise Conflict(receipt)
+        return self._committed(lambda db: self.recorder.record(db, intent, self.actor))
 
     def commit_decision(
         self, key: Key, effects: Iterable[IntentLike], name: str, run: Mapping[str, Any] | None
     ) -> Decision:
         """Record a decision in a transaction of its own."""
+        return self._committed(
+            lambda db: self.recorder.decide(db, key, effects, name, run, self.actor)
+        )
+
+    def _committed(self, record: Callable[[Db], T]) -> T:
         with self.transaction() as db:
             try:
-                return self.recorder.decide(db, key, effects, name, run, self.actor)
-            except Conflict as conflict:
+                return record(db)
+            except Conflict as conflict:  # Committed all the same, so that the history keeps it.
                 receipt = conflict.receipt
         raise Conflict(receipt)
 

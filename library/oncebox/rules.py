@@ -97,3 +97,8 @@ def shares(kind: Kind, scope: Scope) -> list[Share]:
         per = as_text(budget.per.value(scope)) if budget.per else ""
         found.append(Share(budget, hashlib.sha256(per.encode()).hexdigest()[:32], Decimal(amount)))
     return found
+
+
+def may_approve(actor: str, approvers: list[str]) -> bool:
+    """A rule names an approver in full, as token:ops, or by the name alone. No names admit anyone."""
+    return not approvers or actor in approvers or actor.partition(":")[2] in approvers

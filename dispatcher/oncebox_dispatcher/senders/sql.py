@@ -6,7 +6,7 @@ from typing import Any
 from oncebox.catalog.sender_model import Sql
 from oncebox.catalog.templates import render
 from oncebox.store import settlements, target_rows
-from oncebox.store.database import DATABASE_ERRORS, Database, describe
+from oncebox.store.database import DATABASE_ERRORS, Database, blames_a_row, describe, sqlstate
 from oncebox.store.db import Db
 from oncebox.store.settlements import Settlement
 from oncebox.store.transitions import lock_row
@@ -15,9 +15,6 @@ from oncebox_dispatcher.attempt import Attempt
 from oncebox_dispatcher.logs import log_moves
 from oncebox_dispatcher.outcomes import Confirmed, NotSent, Outcome, Refused
 from oncebox_dispatcher.senders.base import Call, Sender
-
-# SQLSTATE classes where the row itself is at fault: data, constraints, limits, a trigger's veto.
-_REFUSALS = ("22", "23", "54", "P0")
 
 
 class _LeaseLost(Exception):
@@ -44,16 +41,15 @@ class SqlSender(Sender):
         except DATABASE_ERRORS as error:
             # Even a commit of unknown fate is safe to report so: if it went through,
             # the effect is done, and this report has no lease to act on.
-            sqlstate = getattr(getattr(error, "orig", None), "sqlstate", None) or ""
             # A message about the row quotes its values, and reasons are logged.
             cause = (
-                f"SQLSTATE {sqlstate}; see its reply"
-                if sqlstate.startswith(_REFUSALS)
+                f"SQLSTATE {sqlstate(error)}; see its reply"
+                if blames_a_row(error)
                 else describe(error)
             )
             reason = f"Could not write to {self._target.table}: {cause}."
-            reply = {"body": {"sqlstate": sqlstate, "message": describe(error)}}
-            return (Refused if sqlstate.startswith(_REFUSALS) else NotSent)(reason, reply)
+            reply = {"body": {"sqlstate": sqlstate(error), "message": describe(error)}}
+            return (Refused if blames_a_row(error) else NotSent)(reason, reply)
         metrics.count_attempts(attempt.job.kind, [done])
         log_moves(attempt.job.kind, [done])
         return None

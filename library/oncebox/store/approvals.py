@@ -5,6 +5,7 @@ from typing import Any
 
 from oncebox.errors import Forbidden
 from oncebox.models import Effect
+from oncebox.rules import may_approve
 from oncebox.scopes import job_scope, request_digest
 from oncebox.states import State
 from oncebox.store import catalogs, reading
@@ -94,8 +95,8 @@ def _actors(db: Db, job: Job, events: list[str]) -> list[str]:
 def _require_approver(db: Db, job: Job, actor: str) -> None:
     if actor in _actors(db, job, ["recorded", "replaced"]):
         raise Forbidden(f"{actor} recorded effect {job.id}, so someone else must approve it.")
-    named = (job.verdict or {}).get("approvers")
-    if named and not {actor, actor.partition(":")[2]} & set(named):
+    named = (job.verdict or {}).get("approvers", [])
+    if not may_approve(actor, named):
         raise Forbidden(
             f"Effect {job.id} must be approved by {' or '.join(named)}, not by {actor}."
         )

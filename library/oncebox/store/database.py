@@ -113,6 +113,17 @@ def _leave_connections_to_parent() -> None:
 os.register_at_fork(after_in_child=_leave_connections_to_parent)
 
 
+def sqlstate(error: BaseException) -> str:
+    """Empty where the server gave none."""
+    cause = error.orig if isinstance(error, DBAPIError) else error
+    return getattr(cause, "sqlstate", None) or ""
+
+
+def blames_a_row(error: BaseException) -> bool:
+    """Whether a row is at fault, not the server: its data, a constraint, a limit or a trigger."""
+    return sqlstate(error).startswith(("22", "23", "54", "P0"))
+
+
 def describe(error: BaseException) -> str:
     """A database error's own first line, without the statement or its values."""
     cause = error.orig if isinstance(error, DBAPIError) else error
