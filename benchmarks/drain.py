@@ -1,5 +1,6 @@
 """One process drains a backlog of keyed HTTP effects."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 from benchmarks import contenders
@@ -13,14 +14,14 @@ class Drained:
     database_cpu_us: float
 
 
-def drain(rig, contender, path, count, *, keyed=True):
+def drain(rig, contender, path, count, *, keyed=True, beside=nullcontext):
     """Timed at the provider, from its first request to its last."""
     with rig.database() as url:
         command = contender(rig, url, f"{rig.provider_url}/{path}", count)
         sql(url, "VACUUM ANALYZE", "CHECKPOINT")
         rig.clear_ledger()
         cpu_before = rig.database_cpu_seconds()
-        with running(command) as worker:
+        with running(command) as worker, beside(url):
             rig.await_requests(count, worker)
             megabytes = peak_megabytes(worker)
             cpu = rig.database_cpu_seconds() - cpu_before

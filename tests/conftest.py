@@ -3,17 +3,20 @@ import os
 import pytest
 from hypothesis import settings
 
+from oncebox_dispatcher.logs import configure_logs
 from oncebox_service import provision
 from tests.support.box import Box
 from tests.support.http_provider import HttpProvider
+from tests.support.redis_server import RedisServer
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+configure_logs("info")  # Or dispatchers in this process would write into a command's output.
 
 
 @pytest.fixture(autouse=True)
 def clean_environment(monkeypatch):
-    for name in [name for name in os.environ if name.startswith("ONCEBOX_")]:
+    for name in [name for name in os.environ if name.startswith(("ONCEBOX_", "OTEL_"))]:
         if name != "ONCEBOX_POSTGRES_BIN":
             monkeypatch.delenv(name)
 
@@ -56,6 +59,12 @@ def provider(monkeypatch):
     with HttpProvider() as provider:
         monkeypatch.setenv("PROVIDER_URL", provider.url)
         yield provider
+
+
+@pytest.fixture
+def redis_server():
+    with RedisServer() as server:
+        yield server
 
 
 @pytest.fixture

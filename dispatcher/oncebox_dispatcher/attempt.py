@@ -43,6 +43,11 @@ class Attempt:
         self.scope = scope
         self.provider_key = ""
 
+    @property
+    def due_since(self) -> float:
+        """When it was recorded, scheduled for or retried, on this process's monotonic clock."""
+        return self.lease.began - (self.job.now - self.job.waiting_since).total_seconds()
+
     def choose_provider_key(self) -> None:
         """A key that the provider may have seen is kept, whatever the catalog says by now."""
         job, keyed = self.job, self.kind.keyed

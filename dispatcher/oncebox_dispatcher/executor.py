@@ -5,28 +5,32 @@ import os
 import secrets
 import socket
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Collection
 from contextlib import suppress
+from functools import partial
+from importlib.metadata import version
 
-from oncebox import nudge
-from oncebox.store import catalogs, dispatchers, kinds
+from oncebox.store import catalogs, dispatchers, kinds, tally
 from oncebox.store.database import DATABASE_ERRORS, Database, connect_async
-from oncebox.store.db import Db
+from oncebox.store.dispatchers import Presence
 from oncebox.store.kinds import Workload
-from oncebox.store.revision import require_schema
 from oncebox_dispatcher import metrics, recovery
 from oncebox_dispatcher.definitions import Definitions
 from oncebox_dispatcher.housekeeping import Housekeeper
 from oncebox_dispatcher.lane import Lane
 from oncebox_dispatcher.listener import listen
-from oncebox_dispatcher.logs import log, log_moves, log_outage
+from oncebox_dispatcher.logs import log, log_moves
 from oncebox_dispatcher.outcomes import Hold
 from oncebox_dispatcher.sealer import Sealer
+from oncebox_dispatcher.secrets import lacking
 from oncebox_dispatcher.senders.base import Resources
 from oncebox_dispatcher.settler import Settler
+from oncebox_dispatcher.watch import POLL_SECONDS, Watch, every
 from oncebox_dispatcher.worker import Worker
 
-POLL_SECONDS = 0.25
+# With Redis: how often a dispatcher polls all the same, and how long work may await its ticket.
+SLOW_POLL_SECONDS = 2.0
+_IDLE_POLL_SECONDS = 0.02
 _HEARTBEAT_SECONDS = 5
 _CONNECTIONS = 4
 
@@ -37,16 +41,37 @@ def worker_name() -> str:
 
 
 class Dispatcher:
-    """With `until_idle`, it stops by itself once nothing is due and nothing is under way."""
+    """With `until_idle`, it stops by itself once nothing is due and nothing is under way.
 
-    def __init__(self, database_url: str, *, lease_seconds: float = 30, until_idle: bool = False):
+    With `redis_url`, a relay's tickets tell it when to look for work.
+    """
+
+    def __init__(
+        self,
+        database_url: str,
+        *,
+        lease_seconds: float = 30,
+        until_idle: bool = False,
+        redis_url: str | None = None,
+        kinds: Collection[str] = (),
+        except_kinds: Collection[str] = (),
+    ) -> None:
         self._url = database_url
         self._until_idle = until_idle
+        self._kinds, self._except_kinds = kinds, except_kinds
+        self._tickets = None
+        if redis_url:
+            from oncebox_dispatcher.tickets import Tickets  # Without Redis, spare its memory.
+
+            self._tickets = Tickets(redis_url)
+        self._ticketed: set[str] = set()
         name = worker_name()
+        self._version = version("oncebox")
         self._database = Database(connect_async(database_url, _CONNECTIONS))
         # Renewals have a connection of their own, so that busy lanes cannot cost a lease.
         self._renewals = Database(connect_async(database_url, 1))
-        self._nudged = asyncio.Event()
+        pause = SLOW_POLL_SECONDS if redis_url else POLL_SECONDS
+        self._watch = Watch(self._database, _IDLE_POLL_SECONDS if until_idle else pause)
         self._resources = Resources(database_url, name)
         self._settler = Settler(self._database, name, lease_seconds)
         self._worker = Worker(
@@ -55,28 +80,28 @@ class Dispatcher:
             self._database,
             Definitions(self._resources),
             self._settler,
-            self._nudged.set,
+            lambda: self._look_at(*self._lanes),
         )
         self._lanes: dict[str, Lane] = {}
         self._lane_tasks: list[asyncio.Task[None]] = []
         self._unreadable: set[tuple[str, int]] = set()
-        self._stopping = asyncio.Event()
-        self._polled_at = 0.0
+        self._was_idle = False
 
     @property
     def is_ready(self) -> bool:
-        return time.monotonic() - self._polled_at < 5 and not self._stopping.is_set()
+        return self._watch.is_ready
 
     def stop(self) -> None:
         """Stop claiming. `run` returns once the calls under way are settled."""
-        self._stopping.set()
-        self._nudged.set()
+        self._watch.stop()
         for lane in self._lanes.values():
             lane.stop()
 
     async def run(self) -> None:
         try:
-            await self._await_database()
+            await self._watch.await_database(patiently=not self._until_idle)
+            for kind in (*self._kinds, *self._except_kinds):
+                await self._database.run_async(kinds.require_kind, kind)
             async with asyncio.TaskGroup() as group:
                 await self._run(group)
         finally:
@@ -84,30 +109,25 @@ class Dispatcher:
             await self._database.close_async()
             await self._renewals.close_async()
 
-    async def _await_database(self) -> None:
-        while not self._stopping.is_set():
-            try:
-                return await self._database.run_async(require_schema)
-            except DATABASE_ERRORS as error:
-                if self._until_idle:
-                    raise
-                log_outage("start", error)
-                await asyncio.sleep(1)
-
     async def _run(self, group: asyncio.TaskGroup) -> None:
         lease_seconds = self._worker.lease_seconds
         log.info("dispatcher started", name=self._worker.name)
-        helpers = [
-            group.create_task(self._settler.run()),
-            group.create_task(listen(self._url, self._nudged.set)),
-            group.create_task(_every(lease_seconds / 4, "renew", self._renew)),
-            group.create_task(_every(min(lease_seconds / 4, 2), "recover", self._recover)),
-            group.create_task(_every(_HEARTBEAT_SECONDS, "announce", self._announce)),
-            group.create_task(_every(1, "tidy", Housekeeper(self._worker).run_once)),
-            group.create_task(_every(_HEARTBEAT_SECONDS, "seal", Sealer(self._database).run_once)),
+        chores = [
+            self._settler.run(),
+            every(lease_seconds / 4, "renew", self._renew),
+            every(min(lease_seconds / 4, 2), "recover", self._recover),
+            every(_HEARTBEAT_SECONDS, "announce", self._announce),
+            every(1, "tidy", Housekeeper(self._worker).run_once),
+            every(_HEARTBEAT_SECONDS, "seal", Sealer(self._database).run_once),
+            every(_HEARTBEAT_SECONDS, "count", self._count),
         ]
-        await self._watch(group)
+        if self._tickets is None:
+            chores.append(listen(self._url, self._watch.nudge))
+        helpers = [group.create_task(chore) for chore in chores]
+        await self._watch.run(partial(self._wake_lanes, group))
         log.info("stopping once the calls under way are settled")
+        if self._tickets:
+            await asyncio.to_thread(self._tickets.close)
         await asyncio.gather(*self._lane_tasks)
         deadline = time.monotonic() + lease_seconds
         while not self._is_idle() and time.monotonic() < deadline:
@@ -120,43 +140,33 @@ class Dispatcher:
             await self._database.run_async(dispatchers.retire, self._worker.name)
         log.info("dispatcher stopped")
 
-    async def _watch(self, group: asyncio.TaskGroup) -> None:
-        """Poll for due work and catalog changes, sooner when nudged."""
-        while not self._stopping.is_set():
-            # Callers leave out nudges that follow closely on another, so look once more.
-            pause = nudge.QUIET_SECONDS * 1.25 if self._nudged.is_set() else POLL_SECONDS
-            self._nudged.clear()
-            was_idle = self._is_idle()
-            try:
-                due_in = await self._poll(group)
-            except DATABASE_ERRORS as error:
-                log_outage("poll", error)
-            else:
-                pause = min([pause, *(seconds for seconds in due_in if seconds > 0)])
-                if self._until_idle and was_idle and self._is_idle() and min(due_in, default=1) > 0:
-                    self.stop()
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._nudged.wait(), 0.02 if self._until_idle else pause)
+    def _look_at(self, *names: str) -> None:
+        self._ticketed.update(names)
+        self._watch.nudge()
 
-    async def _poll(self, group: asyncio.TaskGroup) -> list[float]:
-        """Wake the lanes that have work, and return the seconds until each has."""
-        due_in = []
-        for workload in await self._database.run_async(kinds.workloads):
+    async def _wake_lanes(self, group: asyncio.TaskGroup, workloads: list[Workload]) -> None:
+        ticketed, self._ticketed = self._ticketed, set()
+        is_idle = self._is_idle()
+        for workload in workloads:
             lane = await self._lane_for(workload, group)
+            patience = SLOW_POLL_SECONDS if self._tickets and workload.kind not in ticketed else 0
             for state, seconds in workload.due_in.items():
-                if lane and lane.handles(state):
-                    due_in.append(seconds)
-                    if seconds <= 0:
+                if lane and seconds <= 0:
+                    is_idle = False
+                    if seconds <= -patience:
                         lane.wake(state)
-        self._polled_at = time.monotonic()
-        return due_in
+        # Idle before this poll too, so that nothing was settled, and so freed, behind its back.
+        if self._until_idle and is_idle and self._was_idle:
+            self.stop()
+        self._was_idle = is_idle
 
     async def _lane_for(self, workload: Workload, group: asyncio.TaskGroup) -> Lane | None:
         name, version = workload.kind, workload.version
         lane = self._lanes.get(name)
         if lane and lane.definition.version == version:
             return lane
-        if (name, version) in self._unreadable:
+        is_ours = name not in self._except_kinds and (name in self._kinds or not self._kinds)
+        if not is_ours or (name, version) in self._unreadable:
             return None
         try:
             definition = await self._database.run_async(self._worker.definitions.get, name, version)
@@ -166,14 +176,18 @@ class Dispatcher:
             return None
         # This process may have the variable that others lacked.
         await self._database.run_async(catalogs.wake_held, [name])
-        if self._stopping.is_set():
+        if self._watch.is_stopping:
             return None
         if lane is None:
             lane = self._lanes[name] = Lane(name, definition, self._worker)
             self._lane_tasks.append(group.create_task(lane.run()))
-            await self._announce()
+            if self._tickets:
+                loop = asyncio.get_running_loop()
+                self._tickets.take(name, partial(loop.call_soon_threadsafe, self._look_at))
         lane.definition = definition
         lane.wake()
+        self._was_idle = False
+        await self._announce()
         return lane
 
     def _is_idle(self) -> bool:
@@ -185,23 +199,18 @@ class Dispatcher:
     async def _recover(self) -> None:
         while recovered := await self._database.run_async(recovery.recover, self._worker):
             for kind, settlement in recovered:
-                metrics.LEASES_LOST.labels(kind).inc()
+                metrics.meter(kind).leases_lost.inc()
                 log_moves(kind, [settlement])
 
+    async def _count(self) -> None:
+        while await self._database.run_async(tally.count_batch):
+            pass
+
     async def _announce(self) -> None:
-        def announce(db: Db) -> None:
-            dispatchers.announce(db, self._worker.name, list(self._lanes))
-            metrics.OLDEST_TRANSACTION_SECONDS.set(dispatchers.oldest_transaction_seconds(db))
-
-        await self._database.run_async(announce)
-
-
-async def _every(seconds: float, step: str, action: Callable[[], Awaitable[None]]) -> None:
-    while True:
-        try:
-            await action()
-        except DATABASE_ERRORS as error:
-            log_outage(step, error)
-            await asyncio.sleep(min(seconds, POLL_SECONDS))
-        else:
-            await asyncio.sleep(seconds)
+        lacks = {
+            name: reasons
+            for name, lane in self._lanes.items()
+            if (reasons := lacking(lane.definition.kind))
+        }
+        presence = Presence(self._worker.name, list(self._lanes), lacks, self._version)
+        await self._database.run_async(dispatchers.announce, presence)

@@ -6,7 +6,7 @@ import time
 
 from oncebox.states import State
 from oncebox.store.database import DATABASE_ERRORS
-from oncebox_dispatcher import metrics
+from oncebox_dispatcher import metrics, spans
 from oncebox_dispatcher.attempt import Attempt, Lease
 from oncebox_dispatcher.claim import Claim
 from oncebox_dispatcher.definitions import Definition
@@ -30,6 +30,7 @@ class Lane:
         self.name = name
         self.definition = definition
         self._worker = worker
+        self._meter = metrics.meter(name)
         self._due = asyncio.Event()
         self._freed = asyncio.Event()
         self._stopping = False
@@ -41,9 +42,6 @@ class Lane:
         self._gating = Chore("gate", self._gate_a_batch)
         self._looking_up = Chore("lookup", lambda: reconcile(name, self.definition, worker))
         self._paced: asyncio.TimerHandle | None = None
-
-    def handles(self, state: str) -> bool:
-        return state != State.IN_DOUBT or self.definition.lookup is not None
 
     def wake(self, state: str = State.PROPOSED) -> None:
         """An effect in this state is due."""
@@ -123,7 +121,7 @@ class Lane:
             return
         finally:
             self._claiming = False
-        metrics.CLAIM_SECONDS.labels(self.name).observe(time.monotonic() - lease.began)
+        self._meter.claim.observe(time.monotonic() - lease.began)
         log_moves(self.name, claim.stops)
         for attempt, call in claim.calls:
             worker.settler.hold(attempt.job.id, lease.id)
@@ -135,6 +133,7 @@ class Lane:
 
     async def _perform(self, attempt: Attempt, call: Call) -> None:
         outcome: Outcome | None
+        began, span = time.monotonic(), spans.begin(attempt)
         try:
             if attempt.lease.is_surely_held():
                 outcome = await call()
@@ -144,6 +143,9 @@ class Lane:
             raise
         except BaseException as error:  # A panic in a compiled library is no Exception.
             outcome = Unknown(f"The call failed unexpectedly: {where_raised(error)}.")
+        self._meter.call.observe(time.monotonic() - began)
+        if span:
+            spans.end(span, outcome)
         if outcome is None:
             self._worker.settler.release(attempt.job.id, attempt.lease.id)
         else:
@@ -171,7 +173,14 @@ class Lane:
             settlement = attempt.settlement(outcome)
         self._unsettled += 1
         self._worker.settler.submit(
-            Report(self.name, settlement, self._settled, self.definition.kind, only_if_held)
+            Report(
+                self.name,
+                settlement,
+                self._settled,
+                self.definition.kind,
+                attempt.due_since,
+                only_if_held,
+            )
         )
 
     def _settled(self) -> None:

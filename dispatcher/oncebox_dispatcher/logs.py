@@ -68,10 +68,10 @@ def log_moves(kind: str, moves: Sequence[Move]) -> None:
             )
 
 
-def log_outage(step: str, error: BaseException) -> None:
+def log_outage(step: str, error: BaseException, what: str = "database") -> None:
     if time.monotonic() - _outage_logged_at.get(step, -1e9) > _OUTAGE_REMINDER_SECONDS:
         _outage_logged_at[step] = time.monotonic()
-        log.warning("database error; trying again", step=step, error=describe(error))
+        log.warning(f"{what} error; trying again", step=step, error=describe(error))
 
 
 def where_raised(error: BaseException) -> str:

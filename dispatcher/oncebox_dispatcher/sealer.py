@@ -1,6 +1,6 @@
 """Seal the history in the background."""
 
-from oncebox.store import seals
+from oncebox.store import horizons, seals
 from oncebox.store.database import Database
 
 
@@ -9,11 +9,11 @@ class Sealer:
 
     def __init__(self, database: Database) -> None:
         self._database = database
-        self._horizon = seals.Horizon(0, frozenset())
+        self._horizon = horizons.Horizon()
 
     async def run_once(self) -> None:
         run = self._database.run_async
-        if await run(seals.has_passed, self._horizon):
+        if await run(horizons.has_passed, self._horizon):
             while await run(seals.seal_block, self._horizon.upto):
                 pass
-            self._horizon = await run(seals.horizon)
+            self._horizon = await run(horizons.horizon)

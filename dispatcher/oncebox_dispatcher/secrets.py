@@ -6,6 +6,9 @@ from functools import lru_cache
 from pathlib import Path
 from urllib.parse import quote, quote_plus, unquote
 
+from oncebox.catalog.model import Kind
+from oncebox.catalog.templates import Template
+from oncebox.catalog.walking import walk
 from oncebox.limits import storable
 from oncebox_dispatcher.outcomes import Hold
 
@@ -73,3 +76,15 @@ def _forms(value: str) -> tuple[str, ...]:
         escape(os.fsencode(part), safe="") for part in parts for escape in (quote, quote_plus)
     ]
     return tuple({*parts, *encoded})
+
+
+def lacking(kind: Kind) -> list[str]:
+    """Why this process cannot read a kind's references, one sentence for each."""
+    templates = (found for _, found in walk(kind) if isinstance(found, Template))
+    reasons = []
+    for name in sorted({reference.name for each in templates for reference in each.references}):
+        try:
+            _read(name)
+        except Hold as hold:
+            reasons.append(str(hold))
+    return reasons

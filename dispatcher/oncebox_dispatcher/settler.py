@@ -25,6 +25,7 @@ class Report:
     settlement: Settlement
     when_stored: Callable[[], None]
     definition: Kind
+    due_since: float
     only_if_held: bool = False
 
 
@@ -129,14 +130,14 @@ class Settler:
         return False
 
     def _finish(self, reports: list[Report], *, moved: bool) -> None:
-        by_kind: dict[str, list[Settlement]] = defaultdict(list)
+        by_kind: dict[str, list[Report]] = defaultdict(list)
         for report in reports:
             self.release(report.settlement.id, report.settlement.lease_id)
             report.when_stored()
-            by_kind[report.kind].append(report.settlement)
+            by_kind[report.kind].append(report)
         for kind, stored in by_kind.items() if moved else ():
-            metrics.count_attempts(kind, stored)
-            log_moves(kind, stored)
+            metrics.meter(kind).settled([(each.settlement, each.due_since) for each in stored])
+            log_moves(kind, [each.settlement for each in stored])
 
 
 def _tell_breakers(db: Db, reports: list[Report]) -> None:

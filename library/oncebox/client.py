@@ -11,7 +11,7 @@ from urllib.parse import quote
 import httpx
 import msgspec
 
-from oncebox import problems
+from oncebox import problems, tracing
 from oncebox.errors import InvalidInput, NotFound, Unavailable
 from oncebox.event_keys import checked_event_key
 from oncebox.jsontext import encode, loads
@@ -129,6 +129,8 @@ class Client(Source):
         return self.decide(key, effects, name, run=run)
 
     def _request(self, shape: type[T], method: str, path: str, **options: Any) -> T:
+        if traceparent := tracing.traceparent():
+            options["headers"] = {**options.get("headers", {}), "traceparent": traceparent}
         for tried in range(1, self._tries + 1):
             pause = 0.1 * 2**tried * random.uniform(0.5, 1)
             try:

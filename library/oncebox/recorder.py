@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from itertools import islice
 from typing import Any, TypeVar
 
-from oncebox import limits
+from oncebox import limits, tracing
 from oncebox.catalog.schema import PayloadSchema, describe_faults
 from oncebox.errors import (
     Conflict,
@@ -55,14 +55,19 @@ class Recorder:
 
     def record(self, db: Db, intent: Intent, actor: str | None = None) -> Receipt:
         entry = _entry(intent, keyed=True)
-        return _unless_conflict(self._call(db, [entry], lambda: recording.record(db, entry, actor)))
+        with tracing.recording([entry]) as traced:
+            receipt = self._call(db, [entry], lambda: recording.record(db, entry, actor))
+            traced.answered([receipt])
+            return _unless_conflict(receipt)
 
     def record_many(
         self, db: Db, intents: Iterable[IntentLike], actor: str | None = None
     ) -> list[Receipt]:
         entries = to_entries(intents, keyed=True)
-        receipts = self._call(db, entries, lambda: recording.record_all(db, entries, actor))
-        return [_unless_conflict(receipt) for receipt in receipts]
+        with tracing.recording(entries) as traced:
+            receipts = self._call(db, entries, lambda: recording.record_all(db, entries, actor))
+            traced.answered([_unless_conflict(receipt) for receipt in receipts])
+            return receipts
 
     def decide(
         self,
@@ -74,13 +79,15 @@ class Recorder:
         actor: str | None = None,
     ) -> Decision:
         identity = limits.checked_name("key", key), limits.checked_name("decision's name", name)
-        entries, claims = to_entries(intents, keyed=False), checked_run(run)
-        answer = self._call(
-            db, entries, lambda: recording.decide(db, *identity, entries, claims, actor)
-        )
-        if isinstance(answer, Receipt):
-            raise Conflict(answer)
-        return answer
+        entries = to_entries(intents, keyed=False)
+        with tracing.recording(entries, identity[1], checked_run(run)) as traced:
+            answer = self._call(
+                db, entries, lambda: recording.decide(db, *identity, entries, traced.run, actor)
+            )
+            if isinstance(answer, Receipt):
+                raise Conflict(answer)
+            traced.answered(answer.effects)
+            return answer
 
     def _call(self, db: Db, entries: list[Entry], call: Callable[[], T]) -> T:
         if db.commits_each_statement():

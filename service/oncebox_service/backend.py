@@ -5,11 +5,13 @@ import copy
 from collections.abc import Callable
 from typing import Concatenate, ParamSpec, TypeVar
 
+from sqlalchemy.util import greenlet_spawn
+
 from oncebox import AsyncOutbox, Effect, Outbox
 from oncebox.access import Caller
 from oncebox.errors import Unauthenticated
 from oncebox.store import reading, tokens
-from oncebox.store.database import connect_async
+from oncebox.store.database import Database, connect_async
 from oncebox.store.db import Db
 
 P = ParamSpec("P")
@@ -30,6 +32,12 @@ class Backend:
             return work(db, *args, **kwargs)
 
         return await self._outbox.database.run_async(checked)
+
+    async def with_database(
+        self, work: Callable[Concatenate[Database, P], T], /, *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        """For work that takes several transactions."""
+        return await greenlet_spawn(lambda: work(self._outbox.database, *args, **kwargs))
 
     def outbox_for(self, actor: str | None) -> Outbox:
         """Call its methods through `greenlet_spawn`."""

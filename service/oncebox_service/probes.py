@@ -2,27 +2,37 @@
 
 import asyncio
 import os
+import socket
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from http.server import ThreadingHTTPServer
 from typing import Any
 
-from prometheus_client import MetricsHandler
+from prometheus_client import CollectorRegistry, MetricsHandler
+from prometheus_client.registry import Collector
 
 from oncebox.errors import OnceboxError
+from oncebox.store.database import find_url
+from oncebox_service.gauges import OutboxCollector
 from oncebox_service.settings import Settings
 
 _STUCK_SECONDS = 10
 
 
 @contextmanager
-def serve_probes(is_ready: Callable[[], bool], settings: Settings) -> Iterator[None]:
+def serve_probes(
+    is_ready: Callable[[], bool], settings: Settings, counted: Collector
+) -> Iterator[None]:
     """/healthz asks only whether the event loop turns. A restart would not mend the database."""
     if settings.metrics_port is None:
         yield
         return
     loop = asyncio.get_running_loop()
+    metrics = CollectorRegistry()
+    metrics.register(counted)
+    metrics.register(OutboxCollector(find_url(settings.database_url)))
 
     def is_alive() -> bool:
         turned = threading.Event()
@@ -30,6 +40,8 @@ def serve_probes(is_ready: Callable[[], bool], settings: Settings) -> Iterator[N
         return turned.wait(_STUCK_SECONDS)
 
     class Handler(MetricsHandler):
+        registry = metrics
+
         def do_GET(self) -> None:
             path = self.path.partition("?")[0]
             probe = {"/healthz": is_alive, "/readyz": is_ready}.get(path)
@@ -42,8 +54,16 @@ def serve_probes(is_ready: Callable[[], bool], settings: Settings) -> Iterator[N
         def log_message(self, format: str, *args: Any) -> None:
             pass
 
+    class Server(ThreadingHTTPServer):
+        address_family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+
+        def handle_error(self, request: Any, client_address: Any) -> None:
+            """A scraper that has hung up is not worth a traceback."""
+            if not isinstance(sys.exception(), ConnectionError):
+                super().handle_error(request, client_address)
+
     try:
-        server = ThreadingHTTPServer((settings.host, settings.metrics_port), Handler)
+        server = Server((settings.host, settings.metrics_port), Handler)
     except OSError as error:
         raise cannot_listen(settings.host, settings.metrics_port, "--metrics-port", error) from None
     with server:

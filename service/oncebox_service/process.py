@@ -11,6 +11,8 @@ from contextlib import suppress
 from typing import Protocol
 
 import uvloop
+from prometheus_client import REGISTRY, disable_created_metrics
+from prometheus_client.registry import Collector
 
 from oncebox_dispatcher.logs import configure_logs, log
 from oncebox_service.probes import serve_probes
@@ -32,8 +34,12 @@ def exit_on_sigterm() -> None:
         signal.signal(number, lambda received, _: sys.exit(128 + received))
 
 
-def run_parts(parts: Sequence[Part], settings: Settings) -> None:
+def run_parts(parts: Sequence[Part], settings: Settings, counted: Collector = REGISTRY) -> None:
+    """`counted` has the metrics that the parts count themselves."""
     configure_logs(settings.log_level)
+    disable_created_metrics()  # type: ignore[no-untyped-call]
+    if "service.name" not in os.environ.get("OTEL_RESOURCE_ATTRIBUTES", ""):
+        os.environ.setdefault("OTEL_SERVICE_NAME", "oncebox")
     # Every call in flight holds a socket, and the usual soft limit is 1,024.
     with suppress(ValueError, OSError):
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -41,10 +47,10 @@ def run_parts(parts: Sequence[Part], settings: Settings) -> None:
     # With hundreds of calls in flight, the default would rescan their objects many times a second.
     gc.freeze()
     gc.set_threshold(50_000, 20, 20)
-    uvloop.run(_run(parts, settings))
+    uvloop.run(_run(parts, settings, counted))
 
 
-async def _run(parts: Sequence[Part], settings: Settings) -> None:
+async def _run(parts: Sequence[Part], settings: Settings, counted: Collector) -> None:
     loop = asyncio.get_running_loop()
 
     def stop_all() -> None:
@@ -58,7 +64,7 @@ async def _run(parts: Sequence[Part], settings: Settings) -> None:
     loop.add_signal_handler(signal.SIGTERM, stop_all)
     loop.add_signal_handler(signal.SIGHUP, stop_all)
     loop.add_signal_handler(signal.SIGINT, interrupt)
-    with serve_probes(lambda: all(part.is_ready for part in parts), settings):
+    with serve_probes(lambda: all(part.is_ready for part in parts), settings, counted):
         running = [asyncio.create_task(part.run()) for part in parts]
         await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
         stop_all()

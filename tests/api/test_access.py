@@ -11,6 +11,7 @@ ALLOWED = {
     "POST /mcp": {"agent"},
     "GET /v1/tools": EVERYONE,
     "GET /v1/decisions": EVERYONE,
+    "GET /v1/report": EVERYONE,
     "GET /v1/effects": EVERYONE,
     "GET /v1/effects/{effect_id}": EVERYONE,
     "GET /v1/runs/{run_id}": EVERYONE,

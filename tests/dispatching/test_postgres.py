@@ -4,7 +4,6 @@ import time
 import httpx
 import psycopg
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 from oncebox.store import search
 from oncebox.store.search import Filter
@@ -13,6 +12,7 @@ from tests.support.box import Box
 from tests.support.http_provider import answer
 from tests.support.kinds import http_kind, kind
 from tests.support.proxies import AckDropper, pgbouncer
+from tests.support.scraping import metric
 from tests.support.waiting import until
 
 
@@ -51,17 +51,11 @@ def test_20_000_effects_drain_beside_a_long_snapshot_and_metrics_show_it(box, pr
     assert box.comes_to_rest() == {"done": 20_000}
     assert provider.numbers() == list(range(1, 20_001))
 
-    def metric(name):
-        families = text_string_to_metric_families(
-            httpx.get(f"http://127.0.0.1:{port}/metrics").text
-        )
-        return sum(s.value for family in families for s in family.samples if s.name == name)
-
-    until(lambda: metric("oncebox_attempts_total") == 20_000)
-    assert metric("oncebox_claim_seconds_count") >= 100
-    until(lambda: metric("oncebox_oldest_transaction_seconds") > 5)
+    until(lambda: metric(port, "oncebox_attempts_total") == 20_000)
+    assert metric(port, "oncebox_claim_seconds_count") >= 100
+    until(lambda: metric(port, "oncebox_oldest_transaction_seconds") > 5)
     snapshot.close()
-    until(lambda: metric("oncebox_oldest_transaction_seconds") < 1)
+    until(lambda: metric(port, "oncebox_oldest_transaction_seconds") < 1)
 
 
 def test_everything_works_through_pgbouncer(empty_url, provider, tmp_path):
@@ -71,7 +65,7 @@ def test_everything_works_through_pgbouncer(empty_url, provider, tmp_path):
         box.apply(
             charge=http_kind(slots=3), save=kind("upsert", sql={"table": "crm", "key_column": "id"})
         )
-        dispatcher = box.spawn_dispatcher(lease="30s").await_log("polling only")
+        dispatcher = box.spawn_dispatcher(lease="30s")
         raw = box.connect()
         for number in range(30):
             box.record("save", number)

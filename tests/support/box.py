@@ -11,6 +11,7 @@ import sys
 import threading
 from contextlib import ExitStack, redirect_stderr, redirect_stdout
 from dataclasses import dataclass
+from functools import cached_property
 from unittest.mock import patch
 
 import psycopg
@@ -20,6 +21,7 @@ from oncebox import Outbox
 from oncebox.catalog.loading import load_catalog
 from oncebox.store import catalogs, reading
 from oncebox_dispatcher.executor import Dispatcher
+from oncebox_dispatcher.relay import Relay
 from oncebox_service import cli
 from tests.support.waiting import PATIENCE_SECONDS, until
 
@@ -169,14 +171,24 @@ class Box(ExitStack):
     def cli(self, *arguments):
         return run_cli(*arguments, url=self.url)
 
+    @cached_property
+    def _redis_url(self):
+        """In Dramatiq mode, the first dispatcher brings a relay with it."""
+        if url := os.environ.get("ONCEBOX_REDIS_URL"):
+            self.callback(PartThread(Relay(self.url, url)).stop)
+        return url
+
+    def _dispatcher(self, **options):
+        return Dispatcher(self.url, **{"redis_url": self._redis_url} | options)
+
     def dispatch(self, **options):
         """A dispatcher in this process, until the test ends."""
-        thread = PartThread(Dispatcher(self.url, **options))
+        thread = PartThread(self._dispatcher(**options))
         self.callback(thread.stop)
         return thread
 
     def drain(self, **options):
-        PartThread(Dispatcher(self.url, until_idle=True, **options)).finish()
+        PartThread(self._dispatcher(until_idle=True, **options)).finish()
 
     def spawn(self, *arguments, prefix=(), **variables):
         process = Process(
@@ -189,7 +201,8 @@ class Box(ExitStack):
         return process
 
     def spawn_dispatcher(self, *arguments, lease="2s", **options):
-        process = self.spawn("dispatch", "--lease", lease, *arguments, **options)
+        redis = ["--redis-url", self._redis_url] if self._redis_url else []
+        process = self.spawn("dispatch", "--lease", lease, *redis, *arguments, **options)
         return process.await_log("dispatcher started")
 
     def get(self, effect):

@@ -50,7 +50,7 @@ class SqlSender(Sender):
             reason = f"Could not write to {self._target.table}: {cause}."
             reply = {"body": {"sqlstate": sqlstate(error), "message": describe(error)}}
             return (Refused if blames_a_row(error) else NotSent)(reason, reply)
-        metrics.count_attempts(attempt.job.kind, [done])
+        metrics.meter(attempt.job.kind).settled([(done, attempt.due_since)])
         log_moves(attempt.job.kind, [done])
         return None
 

@@ -1,19 +1,37 @@
-"""Which dispatchers are alive, and what slows them."""
+"""Which dispatchers are alive."""
 
+from dataclasses import dataclass
+
+from oncebox.jsontext import dumps
 from oncebox.store.db import Db
 
-SILENT_AFTER_SECONDS = 30
+IS_LIVE = "seen_at > clock_timestamp() - interval '30s'"
 
 
-def announce(db: Db, name: str, kinds: list[str]) -> None:
+@dataclass(frozen=True, slots=True)
+class Presence:
+    """`lacks` has, for a kind, why each of its ${...} references cannot be read there."""
+
+    name: str
+    kinds: list[str]
+    lacks: dict[str, list[str]]
+    version: str | None
+
+
+def announce(db: Db, presence: Presence) -> None:
     db.values(
         """WITH gone AS (
-               DELETE FROM oncebox.dispatcher
-               WHERE name <> :name AND seen_at < now() - interval '1h')
-           INSERT INTO oncebox.dispatcher VALUES (:name, CAST(:kinds AS text[]), clock_timestamp())
-           ON CONFLICT (name) DO UPDATE SET kinds = excluded.kinds, seen_at = excluded.seen_at""",
-        name=name,
-        kinds=kinds,
+               DELETE FROM oncebox.dispatcher WHERE name IN (
+                   SELECT name FROM oncebox.dispatcher
+                   WHERE name <> :name AND seen_at < now() - interval '1h' FOR UPDATE SKIP LOCKED))
+           INSERT INTO oncebox.dispatcher (name, kinds, seen_at, lacks, version)
+           VALUES (:name, CAST(:kinds AS text[]), clock_timestamp(), CAST(:lacks AS jsonb), :version)
+           ON CONFLICT (name) DO UPDATE
+           SET kinds = excluded.kinds, seen_at = excluded.seen_at, lacks = excluded.lacks""",
+        name=presence.name,
+        kinds=presence.kinds,
+        lacks=dumps(presence.lacks),
+        version=presence.version,
     )
 
 
@@ -21,22 +39,9 @@ def retire(db: Db, name: str) -> None:
     db.values("DELETE FROM oncebox.dispatcher WHERE name = :name", name=name)
 
 
+def live(db: Db) -> list[Presence]:
+    return db.objects(Presence, f"SELECT * FROM oncebox.dispatcher WHERE {IS_LIVE} ORDER BY name")
+
+
 def served_kinds(db: Db) -> list[str]:
-    return db.values(
-        """SELECT DISTINCT unnest(kinds) FROM oncebox.dispatcher
-           WHERE seen_at > clock_timestamp() - make_interval(secs => :silent)""",
-        silent=SILENT_AFTER_SECONDS,
-    )
-
-
-def oldest_transaction_seconds(db: Db) -> float:
-    """While a snapshot is held, every claim must step over the rows that died since."""
-    return float(
-        db.value(
-            """SELECT coalesce(date_part('epoch', clock_timestamp() - min(xact_start)), 0)
-               FROM pg_stat_activity
-               WHERE datname = current_database() AND pid <> pg_backend_pid()
-                 AND backend_type = 'client backend'
-                 AND (backend_xmin IS NOT NULL OR backend_xid IS NOT NULL)"""
-        )
-    )
+    return sorted({kind for each in live(db) for kind in each.kinds})

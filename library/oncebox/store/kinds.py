@@ -44,7 +44,10 @@ def _switch(db: Db, change: str, kind: str, event: str, order: Order) -> bool:
 
 @dataclass(frozen=True, slots=True)
 class Workload:
-    """`due_in` has, for each state that holds effects, the seconds until the first is due."""
+    """`due_in` has, for each state that holds work, the seconds until the first is due.
+
+    Doubt is work only for a kind with a lookup.
+    """
 
     kind: str
     version: int
@@ -62,7 +65,9 @@ def workloads(db: Db) -> list[Workload]:
                       SELECT due_at FROM oncebox.effect e
                       WHERE e.kind = k.name AND e.state = queue.state AND e.finished_at IS NULL
                       ORDER BY due_at LIMIT 1) next
-                  WHERE k.paused_by IS NULL) AS due_in
+                  WHERE k.paused_by IS NULL AND (queue.state <> 'in_doubt' OR (
+                      SELECT json_typeof(definition -> 'lookup') = 'object' FROM oncebox.kind_version
+                      WHERE kind = k.name AND version = k.version))) AS due_in
            FROM oncebox.kind k WHERE NOT k.removed""",
     )
 

@@ -14,6 +14,25 @@ from oncebox.store import search
 from oncebox.store.db import Db
 
 MAX_TRACE_ROWS = 10_000
+# Of the run `run.id`. `run.cost` is the run's cost so far, and a note's is one more to add.
+# It is complete if it has effects of its own, not only repeats, and all of those are done.
+STANDING = f"""
+    SELECT least(links.began, notes.began) AS began,
+           coalesce(links.workflow, notes.workflow) AS workflow,
+           coalesce(links.cost, 0) + coalesce(notes.cost, 0) AS cost,
+           links.is_complete IS TRUE AS is_complete
+    FROM (SELECT min(h.at) AS began, max((claims ->> 'cost')::numeric) AS cost,
+                 (array_agg(claims ->> 'workflow' ORDER BY h.id)
+                      FILTER (WHERE claims ->> 'workflow' <> ''))[1] AS workflow,
+                 bool_and(e.state = 'done') FILTER (WHERE i.run ->> 'id' = run.id) AS is_complete
+          FROM (SELECT * FROM oncebox.history WHERE run_id = run.id LIMIT {MAX_TRACE_ROWS}) h
+          JOIN oncebox.intent i ON i.id = h.effect_id JOIN oncebox.effect e ON e.id = i.id,
+          LATERAL (SELECT CASE WHEN h.detail -> 'run' ->> 'id' = run.id THEN h.detail -> 'run'
+                               WHEN i.run ->> 'id' = run.id THEN i.run END AS claims) said) links,
+         (SELECT min(at) AS began, sum((note ->> 'cost')::numeric) AS cost,
+                 (array_agg(note ->> 'workflow' ORDER BY id)
+                      FILTER (WHERE note ->> 'workflow' <> ''))[1] AS workflow
+          FROM oncebox.run_note WHERE run_id = run.id) notes"""
 
 
 def add_note(db: Db, run_id: Key, note: Mapping[str, Any], actor: str | None) -> None:
@@ -39,6 +58,12 @@ class _Note:
     note: dict[str, Any]
 
 
+@dataclass(frozen=True, slots=True)
+class _Standing:
+    workflow: str | None
+    cost: Decimal
+
+
 def trace(db: Db, run_id: str, sees: Callable[[str], bool] = lambda kind: True) -> dict[str, Any]:
     """What a run intended, what ruled on it, and what came of it."""
     run_id = checked_name("run id", run_id)
@@ -54,14 +79,17 @@ def trace(db: Db, run_id: str, sees: Callable[[str], bool] = lambda kind: True) 
         first_links.setdefault(link.effect_id, link)
     claims = {id_: _claims(first_links[id_], effect) for id_, effect in effects.items()}
     said = [*claims.values(), *(note.note for note in notes)]
-    # `run.cost` is the run's cost so far, and a note's is one more to add.
-    costs = [max((c.get("cost") or 0 for c in claims.values()), default=0)]
-    costs += [note.note.get("cost", 0) for note in notes]
+    (standing,) = db.objects(
+        _Standing,
+        f"""SELECT workflow, cost::text
+            FROM (SELECT CAST(:run_id AS text) AS id) run, LATERAL ({STANDING}) standing""",
+        run_id=run_id,
+    )
     return {
         "run_id": run_id,
-        "workflow": next((each["workflow"] for each in said if each.get("workflow")), None),
+        "workflow": standing.workflow,
         "tools_used": list(dict.fromkeys(t for each in said for t in each.get("tools_used") or [])),
-        "cost": sum(Decimal(str(cost)) for cost in costs),
+        "cost": standing.cost,
         "notes": [{"at": note.at, "by": note.actor, **note.note} for note in notes],
         "effects": [_step(effects[id_], first_links[id_], claims[id_]) for id_ in effects],
     }

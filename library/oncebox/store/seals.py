@@ -42,39 +42,11 @@ class Head:
         return Head(self.number + 1, upto, hashlib.sha256(sealed).hexdigest())
 
 
-@dataclass(frozen=True, slots=True)
-class Horizon:
-    """Once `writers` have ended, no history row up to `upto` can still appear."""
-
-    upto: int
-    writers: frozenset[str]
-
-
 _HEADS = "SELECT number, upto, encode(hash, 'hex') AS hash FROM oncebox.seal"
 
 
 def head(db: Db) -> Head:
     return db.object(Head, f"{_HEADS} ORDER BY number DESC LIMIT 1") or Head()
-
-
-def _writers(db: Db) -> frozenset[str]:
-    """An insert takes this lock before it takes an id. A prepared transaction has no process."""
-    return frozenset(
-        db.values(
-            """SELECT CASE WHEN pid IS NULL THEN 'prepared' ELSE virtualtransaction END FROM pg_locks
-               WHERE relation = 'oncebox.history'::regclass AND mode = 'RowExclusiveLock'
-                 AND database = (SELECT oid FROM pg_database WHERE datname = current_database())"""
-        )
-    )
-
-
-def horizon(db: Db) -> Horizon:
-    upto = db.value("SELECT coalesce(max(id), 0) FROM oncebox.history")
-    return Horizon(upto, _writers(db))
-
-
-def has_passed(db: Db, awaited: Horizon) -> bool:
-    return not awaited.writers or (awaited.writers | {"prepared"}).isdisjoint(_writers(db))
 
 
 def seal_block(db: Db, upto: int) -> bool:

@@ -9,6 +9,8 @@ from oncebox.store.claims import Job, read_jobs
 from oncebox.store.db import Db, id_array
 from oncebox.store.transitions import Move, Transition, note
 
+POSSIBLE_DUPLICATE = "It had been declared not to have happened, so this is a possible duplicate."
+
 
 class Settlement(Move, kw_only=True):
     """`event` is the attempt's outcome. `doubt` is whether the effect may have happened unseen."""
@@ -126,7 +128,7 @@ def report_late(db: Db, job: Job, report: Settlement, actor: str) -> bool:
     )
     reason = f"Attempt {report.attempt} reported after it had lost its lease."
     if overruled:
-        reason += " It had been declared not to have happened, so this is a possible duplicate."
+        reason += f" {POSSIBLE_DUPLICATE}"
         db.values("UPDATE oncebox.effect SET possible_duplicate = true WHERE id = :id", id=job.id)
     event = f"late_{report.event}"
     if report.event == "confirmed" and job.state == "running":

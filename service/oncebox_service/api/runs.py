@@ -1,8 +1,14 @@
-"""Routes for a run's notes and its audit trace."""
+"""Routes for a run's notes, its audit trace and the report on all runs."""
 
-from fastapi import APIRouter, Request, Response
+from typing import Annotated
 
+from fastapi import APIRouter, Query, Request, Response
+from pydantic import Field
+
+from oncebox.moments import moment
+from oncebox.reports import fresh_report
 from oncebox.store import runs
+from oncebox.store.measures import Report
 from oncebox_service.api import schemas
 from oncebox_service.api.requests import Agent, Reader, backend_of, json_body
 from oncebox_service.api.responses import json_response
@@ -24,3 +30,16 @@ async def add_note(request: Request, caller: Agent, run_id: str) -> Response:
 async def get_run(request: Request, caller: Reader, run_id: str) -> Response:
     """What the run intended, what ruled on it, and what came of it."""
     return json_response(await backend_of(request).run(runs.trace, run_id, caller.sees))
+
+
+class Period(schemas.Body):
+    since: str = Field("7d", description="A duration such as 24h, a date, or a moment.")
+    kind: list[str] = []
+
+
+@router.get("/report", response_model=Report)
+async def report(request: Request, caller: Reader, query: Annotated[Period, Query()]) -> Response:
+    """The six measures by which to judge an agent."""
+    since, kinds = moment("since", query.since, direction=-1), caller.narrow(query.kind)
+    found = await backend_of(request).with_database(fresh_report, since, kinds, patience_seconds=5)
+    return json_response(found)

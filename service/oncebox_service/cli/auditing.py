@@ -14,7 +14,7 @@ from oncebox.errors import OnceboxError, UnknownKind, suggest
 from oncebox.jsontext import dumps, encode
 from oncebox.limits import checked_json
 from oncebox.scopes import make_scope
-from oncebox.store import catalogs, runs, seals
+from oncebox.store import catalogs, horizons, runs, seals
 from oncebox.store.database import find_url
 from oncebox.store.kinds import require_kind
 from oncebox_service.cli.options import (
@@ -179,10 +179,10 @@ def print_trace(found: dict[str, Any]) -> None:
 def head(database_url: DatabaseUrl = None) -> None:
     """Seal what has been written, and print the chain's head. Keep it somewhere else."""
     with open_database(database_url) as database:
-        horizon = database.run(seals.horizon)
+        horizon = database.run(horizons.horizon)
         deadline = time.monotonic() + _SEAL_PATIENCE_SECONDS
         while database.run(seals.head).upto < horizon.upto and time.monotonic() < deadline:
-            while database.run(seals.has_passed, horizon) and database.run(
+            while database.run(horizons.has_passed, horizon) and database.run(
                 seals.seal_block, horizon.upto
             ):
                 pass

@@ -1,7 +1,7 @@
 """Commands for what people decide."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Annotated
 
@@ -29,8 +29,10 @@ from oncebox_service.cli.options import (
     json_argument,
     make_filter,
     open_database,
+    options_of,
 )
 from oncebox_service.cli.output import complain, print_json, print_table, say
+from oncebox_service.scorecard import counted
 
 commands = typer.Typer()
 _PANEL = "Decide"
@@ -55,6 +57,7 @@ class Selection:
 
     effect_id: int | None
     wanted: Filter
+    order: Order
     dry_run: bool
     as_json: bool
     database_url: str | None
@@ -86,7 +89,7 @@ class Selection:
         if self.as_json:
             print_json({"dry_run": True, "matched": ids})
             return
-        say(f"Would {operation} {_count(ids)}. Nothing was changed.")
+        say(f"Would {operation} {counted(len(ids), 'effect')}. Nothing was changed.")
         if sample := database.run(search.by_ids, ids[-_SAMPLE:]):
             rows = ((e.id, e.kind, e.idempotency_key, e.state) for e in sample)
             print_table(("ID", "KIND", "KEY", "STATE"), rows)
@@ -98,120 +101,74 @@ class Selection:
         if self.as_json:
             print_json(result)
         else:
-            say(f"Changed {_count(result.changed)}.")
+            say(f"Changed {counted(len(result.changed), 'effect')}.")
             for effect_id, why in result.skipped.items():
                 complain(f"Skipped {effect_id}: {why}")
         raise typer.Exit(bool(result.skipped))
 
 
-def _count(ids: list[int]) -> str:
-    return f"{len(ids)} effect{'' if len(ids) == 1 else 's'}"
+def _selection(
+    effect_id: EffectId = None,
+    reason: Reason = None,
+    by: By = None,
+    kind: Kinds = None,
+    state: States = None,
+    key: Key = None,
+    since: Since = None,
+    dry_run: DryRun = False,
+    as_json: AsJson = False,
+    database_url: DatabaseUrl = None,
+) -> Selection:
+    wanted, order = make_filter(kind, state, key, since), Order(actor(by), reason)
+    return Selection(effect_id, wanted, order, dry_run, as_json, database_url)
 
 
 @commands.command(rich_help_panel=_PANEL)
+@options_of(_selection)
 def approve(
-    effect_id: EffectId = None,
+    chosen: Selection,
     changes: Changes = None,
     revision: Annotated[
         int | None, typer.Option(help="Only if it is still the one you saw.")
     ] = None,
-    reason: Reason = None,
-    by: By = None,
-    kind: Kinds = None,
-    state: States = None,
-    key: Key = None,
-    since: Since = None,
-    dry_run: DryRun = False,
-    as_json: AsJson = False,
-    database_url: DatabaseUrl = None,
 ) -> None:
     """Approve an effect. Its checks run again, on fresh facts, before it is sent."""
-    order = Order(actor(by), reason, revision)
-    act = partial(approvals.approve, order=order, changes=assignments("--set", changes))
-    wanted = make_filter(kind, state, key, since)
-    Selection(effect_id, wanted, dry_run, as_json, database_url).apply("approve", act)
+    order, fields = replace(chosen.order, revision=revision), assignments("--set", changes)
+    chosen.apply("approve", partial(approvals.approve, order=order, changes=fields))
 
 
 @commands.command(rich_help_panel=_PANEL)
-def reject(
-    effect_id: EffectId = None,
-    reason: Reason = None,
-    by: By = None,
-    kind: Kinds = None,
-    state: States = None,
-    key: Key = None,
-    since: Since = None,
-    dry_run: DryRun = False,
-    as_json: AsJson = False,
-    database_url: DatabaseUrl = None,
-) -> None:
+@options_of(_selection)
+def reject(chosen: Selection) -> None:
     """Reject an effect that awaits approval. The rejection stands."""
-    act = partial(approvals.reject, order=Order(actor(by), reason))
-    wanted = make_filter(kind, state, key, since)
-    Selection(effect_id, wanted, dry_run, as_json, database_url).apply("reject", act)
+    chosen.apply("reject", partial(approvals.reject, order=chosen.order))
 
 
 @commands.command(rich_help_panel=_PANEL)
-def retry(
-    effect_id: EffectId = None,
-    changes: Changes = None,
-    reason: Reason = None,
-    by: By = None,
-    kind: Kinds = None,
-    state: States = None,
-    key: Key = None,
-    since: Since = None,
-    dry_run: DryRun = False,
-    as_json: AsJson = False,
-    database_url: DatabaseUrl = None,
-) -> None:
+@options_of(_selection)
+def retry(chosen: Selection, changes: Changes = None) -> None:
     """Try a failed effect again, under a new provider key."""
-    act = partial(
-        operations.retry, order=Order(actor(by), reason), changes=assignments("--set", changes)
-    )
-    wanted = make_filter(kind, state, key, since)
-    Selection(effect_id, wanted, dry_run, as_json, database_url).apply("retry", act)
+    fields = assignments("--set", changes)
+    chosen.apply("retry", partial(operations.retry, order=chosen.order, changes=fields))
 
 
 @commands.command(rich_help_panel=_PANEL)
-def cancel(
-    effect_id: EffectId = None,
-    reason: Reason = None,
-    by: By = None,
-    kind: Kinds = None,
-    state: States = None,
-    key: Key = None,
-    since: Since = None,
-    dry_run: DryRun = False,
-    as_json: AsJson = False,
-    database_url: DatabaseUrl = None,
-) -> None:
+@options_of(_selection)
+def cancel(chosen: Selection) -> None:
     """Stop an effect that is waiting. If it may have been sent, it ends up in doubt."""
-    act = partial(operations.cancel, order=Order(actor(by), reason))
-    wanted = make_filter(kind, state, key, since)
-    Selection(effect_id, wanted, dry_run, as_json, database_url).apply("cancel", act)
+    chosen.apply("cancel", partial(operations.cancel, order=chosen.order))
 
 
 @commands.command(rich_help_panel=_PANEL)
+@options_of(_selection)
 def resolve(
+    chosen: Selection,
     as_: Annotated[Resolution, typer.Option("--as", help="not-sent sends it again.")],
-    effect_id: EffectId = None,
     result: Annotated[str | None, typer.Option(help="With --as done: its result, as JSON.")] = None,
-    reason: Reason = None,
-    by: By = None,
-    kind: Kinds = None,
-    state: States = None,
-    key: Key = None,
-    since: Since = None,
-    dry_run: DryRun = False,
-    as_json: AsJson = False,
-    database_url: DatabaseUrl = None,
 ) -> None:
     """Say what really happened to an effect in doubt."""
     found = None if result is None else json_argument("result", result)
-    act = partial(operations.resolve, order=Order(actor(by), reason), as_=as_, result=found)
-    wanted = make_filter(kind, state, key, since)
-    Selection(effect_id, wanted, dry_run, as_json, database_url).apply("resolve", act)
+    chosen.apply("resolve", partial(operations.resolve, order=chosen.order, as_=as_, result=found))
 
 
 @commands.command(rich_help_panel=_PANEL)
@@ -271,7 +228,7 @@ def erase(
     """Erase the payloads, facts and results under a key. A repeat is still recognised."""
     with open_database(database_url) as database:
         result = database.run(retention.erase, key, Order(actor(by), reason))
-    say(f"Erased {_count(result.erased)}.")
+    say(f"Erased {counted(len(result.erased), 'effect')}.")
     if result.still_needed:
         listed = ", ".join(map(str, result.still_needed))
         raise OnceboxError(

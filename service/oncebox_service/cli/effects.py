@@ -7,6 +7,7 @@ import typer
 from oncebox.errors import Conflict
 from oncebox.jsontext import dumps
 from oncebox.models import Effect, Intent
+from oncebox.moments import moment
 from oncebox.outbox import Outbox
 from oncebox.store import reading, search
 from oncebox.store.kinds import require_kind
@@ -21,7 +22,6 @@ from oncebox_service.cli.options import (
     actor,
     json_argument,
     make_filter,
-    moment,
     open_database,
 )
 from oncebox_service.cli.output import complain, print_json, print_table, say

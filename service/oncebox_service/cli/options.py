@@ -1,21 +1,22 @@
 """Options that commands share, and what they open."""
 
+import functools
 import getpass
+import inspect
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from datetime import UTC, date, datetime, time, timedelta
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from oncebox.catalog.schema import Typed
-from oncebox.durations import parse_duration
 from oncebox.errors import InvalidInput
 from oncebox.jsontext import parse_input
 from oncebox.limits import MAX_PAYLOAD_KIB
+from oncebox.moments import moment
 from oncebox.states import State
 from oncebox.store.database import Database, connect, find_url
 from oncebox.store.revision import require_schema
@@ -28,6 +29,10 @@ CatalogFile = Annotated[Path, typer.Argument(metavar="FILE", help="The catalog."
 DatabaseUrl = Annotated[
     str | None, typer.Option(metavar="URL", help="Default: ONCEBOX_DATABASE_URL.")
 ]
+RedisUrl = Annotated[str | None, typer.Option(metavar="URL", help="Default: ONCEBOX_REDIS_URL.")]
+ExceptKinds = Annotated[
+    list[str] | None, typer.Option("--except-kind", help="All but this kind. Repeatable.")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Kinds = Annotated[list[str] | None, typer.Option("--kind", help="Only this kind. Repeatable.")]
 States = Annotated[list[State] | None, typer.Option("--state", help="Only this state.")]
@@ -37,6 +42,26 @@ Since = Annotated[
 ]
 By = Annotated[str | None, typer.Option(help="Who decides. Default: your login name.")]
 Reason = Annotated[str | None, typer.Option(help="Why. It is kept in the history.")]
+
+
+Command = Callable[..., None]
+
+
+def options_of(build: Callable[..., Any], *only: str) -> Callable[[Command], Command]:
+    """Give a command the options that `build` takes. Its first argument is what `build` makes."""
+    shared = [p for p in inspect.signature(build).parameters.values() if p.name in only or not only]
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def with_options(**given: Any) -> None:
+            command(build(**{option.name: given.pop(option.name) for option in shared}), **given)
+
+        every = [*list(inspect.signature(command).parameters.values())[1:], *shared]
+        with_options.__signature__ = inspect.Signature(every)  # type: ignore[attr-defined]
+        with_options.__annotations__ = {option.name: option.annotation for option in every}
+        return with_options
+
+    return decorate
 
 
 @contextmanager
@@ -68,21 +93,6 @@ def make_filter(
         key=key,
         run_id=run_id,
         since=None if since is None else moment("--since", since, direction=-1),
-    )
-
-
-def moment(flag: str, text: str, direction: int) -> datetime:
-    """A duration counts from now, back or forth by `direction`."""
-    with suppress(ValueError):
-        return datetime.now(UTC) + timedelta(seconds=parse_duration(text)) * direction
-    with suppress(ValueError):
-        return datetime.combine(date.fromisoformat(text), time(), UTC)
-    with suppress(ValueError):
-        if (parsed := datetime.fromisoformat(text)).tzinfo:
-            return parsed
-    raise InvalidInput(
-        f"{flag} takes a duration (2h), a date (2026-03-01) or a moment with its time zone "
-        f"(2026-03-01T09:30Z), not {text!r}."
     )
 
 

@@ -16,6 +16,9 @@ from oncebox.jsontext import encode
 # Controls that a terminal would obey, and the marks that reverse the direction of text.
 _UNPRINTABLE = re.compile("[\0-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _COLOURS = {
+    "ok": "green",
+    "warning": "yellow",
+    "problem": "bold red",
     "done": "green",
     "failed": "red",
     "rejected": "red",

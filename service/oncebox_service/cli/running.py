@@ -2,12 +2,13 @@
 
 import asyncio
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from oncebox import AsyncOutbox
+from oncebox import AsyncOutbox, InvalidInput
 from oncebox.access import Role
 from oncebox.source import DEFAULT_TOOL_WAIT_SECONDS
 from oncebox.store import tokens
@@ -16,26 +17,41 @@ from oncebox_service.cli.options import (
     DEFAULT_CATALOG,
     CatalogFile,
     DatabaseUrl,
+    ExceptKinds,
     Kinds,
+    RedisUrl,
     actor,
     assignments,
     import_from,
     open_database,
+    options_of,
 )
 from oncebox_service.cli.output import say
 from oncebox_service.cli.setting_up import checked_catalog, publish
-from oncebox_service.settings import load_settings
+from oncebox_service.settings import Settings, load_settings
 
 commands = typer.Typer()
 _PANEL = "Run"
 
-Lease = Annotated[
-    str | None, typer.Option(help="How long a silent dispatcher keeps its effects. Default: 30s.")
-]
-Host = Annotated[str | None, typer.Option(help="The address to listen on. Default: 127.0.0.1.")]
-Port = Annotated[int | None, typer.Option(help="The API's port. Default: 8477.")]
-MetricsPort = Annotated[int | None, typer.Option(help="Serve /metrics, /healthz and /readyz.")]
-LogLevel = Annotated[str | None, typer.Option(help="debug, info, warning or error.")]
+_EVERY_PROCESS = ("host", "metrics_port", "log_level", "database_url")
+
+
+def _flag(meaning: str) -> Any:
+    return typer.Option(help=meaning)
+
+
+def _settings(
+    port: Annotated[int | None, _flag("The API's port. Default: 8477.")] = None,
+    lease: Annotated[
+        str | None, _flag("How long a silent dispatcher keeps its effects. Default: 30s.")
+    ] = None,
+    host: Annotated[str | None, _flag("The address to listen on. Default: 127.0.0.1.")] = None,
+    metrics_port: Annotated[int | None, _flag("Serve /metrics, /healthz and /readyz.")] = None,
+    log_level: Annotated[str | None, _flag("debug, info, warning or error.")] = None,
+    database_url: DatabaseUrl = None,
+    redis_url: RedisUrl = None,
+) -> Settings:
+    return load_settings(**locals())
 
 
 @commands.command(rich_help_panel=_PANEL)
@@ -47,15 +63,8 @@ def demo(database_url: DatabaseUrl = None) -> None:
 
 
 @commands.command(rich_help_panel=_PANEL)
-def up(
-    file: CatalogFile = DEFAULT_CATALOG,
-    port: Port = None,
-    lease: Lease = None,
-    host: Host = None,
-    metrics_port: MetricsPort = None,
-    log_level: LogLevel = None,
-    database_url: DatabaseUrl = None,
-) -> None:
+@options_of(_settings, "port", "lease", *_EVERY_PROCESS)
+def up(settings: Settings, file: CatalogFile = DEFAULT_CATALOG) -> None:
     """Migrate, apply, serve and dispatch. With no database URL, on a private one in .oncebox/."""
     from oncebox_dispatcher.executor import Dispatcher
     from oncebox_service import provision
@@ -63,14 +72,6 @@ def up(
     from oncebox_service.cluster import Cluster
     from oncebox_service.process import exit_on_sigterm, run_parts
 
-    settings = load_settings(
-        port=port,
-        lease=lease,
-        host=host,
-        metrics_port=metrics_port,
-        log_level=log_level,
-        database_url=database_url,
-    )
     catalog = checked_catalog(file)
     import_from(Path.cwd(), file.parent)
     exit_on_sigterm()
@@ -101,24 +102,12 @@ def _print_first_token(url: str) -> None:
 
 
 @commands.command(rich_help_panel=_PANEL)
-def serve(
-    port: Port = None,
-    host: Host = None,
-    metrics_port: MetricsPort = None,
-    log_level: LogLevel = None,
-    database_url: DatabaseUrl = None,
-) -> None:
+@options_of(_settings, "port", *_EVERY_PROCESS)
+def serve(settings: Settings) -> None:
     """Serve the HTTP API and MCP."""
     from oncebox_service.api.server import ApiServer
     from oncebox_service.process import run_parts
 
-    settings = load_settings(
-        port=port,
-        host=host,
-        metrics_port=metrics_port,
-        log_level=log_level,
-        database_url=database_url,
-    )
     run_parts([ApiServer(find_url(settings.database_url), settings.host, settings.port)], settings)
 
 
@@ -150,27 +139,49 @@ def mcp(
 
 
 @commands.command(rich_help_panel=_PANEL)
+@options_of(_settings, "lease", "redis_url", *_EVERY_PROCESS)
 def dispatch(
+    settings: Settings,
+    kind: Kinds = None,
+    except_kind: ExceptKinds = None,
+    processes: Annotated[int, typer.Option(min=1, max=256, help="How many to run.")] = 1,
     until_idle: Annotated[
         bool, typer.Option("--until-idle", help="Exit once nothing is due or under way.")
     ] = False,
-    lease: Lease = None,
-    host: Host = None,
-    metrics_port: MetricsPort = None,
-    log_level: LogLevel = None,
-    database_url: DatabaseUrl = None,
 ) -> None:
-    """Carry out effects. Run as many of these as you like."""
+    """Carry out effects. Run as many of these as you like. With Redis, they are Dramatiq workers."""
     from oncebox_dispatcher.executor import Dispatcher
+    from oncebox_service.pool import Pool
     from oncebox_service.process import run_parts
 
-    settings = load_settings(
-        lease=lease,
-        host=host,
-        metrics_port=metrics_port,
-        log_level=log_level,
-        database_url=database_url,
-    )
     import_from(Path.cwd())
-    url = find_url(settings.database_url)
-    run_parts([Dispatcher(url, lease_seconds=settings.lease, until_idle=until_idle)], settings)
+    make = partial(
+        Dispatcher,
+        find_url(settings.database_url),
+        lease_seconds=settings.lease,
+        until_idle=until_idle,
+        redis_url=settings.redis_url,
+        kinds=kind or (),
+        except_kinds=except_kind or (),
+    )
+    dispatcher = make()  # In a pool too, so that a bad URL is refused once.
+    if processes == 1:
+        run_parts([dispatcher], settings)
+    else:
+        pool = Pool(make, processes, settings)
+        run_parts([pool], settings, pool.collector)
+
+
+@commands.command(rich_help_panel=_PANEL)
+@options_of(_settings, "redis_url", *_EVERY_PROCESS)
+def relay(settings: Settings) -> None:
+    """Tell dispatchers, through Redis, which kinds have due work. Two relays are harmless."""
+    from oncebox_dispatcher.relay import Relay
+    from oncebox_service.process import run_parts
+
+    if settings.redis_url is None:
+        raise InvalidInput(
+            "A relay needs Redis. Set ONCEBOX_REDIS_URL, here and for the dispatchers. "
+            "Without Redis, dispatchers need no relay."
+        )
+    run_parts([Relay(find_url(settings.database_url), settings.redis_url)], settings)

@@ -5,8 +5,9 @@ from typing import Annotated
 import typer
 
 from oncebox.access import Role
+from oncebox.moments import moment
 from oncebox.store import tokens
-from oncebox_service.cli.options import AsJson, DatabaseUrl, Kinds, actor, moment, open_database
+from oncebox_service.cli.options import AsJson, DatabaseUrl, Kinds, actor, open_database
 from oncebox_service.cli.output import print_json, print_table, say
 
 commands = typer.Typer(name="token", help="Manage tokens for the API.", no_args_is_help=True)

@@ -1,0 +1,56 @@
+"""The relay: it watches PostgreSQL for all dispatchers, and sends them tickets."""
+
+import asyncio
+
+from redis import RedisError
+
+from oncebox.store.database import Database, connect_async
+from oncebox.store.kinds import Workload
+from oncebox_dispatcher.listener import listen
+from oncebox_dispatcher.logs import log, log_outage
+from oncebox_dispatcher.tickets import MOST_OUTSTANDING, Tickets
+from oncebox_dispatcher.watch import POLL_SECONDS, Watch
+
+
+class Relay:
+    """It writes nothing to PostgreSQL, so any number can run."""
+
+    def __init__(self, database_url: str, redis_url: str) -> None:
+        self._url = database_url
+        self._tickets = Tickets(redis_url)
+        self._database = Database(connect_async(database_url, 1))
+        self._watch = Watch(self._database)
+        self._reaches_redis = True
+
+    @property
+    def is_ready(self) -> bool:
+        return self._watch.is_ready and self._reaches_redis
+
+    def stop(self) -> None:
+        self._watch.stop()
+
+    async def run(self) -> None:
+        listening = asyncio.create_task(listen(self._url, self._watch.nudge))
+        try:
+            await self._watch.await_database()
+            log.info("relay started")
+            await self._watch.run(lambda workloads: asyncio.to_thread(self._send, workloads))
+        finally:
+            listening.cancel()
+            await asyncio.wait([listening])
+            self._tickets.close()
+            await self._database.close_async()
+
+    def _send(self, workloads: list[Workload]) -> None:
+        try:
+            self._tickets.ping()
+            for workload in workloads:
+                if (overdue := -min(workload.due_in.values(), default=1)) >= 0:
+                    # Work that has outlasted a poll is a backlog, which more processes should share.
+                    count = MOST_OUTSTANDING if overdue > POLL_SECONDS else 1
+                    self._tickets.send(workload.kind, count)
+        except RedisError as error:
+            self._reaches_redis = False
+            log_outage("relay", error, "Redis")
+        else:
+            self._reaches_redis = True

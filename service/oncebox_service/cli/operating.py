@@ -1,0 +1,74 @@
+"""Commands that say how a deployment and its agents are doing."""
+
+import math
+from typing import Annotated
+
+import typer
+
+from oncebox.durations import parse_duration
+from oncebox.errors import InvalidInput
+from oncebox.moments import moment
+from oncebox.reports import fresh_report
+from oncebox_service import scorecard
+from oncebox_service.cli.options import AsJson, DatabaseUrl, Kinds, RedisUrl, open_database
+from oncebox_service.cli.output import print_json, print_table, say
+from oncebox_service.settings import load_settings
+
+commands = typer.Typer()
+_PANEL = "Operate"
+
+
+@commands.command(rich_help_panel=_PANEL)
+def doctor(
+    kind: Kinds = None,
+    long_transaction: Annotated[str, typer.Option(help="What counts as long.")] = "1m",
+    as_json: AsJson = False,
+    database_url: DatabaseUrl = None,
+    redis_url: RedisUrl = None,
+) -> None:
+    """Check the database, the dispatchers and their secrets. Exits with 1 on a problem."""
+    from oncebox_service.doctor import examine
+
+    try:
+        long_seconds = parse_duration(long_transaction)
+    except ValueError as error:
+        raise InvalidInput(f"--long-transaction is not valid. {error}") from None
+    settings = load_settings(database_url=database_url, redis_url=redis_url)
+    findings = examine(settings.database_url, settings.redis_url, kind or [], long_seconds)
+    if as_json:
+        print_json(findings)
+    else:
+        rows = []
+        for finding in findings:
+            rows.append((str(finding.status), finding.check, finding.detail))
+            rows += [("", "", f"Fix: {finding.fix}")] if finding.fix else []
+        print_table((), rows)
+    raise typer.Exit(any(finding.status == "problem" for finding in findings))
+
+
+@commands.command(rich_help_panel=_PANEL)
+def report(
+    since: Annotated[str, typer.Option(help="24h, 2026-03-01 (UTC) or a moment.")] = "7d",
+    kind: Kinds = None,
+    as_json: AsJson = False,
+    database_url: DatabaseUrl = None,
+) -> None:
+    """Print the six measures by which to judge an agent."""
+    start, kinds = moment("--since", since, direction=-1), tuple(kind) if kind else None
+    with open_database(database_url) as database:
+        found = fresh_report(database, start, kinds, patience_seconds=math.inf)
+    if as_json:
+        print_json(found)
+        return
+    say(f"Since {found.since:%Y-%m-%d %H:%M} UTC")
+    print_table((), ((each.name, each.value, each.basis) for each in scorecard.scores(found)))
+    if len(found.workflows) > 1:
+        print()
+        print_table(
+            ("WORKFLOW", "RUNS", "COMPLETE", "COST", "PER COMPLETE"),
+            (
+                (w.workflow or "(unnamed)", w.runs, w.complete, *map(scorecard.amount, costs))
+                for w in found.workflows
+                for costs in [(w.cost, w.cost_per_complete_workflow)]
+            ),
+        )
