@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode
 export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/.tools/bin:/usr/sbin
 
 .PHONY: demo test lint bench
@@ -9,7 +10,8 @@ demo: .venv/.product
 	@$(BIN)/oncebox demo
 
 test: .venv/.dev .venv/schemathesis/bin/schemathesis
-	@scripts/need-programs postgres pgbouncer faketime tinyproxy
+	@scripts/need-programs postgres pgbouncer faketime tinyproxy redis-server promtool chromium
+	@scripts/need-programs --conda helm etcd kube-apiserver docker-compose
 	$(BIN)/pytest -n 3 $(ARGS)
 
 lint: .venv/.dev
@@ -19,23 +21,24 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 bench: .venv/.bench
-	@scripts/need-programs postgres nginx wrk
+	@scripts/need-programs postgres nginx wrk redis-server
 	$(BIN)/python -m benchmarks $(ARGS)
 
-$(BIN)/pip:
+$(BIN)/uv:
 	@PYTHON=$(PYTHON) scripts/make-venv .venv
+	@$(BIN)/pip install --quiet --disable-pip-version-check uv
 
-.venv/.product: pyproject.toml | $(BIN)/pip
+.venv/.product: pyproject.toml | $(BIN)/uv
 	@echo "Installing Oncebox and its libraries into .venv"
-	@$(BIN)/pip install --quiet --editable .
+	@$(INSTALL) --python .venv --editable .
 	@touch $@
 
-.venv/.dev .venv/.bench: .venv/.%: pyproject.toml | $(BIN)/pip
+.venv/.dev .venv/.bench: .venv/.%: pyproject.toml | $(BIN)/uv
 	@echo "Installing Oncebox with its $* libraries into .venv"
-	@$(BIN)/pip install --quiet --editable '.[$*]'
+	@$(INSTALL) --python .venv --editable '.[$*]'
 	@touch $@
 
 # Apart from the rest, since it pins an older jsonschema-rs than Oncebox needs.
-.venv/schemathesis/bin/schemathesis: | $(BIN)/pip
-	@PYTHON=$(PYTHON) scripts/make-venv .venv/schemathesis
-	@.venv/schemathesis/bin/pip install --quiet 'schemathesis>=4.32,<4.33'
+.venv/schemathesis/bin/schemathesis: | $(BIN)/uv
+	@$(BIN)/uv venv --quiet --clear --python .venv .venv/schemathesis
+	@$(INSTALL) --python .venv/schemathesis 'schemathesis>=4.32,<4.33'

@@ -1,0 +1,63 @@
+# Every process gives the same values for what is read from the database, so each rule takes the max.
+groups:
+  - name: oncebox
+    rules:
+      - alert: OnceboxInDoubt
+        expr: max by (namespace, kind) (oncebox_backlog{state="in_doubt"}) > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value }} effects of {{ $labels.kind }} may or may not have happened."
+          runbook_url: docs/runbook.md#doubt
+      - alert: OnceboxBacklogStuck
+        expr: |
+          (
+            max by (namespace, kind) (oncebox_oldest_age_seconds{state=~"proposed|ready|running"}) > 900
+            or max by (namespace, kind) (oncebox_oldest_age_seconds{state="waiting"}) > 4 * 3600
+          ) unless max by (namespace, kind) (oncebox_paused) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "An effect of {{ $labels.kind }} has waited {{ $value | humanizeDuration }}."
+          runbook_url: docs/runbook.md#a-stuck-backlog
+      - alert: OnceboxKeyWindowClosing
+        expr: min by (namespace, kind) (oncebox_key_window_seconds) < 3600
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "Within the hour, an unknown outcome of {{ $labels.kind }} can no longer be repeated."
+          runbook_url: docs/runbook.md#a-closing-key-window
+      - alert: OnceboxApprovalsOld
+        expr: max by (namespace, kind) (oncebox_oldest_age_seconds{state="awaiting_approval"}) > 4 * 3600
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "An approval of {{ $labels.kind }} has waited {{ $value | humanizeDuration }}."
+          runbook_url: docs/runbook.md#old-approvals
+      - alert: OnceboxBreakerOpen
+        expr: max by (namespace, kind) (oncebox_breaker_open) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The provider of {{ $labels.kind }} is failing, so only probes are sent."
+          runbook_url: docs/runbook.md#an-open-breaker
+      - alert: OnceboxNoDispatcher
+        expr: max by (namespace, kind) (oncebox_dispatchers) == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "No live dispatcher serves {{ $labels.kind }}."
+          runbook_url: docs/runbook.md#no-live-dispatcher
+      - alert: OnceboxBlind
+        expr: max by (namespace) (oncebox_database_up) == 0 or absent(oncebox_database_up)
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: No process can be scraped or read the outbox, so no other alert can fire.
+          runbook_url: docs/runbook.md#no-metrics
+      - alert: OnceboxPossibleDuplicate
+        expr: max by (namespace, kind) (increase(oncebox_possible_duplicates_total[1h])) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "An effect of {{ $labels.kind }} was reported sent after it was declared not sent."
+          runbook_url: docs/runbook.md#a-possible-duplicate

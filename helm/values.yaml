@@ -1,0 +1,91 @@
+# Build the image from the Dockerfile, and push it to a registry of your own.
+image:
+  repository: oncebox
+  tag: ""  # Default: the chart's appVersion.
+  pullPolicy: IfNotPresent
+  pullSecrets: []
+
+# An existing Secret with the URL of PostgreSQL, as the outbox's owner. Required.
+database:
+  existingSecret: ""
+  key: url
+
+# An existing Secret with the URL of Redis. Without one there is no relay, and dispatchers
+# watch PostgreSQL themselves.
+redis:
+  existingSecret: ""
+  key: url
+
+# Best given as text, with `--set-file catalog=oncebox.yaml`. Helm reads a mapping as YAML 1.1,
+# which sorts its keys and turns a bare `on:` into `true:`. Left empty, none is applied.
+catalog:
+
+lease: 30s
+logLevel: info
+metricsPort: 9477
+
+# What the service, the relay, the setup job and each pool have, unless they say otherwise.
+defaults:
+  resources:
+    requests: {cpu: 100m, memory: 192Mi}
+    limits: {memory: 512Mi}
+  env: {}  # Plain variables, such as GATEWAY_URL or OTEL_EXPORTER_OTLP_ENDPOINT.
+  existingSecrets: []  # Each key of each becomes a variable.
+  secretFiles: []  # Each is mounted at /run/secrets/NAME, for ${file:...}.
+  podAnnotations: {}
+  podLabels: {}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  serviceAccountName: ""
+
+service:
+  replicas: 2
+  type: ClusterIP
+  port: 80
+
+relay:
+  replicas: 1
+
+setup:
+  deadlineSeconds: 600
+
+# A pool with no `kinds` serves every kind that no other pool names. Drop this one with
+# `default: null`. Resources are for a whole pod, so raise them with `processes`.
+dispatchers:
+  default:
+    replicas: 2
+  # payments:
+  #   kinds: [charge_customer]
+  #   existingSecrets: [gateway]
+  #   processes: 1
+  #   graceSeconds: 120  # Default: the catalog's longest timeout and two leases, and 5.
+  #   autoscaling: {minReplicas: 2, maxReplicas: 10, duePerPod: 1000}
+
+ingress:
+  enabled: false
+  className: ""
+  host: ""
+  tlsSecret: ""
+  annotations: {}
+
+# Lists of NetworkPolicy peers. An empty one stands for the release's namespace.
+networkPolicy:
+  enabled: false
+  apiFrom: []
+  metricsFrom: []
+
+serviceMonitor:
+  enabled: false
+  interval: 15s
+  labels: {}
+
+prometheusRule:
+  enabled: false
+  labels: {}
+  runbookUrl: docs/runbook.md  # Where your people can read that page.
+
+# A ConfigMap for Grafana's sidecar.
+dashboard:
+  enabled: false
+  labels: {grafana_dashboard: "1"}
