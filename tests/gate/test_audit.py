@@ -4,7 +4,7 @@ import json
 import pytest
 
 import oncebox
-from oncebox.store import seals
+from oncebox.store import horizons, seals
 from tests.support.api import post
 from tests.support.kinds import order, purchase_kind
 from tests.support.waiting import until
@@ -129,8 +129,8 @@ def test_dispatchers_seal_and_wait_for_a_row_that_commits_late(shop):
     slow = shop.connect()
     shop.outbox.record(slow, "order", "late", order(1))
     shop.record("order", "early", order(1))
-    horizon = shop.outbox.database.run(seals.horizon)
-    assert not shop.outbox.database.run(seals.has_passed, horizon)
+    horizon = shop.outbox.database.run(horizons.horizon)
+    assert not shop.outbox.database.run(horizons.has_passed, horizon)
     shop.dispatch()
     shop.settles(2)
     slow.commit()
