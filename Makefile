@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode
+unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/.tools/bin:/usr/sbin
 
 .PHONY: demo test lint bench
@@ -9,7 +10,7 @@ demo: .venv/.product
 	@scripts/need-programs postgres
 	@$(BIN)/oncebox demo
 
-test: .venv/.dev .venv/schemathesis/bin/schemathesis
+test: .venv/.dev .venv/apart/.done
 	@scripts/need-programs postgres pgbouncer faketime tinyproxy redis-server promtool chromium
 	@scripts/need-programs --conda helm etcd kube-apiserver docker-compose
 	$(BIN)/pytest -n 3 $(ARGS)
@@ -38,7 +39,8 @@ $(BIN)/uv:
 	@$(INSTALL) --python .venv --editable '.[$*]'
 	@touch $@
 
-# Apart from the rest, since it pins an older jsonschema-rs than Oncebox needs.
-.venv/schemathesis/bin/schemathesis: | $(BIN)/uv
-	@$(BIN)/uv venv --quiet --clear --python .venv .venv/schemathesis
-	@$(INSTALL) --python .venv/schemathesis 'schemathesis>=4.32,<4.33'
+# Apart from the rest, since these pin an older jsonschema-rs and Authlib than Oncebox needs.
+.venv/apart/.done: | $(BIN)/uv
+	@$(BIN)/uv venv --quiet --clear --python .venv .venv/apart
+	@$(INSTALL) --python .venv/apart 'schemathesis>=4.32,<4.33' 'oidc-provider-mock==0.3.4' 'authlib<1.7'
+	@touch $@

@@ -3,7 +3,7 @@ from importlib import import_module
 
 from benchmarks.rig import Rig
 
-NAMES = ["drain", "fleet", "api", "gate", "rate"]
+NAMES = ["drain", "fleet", "api", "gate", "rate", "console"]
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
 parser.add_argument("names", nargs="*", help=f"among {', '.join(NAMES)}; default: all")

@@ -34,6 +34,8 @@ http {{
     server {{
         listen 127.0.0.1:{port} backlog=4096;
         location /instant {{ return 200 '{{"id": "ch_1"}}'; }}
+        location /broken {{ return 503; }}
+        location /missing {{ return 404; }}
         location /100ms {{ echo_sleep 0.1; echo '{{"id": "ch_1"}}'; }}
     }}
 }}

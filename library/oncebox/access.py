@@ -15,6 +15,12 @@ class Role(StrEnum):
     VIEWER = "viewer"
 
 
+RIGHTS = {
+    **dict.fromkeys(("approve", "reject"), Role.APPROVER),
+    **dict.fromkeys(("retry", "cancel", "resolve", "undo", "pause", "resume"), Role.OPERATOR),
+}
+
+
 @dataclass(frozen=True, slots=True)
 class Caller:
     """`kinds` is None for a caller who may use every kind."""
@@ -25,6 +31,12 @@ class Caller:
 
     def sees(self, kind: str) -> bool:
         return self.kinds is None or kind in self.kinds
+
+    def may(self, verb: str) -> bool:
+        return RIGHTS[verb] in self.roles
+
+    def require_right(self, verb: str) -> None:
+        self.require(RIGHTS[verb])
 
     def require(self, role: Role) -> None:
         if role not in self.roles:

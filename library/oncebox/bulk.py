@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 
 from oncebox.errors import Forbidden, InvalidInput, WrongState
+from oncebox.limits import MAX_ID
 from oncebox.states import CANCELLABLE, State
 from oncebox.store import search
 from oncebox.store.database import Database
@@ -27,7 +28,7 @@ class BulkResult:
     skipped: dict[int, str] = field(default_factory=dict)
 
 
-def select(db: Db, operation: str, wanted: Filter) -> list[int]:
+def select(db: Db, operation: str, wanted: Filter, limit: int = MAX_ID) -> list[int]:
     """The ids that match and are in a state that the operation takes."""
     if wanted == Filter():
         raise InvalidInput(f"Say which effects to {operation}: give an id, or at least one filter.")
@@ -38,7 +39,7 @@ def select(db: Db, operation: str, wanted: Filter) -> list[int]:
         raise InvalidInput(
             f"{operation} takes effects that are {', '.join(eligible)}, not {unfit[0]}."
         )
-    return search.matching_ids(db, replace(wanted, states=wanted.states or eligible))
+    return search.matching_ids(db, replace(wanted, states=wanted.states or eligible), limit)
 
 
 def apply(database: Database, ids: list[int], act: Callable[[Db, int], object]) -> BulkResult:

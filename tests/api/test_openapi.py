@@ -42,7 +42,7 @@ def test_the_docs_page_needs_nothing_from_elsewhere(api):
 def test_schemathesis_finds_no_500(box, api, tmp_path):
     box.record()
     token = new_token(box, "agent", "approver", "operator")
-    command = [Path(sys.prefix, "schemathesis/bin/schemathesis"), "run", f"{api.url}/openapi.json"]
+    command = [Path(sys.prefix, "apart/bin/schemathesis"), "run", f"{api.url}/openapi.json"]
     command += ["-H", f"Authorization: Bearer {token}", "--seed", "1", "--max-examples", "8"]
     command += [
         "--checks",

@@ -7,6 +7,7 @@ import httpx
 from oncebox.access import Role
 from oncebox.store import tokens
 from oncebox_service.api.server import ApiServer
+from oncebox_service.settings import load_settings
 from tests.support.box import PartThread
 from tests.support.waiting import until
 
@@ -17,10 +18,10 @@ def new_token(box, *roles, kinds=(), name=None):
 
 
 class Api:
-    def __init__(self, box, url=None):
+    def __init__(self, box, url=None, **settings):
         self._box = box
         if url is None:
-            server = ApiServer(box.url, "127.0.0.1", 0)
+            server = ApiServer(box.url, load_settings(**{"port": 0} | settings))
             box.callback(PartThread(server).stop)
             until(lambda: server.is_ready)
         self.url = url or server.url

@@ -61,7 +61,9 @@ def ledger_lookup(provider, **keys):
 
     def search(request):
         wanted = request.target.partition("=")[2]
-        found = [n for n, e in enumerate(provider.effects, 1) if e.headers["x-reference"] == wanted]
+        found = [
+            n for n, e in enumerate(provider.effects, 1) if e.headers.get("x-reference") == wanted
+        ]
         return {"data": [{"id": number} for number in found]}
 
     provider.routes["/search"] = answer(body=search, acts=False)

@@ -47,9 +47,7 @@ def build_mail(smtp: Smtp, attempt: Attempt) -> Mail:
     for name, addresses in people.items():
         if addresses and name != "Bcc":
             message[name] = addresses
-    token = hashlib.sha256(f"{job.kind}\0{job.key}\0{attempt.provider_key}".encode()).hexdigest()[
-        :32
-    ]
+    token = message_token(job.kind, job.key, attempt.provider_key)
     message_id = f"<{token}@{sender.domain}>"
     message["Date"] = job.created_at
     message.set_raw("Message-ID", message_id)
@@ -61,6 +59,11 @@ def build_mail(smtp: Smtp, attempt: Attempt) -> Mail:
     if message.is_multipart():
         message.set_boundary(f"=_{token}")
     return Mail(sender.addr_spec, recipients, message.as_bytes(), message_id, needs_utf8)
+
+
+def message_token(kind: str, key: str, provider_key: str) -> str:
+    """The part of the Message-ID before its @."""
+    return hashlib.sha256(f"{kind}\0{key}\0{provider_key}".encode()).hexdigest()[:32]
 
 
 def _encoded(name: str, value: str) -> str:

@@ -89,6 +89,11 @@ def read_jobs(db: Db, effects: str, **params: Any) -> list[Job]:
     return decode(list[Job], jobs) if jobs else []
 
 
+def read_job(db: Db, effect_id: int) -> Job:
+    (job,) = read_jobs(db, "SELECT * FROM oncebox.effect WHERE id = :id", id=effect_id)
+    return job
+
+
 def guard_transaction(db: Db, lease_seconds: float) -> None:
     """Make the commit durable, and free the locked rows should this process freeze.
 

@@ -30,6 +30,10 @@ class KindHealth:
     due: int
     window_seconds: float | None
 
+    @property
+    def unfinished(self) -> int:
+        return sum(each.count for each in self.backlog.values())
+
 
 def kinds(db: Db, cap: int = NO_CAP) -> list[KindHealth]:
     """Each count stops at `cap`."""

@@ -145,3 +145,41 @@ def report(
         ],
         is_up_to_date,
     )
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """What ended within a step of time, and what was unfinished at its end."""
+
+    start: datetime
+    done: int
+    not_done: int
+    backlog: int
+
+
+def flow(db: Db, steps: int, seconds: int, kinds: tuple[str, ...] | None) -> list[Step]:
+    """Oldest first. The last step is the one under way."""
+    first = (int(_now(db)) // seconds - steps + 1) * seconds
+    sums: Sums = defaultdict(lambda: defaultdict(Decimal))
+    for row in db.objects(
+        _Sum,
+        f"""SELECT measure, sum(value)::text AS value,
+                   CASE WHEN span > 0 THEN floor((date_part('epoch', at) - :first) / :seconds)::text
+                        ELSE 'ever' END AS label
+            FROM oncebox.tally
+            WHERE (span = :span AND at >= to_timestamp(:first) OR span = {tally.ALL_TIME})
+              AND measure IN ('opened', 'closed', 'done') AND {_OF_KINDS} GROUP BY 1, 3""",
+        first=first,
+        seconds=seconds,
+        span=tally.MINUTE if seconds < tally.HOUR else tally.HOUR,
+        kinds=None if kinds is None else list(kinds),
+    ):
+        sums[row.label][row.measure] = row.value
+    backlog, found = sums["ever"]["opened"] - sums["ever"]["closed"], []
+    for place in reversed(range(steps)):
+        opened, closed, done = (sums[str(place)][name] for name in ("opened", "closed", "done"))
+        found.append(
+            Step(_moment(first + place * seconds), int(done), int(closed - done), int(backlog))
+        )
+        backlog -= opened - closed
+    return found[::-1]

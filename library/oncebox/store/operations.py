@@ -11,7 +11,7 @@ from oncebox.limits import MAX_ID, MAX_PAYLOAD_KIB, checked_json, checked_name, 
 from oncebox.models import Effect, KindInfo
 from oncebox.states import CANCELLABLE, State
 from oncebox.store import reading
-from oncebox.store.claims import Job, read_jobs
+from oncebox.store.claims import Job, read_job
 from oncebox.store.db import Db
 from oncebox.store.transitions import Move, Transition, lock_row
 
@@ -124,7 +124,7 @@ def lock(db: Db, effect_id: int, order: Order) -> Job:
     if not 0 < effect_id <= MAX_ID or not lock_row(db, effect_id):
         raise reading.no_such_effect(effect_id)
     # Read after locking, so that the payload is the one that goes with the locked revision.
-    (job,) = read_jobs(db, "SELECT * FROM oncebox.effect WHERE id = :id", id=effect_id)
+    job = read_job(db, effect_id)
     order.require_as_seen(job)
     return job
 

@@ -3,7 +3,7 @@
 from oncebox.errors import Forbidden, SchemaOutdated
 from oncebox.store.db import Db
 
-NEEDED_REVISION = "0005"
+NEEDED_REVISION = "0006"
 
 # Asks the system catalogs, since calling a missing function would abort the transaction.
 _MAY_ASK = """

@@ -9,11 +9,13 @@ import base64
 import re
 from dataclasses import dataclass
 from datetime import datetime
+from decimal import Decimal
 from typing import Any
 
 import msgspec
 
 from oncebox.errors import InvalidInput
+from oncebox.jsontext import dumps, loads
 from oncebox.limits import MAX_ID, checked_name
 from oncebox.models import Effect
 from oncebox.states import ENDED, State
@@ -25,7 +27,10 @@ _TABLES = "oncebox.effect e JOIN oncebox.intent i ON i.id = e.id"
 
 @dataclass(frozen=True, slots=True)
 class Filter:
-    """`key` matches an idempotency key, or an event's key whatever `one_per` added to it."""
+    """`key` matches an idempotency key, or an event's key whatever `one_per` added to it.
+
+    `value` matches a whole string or number anywhere in the payload. No index serves it.
+    """
 
     kinds: tuple[str, ...] | None = None
     states: tuple[State, ...] | None = None
@@ -33,14 +38,22 @@ class Filter:
     run_id: str | None = None
     since: datetime | None = None
     until: datetime | None = None
+    value: str | None = None
+    possible_duplicate: bool = False
 
     def where(self) -> tuple[str, dict[str, Any]]:
         """A condition over `effect e` and `intent i`, with its parameters."""
         conditions = ["true"]
         params: dict[str, Any] = {}
         if self.kinds is not None:
-            conditions.append("e.kind = ANY (CAST(:kinds AS text[]))")
             params["kinds"] = [checked_name("kind", kind) for kind in self.kinds]
+            # Said of both tables, since each has an index that may serve. Only = keeps its order.
+            match = (
+                "(CAST(:kinds AS text[]))[1]"
+                if len(self.kinds) == 1
+                else "ANY (CAST(:kinds AS text[]))"
+            )
+            conditions.append(f"e.kind = {match} AND i.kind = {match}")
         if self.states is not None:
             # Spelt out, so that the planner can tell which partial index serves.
             listed = ", ".join(f"'{State(state)}'" for state in self.states)
@@ -61,8 +74,24 @@ class Filter:
             conditions.append("i.created_at >= :since")
             params["since"] = self.since
         if self.until is not None:
-            conditions.append("i.created_at < :until")
+            # Ids and times rise together, give or take the records that were made at once. The
+            # bound on ids spares a walk through all that came later.
+            conditions.append(
+                """i.created_at < :until AND i.id <= (SELECT max(id) FROM (
+                       SELECT id FROM oncebox.intent WHERE created_at < :until
+                       ORDER BY created_at DESC LIMIT 1000) latest)"""
+            )
             params["until"] = self.until
+        if self.value is not None:
+            conditions.append(
+                """jsonb_path_exists(coalesce(e.correction, i.payload),
+                       'strict $.** ? (@ == $text || @ == $number)', CAST(:value AS jsonb))"""
+            )
+            text = checked_name("value", self.value)
+            is_number = re.fullmatch(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?", text)
+            params["value"] = dumps({"text": text, "number": Decimal(text) if is_number else text})
+        if self.possible_duplicate:
+            conditions.append("e.possible_duplicate")
         return " AND ".join(conditions), params
 
 
@@ -162,6 +191,28 @@ def by_ids(db: Db, ids: list[int]) -> list[Effect]:
     )
 
 
-def matching_ids(db: Db, wanted: Filter) -> list[int]:
+def matching_ids(db: Db, wanted: Filter, limit: int = MAX_ID) -> list[int]:
+    """Oldest first."""
     where, params = wanted.where()
-    return db.values(f"SELECT e.id FROM {_TABLES} WHERE {where} ORDER BY e.id", **params)
+    sql = f"SELECT e.id FROM {_TABLES} WHERE {where} ORDER BY e.id LIMIT :limit"
+    return db.values(sql, **params, limit=limit)
+
+
+def count(db: Db, wanted: Filter, cap: int) -> int:
+    where, params = wanted.where()
+    # Left, so that the join is dropped where no condition needs it.
+    tables = _TABLES.replace("JOIN", "LEFT JOIN")
+    sql = f"SELECT count(*) FROM (SELECT FROM {tables} WHERE {where} LIMIT :cap) found"
+    return int(db.value(sql, **params, cap=cap))
+
+
+def attempts(db: Db, ids: list[int], kinds: tuple[str, ...] | None) -> dict[int, int]:
+    """Of those effects that have one of `kinds`, if that is given."""
+    where, params = Filter(kinds).where()
+    pairs = db.values(
+        f"""SELECT json_build_array(e.id, e.attempt)::text FROM {_TABLES}
+            WHERE e.id = ANY (CAST(:ids AS bigint[])) AND {where} ORDER BY e.id""",
+        **params,
+        ids=id_array(ids),
+    )
+    return dict(map(loads, pairs))

@@ -12,7 +12,7 @@ from oncebox.store.db import Db
 from oncebox.store.operations import Order
 from oncebox.store.undoing import Undone
 from oncebox_service.api import schemas
-from oncebox_service.api.requests import Approver, Operator, backend_of, model_body
+from oncebox_service.api.requests import Decider, backend_of, model_body
 from oncebox_service.api.responses import json_response
 from oncebox_service.backend import visible_effect
 
@@ -40,7 +40,7 @@ async def _rule(
 
 
 @_on_effect("approve", schemas.Correction)
-async def approve(request: Request, caller: Approver, effect_id: int) -> Response:
+async def approve(request: Request, caller: Decider, effect_id: int) -> Response:
     """Approve an effect. Its checks run again, on fresh facts, before it is sent."""
     body = await model_body(request, schemas.Correction)
     operation = partial(approvals.approve, changes=body.changes)
@@ -48,14 +48,14 @@ async def approve(request: Request, caller: Approver, effect_id: int) -> Respons
 
 
 @_on_effect("reject", schemas.Ruling)
-async def reject(request: Request, caller: Approver, effect_id: int) -> Response:
+async def reject(request: Request, caller: Decider, effect_id: int) -> Response:
     """Reject an effect that awaits approval."""
     body = await model_body(request, schemas.Ruling)
     return await _rule(request, caller, effect_id, body, approvals.reject)
 
 
 @_on_effect("retry", schemas.Correction)
-async def retry(request: Request, caller: Operator, effect_id: int) -> Response:
+async def retry(request: Request, caller: Decider, effect_id: int) -> Response:
     """Try a failed effect again, under a new provider key."""
     body = await model_body(request, schemas.Correction)
     operation = partial(operations.retry, changes=body.changes)
@@ -63,14 +63,14 @@ async def retry(request: Request, caller: Operator, effect_id: int) -> Response:
 
 
 @_on_effect("cancel", schemas.Ruling)
-async def cancel(request: Request, caller: Operator, effect_id: int) -> Response:
+async def cancel(request: Request, caller: Decider, effect_id: int) -> Response:
     """Stop an effect that is waiting. If it may have been sent, it ends up in doubt."""
     body = await model_body(request, schemas.Ruling)
     return await _rule(request, caller, effect_id, body, operations.cancel)
 
 
 @_on_effect("resolve", schemas.Resolving)
-async def resolve(request: Request, caller: Operator, effect_id: int) -> Response:
+async def resolve(request: Request, caller: Decider, effect_id: int) -> Response:
     """Say what really happened to an effect in doubt."""
     body = await model_body(request, schemas.Resolving)
     operation = partial(operations.resolve, as_=body.resolution, result=body.result)
@@ -92,13 +92,13 @@ async def _switch(request: Request, caller: Caller, kind: str, *, paused: bool) 
 
 
 @_on_kind("pause")
-async def pause(request: Request, caller: Operator, kind: str) -> Response:
+async def pause(request: Request, caller: Decider, kind: str) -> Response:
     """Stop sending a kind. Calls under way finish, and recording goes on."""
     return await _switch(request, caller, kind, paused=True)
 
 
 @_on_kind("resume")
-async def resume(request: Request, caller: Operator, kind: str) -> Response:
+async def resume(request: Request, caller: Decider, kind: str) -> Response:
     """Send a paused kind again."""
     return await _switch(request, caller, kind, paused=False)
 
@@ -106,7 +106,7 @@ async def resume(request: Request, caller: Operator, kind: str) -> Response:
 @router.post(
     "/events/{key:path}/undo", response_model=Undone, openapi_extra=schemas.takes(schemas.Reasoned)
 )
-async def undo(request: Request, caller: Operator, key: str) -> Response:
+async def undo(request: Request, caller: Decider, key: str) -> Response:
     """Cancel an event's unsent effects, and record the reversals of those that are done."""
     order = (await model_body(request, schemas.Reasoned)).order(caller.actor)
 

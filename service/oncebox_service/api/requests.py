@@ -33,19 +33,22 @@ async def authenticate(request: Request) -> Caller:
     return await backend_of(request).authenticate(tokens.digest(token.strip()))
 
 
-def _having(role: Role) -> Any:
-    async def caller_with_role(request: Request) -> Caller:
-        caller = await authenticate(request)
-        caller.require(role)
-        return caller
+async def _agent(request: Request) -> Caller:
+    caller = await authenticate(request)
+    caller.require(Role.AGENT)
+    return caller
 
-    return Depends(caller_with_role)
+
+async def _decider(request: Request) -> Caller:
+    """For a route that is named after its operation."""
+    caller = await authenticate(request)
+    caller.require_right(request.scope["route"].name)
+    return caller
 
 
 Reader = Annotated[Caller, Depends(authenticate)]
-Agent = Annotated[Caller, _having(Role.AGENT)]
-Approver = Annotated[Caller, _having(Role.APPROVER)]
-Operator = Annotated[Caller, _having(Role.OPERATOR)]
+Agent = Annotated[Caller, Depends(_agent)]
+Decider = Annotated[Caller, Depends(_decider)]
 
 
 def header(request: Request, name: str) -> str | None:
@@ -93,7 +96,7 @@ def preferred_wait(request: Request, default: float = 0) -> float:
     return min(int(asked[1]), MAX_WAIT_SECONDS) if asked else default
 
 
-async def json_body(request: Request, what: str, when_empty: bytes = b"") -> Any:
+async def limited_body(request: Request) -> bytes:
     """Stops reading as soon as the body is past its limit."""
     body = bytearray()
     declared = int(request.headers.get("content-length", 0))
@@ -106,7 +109,11 @@ async def json_body(request: Request, what: str, when_empty: bytes = b"") -> Any
         raise TooLarge(
             f"The request's body is larger than {MAX_BODY_KIB} KiB. Send less at a time."
         )
-    return parse_input(bytes(body) or when_empty, what)
+    return bytes(body)
+
+
+async def json_body(request: Request, what: str, when_empty: bytes = b"") -> Any:
+    return parse_input(await limited_body(request) or when_empty, what)
 
 
 async def model_body(request: Request, model: type[Model]) -> Model:

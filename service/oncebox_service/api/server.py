@@ -1,4 +1,4 @@
-"""The API as a part of a process."""
+"""The API and the console as a part of a process."""
 
 import asyncio
 import socket
@@ -12,7 +12,9 @@ from oncebox.store.database import DATABASE_ERRORS
 from oncebox_dispatcher.logs import log, log_outage
 from oncebox_service.api.app import create_app
 from oncebox_service.backend import Backend
+from oncebox_service.console import add_console
 from oncebox_service.probes import cannot_listen
+from oncebox_service.settings import Settings
 
 _PROBE_SECONDS = 2
 
@@ -25,8 +27,10 @@ class _Uvicorn(uvicorn.Server):
 
 
 class ApiServer:
-    def __init__(self, database_url: str, host: str, port: int) -> None:
+    def __init__(self, database_url: str, settings: Settings) -> None:
         self._backend = Backend(database_url)
+        app, host, port = create_app(self._backend), settings.host, settings.port
+        add_console(app, settings)
         self._reaches_database = False
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         try:
@@ -37,7 +41,7 @@ class ApiServer:
         self.url = f"http://{address}:{self._socket.getsockname()[1]}"
         # No access log: a URL may hold a key or a bound field.
         config = uvicorn.Config(
-            create_app(self._backend),
+            app,
             access_log=False,
             log_config=None,
             server_header=False,

@@ -55,11 +55,17 @@ def _settings(
 
 
 @commands.command(rich_help_panel=_PANEL)
-def demo(database_url: DatabaseUrl = None) -> None:
+@options_of(_settings, "port", "host", "database_url")
+def demo(
+    settings: Settings,
+    serve: Annotated[
+        bool, typer.Option("--serve", help="Then serve the console, with work to settle in it.")
+    ] = False,
+) -> None:
     """Run the worked examples against local stand-in providers."""
     from oncebox_service.demo import run_demo
 
-    raise typer.Exit(not run_demo(load_settings(database_url=database_url).database_url))
+    raise typer.Exit(not run_demo(settings, serve=serve))
 
 
 @commands.command(rich_help_panel=_PANEL)
@@ -85,8 +91,10 @@ def up(settings: Settings, file: CatalogFile = DEFAULT_CATALOG) -> None:
             say("where `oncebox` commands and `oncebox.Outbox()` in this folder find it.")
         provision.migrate(url)
         publish(catalog, url)
-        server = ApiServer(url, settings.host, settings.port)
-        say(f"The API is at {server.url}, and its docs at {server.url}/docs.")
+        server = ApiServer(url, settings)
+        say(
+            f"The console and the API are at {server.url}, and the API's docs at {server.url}/docs."
+        )
         _print_first_token(url)
         run_parts([server, Dispatcher(url, lease_seconds=settings.lease)], settings)
 
@@ -104,11 +112,11 @@ def _print_first_token(url: str) -> None:
 @commands.command(rich_help_panel=_PANEL)
 @options_of(_settings, "port", *_EVERY_PROCESS)
 def serve(settings: Settings) -> None:
-    """Serve the HTTP API and MCP."""
+    """Serve the HTTP API, MCP and the console."""
     from oncebox_service.api.server import ApiServer
     from oncebox_service.process import run_parts
 
-    run_parts([ApiServer(find_url(settings.database_url), settings.host, settings.port)], settings)
+    run_parts([ApiServer(find_url(settings.database_url), settings)], settings)
 
 
 @commands.command(rich_help_panel=_PANEL)

@@ -4,19 +4,28 @@ from oncebox_service.cli.output import complain, print_table, say
 from oncebox_service.demo import order_triage, replenishment
 from oncebox_service.demo.stage import LedgerLine, set_stage
 from oncebox_service.process import exit_on_sigterm
+from oncebox_service.settings import Settings
 
 
-def run_demo(server_url: str | None) -> bool:
+def run_demo(settings: Settings, *, serve: bool = False) -> bool:
     """Whether every ledger holds exactly what it should."""
     exit_on_sigterm()
     say("The agent here is scripted, so no model or model key is needed. The providers are local")
     say("stand-ins. PostgreSQL, HTTP, SMTP and the dispatcher processes are real.")
-    with set_stage(server_url) as stage:
+    with set_stage(settings.database_url) as stage:
+        if serve:
+            from oncebox_service.api.server import ApiServer
+            from oncebox_service.demo import open_house
+
+            server = ApiServer(stage.url, settings)  # First, in case its port is taken.
         print()
         ledgers = order_triage.play(stage)
         print()
         ledgers += replenishment.play(stage)
-    return report(ledgers)
+        is_right = report(ledgers)
+        if serve:
+            open_house.serve(stage, server, settings)
+    return is_right
 
 
 def report(ledgers: list[LedgerLine]) -> bool:

@@ -61,7 +61,7 @@ kinds:
       properties:
         sku: {type: string}
         quantity: {type: integer, minimum: 1}
-        supplierId: {type: string}
+        supplierId: {type: string, title: Supplier}
         expectedDeliveryDate: {type: string, format: date}
       required: [sku, quantity, supplierId, expectedDeliveryDate]
       additionalProperties: false
@@ -83,6 +83,8 @@ kinds:
     checks:
       - {that: facts.item != null, else: "Unknown SKU {{ payload.sku }}."}
       - {that: facts.supplier != null, else: "Unknown supplier {{ payload.supplierId }}."}
+    budgets:
+      - {name: purchasing, limit: 100000, period: 30d, amount: double(payload.quantity) * facts.item.unit_price}
     policy:
       - name: urgent_and_small
         when: >-
@@ -91,4 +93,5 @@ kinds:
         then: allow
       - name: manager_decides
         then: review
+        reason: Large orders are for the operations manager to decide
         approvers: [operations_manager]

@@ -28,7 +28,7 @@ REWORDED = (
 def agent(outbox: Outbox, run: str, *calls: tuple[str, dict[str, Any]]) -> list[Receipt]:
     """One run of the scripted agent: its tool calls, in one transaction."""
     with outbox.engine.begin() as connection:
-        claims = {"id": run, "workflow": "order-triage"}
+        claims = {"id": run, "workflow": "order-triage", "cost": 0.01}
         return [outbox.record(connection, kind, ORDER, args, run=claims) for kind, args in calls]
 
 

@@ -11,7 +11,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 
 from aiosmtpd.controller import Controller
-from aiosmtpd.smtp import Envelope
+from aiosmtpd.smtp import SMTP, Envelope
 
 from oncebox_service.cluster import free_port
 
@@ -74,13 +74,17 @@ class MailServer:
     def __init__(self) -> None:
         self.ledger: list[Message] = []
         self.requests = 0
+        self.hang_up_next = False
 
-    async def handle_DATA(self, _server: object, _session: object, envelope: Envelope) -> str:
+    async def handle_DATA(self, server: SMTP, _session: object, envelope: Envelope) -> str:
         self.requests += 1
         if self.requests == 1:
             return "451 Try again later"
         content = envelope.original_content or b""
         self.ledger.append(email.message_from_bytes(content, policy=email.policy.default))
+        if self.hang_up_next and server.transport:
+            self.hang_up_next = False
+            server.transport.close()
         return "250 Queued"
 
     @contextmanager

@@ -1,0 +1,15 @@
+-- A browser that is signed in, by the digest of its cookie. With a token, it lasts no longer than
+-- the token does. Otherwise an identity provider vouched for `actor`.
+CREATE TABLE oncebox.session (
+    digest       text PRIMARY KEY,
+    expires_at   timestamptz NOT NULL,
+    token_digest text REFERENCES oncebox.token,
+    actor        text,
+    roles        text[],
+    CHECK ((token_digest IS NULL) = (actor IS NOT NULL AND roles IS NOT NULL))
+);
+
+-- For searches by kind and by time. Both only ever grow at their ends, so recording hardly pays.
+CREATE INDEX intent_by_kind ON oncebox.intent (kind, id);
+CREATE INDEX intent_by_time ON oncebox.intent (created_at) INCLUDE (id);
+CREATE INDEX effect_possible_duplicates ON oncebox.effect (id) WHERE possible_duplicate;

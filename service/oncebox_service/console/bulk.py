@@ -1,0 +1,59 @@
+"""Retry or cancel many effects. Only those that were counted on the page are touched."""
+
+import re
+from dataclasses import replace
+from typing import Annotated, Literal
+
+from fastapi import Query, Response
+
+from oncebox import bulk
+from oncebox.errors import InvalidInput
+from oncebox.store import operations, search
+from oncebox.store.db import Db
+from oncebox.store.operations import Order
+from oncebox_service.api.requests import backend_of
+from oncebox_service.console.listings import Search, listed
+from oncebox_service.console.pages import Context, Form, SignedIn, page_router
+
+router = page_router()
+Verb = Literal["retry", "cancel"]
+MOST_AT_ONCE = 2000
+_SAMPLE = 10
+
+
+@router.get("/bulk/{verb}")
+async def confirm(visit: SignedIn, verb: Verb, query: Annotated[Search, Query()]) -> Response:
+    visit.caller.require_right(verb)
+
+    def read(db: Db) -> Context:
+        ids = bulk.select(db, verb, query.filter(visit.caller), MOST_AT_ONCE + 1)
+        attempts = search.attempts(db, ids[:MOST_AT_ONCE], None)
+        return listed(db, reversed(search.by_ids(db, ids[:_SAMPLE]))) | {
+            "verb": verb,
+            "chosen": [f"{effect_id}:{attempt}" for effect_id, attempt in attempts.items()],
+            "has_more": len(ids) > MOST_AT_ONCE,
+            "query": query.model_dump(),
+        }
+
+    return await visit.page("bulk", read)
+
+
+@router.post("/bulk/{verb}")
+async def apply(visit: SignedIn, form: Form, verb: Verb) -> Response:
+    caller, backend = visit.caller, backend_of(visit.request)
+    caller.require_right(verb)
+    pairs = re.findall("([0-9]{1,18}):([0-9]{1,9})", form.get("effects", ""))
+    attempts = {int(effect_id): int(attempt) for effect_id, attempt in pairs}
+    if not 0 < len(attempts) <= MOST_AT_ONCE:
+        raise InvalidInput("The form is incomplete. Reload the page and try again.")
+    order = Order(caller.actor, form.get("reason", "").strip() or None)
+    seen = await backend.run(search.attempts, list(attempts), caller.kinds)
+
+    def act(db: Db, effect_id: int) -> object:
+        if verb == "cancel":
+            return operations.cancel(db, effect_id, order)
+        # Or sending this form again would retry what has failed again.
+        return operations.retry(db, effect_id, replace(order, attempt=attempts[effect_id]))
+
+    result = await backend.with_database(bulk.apply, sorted(seen), act)
+    return await visit.page("bulk_done", lambda db: {"verb": verb, "result": result})

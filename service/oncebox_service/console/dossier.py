@@ -1,0 +1,101 @@
+"""What a person needs to know to judge one effect."""
+
+import re
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from pydantic import ValidationError
+
+from oncebox import rules
+from oncebox.catalog.expressions import ExpressionError, Scope, UnfitValue
+from oncebox.catalog.model import Kind
+from oncebox.catalog.templates import render
+from oncebox.models import Effect, HistoryEntry
+from oncebox.scopes import job_scope
+from oncebox.states import State
+from oncebox.store import catalogs, claims, reading
+from oncebox.store.budgets import Ledger
+from oncebox.store.db import Db
+from oncebox_dispatcher.judgement import budget_standing
+from oncebox_dispatcher.senders.mail import message_token
+
+
+@dataclass(slots=True)
+class Dossier:
+    """`kind` is None if only a newer release can read it."""
+
+    effect: Effect
+    kind: Kind | None
+    history: list[HistoryEntry]
+    destination: str | None = None
+    request: Any = None
+    reference: tuple[str, str] | None = None
+    budgets: list[dict[str, Any]] = field(default_factory=list)
+
+    def entries(self, *events: str) -> list[HistoryEntry]:
+        return [entry for entry in self.history if entry.event in events]
+
+
+def readable_kind(db: Db, name: str, version: int | None = None) -> Kind | None:
+    with suppress(ValidationError):
+        return (
+            catalogs.stored_kind(db, name, version) if version else catalogs.newest_kind(db, name)
+        )
+    return None
+
+
+def compile_dossier(db: Db, effect: Effect) -> Dossier:
+    kind = readable_kind(db, effect.kind, effect.catalog_version)
+    dossier = Dossier(effect, kind, reading.history(db, effect.id))
+    if kind and not effect.erased:
+        job = claims.read_job(db, effect.id)
+        scope = job_scope(job, kind).plus(provider_key=effect.provider_key or "")
+        with suppress(ExpressionError, UnfitValue):  # It has not got far enough to have one.
+            dossier.reference = _reference(kind, effect)
+            dossier.destination, dossier.request = _request(kind, scope)
+        if effect.state == State.AWAITING_APPROVAL:
+            dossier.budgets = _budgets(db, readable_kind(db, effect.kind) or kind, scope, effect)
+    return dossier
+
+
+def _request(kind: Kind, scope: Scope) -> tuple[str, Any]:
+    """Where it goes, and its fields unless they are just the payload. Secrets stay unexpanded."""
+    if http := kind.http:
+        source = http.url.source
+        # The rest of a literal URL may be a credential.
+        place = (
+            source if source.startswith("${") else re.sub(r"^\w+://([^/]*@)?|[/?].*", "", source)
+        )
+        body = http.json_body if http.form is None else http.form
+        return f"{http.method} {place.partition('?')[0]}", render(body, scope)
+    if mail := kind.smtp:
+        parts = {"from": mail.sender, "to": mail.to, "cc": mail.cc, "bcc": mail.bcc}
+        parts |= {"subject": mail.subject, "text": mail.text or mail.html}
+        return "Email", {name: render(part, scope) for name, part in parts.items() if part}
+    if kind.sql:
+        return f"The table {kind.sql.table}", render(kind.sql.columns, scope)
+    return f"The function {kind.python}", None
+
+
+def _reference(kind: Kind, effect: Effect) -> tuple[str, str] | None:
+    """What the provider calls it, and its value. None if the request carried none."""
+    key, keyed = effect.provider_key, kind.keyed
+    if key is None or not effect.attempt:
+        return None
+    if kind.smtp:
+        return "Message-ID contains", message_token(effect.kind, effect.idempotency_key, key)
+    if keyed:
+        return keyed.key_header or keyed.key_field or "Provider key", key
+    is_carried = kind.python or "provider_key" in str(kind.request_source)
+    return ("Reference", key) if is_carried or (kind.http and kind.http.sign) else None
+
+
+def _budgets(db: Db, kind: Kind, scope: Scope, effect: Effect) -> list[dict[str, Any]]:
+    """As they stand now, since others may have spent from them while this one waited."""
+    try:
+        shares = rules.shares(kind, scope)
+    except ExpressionError:
+        return []
+    ledger = Ledger(db, shares, [effect.id], lock=False)
+    return [budget_standing(share, ledger) | {"budget": share.budget} for share in shares]

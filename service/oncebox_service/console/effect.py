@@ -1,0 +1,98 @@
+"""An effect's page, and what people decide on it."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Literal, cast, get_args
+
+from fastapi import Response
+from sqlalchemy.util import greenlet_spawn
+
+from oncebox.access import Caller
+from oncebox.errors import Forbidden, InvalidInput, WaitTimeout, WrongState
+from oncebox.models import Effect
+from oncebox.rules import may_approve
+from oncebox.states import CANCELLABLE, State
+from oncebox.store import approvals, dispatchers, operations
+from oncebox.store.db import Db
+from oncebox.store.operations import Order, Resolution
+from oncebox_service.api.requests import backend_of
+from oncebox_service.backend import visible_effect
+from oncebox_service.console import corrections
+from oncebox_service.console.dossier import compile_dossier, readable_kind
+from oncebox_service.console.pages import Context, Form, SignedIn, go_to, page_router, status_of
+
+router = page_router()
+Verb = Literal["approve", "reject", "retry", "cancel", "resolve"]
+_RESULT_SECONDS = 1.5
+
+
+def _read(db: Db, caller: Caller, effect_id: int, **more: object) -> Context:
+    dossier = compile_dossier(db, effect := visible_effect(db, caller, effect_id))
+    is_correctable = effect.state in (State.AWAITING_APPROVAL, State.FAILED) and not effect.erased
+    kind = readable_kind(db, effect.kind) if is_correctable else None
+    return {
+        "dossier": dossier,
+        "effect": effect,
+        "inputs": corrections.inputs(effect.payload, kind) if kind else [],
+        "is_cancellable": effect.state in CANCELLABLE,
+        "is_served": effect.kind in dispatchers.served_kinds(db),
+        "is_named": may_approve(caller.actor, (effect.verdict or {}).get("approvers", [])),
+        "did": None,
+        "tried": None,
+        "typed": {},
+        **more,
+    }
+
+
+@router.get("/effects/{effect_id}")
+async def show(visit: SignedIn, effect_id: int, did: Verb | None = None) -> Response:
+    return await visit.page("effect", lambda db: _read(db, visit.caller, effect_id, did=did))
+
+
+@router.post("/effects/{effect_id}/{verb}")
+async def decide(visit: SignedIn, form: Form, effect_id: int, verb: Verb) -> Response:
+    caller, backend = visit.caller, backend_of(visit.request)
+    caller.require_right(verb)
+    try:
+        effect = await backend.run(_decide, caller, effect_id, verb, form)
+    except (InvalidInput, WrongState, Forbidden) as error:
+        # What was typed over an older payload must not hide the new one.
+        typed = {"reason": form.get("reason", "")} if isinstance(error, WrongState) else form
+        read = partial(_read, caller=caller, effect_id=effect_id, tried=verb, typed=typed)
+        return await visit.page("effect", partial(read, error=str(error)), status_of(error))
+    if effect.state == State.PROPOSED:
+        with suppress(WaitTimeout):  # So that the next page usually shows what came of it.
+            await greenlet_spawn(backend.outbox_for(None).wait, effect, _RESULT_SECONDS)
+    return go_to(f"/effects/{effect_id}", did=verb)
+
+
+def _decide(db: Db, caller: Caller, effect_id: int, verb: Verb, form: dict[str, str]) -> Effect:
+    try:
+        seen = int(form["revision"]), int(form["attempt"])
+    except (KeyError, ValueError):
+        raise InvalidInput("The form is incomplete. Reload the page and try again.") from None
+    order = Order(caller.actor, form.get("reason", "").strip() or None, *seen)
+    visible_effect(db, caller, effect_id)
+    operations.lock(db, effect_id, order)
+    if verb in ("reject", "resolve") and not order.reason:
+        raise InvalidInput("Give a reason. It is kept in the history.")
+    return _operation(db, visible_effect(db, caller, effect_id), verb, form)(db, effect_id, order)
+
+
+def _operation(
+    db: Db, effect: Effect, verb: Verb, form: dict[str, str]
+) -> Callable[[Db, int, Order], Effect]:
+    if verb in ("approve", "retry"):
+        kind = None if effect.erased else readable_kind(db, effect.kind)
+        changes = corrections.changes(effect.payload, kind, form) if kind else None
+        return partial(
+            approvals.approve if verb == "approve" else operations.retry, changes=changes
+        )
+    if verb != "resolve":
+        return approvals.reject if verb == "reject" else operations.cancel
+    if form.get("as") not in get_args(Resolution):
+        raise InvalidInput("Choose what happened.")
+    reference = form.get("reference", "").strip()
+    result = {"reference": reference} if reference and form["as"] == "done" else None
+    return partial(operations.resolve, as_=cast(Resolution, form["as"]), result=result)

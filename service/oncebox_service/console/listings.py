@@ -1,0 +1,144 @@
+"""Pages that list effects: the two queues, the search, an event and a run."""
+
+import re
+from collections.abc import Iterable
+from datetime import datetime
+from typing import Annotated, Any
+
+from fastapi import Query, Response
+from pydantic import BaseModel
+
+from oncebox import bulk
+from oncebox.access import Caller
+from oncebox.errors import Forbidden, InvalidInput, NotFound
+from oncebox.limits import checked_name
+from oncebox.models import Effect
+from oncebox.moments import moment
+from oncebox.states import State
+from oncebox.store import kinds, reading, runs, search
+from oncebox.store.db import Db
+from oncebox.store.search import Filter
+from oncebox_service.api.requests import backend_of
+from oncebox_service.console.dossier import readable_kind
+from oncebox_service.console.pages import Context, SignedIn, go_to, page_router, status_of
+
+router = page_router()
+PAGE_SIZE = 50
+
+
+class Search(BaseModel):
+    """As typed into the form, where a field that is left empty does not count."""
+
+    key: str = ""
+    run: str = ""
+    value: str = ""
+    kind: str = ""
+    state: str = ""
+    since: str = ""
+    until: str = ""
+    duplicates: str = ""
+
+    def filter(self, caller: Caller) -> Filter:
+        if self.state and self.state not in list(State):
+            raise InvalidInput(f"There is no such state. Choose from: {', '.join(State)}.")
+        return Filter(
+            kinds=caller.narrow([self.kind] if self.kind else None),
+            states=(State(self.state),) if self.state else None,
+            key=self.key.strip() or None,
+            run_id=self.run.strip() or None,
+            value=self.value.strip() or None,
+            possible_duplicate=bool(self.duplicates),
+            since=_moment("From", self.since),
+            until=_moment("Until", self.until),
+        )
+
+
+def _moment(what: str, text: str) -> datetime | None:
+    """The form says that times are in UTC, and pages print them so."""
+    zoned = re.sub(r"([T ][0-9:]+)( UTC)?$", r"\1Z", text.strip()) if ":" in text else text.strip()
+    return moment(what, zoned, direction=-1) if zoned else None
+
+
+def listed(db: Db, effects: Iterable[Effect]) -> Context:
+    """What the list of effects needs: them, and their kinds."""
+    effects = list(effects)
+    definitions = {name: readable_kind(db, name) for name in {effect.kind for effect in effects}}
+    return {"effects": effects, "definitions": definitions}
+
+
+@router.get("/approvals")
+async def approvals(visit: SignedIn) -> Response:
+    return await visit.page("queue", lambda db: _queue(db, visit.caller, State.AWAITING_APPROVAL))
+
+
+@router.get("/doubts")
+async def doubts(visit: SignedIn) -> Response:
+    return await visit.page("queue", lambda db: _queue(db, visit.caller, State.IN_DOUBT))
+
+
+def _queue(db: Db, caller: Caller, state: State) -> Context:
+    oldest = search.matching_ids(db, Filter(caller.kinds, (state,)), PAGE_SIZE)
+    return {"state": state, **listed(db, reversed(search.by_ids(db, oldest)))}
+
+
+class _Page(Search):
+    cursor: str = ""
+
+
+@router.get("/effects")
+async def find(visit: SignedIn, query: Annotated[_Page, Query()]) -> Response:
+    def form(db: Db) -> Context:
+        names = sorted(filter(visit.caller.sees, kinds.versions(db)))
+        return {"query": query.model_dump(exclude={"cursor"}), "kinds": names, "effects": None}
+
+    def results(db: Db) -> Context:
+        page = search.search(db, query.filter(visit.caller), PAGE_SIZE, query.cursor or None)
+        states = {effect.state for effect in page.effects}
+        verbs = [verb for verb in ("retry", "cancel") if states & set(bulk.ELIGIBLE[verb])]
+        return form(db) | listed(db, page.effects) | {"page": page, "verbs": verbs}
+
+    try:
+        return await visit.page("search", results)
+    except (InvalidInput, Forbidden) as error:
+        message = str(error)
+        return await visit.page(
+            "search", lambda db: form(db) | {"error": message}, status_of(error)
+        )
+
+
+@router.get("/find")
+async def find_anything(visit: SignedIn, q: str = "") -> Response:
+    """One box for a key, a run, an effect's number, or a value such as a customer's id."""
+    text, seen = q.strip(), visit.caller.kinds
+
+    def place(db: Db) -> Response:
+        if search.count(db, Filter(seen, key=text), 1):
+            return go_to("/effects", key=text)
+        if search.count(db, Filter(seen, run_id=text), 1):
+            return go_to("/run", id=text)
+        if number := re.fullmatch(r"#([0-9]{1,18})", text):
+            return go_to(f"/effects/{number[1]}")
+        return go_to("/effects", value=text)
+
+    return await backend_of(visit.request).run(place) if text else go_to("/effects")
+
+
+@router.get("/event")
+async def event(visit: SignedIn, key: str) -> Response:
+    def read(db: Db) -> Context:
+        found = reading.for_event(db, checked_name("key", key))
+        if not (effects := [effect for effect in found if visit.caller.sees(effect.kind)]):
+            raise NotFound(f"Nothing is recorded for the event {key}. Check its key.")
+        return {"key": key, **listed(db, effects)}
+
+    return await visit.page("event", read)
+
+
+@router.get("/run")
+async def run(visit: SignedIn, id: str) -> Response:
+    def read(db: Db) -> Context:
+        trace: dict[str, Any] = runs.trace(db, id, visit.caller.sees)
+        names = {step["decision"]["action"] for step in trace["effects"]}
+        return {"trace": trace, "definitions": {name: readable_kind(db, name) for name in names}}
+
+    return await visit.page("run", read)

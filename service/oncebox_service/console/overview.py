@@ -1,0 +1,75 @@
+"""The overview, with pause and resume."""
+
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from typing import Literal
+
+from fastapi import Response
+
+from oncebox.reports import fresh_report
+from oncebox.states import State
+from oncebox.store import health, kinds, measures, search
+from oncebox.store.db import Db
+from oncebox.store.operations import Order
+from oncebox.store.search import Filter
+from oncebox_service import scorecard
+from oncebox_service.api.requests import backend_of
+from oncebox_service.console import charts
+from oncebox_service.console.pages import Context, Form, SignedIn, go_to, page_router
+from oncebox_service.console.wording import MOST_COUNTED
+
+router = page_router()
+
+
+@dataclass(frozen=True, slots=True)
+class Period:
+    name: str
+    steps: int
+    step_seconds: int
+    step_name: str
+
+
+PERIODS = {
+    "1h": Period("1 hour", 60, 60, "minute"),
+    "24h": Period("24 hours", 24, 3600, "hour"),
+    "7d": Period("7 days", 28, 6 * 3600, "6 hours"),
+}
+
+
+@router.get("/")
+async def overview(visit: SignedIn, period: Literal["1h", "24h", "7d"] = "24h") -> Response:
+    chosen, seen = PERIODS[period], visit.caller.kinds
+    since = datetime.now(UTC) - timedelta(seconds=chosen.steps * chosen.step_seconds)
+    report = await backend_of(visit.request).with_database(fresh_report, since, seen, 0)
+
+    def read(db: Db) -> Context:
+        flow = measures.flow(db, chosen.steps, chosen.step_seconds, seen)
+        return {
+            "period": period,
+            "periods": PERIODS,
+            "report": report,
+            "scores": scorecard.scores(report),
+            "failed": search.count(db, Filter(seen, (State.FAILED,), since=since), MOST_COUNTED),
+            "throughput": charts.throughput(flow),
+            "backlog": charts.backlog(flow),
+            "kinds": [
+                kind
+                for kind in health.kinds(db, MOST_COUNTED)
+                if visit.caller.sees(kind.name) and (kind.unfinished or not kind.removed)
+            ],
+        }
+
+    return await visit.page("overview", read)
+
+
+@router.post("/kinds/{kind}/{verb}")
+async def switch(
+    visit: SignedIn, form: Form, kind: str, verb: Literal["pause", "resume"]
+) -> Response:
+    visit.caller.require_right(verb)
+    visit.caller.require_kind(kind)
+    order = Order(visit.caller.actor, form.get("reason", "").strip() or None)
+    await backend_of(visit.request).run(
+        kinds.pause if verb == "pause" else kinds.resume, kind, order
+    )
+    return go_to("/#kinds")

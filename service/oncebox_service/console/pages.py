@@ -1,0 +1,137 @@
+"""What every page shares: who is looking, the frame around it, its headers and its errors."""
+
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass
+from typing import Annotated, Any
+from urllib.parse import parse_qsl, urlencode
+
+from fastapi import APIRouter, Depends, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import HTMLResponse, RedirectResponse
+from fastapi.routing import APIRoute
+
+from oncebox import problems
+from oncebox.access import Caller
+from oncebox.errors import InvalidInput, NotFound, OnceboxError, Unauthenticated
+from oncebox.states import State
+from oncebox.store import search, sessions, tokens
+from oncebox.store.database import DATABASE_ERRORS, sqlstate
+from oncebox.store.db import Db
+from oncebox.store.search import Filter
+from oncebox_dispatcher.logs import log_outage
+from oncebox_service.api.requests import backend_of, limited_body
+from oncebox_service.console import cookies
+from oncebox_service.console.wording import MOST_COUNTED, templates
+
+Context = dict[str, Any]
+_HEADERS = {
+    "Content-Security-Policy": "default-src 'none'; style-src 'self'; img-src 'self'; "
+    "form-action 'self'; frame-ancestors 'none'; base-uri 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "same-origin",
+    "Cross-Origin-Opener-Policy": "same-origin",
+    "Cache-Control": "no-store",
+}
+NO_SUCH_PAGE = NotFound("There is no such page. Check its address.")
+_TIMED_OUT = "57014"
+
+
+@dataclass(frozen=True, slots=True)
+class Visit:
+    request: Request
+    caller: Caller
+
+    async def page(self, name: str, read: Callable[[Db], Context], status: int = 200) -> Response:
+        def with_frame(db: Db) -> Context:
+            db.values("SET LOCAL statement_timeout = '15s'")
+            waiting = {
+                state: search.count(db, Filter(self.caller.kinds, (state,)), MOST_COUNTED)
+                for state in (State.AWAITING_APPROVAL, State.IN_DOUBT)
+            }
+            return {"waiting": waiting, **read(db)}
+
+        return render(self.request, name, await backend_of(self.request).run(with_frame), status)
+
+
+async def _visit(request: Request) -> Visit:
+    digest = tokens.digest(cookies.read(request))
+    caller = await backend_of(request).run(sessions.find_caller, digest)
+    if caller is None:
+        raise Unauthenticated("Sign in first.")
+    request.state.caller = caller
+    return Visit(request, caller)
+
+
+async def _form(request: Request) -> dict[str, str]:
+    try:
+        text = (await limited_body(request)).decode()
+        form = dict(parse_qsl(text, keep_blank_values=True, errors="strict", max_num_fields=1000))
+    except ValueError as error:
+        if isinstance(error, OnceboxError):
+            raise
+        raise InvalidInput("The form could not be read. Reload the page and try again.") from None
+    cookies.require_own_form(request, form.get("proof", ""))
+    return {name: value.replace("\r\n", "\n") for name, value in form.items()}
+
+
+SignedIn = Annotated[Visit, Depends(_visit)]
+Form = Annotated[dict[str, str], Depends(_form)]
+
+
+def render(request: Request, name: str, context: Context, status: int = 200) -> Response:
+    frame: Context = {
+        "me": getattr(request.state, "caller", None),
+        "path": request.url.path,
+        "proof": cookies.proof(cookies.read(request)),
+        "waiting": {},
+        "error": None,
+    }
+    return HTMLResponse(
+        templates.get_template(f"{name}.html").render(frame | context), status, _HEADERS
+    )
+
+
+def go_to(path: str, **query: object) -> Response:
+    return RedirectResponse(path + f"?{urlencode(query)}" * bool(query), 303, _HEADERS)
+
+
+def status_of(error: OnceboxError) -> int:
+    return int(problems.from_error(error)["status"])
+
+
+def error_page(request: Request, error: Exception) -> Response:
+    if isinstance(error, Unauthenticated):
+        here = request.url.path + f"?{request.url.query}" * bool(request.url.query)
+        if request.method == "GET":
+            return go_to("/sign-in", **{"next": here} if here != "/" else {})
+        return go_to("/sign-in", ended=1)
+    if isinstance(error, RequestValidationError):
+        error = NO_SUCH_PAGE
+    if isinstance(error, OnceboxError):
+        message, status = str(error), status_of(error)
+    elif sqlstate(error) == _TIMED_OUT:
+        message, status = "That took too long. Narrow it down, by kind or by time.", 503
+    else:
+        log_outage("serve", error)
+        message, status = (
+            "The database cannot be reached. Check where things stand once it is back.",
+            503,
+        )
+    return render(request, "error", {"message": message, "status": status}, status)
+
+
+class _PageRoute(APIRoute):
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+
+        async def with_error_page(request: Request) -> Response:
+            try:
+                return await handle(request)
+            except (OnceboxError, RequestValidationError, *DATABASE_ERRORS) as error:
+                return error_page(request, error)
+
+        return with_error_page
+
+
+def page_router() -> APIRouter:
+    return APIRouter(route_class=_PageRoute, include_in_schema=False)
