@@ -4,7 +4,7 @@ INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode
 unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/.tools/bin:/usr/sbin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint chaos bench
 
 demo: .venv/.product
 	@scripts/need-programs postgres
@@ -20,6 +20,10 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+chaos: .venv/.dev
+	@scripts/need-programs postgres redis-server
+	$(BIN)/python -m tests.chaos $(ARGS)
 
 bench: .venv/.bench
 	@scripts/need-programs postgres nginx wrk redis-server

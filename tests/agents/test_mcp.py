@@ -12,7 +12,7 @@ from mcp.client.streamable_http import streamable_http_client
 
 from tests.support.api import new_token
 from tests.support.box import COMMAND
-from tests.support.proxies import AckDropper
+from tests.support.proxies import Link
 
 NAME, CHARGE = shop.CHARGE
 QUERY = "?key=ORD-2041&bound.customer_id=007"
@@ -102,7 +102,7 @@ def test_arguments_carry_neither_the_key_nor_a_bound_field(box, connect):
 
 
 def test_a_reply_lost_after_commit_is_a_duplicate_on_a_new_connection(box, api, connect, provider):
-    with AckDropper(api.url, b"tools/call", b"HTTP/1.1 200") as proxy:
+    with Link(api.url).drop_ack(b"tools/call", b"HTTP/1.1 200") as proxy:
         with pytest.raises(ExceptionGroup):
             call(connect(QUERY, proxy.url))
         assert call(connect(QUERY, proxy.url)).structured_content["outcome"] == "duplicate"

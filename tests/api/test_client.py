@@ -8,7 +8,7 @@ from oncebox.client import Client
 from oncebox_service.cluster import free_port
 from tests.support.api import new_token
 from tests.support.kinds import charge_kind
-from tests.support.proxies import AckDropper
+from tests.support.proxies import Link
 
 
 @pytest.fixture
@@ -50,7 +50,10 @@ def test_it_gives_plans_and_tools(box, api, token):
 
 
 def test_it_repeats_a_call_whose_reply_was_lost(box, api, token):
-    with AckDropper(api.url, b"POST", b"HTTP/1.1 201") as proxy, Client(proxy.url, token) as client:
+    with (
+        Link(api.url).drop_ack(b"POST", b"HTTP/1.1 201") as proxy,
+        Client(proxy.url, token) as client,
+    ):
         assert client.record("charge", "K", {"amount": 1}).outcome == "duplicate"
     assert box.counts() == {"proposed": 1}
 

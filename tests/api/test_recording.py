@@ -11,7 +11,7 @@ from oncebox_service.cluster import free_port
 from tests.support.api import Api, post
 from tests.support.box import Box
 from tests.support.kinds import charge_kind, http_kind
-from tests.support.proxies import AckDropper
+from tests.support.proxies import Link
 from tests.support.waiting import until
 
 
@@ -37,7 +37,7 @@ def test_sixty_racing_posts_give_one_201(box, agent, provider):
 
 
 def test_a_reply_lost_after_commit_is_a_duplicate_on_a_new_connection(box, api, agent, provider):
-    with AckDropper(api.url, b"POST", b"HTTP/1.1 201") as proxy:
+    with Link(api.url).drop_ack(b"POST", b"HTTP/1.1 201") as proxy:
         agent.base_url = proxy.url
         with pytest.raises(httpx.RemoteProtocolError):
             post(agent)

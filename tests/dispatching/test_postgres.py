@@ -11,7 +11,7 @@ from oncebox_service.cluster import free_port
 from tests.support.box import Box
 from tests.support.http_provider import answer
 from tests.support.kinds import http_kind, kind
-from tests.support.proxies import AckDropper, pgbouncer
+from tests.support.proxies import Link, pgbouncer
 from tests.support.scraping import metric
 from tests.support.waiting import until
 
@@ -167,7 +167,7 @@ def test_a_lost_commit_acknowledgement_causes_neither_doubt_nor_repeat(
 ):
     box.apply(charge=http_kind("at_most_once"))
     effect = box.record()
-    with AckDropper(box.url, marker) as proxy:
+    with Link(box.url).drop_ack(marker) as proxy:
         dispatcher = box.spawn_dispatcher(lease="60s", ONCEBOX_DATABASE_URL=proxy.url)
         box.settles(effect)
         assert dispatcher.stop() == 0

@@ -1,10 +1,12 @@
 """What can stand between a client and its server."""
 
 import os
+import selectors
 import socket
 import subprocess
 import tempfile
 import threading
+import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -51,16 +53,32 @@ server_round_robin = 1
             process.wait()
 
 
-class AckDropper:
-    """Once a client has sent `marker`, cuts its connection in place of the answer `ack`. Only once."""
+class Link:
+    """A way to the database, at `url`, that can be cut or lose an answer."""
 
-    def __init__(self, url, marker, ack=b"COMMIT"):
-        self._ack = ack
-        self.dropped = False
-        self._marker = marker
+    def __init__(self, url):
+        self.dropped = 0
+        self._marker, self._ack = None, b""
+        self._down_until = 0
+        self._clients = set()
         self._target = ("127.0.0.1", make_url(url).port)
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.url = with_url(url, port=self._listener.getsockname()[1])
+
+    def drop_ack(self, marker, ack=b"COMMIT"):
+        """The next client to send `marker` is cut off in place of the answer `ack`."""
+        self._marker, self._ack = marker, ack
+        return self
+
+    def cut(self, seconds=0):
+        self._down_until = max(self._down_until, time.monotonic() + seconds)
+        for client in self._clients.copy():
+            with suppress(OSError):
+                client.shutdown(socket.SHUT_RDWR)
+
+    @property
+    def is_down_for(self):
+        return self._down_until - time.monotonic()
 
     def __enter__(self):
         threading.Thread(target=self._accept, daemon=True).start()
@@ -73,23 +91,31 @@ class AckDropper:
     def _accept(self):
         with suppress(OSError):
             while True:
-                client, _ = self._listener.accept()
-                server = socket.create_connection(self._target)
-                marked = threading.Event()
-                for ends in ((client, server, marked, True), (server, client, marked, False)):
-                    threading.Thread(target=self._pump, args=ends, daemon=True).start()
+                threading.Thread(
+                    target=self._carry, args=self._listener.accept()[:1], daemon=True
+                ).start()
 
-    def _pump(self, source, sink, marked, to_server):
-        sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        with suppress(OSError):
-            while data := source.recv(1 << 20):
-                if to_server and self._marker in data:
-                    marked.set()
-                if not to_server and marked.is_set() and self._ack in data and not self.dropped:
-                    self.dropped = True
-                    break
-                sink.sendall(data)
-        for end in (source, sink):
-            with suppress(OSError):
-                end.shutdown(socket.SHUT_RDWR)
-        source.close()
+    def _carry(self, client):
+        self._clients.add(client)
+        with client, suppress(OSError), socket.create_connection(self._target) as server:
+            for end in (client, server):
+                end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            self._pump(client, server)
+        self._clients.discard(client)
+
+    def _pump(self, client, server):
+        is_marked = False
+        with selectors.DefaultSelector() as selector:
+            selector.register(client, selectors.EVENT_READ, server)
+            selector.register(server, selectors.EVENT_READ, client)
+            while self.is_down_for <= 0:
+                for ready, _ in selector.select():
+                    if not (data := ready.fileobj.recv(1 << 20)):
+                        return
+                    if ready.fileobj is client:
+                        is_marked = is_marked or bool(self._marker and self._marker in data)
+                    elif is_marked and self._marker and self._ack in data:
+                        self._marker = None
+                        self.dropped += 1
+                        return
+                    ready.data.sendall(data)

@@ -1,0 +1,102 @@
+"""Run agents through faults, stop the faults, wait for everything to settle, and check."""
+
+import random
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+from tests.chaos import checker, faults
+from tests.chaos.agent import EFFECTS_PER_EVENT
+from tests.chaos.fleet import Fleet
+from tests.chaos.people import People
+
+AGENTS = ("a", "b")
+SECONDS_PER_FAULT = 1.0
+STALLED_SECONDS = 90
+
+
+@dataclass
+class Result:
+    violations: list
+    states: Counter
+    faults: Counter
+    events: Counter
+    lost_acks: int
+
+
+def run(folder, mode, seed, effects, fault_count, without=None):
+    dice, each = random.Random(seed), -(-effects // EFFECTS_PER_EVENT // len(AGENTS))
+    planned = faults.schedule(mode, fault_count, dice)
+    diaries = [folder / f"{name}.diary" for name in AGENTS]
+
+    def acknowledged():
+        return [key for diary in diaries if diary.exists() for key in diary.read_text().split()]
+
+    with Fleet(folder) as fleet:
+        fleet.start(mode, seed, without)
+        box, people = fleet.box, People(fleet.box.outbox.database, fleet.provider)
+        people.start()
+        fleet.callback(people.leaving.set)
+        _await(lambda: box.value("SELECT 3 - count(*) FROM oncebox.dispatcher"))
+        for name, diary in zip(AGENTS, diaries, strict=True):
+            fleet.add_agent(name, seed, each, fault_count * SECONDS_PER_FAULT / each, diary)
+        with ThreadPoolExecutor(16) as pool:
+            struck = []
+            for place, fault in enumerate(planned, 1):
+                due = each * len(AGENTS) * place // (fault_count + 1)
+                _await(lambda due=due: max(0, due - len(acknowledged())))
+                struck.append(pool.submit(fault, fleet, random.Random(dice.random())))
+        for fault in struck:
+            fault.result()
+        _await(lambda: each * len(AGENTS) - len(acknowledged()))
+        unsettled = (
+            "SELECT count(*) FROM oncebox.effect WHERE finished_at IS NULL OR state = 'failed'"
+        )
+        # A dispatcher that was cut off has yet to hand in its old reports.
+        _await(lambda: sum(member.link.is_down_for > -3 for member in fleet.members))
+        _await(lambda: box.value(unsettled))
+        people.leaving.set()
+        people.join()
+        crashes = [("crashed", member.name) for member in fleet.members if member.has_crashed()]
+        for member in fleet.dispatchers:
+            member.lives[-1].stop()
+        return _judge(fleet, people, acknowledged(), crashes, planned)
+
+
+def _await(left):
+    """Until nothing is left, or it has stopped changing. The checker then says what is wrong."""
+    last, since = None, time.monotonic()
+    while (now := left()) > 0 and time.monotonic() - since < STALLED_SECONDS:
+        if now != last:
+            last, since = now, time.monotonic()
+        time.sleep(0.2)
+
+
+def _judge(fleet, people, acknowledged, crashes, planned):
+    box = fleet.box
+    rows = box.sql("SELECT kind, idempotency_key, state FROM oncebox.effects")
+    bookings = [
+        {"kind": "booking", "key": key, "amount": amount}
+        for key, amount, writes in box.sql("SELECT key, amount, writes FROM bookings")
+        for _ in range(writes)
+    ]
+    violations = checker.check(
+        committed=dict(box.sql("SELECT key, effects FROM decisions")),
+        acknowledged=acknowledged,
+        notes=people.notes,
+        ledger=fleet.provider.ledger + bookings,
+        changed_requests=fleet.provider.changed_requests,
+        states={(kind, key): state for kind, key, state in rows},
+    )
+    if (audit := box.cli("audit", "verify")).code:
+        violations.append(("broken seal", audit.err))
+    counted = box.cli("report", "--json").json["rejection"]["of"]
+    violations += [("miscounted in the report", counted)] * (counted != len(rows))
+    return Result(
+        violations + crashes,
+        Counter(state for *_, state in rows),
+        Counter(fault.__name__.replace("_", " ") for fault in planned),
+        Counter(dict(box.sql("SELECT event, count(*) FROM oncebox.history GROUP BY 1"))),
+        sum(member.link.dropped for member in fleet.members),
+    )
