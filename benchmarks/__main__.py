@@ -3,7 +3,8 @@ from importlib import import_module
 
 from benchmarks.rig import Rig
 
-NAMES = ["drain", "fleet", "api", "gate", "rate", "console"]
+NAMES = ["drain", "fleet", "keyless", "gate", "crowded", "footprint"]
+NAMES += ["latency", "record", "kills", "api", "rate", "console"]
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
 parser.add_argument("names", nargs="*", help=f"among {', '.join(NAMES)}; default: all")

@@ -2,11 +2,12 @@
 
 import asyncio
 import sys
+from importlib import import_module
 
-from benchmarks import pgqueuer_worker
 from benchmarks.rig import ONCEBOX, sql
 
 IN_FLIGHT = 500
+PEERS = ["PgQueuer", "Procrastinate", "DBOS"]
 KEYED = {"key_header": "Idempotency-Key", "remembered_for": "24h"}
 PAYLOAD = "jsonb_build_object('customer_id', 'CUST-' || n, 'amount', 1780, 'currency', 'MXN')"
 SCHEMA = {
@@ -25,11 +26,11 @@ def charge_kind(target, **keys):
     return {"schema": SCHEMA, "repeat": KEYED, "http": {"url": target}, "slots": IN_FLIGHT} | keys
 
 
-def record_backlog(url, count, prefix="ORD", run_at="NULL"):
+def record_backlog(url, count, prefix="ORD"):
     sql(
         url,
         f"""SELECT count(*) FROM generate_series(1, {count}) n,
-            oncebox.record('charge', '{prefix}-' || n, {PAYLOAD}, run_at => {run_at})""",
+            oncebox.record('charge', '{prefix}-' || n, {PAYLOAD})""",
     )
 
 
@@ -39,12 +40,10 @@ def oncebox(rig, url, target, count, **keys):
     return [*ONCEBOX, "dispatch", "--database-url", url, "--log-level", "warning"]
 
 
-def pgqueuer(rig, url, target, count):
-    asyncio.run(pgqueuer_worker.install(url))
-    sql(
-        url,
-        f"""INSERT INTO pgqueuer (priority, entrypoint, payload, status)
-            SELECT 0, 'charge', convert_to({PAYLOAD}::text, 'UTF8'), 'queued'
-            FROM generate_series(1, {count}) n""",
-    )
-    return [sys.executable, "-m", "benchmarks.pgqueuer_worker", url, target, str(IN_FLIGHT)]
+def peer(name, in_flight=IN_FLIGHT, lease=30):
+    def contender(rig, url, target, count):
+        asyncio.run(import_module(f"benchmarks.peers.{name.lower()}").fill(url, count))
+        arguments = name.lower(), url, target, str(in_flight), str(lease)
+        return [sys.executable, "-m", "benchmarks.peers", *arguments]
+
+    return contender

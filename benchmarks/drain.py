@@ -2,6 +2,7 @@
 
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 
 from benchmarks import contenders
 from benchmarks.rig import peak_megabytes, running, spread, sql
@@ -14,17 +15,22 @@ class Drained:
     database_cpu_us: float
 
 
-def drain(rig, contender, path, count, *, keyed=True, beside=nullcontext):
-    """Timed at the provider, from its first request to its last."""
+def drain(rig, contender, path, count, **options):
     with rig.database() as url:
-        command = contender(rig, url, f"{rig.provider_url}/{path}", count)
-        sql(url, "VACUUM ANALYZE", "CHECKPOINT")
-        rig.clear_ledger()
-        cpu_before = rig.database_cpu_seconds()
-        with running(command) as worker, beside(url):
-            rig.await_requests(count, worker)
-            megabytes = peak_megabytes(worker)
-            cpu = rig.database_cpu_seconds() - cpu_before
+        return timed(
+            rig, url, contender(rig, url, f"{rig.provider_url}/{path}", count), count, **options
+        )
+
+
+def timed(rig, url, command, count, *, keyed=True, beside=nullcontext):
+    """At the provider, from its first request to its last."""
+    sql(url, "VACUUM ANALYZE", "CHECKPOINT")
+    rig.clear_ledger()
+    cpu_before = rig.database_cpu_seconds()
+    with running(command) as worker, beside(url):
+        rig.await_requests(count, worker)
+        megabytes = peak_megabytes(worker)
+        cpu = rig.database_cpu_seconds() - cpu_before
         ledger = rig.ledger()
     assert not keyed or len(ledger) == len({key for *_, key in ledger}), "a duplicate was sent"
     seconds = max(end for _, end, _ in ledger) - min(start for start, *_ in ledger)
@@ -52,8 +58,17 @@ def compare(title, repeats, **measures):
 def run(rig, repeats, count):
     for path in ("instant", "100ms"):
         compare(
-            f"Drain {count:,} keyed effects, provider {path}",
+            f"Drain {count:,} keyed effects, provider {path}; the slower peers get a tenth as many",
             repeats,
-            Oncebox=lambda path=path: drain(rig, contenders.oncebox, path, count),
-            PgQueuer=lambda path=path: drain(rig, contenders.pgqueuer, path, count),
+            Oncebox=partial(drain, rig, contenders.oncebox, path, count),
+            **{
+                name: partial(
+                    drain,
+                    rig,
+                    contenders.peer(name),
+                    path,
+                    count if name == "PgQueuer" else count // 10,
+                )
+                for name in contenders.PEERS
+            },
         )

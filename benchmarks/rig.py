@@ -94,8 +94,11 @@ class Rig(ExitStack):
 
 
 @contextmanager
-def running(command, **variables):
-    process = subprocess.Popen(command, env=os.environ | variables, stdout=subprocess.DEVNULL)
+def running(command, *, quiet=False, **variables):
+    silence = subprocess.DEVNULL
+    process = subprocess.Popen(
+        command, env=os.environ | variables, stdout=silence, stderr=silence if quiet else None
+    )
     try:
         yield process
     finally:

@@ -256,5 +256,4 @@ def test_the_store_follows_the_model(box, provider):
     run_state_machine_as_test(
         machine_for(box, seen), settings=settings(max_examples=EXAMPLES, stateful_step_count=50)
     )
-    print(len(seen), sorted(f'{a}>{b}' for a,b in seen))
     assert len(seen) >= 15

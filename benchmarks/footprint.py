@@ -1,0 +1,27 @@
+"""A dispatcher's memory under a small and a large backlog, and what each effect leaves stored."""
+
+from benchmarks import contenders, history
+from benchmarks.drain import timed
+from benchmarks.rig import spread, sql
+
+SIZE = """SELECT sum(pg_total_relation_size(oid)) FROM pg_class
+    WHERE relnamespace = 'oncebox'::regnamespace AND relkind = 'r'"""
+
+
+def run(rig, repeats, count):
+    print(f"Peak memory while sending {count:,} effects")
+    for backlog in (100_000, 1_000_000):
+        with rig.database() as url:
+            command = contenders.oncebox(rig, url, f"{rig.provider_url}/instant", 1)
+            history.multiply(url, 1, backlog + count * (repeats - 1), "MORE")
+            megabytes = [timed(rig, url, command, count).megabytes for _ in range(repeats)]
+        print(f"  Backlog of {backlog:,}: {spread(megabytes)} MB", flush=True)
+    with rig.database() as url:
+        contenders.oncebox(rig, url, f"{rig.provider_url}/instant", 0)
+        before, batches = sql(url, SIZE), 5
+        for batch in range(batches):  # Vacuumed in between, as autovacuum would.
+            contenders.record_backlog(url, count, f"ORD{batch}")
+            history.command(url, "dispatch", "--until-idle", "--log-level", "error")
+            history.settle_down(url)
+        each = (sql(url, SIZE) - before) / count / batches
+    print(f"Stored for each done effect, with its history, seal and indexes: {each:,.0f} bytes")
