@@ -25,6 +25,7 @@ logLevel: info
 metricsPort: 9477
 
 # What the service, the relay, the setup job and each pool have, unless they say otherwise.
+# Their own lists of Secrets add to these.
 defaults:
   resources:
     requests: {cpu: 100m, memory: 192Mi}

@@ -10,6 +10,7 @@ from contextlib import suppress
 from functools import partial
 from importlib.metadata import version
 
+from oncebox import tracing
 from oncebox.store import catalogs, dispatchers, kinds, tally
 from oncebox.store.database import DATABASE_ERRORS, Database, connect_async
 from oncebox.store.dispatchers import Presence
@@ -65,6 +66,7 @@ class Dispatcher:
 
             self._tickets = Tickets(redis_url)
         self._ticketed: set[str] = set()
+        tracing.tracer()  # It may take a while to set up, so not under a lease.
         name = worker_name()
         self._version = version("oncebox")
         self._database = Database(connect_async(database_url, _CONNECTIONS))
@@ -100,7 +102,7 @@ class Dispatcher:
     async def run(self) -> None:
         try:
             await self._watch.await_database(patiently=not self._until_idle)
-            for kind in (*self._kinds, *self._except_kinds):
+            for kind in () if self._watch.is_stopping else (*self._kinds, *self._except_kinds):
                 await self._database.run_async(kinds.require_kind, kind)
             async with asyncio.TaskGroup() as group:
                 await self._run(group)

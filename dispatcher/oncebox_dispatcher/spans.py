@@ -1,7 +1,9 @@
 """A span for each attempt, linked to the one in which its effect was recorded."""
 
+from contextlib import suppress
+
 from opentelemetry import trace
-from opentelemetry.trace import Link, Span, SpanKind
+from opentelemetry.trace import Link, Span, SpanKind, Tracer
 
 from oncebox import tracing
 from oncebox_dispatcher.attempt import Attempt
@@ -9,9 +11,15 @@ from oncebox_dispatcher.outcomes import Confirmed, Outcome
 
 
 def begin(attempt: Attempt) -> Span | None:
-    tracer, job = tracing.tracer(), attempt.job
-    if tracer is None:
-        return None
+    """Neither this nor `end` raises: a program's own span processor must not strand an attempt."""
+    if tracer := tracing.tracer():
+        with suppress(Exception):
+            return _start(tracer, attempt)
+    return None
+
+
+def _start(tracer: Tracer, attempt: Attempt) -> Span:
+    job = attempt.job
     recorded = trace.get_current_span(tracing.stored_context(job.run)).get_span_context()
     return tracer.start_span(
         f"process {job.kind}",
@@ -35,4 +43,5 @@ def end(span: Span, outcome: Outcome | None) -> None:
     span.set_attribute("oncebox.outcome", event)
     if event != Confirmed.event:
         tracing.fail(span, event)
-    span.end()
+    with suppress(Exception):
+        span.end()

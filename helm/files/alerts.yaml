@@ -35,7 +35,9 @@ groups:
           summary: "An approval of {{ $labels.kind }} has waited {{ $value | humanizeDuration }}."
           runbook_url: docs/runbook.md#old-approvals
       - alert: OnceboxBreakerOpen
-        expr: max by (namespace, kind) (oncebox_breaker_open) == 1
+        expr: |
+          max by (namespace, kind) (oncebox_breaker_open) == 1
+          unless max by (namespace, kind) (oncebox_paused) == 1
         for: 5m
         labels: {severity: warning}
         annotations:
@@ -48,6 +50,13 @@ groups:
         annotations:
           summary: "No live dispatcher serves {{ $labels.kind }}."
           runbook_url: docs/runbook.md#no-live-dispatcher
+      - alert: OnceboxSecretMissing
+        expr: max by (namespace, kind) (oncebox_secret_missing) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "A dispatcher lacks a secret that {{ $labels.kind }} needs, and holds its effects."
+          runbook_url: docs/runbook.md#a-missing-secret
       - alert: OnceboxBlind
         expr: max by (namespace) (oncebox_database_up) == 0 or absent(oncebox_database_up)
         for: 2m

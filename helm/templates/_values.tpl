@@ -35,5 +35,11 @@
 
 {{/* Takes the root and a component's values. Gives those over the defaults, as JSON. */}}
 {{- define "oncebox.over" -}}
-{{ mergeOverwrite (deepCopy (first .).Values.defaults) (deepCopy (last .)) | toJson }}
+{{- $defaults := (first .).Values.defaults }}
+{{- $own := last . }}
+{{- $merged := mergeOverwrite (deepCopy $defaults) (deepCopy $own) }}
+{{- range list "existingSecrets" "secretFiles" }}
+  {{- $_ := set $merged . (concat (get $defaults . | default list) (get $own . | default list) | uniq) }}
+{{- end }}
+{{- toJson $merged }}
 {{- end }}

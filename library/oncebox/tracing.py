@@ -4,6 +4,7 @@ Spans go to the program's own tracer provider if it has set one. Otherwise they 
 the standard variables name an exporter.
 """
 
+import logging
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -43,10 +44,16 @@ def _own_tracer() -> Tracer | None:
     from opentelemetry.sdk.trace import TracerProvider
     from opentelemetry.sdk.trace.export import BatchSpanProcessor, ConsoleSpanExporter
 
-    provider = TracerProvider()
-    for name, exporter in (("otlp", OTLPSpanExporter), ("console", ConsoleSpanExporter)):
-        if name in exporters:
-            provider.add_span_processor(BatchSpanProcessor(exporter()))
+    try:
+        provider = TracerProvider()
+        for name, exporter in (("otlp", OTLPSpanExporter), ("console", ConsoleSpanExporter)):
+            if name in exporters:
+                provider.add_span_processor(BatchSpanProcessor(exporter()))
+    except Exception as error:  # Effects matter more than their spans.
+        logging.getLogger("oncebox").warning(
+            "Tracing is off. Correct its OTEL_ variables: %s", error
+        )
+        return None
     return provider.get_tracer("oncebox")
 
 

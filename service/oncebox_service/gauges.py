@@ -77,6 +77,9 @@ def _operations(kinds: list[KindHealth]) -> Iterator[Metric]:
     paused = gauge("paused", "Whether the kind is paused or removed.")
     breaker = gauge("breaker_open", "Whether the kind's breaker is open.")
     dispatchers = gauge("dispatchers", "Live dispatcher processes that serve the kind.")
+    lacking = gauge(
+        "secret_missing", "Whether a live dispatcher lacks a secret that the kind needs."
+    )
     window = gauge("key_window_seconds", "The least time left to repeat an unknown outcome safely.")
     for kind in kinds:
         for state, waiting in kind.backlog.items():
@@ -86,6 +89,7 @@ def _operations(kinds: list[KindHealth]) -> Iterator[Metric]:
         paused.add_metric([kind.name], kind.removed or kind.paused_by is not None)
         breaker.add_metric([kind.name], kind.is_breaker_open)
         if not kind.removed:
+            lacking.add_metric([kind.name], kind.lacks_secret)
             dispatchers.add_metric([kind.name], kind.dispatchers)
         if kind.window_seconds is not None:
             window.add_metric([kind.name], kind.window_seconds)

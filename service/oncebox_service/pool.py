@@ -14,7 +14,9 @@ from prometheus_client import values
 from prometheus_client.multiprocess import MultiProcessCollector
 
 from oncebox.errors import OnceboxError
+from oncebox.store.database import DATABASE_ERRORS
 from oncebox_dispatcher.logs import log
+from oncebox_service.cli.output import complain_of
 from oncebox_service.process import Part, run_parts
 from oncebox_service.settings import Settings
 
@@ -125,7 +127,7 @@ def _work(make: Callable[[], Part], settings: Settings, slot: _Slot, folder: str
     try:
         worker = _Worker(make(), slot)
         run_parts([worker], settings)
-    except OnceboxError as error:
-        print(error, file=sys.stderr)
+    except (OnceboxError, *DATABASE_ERRORS) as error:
+        complain_of(error)
         sys.exit(_REFUSED)
     sys.exit(worker.exit_code)

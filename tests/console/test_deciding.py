@@ -120,7 +120,7 @@ def test_each_resolution_does_what_it_says(box, provider, sign_in, choice, state
     assert shown(page, "Reference") == provider.requests[0].headers["x-reference"]
     assert "did not find it" in shown(page, "Lookups")
     page.get_by_role("radio", name=choice).check()
-    page.get_by_label("the provider's id").fill("po_9")
+    page.get_by_label("the provider's Reference").fill("po_9")
     page.get_by_label("How you know").fill("Checked their dashboard")
     press(page, "Resolve")
     box.drain()
@@ -186,3 +186,39 @@ def test_it_works_by_keyboard_alone(box, provider, sign_in):
     follow("Resolve")
     box.drain()
     assert (len(provider.effects), box.counts()) == (2, {"done": 2})
+
+
+def test_resolving_asks_for_the_result_that_a_dependant_reads(box, provider, sign_in):
+    citing = {"json": {"payout": "{{ results.payout.id }}"}}
+    box.apply(
+        payout=shop.http_kind("at_most_once"), receipt=shop.http_kind(http=citing, after=["payout"])
+    )
+    effect = shop.doubt(box, provider)
+    box.record("receipt", "PAY-1")
+    page = sign_in("operator", at=f"/effects/{effect.id}")
+    page.get_by_role("radio", name="It happened").check()
+    page.get_by_label("How you know").fill("Their dashboard")
+    press(page, "Resolve")
+    expect(page.get_by_role("alert")).to_contain_text("Other effects need it")
+    page.get_by_label("the provider's ID").fill("po_9")
+    press(page, "Resolve")
+    box.drain()
+    assert [each.json for each in provider.effects] == [{"payout": "po_9"}]
+
+
+def test_an_approver_sees_the_path_and_query_and_hears_when_it_is_too_late(box, provider, sign_in):
+    url = f"{provider.url}/hooks/T0K3N0123456789abcdef/users/{{{{ payload.user }}}}"
+    box.apply(
+        purge=shop.http_kind(
+            http={"url": url, "method": "DELETE", "query": {"hard": True}}, policy=[]
+        )
+    )
+    effect = box.record("purge", "K", {"user": "U-7"})
+    box.drain()
+    page = sign_in("approver", at=f"/effects/{effect.id}")
+    page.get_by_text("As the provider gets it").click()
+    expect(page.locator("main")).to_contain_text("/hooks/[secret]/users/U-7")
+    assert shown(page, "Hard") == "Yes"
+    box.cli("approve", effect.id)
+    press(page, "Approve")
+    expect(page.get_by_role("alert")).to_contain_text("Someone else has decided")

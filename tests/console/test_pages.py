@@ -1,6 +1,7 @@
 """Set SCREENSHOTS to a folder to keep a picture of every page."""
 
 import os
+from datetime import UTC
 from urllib.parse import urlencode
 
 import pytest
@@ -8,6 +9,7 @@ from axe_playwright_python.sync_playwright import Axe
 from playwright.sync_api import expect
 
 from tests.support import shop
+from tests.support.http_provider import answer
 
 MARKUP = "<img id=x src=x onerror=alert(1)>\"'><b id=x>{{7*7}}&amp;/../?#"
 EMPTY = ["/", "/approvals", "/doubts", "/effects", "/bulk/retry?kind=charge", "/nowhere"]
@@ -140,6 +142,9 @@ def test_a_search_is_shared_by_its_address_and_paged(box, provider, sign_in):
     assert first + rest == [f"K-{n}" for n in range(60, 0, -1)] + ["ORD-4"]
     other.goto(f"/effects?{urlencode({'until': box.get(3).created_at.isoformat()})}")
     assert other.locator(".effects .key").all_inner_texts() == ["EVT-9", "EVT-8"]
+    day = box.get(1).created_at.astimezone(UTC).date()
+    other.goto(f"/effects?key=EVT-8&since={day}&until={day}")
+    assert other.locator(".effects .key").all_inner_texts() == ["EVT-8"]
     other.goto("/effects?since=yesterday")
     expect(other.get_by_role("alert")).to_contain_text("From takes a duration")
     expect(other.get_by_label("From")).to_have_value("yesterday")
@@ -160,3 +165,16 @@ def test_the_overview_adds_up(box, provider, sign_in, period):
         "Receipt No dispatcher 1 waiting",
     ):
         assert told in text
+
+
+def test_a_missing_secret_and_an_old_effects_new_failure_need_a_person(box, provider, sign_in):
+    box.apply(charge=shop.http_kind(), mail=shop.http_kind(http={"headers": {"X-Key": "${UNSET}"}}))
+    provider.then(answer(400))
+    old, held = box.record(), box.record("mail")
+    box.sql("UPDATE oncebox.intent SET created_at = now() - interval '3 days'")
+    box.dispatch()
+    box.reaches(old, "failed"), box.reaches(held, "waiting")
+    page = sign_in("viewer")
+    expect(page.locator(".needs")).to_contain_text("kind lacks a secret")
+    page.get_by_role("link", name="1 failed in the last").click()
+    expect(page.locator(".effects .key")).to_have_text("ORD-1")

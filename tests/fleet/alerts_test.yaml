@@ -59,6 +59,8 @@ tests:
     interval: 1m
     input_series:
       - {series: 'oncebox_breaker_open{kind="charge"}', values: 1x20}
+      - {series: 'oncebox_breaker_open{kind="sms"}', values: 1x20}
+      - {series: 'oncebox_paused{kind="sms"}', values: 1x20}
       - {series: 'oncebox_breaker_open{kind="mail"}', values: 0x8 1x12}
       - {series: 'oncebox_database_up', values: 1x20}
     promql_expr_test:
@@ -101,3 +103,13 @@ tests:
       - expr: count by (alertname, severity, kind) (ALERTS{alertstate="firing"})
         eval_time: 10m
         exp_samples: [{labels: '{alertname="OnceboxBlind", severity="critical"}', value: 1}]
+  - name: A secret is missing
+    interval: 1m
+    input_series:
+      - {series: 'oncebox_secret_missing{kind="charge"}', values: 1x20}
+      - {series: 'oncebox_secret_missing{kind="mail"}', values: 0x20}
+      - {series: 'oncebox_database_up', values: 1x20}
+    promql_expr_test:
+      - expr: count by (alertname, severity, kind) (ALERTS{alertstate="firing"})
+        eval_time: 10m
+        exp_samples: [{labels: '{alertname="OnceboxSecretMissing", severity="warning", kind="charge"}', value: 1}]

@@ -184,3 +184,16 @@ def test_the_compose_file_is_valid_and_its_commands_parse():
         ["promtool", "check", "config", "--syntax-only", ROOT / "deploy/prometheus.yaml"],
         check=True,
     )
+
+
+def test_a_pools_secrets_add_to_the_shared_ones(tmp_path):
+    shared, own = ({"existingSecrets": [name]} for name in ("shared", "own"))
+    sources = [
+        [
+            source["secretRef"]["name"]
+            for source in each["spec"]["template"]["spec"]["containers"][0]["envFrom"]
+        ]
+        for each in render(tmp_path, defaults=shared, dispatchers={"default": own})
+        if each["kind"] == "Deployment"
+    ]
+    assert sources == [["shared", "own"], ["shared"]]

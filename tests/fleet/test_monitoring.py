@@ -79,6 +79,9 @@ def test_gauges_say_how_each_kind_stands(box, provider):
     assert found["oldest_age_seconds", "charge", "ready"] == 0
     assert 82_800 < found["key_window_seconds", "keyed"] < 86_400
     assert (found["breaker_open", "keyless"], found["breaker_open", "keyed"]) == (1, 0)
+    box.cli("cancel", "--kind", "keyless")
+    box.sql("UPDATE oncebox.breaker SET open_until = now()")
+    assert gauges(box)["breaker_open", "keyless"] == 0
     assert (found["paused", "idle"], found["dispatchers", "idle"]) == (1, 1)
     names = "recorded needed_a_person rejected first_attempts_confirmed reworded_repeats conflicts"
     assert [found[f"{name}_total", "charge"] for name in names.split()] == [6, 2, 2, 3, 1, 1]

@@ -5,7 +5,7 @@ import signal
 import psutil
 
 from oncebox_service.cluster import free_port
-from tests.support.box import Box
+from tests.support.box import Box, with_url
 from tests.support.http_provider import answer
 from tests.support.kinds import http_kind
 from tests.support.scraping import metric, probe
@@ -92,3 +92,14 @@ def test_each_deployment_serves_only_its_kinds(box, provider):
     assert provider.effects[1].headers["authorization"] == "Bearer sk_payments"
     mistyped = box.spawn("dispatch", "--kind", "chrage")
     assert (mistyped.wait(), "Did you mean charge?" in mistyped.log) == (1, True)
+
+
+def test_without_a_database_a_dispatcher_still_ends_when_it_should(box):
+    down = {"ONCEBOX_DATABASE_URL": with_url(box.url, port=free_port())}
+    pool = box.spawn("dispatch", "--processes", 2, "--until-idle", **down)
+    assert box.spawn("dispatch", "--kind", "charge", **down).await_log("trying again").stop() == 0
+    assert (pool.wait(), "The database failed" in pool.log, "Traceback" in pool.log) == (
+        1,
+        True,
+        False,
+    )

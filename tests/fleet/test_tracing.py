@@ -126,3 +126,12 @@ def test_it_is_off_until_configured(box, collector, run_agent, monkeypatch, vari
         monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", collector.url)
     run_agent()
     assert (collector.requests, box.get(1).run) == ([], None)
+
+
+def test_a_bad_variable_costs_only_the_spans(box, provider, collector, run_agent, monkeypatch):
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", collector.url)
+    monkeypatch.setenv("OTEL_BSP_MAX_QUEUE_SIZE", "256")
+    run_agent()
+    dispatcher = box.spawn("dispatch", "--until-idle")
+    assert (dispatcher.wait(), len(provider.effects)) == (0, 2)
+    assert "Tracing is off" in dispatcher.log

@@ -137,6 +137,15 @@ def newest_kind(db: Db, kind: str) -> StoredKind:
     )
 
 
+def newest_definitions(db: Db) -> dict[str, dict[str, Any]]:
+    """As they were written, of the kinds that the catalog has."""
+    found = db.value(
+        """SELECT coalesce(json_object_agg(k.name, v.definition), '{}')::text FROM oncebox.kind k
+           JOIN oncebox.kind_version v ON (v.kind, v.version) = (k.name, k.version) WHERE NOT k.removed"""
+    )
+    return dict(json.loads(found))
+
+
 @lru_cache(maxsize=256)
 def _parsed(definition: str) -> StoredKind:
     return StoredKind.model_validate(json.loads(definition))

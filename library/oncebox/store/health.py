@@ -26,6 +26,7 @@ class KindHealth:
     pause_reason: str | None
     is_breaker_open: bool
     dispatchers: int
+    lacks_secret: bool
     backlog: dict[str, Backlog]
     due: int
     window_seconds: float | None
@@ -45,8 +46,12 @@ def kinds(db: Db, cap: int = NO_CAP) -> list[KindHealth]:
     return db.objects(
         KindHealth,
         f"""SELECT k.name, k.removed, k.paused_by, k.pause_reason,
-                   EXISTS (SELECT FROM oncebox.breaker WHERE name = k.breaker AND open_until IS NOT NULL)
+                   -- With nothing to probe with it stays open, but then it is in nobody's way.
+                   EXISTS (SELECT FROM oncebox.breaker WHERE name = k.breaker
+                           AND (open_until > now() OR open_until IS NOT NULL AND states.moving > 0))
                        AS is_breaker_open,
+                   EXISTS (SELECT FROM oncebox.dispatcher WHERE lacks ? k.name AND {IS_LIVE})
+                       AS lacks_secret,
                    (SELECT count(*) FROM oncebox.dispatcher WHERE k.name = ANY (kinds) AND {IS_LIVE})
                        AS dispatchers,
                    states.*
@@ -55,6 +60,8 @@ def kinds(db: Db, cap: int = NO_CAP) -> list[KindHealth]:
                            greatest(0, date_part('epoch', now() - since)))) AS backlog,
                        coalesce(sum(due) FILTER (WHERE state IN ('proposed', 'ready')
                                                  AND k.paused_by IS NULL AND NOT k.removed), 0)::bigint AS due,
+                       sum(CASE state WHEN 'proposed' THEN due ELSE count END)
+                           FILTER (WHERE state IN ('proposed', 'ready', 'running')) AS moving,
                        date_part('epoch', min(window_closes_at) - now()) AS window_seconds
                 FROM (
                     -- The longest queue, and the one that holds what is scheduled: by its index alone.

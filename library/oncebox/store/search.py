@@ -38,6 +38,7 @@ class Filter:
     run_id: str | None = None
     since: datetime | None = None
     until: datetime | None = None
+    ended_since: datetime | None = None
     value: str | None = None
     possible_duplicate: bool = False
 
@@ -82,6 +83,9 @@ class Filter:
                        ORDER BY created_at DESC LIMIT 1000) latest)"""
             )
             params["until"] = self.until
+        if self.ended_since is not None:
+            conditions.append("e.finished_at >= :ended_since")
+            params["ended_since"] = self.ended_since
         if self.value is not None:
             conditions.append(
                 """jsonb_path_exists(coalesce(e.correction, i.payload),

@@ -13,3 +13,4 @@ CREATE TABLE oncebox.session (
 CREATE INDEX intent_by_kind ON oncebox.intent (kind, id);
 CREATE INDEX intent_by_time ON oncebox.intent (created_at) INCLUDE (id);
 CREATE INDEX effect_possible_duplicates ON oncebox.effect (id) WHERE possible_duplicate;
+CREATE INDEX effect_failures ON oncebox.effect (finished_at) WHERE state = 'failed';

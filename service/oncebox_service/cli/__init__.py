@@ -7,9 +7,9 @@ from typing import Annotated
 import typer
 
 from oncebox.errors import OnceboxError
-from oncebox.store.database import DATABASE_ERRORS, describe
+from oncebox.store.database import DATABASE_ERRORS
 from oncebox_service.cli import auditing, deciding, effects, operating, running, setting_up, tokens
-from oncebox_service.cli.output import complain
+from oncebox_service.cli.output import complain_of
 
 # Rich tracebacks would print local variables, and with them the database's password.
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, add_completion=False)
@@ -37,12 +37,6 @@ def _oncebox(
 def main() -> None:
     try:
         app(prog_name="oncebox")
-    except OnceboxError as error:
-        complain(str(error))
-        sys.exit(1)
-    except DATABASE_ERRORS as error:
-        complain(
-            f"The database failed: {describe(error)}\n"
-            "Check that it is running (`oncebox up` runs the private one), and that its URL is right."
-        )
+    except (OnceboxError, *DATABASE_ERRORS) as error:
+        complain_of(error)
         sys.exit(1)

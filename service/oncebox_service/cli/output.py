@@ -11,7 +11,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from oncebox.errors import OnceboxError
 from oncebox.jsontext import encode
+from oncebox.store.database import describe
 
 # Controls that a terminal would obey, and the marks that reverse the direction of text.
 _UNPRINTABLE = re.compile("[\0-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -39,6 +41,16 @@ def say(text: str) -> None:
 
 def complain(text: str) -> None:
     print(*map(printable, text.split("\n")), sep="\n", file=sys.stderr)
+
+
+def complain_of(error: Exception) -> None:
+    """Of one of ours, or one of the database's."""
+    complain(
+        str(error)
+        if isinstance(error, OnceboxError)
+        else f"The database failed: {describe(error)}\n"
+        "Check that it is running (`oncebox up` runs the private one), and that its URL is right."
+    )
 
 
 def print_json(value: Any) -> None:

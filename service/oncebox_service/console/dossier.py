@@ -3,7 +3,9 @@
 import re
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
+from urllib.parse import quote
 
 from pydantic import ValidationError
 
@@ -18,6 +20,7 @@ from oncebox.store import catalogs, claims, reading
 from oncebox.store.budgets import Ledger
 from oncebox.store.db import Db
 from oncebox_dispatcher.judgement import budget_standing
+from oncebox_dispatcher.secrets import Secrets
 from oncebox_dispatcher.senders.mail import message_token
 
 
@@ -60,22 +63,25 @@ def compile_dossier(db: Db, effect: Effect) -> Dossier:
 
 
 def _request(kind: Kind, scope: Scope) -> tuple[str, Any]:
-    """Where it goes, and its fields unless they are just the payload. Secrets stay unexpanded."""
+    """Where it goes, and its fields. Secrets stay unexpanded."""
     if http := kind.http:
-        source = http.url.source
-        # The rest of a literal URL may be a credential.
-        place = (
-            source if source.startswith("${") else re.sub(r"^\w+://([^/]*@)?|[/?].*", "", source)
-        )
-        body = http.json_body if http.form is None else http.form
-        return f"{http.method} {place.partition('?')[0]}", render(body, scope)
+        credentials = Secrets()
+        credentials.hide(http.url.source)  # Of a URL that is written out, what looks like one.
+        place = http.url.text(scope, partial(quote, safe=""))
+        place = place if http.url.source.startswith("${") else credentials.scrub(place)
+        body = render(http.json_body if http.form is None else http.form, scope)
+        if http.query is not None:
+            body = {"query": render(http.query, scope)} | ({} if body is None else {"body": body})
+        if http.json_body is http.form is None and http.method not in ("GET", "DELETE"):
+            body = {**body, "body": scope.values["payload"]} if body else scope.values["payload"]
+        return f"{http.method} {place}", body
     if mail := kind.smtp:
         parts = {"from": mail.sender, "to": mail.to, "cc": mail.cc, "bcc": mail.bcc}
         parts |= {"subject": mail.subject, "text": mail.text or mail.html}
         return "Email", {name: render(part, scope) for name, part in parts.items() if part}
     if kind.sql:
         return f"The table {kind.sql.table}", render(kind.sql.columns, scope)
-    return f"The function {kind.python}", None
+    return f"The function {kind.python}", scope.values["payload"]
 
 
 def _reference(kind: Kind, effect: Effect) -> tuple[str, str] | None:
@@ -99,3 +105,13 @@ def _budgets(db: Db, kind: Kind, scope: Scope, effect: Effect) -> list[dict[str,
         return []
     ledger = Ledger(db, shares, [effect.id], lock=False)
     return [budget_standing(share, ledger) | {"budget": share.budget} for share in shares]
+
+
+def result_fields(db: Db, name: str) -> dict[str, bool]:
+    """What a person may give as the result of doubt, and whether something else will read it."""
+    written = catalogs.newest_definitions(db)
+    own = written.get(name, {})
+    read = re.findall(rf"\bresults\.{re.escape(name)}\.(\w+)", str(written))
+    read += re.findall(r"\bresult\.(\w+)", str([own.get("undo"), own.get("notify")]))
+    declared = own["result"] if isinstance(own.get("result"), dict) else []
+    return dict.fromkeys(declared, False) | dict.fromkeys(read, True) or {"reference": False}

@@ -19,7 +19,8 @@ from oncebox.store.operations import Order, Resolution
 from oncebox_service.api.requests import backend_of
 from oncebox_service.backend import visible_effect
 from oncebox_service.console import corrections
-from oncebox_service.console.dossier import compile_dossier, readable_kind
+from oncebox_service.console.dossier import compile_dossier, readable_kind, result_fields
+from oncebox_service.console.fields import label
 from oncebox_service.console.pages import Context, Form, SignedIn, go_to, page_router, status_of
 
 router = page_router()
@@ -35,6 +36,7 @@ def _read(db: Db, caller: Caller, effect_id: int, **more: object) -> Context:
         "dossier": dossier,
         "effect": effect,
         "inputs": corrections.inputs(effect.payload, kind) if kind else [],
+        "result_fields": result_fields(db, effect.kind) if effect.state == State.IN_DOUBT else {},
         "is_cancellable": effect.state in CANCELLABLE,
         "is_served": effect.kind in dispatchers.served_kinds(db),
         "is_named": may_approve(caller.actor, (effect.verdict or {}).get("approvers", [])),
@@ -74,7 +76,10 @@ def _decide(db: Db, caller: Caller, effect_id: int, verb: Verb, form: dict[str, 
         raise InvalidInput("The form is incomplete. Reload the page and try again.") from None
     order = Order(caller.actor, form.get("reason", "").strip() or None, *seen)
     visible_effect(db, caller, effect_id)
-    operations.lock(db, effect_id, order)
+    job = operations.lock(db, effect_id, order)
+    is_repeat = any(each["by"] == caller.actor for each in job.approvals or [])
+    if verb == "approve" and job.state != State.AWAITING_APPROVAL and not is_repeat:
+        raise WrongState("Someone else has decided this already, so nothing was changed.")
     if verb in ("reject", "resolve") and not order.reason:
         raise InvalidInput("Give a reason. It is kept in the history.")
     return _operation(db, visible_effect(db, caller, effect_id), verb, form)(db, effect_id, order)
@@ -93,6 +98,15 @@ def _operation(
         return approvals.reject if verb == "reject" else operations.cancel
     if form.get("as") not in get_args(Resolution):
         raise InvalidInput("Choose what happened.")
-    reference = form.get("reference", "").strip()
-    result = {"reference": reference} if reference and form["as"] == "done" else None
+    result = _result(db, effect, form) if form["as"] == "done" else None
     return partial(operations.resolve, as_=cast(Resolution, form["as"]), result=result)
+
+
+def _result(db: Db, effect: Effect, form: dict[str, str]) -> dict[str, str] | None:
+    result = {}
+    for name, is_needed in result_fields(db, effect.kind).items():
+        if typed := form.get(f"result.{name}", "").strip():
+            result[name] = typed
+        elif is_needed:
+            raise InvalidInput(f"Fill in the provider's {label(name)}. Other effects need it.")
+    return result or None

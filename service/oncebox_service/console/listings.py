@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Annotated, Any
 
 from fastapi import Query, Response
@@ -36,11 +36,15 @@ class Search(BaseModel):
     state: str = ""
     since: str = ""
     until: str = ""
+    ended: str = ""
     duplicates: str = ""
 
     def filter(self, caller: Caller) -> Filter:
         if self.state and self.state not in list(State):
             raise InvalidInput(f"There is no such state. Choose from: {', '.join(State)}.")
+        until = _moment("Until", self.until)
+        if until and until.year < 9999 and re.fullmatch(r"[0-9-]+", self.until.strip()):
+            until += timedelta(days=1)  # A date means the whole of that day.
         return Filter(
             kinds=caller.narrow([self.kind] if self.kind else None),
             states=(State(self.state),) if self.state else None,
@@ -49,7 +53,8 @@ class Search(BaseModel):
             value=self.value.strip() or None,
             possible_duplicate=bool(self.duplicates),
             since=_moment("From", self.since),
-            until=_moment("Until", self.until),
+            until=until,
+            ended_since=_moment("Ended", self.ended),
         )
 
 

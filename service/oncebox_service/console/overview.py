@@ -49,7 +49,9 @@ async def overview(visit: SignedIn, period: Literal["1h", "24h", "7d"] = "24h") 
             "periods": PERIODS,
             "report": report,
             "scores": scorecard.scores(report),
-            "failed": search.count(db, Filter(seen, (State.FAILED,), since=since), MOST_COUNTED),
+            "failed": search.count(
+                db, Filter(seen, (State.FAILED,), ended_since=since), MOST_COUNTED
+            ),
             "throughput": charts.throughput(flow),
             "backlog": charts.backlog(flow),
             "kinds": [
