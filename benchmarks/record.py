@@ -5,6 +5,7 @@ import json
 import time
 
 from sqlalchemy import create_engine, text
+from sqlalchemy.orm import sessionmaker
 
 import oncebox
 from benchmarks.contenders import charge_kind
@@ -34,22 +35,26 @@ def run(rig, repeats, count):
             "SELECT oncebox.record": running(BY_SQL),
         }
 
-        def microseconds():
+        def microseconds(begin):
             """The ways take short turns, so that the disk's moods hit all alike."""
             spent = dict.fromkeys(ways, 0)
             for _, (name, write) in itertools.product(range(TURNS), ways.items()):
                 began = time.perf_counter()
                 for number in itertools.islice(numbers, PER_TURN):
-                    with engine.begin() as connection:
-                        write(connection, number)
+                    with begin() as transaction:
+                        write(transaction, number)
                 spent[name] += (time.perf_counter() - began) / TURNS / PER_TURN * 1e6
             return spent
 
-        _warm_up, *runs = (microseconds() for _ in range(repeats + 1))
+        for handle, begin in (
+            ("Session", sessionmaker(engine).begin),
+            ("Connection", engine.begin),
+        ):
+            _warm_up, *runs = (microseconds(begin) for _ in range(repeats + 1))
+            print(f"One transaction on a {handle}")
+            for name in ways:
+                ratios = spread([each[name] / each["A plain INSERT"] for each in runs], 2)
+                print(
+                    f"  {name}: {spread([each[name] for each in runs])} µs, {ratios} times the INSERT"
+                )
         engine.dispose()
-    print("One transaction")
-    for name in ways:
-        ratios = [each[name] / each["A plain INSERT"] for each in runs]
-        print(
-            f"  {name}: {spread([each[name] for each in runs])} µs, {spread(ratios, 2)} times the INSERT"
-        )

@@ -15,7 +15,7 @@ from oncebox.models import Decision, Intent, Key, Receipt
 from oncebox.outbox import DatabaseSource
 from oncebox.recorder import IntentLike, Recorder
 from oncebox.source import DEFAULT_DECISION
-from oncebox.store.db import Db, pyformat
+from oncebox.store.db import PARAMETER, Db
 
 
 class _DjangoDb(Db):
@@ -30,7 +30,7 @@ class _DjangoDb(Db):
 
     def values(self, sql: str, /, **params: Any) -> list[Any]:
         with self._connection.cursor() as cursor:
-            cursor.execute(pyformat(sql), params)
+            cursor.execute(PARAMETER.sub(r"%(\1)s", sql.replace("%", "%%")), params)
             return [row[0] for row in cursor.fetchall()] if cursor.description else []
 
     def commits_each_statement(self) -> bool:

@@ -55,7 +55,7 @@ class Recorder:
 
     def record(self, db: Db, intent: Intent, actor: str | None = None) -> Receipt:
         entry = _entry(intent, keyed=True)
-        with tracing.recording([entry]) as traced:
+        with tracing.Recording([entry]) as traced:
             receipt = self._call(db, [entry], lambda: recording.record(db, entry, actor))
             traced.answered([receipt])
             return _unless_conflict(receipt)
@@ -64,7 +64,7 @@ class Recorder:
         self, db: Db, intents: Iterable[IntentLike], actor: str | None = None
     ) -> list[Receipt]:
         entries = to_entries(intents, keyed=True)
-        with tracing.recording(entries) as traced:
+        with tracing.Recording(entries) as traced:
             receipts = self._call(db, entries, lambda: recording.record_all(db, entries, actor))
             traced.answered([_unless_conflict(receipt) for receipt in receipts])
             return receipts
@@ -80,7 +80,7 @@ class Recorder:
     ) -> Decision:
         identity = limits.checked_name("key", key), limits.checked_name("decision's name", name)
         entries = to_entries(intents, keyed=False)
-        with tracing.recording(entries, identity[1], checked_run(run)) as traced:
+        with tracing.Recording(entries, identity[1], checked_run(run)) as traced:
             answer = self._call(
                 db, entries, lambda: recording.decide(db, *identity, entries, traced.run, actor)
             )

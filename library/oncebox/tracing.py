@@ -6,11 +6,9 @@ the standard variables name an exporter.
 
 import logging
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, Self
 
 from opentelemetry import trace
 from opentelemetry.context import Context
@@ -75,52 +73,48 @@ def fail(span: Span, error_type: str) -> None:
     span.set_status(StatusCode.ERROR)
 
 
-@dataclass(slots=True)
 class Recording:
-    """`run` is a decision's, to be stored in place of the one given."""
-
-    run: dict[str, Any] | None
-    tools: list[tuple[str, Span]] = field(default_factory=list)
-
-    def answered(self, receipts: Sequence[Receipt]) -> None:
-        """A repeated decision answers with the first run's effects, which may be other ones."""
-        for (kind, span), receipt in zip(self.tools, receipts, strict=False):
-            if receipt.kind == kind:
-                span.set_attribute("oncebox.effect.id", receipt.id)
-                span.set_attribute("oncebox.outcome", receipt.outcome)
-
-
-@contextmanager
-def recording(
-    entries: list[Entry], decision: str | None = None, run: dict[str, Any] | None = None
-) -> Iterator[Recording]:
     """An `execute_tool` span for each entry, whose run then names it for the attempts to link to.
 
-    A decision's effects share one run, so that names a span above theirs.
+    A decision's effects share one run. So for a decision, `run` names a span above theirs.
     """
-    traced, spans = Recording(run), []
-    if current := tracer():
+
+    def __init__(
+        self, entries: list[Entry], decision: str | None = None, run: dict[str, Any] | None = None
+    ) -> None:
+        self.run = run
+        self._spans: list[Span] = []
+        self._tools: list[tuple[str, Span]] = []
+        if (current := tracer()) is None:
+            return
         if decision is not None:
-            spans.append(current.start_span(f"decide {decision}", _parent(run)))
-            traced.run = _naming(spans[0], run)
+            self._spans.append(current.start_span(f"decide {decision}", _parent(run)))
+            self.run = _naming(self._spans[0], run)
         for entry in entries:
-            claims = entry.run if decision is None else traced.run
+            claims = entry.run if decision is None else self.run
             span = current.start_span(
                 f"execute_tool {entry.kind}", _parent(claims), attributes=_attributes(entry, claims)
             )
-            spans.append(span)
-            traced.tools.append((entry.kind, span))
+            self._spans.append(span)
+            self._tools.append((entry.kind, span))
             if decision is None:
                 entry.run = _naming(span, entry.run)
-    try:
-        yield traced
-    except Exception as error:
-        for span in spans:
-            fail(span, type(error).__name__)
-        raise
-    finally:
-        for span in reversed(spans):
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        for span in self._spans[::-1]:
+            if error_type:
+                fail(span, error_type.__name__)
             span.end()
+
+    def answered(self, receipts: Sequence[Receipt]) -> None:
+        """A repeated decision answers with the first run's effects, which may be other ones."""
+        for (kind, span), receipt in zip(self._tools, receipts, strict=False):
+            if receipt.kind == kind:
+                span.set_attribute("oncebox.effect.id", receipt.id)
+                span.set_attribute("oncebox.outcome", receipt.outcome)
 
 
 def _parent(run: Run) -> Context | None:

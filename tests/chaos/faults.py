@@ -8,7 +8,7 @@ from tests.chaos.provider import REMEMBERS_FOR
 
 
 def kill_a_dispatcher(fleet, dice):
-    dice.choice(fleet.dispatchers).kill_one(dice)
+    dice.choice(fleet.connected_dispatchers).kill_one(dice)
 
 
 def kill_an_agent(fleet, dice):
@@ -39,7 +39,10 @@ def cut_a_dispatcher_off(fleet, dice):
     """It is left holding 429s, which it reports long after others have sent those effects."""
     fleet.provider.misbehave("throttle", 1.2)
     time.sleep(0.9)
-    dice.choice(fleet.dispatchers).link.cut(REMEMBERS_FOR + 2)
+    busiest = max(
+        fleet.connected_dispatchers, key=lambda each: each.open_sockets(fleet.provider.port)
+    )
+    busiest.link.cut(REMEMBERS_FOR + 5)
 
 
 def wipe_redis(fleet, dice):

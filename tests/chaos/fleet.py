@@ -56,6 +56,13 @@ class Member:
             os.killpg(self.lives[-1].pid, signal.SIGCONT)
             time.sleep(1)  # So that two freezes never add up to one.
 
+    def open_sockets(self, port):
+        with suppress(psutil.NoSuchProcess):
+            leader = psutil.Process(self.lives[-1].pid)
+            sockets = [each for p in (leader, *leader.children()) for each in p.net_connections()]
+            return sum(each.raddr[1:] == (port,) for each in sockets)
+        return 0
+
     def has_crashed(self):
         return any("Traceback" in life.log for life in self.lives)
 
@@ -96,6 +103,11 @@ class Fleet(ExitStack):
 
     def apply(self, edition):
         self.box.apply(**catalog.kinds(edition))
+
+    @property
+    def connected_dispatchers(self):
+        """One that is cut off must live to hand in its old reports."""
+        return [each for each in self.dispatchers if each.link.is_down_for < -2] or self.dispatchers
 
     @property
     def members(self):

@@ -49,8 +49,8 @@ class People(threading.Thread):
             self._do("approve", effect, approvals.approve, {"amount": amount}, amount=amount)
 
     def _settle(self, effect):
-        """Truthfully, by the provider's own records. Texts are left to their lookup."""
-        if effect.kind == "text":
+        """Truthfully, by the provider's own records. A text is left to its lookup, if that can tell."""
+        if effect.kind == "text" and "its request has changed" not in effect.reason:
             return
         if (effect.kind, effect.idempotency_key) in self._provider.happened:
             self._do("resolve", effect, operations.resolve, "done")

@@ -8,7 +8,7 @@ import msgspec
 
 from oncebox.jsontext import dumps, loads
 from oncebox.models import Decision, Receipt
-from oncebox.store.db import Db
+from oncebox.store.db import Db, decode
 
 _RECEIPT_OUTCOMES = frozenset({"created", "duplicate", "conflict", "replaced"})
 
@@ -48,7 +48,10 @@ def record(db: Db, entry: Entry, actor: str | None) -> Receipt:
         checked_version=entry.checked_version,
         fault=entry.fault,
     )
-    return _receipt(loads(answer))
+    try:
+        return decode(Receipt, answer)
+    except msgspec.ValidationError:
+        return _receipt(loads(answer))
 
 
 def record_all(db: Db, entries: list[Entry], actor: str | None) -> list[Receipt]:

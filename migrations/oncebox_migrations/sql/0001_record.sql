@@ -156,34 +156,16 @@ BEGIN
     RETURN oncebox.receipt_for((seen.intent).id, 'conflict', conflicts);
 END $$;
 
--- The one implementation of recording. It returns its refusals as outcomes, because raising them
--- would abort the caller's transaction, and a savepoint for each call would overflow
--- PostgreSQL's cache of 64 subtransactions.
---
--- A client that validates first passes the kind's version that it used and any fault that it
--- found. A fault refuses a new effect, but a repeat of an older effect still gets its receipt.
-CREATE FUNCTION oncebox.try_record(
-    kind text, key text, payload jsonb, run jsonb, run_at timestamptz,
-    actor text, checked_version integer, fault text
-) RETURNS oncebox.receipt
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
-#variable_conflict use_variable
+-- Why nothing at all can be recorded from this input, or null.
+CREATE FUNCTION oncebox.input_refusal(
+    k oncebox.kind, kind text, key text, payload jsonb, run jsonb, run_at timestamptz,
+    checked_version integer, fault text
+) RETURNS oncebox.receipt LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    k oncebox.kind;
-    full_key text := key;
+    full_key text;
     problem text;
-    refusal oncebox.receipt;
-    new_id bigint;
 BEGIN
-    -- Taken before reading one_per: `apply` locks this table to change that.
-    LOCK TABLE oncebox.intent IN ROW EXCLUSIVE MODE;
-    IF current_setting('transaction_isolation') = 'read committed' THEN
-        SELECT * INTO k FROM oncebox.kind WHERE name = kind;
-    ELSE
-        -- An older snapshot would show the old one_per. This raises 40001 instead.
-        SELECT * INTO k FROM oncebox.kind WHERE name = kind FOR KEY SHARE;
-    END IF;
-    IF NOT FOUND THEN
+    IF k.name IS NULL THEN
         RETURN oncebox.refusal('unknown_kind', format(
             'The catalog has no kind %s. Add it, then run `oncebox apply`.',
             to_json(left(kind, 80))), kind);
@@ -194,8 +176,6 @@ BEGIN
     ELSIF checked_version <> k.version THEN
         RETURN oncebox.refusal('stale', 'The kind has changed. Validate again.', kind);
     END IF;
-
-    run := nullif(run, 'null');
     problem := coalesce(
         oncebox.name_problem('key', key),
         oncebox.json_problem('payload', payload, 256),
@@ -212,37 +192,82 @@ BEGIN
                             kind, array_to_string(k.one_per, ' and '))
         END;
     END IF;
-    IF problem IS NOT NULL THEN
-        RETURN oncebox.refusal('invalid', problem, kind);
+    RETURN CASE WHEN problem IS NOT NULL THEN oncebox.refusal('invalid', problem, kind) END;
+END $$;
+
+-- The one implementation of recording. It returns its refusals as outcomes, because raising them
+-- would abort the caller's transaction, and a savepoint for each call would overflow
+-- PostgreSQL's cache of 64 subtransactions.
+--
+-- A client that validates first passes the kind's version that it used and any fault that it
+-- found. A fault refuses a new effect, but a repeat of an older effect still gets its receipt.
+--
+-- Each transaction pays to set up every expression that it reaches, so the usual way has few.
+CREATE FUNCTION oncebox.try_record(
+    kind text, key text, payload jsonb, run jsonb, run_at timestamptz,
+    actor text, checked_version integer, fault text
+) RETURNS oncebox.receipt
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+#variable_conflict use_variable
+DECLARE
+    k oncebox.kind;
+    full_key text := key;
+    refusal oncebox.receipt;
+    new_id bigint;
+BEGIN
+    -- Taken before reading one_per: `apply` locks this table to change that.
+    LOCK TABLE oncebox.intent IN ROW EXCLUSIVE MODE;
+    SELECT * INTO k FROM oncebox.kind WHERE name = kind;
+    actor := oncebox.actor(actor);
+    IF (current_setting('transaction_isolation') = 'read committed'
+        AND NOT k.removed AND k.one_per = '{}' AND (checked_version <> k.version) IS NOT TRUE
+        AND fault IS NULL AND run_at IS NULL AND key ~ '^[!-~]' AND length(key) < 256
+        AND (pg_has_role(oncebox.caller(), current_user, 'USAGE') OR oncebox.may_use(kind))
+        AND oncebox.json_problem('payload', payload, 256) IS NULL
+        AND (run IS NULL OR oncebox.run_problem(run) IS NULL)
+    ) IS NOT TRUE THEN
+        IF current_setting('transaction_isolation') <> 'read committed' THEN
+            -- An older snapshot would show the old one_per. This raises 40001 instead.
+            SELECT * INTO k FROM oncebox.kind WHERE name = kind FOR KEY SHARE;
+        END IF;
+        run := nullif(run, 'null');
+        refusal := oncebox.input_refusal(k, kind, key, payload, run, run_at, checked_version, fault);
+        IF refusal.outcome IS NOT NULL THEN
+            RETURN refusal;
+        END IF;
+        full_key := oncebox.effect_key(key, k.one_per, payload);
+        IF k.removed THEN
+            refusal := oncebox.refusal('unknown_kind', format(
+                'The kind %s was removed from the catalog. Add it, then run `oncebox apply`.', kind), kind);
+        ELSIF fault IS NOT NULL THEN
+            refusal := oncebox.refusal('invalid_payload', fault, kind);
+        END IF;
+        -- Looked for first: an insert would raise 40001 on a row erased since the caller's snapshot.
+        IF refusal.outcome IS NOT NULL OR current_setting('transaction_isolation') <> 'read committed'
+            AND EXISTS (SELECT FROM oncebox.intent i WHERE i.idempotency_key = full_key AND i.kind = kind)
+        THEN
+            RETURN oncebox.record_again(k, full_key, payload, run, run_at, actor, refusal);
+        END IF;
     END IF;
 
-    actor := oncebox.actor(actor);
-    IF k.removed THEN
-        refusal := oncebox.refusal('unknown_kind', format(
-            'The kind %s was removed from the catalog. Add it, then run `oncebox apply`.', kind), kind);
-    ELSIF fault IS NOT NULL THEN
-        refusal := oncebox.refusal('invalid_payload', fault, kind);
-    -- Looked for first: an insert would raise 40001 on a row erased since the caller's snapshot.
-    ELSIF current_setting('transaction_isolation') = 'read committed' OR NOT EXISTS (
-        SELECT FROM oncebox.intent i WHERE i.idempotency_key = full_key AND i.kind = kind
-    ) THEN
+    WITH intended AS (
         INSERT INTO oncebox.intent AS i
             (idempotency_key, kind, event_key, payload, run, run_at, recorded_by)
         VALUES (full_key, kind, key, payload, run, run_at, actor)
         ON CONFLICT ON CONSTRAINT intent_idempotency_key_kind_key DO NOTHING
-        RETURNING i.id INTO new_id;
-    END IF;
-    IF new_id IS NULL THEN
-        -- A statement of its own: the insert's snapshot may not show a winner that it waited for.
-        RETURN oncebox.record_again(k, full_key, payload, run, run_at, actor, refusal);
-    END IF;
-
-    INSERT INTO oncebox.effect (id, kind, due_at, waiting_since)
-    VALUES (new_id, kind, greatest(run_at, clock_timestamp()), greatest(run_at, clock_timestamp()));
+        RETURNING i.id, greatest(run_at, clock_timestamp()) AS due
+    ), queued AS (
+        INSERT INTO oncebox.effect (id, kind, due_at, waiting_since) SELECT id, kind, due, due FROM intended
+    )
     INSERT INTO oncebox.history (effect_id, revision, attempt, event, state, actor, run_id, payload_digest)
-    VALUES (new_id, 1, 0, 'recorded', 'proposed', actor, run ->> 'id', oncebox.digest(payload));
-    RETURN ROW(new_id, 'created', 'proposed', '{}', NULL, NULL, NULL, kind, full_key,
-               false)::oncebox.receipt;
+    SELECT id, 1, 0, 'recorded', 'proposed', actor, run ->> 'id', oncebox.digest(payload) FROM intended
+    RETURNING effect_id INTO new_id;
+    IF FOUND THEN
+        RETURN ROW(new_id, 'created', 'proposed', '{}', NULL, NULL, NULL, kind, full_key,
+                   false)::oncebox.receipt;
+    END IF;
+    -- A statement of its own: the insert's snapshot may not show a winner that it waited for.
+    RETURN oncebox.record_again(k, full_key, payload, run, run_at, actor, refusal);
 END $$;
 
 CREATE FUNCTION oncebox.raise_refusal(receipt oncebox.receipt) RETURNS oncebox.receipt

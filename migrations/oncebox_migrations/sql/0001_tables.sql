@@ -71,6 +71,30 @@ CREATE TABLE oncebox.intent (
 );
 CREATE INDEX intent_by_transaction ON oncebox.intent (transaction_id);
 
+-- A function, because each statement parses a constraint's own text anew, and a record is one row.
+CREATE FUNCTION oncebox.is_consistent(
+    state text, reason text, lease_id bigint, finished_at timestamptz, doubt_since timestamptz,
+    correctable boolean, reached boolean
+) RETURNS boolean LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+    IF state = 'proposed' THEN
+        RETURN lease_id IS NULL AND finished_at IS NULL AND doubt_since IS NULL AND NOT correctable;
+    END IF;
+    RETURN (lease_id IS NOT NULL) = (state = 'running')
+        AND (NOT correctable OR state = 'rejected' AND NOT reached)
+        AND CASE
+            WHEN state = ANY ('{ready,running}') THEN finished_at IS NULL
+            WHEN state = 'done' THEN finished_at IS NOT NULL AND doubt_since IS NULL
+            WHEN reason IS NULL THEN false
+            WHEN state = 'waiting' THEN finished_at IS NULL
+            WHEN state = 'awaiting_approval' THEN finished_at IS NULL AND doubt_since IS NULL
+            WHEN state = 'in_doubt' THEN finished_at IS NULL AND doubt_since IS NOT NULL
+            WHEN state = ANY ('{failed,rejected,cancelled}')
+                THEN finished_at IS NOT NULL AND doubt_since IS NULL
+            ELSE false
+        END;
+END $$;
+
 -- Where each intent stands. No foreign key points here: a caller's open transaction would hold
 -- a lock on the row for as long as it liked.
 CREATE TABLE oncebox.effect (
@@ -123,22 +147,8 @@ CREATE TABLE oncebox.effect (
     late_confirmation  jsonb,
     reply              jsonb,
     result             jsonb,
-    CONSTRAINT state_is_consistent CHECK (
-        (lease_id IS NOT NULL) = (state = 'running')
-        AND (NOT correctable OR state = 'rejected' AND NOT reached)
-        AND CASE
-            WHEN state = ANY ('{ready,running}') THEN finished_at IS NULL
-            WHEN state = 'proposed' THEN finished_at IS NULL AND doubt_since IS NULL
-            WHEN state = 'done' THEN finished_at IS NOT NULL AND doubt_since IS NULL
-            WHEN reason IS NULL THEN false
-            WHEN state = 'waiting' THEN finished_at IS NULL
-            WHEN state = 'awaiting_approval' THEN finished_at IS NULL AND doubt_since IS NULL
-            WHEN state = 'in_doubt' THEN finished_at IS NULL AND doubt_since IS NOT NULL
-            WHEN state = ANY ('{failed,rejected,cancelled}')
-                THEN finished_at IS NOT NULL AND doubt_since IS NULL
-            ELSE false
-        END
-    )
+    CONSTRAINT state_is_consistent CHECK (oncebox.is_consistent(
+        state, reason, lease_id, finished_at, doubt_since, correctable, reached))
 ) WITH (
     -- Every effect leaves dead rows at the head of the queue's index, so vacuum by their number
     -- and not by their share of a table that only grows.
