@@ -4,16 +4,19 @@ INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode
 unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/.tools/bin:/usr/sbin
 
-.PHONY: demo test lint chaos bench
+.PHONY: demo test test-programs lint chaos bench
 
 demo: .venv/.product
 	@scripts/need-programs postgres
 	@$(BIN)/oncebox demo
 
-test: .venv/.dev .venv/apart/.done
-	@scripts/need-programs postgres pgbouncer faketime tinyproxy redis-server promtool chromium
+test: test-programs .venv/.dev .venv/apart/.done
+	@scripts/need-programs postgres
+	$(BIN)/pytest -n 4 $(ARGS)
+
+test-programs:
+	@scripts/need-programs pgbouncer faketime tinyproxy redis-server promtool chromium
 	@scripts/need-programs --conda helm etcd kube-apiserver docker-compose
-	$(BIN)/pytest -n 3 $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -18,10 +18,12 @@ def run(rig, repeats, count):
         print(f"  Backlog of {backlog:,}: {spread(megabytes)} MB", flush=True)
     with rig.database() as url:
         contenders.oncebox(rig, url, f"{rig.provider_url}/instant", 0)
-        before, batches = sql(url, SIZE), 5
+        before, batches, cpu = sql(url, SIZE), 3, rig.database_cpu_seconds()
         for batch in range(batches):  # Vacuumed in between, as autovacuum would.
             contenders.record_backlog(url, count, f"ORD{batch}")
             history.command(url, "dispatch", "--until-idle", "--log-level", "error")
             history.settle_down(url)
         each = (sql(url, SIZE) - before) / count / batches
+        cpu = (rig.database_cpu_seconds() - cpu) / count / batches * 1e6
     print(f"Stored for each done effect, with its history, seal and indexes: {each:,.0f} bytes")
+    print(f"Database CPU to record in bulk, send, seal, count and vacuum it: {cpu:.0f} µs")

@@ -3,6 +3,7 @@
 import asyncio
 import subprocess
 import sys
+from pathlib import Path
 
 from dbos import DBOS, DBOSClient
 from sqlalchemy import create_engine
@@ -12,7 +13,9 @@ from benchmarks.peers import payload, provider
 
 async def fill(url, count):
     subprocess.run(
-        [sys.executable, "-m", "dbos", "migrate", "-s", url], check=True, capture_output=True
+        [Path(sys.executable).with_name("dbos"), "migrate", "-s", url],
+        check=True,
+        capture_output=True,
     )
     await asyncio.to_thread(_enqueue, url, count)
 

@@ -17,6 +17,7 @@ from oncebox_dispatcher.logs import log, log_moves, log_outage
 
 MAX_BATCH = 1000
 _RETRY_SECONDS = 0.2
+_MANY_CALLS, _GATHER_SECONDS = 100, 0.02
 
 
 @dataclass(slots=True)
@@ -58,11 +59,21 @@ class Settler:
             await self._arrived.wait()
             self._arrived.clear()
             while self._reports:
+                await self._gather()
                 batch = self._next_batch()
                 left = await self._store(batch)
                 self._reports[:0] = left
                 if len(left) == len(batch):
                     await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _gather(self) -> None:
+        """A batch costs as much as dozens of its rows, so with many calls out, wait for more.
+
+        Not for an at_most_once effect, whose slot is taken until it is settled.
+        """
+        is_worth_it = len(self._leases) > max(_MANY_CALLS, 3 * len(self._reports))
+        if is_worth_it and not any(report.definition.at_most_once for report in self._reports):
+            await asyncio.sleep(_GATHER_SECONDS)
 
     def _next_batch(self) -> list[Report]:
         """The oldest reports, and no more than one for each effect."""

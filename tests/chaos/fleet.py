@@ -14,7 +14,8 @@ from oncebox_service import provision
 from oncebox_service.cluster import Cluster
 from tests.chaos import catalog
 from tests.chaos.provider import Provider
-from tests.support.box import COMMAND, Box, Process
+from tests.support.box import COMMAND, Box
+from tests.support.processes import Process
 from tests.support.proxies import Link
 from tests.support.redis_server import RedisServer
 

@@ -10,7 +10,8 @@ import pytest
 
 from oncebox import Outbox
 from oncebox.client import Client
-from tests.support.box import COMMAND, Process, run_cli, with_url
+from tests.support.box import COMMAND, run_cli, with_url
+from tests.support.processes import Process
 from tests.support.waiting import until
 
 PAYLOAD = '{"customer_id": "C", "amount": 5, "currency": "USD"}'

@@ -9,7 +9,7 @@ from playwright.sync_api import expect
 from oncebox_service.cluster import free_port
 from tests.support import shop
 from tests.support.api import Api, new_token
-from tests.support.box import Process
+from tests.support.processes import Process
 from tests.support.scraping import probe
 from tests.support.waiting import until
 

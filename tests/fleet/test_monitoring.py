@@ -10,9 +10,9 @@ from ruamel.yaml import YAML
 from oncebox_service.cluster import free_port
 from oncebox_service.gauges import OutboxCollector, read_metrics
 from tests.support import busy_day
-from tests.support.box import Process
 from tests.support.http_provider import answer
 from tests.support.kinds import http_kind
+from tests.support.processes import Process
 from tests.support.scraping import probe
 from tests.support.waiting import until
 

@@ -5,8 +5,6 @@ import io
 import json
 import os
 import secrets
-import signal
-import subprocess
 import sys
 import threading
 from contextlib import ExitStack, redirect_stderr, redirect_stdout
@@ -23,6 +21,7 @@ from oncebox.store import catalogs, reading
 from oncebox_dispatcher.executor import Dispatcher
 from oncebox_dispatcher.relay import Relay
 from oncebox_service import cli
+from tests.support.processes import Forked, Process
 from tests.support.waiting import PATIENCE_SECONDS, until
 
 COMMAND = [sys.executable, "-m", "oncebox_service"]
@@ -60,31 +59,6 @@ def run_cli(*arguments, url=None):
 
 def with_url(url, **changes):
     return make_url(url).set(**changes).render_as_string(hide_password=False)
-
-
-class Process(subprocess.Popen):
-    def __init__(self, command, log, **options):
-        self._log = log
-        with log.open("wb") as file:
-            super().__init__(command, stdout=file, stderr=file, start_new_session=True, **options)
-
-    @property
-    def log(self):
-        return self._log.read_text()
-
-    def await_log(self, text):
-        until(lambda: text in self.log or self.poll() is not None, lambda: self.log)
-        assert text in self.log, self.log
-        return self
-
-    def stop(self):
-        self.terminate()
-        return self.wait(60)
-
-    def destroy(self):
-        if self.poll() is None:
-            os.killpg(self.pid, signal.SIGKILL)
-            self.wait()
 
 
 class PartThread(threading.Thread):
@@ -191,12 +165,21 @@ class Box(ExitStack):
         PartThread(self._dispatcher(until_idle=True, **options)).finish()
 
     def spawn(self, *arguments, prefix=(), **variables):
-        process = Process(
-            [*prefix, *COMMAND, *map(str, arguments)],
+        words, log = (
+            [*map(str, arguments)],
             self.folder / f"{arguments[0]}-{secrets.token_hex(3)}.log",
-            env=os.environ | {"ONCEBOX_DATABASE_URL": self.url} | variables,
-            cwd=self.folder,
         )
+        options = {
+            "env": os.environ | {"ONCEBOX_DATABASE_URL": self.url} | variables,
+            "cwd": self.folder,
+        }
+        is_plain = not (
+            prefix or "--processes" in words or "OTEL_EXPORTER_OTLP_ENDPOINT" in options["env"]
+        )
+        if words[0] in ("dispatch", "relay") and is_plain:
+            process = Forked(words, log, **options)
+        else:
+            process = Process([*prefix, *COMMAND, *words], log, **options)
         self.callback(process.destroy)
         return process
 

@@ -15,7 +15,7 @@ import httpx
 import trustme
 
 from oncebox_service.cluster import free_port
-from tests.support.box import Process
+from tests.support.processes import Process
 from tests.support.scraping import probe
 from tests.support.waiting import until
 

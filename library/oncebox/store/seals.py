@@ -25,7 +25,8 @@ _ENTRY = f"""
            CASE WHEN h.event = 'recorded' THEN (
                SELECT jsonb_build_array(kind, idempotency_key) FROM oncebox.intent
                WHERE id = h.effect_id) END)), 1, 16)
-    || substr(oncebox.digest(jsonb_build_array(h.reason, h.detail)), 1, 16)"""
+    || substr(CASE WHEN h.reason IS NULL AND h.detail IS NULL THEN (SELECT oncebox.digest('[null, null]'))
+                   ELSE oncebox.digest(jsonb_build_array(h.reason, h.detail)) END, 1, 16)"""
 
 
 @dataclass(frozen=True, slots=True)
