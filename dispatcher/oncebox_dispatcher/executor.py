@@ -1,4 +1,4 @@
-"""A dispatcher: a lane for each kind, and the loops that feed and guard them."""
+"""A dispatcher: the loops that feed and guard its lanes."""
 
 import asyncio
 import os
@@ -11,17 +11,16 @@ from functools import partial
 from importlib.metadata import version
 
 from oncebox import tracing
-from oncebox.store import catalogs, dispatchers, kinds, tally
+from oncebox.store import dispatchers, kinds, tally
 from oncebox.store.database import DATABASE_ERRORS, Database, connect_async
 from oncebox.store.dispatchers import Presence
 from oncebox.store.kinds import Workload
 from oncebox_dispatcher import metrics, recovery
 from oncebox_dispatcher.definitions import Definitions
 from oncebox_dispatcher.housekeeping import Housekeeper
-from oncebox_dispatcher.lane import Lane
+from oncebox_dispatcher.lanes import Lanes
 from oncebox_dispatcher.listener import listen
 from oncebox_dispatcher.logs import log, log_moves
-from oncebox_dispatcher.outcomes import Hold
 from oncebox_dispatcher.sealer import Sealer
 from oncebox_dispatcher.secrets import lacking
 from oncebox_dispatcher.senders.base import Resources
@@ -59,7 +58,7 @@ class Dispatcher:
     ) -> None:
         self._url = database_url
         self._until_idle = until_idle
-        self._kinds, self._except_kinds = kinds, except_kinds
+        self._named_kinds = [*kinds, *except_kinds]
         self._tickets = None
         if redis_url:
             from oncebox_dispatcher.tickets import Tickets  # Without Redis, spare its memory.
@@ -82,11 +81,9 @@ class Dispatcher:
             self._database,
             Definitions(self._resources),
             self._settler,
-            lambda: self._look_at(*self._lanes),
+            lambda: self._look_at(*self._lanes.by_kind),
         )
-        self._lanes: dict[str, Lane] = {}
-        self._lane_tasks: list[asyncio.Task[None]] = []
-        self._unreadable: set[tuple[str, int]] = set()
+        self._lanes: Lanes = Lanes(self._worker, kinds, except_kinds, self._take_tickets)
         self._was_idle = False
 
     @property
@@ -96,13 +93,12 @@ class Dispatcher:
     def stop(self) -> None:
         """Stop claiming. `run` returns once the calls under way are settled."""
         self._watch.stop()
-        for lane in self._lanes.values():
-            lane.stop()
+        self._lanes.stop()
 
     async def run(self) -> None:
         try:
             await self._watch.await_database(patiently=not self._until_idle)
-            for kind in () if self._watch.is_stopping else (*self._kinds, *self._except_kinds):
+            for kind in () if self._watch.is_stopping else self._named_kinds:
                 await self._database.run_async(kinds.require_kind, kind)
             async with asyncio.TaskGroup() as group:
                 await self._run(group)
@@ -130,11 +126,11 @@ class Dispatcher:
         log.info("stopping once the calls under way are settled")
         if self._tickets:
             await asyncio.to_thread(self._tickets.close)
-        await asyncio.gather(*self._lane_tasks)
+        await self._lanes.finish()
         deadline = time.monotonic() + lease_seconds
-        while not self._is_idle() and time.monotonic() < deadline:
+        while not self._lanes.is_idle and time.monotonic() < deadline:
             await asyncio.sleep(0.01)
-        if not self._is_idle():
+        if not self._lanes.is_idle:
             log.error("some outcomes could not be stored; their effects will be recovered")
         for helper in helpers:
             helper.cancel()
@@ -142,15 +138,23 @@ class Dispatcher:
             await self._database.run_async(dispatchers.retire, self._worker.name)
         log.info("dispatcher stopped")
 
+    def _take_tickets(self, kind: str) -> None:
+        if self._tickets:
+            loop = asyncio.get_running_loop()
+            self._tickets.take(kind, partial(loop.call_soon_threadsafe, self._look_at))
+
     def _look_at(self, *names: str) -> None:
         self._ticketed.update(names)
         self._watch.nudge()
 
     async def _wake_lanes(self, group: asyncio.TaskGroup, workloads: list[Workload]) -> None:
         ticketed, self._ticketed = self._ticketed, set()
-        is_idle = self._is_idle()
+        is_idle = self._lanes.is_idle
         for workload in workloads:
-            lane = await self._lane_for(workload, group)
+            if await self._lanes.update(workload, group):
+                is_idle = False
+                await self._announce()
+            lane = self._lanes.serving(workload)
             patience = SLOW_POLL_SECONDS if self._tickets and workload.kind not in ticketed else 0
             for state, seconds in workload.due_in.items():
                 if lane and seconds <= 0:
@@ -161,39 +165,6 @@ class Dispatcher:
         if self._until_idle and is_idle and self._was_idle:
             self.stop()
         self._was_idle = is_idle
-
-    async def _lane_for(self, workload: Workload, group: asyncio.TaskGroup) -> Lane | None:
-        name, version = workload.kind, workload.version
-        lane = self._lanes.get(name)
-        if lane and lane.definition.version == version:
-            return lane
-        is_ours = name not in self._except_kinds and (name in self._kinds or not self._kinds)
-        if not is_ours or (name, version) in self._unreadable:
-            return None
-        try:
-            definition = await self._database.run_async(self._worker.definitions.get, name, version)
-        except Hold as hold:
-            self._unreadable.add((name, version))
-            log.error("kind left to other dispatchers", kind=name, reason=str(hold))
-            return None
-        # This process may have the variable that others lacked.
-        await self._database.run_async(catalogs.wake_held, [name])
-        if self._watch.is_stopping:
-            return None
-        if lane is None:
-            lane = self._lanes[name] = Lane(name, definition, self._worker)
-            self._lane_tasks.append(group.create_task(lane.run()))
-            if self._tickets:
-                loop = asyncio.get_running_loop()
-                self._tickets.take(name, partial(loop.call_soon_threadsafe, self._look_at))
-        lane.definition = definition
-        lane.wake()
-        self._was_idle = False
-        await self._announce()
-        return lane
-
-    def _is_idle(self) -> bool:
-        return all(lane.is_idle for lane in self._lanes.values())
 
     async def _renew(self) -> None:
         await self._renewals.run_async(self._settler.renew_leases)
@@ -211,8 +182,8 @@ class Dispatcher:
     async def _announce(self) -> None:
         lacks = {
             name: reasons
-            for name, lane in self._lanes.items()
+            for name, lane in self._lanes.by_kind.items()
             if (reasons := lacking(lane.definition.kind))
         }
-        presence = Presence(self._worker.name, list(self._lanes), lacks, self._version)
+        presence = Presence(self._worker.name, list(self._lanes.by_kind), lacks, self._version)
         await self._database.run_async(dispatchers.announce, presence)

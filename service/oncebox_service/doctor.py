@@ -16,7 +16,7 @@ from oncebox.store.database import DATABASE_ERRORS, Database, connect, describe,
 from oncebox.store.db import Db
 from oncebox.store.dispatchers import Presence
 from oncebox.store.kinds import require_kind
-from oncebox.store.revision import NEEDED_REVISION, require_schema
+from oncebox.store.revision import NEEDED_REVISION, require_schema, schema_revision
 from oncebox_dispatcher import tickets
 from oncebox_dispatcher.secrets import lacking
 
@@ -82,13 +82,13 @@ def _database(db: Db, only: list[str], long_seconds: float) -> Iterator[Finding]
     except OnceboxError as error:
         yield _refusal("schema", error)
         return
-    found = db.value("SELECT oncebox.schema_revision()")
+    found = schema_revision(db)
     if found == NEEDED_REVISION:
         yield Finding("schema", "ok", f"Revision {found}.")
     else:
         newer = f"Revision {found} is newer than this release's {NEEDED_REVISION}."
         yield Finding("schema", "warning", newer, "Finish the upgrade. Meanwhile this still works.")
-    if not db.value("SELECT has_table_privilege('oncebox.effect', 'SELECT')"):
+    if not server.may_read_tables(db):
         fix = "Run this as the outbox's owner, as the dispatchers do."
         yield Finding("dispatchers", "warning", "This role may not look at them.", fix)
         return

@@ -52,7 +52,7 @@ class OutboxCollector(Collector):
 
 
 def read_metrics(db: Db) -> Iterator[Metric]:
-    db.values("SET LOCAL statement_timeout = '5s'")
+    server.limit_statements(db, 5)
     require_schema(db)
     oldest = server.oldest_transaction(db)
     yield GaugeMetricFamily(

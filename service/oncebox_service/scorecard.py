@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 
 from oncebox.store.measures import Rate, Report
-
-_NONE = "–"  # noqa: RUF001
+from oncebox_service.words import NOTHING, amount, counted
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,15 +45,5 @@ def scores(report: Report) -> list[Score]:
 
 
 def _rate(name: str, rate: Rate, what: str) -> Score:
-    value = _NONE if rate.rate is None else f"{rate.rate:.1%}"
+    value = NOTHING if rate.rate is None else f"{rate.rate:.1%}"
     return Score(name, value, f"{rate.count:,} of {rate.of:,} {what}")
-
-
-def amount(value: float | None) -> str:
-    if value is None:
-        return _NONE
-    return f"{value:.3g}" if abs(value) < 1 else f"{value:,.2f}".removesuffix(".00")
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"

@@ -46,7 +46,7 @@ def record():
 
 def test_up_runs_a_private_database_that_keeps_its_data(up, provider):
     first = up().await_log("dispatcher started")
-    api, token = re.search(r"API is at (\S+),.*^(obx_\S+)$", first.log, re.S | re.M).groups()
+    api, token = re.search(r"API are at (\S+),.*^(obx_\S+)$", first.log, re.S | re.M).groups()
     with Client(api, token) as client:
         assert client.record("charge_customer", "K", json.loads(PAYLOAD), wait=60).state == "done"
 

@@ -7,10 +7,9 @@ from typing import Any
 from oncebox.jsontext import dumps, loads
 from oncebox.store.claims import Job, read_jobs
 from oncebox.store.db import Db, id_array
+from oncebox.store.reading import OF_EVENT
 
 _LINE_LOCK = (0x6F627804, 0)
-# '0' follows the '/' that one_per adds, so this range on the key's index holds the whole event.
-OF_EVENT = "i.idempotency_key >= {0} AND i.idempotency_key < {0} || '0' AND i.event_key = {0}"
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,6 +5,10 @@ from oncebox.limits import MAX_ID
 from oncebox.models import Effect, HistoryEntry, KindInfo
 from oncebox.store.db import Db
 
+# '0' follows the '/' that one_per adds, so this range on the key's index holds the whole event.
+KEY_RANGE = "i.idempotency_key >= {0} AND i.idempotency_key < {0} || '0'"
+OF_EVENT = KEY_RANGE + " AND i.event_key = {0}"
+
 
 def find_effect(db: Db, effect_id: int) -> Effect | None:
     if not 0 < effect_id <= MAX_ID:
@@ -48,12 +52,5 @@ def kinds(db: Db) -> list[KindInfo]:
 
 
 def for_event(db: Db, event_key: str) -> list[Effect]:
-    """The effects that one event led to. '0' follows the '/' that one_per adds."""
-    return db.objects(
-        Effect,
-        """SELECT * FROM oncebox.effects
-           WHERE idempotency_key >= :key AND idempotency_key < :beyond AND event_key = :key
-           ORDER BY id LIMIT 1000""",
-        key=event_key,
-        beyond=f"{event_key}0",
-    )
+    sql = f"SELECT * FROM oncebox.effects i WHERE {OF_EVENT.format(':key')} ORDER BY id LIMIT 1000"
+    return db.objects(Effect, sql, key=event_key)

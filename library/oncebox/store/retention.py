@@ -9,7 +9,7 @@ from oncebox.store import claims
 from oncebox.store.claims import Job, Stop
 from oncebox.store.db import Db, id_array
 from oncebox.store.operations import Order
-from oncebox.store.ordering import OF_EVENT
+from oncebox.store.reading import OF_EVENT
 from oncebox.store.seals import KEPT_REASON
 
 BATCH = 200

@@ -21,9 +21,13 @@ def require_schema(db: Db) -> None:
     if not may_ask:
         role = db.value("SELECT current_user::text")
         raise Forbidden(f"The role {role} may not use the outbox. Run `oncebox grant {role}`.")
-    found = db.value("SELECT oncebox.schema_revision()")
+    found = schema_revision(db)
     if found < NEEDED_REVISION:
         raise SchemaOutdated(
             f"The outbox schema is at revision {found}; this release needs {NEEDED_REVISION}. "
             "Run `oncebox migrate`, then start this process again."
         )
+
+
+def schema_revision(db: Db) -> str:
+    return str(db.value("SELECT oncebox.schema_revision()"))

@@ -20,6 +20,7 @@ from oncebox.limits import MAX_ID, checked_name
 from oncebox.models import Effect
 from oncebox.states import ENDED, State
 from oncebox.store.db import Db, id_array
+from oncebox.store.reading import KEY_RANGE
 
 MAX_PAGE = 1000
 _TABLES = "oncebox.effect e JOIN oncebox.intent i ON i.id = e.id"
@@ -62,11 +63,8 @@ class Filter:
             if ENDED.isdisjoint(self.states):
                 conditions.append("e.finished_at IS NULL")  # Admits the queue's index.
         if self.key is not None:
-            # '0' follows '/', so the range holds the key and all that one_per makes of it.
-            conditions.append(
-                "i.idempotency_key >= :key AND i.idempotency_key < :key || '0'"
-                " AND :key IN (i.idempotency_key, i.event_key)"
-            )
+            in_range = KEY_RANGE.format(":key")
+            conditions.append(f"{in_range} AND :key IN (i.idempotency_key, i.event_key)")
             params["key"] = checked_name("key", self.key)
         if self.run_id is not None:
             conditions.append("e.id IN (SELECT effect_id FROM oncebox.history WHERE run_id = :run)")

@@ -56,3 +56,12 @@ def has_only_asynchronous_replicas(db: Db) -> bool:
                       AND EXISTS (SELECT FROM pg_stat_replication)"""
         )
     )
+
+
+def may_read_tables(db: Db) -> bool:
+    return bool(db.value("SELECT has_table_privilege('oncebox.effect', 'SELECT')"))
+
+
+def limit_statements(db: Db, seconds: int) -> None:
+    """Until the transaction ends."""
+    db.values("SELECT set_config('statement_timeout', :limit, true)", limit=f"{seconds}s")

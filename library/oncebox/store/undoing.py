@@ -12,7 +12,7 @@ from oncebox.store.claims import Job, read_jobs
 from oncebox.store.db import Db
 from oncebox.store.followups import ended_scope, record_for
 from oncebox.store.operations import Order
-from oncebox.store.ordering import OF_EVENT
+from oncebox.store.reading import OF_EVENT
 from oncebox.store.transitions import note
 
 _EFFECTS = f"""SELECT e.* FROM oncebox.intent i JOIN oncebox.effect e ON e.id = i.id

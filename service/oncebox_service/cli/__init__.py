@@ -8,12 +8,21 @@ import typer
 
 from oncebox.errors import OnceboxError
 from oncebox.store.database import DATABASE_ERRORS
-from oncebox_service.cli import auditing, deciding, effects, operating, running, setting_up, tokens
+from oncebox_service.cli import (
+    auditing,
+    deciding,
+    effects,
+    operating,
+    running,
+    setting_up,
+    tokens,
+    trying,
+)
 from oncebox_service.cli.output import complain_of
 
 # Rich tracebacks would print local variables, and with them the database's password.
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, add_completion=False)
-for module in (running, setting_up, effects, deciding, auditing, operating):
+for module in (running, setting_up, effects, deciding, trying, auditing, operating):
     app.add_typer(module.commands)
 app.add_typer(auditing.audit, rich_help_panel="Audit")
 app.add_typer(tokens.commands, rich_help_panel="Set up")

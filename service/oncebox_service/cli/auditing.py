@@ -1,127 +1,25 @@
-"""Commands that account for the gate: what it would do, and what it did."""
+"""Commands that account for what happened."""
 
-import asyncio
 import sys
 import time
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from oncebox import simulation
-from oncebox.catalog.model import StoredKind
-from oncebox.errors import OnceboxError, UnknownKind, suggest
+from oncebox.errors import OnceboxError
 from oncebox.jsontext import dumps, encode
-from oncebox.limits import checked_json
-from oncebox.scopes import make_scope
-from oncebox.store import catalogs, horizons, runs, seals
-from oncebox.store.database import find_url
-from oncebox.store.kinds import require_kind
+from oncebox.store import horizons, runs, seals
 from oncebox_service.cli.options import (
     AsJson,
-    CatalogFile,
     DatabaseUrl,
-    Kinds,
-    Since,
-    import_from,
-    json_argument,
-    make_filter,
     open_database,
 )
 from oncebox_service.cli.output import print_json, print_table, say
-from oncebox_service.cli.setting_up import checked_catalog
 
 commands = typer.Typer()
 audit = typer.Typer(name="audit", help="Check and export the sealed history.", no_args_is_help=True)
 _PANEL = "Audit"
-_SHOWN_CHANGES = 50
 _SEAL_PATIENCE_SECONDS = 5
-
-
-@commands.command(rich_help_panel=_PANEL)
-def explain(
-    kind: str,
-    payload: Annotated[str, typer.Option(help="JSON, @FILE, or - for standard input.")],
-    key: Annotated[str, typer.Option(help="For rules that read it.")] = "EXAMPLE",
-    run: Annotated[str | None, typer.Option(help="The run's claims, as JSON.")] = None,
-    catalog: Annotated[
-        Path | None, typer.Option(help="A file, in place of the applied one.")
-    ] = None,
-    as_json: AsJson = False,
-    database_url: DatabaseUrl = None,
-) -> None:
-    """Show the facts, checks and rule for a payload, without recording it."""
-    from oncebox_dispatcher.secrets import Secrets
-    from oncebox_service import explanation
-
-    definition, secrets = _kind(kind, catalog, database_url), Secrets()
-    fields = checked_json("payload", json_argument("payload", payload))
-    claims = None if run is None else checked_json("run", json_argument("run", run))
-    scope = make_scope(definition, kind, key, fields, claims, secrets.reveal)
-    import_from(Path.cwd())
-    found = asyncio.run(explanation.explain(find_url(database_url), definition, scope, secrets))
-    if as_json:
-        print_json(found)
-        return
-    rows = [("Fact", name, dumps(value)) for name, value in found.facts.items()]
-    rows += [
-        (
-            each.stage.capitalize(),
-            each.label,
-            str(each.gave).lower() if isinstance(each.gave, bool) else each.gave,
-        )
-        for each in found.tested
-    ]
-    rows += [
-        ("Budget", b["name"], f"takes {b['amount']} of {b['left']} left") for b in found.budgets
-    ]
-    print_table((), [*rows, ("Verdict", found.decision, found.reason)])
-
-
-def _kind(name: str, file: Path | None, database_url: str | None) -> StoredKind:
-    if file is None:
-        with open_database(database_url) as database, database.transaction() as db:
-            return catalogs.newest_kind(db, require_kind(db, name))
-    definitions = checked_catalog(file).definitions
-    if name not in definitions:
-        raise UnknownKind(f"{file} has no kind {name}. {suggest(name, definitions)}")
-    return StoredKind.model_validate(definitions[name])
-
-
-@commands.command(rich_help_panel=_PANEL)
-def simulate(
-    file: CatalogFile,
-    kind: Kinds = None,
-    since: Since = None,
-    as_json: AsJson = False,
-    database_url: DatabaseUrl = None,
-) -> None:
-    """Replay a catalog's checks and policy over stored effects and their stored facts."""
-    catalog, wanted = checked_catalog(file), make_filter(kind, None, None, since)
-    with open_database(database_url) as database:
-        report = database.run(simulation.simulate, catalog, wanted).as_json()
-    if as_json:
-        print_json(report)
-        return
-    changes, rate = report["changes"], report["human_intervention_rate"]
-    say(f"Replayed {report['effects']} effects. {len(changes)} verdicts would change.")
-    if report["lacking_facts"]:
-        say(
-            f"Left out {report['lacking_facts']} that were judged without a fact which this asks for."
-        )
-    if report["effects"]:
-        say(f"Human intervention rate: {rate['before']:.1%} before, {rate['after']:.1%} after.")
-    overruled = [
-        c for c in changes if c.would_be == "allow" and c.person in ("rejected", "corrected")
-    ]
-    if overruled:
-        say(f"It would allow {len(overruled)} that a person rejected or corrected.")
-    if changes:
-        shown = [*overruled, *(c for c in changes if c not in overruled)][:_SHOWN_CHANGES]
-        rows = ((c.id, c.kind, c.key, c.was, c.would_be, c.rule, c.person) for c in shown)
-        print_table(("ID", "KIND", "KEY", "WAS", "WOULD BE", "RULE", "A PERSON"), rows)
-    if len(changes) > _SHOWN_CHANGES:
-        say("--json lists them all.")
 
 
 @commands.command(rich_help_panel=_PANEL)

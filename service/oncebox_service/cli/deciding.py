@@ -32,7 +32,7 @@ from oncebox_service.cli.options import (
     options_of,
 )
 from oncebox_service.cli.output import complain, print_json, print_table, say
-from oncebox_service.scorecard import counted
+from oncebox_service.words import counted
 
 commands = typer.Typer()
 _PANEL = "Decide"

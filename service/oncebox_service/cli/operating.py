@@ -9,7 +9,7 @@ from oncebox.durations import parse_duration
 from oncebox.errors import InvalidInput
 from oncebox.moments import moment
 from oncebox.reports import fresh_report
-from oncebox_service import scorecard
+from oncebox_service import scorecard, words
 from oncebox_service.cli.options import AsJson, DatabaseUrl, Kinds, RedisUrl, open_database
 from oncebox_service.cli.output import print_json, print_table, say
 from oncebox_service.settings import load_settings
@@ -67,7 +67,7 @@ def report(
         print_table(
             ("WORKFLOW", "RUNS", "COMPLETE", "COST", "PER COMPLETE"),
             (
-                (w.workflow or "(unnamed)", w.runs, w.complete, *map(scorecard.amount, costs))
+                (w.workflow or "(unnamed)", w.runs, w.complete, *map(words.amount, costs))
                 for w in found.workflows
                 for costs in [(w.cost, w.cost_per_complete_workflow)]
             ),

@@ -1,6 +1,5 @@
 """Print for people or for programs. Whatever users wrote stays text."""
 
-import re
 import sys
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
@@ -14,9 +13,8 @@ from rich.text import Text
 from oncebox.errors import OnceboxError
 from oncebox.jsontext import encode
 from oncebox.store.database import describe
+from oncebox_service.words import printable
 
-# Controls that a terminal would obey, and the marks that reverse the direction of text.
-_UNPRINTABLE = re.compile("[\0-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _COLOURS = {
     "ok": "green",
     "warning": "yellow",
@@ -29,10 +27,6 @@ _COLOURS = {
     "waiting": "yellow",
     "cancelled": "dim",
 }
-
-
-def printable(text: object) -> str:
-    return _UNPRINTABLE.sub(lambda match: ascii(match.group())[1:-1], str(text))
 
 
 def say(text: str) -> None:

@@ -8,7 +8,7 @@ from itertools import islice
 from typing import Any
 
 from oncebox.catalog.schema import Shape
-from oncebox_service.cli.output import printable
+from oncebox_service.words import printable
 
 Path = tuple[str | int, ...]
 _NO_SHAPE = Shape({}, [])

@@ -14,7 +14,7 @@ from oncebox import problems
 from oncebox.access import Caller
 from oncebox.errors import InvalidInput, NotFound, OnceboxError, Unauthenticated
 from oncebox.states import State
-from oncebox.store import search, sessions, tokens
+from oncebox.store import search, server, sessions, tokens
 from oncebox.store.database import DATABASE_ERRORS, sqlstate
 from oncebox.store.db import Db
 from oncebox.store.search import Filter
@@ -43,7 +43,7 @@ class Visit:
 
     async def page(self, name: str, read: Callable[[Db], Context], status: int = 200) -> Response:
         def with_frame(db: Db) -> Context:
-            db.values("SET LOCAL statement_timeout = '15s'")
+            server.limit_statements(db, 15)
             waiting = {
                 state: search.count(db, Filter(self.caller.kinds, (state,)), MOST_COUNTED)
                 for state in (State.AWAITING_APPROVAL, State.IN_DOUBT)

@@ -9,7 +9,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup, escape
 
 from oncebox.states import State
-from oncebox_service import scorecard, timeline
+from oncebox_service import timeline, words
 from oncebox_service.console import fields
 
 MOST_COUNTED = 1000
@@ -18,7 +18,7 @@ MOST_COUNTED = 1000
 def age(seconds: float) -> str:
     for unit, length in (("day", 86400), ("hour", 3600), ("minute", 60)):
         if abs(seconds) >= length * (1 + (unit != "minute")):
-            return scorecard.counted(int(abs(seconds) // length), unit)
+            return words.counted(int(abs(seconds) // length), unit)
     return "under a minute"
 
 
@@ -59,11 +59,11 @@ templates = Environment(
     lstrip_blocks=True,
     auto_reload=False,
 )
-templates.globals |= {"url": url, "counted": scorecard.counted, "states": list(State)}
+templates.globals |= {"url": url, "counted": words.counted, "states": list(State)}
 templates.filters |= {
     "age": age,
     "ago": ago,
-    "amount": lambda number: scorecard.amount(float(number)),
+    "amount": lambda number: words.amount(float(number)),
     "capped": lambda count: f"{MOST_COUNTED:,}+" if count >= MOST_COUNTED else f"{count:,}",
     "fields": fields.describe,
     "label": fields.label,
