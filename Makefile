@@ -12,7 +12,7 @@ demo: .venv/.product
 
 test: test-programs .venv/.dev .venv/apart/.done
 	@scripts/need-programs postgres
-	$(BIN)/pytest -n 4 $(ARGS)
+	$(BIN)/pytest -n 4 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-programs:
 	@scripts/need-programs pgbouncer faketime tinyproxy redis-server promtool chromium

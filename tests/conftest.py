@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -12,6 +13,12 @@ from tests.support.redis_server import RedisServer
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 configure_logs("info")  # Or dispatchers in this process would write into a command's output.
+
+
+def pytest_collection_finish():
+    """The libraries that tests import make every full collection slow."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(autouse=True)

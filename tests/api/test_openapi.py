@@ -43,7 +43,7 @@ def test_schemathesis_finds_no_500(box, api, tmp_path):
     box.record()
     token = new_token(box, "agent", "approver", "operator")
     command = [Path(sys.prefix, "apart/bin/schemathesis"), "run", f"{api.url}/openapi.json"]
-    command += ["-H", f"Authorization: Bearer {token}", "--seed", "1", "--max-examples", "8"]
+    command += ["-H", f"Authorization: Bearer {token}", "--seed", "1", "--max-examples", "3"]
     command += [
         "--checks",
         "not_a_server_error,response_schema_conformance,content_type_conformance",

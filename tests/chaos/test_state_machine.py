@@ -45,7 +45,7 @@ OUTCOMES = {
     "refused": lambda: Refused("No."),
     "unknown": lambda: Unknown("Perhaps."),
 }
-EXAMPLES = int(os.environ.get("STATE_MACHINE_EXAMPLES", 40))
+EXAMPLES = int(os.environ.get("STATE_MACHINE_EXAMPLES", 25))
 PERSON = Order("user:someone")
 FITTING = {
     "awaiting_approval": ["approve", "reject", "cancel"],

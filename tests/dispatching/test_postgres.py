@@ -39,6 +39,7 @@ def test_a_lower_id_that_commits_late_runs_and_is_paged(box, provider):
     assert box.comes_to_rest() == {"done": 7}
 
 
+@pytest.mark.parametrize("mode", ["postgres"], indirect=True)
 def test_20_000_effects_drain_beside_a_long_snapshot_and_metrics_show_it(box, provider):
     box.apply(charge=http_kind(slots=200))
     box.record_numbered("charge", 20_000)

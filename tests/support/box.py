@@ -176,7 +176,7 @@ class Box(ExitStack):
         is_plain = not (
             prefix or "--processes" in words or "OTEL_EXPORTER_OTLP_ENDPOINT" in options["env"]
         )
-        if words[0] in ("dispatch", "relay") and is_plain:
+        if words[0] in ("dispatch", "relay", "serve", "migrate") and is_plain:
             process = Forked(words, log, **options)
         else:
             process = Process([*prefix, *COMMAND, *words], log, **options)

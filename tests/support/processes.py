@@ -16,6 +16,8 @@ _FORKS.set_forkserver_preload(
         "oncebox_service.pool",
         "oncebox_dispatcher.executor",
         "oncebox_dispatcher.relay",
+        "oncebox_service.api.server",
+        "oncebox_service.provision",
     ]
 )
 
@@ -58,6 +60,10 @@ class Forked(_Logged):
         self._process = _FORKS.Process(target=_run, args=(arguments, log, dict(env), cwd))
         self._process.start()
         self.pid, self.kill = self._process.pid, self._process.kill
+
+    @property
+    def returncode(self):
+        return self.poll()
 
     def poll(self):
         return self._process.exitcode
