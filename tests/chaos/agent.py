@@ -25,7 +25,8 @@ class RollBack(Exception):
 
 
 def choose(dice, agent, number):
-    kinds = ["charge", "receipt", "profile", "booking", dice.choice(["purchase", "refund", "text"])]
+    kinds = ["charge", "points", "profile", dice.choice(["receipt", "booking"])]
+    kinds += [dice.choice(["purchase", "refund", "text"])]
     place = {"account": f"{agent}/{number % 40}", "number": number}
     return {kind: {"amount": dice.randint(1, 1000), "wording": "first", **place} for kind in kinds}
 

@@ -55,7 +55,7 @@ def run(folder, mode, seed, effects, fault_count, without=None):
         )
         # A dispatcher that was cut off has yet to hand in its old reports.
         _await(lambda: sum(member.link.is_down_for > -3 for member in fleet.members))
-        _await(lambda: box.value(unsettled))
+        _await(lambda: box.value(unsettled), pause=1)
         people.leaving.set()
         people.join()
         crashes = [("crashed", member.name) for member in fleet.members if member.has_crashed()]
@@ -64,13 +64,13 @@ def run(folder, mode, seed, effects, fault_count, without=None):
         return _judge(fleet, people, acknowledged(), crashes, planned)
 
 
-def _await(left):
+def _await(left, pause=0.2):
     """Until nothing is left, or it has stopped changing. The checker then says what is wrong."""
     last, since = None, time.monotonic()
     while (now := left()) > 0 and time.monotonic() - since < STALLED_SECONDS:
         if now != last:
             last, since = now, time.monotonic()
-        time.sleep(0.2)
+        time.sleep(pause)
 
 
 def _judge(fleet, people, acknowledged, crashes, planned):

@@ -51,6 +51,7 @@ def kinds(edition):
     return {
         "charge": http(KEYED),
         "receipt": http("at_most_once", after=["charge"]),
+        "points": http(KEYED),
         "profile": http("upsert"),
         "booking": shared | {"repeat": "upsert", "sql": booking, "slots": 2},
         "purchase": http(KEYED, facts={"caps": {"sql": "select * from caps"}}, policy=POLICY),

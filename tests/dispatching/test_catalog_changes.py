@@ -133,3 +133,23 @@ def test_an_old_snapshot_cannot_record_under_the_old_one_per(box):
     assert box.outbox.record(connection, "other", "E", {}).created
     with pytest.raises(psycopg.errors.SerializationFailure):
         box.outbox.record(connection, "charge", "E", {"amount": 5})
+
+
+def test_what_is_gated_again_keeps_its_place(box, provider):
+    """At the back of the queue, it could be stale again by its turn, and so for ever."""
+    allow = [{"name": "all", "then": "allow"}]
+    box.apply(charge=http_kind(policy=allow, slots=1))
+    box.record_numbered("charge", 60)
+    provider.holding = True
+    first = box.dispatch()
+    until(lambda: box.counts() == {"running": 1, "ready": 59}, box.counts)
+    box.cli("pause", "charge")
+    provider.holding = False
+    first.stop()
+    box.apply(charge=http_kind(policy=allow, slots=1, timeout="20s"))
+    box.cli("resume", "charge")
+    box.drain()
+    assert provider.numbers() == list(range(1, 61))
+    events = box.value("SELECT array_agg(event ORDER BY id) FROM oncebox.history")
+    after_the_change = events[events.index("regated") :]
+    assert after_the_change[: after_the_change.index("claimed")].count("regated") < 30

@@ -160,7 +160,8 @@ class Stop(Move, kw_only=True):
 
 _STOP = Transition(
     fields="delay float8, correctable boolean",
-    changes="""due_at = clock_timestamp() + make_interval(secs => coalesce(m.delay, 0)),
+    changes="""due_at = CASE WHEN m.event = 'regated' THEN e.waiting_since
+                        ELSE clock_timestamp() + make_interval(secs => coalesce(m.delay, 0)) END,
                correctable = m.correctable IS TRUE AND NOT e.reached,
                catalog_version = CASE WHEN m.to_state = 'rejected' THEN :version
                                       ELSE e.catalog_version END""",

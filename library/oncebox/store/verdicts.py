@@ -19,7 +19,9 @@ class Judged(Move, kw_only=True):
 _JUDGE = Transition(
     fields="""correctable boolean, facts jsonb, results jsonb,
               verdict jsonb, approvals jsonb, is_new_request boolean""",
-    changes="""due_at = clock_timestamp(),
+    # What is gated again keeps its place. At the back, it could be stale again by its turn.
+    changes="""due_at = CASE WHEN m.to_state = 'ready' AND e.gated_at IS NOT NULL
+                        THEN e.waiting_since ELSE clock_timestamp() END,
                correctable = m.correctable IS TRUE AND NOT e.reached,
                revision = e.revision + (m.is_new_request IS TRUE)::integer,
                catalog_version = :version, gated_at = clock_timestamp(),
