@@ -11,7 +11,7 @@ from oncebox.store import catalogs
 from tests.support.box import run_cli
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 KEEPS_RUNNING = {"up", "dispatch", "serve", "relay", "mcp", "demo"}
 
 

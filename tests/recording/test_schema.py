@@ -4,6 +4,7 @@ import psycopg
 import pytest
 
 import oncebox
+from oncebox.store import claims, ordering
 from oncebox.store.revision import NEEDED_REVISION
 from oncebox_service import provision
 from tests.support.box import Box, run_cli
@@ -75,3 +76,18 @@ def test_impossible_rows_are_refused(box, statement):
     box.record()
     with pytest.raises(psycopg.IntegrityError):
         box.sql(statement)
+
+
+def test_without_statistics_finding_an_event_does_not_read_its_whole_kind(box):
+    """A crash makes PostgreSQL forget that a table is due to be analysed."""
+    box.sql("ALTER TABLE oncebox.intent SET (autovacuum_enabled = off)")
+    box.apply(charge=http_kind())
+    box.record_numbered("charge", 3000)
+    box.engine.dispose()
+    with box.outbox.transaction() as db:
+        claims.guard_transaction(db, 30)
+        assert len(ordering.relatives(db, {f"K-{n}" for n in range(1, 51)}, ["charge"])) == 50
+        read = db.value(
+            "SELECT seq_tup_read + idx_tup_fetch FROM pg_stat_xact_user_tables WHERE relname = 'intent'"
+        )
+    assert 50 <= read < 200

@@ -8,7 +8,7 @@ from oncebox.states import ENDED
 from oncebox.store.db import Db
 from oncebox.store.settlements import POSSIBLE_DUPLICATE
 
-BATCH = 10_000
+BATCH = 5000
 _BY_A_PERSON = "('sent_to_review', 'resolved', 'retried', 'cancelled')"
 _OUTCOMES = frozenset({"confirmed", "not_sent", "refused", "unknown", "lease_lost"})
 _EARLIER = "FROM oncebox.history e WHERE e.effect_id = h.effect_id AND e.id < h.id"
@@ -84,7 +84,7 @@ _NEXT_BATCH = f"""
                         THEN 'ever_rejected'
                END AS mark,
                h.event = 'late_confirmed' AND (
-                   SELECT e.state {_EARLIER} AND e.state IS NOT NULL ORDER BY e.id DESC LIMIT 1
+                   SELECT e.state {_EARLIER} AND e.state IS NOT NULL ORDER BY e.id + 0 DESC LIMIT 1
                ) IN ('failed', 'rejected', 'cancelled') AS had_ended
         FROM taken h JOIN oncebox.intent i ON i.id = h.effect_id
         WHERE h.event NOT IN ('claimed', 'allowed', 'held')

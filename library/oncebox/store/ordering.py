@@ -10,6 +10,10 @@ from oncebox.store.db import Db, id_array
 from oncebox.store.reading import OF_EVENT
 
 _LINE_LOCK = (0x6F627804, 0)
+# One probe of the key's index for each event, whatever the planner believes of the table.
+_EVENTS_INTENTS = (
+    f"LATERAL (SELECT * FROM oncebox.intent i WHERE {OF_EVENT.format('event.key')} OFFSET 0) i"
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,8 +37,7 @@ def relatives(
         f"""SELECT e.id, e.kind, i.event_key, e.state, e.result, e.erased,
                    (SELECT coalesce(jsonb_object_agg(field, i.payload -> field), '{{}}')
                     FROM unnest(k.one_per) field) AS one_per
-            FROM unnest(CAST(:events AS text[])) event (key)
-            JOIN oncebox.intent i ON {OF_EVENT.format("event.key")}
+            FROM unnest(CAST(:events AS text[])) event (key) CROSS JOIN {_EVENTS_INTENTS}
             JOIN oncebox.effect e ON e.id = i.id JOIN oncebox.kind k ON k.name = e.kind
             WHERE i.kind = ANY (CAST(:kinds AS text[])) ORDER BY e.id""",
         events=list(event_keys),
@@ -115,8 +118,7 @@ def wake_those_behind(db: Db, ended: list[Job]) -> None:
                 SELECT id FROM oncebox.effect WHERE (state = 'waiting') IS TRUE AND id = ANY (ARRAY(
                     SELECT {_HEAD} FROM unnest(CAST(:subjects AS text[])) line (subject)
                     UNION ALL
-                    SELECT i.id FROM unnest(CAST(:events AS text[])) event (key)
-                    JOIN oncebox.intent i ON {OF_EVENT.format("event.key")}))
+                    SELECT i.id FROM unnest(CAST(:events AS text[])) event (key), {_EVENTS_INTENTS}))
                 FOR NO KEY UPDATE SKIP LOCKED))""",
         subjects=list({job.subject for job in ended if job.subject}),
         events=list({job.event_key for job in ended}),

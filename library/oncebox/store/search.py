@@ -55,7 +55,7 @@ class Filter:
                 if len(self.kinds) == 1
                 else "ANY (CAST(:kinds AS text[]))"
             )
-            conditions.append(f"e.kind = {match} AND i.kind = {match}")
+            conditions.append(f'e.kind = {match} AND i.kind COLLATE "C" = {match}')
         if self.states is not None:
             # Spelt out, so that the planner can tell which partial index serves.
             listed = ", ".join(f"'{State(state)}'" for state in self.states)
