@@ -4,8 +4,9 @@ All of it is one short transaction. An effect that cannot be prepared never coun
 A kind with only a schema is gated here too.
 """
 
+import time
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from oncebox.catalog.expressions import ExpressionError, Scope, UnfitValue
 from oncebox.catalog.model import Kind
@@ -44,6 +45,8 @@ class Claim:
     _secrets: Secrets = field(default_factory=Secrets)
 
     def take(self, db: Db) -> None:
+        # The wait for a connection was no part of the lease, and under load it can be long.
+        self.lease = replace(self.lease, began=time.monotonic())
         version, actor = self.newest.version, self.worker.name
         claims.guard_transaction(db, self.lease.seconds)
         ungated = () if self.newest.kind.is_gated else (State.WAITING, State.PROPOSED)

@@ -34,6 +34,7 @@ def passes(name):
     print(f"  {result.states.total():,} effects: {listed(result.states)}")
     print(f"  {result.faults.total()} faults: {listed(result.faults)}")
     print(f"  Commit acknowledgements lost: {result.lost_acks}")
+    print(f"  Sent before the last fault ended: {result.share_amid_faults:.0%}")
     print(f"  History: {listed(result.events)}")
     print(f"  Violations: {listed(names)}", flush=True)
     if is_right := bool(names["duplicate"]) if is_sabotaged else not names:

@@ -23,6 +23,7 @@ class Result:
     faults: Counter
     events: Counter
     lost_acks: int
+    share_amid_faults: float
 
 
 def run(folder, mode, seed, effects, fault_count, without=None):
@@ -46,7 +47,10 @@ def run(folder, mode, seed, effects, fault_count, without=None):
             for place, fault in enumerate(planned, 1):
                 due = each * len(AGENTS) * place // (fault_count + 1)
                 _await(lambda due=due: max(0, due - len(acknowledged())))
+                # So that most effects are sent amid the faults, and not after them.
+                _await(lambda due=due: max(0, due * 3 - len(fleet.provider.ledger)), patience=2)
                 struck.append(pool.submit(fault, fleet, random.Random(dice.random())))
+        amid_faults = len(fleet.provider.ledger)
         for fault in struck:
             fault.result()
         _await(lambda: each * len(AGENTS) - len(acknowledged()))
@@ -61,19 +65,19 @@ def run(folder, mode, seed, effects, fault_count, without=None):
         crashes = [("crashed", member.name) for member in fleet.members if member.has_crashed()]
         for member in fleet.dispatchers:
             member.lives[-1].stop()
-        return _judge(fleet, people, acknowledged(), crashes, planned)
+        return _judge(fleet, people, acknowledged(), crashes, planned, amid_faults)
 
 
-def _await(left, pause=0.2):
+def _await(left, pause=0.2, patience=STALLED_SECONDS):
     """Until nothing is left, or it has stopped changing. The checker then says what is wrong."""
     last, since = None, time.monotonic()
-    while (now := left()) > 0 and time.monotonic() - since < STALLED_SECONDS:
+    while (now := left()) > 0 and time.monotonic() - since < patience:
         if now != last:
             last, since = now, time.monotonic()
         time.sleep(pause)
 
 
-def _judge(fleet, people, acknowledged, crashes, planned):
+def _judge(fleet, people, acknowledged, crashes, planned, amid_faults):
     box = fleet.box
     rows = box.sql("SELECT kind, idempotency_key, state FROM oncebox.effects")
     bookings = [
@@ -99,4 +103,5 @@ def _judge(fleet, people, acknowledged, crashes, planned):
         Counter(fault.__name__.replace("_", " ") for fault in planned),
         Counter(dict(box.sql("SELECT event, count(*) FROM oncebox.history GROUP BY 1"))),
         sum(member.link.dropped for member in fleet.members),
+        amid_faults / len(fleet.provider.ledger),
     )
