@@ -1,6 +1,7 @@
 """The relay: it watches PostgreSQL for all dispatchers, and sends them tickets."""
 
 import asyncio
+import time
 
 from redis import RedisError
 
@@ -10,6 +11,8 @@ from oncebox_dispatcher.listener import listen
 from oncebox_dispatcher.logs import log, log_outage
 from oncebox_dispatcher.tickets import MOST_OUTSTANDING, Tickets
 from oncebox_dispatcher.watch import POLL_SECONDS, Watch
+
+_REMINDER_SECONDS = 1
 
 
 class Relay:
@@ -21,6 +24,7 @@ class Relay:
         self._database = Database(connect_async(database_url, 1))
         self._watch = Watch(self._database)
         self._reaches_redis = True
+        self._quiet_until: dict[str, float] = {}
 
     @property
     def is_ready(self) -> bool:
@@ -45,12 +49,23 @@ class Relay:
         try:
             self._tickets.ping()
             for workload in workloads:
-                if (overdue := -min(workload.due_in.values(), default=1)) >= 0:
-                    # Work that has outlasted a poll is a backlog, which more processes should share.
-                    count = MOST_OUTSTANDING if overdue > POLL_SECONDS else 1
+                if count := self._tickets_due(workload):
                     self._tickets.send(workload.kind, count)
         except RedisError as error:
             self._reaches_redis = False
             log_outage("relay", error, "Redis")
         else:
             self._reaches_redis = True
+
+    def _tickets_due(self, workload: Workload) -> int:
+        """Work that has outlasted a poll is a backlog, which more processes should share.
+
+        They keep at it by themselves, so to go on telling them would only take their time.
+        """
+        overdue, now = -min(workload.due_in.values(), default=1), time.monotonic()
+        if overdue <= POLL_SECONDS:
+            return int(overdue >= 0)
+        if now < self._quiet_until.get(workload.kind, now):
+            return 0
+        self._quiet_until[workload.kind] = now + _REMINDER_SECONDS
+        return MOST_OUTSTANDING

@@ -2,6 +2,7 @@ import signal
 
 import pytest
 
+from oncebox.store.kinds import Workload
 from oncebox_dispatcher import executor, metrics
 from oncebox_dispatcher.relay import Relay
 from oncebox_dispatcher.tickets import MOST_OUTSTANDING, Tickets
@@ -85,7 +86,7 @@ def test_two_relays_keep_tickets_bounded_and_send_none_for_work_that_cannot_run(
     for _ in range(2):
         start_relay(box, redis_server)
     stats = redis_server.client.info
-    until(lambda: stats("commandstats").get("cmdstat_llen", {}).get("calls", 0) > 20)
+    until(lambda: stats("commandstats").get("cmdstat_llen", {}).get("calls", 0) > 5)
     assert MOST_OUTSTANDING <= redis_server.client.llen(QUEUE) <= 2 * MOST_OUTSTANDING
     assert sorted(redis_server.client.keys("oncebox:due.*")) == [
         QUEUE.encode(),
@@ -129,3 +130,15 @@ def test_a_bad_redis_url_names_the_fix_and_keeps_its_password(box, url):
 
 def test_a_relay_without_redis_says_so(box):
     assert "Set ONCEBOX_REDIS_URL" in box.cli("relay").err
+
+
+def test_a_backlog_is_told_of_now_and_then_however_often_the_relay_looks(
+    box, redis_server, monkeypatch
+):
+    relay, backlog = Relay(box.url, redis_server.url), Workload("charge", 1, {"ready": -5})
+    monkeypatch.setattr("oncebox_dispatcher.relay._REMINDER_SECONDS", 3600)
+    assert [relay._tickets_due(backlog) for _ in range(3)] == [MOST_OUTSTANDING, 0, 0]
+    assert [relay._tickets_due(Workload("charge", 1, {"ready": due})) for due in (-0.01, 1)] == [
+        1,
+        0,
+    ]
