@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from oncebox.store import settlements
-from oncebox_dispatcher import lane
+from oncebox_dispatcher import claim
 from oncebox_dispatcher.attempt import Lease
 from tests.support.http_provider import answer
 from tests.support.kinds import http_kind
@@ -111,9 +111,10 @@ def test_a_late_report_after_not_sent_is_flagged_as_a_possible_duplicate(box, pr
 
 def test_a_worker_that_cannot_be_sure_of_its_lease_does_not_call(box, provider, monkeypatch):
     box.apply(charge=http_kind("at_most_once", retry={"first": "9m"}))
-    monkeypatch.setattr(
-        lane, "Lease", lambda id, seconds, began: Lease(id, seconds, began - seconds)
-    )
+    def as_if_frozen_since(lease, began):
+        return Lease(lease.id, lease.seconds, began - lease.seconds)
+
+    monkeypatch.setattr(claim, "replace", as_if_frozen_since)
     effect = box.record()
     box.drain()
     assert (box.events(effect)[-1], provider.requests) == ("not_sent", [])
