@@ -111,6 +111,7 @@ def test_a_late_report_after_not_sent_is_flagged_as_a_possible_duplicate(box, pr
 
 def test_a_worker_that_cannot_be_sure_of_its_lease_does_not_call(box, provider, monkeypatch):
     box.apply(charge=http_kind("at_most_once", retry={"first": "9m"}))
+
     def as_if_frozen_since(lease, began):
         return Lease(lease.id, lease.seconds, began - lease.seconds)
 
