@@ -1,0 +1,52 @@
+"""Pin this checkout as a release: `python -m tests.release 0.2.0` writes tests/release/0.2.0."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+from oncebox_service import provision
+from oncebox_service.postgres_programs import find_programs
+from tests.release import story
+from tests.release.surface import surface
+from tests.support.box import Box
+from tests.support.http_provider import HttpProvider
+from tests.support.mail_server import MailServer
+
+
+def new_box(stack, server_url):
+    url = stack.enter_context(provision.throwaway_database(server_url))
+    provision.migrate(url)
+    return stack.enter_context(Box(url, Path(stack.enter_context(tempfile.TemporaryDirectory()))))
+
+
+def dump(url):
+    """Plain SQL with no psql commands in it, so that any driver and any later server can run it."""
+    program = find_programs() / "pg_dump"
+    text = subprocess.check_output([program, "--inserts", "--no-owner", url], text=True)
+    return re.sub(r"^(\\(un)?restrict |SET transaction_timeout|--( |$)).*\n+", "", text, flags=re.M)
+
+
+def write(folder):
+    folder.mkdir()
+    with ExitStack() as stack:
+        server_url = stack.enter_context(provision.throwaway_cluster()).url
+        provider, mail = stack.enter_context(HttpProvider()), stack.enter_context(MailServer())
+        os.environ |= {"PROVIDER_URL": provider.url, "SMTP_URL": f"smtp://127.0.0.1:{mail.port}"}
+        os.environ |= {"LOGNAME": "operator", "PGTZ": "UTC"}
+        (folder / "surface.txt").write_text("\n".join(surface(new_box(stack, server_url))) + "\n")
+        box = new_box(stack, server_url)
+        expected = {"secrets": story.begin(box, provider)}
+        expected["head"] = box.cli("audit", "head").out.strip()
+        expected["shown"] = story.observe(box)
+        (folder / "dump.sql").write_text(dump(box.url))
+        expected["sent"] = story.finish(box, provider, mail)
+        (folder / "expected.json").write_text(json.dumps(expected, ensure_ascii=False) + "\n")
+
+
+if __name__ == "__main__":
+    write(Path(__file__).with_name(sys.argv[1]))

@@ -1,0 +1,84 @@
+"""A database that a release wrote opens whole, and its open effects go out as they would have."""
+
+import json
+from pathlib import Path
+
+import psycopg
+import pytest
+
+import oncebox
+from tests.release import story
+from tests.support.api import Api, post
+from tests.support.box import Box
+from tests.support.kinds import order
+from tests.support.mail_server import MailServer
+
+RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/dump.sql"))
+
+
+@pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
+def release(request):
+    return request.param
+
+
+@pytest.fixture
+def expected(release):
+    return json.loads((release / "expected.json").read_text())
+
+
+@pytest.fixture
+def box(release, empty_url, tmp_path, monkeypatch):
+    monkeypatch.setenv("PGTZ", "UTC")
+    with psycopg.connect(empty_url) as connection:
+        if not connection.execute("SELECT to_regrole(%s)", [story.AGENT_ROLE]).fetchone()[0]:
+            connection.execute(f"CREATE ROLE {story.AGENT_ROLE}")
+        connection.execute((release / "dump.sql").read_text())
+    with Box(empty_url, tmp_path) as box:
+        assert box.cli("migrate").code == 0
+        yield box
+
+
+def only_what_was_there(now, then):
+    """A later release may add fields."""
+    if isinstance(now, dict) and isinstance(then, dict):
+        return {name: only_what_was_there(now[name], then[name]) for name in then.keys() & now}
+    if isinstance(now, list) and isinstance(then, list) and len(now) == len(then):
+        return list(map(only_what_was_there, now, then))
+    return now
+
+
+def test_everything_is_whole(box, expected):
+    shown = expected["shown"]
+    assert len({effect["state"] for effect in shown["effects"]}) >= 10
+    assert only_what_was_there(story.observe(box), shown) == shown
+    assert "intact" in box.cli("audit", "verify", "--head", expected["head"]).out
+    assert len(box.outbox.decision("erased").effects) == 1
+
+
+def test_repeats_are_still_told_from_conflicts_also_after_erasure(box):
+    for key in ("done", "erased"):
+        assert box.record("charge", key, story.CHARGE).outcome == "duplicate"
+        with pytest.raises(oncebox.Conflict):
+            box.record("charge", key, story.CHARGE | {"amount": 1})
+
+
+def test_tokens_grants_and_budgets_hold(box, expected):
+    api = Api(box)
+    bot, gone = (api.client(token=expected["secrets"][name]) for name in ("bot", "gone"))
+    assert [post(bot).status_code, post(bot, "text").status_code] == [201, 403]
+    assert gone.get("/v1/effects").status_code == 401
+    with box.engine.begin() as connection:
+        connection.exec_driver_sql(f"SET LOCAL ROLE {story.AGENT_ROLE}")
+        assert box.outbox.record(connection, "charge", "by-role", {"amount": 1}).created
+        with pytest.raises(oncebox.Forbidden):
+            box.outbox.record(connection, "text", "by-role", {})
+    explained = box.cli("explain", "order", "--payload", json.dumps(order(1)), "--json").json
+    assert explained["budgets"] == [{"name": "purchasing", "amount": 1, "left": 2000 - 50 - 900}]
+
+
+def test_open_effects_are_sent_under_the_same_keys_and_bytes(box, expected, provider, monkeypatch):
+    with MailServer() as mail:
+        monkeypatch.setenv("SMTP_URL", f"smtp://127.0.0.1:{mail.port}")
+        assert story.finish(box, provider, mail) == expected["sent"]
+    box.cli("audit", "head")
+    assert "intact" in box.cli("audit", "verify", "--head", expected["head"]).out
