@@ -2,6 +2,7 @@ FROM python:3.12-slim AS build
 WORKDIR /source
 COPY pyproject.toml README.md ./
 COPY library library
+COPY core core
 COPY migrations migrations
 COPY dispatcher dispatcher
 COPY service service

@@ -13,11 +13,11 @@ from pathlib import Path
 import psutil
 import psycopg
 
-from oncebox.catalog.loading import load_catalog
-from oncebox.store import catalogs
-from oncebox.store.database import Database, connect
-from oncebox_service import provision
-from oncebox_service.cluster import Cluster, free_port
+from oncebox._postgres.database import Database, connect
+from oncebox_core.catalog.loading import load_catalog
+from oncebox_core.store import catalogs
+from oncebox_service.postgres import provision
+from oncebox_service.postgres.cluster import Cluster, free_port
 
 ONCEBOX = [sys.executable, "-m", "oncebox_service"]
 NGINX = """

@@ -4,10 +4,13 @@ import os
 import pytest
 from hypothesis import settings
 
-from oncebox_dispatcher.logs import configure_logs
-from oncebox_service import provision
+from oncebox_dispatcher.telemetry.logs import configure_logs
+from oncebox_service.postgres import provision
 from tests.support.box import Box
 from tests.support.http_provider import HttpProvider
+from tests.support.kinds import purchase_kind
+from tests.support.mail_server import MailServer
+from tests.support.paths import EXAMPLES
 from tests.support.redis_server import RedisServer
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -79,3 +82,34 @@ def api(box):
     from tests.support.api import Api
 
     return Api(box)
+
+
+@pytest.fixture
+def shop(box, provider):
+    """A purchase order under 10,000 from an active supplier is allowed. Others are reviewed."""
+    box.sql(
+        """CREATE TABLE suppliers (id text, active boolean, price numeric);
+           INSERT INTO suppliers VALUES ('SUP-42', true, 38)"""
+    )
+    box.apply(order=purchase_kind())
+    return box
+
+
+@pytest.fixture
+def mail(box, provider, monkeypatch):
+    """The order-triage example's catalog, with its providers."""
+    assert box.cli("apply", EXAMPLES / "order_triage/oncebox.yaml").code == 0
+    with MailServer() as server:
+        monkeypatch.setenv("SMTP_URL", f"smtp://127.0.0.1:{server.port}")
+        monkeypatch.setenv("GATEWAY_URL", provider.url)
+        monkeypatch.setenv("GATEWAY_TOKEN", "gateway-token")
+        monkeypatch.setenv("ONCEBOX_DATABASE_URL", box.url)
+        yield server
+
+
+@pytest.fixture(params=["postgres", "dramatiq"])
+def mode(request, clean_environment, monkeypatch):
+    """Runs a test in both dispatch modes. With Redis, a box starts a relay beside its dispatcher."""
+    if request.param == "dramatiq":
+        monkeypatch.setenv("ONCEBOX_REDIS_URL", request.getfixturevalue("redis_server").url)
+    return request.param

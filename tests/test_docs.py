@@ -2,15 +2,14 @@
 
 import re
 import shlex
-from pathlib import Path
 
 import pytest
 
-from oncebox.catalog.loading import Catalog, load_catalog
-from oncebox.store import catalogs
+from oncebox_core.catalog.loading import Catalog, load_catalog
+from oncebox_core.store import catalogs
 from tests.support.box import run_cli
+from tests.support.paths import ROOT
 
-ROOT = Path(__file__).parents[1]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 KEEPS_RUNNING = {"up", "dispatch", "serve", "relay", "mcp", "demo"}
 

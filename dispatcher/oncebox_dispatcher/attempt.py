@@ -4,16 +4,16 @@ import time
 from dataclasses import dataclass, replace
 from typing import Any
 
-from oncebox.catalog.expressions import ExpressionError, Scope
-from oncebox.catalog.model import StoredKind
-from oncebox.catalog.templates import render
 from oncebox.states import State
-from oncebox.store.claims import Job
-from oncebox.store.settlements import Settlement
-from oncebox_dispatcher.next_step import Course, next_step
+from oncebox_core.catalog.expressions.language import ExpressionError, Scope
+from oncebox_core.catalog.expressions.templates import render
+from oncebox_core.catalog.model.kind import StoredKind
+from oncebox_core.store.effects.leases import Settlement
+from oncebox_core.store.effects.queue import Job
+from oncebox_dispatcher.delivery.next_step import Course, next_step
+from oncebox_dispatcher.outbound.replies import MAX_REASON_CHARACTERS, cut, plain, stored_reply
 from oncebox_dispatcher.outcomes import Confirmed, NotSent, Outcome
 from oncebox_dispatcher.provider_keys import provider_key
-from oncebox_dispatcher.replies import MAX_REASON_CHARACTERS, cut, plain, stored_reply
 from oncebox_dispatcher.secrets import Secrets
 
 

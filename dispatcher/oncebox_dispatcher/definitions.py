@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 from pydantic import ValidationError
 
-from oncebox.catalog.model import StoredKind
-from oncebox.store import catalogs
-from oncebox.store.db import Db
+from oncebox._postgres.transactions import Db
+from oncebox_core.catalog.model.kind import StoredKind
+from oncebox_core.store import catalogs
 from oncebox_dispatcher.outcomes import Hold
 from oncebox_dispatcher.senders import make_sender
 from oncebox_dispatcher.senders.base import Resources, Sender
-from oncebox_dispatcher.sources import Asker, make_asker
+from oncebox_dispatcher.sources.base import Asker, make_asker
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,7 +2,7 @@
 
 from uuid import UUID, uuid5
 
-from oncebox.jsontext import dumps
+from oncebox._jsontext import dumps
 
 # Never change this, nor the encoding below: keys already sent must come out the same.
 _NAMESPACE = UUID("5c0b7f0e-6a1d-4f3b-9d0a-0bce0b0c5001")

@@ -6,10 +6,10 @@ from functools import lru_cache
 from pathlib import Path
 from urllib.parse import quote, quote_plus, unquote
 
-from oncebox.catalog.model import Kind
-from oncebox.catalog.templates import Template
-from oncebox.catalog.walking import walk
-from oncebox.limits import storable
+from oncebox._limits import storable
+from oncebox_core.catalog.expressions.templates import Template
+from oncebox_core.catalog.model.kind import Kind
+from oncebox_core.catalog.model.walking import walk
 from oncebox_dispatcher.outcomes import Hold
 
 # Replacing a shorter value wherever it occurs would damage ids in results.

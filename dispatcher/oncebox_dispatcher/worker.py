@@ -4,10 +4,10 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
-from oncebox.store.database import DATABASE_ERRORS, Database
+from oncebox._postgres.database import DATABASE_ERRORS, Database
 from oncebox_dispatcher.definitions import Definitions
-from oncebox_dispatcher.logs import log, log_outage, where_raised
-from oncebox_dispatcher.settler import Settler
+from oncebox_dispatcher.delivery.settler import Settler
+from oncebox_dispatcher.telemetry.logs import log, log_outage, where_raised
 
 
 @dataclass(frozen=True, slots=True)

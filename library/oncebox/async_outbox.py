@@ -9,12 +9,12 @@ from sqlalchemy.ext.asyncio import AsyncEngine
 from sqlalchemy.util import await_only, greenlet_spawn
 from sqlalchemy.util.concurrency import in_greenlet
 
+from oncebox._base import DEFAULT_DECISION, DEFAULT_TOOL_WAIT_SECONDS, EffectRef
+from oncebox._postgres.database import connect_async, find_url
+from oncebox._postgres.transactions import AsyncHandle, adapt_async
+from oncebox._recorder import IntentLike
 from oncebox.models import Decision, Effect, Intent, Key, KindInfo, Receipt
 from oncebox.outbox import Outbox
-from oncebox.recorder import IntentLike
-from oncebox.source import DEFAULT_DECISION, DEFAULT_TOOL_WAIT_SECONDS, EffectRef
-from oncebox.store.database import connect_async, find_url
-from oncebox.store.db import AsyncHandle, adapt_async
 from oncebox.tools import Plan, Tools
 
 

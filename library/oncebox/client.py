@@ -11,14 +11,14 @@ from urllib.parse import quote
 import httpx
 import msgspec
 
-from oncebox import problems, tracing
+from oncebox import _http_errors, _tracing
+from oncebox._base import DEFAULT_DECISION, EffectRef, Source, effect_id
+from oncebox._event_keys import checked_event_key
+from oncebox._jsontext import encode, loads
+from oncebox._limits import checked_json, checked_name
+from oncebox._recorder import IntentLike, checked_run, to_entries
 from oncebox.errors import InvalidInput, NotFound, Unavailable
-from oncebox.event_keys import checked_event_key
-from oncebox.jsontext import encode, loads
-from oncebox.limits import checked_json, checked_name
 from oncebox.models import Decision, Effect, Intent, Key, KindInfo, Receipt
-from oncebox.recorder import IntentLike, checked_run, to_entries
-from oncebox.source import DEFAULT_DECISION, EffectRef, Source, effect_id
 
 T = TypeVar("T")
 _PASSING = frozenset({408, 429, 500, 502, 503, 504})
@@ -129,7 +129,7 @@ class Client(Source):
         return self.decide(key, effects, name, run=run)
 
     def _request(self, shape: type[T], method: str, path: str, **options: Any) -> T:
-        if traceparent := tracing.traceparent():
+        if traceparent := _tracing.traceparent():
             options["headers"] = {**options.get("headers", {}), "traceparent": traceparent}
         for tried in range(1, self._tries + 1):
             pause = 0.1 * 2**tried * random.uniform(0.5, 1)
@@ -161,8 +161,8 @@ class _Tools(msgspec.Struct):
 
 def _answer(shape: type[T], response: httpx.Response) -> T:
     media_type = response.headers.get("Content-Type", "")
-    if media_type.startswith(problems.MEDIA_TYPE):
-        raise problems.to_error(loads(response.content))
+    if media_type.startswith(_http_errors.MEDIA_TYPE):
+        raise _http_errors.to_error(loads(response.content))
     if response.status_code == 204:
         return msgspec.convert(None, shape)
     if not (response.is_success and media_type.startswith("application/json")):

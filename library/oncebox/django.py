@@ -9,13 +9,13 @@ from typing import Any
 from asgiref.sync import sync_to_async
 from django.db import DEFAULT_DB_ALIAS, connections, transaction
 
-from oncebox import nudge
+from oncebox._base import DEFAULT_DECISION
+from oncebox._postgres import nudge
+from oncebox._postgres.transactions import PARAMETER, Db
+from oncebox._recorder import IntentLike, Recorder
 from oncebox.errors import InvalidInput, OnceboxError
 from oncebox.models import Decision, Intent, Key, Receipt
 from oncebox.outbox import DatabaseSource
-from oncebox.recorder import IntentLike, Recorder
-from oncebox.source import DEFAULT_DECISION
-from oncebox.store.db import PARAMETER, Db
 
 
 class _DjangoDb(Db):

@@ -8,14 +8,15 @@ from typing import Any, TypeVar
 
 from sqlalchemy import Engine
 
+from oncebox._base import DEFAULT_DECISION, EffectRef, Source, effect_id
+from oncebox._limits import checked_name
+from oncebox._postgres import reading, recording
+from oncebox._postgres.database import Database, connect, find_url
+from oncebox._postgres.transactions import Db, SyncHandle, adapt
+from oncebox._recorder import IntentLike, Recorder
 from oncebox.errors import Conflict
-from oncebox.limits import checked_name
 from oncebox.models import Decision, Effect, Intent, Key, KindInfo, Receipt
-from oncebox.recorder import IntentLike, Recorder
-from oncebox.source import DEFAULT_DECISION, EffectRef, Source, effect_id
-from oncebox.store import reading, recording, runs
-from oncebox.store.database import Database, connect, find_url
-from oncebox.store.db import Db, SyncHandle, adapt
+from oncebox_core.store.audit import runs
 
 T = TypeVar("T")
 

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from oncebox.bindings import BoundKind
-from oncebox.catalog.schema import describe_faults
+from oncebox._bindings import BoundKind
+from oncebox._jsontext import dumps, loads, parse_input
+from oncebox._payload_schema import describe_faults
 from oncebox.errors import Conflict, InvalidInput, InvalidPayload, OnceboxError, suggest
-from oncebox.jsontext import dumps, loads, parse_input
 from oncebox.models import Intent, Receipt
 
 if TYPE_CHECKING:

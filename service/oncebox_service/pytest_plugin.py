@@ -28,7 +28,7 @@ def oncebox_catalog(pytestconfig: pytest.Config) -> Path:
 @pytest.fixture(scope="session")
 def oncebox_template() -> Iterator[tuple[str, str]]:
     """A server, and a migrated database on it to copy. ONCEBOX_TEST_SERVER_URL names your own."""
-    from oncebox_service import provision
+    from oncebox_service.postgres import provision
 
     with ExitStack() as stack:
         server = os.environ.get("ONCEBOX_TEST_SERVER_URL")
@@ -43,7 +43,7 @@ def outbox(
     oncebox_template: tuple[str, str], oncebox_catalog: Path, monkeypatch: pytest.MonkeyPatch
 ) -> Iterator["ThrowawayOutbox"]:
     """An empty outbox in a database of its own. `oncebox.Outbox()` finds it too."""
-    from oncebox_service import provision
+    from oncebox_service.postgres import provision
     from oncebox_service.testing import ThrowawayOutbox
 
     with provision.throwaway_database(*oncebox_template) as url:

@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from oncebox import Effect, Outbox
-from oncebox.catalog.loading import load_catalog
-from oncebox.jsontext import dumps, loads
+from oncebox._jsontext import dumps, loads
 from oncebox.models import Key
-from oncebox.store import catalogs, search
-from oncebox_dispatcher.executor import Dispatcher
+from oncebox_core.catalog.loading import load_catalog
+from oncebox_core.store import catalogs
+from oncebox_core.store.effects import search
+from oncebox_dispatcher.dispatcher import Dispatcher
 
 
 class ThrowawayOutbox(Outbox):

@@ -6,20 +6,18 @@ import sys
 import threading
 import time
 from contextlib import ExitStack, suppress
-from pathlib import Path
 
 import psutil
 
-from oncebox_service import provision
-from oncebox_service.cluster import Cluster
+from oncebox_service.postgres import provision
+from oncebox_service.postgres.cluster import Cluster
 from tests.chaos import catalog
 from tests.chaos.provider import Provider
 from tests.support.box import COMMAND, Box
+from tests.support.paths import ROOT
 from tests.support.processes import Process
 from tests.support.proxies import Link
 from tests.support.redis_server import RedisServer
-
-ROOT = Path(__file__).parents[2]
 
 
 class Member:

@@ -7,10 +7,11 @@ from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 
 from oncebox import State, WrongState
-from oncebox.store import approvals, operations, search
-from oncebox.store.database import DATABASE_ERRORS
-from oncebox.store.operations import Order
-from oncebox.store.search import Filter
+from oncebox._postgres.database import DATABASE_ERRORS
+from oncebox_core.operations import approvals, interventions
+from oncebox_core.operations.interventions import Order
+from oncebox_core.store.effects import search
+from oncebox_core.store.effects.search import Filter
 from tests.chaos.catalog import MARGIN
 
 CORRECTED_AMOUNT = 950
@@ -30,12 +31,12 @@ class People(threading.Thread):
                 for effect in self._find(State.AWAITING_APPROVAL):
                     self._judge(effect)
                 for effect in self._find(State.FAILED):
-                    self._do("retry", effect, operations.retry)
+                    self._do("retry", effect, interventions.retry)
                 for effect in self._find(State.IN_DOUBT):
                     self._settle(effect)
                 for effect in self._find(State.PROPOSED, State.READY, kind="text"):
                     if _lot(effect) == 0:
-                        self._do("cancel", effect, operations.cancel)
+                        self._do("cancel", effect, interventions.cancel)
 
     def _find(self, *states, kind=None):
         with self._database.transaction() as db:
@@ -53,9 +54,9 @@ class People(threading.Thread):
         if effect.kind == "text" and "its request has changed" not in effect.reason:
             return
         if (effect.kind, effect.idempotency_key) in self._provider.happened:
-            self._do("resolve", effect, operations.resolve, "done")
+            self._do("resolve", effect, interventions.resolve, "done")
         elif datetime.now(UTC) - effect.state_since > timedelta(seconds=MARGIN):
-            self._do("resolve", effect, operations.resolve, "not-sent")
+            self._do("resolve", effect, interventions.resolve, "not-sent")
 
     def _do(self, verb, effect, operation, *arguments, **more):
         what = {"verb": verb, "kind": effect.kind, "key": effect.idempotency_key}

@@ -6,8 +6,9 @@ Usage: python -m tests.chaos.sabotage SAFEGUARD dispatch ...
 import sys
 from dataclasses import replace
 
-from oncebox.store import settlements
-from oncebox_dispatcher import attempt, claim, next_step
+from oncebox_core.store.effects import leases
+from oncebox_dispatcher import attempt
+from oncebox_dispatcher.delivery import claim, next_step
 from oncebox_dispatcher.outcomes import Refused
 from oncebox_service import cli
 
@@ -18,8 +19,8 @@ def remove_fence():
         "(e.state, e.revision, e.attempt) = (m.from_state, m.revision, m.attempt)",
         "e.lease_id = m.lease_id",
     ):
-        assert guard in settlements._SETTLE._sql
-        settlements._SETTLE._sql = settlements._SETTLE._sql.replace(guard, "true")
+        assert guard in leases._SETTLE._sql
+        leases._SETTLE._sql = leases._SETTLE._sql.replace(guard, "true")
 
 
 def remove_sticky_doubt():

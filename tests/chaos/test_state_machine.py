@@ -20,16 +20,16 @@ from hypothesis.stateful import (
 )
 
 from oncebox import WrongState
-from oncebox.store import approvals, operations
-from oncebox.store.operations import Order
-from oncebox_dispatcher import recovery
+from oncebox_core.operations import approvals, interventions
+from oncebox_core.operations.interventions import Order
 from oncebox_dispatcher.attempt import Lease
-from oncebox_dispatcher.claim import Claim
+from oncebox_dispatcher.background import recovery
 from oncebox_dispatcher.definitions import Definitions
-from oncebox_dispatcher.gate import Gate
+from oncebox_dispatcher.delivery.claim import Claim
+from oncebox_dispatcher.delivery.settler import Report, Settler
+from oncebox_dispatcher.gate.batch import Gate
 from oncebox_dispatcher.outcomes import Confirmed, NotSent, Refused, Unknown
 from oncebox_dispatcher.senders.base import Resources
-from oncebox_dispatcher.settler import Report, Settler
 from oncebox_dispatcher.worker import Worker
 from tests.support.kinds import KEYED, http_kind
 
@@ -220,15 +220,15 @@ def machine_for(box, seen):
                 if self.decide(approvals.reject, allowed=is_waiting or state == "rejected"):
                     model.end("rejected")
             elif verb == "retry":
-                if self.decide(operations.retry, allowed=state == "failed"):
+                if self.decide(interventions.retry, allowed=state == "failed"):
                     model.state, model.generation = "proposed", model.generation + 1
             elif verb == "cancel":
                 if self.decide(
-                    operations.cancel,
+                    interventions.cancel,
                     allowed=is_waiting or state in ("proposed", "ready", "cancelled"),
                 ):
                     model.state = "in_doubt" if model.doubt else "cancelled"
-            elif self.decide(operations.resolve, verb, allowed=state == "in_doubt"):
+            elif self.decide(interventions.resolve, verb, allowed=state == "in_doubt"):
                 model.end("proposed" if verb == "not-sent" else verb)
 
         @invariant()

@@ -9,8 +9,8 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
-from oncebox_service import provision
-from oncebox_service.postgres_programs import find_programs
+from oncebox_service.postgres import provision
+from oncebox_service.postgres.programs import find_programs
 from tests.release import story
 from tests.release.surface import surface
 from tests.support.box import Box

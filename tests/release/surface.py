@@ -16,15 +16,15 @@ from prometheus_client import REGISTRY
 from pydantic import BaseModel
 
 import oncebox
-from oncebox.catalog.expressions import VARIABLES
-from oncebox.catalog.model import Kind, Outline
-from oncebox_dispatcher import metrics
+from oncebox_core.catalog.expressions.language import VARIABLES
+from oncebox_core.catalog.model.kind import Kind, Outline
+from oncebox_dispatcher.telemetry import metrics
 from oncebox_service import cli
 from oncebox_service.api.app import create_app
-from oncebox_service.backend import Backend
 from oncebox_service.console import add_console
-from oncebox_service.gauges import OutboxCollector
-from oncebox_service.settings import Settings, load_settings
+from oncebox_service.runtime.backend import Backend
+from oncebox_service.runtime.gauges import OutboxCollector
+from oncebox_service.runtime.settings import Settings, load_settings
 from tests.support.kinds import http_kind
 
 DOCUMENTED_MODULES = [

@@ -4,10 +4,10 @@ import secrets
 
 import httpx
 
-from oncebox.access import Role
-from oncebox.store import tokens
-from oncebox_service.api.server import ApiServer
-from oncebox_service.settings import load_settings
+from oncebox_core.store.access import tokens
+from oncebox_core.store.access.callers import Role
+from oncebox_service.runtime.settings import load_settings
+from oncebox_service.server import ApiServer
 from tests.support.box import PartThread
 from tests.support.waiting import until
 

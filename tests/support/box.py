@@ -16,10 +16,11 @@ import psycopg
 from sqlalchemy import make_url
 
 from oncebox import Outbox
-from oncebox.catalog.loading import load_catalog
-from oncebox.store import catalogs, reading
-from oncebox_dispatcher.executor import Dispatcher
-from oncebox_dispatcher.relay import Relay
+from oncebox._postgres import reading
+from oncebox_core.catalog.loading import load_catalog
+from oncebox_core.store import catalogs
+from oncebox_dispatcher.dispatcher import Dispatcher
+from oncebox_dispatcher.wakeup.relay import Relay
 from oncebox_service import cli
 from tests.support.processes import Forked, Process
 from tests.support.waiting import PATIENCE_SECONDS, until

@@ -13,11 +13,11 @@ _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(
     [
         "oncebox_service.cli",
-        "oncebox_service.pool",
-        "oncebox_dispatcher.executor",
-        "oncebox_dispatcher.relay",
-        "oncebox_service.api.server",
-        "oncebox_service.provision",
+        "oncebox_service.runtime.supervisor",
+        "oncebox_dispatcher.dispatcher",
+        "oncebox_dispatcher.wakeup.relay",
+        "oncebox_service.server",
+        "oncebox_service.postgres.provision",
     ]
 )
 

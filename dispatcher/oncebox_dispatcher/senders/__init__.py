@@ -1,6 +1,6 @@
 """The four ways to carry out an effect."""
 
-from oncebox.catalog.model import Kind
+from oncebox_core.catalog.model.kind import Kind
 from oncebox_dispatcher.senders.base import Resources, Sender
 from oncebox_dispatcher.senders.http import HttpSender
 from oncebox_dispatcher.senders.python import PythonSender

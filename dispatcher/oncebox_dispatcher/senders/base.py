@@ -6,12 +6,12 @@ from collections.abc import Awaitable, Callable
 
 from pyreqwest.client import Client
 
-from oncebox.store.database import Database, connect_async
+from oncebox._postgres.database import Database, connect_async
 from oncebox_dispatcher.attempt import Attempt
+from oncebox_dispatcher.outbound.http_transports import open_pool
+from oncebox_dispatcher.outbound.oauth import AccessToken, Grant
+from oncebox_dispatcher.outbound.routes import Route
 from oncebox_dispatcher.outcomes import Outcome
-from oncebox_dispatcher.senders.http_transports import open_pool
-from oncebox_dispatcher.senders.oauth import AccessToken, Grant
-from oncebox_dispatcher.senders.routes import Route
 
 # None: the call has settled its effect itself.
 Call = Callable[[], Awaitable[Outcome | None]]

@@ -6,17 +6,17 @@ from functools import partial
 from time import monotonic
 from typing import Any
 
-from oncebox.catalog.expressions import ExpressionError
-from oncebox.catalog.model import Kind
-from oncebox.catalog.sender_model import Http
+from oncebox_core.catalog.expressions.language import ExpressionError
+from oncebox_core.catalog.model.kind import Kind
+from oncebox_core.catalog.model.senders import Http
 from oncebox_dispatcher.attempt import Attempt
+from oncebox_dispatcher.outbound.headers import key_header_value
+from oncebox_dispatcher.outbound.http_exchanges import Exchange, prepare_exchange, sign
+from oncebox_dispatcher.outbound.http_requests import build_request
+from oncebox_dispatcher.outbound.http_transports import Response
+from oncebox_dispatcher.outbound.replies import read_body
 from oncebox_dispatcher.outcomes import Confirmed, NotSent, Outcome, Refused, Unknown
-from oncebox_dispatcher.replies import read_body
 from oncebox_dispatcher.senders.base import Call, Resources, Sender
-from oncebox_dispatcher.senders.headers import key_header_value
-from oncebox_dispatcher.senders.http_exchanges import Exchange, prepare_exchange, sign
-from oncebox_dispatcher.senders.http_requests import build_request
-from oncebox_dispatcher.senders.http_transports import Response
 
 
 class HttpSender(Sender):

@@ -10,12 +10,12 @@ from email.headerregistry import Address
 from email.message import EmailMessage
 from typing import Any
 
-from oncebox.catalog.expressions import Scope, UnfitValue
-from oncebox.catalog.sender_model import Smtp
-from oncebox.catalog.templates import Template
+from oncebox_core.catalog.expressions.language import Scope, UnfitValue
+from oncebox_core.catalog.expressions.templates import Template
+from oncebox_core.catalog.model.senders import Smtp
 from oncebox_dispatcher.attempt import Attempt
+from oncebox_dispatcher.outbound.headers import header_value, key_header_value, one_line
 from oncebox_dispatcher.outcomes import Hold
-from oncebox_dispatcher.senders.headers import header_value, key_header_value, one_line
 
 MAX_RECIPIENTS = 100  # What RFC 5321 obliges a server to take.
 _MAX_ADDRESS_CHARACTERS = 998

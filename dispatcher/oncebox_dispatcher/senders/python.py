@@ -5,15 +5,15 @@ from functools import partial
 from typing import Any
 
 import oncebox
-from oncebox.durations import format_duration
-from oncebox.jsontext import loads
-from oncebox.limits import storable
+from oncebox._jsontext import loads
+from oncebox._limits import storable
+from oncebox_core.durations import format_duration
 from oncebox_dispatcher.attempt import Attempt
-from oncebox_dispatcher.logs import where_raised
+from oncebox_dispatcher.outbound.replies import plain
+from oncebox_dispatcher.outbound.user_code import UserFunction
 from oncebox_dispatcher.outcomes import Confirmed, NotSent, Outcome, Refused, Unknown
-from oncebox_dispatcher.replies import plain
 from oncebox_dispatcher.senders.base import Call, Sender
-from oncebox_dispatcher.user_code import UserFunction
+from oncebox_dispatcher.telemetry.logs import where_raised
 
 
 class PythonSender(Sender):

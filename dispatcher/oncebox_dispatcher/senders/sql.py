@@ -3,18 +3,19 @@
 from functools import partial
 from typing import Any
 
-from oncebox.catalog.sender_model import Sql
-from oncebox.catalog.templates import render
-from oncebox.store import settlements, target_rows
-from oncebox.store.database import DATABASE_ERRORS, Database, blames_a_row, describe, sqlstate
-from oncebox.store.db import Db
-from oncebox.store.settlements import Settlement
-from oncebox.store.transitions import lock_row
-from oncebox_dispatcher import metrics
+from oncebox._postgres.database import DATABASE_ERRORS, Database, blames_a_row, describe, sqlstate
+from oncebox._postgres.transactions import Db
+from oncebox_core.catalog.expressions.templates import render
+from oncebox_core.catalog.model.senders import Sql
+from oncebox_core.store.effects import leases
+from oncebox_core.store.effects.leases import Settlement
+from oncebox_core.store.effects.transitions import lock_row
 from oncebox_dispatcher.attempt import Attempt
-from oncebox_dispatcher.logs import log_moves
 from oncebox_dispatcher.outcomes import Confirmed, NotSent, Outcome, Refused
+from oncebox_dispatcher.senders import sql_rows
 from oncebox_dispatcher.senders.base import Call, Sender
+from oncebox_dispatcher.telemetry import metrics
+from oncebox_dispatcher.telemetry.logs import log_moves
 
 
 class _LeaseLost(Exception):
@@ -55,9 +56,9 @@ class SqlSender(Sender):
         return None
 
     def _write(self, db: Db, row: dict[str, Any], done: Settlement, timeout: float) -> None:
-        target_rows.limit_waiting(db, timeout)
+        sql_rows.limit_waiting(db, timeout)
         # The target first: while this waits for its lock, the lease can still be renewed.
-        target_rows.upsert(db, self._target, row)
+        sql_rows.upsert(db, self._target, row)
         lock_row(db, done.id)
-        if not settlements.settle(db, [done], self._worker):
+        if not leases.settle(db, [done], self._worker):
             raise _LeaseLost

@@ -10,7 +10,7 @@ from fastapi.staticfiles import StaticFiles
 from oncebox_service.api import deciding, effects, openapi, recording, runs
 from oncebox_service.api.mcp import McpEndpoint
 from oncebox_service.api.responses import answer_errors_with_problems
-from oncebox_service.backend import Backend
+from oncebox_service.runtime.backend import Backend
 
 
 def create_app(backend: Backend) -> FastAPI:

@@ -6,15 +6,16 @@ from functools import partial
 from fastapi import APIRouter, Request, Response
 
 from oncebox import Effect
-from oncebox.access import Caller
-from oncebox.store import approvals, kinds, operations, undoing
-from oncebox.store.db import Db
-from oncebox.store.operations import Order
-from oncebox.store.undoing import Undone
+from oncebox._postgres.transactions import Db
+from oncebox_core.operations import approvals, interventions, undoing
+from oncebox_core.operations.interventions import Order
+from oncebox_core.operations.undoing import Undone
+from oncebox_core.store import kinds
+from oncebox_core.store.access.callers import Caller
 from oncebox_service.api import schemas
 from oncebox_service.api.requests import Decider, backend_of, model_body
 from oncebox_service.api.responses import json_response
-from oncebox_service.backend import visible_effect
+from oncebox_service.runtime.backend import visible_effect
 
 router = APIRouter(prefix="/v1", tags=["Decide"])
 Route = Callable[..., Awaitable[Response]]
@@ -58,7 +59,7 @@ async def reject(request: Request, caller: Decider, effect_id: int) -> Response:
 async def retry(request: Request, caller: Decider, effect_id: int) -> Response:
     """Try a failed effect again, under a new provider key."""
     body = await model_body(request, schemas.Correction)
-    operation = partial(operations.retry, changes=body.changes)
+    operation = partial(interventions.retry, changes=body.changes)
     return await _rule(request, caller, effect_id, body, operation)
 
 
@@ -66,14 +67,14 @@ async def retry(request: Request, caller: Decider, effect_id: int) -> Response:
 async def cancel(request: Request, caller: Decider, effect_id: int) -> Response:
     """Stop an effect that is waiting. If it may have been sent, it ends up in doubt."""
     body = await model_body(request, schemas.Ruling)
-    return await _rule(request, caller, effect_id, body, operations.cancel)
+    return await _rule(request, caller, effect_id, body, interventions.cancel)
 
 
 @_on_effect("resolve", schemas.Resolving)
 async def resolve(request: Request, caller: Decider, effect_id: int) -> Response:
     """Say what really happened to an effect in doubt."""
     body = await model_body(request, schemas.Resolving)
-    operation = partial(operations.resolve, as_=body.resolution, result=body.result)
+    operation = partial(interventions.resolve, as_=body.resolution, result=body.result)
     return await _rule(request, caller, effect_id, body, operation)
 
 

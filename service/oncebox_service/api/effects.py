@@ -6,13 +6,13 @@ from fastapi import APIRouter, Query, Request, Response
 from pydantic import AwareDatetime, Field
 
 from oncebox import State
-from oncebox.store import search
-from oncebox.store.search import MAX_PAGE, Filter, Page
-from oncebox_service import timeline
+from oncebox_core.store.effects import search
+from oncebox_core.store.effects.search import MAX_PAGE, Filter, Page
 from oncebox_service.api import schemas
 from oncebox_service.api.requests import Reader, backend_of
 from oncebox_service.api.responses import json_response
-from oncebox_service.backend import visible_effect
+from oncebox_service.presenting import timeline
+from oncebox_service.runtime.backend import visible_effect
 
 router = APIRouter(prefix="/v1", tags=["Read"])
 

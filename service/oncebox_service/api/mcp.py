@@ -4,12 +4,12 @@ from fastapi import Request
 from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
 from starlette.types import Receive, Scope, Send
 
-from oncebox.access import Caller, Role
-from oncebox.catalog.schema import Typed
-from oncebox.event_keys import found
-from oncebox.source import DEFAULT_TOOL_WAIT_SECONDS
+from oncebox._base import DEFAULT_TOOL_WAIT_SECONDS
+from oncebox._event_keys import found
+from oncebox._payload_schema import Typed
+from oncebox_core.store.access.callers import Caller, Role
 from oncebox_service.api import requests
-from oncebox_service.mcp_tools import Binding, Context, create_server
+from oncebox_service.mcp.tools import Binding, Context, create_server
 
 
 class McpEndpoint:

@@ -7,9 +7,9 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import FileResponse
 
-from oncebox import problems
+from oncebox import _http_errors
+from oncebox._postgres import reading
 from oncebox.models import KindInfo
-from oncebox.store import reading
 from oncebox_service.api.requests import authenticate, backend_of
 from oncebox_service.api.responses import json_response
 
@@ -57,7 +57,7 @@ def _describe_errors_and_tokens(document: dict[str, Any]) -> None:
     for name in ("HTTPValidationError", "ValidationError"):
         components["schemas"].pop(name, None)
     components["schemas"]["Problem"] = _PROBLEM
-    content = {problems.MEDIA_TYPE: {"schema": {"$ref": "#/components/schemas/Problem"}}}
+    content = {_http_errors.MEDIA_TYPE: {"schema": {"$ref": "#/components/schemas/Problem"}}}
     for path in document["paths"].values():
         for operation in path.values():
             operation["responses"].pop("422", None)

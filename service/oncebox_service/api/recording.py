@@ -8,13 +8,13 @@ from pydantic import AwareDatetime
 from sqlalchemy.util import greenlet_spawn
 
 from oncebox import Decision, Forbidden, Intent, InvalidInput, NotFound, Outbox, Receipt
-from oncebox.access import Caller
-from oncebox.bindings import BoundKind
-from oncebox.event_keys import checked_event_key
+from oncebox._base import DEFAULT_DECISION
+from oncebox._bindings import BoundKind
+from oncebox._event_keys import checked_event_key
+from oncebox._postgres import reading
+from oncebox._postgres.database import DATABASE_ERRORS
 from oncebox.models import as_dict
-from oncebox.source import DEFAULT_DECISION
-from oncebox.store import reading
-from oncebox.store.database import DATABASE_ERRORS
+from oncebox_core.store.access.callers import Caller
 from oncebox_service.api import requests, schemas
 from oncebox_service.api.requests import Agent, Reader, backend_of
 from oncebox_service.api.responses import json_response

@@ -6,12 +6,12 @@ from typing import Annotated, Any, TypeVar
 from fastapi import Depends, Request
 from pydantic import BaseModel, ValidationError
 
-from oncebox.access import Caller, Role
+from oncebox._event_keys import checked_event_key
+from oncebox._jsontext import parse_input
 from oncebox.errors import InvalidInput, TooLarge, Unauthenticated
-from oncebox.event_keys import checked_event_key
-from oncebox.jsontext import parse_input
-from oncebox.store import tokens
-from oncebox_service.backend import Backend
+from oncebox_core.store.access import tokens
+from oncebox_core.store.access.callers import Caller, Role
+from oncebox_service.runtime.backend import Backend
 
 Model = TypeVar("Model", bound=BaseModel)
 MAX_BODY_KIB = 2048

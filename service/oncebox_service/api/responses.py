@@ -7,11 +7,11 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from oncebox import problems
+from oncebox import _http_errors
+from oncebox._jsontext import encode
+from oncebox._postgres.database import DATABASE_ERRORS
 from oncebox.errors import OnceboxError, Unavailable
-from oncebox.jsontext import encode
-from oncebox.store.database import DATABASE_ERRORS
-from oncebox_dispatcher.logs import log_outage
+from oncebox_dispatcher.telemetry.logs import log_outage
 from oncebox_service.api.requests import invalid_request
 
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "2"}}
@@ -24,22 +24,22 @@ def json_response(content: Any, status: int = 200, **headers: str) -> Response:
 def problem_response(_: Request, error: Exception) -> Response:
     headers: dict[str, str] = {}
     if isinstance(error, HTTPException):
-        problem = problems.plain(error.status_code, f"{error.detail}. /docs lists the routes.")
+        problem = _http_errors.plain(error.status_code, f"{error.detail}. /docs lists the routes.")
         headers = dict(error.headers or {})
     elif isinstance(error, ClientDisconnect):
-        problem = problems.plain(400, "The request was cut off. Send it again.")
+        problem = _http_errors.plain(400, "The request was cut off. Send it again.")
     elif isinstance(error, RequestValidationError):
-        problem = problems.from_error(invalid_request(error.errors()))
+        problem = _http_errors.from_error(invalid_request(error.errors()))
     elif isinstance(error, OnceboxError):
-        problem = problems.from_error(error)
+        problem = _http_errors.from_error(error)
     else:
         log_outage("serve", error)
-        problem = problems.from_error(
+        problem = _http_errors.from_error(
             Unavailable("The database cannot be reached. Repeat the request under the same key.")
         )
     status = problem["status"]
     return Response(
-        encode(problem), status, headers | _HEADERS.get(status, {}), problems.MEDIA_TYPE
+        encode(problem), status, headers | _HEADERS.get(status, {}), _http_errors.MEDIA_TYPE
     )
 
 

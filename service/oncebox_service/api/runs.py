@@ -5,10 +5,10 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Request, Response
 from pydantic import Field
 
-from oncebox.moments import moment
-from oncebox.reports import fresh_report
-from oncebox.store import runs
-from oncebox.store.measures import Report
+from oncebox_core.moments import moment
+from oncebox_core.operations.reports import fresh_report
+from oncebox_core.store.audit import runs
+from oncebox_core.store.stats.measures import Report
 from oncebox_service.api import schemas
 from oncebox_service.api.requests import Agent, Reader, backend_of, json_body
 from oncebox_service.api.responses import json_response

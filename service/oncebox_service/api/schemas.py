@@ -6,9 +6,9 @@ from typing import Any
 import jsonschema_rs
 from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, StrictInt, create_model
 
+from oncebox._base import DEFAULT_DECISION
 from oncebox.models import Decision, Effect, HistoryEntry, KindInfo, Receipt
-from oncebox.source import DEFAULT_DECISION
-from oncebox.store.operations import MAX_REASON_CHARACTERS, Order, Resolution
+from oncebox_core.operations.interventions import MAX_REASON_CHARACTERS, Order, Resolution
 
 
 class Body(BaseModel):

@@ -6,8 +6,8 @@ from typing import Annotated
 
 import typer
 
+from oncebox._postgres.database import DATABASE_ERRORS
 from oncebox.errors import OnceboxError
-from oncebox.store.database import DATABASE_ERRORS
 from oncebox_service.cli import (
     auditing,
     deciding,
@@ -18,7 +18,7 @@ from oncebox_service.cli import (
     tokens,
     trying,
 )
-from oncebox_service.cli.output import complain_of
+from oncebox_service.presenting.terminal import complain_of
 
 # Rich tracebacks would print local variables, and with them the database's password.
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, add_completion=False)

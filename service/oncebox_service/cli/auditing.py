@@ -6,15 +6,15 @@ from typing import Annotated, Any
 
 import typer
 
+from oncebox._jsontext import dumps, encode
 from oncebox.errors import OnceboxError
-from oncebox.jsontext import dumps, encode
-from oncebox.store import horizons, runs, seals
+from oncebox_core.store.audit import horizons, runs, seals
 from oncebox_service.cli.options import (
     AsJson,
     DatabaseUrl,
     open_database,
 )
-from oncebox_service.cli.output import print_json, print_table, say
+from oncebox_service.presenting.terminal import print_json, print_table, say
 
 commands = typer.Typer()
 audit = typer.Typer(name="audit", help="Check and export the sealed history.", no_args_is_help=True)

@@ -7,14 +7,15 @@ from typing import Annotated
 
 import typer
 
-from oncebox import bulk
+from oncebox._postgres.database import Database
+from oncebox._postgres.transactions import Db
 from oncebox.errors import InvalidInput, OnceboxError
 from oncebox.models import Effect
-from oncebox.store import approvals, kinds, operations, retention, search, undoing
-from oncebox.store.database import Database
-from oncebox.store.db import Db
-from oncebox.store.operations import Order, Resolution
-from oncebox.store.search import Filter
+from oncebox_core.operations import approvals, bulk, interventions, retention, undoing
+from oncebox_core.operations.interventions import Order, Resolution
+from oncebox_core.store import kinds
+from oncebox_core.store.effects import search
+from oncebox_core.store.effects.search import Filter
 from oncebox_service.cli.options import (
     AsJson,
     By,
@@ -31,8 +32,8 @@ from oncebox_service.cli.options import (
     open_database,
     options_of,
 )
-from oncebox_service.cli.output import complain, print_json, print_table, say
-from oncebox_service.words import counted
+from oncebox_service.presenting.terminal import complain, print_json, print_table, say
+from oncebox_service.presenting.words import counted
 
 commands = typer.Typer()
 _PANEL = "Decide"
@@ -149,14 +150,14 @@ def reject(chosen: Selection) -> None:
 def retry(chosen: Selection, changes: Changes = None) -> None:
     """Try a failed effect again, under a new provider key."""
     fields = assignments("--set", changes)
-    chosen.apply("retry", partial(operations.retry, order=chosen.order, changes=fields))
+    chosen.apply("retry", partial(interventions.retry, order=chosen.order, changes=fields))
 
 
 @commands.command(rich_help_panel=_PANEL)
 @options_of(_selection)
 def cancel(chosen: Selection) -> None:
     """Stop an effect that is waiting. If it may have been sent, it ends up in doubt."""
-    chosen.apply("cancel", partial(operations.cancel, order=chosen.order))
+    chosen.apply("cancel", partial(interventions.cancel, order=chosen.order))
 
 
 @commands.command(rich_help_panel=_PANEL)
@@ -168,7 +169,9 @@ def resolve(
 ) -> None:
     """Say what really happened to an effect in doubt."""
     found = None if result is None else json_argument("result", result)
-    chosen.apply("resolve", partial(operations.resolve, order=chosen.order, as_=as_, result=found))
+    chosen.apply(
+        "resolve", partial(interventions.resolve, order=chosen.order, as_=as_, result=found)
+    )
 
 
 @commands.command(rich_help_panel=_PANEL)

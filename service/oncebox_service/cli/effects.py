@@ -4,14 +4,14 @@ from typing import Annotated
 
 import typer
 
+from oncebox._jsontext import dumps
+from oncebox._postgres import reading
 from oncebox.errors import Conflict
-from oncebox.jsontext import dumps
 from oncebox.models import Effect, Intent
-from oncebox.moments import moment
 from oncebox.outbox import Outbox
-from oncebox.store import reading, search
-from oncebox.store.kinds import require_kind
-from oncebox_service import timeline
+from oncebox_core.moments import moment
+from oncebox_core.store.effects import search
+from oncebox_core.store.kinds import require_kind
 from oncebox_service.cli.options import (
     AsJson,
     DatabaseUrl,
@@ -24,7 +24,8 @@ from oncebox_service.cli.options import (
     make_filter,
     open_database,
 )
-from oncebox_service.cli.output import complain, print_json, print_table, say
+from oncebox_service.presenting import timeline
+from oncebox_service.presenting.terminal import complain, print_json, print_table, say
 
 commands = typer.Typer()
 _PANEL = "Effects"

@@ -5,14 +5,14 @@ from typing import Annotated
 
 import typer
 
-from oncebox.durations import parse_duration
 from oncebox.errors import InvalidInput
-from oncebox.moments import moment
-from oncebox.reports import fresh_report
-from oncebox_service import scorecard, words
+from oncebox_core.durations import parse_duration
+from oncebox_core.moments import moment
+from oncebox_core.operations.reports import fresh_report
 from oncebox_service.cli.options import AsJson, DatabaseUrl, Kinds, RedisUrl, open_database
-from oncebox_service.cli.output import print_json, print_table, say
-from oncebox_service.settings import load_settings
+from oncebox_service.presenting import scorecard, words
+from oncebox_service.presenting.terminal import print_json, print_table, say
+from oncebox_service.runtime.settings import load_settings
 
 commands = typer.Typer()
 _PANEL = "Operate"
@@ -27,7 +27,7 @@ def doctor(
     redis_url: RedisUrl = None,
 ) -> None:
     """Check the database, the dispatchers and their secrets. Exits with 1 on a problem."""
-    from oncebox_service.doctor import examine
+    from oncebox_service.runtime.doctor import examine
 
     try:
         long_seconds = parse_duration(long_transaction)

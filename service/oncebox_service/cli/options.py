@@ -12,15 +12,15 @@ from typing import Annotated, Any
 
 import typer
 
-from oncebox.catalog.schema import Typed
+from oncebox._jsontext import parse_input
+from oncebox._limits import MAX_PAYLOAD_KIB
+from oncebox._payload_schema import Typed
+from oncebox._postgres.database import Database, connect, find_url
+from oncebox._postgres.revision import require_schema
 from oncebox.errors import InvalidInput
-from oncebox.jsontext import parse_input
-from oncebox.limits import MAX_PAYLOAD_KIB
-from oncebox.moments import moment
 from oncebox.states import State
-from oncebox.store.database import Database, connect, find_url
-from oncebox.store.revision import require_schema
-from oncebox.store.search import Filter
+from oncebox_core.moments import moment
+from oncebox_core.store.effects.search import Filter
 
 DEFAULT_CATALOG = Path("oncebox.yaml")
 _MAX_FILE_KIB = 8 * MAX_PAYLOAD_KIB  # Room for indentation and escapes.

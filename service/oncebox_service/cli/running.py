@@ -9,10 +9,10 @@ from typing import Annotated, Any
 import typer
 
 from oncebox import AsyncOutbox, InvalidInput
-from oncebox.access import Role
-from oncebox.source import DEFAULT_TOOL_WAIT_SECONDS
-from oncebox.store import tokens
-from oncebox.store.database import PRIVATE_FOLDER, PRIVATE_URL_FILE, find_url
+from oncebox._base import DEFAULT_TOOL_WAIT_SECONDS
+from oncebox._postgres.database import PRIVATE_FOLDER, PRIVATE_URL_FILE, find_url
+from oncebox_core.store.access import tokens
+from oncebox_core.store.access.callers import Role
 from oncebox_service.cli.options import (
     DEFAULT_CATALOG,
     CatalogFile,
@@ -26,9 +26,9 @@ from oncebox_service.cli.options import (
     open_database,
     options_of,
 )
-from oncebox_service.cli.output import say
 from oncebox_service.cli.setting_up import checked_catalog, publish
-from oncebox_service.settings import Settings, load_settings
+from oncebox_service.presenting.terminal import say
+from oncebox_service.runtime.settings import Settings, load_settings
 
 commands = typer.Typer()
 _PANEL = "Run"
@@ -72,11 +72,11 @@ def demo(
 @options_of(_settings, "port", "lease", *_EVERY_PROCESS)
 def up(settings: Settings, file: CatalogFile = DEFAULT_CATALOG) -> None:
     """Migrate, apply, serve and dispatch. With no database URL, on a private one in .oncebox/."""
-    from oncebox_dispatcher.executor import Dispatcher
-    from oncebox_service import provision
-    from oncebox_service.api.server import ApiServer
-    from oncebox_service.cluster import Cluster
-    from oncebox_service.process import exit_on_sigterm, run_parts
+    from oncebox_dispatcher.dispatcher import Dispatcher
+    from oncebox_service.postgres import provision
+    from oncebox_service.postgres.cluster import Cluster
+    from oncebox_service.runtime.process import exit_on_sigterm, run_parts
+    from oncebox_service.server import ApiServer
 
     catalog = checked_catalog(file)
     import_from(Path.cwd(), file.parent)
@@ -113,8 +113,8 @@ def _print_first_token(url: str) -> None:
 @options_of(_settings, "port", *_EVERY_PROCESS)
 def serve(settings: Settings) -> None:
     """Serve the HTTP API, MCP and the console."""
-    from oncebox_service.api.server import ApiServer
-    from oncebox_service.process import run_parts
+    from oncebox_service.runtime.process import run_parts
+    from oncebox_service.server import ApiServer
 
     run_parts([ApiServer(find_url(settings.database_url), settings)], settings)
 
@@ -133,7 +133,7 @@ def mcp(
     database_url: DatabaseUrl = None,
 ) -> None:
     """Serve MCP on standard input and output, for one event."""
-    from oncebox_service.mcp_tools import Binding, serve_stdio
+    from oncebox_service.mcp.tools import Binding, serve_stdio
 
     binding = Binding(
         AsyncOutbox(database_url).bridged,
@@ -158,9 +158,9 @@ def dispatch(
     ] = False,
 ) -> None:
     """Carry out effects. Run as many of these as you like. With Redis, they are Dramatiq workers."""
-    from oncebox_dispatcher.executor import Dispatcher
-    from oncebox_service.pool import Pool
-    from oncebox_service.process import run_parts
+    from oncebox_dispatcher.dispatcher import Dispatcher
+    from oncebox_service.runtime.process import run_parts
+    from oncebox_service.runtime.supervisor import Pool
 
     import_from(Path.cwd())
     make = partial(
@@ -184,8 +184,8 @@ def dispatch(
 @options_of(_settings, "redis_url", *_EVERY_PROCESS)
 def relay(settings: Settings) -> None:
     """Tell dispatchers, through Redis, which kinds have due work. Two relays are harmless."""
-    from oncebox_dispatcher.relay import Relay
-    from oncebox_service.process import run_parts
+    from oncebox_dispatcher.wakeup.relay import Relay
+    from oncebox_service.runtime.process import run_parts
 
     if settings.redis_url is None:
         raise InvalidInput(

@@ -6,11 +6,12 @@ from typing import Annotated
 
 import typer
 
-from oncebox.catalog.loading import Catalog, load_catalog
+from oncebox._postgres.database import find_url
+from oncebox._postgres.transactions import Db
 from oncebox.errors import InvalidInput
-from oncebox.store import catalogs, grants
-from oncebox.store.database import find_url
-from oncebox.store.db import Db
+from oncebox_core.catalog.loading import Catalog, load_catalog
+from oncebox_core.store import catalogs
+from oncebox_core.store.access import grants
 from oncebox_service.cli.options import (
     DEFAULT_CATALOG,
     CatalogFile,
@@ -19,7 +20,7 @@ from oncebox_service.cli.options import (
     actor,
     open_database,
 )
-from oncebox_service.cli.output import complain, say
+from oncebox_service.presenting.terminal import complain, say
 
 commands = typer.Typer()
 _PANEL = "Set up"
@@ -54,7 +55,7 @@ def checked_catalog(file: Path) -> Catalog:
 @commands.command(rich_help_panel=_PANEL)
 def migrate(database_url: DatabaseUrl = None) -> None:
     """Create or upgrade the outbox's schema. Safe to run at any time, also twice at once."""
-    from oncebox_service import provision
+    from oncebox_service.postgres import provision
 
     before, after = provision.migrate(find_url(database_url))
     if before == after:

@@ -4,11 +4,11 @@ from typing import Annotated
 
 import typer
 
-from oncebox.access import Role
-from oncebox.moments import moment
-from oncebox.store import tokens
+from oncebox_core.moments import moment
+from oncebox_core.store.access import tokens
+from oncebox_core.store.access.callers import Role
 from oncebox_service.cli.options import AsJson, DatabaseUrl, Kinds, actor, open_database
-from oncebox_service.cli.output import print_json, print_table, say
+from oncebox_service.presenting.terminal import print_json, print_table, say
 
 commands = typer.Typer(name="token", help="Manage tokens for the API.", no_args_is_help=True)
 

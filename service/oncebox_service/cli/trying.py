@@ -6,15 +6,15 @@ from typing import Annotated
 
 import typer
 
-from oncebox import simulation
-from oncebox.catalog.model import StoredKind
+from oncebox._jsontext import dumps
+from oncebox._limits import checked_json
+from oncebox._postgres.database import find_url
 from oncebox.errors import UnknownKind, suggest
-from oncebox.jsontext import dumps
-from oncebox.limits import checked_json
-from oncebox.scopes import make_scope
-from oncebox.store import catalogs
-from oncebox.store.database import find_url
-from oncebox.store.kinds import require_kind
+from oncebox_core.catalog.model.kind import StoredKind
+from oncebox_core.operations import simulation
+from oncebox_core.operations.scopes import make_scope
+from oncebox_core.store import catalogs
+from oncebox_core.store.kinds import require_kind
 from oncebox_service.cli.options import (
     AsJson,
     CatalogFile,
@@ -26,8 +26,8 @@ from oncebox_service.cli.options import (
     make_filter,
     open_database,
 )
-from oncebox_service.cli.output import print_json, print_table, say
 from oncebox_service.cli.setting_up import checked_catalog
+from oncebox_service.presenting.terminal import print_json, print_table, say
 
 commands = typer.Typer()
 _PANEL = "Try rules out"
@@ -47,8 +47,8 @@ def explain(
     database_url: DatabaseUrl = None,
 ) -> None:
     """Show the facts, checks and rule for a payload, without recording it."""
+    from oncebox_dispatcher.gate import explanation
     from oncebox_dispatcher.secrets import Secrets
-    from oncebox_service import explanation
 
     definition, secrets = _kind(kind, catalog, database_url), Secrets()
     fields = checked_json("payload", json_argument("payload", payload))

@@ -6,7 +6,7 @@ from fastapi.staticfiles import StaticFiles
 from oncebox_service.api.responses import problem_response
 from oncebox_service.console import bulk, effect, listings, oidc, overview, signing_in
 from oncebox_service.console.pages import NO_SUCH_PAGE, error_page
-from oncebox_service.settings import Settings
+from oncebox_service.runtime.settings import Settings
 
 
 def add_console(app: FastAPI, settings: Settings) -> None:

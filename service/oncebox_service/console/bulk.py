@@ -6,11 +6,11 @@ from typing import Annotated, Literal
 
 from fastapi import Query, Response
 
-from oncebox import bulk
+from oncebox._postgres.transactions import Db
 from oncebox.errors import InvalidInput
-from oncebox.store import operations, search
-from oncebox.store.db import Db
-from oncebox.store.operations import Order
+from oncebox_core.operations import bulk, interventions
+from oncebox_core.operations.interventions import Order
+from oncebox_core.store.effects import search
 from oncebox_service.api.requests import backend_of
 from oncebox_service.console.listings import Search, listed
 from oncebox_service.console.pages import Context, Form, SignedIn, page_router
@@ -51,9 +51,9 @@ async def apply(visit: SignedIn, form: Form, verb: Verb) -> Response:
 
     def act(db: Db, effect_id: int) -> object:
         if verb == "cancel":
-            return operations.cancel(db, effect_id, order)
+            return interventions.cancel(db, effect_id, order)
         # Or sending this form again would retry what has failed again.
-        return operations.retry(db, effect_id, replace(order, attempt=attempts[effect_id]))
+        return interventions.retry(db, effect_id, replace(order, attempt=attempts[effect_id]))
 
     result = await backend.with_database(bulk.apply, sorted(seen), act)
     return await visit.page("bulk_done", lambda db: {"verb": verb, "result": result})

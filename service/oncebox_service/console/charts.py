@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from datetime import datetime
 
-from oncebox.store.measures import Step
+from oncebox_core.store.stats.measures import Step
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,7 +6,7 @@ import secrets
 from fastapi import Request, Response
 
 from oncebox.errors import Forbidden
-from oncebox_service.settings import Settings
+from oncebox_service.runtime.settings import Settings
 
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 

@@ -8,8 +8,8 @@ from decimal import Decimal
 from itertools import islice
 from typing import Any
 
-from oncebox.catalog.model import Kind
 from oncebox.errors import InvalidInput
+from oncebox_core.catalog.model.kind import Kind
 from oncebox_service.console.fields import Field, as_words, describe, leaves, title, visible
 
 _MOST_INPUTS = 200

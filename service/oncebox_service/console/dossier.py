@@ -9,17 +9,19 @@ from urllib.parse import quote
 
 from pydantic import ValidationError
 
-from oncebox import rules
-from oncebox.catalog.expressions import ExpressionError, Scope, UnfitValue
-from oncebox.catalog.model import Kind
-from oncebox.catalog.templates import render
+from oncebox._postgres import reading
+from oncebox._postgres.transactions import Db
 from oncebox.models import Effect, HistoryEntry
-from oncebox.scopes import job_scope
 from oncebox.states import State
-from oncebox.store import catalogs, claims, reading
-from oncebox.store.budgets import Ledger
-from oncebox.store.db import Db
-from oncebox_dispatcher.judgement import budget_standing
+from oncebox_core.catalog.expressions.language import ExpressionError, Scope, UnfitValue
+from oncebox_core.catalog.expressions.templates import render
+from oncebox_core.catalog.model.kind import Kind
+from oncebox_core.operations import rules
+from oncebox_core.operations.budgets import Ledger
+from oncebox_core.operations.scopes import job_scope
+from oncebox_core.store import catalogs
+from oncebox_core.store.effects import queue
+from oncebox_dispatcher.gate.judgement import budget_standing
 from oncebox_dispatcher.secrets import Secrets
 from oncebox_dispatcher.senders.mail import message_token
 
@@ -52,7 +54,7 @@ def compile_dossier(db: Db, effect: Effect) -> Dossier:
     kind = readable_kind(db, effect.kind, effect.catalog_version)
     dossier = Dossier(effect, kind, reading.history(db, effect.id))
     if kind and not effect.erased:
-        job = claims.read_job(db, effect.id)
+        job = queue.read_job(db, effect.id)
         scope = job_scope(job, kind).plus(provider_key=effect.provider_key or "")
         with suppress(ExpressionError, UnfitValue):  # It has not got far enough to have one.
             dossier.reference = _reference(kind, effect)

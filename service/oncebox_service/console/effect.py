@@ -8,20 +8,21 @@ from typing import Literal, cast, get_args
 from fastapi import Response
 from sqlalchemy.util import greenlet_spawn
 
-from oncebox.access import Caller
+from oncebox._postgres.transactions import Db
 from oncebox.errors import Forbidden, InvalidInput, WaitTimeout, WrongState
 from oncebox.models import Effect
-from oncebox.rules import may_approve
 from oncebox.states import CANCELLABLE, State
-from oncebox.store import approvals, dispatchers, operations
-from oncebox.store.db import Db
-from oncebox.store.operations import Order, Resolution
+from oncebox_core.operations import approvals, interventions
+from oncebox_core.operations.interventions import Order, Resolution
+from oncebox_core.operations.rules import may_approve
+from oncebox_core.store.access.callers import Caller
+from oncebox_core.store.stats import dispatchers
 from oncebox_service.api.requests import backend_of
-from oncebox_service.backend import visible_effect
 from oncebox_service.console import corrections
 from oncebox_service.console.dossier import compile_dossier, readable_kind, result_fields
 from oncebox_service.console.fields import label
 from oncebox_service.console.pages import Context, Form, SignedIn, go_to, page_router, status_of
+from oncebox_service.runtime.backend import visible_effect
 
 router = page_router()
 Verb = Literal["approve", "reject", "retry", "cancel", "resolve"]
@@ -76,7 +77,7 @@ def _decide(db: Db, caller: Caller, effect_id: int, verb: Verb, form: dict[str, 
         raise InvalidInput("The form is incomplete. Reload the page and try again.") from None
     order = Order(caller.actor, form.get("reason", "").strip() or None, *seen)
     visible_effect(db, caller, effect_id)
-    job = operations.lock(db, effect_id, order)
+    job = interventions.lock(db, effect_id, order)
     is_repeat = any(each["by"] == caller.actor for each in job.approvals or [])
     if verb == "approve" and job.state != State.AWAITING_APPROVAL and not is_repeat:
         raise WrongState("Someone else has decided this already, so nothing was changed.")
@@ -92,14 +93,14 @@ def _operation(
         kind = None if effect.erased else readable_kind(db, effect.kind)
         changes = corrections.changes(effect.payload, kind, form) if kind else None
         return partial(
-            approvals.approve if verb == "approve" else operations.retry, changes=changes
+            approvals.approve if verb == "approve" else interventions.retry, changes=changes
         )
     if verb != "resolve":
-        return approvals.reject if verb == "reject" else operations.cancel
+        return approvals.reject if verb == "reject" else interventions.cancel
     if form.get("as") not in get_args(Resolution):
         raise InvalidInput("Choose what happened.")
     result = _result(db, effect, form) if form["as"] == "done" else None
-    return partial(operations.resolve, as_=cast(Resolution, form["as"]), result=result)
+    return partial(interventions.resolve, as_=cast(Resolution, form["as"]), result=result)
 
 
 def _result(db: Db, effect: Effect, form: dict[str, str]) -> dict[str, str] | None:

@@ -7,8 +7,8 @@ from decimal import Decimal
 from itertools import islice
 from typing import Any
 
-from oncebox.catalog.schema import Shape
-from oncebox_service.words import printable
+from oncebox._payload_schema import Shape
+from oncebox_service.presenting.words import printable
 
 Path = tuple[str | int, ...]
 _NO_SHAPE = Shape({}, [])

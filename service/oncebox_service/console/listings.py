@@ -8,16 +8,19 @@ from typing import Annotated, Any
 from fastapi import Query, Response
 from pydantic import BaseModel
 
-from oncebox import bulk
-from oncebox.access import Caller
+from oncebox._limits import checked_name
+from oncebox._postgres import reading
+from oncebox._postgres.transactions import Db
 from oncebox.errors import Forbidden, InvalidInput, NotFound
-from oncebox.limits import checked_name
 from oncebox.models import Effect
-from oncebox.moments import moment
 from oncebox.states import State
-from oncebox.store import kinds, reading, runs, search
-from oncebox.store.db import Db
-from oncebox.store.search import Filter
+from oncebox_core.moments import moment
+from oncebox_core.operations import bulk
+from oncebox_core.store import kinds
+from oncebox_core.store.access.callers import Caller
+from oncebox_core.store.audit import runs
+from oncebox_core.store.effects import search
+from oncebox_core.store.effects.search import Filter
 from oncebox_service.api.requests import backend_of
 from oncebox_service.console.dossier import readable_kind
 from oncebox_service.console.pages import Context, SignedIn, go_to, page_router, status_of

@@ -6,13 +6,13 @@ from typing import Any
 from fastapi import FastAPI, Request, Response
 from starlette.middleware.sessions import SessionMiddleware
 
-from oncebox.access import Caller
+from oncebox._limits import checked_name
 from oncebox.errors import Forbidden
-from oncebox.limits import checked_name
-from oncebox_dispatcher.logs import log, where_raised
+from oncebox_core.store.access.callers import Caller
+from oncebox_dispatcher.telemetry.logs import log, where_raised
 from oncebox_service.console.pages import page_router
 from oncebox_service.console.signing_in import begin_session, own_path, sign_in_page
-from oncebox_service.settings import Settings
+from oncebox_service.runtime.settings import Settings
 
 _CALLBACK = "/sign-in/callback"
 _FLOW_SECONDS = 600

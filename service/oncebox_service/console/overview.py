@@ -6,17 +6,19 @@ from typing import Literal
 
 from fastapi import Response
 
-from oncebox.reports import fresh_report
+from oncebox._postgres.transactions import Db
 from oncebox.states import State
-from oncebox.store import health, kinds, measures, search
-from oncebox.store.db import Db
-from oncebox.store.operations import Order
-from oncebox.store.search import Filter
-from oncebox_service import scorecard
+from oncebox_core.operations.interventions import Order
+from oncebox_core.operations.reports import fresh_report
+from oncebox_core.store import kinds
+from oncebox_core.store.effects import search
+from oncebox_core.store.effects.search import Filter
+from oncebox_core.store.stats import health, measures
 from oncebox_service.api.requests import backend_of
 from oncebox_service.console import charts
 from oncebox_service.console.pages import Context, Form, SignedIn, go_to, page_router
-from oncebox_service.console.wording import MOST_COUNTED
+from oncebox_service.console.templating import MOST_COUNTED
+from oncebox_service.presenting import scorecard
 
 router = page_router()
 

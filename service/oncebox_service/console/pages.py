@@ -10,18 +10,20 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import HTMLResponse, RedirectResponse
 from fastapi.routing import APIRoute
 
-from oncebox import problems
-from oncebox.access import Caller
+from oncebox import _http_errors
+from oncebox._postgres.database import DATABASE_ERRORS, sqlstate
+from oncebox._postgres.transactions import Db
 from oncebox.errors import InvalidInput, NotFound, OnceboxError, Unauthenticated
 from oncebox.states import State
-from oncebox.store import search, server, sessions, tokens
-from oncebox.store.database import DATABASE_ERRORS, sqlstate
-from oncebox.store.db import Db
-from oncebox.store.search import Filter
-from oncebox_dispatcher.logs import log_outage
+from oncebox_core.store.access import sessions, tokens
+from oncebox_core.store.access.callers import Caller
+from oncebox_core.store.effects import search
+from oncebox_core.store.effects.search import Filter
+from oncebox_core.store.stats import server
+from oncebox_dispatcher.telemetry.logs import log_outage
 from oncebox_service.api.requests import backend_of, limited_body
 from oncebox_service.console import cookies
-from oncebox_service.console.wording import MOST_COUNTED, templates
+from oncebox_service.console.templating import MOST_COUNTED, templates
 
 Context = dict[str, Any]
 _HEADERS = {
@@ -96,7 +98,7 @@ def go_to(path: str, **query: object) -> Response:
 
 
 def status_of(error: OnceboxError) -> int:
-    return int(problems.from_error(error)["status"])
+    return int(_http_errors.from_error(error)["status"])
 
 
 def error_page(request: Request, error: Exception) -> Response:

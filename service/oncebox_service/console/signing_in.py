@@ -4,9 +4,9 @@ import re
 
 from fastapi import Request, Response
 
-from oncebox.access import Caller
 from oncebox.errors import Unauthenticated
-from oncebox.store import sessions, tokens
+from oncebox_core.store.access import sessions, tokens
+from oncebox_core.store.access.callers import Caller
 from oncebox_service.api.requests import backend_of
 from oncebox_service.console import cookies
 from oncebox_service.console.pages import Form, go_to, page_router, render

@@ -1,10 +1,10 @@
 """`oncebox demo`: worked examples, judged by the providers' own ledgers."""
 
-from oncebox_service.cli.output import complain, print_table, say
 from oncebox_service.demo import order_triage, replenishment
 from oncebox_service.demo.stage import LedgerLine, set_stage
-from oncebox_service.process import exit_on_sigterm
-from oncebox_service.settings import Settings
+from oncebox_service.presenting.terminal import complain, print_table, say
+from oncebox_service.runtime.process import exit_on_sigterm
+from oncebox_service.runtime.settings import Settings
 
 
 def run_demo(settings: Settings, *, serve: bool = False) -> bool:
@@ -14,8 +14,8 @@ def run_demo(settings: Settings, *, serve: bool = False) -> bool:
     say("stand-ins. PostgreSQL, HTTP, SMTP and the dispatcher processes are real.")
     with set_stage(settings.database_url) as stage:
         if serve:
-            from oncebox_service.api.server import ApiServer
             from oncebox_service.demo import open_house
+            from oncebox_service.server import ApiServer
 
             server = ApiServer(stage.url, settings)  # First, in case its port is taken.
         print()

@@ -1,14 +1,14 @@
 """`oncebox demo --serve`: leave an approval and a doubt to settle in the console."""
 
 from oncebox import Intent, State
-from oncebox.access import Role
-from oncebox.store import tokens
-from oncebox_service.api.server import ApiServer
-from oncebox_service.cli.output import say
+from oncebox_core.store.access import tokens
+from oncebox_core.store.access.callers import Role
 from oncebox_service.demo.replenishment import BUDGET, FORECAST
 from oncebox_service.demo.stage import Stage
-from oncebox_service.process import run_parts
-from oncebox_service.settings import Settings
+from oncebox_service.presenting.terminal import say
+from oncebox_service.runtime.process import run_parts
+from oncebox_service.runtime.settings import Settings
+from oncebox_service.server import ApiServer
 
 
 def serve(stage: Stage, server: ApiServer, settings: Settings) -> None:

@@ -8,8 +8,8 @@ from typing import Any
 from sqlalchemy import text
 
 from oncebox import Outbox, Receipt
-from oncebox_service.cli.output import say
 from oncebox_service.demo.stage import LedgerLine, Stage
+from oncebox_service.presenting.terminal import say
 
 ORDER = "ORD-2041"
 CHARGE = ("charge_customer", {"customer_id": "CUST-118", "amount": 1780, "currency": "MXN"})

@@ -13,7 +13,7 @@ from typing import Any
 from aiosmtpd.controller import Controller
 from aiosmtpd.smtp import SMTP, Envelope
 
-from oncebox_service.cluster import free_port
+from oncebox_service.postgres.cluster import free_port
 
 
 class KeyedProvider:

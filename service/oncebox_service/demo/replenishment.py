@@ -1,11 +1,12 @@
 """The model proposes three purchase orders. Rules and a person decide."""
 
 from oncebox import Effect, Intent, Receipt, State
-from oncebox.store import approvals, runs
-from oncebox.store.operations import Order
+from oncebox_core.operations import approvals
+from oncebox_core.operations.interventions import Order
+from oncebox_core.store.audit import runs
 from oncebox_service.cli.auditing import print_trace
-from oncebox_service.cli.output import say
 from oncebox_service.demo.stage import LedgerLine, Stage
+from oncebox_service.presenting.terminal import say
 
 RUN = "run_8f31"
 FORECAST = {

@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import TypeVar
 
 from oncebox import OnceboxError, Outbox, State
-from oncebox.catalog.loading import load_catalog
-from oncebox.store import catalogs
-from oncebox.store.search import Filter, matching_ids
-from oncebox_service import provision
+from oncebox_core.catalog.loading import load_catalog
+from oncebox_core.store import catalogs
+from oncebox_core.store.effects.search import Filter, matching_ids
 from oncebox_service.demo.providers import KeyedProvider, MailServer
+from oncebox_service.postgres import provision
 
 T = TypeVar("T")
 _PATIENCE_SECONDS = 60

@@ -1,0 +1,103 @@
+"""What `check` demands of a sender's section."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from oncebox_core.catalog.expressions.templates import Template
+from oncebox_core.catalog.model.kind import SENDERS, Kind
+from oncebox_core.catalog.model.senders import Endpoint, Http, Smtp
+from oncebox_core.catalog.model.walking import walk
+from oncebox_core.catalog.problems import Problem
+
+_CREDENTIAL_HEADER = re.compile(r"authorization|cookie|api-?key|token|secret", re.IGNORECASE)
+_MESSAGE_HEADERS = re.compile(
+    r"from|to|b?cc|reply-to|subject|date|message-id|mime-version|content-.*", re.IGNORECASE
+)
+
+
+def sender_problems(kind: Kind) -> Iterator[Problem]:
+    given = [name for name in SENDERS if getattr(kind, name) is not None]
+    if len(given) != 1:
+        yield Problem(tuple(given[1:2]), f"A kind needs exactly one of: {', '.join(SENDERS)}.")
+    if kind.http:
+        yield from (problem.under("http") for problem in _http(kind.http))
+    if kind.smtp:
+        yield from (problem.under("smtp") for problem in _smtp(kind.smtp))
+    if kind.sql and kind.sql.key_column in kind.sql.columns:
+        yield Problem(
+            ("sql", "columns", kind.sql.key_column), "key_column gets the key. Remove it here."
+        )
+
+
+def _http(http: Http) -> Iterator[Problem]:
+    yield from endpoint_problems(http)
+    if http.json_body is not None and http.form is not None:
+        yield Problem(("form",), "A request has one body. Keep json or form.")
+    yield from _fields("form", http.form)
+
+
+def endpoint_problems(http: Endpoint) -> Iterator[Problem]:
+    yield from _url(http.url, ("http", "https"))
+    if http.url.expressions:
+        fixed = re.sub(r"\$\{[^{}]*\}", "$", http.url.source).partition("{{")[0]
+        if not re.match(r"(\w+://[^/?#]+|\$(?!://)[^/?#]*)[/?]", fixed):
+            yield Problem(("url",), "A payload never chooses a host. Put a / before the first {{.")
+    yield from _fields("query", http.query)
+    yield from _connection(http)
+    if http.basic and http.oauth2:
+        yield Problem(("oauth2",), "Keep one of basic and oauth2.")
+    for name, value in http.headers.items():
+        if name.lower() == "host" and value.expressions:
+            yield Problem(("headers", name), "A payload never chooses a host. Remove the {{ }}.")
+        if _CREDENTIAL_HEADER.search(name) and not (value.references or value.expressions):
+            yield _stored_credential("headers", name)
+
+
+def _connection(section: Endpoint | Smtp) -> Iterator[Problem]:
+    for place, found in walk(section):
+        if place[0] in ("basic", "oauth2", "tls", "proxy", "sign") and isinstance(found, Template):
+            is_secret = place[0] == "sign" or place[-1] in (
+                "password",
+                "client_secret",
+                "refresh_token",
+            )
+            if found.expressions:
+                yield Problem(
+                    place, "A payload never chooses a credential or a route. Remove the {{ }}."
+                )
+            elif is_secret and not found.references:
+                yield _stored_credential(*place)
+    if section.tls and section.tls.key and not section.tls.cert:
+        yield Problem(("tls", "key"), "A key needs its certificate. Add cert.")
+
+
+def _fields(key: str, tree: Any) -> Iterator[Problem]:
+    if not (tree is None or isinstance(tree, dict) or getattr(tree, "only", None)):
+        yield Problem((key,), 'This must be a mapping, or one expression such as "{{ payload }}".')
+
+
+def _smtp(smtp: Smtp) -> Iterator[Problem]:
+    yield from _url(smtp.url, ("smtp", "smtp+starttls", "smtps"))
+    yield from _connection(smtp)
+    if smtp.url.expressions:
+        yield Problem(("url",), "A payload never chooses a host. Remove the {{ }}.")
+    if smtp.text is None and smtp.html is None:
+        yield Problem((), "A message needs text, html or both.")
+    if not smtp.to:
+        yield Problem(("to",), "Give an address or a list of them.")
+    for name in filter(_MESSAGE_HEADERS.fullmatch, smtp.headers):
+        yield Problem(("headers", name), "The sender writes this header. Remove it.")
+
+
+def _url(url: Template, schemes: tuple[str, ...]) -> Iterator[Problem]:
+    starts = tuple(f"{scheme}://" for scheme in schemes)
+    if not url.source.startswith((*starts, "${")):
+        yield Problem(("url",), f"Start with {' or '.join(starts)}, or with ${{NAME}}.")
+    if re.match(r"[\w+]+://[^/@]*:[^/@$]+@", url.source):
+        yield _stored_credential("url")
+
+
+def _stored_credential(*place: str | int) -> Problem:
+    message = "This looks like a credential, and `apply` stores the catalog. Write ${NAME}."
+    return Problem(place, message, warning=True)

@@ -1,0 +1,1 @@
+"""The `{{ }}` and `${ }` in a catalog's values."""

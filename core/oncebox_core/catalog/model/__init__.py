@@ -1,0 +1,1 @@
+"""The keys of a catalog, and the form of each value."""

@@ -1,0 +1,72 @@
+"""The keys that say whether an effect may go ahead, and who hears of it."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from oncebox_core.catalog.model.names import python_target
+from oncebox_core.catalog.model.sections import Condition, KindName, Section, Text, Tree
+from oncebox_core.catalog.model.senders import Endpoint
+from oncebox_core.durations import Seconds
+
+Label = Annotated[str, Field(min_length=1, max_length=100)]
+NotifiedState = Literal["awaiting_approval", "in_doubt", "done", "failed", "rejected"]
+
+
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+def _as_endpoint(value: Any) -> Any:
+    return {"url": value} if isinstance(value, str) else value
+
+
+class Source(Section):
+    """A question to a system of record."""
+
+    sql: str | None = None
+    database: Text | None = None
+    many: bool = False
+    http: Annotated[Endpoint, BeforeValidator(_as_endpoint)] | None = None
+    python: Annotated[str, AfterValidator(python_target)] | None = None
+    params: dict[str, Tree] | None = None
+    timeout: Seconds = 5.0
+
+
+class Lookup(Source):
+    found: Condition | None = None
+    result: Tree = None
+    absent_after: Seconds | None = None
+
+
+class Undo(Section):
+    kind: KindName
+    payload: Tree
+
+
+class Check(Section):
+    that: Condition
+    otherwise: Text = Field(alias="else")
+
+
+class Rule(Section):
+    name: Label
+    when: Condition | None = None
+    then: Literal["allow", "review", "deny"]
+    reason: str | None = None
+    approvals: int = Field(1, ge=1, le=10)
+    approvers: list[str] = Field(default_factory=list)
+
+
+class Budget(Section):
+    name: Label
+    limit: float = Field(ge=0)
+    period: Seconds
+    amount: Condition | None = None
+    per: Condition | None = None
+
+
+class Notification(Section):
+    on: Annotated[list[NotifiedState], BeforeValidator(_as_list)]
+    kind: KindName
+    payload: Tree = None

@@ -1,0 +1,168 @@
+"""The keys of a catalog, and the form of each value."""
+
+from functools import cached_property
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    Field,
+    ModelWrapValidatorHandler,
+    PlainValidator,
+    PrivateAttr,
+    model_validator,
+)
+
+from oncebox.errors import suggest
+from oncebox.states import ENDED
+from oncebox_core.catalog.model.gate import Budget, Check, Lookup, Notification, Rule, Source, Undo
+from oncebox_core.catalog.model.names import field_name, python_target
+from oncebox_core.catalog.model.pacing import Breaker, Limit, SharedLimit
+from oncebox_core.catalog.model.sections import HeaderName, KindName, Schema, Section, Text, Tree
+from oncebox_core.catalog.model.senders import Http, Smtp, Sql
+from oncebox_core.durations import Seconds
+
+SENDERS = ("http", "smtp", "sql", "python")
+
+
+class Keyed(Section):
+    """The provider recognises a repeat by its key."""
+
+    remembered_for: Seconds
+    key_header: HeaderName | None = None
+    key_field: str | None = None
+    key_value: Text | None = None
+
+
+def _repeat(value: object) -> Keyed | str:
+    if isinstance(value, dict):
+        return Keyed.model_validate(value)
+    if value not in ("upsert", "at_most_once"):
+        raise ValueError(
+            "Write upsert, at_most_once or {key_header: NAME, remembered_for: 24h}. "
+            + suggest(str(value), ("upsert", "at_most_once"))
+        )
+    return str(value)
+
+
+def _breaker(value: object) -> Breaker | None:
+    if isinstance(value, bool):
+        return Breaker.model_construct() if value else None
+    return Breaker.model_validate(value)
+
+
+class Retry(Section):
+    first: Seconds = 1.0
+    max: Seconds = 600.0
+    give_up_after: Seconds = 3 * 86400.0
+
+
+class Kind(Section):
+    description: str | None = None
+    payload: Schema = Field(alias="schema")
+    bound: list[str] = []
+    may_differ: list[str] = []
+    one_per: list[str] = []
+    repeat: Annotated[Keyed | Literal["upsert", "at_most_once"], PlainValidator(_repeat)]
+    http: Http | None = None
+    smtp: Smtp | None = None
+    sql: Sql | None = None
+    python: Annotated[str, AfterValidator(python_target)] | None = None
+    result: Tree = None
+    timeout: Seconds = 30.0
+    retry: Retry = Retry.model_construct()
+    given_slots: int | None = Field(None, alias="slots", ge=1, le=10_000)
+    facts: dict[Annotated[str, AfterValidator(field_name)], Source] = {}
+    facts_valid_for: Seconds = 300.0
+    checks: list[Check] = []
+    policy: list[Rule] | None = None
+    budgets: list[Budget] = []
+    notify: list[Notification] = []
+    preset: str | None = None
+    after: list[KindName] = []
+    subject: Text | None = None
+    expires_after: Seconds = 30 * 86400.0
+    keep_for: Seconds | None = None
+    lookup: Lookup | None = None
+    undo: Undo | None = None
+    limits: list[str] = []
+    given_breaker: Annotated[Breaker | None, PlainValidator(_breaker)] = Field(
+        Breaker.model_construct(), alias="breaker"
+    )
+    _request_source: Any = PrivateAttr(None)
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _keep_request_source(cls, given: Any, parse: ModelWrapValidatorHandler[Self]) -> Self:
+        kind = parse(given)
+        written = {name: given[name] for name in SENDERS if given.get(name)}
+        if "http" in written:
+            written["http"] = {k: v for k, v in written["http"].items() if k != "replies"}
+        kind._request_source = written
+        return kind
+
+    @property
+    def request_source(self) -> Any:
+        """The sender's section as written, less what has no bearing on the request."""
+        return self._request_source
+
+    @cached_property
+    def sender(self) -> Section | None:
+        return self.http or self.smtp or self.sql
+
+    @cached_property
+    def is_gated(self) -> bool:
+        """Whether it has more to pass than its schema."""
+        is_ordered = self.after or self.subject
+        return bool(
+            is_ordered or self.facts or self.checks or self.budgets or self.policy is not None
+        )
+
+    @cached_property
+    def breaker(self) -> Breaker | None:
+        """Each failure of an at_most_once kind leaves an effect in doubt, so one is enough."""
+        if self.given_breaker is None or self.sql:
+            return None
+        after = self.given_breaker.after or (1 if self.at_most_once else 20)
+        return self.given_breaker.model_copy(update={"after": after})
+
+    def breaker_name(self, own_name: str) -> str | None:
+        return (self.breaker.name or own_name) if self.breaker else None
+
+    @cached_property
+    def keyed(self) -> Keyed | None:
+        return self.repeat if isinstance(self.repeat, Keyed) else None
+
+    @cached_property
+    def at_most_once(self) -> bool:
+        return self.repeat == "at_most_once"
+
+    @cached_property
+    def slots(self) -> int:
+        """Each `sql` call takes a database connection, so those get few by default."""
+        return self.given_slots or (10 if self.at_most_once or self.sql else 100)
+
+
+class StoredKind(Kind):
+    """A kind as `apply` stores it, with what it takes from the top of its catalog."""
+
+    namespace: str = ""
+    shared_limits: dict[str, SharedLimit] = {}
+    has_dependants: bool = False
+
+    @cached_property
+    def is_ordered(self) -> bool:
+        """Whether another effect may be waiting for one of these to end."""
+        return self.subject is not None or self.has_dependants
+
+    @cached_property
+    def followed_on(self) -> list[str]:
+        states: set[str] = {state for notification in self.notify for state in notification.on}
+        return sorted(states | ENDED if self.is_ordered else states)
+
+
+class Outline(Section):
+    """The top of a catalog. Kinds are read one by one, so that each reports its own problems."""
+
+    namespace: str = ""
+    limits: dict[str, Limit] = {}
+    kinds: dict[KindName, Any]

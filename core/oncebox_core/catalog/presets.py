@@ -1,0 +1,32 @@
+"""Presets are data. `apply` stores a kind with its preset filled in, so a release cannot change it."""
+
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from oncebox.errors import suggest
+from oncebox_core.catalog.document import read_document
+from oncebox_core.catalog.problems import Misplaced, Problem
+
+
+@cache
+def _presets() -> dict[str, dict[str, Any]]:
+    presets: dict[str, dict[str, Any]] = read_document(Path(__file__).with_suffix(".yaml")).content
+    return presets
+
+
+def with_preset(definition: Any) -> Any:
+    if not isinstance(definition, dict) or "preset" not in definition:
+        return definition
+    name = str(definition["preset"])
+    if name not in _presets():
+        raise Misplaced([Problem(("preset",), f"Unknown preset. {suggest(name, _presets())}")])
+    preset = _presets()[name]
+    merged = preset | definition
+    if isinstance(repeat := definition.get("repeat"), dict) and isinstance(preset["repeat"], dict):
+        merged["repeat"] = preset["repeat"] | repeat
+    if isinstance(http := definition.get("http"), dict) and "http" in preset:
+        merged["http"] = preset["http"] | http
+        if isinstance(http.get("replies"), list):
+            merged["http"]["replies"] = http["replies"] + preset["http"].get("replies", [])
+    return merged

@@ -1,0 +1,1 @@
+"""What decides: one implementation of each operation, for every way in."""

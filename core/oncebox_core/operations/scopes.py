@@ -1,0 +1,69 @@
+"""What a kind's expressions see of an effect."""
+
+import hashlib
+from collections.abc import Callable
+from typing import Any
+
+from oncebox._jsontext import encode, loads_exact
+from oncebox_core.catalog.expressions.language import ExpressionError, Scope
+from oncebox_core.catalog.expressions.templates import Template
+from oncebox_core.catalog.model.kind import Kind
+from oncebox_core.catalog.model.walking import walk
+from oncebox_core.store.effects.queue import Job
+
+
+def unexpanded(name: str) -> str:
+    """Outside a dispatcher, a reference stands for itself."""
+    return f"${{{name}}}"
+
+
+def make_scope(
+    kind: Kind,
+    name: str,
+    key: str,
+    payload: Any,
+    run: dict[str, Any] | None,
+    reveal: Callable[[str], str] = unexpanded,
+    **more: Any,
+) -> Scope:
+    values = {
+        "key": key,
+        "event_key": key,
+        "kind": name,
+        "generation": 0,
+        "payload": payload,
+        "run": {"recommendations": [], "tools_used": [], **(run or {})},
+        "facts": {},
+        "results": {},
+    }
+    return Scope(values | more, kind.payload.shape, reveal)
+
+
+def job_scope(job: Job, kind: Kind, reveal: Callable[[str], str] = unexpanded) -> Scope:
+    return make_scope(
+        kind,
+        job.kind,
+        job.key,
+        loads_exact(job.payload),
+        job.run,
+        reveal,
+        event_key=job.event_key,
+        generation=job.generation,
+        facts=job.facts or {},
+        results=job.results or {},
+    )
+
+
+def request_digest(kind: Kind, scope: Scope) -> str:
+    """Changes when the request would, apart from its secrets and its provider key."""
+    fixed = Scope(scope.values | {"generation": 0, "provider_key": ""}, scope.shape, unexpanded)
+
+    def rendered(template: Template) -> Any:
+        try:
+            return template.value(fixed)
+        except ExpressionError:
+            return None
+
+    values = [rendered(found) for _, found in walk(kind.sender) if isinstance(found, Template)]
+    request = [kind.request_source, values, scope.values["payload"]]
+    return hashlib.sha256(encode(request)).hexdigest()

@@ -1,0 +1,73 @@
+"""Let a database role record and read kinds, with no right on any table."""
+
+from collections.abc import Sequence
+
+from oncebox._limits import checked_name
+from oncebox._postgres.transactions import Db
+from oncebox.errors import NotFound
+from oncebox_core.store.kinds import require_kind
+
+_FUNCTIONS = """oncebox.record, oncebox.record_many, oncebox.decide, oncebox.decision,
+    oncebox.try_record, oncebox.try_record_all, oncebox.try_decide, oncebox.try_note,
+    oncebox.may_use, oncebox.schema_revision"""
+
+
+def grant(db: Db, role: str, kinds: Sequence[str] = ()) -> None:
+    """With no kinds, the grant covers every kind, now and later."""
+    quoted = _quoted_role(db, role)
+    # Identifiers cannot be bound, so the server composes these from a setting.
+    db.values("SELECT set_config('oncebox.grantee', :role, true)", role=quoted)
+    db.values(
+        f"""DO $$ BEGIN EXECUTE format(
+                'GRANT USAGE ON SCHEMA oncebox TO %1$s;
+                 GRANT SELECT ON oncebox.effects, oncebox.kinds TO %1$s;
+                 GRANT EXECUTE ON FUNCTION {_FUNCTIONS} TO %1$s',
+                current_setting('oncebox.grantee'));
+            END $$"""
+    )
+    for kind in [require_kind(db, kind) for kind in kinds] if kinds else (None,):
+        db.values(
+            "INSERT INTO oncebox.kind_grant VALUES (CAST(:role AS regrole), :kind) "
+            "ON CONFLICT DO NOTHING",
+            role=quoted,
+            kind=kind,
+        )
+
+
+def revoke(db: Db, role: str, kinds: Sequence[str] = ()) -> None:
+    """With no kinds, every grant of the role goes."""
+    db.values(
+        """DELETE FROM oncebox.kind_grant WHERE role = CAST(:role AS regrole)
+           AND (CAST(:kinds AS text[]) = '{}' OR kind = ANY (CAST(:kinds AS text[])))""",
+        role=_quoted_role(db, role),
+        kinds=[require_kind(db, kind) for kind in kinds],
+    )
+
+
+def granted_kinds(db: Db, role: str) -> list[str | None]:
+    """None stands for every kind."""
+    return db.values(
+        "SELECT kind FROM oncebox.kind_grant WHERE role = CAST(:role AS regrole) ORDER BY kind",
+        role=_quoted_role(db, role),
+    )
+
+
+def can_bypass(db: Db, role: str) -> bool:
+    """Whether the role can write to the outbox's tables by some other right."""
+    return bool(
+        db.value(
+            """SELECT bool_or(has_table_privilege(:role, oid, 'INSERT, UPDATE, DELETE'))
+               FROM pg_class WHERE relnamespace = 'oncebox'::regnamespace AND relkind = 'r'""",
+            role=role,
+        )
+    )
+
+
+def _quoted_role(db: Db, role: str) -> str:
+    quoted: str | None = db.value(
+        "SELECT quote_ident(rolname) FROM pg_roles WHERE rolname = :role",
+        role=checked_name("role", role),
+    )
+    if quoted is None:
+        raise NotFound(f"The database has no role {role}. Create it first, with CREATE ROLE.")
+    return quoted

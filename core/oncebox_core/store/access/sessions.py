@@ -1,0 +1,32 @@
+"""Browsers that are signed in to the console. Only the digests of their cookies are stored."""
+
+from oncebox._postgres.transactions import Db
+from oncebox_core.store.access import tokens
+from oncebox_core.store.access.callers import Caller
+
+_LIVE = "FROM oncebox.session WHERE digest = :digest AND expires_at > clock_timestamp()"
+
+
+def begin(db: Db, digest: str, who: str | Caller, seconds: float) -> None:
+    """`who` is a token's digest, or a person."""
+    person = who if isinstance(who, Caller) else None
+    db.values(
+        """WITH expired AS (DELETE FROM oncebox.session WHERE expires_at < now())
+           INSERT INTO oncebox.session VALUES (
+               :digest, now() + make_interval(secs => :seconds), :token, :actor, CAST(:roles AS text[]))""",
+        digest=digest,
+        seconds=seconds,
+        token=None if person else who,
+        actor=person and person.actor,
+        roles=person and sorted(role.value for role in person.roles),
+    )
+
+
+def end(db: Db, digest: str) -> None:
+    db.values("DELETE FROM oncebox.session WHERE digest = :digest", digest=digest)
+
+
+def find_caller(db: Db, digest: str) -> Caller | None:
+    if token_digest := db.value(f"SELECT token_digest {_LIVE}", digest=digest):
+        return tokens.find_caller(db, token_digest)
+    return db.object(Caller, f"SELECT actor, roles {_LIVE}", digest=digest)

@@ -1,0 +1,1 @@
+"""The history, its seals, and what runs said of themselves."""

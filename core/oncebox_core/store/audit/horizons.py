@@ -1,0 +1,33 @@
+"""Tell when no history row below an id can still appear. Ids are handed out before commit."""
+
+from dataclasses import dataclass
+
+from oncebox._postgres.transactions import Db
+
+
+@dataclass(frozen=True, slots=True)
+class Horizon:
+    """Once `writers` have ended, no history row up to `upto` can still appear."""
+
+    upto: int = 0
+    writers: frozenset[str] = frozenset()
+
+
+def _writers(db: Db) -> frozenset[str]:
+    """An insert takes this lock before it takes an id. A prepared transaction has no process."""
+    return frozenset(
+        db.values(
+            """SELECT CASE WHEN pid IS NULL THEN 'prepared' ELSE virtualtransaction END FROM pg_locks
+               WHERE relation = 'oncebox.history'::regclass AND mode = 'RowExclusiveLock'
+                 AND database = (SELECT oid FROM pg_database WHERE datname = current_database())"""
+        )
+    )
+
+
+def horizon(db: Db) -> Horizon:
+    upto = db.value("SELECT coalesce(max(id), 0) FROM oncebox.history")
+    return Horizon(upto, _writers(db))
+
+
+def has_passed(db: Db, awaited: Horizon) -> bool:
+    return not awaited.writers or (awaited.writers | {"prepared"}).isdisjoint(_writers(db))

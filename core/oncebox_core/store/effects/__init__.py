@@ -1,0 +1,1 @@
+"""Effects: their queue, their moves and what they wait for."""

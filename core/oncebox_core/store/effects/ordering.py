@@ -1,0 +1,125 @@
+"""Effects that wait for each other: by event, and by subject."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+from oncebox._jsontext import dumps, loads
+from oncebox._postgres.reading import OF_EVENT
+from oncebox._postgres.transactions import Db, id_array
+from oncebox_core.store.effects.queue import Job, read_jobs
+
+_LINE_LOCK = (0x6F627804, 0)
+# One probe of the key's index for each event, whatever the planner believes of the table.
+_EVENTS_INTENTS = (
+    f"LATERAL (SELECT * FROM oncebox.intent i WHERE {OF_EVENT.format('event.key')} OFFSET 0) i"
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Relative:
+    id: int
+    kind: str
+    event_key: str
+    state: str
+    one_per: dict[str, Any]
+    result: Any
+    erased: bool
+
+
+def relatives(
+    db: Db, event_keys: set[str], kinds: list[str]
+) -> dict[tuple[str, str], list[Relative]]:
+    """The effects of these kinds, by event and kind."""
+    found = defaultdict(list)
+    for relative in db.objects(
+        Relative,
+        f"""SELECT e.id, e.kind, i.event_key, e.state, e.result, e.erased,
+                   (SELECT coalesce(jsonb_object_agg(field, i.payload -> field), '{{}}')
+                    FROM unnest(k.one_per) field) AS one_per
+            FROM unnest(CAST(:events AS text[])) event (key) CROSS JOIN {_EVENTS_INTENTS}
+            JOIN oncebox.effect e ON e.id = i.id JOIN oncebox.kind k ON k.name = e.kind
+            WHERE i.kind = ANY (CAST(:kinds AS text[])) ORDER BY e.id""",
+        events=list(event_keys),
+        kinds=kinds,
+    ):
+        found[relative.event_key, relative.kind].append(relative)
+    return found
+
+
+def unended_state(db: Db, effect_id: int) -> str | None:
+    state: str | None = db.value(
+        "SELECT state FROM oncebox.effect WHERE id = :id AND finished_at IS NULL", id=effect_id
+    )
+    return state
+
+
+def lock_lines(db: Db) -> dict[str, int]:
+    """One transaction at a time changes who is in line. Returns the kinds with a subject."""
+    db.values("SELECT pg_advisory_xact_lock(:a, :b)::text", a=_LINE_LOCK[0], b=_LINE_LOCK[1])
+    versions = db.value(
+        "SELECT coalesce(json_object_agg(name, version), '{}')::text FROM oncebox.kind "
+        "WHERE has_subject AND NOT removed"
+    )
+    return dict(loads(versions))
+
+
+def lock_newcomers(db: Db, kind: str, limit: int) -> list[Job]:
+    """A paused kind's effects join too, so that they keep their place."""
+    return read_jobs(
+        db,
+        """SELECT * FROM oncebox.effect
+           WHERE kind = :kind AND state = 'proposed' AND finished_at IS NULL AND subject IS NULL
+             AND due_at <= statement_timestamp()
+           ORDER BY due_at LIMIT :limit FOR NO KEY UPDATE SKIP LOCKED""",
+        kind=kind,
+        limit=limit,
+    )
+
+
+def join(db: Db, subjects: dict[int, str | None]) -> None:
+    """An effect whose subject changes gives up its old turn. With None, it leaves the line."""
+    if subjects:
+        db.values(
+            """UPDATE oncebox.effect e SET subject = joined.value, has_turn = false
+               FROM jsonb_each_text(CAST(:subjects AS jsonb)) joined WHERE e.id = joined.key::bigint""",
+            subjects=dumps(subjects),
+        )
+
+
+_HEAD = """coalesce(
+    (SELECT id FROM oncebox.effect WHERE subject = line.subject AND has_turn AND finished_at IS NULL),
+    (SELECT id FROM oncebox.effect WHERE subject = line.subject AND finished_at IS NULL
+     ORDER BY id LIMIT 1))"""
+
+
+def heads(db: Db, subjects: set[str]) -> dict[str, int]:
+    """For each subject, the effect that has the turn, or else the oldest."""
+    found = db.value(
+        f"""SELECT coalesce(json_object_agg(subject, {_HEAD}), '{{}}')::text
+            FROM unnest(CAST(:subjects AS text[])) line (subject)""",
+        subjects=list(subjects),
+    )
+    return dict(loads(found))
+
+
+def take_turns(db: Db, effect_ids: list[int]) -> None:
+    db.values(
+        "UPDATE oncebox.effect SET has_turn = true "
+        "WHERE id = ANY (CAST(:ids AS bigint[])) AND NOT has_turn",
+        ids=id_array(effect_ids),
+    )
+
+
+def wake_those_behind(db: Db, ended: list[Job]) -> None:
+    """Only a shortcut. One that this misses, such as one not yet committed, is looked at anyway."""
+    db.values(
+        f"""UPDATE oncebox.effect SET due_at = clock_timestamp() WHERE id = ANY (ARRAY(
+                SELECT id FROM oncebox.effect WHERE (state = 'waiting') IS TRUE AND id = ANY (ARRAY(
+                    SELECT {_HEAD} FROM unnest(CAST(:subjects AS text[])) line (subject)
+                    UNION ALL
+                    SELECT i.id FROM unnest(CAST(:events AS text[])) event (key), {_EVENTS_INTENTS}))
+                FOR NO KEY UPDATE SKIP LOCKED))""",
+        subjects=list({job.subject for job in ended if job.subject}),
+        events=list({job.event_key for job in ended}),
+    )

@@ -1,0 +1,220 @@
+"""Find effects, a page at a time.
+
+Ids are handed out before commit, so a cursor that held only an id would skip an effect that
+commits late. Pages therefore come in sweeps. A sweep lists, newest first, the effects that had
+committed when it began and had not when the sweep before it began.
+"""
+
+import base64
+import re
+from dataclasses import dataclass
+from datetime import datetime
+from decimal import Decimal
+from typing import Any
+
+import msgspec
+
+from oncebox._jsontext import dumps, loads
+from oncebox._limits import MAX_ID, checked_name
+from oncebox._postgres.reading import KEY_RANGE
+from oncebox._postgres.transactions import Db, id_array
+from oncebox.errors import InvalidInput
+from oncebox.models import Effect
+from oncebox.states import ENDED, State
+
+MAX_PAGE = 1000
+_TABLES = "oncebox.effect e JOIN oncebox.intent i ON i.id = e.id"
+
+
+@dataclass(frozen=True, slots=True)
+class Filter:
+    """`key` matches an idempotency key, or an event's key whatever `one_per` added to it.
+
+    `value` matches a whole string or number anywhere in the payload. No index serves it.
+    """
+
+    kinds: tuple[str, ...] | None = None
+    states: tuple[State, ...] | None = None
+    key: str | None = None
+    run_id: str | None = None
+    since: datetime | None = None
+    until: datetime | None = None
+    ended_since: datetime | None = None
+    value: str | None = None
+    possible_duplicate: bool = False
+
+    def where(self) -> tuple[str, dict[str, Any]]:
+        """A condition over `effect e` and `intent i`, with its parameters."""
+        conditions = ["true"]
+        params: dict[str, Any] = {}
+        if self.kinds is not None:
+            params["kinds"] = [checked_name("kind", kind) for kind in self.kinds]
+            # Said of both tables, since each has an index that may serve. Only = keeps its order.
+            match = (
+                "(CAST(:kinds AS text[]))[1]"
+                if len(self.kinds) == 1
+                else "ANY (CAST(:kinds AS text[]))"
+            )
+            conditions.append(f'e.kind = {match} AND i.kind COLLATE "C" = {match}')
+        if self.states is not None:
+            # Spelt out, so that the planner can tell which partial index serves.
+            listed = ", ".join(f"'{State(state)}'" for state in self.states)
+            conditions.append(f"e.state IN ({listed or 'NULL'})")
+            if ENDED.isdisjoint(self.states):
+                conditions.append("e.finished_at IS NULL")  # Admits the queue's index.
+        if self.key is not None:
+            in_range = KEY_RANGE.format(":key")
+            conditions.append(f"{in_range} AND :key IN (i.idempotency_key, i.event_key)")
+            params["key"] = checked_name("key", self.key)
+        if self.run_id is not None:
+            conditions.append("e.id IN (SELECT effect_id FROM oncebox.history WHERE run_id = :run)")
+            params["run"] = checked_name("run id", self.run_id)
+        if self.since is not None:
+            conditions.append("i.created_at >= :since")
+            params["since"] = self.since
+        if self.until is not None:
+            # Ids and times rise together, give or take the records that were made at once. The
+            # bound on ids spares a walk through all that came later.
+            conditions.append(
+                """i.created_at < :until AND i.id <= (SELECT max(id) FROM (
+                       SELECT id FROM oncebox.intent WHERE created_at < :until
+                       ORDER BY created_at DESC LIMIT 1000) latest)"""
+            )
+            params["until"] = self.until
+        if self.ended_since is not None:
+            conditions.append("e.finished_at >= :ended_since")
+            params["ended_since"] = self.ended_since
+        if self.value is not None:
+            conditions.append(
+                """jsonb_path_exists(coalesce(e.correction, i.payload),
+                       'strict $.** ? (@ == $text || @ == $number)', CAST(:value AS jsonb))"""
+            )
+            text = checked_name("value", self.value)
+            is_number = re.fullmatch(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?", text)
+            params["value"] = dumps({"text": text, "number": Decimal(text) if is_number else text})
+        if self.possible_duplicate:
+            conditions.append("e.possible_duplicate")
+        return " AND ".join(conditions), params
+
+
+@dataclass(frozen=True, slots=True)
+class Page:
+    """Once `has_more` is false, `cursor` still works: it gives whatever has committed since."""
+
+    effects: list[Effect]
+    cursor: str
+    has_more: bool
+
+
+class _Cursor(msgspec.Struct, array_like=True):
+    seen: str | None = None  # The snapshot of the last whole sweep.
+    sweep: str | None = None  # The snapshot of the sweep under way.
+    below: int = MAX_ID
+
+    def text(self) -> str:
+        return base64.urlsafe_b64encode(msgspec.json.encode(self)).decode().rstrip("=")
+
+    @classmethod
+    def parse(cls, text: str) -> "_Cursor":
+        try:
+            cursor = msgspec.json.decode(base64.urlsafe_b64decode(text + "=="), type=cls)
+        except (ValueError, msgspec.DecodeError):
+            cursor = None
+        if (
+            cursor is None
+            or not 0 <= cursor.below <= MAX_ID
+            or not all(_is_snapshot(s) for s in (cursor.seen, cursor.sweep) if s is not None)
+        ):
+            raise InvalidInput("That is not a cursor. Pass the `cursor` of the page before.")
+        return cursor
+
+
+def _is_snapshot(text: str) -> bool:
+    if not re.fullmatch(r"[0-9]{1,18}:[0-9]{1,18}:([0-9]{1,18}(,[0-9]{1,18})*)?", text):
+        return False
+    lowest, highest, *open_ids = map(int, re.findall("[0-9]+", text))
+    ordered = [lowest, *open_ids, highest]
+    return (
+        lowest % 2**32 > 0
+        and highest % 2**32 > 0
+        and ordered == sorted(ordered)
+        and highest not in open_ids
+    )
+
+
+def search(db: Db, wanted: Filter, limit: int = 50, cursor: str | None = None) -> Page:
+    if not 1 <= limit <= MAX_PAGE:
+        raise InvalidInput(f"A page holds 1 to {MAX_PAGE} effects, not {limit}.")
+    position = _Cursor.parse(cursor) if cursor else _Cursor()
+    now: str = db.value("SELECT pg_current_snapshot()::text")
+    effects: list[Effect] = []
+    while True:
+        sweep = position.sweep or now
+        room = limit - len(effects)
+        ids = _sweep(db, wanted, position, sweep, room + 1)
+        effects += by_ids(db, ids[:room])
+        if len(ids) > room:
+            below = ids[room - 1] if room else MAX_ID
+            return Page(effects, _Cursor(position.seen, sweep, below).text(), has_more=True)
+        position = _Cursor(seen=sweep)
+        if sweep == now:
+            return Page(effects, position.text(), has_more=False)
+
+
+def _sweep(db: Db, wanted: Filter, position: _Cursor, sweep: str, limit: int) -> list[int]:
+    where, params = wanted.where()
+    # A row restored from another cluster's dump may carry a transaction id from our future.
+    future = "(SELECT pg_snapshot_xmax(pg_current_snapshot()))"
+    visible = "pg_visible_in_snapshot(i.transaction_id, CAST(:{} AS pg_snapshot))"
+    if position.seen is None:
+        where += f" AND ({visible.format('sweep')} OR i.transaction_id >= {future})"
+        order = "e.id"
+    else:
+        where += f""" AND {visible.format("sweep")} AND NOT {visible.format("seen")}
+            AND i.transaction_id >= pg_snapshot_xmin(CAST(:seen AS pg_snapshot))"""
+        params["seen"] = position.seen
+        order = "e.id + 0"  # Few rows match: find them by transaction, then sort.
+    return db.values(
+        f"""SELECT e.id FROM {_TABLES} WHERE e.id < :below AND {where}
+            ORDER BY {order} DESC LIMIT :limit""",
+        **params,
+        sweep=sweep,
+        below=position.below,
+        limit=limit,
+    )
+
+
+def by_ids(db: Db, ids: list[int]) -> list[Effect]:
+    return db.objects(
+        Effect,
+        "SELECT * FROM oncebox.effect_detail WHERE id = ANY (CAST(:ids AS bigint[])) "
+        "ORDER BY id DESC",
+        ids=id_array(ids),
+    )
+
+
+def matching_ids(db: Db, wanted: Filter, limit: int = MAX_ID) -> list[int]:
+    """Oldest first."""
+    where, params = wanted.where()
+    sql = f"SELECT e.id FROM {_TABLES} WHERE {where} ORDER BY e.id LIMIT :limit"
+    return db.values(sql, **params, limit=limit)
+
+
+def count(db: Db, wanted: Filter, cap: int) -> int:
+    where, params = wanted.where()
+    # Left, so that the join is dropped where no condition needs it.
+    tables = _TABLES.replace("JOIN", "LEFT JOIN")
+    sql = f"SELECT count(*) FROM (SELECT FROM {tables} WHERE {where} LIMIT :cap) found"
+    return int(db.value(sql, **params, cap=cap))
+
+
+def attempts(db: Db, ids: list[int], kinds: tuple[str, ...] | None) -> dict[int, int]:
+    """Of those effects that have one of `kinds`, if that is given."""
+    where, params = Filter(kinds).where()
+    pairs = db.values(
+        f"""SELECT json_build_array(e.id, e.attempt)::text FROM {_TABLES}
+            WHERE e.id = ANY (CAST(:ids AS bigint[])) AND {where} ORDER BY e.id""",
+        **params,
+        ids=id_array(ids),
+    )
+    return dict(map(loads, pairs))

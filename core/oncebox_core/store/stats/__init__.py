@@ -1,0 +1,1 @@
+"""Counts and health, for reports, metrics and `doctor`."""

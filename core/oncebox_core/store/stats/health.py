@@ -1,0 +1,87 @@
+"""How each kind stands now. It reads unfinished effects only, so history costs it nothing."""
+
+from dataclasses import dataclass
+
+from oncebox._postgres.transactions import Db
+from oncebox_core.store.stats.dispatchers import IS_LIVE
+
+NO_CAP = 2**62
+
+
+@dataclass(frozen=True, slots=True)
+class Backlog:
+    """Age counts from recording, `run_at` or a person's retry; for what needs a person, from then."""
+
+    count: int
+    oldest_seconds: float
+
+
+@dataclass(frozen=True, slots=True)
+class KindHealth:
+    """`window_seconds` is the least time left in which an unknown outcome can be repeated safely."""
+
+    name: str
+    removed: bool
+    paused_by: str | None
+    pause_reason: str | None
+    is_breaker_open: bool
+    dispatchers: int
+    lacks_secret: bool
+    backlog: dict[str, Backlog]
+    due: int
+    window_seconds: float | None
+
+    @property
+    def unfinished(self) -> int:
+        return sum(each.count for each in self.backlog.values())
+
+
+def kinds(db: Db, cap: int = NO_CAP) -> list[KindHealth]:
+    """Each count stops at `cap`."""
+    db.values(
+        """SELECT set_config('enable_seqscan', 'off', true), set_config('jit', 'off', true),
+                  set_config('enable_bitmapscan', 'off', true)"""
+    )
+    unfinished = "FROM oncebox.effect e WHERE e.kind = k.name AND e.finished_at IS NULL"
+    return db.objects(
+        KindHealth,
+        f"""SELECT k.name, k.removed, k.paused_by, k.pause_reason,
+                   -- With nothing to probe with it stays open, but then it is in nobody's way.
+                   EXISTS (SELECT FROM oncebox.breaker WHERE name = k.breaker
+                           AND (open_until > now() OR open_until IS NOT NULL AND states.moving > 0))
+                       AS is_breaker_open,
+                   EXISTS (SELECT FROM oncebox.dispatcher WHERE lacks ? k.name AND {IS_LIVE})
+                       AS lacks_secret,
+                   (SELECT count(*) FROM oncebox.dispatcher WHERE k.name = ANY (kinds) AND {IS_LIVE})
+                       AS dispatchers,
+                   states.*
+            FROM oncebox.kind k, LATERAL (
+                SELECT json_object_agg(state, json_build_object('count', count, 'oldest_seconds',
+                           greatest(0, date_part('epoch', now() - since)))) AS backlog,
+                       coalesce(sum(due) FILTER (WHERE state IN ('proposed', 'ready')
+                                                 AND k.paused_by IS NULL AND NOT k.removed), 0)::bigint AS due,
+                       sum(CASE state WHEN 'proposed' THEN due ELSE count END)
+                           FILTER (WHERE state IN ('proposed', 'ready', 'running')) AS moving,
+                       date_part('epoch', min(window_closes_at) - now()) AS window_seconds
+                FROM (
+                    -- The longest queue, and the one that holds what is scheduled: by its index alone.
+                    SELECT 'proposed' AS state, count(*), count(*) FILTER (WHERE due_at <= now()) AS due,
+                           min(due_at) AS since, NULL::timestamptz AS window_closes_at
+                    FROM (SELECT due_at {unfinished} AND e.state = 'proposed'
+                          ORDER BY due_at LIMIT :cap) e
+                    UNION ALL
+                    SELECT queue.state, found.*
+                    FROM unnest(ARRAY['waiting', 'awaiting_approval', 'ready', 'running', 'in_doubt'])
+                        AS queue (state), LATERAL (
+                        SELECT count(*), count(*) FILTER (WHERE due_at <= now()),
+                               min(CASE WHEN state IN ('awaiting_approval', 'in_doubt')
+                                        THEN state_since ELSE waiting_since END),
+                               min(doubt_since + (SELECT remembered_for FROM oncebox.kind_version
+                                                  WHERE kind = k.name AND version = e.catalog_version))
+                                   FILTER (WHERE doubt_since IS NOT NULL AND state <> 'in_doubt')
+                        FROM (SELECT e.* {unfinished} AND e.state = queue.state
+                              ORDER BY due_at LIMIT :cap) e) found
+                ) by_state) states
+            ORDER BY k.name""",
+        cap=cap,
+    )

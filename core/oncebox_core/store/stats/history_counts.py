@@ -1,0 +1,107 @@
+"""What each row of the history counts as."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from decimal import Decimal
+
+from oncebox._postgres.transactions import Db
+from oncebox.states import ENDED
+from oncebox_core.store.effects.leases import POSSIBLE_DUPLICATE
+
+BATCH = 5000
+_BY_A_PERSON = "('sent_to_review', 'resolved', 'retried', 'cancelled')"
+_OUTCOMES = frozenset({"confirmed", "not_sent", "refused", "unknown", "lease_lost"})
+_EARLIER = "FROM oncebox.history e WHERE e.effect_id = h.effect_id AND e.id < h.id"
+
+Count = tuple[int, str, str, int | Decimal]  # The minute, the measure, the label, how many.
+
+
+@dataclass(frozen=True, slots=True)
+class _Group:
+    """History rows that count alike."""
+
+    minute: int
+    recorded_in: int
+    kind: str
+    event: str
+    state: str | None
+    is_first_attempt: bool
+    mark: str | None
+    had_ended: bool | None
+    rows: int
+
+    def counts(self) -> Iterator[Count]:
+        """A rate's two sides both count in the minute when the effect was recorded."""
+        now, then = [], []
+        if self.event in ("recorded", "retried", "replaced"):
+            now.append("opened")
+        if self.state in ENDED and not self.had_ended:
+            now += ["closed", str(self.state)]
+        if self.event in ("duplicate", "conflict"):
+            now.append(self.event)
+        if self.mark in ("reworded", "possible_duplicate"):
+            now.append(self.mark)
+        if self.event == "recorded":
+            then.append("recorded")
+        if self.mark in ("needed_a_person", "ever_rejected"):
+            then.append(self.mark)
+        if self.is_first_attempt and self.event in _OUTCOMES:
+            then += ["first_attempt", *["first_attempt_confirmed"] * (self.event == "confirmed")]
+        for minute, measures in ((self.minute, now), (self.recorded_in, then)):
+            yield from ((minute, measure, self.kind, self.rows) for measure in measures)
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    rows: int
+    last_id: int | None
+    ids: str
+    groups: list[_Group]
+    run_ids: list[str]
+
+
+_NEXT_BATCH = f"""
+    WITH taken AS MATERIALIZED (
+        SELECT h.* FROM oncebox.tally_cursor, unnest(uncounted) gap, LATERAL (
+            SELECT id, effect_id, at, event, state, attempt, run_id, reason, detail
+            FROM oncebox.history WHERE id >= lower(gap) AND id < upper(gap)
+            ORDER BY id LIMIT {BATCH}) h
+        LIMIT {BATCH}
+    ), marked AS (
+        SELECT floor(date_part('epoch', h.at) / 60)::bigint AS minute,
+               floor(date_part('epoch', i.created_at) / 60)::bigint AS recorded_in,
+               i.kind, h.event, h.state, h.attempt = 1 AS is_first_attempt,
+               coalesce(h.run_id, i.run ->> 'id') AS run_id,
+               CASE WHEN h.event IN ('recorded', 'confirmed') THEN NULL
+                    WHEN jsonb_typeof(h.detail -> 'differs') = 'object' AND h.event = 'duplicate'
+                        THEN 'reworded'
+                    WHEN h.event LIKE 'late%' AND strpos(h.reason, :possible_duplicate) > 0
+                        THEN 'possible_duplicate'
+                    WHEN h.event IN {_BY_A_PERSON}
+                         AND NOT EXISTS (SELECT {_EARLIER} AND e.event IN {_BY_A_PERSON})
+                        THEN 'needed_a_person'
+                    WHEN h.state = 'rejected' AND NOT EXISTS (SELECT {_EARLIER} AND e.state = 'rejected')
+                        THEN 'ever_rejected'
+               END AS mark,
+               h.event = 'late_confirmed' AND (
+                   SELECT e.state {_EARLIER} AND e.state IS NOT NULL ORDER BY e.id + 0 DESC LIMIT 1
+               ) IN ('failed', 'rejected', 'cancelled') AS had_ended
+        FROM taken h JOIN oncebox.intent i ON i.id = h.effect_id
+        WHERE h.event NOT IN ('claimed', 'allowed', 'held')
+    )
+    SELECT count(*) AS rows, max(id) AS last_id,
+           coalesce(CASE WHEN max(id) - min(id) + 1 = count(*)
+                         THEN int8multirange(int8range(min(id), max(id) + 1))
+                         ELSE (SELECT range_agg(int8range(id, id + 1)) FROM taken) END, '{{}}')::text AS ids,
+           (SELECT coalesce(json_agg(alike), '[]') FROM (
+                SELECT minute, recorded_in, kind, event, state, is_first_attempt, mark, had_ended,
+                       count(*) AS rows
+                FROM marked GROUP BY 1, 2, 3, 4, 5, 6, 7, 8) alike) AS groups,
+           ARRAY(SELECT DISTINCT run_id FROM marked WHERE run_id IS NOT NULL) AS run_ids
+    FROM taken"""
+
+
+def next_batch(db: Db) -> Batch:
+    """The oldest rows that have not been counted."""
+    (batch,) = db.objects(Batch, _NEXT_BATCH, possible_duplicate=POSSIBLE_DUPLICATE)
+    return batch

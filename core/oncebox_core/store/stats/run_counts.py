@@ -1,0 +1,74 @@
+"""What notes and runs count as: outcomes, costs and complete workflows."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from decimal import Decimal
+
+from oncebox._postgres.transactions import Db, decode, id_array
+from oncebox_core.store.audit import runs
+from oncebox_core.store.stats.history_counts import BATCH, Count
+
+
+@dataclass(frozen=True, slots=True)
+class Note:
+    id: int
+    run_id: str
+    minute: int
+    outcome: str | None
+    value: Decimal
+
+
+def uncounted_notes(db: Db) -> list[Note]:
+    return db.objects(
+        Note,
+        f"""SELECT id, run_id, floor(date_part('epoch', at) / 60)::bigint AS minute,
+                   note ->> 'outcome' AS outcome, coalesce(note ->> 'value', '0') AS value
+            FROM oncebox.run_note WHERE NOT is_counted ORDER BY id LIMIT {BATCH}""",
+    )
+
+
+def count_notes(db: Db, notes: list[Note]) -> Iterator[Count]:
+    if notes:
+        db.values(
+            "UPDATE oncebox.run_note SET is_counted = true WHERE id = ANY (CAST(:ids AS bigint[]))",
+            ids=id_array(note.id for note in notes),
+        )
+    for note in notes:
+        if note.outcome:
+            yield note.minute, "outcome", note.outcome, 1
+            yield note.minute, "outcome_value", note.outcome, note.value
+
+
+@dataclass(frozen=True, slots=True)
+class _RunShare:
+    minute: int
+    workflow: str
+    cost: Decimal
+    is_complete: bool
+    sign: int
+
+
+def count_runs(db: Db, run_ids: list[str]) -> Iterator[Count]:
+    """A run can change at any time, so what it had added is taken back and added afresh."""
+    shares = run_ids and db.values(
+        f"""WITH before AS (
+                SELECT * FROM oncebox.run_tally WHERE run_id = ANY (CAST(:ids AS text[]))
+            ), after AS (
+                INSERT INTO oncebox.run_tally AS old
+                SELECT run.id, floor(date_part('epoch', began) / 60), left(coalesce(workflow, ''), 100),
+                       cost, is_complete
+                FROM unnest(CAST(:ids AS text[])) AS run (id), LATERAL ({runs.STANDING}) standing
+                WHERE began IS NOT NULL
+                -- An erasure drops what repeats claimed to cost, but that was spent all the same.
+                ON CONFLICT (run_id) DO UPDATE SET cost = greatest(old.cost, excluded.cost),
+                    workflow = coalesce(nullif(excluded.workflow, ''), old.workflow),
+                    is_complete = excluded.is_complete
+                RETURNING *)
+            SELECT to_json(share)::text FROM (
+                SELECT minute, workflow, cost::text, is_complete, -1 AS sign FROM before
+                UNION ALL SELECT minute, workflow, cost::text, is_complete, 1 FROM after) share""",
+        ids=run_ids,
+    )
+    for share in (decode(_RunShare, each) for each in shares):
+        for measure, amount in (("run", 1), ("complete", share.is_complete), ("cost", share.cost)):
+            yield share.minute, measure, share.workflow, share.sign * amount

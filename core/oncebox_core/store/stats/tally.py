@@ -1,0 +1,83 @@
+"""Count new history and notes into the tally, well behind the dispatch path.
+
+Every history row is counted once, also one that commits after rows with higher ids.
+"""
+
+from collections import defaultdict
+from decimal import Decimal
+
+from oncebox._jsontext import dumps
+from oncebox._postgres.transactions import Db
+from oncebox_core.store.audit import horizons
+from oncebox_core.store.audit.horizons import Horizon
+from oncebox_core.store.effects import queue
+from oncebox_core.store.stats.history_counts import BATCH, Count, next_batch
+from oncebox_core.store.stats.run_counts import count_notes, count_runs, uncounted_notes
+
+MINUTE, HOUR, ALL_TIME = 60, 3600, 0
+MINUTES_KEPT_SECONDS = 6 * HOUR
+# Agents choose the labels of outcomes, and the all-time counts become metrics.
+MOST_OUTCOMES, OTHER_OUTCOMES = 30, "(other)"
+_FROZEN_SECONDS = 10
+
+
+def count_batch(db: Db, *, wait: bool = False) -> bool:
+    """True if there is more to count. Without `wait`, it leaves the work to whoever is at it."""
+    queue.guard_transaction(db, _FROZEN_SECONDS)
+    awaited = db.object(
+        Horizon,
+        "SELECT horizon AS upto, writers FROM oncebox.tally_cursor FOR UPDATE"
+        + " SKIP LOCKED" * (not wait),
+    )
+    if awaited is None:
+        return False
+    has_passed = horizons.has_passed(db, awaited)  # Asked before the rows are read.
+    batch, notes = next_batch(db), uncounted_notes(db)
+    if not (batch.rows or notes):
+        return False
+    counts = [count for group in batch.groups for count in group.counts()]
+    counts += count_notes(db, notes)
+    counts += count_runs(db, list({*batch.run_ids, *(note.run_id for note in notes)}))
+    _add(db, counts)
+    is_full = batch.rows == BATCH
+    read_upto = (batch.last_id or 0) if is_full else awaited.upto
+    closed = min(awaited.upto, read_upto) if has_passed else 0
+    upcoming = horizons.horizon(db) if has_passed else awaited
+    db.values(
+        """UPDATE oncebox.tally_cursor
+           SET uncounted = uncounted - CAST(:ids AS int8multirange)
+                                     - int8multirange(int8range(0, CAST(:closed AS bigint), '[]')),
+               horizon = :upto, writers = CAST(:writers AS text[])""",
+        ids=batch.ids,
+        closed=closed,
+        upto=upcoming.upto,
+        writers=list(upcoming.writers),
+    )
+    return is_full or len(notes) == BATCH
+
+
+def _add(db: Db, counts: list[Count]) -> None:
+    named = set(db.values("SELECT label FROM oncebox.tally WHERE span = 0 AND measure = 'outcome'"))
+    sums: dict[tuple[int, int, str, str], int | Decimal] = defaultdict(int)
+    for minute, measure, label, amount in counts:
+        for span in (MINUTE, HOUR):
+            sums[span, minute * MINUTE // span * span, measure, label] += amount
+        if measure in ("run", "complete", "cost"):
+            label = ""
+        elif measure.startswith("outcome") and label not in named:
+            label = label if len(named) < MOST_OUTCOMES else OTHER_OUTCOMES
+            named.add(label)
+        sums[ALL_TIME, 0, measure, label] += amount
+    db.values(
+        f"""WITH old AS (
+                DELETE FROM oncebox.tally WHERE span = {MINUTE} AND at < now() - :kept * interval '1s')
+            INSERT INTO oncebox.tally AS t
+            SELECT * FROM (
+                SELECT (sum ->> 0)::integer AS span, to_timestamp((sum ->> 1)::bigint) AS at,
+                       sum ->> 2, sum ->> 3, (sum ->> 4)::numeric
+                FROM jsonb_array_elements(CAST(:sums AS jsonb)) sum) sums
+            WHERE span <> {MINUTE} OR at >= now() - :kept * interval '1s'
+            ON CONFLICT (span, at, measure, label) DO UPDATE SET value = t.value + excluded.value""",
+        sums=dumps([[*key, amount] for key, amount in sums.items()]),
+        kept=MINUTES_KEPT_SECONDS + HOUR,
+    )

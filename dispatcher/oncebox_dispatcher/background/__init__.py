@@ -1,0 +1,1 @@
+"""Work that every dispatcher does beside sending. Any number may do it at once."""

@@ -1,0 +1,1 @@
+"""Decide whether an effect may be sent."""

@@ -1,0 +1,96 @@
+"""From a verdict, the budgets and the approvals so far, to an effect's next state."""
+
+from dataclasses import dataclass, field
+from decimal import Decimal
+from typing import Any
+
+from oncebox._limits import storable
+from oncebox.states import State
+from oncebox_core.catalog.expressions.language import Scope
+from oncebox_core.catalog.model.kind import Kind
+from oncebox_core.operations.budgets import Ledger
+from oncebox_core.operations.rules import Share, Verdict, may_approve
+from oncebox_core.operations.scopes import request_digest
+from oncebox_core.store.effects.queue import Job
+from oncebox_core.store.effects.verdicts import Judged
+from oncebox_dispatcher.outbound.replies import MAX_REASON_CHARACTERS
+
+
+@dataclass(frozen=True, slots=True)
+class Case:
+    job: Job
+    scope: Scope
+    verdict: Verdict
+    shares: list[Share] = field(default_factory=list)
+    share_error: str | None = None
+
+
+def conclude(case: Case, kind: Kind, version: int, ledger: Ledger) -> Judged:
+    """An effect that goes ahead takes its shares from the ledger."""
+    verdict = case.verdict
+    stored: dict[str, Any] = {"decision": verdict.decision, "rule": verdict.rule}
+    if verdict.decision in ("reject", "deny"):
+        move = _move(case, version, stored, State.REJECTED, "rejected", verdict.reason)
+        move.correctable = verdict.decision == "reject"
+        return move
+    standings = [budget_standing(share, ledger) for share in case.shares]
+    over = [each["name"] for each in standings if each["amount"] > each["left"]]
+    concerns = [verdict.reason] if verdict.decision == "review" else []
+    concerns += [f"It would exceed the budget {name}." for name in over]
+    if case.share_error:
+        over.append("")
+        concerns.append(f"Its share of a budget could not be worked out: {case.share_error}")
+    if standings:
+        stored["budgets"] = standings
+    if concerns:
+        stored |= {"approvals": verdict.approvals, "approvers": verdict.approvers, "over": over}
+        stored["request"] = request_digest(kind, case.scope)
+        move = _review(case, version, stored, " ".join(filter(None, concerns)))
+    else:
+        move = _move(case, version, stored, State.READY, "allowed", verdict.reason)
+    if move.to_state == State.READY:
+        ledger.take(case.job.id, case.shares)
+    return move
+
+
+def budget_standing(share: Share, ledger: Ledger) -> dict[str, Any]:
+    left = Decimal(f"{ledger.left(share).normalize():f}")
+    return {"name": share.budget.name, "amount": share.amount, "left": left}
+
+
+def _review(case: Case, version: int, stored: dict[str, Any], why: str) -> Judged:
+    asked, approvals = case.job.verdict or {}, case.job.approvals or []
+    # An approval covers one request, and only the overspending that its approver was told of.
+    is_same_request = asked.get("request") == stored["request"]
+    still_stands = is_same_request and set(stored["over"]) <= set(asked.get("over", []))
+    valid = [
+        each for each in approvals if still_stands and may_approve(each["by"], stored["approvers"])
+    ]
+    if len(valid) >= stored["approvals"]:
+        reason = f"Approved by {' and '.join(each['by'] for each in valid)}, and checked again."
+        return _move(case, version, stored, State.READY, "allowed", reason)
+    if stored["approvals"] > 1:
+        why += f" It needs {stored['approvals']} different approvers."
+    if len(valid) < len(approvals):
+        change = "its terms have changed" if is_same_request else "the request would now differ"
+        why = f"The approval has lapsed, because {change}. {why}"
+    move = _move(case, version, stored, State.AWAITING_APPROVAL, "sent_to_review", why)
+    move.approvals = valid
+    move.is_new_request = bool(approvals)
+    return move
+
+
+def _move(
+    case: Case, version: int, stored: dict[str, Any], state: State, event: str, reason: str | None
+) -> Judged:
+    values = case.scope.values
+    return Judged(
+        **case.job.standing(),
+        to_state=state,
+        event=event,
+        reason=reason and storable(reason)[:MAX_REASON_CHARACTERS],
+        facts=values["facts"],
+        results=values["results"],
+        verdict=stored,
+        detail={"verdict": stored, "facts": values["facts"], "catalog_version": version},
+    )

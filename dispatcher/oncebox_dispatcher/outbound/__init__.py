@@ -1,0 +1,1 @@
+"""What senders and sources share to reach the outside: connections, logins and threads."""

@@ -1,0 +1,97 @@
+"""Make a rendered request, with its endpoint's credentials and route. For senders and sources alike."""
+
+import base64
+import hashlib
+import hmac
+from collections.abc import Awaitable, Callable
+from functools import partial
+
+from oncebox_core.catalog.expressions.language import Scope
+from oncebox_core.catalog.expressions.templates import Template
+from oncebox_core.catalog.model.senders import Endpoint, OAuth2
+from oncebox_dispatcher.outbound.http_requests import Request
+from oncebox_dispatcher.outbound.http_transports import Response, exchange_fresh, exchange_pooled
+from oncebox_dispatcher.outbound.oauth import Grant
+from oncebox_dispatcher.outbound.routes import route_for
+from oncebox_dispatcher.outcomes import Hold, NotSent, Unknown
+from oncebox_dispatcher.secrets import Secrets
+from oncebox_dispatcher.senders.base import Resources
+
+Exchange = Callable[[], Awaitable[Response | NotSent | Unknown]]
+
+
+def prepare_exchange(
+    endpoint: Endpoint,
+    request: Request,
+    scope: Scope,
+    secrets: Secrets,
+    resources: Resources,
+    timeout: float,
+    *,
+    fresh: bool = False,
+    may_start: Callable[[], bool] = lambda: True,
+) -> Exchange:
+    route = route_for(endpoint.tls, endpoint.proxy, scope)
+    tls = resources.tls(route)
+    if fresh:
+        send: Exchange = partial(exchange_fresh, request, timeout, tls, route.proxy)
+    else:
+        send = partial(exchange_pooled, request, timeout, resources.pool(timeout, route))
+    if endpoint.basic:
+        login = f"{endpoint.basic.username.text(scope)}:{endpoint.basic.password.text(scope)}"
+        secrets.hide(credentials := base64.b64encode(login.encode()).decode())
+        request.headers["Authorization"] = f"Basic {credentials}"
+    if endpoint.oauth2 is None:
+        return send
+    access_token = resources.access_token(_grant(endpoint.oauth2, scope))
+
+    async def send_with_token() -> Response | NotSent | Unknown:
+        token = await access_token.get(timeout, tls, route.proxy)
+        if isinstance(token, NotSent):
+            return token
+        if not may_start():
+            return NotSent("Fetching a token took most of the lease, so the call was not started.")
+        secrets.hide(token)
+        request.headers["Authorization"] = f"Bearer {token}"
+        response = await send()
+        if isinstance(response, Response) and response.status == 401:
+            access_token.discard(token)
+        return response
+
+    return send_with_token
+
+
+def _grant(oauth2: OAuth2, scope: Scope) -> Grant:
+    return Grant(
+        oauth2.token_url.text(scope),
+        oauth2.client_id.text(scope),
+        oauth2.client_secret.text(scope),
+        oauth2.refresh_token.text(scope) if oauth2.refresh_token else None,
+        oauth2.scope,
+        oauth2.auth_method,
+    )
+
+
+def sign(
+    request: Request, signers: list[Template], scope: Scope, message_id: str, now: int
+) -> None:
+    """Standard Webhooks. While a secret is being rotated, the old and the new one both sign."""
+    signed = f"{message_id}.{now}.".encode() + (request.body or b"")
+    signatures = []
+    for signer in signers:
+        try:
+            key = base64.b64decode(signer.text(scope).removeprefix("whsec_") + "==")
+        except ValueError:
+            key = b""
+        if len(key) < 16:
+            raise Hold(
+                f"{signer.source} is not a signing secret: whsec_ and 24 bytes or more in base64."
+            )
+        signatures.append(
+            f"v1,{base64.b64encode(hmac.digest(key, signed, hashlib.sha256)).decode()}"
+        )
+    request.headers |= {
+        "webhook-id": message_id,
+        "webhook-timestamp": str(now),
+        "webhook-signature": " ".join(signatures),
+    }

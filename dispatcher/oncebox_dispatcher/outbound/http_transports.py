@@ -1,0 +1,188 @@
+"""Two ways to make one HTTP exchange. Each claims "not sent" only on proof."""
+
+import asyncio
+import os
+import re
+import ssl
+import zlib
+from contextlib import suppress
+from dataclasses import dataclass, field
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import httpx
+from pyreqwest.client import Client, ClientBuilder
+from pyreqwest.http import HeaderMap
+from pyreqwest.proxy import ProxyBuilder
+
+from oncebox_core.durations import format_duration
+from oncebox_dispatcher.outbound.http_requests import Request
+from oncebox_dispatcher.outbound.routes import Route
+from oncebox_dispatcher.outcomes import Hold, NotSent, Unknown
+
+MAX_BODY_BYTES = 1024 * 1024
+
+
+@dataclass(slots=True)
+class Response:
+    """Once the status is in, nothing that befalls the body undoes it."""
+
+    status: int
+    headers: dict[str, str]
+    content: bytearray = field(default_factory=bytearray)
+    is_whole: bool = False
+
+    def length(self) -> int | None:
+        declared = self.headers.get("content-length", "")
+        return (
+            int(declared)
+            if declared.isdigit() and "transfer-encoding" not in self.headers
+            else None
+        )
+
+    def add(self, chunk: Any) -> bool:
+        """False once the body is too long to read on."""
+        self.content += chunk
+        return len(self.content) <= MAX_BODY_BYTES
+
+    def finish(self) -> None:
+        if self.headers.get("content-encoding", "").lower() in ("gzip", "deflate"):
+            inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)
+            self.content = bytearray(inflater.decompress(self.content, MAX_BODY_BYTES))
+            self.is_whole = inflater.eof
+        else:
+            self.is_whole = True
+
+
+async def exchange_fresh(
+    request: Request, timeout: float, tls: ssl.SSLContext, proxy: str | None
+) -> Response | NotSent | Unknown:
+    """Stock httpx on a connection of its own, for calls that must never be repeated.
+
+    On a reused connection, a reset would not tell an idle close from a lost reply.
+    """
+    response = None
+    has_begun = False
+
+    async def trace(event: str, _: dict[str, Any]) -> None:
+        nonlocal has_begun
+        has_begun = has_begun or not event.startswith("connection.")
+
+    headers = [(name.encode(), value.encode()) for name, value in request.headers.items()]
+    outgoing = httpx.Request(
+        request.method,
+        request.url,
+        headers=headers,
+        content=request.body,
+        extensions={"trace": trace},
+    )
+    try:
+        async with (
+            httpx.AsyncHTTPTransport(verify=tls, proxy=proxy) as transport,
+            asyncio.timeout(timeout),
+        ):
+            incoming = await transport.handle_async_request(outgoing)
+            readable = {name: text for name, text in incoming.headers.items() if text.isascii()}
+            response = Response(incoming.status_code, readable)
+            async for chunk in incoming.aiter_raw():
+                if not response.add(chunk):
+                    return response
+            response.finish()
+    except Exception as error:
+        # Asking a proxy for a tunnel looks like the start of the request.
+        has_begun = has_begun and not isinstance(error, httpx.ProxyError | httpx.ConnectError)
+        return response or _failure(error, network_cause(error), timeout, has_begun=has_begun)
+    return response
+
+
+def open_pool(timeout: float, route: Route) -> Client:
+    """Connections that are kept alive, for calls with this timeout."""
+    builder = (
+        ClientBuilder()
+        .timeout(timedelta(seconds=timeout))
+        # Connecting must time out first, or the overall deadline would hide that proof.
+        .connect_timeout(timedelta(seconds=timeout * 0.8))
+        # Sooner than most servers close an idle connection, which would look like a lost reply.
+        .pool_idle_timeout(timedelta(seconds=4))
+        .follow_redirects(False)
+        .no_proxy()
+        .gzip(False)
+        .deflate(False)
+        .brotli(False)
+        .zstd(False)
+    )
+    try:
+        if route.ca:
+            for pem in re.findall(
+                rb"-+BEGIN CERT.*?END CERTIFICATE-+", Path(route.ca).read_bytes(), re.S
+            ):
+                builder = builder.add_root_certificate_pem(pem)
+        if route.cert:
+            files = {route.cert, route.key or route.cert}
+            builder = builder.identity_pem(b"\n".join(Path(file).read_bytes() for file in files))
+        return (builder.proxy(ProxyBuilder.all(route.proxy)) if route.proxy else builder).build()
+    except (OSError, ValueError):
+        raise Hold("Its tls files or its proxy's URL cannot be used. Check them.") from None
+
+
+async def exchange_pooled(
+    request: Request, timeout: float, pool: Client
+) -> Response | NotSent | Unknown:
+    """pyreqwest, which is many times faster, for calls that are safe to repeat."""
+    response = None
+    outgoing = pool.request(request.method, request.url).headers(request.headers)
+    if request.body is not None:
+        outgoing = outgoing.body_bytes(request.body)
+    try:
+        # With no buffer, the status arrives before any fault in the body can hide it.
+        async with outgoing.streamed_read_buffer_limit(0).build_streamed() as incoming:
+            response = Response(incoming.status, _readable_headers(incoming.headers))
+            reader, length = incoming.body_reader, response.length()
+            while len(response.content) != length:
+                chunk = await reader.read_chunk()
+                if chunk is None:
+                    break
+                if not response.add(chunk):
+                    return response
+            response.finish()
+    except Exception as error:
+        causes = [cause["message"] for cause in getattr(error, "details", {}).get("causes") or []]
+        # Its ConnectError also covers a reset after the request was read. This cause does not.
+        has_begun = "client error (Connect)" not in causes
+        # The first cause quotes the URL, secrets and all.
+        cause = re.sub(r" \(os error \d+\)", "", causes[-1]) if causes[1:] else type(error).__name__
+        return response or _failure(error, cause, timeout, has_begun=has_begun)
+    return response
+
+
+def _readable_headers(headers: HeaderMap) -> dict[str, str]:
+    try:
+        return dict(headers.items())
+    except ValueError:  # Some value is not ASCII.
+        readable = {}
+        for name in headers:
+            with suppress(ValueError):
+                readable[name] = headers[name]
+        return readable
+
+
+def _failure(error: Exception, cause: str, timeout: float, *, has_begun: bool) -> NotSent | Unknown:
+    if not has_begun:
+        return NotSent(f"Could not connect to the provider: {cause}.")
+    if isinstance(error, TimeoutError):
+        return Unknown(f"The provider did not answer within {format_duration(timeout)}.")
+    return Unknown(f"The connection ended without an answer: {cause}.")
+
+
+def network_cause(error: BaseException) -> str:
+    """The system's words for a failure. The libraries' own quote the URL, secrets and all."""
+    described = "timed out" if isinstance(error, TimeoutError) else type(error).__name__
+    cause: BaseException | None = error
+    while cause is not None:
+        if isinstance(cause, ssl.SSLError):
+            described = f"TLS: {getattr(cause, 'verify_message', None) or cause.strerror}"
+        elif isinstance(cause, OSError) and cause.errno:
+            described = os.strerror(cause.errno) if cause.errno > 0 else str(cause.strerror)
+        cause = cause.__cause__ or cause.__context__
+    return described.rstrip(".")

@@ -1,0 +1,56 @@
+"""How a provider is reached: whose certificates are trusted and shown, and through which proxy."""
+
+import ssl
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+
+from oncebox_core.catalog.expressions.language import Scope
+from oncebox_core.catalog.expressions.templates import Template
+from oncebox_core.catalog.model.senders import Tls
+from oncebox_dispatcher.outcomes import Hold
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    """`changed` makes a route new when its files are, so that a renewed certificate is used."""
+
+    ca: str | None = None
+    cert: str | None = None
+    key: str | None = None
+    proxy: str | None = None
+    changed: tuple[int, ...] = ()
+
+    def context(self) -> ssl.SSLContext:
+        try:
+            context = httpx.create_ssl_context()
+            if self.ca:
+                context.load_verify_locations(self.ca)
+            if self.cert:
+                context.load_cert_chain(self.cert, self.key, password="")
+        except OSError:
+            named = "tls" if self.ca or self.cert else "SSL_CERT_FILE"
+            raise Hold(f"{named} does not name readable, unencrypted PEM files. Mend it.") from None
+        return context
+
+
+DIRECT = Route()
+
+
+def route_for(tls: Tls | None, proxy: Template | None, scope: Scope) -> Route:
+    if tls is None and proxy is None:
+        return DIRECT
+    paths = (
+        [each.text(scope) if each else None for each in (tls.ca, tls.cert, tls.key)]
+        if tls
+        else [None] * 3
+    )
+    try:
+        changed = tuple(Path(path).stat().st_mtime_ns for path in paths if path)
+    except OSError as error:
+        raise Hold(f"The dispatcher cannot read {error.filename}: {error.strerror}.") from None
+    through = proxy.text(scope) if proxy else None
+    if through is not None and not through.startswith(("http://", "https://")):
+        raise Hold("The proxy's URL must start with http:// or https://. Check its variable.")
+    return Route(paths[0], paths[1], paths[2], through, changed)

@@ -1,0 +1,1 @@
+"""Ask systems of record, for facts and lookups."""

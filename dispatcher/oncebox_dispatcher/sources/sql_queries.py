@@ -1,0 +1,63 @@
+"""Run a catalog's own SQL, read-only."""
+
+from datetime import date, time, timedelta
+from decimal import Decimal
+from typing import Any
+
+import psycopg
+from psycopg.rows import dict_row
+from psycopg.types.json import Jsonb
+from sqlalchemy.util import await_only
+
+from oncebox._jsontext import dumps
+from oncebox._postgres.transactions import AlchemyDb, Db
+from oncebox_core.catalog.check.gate import SQL_PARAMETER
+from oncebox_core.catalog.model.gate import Source
+
+MAX_ROWS = 1000
+
+
+def ask(db: Db, source: Source, batch: list[dict[str, Any]], answers: list[Any]) -> None:
+    """Append the rows for each set of parameters that has no answer yet. For async engines."""
+    assert isinstance(db, AlchemyDb)
+    db.values(
+        "SELECT set_config('transaction_read_only', 'on', true), "
+        "set_config('statement_timeout', :ms, true)",
+        ms=str(max(1, int(min(source.timeout, 86400) * 1000))),
+    )
+    query = SQL_PARAMETER.sub(
+        lambda found: f"%({found[1]})s" if found[1] else found[0],
+        (source.sql or "").strip().rstrip(";").replace("%", "%%"),
+    )
+    # As a subquery it can be one statement only, which cannot end the read-only transaction.
+    limited = f"SELECT * FROM (\n{query}\n) found LIMIT {MAX_ROWS + 1 if source.many else 2}"
+    await_only(_run(db.connection.connection.driver_connection, limited, batch, answers))
+
+
+async def _run(
+    connection: Any, query: str, batch: list[dict[str, Any]], answers: list[Any]
+) -> None:
+    async with psycopg.AsyncCursor(connection, row_factory=dict_row) as cursor:
+        for params in batch[len(answers) :]:
+            bound = {name: _parameter(value) for name, value in params.items()}
+            await cursor.execute(query, bound)
+            answers.append(_for_rules(await cursor.fetchall()))
+
+
+def _parameter(value: Any) -> Any:
+    if isinstance(value, list) and {type(item) for item in value} == {int, Decimal}:
+        return list(map(Decimal, value))
+    return Jsonb(value, dumps) if isinstance(value, dict) else value
+
+
+def _for_rules(value: Any) -> Any:
+    """`numeric` is always a double, whether or not it has a fraction."""
+    if isinstance(value, list):
+        return [_for_rules(item) for item in value]
+    if isinstance(value, dict):
+        return {name: _for_rules(item) for name, item in value.items()}
+    if isinstance(value, Decimal):
+        return float(value)
+    if isinstance(value, timedelta):
+        return value.total_seconds()
+    return value.isoformat() if isinstance(value, date | time) else value

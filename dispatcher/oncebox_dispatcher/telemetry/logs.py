@@ -1,0 +1,81 @@
+"""Structured logs. They name effects by id, and never hold a payload or a reply."""
+
+import logging
+import os
+import sys
+import time
+import traceback
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import structlog
+
+from oncebox._postgres.database import describe
+from oncebox.states import State
+from oncebox_core.store.effects.transitions import Move
+
+log: structlog.typing.FilteringBoundLogger = structlog.get_logger("oncebox")
+_OUTAGE_REMINDER_SECONDS = 5
+_outage_logged_at: dict[str, float] = {}
+
+
+class _Stderr:
+    """A closed pipe or terminal must not keep a dispatcher from settling its calls."""
+
+    def write(self, line: str) -> None:
+        with suppress(OSError):
+            os.write(sys.stderr.fileno(), f"{line}\n".encode(errors="replace"))
+
+    debug = info = warning = error = critical = write
+
+
+def configure_logs(level: str) -> None:
+    """JSON lines on standard error, or plain lines where that is a terminal."""
+    renderer: structlog.typing.Processor = (
+        structlog.dev.ConsoleRenderer(repr_native_str=True)
+        if sys.stderr.isatty()
+        else structlog.processors.JSONRenderer()
+    )
+    structlog.configure(
+        processors=[
+            structlog.processors.add_log_level,
+            structlog.processors.TimeStamper(fmt="iso"),
+            renderer,
+        ],
+        wrapper_class=structlog.make_filtering_bound_logger(
+            logging.getLevelNamesMapping()[level.upper()]
+        ),
+        logger_factory=lambda *_: _Stderr(),
+        cache_logger_on_first_use=True,
+    )
+
+
+def log_moves(kind: str, moves: Sequence[Move]) -> None:
+    if done := [move.id for move in moves if move.to_state == State.DONE]:
+        log.info("done", kind=kind, effects=done)
+    for move in moves:
+        if move.to_state != State.DONE:
+            # The gate's reasons may quote the payload.
+            reason = None if move.event in ("rejected", "sent_to_review", "held") else move.reason
+            (log.error if move.to_state == State.IN_DOUBT else log.warning)(
+                move.event,
+                kind=kind,
+                effect=move.id,
+                attempt=move.attempt,
+                state=str(move.to_state),
+                reason=reason,
+            )
+
+
+def log_outage(step: str, error: BaseException, what: str = "database") -> None:
+    if time.monotonic() - _outage_logged_at.get(step, -1e9) > _OUTAGE_REMINDER_SECONDS:
+        _outage_logged_at[step] = time.monotonic()
+        log.warning(f"{what} error; trying again", step=step, error=describe(error))
+
+
+def where_raised(error: BaseException) -> str:
+    """An exception's type and place. Its message is left out, since it may quote a credential."""
+    frames = traceback.extract_tb(error.__traceback__)
+    place = f" at {Path(frames[-1].filename).name}:{frames[-1].lineno}" if frames else ""
+    return type(error).__name__ + place

@@ -1,0 +1,47 @@
+"""A span for each attempt, linked to the one in which its effect was recorded."""
+
+from contextlib import suppress
+
+from opentelemetry import trace
+from opentelemetry.trace import Link, Span, SpanKind, Tracer
+
+from oncebox import _tracing
+from oncebox_dispatcher.attempt import Attempt
+from oncebox_dispatcher.outcomes import Confirmed, Outcome
+
+
+def begin(attempt: Attempt) -> Span | None:
+    """Neither this nor `end` raises: a program's own span processor must not strand an attempt."""
+    if tracer := _tracing.tracer():
+        with suppress(Exception):
+            return _start(tracer, attempt)
+    return None
+
+
+def _start(tracer: Tracer, attempt: Attempt) -> Span:
+    job = attempt.job
+    recorded = trace.get_current_span(_tracing.stored_context(job.run)).get_span_context()
+    return tracer.start_span(
+        f"process {job.kind}",
+        kind=SpanKind.CONSUMER,
+        links=[Link(recorded)] if recorded.is_valid else [],
+        attributes={
+            "messaging.system": "oncebox",
+            "messaging.operation.name": "process",
+            "messaging.operation.type": "process",
+            "messaging.destination.name": job.kind,
+            "messaging.message.id": str(job.id),
+            "oncebox.effect.id": job.id,
+            "oncebox.attempt": attempt.number,
+        },
+    )
+
+
+def end(span: Span, outcome: Outcome | None) -> None:
+    """None is a call that confirmed and settled itself."""
+    event = outcome.event if outcome else Confirmed.event
+    span.set_attribute("oncebox.outcome", event)
+    if event != Confirmed.event:
+        _tracing.fail(span, event)
+    with suppress(Exception):
+        span.end()

@@ -1,0 +1,1 @@
+"""How a dispatcher learns of due work: polls, nudges and tickets."""

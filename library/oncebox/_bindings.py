@@ -1,0 +1,119 @@
+"""What a model is shown of a kind, and the fields that are fixed before it runs."""
+
+import copy
+import warnings
+from collections.abc import Iterable, Mapping
+from decimal import Decimal
+from functools import cached_property
+from typing import Any
+
+from oncebox._jsontext import shortest
+from oncebox._limits import MAX_NAME_CHARACTERS, checked_json
+from oncebox._payload_schema import PayloadSchema, Shape, describe_faults
+from oncebox.errors import InvalidInput, InvalidPayload, UnknownKind, suggest
+from oncebox.models import KindInfo
+from oncebox_core.catalog.expressions.templates import as_text
+
+
+class BoundKind:
+    """A kind with the caller's values for its bound fields."""
+
+    def __init__(self, kind: KindInfo, bound: Mapping[str, Any]) -> None:
+        """`bound` names a field of every kind that lists it as bound, or one as `kind.field`."""
+        self.kind = kind
+        self.schema = PayloadSchema(kind.schema)
+        prefix = f"{kind.name}."
+        given = {name: value for name, value in bound.items() if name in kind.bound}
+        given |= {n.removeprefix(prefix): v for n, v in bound.items() if n.startswith(prefix)}
+        for name in kind.bound:
+            if bound.get(name, given.get(name)) != given.get(name):
+                raise InvalidInput(
+                    f"{name} and {prefix}{name} are bound to different values. Keep one."
+                )
+        self.values = {name: self.schema.read(name, value) for name, value in given.items()}
+        self.hidden = {*kind.bound, *self.values}
+        self.missing = [n for n in kind.bound if n in self.schema.shape.required - given.keys()]
+
+    @property
+    def description(self) -> str:
+        return self.kind.description or f"{self.kind.name.replace('_', ' ').capitalize()}."
+
+    @cached_property
+    def parameters(self) -> dict[str, Any]:
+        """The kind's schema without its bound fields."""
+        schema = copy.deepcopy(self.kind.schema)
+        for part in Shape(schema, [schema]).schemas:
+            for name in self.hidden:
+                part.get("properties", {}).pop(name, None)
+            if "required" in part:
+                part["required"] = [name for name in part["required"] if name not in self.hidden]
+        return {"type": "object", "properties": {}} | schema
+
+    def payload(self, arguments: object, event_key: str) -> dict[str, Any]:
+        """The model's arguments with the bound fields. Raises what the model can put right."""
+        given = checked_json("payload", arguments)
+        if taken := sorted(self.hidden & given.keys()):
+            faults = dict.fromkeys(taken, "is set for you, so leave it out")
+            raise InvalidPayload(describe_faults(self.kind.name, faults), faults)
+        payload = checked_json("payload", given | self.values)
+        identity = self.identity(payload)
+        if len("/".join([event_key, *identity])) > MAX_NAME_CHARACTERS:
+            faults = dict.fromkeys(self.kind.one_per, "is too long")
+            raise InvalidPayload(describe_faults(self.kind.name, faults), faults)
+        return payload
+
+    def identity(self, payload: Mapping[str, Any]) -> list[str]:
+        """What `one_per` adds to the key, as the SQL function will write it."""
+        plain = str | int | float | Decimal
+        unfit = [name for name in self.kind.one_per if not isinstance(payload.get(name), plain)]
+        if faults := dict.fromkeys(unfit, "is required, as a string or a number"):
+            raise InvalidPayload(describe_faults(self.kind.name, faults), faults)
+        texts = (as_text(shortest(payload[name])) for name in self.kind.one_per)
+        return [text.replace("%", "%25").replace("/", "%2F") for text in texts]
+
+    def require_values(self) -> None:
+        """A fault here is the integrator's, so it is raised before any model runs."""
+        if self.missing:
+            raise InvalidInput(
+                f"{self.kind.name} needs the bound field {self.missing[0]}. Supply it from your code."
+            )
+        faults = self.schema.faults(checked_json("bound", self.values), limit=1000)
+        if own := {
+            name: fault for name, fault in faults.items() if name.split(".")[0] in self.values
+        }:
+            raise InvalidInput(f"A bound value is wrong. {describe_faults(self.kind.name, own)}")
+
+
+def bind(
+    kinds: list[KindInfo], bound: Mapping[str, Any] | None, only: Iterable[str] | None
+) -> list[BoundKind]:
+    """Without `only`, a kind whose bound fields were not given is left out, with a warning."""
+    bound = bound or {}
+    by_name = {kind.name: BoundKind(kind, bound) for kind in kinds}
+    require_bindable(by_name.values(), bound)
+    if only is None:
+        names = [name for name, kind in by_name.items() if not kind.missing] or list(by_name)
+        if left_out := [f"{n} ({k.missing[0]})" for n, k in by_name.items() if n not in names]:
+            message = f"No tool for {', '.join(left_out)}: give that bound field, or pass kinds=."
+            warnings.warn(message, stacklevel=4)
+    else:
+        names = [only] if isinstance(only, str) else list(only)
+    for name in names:
+        if name not in by_name:
+            raise UnknownKind(f"You may record no kind named {name}. {suggest(name, by_name)}")
+        by_name[name].require_values()
+    return [by_name[name] for name in names]
+
+
+def require_bindable(kinds: Iterable[BoundKind], bound: Mapping[str, Any]) -> None:
+    """A misspelt name would leave the field to the model."""
+    plain: set[str] = set()
+    qualified: set[str] = set()
+    for each in kinds:
+        plain.update(each.kind.bound)
+        qualified.update(f"{each.kind.name}.{field}" for field in each.schema.shape.fields)
+    for name in bound.keys() - plain - qualified:
+        raise InvalidInput(
+            f"No kind lists {name} under `bound`. {suggest(name, sorted(plain))} "
+            "To fix any other field, name it as KIND.FIELD."
+        )

@@ -1,0 +1,1 @@
+"""What the library needs of PostgreSQL: connections, the recording functions and the views."""

@@ -1,0 +1,94 @@
+"""Calls to the SQL functions that record."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+import msgspec
+
+from oncebox._jsontext import dumps, loads
+from oncebox._postgres.transactions import Db, decode
+from oncebox.models import Decision, Receipt
+
+_RECEIPT_OUTCOMES = frozenset({"created", "duplicate", "conflict", "replaced"})
+
+
+class Entry(msgspec.Struct, omit_defaults=True):
+    """An intent, ready to send, with what the schema said of it."""
+
+    kind: str
+    payload: dict[str, Any]
+    key: str | None = None
+    run: dict[str, Any] | None = None
+    run_at: datetime | None = None
+    checked_version: int | None = None
+    fault: str | None = None
+
+
+@dataclass
+class Refusal(Exception):
+    """The function recorded nothing, and the transaction is unharmed."""
+
+    outcome: str
+    reason: str
+    kind: str | None
+
+
+def record(db: Db, entry: Entry, actor: str | None) -> Receipt:
+    answer = db.value(
+        """SELECT to_json(oncebox.try_record(
+               :kind, :key, CAST(:payload AS jsonb), CAST(:run AS jsonb), :run_at,
+               :actor, :checked_version, :fault))::text""",
+        kind=entry.kind,
+        key=entry.key,
+        payload=dumps(entry.payload),
+        run=None if entry.run is None else dumps(entry.run),
+        run_at=entry.run_at,
+        actor=actor,
+        checked_version=entry.checked_version,
+        fault=entry.fault,
+    )
+    try:
+        return decode(Receipt, answer)
+    except msgspec.ValidationError:
+        return _receipt(loads(answer))
+
+
+def record_all(db: Db, entries: list[Entry], actor: str | None) -> list[Receipt]:
+    """Every receipt, or one conflict alone."""
+    answer = db.value(
+        "SELECT to_json(oncebox.try_record_all(CAST(:entries AS jsonb), :actor))::text",
+        entries=dumps(entries),
+        actor=actor,
+    )
+    return [_receipt(fields) for fields in loads(answer)]
+
+
+def decide(
+    db: Db, key: str, name: str, entries: list[Entry], run: dict[str, Any] | None, actor: str | None
+) -> Decision | Receipt:
+    """The decision, or the conflict that prevented it."""
+    answer = loads(
+        db.value(
+            """SELECT to_json(oncebox.try_decide(
+                   :key, :name, CAST(:entries AS jsonb), CAST(:run AS jsonb), :actor))::text""",
+            key=key,
+            name=name,
+            entries=dumps(entries),
+            run=dumps(run),
+            actor=actor,
+        )
+    )
+    if answer["created"] is None:
+        return _receipt(answer["effects"][0])
+    return msgspec.convert(answer, Decision)
+
+
+def find_decision(db: Db, key: str, name: str) -> Decision | None:
+    return db.object(Decision, "SELECT * FROM oncebox.decision(:key, :name)", key=key, name=name)
+
+
+def _receipt(fields: dict[str, Any]) -> Receipt:
+    if fields["outcome"] not in _RECEIPT_OUTCOMES:
+        raise Refusal(fields["outcome"], fields["reason"], fields["kind"])
+    return msgspec.convert(fields, Receipt)

@@ -1,0 +1,33 @@
+"""Check that the database has the schema that this release needs."""
+
+from oncebox._postgres.transactions import Db
+from oncebox.errors import Forbidden, SchemaOutdated
+
+NEEDED_REVISION = "0006"
+
+# Asks the system catalogs, since calling a missing function would abort the transaction.
+_MAY_ASK = """
+SELECT has_schema_privilege(n.oid, 'USAGE') AND has_function_privilege(p.oid, 'EXECUTE')
+FROM pg_catalog.pg_proc p JOIN pg_catalog.pg_namespace n ON n.oid = p.pronamespace
+WHERE n.nspname = 'oncebox' AND p.proname = 'schema_revision'
+"""
+
+
+def require_schema(db: Db) -> None:
+    """A newer schema passes: old processes run beside new ones during an upgrade."""
+    may_ask = db.value(_MAY_ASK)
+    if may_ask is None:
+        raise SchemaOutdated("This database has no outbox yet. Run `oncebox migrate`.")
+    if not may_ask:
+        role = db.value("SELECT current_user::text")
+        raise Forbidden(f"The role {role} may not use the outbox. Run `oncebox grant {role}`.")
+    found = schema_revision(db)
+    if found < NEEDED_REVISION:
+        raise SchemaOutdated(
+            f"The outbox schema is at revision {found}; this release needs {NEEDED_REVISION}. "
+            "Run `oncebox migrate`, then start this process again."
+        )
+
+
+def schema_revision(db: Db) -> str:
+    return str(db.value("SELECT oncebox.schema_revision()"))

@@ -1,1 +1,0 @@
-"""All of Oncebox's SQL. Each function takes a `Db` and runs in its caller's transaction."""

@@ -1,0 +1,1 @@
+"""Run, create and migrate PostgreSQL databases."""

@@ -1,0 +1,1 @@
+"""Put effects and figures into words, for the command line and the console."""

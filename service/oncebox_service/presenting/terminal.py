@@ -1,0 +1,74 @@
+"""Print for people or for programs. Whatever users wrote stays text."""
+
+import sys
+from collections.abc import Iterable, Sequence
+from datetime import UTC, datetime
+from typing import Any
+
+import msgspec
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from oncebox._jsontext import encode
+from oncebox._postgres.database import describe
+from oncebox.errors import OnceboxError
+from oncebox_service.presenting.words import printable
+
+_COLOURS = {
+    "ok": "green",
+    "warning": "yellow",
+    "problem": "bold red",
+    "done": "green",
+    "failed": "red",
+    "rejected": "red",
+    "in_doubt": "bold magenta",
+    "awaiting_approval": "bold yellow",
+    "waiting": "yellow",
+    "cancelled": "dim",
+}
+
+
+def say(text: str) -> None:
+    print(printable(text), flush=True)
+
+
+def complain(text: str) -> None:
+    print(*map(printable, text.split("\n")), sep="\n", file=sys.stderr)
+
+
+def complain_of(error: Exception) -> None:
+    """Of one of ours, or one of the database's."""
+    complain(
+        str(error)
+        if isinstance(error, OnceboxError)
+        else f"The database failed: {describe(error)}\n"
+        "Check that it is running (`oncebox up` runs the private one), and that its URL is right."
+    )
+
+
+def print_json(value: Any) -> None:
+    sys.stdout.buffer.write(msgspec.json.format(encode(value), indent=2) + b"\n")
+    sys.stdout.buffer.flush()
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """The last column takes what width is left. With no headings, it is a list of labels."""
+    listed = [[_cell(value) for value in row] for row in rows]
+    table = Table(box=None, show_header=bool(headings), pad_edge=False, header_style="bold")
+    count = len(headings) or len(listed[0])
+    for place in range(count):
+        table.add_column(headings[place] if headings else "", overflow="fold")
+    for row in listed:
+        table.add_row(*row)
+    console = Console(width=None if sys.stdout.isatty() else 1_000_000)
+    with console.capture() as captured:
+        console.print(table)
+    print(*(line.rstrip() for line in captured.get().splitlines()), sep="\n", flush=True)
+
+
+def _cell(value: object) -> Text:
+    if isinstance(value, datetime):
+        value = f"{value.astimezone(UTC):%Y-%m-%d %H:%M:%S}"
+    text = "" if value is None else printable(value)
+    return Text(text, style=_COLOURS.get(text, ""))

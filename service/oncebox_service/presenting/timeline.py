@@ -1,0 +1,90 @@
+"""An effect's history in words, for every place that shows it to a person."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from oncebox._jsontext import dumps
+from oncebox._postgres import reading
+from oncebox._postgres.transactions import Db
+from oncebox.models import Effect, HistoryEntry, as_dict
+from oncebox.states import State
+from oncebox_core.store.stats import dispatchers
+
+_HEADLINES = {
+    "recorded": "Recorded by {actor}",
+    "duplicate": "Repeated by {actor}; absorbed",
+    "conflict": "Repeated by {actor} with another payload; refused",
+    "replaced": "Corrected by {actor}",
+    "claimed": "Attempt {attempt} started by {actor}",
+    "confirmed": "Attempt {attempt} confirmed",
+    "not_sent": "Attempt {attempt} not sent",
+    "refused": "Attempt {attempt} refused",
+    "unknown": "Attempt {attempt} has an unknown outcome",
+    "lease_lost": "Attempt {attempt} lost its lease",
+    "late_confirmed": "Confirmed, late",
+    "late_not_sent": "Attempt {attempt} not sent, reported late",
+    "late_refused": "Attempt {attempt} refused, reported late",
+    "late_unknown": "Attempt {attempt} unknown, reported late",
+    "allowed": "Passed the gate",
+    "sent_to_review": "Sent to review",
+    "regated": "Back to the gate",
+    "held": "Held",
+    "rejected": "Rejected",
+    "window_closed": "Not repeated",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Story:
+    effect: Effect
+    waiting_for: str | None
+    history: list[HistoryEntry]
+
+    def as_json(self) -> dict[str, Any]:
+        return as_dict(self.effect) | {"waiting_for": self.waiting_for, "history": self.history}
+
+
+def read_story(db: Db, effect: Effect) -> Story:
+    waiting_for = _waiting_for(effect, dispatchers.served_kinds(db))
+    return Story(effect, waiting_for, reading.history(db, effect.id))
+
+
+def tell(entry: HistoryEntry) -> str:
+    """What people decide needs no headline: its reason says who did what."""
+    sentences = []
+    if headline := _HEADLINES.get(entry.event):
+        run = f" (run {entry.run_id})" if entry.run_id else ""
+        sentences.append(f"{headline.format(actor=entry.actor, attempt=entry.attempt)}{run}.")
+    if entry.reason:
+        sentences.append(entry.reason)
+    detail = entry.detail or {}
+    for key, opening in (("differs", "It had"), ("set", "Changed to")):
+        if fields := detail.get(key):
+            listed = ", ".join(f"{name} = {_brief(value)}" for name, value in fields.items())
+            sentences.append(f"{opening} {listed}.")
+    return " ".join(sentences) or entry.event
+
+
+def _brief(value: object) -> str:
+    text = dumps(value)
+    return text if len(text) <= 60 else f"{text[:57]}..."
+
+
+def _waiting_for(effect: Effect, served_kinds: list[str]) -> str | None:
+    """What must happen for the effect to move on. None once it has ended."""
+    match effect.state:
+        case State.IN_DOUBT:
+            return (
+                "A lookup, if the kind has one, or a person. Ask the provider whether it happened, then run "
+                f"`oncebox resolve {effect.id} --as done|not-sent|failed`."
+            )
+        case State.AWAITING_APPROVAL:
+            return f"A person: `oncebox approve {effect.id} --revision {effect.revision}`, or `reject`."
+        case State.RUNNING:
+            return f"The provider's answer to attempt {effect.attempt}."
+        case State.PROPOSED | State.WAITING | State.READY if effect.kind not in served_kinds:
+            return f"A dispatcher: none is running for {effect.kind}. Start `oncebox dispatch`."
+        case State.PROPOSED | State.WAITING | State.READY:
+            return effect.reason
+        case _:
+            return None

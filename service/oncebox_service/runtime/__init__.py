@@ -1,0 +1,1 @@
+"""What a long-lived process needs: settings, signals, probes and its database."""

@@ -1,0 +1,72 @@
+"""What the API, MCP and the console share: the database, and who is calling."""
+
+import asyncio
+import copy
+from collections.abc import Callable
+from typing import Concatenate, ParamSpec, TypeVar
+
+from sqlalchemy.util import greenlet_spawn
+
+from oncebox import AsyncOutbox, Effect, Outbox
+from oncebox._postgres import reading
+from oncebox._postgres.database import Database, connect_async
+from oncebox._postgres.transactions import Db
+from oncebox.errors import Unauthenticated
+from oncebox_core.store.access import tokens
+from oncebox_core.store.access.callers import Caller
+
+P = ParamSpec("P")
+T = TypeVar("T")
+_CONNECTIONS = 10
+
+
+class Backend:
+    def __init__(self, database_url: str) -> None:
+        self._outbox = AsyncOutbox(connect_async(database_url, _CONNECTIONS)).bridged
+        self._lookups: dict[str, asyncio.Task[Caller | None]] = {}
+
+    async def run(
+        self, work: Callable[Concatenate[Db, P], T], /, *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        def checked(db: Db) -> T:
+            self._outbox.recorder.require_schema(db)
+            return work(db, *args, **kwargs)
+
+        return await self._outbox.database.run_async(checked)
+
+    async def with_database(
+        self, work: Callable[Concatenate[Database, P], T], /, *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        """For work that takes several transactions."""
+        return await greenlet_spawn(lambda: work(self._outbox.database, *args, **kwargs))
+
+    def outbox_for(self, actor: str | None) -> Outbox:
+        """Call its methods through `greenlet_spawn`."""
+        outbox = copy.copy(self._outbox)
+        outbox.actor = actor
+        return outbox
+
+    async def authenticate(self, token_digest: str) -> Caller:
+        """Nothing is cached, so a revocation holds at once. Simultaneous requests share a query."""
+        lookup = self._lookups.get(token_digest)
+        if lookup is None:
+            lookup = asyncio.create_task(self.run(tokens.find_caller, token_digest))
+            self._lookups[token_digest] = lookup
+            lookup.add_done_callback(lambda _: self._lookups.pop(token_digest))
+        caller = await asyncio.shield(lookup)
+        if caller is None:
+            raise Unauthenticated(
+                "The token is unknown, expired or revoked. Make one with `oncebox token create`."
+            )
+        return caller
+
+    async def close(self) -> None:
+        await self._outbox.database.close_async()
+
+
+def visible_effect(db: Db, caller: Caller, effect_id: int) -> Effect:
+    """An effect of another kind looks like none at all."""
+    effect = reading.get_effect(db, effect_id)
+    if not caller.sees(effect.kind):
+        raise reading.no_such_effect(effect_id)
+    return effect

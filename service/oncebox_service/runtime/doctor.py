@@ -1,0 +1,185 @@
+"""Examine a deployment, and name the fix for whatever is wrong."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Literal
+
+from pydantic import ValidationError
+from redis import RedisError
+
+from oncebox._postgres.database import DATABASE_ERRORS, Database, connect, describe, find_url
+from oncebox._postgres.revision import NEEDED_REVISION, require_schema, schema_revision
+from oncebox._postgres.transactions import Db
+from oncebox.errors import OnceboxError
+from oncebox_core.durations import format_duration
+from oncebox_core.store import catalogs
+from oncebox_core.store.kinds import require_kind
+from oncebox_core.store.stats import dispatchers, health, server
+from oncebox_core.store.stats.dispatchers import Presence
+from oncebox_dispatcher.secrets import lacking
+from oncebox_dispatcher.wakeup import tickets
+
+Status = Literal["ok", "warning", "problem"]
+_Fault = tuple[Status, str, str]
+_UNSAFE_WHEN_OFF = {
+    "fsync": "a power cut can lose or corrupt what was committed, so effects may be sent twice",
+    "full_page_writes": "a power cut can corrupt the outbox, unless the file system prevents that",
+    "synchronous_commit": "a crash can lose effects that agents were told are recorded",
+    "autovacuum": "claims slow down without end",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    check: str
+    status: Status
+    detail: str
+    fix: str | None = None
+
+
+def examine(
+    database_url: str | None,
+    redis_url: str | None,
+    only: list[str],
+    long_seconds: float,
+) -> list[Finding]:
+    findings: list[Finding] = []
+    try:
+        database = Database(connect(find_url(database_url)))
+        try:
+            database.run(lambda db: findings.extend(_database(db, only, long_seconds)))
+        finally:
+            database.engine.dispose()
+    except OnceboxError as error:
+        if findings:
+            raise
+        findings.append(_refusal("connection", error))
+    except DATABASE_ERRORS as error:
+        fix = (
+            "Check that PostgreSQL is running, and ONCEBOX_DATABASE_URL's host, user and password."
+        )
+        findings.append(Finding("connection", "problem", describe(error), fix))
+    return [*findings, _redis(redis_url)] if redis_url else findings
+
+
+def _refusal(check: str, error: OnceboxError) -> Finding:
+    """An error's first sentence is its cause, and the rest its fix."""
+    cause, _, fix = str(error).partition(". ")
+    return Finding(check, "problem", f"{cause.rstrip('.')}.", fix or "Correct it.")
+
+
+def _database(db: Db, only: list[str], long_seconds: float) -> Iterator[Finding]:
+    settings = server.settings(db, "server_version", "transaction_read_only", *_UNSAFE_WHEN_OFF)
+    if settings["transaction_read_only"] == "on":
+        yield Finding("connection", "problem", "The database is read-only.", "Use the primary.")
+    else:
+        yield Finding("connection", "ok", f"PostgreSQL {settings['server_version'].split()[0]}.")
+    yield from _or_ok("durability", _durability(db, settings), "Commits are durable.")
+    yield from _or_ok("transactions", _transactions(db, long_seconds), "None has been open long.")
+    try:
+        require_schema(db)
+    except OnceboxError as error:
+        yield _refusal("schema", error)
+        return
+    found = schema_revision(db)
+    if found == NEEDED_REVISION:
+        yield Finding("schema", "ok", f"Revision {found}.")
+    else:
+        newer = f"Revision {found} is newer than this release's {NEEDED_REVISION}."
+        yield Finding("schema", "warning", newer, "Finish the upgrade. Meanwhile this still works.")
+    if not server.may_read_tables(db):
+        fix = "Run this as the outbox's owner, as the dispatchers do."
+        yield Finding("dispatchers", "warning", "This role may not look at them.", fix)
+        return
+    wanted = [require_kind(db, kind) for kind in only]
+    kinds = [
+        k.name for k in health.kinds(db, cap=1) if not k.removed and k.name in (wanted or [k.name])
+    ]
+    if not kinds:
+        yield Finding("catalog", "problem", "It has no kinds.", "Run `oncebox apply FILE`.")
+        return
+    live = dispatchers.live(db)
+    serving = f"{len(live)} live, and they serve {'those kinds' if only else 'every kind'}."
+    yield from _or_ok("dispatchers", _dispatchers(kinds, live), serving)
+    yield from _or_ok("secrets", _secrets(db, kinds, live), "Every ${...} reference is set.")
+
+
+def _or_ok(check: str, faults: Iterator[_Fault], fine: str) -> list[Finding]:
+    return [Finding(check, *fault) for fault in faults] or [Finding(check, "ok", fine)]
+
+
+def _durability(db: Db, settings: dict[str, str]) -> Iterator[_Fault]:
+    for name, harm in _UNSAFE_WHEN_OFF.items():
+        if settings[name] == "off":
+            fix = f"Set {name} = on, for the server and wherever a database or role overrides it."
+            status: Status = "problem" if name in ("fsync", "synchronous_commit") else "warning"
+            yield status, f"{name} is off: {harm}.", fix
+    if server.has_only_asynchronous_replicas(db):
+        yield (
+            "warning",
+            "Its replicas are asynchronous: a failover forgets the latest sends.",
+            "Set synchronous_standby_names, or treat a failover as a restore from backup.",
+        )
+
+
+def _transactions(db: Db, long_seconds: float) -> Iterator[_Fault]:
+    oldest = server.oldest_transaction(db)
+    if oldest and oldest.seconds > long_seconds:
+        fix = "Commit it or roll it back, by its name in pg_prepared_xacts."
+        if oldest.pid:
+            fix = (
+                f"End it with `SELECT pg_terminate_backend({oldest.pid})`, "
+                "and set idle_in_transaction_session_timeout."
+            )
+        who = f"{oldest.role} ({oldest.application or 'no application name'})"
+        age = format_duration(oldest.seconds)
+        yield "warning", f"{who} has had one open for {age}, which slows claims down.", fix
+    elif not server.sees_all_transactions(db):
+        yield (
+            "warning",
+            "Those of other roles cannot be seen.",
+            "Grant this role pg_read_all_stats.",
+        )
+
+
+def _dispatchers(kinds: list[str], live: list[Presence]) -> Iterator[_Fault]:
+    if unserved := [kind for kind in kinds if not any(kind in each.kinds for each in live)]:
+        fix = "Start `oncebox dispatch`, or check its --kind flags and its log."
+        yield "problem", f"None is running for {', '.join(unserved)}.", fix
+    if len(versions := sorted({each.version or "an older one" for each in live})) > 1:
+        yield "warning", f"They run several releases: {', '.join(versions)}.", "Finish the upgrade."
+
+
+def _secrets(db: Db, kinds: list[str], live: list[Presence]) -> Iterator[_Fault]:
+    """Dispatchers say what they lack. For a kind with none, this process stands in."""
+    for kind in kinds:
+        serving = [each for each in live if kind in each.kinds]
+        places: dict[str, list[str]] = defaultdict(list)
+        for each in serving:
+            for reason in each.lacks.get(kind, []):
+                places[reason].append(each.name)
+        with suppress(ValidationError):  # Only a newer release can read the kind.
+            for reason in () if serving else lacking(catalogs.newest_kind(db, kind)):
+                places[reason].append("this shell")
+        for reason, names in places.items():
+            more = f" and {len(names) - 1} more" * (len(names) > 1)
+            fix = f"Provide it and restart, or leave the kind to others with --except-kind {kind}."
+            yield (
+                "problem",
+                f"{kind}, in {names[0]}{more}: {reason.partition('. Set')[0].rstrip('.')}.",
+                fix,
+            )
+
+
+def _redis(url: str) -> Finding:
+    try:
+        with tickets.connect(url) as client:
+            client.ping()
+    except OnceboxError as error:
+        return _refusal("redis", error)
+    except RedisError as error:
+        fix = "Check Redis and ONCEBOX_REDIS_URL. Until then, dispatchers poll slowly."
+        return Finding("redis", "problem", describe(error), fix)
+    return Finding("redis", "ok", "It answers.")

@@ -1,0 +1,118 @@
+"""Metrics that are read from the database at each scrape. Every process gives the same values."""
+
+from collections.abc import Iterator
+
+from prometheus_client import Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from oncebox._postgres.database import DATABASE_ERRORS, Database, connect
+from oncebox._postgres.revision import require_schema
+from oncebox._postgres.transactions import Db
+from oncebox.errors import OnceboxError
+from oncebox_core.store.stats import health, measures, server
+from oncebox_core.store.stats.health import KindHealth
+from oncebox_core.store.stats.measures import Sums
+from oncebox_dispatcher.telemetry.logs import log_outage
+
+_BY_KIND = {
+    "recorded": ("recorded", "Effects recorded."),
+    "needed_a_person": (
+        "needed_a_person",
+        "Effects sent to review, resolved, retried or cancelled.",
+    ),
+    "ever_rejected": ("rejected", "Effects rejected at least once, by the gate or a person."),
+    "first_attempt": ("first_attempts", "First attempts that have ended."),
+    "first_attempt_confirmed": ("first_attempts_confirmed", "First attempts that were confirmed."),
+    "duplicate": ("duplicates_absorbed", "Repeats that were absorbed."),
+    "reworded": ("reworded_repeats", "Absorbed repeats that differed in a may_differ field."),
+    "conflict": ("conflicts", "Repeats that were refused for another payload."),
+    "possible_duplicate": ("possible_duplicates", "Late reports of what was declared not sent."),
+}
+
+
+class OutboxCollector(Collector):
+    def __init__(self, database_url: str) -> None:
+        self._database = Database(connect(database_url, 1))
+
+    def describe(self) -> list[Metric]:
+        """Or registering would run a scrape."""
+        return []
+
+    def collect(self) -> list[Metric]:
+        try:
+            found = self._database.run(lambda db: list(read_metrics(db)))
+        except (*DATABASE_ERRORS, OnceboxError) as error:
+            log_outage("metrics", error)
+            found = []
+        return [
+            GaugeMetricFamily("oncebox_database_up", "Whether this scrape read it.", bool(found)),
+            *found,
+        ]
+
+
+def read_metrics(db: Db) -> Iterator[Metric]:
+    server.limit_statements(db, 5)
+    require_schema(db)
+    oldest = server.oldest_transaction(db)
+    yield GaugeMetricFamily(
+        "oncebox_oldest_transaction_seconds",
+        "Age of the oldest open transaction in the database. Claims slow down as it grows.",
+        oldest.seconds if oldest else 0,
+    )
+    kinds = health.kinds(db)
+    yield from _operations(kinds)
+    yield from _agents(measures.all_time(db), [kind.name for kind in kinds])
+
+
+def _operations(kinds: list[KindHealth]) -> Iterator[Metric]:
+    def gauge(name: str, meaning: str, *labels: str) -> GaugeMetricFamily:
+        families.append(GaugeMetricFamily(f"oncebox_{name}", meaning, labels=("kind", *labels)))
+        return families[-1]
+
+    families: list[GaugeMetricFamily] = []
+    backlog = gauge("backlog", "Unfinished effects.", "state")
+    age = gauge("oldest_age_seconds", "How long the oldest has waited.", "state")
+    due = gauge("due", "Effects that a dispatcher could take now.")
+    paused = gauge("paused", "Whether the kind is paused or removed.")
+    breaker = gauge("breaker_open", "Whether the kind's breaker is open.")
+    dispatchers = gauge("dispatchers", "Live dispatcher processes that serve the kind.")
+    lacking = gauge(
+        "secret_missing", "Whether a live dispatcher lacks a secret that the kind needs."
+    )
+    window = gauge("key_window_seconds", "The least time left to repeat an unknown outcome safely.")
+    for kind in kinds:
+        for state, waiting in kind.backlog.items():
+            backlog.add_metric([kind.name, state], waiting.count)
+            age.add_metric([kind.name, state], waiting.oldest_seconds)
+        due.add_metric([kind.name], kind.due)
+        paused.add_metric([kind.name], kind.removed or kind.paused_by is not None)
+        breaker.add_metric([kind.name], kind.is_breaker_open)
+        if not kind.removed:
+            lacking.add_metric([kind.name], kind.lacks_secret)
+            dispatchers.add_metric([kind.name], kind.dispatchers)
+        if kind.window_seconds is not None:
+            window.add_metric([kind.name], kind.window_seconds)
+    yield from families
+
+
+def _agents(sums: Sums, kinds: list[str]) -> Iterator[Metric]:
+    for measure, (name, meaning) in _BY_KIND.items():
+        counter = CounterMetricFamily(f"oncebox_{name}", meaning, labels=["kind"])
+        for kind in kinds:
+            counter.add_metric([kind], float(sums[measure].get(kind, 0)))
+        yield counter
+    # Gauges, since they can fall: a run may record more, and an amount may be negative.
+    for name, measure, meaning in (
+        ("run_cost", "cost", "What all runs have cost."),
+        ("complete_workflows", "complete", "Runs whose effects are all done."),
+    ):
+        yield GaugeMetricFamily(f"oncebox_{name}", meaning, float(sums[measure].get("", 0)))
+    outcomes = CounterMetricFamily(
+        "oncebox_business_outcomes", "Outcomes reported in notes.", labels=["outcome"]
+    )
+    values = GaugeMetricFamily("oncebox_business_value", "What they are worth.", labels=["outcome"])
+    for outcome, count in sums["outcome"].items():
+        outcomes.add_metric([outcome], float(count))
+        values.add_metric([outcome], float(sums["outcome_value"][outcome]))
+    yield from (outcomes, values)

@@ -1,0 +1,78 @@
+"""Run the long-lived parts of a process until a signal stops them."""
+
+import asyncio
+import gc
+import os
+import resource
+import signal
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Protocol
+
+import uvloop
+from prometheus_client import REGISTRY, disable_created_metrics
+from prometheus_client.registry import Collector
+
+from oncebox_dispatcher.telemetry.logs import configure_logs, log
+from oncebox_service.runtime.probes import serve_probes
+from oncebox_service.runtime.settings import Settings
+
+
+class Part(Protocol):
+    @property
+    def is_ready(self) -> bool: ...
+
+    async def run(self) -> None: ...
+
+    def stop(self) -> None: ...
+
+
+def exit_on_sigterm() -> None:
+    """Until `run_parts` takes over, a signal unwinds the stack, so that what was started stops."""
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda received, _: sys.exit(128 + received))
+
+
+def run_parts(parts: Sequence[Part], settings: Settings, counted: Collector = REGISTRY) -> None:
+    """`counted` has the metrics that the parts count themselves."""
+    configure_logs(settings.log_level)
+    disable_created_metrics()  # type: ignore[no-untyped-call]
+    if "service.name" not in os.environ.get("OTEL_RESOURCE_ATTRIBUTES", ""):
+        os.environ.setdefault("OTEL_SERVICE_NAME", "oncebox")
+    # Every call in flight holds a socket, and the usual soft limit is 1,024.
+    with suppress(ValueError, OSError):
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    # With hundreds of calls in flight, the default would rescan their objects many times a second.
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 20)
+    uvloop.run(_run(parts, settings, counted))
+
+
+async def _run(parts: Sequence[Part], settings: Settings, counted: Collector) -> None:
+    loop = asyncio.get_running_loop()
+
+    def stop_all() -> None:
+        for part in parts:
+            part.stop()
+
+    def interrupt() -> None:
+        stop_all()
+        loop.add_signal_handler(signal.SIGINT, _abandon)
+
+    loop.add_signal_handler(signal.SIGTERM, stop_all)
+    loop.add_signal_handler(signal.SIGHUP, stop_all)
+    loop.add_signal_handler(signal.SIGINT, interrupt)
+    with serve_probes(lambda: all(part.is_ready for part in parts), settings, counted):
+        running = [asyncio.create_task(part.run()) for part in parts]
+        await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
+        stop_all()
+        await asyncio.wait(running)
+    for task in running:
+        task.result()
+
+
+def _abandon() -> None:
+    log.warning("interrupted twice; calls under way are abandoned")
+    os._exit(128 + signal.SIGINT)

@@ -1,0 +1,199 @@
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+from ruamel.yaml import YAML
+
+from oncebox_service.postgres.cluster import Cluster
+from tests.support.api import Api, post
+from tests.support.box import Box, run_cli
+from tests.support.kinds import http_kind
+from tests.support.kubernetes import ControlPlane, Kubelet
+from tests.support.paths import ROOT
+from tests.support.waiting import until
+
+CHART = ROOT / "helm"
+PAYING = http_kind("at_most_once", {"headers": {"Authorization": "Bearer ${GATEWAY_TOKEN}"}})
+MAIL = http_kind("at_most_once", timeout="5m")
+EXTRAS = ["networkPolicy", "serviceMonitor", "prometheusRule", "dashboard"]
+
+
+def render(tmp_path, **values):
+    file = tmp_path / "values.json"
+    file.write_text(json.dumps({"database": {"existingSecret": "postgres"}} | values))
+    ran = subprocess.run(["helm", "template", CHART, "-f", file], capture_output=True, text=True)
+    return ran.stderr or [each for each in YAML(typ="safe").load_all(ran.stdout) if each]
+
+
+def define_prometheus_resources(plane):
+    schema = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
+    version = {"name": "v1", "served": True, "storage": True, "schema": {"openAPIV3Schema": schema}}
+    for kind in ("ServiceMonitor", "PrometheusRule"):
+        names = {"kind": kind, "plural": f"{kind.lower()}s"}
+        spec = {"group": "monitoring.coreos.com", "scope": "Namespaced", "names": names}
+        plane.create(
+            "/apis/apiextensions.k8s.io/v1/customresourcedefinitions",
+            f"{names['plural']}.{spec['group']}",
+            spec=spec | {"versions": [version]},
+        ).raise_for_status()
+
+
+@pytest.mark.timeout(600)
+def test_the_chart_installs_upgrades_and_dispatches(tmp_path, provider, redis_server):
+    with (
+        Cluster(tmp_path / "postgres") as cluster,
+        Box(cluster.url, tmp_path) as box,
+        ControlPlane(tmp_path) as plane,
+        Kubelet(plane, "shop") as kubelet,
+    ):
+        levels = {f"pod-security.kubernetes.io/{how}": "restricted" for how in ("enforce", "warn")}
+        plane.create("/api/v1/namespaces", "shop", metadata={"labels": levels}).raise_for_status()
+        define_prometheus_resources(plane)
+        for name, data in {
+            "postgres": {"url": cluster.url},
+            "redis": {"url": redis_server.url},
+            "gateway": {"GATEWAY_TOKEN": "sk_payments"},
+        }.items():
+            plane.create(f"{kubelet.home}/secrets", name, stringData=data).raise_for_status()
+        until(lambda: plane.list(f"{kubelet.home}/serviceaccounts"))
+        lax = {"containers": [{"name": "lax", "image": "oncebox"}]}
+        assert "violates PodSecurity" in plane.create(f"{kubelet.home}/pods", "lax", spec=lax).text
+
+        def helm(*arguments):
+            ran = plane.helm(*arguments, "--namespace", "shop", "--timeout", "200s")
+            assert (ran.returncode, "PodSecurity" in ran.stderr) == (0, False), (
+                ran.stderr + kubelet.logs
+            )
+
+        def release(verb, kinds, **values):
+            (tmp_path / "oncebox.yaml").write_text(json.dumps({"kinds": kinds}))
+            base = {
+                "database": {"existingSecret": "postgres"},
+                "defaults": {"env": {"PROVIDER_URL": provider.url}},
+                "service": {"replicas": 1},
+            }
+            (tmp_path / "values.json").write_text(json.dumps(base | values))
+            files = [
+                "-f",
+                tmp_path / "values.json",
+                "--set-file",
+                f"catalog={tmp_path}/oncebox.yaml",
+            ]
+            helm(verb, "oncebox", CHART, *files, "--wait=legacy")
+
+        release("install", {"mail": MAIL}, dispatchers={"default": {"replicas": 1}})
+        (service,), (old,) = kubelet.running("service"), kubelet.running("dispatcher-default")
+        assert (kubelet.running("relay"), "ONCEBOX_REDIS_URL" in old.environment) == ([], False)
+        agent = Api(box, f"http://{service.address}:{service.port('http')}").client("agent")
+        assert post(agent, "mail", "1", Prefer="wait=60").json()["state"] == "done"
+
+        # The old pod is replaced in the middle of a call.
+        provider.holding = True
+        under_way = post(agent, "mail", "2").json()["id"]
+        until(lambda: provider.in_flight)
+        payments = {"kinds": ["charge"], "existingSecrets": ["gateway"], "processes": 2}
+        release(
+            "upgrade",
+            {"mail": MAIL, "charge": PAYING},
+            redis={"existingSecret": "redis"},
+            dispatchers={
+                "default": {"replicas": 1},
+                "payments": payments | {"autoscaling": {"maxReplicas": 5}},
+            },
+            ingress={"enabled": True, "host": "oncebox.example.com", "tlsSecret": "tls"},
+            **{name: {"enabled": True} for name in EXTRAS},
+        )
+        until(lambda: "stopping once" in old.log)
+        provider.holding = False
+        assert (old.process.wait(), box.settles(under_way).state) == (0, "done")
+        assert post(agent, "charge", "3", Prefer="wait=60").json()["state"] == "done"
+        assert [each.headers.get("authorization") for each in provider.requests] == [
+            None,
+            None,
+            "Bearer sk_payments",
+        ]
+        holders = {
+            pod.component for pod in kubelet.pods.values() if "GATEWAY_TOKEN" in pod.environment
+        }
+        assert holders == {"dispatcher-payments"}
+        helm("test", "oncebox")
+
+        cluster.stop()
+        for component in ("service", "relay", "dispatcher-default", "dispatcher-payments"):
+            (pod,) = kubelet.running(component)
+            until(lambda pod=pod: pod.probe("readinessProbe") == 503)
+            assert pod.probe("livenessProbe") == pod.probe("startupProbe") == 200
+
+
+@pytest.mark.parametrize(
+    ("catalog", "seconds"),
+    [
+        ("", 95),
+        ("kinds:\n  a: {timeout: 10m}\n  b:\n    timeout: '1h 30s'\n", 3695),
+        ("kinds: {a: {timeout: &slow 1.5m}, b: {timeout: *slow}}", 155),
+        ({"kinds": {"a": {"timeout": "90500ms"}}}, 156),
+    ],
+)
+def test_the_grace_period_outlasts_the_longest_call(tmp_path, catalog, seconds):
+    *_, pool = sorted(
+        each["spec"]["template"]["spec"]["terminationGracePeriodSeconds"]
+        for each in render(tmp_path, catalog=catalog)
+        if each["kind"] == "Deployment"
+    )
+    assert pool == seconds
+
+
+@pytest.mark.parametrize(
+    ("values", "complaint"),
+    [
+        ({"database": {}}, "Set database.existingSecret"),
+        ({"dispatchers": {"default": {"graceSeconds": 30}}}, "may take 95"),
+        ({"dispatchers": {"default": {"replica": 3}}}, "replica"),
+        ({"dispatchers": {"Payments": {}}}, "Payments"),
+        ({"lease": 30}, "lease"),
+        ({"ingress": {"enabled": True}}, "Set ingress.host"),
+    ],
+)
+def test_bad_values_are_refused(tmp_path, values, complaint):
+    assert complaint in render(tmp_path, **values)
+
+
+def test_the_compose_file_is_valid_and_its_commands_parse():
+    shown = subprocess.check_output(
+        ["docker-compose", "--file", ROOT / "compose.yaml", "config", "--format", "json"],
+        env=os.environ | {"POSTGRES_PASSWORD": "password"},
+    )
+    stack = json.loads(shown)
+    ours = [service["command"] for service in stack["services"].values() if "build" in service]
+    assert sorted(command[0] for command in ours) == [
+        "apply",
+        "dispatch",
+        "migrate",
+        "relay",
+        "serve",
+    ]
+    assert {run_cli(*command, "--help").code for command in ours} == {0}
+    assert run_cli("check", stack["configs"]["catalog"]["file"]).code == 0
+    mounts = [
+        mount for service in stack["services"].values() for mount in service.get("volumes", [])
+    ]
+    assert all(Path(mount["source"]).is_file() for mount in mounts if mount["type"] == "bind")
+    subprocess.run(
+        ["promtool", "check", "config", "--syntax-only", ROOT / "deploy/prometheus.yaml"],
+        check=True,
+    )
+
+
+def test_a_pools_secrets_add_to_the_shared_ones(tmp_path):
+    shared, own = ({"existingSecrets": [name]} for name in ("shared", "own"))
+    sources = [
+        [
+            source["secretRef"]["name"]
+            for source in each["spec"]["template"]["spec"]["containers"][0]["envFrom"]
+        ]
+        for each in render(tmp_path, defaults=shared, dispatchers={"default": own})
+        if each["kind"] == "Deployment"
+    ]
+    assert sources == [["shared", "own"], ["shared"]]

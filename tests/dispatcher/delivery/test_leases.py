@@ -1,0 +1,143 @@
+import signal
+import time
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+from oncebox_core.store.effects import leases
+from oncebox_dispatcher.attempt import Lease
+from oncebox_dispatcher.delivery import claim
+from tests.support.http_provider import answer
+from tests.support.kinds import http_kind
+from tests.support.waiting import until
+
+pytestmark = pytest.mark.usefixtures("mode")
+
+
+def freeze_in_mid_call(box, provider):
+    """A dispatcher that has sent the effect and is stopped before it hears the answer."""
+    provider.holding = True
+    effect = box.record()
+    frozen = box.spawn_dispatcher()
+    until(lambda: provider.requests)
+    frozen.send_signal(signal.SIGSTOP)
+    provider.holding = False
+    return effect, frozen
+
+
+def test_a_lease_is_renewed_while_a_long_call_runs(box, provider):
+    box.apply(charge=http_kind("at_most_once"))
+    provider.then(answer(delay=7))
+    box.dispatch(lease_seconds=3)
+    box.dispatch(lease_seconds=3)
+    effect = box.settles(box.record())
+    assert box.events(effect) == ["recorded", "claimed", "confirmed"]
+
+
+def test_a_worker_under_the_dead_ones_name_does_not_renew_its_lease(box, provider):
+    box.apply(charge=http_kind("at_most_once"))
+    effect, first = freeze_in_mid_call(box, provider)
+    first.kill()
+    name = box.history(effect)[-1].actor
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("oncebox_dispatcher.dispatcher.worker_name", lambda: name)
+        box.dispatch(lease_seconds=1)
+    assert box.settles(effect).state == "in_doubt"
+    assert (box.history(effect)[-1].event, box.history(effect)[-1].actor) == ("lease_lost", name)
+    assert len(provider.requests) == 1
+
+
+def test_recovery_that_saw_an_expired_lease_leaves_a_finished_effect_done(box, provider):
+    box.apply(charge=http_kind("at_most_once"))
+    effect, frozen = freeze_in_mid_call(box, provider)
+    (seen,) = until(lambda: box.outbox.database.run(leases.lock_expired, 10))
+    frozen.send_signal(signal.SIGCONT)
+    box.reaches(effect, "done")
+    verdict = leases.Settlement(
+        **seen.standing(),
+        lease_id=seen.lease_id,
+        to_state="in_doubt",
+        event="lease_lost",
+        reason="x",
+        doubt=True,
+    )
+    assert box.outbox.database.run(leases.settle, [verdict], "recovery") == set()
+    assert box.get(effect).state == "done"
+
+
+def test_a_thawed_worker_changes_nothing_that_a_newer_attempt_wrote(box, provider):
+    box.apply(charge=http_kind(timeout="5m"))
+    provider.then(answer(body={"from": "first"}), answer(body={"from": "second"}))
+    effect, frozen = freeze_in_mid_call(box, provider)
+    box.dispatch()
+    before = box.reaches(effect, "done")
+    frozen.send_signal(signal.SIGCONT)
+    until(lambda: "late_confirmed" in box.events(effect))
+    assert box.get(effect) == before
+    assert (before.result, len(provider.effects)) == ({"from": "second"}, 1)
+
+
+def test_a_thawed_worker_cannot_settle_a_newer_attempt_that_is_running(box, provider):
+    box.apply(charge=http_kind(timeout="5m"))
+    provider.then(answer(400), answer(delay=200))
+    effect, frozen = freeze_in_mid_call(box, provider)
+    box.spawn_dispatcher(lease="5m")
+    until(lambda: len(provider.requests) == 2)
+    frozen.send_signal(signal.SIGCONT)
+    until(lambda: "late_refused" in box.events(effect))
+    assert (box.get(effect).state, box.get(effect).attempt) == ("running", 2)
+
+
+def test_a_late_confirmation_settles_the_doubt_that_it_caused(box, provider):
+    box.apply(charge=http_kind("at_most_once", timeout="5m"))
+    effect, frozen = freeze_in_mid_call(box, provider)
+    box.dispatch()
+    box.reaches(effect, "in_doubt")
+    frozen.send_signal(signal.SIGCONT)
+    done = box.reaches(effect, "done")
+    assert (done.result, done.possible_duplicate, len(provider.effects)) == ({"id": 1}, False, 1)
+
+
+def test_a_late_report_after_not_sent_is_flagged_as_a_possible_duplicate(box, provider):
+    box.apply(charge=http_kind("at_most_once", timeout="5m"))
+    effect, frozen = freeze_in_mid_call(box, provider)
+    box.dispatch()
+    box.reaches(effect, "in_doubt")
+    box.cli("resolve", effect.id, "--as", "not-sent")
+    box.reaches(effect, "done")
+    frozen.send_signal(signal.SIGCONT)
+    until(lambda: box.get(effect).possible_duplicate)
+    assert box.history(effect)[-1].detail["reply"]["body"] == {"id": 1}
+    assert "may have happened twice" in box.cli("show", effect.id).out
+
+
+def test_a_worker_that_cannot_be_sure_of_its_lease_does_not_call(box, provider, monkeypatch):
+    box.apply(charge=http_kind("at_most_once", retry={"first": "9m"}))
+
+    def as_if_frozen_since(lease, began):
+        return Lease(lease.id, lease.seconds, began - lease.seconds)
+
+    monkeypatch.setattr(claim, "replace", as_if_frozen_since)
+    effect = box.record()
+    box.drain()
+    assert (box.events(effect)[-1], provider.requests) == ("not_sent", [])
+
+
+@pytest.mark.parametrize("offset", ["+10m", "-10m"])
+def test_a_wrong_clock_takes_no_live_lease_and_keeps_schedules(box, provider, offset):
+    provider.routes["/slow"] = answer(delay=200)
+    box.apply(
+        slow=http_kind(http={"url": "${PROVIDER_URL}/slow"}, timeout="5m"), charge=http_kind()
+    )
+    held = box.record("slow")
+    healthy = box.spawn_dispatcher(lease="4m")
+    until(lambda: provider.requests)
+    healthy.kill()
+    skewed = box.spawn_dispatcher(prefix=["faketime", "-f", offset])
+    logged = datetime.fromisoformat(skewed.log.split('"timestamp": "')[1].split('"')[0])
+    assert abs(logged - datetime.now(UTC)) > timedelta(minutes=8)
+    later = box.record(key="later", run_at=datetime.now(UTC) + timedelta(minutes=5))
+    soon = box.record(key="soon", run_at=datetime.now(UTC) + timedelta(seconds=2))
+    assert box.settles(soon).finished_at >= box.get(soon).run_at
+    time.sleep(1)  # Two more rounds of recovery.
+    assert (box.events(held), box.events(later)) == (["recorded", "claimed"], ["recorded"])

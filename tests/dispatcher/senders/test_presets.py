@@ -1,0 +1,151 @@
+import subprocess
+import sys
+from contextlib import suppress
+from urllib.parse import parse_qsl
+
+import httpx
+import pytest
+import stripe
+
+from oncebox_service.postgres.cluster import free_port
+from tests.support.http_provider import answer
+from tests.support.waiting import until
+
+# Its own start-up listens on every address, and it saves its objects to a shared file.
+LOCALSTRIPE = """
+import sys
+from aiohttp import web
+from localstripe import resources, server
+resources.Store.dump_to_disk = lambda self: None
+web.run_app(server.app, host="127.0.0.1", port=int(sys.argv[1]), print=None)
+"""
+
+
+def preset(name, url="${PROVIDER_URL}/", http=(), **keys):
+    own = {"schema": {"type": "object"}, "retry": {"first": "9m"}, "breaker": False}
+    return own | {"preset": name, "http": {"url": url} | dict(http)} | keys
+
+
+@pytest.fixture
+def localstripe(monkeypatch):
+    port = free_port()
+    monkeypatch.setenv("STRIPE_KEY", "sk_test_12345")
+    server = subprocess.Popen([sys.executable, "-c", LOCALSTRIPE, str(port)])
+    with httpx.Client(
+        base_url=f"http://127.0.0.1:{port}/v1/", auth=("sk_test_12345", "")
+    ) as client:
+
+        def answers():
+            with suppress(httpx.TransportError):
+                return client.get("charges")
+
+        try:
+            until(answers)
+            yield client
+        finally:
+            server.kill()
+            server.wait()
+
+
+def test_stripe_charges_and_refunds_against_localstripe(box, localstripe):
+    def customer_with(number):
+        fields = {"number": number, "exp_month": 12, "exp_year": 2040, "cvc": "123"}
+        token = localstripe.post("tokens", data={f"card[{k}]": v for k, v in fields.items()}).json()
+        return localstripe.post("customers", data={"source": token["id"]}).json()["id"]
+
+    login = {"headers": {"Authorization": "Bearer ${STRIPE_KEY}"}}
+    form = {"amount": "{{ minor_units(payload.amount, 2) }}", "currency": "mxn"}
+    form |= {"customer": "{{ payload.customer }}", "metadata": {"order": "{{ key }}"}}
+    undo = {"kind": "refund", "payload": {"charge": "{{ result.id }}"}}
+    box.apply(
+        charge=preset(
+            "stripe", f"{localstripe.base_url}charges", login | {"form": form}, undo=undo
+        ),
+        refund=preset("stripe", f"{localstripe.base_url}refunds", login),
+    )
+    box.dispatch()
+    charge = box.settles(
+        box.record(payload={"amount": 19.99, "customer": customer_with("4242424242424242")})
+    )
+    assert charge.state == "done", charge.reply
+    box.settles(box.cli("undo", "ORD-1", "--json").json["reversals"]["1"])
+    (theirs,) = localstripe.get("charges").json()["data"]
+    assert (theirs["id"], theirs["amount"], theirs["metadata"]) == (
+        charge.result["id"],
+        1999,
+        {"order": "ORD-1"},
+    )
+    assert [refund["amount"] for refund in localstripe.get("refunds").json()["data"]] == [1999]
+    declined = box.record(
+        key="ORD-2", payload={"amount": 5, "customer": customer_with("4000000000000341")}
+    )
+    assert box.settles(declined).state == "failed"
+
+
+def test_stripes_form_matches_its_sdks(box, provider):
+    params = {"amount": 5, "capture": False, "description": "ñ &=+", "expand": ["a", "b"]}
+    params |= {"metadata": {"k y": "v"}, "items": [{"price": "p", "tax": {"rates": [1, 2]}}]}
+    stripe.StripeClient("sk_test_1", base_addresses={"api": provider.url}).v1.charges.create(params)
+    box.apply(charge=preset("stripe"))
+    box.record(payload=params)
+    box.drain()
+    theirs, ours = provider.requests
+    assert sorted(parse_qsl(ours.body.decode())) == sorted(parse_qsl(theirs.body.decode()))
+    assert ours.headers["content-type"] == theirs.headers["content-type"]
+
+
+REPLIES = [
+    ("stripe", 500, {}, {"Stripe-Should-Retry": "false"}, "unknown", "in_doubt"),
+    ("stripe", 500, {}, {"Idempotent-Replayed": "true"}, "unknown", "in_doubt"),
+    ("stripe", 502, b"<html>", {}, "unknown", "ready"),
+    (
+        "stripe",
+        400,
+        {"error": {"type": "api_error"}},
+        {"Stripe-Should-Retry": "true"},
+        "unknown",
+        "ready",
+    ),
+    ("stripe", 400, {"error": {"type": "idempotency_error"}}, {}, "unknown", "in_doubt"),
+    ("stripe", 400, {"error": {"type": "invalid_request_error"}}, {}, "refused", "failed"),
+    ("stripe", 429, b"slow down", {"Stripe-Should-Retry": "true"}, "not_sent", "ready"),
+    (
+        "stripe",
+        200,
+        {"object": "payment_intent", "status": "requires_action"},
+        {},
+        "unknown",
+        "in_doubt",
+    ),
+    ("stripe", 200, {"object": "refund", "status": "failed"}, {}, "refused", "failed"),
+    ("stripe", 200, {"object": "customer"}, {}, "confirmed", "done"),
+    ("paypal", 500, {}, {}, "unknown", "ready"),
+    ("resend", 409, {"name": "concurrent_idempotent_requests"}, {}, "unknown", "ready"),
+    ("resend", 409, {"name": "invalid_idempotent_request"}, {}, "unknown", "in_doubt"),
+    ("sendgrid", 202, b"", {"X-Message-Id": "m-1"}, "confirmed", "done"),
+    ("sendgrid", 500, {}, {}, "unknown", "in_doubt"),
+    ("twilio", 201, {"sid": "SM1"}, {}, "confirmed", "done"),
+    ("slack", 200, {"ok": True}, {}, "confirmed", "done"),
+    ("slack", 200, {"ok": False, "error": "channel_not_found"}, {}, "refused", "failed"),
+    ("slack", 200, {"ok": False, "error": "fatal_error"}, {}, "unknown", "in_doubt"),
+    ("slack", 200, {"ok": False, "error": "ratelimited"}, {}, "not_sent", "ready"),
+    ("slack", 429, b"", {}, "not_sent", "ready"),
+]
+
+
+def test_each_documented_reply(box, provider):
+    box.apply(
+        **{name: preset(name, "${PROVIDER_URL}/{{ kind }}/{{ key }}") for name, *_ in REPLIES}
+    )
+    for number, (name, status, body, headers, *_) in enumerate(REPLIES, 1):
+        provider.routes[f"/{name}/{number}"] = answer(status, body, headers)
+        box.record(name, number, {"MediaUrl": ["a", "b"]})
+    box.drain()
+    for number, case in enumerate(REPLIES, 1):
+        assert (box.events(number)[-1], box.get(number).state) == case[-2:], case
+    sent = {request.target.split("/")[1]: request for request in provider.requests}
+    assert (sent["twilio"].body, len(sent["paypal"].headers["paypal-request-id"])) == (
+        b"MediaUrl=a&MediaUrl=b",
+        36,
+    )
+    assert box.get(14).result == {"reference": "m-1"}

@@ -1,0 +1,150 @@
+import ssl
+
+import pytest
+import trustme
+
+from oncebox_service.postgres.cluster import free_port
+from tests.support.kinds import KEYED, kind
+from tests.support.mail_server import MailServer
+from tests.support.waiting import until
+
+A, B, C = "a@example.com", "b@example.com", "c@example.com"
+SMTP = {
+    "url": "${SMTP_URL}",
+    "from": "Shop <orders@example.com>",
+    "to": "{{ payload.to }}",
+    "subject": "{{ payload.subject }}",
+    "text": "{{ payload.text }}",
+}
+
+
+@pytest.fixture
+def server(monkeypatch):
+    with MailServer() as server:
+        monkeypatch.setenv("SMTP_URL", f"smtp://127.0.0.1:{server.port}")
+        yield server
+
+
+@pytest.fixture
+def send(box):
+    box.dispatch()
+
+    def send(payload=(), smtp=(), key="ORD-1", repeat="at_most_once", **keys):
+        box.apply(mail=kind(repeat, smtp=SMTP | dict(smtp), **keys))
+        return box.record("mail", key, {"to": A, "subject": "Hi", "text": "Hello"} | dict(payload))
+
+    return send
+
+
+@pytest.mark.parametrize("ending", ["silence", "garbled", "299 What"])
+def test_a_mail_that_is_kept_with_no_clear_answer_is_in_doubt(box, send, server, ending):
+    server.after_data.append(ending)
+    assert box.settles(send(timeout="3s")).state == "in_doubt"
+    assert server.copies() == {A: 1}
+
+
+def test_a_drop_at_quit_changes_nothing(box, send, server):
+    server.drops_at_quit = True
+    assert (box.settles(send()).state, server.copies()) == ("done", {A: 1})
+
+
+def test_451_is_retried_with_the_same_bytes(box, send, server):
+    server.after_data.append("451 Busy")
+    effect = box.settles(send(smtp={"html": "<p>Hello</p>"}))
+    assert (effect.state, effect.attempt, server.copies()) == ("done", 2, {A: 1})
+    assert server.offered[0] == server.offered[1]
+    assert server.delivered[A][0]["Message-ID"] == effect.result["message_id"]
+
+
+def test_550_fails(box, send, server):
+    server.after_data.append("550 Spam")
+    server.recipient_answers[B] = ["550 No such user"]
+    for effect in (box.settles(send()), box.settles(send({"to": B}, key="other"))):
+        assert (effect.state, effect.attempt, server.copies()) == ("failed", 1, {})
+
+
+def test_one_of_three_recipients_is_refused(box, send, server):
+    server.recipient_answers[B] = ["550 No such user"]
+    effect = box.settles(send({"to": [A, B, C, A]}))
+    assert (effect.state, server.copies()) == ("done", {A: 1, C: 1})
+    assert effect.result["refused"] == {B: "550 No such user"}
+
+
+def test_only_a_deferred_recipient_is_tried_again(box, send, server):
+    server.recipient_answers[B] = ["452 Full", "452 Full"]
+    effect = box.settles(send({"to": [A, B, C]}))
+    assert (effect.state, effect.attempt, server.copies()) == ("done", 3, {A: 1, B: 1, C: 1})
+
+
+def test_a_retry_by_a_person_spares_those_who_have_their_copy(box, send, server):
+    server.recipient_answers[B] = ["452 Full"] * 99
+    effect = box.settles(send({"to": [A, B]}, retry={"first": "20ms", "give_up_after": "100ms"}))
+    server.recipient_answers.clear()
+    assert (effect.state, box.cli("retry", effect.id).code) == ("failed", 0)
+    assert (box.settles(effect).state, server.copies()) == ("done", {A: 1, B: 1})
+
+
+def test_text_and_html_in_any_language_arrive_as_written(box, send, server):
+    subject = "¡Tu pedido está confirmado! 注文 " * 4 + "=?utf-8?q?x?="
+    text = "Añejo <b>&\n.\n..dots\n" + "long " * 400
+    smtp = {
+        "html": "<p>{{ payload.text }}</p>",
+        "cc": [B],
+        "bcc": C,
+        "reply_to": "help@example.com",
+    }
+    box.settles(send({"to": f"José Ñ <{A}>", "subject": subject, "text": text}, smtp))
+    mail = server.delivered[A][0]
+    assert (mail["Subject"], mail["To"], mail["Cc"], mail["Bcc"]) == (
+        subject,
+        f"José Ñ <{A}>",
+        B,
+        None,
+    )
+    assert mail.get_body("plain").get_content().splitlines() == text.splitlines()
+    assert mail.get_body("html").get_content().startswith("<p>Añejo &lt;b&gt;&amp;")
+    assert server.copies() == {A: 1, B: 1, C: 1}
+    assert server.offered[0].isascii()
+
+
+def test_an_international_address_and_a_key_header(box, send, server):
+    effect = box.settles(send({"to": "josé@例え.example"}, repeat=KEYED))
+    (mail,) = server.delivered["josé@例え.example"]
+    assert mail["Idempotency-Key"] == effect.provider_key
+
+
+def test_text_that_would_break_a_header_or_add_a_recipient_is_rejected(box, send, server):
+    wrongs = [{"subject": f"Hi\r\nBcc: {B}"}, {"subject": "Hi\u2028there"}]
+    wrongs += [{"to": to} for to in (f"{A}\nBcc: {B}", f"{A}, {B}", "nobody", "", [], "a@", 5, "<")]
+    for number, wrong in enumerate(wrongs):
+        assert box.settles(send(wrong, key=number)).state == "rejected", wrong
+    assert server.offered == []
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("scheme", ["smtps", "smtp+starttls"])
+def test_tls_and_login(box, send, scheme, monkeypatch, tmp_path):
+    authority = trustme.CA()
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca.pem"))
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    authority.issue_cert("127.0.0.1").configure_cert(context)
+    implicit = {"ssl_context": context, "auth_require_tls": False}
+    tls = implicit if scheme == "smtps" else {"tls_context": context, "require_starttls": True}
+    with MailServer(login=("shop@example.com", "p@ss/word"), **tls) as server:
+        url = f"{scheme}://shop%40example.com:PASSWORD@127.0.0.1:{server.port}"
+        monkeypatch.setenv("SMTP_URL", url.replace("PASSWORD", "mistaken"))
+        effect = send()
+        until(lambda: "answered 535" in (box.get(effect).reason or ""))
+        monkeypatch.setenv("SMTP_URL", url.replace("PASSWORD", "p%40ss%2Fword"))
+        assert (box.settles(effect).state, server.copies()) == ("done", {A: 1})
+    assert "mistaken" not in box.everything_stored()
+
+
+def test_a_server_that_is_down_or_lacks_starttls_gets_nothing(box, send, server, monkeypatch):
+    monkeypatch.setenv("SMTP_URL", f"smtp://127.0.0.1:{free_port()}")
+    effect = send()
+    until(lambda: "Connection refused" in (box.get(effect).reason or ""))
+    monkeypatch.setenv("SMTP_URL", f"smtp+starttls://127.0.0.1:{server.port}")
+    until(lambda: "STARTTLS" in (box.get(effect).reason or ""))
+    assert (server.offered, box.get(effect).doubt_since) == ([], None)

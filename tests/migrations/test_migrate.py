@@ -1,0 +1,93 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import psycopg
+import pytest
+
+import oncebox
+from oncebox._postgres.revision import NEEDED_REVISION
+from oncebox_core.store.effects import ordering, queue
+from oncebox_service.postgres import provision
+from tests.support.box import Box, run_cli
+from tests.support.kinds import http_kind
+
+
+def test_two_migrations_at_once_both_succeed(empty_url, tmp_path):
+    with Box(empty_url, tmp_path) as box:
+        box.sql("CREATE TABLE alembic_version AS SELECT 'theirs' AS version_num")
+        # Both must be waiting before either may begin.
+        gate = box.connect()
+        gate.execute("SELECT pg_advisory_xact_lock(x'6F6E6365626F78'::bigint)")
+        processes = [box.spawn("migrate"), box.spawn("migrate")]
+        while box.value("SELECT count(*) FROM pg_locks WHERE NOT granted") < 2:
+            assert [process.poll() for process in processes] == [None, None]
+        gate.commit()
+        with ThreadPoolExecutor() as pool:
+            assert list(pool.map(lambda process: process.wait(), processes)) == [0, 0]
+        assert sorted("up to date" in process.log for process in processes) == [False, True]
+        assert box.value("TABLE oncebox.alembic_version") == NEEDED_REVISION
+        assert box.sql("SELECT tablename FROM pg_tables WHERE schemaname = 'public'") == [
+            ("alembic_version",)
+        ]
+        assert box.value("TABLE public.alembic_version") == "theirs"
+
+
+def test_a_missing_schema_names_the_fix(empty_url, tmp_path):
+    with Box(empty_url, tmp_path) as box:
+        with pytest.raises(oncebox.SchemaOutdated, match="oncebox migrate"):
+            box.record()
+        dispatcher = box.spawn("dispatch")
+        assert dispatcher.wait() == 1
+        assert dispatcher.log == "This database has no outbox yet. Run `oncebox migrate`.\n"
+
+
+def test_an_outdated_schema_names_the_fix_and_a_newer_one_works(box):
+    box.sql("UPDATE oncebox.alembic_version SET version_num = '0000'")
+    assert f"needs {NEEDED_REVISION}. Run `oncebox migrate`" in box.cli("list").err
+    box.sql("UPDATE oncebox.alembic_version SET version_num = '9000'")
+    assert box.cli("list").code == 0
+    assert provision.migrate(box.url) == ("9000", "9000")
+
+
+def test_a_database_that_is_not_utf8_is_refused(box):
+    box.connect(autocommit=True).execute(
+        "CREATE DATABASE latin TEMPLATE template0 ENCODING 'LATIN1'"
+    )
+    assert "encoded as LATIN1" in run_cli("migrate", url=box.url.rpartition("/")[0] + "/latin").err
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "UPDATE oncebox.effect SET state = 'running'",
+        "UPDATE oncebox.effect SET state = 'done'",
+        "UPDATE oncebox.effect SET state = 'in_doubt', reason = 'x'",
+        "UPDATE oncebox.effect SET state = 'waiting'",
+        "UPDATE oncebox.effect SET state = 'lost', reason = 'x'",
+        "UPDATE oncebox.effect SET state = 'cancelled', reason = 'x', finished_at = now(), "
+        "doubt_since = now()",
+        "UPDATE oncebox.history SET actor = 'someone else'",
+        "DELETE FROM oncebox.history",
+        "TRUNCATE oncebox.history",
+        "DELETE FROM oncebox.intent",
+    ],
+)
+def test_impossible_rows_are_refused(box, statement):
+    box.apply(charge=http_kind())
+    box.record()
+    with pytest.raises(psycopg.IntegrityError):
+        box.sql(statement)
+
+
+def test_without_statistics_finding_an_event_does_not_read_its_whole_kind(box):
+    """A crash makes PostgreSQL forget that a table is due to be analysed."""
+    box.sql("ALTER TABLE oncebox.intent SET (autovacuum_enabled = off)")
+    box.apply(charge=http_kind())
+    box.record_numbered("charge", 3000)
+    box.engine.dispose()
+    with box.outbox.transaction() as db:
+        queue.guard_transaction(db, 30)
+        assert len(ordering.relatives(db, {f"K-{n}" for n in range(1, 51)}, ["charge"])) == 50
+        read = db.value(
+            "SELECT seq_tup_read + idx_tup_fetch FROM pg_stat_xact_user_tables WHERE relname = 'intent'"
+        )
+    assert 50 <= read < 200
