@@ -15,7 +15,7 @@ import psycopg
 
 from oncebox._postgres.database import Database, connect
 from oncebox_core.catalog.loading import load_catalog
-from oncebox_core.store import catalogs
+from oncebox_core.operations import publishing
 from oncebox_service.postgres import provision
 from oncebox_service.postgres.cluster import Cluster, free_port
 
@@ -63,7 +63,7 @@ class Rig(ExitStack):
         path = self.folder / "catalog.yaml"
         path.write_text(json.dumps({"limits": dict(limits), "kinds": kinds}))
         database = Database(connect(url))
-        database.run(catalogs.apply, load_catalog(path), "benchmark")
+        database.run(publishing.apply, load_catalog(path), "benchmark")
         database.engine.dispose()
 
     def clear_ledger(self):

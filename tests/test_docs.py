@@ -6,7 +6,7 @@ import shlex
 import pytest
 
 from oncebox_core.catalog.loading import Catalog, load_catalog
-from oncebox_core.store import catalogs
+from oncebox_core.operations import publishing
 from tests.support.box import run_cli
 from tests.support.paths import ROOT
 
@@ -34,7 +34,7 @@ def test_examples_run(page, box, provider, monkeypatch, tmp_path):
         catalog = load_catalog(tmp_path / "example.yaml")
         assert catalog.warnings == []
         definitions.update(catalog.definitions)
-        box.outbox.database.run(catalogs.apply, Catalog({}, definitions, []), "docs")
+        box.outbox.database.run(publishing.apply, Catalog({}, definitions, []), "docs")
 
     add_to_catalog((ROOT / "service/oncebox_service/starter.yaml").read_text())
     box.dispatch()

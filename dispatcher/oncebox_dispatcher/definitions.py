@@ -4,17 +4,22 @@ from dataclasses import dataclass
 
 from pydantic import ValidationError
 
-from oncebox._postgres.transactions import Db
+from oncebox._postgres.transactions import Transaction
 from oncebox_core.catalog.model.kind import StoredKind
 from oncebox_core.store import catalogs
+from oncebox_dispatcher.outbound.resources import Resources
 from oncebox_dispatcher.outcomes import Hold
 from oncebox_dispatcher.senders import make_sender
-from oncebox_dispatcher.senders.base import Resources, Sender
-from oncebox_dispatcher.sources.base import Asker, make_asker
+from oncebox_dispatcher.senders.base import Sender
+from oncebox_dispatcher.sources import make_asker
+from oncebox_dispatcher.sources.base import Asker
 
 
 @dataclass(frozen=True, slots=True)
 class Definition:
+    """One version of a kind, with what sends it and what asks its sources."""
+
+    name: str
     version: int
     kind: StoredKind
     sender: Sender
@@ -39,10 +44,10 @@ class Definitions:
             if kind == name:
                 await definition.sender.warm_up()
 
-    def get(self, db: Db, name: str, version: int) -> Definition:
+    def get(self, tx: Transaction, name: str, version: int) -> Definition:
         if (name, version) not in self._known:
             try:
-                kind = catalogs.stored_kind(db, name, version)
+                kind = catalogs.stored_kind(tx, name, version)
             except ValidationError:
                 raise Hold(
                     f"Version {version} of {name} needs a newer Oncebox. Upgrade the dispatchers."
@@ -52,5 +57,5 @@ class Definitions:
                 fact: make_asker(name, each, self._resources) for fact, each in kind.facts.items()
             }
             lookup = make_asker(name, kind.lookup, self._resources) if kind.lookup else None
-            self._known[name, version] = Definition(version, kind, sender, askers, lookup)
+            self._known[name, version] = Definition(name, version, kind, sender, askers, lookup)
         return self._known[name, version]

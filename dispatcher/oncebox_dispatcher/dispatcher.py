@@ -1,45 +1,35 @@
-"""A dispatcher: the loops that feed and guard its lanes."""
+"""A dispatcher: it wakes its lanes when work is due, and runs the loops that guard them."""
 
 import asyncio
-import os
-import secrets
-import socket
 import time
-from collections.abc import Collection
-from contextlib import suppress
+from collections.abc import Collection, Coroutine, Iterator
 from functools import partial
-from importlib.metadata import version
+from typing import Any
 
 from oncebox import _tracing
-from oncebox._postgres.database import DATABASE_ERRORS, Database, connect_async
-from oncebox_core.store import kinds
-from oncebox_core.store.kinds import Workload
-from oncebox_core.store.stats import dispatchers, tally
-from oncebox_core.store.stats.dispatchers import Presence
-from oncebox_dispatcher.background import recovery
+from oncebox._postgres.database import Database, connect_async
+from oncebox_core.store.kinds import require_kind
+from oncebox_core.store.stats import tally
+from oncebox_dispatcher.background import presence
 from oncebox_dispatcher.background.housekeeping import Housekeeper
+from oncebox_dispatcher.background.recovery import recover_all
 from oncebox_dispatcher.background.sealer import Sealer
 from oncebox_dispatcher.definitions import Definitions
 from oncebox_dispatcher.delivery.settler import Settler
-from oncebox_dispatcher.roster import Lanes
-from oncebox_dispatcher.secrets import lacking
-from oncebox_dispatcher.senders.base import Resources
-from oncebox_dispatcher.telemetry import metrics
-from oncebox_dispatcher.telemetry.logs import log, log_moves
+from oncebox_dispatcher.lane import Lane
+from oncebox_dispatcher.outbound.resources import Resources
+from oncebox_dispatcher.roster import KindChoice, Roster
+from oncebox_dispatcher.telemetry.logs import log
+from oncebox_dispatcher.wakeup.chores import every
 from oncebox_dispatcher.wakeup.listener import listen
-from oncebox_dispatcher.wakeup.watch import POLL_SECONDS, Watch, every
-from oncebox_dispatcher.worker import Worker
+from oncebox_dispatcher.wakeup.watch import POLL_SECONDS, Poll, Watch
+from oncebox_dispatcher.worker import Worker, worker_name
 
-# With Redis: how often a dispatcher polls all the same, and how long work may await its ticket.
+# With Redis, a dispatcher still polls this often, and takes work that has waited this long.
 SLOW_POLL_SECONDS = 2.0
 _IDLE_POLL_SECONDS = 0.02
 _HEARTBEAT_SECONDS = 5
 _CONNECTIONS = 4
-
-
-def worker_name() -> str:
-    """For people to read. Leases have ids of their own."""
-    return f"{socket.gethostname()}:{os.getpid()}:{secrets.token_hex(2)}"
 
 
 class Dispatcher:
@@ -63,31 +53,21 @@ class Dispatcher:
         self._named_kinds = [*kinds, *except_kinds]
         self._tickets = None
         if redis_url:
-            from oncebox_dispatcher.wakeup.tickets import (
-                Tickets,  # Without Redis, spare its memory.
-            )
+            # This is imported late, since Dramatiq is optional and takes memory.
+            from oncebox_dispatcher.wakeup.tickets import Tickets
 
             self._tickets = Tickets(redis_url)
-        self._ticketed: set[str] = set()
-        _tracing.tracer()  # It may take a while to set up, so not under a lease.
-        name = worker_name()
-        self._version = version("oncebox")
-        self._database = Database(connect_async(database_url, _CONNECTIONS))
+        _tracing.tracer()  # Setting it up can be slow, so that is done before any lease runs.
+        database = Database(connect_async(database_url, _CONNECTIONS))
         # Renewals have a connection of their own, so that busy lanes cannot cost a lease.
         self._renewals = Database(connect_async(database_url, 1))
         pause = SLOW_POLL_SECONDS if redis_url else POLL_SECONDS
-        self._watch = Watch(self._database, _IDLE_POLL_SECONDS if until_idle else pause)
-        self._resources = Resources(database_url, name)
-        self._settler = Settler(self._database, name, lease_seconds)
-        self._worker = Worker(
-            name,
-            lease_seconds,
-            self._database,
-            Definitions(self._resources),
-            self._settler,
-            lambda: self._look_at(*self._lanes.by_kind),
-        )
-        self._lanes: Lanes = Lanes(self._worker, kinds, except_kinds, self._take_tickets)
+        self._watch = Watch(database, _IDLE_POLL_SECONDS if until_idle else pause)
+        self._resources = Resources(database_url)
+        self._worker = Worker(worker_name(), lease_seconds, database, Definitions(self._resources))
+        self._settler = Settler(self._worker)
+        make_lane = partial(Lane, worker=self._worker, settler=self._settler, watch=self._watch)
+        self._roster = Roster(self._worker, KindChoice(kinds, except_kinds), make_lane)
         self._was_idle = False
 
     @property
@@ -97,97 +77,82 @@ class Dispatcher:
     def stop(self) -> None:
         """Stop claiming. `run` returns once the calls under way are settled."""
         self._watch.stop()
-        self._lanes.stop()
+        self._roster.stop()
 
     async def run(self) -> None:
         try:
             await self._watch.await_database(patiently=not self._until_idle)
             for kind in () if self._watch.is_stopping else self._named_kinds:
-                await self._database.run_async(kinds.require_kind, kind)
+                await self._worker.database.run_async(require_kind, kind)
             async with asyncio.TaskGroup() as group:
-                await self._run(group)
+                log.info("dispatcher started", name=self._worker.name)
+                helpers = list(map(group.create_task, self._background()))
+                await self._watch.run(partial(self._wake_lanes, group))
+                await self._finish_calls()
+                for helper in helpers:
+                    helper.cancel()
+                await presence.retire(self._worker)
+                log.info("dispatcher stopped")
         finally:
             await self._resources.close()
-            await self._database.close_async()
+            await self._worker.database.close_async()
             await self._renewals.close_async()
 
-    async def _run(self, group: asyncio.TaskGroup) -> None:
-        lease_seconds = self._worker.lease_seconds
-        log.info("dispatcher started", name=self._worker.name)
-        chores = [
-            self._settler.run(),
-            every(lease_seconds / 4, "renew", self._renew),
-            every(min(lease_seconds / 4, 2), "recover", self._recover),
-            every(_HEARTBEAT_SECONDS, "announce", self._announce),
-            every(1, "tidy", Housekeeper(self._worker).run_once),
-            every(_HEARTBEAT_SECONDS, "seal", Sealer(self._database).run_once),
-            every(_HEARTBEAT_SECONDS, "count", self._count),
-        ]
-        if self._tickets is None:
-            chores.append(listen(self._url, self._watch.nudge))
-        helpers = [group.create_task(chore) for chore in chores]
-        await self._watch.run(partial(self._wake_lanes, group))
-        log.info("stopping once the calls under way are settled")
-        if self._tickets:
-            await asyncio.to_thread(self._tickets.close)
-        await self._lanes.finish()
-        deadline = time.monotonic() + lease_seconds
-        while not self._lanes.is_idle and time.monotonic() < deadline:
-            await asyncio.sleep(0.01)
-        if not self._lanes.is_idle:
-            log.error("some outcomes could not be stored; their effects will be recovered")
-        for helper in helpers:
-            helper.cancel()
-        with suppress(*DATABASE_ERRORS):
-            await self._database.run_async(dispatchers.retire, self._worker.name)
-        log.info("dispatcher stopped")
-
-    def _take_tickets(self, kind: str) -> None:
-        if self._tickets:
-            loop = asyncio.get_running_loop()
-            self._tickets.take(kind, partial(loop.call_soon_threadsafe, self._look_at))
-
-    def _look_at(self, *names: str) -> None:
-        self._ticketed.update(names)
-        self._watch.nudge()
-
-    async def _wake_lanes(self, group: asyncio.TaskGroup, workloads: list[Workload]) -> None:
-        ticketed, self._ticketed = self._ticketed, set()
-        is_idle = self._lanes.is_idle
-        for workload in workloads:
-            if await self._lanes.update(workload, group):
-                is_idle = False
-                await self._announce()
-            lane = self._lanes.serving(workload)
-            patience = SLOW_POLL_SECONDS if self._tickets and workload.kind not in ticketed else 0
+    async def _wake_lanes(self, group: asyncio.TaskGroup, poll: Poll) -> None:
+        is_idle = self._roster.is_idle
+        if changed := await self._roster.update(poll.workloads, group):
+            is_idle = False
+            self._take_tickets(changed)
+            await self._announce()
+        for workload in poll.workloads:
+            lane = self._roster.serving(workload)
+            awaits_ticket = self._tickets and not poll.was_nudged_for(workload.kind)
             for state, seconds in workload.due_in.items():
                 if lane and seconds <= 0:
                     is_idle = False
-                    if seconds <= -patience:
+                    if not awaits_ticket or -seconds >= SLOW_POLL_SECONDS:
                         lane.wake(state)
-        # Idle before this poll too, so that nothing was settled, and so freed, behind its back.
+        # Stop only after two idle polls in a row: an effect that settles during a poll can make
+        # another one due.
         if self._until_idle and is_idle and self._was_idle:
             self.stop()
         self._was_idle = is_idle
 
-    async def _renew(self) -> None:
-        await self._renewals.run_async(self._settler.renew_leases)
+    def _take_tickets(self, kinds: list[str]) -> None:
+        if self._tickets:
+            nudge = partial(asyncio.get_running_loop().call_soon_threadsafe, self._watch.nudge)
+            for kind in kinds:
+                self._tickets.take(kind, nudge)
 
-    async def _recover(self) -> None:
-        while recovered := await self._database.run_async(recovery.recover, self._worker):
-            for kind, settlement in recovered:
-                metrics.meter(kind).leases_lost.inc()
-                log_moves(kind, [settlement])
-
-    async def _count(self) -> None:
-        while await self._database.run_async(tally.count_batch):
-            pass
+    def _background(self) -> Iterator[Coroutine[Any, Any, None]]:
+        worker, renewal_seconds = self._worker, self._worker.lease_seconds / 4
+        renew = partial(self._renewals.run_async, self._settler.leases.renew)
+        yield self._settler.run()
+        yield every(renewal_seconds, "renew", renew)
+        yield every(min(renewal_seconds, 2), "recover", partial(recover_all, worker))
+        yield every(_HEARTBEAT_SECONDS, "announce", self._announce)
+        yield every(1, "tidy", Housekeeper(worker).run_once)
+        yield every(_HEARTBEAT_SECONDS, "seal", Sealer(worker.database).run_once)
+        yield every(_HEARTBEAT_SECONDS, "count", self._count)
+        if self._tickets is None:
+            yield listen(self._url, self._watch.nudge)
 
     async def _announce(self) -> None:
-        lacks = {
-            name: reasons
-            for name, lane in self._lanes.by_kind.items()
-            if (reasons := lacking(lane.definition.kind))
-        }
-        presence = Presence(self._worker.name, list(self._lanes.by_kind), lacks, self._version)
-        await self._database.run_async(dispatchers.announce, presence)
+        await presence.announce(
+            self._worker, [lane.definition for lane in self._roster.lanes.values()]
+        )
+
+    async def _count(self) -> None:
+        while await self._worker.database.run_async(tally.count_batch):
+            pass
+
+    async def _finish_calls(self) -> None:
+        log.info("stopping once the calls under way are settled")
+        if self._tickets:
+            await asyncio.to_thread(self._tickets.close)
+        await self._roster.finish()
+        deadline = time.monotonic() + self._worker.lease_seconds
+        while not self._roster.is_idle and time.monotonic() < deadline:
+            await asyncio.sleep(0.01)
+        if not self._roster.is_idle:
+            log.error("some outcomes could not be stored; their effects will be recovered")

@@ -5,14 +5,19 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class Confirmed:
     event: ClassVar[str] = "confirmed"
     reply: dict[str, Any]
     reason: str | None = None
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
+class Committed(Confirmed):
+    """Confirmed, and already marked done in the transaction that carried the effect out."""
+
+
+@dataclass(frozen=True, slots=True)
 class NotSent:
     """The provider certainly did not act, except on the part named in `progress`."""
 
@@ -23,7 +28,7 @@ class NotSent:
     progress: Any = None
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class Refused:
     """`ends_doubt` is set by a kind's own rule, which speaks for earlier attempts too."""
 
@@ -33,7 +38,7 @@ class Refused:
     ends_doubt: bool = False
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class Unknown:
     """`lingering` is a call that could not be stopped, and may yet report."""
 

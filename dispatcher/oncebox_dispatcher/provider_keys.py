@@ -3,6 +3,9 @@
 from uuid import UUID, uuid5
 
 from oncebox._jsontext import dumps
+from oncebox_core.catalog.expressions.language import Scope
+from oncebox_core.catalog.model.kind import StoredKind
+from oncebox_core.store.effects.jobs import Job
 
 # Never change this, nor the encoding below: keys already sent must come out the same.
 _NAMESPACE = UUID("5c0b7f0e-6a1d-4f3b-9d0a-0bce0b0c5001")
@@ -11,3 +14,12 @@ _NAMESPACE = UUID("5c0b7f0e-6a1d-4f3b-9d0a-0bce0b0c5001")
 def provider_key(namespace: str, kind: str, key: str, generation: int) -> str:
     """The attempt number stays out: every attempt must send the same key."""
     return str(uuid5(_NAMESPACE, dumps([namespace, kind, key, generation])))
+
+
+def choose_provider_key(job: Job, kind: StoredKind, scope: Scope) -> str:
+    """A key that the provider may have seen is kept, whatever the catalog says by now."""
+    if job.provider_key and job.reached:
+        return job.provider_key
+    if kind.keyed and kind.keyed.key_value:
+        return kind.keyed.key_value.text(scope)
+    return provider_key(kind.namespace, job.kind, job.key, job.generation)

@@ -10,8 +10,9 @@ from typing import Annotated, Any
 import msgspec
 
 from oncebox._bindings import BoundKind, bind
+from oncebox._event_keys import event_key
 from oncebox._jsontext import dumps, loads
-from oncebox._limits import checked_json, checked_name
+from oncebox._limits import checked_json
 from oncebox._postgres.reading import no_such_effect
 from oncebox.errors import InvalidInput, WaitTimeout
 from oncebox.models import Decision, Effect, Intent, Key, KindInfo, Receipt
@@ -41,7 +42,7 @@ class _Run(msgspec.Struct, forbid_unknown_fields=True):
     traceparent: str | None = None
 
 
-class Source(ABC):
+class BaseOutbox(ABC):
     @abstractmethod
     def kinds(self) -> list[KindInfo]:
         """The kinds that this caller may record."""
@@ -147,14 +148,6 @@ class Source(ABC):
 
     def _sleep(self, seconds: float) -> None:
         time.sleep(seconds)
-
-
-def event_key(key: Key) -> str:
-    """Checked before the model runs: a model must never be told that the key is at fault."""
-    checked = checked_name("key", key)
-    if not checked.strip():
-        raise InvalidInput("The key is empty. Take it from the input event, such as its order id.")
-    return checked
 
 
 def effect_id(effect: EffectRef) -> int:

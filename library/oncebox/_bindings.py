@@ -7,12 +7,11 @@ from decimal import Decimal
 from functools import cached_property
 from typing import Any
 
-from oncebox._jsontext import shortest
+from oncebox._jsontext import as_text, shortest
 from oncebox._limits import MAX_NAME_CHARACTERS, checked_json
 from oncebox._payload_schema import PayloadSchema, Shape, describe_faults
 from oncebox.errors import InvalidInput, InvalidPayload, UnknownKind, suggest
 from oncebox.models import KindInfo
-from oncebox_core.catalog.expressions.templates import as_text
 
 
 class BoundKind:

@@ -1,6 +1,6 @@
 """Keys that arrive from workflow tools, whose expressions fail quietly."""
 
-from oncebox._base import event_key
+from oncebox._limits import checked_name
 from oncebox.errors import InvalidInput
 from oncebox.models import Key
 
@@ -19,3 +19,11 @@ def found(what: str, text: str) -> str:
             "Check that it reads the input event."
         )
     return text
+
+
+def event_key(key: Key) -> str:
+    """Checked before the model runs: a model must never be told that the key is at fault."""
+    checked = checked_name("key", key)
+    if not checked.strip():
+        raise InvalidInput("The key is empty. Take it from the input event, such as its order id.")
+    return checked

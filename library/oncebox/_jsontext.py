@@ -80,3 +80,9 @@ def _advice(error: json.JSONDecodeError) -> str:
         return "remove the comma after the last item."
     cause = error.msg if error.doc.strip() else "it is empty"
     return f'{cause}. It should look like {{"name": "text", "amount": 12.5}}.'
+
+
+def as_text(value: Any) -> str:
+    if isinstance(value, str):
+        return value
+    return f"{value:f}" if isinstance(value, Decimal) else dumps(value)

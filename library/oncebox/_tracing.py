@@ -38,15 +38,21 @@ def _own_tracer() -> Tracer | None:
     exporters = (os.environ.get("OTEL_TRACES_EXPORTER") or implied).lower().split(",")
     if {"otlp", "console"}.isdisjoint(exporters):
         return None
-    from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
-    from opentelemetry.sdk.trace import TracerProvider
-    from opentelemetry.sdk.trace.export import BatchSpanProcessor, ConsoleSpanExporter
-
     try:
+        from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+        from opentelemetry.sdk.trace import TracerProvider
+        from opentelemetry.sdk.trace.export import BatchSpanProcessor, ConsoleSpanExporter
+
         provider = TracerProvider()
         for name, exporter in (("otlp", OTLPSpanExporter), ("console", ConsoleSpanExporter)):
             if name in exporters:
                 provider.add_span_processor(BatchSpanProcessor(exporter()))
+    except ImportError:
+        logging.getLogger("oncebox").warning(
+            "Tracing is off. To export spans, install opentelemetry-sdk and "
+            "opentelemetry-exporter-otlp-proto-http."
+        )
+        return None
     except Exception as error:  # Effects matter more than their spans.
         logging.getLogger("oncebox").warning(
             "Tracing is off. Correct its OTEL_ variables: %s", error

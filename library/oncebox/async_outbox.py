@@ -5,14 +5,14 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping
 from datetime import datetime
 from typing import Any
 
+from sqlalchemy.exc import MissingGreenlet
 from sqlalchemy.ext.asyncio import AsyncEngine
-from sqlalchemy.util import await_only, greenlet_spawn
-from sqlalchemy.util.concurrency import in_greenlet
 
 from oncebox._base import DEFAULT_DECISION, DEFAULT_TOOL_WAIT_SECONDS, EffectRef
+from oncebox._entries import IntentLike
+from oncebox._postgres.bridge import await_from_bridge, run_bridged
 from oncebox._postgres.database import connect_async, find_url
-from oncebox._postgres.transactions import AsyncHandle, adapt_async
-from oncebox._recorder import IntentLike
+from oncebox._postgres.drivers import AsyncHandle, adapt_async
 from oncebox.models import Decision, Effect, Intent, Key, KindInfo, Receipt
 from oncebox.outbox import Outbox
 from oncebox.tools import Plan, Tools
@@ -20,21 +20,23 @@ from oncebox.tools import Plan, Tools
 
 class _BridgedOutbox(Outbox):
     def _sleep(self, seconds: float) -> None:
-        await_only(asyncio.sleep(seconds))
+        await_from_bridge(asyncio.sleep(seconds))
 
     def commit(self, intent: Intent) -> Receipt:
-        if not in_greenlet():
+        try:
+            self._sleep(0)  # Outside the bridge, this fails before anything touches the database.
+        except MissingGreenlet:
             raise TypeError(
                 "Await `acall` on an AsyncOutbox's tools, or run the agent in its async way."
-            )
+            ) from None
         return super().commit(intent)
 
     async def _run_async(self, call: Callable[..., Any], *arguments: Any) -> Any:
-        return await greenlet_spawn(call, *arguments)
+        return await run_bridged(call, *arguments)
 
 
 def _decide_async(decide: Callable[..., Decision], session: Any, *rest: Any) -> Awaitable[Decision]:
-    return greenlet_spawn(lambda: decide(None if session is None else adapt_async(session), *rest))
+    return run_bridged(lambda: decide(None if session is None else adapt_async(session), *rest))
 
 
 class AsyncOutbox:
@@ -58,7 +60,7 @@ class AsyncOutbox:
         run: Mapping[str, Any] | None = None,
         run_at: datetime | None = None,
     ) -> Receipt:
-        return await greenlet_spawn(
+        return await run_bridged(
             lambda: self.bridged.record(
                 adapt_async(session), kind, key, payload, run=run, run_at=run_at
             )
@@ -67,7 +69,7 @@ class AsyncOutbox:
     async def record_many(
         self, session: AsyncHandle, effects: Iterable[IntentLike]
     ) -> list[Receipt]:
-        return await greenlet_spawn(lambda: self.bridged.record_many(adapt_async(session), effects))
+        return await run_bridged(lambda: self.bridged.record_many(adapt_async(session), effects))
 
     async def decide(
         self,
@@ -78,23 +80,23 @@ class AsyncOutbox:
         *,
         run: Mapping[str, Any] | None = None,
     ) -> Decision:
-        return await greenlet_spawn(
+        return await run_bridged(
             lambda: self.bridged.decide(adapt_async(session), key, effects, name, run=run)
         )
 
     async def decision(self, key: Key, name: str = DEFAULT_DECISION) -> Decision | None:
-        return await greenlet_spawn(self.bridged.decision, key, name)
+        return await run_bridged(self.bridged.decision, key, name)
 
     async def get(
         self, effect: EffectRef | None = None, *, kind: str | None = None, key: Key | None = None
     ) -> Effect | None:
-        return await greenlet_spawn(self.bridged.get, effect, kind=kind, key=key)
+        return await run_bridged(self.bridged.get, effect, kind=kind, key=key)
 
     async def wait(self, effect: EffectRef, timeout: float = 30.0) -> Effect:
-        return await greenlet_spawn(self.bridged.wait, effect, timeout)
+        return await run_bridged(self.bridged.wait, effect, timeout)
 
     async def kinds(self) -> list[KindInfo]:
-        return await greenlet_spawn(self.bridged.kinds)
+        return await run_bridged(self.bridged.kinds)
 
     async def plan(
         self,
@@ -106,7 +108,7 @@ class AsyncOutbox:
         run: Mapping[str, Any] | None = None,
     ) -> Plan[Awaitable[Decision]]:
         """Its `record` is awaited too."""
-        plan = await greenlet_spawn(self.bridged.plan, key, bound, kinds=kinds, name=name, run=run)
+        plan = await run_bridged(self.bridged.plan, key, bound, kinds=kinds, name=name, run=run)
         return plan.recording_with(_decide_async)
 
     async def tools(
@@ -119,7 +121,7 @@ class AsyncOutbox:
         wait: float = DEFAULT_TOOL_WAIT_SECONDS,
     ) -> Tools:
         """Use their `acall`, or a framework's async way of running."""
-        return await greenlet_spawn(self.bridged.tools, key, bound, kinds=kinds, run=run, wait=wait)
+        return await run_bridged(self.bridged.tools, key, bound, kinds=kinds, run=run, wait=wait)
 
     async def note(self, run_id: Key, **note: Any) -> None:
-        await greenlet_spawn(self.bridged.note, run_id, **note)
+        await run_bridged(self.bridged.note, run_id, **note)

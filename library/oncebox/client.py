@@ -12,11 +12,11 @@ import httpx
 import msgspec
 
 from oncebox import _http_errors, _tracing
-from oncebox._base import DEFAULT_DECISION, EffectRef, Source, effect_id
+from oncebox._base import DEFAULT_DECISION, BaseOutbox, EffectRef, effect_id
+from oncebox._entries import IntentLike, checked_run, to_entries
 from oncebox._event_keys import checked_event_key
 from oncebox._jsontext import encode, loads
 from oncebox._limits import checked_json, checked_name
-from oncebox._recorder import IntentLike, checked_run, to_entries
 from oncebox.errors import InvalidInput, NotFound, Unavailable
 from oncebox.models import Decision, Effect, Intent, Key, KindInfo, Receipt
 
@@ -25,7 +25,7 @@ _PASSING = frozenset({408, 429, 500, 502, 503, 504})
 _LONGEST_PAUSE_SECONDS = 10
 
 
-class Client(Source):
+class Client(BaseOutbox):
     """Every request is safe to repeat, so each is tried up to `tries` times.
 
     When a reply is lost, the repeat finds the effect recorded and says `duplicate`.

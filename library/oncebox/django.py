@@ -10,15 +10,16 @@ from asgiref.sync import sync_to_async
 from django.db import DEFAULT_DB_ALIAS, connections, transaction
 
 from oncebox._base import DEFAULT_DECISION
+from oncebox._entries import IntentLike
 from oncebox._postgres import nudge
-from oncebox._postgres.transactions import PARAMETER, Db
-from oncebox._recorder import IntentLike, Recorder
+from oncebox._postgres.transactions import PARAMETER, Transaction
+from oncebox._recorder import Recorder
 from oncebox.errors import InvalidInput, OnceboxError
 from oncebox.models import Decision, Intent, Key, Receipt
-from oncebox.outbox import DatabaseSource
+from oncebox.outbox import DatabaseOutbox
 
 
-class _DjangoDb(Db):
+class _DjangoTransaction(Transaction):
     transaction_advice = "`with transaction.atomic():`"
 
     def __init__(self, alias: str) -> None:
@@ -45,7 +46,7 @@ class _DjangoDb(Db):
             self.values(nudge.STATEMENT)
 
 
-class DjangoOutbox(DatabaseSource):
+class DjangoOutbox(DatabaseOutbox):
     """As `oncebox.Outbox`, without the session argument."""
 
     def __init__(self, alias: str) -> None:
@@ -53,9 +54,9 @@ class DjangoOutbox(DatabaseSource):
         self.recorder = Recorder()
 
     @contextmanager
-    def transaction(self) -> Iterator[Db]:
+    def transaction(self) -> Iterator[Transaction]:
         with transaction.atomic(self._alias):
-            yield _DjangoDb(self._alias)
+            yield _DjangoTransaction(self._alias)
 
     def commit(self, intent: Intent) -> Receipt:
         if connections[self._alias].in_atomic_block:
@@ -74,10 +75,12 @@ class DjangoOutbox(DatabaseSource):
         run: Mapping[str, Any] | None = None,
         run_at: datetime | None = None,
     ) -> Receipt:
-        return self.recorder.record(_DjangoDb(self._alias), Intent(kind, payload, key, run, run_at))
+        return self.recorder.record(
+            _DjangoTransaction(self._alias), Intent(kind, payload, key, run, run_at)
+        )
 
     def record_many(self, effects: Iterable[IntentLike]) -> list[Receipt]:
-        return self.recorder.record_many(_DjangoDb(self._alias), effects)
+        return self.recorder.record_many(_DjangoTransaction(self._alias), effects)
 
     def decide(
         self,
@@ -87,7 +90,7 @@ class DjangoOutbox(DatabaseSource):
         *,
         run: Mapping[str, Any] | None = None,
     ) -> Decision:
-        return self.recorder.decide(_DjangoDb(self._alias), key, effects, name, run)
+        return self.recorder.decide(_DjangoTransaction(self._alias), key, effects, name, run)
 
     async def _run_async(self, call: Callable[..., Any], *arguments: Any) -> Any:
         return await sync_to_async(call)(*arguments)

@@ -8,68 +8,69 @@ from typing import Any, TypeVar
 
 from sqlalchemy import Engine
 
-from oncebox._base import DEFAULT_DECISION, EffectRef, Source, effect_id
+from oncebox._base import DEFAULT_DECISION, BaseOutbox, EffectRef, effect_id
+from oncebox._entries import IntentLike
 from oncebox._limits import checked_name
 from oncebox._postgres import reading, recording
 from oncebox._postgres.database import Database, connect, find_url
-from oncebox._postgres.transactions import Db, SyncHandle, adapt
-from oncebox._recorder import IntentLike, Recorder
+from oncebox._postgres.drivers import SyncHandle, adapt
+from oncebox._postgres.transactions import Transaction
+from oncebox._recorder import Recorder
 from oncebox.errors import Conflict
 from oncebox.models import Decision, Effect, Intent, Key, KindInfo, Receipt
-from oncebox_core.store.audit import runs
 
 T = TypeVar("T")
 
 
-class DatabaseSource(Source):
+class DatabaseOutbox(BaseOutbox):
     """An outbox with a database connection. `actor` is whom an owner's connection records for."""
 
     recorder: Recorder
     actor: str | None = None
 
     @abstractmethod
-    def transaction(self) -> AbstractContextManager[Db]: ...
+    def transaction(self) -> AbstractContextManager[Transaction]: ...
 
     def kinds(self) -> list[KindInfo]:
-        with self.transaction() as db:
-            return self.recorder.kinds(db)
+        with self.transaction() as tx:
+            return self.recorder.kinds(tx)
 
     def get(
         self, effect: EffectRef | None = None, *, kind: str | None = None, key: Key | None = None
     ) -> Effect | None:
-        with self.transaction() as db:
-            self.recorder.require_schema(db)
+        with self.transaction() as tx:
+            self.recorder.require_schema(tx)
             if effect is not None:
-                return reading.find_effect(db, effect_id(effect))
-            return reading.find_by_key(db, checked_name("kind", kind), checked_name("key", key))
+                return reading.find_effect(tx, effect_id(effect))
+            return reading.find_by_key(tx, checked_name("kind", kind), checked_name("key", key))
 
     def decision(self, key: Key, name: str = DEFAULT_DECISION) -> Decision | None:
         """The committed decision for an event, if there is one."""
         identity = checked_name("key", key), checked_name("decision's name", name)
-        with self.transaction() as db:
-            self.recorder.require_schema(db)
-            return recording.find_decision(db, *identity)
+        with self.transaction() as tx:
+            self.recorder.require_schema(tx)
+            return recording.find_decision(tx, *identity)
 
     def note(self, run_id: Key, **note: Any) -> None:
-        with self.transaction() as db:
-            self.recorder.require_schema(db)
-            runs.add_note(db, run_id, note, self.actor)
+        with self.transaction() as tx:
+            self.recorder.require_schema(tx)
+            recording.add_note(tx, run_id, note, self.actor)
 
     def commit(self, intent: Intent) -> Receipt:
-        return self._committed(lambda db: self.recorder.record(db, intent, self.actor))
+        return self._committed(lambda tx: self.recorder.record(tx, intent, self.actor))
 
     def commit_decision(
         self, key: Key, effects: Iterable[IntentLike], name: str, run: Mapping[str, Any] | None
     ) -> Decision:
         """Record a decision in a transaction of its own."""
         return self._committed(
-            lambda db: self.recorder.decide(db, key, effects, name, run, self.actor)
+            lambda tx: self.recorder.decide(tx, key, effects, name, run, self.actor)
         )
 
-    def _committed(self, record: Callable[[Db], T]) -> T:
-        with self.transaction() as db:
+    def _committed(self, record: Callable[[Transaction], T]) -> T:
+        with self.transaction() as tx:
             try:
-                return record(db)
+                return record(tx)
             except Conflict as conflict:  # Committed all the same, so that the history keeps it.
                 receipt = conflict.receipt
         raise Conflict(receipt)
@@ -82,7 +83,10 @@ class DatabaseSource(Source):
         return self.recorder.decide(adapt(session), key, effects, name, run, self.actor)
 
 
-class Outbox(DatabaseSource):
+DatabaseSource = DatabaseOutbox  # Programs written for 0.1.0 know the class by this name.
+
+
+class Outbox(DatabaseOutbox):
     """Records effects in your transactions, and reads what became of them.
 
     `engine` is a SQLAlchemy engine or a database URL. Without one, it is ONCEBOX_DATABASE_URL,
@@ -99,12 +103,12 @@ class Outbox(DatabaseSource):
         self.database = Database(self.engine)
         self.recorder = Recorder()
 
-    def transaction(self) -> AbstractContextManager[Db]:
+    def transaction(self) -> AbstractContextManager[Transaction]:
         return self.database.transaction()
 
     def record(
         self,
-        session: SyncHandle | Db,
+        session: SyncHandle | Transaction,
         kind: str,
         key: Key,
         payload: Mapping[str, Any],
@@ -115,13 +119,15 @@ class Outbox(DatabaseSource):
         """Record one effect. It never commits, and a refusal leaves the transaction usable."""
         return self.recorder.record(adapt(session), Intent(kind, payload, key, run, run_at))
 
-    def record_many(self, session: SyncHandle | Db, effects: Iterable[IntentLike]) -> list[Receipt]:
+    def record_many(
+        self, session: SyncHandle | Transaction, effects: Iterable[IntentLike]
+    ) -> list[Receipt]:
         """Record up to 1,000 effects, all or none. Receipts come in the order given."""
         return self.recorder.record_many(adapt(session), effects)
 
     def decide(
         self,
-        session: SyncHandle | Db,
+        session: SyncHandle | Transaction,
         key: Key,
         effects: Iterable[IntentLike],
         name: str = DEFAULT_DECISION,

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 from oncebox._bindings import BoundKind
 from oncebox._jsontext import dumps, loads, parse_input
 from oncebox._payload_schema import describe_faults
+from oncebox.adapters import CallableTool
 from oncebox.errors import Conflict, InvalidInput, InvalidPayload, OnceboxError, suggest
 from oncebox.models import Intent, Receipt
 
@@ -96,17 +97,23 @@ class Toolset(ABC):
         """For LangChain and LangGraph."""
         from oncebox.adapters.langchain import adapt
 
-        return [adapt(self, tool) for tool in self]
+        return list(map(adapt, self._callable_tools()))
 
     def pydantic_ai(self) -> "list[pydantic_ai.Tool[Any]]":
         from oncebox.adapters.pydantic_ai import adapt
 
-        return [adapt(self, tool) for tool in self]
+        return list(map(adapt, self._callable_tools()))
 
     def openai_agents(self) -> "list[agents.Tool]":
         from oncebox.adapters.openai_agents import adapt
 
-        return [adapt(self, tool) for tool in self]
+        return list(map(adapt, self._callable_tools()))
+
+    def _callable_tools(self) -> Iterator[CallableTool]:
+        for tool in self:
+            calls = partial(self.call, tool.name), partial(self.acall, tool.name)
+            is_planned = isinstance(self, Plan)
+            yield CallableTool(tool.name, tool.description, tool.parameters, *calls, is_planned)
 
 
 def _correctable(error: InvalidInput) -> ToolResult:

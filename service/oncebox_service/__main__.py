@@ -2,14 +2,12 @@
 
 import gc
 
+from oncebox_service import cli
+
 
 def main() -> None:
     # Importing makes many objects and no garbage, and collecting meanwhile slows every command.
-    gc.disable()
-    from oncebox_service import cli
-
-    gc.freeze()
-    gc.enable()
+    gc.set_threshold(50_000, 20, 20)
     cli.main()
 
 

@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING
 
 import pytest
 
+from oncebox_service.extras import needing_extra
+
 if TYPE_CHECKING:
     from oncebox_service.testing import ThrowawayOutbox
 
@@ -28,7 +30,8 @@ def oncebox_catalog(pytestconfig: pytest.Config) -> Path:
 @pytest.fixture(scope="session")
 def oncebox_template() -> Iterator[tuple[str, str]]:
     """A server, and a migrated database on it to copy. ONCEBOX_TEST_SERVER_URL names your own."""
-    from oncebox_service.postgres import provision
+    with needing_extra("The outbox fixture", "dispatch"):
+        from oncebox_service.postgres import provision
 
     with ExitStack() as stack:
         server = os.environ.get("ONCEBOX_TEST_SERVER_URL")

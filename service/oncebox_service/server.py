@@ -76,7 +76,7 @@ class ApiServer:
 
     async def _probe(self) -> None:
         try:
-            await self._backend.run(lambda db: db.value("SELECT 1"))
+            await self._backend.run(lambda tx: tx.value("SELECT 1"))
             self._reaches_database = True
         except DATABASE_ERRORS as error:
             self._reaches_database = False

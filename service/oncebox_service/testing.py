@@ -11,7 +11,7 @@ from oncebox import Effect, Outbox
 from oncebox._jsontext import dumps, loads
 from oncebox.models import Key
 from oncebox_core.catalog.loading import load_catalog
-from oncebox_core.store import catalogs
+from oncebox_core.operations import publishing
 from oncebox_core.store.effects import search
 from oncebox_dispatcher.dispatcher import Dispatcher
 
@@ -20,13 +20,13 @@ class ThrowawayOutbox(Outbox):
     def __init__(self, url: str, catalog: Path) -> None:
         super().__init__(url)
         self.url = url
-        self.database.run(catalogs.apply, load_catalog(catalog), "test")
+        self.database.run(publishing.apply, load_catalog(catalog), "test")
 
     def recorded(self, kind: str | None = None) -> list[Effect]:
         """The committed effects, oldest first."""
         wanted = search.Filter(kinds=(kind,) if kind else None)
-        with self.transaction() as db:
-            return search.by_ids(db, search.matching_ids(db, wanted))[::-1]
+        with self.transaction() as tx:
+            return search.by_ids(tx, search.matching_ids(tx, wanted))[::-1]
 
     def assert_recorded(
         self, kind: str, key: Key | None = None, payload: dict[str, Any] | None = None

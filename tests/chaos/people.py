@@ -9,7 +9,7 @@ from datetime import UTC, datetime, timedelta
 from oncebox import State, WrongState
 from oncebox._postgres.database import DATABASE_ERRORS
 from oncebox_core.operations import approvals, interventions
-from oncebox_core.operations.interventions import Order
+from oncebox_core.operations.orders import Order
 from oncebox_core.store.effects import search
 from oncebox_core.store.effects.search import Filter
 from tests.chaos.catalog import MARGIN
@@ -39,8 +39,8 @@ class People(threading.Thread):
                         self._do("cancel", effect, interventions.cancel)
 
     def _find(self, *states, kind=None):
-        with self._database.transaction() as db:
-            return search.by_ids(db, search.matching_ids(db, Filter(kind and (kind,), states), 300))
+        with self._database.transaction() as tx:
+            return search.by_ids(tx, search.matching_ids(tx, Filter(kind and (kind,), states), 300))
 
     def _judge(self, effect):
         if _lot(effect) < 3:

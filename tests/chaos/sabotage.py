@@ -6,21 +6,25 @@ Usage: python -m tests.chaos.sabotage SAFEGUARD dispatch ...
 import sys
 from dataclasses import replace
 
-from oncebox_core.store.effects import leases
-from oncebox_dispatcher import attempt
-from oncebox_dispatcher.delivery import claim, next_step
+from oncebox_core.store.effects import transitions
+from oncebox_core.store.effects.moves import Settlement
+from oncebox_dispatcher.delivery import claim, next_step, settlement
 from oncebox_dispatcher.outcomes import Refused
 from oncebox_service import cli
 
 
 def remove_fence():
     """A report is written whatever has become of its attempt."""
-    for guard in (
-        "(e.state, e.revision, e.attempt) = (m.from_state, m.revision, m.attempt)",
-        "e.lease_id = m.lease_id",
-    ):
-        assert guard in leases._SETTLE._sql
-        leases._SETTLE._sql = leases._SETTLE._sql.replace(guard, "true")
+    statement = transitions._statement
+
+    def unfenced(shape):
+        sql = statement(shape)
+        for guard in (transitions.FENCE, "e.lease_id = m.lease_id") if shape is Settlement else ():
+            assert guard in sql
+            sql = sql.replace(guard, "true")
+        return sql
+
+    transitions._statement = unfenced
 
 
 def remove_sticky_doubt():
@@ -31,7 +35,7 @@ def remove_sticky_doubt():
             course = replace(course, in_doubt_for=None)
         return next_step.next_step(kind, course, outcome, lease_seconds)
 
-    attempt.next_step = forgetful
+    settlement.next_step = forgetful
 
 
 def remove_key_window():

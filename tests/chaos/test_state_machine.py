@@ -3,7 +3,6 @@
 import asyncio
 import itertools
 import os
-import time
 from contextlib import nullcontext
 from dataclasses import dataclass
 
@@ -20,16 +19,15 @@ from hypothesis.stateful import (
 )
 
 from oncebox import WrongState
-from oncebox_core.operations import approvals, interventions
-from oncebox_core.operations.interventions import Order
-from oncebox_dispatcher.attempt import Lease
+from oncebox_core.operations import approvals, interventions, settling
+from oncebox_core.operations.orders import Order
 from oncebox_dispatcher.background import recovery
 from oncebox_dispatcher.definitions import Definitions
-from oncebox_dispatcher.delivery.claim import Claim
-from oncebox_dispatcher.delivery.settler import Report, Settler
-from oncebox_dispatcher.gate.batch import Gate
+from oncebox_dispatcher.delivery.claim import claim_batch
+from oncebox_dispatcher.delivery.settlement import settlement_of
+from oncebox_dispatcher.gate.batch import gate_batch
+from oncebox_dispatcher.outbound.resources import Resources
 from oncebox_dispatcher.outcomes import Confirmed, NotSent, Refused, Unknown
-from oncebox_dispatcher.senders.base import Resources
 from oncebox_dispatcher.worker import Worker
 from tests.support.kinds import KEYED, http_kind
 
@@ -107,10 +105,7 @@ class Model:
 
 def machine_for(box, seen):
     database, numbers = box.outbox.database, itertools.count()
-    settler = Settler(database, "worker", 30)
-    worker = Worker(
-        "worker", 30, database, Definitions(Resources(box.url, "worker")), settler, None
-    )
+    worker = Worker("worker", 30, database, Definitions(Resources(box.url)))
 
     class Machine(RuleBasedStateMachine):
         @initialize(kind=st.sampled_from(list(KINDS)))
@@ -156,17 +151,14 @@ def machine_for(box, seen):
             if model.state != "running":
                 self.make_due()
             if model.kind == "reviewed":
-                asyncio.run(Gate(model.kind, worker, lambda: None).run_once(self.definition))
+                asyncio.run(gate_batch(worker, self.definition))
                 if model.state == "proposed":
                     model.state = "ready" if model.is_approved else "awaiting_approval"
-            claim = Claim(
-                model.kind, self.definition, 1, Lease(next(numbers), 30, time.monotonic()), worker
-            )
-            database.run(claim.take)
+            claim = claim_batch(worker, self.definition, 1)
             before = model.attempt
             model.claim()
             assert len(claim.calls) == model.attempt - before
-            for attempt, _ in claim.calls:
+            for attempt in (prepared.attempt for prepared in claim.calls):
                 self.out.append(attempt)
                 self.provider_keys.setdefault(model.generation, attempt.provider_key)
                 assert self.provider_keys[model.generation] == attempt.provider_key
@@ -177,18 +169,16 @@ def machine_for(box, seen):
         def report(self, data, outcome, times):
             """Twice, where the first commit's acknowledgement was lost."""
             attempt = self.out.pop(data.draw(st.integers(0, len(self.out) - 1)))
-            settlement = attempt.settlement(OUTCOMES[outcome]())
+            settlement = settlement_of(attempt, OUTCOMES[outcome]())
             for _ in range(times):
-                database.run(
-                    settler._settle_one, Report(self.model.kind, settlement, None, attempt.kind, 0)
-                )
+                database.run(settling.settle_alone, settlement, "worker", only_if_held=False)
             self.model.report(attempt.number, outcome)
 
         @precondition(lambda self: self.model.state == "running")
         @rule()
         def lose_the_lease(self):
             self.make_due()
-            database.run(recovery.recover, worker)
+            database.run(recovery.recover_batch, worker)
             self.model.settle("unknown")
 
         @precondition(lambda self: self.model.doubt and self.model.state == "ready")

@@ -5,7 +5,8 @@ import pytest
 
 import oncebox
 from oncebox._postgres.revision import NEEDED_REVISION
-from oncebox_core.store.effects import ordering, queue
+from oncebox_core.store import guards
+from oncebox_core.store.effects import ordering
 from oncebox_service.postgres import provision
 from tests.support.box import Box, run_cli
 from tests.support.kinds import http_kind
@@ -84,10 +85,10 @@ def test_without_statistics_finding_an_event_does_not_read_its_whole_kind(box):
     box.apply(charge=http_kind())
     box.record_numbered("charge", 3000)
     box.engine.dispose()
-    with box.outbox.transaction() as db:
-        queue.guard_transaction(db, 30)
-        assert len(ordering.relatives(db, {f"K-{n}" for n in range(1, 51)}, ["charge"])) == 50
-        read = db.value(
+    with box.outbox.transaction() as tx:
+        guards.guard_transaction(tx, 30)
+        assert len(ordering.relatives(tx, {f"K-{n}" for n in range(1, 51)}, ["charge"])) == 50
+        read = tx.value(
             "SELECT seq_tup_read + idx_tup_fetch FROM pg_stat_xact_user_tables WHERE relname = 'intent'"
         )
     assert 50 <= read < 200

@@ -19,8 +19,9 @@ import oncebox
 from oncebox_core.catalog.expressions.language import VARIABLES
 from oncebox_core.catalog.model.kind import Kind, Outline
 from oncebox_dispatcher.telemetry import metrics
-from oncebox_service import cli
 from oncebox_service.api.app import create_app
+from oncebox_service.cli.app import build
+from oncebox_service.cli.commands import COMMANDS
 from oncebox_service.console import add_console
 from oncebox_service.runtime.backend import Backend
 from oncebox_service.runtime.gauges import OutboxCollector
@@ -100,7 +101,7 @@ def _signature(path, function):
 
 
 def commands():
-    yield from _command("command oncebox", typer.main.get_command(cli.app))
+    yield from _command("command oncebox", typer.main.get_command(build(COMMANDS)))
     yield from (f"variable ONCEBOX_{name.upper()}" for name in Settings.model_fields)
 
 

@@ -4,7 +4,7 @@ import secrets
 
 import httpx
 
-from oncebox_core.store.access import tokens
+from oncebox_core.operations import credentials
 from oncebox_core.store.access.callers import Role
 from oncebox_service.runtime.settings import load_settings
 from oncebox_service.server import ApiServer
@@ -14,7 +14,9 @@ from tests.support.waiting import until
 
 def new_token(box, *roles, kinds=(), name=None):
     name = name or f"{roles[0]}-{secrets.token_hex(3)}"
-    return box.outbox.database.run(tokens.create, name, list(map(Role, roles)), "test", kinds)
+    return box.outbox.database.run(
+        credentials.create_token, name, list(map(Role, roles)), "test", kinds
+    )
 
 
 class Api:

@@ -16,9 +16,9 @@ import psycopg
 from sqlalchemy import make_url
 
 from oncebox import Outbox
-from oncebox._postgres import reading
 from oncebox_core.catalog.loading import load_catalog
-from oncebox_core.store import catalogs
+from oncebox_core.operations import publishing
+from oncebox_core.store.audit import history
 from oncebox_dispatcher.dispatcher import Dispatcher
 from oncebox_dispatcher.wakeup.relay import Relay
 from oncebox_service import cli
@@ -103,7 +103,7 @@ class Box(ExitStack):
         path.write_text(
             json.dumps({"namespace": namespace, "limits": dict(limits), "kinds": kinds})
         )
-        return self.outbox.database.run(catalogs.apply, load_catalog(path), "test")
+        return self.outbox.database.run(publishing.apply, load_catalog(path), "test")
 
     def record(self, kind="charge", key="ORD-1", payload=None, **options):
         with self.engine.begin() as connection:
@@ -203,7 +203,7 @@ class Box(ExitStack):
         return self.outbox.wait(effect, timeout=PATIENCE_SECONDS)
 
     def history(self, effect):
-        return self.outbox.database.run(reading.history, self.get(effect).id)
+        return self.outbox.database.run(history.read, self.get(effect).id)
 
     def events(self, effect):
         return [entry.event for entry in self.history(effect)]

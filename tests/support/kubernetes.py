@@ -153,8 +153,8 @@ class Kubelet:
             for uid, pod in self.pods.items():
                 if uid in listed:
                     pod.step()
-                elif pod.is_running:
-                    pod.process.terminate()
+                else:
+                    pod.ask_to_stop()
 
     def read(self, collection, name):
         """Raises if it does not exist yet, as a real pod would then fail to start."""
@@ -174,7 +174,7 @@ class Pod:
         self._kubelet = kubelet
         self._folder = kubelet.plane.folder / f"pod-{address}"
         self._waiting = [*self.spec.get("initContainers", []), *self.spec["containers"]]
-        self._status = None
+        self._status, self._is_stopping = None, False
 
     @property
     def is_running(self):
@@ -183,6 +183,12 @@ class Pod:
     @property
     def log(self):
         return "".join(process.log for process in self.log_parts)
+
+    def ask_to_stop(self):
+        """A kubelet sends SIGTERM once, and then waits."""
+        if self.is_running and not self._is_stopping:
+            self._is_stopping = True
+            self.process.terminate()
 
     def destroy(self):
         if self.process:

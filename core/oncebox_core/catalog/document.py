@@ -44,14 +44,14 @@ class Document:
         parts = [f"{self.name}:{self.line(problem.place)}", "warning" * problem.warning, where]
         return ": ".join([*filter(None, parts), problem.message])
 
-    def _plain(self, node: Any, place: Place) -> Any:
+    def plain(self, node: Any, place: Place) -> Any:
         if len(self.lines) > MAX_VALUES or len(place) > MAX_DEPTH:
             raise self._refusal(place[:2], "This is too large or too deep once aliases expand.")
         if isinstance(node, dict):
             if any(isinstance(key, CommentedBase) for key in node):
                 raise self._refusal(place, _QUOTE_IT)
             return {
-                self._plain(str(key), place): self._child(node, key, (*place, str(key)))
+                self.plain(str(key), place): self._child(node, key, (*place, str(key)))
                 for key in node
             }
         if isinstance(node, list):
@@ -72,7 +72,7 @@ class Document:
         # A key that came in by `<<` has no position here, so it takes its parent's.
         position = (parent.lc.data or {}).get(key)
         self.lines[place] = position[0] + 1 if position else self.line(place)
-        return self._plain(parent[key], place)
+        return self.plain(parent[key], place)
 
     def _refusal(self, place: Place, message: str) -> CatalogError:
         return CatalogError(self.describe(Problem(place, message)))
@@ -99,7 +99,7 @@ def read_document(path: Path) -> Document:
     except (RecursionError, TypeError, ValueError):
         raise CatalogError(f"{path} is not YAML that JSON can hold. {_QUOTE_IT}") from None
     document = Document(str(path))
-    document.content = document._plain(tree, ())
+    document.content = document.plain(tree, ())
     return document
 
 

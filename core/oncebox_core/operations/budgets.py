@@ -1,79 +1,81 @@
-"""Reserve shares of budgets, atomically across dispatchers."""
+"""Work out an effect's shares of budgets, and what is left of those."""
 
-from collections.abc import Iterable
+import hashlib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from decimal import Decimal
+from typing import Any
 
-from oncebox._jsontext import dumps
-from oncebox._postgres.transactions import Db, id_array
-from oncebox_core.operations.rules import Share
+from oncebox._jsontext import as_text
+from oncebox._postgres.transactions import Transaction
+from oncebox_core.catalog.expressions.language import ExpressionError, Scope
+from oncebox_core.catalog.model.gate import Budget
+from oncebox_core.catalog.model.kind import Kind
+from oncebox_core.store.effects import spending
+from oncebox_core.store.effects.spending import Pot, Spending
 
-_LOCK_CLASS = 0x6F627801
+
+@dataclass(frozen=True, slots=True)
+class Share:
+    """What an effect would take of a budget. `scope` stands for the value of `per`."""
+
+    budget: Budget
+    scope: str
+    amount: Decimal
+
+    @property
+    def pot(self) -> Pot:
+        return Pot(self.budget.name, self.scope, self.budget.period)
 
 
+def shares(kind: Kind, scope: Scope) -> list[Share]:
+    """Raises `ExpressionError` where a share cannot be worked out."""
+    found = []
+    for budget in kind.budgets:
+        amount = budget.amount.value(scope) if budget.amount else 1
+        # A negative amount would make room for others.
+        if isinstance(amount, bool) or not isinstance(amount, int | Decimal) or amount < 0:
+            raise ExpressionError(f"The amount for {budget.name} is not a number of 0 or more.")
+        per = as_text(budget.per.value(scope)) if budget.per else ""
+        found.append(Share(budget, hashlib.sha256(per.encode()).hexdigest()[:32], Decimal(amount)))
+    return found
+
+
+@dataclass(frozen=True, slots=True)
 class Ledger:
-    """What is left of some budgets. With `lock`, that holds until the transaction ends.
+    """What is left in each pot."""
+
+    left: Mapping[Pot, Decimal]
+
+    def standing(self, share: Share) -> dict[str, Any]:
+        left = Decimal(f"{self.left[share.pot].normalize():f}")
+        return {"name": share.budget.name, "amount": share.amount, "left": left}
+
+    def less(self, shares: Iterable[Share]) -> "Ledger":
+        return Ledger({**self.left, **{s.pot: self.left[s.pot] - s.amount for s in shares}})
+
+
+def read_ledger(
+    tx: Transaction, shares: Iterable[Share], effect_ids: list[int], *, lock: bool
+) -> Ledger:
+    """With `lock`, no other dispatcher can spend from these pots until the transaction ends.
 
     What `effect_ids` hold already is not counted, since they are being judged again.
     """
-
-    def __init__(
-        self, db: Db, shares: Iterable[Share], effect_ids: list[int], *, lock: bool
-    ) -> None:
-        self._db = db
-        self._taken: list[dict[str, object]] = []
-        pots = {(share.budget.name, share.scope): share.budget for share in shares}
-        self._left: dict[tuple[str, str], Decimal] = {}
-        if not pots:
-            return
-        asked = dumps([[name, scope, budget.period] for (name, scope), budget in pots.items()])
-        if lock:
-            db.values(
-                f"""SELECT pg_advisory_xact_lock({_LOCK_CLASS}, pot)::text FROM (
-                        SELECT DISTINCT hashtext((pot ->> 0) || (pot ->> 1)) & 63 AS pot
-                        FROM jsonb_array_elements(CAST(:asked AS jsonb)) pot ORDER BY 1) pots""",
-                asked=asked,
-            )
-        spent = db.values(
-            """SELECT (SELECT coalesce(sum(amount), 0) FROM oncebox.spending
-                       WHERE budget = pot ->> 0 AND scope = pot ->> 1
-                         AND at > statement_timestamp() - make_interval(secs => (pot ->> 2)::float8)
-                         AND effect_id <> ALL (CAST(:ids AS bigint[])))
-               FROM jsonb_array_elements(CAST(:asked AS jsonb)) WITH ORDINALITY AS asked (pot, place)
-               ORDER BY place""",
-            asked=asked,
-            ids=id_array(effect_ids),
-        )
-        for (pot, budget), amount in zip(pots.items(), spent, strict=True):
-            self._left[pot] = Decimal(repr(budget.limit)) - amount
-
-    def left(self, share: Share) -> Decimal:
-        return self._left[share.budget.name, share.scope]
-
-    def take(self, effect_id: int, shares: list[Share]) -> None:
-        for share in shares:
-            self._left[share.budget.name, share.scope] -= share.amount
-            self._taken.append(
-                {
-                    "id": effect_id,
-                    "budget": share.budget.name,
-                    "scope": share.scope,
-                    "amount": share.amount,
-                }
-            )
-
-    def save(self) -> None:
-        if self._taken:
-            self._db.values(
-                """INSERT INTO oncebox.spending (effect_id, budget, scope, amount)
-                   SELECT * FROM jsonb_to_recordset(CAST(:taken AS jsonb))
-                       AS taken (id bigint, budget text, scope text, amount numeric)""",
-                taken=dumps(self._taken),
-            )
+    limits = {share.pot: Decimal(repr(share.budget.limit)) for share in shares}
+    if not limits:
+        return Ledger({})
+    if lock:
+        spending.lock(tx, list(limits))
+    spent = spending.spent(tx, list(limits), effect_ids)
+    return Ledger({pot: limits[pot] - taken for pot, taken in zip(limits, spent, strict=True)})
 
 
-def give_back(db: Db, effect_ids: list[int]) -> None:
-    if effect_ids:
-        db.values(
-            "DELETE FROM oncebox.spending WHERE effect_id = ANY (CAST(:ids AS bigint[]))",
-            ids=id_array(effect_ids),
-        )
+def reserve(tx: Transaction, shares_by_effect: Mapping[int, list[Share]]) -> None:
+    """Each of these effects then holds exactly the shares given, which may be none."""
+    taken = [
+        Spending(effect_id, share.budget.name, share.scope, share.amount)
+        for effect_id, shares in shares_by_effect.items()
+        for share in shares
+    ]
+    spending.replace(tx, list(shares_by_effect), taken)

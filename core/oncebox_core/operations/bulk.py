@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from oncebox._limits import MAX_ID
 from oncebox._postgres.database import Database
-from oncebox._postgres.transactions import Db
+from oncebox._postgres.transactions import Transaction
 from oncebox.errors import Forbidden, InvalidInput, WrongState
 from oncebox.states import CANCELLABLE, State
 from oncebox_core.store.effects import search
@@ -28,28 +28,30 @@ class BulkResult:
     skipped: dict[int, str] = field(default_factory=dict)
 
 
-def select(db: Db, operation: str, wanted: Filter, limit: int = MAX_ID) -> list[int]:
+def select(tx: Transaction, operation: str, wanted: Filter, limit: int = MAX_ID) -> list[int]:
     """The ids that match and are in a state that the operation takes."""
     if wanted == Filter():
         raise InvalidInput(f"Say which effects to {operation}: give an id, or at least one filter.")
     for kind in wanted.kinds or ():
-        require_kind(db, kind)
+        require_kind(tx, kind)
     eligible = tuple(ELIGIBLE[operation])
     if unfit := [state for state in wanted.states or () if state not in eligible]:
         raise InvalidInput(
             f"{operation} takes effects that are {', '.join(eligible)}, not {unfit[0]}."
         )
-    return search.matching_ids(db, replace(wanted, states=wanted.states or eligible), limit)
+    return search.matching_ids(tx, replace(wanted, states=wanted.states or eligible), limit)
 
 
-def apply(database: Database, ids: list[int], act: Callable[[Db, int], object]) -> BulkResult:
+def apply(
+    database: Database, ids: list[int], act: Callable[[Transaction, int], object]
+) -> BulkResult:
     """An effect that has moved on since it was selected is skipped."""
     result = BulkResult()
     for start in range(0, len(ids), _PER_TRANSACTION):
-        with database.transaction() as db:
+        with database.transaction() as tx:
             for effect_id in ids[start : start + _PER_TRANSACTION]:
                 try:
-                    act(db, effect_id)
+                    act(tx, effect_id)
                     result.changed.append(effect_id)
                 except (WrongState, InvalidInput, Forbidden) as refusal:
                     result.skipped[effect_id] = str(refusal)

@@ -1,13 +1,10 @@
 """Checks and policy: what the rules make of a payload and its facts. Nothing here does I/O."""
 
-import hashlib
-from dataclasses import dataclass, field
-from decimal import Decimal
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from oncebox_core.catalog.expressions.language import ExpressionError, Scope
-from oncebox_core.catalog.expressions.templates import as_text
-from oncebox_core.catalog.model.gate import Budget, Rule
+from oncebox_core.catalog.model.gate import Rule
 from oncebox_core.catalog.model.kind import Kind
 
 Decision = Literal["allow", "review", "deny", "reject", "hold"]
@@ -31,32 +28,33 @@ class Verdict:
     rule: str | None = None
     approvals: int = 1
     approvers: list[str] = field(default_factory=list)
+    tested: list[Tested] = field(default_factory=list)
 
 
-def judge(kind: Kind, scope: Scope, tested: list[Tested] | None = None) -> Verdict:
-    """An error never falls through to the next check or rule. `tested` collects each step."""
-    steps = [] if tested is None else tested
+def judge(kind: Kind, scope: Scope) -> Verdict:
+    """An error never falls through to the next check or rule."""
+    tested = []
     for check in kind.checks:
         try:
             passed = check.that.holds(scope)
-            steps.append(Tested("check", check.that.source, passed))
+            tested.append(Tested("check", check.that.source, passed))
             if not passed:
-                return Verdict("reject", check.otherwise.text(scope))
+                return Verdict("reject", check.otherwise.text(scope), tested=tested)
         except ExpressionError as error:
-            steps.append(Tested("check", check.that.source, str(error)))
-            return Verdict("hold", f"A check could not be made: {error}")
+            tested.append(Tested("check", check.that.source, str(error)))
+            return Verdict("hold", f"A check could not be made: {error}", tested=tested)
     if kind.policy is None:
-        return Verdict("allow")
+        return Verdict("allow", tested=tested)
     for place, rule in enumerate(kind.policy):
         try:
             matches = rule.when is None or rule.when.holds(scope)
         except ExpressionError as error:
-            steps.append(Tested("rule", rule.name, str(error)))
-            return _unapplied(kind.policy[place:], error)
-        steps.append(Tested("rule", rule.name, matches))
+            tested.append(Tested("rule", rule.name, str(error)))
+            return replace(_unapplied(kind.policy[place:], error), tested=tested)
+        tested.append(Tested("rule", rule.name, matches))
         if matches:
-            return _ruling(rule)
-    return Verdict("review", "No rule allows it, so a person must review it.")
+            return replace(_ruling(rule), tested=tested)
+    return Verdict("review", "No rule allows it, so a person must review it.", tested=tested)
 
 
 def _unapplied(remaining: list[Rule], error: ExpressionError) -> Verdict:
@@ -75,28 +73,6 @@ def _ruling(rule: Rule) -> Verdict:
     why = f": {rule.reason.rstrip('.')}" if rule.reason else ""
     reason = f"The rule {rule.name} {said}{why}."
     return Verdict(rule.then, reason, rule.name, rule.approvals, rule.approvers)
-
-
-@dataclass(frozen=True, slots=True)
-class Share:
-    """What an effect would take of a budget. `scope` stands for the value of `per`."""
-
-    budget: Budget
-    scope: str
-    amount: Decimal
-
-
-def shares(kind: Kind, scope: Scope) -> list[Share]:
-    """Raises `ExpressionError` where a share cannot be worked out."""
-    found = []
-    for budget in kind.budgets:
-        amount = budget.amount.value(scope) if budget.amount else 1
-        # A negative amount would make room for others.
-        if isinstance(amount, bool) or not isinstance(amount, int | Decimal) or amount < 0:
-            raise ExpressionError(f"The amount for {budget.name} is not a number of 0 or more.")
-        per = as_text(budget.per.value(scope)) if budget.per else ""
-        found.append(Share(budget, hashlib.sha256(per.encode()).hexdigest()[:32], Decimal(amount)))
-    return found
 
 
 def may_approve(actor: str, approvers: list[str]) -> bool:

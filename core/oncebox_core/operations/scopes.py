@@ -9,7 +9,7 @@ from oncebox_core.catalog.expressions.language import ExpressionError, Scope
 from oncebox_core.catalog.expressions.templates import Template
 from oncebox_core.catalog.model.kind import Kind
 from oncebox_core.catalog.model.walking import walk
-from oncebox_core.store.effects.queue import Job
+from oncebox_core.store.effects.jobs import Job
 
 
 def unexpanded(name: str) -> str:

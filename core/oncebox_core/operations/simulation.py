@@ -1,15 +1,15 @@
 """Replay a changed catalog over stored effects and the facts that they were judged on."""
 
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from oncebox._postgres.transactions import Db
+from oncebox._postgres.transactions import Transaction
 from oncebox_core.catalog.loading import Catalog
 from oncebox_core.catalog.model.kind import StoredKind
 from oncebox_core.operations.rules import judge
 from oncebox_core.operations.scopes import make_scope
+from oncebox_core.store.effects.past_verdicts import past_verdicts
 from oncebox_core.store.effects.search import Filter
 
 
@@ -50,24 +50,10 @@ class Simulation:
         }
 
 
-@dataclass(frozen=True, slots=True)
-class _Case:
-    id: int
-    kind: str
-    key: str
-    event_key: str
-    payload: Any
-    run: dict[str, Any] | None
-    results: dict[str, Any] | None
-    facts: dict[str, Any] | None
-    was: str
-    person: str | None
-
-
-def simulate(db: Db, catalog: Catalog, wanted: Filter) -> Simulation:
+def simulate(tx: Transaction, catalog: Catalog, wanted: Filter) -> Simulation:
     kinds = {name: StoredKind.model_validate(each) for name, each in catalog.definitions.items()}
     simulation = Simulation()
-    for case in _cases(db, wanted):
+    for case in past_verdicts(tx, wanted):
         if (kind := kinds.get(case.kind)) is None:
             continue
         if kind.facts.keys() - (case.facts or {}).keys():
@@ -90,34 +76,3 @@ def simulate(db: Db, catalog: Catalog, wanted: Filter) -> Simulation:
             )
             simulation.changes.append(change)
     return simulation
-
-
-def _cases(db: Db, wanted: Filter) -> Iterator[_Case]:
-    """Each effect as its agent proposed it, with the last verdict before any person touched it."""
-    where, params = wanted.where()
-    above = 0
-    while cases := db.objects(
-        _Case,
-        f"""SELECT e.id, e.kind, i.idempotency_key AS key, i.event_key, i.payload, i.run, e.results,
-                   judged.detail -> 'facts' AS facts,
-                   coalesce(judged.detail -> 'verdict' ->> 'decision', 'allow') AS was,
-                   CASE WHEN person.event = 'declined' THEN 'rejected'
-                        WHEN person.detail ? 'set' THEN 'corrected'
-                        WHEN person.event = 'approved' THEN 'approved' END AS person
-            FROM oncebox.effect e JOIN oncebox.intent i ON i.id = e.id
-            LEFT JOIN LATERAL (
-                SELECT * FROM oncebox.history
-                WHERE effect_id = e.id AND event IN ('approved', 'declined', 'retried')
-                ORDER BY id LIMIT 1) person ON true
-            LEFT JOIN LATERAL (
-                SELECT detail FROM oncebox.history
-                WHERE effect_id = e.id AND detail ? 'verdict' AND (id < person.id) IS NOT FALSE
-                ORDER BY id DESC LIMIT 1) judged ON true
-            WHERE e.id > :above AND i.payload IS NOT NULL AND {where}
-              AND (judged.detail IS NOT NULL OR e.attempt > 0)
-            ORDER BY e.id LIMIT 500""",
-        **params,
-        above=above,
-    ):
-        yield from cases
-        above = cases[-1].id

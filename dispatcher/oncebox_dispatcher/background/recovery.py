@@ -1,41 +1,56 @@
-"""Take back effects whose dispatcher has gone silent. Safe to run in every dispatcher at once."""
+"""Take back effects whose dispatcher has gone silent."""
 
-from oncebox._postgres.transactions import Db
-from oncebox_core.store.effects import leases, queue
-from oncebox_core.store.effects.leases import Settlement
-from oncebox_core.store.effects.queue import Job
-from oncebox_dispatcher.attempt import Lease, settlement_for
+import msgspec
+
+from oncebox._postgres.transactions import Transaction
+from oncebox_core.operations import settling
+from oncebox_core.operations.moving import move
+from oncebox_core.store.effects import leases
+from oncebox_core.store.effects.jobs import Job
+from oncebox_core.store.effects.moves import Settlement
+from oncebox_core.store.guards import guard_transaction
+from oncebox_dispatcher.attempt import Lease
 from oncebox_dispatcher.delivery.next_step import Course
+from oncebox_dispatcher.delivery.settlement import make_settlement
 from oncebox_dispatcher.outcomes import Hold, NotSent, Outcome, Unknown
+from oncebox_dispatcher.telemetry import metrics
+from oncebox_dispatcher.telemetry.logs import log_moves
 from oncebox_dispatcher.worker import Worker
 
 BATCH = 200
 _SILENT = "Its dispatcher went silent, and the lease ran out."
 
 
-def recover(db: Db, worker: Worker) -> list[tuple[str, Settlement]]:
-    """Each recovered effect's kind and settlement."""
-    queue.guard_transaction(db, worker.lease_seconds)
+async def recover_all(worker: Worker) -> None:
+    while recovered := await worker.database.run_async(recover_batch, worker):
+        for kind, settlement in recovered:
+            metrics.meter(kind).leases_lost.inc()
+            log_moves(kind, [settlement])
+
+
+def recover_batch(tx: Transaction, worker: Worker) -> list[tuple[str, Settlement]]:
+    """Returns the kind and the settlement of each effect that was taken back."""
+    guard_transaction(tx, worker.lease_seconds)
     recovered = []
-    for job in leases.lock_expired(db, BATCH):
+    for job in leases.lock_expired(tx, BATCH):
         try:
-            recovered.append((job.kind, _lost_lease(db, job, worker)))
+            recovered.append((job.kind, _lost_lease(tx, job, worker)))
         except Hold:  # A newer dispatcher claimed it, so a newer one must judge it.
             continue
-    leases.settle(db, [settlement for _, settlement in recovered], worker.name)
+    move(tx, [settlement for _, settlement in recovered], worker.name)
     return recovered
 
 
-def _lost_lease(db: Db, job: Job, worker: Worker) -> Settlement:
+def _lost_lease(tx: Transaction, job: Job, worker: Worker) -> Settlement:
     assert job.catalog_version is not None
     assert job.lease_id is not None
-    kind = worker.definitions.get(db, job.kind, job.catalog_version).kind
+    kind = worker.definitions.get(tx, job.kind, job.catalog_version).kind
     # A sql effect commits together with `done`, so one that is not done has not happened.
     outcome: Outcome = NotSent(_SILENT) if kind.sql else Unknown(_SILENT)
     lasted = (job.now - job.state_since).total_seconds()
     retried_for = job.retried_for + min(lasted, kind.timeout)
     course = Course(job.tries, retried_for, lasted, job.in_doubt_for())
     lease = Lease(job.lease_id, worker.lease_seconds, began=0)
-    settlement = settlement_for(job, job.attempt, lease, kind, course, outcome)
-    settlement.event = "lease_lost"
-    return leases.in_light_of(job, settlement)
+    settlement = make_settlement(job, job.attempt, lease, kind, course, outcome)
+    lost = msgspec.structs.replace(settlement, event="lease_lost")
+    return settling.with_late_confirmation(job, lost)

@@ -1,7 +1,8 @@
 """Seal the history in the background."""
 
 from oncebox._postgres.database import Database
-from oncebox_core.store.audit import horizons, seals
+from oncebox_core.operations import audit
+from oncebox_core.store.audit import horizons
 
 
 class Sealer:
@@ -14,6 +15,6 @@ class Sealer:
     async def run_once(self) -> None:
         run = self._database.run_async
         if await run(horizons.has_passed, self._horizon):
-            while await run(seals.seal_block, self._horizon.upto):
+            while await run(audit.seal_block, self._horizon.upto):
                 pass
             self._horizon = await run(horizons.horizon)

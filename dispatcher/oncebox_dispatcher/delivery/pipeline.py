@@ -1,144 +1,105 @@
-"""One kind's share of a dispatcher. With its own slots, a hanging provider starves no other."""
+"""One kind's effects, from claim to settlement. It reads from top to bottom.
+
+    claim a batch -> for each effect: send -> decide the next step -> store it
+
+Each kind has its own pipeline and its own slots, so a hanging provider starves no other kind.
+"""
 
 import asyncio
-import random
 import time
+from collections.abc import Awaitable, Coroutine
+from typing import Any
 
-from oncebox._postgres.database import DATABASE_ERRORS
-from oncebox.states import State
-from oncebox_dispatcher.attempt import Attempt, Lease
-from oncebox_dispatcher.background.lookups import reconcile
+from oncebox._postgres.bridge import run_bridged
+from oncebox_dispatcher.attempt import Attempt
 from oncebox_dispatcher.definitions import Definition
-from oncebox_dispatcher.delivery.claim import Claim
-from oncebox_dispatcher.delivery.settler import Report
-from oncebox_dispatcher.gate.batch import Gate
-from oncebox_dispatcher.outcomes import NotSent, Outcome, Unknown
-from oncebox_dispatcher.senders.base import Call
+from oncebox_dispatcher.delivery.claim import claim_batch
+from oncebox_dispatcher.delivery.row_writes import write_row
+from oncebox_dispatcher.delivery.settlement import settlement_of
+from oncebox_dispatcher.delivery.settler import Settler
+from oncebox_dispatcher.delivery.slots import Phase, Slots
+from oncebox_dispatcher.outcomes import Committed, NotSent, Outcome, Unknown
+from oncebox_dispatcher.senders.base import Call, RowWrite
 from oncebox_dispatcher.telemetry import metrics, spans
-from oncebox_dispatcher.telemetry.logs import log, log_moves, log_outage, where_raised
-from oncebox_dispatcher.worker import Chore, Worker
+from oncebox_dispatcher.telemetry.logs import log, log_moves, where_raised
+from oncebox_dispatcher.wakeup.chores import Chore
+from oncebox_dispatcher.wakeup.watch import Watch
+from oncebox_dispatcher.worker import Worker
 
-MAX_BATCH = 500
-_SMALL_BATCH = 100
-# With a backlog, a claim waits this long for a quarter of the slots to come free.
-_GATHER_SECONDS = 0.005
-_random = random.SystemRandom()
+_SMALLEST_BATCH, _LARGEST_BATCH = 100, 500
+_UNCONFIRMED_CLAIM = NotSent("The database did not confirm the claim, so nothing was sent.")
 
 
-class Lane:
-    def __init__(self, name: str, definition: Definition, worker: Worker) -> None:
-        self.name = name
+class Pipeline:
+    """`definition` is replaced whenever the kind changes."""
+
+    def __init__(
+        self, definition: Definition, worker: Worker, settler: Settler, watch: Watch
+    ) -> None:
         self.definition = definition
         self._worker = worker
-        self._meter = metrics.meter(name)
-        self._due = asyncio.Event()
-        self._freed = asyncio.Event()
-        self._stopping = False
-        self._claiming = False
-        self._calls: set[asyncio.Task[None]] = set()
-        self._lingering: set[asyncio.Task[None]] = set()
-        self._unsettled = 0
-        self._gate = Gate(name, worker, passed=self._due.set)
-        self._gating = Chore("gate", self._gate_a_batch)
-        self._looking_up = Chore("lookup", lambda: reconcile(name, self.definition, worker))
-        self._paced: asyncio.TimerHandle | None = None
-
-    def wake(self, state: str = State.PROPOSED) -> None:
-        """An effect in this state is due."""
-        if state == State.IN_DOUBT:
-            self._looking_up.wake()
-        elif state != State.READY and self.definition.kind.is_gated:
-            self._gating.wake()
-        else:
-            self._due.set()
-
-    def stop(self) -> None:
-        self._gating.stop()
-        self._looking_up.stop()
-        self._stopping = True
-        self._due.set()
-        self._freed.set()
+        self._settler = settler
+        self._watch = watch
+        self._meter = metrics.meter(definition.name)
+        self._slots = Slots()
+        self._claiming = Chore("claim", self._claim)
+        self._tasks: set[asyncio.Task[None]] = set()
 
     @property
     def is_idle(self) -> bool:
-        has_chores = self._gating.is_busy or self._looking_up.is_busy
-        return not (self._claiming or self._calls or self._unsettled or has_chores)
+        return self._slots.is_idle and not self._claiming.is_busy
+
+    def wake(self) -> None:
+        self._claiming.wake()
+
+    def stop(self) -> None:
+        self._claiming.stop()
+        self._slots.close()
 
     async def run(self) -> None:
-        """Work until stopped, then let the calls under way finish."""
-        await asyncio.gather(
-            self._gating.run(), self._looking_up.run(), self._claim_until_stopped()
-        )
+        """Claim whenever woken. Once stopped, return when the calls under way have ended."""
+        await self._claiming.run()
+        await self._slots.await_no_calls()
 
-    async def _gate_a_batch(self) -> bool:
-        await self._worker.definitions.warm_up(self.name)
-        return self.definition.kind.is_gated and await self._gate.run_once(self.definition)
+    async def _claim(self) -> float | None:
+        """Claim a batch and start its calls. Returns when to claim again, if more is due."""
+        await self._worker.definitions.warm_up(self.definition.name)
+        free = await self._slots.await_free(self.definition.kind)
+        if not free:
+            return None
+        # A claim takes half the slots, so that the database and the network work side by side.
+        half = min(max(self.definition.kind.slots // 2, _SMALLEST_BATCH), _LARGEST_BATCH)
+        began = time.monotonic()
+        claim = await run_bridged(claim_batch, self._worker, self.definition, min(free, half))
+        if claim.is_confirmed:
+            self._meter.claim.observe(time.monotonic() - began)
+        log_moves(self.definition.name, claim.stops)
+        for prepared in claim.calls:
+            self._slots.enter(Phase.CALLING)
+            self._settler.leases.hold(prepared.attempt)
+            self._start(self._deliver(prepared.attempt, prepared.call, claim.is_confirmed))
+        return claim.ask_again_in
 
-    async def _claim_until_stopped(self) -> None:
-        while True:
-            await self._due.wait()
-            self._claiming = True
-            await self._worker.definitions.warm_up(self.name)
-            await self._wait_for_slots()
-            self._claiming = False
-            if self._stopping:
-                break
-            self._due.clear()
-            # Half the slots at a time, so that the database and the network work side by side.
-            batch = min(max(self.definition.kind.slots // 2, _SMALL_BATCH), MAX_BATCH)
-            if (limit := min(self._free_slots(), batch)) > 0:
-                await self._claim(limit)
-        if self._calls:
-            await asyncio.wait(self._calls)
+    async def _deliver(self, attempt: Attempt, call: Call, is_claimed: bool) -> None:
+        # An unconfirmed claim may have committed all the same. Its effects are given back as not
+        # sent, because letting their leases run out would put them in doubt.
+        outcome = await self._send(attempt, call) if is_claimed else _UNCONFIRMED_CLAIM
+        if isinstance(outcome, Unknown) and outcome.lingering:
+            self._slots.enter(Phase.LINGERING)
+            self._start(self._await_late_outcome(attempt, outcome.lingering))
+        self._slots.leave(Phase.CALLING)
+        await self._settle(attempt, outcome, only_if_held=not is_claimed)
 
-    def _free_slots(self) -> int:
-        kind = self.definition.kind
-        # A crash leaves every unsettled at_most_once effect in doubt, so each keeps its slot.
-        waiting = self._unsettled if kind.at_most_once else max(0, self._unsettled - kind.slots)
-        return kind.slots - len(self._calls) - len(self._lingering) - waiting
-
-    async def _wait_for_slots(self) -> None:
-        while self._free_slots() <= 0 and not self._stopping:
-            self._freed.clear()
-            await self._freed.wait()
-        if self._free_slots() < self.definition.kind.slots // 4:
-            await asyncio.sleep(_GATHER_SECONDS)
-
-    async def _claim(self, limit: int) -> None:
-        worker = self._worker
-        lease = Lease(_random.getrandbits(63), worker.lease_seconds, time.monotonic())
-        claim = Claim(self.name, self.definition, limit, lease, worker)
-        self._claiming = True
-        try:
-            await worker.database.run_async(claim.take)
-        except DATABASE_ERRORS as error:
-            log_outage("claim", error)
-            # The commit may have gone through. If so, give the effects back rather than let
-            # their lease run out, which would put them in doubt.
-            for attempt, _ in claim.calls:
-                outcome = NotSent("The database did not confirm the claim, so nothing was sent.")
-                self._report(attempt, outcome, only_if_held=True)
-            return
-        finally:
-            self._claiming = False
-        self._meter.claim.observe(time.monotonic() - lease.began)
-        log_moves(self.name, claim.stops)
-        for attempt, call in claim.calls:
-            worker.settler.hold(attempt.job.id, lease.id)
-            self._calls.add(asyncio.create_task(self._perform(attempt, call)))
-        if self._paced:
-            self._paced.cancel()
-        if claim.ask_again_in is not None:
-            self._paced = asyncio.get_running_loop().call_later(claim.ask_again_in, self._due.set)
-
-    async def _perform(self, attempt: Attempt, call: Call) -> None:
-        outcome: Outcome | None
+    async def _send(self, attempt: Attempt, call: Call) -> Outcome:
         began, span = time.monotonic(), spans.begin(attempt)
+        outcome: Outcome
         try:
-            if attempt.lease.is_surely_held():
-                outcome = await call()
-            else:
+            if not attempt.lease.is_surely_held():
                 outcome = NotSent("The lease was nearly over, so the call was not started.")
+            elif isinstance(call, RowWrite):
+                outcome = await write_row(attempt, call, self._worker.name)
+            else:
+                outcome = await call()
         except asyncio.CancelledError:
             raise
         except BaseException as error:  # A panic in a compiled library is no Exception.
@@ -146,45 +107,33 @@ class Lane:
         self._meter.call.observe(time.monotonic() - began)
         if span:
             spans.end(span, outcome)
-        if outcome is None:
-            self._worker.settler.release(attempt.job.id, attempt.lease.id)
+        return outcome
+
+    async def _settle(self, attempt: Attempt, outcome: Outcome, only_if_held: bool = False) -> None:
+        settlement = settlement_of(attempt, outcome)
+        self._slots.enter(Phase.SETTLING)
+        if isinstance(outcome, Committed):
+            had_lease = True
+            log_moves(self.definition.name, [settlement])
         else:
-            self._report(attempt, outcome)
-        if isinstance(outcome, Unknown) and outcome.lingering:
-            self._lingering.add(asyncio.create_task(self._linger(attempt, outcome.lingering)))
-        self._leave(self._calls)
+            store = self._settler.store
+            had_lease = await store(settlement, self.definition, only_if_held=only_if_held)
+        self._settler.leases.release(attempt)
+        self._slots.leave(Phase.SETTLING)
+        if had_lease:
+            self._meter.settled(settlement, attempt.due_since)
+        if self.definition.kind.is_ordered:  # Another effect may have been waiting for this one.
+            self._watch.nudge_every_kind()
 
-    async def _linger(self, attempt: Attempt, call: "asyncio.Future[Outcome]") -> None:
-        """A thread cannot be stopped. It keeps its slot, and what it reports is not thrown away."""
-        log.warning("a call outlives its timeout", kind=self.name, effect=attempt.job.id)
-        self._report(attempt, await call)
-        self._leave(self._lingering)
+    async def _await_late_outcome(self, attempt: Attempt, call: Awaitable[Outcome]) -> None:
+        """A thread cannot be stopped. It keeps its slot, and what it reports still counts."""
+        log.warning("a call outlives its timeout", kind=attempt.job.kind, effect=attempt.job.id)
+        outcome = await call
+        self._slots.leave(Phase.LINGERING)
+        await self._settle(attempt, outcome)
 
-    def _leave(self, tasks: set[asyncio.Task[None]]) -> None:
-        tasks.discard(asyncio.current_task())
-        self._freed.set()
-
-    def _report(self, attempt: Attempt, outcome: Outcome, *, only_if_held: bool = False) -> None:
-        try:
-            settlement = attempt.settlement(outcome)
-        except Exception as error:  # The outcome counts, even where its reply cannot be read.
-            log.error("could not read a reply", effect=attempt.job.id, error=where_raised(error))
-            outcome.reply = None
-            settlement = attempt.settlement(outcome)
-        self._unsettled += 1
-        self._worker.settler.submit(
-            Report(
-                self.name,
-                settlement,
-                self._settled,
-                self.definition.kind,
-                attempt.due_since,
-                only_if_held,
-            )
-        )
-
-    def _settled(self) -> None:
-        self._unsettled -= 1
-        if self.definition.kind.is_ordered:  # It may have been in another's way.
-            self._worker.look_again()
-        self._freed.set()
+    def _start(self, work: Coroutine[Any, Any, None]) -> None:
+        """The event loop keeps only weak references to tasks, so they are kept here."""
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)

@@ -1,59 +1,60 @@
-"""Write down how attempts ended, in batches, and keep their leases until that is done."""
+"""Store how attempts ended, in batches, and keep trying until the database has them."""
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from msgspec.structs import replace
+import msgspec
 
-from oncebox._postgres.database import DATABASE_ERRORS, Database, blames_a_row
-from oncebox._postgres.transactions import Db
-from oncebox_core.catalog.model.kind import Kind
-from oncebox_core.operations import pacing
-from oncebox_core.store.effects import leases, queue
-from oncebox_core.store.effects.leases import Settlement
-from oncebox_dispatcher.telemetry import metrics
-from oncebox_dispatcher.telemetry.logs import log, log_moves, log_outage
+from oncebox._postgres.database import DATABASE_ERRORS, blames_a_row
+from oncebox._postgres.transactions import Transaction
+from oncebox_core.operations import pacing, settling
+from oncebox_core.operations.moving import move
+from oncebox_core.operations.settling import Fate
+from oncebox_core.store.effects.moves import (
+    Settlement,
+)
+from oncebox_core.store.guards import guard_transaction
+from oncebox_dispatcher.definitions import Definition
+from oncebox_dispatcher.delivery.held_leases import HeldLeases
+from oncebox_dispatcher.telemetry.logs import (
+    log,
+    log_late_report,
+    log_moves,
+    log_outage,
+)
+from oncebox_dispatcher.worker import Worker
 
 MAX_BATCH = 1000
 _RETRY_SECONDS = 0.2
 _MANY_CALLS, _GATHER_SECONDS = 100, 0.02
 
 
-@dataclass(slots=True)
-class Report:
-    kind: str
+@dataclass(frozen=True, slots=True)
+class _Report:
+    """`stored` gets whether the settlement still had its lease."""
+
     settlement: Settlement
-    when_stored: Callable[[], None]
-    definition: Kind
-    due_since: float
-    only_if_held: bool = False
+    newest: Definition
+    only_if_held: bool
+    stored: asyncio.Future[bool]
 
 
 class Settler:
-    def __init__(self, database: Database, worker: str, lease_seconds: float) -> None:
-        self._database = database
+    def __init__(self, worker: Worker) -> None:
+        self.leases = HeldLeases(worker.lease_seconds)
         self._worker = worker
-        self._lease_seconds = lease_seconds
-        self._leases: set[tuple[int, int]] = set()
-        self._reports: list[Report] = []
+        self._reports: list[_Report] = []
         self._arrived = asyncio.Event()
 
-    def hold(self, effect_id: int, lease_id: int) -> None:
-        self._leases.add((effect_id, lease_id))
-
-    def release(self, effect_id: int, lease_id: int) -> None:
-        self._leases.discard((effect_id, lease_id))
-
-    def renew_leases(self, db: Db) -> None:
-        if self._leases:
-            queue.guard_transaction(db, self._lease_seconds)
-            leases.renew(db, list(self._leases), self._lease_seconds)
-
-    def submit(self, report: Report) -> None:
-        self._reports.append(report)
+    async def store(
+        self, settlement: Settlement, newest: Definition, *, only_if_held: bool = False
+    ) -> bool:
+        """Returns once it is stored. False means that its lease was lost, so it came too late."""
+        stored: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
+        self._reports.append(_Report(settlement, newest, only_if_held, stored))
         self._arrived.set()
+        return await stored
 
     async def run(self) -> None:
         while True:
@@ -62,23 +63,23 @@ class Settler:
             while self._reports:
                 await self._gather()
                 batch = self._next_batch()
-                left = await self._store(batch)
+                left = await self._store_batch(batch)
                 self._reports[:0] = left
                 if len(left) == len(batch):
                     await asyncio.sleep(_RETRY_SECONDS)
 
     async def _gather(self) -> None:
-        """A batch costs as much as dozens of its rows, so with many calls out, wait for more.
+        """A batch costs as much as dozens of its rows, so while many calls are out, wait for more.
 
-        Not for an at_most_once effect, whose slot is taken until it is settled.
+        An at_most_once effect does not wait, because its slot is taken until it is settled.
         """
-        is_worth_it = len(self._leases) > max(_MANY_CALLS, 3 * len(self._reports))
-        if is_worth_it and not any(report.definition.at_most_once for report in self._reports):
+        is_worth_it = len(self.leases) > max(_MANY_CALLS, 3 * len(self._reports))
+        if is_worth_it and not any(report.newest.kind.at_most_once for report in self._reports):
             await asyncio.sleep(_GATHER_SECONDS)
 
-    def _next_batch(self) -> list[Report]:
-        """The oldest reports, and no more than one for each effect."""
-        batch: dict[int, Report] = {}
+    def _next_batch(self) -> list[_Report]:
+        """Takes the oldest reports, and no more than one for each effect."""
+        batch: dict[int, _Report] = {}
         later = []
         for report in self._reports:
             if report.settlement.id in batch or len(batch) == MAX_BATCH:
@@ -88,78 +89,73 @@ class Settler:
         self._reports = later
         return list(batch.values())
 
-    async def _store(self, batch: list[Report]) -> list[Report]:
+    async def _store_batch(self, batch: list[_Report]) -> list[_Report]:
         """Returns the reports that must be tried again."""
         try:
-            settled = await self._database.run_async(self._settle_batch, batch)
+            settled = await self._worker.database.run_async(self._settle_together, batch)
         except DATABASE_ERRORS as error:
             log_outage("settle", error)
             if not blames_a_row(error):
                 return batch
             settled = set()
-        self._finish([report for report in batch if report.settlement.id in settled], moved=True)
+        _answer([report for report in batch if report.settlement.id in settled], had_lease=True)
         rest = [report for report in batch if report.settlement.id not in settled]
-        return [report for report in rest if not await self._store_alone(report)]
+        return [again for report in rest if (again := await self._store_alone(report))]
 
-    def _settle_batch(self, db: Db, batch: list[Report]) -> set[int]:
-        queue.guard_transaction(db, self._lease_seconds)
-        settled = leases.settle(db, [report.settlement for report in batch], self._worker)
-        _tell_breakers(db, [report for report in batch if report.settlement.id in settled])
+    def _settle_together(self, tx: Transaction, batch: list[_Report]) -> set[int]:
+        guard_transaction(tx, self._worker.lease_seconds)
+        settled = move(tx, [report.settlement for report in batch], self._worker.name)
+        _tell_breakers(tx, [report for report in batch if report.settlement.id in settled])
         return settled
 
-    async def _store_alone(self, report: Report) -> bool:
+    async def _store_alone(self, report: _Report) -> _Report | None:
+        """Returns the report to try again, if it could not be stored."""
         try:
-            moved = await self._database.run_async(self._settle_one, report)
+            fate = await self._worker.database.run_async(self._settle_alone, report)
         except DATABASE_ERRORS as error:
             log_outage("settle", error)
-            if blames_a_row(error):  # The outcome matters more than the reply.
-                report.settlement = replace(report.settlement, reply=None, result=None, detail=None)
-            return False
-        if moved is not None:
-            self._finish([report], moved=moved)
-        return moved is not None
+            return _without_reply(report) if blames_a_row(error) else report
+        if fate is Fate.ROW_LOCKED:
+            return report
+        if fate in (Fate.LATE, Fate.POSSIBLE_DUPLICATE):
+            log_late_report(report.newest.name, report.settlement, fate is Fate.POSSIBLE_DUPLICATE)
+        _answer([report], had_lease=fate is Fate.SETTLED)
+        return None
 
-    def _settle_one(self, db: Db, report: Report) -> bool | None:
-        """Whether the report still had its lease. None while the row is locked."""
-        settlement = report.settlement
-        queue.guard_transaction(db, self._lease_seconds)
-        job = leases.lock_job(db, settlement.id)
-        if job is None:
-            return None
-        if leases.settle(db, [leases.in_light_of(job, settlement)], self._worker):
-            _tell_breakers(db, [report])
-            return True
-        if not (report.only_if_held or leases.was_reported(db, settlement, self._worker)):
-            duplicate = leases.report_late(db, job, settlement, self._worker)
-            (log.error if duplicate else log.warning)(
-                "late report",
-                kind=report.kind,
-                effect=job.id,
-                attempt=settlement.attempt,
-                outcome=settlement.event,
-                possible_duplicate=duplicate,
-            )
-        return False
-
-    def _finish(self, reports: list[Report], *, moved: bool) -> None:
-        by_kind: dict[str, list[Report]] = defaultdict(list)
-        for report in reports:
-            self.release(report.settlement.id, report.settlement.lease_id)
-            report.when_stored()
-            by_kind[report.kind].append(report)
-        for kind, stored in by_kind.items() if moved else ():
-            metrics.meter(kind).settled([(each.settlement, each.due_since) for each in stored])
-            log_moves(kind, [each.settlement for each in stored])
+    def _settle_alone(self, tx: Transaction, report: _Report) -> Fate:
+        guard_transaction(tx, self._worker.lease_seconds)
+        fate = settling.settle_alone(
+            tx, report.settlement, self._worker.name, only_if_held=report.only_if_held
+        )
+        if fate is Fate.SETTLED:
+            _tell_breakers(tx, [report])
+        return fate
 
 
-def _tell_breakers(db: Db, reports: list[Report]) -> None:
-    """In the settling transaction, so that a breaker is open before the failed call's slot is free."""
-    by_name: dict[str, list[Report]] = defaultdict(list)
+def _without_reply(report: _Report) -> _Report:
+    """The database refuses something in this reply, and the outcome matters more than the reply."""
+    bare = msgspec.structs.replace(report.settlement, reply=None, result=None, detail=None)
+    return replace(report, settlement=bare)
+
+
+def _answer(reports: list[_Report], *, had_lease: bool) -> None:
+    by_kind: dict[str, list[Settlement]] = defaultdict(list)
     for report in reports:
-        if name := report.definition.breaker_name(report.kind):
+        by_kind[report.newest.name].append(report.settlement)
+        if not report.stored.cancelled():
+            report.stored.set_result(had_lease)
+    for kind, settlements in by_kind.items() if had_lease else ():
+        log_moves(kind, settlements)
+
+
+def _tell_breakers(tx: Transaction, reports: list[_Report]) -> None:
+    """This shares the settling transaction, so a breaker opens before a failed call's slot is free."""
+    by_name: dict[str, list[_Report]] = defaultdict(list)
+    for report in reports:
+        if name := report.newest.kind.breaker_name(report.newest.name):
             by_name[name].append(report)
     for name, told in sorted(by_name.items()):
-        breaker = told[0].definition.breaker
+        breaker = told[0].newest.kind.breaker
         assert breaker is not None
-        if change := pacing.count_outcomes(db, name, breaker, [each.settlement for each in told]):
+        if change := pacing.count_outcomes(tx, name, breaker, [each.settlement for each in told]):
             log.warning(f"breaker {change}", breaker=name)

@@ -1,18 +1,19 @@
 """From a verdict, the budgets and the approvals so far, to an effect's next state."""
 
 from dataclasses import dataclass, field
-from decimal import Decimal
 from typing import Any
+
+from msgspec.structs import replace
 
 from oncebox._limits import storable
 from oncebox.states import State
 from oncebox_core.catalog.expressions.language import Scope
 from oncebox_core.catalog.model.kind import Kind
-from oncebox_core.operations.budgets import Ledger
-from oncebox_core.operations.rules import Share, Verdict, may_approve
+from oncebox_core.operations.budgets import Ledger, Share
+from oncebox_core.operations.rules import Verdict, may_approve
 from oncebox_core.operations.scopes import request_digest
-from oncebox_core.store.effects.queue import Job
-from oncebox_core.store.effects.verdicts import Judged
+from oncebox_core.store.effects.jobs import Job
+from oncebox_core.store.effects.moves import Judged
 from oncebox_dispatcher.outbound.replies import MAX_REASON_CHARACTERS
 
 
@@ -26,14 +27,12 @@ class Case:
 
 
 def conclude(case: Case, kind: Kind, version: int, ledger: Ledger) -> Judged:
-    """An effect that goes ahead takes its shares from the ledger."""
     verdict = case.verdict
     stored: dict[str, Any] = {"decision": verdict.decision, "rule": verdict.rule}
     if verdict.decision in ("reject", "deny"):
         move = _move(case, version, stored, State.REJECTED, "rejected", verdict.reason)
-        move.correctable = verdict.decision == "reject"
-        return move
-    standings = [budget_standing(share, ledger) for share in case.shares]
+        return replace(move, correctable=verdict.decision == "reject")
+    standings = [ledger.standing(share) for share in case.shares]
     over = [each["name"] for each in standings if each["amount"] > each["left"]]
     concerns = [verdict.reason] if verdict.decision == "review" else []
     concerns += [f"It would exceed the budget {name}." for name in over]
@@ -45,17 +44,8 @@ def conclude(case: Case, kind: Kind, version: int, ledger: Ledger) -> Judged:
     if concerns:
         stored |= {"approvals": verdict.approvals, "approvers": verdict.approvers, "over": over}
         stored["request"] = request_digest(kind, case.scope)
-        move = _review(case, version, stored, " ".join(filter(None, concerns)))
-    else:
-        move = _move(case, version, stored, State.READY, "allowed", verdict.reason)
-    if move.to_state == State.READY:
-        ledger.take(case.job.id, case.shares)
-    return move
-
-
-def budget_standing(share: Share, ledger: Ledger) -> dict[str, Any]:
-    left = Decimal(f"{ledger.left(share).normalize():f}")
-    return {"name": share.budget.name, "amount": share.amount, "left": left}
+        return _review(case, version, stored, " ".join(filter(None, concerns)))
+    return _move(case, version, stored, State.READY, "allowed", verdict.reason)
 
 
 def _review(case: Case, version: int, stored: dict[str, Any], why: str) -> Judged:
@@ -75,9 +65,7 @@ def _review(case: Case, version: int, stored: dict[str, Any], why: str) -> Judge
         change = "its terms have changed" if is_same_request else "the request would now differ"
         why = f"The approval has lapsed, because {change}. {why}"
     move = _move(case, version, stored, State.AWAITING_APPROVAL, "sent_to_review", why)
-    move.approvals = valid
-    move.is_new_request = bool(approvals)
-    return move
+    return replace(move, approvals=valid, is_new_request=bool(approvals))
 
 
 def _move(
@@ -89,6 +77,7 @@ def _move(
         to_state=state,
         event=event,
         reason=reason and storable(reason)[:MAX_REASON_CHARACTERS],
+        catalog_version=version,
         facts=values["facts"],
         results=values["results"],
         verdict=stored,

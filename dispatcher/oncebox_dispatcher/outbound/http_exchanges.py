@@ -12,10 +12,10 @@ from oncebox_core.catalog.model.senders import Endpoint, OAuth2
 from oncebox_dispatcher.outbound.http_requests import Request
 from oncebox_dispatcher.outbound.http_transports import Response, exchange_fresh, exchange_pooled
 from oncebox_dispatcher.outbound.oauth import Grant
+from oncebox_dispatcher.outbound.resources import Resources
 from oncebox_dispatcher.outbound.routes import route_for
 from oncebox_dispatcher.outcomes import Hold, NotSent, Unknown
 from oncebox_dispatcher.secrets import Secrets
-from oncebox_dispatcher.senders.base import Resources
 
 Exchange = Callable[[], Awaitable[Response | NotSent | Unknown]]
 

@@ -10,9 +10,9 @@ from urllib.parse import quote, urlencode
 
 import httpx
 
-from oncebox._jsontext import encode
+from oncebox._jsontext import as_text, encode
 from oncebox_core.catalog.expressions.language import ExpressionError, Scope, UnfitValue
-from oncebox_core.catalog.expressions.templates import Template, as_text, render
+from oncebox_core.catalog.expressions.templates import Template, render
 from oncebox_core.catalog.model.senders import Endpoint, Http
 from oncebox_dispatcher.outbound.headers import header_value
 from oncebox_dispatcher.outcomes import Hold

@@ -18,6 +18,7 @@ from pyreqwest.proxy import ProxyBuilder
 
 from oncebox_core.durations import format_duration
 from oncebox_dispatcher.outbound.http_requests import Request
+from oncebox_dispatcher.outbound.replies import read_body
 from oncebox_dispatcher.outbound.routes import Route
 from oncebox_dispatcher.outcomes import Hold, NotSent, Unknown
 
@@ -186,3 +187,13 @@ def network_cause(error: BaseException) -> str:
             described = os.strerror(cause.errno) if cause.errno > 0 else str(cause.strerror)
         cause = cause.__cause__ or cause.__context__
     return described.rstrip(".")
+
+
+def reply_of(response: Response) -> dict[str, Any]:
+    """What expressions see as `reply`. A body that did not arrive whole is missing from it."""
+    reply = {"status": response.status, "headers": response.headers}
+    return reply | {"body": read_body(text_of(response))} if response.is_whole else reply
+
+
+def text_of(response: Response) -> str:
+    return response.content.decode("utf-8-sig", errors="replace")

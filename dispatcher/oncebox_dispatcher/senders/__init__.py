@@ -1,7 +1,8 @@
 """The four ways to carry out an effect."""
 
 from oncebox_core.catalog.model.kind import Kind
-from oncebox_dispatcher.senders.base import Resources, Sender
+from oncebox_dispatcher.outbound.resources import Resources
+from oncebox_dispatcher.senders.base import Sender
 from oncebox_dispatcher.senders.http import HttpSender
 from oncebox_dispatcher.senders.python import PythonSender
 from oncebox_dispatcher.senders.smtp import SmtpSender
@@ -14,6 +15,6 @@ def make_sender(name: str, kind: Kind, resources: Resources) -> Sender:
     if kind.smtp:
         return SmtpSender(kind.smtp, resources)
     if kind.sql:
-        return SqlSender(kind.sql, resources.database(name, kind.slots), resources.worker)
+        return SqlSender(kind.sql, resources.database(name, kind.slots))
     assert kind.python
     return PythonSender(kind.python)

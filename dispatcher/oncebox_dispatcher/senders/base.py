@@ -1,25 +1,31 @@
-"""What every sender is, and what they share."""
+"""What every sender is."""
 
-import ssl
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 
-from pyreqwest.client import Client
-
-from oncebox._postgres.database import Database, connect_async
+from oncebox._postgres.database import Database
+from oncebox._postgres.transactions import Transaction
 from oncebox_dispatcher.attempt import Attempt
-from oncebox_dispatcher.outbound.http_transports import open_pool
-from oncebox_dispatcher.outbound.oauth import AccessToken, Grant
-from oncebox_dispatcher.outbound.routes import Route
-from oncebox_dispatcher.outcomes import Outcome
+from oncebox_dispatcher.outcomes import Confirmed, Outcome
 
-# None: the call has settled its effect itself.
-Call = Callable[[], Awaitable[Outcome | None]]
+
+@dataclass(frozen=True, slots=True)
+class RowWrite:
+    """A write to the outbox's own database, which can commit together with `done`."""
+
+    database: Database
+    write: Callable[[Transaction], None]
+    success: Confirmed
+    failure: Callable[[Exception], Outcome]
+
+
+Call = Callable[[], Awaitable[Outcome]] | RowWrite
 
 
 class Sender(ABC):
     async def warm_up(self) -> None:  # noqa: B027
-        """Do slow set-up off the event loop. Called before each claim, when no lease is ticking."""
+        """Do slow set-up off the event loop. This runs before each claim, so it costs no lease."""
 
     @abstractmethod
     def prepare(self, attempt: Attempt) -> Call:
@@ -27,43 +33,3 @@ class Sender(ABC):
 
         Raises `UnfitValue` to reject the payload, `ExpressionError` or `Hold` to hold the effect.
         """
-
-
-class Resources:
-    """Connections that outlive an attempt, opened when first needed."""
-
-    def __init__(self, database_url: str, worker: str) -> None:
-        self.worker = worker
-        self._database_url = database_url
-        self._pools: dict[tuple[float, Route], Client] = {}
-        self._contexts: dict[Route, ssl.SSLContext] = {}
-        self._tokens: dict[Grant, AccessToken] = {}
-        self._databases: dict[tuple[str, int, str | None], Database] = {}
-
-    def tls(self, route: Route) -> ssl.SSLContext:
-        """Raises `Hold`, so senders ask for it while they prepare."""
-        if route not in self._contexts:
-            self._contexts[route] = route.context()
-        return self._contexts[route]
-
-    def pool(self, timeout: float, route: Route) -> Client:
-        if (timeout, route) not in self._pools:
-            self._pools[timeout, route] = open_pool(timeout, route)
-        return self._pools[timeout, route]
-
-    def access_token(self, grant: Grant) -> AccessToken:
-        return self._tokens.get(grant) or self._tokens.setdefault(grant, AccessToken(grant))
-
-    def database(self, kind: str, size: int, url: str | None = None) -> Database:
-        """A pool for one kind alone, so that a locked table holds up no other."""
-        if (kind, size, url) not in self._databases:
-            self._databases[kind, size, url] = Database(
-                connect_async(url or self._database_url, size)
-            )
-        return self._databases[kind, size, url]
-
-    async def close(self) -> None:
-        for pool in self._pools.values():
-            await pool.close()
-        for database in self._databases.values():
-            await database.close_async()

@@ -4,7 +4,6 @@ from datetime import UTC, datetime, timedelta
 from email.utils import parsedate_to_datetime
 from functools import partial
 from time import monotonic
-from typing import Any
 
 from oncebox_core.catalog.expressions.language import ExpressionError
 from oncebox_core.catalog.model.kind import Kind
@@ -13,10 +12,10 @@ from oncebox_dispatcher.attempt import Attempt
 from oncebox_dispatcher.outbound.headers import key_header_value
 from oncebox_dispatcher.outbound.http_exchanges import Exchange, prepare_exchange, sign
 from oncebox_dispatcher.outbound.http_requests import build_request
-from oncebox_dispatcher.outbound.http_transports import Response
-from oncebox_dispatcher.outbound.replies import read_body
+from oncebox_dispatcher.outbound.http_transports import Response, reply_of, text_of
+from oncebox_dispatcher.outbound.resources import Resources
 from oncebox_dispatcher.outcomes import Confirmed, NotSent, Outcome, Refused, Unknown
-from oncebox_dispatcher.senders.base import Call, Resources, Sender
+from oncebox_dispatcher.senders.base import Call, Sender
 
 
 class HttpSender(Sender):
@@ -64,7 +63,7 @@ class HttpSender(Sender):
             verdict, said = "unknown", f"{said} The rule {error}"
         if not response.is_whole and response.content:
             # Rules never saw this part of a body, but it is worth keeping.
-            reply |= {"body": _text(response), "truncated": True}
+            reply |= {"body": text_of(response), "truncated": True}
         match verdict or self._default_verdict(response.status):
             case "done":
                 return Confirmed(reply)
@@ -85,16 +84,6 @@ class HttpSender(Sender):
         if status == 409 and self._kind.keyed:  # The first call may still be running.
             return "unknown"
         return "failed" if 400 <= status < 500 else "unknown"
-
-
-def reply_of(response: Response) -> dict[str, Any]:
-    """What expressions see as `reply`. A body that did not arrive whole is missing from it."""
-    reply = {"status": response.status, "headers": response.headers}
-    return reply | {"body": read_body(_text(response))} if response.is_whole else reply
-
-
-def _text(response: Response) -> str:
-    return response.content.decode("utf-8-sig", errors="replace")
 
 
 def _retry_after(attempt: Attempt, response: Response) -> float | None:

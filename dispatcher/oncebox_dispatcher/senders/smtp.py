@@ -15,9 +15,10 @@ import aiosmtplib
 from oncebox_core.catalog.model.senders import Smtp
 from oncebox_dispatcher.attempt import Attempt
 from oncebox_dispatcher.outbound.http_transports import network_cause
+from oncebox_dispatcher.outbound.resources import Resources
 from oncebox_dispatcher.outbound.routes import route_for
 from oncebox_dispatcher.outcomes import Confirmed, Hold, NotSent, Outcome, Refused, Unknown
-from oncebox_dispatcher.senders.base import Call, Resources, Sender
+from oncebox_dispatcher.senders.base import Call, Sender
 from oncebox_dispatcher.senders.mail import Mail, build_mail
 
 _PORTS = {"smtp": 25, "smtp+starttls": 587, "smtps": 465}

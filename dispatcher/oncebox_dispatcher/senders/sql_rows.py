@@ -3,12 +3,12 @@
 from typing import Any
 
 from oncebox._jsontext import dumps
-from oncebox._postgres.transactions import Db
+from oncebox._postgres.transactions import Transaction
 from oncebox_core.catalog.model.senders import Sql
 
 
-def limit_waiting(db: Db, seconds: float) -> None:
-    db.values(
+def _limit_waiting(tx: Transaction, seconds: float) -> None:
+    tx.values(
         """SELECT set_config('lock_timeout', :lock_ms, true),
                   set_config('statement_timeout', :whole_ms, true),
                   set_config('idle_in_transaction_session_timeout', :whole_ms, true)""",
@@ -17,14 +17,15 @@ def limit_waiting(db: Db, seconds: float) -> None:
     )
 
 
-def upsert(db: Db, target: Sql, row: dict[str, Any]) -> None:
+def upsert(tx: Transaction, target: Sql, row: dict[str, Any], seconds: float) -> None:
     """The row travels as JSON, and PostgreSQL converts each field to its column's type."""
+    _limit_waiting(tx, seconds)
     table = ".".join(map(_quoted, target.table.split(".")))
-    # Its row type, which a built-in type of the same name would otherwise hide.
+    # This gives the table's row type. A cast would pick a built-in type of the same name instead.
     row_type = f"(SELECT COALESCE(target.*) FROM {table} target WHERE false)"
     columns = ", ".join(map(_quoted, row))
     updates = ", ".join(f"{name} = excluded.{name}" for name in map(_quoted, target.columns))
-    db.values(
+    tx.values(
         f"""INSERT INTO {table} ({columns})
             SELECT {columns} FROM jsonb_populate_record({row_type}, CAST(:row AS jsonb))
             ON CONFLICT ({_quoted(target.key_column)})

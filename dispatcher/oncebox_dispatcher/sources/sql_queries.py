@@ -7,20 +7,21 @@ from typing import Any
 import psycopg
 from psycopg.rows import dict_row
 from psycopg.types.json import Jsonb
-from sqlalchemy.util import await_only
 
 from oncebox._jsontext import dumps
-from oncebox._postgres.transactions import AlchemyDb, Db
+from oncebox._postgres.bridge import await_from_bridge
+from oncebox._postgres.drivers import AlchemyTransaction
+from oncebox._postgres.transactions import Transaction
 from oncebox_core.catalog.check.gate import SQL_PARAMETER
 from oncebox_core.catalog.model.gate import Source
 
 MAX_ROWS = 1000
 
 
-def ask(db: Db, source: Source, batch: list[dict[str, Any]], answers: list[Any]) -> None:
+def ask(tx: Transaction, source: Source, batch: list[dict[str, Any]], answers: list[Any]) -> None:
     """Append the rows for each set of parameters that has no answer yet. For async engines."""
-    assert isinstance(db, AlchemyDb)
-    db.values(
+    assert isinstance(tx, AlchemyTransaction)
+    tx.values(
         "SELECT set_config('transaction_read_only', 'on', true), "
         "set_config('statement_timeout', :ms, true)",
         ms=str(max(1, int(min(source.timeout, 86400) * 1000))),
@@ -31,7 +32,7 @@ def ask(db: Db, source: Source, batch: list[dict[str, Any]], answers: list[Any])
     )
     # As a subquery it can be one statement only, which cannot end the read-only transaction.
     limited = f"SELECT * FROM (\n{query}\n) found LIMIT {MAX_ROWS + 1 if source.many else 2}"
-    await_only(_run(db.connection.connection.driver_connection, limited, batch, answers))
+    await_from_bridge(_run(tx.connection.connection.driver_connection, limited, batch, answers))
 
 
 async def _run(

@@ -13,7 +13,7 @@ import structlog
 
 from oncebox._postgres.database import describe
 from oncebox.states import State
-from oncebox_core.store.effects.transitions import Move
+from oncebox_core.store.effects.moves import Move
 
 log: structlog.typing.FilteringBoundLogger = structlog.get_logger("oncebox")
 _OUTAGE_REMINDER_SECONDS = 5
@@ -66,6 +66,17 @@ def log_moves(kind: str, moves: Sequence[Move]) -> None:
                 state=str(move.to_state),
                 reason=reason,
             )
+
+
+def log_late_report(kind: str, report: Move, may_be_duplicate: bool) -> None:
+    (log.error if may_be_duplicate else log.warning)(
+        "late report",
+        kind=kind,
+        effect=report.id,
+        attempt=report.attempt,
+        outcome=report.event,
+        possible_duplicate=may_be_duplicate,
+    )
 
 
 def log_outage(step: str, error: BaseException, what: str = "database") -> None:

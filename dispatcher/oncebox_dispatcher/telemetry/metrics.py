@@ -1,14 +1,12 @@
 """What a dispatcher or a relay counts. Each has a label, so that a pool can share their values."""
 
-import collections
 import time
-from collections.abc import Sequence
 from functools import cache
 
 from prometheus_client import Counter, Histogram
 
 from oncebox.states import State
-from oncebox_core.store.effects.transitions import Move
+from oncebox_core.store.effects.moves import Move
 
 _QUICK = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5)
 _ATTEMPTS = Counter("oncebox_attempts", "Attempts that were settled.", ["kind", "outcome"])
@@ -38,14 +36,10 @@ class Meter:
         self.claim = _CLAIM.labels(kind)
         self.call = _CALL.labels(kind)
 
-    def settled(self, settlements: Sequence[tuple[Move, float]]) -> None:
-        """Each comes with its attempt's `due_since`."""
-        for outcome, count in collections.Counter(move.event for move, _ in settlements).items():
-            self._attempts[outcome].inc(count)
-        now = time.monotonic()
-        for move, due_since in settlements:
-            if move.to_state == State.DONE:
-                self._to_done.observe(now - due_since)
+    def settled(self, settlement: Move, due_since: float) -> None:
+        self._attempts[settlement.event].inc()
+        if settlement.to_state == State.DONE:
+            self._to_done.observe(time.monotonic() - due_since)
 
 
 meter = cache(Meter)

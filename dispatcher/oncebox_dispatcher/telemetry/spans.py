@@ -37,11 +37,9 @@ def _start(tracer: Tracer, attempt: Attempt) -> Span:
     )
 
 
-def end(span: Span, outcome: Outcome | None) -> None:
-    """None is a call that confirmed and settled itself."""
-    event = outcome.event if outcome else Confirmed.event
-    span.set_attribute("oncebox.outcome", event)
-    if event != Confirmed.event:
-        _tracing.fail(span, event)
+def end(span: Span, outcome: Outcome) -> None:
+    span.set_attribute("oncebox.outcome", outcome.event)
+    if not isinstance(outcome, Confirmed):
+        _tracing.fail(span, outcome.event)
     with suppress(Exception):
         span.end()

@@ -6,7 +6,7 @@ import time
 from redis import RedisError
 
 from oncebox._postgres.database import Database, connect_async
-from oncebox_core.store.kinds import Workload
+from oncebox_core.store.effects.queue import Workload
 from oncebox_dispatcher.telemetry.logs import log, log_outage
 from oncebox_dispatcher.wakeup.listener import listen
 from oncebox_dispatcher.wakeup.tickets import MOST_OUTSTANDING, Tickets
@@ -38,7 +38,7 @@ class Relay:
         try:
             await self._watch.await_database()
             log.info("relay started")
-            await self._watch.run(lambda workloads: asyncio.to_thread(self._send, workloads))
+            await self._watch.run(lambda poll: asyncio.to_thread(self._send, poll.workloads))
         finally:
             listening.cancel()
             await asyncio.wait([listening])
@@ -60,7 +60,8 @@ class Relay:
     def _tickets_due(self, workload: Workload) -> int:
         """Work that has outlasted a poll is a backlog, which more processes should share.
 
-        They keep at it by themselves, so to go on telling them would only take their time.
+        While a kind has a backlog, its tickets are topped up only once a second, since a dispatcher
+        that has started on it goes on by itself.
         """
         overdue, now = -min(workload.due_in.values(), default=1), time.monotonic()
         if overdue <= POLL_SECONDS:

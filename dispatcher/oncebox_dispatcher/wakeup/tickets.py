@@ -82,6 +82,8 @@ class Tickets:
             )
             self._worker.start()
         queue = _queue(kind)
+        if queue in self._broker.get_declared_actors():
+            return
 
         @dramatiq.actor(actor_name=queue, queue_name=queue, broker=self._broker)
         def _() -> None:

@@ -4,16 +4,27 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from dataclasses import dataclass
 
 from oncebox._postgres import nudge
 from oncebox._postgres.database import DATABASE_ERRORS, Database
 from oncebox._postgres.revision import require_schema
-from oncebox_core.store import kinds
-from oncebox_core.store.kinds import Workload
+from oncebox_core.store.effects import queue
+from oncebox_core.store.effects.queue import Workload
 from oncebox_dispatcher.telemetry.logs import log_outage
 
 POLL_SECONDS = 0.25
 _BLIND_SECONDS = 5
+_EVERY_KIND = "*"
+
+
+@dataclass(frozen=True, slots=True)
+class Poll:
+    workloads: list[Workload]
+    named: set[str]
+
+    def was_nudged_for(self, kind: str) -> bool:
+        return kind in self.named or _EVERY_KIND in self.named
 
 
 class Watch:
@@ -25,13 +36,19 @@ class Watch:
         self._pause = pause
         self._nudged = asyncio.Event()
         self._polled_at = -float("inf")
+        self._named: set[str] = set()
 
     @property
     def is_ready(self) -> bool:
         return time.monotonic() - self._polled_at < _BLIND_SECONDS and not self.is_stopping
 
-    def nudge(self) -> None:
+    def nudge(self, *kinds: str) -> None:
+        """Poll now. The kinds that are named here are known to have work."""
+        self._named.update(kinds)
         self._nudged.set()
+
+    def nudge_every_kind(self) -> None:
+        self.nudge(_EVERY_KIND)
 
     def stop(self) -> None:
         self.is_stopping = True
@@ -47,16 +64,17 @@ class Watch:
                 log_outage("start", error)
                 await asyncio.sleep(1)
 
-    async def run(self, act: Callable[[list[Workload]], Awaitable[None]]) -> None:
+    async def run(self, act: Callable[[Poll], Awaitable[None]]) -> None:
         while not self.is_stopping:
             pause = self._pause
             if self._nudged.is_set():
-                # Callers leave out nudges that follow closely on another, so look once more.
+                # A caller leaves out a nudge that closely follows its last, so poll again soon.
                 pause = min(pause, nudge.QUIET_SECONDS * 1.25)
             self._nudged.clear()
+            named, self._named = self._named, set()
             try:
-                workloads = await self._database.run_async(kinds.workloads)
-                await act(workloads)
+                workloads = await self._database.run_async(queue.workloads)
+                await act(Poll(workloads, named))
             except DATABASE_ERRORS as error:
                 log_outage("poll", error)
             else:
@@ -65,14 +83,3 @@ class Watch:
                 pause = min([pause, *(seconds for seconds in due_in if seconds > 0)])
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._nudged.wait(), pause)
-
-
-async def every(seconds: float, step: str, action: Callable[[], Awaitable[None]]) -> None:
-    while True:
-        try:
-            await action()
-        except DATABASE_ERRORS as error:
-            log_outage(step, error)
-            await asyncio.sleep(min(seconds, POLL_SECONDS))
-        else:
-            await asyncio.sleep(seconds)

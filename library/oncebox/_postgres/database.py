@@ -13,9 +13,10 @@ from sqlalchemy.engine import ExceptionContext
 from sqlalchemy.exc import ArgumentError, DBAPIError
 from sqlalchemy.exc import TimeoutError as PoolTimeout
 from sqlalchemy.ext.asyncio import AsyncEngine, create_async_engine
-from sqlalchemy.util import greenlet_spawn
 
-from oncebox._postgres.transactions import AlchemyDb, Db
+from oncebox._postgres.bridge import run_bridged
+from oncebox._postgres.drivers import AlchemyTransaction
+from oncebox._postgres.transactions import Transaction
 from oncebox.errors import InvalidInput
 
 P = ParamSpec("P")
@@ -137,18 +138,20 @@ class Database:
         self.engine = engine.sync_engine if isinstance(engine, AsyncEngine) else engine
 
     @contextmanager
-    def transaction(self) -> Iterator[Db]:
+    def transaction(self) -> Iterator[Transaction]:
         with self.engine.begin() as connection:
-            yield AlchemyDb(connection)
+            yield AlchemyTransaction(connection)
 
-    def run(self, work: Callable[Concatenate[Db, P], T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-        with self.transaction() as db:
-            return work(db, *args, **kwargs)
+    def run(
+        self, work: Callable[Concatenate[Transaction, P], T], /, *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        with self.transaction() as tx:
+            return work(tx, *args, **kwargs)
 
     async def run_async(
-        self, work: Callable[Concatenate[Db, P], T], /, *args: P.args, **kwargs: P.kwargs
+        self, work: Callable[Concatenate[Transaction, P], T], /, *args: P.args, **kwargs: P.kwargs
     ) -> T:
-        return await greenlet_spawn(lambda: self.run(work, *args, **kwargs))
+        return await run_bridged(lambda: self.run(work, *args, **kwargs))
 
     async def close_async(self) -> None:
-        await greenlet_spawn(self.engine.dispose)
+        await run_bridged(self.engine.dispose)

@@ -1,23 +1,23 @@
 """Read effects, their history and the kinds."""
 
 from oncebox._limits import MAX_ID
-from oncebox._postgres.transactions import Db
+from oncebox._postgres.transactions import Transaction
 from oncebox.errors import NotFound
-from oncebox.models import Effect, HistoryEntry, KindInfo
+from oncebox.models import Effect, KindInfo
 
 # '0' follows the '/' that one_per adds, so this range on the key's index holds the whole event.
 KEY_RANGE = "i.idempotency_key >= {0} AND i.idempotency_key < {0} || '0'"
 OF_EVENT = KEY_RANGE + " AND i.event_key = {0}"
 
 
-def find_effect(db: Db, effect_id: int) -> Effect | None:
+def find_effect(tx: Transaction, effect_id: int) -> Effect | None:
     if not 0 < effect_id <= MAX_ID:
         return None
-    return db.object(Effect, "SELECT * FROM oncebox.effects WHERE id = :id", id=effect_id)
+    return tx.object(Effect, "SELECT * FROM oncebox.effects WHERE id = :id", id=effect_id)
 
 
-def get_effect(db: Db, effect_id: int) -> Effect:
-    effect = find_effect(db, effect_id)
+def get_effect(tx: Transaction, effect_id: int) -> Effect:
+    effect = find_effect(tx, effect_id)
     if effect is None:
         raise no_such_effect(effect_id)
     return effect
@@ -29,8 +29,8 @@ def no_such_effect(effect_id: int) -> NotFound:
     )
 
 
-def find_by_key(db: Db, kind: str, key: str) -> Effect | None:
-    return db.object(
+def find_by_key(tx: Transaction, kind: str, key: str) -> Effect | None:
+    return tx.object(
         Effect,
         "SELECT * FROM oncebox.effects WHERE idempotency_key = :key AND kind = :kind",
         key=key,
@@ -38,19 +38,15 @@ def find_by_key(db: Db, kind: str, key: str) -> Effect | None:
     )
 
 
-def history(db: Db, effect_id: int) -> list[HistoryEntry]:
-    return db.objects(
-        HistoryEntry,
-        "SELECT * FROM oncebox.history WHERE effect_id = :id ORDER BY id",
-        id=effect_id,
-    )
-
-
-def kinds(db: Db) -> list[KindInfo]:
+def kinds(tx: Transaction) -> list[KindInfo]:
     """The kinds that the connection's role may record."""
-    return db.objects(KindInfo, "SELECT * FROM oncebox.kinds ORDER BY name")
+    return tx.objects(KindInfo, "SELECT * FROM oncebox.kinds ORDER BY name")
 
 
-def for_event(db: Db, event_key: str) -> list[Effect]:
+def for_event(tx: Transaction, event_key: str) -> list[Effect]:
     sql = f"SELECT * FROM oncebox.effects i WHERE {OF_EVENT.format(':key')} ORDER BY id LIMIT 1000"
-    return db.objects(Effect, sql, key=event_key)
+    return tx.objects(Effect, sql, key=event_key)
+
+
+def find_kind(tx: Transaction, name: str) -> KindInfo | None:
+    return tx.object(KindInfo, "SELECT * FROM oncebox.kinds WHERE name = :name", name=name)

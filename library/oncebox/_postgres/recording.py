@@ -1,5 +1,6 @@
 """Calls to the SQL functions that record."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
@@ -7,8 +8,10 @@ from typing import Any
 import msgspec
 
 from oncebox._jsontext import dumps, loads
-from oncebox._postgres.transactions import Db, decode
-from oncebox.models import Decision, Receipt
+from oncebox._limits import MAX_RUN_KIB, checked_json, checked_name
+from oncebox._postgres.transactions import Transaction, decode
+from oncebox.errors import InvalidInput
+from oncebox.models import Decision, Key, Receipt
 
 _RECEIPT_OUTCOMES = frozenset({"created", "duplicate", "conflict", "replaced"})
 
@@ -34,8 +37,8 @@ class Refusal(Exception):
     kind: str | None
 
 
-def record(db: Db, entry: Entry, actor: str | None) -> Receipt:
-    answer = db.value(
+def record(tx: Transaction, entry: Entry, actor: str | None) -> Receipt:
+    answer = tx.value(
         """SELECT to_json(oncebox.try_record(
                :kind, :key, CAST(:payload AS jsonb), CAST(:run AS jsonb), :run_at,
                :actor, :checked_version, :fault))::text""",
@@ -54,9 +57,9 @@ def record(db: Db, entry: Entry, actor: str | None) -> Receipt:
         return _receipt(loads(answer))
 
 
-def record_all(db: Db, entries: list[Entry], actor: str | None) -> list[Receipt]:
+def record_all(tx: Transaction, entries: list[Entry], actor: str | None) -> list[Receipt]:
     """Every receipt, or one conflict alone."""
-    answer = db.value(
+    answer = tx.value(
         "SELECT to_json(oncebox.try_record_all(CAST(:entries AS jsonb), :actor))::text",
         entries=dumps(entries),
         actor=actor,
@@ -65,11 +68,16 @@ def record_all(db: Db, entries: list[Entry], actor: str | None) -> list[Receipt]
 
 
 def decide(
-    db: Db, key: str, name: str, entries: list[Entry], run: dict[str, Any] | None, actor: str | None
+    tx: Transaction,
+    key: str,
+    name: str,
+    entries: list[Entry],
+    run: dict[str, Any] | None,
+    actor: str | None,
 ) -> Decision | Receipt:
     """The decision, or the conflict that prevented it."""
     answer = loads(
-        db.value(
+        tx.value(
             """SELECT to_json(oncebox.try_decide(
                    :key, :name, CAST(:entries AS jsonb), CAST(:run AS jsonb), :actor))::text""",
             key=key,
@@ -84,11 +92,27 @@ def decide(
     return msgspec.convert(answer, Decision)
 
 
-def find_decision(db: Db, key: str, name: str) -> Decision | None:
-    return db.object(Decision, "SELECT * FROM oncebox.decision(:key, :name)", key=key, name=name)
+def find_decision(tx: Transaction, key: str, name: str) -> Decision | None:
+    return tx.object(Decision, "SELECT * FROM oncebox.decision(:key, :name)", key=key, name=name)
 
 
 def _receipt(fields: dict[str, Any]) -> Receipt:
     if fields["outcome"] not in _RECEIPT_OUTCOMES:
         raise Refusal(fields["outcome"], fields["reason"], fields["kind"])
     return msgspec.convert(fields, Receipt)
+
+
+def add_note(tx: Transaction, run_id: Key, note: Mapping[str, Any], actor: str | None) -> None:
+    """The same note twice is kept once."""
+    given = {
+        name: value
+        for name, value in checked_json("note", note, MAX_RUN_KIB).items()
+        if value is not None
+    }
+    if problem := tx.value(
+        "SELECT oncebox.try_note(:run_id, CAST(:note AS jsonb), :actor)",
+        run_id=checked_name("run id", run_id),
+        note=dumps(given),
+        actor=actor,
+    ):
+        raise InvalidInput(problem)

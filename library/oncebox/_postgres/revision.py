@@ -1,6 +1,6 @@
 """Check that the database has the schema that this release needs."""
 
-from oncebox._postgres.transactions import Db
+from oncebox._postgres.transactions import Transaction
 from oncebox.errors import Forbidden, SchemaOutdated
 
 NEEDED_REVISION = "0006"
@@ -13,15 +13,15 @@ WHERE n.nspname = 'oncebox' AND p.proname = 'schema_revision'
 """
 
 
-def require_schema(db: Db) -> None:
+def require_schema(tx: Transaction) -> None:
     """A newer schema passes: old processes run beside new ones during an upgrade."""
-    may_ask = db.value(_MAY_ASK)
+    may_ask = tx.value(_MAY_ASK)
     if may_ask is None:
         raise SchemaOutdated("This database has no outbox yet. Run `oncebox migrate`.")
     if not may_ask:
-        role = db.value("SELECT current_user::text")
+        role = tx.value("SELECT current_user::text")
         raise Forbidden(f"The role {role} may not use the outbox. Run `oncebox grant {role}`.")
-    found = schema_revision(db)
+    found = schema_revision(tx)
     if found < NEEDED_REVISION:
         raise SchemaOutdated(
             f"The outbox schema is at revision {found}; this release needs {NEEDED_REVISION}. "
@@ -29,5 +29,5 @@ def require_schema(db: Db) -> None:
         )
 
 
-def schema_revision(db: Db) -> str:
-    return str(db.value("SELECT oncebox.schema_revision()"))
+def schema_revision(tx: Transaction) -> str:
+    return str(tx.value("SELECT oncebox.schema_revision()"))

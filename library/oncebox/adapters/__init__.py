@@ -1,1 +1,17 @@
 """A toolset's tools in each framework's own type. Each module needs its optional extra."""
+
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True, slots=True)
+class CallableTool:
+    """What an adapter needs of one tool. `str()` of a call's result is the text for the model."""
+
+    name: str
+    description: str
+    parameters: dict[str, Any]
+    call: Callable[[Mapping[str, Any] | str], object]
+    acall: Callable[[Mapping[str, Any] | str], Awaitable[object]]
+    is_planned: bool

@@ -3,32 +3,38 @@ from typing import Any
 
 from langchain_core.runnables import ensure_config
 from langchain_core.tools import BaseTool
+from pydantic import InstanceOf
 
-from oncebox.tools import Plan, Tool, Toolset
+from oncebox.adapters import CallableTool
 
 
 class _OnceboxTool(BaseTool):
-    toolset: Toolset
+    """`_run` and `_arun` are the methods that LangChain asks a subclass to write.
 
-    def _to_args_and_kwargs(self, tool_input: Any, tool_call_id: str | None) -> Any:
-        """As one argument: LangChain would take a keyword such as `config` for its own."""
-        is_resumable = ensure_config()["configurable"].get("__pregel_checkpointer")
-        if is_resumable and isinstance(self.toolset, Plan):
+    They name no parameter, so that a payload may have a field called `config` or `self`.
+    """
+
+    tool: InstanceOf[CallableTool]
+
+    def _run(self, /, **arguments: Any) -> str:
+        self._warn_if_resumable()
+        return str(self.tool.call(arguments))
+
+    async def _arun(self, /, **arguments: Any) -> str:
+        self._warn_if_resumable()
+        return str(await self.tool.acall(arguments))
+
+    def _warn_if_resumable(self) -> None:
+        """A graph is given a thread's id so that it can be resumed from that thread's checkpoint."""
+        if self.tool.is_planned and "thread_id" in ensure_config()["configurable"]:
             warnings.warn(
                 "A plan lives in memory, and a graph that resumes will not call its tools again. "
                 "Record it within one node, or use outbox.tools().",
                 stacklevel=1,
             )
-        return (tool_input,), {}
-
-    def _run(self, arguments: dict[str, Any]) -> str:
-        return str(self.toolset.call(self.name, arguments))
-
-    async def _arun(self, arguments: dict[str, Any]) -> str:
-        return str(await self.toolset.acall(self.name, arguments))
 
 
-def adapt(toolset: Toolset, tool: Tool) -> BaseTool:
+def adapt(tool: CallableTool) -> BaseTool:
     return _OnceboxTool(
-        name=tool.name, description=tool.description, args_schema=tool.parameters, toolset=toolset
+        name=tool.name, description=tool.description, args_schema=tool.parameters, tool=tool
     )

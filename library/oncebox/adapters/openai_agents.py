@@ -1,11 +1,11 @@
 import agents
 
-from oncebox.tools import Tool, Toolset
+from oncebox.adapters import CallableTool
 
 
-def adapt(toolset: Toolset, tool: Tool) -> agents.Tool:
+def adapt(tool: CallableTool) -> agents.Tool:
     async def call(_context: object, arguments: str) -> str:
-        return str(await toolset.acall(tool.name, arguments))
+        return str(await tool.acall(arguments))
 
     # Strict mode would rewrite the schema so that every optional field is required.
     return agents.FunctionTool(

@@ -2,12 +2,12 @@ from typing import Any
 
 import pydantic_ai
 
-from oncebox.tools import Tool, Toolset
+from oncebox.adapters import CallableTool
 
 
-def adapt(toolset: Toolset, tool: Tool) -> pydantic_ai.Tool[Any]:
+def adapt(tool: CallableTool) -> pydantic_ai.Tool[Any]:
     # A refusal is returned, not raised as ModelRetry, which would end the run on a second slip.
     async def call(**arguments: Any) -> str:
-        return str(await toolset.acall(tool.name, arguments))
+        return str(await tool.acall(arguments))
 
     return pydantic_ai.Tool.from_schema(call, tool.name, tool.description, tool.parameters)

@@ -2,11 +2,11 @@
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from importlib.metadata import version
 
 from fastapi import FastAPI
 from fastapi.staticfiles import StaticFiles
 
+from oncebox._version import VERSION
 from oncebox_service.api import deciding, effects, openapi, recording, runs
 from oncebox_service.api.mcp import McpEndpoint
 from oncebox_service.api.responses import answer_errors_with_problems
@@ -23,7 +23,7 @@ def create_app(backend: Backend) -> FastAPI:
 
     app = FastAPI(
         title="Oncebox",
-        version=version("oncebox"),
+        version=VERSION,
         description="Authorize with a token to see its kinds, each with its own schema.",
         lifespan=lifespan,
         openapi_url=None,

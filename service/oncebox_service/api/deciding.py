@@ -6,11 +6,10 @@ from functools import partial
 from fastapi import APIRouter, Request, Response
 
 from oncebox import Effect
-from oncebox._postgres.transactions import Db
-from oncebox_core.operations import approvals, interventions, undoing
-from oncebox_core.operations.interventions import Order
+from oncebox._postgres.transactions import Transaction
+from oncebox_core.operations import approvals, interventions, pausing, undoing
+from oncebox_core.operations.orders import Order
 from oncebox_core.operations.undoing import Undone
-from oncebox_core.store import kinds
 from oncebox_core.store.access.callers import Caller
 from oncebox_service.api import schemas
 from oncebox_service.api.requests import Decider, backend_of, model_body
@@ -31,11 +30,11 @@ async def _rule(
     caller: Caller,
     effect_id: int,
     body: schemas.Ruling,
-    operation: Callable[[Db, int, Order], Effect],
+    operation: Callable[[Transaction, int, Order], Effect],
 ) -> Response:
-    def rule(db: Db) -> Effect:
-        visible_effect(db, caller, effect_id)
-        return operation(db, effect_id, body.order(caller.actor))
+    def rule(tx: Transaction) -> Effect:
+        visible_effect(tx, caller, effect_id)
+        return operation(tx, effect_id, body.order(caller.actor))
 
     return json_response(await backend_of(request).run(rule))
 
@@ -88,7 +87,9 @@ def _on_kind(verb: str) -> Callable[[Route], Route]:
 async def _switch(request: Request, caller: Caller, kind: str, *, paused: bool) -> Response:
     caller.require_kind(kind)
     order = (await model_body(request, schemas.Reasoned)).order(caller.actor)
-    changed = await backend_of(request).run(kinds.pause if paused else kinds.resume, kind, order)
+    changed = await backend_of(request).run(
+        pausing.pause if paused else pausing.resume, kind, order
+    )
     return json_response({"kind": kind, "paused": paused, "changed": changed})
 
 
@@ -111,9 +112,9 @@ async def undo(request: Request, caller: Decider, key: str) -> Response:
     """Cancel an event's unsent effects, and record the reversals of those that are done."""
     order = (await model_body(request, schemas.Reasoned)).order(caller.actor)
 
-    def undo_if_allowed(db: Db) -> Undone:
-        for kind in undoing.kinds_of(db, key):
+    def undo_if_allowed(tx: Transaction) -> Undone:
+        for kind in undoing.kinds_of(tx, key):
             caller.require_kind(kind)
-        return undoing.undo(db, key, order)
+        return undoing.undo(tx, key, order)
 
     return json_response(await backend_of(request).run(undo_if_allowed))

@@ -51,6 +51,6 @@ async def search_effects(
 async def get_effect(request: Request, caller: Reader, effect_id: int) -> Response:
     """One effect, with its history."""
     story = await backend_of(request).run(
-        lambda db: timeline.read_story(db, visible_effect(db, caller, effect_id))
+        lambda tx: timeline.read_story(tx, visible_effect(tx, caller, effect_id))
     )
     return json_response(story.as_json())

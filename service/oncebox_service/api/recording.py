@@ -5,13 +5,13 @@ from dataclasses import replace
 
 from fastapi import APIRouter, Request, Response
 from pydantic import AwareDatetime
-from sqlalchemy.util import greenlet_spawn
 
 from oncebox import Decision, Forbidden, Intent, InvalidInput, NotFound, Outbox, Receipt
 from oncebox._base import DEFAULT_DECISION
 from oncebox._bindings import BoundKind
 from oncebox._event_keys import checked_event_key
 from oncebox._postgres import reading
+from oncebox._postgres.bridge import run_bridged
 from oncebox._postgres.database import DATABASE_ERRORS
 from oncebox.models import as_dict
 from oncebox_core.store.access.callers import Caller
@@ -70,7 +70,7 @@ async def record(
     payload = await requests.json_body(request, "payload")
     intent = Intent(kind, payload, key, requests.run_claims(request), run_at)
     outbox = backend_of(request).outbox_for(caller.actor)
-    receipt = await greenlet_spawn(_record, outbox, intent, requests.preferred_wait(request))
+    receipt = await run_bridged(_record, outbox, intent, requests.preferred_wait(request))
     status = 200 if receipt.outcome == "duplicate" else 201
     return json_response(receipt.as_json(), status, Location=f"/v1/effects/{receipt.id}")
 
@@ -104,7 +104,7 @@ async def decide(request: Request, caller: Agent) -> Response:
     body = await requests.model_body(request, schemas.DecisionRequest)
     for effect in body.effects:
         caller.require_kind(effect.kind)
-    decision = await greenlet_spawn(
+    decision = await run_bridged(
         backend_of(request).outbox_for(caller.actor).commit_decision,
         checked_event_key(str(body.key)),
         [Intent(effect.kind, effect.payload, run_at=effect.run_at) for effect in body.effects],
@@ -123,7 +123,7 @@ async def get_decision(
     request: Request, caller: Reader, key: str, name: str = DEFAULT_DECISION
 ) -> Response:
     """An event's decision, so that a rerun can skip the model."""
-    decision = await greenlet_spawn(backend_of(request).outbox_for(None).decision, key, name)
+    decision = await run_bridged(backend_of(request).outbox_for(None).decision, key, name)
     if decision is None:
         raise NotFound("No decision has that key and name yet.")
     return _decision_response(decision, caller)

@@ -5,10 +5,10 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Request, Response
 from pydantic import Field
 
+from oncebox._postgres import recording
 from oncebox_core.moments import moment
-from oncebox_core.operations.reports import fresh_report
-from oncebox_core.store.audit import runs
-from oncebox_core.store.stats.measures import Report
+from oncebox_core.operations import traces
+from oncebox_core.operations.reports import Report, fresh_report
 from oncebox_service.api import schemas
 from oncebox_service.api.requests import Agent, Reader, backend_of, json_body
 from oncebox_service.api.responses import json_response
@@ -22,14 +22,14 @@ router = APIRouter(prefix="/v1", tags=["Runs"])
 async def add_note(request: Request, caller: Agent, run_id: str) -> Response:
     """Add tools used, a cost or a business outcome, at any later time. A repeat is kept once."""
     note = await json_body(request, "note")
-    await backend_of(request).run(runs.add_note, run_id, note, caller.actor)
+    await backend_of(request).run(recording.add_note, run_id, note, caller.actor)
     return Response(status_code=204)
 
 
 @router.get("/runs/{run_id:path}")
 async def get_run(request: Request, caller: Reader, run_id: str) -> Response:
     """What the run intended, what ruled on it, and what came of it."""
-    return json_response(await backend_of(request).run(runs.trace, run_id, caller.sees))
+    return json_response(await backend_of(request).run(traces.trace, run_id, caller.sees))
 
 
 class Period(schemas.Body):

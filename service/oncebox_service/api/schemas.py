@@ -8,7 +8,8 @@ from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, StrictInt, cre
 
 from oncebox._base import DEFAULT_DECISION
 from oncebox.models import Decision, Effect, HistoryEntry, KindInfo, Receipt
-from oncebox_core.operations.interventions import MAX_REASON_CHARACTERS, Order, Resolution
+from oncebox_core.operations.interventions import Resolution
+from oncebox_core.operations.orders import MAX_REASON_CHARACTERS, Order
 
 
 class Body(BaseModel):

@@ -8,12 +8,12 @@ from typing import Annotated
 import typer
 
 from oncebox._postgres.database import Database
-from oncebox._postgres.transactions import Db
+from oncebox._postgres.transactions import Transaction
 from oncebox.errors import InvalidInput, OnceboxError
 from oncebox.models import Effect
-from oncebox_core.operations import approvals, bulk, interventions, retention, undoing
-from oncebox_core.operations.interventions import Order, Resolution
-from oncebox_core.store import kinds
+from oncebox_core.operations import approvals, bulk, interventions, pausing, retention, undoing
+from oncebox_core.operations.interventions import Resolution
+from oncebox_core.operations.orders import Order
 from oncebox_core.store.effects import search
 from oncebox_core.store.effects.search import Filter
 from oncebox_service.cli.options import (
@@ -35,8 +35,6 @@ from oncebox_service.cli.options import (
 from oncebox_service.presenting.terminal import complain, print_json, print_table, say
 from oncebox_service.presenting.words import counted
 
-commands = typer.Typer()
-_PANEL = "Decide"
 _SAMPLE = 20
 
 EffectId = Annotated[
@@ -49,7 +47,7 @@ Changes = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="FIELD=VALUE", help="Correct a field. It is gated again."),
 ]
-Act = Callable[[Db, int], Effect]
+Act = Callable[[Transaction, int], Effect]
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,10 +73,10 @@ class Selection:
                 self._many(database, operation, act)
 
     def _one(self, database: Database, effect_id: int, act: Act) -> None:
-        with database.transaction() as db:
-            effect = act(db, effect_id)
+        with database.transaction() as tx:
+            effect = act(tx, effect_id)
             if self.dry_run:
-                db.values("ROLLBACK")
+                tx.values("ROLLBACK")
         if self.as_json:
             print_json(effect)
         else:
@@ -124,7 +122,6 @@ def _selection(
     return Selection(effect_id, wanted, order, dry_run, as_json, database_url)
 
 
-@commands.command(rich_help_panel=_PANEL)
 @options_of(_selection)
 def approve(
     chosen: Selection,
@@ -133,71 +130,57 @@ def approve(
         int | None, typer.Option(help="Only if it is still the one you saw.")
     ] = None,
 ) -> None:
-    """Approve an effect. Its checks run again, on fresh facts, before it is sent."""
     order, fields = replace(chosen.order, revision=revision), assignments("--set", changes)
     chosen.apply("approve", partial(approvals.approve, order=order, changes=fields))
 
 
-@commands.command(rich_help_panel=_PANEL)
 @options_of(_selection)
 def reject(chosen: Selection) -> None:
-    """Reject an effect that awaits approval. The rejection stands."""
     chosen.apply("reject", partial(approvals.reject, order=chosen.order))
 
 
-@commands.command(rich_help_panel=_PANEL)
 @options_of(_selection)
 def retry(chosen: Selection, changes: Changes = None) -> None:
-    """Try a failed effect again, under a new provider key."""
     fields = assignments("--set", changes)
     chosen.apply("retry", partial(interventions.retry, order=chosen.order, changes=fields))
 
 
-@commands.command(rich_help_panel=_PANEL)
 @options_of(_selection)
 def cancel(chosen: Selection) -> None:
-    """Stop an effect that is waiting. If it may have been sent, it ends up in doubt."""
     chosen.apply("cancel", partial(interventions.cancel, order=chosen.order))
 
 
-@commands.command(rich_help_panel=_PANEL)
 @options_of(_selection)
 def resolve(
     chosen: Selection,
     as_: Annotated[Resolution, typer.Option("--as", help="not-sent sends it again.")],
     result: Annotated[str | None, typer.Option(help="With --as done: its result, as JSON.")] = None,
 ) -> None:
-    """Say what really happened to an effect in doubt."""
     found = None if result is None else json_argument("result", result)
     chosen.apply(
         "resolve", partial(interventions.resolve, order=chosen.order, as_=as_, result=found)
     )
 
 
-@commands.command(rich_help_panel=_PANEL)
 def pause(
     kind: str, reason: Reason = None, by: By = None, database_url: DatabaseUrl = None
 ) -> None:
-    """Stop sending a kind. Calls under way finish, and recording goes on."""
     with open_database(database_url) as database:
-        changed = database.run(kinds.pause, kind, Order(actor(by), reason))
+        changed = database.run(pausing.pause, kind, Order(actor(by), reason))
     say(f"{kind} is paused." if changed else f"{kind} was paused already.")
 
 
-@commands.command(rich_help_panel=_PANEL)
 def resume(
     kind: str, reason: Reason = None, by: By = None, database_url: DatabaseUrl = None
 ) -> None:
-    """Send a paused kind again."""
     with open_database(database_url) as database:
-        changed = database.run(kinds.resume, kind, Order(actor(by), reason))
+        changed = database.run(pausing.resume, kind, Order(actor(by), reason))
     say(f"{kind} is resumed." if changed else f"{kind} was not paused.")
 
 
 EventKey = Annotated[str, typer.Argument(metavar="KEY", help="The event's key.")]
 
 
-@commands.command(rich_help_panel=_PANEL)
 def undo(
     key: EventKey,
     reason: Reason = None,
@@ -205,7 +188,6 @@ def undo(
     as_json: AsJson = False,
     database_url: DatabaseUrl = None,
 ) -> None:
-    """Cancel an event's unsent effects, and record the reversals of those that are done."""
     with open_database(database_url) as database:
         undone = database.run(undoing.undo, key, Order(actor(by), reason))
     if as_json:
@@ -224,11 +206,9 @@ def undo(
         say("Nothing of it happened, so there is nothing to undo.")
 
 
-@commands.command(rich_help_panel=_PANEL)
 def erase(
     key: EventKey, reason: Reason = None, by: By = None, database_url: DatabaseUrl = None
 ) -> None:
-    """Erase the payloads, facts and results under a key. A repeat is still recognised."""
     with open_database(database_url) as database:
         result = database.run(retention.erase, key, Order(actor(by), reason))
     say(f"Erased {counted(len(result.erased), 'effect')}.")

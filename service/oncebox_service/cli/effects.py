@@ -27,12 +27,9 @@ from oncebox_service.cli.options import (
 from oncebox_service.presenting import timeline
 from oncebox_service.presenting.terminal import complain, print_json, print_table, say
 
-commands = typer.Typer()
-_PANEL = "Effects"
 _JSON_HELP = "JSON, @FILE, or - for standard input."
 
 
-@commands.command(rich_help_panel=_PANEL)
 def record(
     kind: str,
     key: Annotated[str, typer.Option(help="The id of the event that calls for this effect.")],
@@ -42,7 +39,6 @@ def record(
     as_json: AsJson = False,
     database_url: DatabaseUrl = None,
 ) -> None:
-    """Record an effect. A repeat is harmless; a conflict exits with 1."""
     intent = Intent(
         kind,
         json_argument("payload", payload),
@@ -66,7 +62,6 @@ def record(
     raise typer.Exit(receipt.outcome == "conflict")
 
 
-@commands.command("list", rich_help_panel=_PANEL)
 def list_effects(
     kind: Kinds = None,
     state: States = None,
@@ -77,16 +72,15 @@ def list_effects(
     as_json: AsJson = False,
     database_url: DatabaseUrl = None,
 ) -> None:
-    """List effects, newest first."""
     wanted = make_filter(kind, state, key, since, run)
     effects: list[Effect] = []
-    with open_database(database_url) as database, database.transaction() as db:
+    with open_database(database_url) as database, database.transaction() as tx:
         for name in kind or ():
-            require_kind(db, name)
+            require_kind(tx, name)
         page = search.Page([], "", has_more=True)
         while page.has_more and len(effects) < limit:
             size = min(limit - len(effects), search.MAX_PAGE)
-            page = search.search(db, wanted, size, page.cursor)
+            page = search.search(tx, wanted, size, page.cursor)
             effects += page.effects
     if as_json:
         print_json(effects)
@@ -101,15 +95,13 @@ def list_effects(
         complain(f"There are more than these {limit}. Raise --limit, or narrow the filters.")
 
 
-@commands.command(rich_help_panel=_PANEL)
 def show(
     effect_id: Annotated[int, typer.Argument(metavar="ID")],
     as_json: AsJson = False,
     database_url: DatabaseUrl = None,
 ) -> None:
-    """Show an effect, what it is waiting for, and its timeline."""
-    with open_database(database_url) as database, database.transaction() as db:
-        story = timeline.read_story(db, reading.get_effect(db, effect_id))
+    with open_database(database_url) as database, database.transaction() as tx:
+        story = timeline.read_story(tx, reading.get_effect(tx, effect_id))
     if as_json:
         print_json(story.as_json())
         return

@@ -14,11 +14,7 @@ from oncebox_service.presenting import scorecard, words
 from oncebox_service.presenting.terminal import print_json, print_table, say
 from oncebox_service.runtime.settings import load_settings
 
-commands = typer.Typer()
-_PANEL = "Operate"
 
-
-@commands.command(rich_help_panel=_PANEL)
 def doctor(
     kind: Kinds = None,
     long_transaction: Annotated[str, typer.Option(help="What counts as long.")] = "1m",
@@ -26,7 +22,6 @@ def doctor(
     database_url: DatabaseUrl = None,
     redis_url: RedisUrl = None,
 ) -> None:
-    """Check the database, the dispatchers and their secrets. Exits with 1 on a problem."""
     from oncebox_service.runtime.doctor import examine
 
     try:
@@ -46,14 +41,12 @@ def doctor(
     raise typer.Exit(any(finding.status == "problem" for finding in findings))
 
 
-@commands.command(rich_help_panel=_PANEL)
 def report(
     since: Annotated[str, typer.Option(help="24h, 2026-03-01 (UTC) or a moment.")] = "7d",
     kind: Kinds = None,
     as_json: AsJson = False,
     database_url: DatabaseUrl = None,
 ) -> None:
-    """Print the six measures by which to judge an agent."""
     start, kinds = moment("--since", since, direction=-1), tuple(kind) if kind else None
     with open_database(database_url) as database:
         found = fresh_report(database, start, kinds, patience_seconds=math.inf)

@@ -1,6 +1,5 @@
 """Commands that keep running. Their imports wait until then, so that the others start quickly."""
 
-import asyncio
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -8,9 +7,9 @@ from typing import Annotated, Any
 
 import typer
 
-from oncebox import AsyncOutbox, InvalidInput
-from oncebox._base import DEFAULT_TOOL_WAIT_SECONDS
+from oncebox import InvalidInput
 from oncebox._postgres.database import PRIVATE_FOLDER, PRIVATE_URL_FILE, find_url
+from oncebox_core.operations import credentials
 from oncebox_core.store.access import tokens
 from oncebox_core.store.access.callers import Role
 from oncebox_service.cli.options import (
@@ -21,7 +20,6 @@ from oncebox_service.cli.options import (
     Kinds,
     RedisUrl,
     actor,
-    assignments,
     import_from,
     open_database,
     options_of,
@@ -29,9 +27,6 @@ from oncebox_service.cli.options import (
 from oncebox_service.cli.setting_up import checked_catalog, publish
 from oncebox_service.presenting.terminal import say
 from oncebox_service.runtime.settings import Settings, load_settings
-
-commands = typer.Typer()
-_PANEL = "Run"
 
 _EVERY_PROCESS = ("host", "metrics_port", "log_level", "database_url")
 
@@ -54,7 +49,6 @@ def _settings(
     return load_settings(**locals())
 
 
-@commands.command(rich_help_panel=_PANEL)
 @options_of(_settings, "port", "host", "database_url")
 def demo(
     settings: Settings,
@@ -62,16 +56,13 @@ def demo(
         bool, typer.Option("--serve", help="Then serve the console, with work to settle in it.")
     ] = False,
 ) -> None:
-    """Run the worked examples against local stand-in providers."""
     from oncebox_service.demo import run_demo
 
     raise typer.Exit(not run_demo(settings, serve=serve))
 
 
-@commands.command(rich_help_panel=_PANEL)
 @options_of(_settings, "port", "lease", *_EVERY_PROCESS)
 def up(settings: Settings, file: CatalogFile = DEFAULT_CATALOG) -> None:
-    """Migrate, apply, serve and dispatch. With no database URL, on a private one in .oncebox/."""
     from oncebox_dispatcher.dispatcher import Dispatcher
     from oncebox_service.postgres import provision
     from oncebox_service.postgres.cluster import Cluster
@@ -100,8 +91,12 @@ def up(settings: Settings, file: CatalogFile = DEFAULT_CATALOG) -> None:
 
 
 def _print_first_token(url: str) -> None:
-    with open_database(url) as database, database.transaction() as db:
-        secret = None if tokens.list_all(db) else tokens.create(db, "first", [Role.AGENT], actor())
+    with open_database(url) as database, database.transaction() as tx:
+        secret = (
+            None
+            if tokens.list_all(tx)
+            else credentials.create_token(tx, "first", [Role.AGENT], actor())
+        )
     if secret:
         say(
             "A first token, for an agent. It is not shown again; `oncebox token create` makes more."
@@ -109,44 +104,14 @@ def _print_first_token(url: str) -> None:
         say(secret)
 
 
-@commands.command(rich_help_panel=_PANEL)
 @options_of(_settings, "port", *_EVERY_PROCESS)
 def serve(settings: Settings) -> None:
-    """Serve the HTTP API, MCP and the console."""
     from oncebox_service.runtime.process import run_parts
     from oncebox_service.server import ApiServer
 
     run_parts([ApiServer(find_url(settings.database_url), settings)], settings)
 
 
-@commands.command(rich_help_panel=_PANEL)
-def mcp(
-    key: Annotated[str | None, typer.Option(help="The input event's id.")] = None,
-    bound: Annotated[
-        list[str] | None, typer.Option(metavar="FIELD=VALUE", help="A bound field. Repeatable.")
-    ] = None,
-    kind: Kinds = None,
-    run: Annotated[str | None, typer.Option(help="The run's id.")] = None,
-    wait: Annotated[
-        float, typer.Option(min=0, help="Seconds that a call waits for its result.")
-    ] = DEFAULT_TOOL_WAIT_SECONDS,
-    database_url: DatabaseUrl = None,
-) -> None:
-    """Serve MCP on standard input and output, for one event."""
-    from oncebox_service.mcp.tools import Binding, serve_stdio
-
-    binding = Binding(
-        AsyncOutbox(database_url).bridged,
-        kinds=kind or (),
-        keys=[] if key is None else [key],
-        bound=assignments("--bound", bound),
-        run={"id": run} if run else None,
-        wait=wait,
-    )
-    asyncio.run(serve_stdio(binding))
-
-
-@commands.command(rich_help_panel=_PANEL)
 @options_of(_settings, "lease", "redis_url", *_EVERY_PROCESS)
 def dispatch(
     settings: Settings,
@@ -157,10 +122,9 @@ def dispatch(
         bool, typer.Option("--until-idle", help="Exit once nothing is due or under way.")
     ] = False,
 ) -> None:
-    """Carry out effects. Run as many of these as you like. With Redis, they are Dramatiq workers."""
     from oncebox_dispatcher.dispatcher import Dispatcher
     from oncebox_service.runtime.process import run_parts
-    from oncebox_service.runtime.supervisor import Pool
+    from oncebox_service.runtime.supervisor import Supervisor
 
     import_from(Path.cwd())
     make = partial(
@@ -172,18 +136,16 @@ def dispatch(
         kinds=kind or (),
         except_kinds=except_kind or (),
     )
-    dispatcher = make()  # In a pool too, so that a bad URL is refused once.
+    dispatcher = make()  # One is made even for a supervisor, so that a bad URL is refused once.
     if processes == 1:
         run_parts([dispatcher], settings)
     else:
-        pool = Pool(make, processes, settings)
-        run_parts([pool], settings, pool.collector)
+        supervisor = Supervisor(make, processes, settings)
+        run_parts([supervisor], settings, supervisor.collector)
 
 
-@commands.command(rich_help_panel=_PANEL)
 @options_of(_settings, "redis_url", *_EVERY_PROCESS)
 def relay(settings: Settings) -> None:
-    """Tell dispatchers, through Redis, which kinds have due work. Two relays are harmless."""
     from oncebox_dispatcher.wakeup.relay import Relay
     from oncebox_service.runtime.process import run_parts
 

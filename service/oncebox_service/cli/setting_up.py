@@ -7,10 +7,10 @@ from typing import Annotated
 import typer
 
 from oncebox._postgres.database import find_url
-from oncebox._postgres.transactions import Db
+from oncebox._postgres.transactions import Transaction
 from oncebox.errors import InvalidInput
 from oncebox_core.catalog.loading import Catalog, load_catalog
-from oncebox_core.store import catalogs
+from oncebox_core.operations import publishing
 from oncebox_core.store.access import grants
 from oncebox_service.cli.options import (
     DEFAULT_CATALOG,
@@ -22,14 +22,10 @@ from oncebox_service.cli.options import (
 )
 from oncebox_service.presenting.terminal import complain, say
 
-commands = typer.Typer()
-_PANEL = "Set up"
 Role = Annotated[str, typer.Argument(help="A database role.")]
 
 
-@commands.command(rich_help_panel=_PANEL)
 def init(file: CatalogFile = DEFAULT_CATALOG) -> None:
-    """Write a starter catalog."""
     try:
         with file.open("xb") as catalog:
             catalog.write(files("oncebox_service").joinpath("starter.yaml").read_bytes())
@@ -38,9 +34,7 @@ def init(file: CatalogFile = DEFAULT_CATALOG) -> None:
     say(f"Wrote {file}. Edit it, then run `oncebox up {file}`.")
 
 
-@commands.command(rich_help_panel=_PANEL)
 def check(file: CatalogFile = DEFAULT_CATALOG) -> None:
-    """Validate a catalog. It needs no database and no secrets."""
     catalog = checked_catalog(file)
     say(f"{file} is valid. Its kinds: {', '.join(catalog.definitions) or 'none'}.")
 
@@ -52,9 +46,7 @@ def checked_catalog(file: Path) -> Catalog:
     return catalog
 
 
-@commands.command(rich_help_panel=_PANEL)
 def migrate(database_url: DatabaseUrl = None) -> None:
-    """Create or upgrade the outbox's schema. Safe to run at any time, also twice at once."""
     from oncebox_service.postgres import provision
 
     before, after = provision.migrate(find_url(database_url))
@@ -64,15 +56,13 @@ def migrate(database_url: DatabaseUrl = None) -> None:
         say(f"The schema is now at revision {after}.")
 
 
-@commands.command(rich_help_panel=_PANEL)
 def apply(file: CatalogFile = DEFAULT_CATALOG, database_url: DatabaseUrl = None) -> None:
-    """Publish a catalog as a new version. Running processes pick it up."""
     publish(checked_catalog(file), database_url)
 
 
 def publish(catalog: Catalog, database_url: str | None) -> None:
     with open_database(database_url) as database:
-        applied = database.run(catalogs.apply, catalog, actor())
+        applied = database.run(publishing.apply, catalog, actor())
     if not applied.is_new:
         say(f"The catalog is unchanged, at version {applied.version}.")
         return
@@ -83,29 +73,25 @@ def publish(catalog: Catalog, database_url: str | None) -> None:
         say("Unfinished effects of a removed kind wait until a catalog has it again.")
 
 
-@commands.command(rich_help_panel=_PANEL)
 def grant(role: Role, kind: Kinds = None, database_url: DatabaseUrl = None) -> None:
-    """Let a database role record and read effects, and nothing else."""
-    with open_database(database_url) as database, database.transaction() as db:
-        grants.grant(db, role, kind or ())
-        rights = _rights(db, role)
-        if grants.can_bypass(db, role):
+    with open_database(database_url) as database, database.transaction() as tx:
+        grants.grant(tx, role, kind or ())
+        rights = _rights(tx, role)
+        if grants.can_bypass(tx, role):
             complain(
                 f"warning: {role} can also write to the outbox's tables, and so skip the gate."
             )
     say(rights)
 
 
-@commands.command(rich_help_panel=_PANEL)
 def revoke(role: Role, kind: Kinds = None, database_url: DatabaseUrl = None) -> None:
-    """Take back a grant."""
-    with open_database(database_url) as database, database.transaction() as db:
-        grants.revoke(db, role, kind or ())
-        rights = _rights(db, role)
+    with open_database(database_url) as database, database.transaction() as tx:
+        grants.revoke(tx, role, kind or ())
+        rights = _rights(tx, role)
     say(rights)
 
 
-def _rights(db: Db, role: str) -> str:
-    kinds = grants.granted_kinds(db, role)
+def _rights(tx: Transaction, role: str) -> str:
+    kinds = grants.granted_kinds(tx, role)
     listed = "every kind" if None in kinds else ", ".join(filter(None, kinds)) or "no kind"
     return f"{role} may record and read {listed}."

@@ -5,12 +5,13 @@ from typing import Annotated
 import typer
 
 from oncebox_core.moments import moment
+from oncebox_core.operations import credentials
 from oncebox_core.store.access import tokens
 from oncebox_core.store.access.callers import Role
 from oncebox_service.cli.options import AsJson, DatabaseUrl, Kinds, actor, open_database
 from oncebox_service.presenting.terminal import print_json, print_table, say
 
-commands = typer.Typer(name="token", help="Manage tokens for the API.", no_args_is_help=True)
+commands = typer.Typer(no_args_is_help=True)
 
 
 @commands.command()
@@ -24,7 +25,7 @@ def create(
     """Print a new token, alone on standard output. It is not shown again."""
     expires_at = None if expires is None else moment("--expires", expires, direction=1)
     with open_database(database_url) as database:
-        say(database.run(tokens.create, name, role, actor(), kind or (), expires_at))
+        say(database.run(credentials.create_token, name, role, actor(), kind or (), expires_at))
 
 
 @commands.command("list")
@@ -54,5 +55,5 @@ def list_tokens(as_json: AsJson = False, database_url: DatabaseUrl = None) -> No
 def revoke(name: str, database_url: DatabaseUrl = None) -> None:
     """End a token at once."""
     with open_database(database_url) as database:
-        database.run(tokens.revoke, name)
+        database.run(credentials.revoke_token, name)
     say(f"The token {name} is revoked.")

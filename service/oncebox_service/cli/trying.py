@@ -29,12 +29,9 @@ from oncebox_service.cli.options import (
 from oncebox_service.cli.setting_up import checked_catalog
 from oncebox_service.presenting.terminal import print_json, print_table, say
 
-commands = typer.Typer()
-_PANEL = "Try rules out"
 _SHOWN_CHANGES = 50
 
 
-@commands.command(rich_help_panel=_PANEL)
 def explain(
     kind: str,
     payload: Annotated[str, typer.Option(help="JSON, @FILE, or - for standard input.")],
@@ -46,7 +43,6 @@ def explain(
     as_json: AsJson = False,
     database_url: DatabaseUrl = None,
 ) -> None:
-    """Show the facts, checks and rule for a payload, without recording it."""
     from oncebox_dispatcher.gate import explanation
     from oncebox_dispatcher.secrets import Secrets
 
@@ -76,15 +72,14 @@ def explain(
 
 def _kind(name: str, file: Path | None, database_url: str | None) -> StoredKind:
     if file is None:
-        with open_database(database_url) as database, database.transaction() as db:
-            return catalogs.newest_kind(db, require_kind(db, name))
+        with open_database(database_url) as database, database.transaction() as tx:
+            return catalogs.newest_kind(tx, require_kind(tx, name))
     definitions = checked_catalog(file).definitions
     if name not in definitions:
         raise UnknownKind(f"{file} has no kind {name}. {suggest(name, definitions)}")
     return StoredKind.model_validate(definitions[name])
 
 
-@commands.command(rich_help_panel=_PANEL)
 def simulate(
     file: CatalogFile,
     kind: Kinds = None,
@@ -92,7 +87,6 @@ def simulate(
     as_json: AsJson = False,
     database_url: DatabaseUrl = None,
 ) -> None:
-    """Replay a catalog's checks and policy over stored effects and their stored facts."""
     catalog, wanted = checked_catalog(file), make_filter(kind, None, None, since)
     with open_database(database_url) as database:
         report = database.run(simulation.simulate, catalog, wanted).as_json()

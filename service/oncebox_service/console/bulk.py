@@ -6,10 +6,10 @@ from typing import Annotated, Literal
 
 from fastapi import Query, Response
 
-from oncebox._postgres.transactions import Db
+from oncebox._postgres.transactions import Transaction
 from oncebox.errors import InvalidInput
 from oncebox_core.operations import bulk, interventions
-from oncebox_core.operations.interventions import Order
+from oncebox_core.operations.orders import Order
 from oncebox_core.store.effects import search
 from oncebox_service.api.requests import backend_of
 from oncebox_service.console.listings import Search, listed
@@ -25,10 +25,10 @@ _SAMPLE = 10
 async def confirm(visit: SignedIn, verb: Verb, query: Annotated[Search, Query()]) -> Response:
     visit.caller.require_right(verb)
 
-    def read(db: Db) -> Context:
-        ids = bulk.select(db, verb, query.filter(visit.caller), MOST_AT_ONCE + 1)
-        attempts = search.attempts(db, ids[:MOST_AT_ONCE], None)
-        return listed(db, reversed(search.by_ids(db, ids[:_SAMPLE]))) | {
+    def read(tx: Transaction) -> Context:
+        ids = bulk.select(tx, verb, query.filter(visit.caller), MOST_AT_ONCE + 1)
+        attempts = search.attempts(tx, ids[:MOST_AT_ONCE], None)
+        return listed(tx, reversed(search.by_ids(tx, ids[:_SAMPLE]))) | {
             "verb": verb,
             "chosen": [f"{effect_id}:{attempt}" for effect_id, attempt in attempts.items()],
             "has_more": len(ids) > MOST_AT_ONCE,
@@ -49,11 +49,11 @@ async def apply(visit: SignedIn, form: Form, verb: Verb) -> Response:
     order = Order(caller.actor, form.get("reason", "").strip() or None)
     seen = await backend.run(search.attempts, list(attempts), caller.kinds)
 
-    def act(db: Db, effect_id: int) -> object:
+    def act(tx: Transaction, effect_id: int) -> object:
         if verb == "cancel":
-            return interventions.cancel(db, effect_id, order)
+            return interventions.cancel(tx, effect_id, order)
         # Or sending this form again would retry what has failed again.
-        return interventions.retry(db, effect_id, replace(order, attempt=attempts[effect_id]))
+        return interventions.retry(tx, effect_id, replace(order, attempt=attempts[effect_id]))
 
     result = await backend.with_database(bulk.apply, sorted(seen), act)
-    return await visit.page("bulk_done", lambda db: {"verb": verb, "result": result})
+    return await visit.page("bulk_done", lambda tx: {"verb": verb, "result": result})

@@ -9,19 +9,17 @@ from urllib.parse import quote
 
 from pydantic import ValidationError
 
-from oncebox._postgres import reading
-from oncebox._postgres.transactions import Db
+from oncebox._postgres.transactions import Transaction
 from oncebox.models import Effect, HistoryEntry
 from oncebox.states import State
 from oncebox_core.catalog.expressions.language import ExpressionError, Scope, UnfitValue
 from oncebox_core.catalog.expressions.templates import render
 from oncebox_core.catalog.model.kind import Kind
-from oncebox_core.operations import rules
-from oncebox_core.operations.budgets import Ledger
+from oncebox_core.operations import budgets
 from oncebox_core.operations.scopes import job_scope
 from oncebox_core.store import catalogs
-from oncebox_core.store.effects import queue
-from oncebox_dispatcher.gate.judgement import budget_standing
+from oncebox_core.store.audit import history
+from oncebox_core.store.effects import jobs
 from oncebox_dispatcher.secrets import Secrets
 from oncebox_dispatcher.senders.mail import message_token
 
@@ -42,25 +40,25 @@ class Dossier:
         return [entry for entry in self.history if entry.event in events]
 
 
-def readable_kind(db: Db, name: str, version: int | None = None) -> Kind | None:
+def readable_kind(tx: Transaction, name: str, version: int | None = None) -> Kind | None:
     with suppress(ValidationError):
         return (
-            catalogs.stored_kind(db, name, version) if version else catalogs.newest_kind(db, name)
+            catalogs.stored_kind(tx, name, version) if version else catalogs.newest_kind(tx, name)
         )
     return None
 
 
-def compile_dossier(db: Db, effect: Effect) -> Dossier:
-    kind = readable_kind(db, effect.kind, effect.catalog_version)
-    dossier = Dossier(effect, kind, reading.history(db, effect.id))
+def compile_dossier(tx: Transaction, effect: Effect) -> Dossier:
+    kind = readable_kind(tx, effect.kind, effect.catalog_version)
+    dossier = Dossier(effect, kind, history.read(tx, effect.id))
     if kind and not effect.erased:
-        job = queue.read_job(db, effect.id)
+        job = jobs.read_job(tx, effect.id)
         scope = job_scope(job, kind).plus(provider_key=effect.provider_key or "")
         with suppress(ExpressionError, UnfitValue):  # It has not got far enough to have one.
             dossier.reference = _reference(kind, effect)
             dossier.destination, dossier.request = _request(kind, scope)
         if effect.state == State.AWAITING_APPROVAL:
-            dossier.budgets = _budgets(db, readable_kind(db, effect.kind) or kind, scope, effect)
+            dossier.budgets = _budgets(tx, readable_kind(tx, effect.kind) or kind, scope, effect)
     return dossier
 
 
@@ -99,19 +97,19 @@ def _reference(kind: Kind, effect: Effect) -> tuple[str, str] | None:
     return ("Reference", key) if is_carried or (kind.http and kind.http.sign) else None
 
 
-def _budgets(db: Db, kind: Kind, scope: Scope, effect: Effect) -> list[dict[str, Any]]:
+def _budgets(tx: Transaction, kind: Kind, scope: Scope, effect: Effect) -> list[dict[str, Any]]:
     """As they stand now, since others may have spent from them while this one waited."""
     try:
-        shares = rules.shares(kind, scope)
+        shares = budgets.shares(kind, scope)
     except ExpressionError:
         return []
-    ledger = Ledger(db, shares, [effect.id], lock=False)
-    return [budget_standing(share, ledger) | {"budget": share.budget} for share in shares]
+    ledger = budgets.read_ledger(tx, shares, [effect.id], lock=False)
+    return [ledger.standing(share) | {"budget": share.budget} for share in shares]
 
 
-def result_fields(db: Db, name: str) -> dict[str, bool]:
+def result_fields(tx: Transaction, name: str) -> dict[str, bool]:
     """What a person may give as the result of doubt, and whether something else will read it."""
-    written = catalogs.newest_definitions(db)
+    written = catalogs.newest_definitions(tx)
     own = written.get(name, {})
     read = re.findall(rf"\bresults\.{re.escape(name)}\.(\w+)", str(written))
     read += re.findall(r"\bresult\.(\w+)", str([own.get("undo"), own.get("notify")]))

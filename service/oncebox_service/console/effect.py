@@ -6,14 +6,15 @@ from functools import partial
 from typing import Literal, cast, get_args
 
 from fastapi import Response
-from sqlalchemy.util import greenlet_spawn
 
-from oncebox._postgres.transactions import Db
+from oncebox._postgres.bridge import run_bridged
+from oncebox._postgres.transactions import Transaction
 from oncebox.errors import Forbidden, InvalidInput, WaitTimeout, WrongState
 from oncebox.models import Effect
 from oncebox.states import CANCELLABLE, State
-from oncebox_core.operations import approvals, interventions
-from oncebox_core.operations.interventions import Order, Resolution
+from oncebox_core.operations import approvals, interventions, orders
+from oncebox_core.operations.interventions import Resolution
+from oncebox_core.operations.orders import Order
 from oncebox_core.operations.rules import may_approve
 from oncebox_core.store.access.callers import Caller
 from oncebox_core.store.stats import dispatchers
@@ -29,17 +30,17 @@ Verb = Literal["approve", "reject", "retry", "cancel", "resolve"]
 _RESULT_SECONDS = 1.5
 
 
-def _read(db: Db, caller: Caller, effect_id: int, **more: object) -> Context:
-    dossier = compile_dossier(db, effect := visible_effect(db, caller, effect_id))
+def _read(tx: Transaction, caller: Caller, effect_id: int, **more: object) -> Context:
+    dossier = compile_dossier(tx, effect := visible_effect(tx, caller, effect_id))
     is_correctable = effect.state in (State.AWAITING_APPROVAL, State.FAILED) and not effect.erased
-    kind = readable_kind(db, effect.kind) if is_correctable else None
+    kind = readable_kind(tx, effect.kind) if is_correctable else None
     return {
         "dossier": dossier,
         "effect": effect,
         "inputs": corrections.inputs(effect.payload, kind) if kind else [],
-        "result_fields": result_fields(db, effect.kind) if effect.state == State.IN_DOUBT else {},
+        "result_fields": result_fields(tx, effect.kind) if effect.state == State.IN_DOUBT else {},
         "is_cancellable": effect.state in CANCELLABLE,
-        "is_served": effect.kind in dispatchers.served_kinds(db),
+        "is_served": effect.kind in dispatchers.served_kinds(tx),
         "is_named": may_approve(caller.actor, (effect.verdict or {}).get("approvers", [])),
         "did": None,
         "tried": None,
@@ -50,7 +51,7 @@ def _read(db: Db, caller: Caller, effect_id: int, **more: object) -> Context:
 
 @router.get("/effects/{effect_id}")
 async def show(visit: SignedIn, effect_id: int, did: Verb | None = None) -> Response:
-    return await visit.page("effect", lambda db: _read(db, visit.caller, effect_id, did=did))
+    return await visit.page("effect", lambda tx: _read(tx, visit.caller, effect_id, did=did))
 
 
 @router.post("/effects/{effect_id}/{verb}")
@@ -66,31 +67,33 @@ async def decide(visit: SignedIn, form: Form, effect_id: int, verb: Verb) -> Res
         return await visit.page("effect", partial(read, error=str(error)), status_of(error))
     if effect.state == State.PROPOSED:
         with suppress(WaitTimeout):  # So that the next page usually shows what came of it.
-            await greenlet_spawn(backend.outbox_for(None).wait, effect, _RESULT_SECONDS)
+            await run_bridged(backend.outbox_for(None).wait, effect, _RESULT_SECONDS)
     return go_to(f"/effects/{effect_id}", did=verb)
 
 
-def _decide(db: Db, caller: Caller, effect_id: int, verb: Verb, form: dict[str, str]) -> Effect:
+def _decide(
+    tx: Transaction, caller: Caller, effect_id: int, verb: Verb, form: dict[str, str]
+) -> Effect:
     try:
         seen = int(form["revision"]), int(form["attempt"])
     except (KeyError, ValueError):
         raise InvalidInput("The form is incomplete. Reload the page and try again.") from None
     order = Order(caller.actor, form.get("reason", "").strip() or None, *seen)
-    visible_effect(db, caller, effect_id)
-    job = interventions.lock(db, effect_id, order)
+    visible_effect(tx, caller, effect_id)
+    job = orders.lock(tx, effect_id, order)
     is_repeat = any(each["by"] == caller.actor for each in job.approvals or [])
     if verb == "approve" and job.state != State.AWAITING_APPROVAL and not is_repeat:
         raise WrongState("Someone else has decided this already, so nothing was changed.")
     if verb in ("reject", "resolve") and not order.reason:
         raise InvalidInput("Give a reason. It is kept in the history.")
-    return _operation(db, visible_effect(db, caller, effect_id), verb, form)(db, effect_id, order)
+    return _operation(tx, visible_effect(tx, caller, effect_id), verb, form)(tx, effect_id, order)
 
 
 def _operation(
-    db: Db, effect: Effect, verb: Verb, form: dict[str, str]
-) -> Callable[[Db, int, Order], Effect]:
+    tx: Transaction, effect: Effect, verb: Verb, form: dict[str, str]
+) -> Callable[[Transaction, int, Order], Effect]:
     if verb in ("approve", "retry"):
-        kind = None if effect.erased else readable_kind(db, effect.kind)
+        kind = None if effect.erased else readable_kind(tx, effect.kind)
         changes = corrections.changes(effect.payload, kind, form) if kind else None
         return partial(
             approvals.approve if verb == "approve" else interventions.retry, changes=changes
@@ -99,13 +102,13 @@ def _operation(
         return approvals.reject if verb == "reject" else interventions.cancel
     if form.get("as") not in get_args(Resolution):
         raise InvalidInput("Choose what happened.")
-    result = _result(db, effect, form) if form["as"] == "done" else None
+    result = _result(tx, effect, form) if form["as"] == "done" else None
     return partial(interventions.resolve, as_=cast(Resolution, form["as"]), result=result)
 
 
-def _result(db: Db, effect: Effect, form: dict[str, str]) -> dict[str, str] | None:
+def _result(tx: Transaction, effect: Effect, form: dict[str, str]) -> dict[str, str] | None:
     result = {}
-    for name, is_needed in result_fields(db, effect.kind).items():
+    for name, is_needed in result_fields(tx, effect.kind).items():
         if typed := form.get(f"result.{name}", "").strip():
             result[name] = typed
         elif is_needed:

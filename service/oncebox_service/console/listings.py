@@ -10,15 +10,14 @@ from pydantic import BaseModel
 
 from oncebox._limits import checked_name
 from oncebox._postgres import reading
-from oncebox._postgres.transactions import Db
+from oncebox._postgres.transactions import Transaction
 from oncebox.errors import Forbidden, InvalidInput, NotFound
 from oncebox.models import Effect
 from oncebox.states import State
 from oncebox_core.moments import moment
-from oncebox_core.operations import bulk
+from oncebox_core.operations import bulk, traces
 from oncebox_core.store import kinds
 from oncebox_core.store.access.callers import Caller
-from oncebox_core.store.audit import runs
 from oncebox_core.store.effects import search
 from oncebox_core.store.effects.search import Filter
 from oncebox_service.api.requests import backend_of
@@ -67,26 +66,26 @@ def _moment(what: str, text: str) -> datetime | None:
     return moment(what, zoned, direction=-1) if zoned else None
 
 
-def listed(db: Db, effects: Iterable[Effect]) -> Context:
+def listed(tx: Transaction, effects: Iterable[Effect]) -> Context:
     """What the list of effects needs: them, and their kinds."""
     effects = list(effects)
-    definitions = {name: readable_kind(db, name) for name in {effect.kind for effect in effects}}
+    definitions = {name: readable_kind(tx, name) for name in {effect.kind for effect in effects}}
     return {"effects": effects, "definitions": definitions}
 
 
 @router.get("/approvals")
 async def approvals(visit: SignedIn) -> Response:
-    return await visit.page("queue", lambda db: _queue(db, visit.caller, State.AWAITING_APPROVAL))
+    return await visit.page("queue", lambda tx: _queue(tx, visit.caller, State.AWAITING_APPROVAL))
 
 
 @router.get("/doubts")
 async def doubts(visit: SignedIn) -> Response:
-    return await visit.page("queue", lambda db: _queue(db, visit.caller, State.IN_DOUBT))
+    return await visit.page("queue", lambda tx: _queue(tx, visit.caller, State.IN_DOUBT))
 
 
-def _queue(db: Db, caller: Caller, state: State) -> Context:
-    oldest = search.matching_ids(db, Filter(caller.kinds, (state,)), PAGE_SIZE)
-    return {"state": state, **listed(db, reversed(search.by_ids(db, oldest)))}
+def _queue(tx: Transaction, caller: Caller, state: State) -> Context:
+    oldest = search.matching_ids(tx, Filter(caller.kinds, (state,)), PAGE_SIZE)
+    return {"state": state, **listed(tx, reversed(search.by_ids(tx, oldest)))}
 
 
 class _Page(Search):
@@ -95,22 +94,22 @@ class _Page(Search):
 
 @router.get("/effects")
 async def find(visit: SignedIn, query: Annotated[_Page, Query()]) -> Response:
-    def form(db: Db) -> Context:
-        names = sorted(filter(visit.caller.sees, kinds.versions(db)))
+    def form(tx: Transaction) -> Context:
+        names = sorted(filter(visit.caller.sees, kinds.versions(tx)))
         return {"query": query.model_dump(exclude={"cursor"}), "kinds": names, "effects": None}
 
-    def results(db: Db) -> Context:
-        page = search.search(db, query.filter(visit.caller), PAGE_SIZE, query.cursor or None)
+    def results(tx: Transaction) -> Context:
+        page = search.search(tx, query.filter(visit.caller), PAGE_SIZE, query.cursor or None)
         states = {effect.state for effect in page.effects}
         verbs = [verb for verb in ("retry", "cancel") if states & set(bulk.ELIGIBLE[verb])]
-        return form(db) | listed(db, page.effects) | {"page": page, "verbs": verbs}
+        return form(tx) | listed(tx, page.effects) | {"page": page, "verbs": verbs}
 
     try:
         return await visit.page("search", results)
     except (InvalidInput, Forbidden) as error:
         message = str(error)
         return await visit.page(
-            "search", lambda db: form(db) | {"error": message}, status_of(error)
+            "search", lambda tx: form(tx) | {"error": message}, status_of(error)
         )
 
 
@@ -119,10 +118,10 @@ async def find_anything(visit: SignedIn, q: str = "") -> Response:
     """One box for a key, a run, an effect's number, or a value such as a customer's id."""
     text, seen = q.strip(), visit.caller.kinds
 
-    def place(db: Db) -> Response:
-        if search.count(db, Filter(seen, key=text), 1):
+    def place(tx: Transaction) -> Response:
+        if search.count(tx, Filter(seen, key=text), 1):
             return go_to("/effects", key=text)
-        if search.count(db, Filter(seen, run_id=text), 1):
+        if search.count(tx, Filter(seen, run_id=text), 1):
             return go_to("/run", id=text)
         if number := re.fullmatch(r"#([0-9]{1,18})", text):
             return go_to(f"/effects/{number[1]}")
@@ -133,20 +132,20 @@ async def find_anything(visit: SignedIn, q: str = "") -> Response:
 
 @router.get("/event")
 async def event(visit: SignedIn, key: str) -> Response:
-    def read(db: Db) -> Context:
-        found = reading.for_event(db, checked_name("key", key))
+    def read(tx: Transaction) -> Context:
+        found = reading.for_event(tx, checked_name("key", key))
         if not (effects := [effect for effect in found if visit.caller.sees(effect.kind)]):
             raise NotFound(f"Nothing is recorded for the event {key}. Check its key.")
-        return {"key": key, **listed(db, effects)}
+        return {"key": key, **listed(tx, effects)}
 
     return await visit.page("event", read)
 
 
 @router.get("/run")
 async def run(visit: SignedIn, id: str) -> Response:
-    def read(db: Db) -> Context:
-        trace: dict[str, Any] = runs.trace(db, id, visit.caller.sees)
+    def read(tx: Transaction) -> Context:
+        trace: dict[str, Any] = traces.trace(tx, id, visit.caller.sees)
         names = {step["decision"]["action"] for step in trace["effects"]}
-        return {"trace": trace, "definitions": {name: readable_kind(db, name) for name in names}}
+        return {"trace": trace, "definitions": {name: readable_kind(tx, name) for name in names}}
 
     return await visit.page("run", read)

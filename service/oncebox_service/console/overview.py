@@ -6,11 +6,11 @@ from typing import Literal
 
 from fastapi import Response
 
-from oncebox._postgres.transactions import Db
+from oncebox._postgres.transactions import Transaction
 from oncebox.states import State
-from oncebox_core.operations.interventions import Order
+from oncebox_core.operations import pausing
+from oncebox_core.operations.orders import Order
 from oncebox_core.operations.reports import fresh_report
-from oncebox_core.store import kinds
 from oncebox_core.store.effects import search
 from oncebox_core.store.effects.search import Filter
 from oncebox_core.store.stats import health, measures
@@ -44,21 +44,21 @@ async def overview(visit: SignedIn, period: Literal["1h", "24h", "7d"] = "24h") 
     since = datetime.now(UTC) - timedelta(seconds=chosen.steps * chosen.step_seconds)
     report = await backend_of(visit.request).with_database(fresh_report, since, seen, 0)
 
-    def read(db: Db) -> Context:
-        flow = measures.flow(db, chosen.steps, chosen.step_seconds, seen)
+    def read(tx: Transaction) -> Context:
+        flow = measures.flow(tx, chosen.steps, chosen.step_seconds, seen)
         return {
             "period": period,
             "periods": PERIODS,
             "report": report,
             "scores": scorecard.scores(report),
             "failed": search.count(
-                db, Filter(seen, (State.FAILED,), ended_since=since), MOST_COUNTED
+                tx, Filter(seen, (State.FAILED,), ended_since=since), MOST_COUNTED
             ),
             "throughput": charts.throughput(flow),
             "backlog": charts.backlog(flow),
             "kinds": [
                 kind
-                for kind in health.kinds(db, MOST_COUNTED)
+                for kind in health.kinds(tx, MOST_COUNTED)
                 if visit.caller.sees(kind.name) and (kind.unfinished or not kind.removed)
             ],
         }
@@ -74,6 +74,6 @@ async def switch(
     visit.caller.require_kind(kind)
     order = Order(visit.caller.actor, form.get("reason", "").strip() or None)
     await backend_of(visit.request).run(
-        kinds.pause if verb == "pause" else kinds.resume, kind, order
+        pausing.pause if verb == "pause" else pausing.resume, kind, order
     )
     return go_to("/#kinds")

@@ -12,14 +12,14 @@ from fastapi.routing import APIRoute
 
 from oncebox import _http_errors
 from oncebox._postgres.database import DATABASE_ERRORS, sqlstate
-from oncebox._postgres.transactions import Db
+from oncebox._postgres.transactions import Transaction
 from oncebox.errors import InvalidInput, NotFound, OnceboxError, Unauthenticated
 from oncebox.states import State
+from oncebox_core.store import guards
 from oncebox_core.store.access import sessions, tokens
 from oncebox_core.store.access.callers import Caller
 from oncebox_core.store.effects import search
 from oncebox_core.store.effects.search import Filter
-from oncebox_core.store.stats import server
 from oncebox_dispatcher.telemetry.logs import log_outage
 from oncebox_service.api.requests import backend_of, limited_body
 from oncebox_service.console import cookies
@@ -43,14 +43,16 @@ class Visit:
     request: Request
     caller: Caller
 
-    async def page(self, name: str, read: Callable[[Db], Context], status: int = 200) -> Response:
-        def with_frame(db: Db) -> Context:
-            server.limit_statements(db, 15)
+    async def page(
+        self, name: str, read: Callable[[Transaction], Context], status: int = 200
+    ) -> Response:
+        def with_frame(tx: Transaction) -> Context:
+            guards.limit_statements(tx, 15)
             waiting = {
-                state: search.count(db, Filter(self.caller.kinds, (state,)), MOST_COUNTED)
+                state: search.count(tx, Filter(self.caller.kinds, (state,)), MOST_COUNTED)
                 for state in (State.AWAITING_APPROVAL, State.IN_DOUBT)
             }
-            return {"waiting": waiting, **read(db)}
+            return {"waiting": waiting, **read(tx)}
 
         return render(self.request, name, await backend_of(self.request).run(with_frame), status)
 

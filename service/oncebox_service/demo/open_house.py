@@ -1,7 +1,7 @@
 """`oncebox demo --serve`: leave an approval and a doubt to settle in the console."""
 
 from oncebox import Intent, State
-from oncebox_core.store.access import tokens
+from oncebox_core.operations import credentials
 from oncebox_core.store.access.callers import Role
 from oncebox_service.demo.replenishment import BUDGET, FORECAST
 from oncebox_service.demo.stage import Stage
@@ -14,7 +14,7 @@ from oncebox_service.server import ApiServer
 def serve(stage: Stage, server: ApiServer, settings: Settings) -> None:
     _leave_work(stage)
     roles = [Role.APPROVER, Role.OPERATOR]
-    token = stage.outbox.database.run(tokens.create, "operations_manager", roles, "demo")
+    token = stage.outbox.database.run(credentials.create_token, "operations_manager", roles, "demo")
     print()
     say("A purchase order awaits approval, and an email is in doubt: the mail server kept it, but")
     say(

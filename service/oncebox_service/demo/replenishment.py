@@ -1,12 +1,11 @@
 """The model proposes three purchase orders. Rules and a person decide."""
 
 from oncebox import Effect, Intent, Receipt, State
-from oncebox_core.operations import approvals
-from oncebox_core.operations.interventions import Order
-from oncebox_core.store.audit import runs
-from oncebox_service.cli.auditing import print_trace
+from oncebox_core.operations import approvals, traces
+from oncebox_core.operations.orders import Order
 from oncebox_service.demo.stage import LedgerLine, Stage
 from oncebox_service.presenting.terminal import say
+from oncebox_service.presenting.traces import print_trace
 
 RUN = "run_8f31"
 FORECAST = {
@@ -64,7 +63,7 @@ def play(stage: Stage) -> list[LedgerLine]:
     outbox.note(RUN, cost=0.04, outcome="stockout_avoided")
     stage.drain()
     print()
-    print_trace(outbox.database.run(runs.trace, RUN))
+    print_trace(outbox.database.run(traces.trace, RUN))
     orders = [f"{order['quantity']} {order['sku']}" for order in stage.erp.ledger]
     return [
         LedgerLine(

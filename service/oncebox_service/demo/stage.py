@@ -12,7 +12,7 @@ from typing import TypeVar
 
 from oncebox import OnceboxError, Outbox, State
 from oncebox_core.catalog.loading import load_catalog
-from oncebox_core.store import catalogs
+from oncebox_core.operations import publishing
 from oncebox_core.store.effects.search import Filter, matching_ids
 from oncebox_service.demo.providers import KeyedProvider, MailServer
 from oncebox_service.postgres import provision
@@ -83,7 +83,7 @@ def set_stage(server_url: str | None) -> Iterator[Stage]:
         stage = Stage(url, Outbox(url))
         stack.callback(stage.outbox.engine.dispose)
         catalog = load_catalog(Path(__file__).with_name("catalog.yaml"))
-        stage.outbox.database.run(catalogs.apply, catalog, "demo")
+        stage.outbox.database.run(publishing.apply, catalog, "demo")
         stage.variables = {
             "DEMO_GATEWAY_URL": stack.enter_context(stage.gateway.serve()),
             "DEMO_GATEWAY_TOKEN": "stand-in-token",

@@ -2,14 +2,12 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from importlib.metadata import version
 from typing import Any
 
 from mcp import MCPError, types
 from mcp.server.context import ServerRequestContext
 from mcp.server.lowlevel import Server
 from mcp.server.stdio import stdio_server
-from sqlalchemy.util import greenlet_spawn
 
 from oncebox import Effect, Outbox, Receipt
 from oncebox._base import DEFAULT_TOOL_WAIT_SECONDS
@@ -17,7 +15,9 @@ from oncebox._bindings import BoundKind, require_bindable
 from oncebox._event_keys import checked_event_key
 from oncebox._jsontext import dumps
 from oncebox._postgres import reading
+from oncebox._postgres.bridge import run_bridged
 from oncebox._postgres.database import DATABASE_ERRORS
+from oncebox._version import VERSION
 from oncebox.errors import InvalidInput, OnceboxError, UnknownKind, suggest
 from oncebox.states import State
 
@@ -81,7 +81,7 @@ def create_server(binding_of: Callable[[Context], Binding]) -> Server[Any]:
     async def list_tools(context: Context, _: object) -> types.ListToolsResult:
         try:
             binding = binding_of(context)
-            kinds = await greenlet_spawn(_bound_kinds, binding, binding.bound)
+            kinds = await run_bridged(_bound_kinds, binding, binding.bound)
         except OnceboxError as error:
             raise MCPError(types.INVALID_REQUEST, str(error)) from None
         except DATABASE_ERRORS:
@@ -92,7 +92,7 @@ def create_server(binding_of: Callable[[Context], Binding]) -> Server[Any]:
         context: Context, call: types.CallToolRequestParams
     ) -> types.CallToolResult:
         try:
-            return await greenlet_spawn(_call, binding_of(context), context.meta or {}, call)
+            return await run_bridged(_call, binding_of(context), context.meta or {}, call)
         except OnceboxError as error:
             return _refusal(
                 f"Nothing was recorded, and no argument can mend this. For the integrator: {error}"
@@ -102,7 +102,7 @@ def create_server(binding_of: Callable[[Context], Binding]) -> Server[Any]:
 
     return Server(
         "oncebox",
-        version=version("oncebox"),
+        version=VERSION,
         instructions="Each tool records an action that is then carried out once. "
         "Repeating a call is harmless, and returns how the first one stands.",
         on_list_tools=list_tools,
@@ -137,8 +137,8 @@ def _call(
         raise InvalidInput('_meta["oncebox/bound"] must be an object.')
     kinds = _bound_kinds(binding, {**more, **binding.bound})
     if call.name == STATUS_TOOL:
-        with binding.outbox.transaction() as db:
-            effects = [_standing(e) for e in reading.for_event(db, key) if e.kind in kinds]
+        with binding.outbox.transaction() as tx:
+            effects = [_standing(e) for e in reading.for_event(tx, key) if e.kind in kinds]
         return _result(dumps({"effects": effects}), {"effects": effects})
     if call.name not in kinds:
         return _refusal(f"There is no tool named {call.name}. {suggest(call.name, kinds)}")

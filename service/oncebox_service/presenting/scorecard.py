@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from oncebox_core.store.stats.measures import Rate, Report
+from oncebox_core.operations.reports import Rate, Report
 from oncebox_service.presenting.words import NOTHING, amount, counted
 
 

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from oncebox._jsontext import dumps
-from oncebox._postgres import reading
-from oncebox._postgres.transactions import Db
+from oncebox._postgres.transactions import Transaction
 from oncebox.models import Effect, HistoryEntry, as_dict
 from oncebox.states import State
+from oncebox_core.store.audit import history
 from oncebox_core.store.stats import dispatchers
 
 _HEADLINES = {
@@ -44,9 +44,9 @@ class Story:
         return as_dict(self.effect) | {"waiting_for": self.waiting_for, "history": self.history}
 
 
-def read_story(db: Db, effect: Effect) -> Story:
-    waiting_for = _waiting_for(effect, dispatchers.served_kinds(db))
-    return Story(effect, waiting_for, reading.history(db, effect.id))
+def read_story(tx: Transaction, effect: Effect) -> Story:
+    waiting_for = _waiting_for(effect, dispatchers.served_kinds(tx))
+    return Story(effect, waiting_for, history.read(tx, effect.id))
 
 
 def tell(entry: HistoryEntry) -> str:

@@ -5,12 +5,11 @@ import copy
 from collections.abc import Callable
 from typing import Concatenate, ParamSpec, TypeVar
 
-from sqlalchemy.util import greenlet_spawn
-
 from oncebox import AsyncOutbox, Effect, Outbox
 from oncebox._postgres import reading
+from oncebox._postgres.bridge import run_bridged
 from oncebox._postgres.database import Database, connect_async
-from oncebox._postgres.transactions import Db
+from oncebox._postgres.transactions import Transaction
 from oncebox.errors import Unauthenticated
 from oncebox_core.store.access import tokens
 from oncebox_core.store.access.callers import Caller
@@ -26,11 +25,11 @@ class Backend:
         self._lookups: dict[str, asyncio.Task[Caller | None]] = {}
 
     async def run(
-        self, work: Callable[Concatenate[Db, P], T], /, *args: P.args, **kwargs: P.kwargs
+        self, work: Callable[Concatenate[Transaction, P], T], /, *args: P.args, **kwargs: P.kwargs
     ) -> T:
-        def checked(db: Db) -> T:
-            self._outbox.recorder.require_schema(db)
-            return work(db, *args, **kwargs)
+        def checked(tx: Transaction) -> T:
+            self._outbox.recorder.require_schema(tx)
+            return work(tx, *args, **kwargs)
 
         return await self._outbox.database.run_async(checked)
 
@@ -38,10 +37,10 @@ class Backend:
         self, work: Callable[Concatenate[Database, P], T], /, *args: P.args, **kwargs: P.kwargs
     ) -> T:
         """For work that takes several transactions."""
-        return await greenlet_spawn(lambda: work(self._outbox.database, *args, **kwargs))
+        return await run_bridged(lambda: work(self._outbox.database, *args, **kwargs))
 
     def outbox_for(self, actor: str | None) -> Outbox:
-        """Call its methods through `greenlet_spawn`."""
+        """Call its methods through `run_bridged`."""
         outbox = copy.copy(self._outbox)
         outbox.actor = actor
         return outbox
@@ -64,9 +63,9 @@ class Backend:
         await self._outbox.database.close_async()
 
 
-def visible_effect(db: Db, caller: Caller, effect_id: int) -> Effect:
+def visible_effect(tx: Transaction, caller: Caller, effect_id: int) -> Effect:
     """An effect of another kind looks like none at all."""
-    effect = reading.get_effect(db, effect_id)
+    effect = reading.get_effect(tx, effect_id)
     if not caller.sees(effect.kind):
         raise reading.no_such_effect(effect_id)
     return effect

@@ -7,11 +7,10 @@ from dataclasses import dataclass
 from typing import Literal
 
 from pydantic import ValidationError
-from redis import RedisError
 
 from oncebox._postgres.database import DATABASE_ERRORS, Database, connect, describe, find_url
 from oncebox._postgres.revision import NEEDED_REVISION, require_schema, schema_revision
-from oncebox._postgres.transactions import Db
+from oncebox._postgres.transactions import Transaction
 from oncebox.errors import OnceboxError
 from oncebox_core.durations import format_duration
 from oncebox_core.store import catalogs
@@ -19,7 +18,6 @@ from oncebox_core.store.kinds import require_kind
 from oncebox_core.store.stats import dispatchers, health, server
 from oncebox_core.store.stats.dispatchers import Presence
 from oncebox_dispatcher.secrets import lacking
-from oncebox_dispatcher.wakeup import tickets
 
 Status = Literal["ok", "warning", "problem"]
 _Fault = tuple[Status, str, str]
@@ -49,7 +47,7 @@ def examine(
     try:
         database = Database(connect(find_url(database_url)))
         try:
-            database.run(lambda db: findings.extend(_database(db, only, long_seconds)))
+            database.run(lambda tx: findings.extend(_database(tx, only, long_seconds)))
         finally:
             database.engine.dispose()
     except OnceboxError as error:
@@ -70,53 +68,53 @@ def _refusal(check: str, error: OnceboxError) -> Finding:
     return Finding(check, "problem", f"{cause.rstrip('.')}.", fix or "Correct it.")
 
 
-def _database(db: Db, only: list[str], long_seconds: float) -> Iterator[Finding]:
-    settings = server.settings(db, "server_version", "transaction_read_only", *_UNSAFE_WHEN_OFF)
+def _database(tx: Transaction, only: list[str], long_seconds: float) -> Iterator[Finding]:
+    settings = server.settings(tx, "server_version", "transaction_read_only", *_UNSAFE_WHEN_OFF)
     if settings["transaction_read_only"] == "on":
         yield Finding("connection", "problem", "The database is read-only.", "Use the primary.")
     else:
         yield Finding("connection", "ok", f"PostgreSQL {settings['server_version'].split()[0]}.")
-    yield from _or_ok("durability", _durability(db, settings), "Commits are durable.")
-    yield from _or_ok("transactions", _transactions(db, long_seconds), "None has been open long.")
+    yield from _or_ok("durability", _durability(tx, settings), "Commits are durable.")
+    yield from _or_ok("transactions", _transactions(tx, long_seconds), "None has been open long.")
     try:
-        require_schema(db)
+        require_schema(tx)
     except OnceboxError as error:
         yield _refusal("schema", error)
         return
-    found = schema_revision(db)
+    found = schema_revision(tx)
     if found == NEEDED_REVISION:
         yield Finding("schema", "ok", f"Revision {found}.")
     else:
         newer = f"Revision {found} is newer than this release's {NEEDED_REVISION}."
         yield Finding("schema", "warning", newer, "Finish the upgrade. Meanwhile this still works.")
-    if not server.may_read_tables(db):
+    if not server.may_read_tables(tx):
         fix = "Run this as the outbox's owner, as the dispatchers do."
         yield Finding("dispatchers", "warning", "This role may not look at them.", fix)
         return
-    wanted = [require_kind(db, kind) for kind in only]
+    wanted = [require_kind(tx, kind) for kind in only]
     kinds = [
-        k.name for k in health.kinds(db, cap=1) if not k.removed and k.name in (wanted or [k.name])
+        k.name for k in health.kinds(tx, cap=1) if not k.removed and k.name in (wanted or [k.name])
     ]
     if not kinds:
         yield Finding("catalog", "problem", "It has no kinds.", "Run `oncebox apply FILE`.")
         return
-    live = dispatchers.live(db)
+    live = dispatchers.live(tx)
     serving = f"{len(live)} live, and they serve {'those kinds' if only else 'every kind'}."
     yield from _or_ok("dispatchers", _dispatchers(kinds, live), serving)
-    yield from _or_ok("secrets", _secrets(db, kinds, live), "Every ${...} reference is set.")
+    yield from _or_ok("secrets", _secrets(tx, kinds, live), "Every ${...} reference is set.")
 
 
 def _or_ok(check: str, faults: Iterator[_Fault], fine: str) -> list[Finding]:
     return [Finding(check, *fault) for fault in faults] or [Finding(check, "ok", fine)]
 
 
-def _durability(db: Db, settings: dict[str, str]) -> Iterator[_Fault]:
+def _durability(tx: Transaction, settings: dict[str, str]) -> Iterator[_Fault]:
     for name, harm in _UNSAFE_WHEN_OFF.items():
         if settings[name] == "off":
             fix = f"Set {name} = on, for the server and wherever a database or role overrides it."
             status: Status = "problem" if name in ("fsync", "synchronous_commit") else "warning"
             yield status, f"{name} is off: {harm}.", fix
-    if server.has_only_asynchronous_replicas(db):
+    if server.has_only_asynchronous_replicas(tx):
         yield (
             "warning",
             "Its replicas are asynchronous: a failover forgets the latest sends.",
@@ -124,8 +122,8 @@ def _durability(db: Db, settings: dict[str, str]) -> Iterator[_Fault]:
         )
 
 
-def _transactions(db: Db, long_seconds: float) -> Iterator[_Fault]:
-    oldest = server.oldest_transaction(db)
+def _transactions(tx: Transaction, long_seconds: float) -> Iterator[_Fault]:
+    oldest = server.oldest_transaction(tx)
     if oldest and oldest.seconds > long_seconds:
         fix = "Commit it or roll it back, by its name in pg_prepared_xacts."
         if oldest.pid:
@@ -136,7 +134,7 @@ def _transactions(db: Db, long_seconds: float) -> Iterator[_Fault]:
         who = f"{oldest.role} ({oldest.application or 'no application name'})"
         age = format_duration(oldest.seconds)
         yield "warning", f"{who} has had one open for {age}, which slows claims down.", fix
-    elif not server.sees_all_transactions(db):
+    elif not server.sees_all_transactions(tx):
         yield (
             "warning",
             "Those of other roles cannot be seen.",
@@ -152,7 +150,7 @@ def _dispatchers(kinds: list[str], live: list[Presence]) -> Iterator[_Fault]:
         yield "warning", f"They run several releases: {', '.join(versions)}.", "Finish the upgrade."
 
 
-def _secrets(db: Db, kinds: list[str], live: list[Presence]) -> Iterator[_Fault]:
+def _secrets(tx: Transaction, kinds: list[str], live: list[Presence]) -> Iterator[_Fault]:
     """Dispatchers say what they lack. For a kind with none, this process stands in."""
     for kind in kinds:
         serving = [each for each in live if kind in each.kinds]
@@ -161,7 +159,7 @@ def _secrets(db: Db, kinds: list[str], live: list[Presence]) -> Iterator[_Fault]
             for reason in each.lacks.get(kind, []):
                 places[reason].append(each.name)
         with suppress(ValidationError):  # Only a newer release can read the kind.
-            for reason in () if serving else lacking(catalogs.newest_kind(db, kind)):
+            for reason in () if serving else lacking(catalogs.newest_kind(tx, kind)):
                 places[reason].append("this shell")
         for reason, names in places.items():
             more = f" and {len(names) - 1} more" * (len(names) > 1)
@@ -174,6 +172,11 @@ def _secrets(db: Db, kinds: list[str], live: list[Presence]) -> Iterator[_Fault]
 
 
 def _redis(url: str) -> Finding:
+    # These are imported late, since Redis is optional.
+    from redis import RedisError
+
+    from oncebox_dispatcher.wakeup import tickets
+
     try:
         with tickets.connect(url) as client:
             client.ping()

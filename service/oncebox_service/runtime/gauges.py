@@ -8,8 +8,9 @@ from prometheus_client.registry import Collector
 
 from oncebox._postgres.database import DATABASE_ERRORS, Database, connect
 from oncebox._postgres.revision import require_schema
-from oncebox._postgres.transactions import Db
+from oncebox._postgres.transactions import Transaction
 from oncebox.errors import OnceboxError
+from oncebox_core.store import guards
 from oncebox_core.store.stats import health, measures, server
 from oncebox_core.store.stats.health import KindHealth
 from oncebox_core.store.stats.measures import Sums
@@ -41,7 +42,7 @@ class OutboxCollector(Collector):
 
     def collect(self) -> list[Metric]:
         try:
-            found = self._database.run(lambda db: list(read_metrics(db)))
+            found = self._database.run(lambda tx: list(read_metrics(tx)))
         except (*DATABASE_ERRORS, OnceboxError) as error:
             log_outage("metrics", error)
             found = []
@@ -51,18 +52,18 @@ class OutboxCollector(Collector):
         ]
 
 
-def read_metrics(db: Db) -> Iterator[Metric]:
-    server.limit_statements(db, 5)
-    require_schema(db)
-    oldest = server.oldest_transaction(db)
+def read_metrics(tx: Transaction) -> Iterator[Metric]:
+    guards.limit_statements(tx, 5)
+    require_schema(tx)
+    oldest = server.oldest_transaction(tx)
     yield GaugeMetricFamily(
         "oncebox_oldest_transaction_seconds",
         "Age of the oldest open transaction in the database. Claims slow down as it grows.",
         oldest.seconds if oldest else 0,
     )
-    kinds = health.kinds(db)
+    kinds = health.kinds(tx)
     yield from _operations(kinds)
-    yield from _agents(measures.all_time(db), [kind.name for kind in kinds])
+    yield from _agents(measures.all_time(tx), [kind.name for kind in kinds])
 
 
 def _operations(kinds: list[KindHealth]) -> Iterator[Metric]:

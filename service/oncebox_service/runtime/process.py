@@ -6,8 +6,8 @@ import os
 import resource
 import signal
 import sys
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Protocol
 
 import uvloop
@@ -17,6 +17,8 @@ from prometheus_client.registry import Collector
 from oncebox_dispatcher.telemetry.logs import configure_logs, log
 from oncebox_service.runtime.probes import serve_probes
 from oncebox_service.runtime.settings import Settings
+
+_POLITE_SIGNALS = (signal.SIGTERM, signal.SIGHUP)
 
 
 class Part(Protocol):
@@ -30,7 +32,7 @@ class Part(Protocol):
 
 def exit_on_sigterm() -> None:
     """Until `run_parts` takes over, a signal unwinds the stack, so that what was started stops."""
-    for number in (signal.SIGTERM, signal.SIGHUP):
+    for number in _POLITE_SIGNALS:
         signal.signal(number, lambda received, _: sys.exit(128 + received))
 
 
@@ -51,26 +53,43 @@ def run_parts(parts: Sequence[Part], settings: Settings, counted: Collector = RE
 
 
 async def _run(parts: Sequence[Part], settings: Settings, counted: Collector) -> None:
-    loop = asyncio.get_running_loop()
-
     def stop_all() -> None:
         for part in parts:
             part.stop()
 
-    def interrupt() -> None:
-        stop_all()
-        loop.add_signal_handler(signal.SIGINT, _abandon)
+    def is_ready() -> bool:
+        return all(part.is_ready for part in parts)
 
-    loop.add_signal_handler(signal.SIGTERM, stop_all)
-    loop.add_signal_handler(signal.SIGHUP, stop_all)
-    loop.add_signal_handler(signal.SIGINT, interrupt)
-    with serve_probes(lambda: all(part.is_ready for part in parts), settings, counted):
+    with _stopping_on_signals(stop_all), serve_probes(is_ready, settings, counted):
         running = [asyncio.create_task(part.run()) for part in parts]
         await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
         stop_all()
         await asyncio.wait(running)
     for task in running:
         task.result()
+
+
+@contextmanager
+def _stopping_on_signals(stop: Callable[[], None]) -> Iterator[None]:
+    """A process that has been asked to stop ignores further requests while it cleans up and exits.
+
+    The event loop's own handlers would not do. They end with the loop, and a second SIGTERM would
+    then kill a process that had stopped properly, leaving a private database running.
+    """
+    loop, received = asyncio.get_running_loop(), set[int]()
+
+    def handle(number: int, _: object) -> None:
+        is_second_interrupt = number == signal.SIGINT and number in received
+        received.add(number)
+        loop.call_soon_threadsafe(_abandon if is_second_interrupt else stop)
+
+    before = {number: signal.signal(number, handle) for number in (*_POLITE_SIGNALS, signal.SIGINT)}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            is_ignored = received and number in _POLITE_SIGNALS
+            signal.signal(number, signal.SIG_IGN if is_ignored else handler)
 
 
 def _abandon() -> None:

@@ -37,7 +37,7 @@ class _Slot:
         self.ready_at = _SPAWN.RawValue(c_double, 0)
 
 
-class Pool:
+class Supervisor:
     """`make` must be picklable. A worker that ends with 0 has finished, and is not replaced."""
 
     def __init__(self, make: Callable[[], Part], size: int, settings: Settings) -> None:

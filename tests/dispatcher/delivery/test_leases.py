@@ -4,7 +4,8 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from oncebox_core.store.effects import leases
+from oncebox_core.operations.moving import move
+from oncebox_core.store.effects import leases, moves
 from oncebox_dispatcher.attempt import Lease
 from oncebox_dispatcher.delivery import claim
 from tests.support.http_provider import answer
@@ -53,7 +54,7 @@ def test_recovery_that_saw_an_expired_lease_leaves_a_finished_effect_done(box, p
     (seen,) = until(lambda: box.outbox.database.run(leases.lock_expired, 10))
     frozen.send_signal(signal.SIGCONT)
     box.reaches(effect, "done")
-    verdict = leases.Settlement(
+    verdict = moves.Settlement(
         **seen.standing(),
         lease_id=seen.lease_id,
         to_state="in_doubt",
@@ -61,7 +62,7 @@ def test_recovery_that_saw_an_expired_lease_leaves_a_finished_effect_done(box, p
         reason="x",
         doubt=True,
     )
-    assert box.outbox.database.run(leases.settle, [verdict], "recovery") == set()
+    assert box.outbox.database.run(move, [verdict], "recovery") == set()
     assert box.get(effect).state == "done"
 
 
@@ -114,10 +115,10 @@ def test_a_late_report_after_not_sent_is_flagged_as_a_possible_duplicate(box, pr
 def test_a_worker_that_cannot_be_sure_of_its_lease_does_not_call(box, provider, monkeypatch):
     box.apply(charge=http_kind("at_most_once", retry={"first": "9m"}))
 
-    def as_if_frozen_since(lease, began):
-        return Lease(lease.id, lease.seconds, began - lease.seconds)
+    def as_if_frozen_since(lease_id, seconds, began):
+        return Lease(lease_id, seconds, began - seconds)
 
-    monkeypatch.setattr(claim, "replace", as_if_frozen_since)
+    monkeypatch.setattr(claim, "Lease", as_if_frozen_since)
     effect = box.record()
     box.drain()
     assert (box.events(effect)[-1], provider.requests) == ("not_sent", [])

@@ -96,9 +96,9 @@ def test_a_scrape_reads_no_ended_effect_and_no_history(box, provider):
     box.cli("report")
     box.connect(autocommit=True).execute("VACUUM ANALYZE")
     box.engine.dispose()
-    with box.outbox.transaction() as db:
-        assert list(read_metrics(db))
-        read = db.value(
+    with box.outbox.transaction() as tx:
+        assert list(read_metrics(tx))
+        read = tx.value(
             """SELECT sum(seq_tup_read + coalesce(idx_tup_fetch, 0)) FROM pg_stat_xact_user_tables
                WHERE schemaname = 'oncebox'"""
         )

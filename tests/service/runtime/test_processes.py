@@ -103,3 +103,16 @@ def test_without_a_database_a_dispatcher_still_ends_when_it_should(box):
         True,
         False,
     )
+
+
+def test_a_repeated_sigterm_does_not_kill_a_dispatcher_that_is_stopping_properly(box, provider):
+    box.apply(charge=http_kind("at_most_once"))
+    provider.holding = True
+    effect = box.record()
+    dispatcher = box.spawn_dispatcher(prefix=["env"])  # A forked one would skip Python's own exit.
+    until(lambda: provider.in_flight)
+    dispatcher.terminate()
+    dispatcher.await_log("stopping once")
+    provider.holding = False
+    until(lambda: dispatcher.terminate() or dispatcher.poll() is not None)
+    assert (dispatcher.returncode, box.get(effect).state) == (0, "done")

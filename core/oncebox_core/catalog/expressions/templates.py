@@ -7,10 +7,9 @@ never read again, so a payload cannot name a secret.
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from decimal import Decimal
 from typing import Any
 
-from oncebox._jsontext import dumps
+from oncebox._jsontext import as_text
 from oncebox_core.catalog.expressions.language import Expression, ExpressionError, Scope
 from oncebox_core.catalog.problems import Misplaced
 
@@ -54,12 +53,6 @@ class Template:
                 raise ExpressionError(f"`{part.source}` is null, where text is needed.")
             else:
                 yield as_text(value), True
-
-
-def as_text(value: Any) -> str:
-    if isinstance(value, str):
-        return value
-    return f"{value:f}" if isinstance(value, Decimal) else dumps(value)
 
 
 def _split(source: str) -> Iterator[str | Reference | Expression]:

@@ -97,7 +97,7 @@ class Kind(Section):
         written = {name: given[name] for name in SENDERS if given.get(name)}
         if "http" in written:
             written["http"] = {k: v for k, v in written["http"].items() if k != "replies"}
-        kind._request_source = written
+        kind._request_source = written  # noqa: SLF001
         return kind
 
     @property

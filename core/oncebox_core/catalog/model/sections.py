@@ -5,10 +5,11 @@ from typing import Annotated, Any
 import jsonschema_rs
 from pydantic import AfterValidator, BaseModel, ConfigDict, PlainValidator, model_validator
 
+from oncebox._jsontext import as_text
 from oncebox._payload_schema import PayloadSchema
 from oncebox.errors import suggest
 from oncebox_core.catalog.expressions.language import Expression
-from oncebox_core.catalog.expressions.templates import Template, as_text, compile_tree
+from oncebox_core.catalog.expressions.templates import Template, compile_tree
 from oncebox_core.catalog.model.names import header_name, kind_name, sql_name
 from oncebox_core.catalog.problems import Misplaced, Problem
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from oncebox._limits import checked_name
-from oncebox._postgres.transactions import Db
+from oncebox._postgres.transactions import Transaction
 from oncebox.errors import NotFound
 from oncebox_core.store.kinds import require_kind
 
@@ -12,12 +12,12 @@ _FUNCTIONS = """oncebox.record, oncebox.record_many, oncebox.decide, oncebox.dec
     oncebox.may_use, oncebox.schema_revision"""
 
 
-def grant(db: Db, role: str, kinds: Sequence[str] = ()) -> None:
+def grant(tx: Transaction, role: str, kinds: Sequence[str] = ()) -> None:
     """With no kinds, the grant covers every kind, now and later."""
-    quoted = _quoted_role(db, role)
+    quoted = _quoted_role(tx, role)
     # Identifiers cannot be bound, so the server composes these from a setting.
-    db.values("SELECT set_config('oncebox.grantee', :role, true)", role=quoted)
-    db.values(
+    tx.values("SELECT set_config('oncebox.grantee', :role, true)", role=quoted)
+    tx.values(
         f"""DO $$ BEGIN EXECUTE format(
                 'GRANT USAGE ON SCHEMA oncebox TO %1$s;
                  GRANT SELECT ON oncebox.effects, oncebox.kinds TO %1$s;
@@ -25,8 +25,8 @@ def grant(db: Db, role: str, kinds: Sequence[str] = ()) -> None:
                 current_setting('oncebox.grantee'));
             END $$"""
     )
-    for kind in [require_kind(db, kind) for kind in kinds] if kinds else (None,):
-        db.values(
+    for kind in [require_kind(tx, kind) for kind in kinds] if kinds else (None,):
+        tx.values(
             "INSERT INTO oncebox.kind_grant VALUES (CAST(:role AS regrole), :kind) "
             "ON CONFLICT DO NOTHING",
             role=quoted,
@@ -34,28 +34,28 @@ def grant(db: Db, role: str, kinds: Sequence[str] = ()) -> None:
         )
 
 
-def revoke(db: Db, role: str, kinds: Sequence[str] = ()) -> None:
+def revoke(tx: Transaction, role: str, kinds: Sequence[str] = ()) -> None:
     """With no kinds, every grant of the role goes."""
-    db.values(
+    tx.values(
         """DELETE FROM oncebox.kind_grant WHERE role = CAST(:role AS regrole)
            AND (CAST(:kinds AS text[]) = '{}' OR kind = ANY (CAST(:kinds AS text[])))""",
-        role=_quoted_role(db, role),
-        kinds=[require_kind(db, kind) for kind in kinds],
+        role=_quoted_role(tx, role),
+        kinds=[require_kind(tx, kind) for kind in kinds],
     )
 
 
-def granted_kinds(db: Db, role: str) -> list[str | None]:
+def granted_kinds(tx: Transaction, role: str) -> list[str | None]:
     """None stands for every kind."""
-    return db.values(
+    return tx.values(
         "SELECT kind FROM oncebox.kind_grant WHERE role = CAST(:role AS regrole) ORDER BY kind",
-        role=_quoted_role(db, role),
+        role=_quoted_role(tx, role),
     )
 
 
-def can_bypass(db: Db, role: str) -> bool:
+def can_bypass(tx: Transaction, role: str) -> bool:
     """Whether the role can write to the outbox's tables by some other right."""
     return bool(
-        db.value(
+        tx.value(
             """SELECT bool_or(has_table_privilege(:role, oid, 'INSERT, UPDATE, DELETE'))
                FROM pg_class WHERE relnamespace = 'oncebox'::regnamespace AND relkind = 'r'""",
             role=role,
@@ -63,8 +63,8 @@ def can_bypass(db: Db, role: str) -> bool:
     )
 
 
-def _quoted_role(db: Db, role: str) -> str:
-    quoted: str | None = db.value(
+def _quoted_role(tx: Transaction, role: str) -> str:
+    quoted: str | None = tx.value(
         "SELECT quote_ident(rolname) FROM pg_roles WHERE rolname = :role",
         role=checked_name("role", role),
     )

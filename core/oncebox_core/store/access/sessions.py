@@ -1,16 +1,16 @@
 """Browsers that are signed in to the console. Only the digests of their cookies are stored."""
 
-from oncebox._postgres.transactions import Db
+from oncebox._postgres.transactions import Transaction
 from oncebox_core.store.access import tokens
 from oncebox_core.store.access.callers import Caller
 
 _LIVE = "FROM oncebox.session WHERE digest = :digest AND expires_at > clock_timestamp()"
 
 
-def begin(db: Db, digest: str, who: str | Caller, seconds: float) -> None:
+def begin(tx: Transaction, digest: str, who: str | Caller, seconds: float) -> None:
     """`who` is a token's digest, or a person."""
     person = who if isinstance(who, Caller) else None
-    db.values(
+    tx.values(
         """WITH expired AS (DELETE FROM oncebox.session WHERE expires_at < now())
            INSERT INTO oncebox.session VALUES (
                :digest, now() + make_interval(secs => :seconds), :token, :actor, CAST(:roles AS text[]))""",
@@ -22,11 +22,11 @@ def begin(db: Db, digest: str, who: str | Caller, seconds: float) -> None:
     )
 
 
-def end(db: Db, digest: str) -> None:
-    db.values("DELETE FROM oncebox.session WHERE digest = :digest", digest=digest)
+def end(tx: Transaction, digest: str) -> None:
+    tx.values("DELETE FROM oncebox.session WHERE digest = :digest", digest=digest)
 
 
-def find_caller(db: Db, digest: str) -> Caller | None:
-    if token_digest := db.value(f"SELECT token_digest {_LIVE}", digest=digest):
-        return tokens.find_caller(db, token_digest)
-    return db.object(Caller, f"SELECT actor, roles {_LIVE}", digest=digest)
+def find_caller(tx: Transaction, digest: str) -> Caller | None:
+    if token_digest := tx.value(f"SELECT token_digest {_LIVE}", digest=digest):
+        return tokens.find_caller(tx, token_digest)
+    return tx.object(Caller, f"SELECT actor, roles {_LIVE}", digest=digest)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from oncebox._postgres.transactions import Db
+from oncebox._postgres.transactions import Transaction
 
 
 @dataclass(frozen=True, slots=True)
@@ -13,10 +13,10 @@ class Horizon:
     writers: frozenset[str] = frozenset()
 
 
-def _writers(db: Db) -> frozenset[str]:
+def _writers(tx: Transaction) -> frozenset[str]:
     """An insert takes this lock before it takes an id. A prepared transaction has no process."""
     return frozenset(
-        db.values(
+        tx.values(
             """SELECT CASE WHEN pid IS NULL THEN 'prepared' ELSE virtualtransaction END FROM pg_locks
                WHERE relation = 'oncebox.history'::regclass AND mode = 'RowExclusiveLock'
                  AND database = (SELECT oid FROM pg_database WHERE datname = current_database())"""
@@ -24,10 +24,10 @@ def _writers(db: Db) -> frozenset[str]:
     )
 
 
-def horizon(db: Db) -> Horizon:
-    upto = db.value("SELECT coalesce(max(id), 0) FROM oncebox.history")
-    return Horizon(upto, _writers(db))
+def horizon(tx: Transaction) -> Horizon:
+    upto = tx.value("SELECT coalesce(max(id), 0) FROM oncebox.history")
+    return Horizon(upto, _writers(tx))
 
 
-def has_passed(db: Db, awaited: Horizon) -> bool:
-    return not awaited.writers or (awaited.writers | {"prepared"}).isdisjoint(_writers(db))
+def has_passed(tx: Transaction, awaited: Horizon) -> bool:
+    return not awaited.writers or (awaited.writers | {"prepared"}).isdisjoint(_writers(tx))

@@ -1,21 +1,18 @@
-"""Notes on a run, and its audit trace."""
+"""What the history and the notes say of a run."""
 
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from decimal import Decimal
 from typing import Any
 
-from oncebox._jsontext import dumps
-from oncebox._limits import MAX_RUN_KIB, checked_json, checked_name
-from oncebox._postgres.transactions import Db
-from oncebox.errors import InvalidInput, NotFound
-from oncebox.models import Effect, HistoryEntry, Key
-from oncebox_core.store.effects import search
+from oncebox._postgres.transactions import Transaction
+from oncebox.models import HistoryEntry
 
 MAX_TRACE_ROWS = 10_000
-# Of the run `run.id`. `run.cost` is the run's cost so far, and a note's is one more to add.
-# It is complete if it has effects of its own, not only repeats, and all of those are done.
+_OF_RUN = f"WHERE run_id = :run_id ORDER BY id LIMIT {MAX_TRACE_ROWS}"
+# This sums up the run whose id is in the outer column `run.id`. An effect's `run.cost` is the
+# run's cost so far, so the highest counts, while each note's cost is added.
+# A run is complete if it has effects of its own, not only repeats, and all of those are done.
 STANDING = f"""
     SELECT least(links.began, notes.began) AS began,
            coalesce(links.workflow, notes.workflow) AS workflow,
@@ -35,114 +32,32 @@ STANDING = f"""
           FROM oncebox.run_note WHERE run_id = run.id) notes"""
 
 
-def add_note(db: Db, run_id: Key, note: Mapping[str, Any], actor: str | None) -> None:
-    """The same note twice is kept once."""
-    given = {
-        name: value
-        for name, value in checked_json("note", note, MAX_RUN_KIB).items()
-        if value is not None
-    }
-    if problem := db.value(
-        "SELECT oncebox.try_note(:run_id, CAST(:note AS jsonb), :actor)",
-        run_id=checked_name("run id", run_id),
-        note=dumps(given),
-        actor=actor,
-    ):
-        raise InvalidInput(problem)
-
-
 @dataclass(frozen=True, slots=True)
-class _Note:
+class RunNote:
     at: datetime
     actor: str
     note: dict[str, Any]
 
 
 @dataclass(frozen=True, slots=True)
-class _Standing:
+class RunStanding:
     workflow: str | None
     cost: Decimal
 
 
-def trace(db: Db, run_id: str, sees: Callable[[str], bool] = lambda kind: True) -> dict[str, Any]:
-    """What a run intended, what ruled on it, and what came of it."""
-    run_id = checked_name("run id", run_id)
-    of_run = f"WHERE run_id = :run_id ORDER BY id LIMIT {MAX_TRACE_ROWS}"
-    links = db.objects(HistoryEntry, f"SELECT * FROM oncebox.history {of_run}", run_id=run_id)
-    notes = db.objects(_Note, f"SELECT * FROM oncebox.run_note {of_run}", run_id=run_id)
-    linked = search.by_ids(db, [link.effect_id for link in links])
-    effects = {effect.id: effect for effect in reversed(linked) if sees(effect.kind)}
-    if not effects and (linked or not notes):
-        raise NotFound(f"Nothing is recorded for the run {run_id}. Check its id.")
-    first_links: dict[int, HistoryEntry] = {}
-    for link in links:
-        first_links.setdefault(link.effect_id, link)
-    claims = {id_: _claims(first_links[id_], effect) for id_, effect in effects.items()}
-    said = [*claims.values(), *(note.note for note in notes)]
-    (standing,) = db.objects(
-        _Standing,
+def history_of(tx: Transaction, run_id: str) -> list[HistoryEntry]:
+    return tx.objects(HistoryEntry, f"SELECT * FROM oncebox.history {_OF_RUN}", run_id=run_id)
+
+
+def notes_of(tx: Transaction, run_id: str) -> list[RunNote]:
+    return tx.objects(RunNote, f"SELECT * FROM oncebox.run_note {_OF_RUN}", run_id=run_id)
+
+
+def standing_of(tx: Transaction, run_id: str) -> RunStanding:
+    (standing,) = tx.objects(
+        RunStanding,
         f"""SELECT workflow, cost::text
             FROM (SELECT CAST(:run_id AS text) AS id) run, LATERAL ({STANDING}) standing""",
         run_id=run_id,
     )
-    return {
-        "run_id": run_id,
-        "workflow": standing.workflow,
-        "tools_used": list(dict.fromkeys(t for each in said for t in each.get("tools_used") or [])),
-        "cost": standing.cost,
-        "notes": [{"at": note.at, "by": note.actor, **note.note} for note in notes],
-        "effects": [_step(effects[id_], first_links[id_], claims[id_]) for id_ in effects],
-    }
-
-
-def _claims(link: HistoryEntry, effect: Effect) -> dict[str, Any]:
-    run = (link.detail or {}).get("run") or effect.run or {}
-    return run if run.get("id") == link.run_id else {}
-
-
-def _step(effect: Effect, link: HistoryEntry, claims: dict[str, Any]) -> dict[str, Any]:
-    verdict, approvals = effect.verdict, effect.approvals or []
-    policy = verdict and {
-        "decision": verdict["decision"],
-        "rule": verdict["rule"],
-        "catalog_version": effect.catalog_version,
-        "facts": effect.facts,
-        "budgets": verdict.get("budgets", []),
-    }
-    approval = None
-    if approvals:
-        last = approvals[-1]
-        approval = {"approved_by": last["by"], "approved_at": last["at"], "approvals": approvals}
-    return {
-        "id": effect.id,
-        "state": effect.state,
-        "reason": effect.reason,
-        "decision": {
-            "action": effect.kind,
-            "outcome": "created" if link.event == "recorded" else link.event,
-            "step": claims.get("step"),
-            "payload": effect.payload,
-            "recommendations": claims.get("recommendations") or [],
-            "recorded_by": link.actor,
-            "recorded_at": link.at,
-        },
-        "policy_applied": policy,
-        "approval": approval,
-        "execution": {
-            "idempotency_key": effect.idempotency_key,
-            "provider_key": effect.provider_key,
-            "provider_reference": _reference(effect),
-            "attempts": effect.attempt,
-            "result": effect.result,
-            "finished_at": effect.finished_at,
-        },
-    }
-
-
-def _reference(effect: Effect) -> Any:
-    """The provider's own id for what it did: `reference` in the result, else what most call it."""
-    for found in (effect.result, (effect.reply or {}).get("body")):
-        for name in ("reference", "id", "sid", "message_id"):
-            if isinstance(found, dict) and name in found:
-                return found[name]
-    return None
+    return standing

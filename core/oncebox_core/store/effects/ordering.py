@@ -6,8 +6,8 @@ from typing import Any
 
 from oncebox._jsontext import dumps, loads
 from oncebox._postgres.reading import OF_EVENT
-from oncebox._postgres.transactions import Db, id_array
-from oncebox_core.store.effects.queue import Job, read_jobs
+from oncebox._postgres.transactions import Transaction, id_array
+from oncebox_core.store.effects.jobs import Job, read_jobs
 
 _LINE_LOCK = (0x6F627804, 0)
 # One probe of the key's index for each event, whatever the planner believes of the table.
@@ -28,11 +28,11 @@ class Relative:
 
 
 def relatives(
-    db: Db, event_keys: set[str], kinds: list[str]
+    tx: Transaction, event_keys: set[str], kinds: list[str]
 ) -> dict[tuple[str, str], list[Relative]]:
     """The effects of these kinds, by event and kind."""
     found = defaultdict(list)
-    for relative in db.objects(
+    for relative in tx.objects(
         Relative,
         f"""SELECT e.id, e.kind, i.event_key, e.state, e.result, e.erased,
                    (SELECT coalesce(jsonb_object_agg(field, i.payload -> field), '{{}}')
@@ -47,27 +47,27 @@ def relatives(
     return found
 
 
-def unended_state(db: Db, effect_id: int) -> str | None:
-    state: str | None = db.value(
+def unended_state(tx: Transaction, effect_id: int) -> str | None:
+    state: str | None = tx.value(
         "SELECT state FROM oncebox.effect WHERE id = :id AND finished_at IS NULL", id=effect_id
     )
     return state
 
 
-def lock_lines(db: Db) -> dict[str, int]:
+def lock_lines(tx: Transaction) -> dict[str, int]:
     """One transaction at a time changes who is in line. Returns the kinds with a subject."""
-    db.values("SELECT pg_advisory_xact_lock(:a, :b)::text", a=_LINE_LOCK[0], b=_LINE_LOCK[1])
-    versions = db.value(
+    tx.values("SELECT pg_advisory_xact_lock(:a, :b)::text", a=_LINE_LOCK[0], b=_LINE_LOCK[1])
+    versions = tx.value(
         "SELECT coalesce(json_object_agg(name, version), '{}')::text FROM oncebox.kind "
         "WHERE has_subject AND NOT removed"
     )
     return dict(loads(versions))
 
 
-def lock_newcomers(db: Db, kind: str, limit: int) -> list[Job]:
+def lock_newcomers(tx: Transaction, kind: str, limit: int) -> list[Job]:
     """A paused kind's effects join too, so that they keep their place."""
     return read_jobs(
-        db,
+        tx,
         """SELECT * FROM oncebox.effect
            WHERE kind = :kind AND state = 'proposed' AND finished_at IS NULL AND subject IS NULL
              AND due_at <= statement_timestamp()
@@ -77,10 +77,10 @@ def lock_newcomers(db: Db, kind: str, limit: int) -> list[Job]:
     )
 
 
-def join(db: Db, subjects: dict[int, str | None]) -> None:
+def join(tx: Transaction, subjects: dict[int, str | None]) -> None:
     """An effect whose subject changes gives up its old turn. With None, it leaves the line."""
     if subjects:
-        db.values(
+        tx.values(
             """UPDATE oncebox.effect e SET subject = joined.value, has_turn = false
                FROM jsonb_each_text(CAST(:subjects AS jsonb)) joined WHERE e.id = joined.key::bigint""",
             subjects=dumps(subjects),
@@ -93,9 +93,9 @@ _HEAD = """coalesce(
      ORDER BY id LIMIT 1))"""
 
 
-def heads(db: Db, subjects: set[str]) -> dict[str, int]:
+def heads(tx: Transaction, subjects: set[str]) -> dict[str, int]:
     """For each subject, the effect that has the turn, or else the oldest."""
-    found = db.value(
+    found = tx.value(
         f"""SELECT coalesce(json_object_agg(subject, {_HEAD}), '{{}}')::text
             FROM unnest(CAST(:subjects AS text[])) line (subject)""",
         subjects=list(subjects),
@@ -103,17 +103,17 @@ def heads(db: Db, subjects: set[str]) -> dict[str, int]:
     return dict(loads(found))
 
 
-def take_turns(db: Db, effect_ids: list[int]) -> None:
-    db.values(
+def take_turns(tx: Transaction, effect_ids: list[int]) -> None:
+    tx.values(
         "UPDATE oncebox.effect SET has_turn = true "
         "WHERE id = ANY (CAST(:ids AS bigint[])) AND NOT has_turn",
         ids=id_array(effect_ids),
     )
 
 
-def wake_those_behind(db: Db, ended: list[Job]) -> None:
+def wake_those_behind(tx: Transaction, ended: list[Job]) -> None:
     """Only a shortcut. One that this misses, such as one not yet committed, is looked at anyway."""
-    db.values(
+    tx.values(
         f"""UPDATE oncebox.effect SET due_at = clock_timestamp() WHERE id = ANY (ARRAY(
                 SELECT id FROM oncebox.effect WHERE (state = 'waiting') IS TRUE AND id = ANY (ARRAY(
                     SELECT {_HEAD} FROM unnest(CAST(:subjects AS text[])) line (subject)

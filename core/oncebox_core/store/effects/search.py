@@ -17,7 +17,7 @@ import msgspec
 from oncebox._jsontext import dumps, loads
 from oncebox._limits import MAX_ID, checked_name
 from oncebox._postgres.reading import KEY_RANGE
-from oncebox._postgres.transactions import Db, id_array
+from oncebox._postgres.transactions import Transaction, id_array
 from oncebox.errors import InvalidInput
 from oncebox.models import Effect
 from oncebox.states import ENDED, State
@@ -142,17 +142,17 @@ def _is_snapshot(text: str) -> bool:
     )
 
 
-def search(db: Db, wanted: Filter, limit: int = 50, cursor: str | None = None) -> Page:
+def search(tx: Transaction, wanted: Filter, limit: int = 50, cursor: str | None = None) -> Page:
     if not 1 <= limit <= MAX_PAGE:
         raise InvalidInput(f"A page holds 1 to {MAX_PAGE} effects, not {limit}.")
     position = _Cursor.parse(cursor) if cursor else _Cursor()
-    now: str = db.value("SELECT pg_current_snapshot()::text")
+    now: str = tx.value("SELECT pg_current_snapshot()::text")
     effects: list[Effect] = []
     while True:
         sweep = position.sweep or now
         room = limit - len(effects)
-        ids = _sweep(db, wanted, position, sweep, room + 1)
-        effects += by_ids(db, ids[:room])
+        ids = _sweep(tx, wanted, position, sweep, room + 1)
+        effects += by_ids(tx, ids[:room])
         if len(ids) > room:
             below = ids[room - 1] if room else MAX_ID
             return Page(effects, _Cursor(position.seen, sweep, below).text(), has_more=True)
@@ -161,7 +161,7 @@ def search(db: Db, wanted: Filter, limit: int = 50, cursor: str | None = None) -
             return Page(effects, position.text(), has_more=False)
 
 
-def _sweep(db: Db, wanted: Filter, position: _Cursor, sweep: str, limit: int) -> list[int]:
+def _sweep(tx: Transaction, wanted: Filter, position: _Cursor, sweep: str, limit: int) -> list[int]:
     where, params = wanted.where()
     # A row restored from another cluster's dump may carry a transaction id from our future.
     future = "(SELECT pg_snapshot_xmax(pg_current_snapshot()))"
@@ -174,7 +174,7 @@ def _sweep(db: Db, wanted: Filter, position: _Cursor, sweep: str, limit: int) ->
             AND i.transaction_id >= pg_snapshot_xmin(CAST(:seen AS pg_snapshot))"""
         params["seen"] = position.seen
         order = "e.id + 0"  # Few rows match: find them by transaction, then sort.
-    return db.values(
+    return tx.values(
         f"""SELECT e.id FROM {_TABLES} WHERE e.id < :below AND {where}
             ORDER BY {order} DESC LIMIT :limit""",
         **params,
@@ -184,8 +184,8 @@ def _sweep(db: Db, wanted: Filter, position: _Cursor, sweep: str, limit: int) ->
     )
 
 
-def by_ids(db: Db, ids: list[int]) -> list[Effect]:
-    return db.objects(
+def by_ids(tx: Transaction, ids: list[int]) -> list[Effect]:
+    return tx.objects(
         Effect,
         "SELECT * FROM oncebox.effect_detail WHERE id = ANY (CAST(:ids AS bigint[])) "
         "ORDER BY id DESC",
@@ -193,25 +193,25 @@ def by_ids(db: Db, ids: list[int]) -> list[Effect]:
     )
 
 
-def matching_ids(db: Db, wanted: Filter, limit: int = MAX_ID) -> list[int]:
+def matching_ids(tx: Transaction, wanted: Filter, limit: int = MAX_ID) -> list[int]:
     """Oldest first."""
     where, params = wanted.where()
     sql = f"SELECT e.id FROM {_TABLES} WHERE {where} ORDER BY e.id LIMIT :limit"
-    return db.values(sql, **params, limit=limit)
+    return tx.values(sql, **params, limit=limit)
 
 
-def count(db: Db, wanted: Filter, cap: int) -> int:
+def count(tx: Transaction, wanted: Filter, cap: int) -> int:
     where, params = wanted.where()
     # Left, so that the join is dropped where no condition needs it.
     tables = _TABLES.replace("JOIN", "LEFT JOIN")
     sql = f"SELECT count(*) FROM (SELECT FROM {tables} WHERE {where} LIMIT :cap) found"
-    return int(db.value(sql, **params, cap=cap))
+    return int(tx.value(sql, **params, cap=cap))
 
 
-def attempts(db: Db, ids: list[int], kinds: tuple[str, ...] | None) -> dict[int, int]:
+def attempts(tx: Transaction, ids: list[int], kinds: tuple[str, ...] | None) -> dict[int, int]:
     """Of those effects that have one of `kinds`, if that is given."""
     where, params = Filter(kinds).where()
-    pairs = db.values(
+    pairs = tx.values(
         f"""SELECT json_build_array(e.id, e.attempt)::text FROM {_TABLES}
             WHERE e.id = ANY (CAST(:ids AS bigint[])) AND {where} ORDER BY e.id""",
         **params,

@@ -1,56 +1,47 @@
-"""How every change of state is written: guarded, and together with its history."""
+"""The one statement that changes an effect's state. It is fenced, and it writes the history."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cache
-from typing import Any
 
 import msgspec
 
 from oncebox._jsontext import dumps, loads
-from oncebox._postgres.transactions import Db, id_array
+from oncebox._postgres.transactions import Transaction, id_array
+from oncebox_core import lifecycle
+from oncebox_core.store.effects.moves import Move
+
+_SQL_TYPES = {int: "bigint", float: "float8", bool: "boolean", str: "text", str | None: "text"}
+# The fence. Judged on a row that has changed since, a move matches nothing and is dropped.
+FENCE = "(e.state, e.revision, e.attempt) = (m.from_state, m.revision, m.attempt)"
 
 
-class Move(msgspec.Struct, kw_only=True, omit_defaults=True):
-    """One effect's change. It applies only if the effect still stands where it was judged."""
+@dataclass(frozen=True, slots=True)
+class Written:
+    """`followed` are those of `moved` whose new state sets something off, such as a notification."""
 
-    id: int
-    from_state: str
-    revision: int
-    attempt: int
-    to_state: str
-    event: str
-    reason: str | None = None
-    detail: dict[str, Any] | None = None
+    moved: set[int]
+    followed: list[int]
 
 
-class Transition:
-    """A statement that moves effects `e` by the rows `m`, which have `Move`'s fields and `fields`.
-
-    A row that another transaction has locked is passed over, so one row never stalls a batch.
-    """
-
-    def __init__(self, *, changes: str, fields: str = "", guard: str = "true") -> None:
-        self._sql = _statement(changes, fields, guard)
-
-    def apply(self, db: Db, moves: Sequence[Move], actor: str, **params: Any) -> set[int]:
-        """The ids that moved."""
-        if not moves:
-            return set()
-        ids = id_array(move.id for move in moves)
-        moved, followed = loads(
-            db.value(self._sql, moves=dumps(moves), ids=ids, actor=actor, **params)
-        )
-        if followed:
-            from oncebox_core.operations.follow_ups import (
-                follow_up,  # Which makes transitions of its own.
-            )
-
-            follow_up(db, followed)
-        return set(moved or ())
+def write(tx: Transaction, moves: Sequence[Move], actor: str) -> Written:
+    """The moves must be of one class. A locked row is passed over, so that none stalls its batch."""
+    for move in moves:
+        lifecycle.require_legal(move.from_state, move.event, move.to_state)
+    ids = id_array(move.id for move in moves)
+    answer = tx.value(_statement(type(moves[0])), moves=dumps(moves), ids=ids, actor=actor)
+    moved, followed = loads(answer)
+    return Written(set(moved or ()), followed or [])
 
 
 @cache
-def _statement(changes: str, fields: str, guard: str) -> str:
+def _statement(shape: type[Move]) -> str:
+    columns = ", ".join(
+        f"{field.name} {_SQL_TYPES.get(field.type, 'jsonb')}"
+        for field in msgspec.structs.fields(shape)
+    )
+    # IS TRUE hides a condition from the planner. It then finds each row by its id, and cannot
+    # choose to scan the queue's index for the state.
     return f"""
         WITH free AS MATERIALIZED (
             SELECT id FROM oncebox.effect WHERE id = ANY (CAST(:ids AS bigint[]))
@@ -63,13 +54,10 @@ def _statement(changes: str, fields: str, guard: str) -> str:
                 finished_at = CASE WHEN m.to_state IN ('done', 'failed', 'rejected', 'cancelled')
                                    THEN clock_timestamp() END,
                 reason = m.reason,
-                {changes}
-            FROM jsonb_to_recordset(CAST(:moves AS jsonb)) AS m (
-                id bigint, from_state text, revision integer, attempt integer, to_state text,
-                event text, reason text, detail jsonb {fields and ", " + fields})
+                {shape.CHANGES}
+            FROM jsonb_to_recordset(CAST(:moves AS jsonb)) AS m ({columns})
             WHERE e.id = m.id AND (m.id IN (SELECT id FROM free)) IS TRUE
-              AND ((e.state, e.revision, e.attempt) = (m.from_state, m.revision, m.attempt)) IS TRUE
-              AND {guard}
+              AND ({FENCE}) IS TRUE AND {shape.GUARD}
             RETURNING e.id, e.revision, e.attempt, e.state, m.event, m.reason, m.detail,
                       CASE WHEN e.revision > m.revision AND e.correction IS NOT NULL
                            THEN oncebox.digest(e.correction) END AS payload_digest,
@@ -88,33 +76,3 @@ def _statement(changes: str, fields: str, guard: str) -> str:
             array_agg(id) FILTER (WHERE has_arrived AND kind || ' ' || state = ANY (ARRAY(
                 SELECT name || ' ' || unnest(followed_on) FROM oncebox.kind))))::text
         FROM moved"""
-
-
-def note(
-    db: Db,
-    effect_id: int,
-    event: str,
-    actor: str,
-    reason: str | None,
-    detail: dict[str, Any] | None = None,
-    attempt: int | None = None,
-) -> None:
-    """Add to an effect's history without moving it."""
-    db.values(
-        """INSERT INTO oncebox.history (effect_id, revision, attempt, event, actor, reason, detail)
-           SELECT id, revision, coalesce(:attempt, attempt), :event, :actor, :reason,
-                  CAST(:detail AS jsonb)
-           FROM oncebox.effect WHERE id = :id""",
-        id=effect_id,
-        attempt=attempt,
-        event=event,
-        actor=actor,
-        reason=reason,
-        detail=None if detail is None else dumps(detail),
-    )
-
-
-def lock_row(db: Db, effect_id: int) -> bool:
-    """Wait for an effect's row, so that a transition will not pass it over."""
-    sql = "SELECT id FROM oncebox.effect WHERE id = :id FOR NO KEY UPDATE"
-    return bool(db.values(sql, id=effect_id))

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from oncebox._jsontext import dumps
-from oncebox._postgres.transactions import Db
+from oncebox._postgres.transactions import Transaction
 
 IS_LIVE = "seen_at > clock_timestamp() - interval '30s'"
 
@@ -18,8 +18,8 @@ class Presence:
     version: str | None
 
 
-def announce(db: Db, presence: Presence) -> None:
-    db.values(
+def announce(tx: Transaction, presence: Presence) -> None:
+    tx.values(
         """WITH gone AS (
                DELETE FROM oncebox.dispatcher WHERE name IN (
                    SELECT name FROM oncebox.dispatcher
@@ -35,13 +35,13 @@ def announce(db: Db, presence: Presence) -> None:
     )
 
 
-def retire(db: Db, name: str) -> None:
-    db.values("DELETE FROM oncebox.dispatcher WHERE name = :name", name=name)
+def retire(tx: Transaction, name: str) -> None:
+    tx.values("DELETE FROM oncebox.dispatcher WHERE name = :name", name=name)
 
 
-def live(db: Db) -> list[Presence]:
-    return db.objects(Presence, f"SELECT * FROM oncebox.dispatcher WHERE {IS_LIVE} ORDER BY name")
+def live(tx: Transaction) -> list[Presence]:
+    return tx.objects(Presence, f"SELECT * FROM oncebox.dispatcher WHERE {IS_LIVE} ORDER BY name")
 
 
-def served_kinds(db: Db) -> list[str]:
-    return sorted({kind for each in live(db) for kind in each.kinds})
+def served_kinds(tx: Transaction) -> list[str]:
+    return sorted({kind for each in live(tx) for kind in each.kinds})

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from oncebox._postgres.transactions import Db
+from oncebox._postgres.transactions import Transaction
 from oncebox_core.store.stats.dispatchers import IS_LIVE
 
 NO_CAP = 2**62
@@ -36,14 +36,14 @@ class KindHealth:
         return sum(each.count for each in self.backlog.values())
 
 
-def kinds(db: Db, cap: int = NO_CAP) -> list[KindHealth]:
+def kinds(tx: Transaction, cap: int = NO_CAP) -> list[KindHealth]:
     """Each count stops at `cap`."""
-    db.values(
+    tx.values(
         """SELECT set_config('enable_seqscan', 'off', true), set_config('jit', 'off', true),
                   set_config('enable_bitmapscan', 'off', true)"""
     )
     unfinished = "FROM oncebox.effect e WHERE e.kind = k.name AND e.finished_at IS NULL"
-    return db.objects(
+    return tx.objects(
         KindHealth,
         f"""SELECT k.name, k.removed, k.paused_by, k.pause_reason,
                    -- With nothing to probe with it stays open, but then it is in nobody's way.

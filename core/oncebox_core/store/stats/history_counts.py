@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from decimal import Decimal
 
-from oncebox._postgres.transactions import Db
+from oncebox._postgres.transactions import Transaction
 from oncebox.states import ENDED
-from oncebox_core.store.effects.leases import POSSIBLE_DUPLICATE
+from oncebox_core.store.audit.history import POSSIBLE_DUPLICATE
 
 BATCH = 5000
 _BY_A_PERSON = "('sent_to_review', 'resolved', 'retried', 'cancelled')"
@@ -101,7 +101,7 @@ _NEXT_BATCH = f"""
     FROM taken"""
 
 
-def next_batch(db: Db) -> Batch:
+def next_batch(tx: Transaction) -> Batch:
     """The oldest rows that have not been counted."""
-    (batch,) = db.objects(Batch, _NEXT_BATCH, possible_duplicate=POSSIBLE_DUPLICATE)
+    (batch,) = tx.objects(Batch, _NEXT_BATCH, possible_duplicate=POSSIBLE_DUPLICATE)
     return batch

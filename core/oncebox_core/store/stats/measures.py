@@ -1,72 +1,18 @@
-"""The six measures by which to judge an agent, and the flow of effects, read from the tally."""
+"""Sums over the tally, and the flow of effects through time."""
 
 from collections import defaultdict
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from decimal import Decimal
 
-from oncebox._postgres.transactions import Db
-from oncebox_core.store.kinds import require_kind
+from oncebox._postgres.transactions import Transaction
 from oncebox_core.store.stats import tally
 
-_MOST_LISTED = 50
 _NOT_BY_KIND = "('run', 'complete', 'cost', 'outcome', 'outcome_value')"
 _OF_KINDS = f"""(CAST(:kinds AS text[]) IS NULL
                  OR label = ANY (CAST(:kinds AS text[])) AND measure NOT IN {_NOT_BY_KIND})"""
 
 Sums = dict[str, dict[str, Decimal]]  # By measure, then by label.
-
-
-@dataclass(frozen=True, slots=True)
-class Rate:
-    """`rate` is None while there is nothing to divide by."""
-
-    rate: float | None
-    count: int
-    of: int
-
-
-@dataclass(frozen=True, slots=True)
-class Duplicates:
-    """`reworded` are among the `absorbed`. The other two are not."""
-
-    absorbed: int
-    reworded: int
-    conflicts: int
-    possible_duplicates: int
-
-
-@dataclass(frozen=True, slots=True)
-class Cost:
-    """What all runs cost, reruns and failures too, for each run that got its effects done."""
-
-    workflow: str | None
-    cost_per_complete_workflow: float | None
-    cost: float
-    complete: int
-    runs: int
-
-
-@dataclass(frozen=True, slots=True)
-class BusinessOutcome:
-    outcome: str
-    count: int
-    value: float
-
-
-@dataclass(frozen=True, slots=True)
-class Report:
-    """Runs belong to no kind, so a report on some kinds has no cost and no outcomes."""
-
-    since: datetime
-    human_intervention: Rate
-    rejection: Rate
-    first_attempt_success: Rate
-    duplicates: Duplicates
-    cost: Cost | None
-    workflows: list[Cost]
-    business_outcomes: list[BusinessOutcome]
-    is_up_to_date: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,9 +22,9 @@ class _Sum:
     value: Decimal
 
 
-def _sums(db: Db, span: int, since: datetime, kinds: tuple[str, ...] | None) -> Sums:
+def sums_since(tx: Transaction, span: int, since: datetime, kinds: tuple[str, ...] | None) -> Sums:
     sums: Sums = defaultdict(dict)
-    for row in db.objects(
+    for row in tx.objects(
         _Sum,
         f"""SELECT measure, label, sum(value)::text AS value FROM oncebox.tally
             WHERE span = :span AND at >= :since AND {_OF_KINDS} GROUP BY 1, 2""",
@@ -90,61 +36,16 @@ def _sums(db: Db, span: int, since: datetime, kinds: tuple[str, ...] | None) -> 
     return sums
 
 
-def all_time(db: Db) -> Sums:
-    return _sums(db, tally.ALL_TIME, _moment(0), None)
+def all_time(tx: Transaction) -> Sums:
+    return sums_since(tx, tally.ALL_TIME, epoch_moment(0), None)
 
 
-def _moment(seconds: float) -> datetime:
+def epoch_moment(seconds: float) -> datetime:
     return datetime.fromtimestamp(max(0, seconds), UTC)
 
 
-def _now(db: Db) -> float:
-    return float(db.value("SELECT date_part('epoch', now())"))
-
-
-def report(
-    db: Db, since: datetime, kinds: tuple[str, ...] | None = None, *, is_up_to_date: bool = True
-) -> Report:
-    """`since` is rounded down: to its minute if that is recent, else to its hour."""
-    for kind in kinds or ():
-        require_kind(db, kind)
-    is_recent = _now(db) - since.timestamp() <= tally.MINUTES_KEPT_SECONDS
-    span = tally.MINUTE if is_recent else tally.HOUR
-    since = _moment(since.timestamp() // span * span)
-    sums = _sums(db, span, since, kinds)
-
-    def total(measure: str) -> int:
-        return int(sum(sums[measure].values()))
-
-    def rate(measure: str, of: str) -> Rate:
-        return Rate(total(measure) / total(of) if total(of) else None, total(measure), total(of))
-
-    def cost(workflow: str | None) -> Cost:
-        spent, complete, runs = (
-            sum(value for label, value in sums[measure].items() if workflow in (None, label))
-            for measure in ("cost", "complete", "run")
-        )
-        each = float(spent / complete) if complete else None
-        return Cost(workflow, each, float(spent), int(complete), int(runs))
-
-    def commonest(measure: str) -> list[str]:
-        counts = sums[measure]
-        return sorted(filter(counts.get, counts), key=lambda at: (-counts[at], at))[:_MOST_LISTED]
-
-    return Report(
-        since,
-        rate("needed_a_person", "recorded"),
-        rate("ever_rejected", "recorded"),
-        rate("first_attempt_confirmed", "first_attempt"),
-        Duplicates(*map(total, ("duplicate", "reworded", "conflict", "possible_duplicate"))),
-        cost(None) if kinds is None else None,
-        [cost(workflow) for workflow in commonest("run")],
-        [
-            BusinessOutcome(name, int(sums["outcome"][name]), float(sums["outcome_value"][name]))
-            for name in commonest("outcome")
-        ],
-        is_up_to_date,
-    )
+def epoch_now(tx: Transaction) -> float:
+    return float(tx.value("SELECT date_part('epoch', now())"))
 
 
 @dataclass(frozen=True, slots=True)
@@ -157,11 +58,11 @@ class Step:
     backlog: int
 
 
-def flow(db: Db, steps: int, seconds: int, kinds: tuple[str, ...] | None) -> list[Step]:
+def flow(tx: Transaction, steps: int, seconds: int, kinds: tuple[str, ...] | None) -> list[Step]:
     """Oldest first. The last step is the one under way."""
-    first = (int(_now(db)) // seconds - steps + 1) * seconds
+    first = (int(epoch_now(tx)) // seconds - steps + 1) * seconds
     sums: Sums = defaultdict(lambda: defaultdict(Decimal))
-    for row in db.objects(
+    for row in tx.objects(
         _Sum,
         f"""SELECT measure, sum(value)::text AS value,
                    CASE WHEN span > 0 THEN floor((date_part('epoch', at) - :first) / :seconds)::text
@@ -179,7 +80,7 @@ def flow(db: Db, steps: int, seconds: int, kinds: tuple[str, ...] | None) -> lis
     for place in reversed(range(steps)):
         opened, closed, done = (sums[str(place)][name] for name in ("opened", "closed", "done"))
         found.append(
-            Step(_moment(first + place * seconds), int(done), int(closed - done), int(backlog))
+            Step(epoch_moment(first + place * seconds), int(done), int(closed - done), int(backlog))
         )
         backlog -= opened - closed
     return found[::-1]

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from decimal import Decimal
 
-from oncebox._postgres.transactions import Db, decode, id_array
+from oncebox._postgres.transactions import Transaction, decode, id_array
 from oncebox_core.store.audit import runs
 from oncebox_core.store.stats.history_counts import BATCH, Count
 
@@ -18,8 +18,8 @@ class Note:
     value: Decimal
 
 
-def uncounted_notes(db: Db) -> list[Note]:
-    return db.objects(
+def uncounted_notes(tx: Transaction) -> list[Note]:
+    return tx.objects(
         Note,
         f"""SELECT id, run_id, floor(date_part('epoch', at) / 60)::bigint AS minute,
                    note ->> 'outcome' AS outcome, coalesce(note ->> 'value', '0') AS value
@@ -27,9 +27,9 @@ def uncounted_notes(db: Db) -> list[Note]:
     )
 
 
-def count_notes(db: Db, notes: list[Note]) -> Iterator[Count]:
+def count_notes(tx: Transaction, notes: list[Note]) -> Iterator[Count]:
     if notes:
-        db.values(
+        tx.values(
             "UPDATE oncebox.run_note SET is_counted = true WHERE id = ANY (CAST(:ids AS bigint[]))",
             ids=id_array(note.id for note in notes),
         )
@@ -48,9 +48,9 @@ class _RunShare:
     sign: int
 
 
-def count_runs(db: Db, run_ids: list[str]) -> Iterator[Count]:
+def count_runs(tx: Transaction, run_ids: list[str]) -> Iterator[Count]:
     """A run can change at any time, so what it had added is taken back and added afresh."""
-    shares = run_ids and db.values(
+    shares = run_ids and tx.values(
         f"""WITH before AS (
                 SELECT * FROM oncebox.run_tally WHERE run_id = ANY (CAST(:ids AS text[]))
             ), after AS (

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from oncebox._jsontext import loads
-from oncebox._postgres.transactions import Db
+from oncebox._postgres.transactions import Transaction
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,12 +16,12 @@ class OpenTransaction:
     seconds: float
 
 
-def oldest_transaction(db: Db) -> OpenTransaction | None:
+def oldest_transaction(tx: Transaction) -> OpenTransaction | None:
     """While a snapshot is held, every claim must step over the rows that died since.
 
     A role without pg_read_all_stats sees only its own.
     """
-    return db.object(
+    return tx.object(
         OpenTransaction,
         """SELECT pid, usename AS role, application_name AS application,
                   date_part('epoch', clock_timestamp() - xact_start) AS seconds
@@ -36,12 +36,12 @@ def oldest_transaction(db: Db) -> OpenTransaction | None:
     )
 
 
-def sees_all_transactions(db: Db) -> bool:
-    return bool(db.value("SELECT pg_has_role('pg_read_all_stats', 'USAGE')"))
+def sees_all_transactions(tx: Transaction) -> bool:
+    return bool(tx.value("SELECT pg_has_role('pg_read_all_stats', 'USAGE')"))
 
 
-def settings(db: Db, *names: str) -> dict[str, str]:
-    found = db.value(
+def settings(tx: Transaction, *names: str) -> dict[str, str]:
+    found = tx.value(
         """SELECT json_object_agg(name, current_setting(name))::text
            FROM unnest(CAST(:names AS text[])) name""",
         names=list(names),
@@ -49,19 +49,14 @@ def settings(db: Db, *names: str) -> dict[str, str]:
     return dict(loads(found))
 
 
-def has_only_asynchronous_replicas(db: Db) -> bool:
+def has_only_asynchronous_replicas(tx: Transaction) -> bool:
     return bool(
-        db.value(
+        tx.value(
             """SELECT current_setting('synchronous_standby_names') = ''
                       AND EXISTS (SELECT FROM pg_stat_replication)"""
         )
     )
 
 
-def may_read_tables(db: Db) -> bool:
-    return bool(db.value("SELECT has_table_privilege('oncebox.effect', 'SELECT')"))
-
-
-def limit_statements(db: Db, seconds: int) -> None:
-    """Until the transaction ends."""
-    db.values("SELECT set_config('statement_timeout', :limit, true)", limit=f"{seconds}s")
+def may_read_tables(tx: Transaction) -> bool:
+    return bool(tx.value("SELECT has_table_privilege('oncebox.effect', 'SELECT')"))

@@ -7,10 +7,10 @@ from collections import defaultdict
 from decimal import Decimal
 
 from oncebox._jsontext import dumps
-from oncebox._postgres.transactions import Db
+from oncebox._postgres.transactions import Transaction
+from oncebox_core.store import guards
 from oncebox_core.store.audit import horizons
 from oncebox_core.store.audit.horizons import Horizon
-from oncebox_core.store.effects import queue
 from oncebox_core.store.stats.history_counts import BATCH, Count, next_batch
 from oncebox_core.store.stats.run_counts import count_notes, count_runs, uncounted_notes
 
@@ -21,29 +21,29 @@ MOST_OUTCOMES, OTHER_OUTCOMES = 30, "(other)"
 _FROZEN_SECONDS = 10
 
 
-def count_batch(db: Db, *, wait: bool = False) -> bool:
+def count_batch(tx: Transaction, *, wait: bool = False) -> bool:
     """True if there is more to count. Without `wait`, it leaves the work to whoever is at it."""
-    queue.guard_transaction(db, _FROZEN_SECONDS)
-    awaited = db.object(
+    guards.guard_transaction(tx, _FROZEN_SECONDS)
+    awaited = tx.object(
         Horizon,
         "SELECT horizon AS upto, writers FROM oncebox.tally_cursor FOR UPDATE"
         + " SKIP LOCKED" * (not wait),
     )
     if awaited is None:
         return False
-    has_passed = horizons.has_passed(db, awaited)  # Asked before the rows are read.
-    batch, notes = next_batch(db), uncounted_notes(db)
+    has_passed = horizons.has_passed(tx, awaited)  # Asked before the rows are read.
+    batch, notes = next_batch(tx), uncounted_notes(tx)
     if not (batch.rows or notes):
         return False
     counts = [count for group in batch.groups for count in group.counts()]
-    counts += count_notes(db, notes)
-    counts += count_runs(db, list({*batch.run_ids, *(note.run_id for note in notes)}))
-    _add(db, counts)
+    counts += count_notes(tx, notes)
+    counts += count_runs(tx, list({*batch.run_ids, *(note.run_id for note in notes)}))
+    _add(tx, counts)
     is_full = batch.rows == BATCH
     read_upto = (batch.last_id or 0) if is_full else awaited.upto
     closed = min(awaited.upto, read_upto) if has_passed else 0
-    upcoming = horizons.horizon(db) if has_passed else awaited
-    db.values(
+    upcoming = horizons.horizon(tx) if has_passed else awaited
+    tx.values(
         """UPDATE oncebox.tally_cursor
            SET uncounted = uncounted - CAST(:ids AS int8multirange)
                                      - int8multirange(int8range(0, CAST(:closed AS bigint), '[]')),
@@ -56,8 +56,8 @@ def count_batch(db: Db, *, wait: bool = False) -> bool:
     return is_full or len(notes) == BATCH
 
 
-def _add(db: Db, counts: list[Count]) -> None:
-    named = set(db.values("SELECT label FROM oncebox.tally WHERE span = 0 AND measure = 'outcome'"))
+def _add(tx: Transaction, counts: list[Count]) -> None:
+    named = set(tx.values("SELECT label FROM oncebox.tally WHERE span = 0 AND measure = 'outcome'"))
     sums: dict[tuple[int, int, str, str], int | Decimal] = defaultdict(int)
     for minute, measure, label, amount in counts:
         for span in (MINUTE, HOUR):
@@ -68,7 +68,7 @@ def _add(db: Db, counts: list[Count]) -> None:
             label = label if len(named) < MOST_OUTCOMES else OTHER_OUTCOMES
             named.add(label)
         sums[ALL_TIME, 0, measure, label] += amount
-    db.values(
+    tx.values(
         f"""WITH old AS (
                 DELETE FROM oncebox.tally WHERE span = {MINUTE} AND at < now() - :kept * interval '1s')
             INSERT INTO oncebox.tally AS t

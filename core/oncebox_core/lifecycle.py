@@ -1,0 +1,96 @@
+"""The states of an effect, and every move between them that is legal.
+
+`State` is defined in the library, which agents import without this package. The store refuses any
+move that is not in `MOVES`. Recording happens in SQL, so its two moves are made there, and the
+tests hold the history of every effect to this table.
+"""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from oncebox.errors import WrongState
+from oncebox.states import CANCELLABLE, State
+
+PROPOSED = State.PROPOSED  # It is recorded, and has not been through the gate.
+WAITING = State.WAITING  # It is held for a reason, and is looked at again by itself.
+AWAITING_APPROVAL = State.AWAITING_APPROVAL  # It waits for a person.
+READY = State.READY  # It waits for a slot, or for its next try.
+RUNNING = State.RUNNING  # A dispatcher has claimed it, under a lease.
+IN_DOUBT = State.IN_DOUBT  # It may have happened, and a repeat is not safe.
+DONE = State.DONE  # The provider confirmed it.
+FAILED = State.FAILED  # It certainly did not happen.
+REJECTED = State.REJECTED  # The gate or an approver stopped it.
+CANCELLED = State.CANCELLED  # It was stopped before it could have been sent.
+
+UNGATED = (PROPOSED, WAITING)
+CLAIMABLE = (*UNGATED, READY)
+
+
+@dataclass(frozen=True, slots=True)
+class LegalMove:
+    """`event` is what the history calls the move. A source of None is a new effect."""
+
+    event: str
+    sources: Collection[State | None]
+    targets: Collection[State]
+    cause: str
+
+
+# fmt: off
+MOVES = (
+    # An agent makes these moves.
+    LegalMove("recorded", [None], [PROPOSED], "An agent recorded it."),
+    LegalMove("replaced", [REJECTED], [PROPOSED], "The agent corrected a rejected payload."),
+
+    # The gate makes these moves.
+    LegalMove("held", CLAIMABLE, [WAITING], "Something that it needs is missing."),
+    LegalMove("held", [READY], [READY], "It may have been sent, so it is held past the gate."),
+    LegalMove("rejected", CLAIMABLE, [REJECTED], "Its schema, a check or a rule stopped it."),
+    LegalMove("sent_to_review", UNGATED, [AWAITING_APPROVAL], "A rule or a budget needs a person."),
+    LegalMove("allowed", UNGATED, [READY], "It passed the gate."),
+    LegalMove("regated", [READY], [PROPOSED], "Its kind changed, or its facts grew old."),
+    LegalMove("expired", CANCELLABLE, [CANCELLED], "It was not sent within expires_after."),
+
+    # Delivery makes these moves. Any attempt ends in done if an earlier one is confirmed meanwhile.
+    LegalMove("claimed", CLAIMABLE, [RUNNING], "A dispatcher took a lease on it."),
+    LegalMove("window_closed", [READY], [IN_DOUBT], "The provider may have forgotten its key."),
+    LegalMove("confirmed", [RUNNING], [DONE], "The provider confirmed the call."),
+    LegalMove("not_sent", [RUNNING], [READY, FAILED, IN_DOUBT, DONE], "The call did nothing."),
+    LegalMove("refused", [RUNNING], [FAILED, IN_DOUBT, DONE], "The provider said no."),
+    LegalMove("unknown", [RUNNING], [READY, IN_DOUBT, DONE], "The call may have acted."),
+    LegalMove("lease_lost", [RUNNING], [READY, FAILED, IN_DOUBT, DONE], "Its dispatcher fell silent."),
+    LegalMove("late_confirmed", {*State} - {RUNNING, DONE}, [DONE], "An old attempt was confirmed."),
+
+    # A lookup makes these moves.
+    LegalMove("looked_up", [IN_DOUBT], [IN_DOUBT], "The answer proved nothing."),
+    LegalMove("found", [IN_DOUBT], [DONE], "The provider has it."),
+    LegalMove("found_absent", [IN_DOUBT], [PROPOSED, FAILED, CANCELLED], "The provider lacks it."),
+
+    # A person makes these moves.
+    LegalMove("approved", [AWAITING_APPROVAL], [PROPOSED, AWAITING_APPROVAL], "An approver said yes."),
+    LegalMove("declined", [AWAITING_APPROVAL], [REJECTED], "An approver said no."),
+    LegalMove("cancelled", CANCELLABLE, [CANCELLED], "It was cancelled, or its event was undone."),
+    LegalMove("cancelled", [READY], [IN_DOUBT], "It was cancelled, but may have been sent."),
+    LegalMove("retried", [FAILED], [PROPOSED], "An operator retried it."),
+    LegalMove("resolved", [IN_DOUBT], [DONE, FAILED, PROPOSED], "An operator said what happened."),
+)
+# fmt: on
+
+LEGAL: frozenset[tuple[str | None, str, str]] = frozenset(
+    (source, move.event, target)
+    for move in MOVES
+    for source in move.sources
+    for target in move.targets
+)
+
+
+class IllegalMove(WrongState):
+    """The lifecycle has no such move."""
+
+
+def require_legal(source: str, event: str, target: str) -> None:
+    if (source, event, target) not in LEGAL:
+        raise IllegalMove(
+            f"No effect goes from {source} to {target} by the event {event}, so nothing was changed. "
+            "This is a fault in Oncebox. Please report it."
+        )

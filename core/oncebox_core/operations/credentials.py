@@ -1,0 +1,39 @@
+"""Make and revoke the tokens by which callers are known."""
+
+import re
+import secrets
+from collections.abc import Sequence
+from datetime import UTC, datetime
+
+from oncebox._limits import checked_name
+from oncebox._postgres.transactions import Transaction
+from oncebox.errors import InvalidInput, NotFound
+from oncebox_core.store.access import tokens
+from oncebox_core.store.access.callers import Role
+from oncebox_core.store.kinds import require_kind
+
+
+def create_token(
+    tx: Transaction,
+    name: str,
+    roles: Sequence[Role],
+    actor: str,
+    kinds: Sequence[str] = (),
+    expires_at: datetime | None = None,
+) -> str:
+    """Returns the token, which cannot be had again."""
+    if not re.fullmatch(r"[\w.@+-]{1,64}", name):
+        raise InvalidInput("A token's name has up to 64 letters, digits or any of _ . @ + -")
+    if expires_at and not (expires_at.year < 9999 and expires_at > datetime.now(UTC)):
+        raise InvalidInput("A token must expire in the future, and before the year 9999.")
+    secret = f"obx_{secrets.token_urlsafe(32)}"
+    known = [require_kind(tx, kind) for kind in kinds]
+    created = tokens.add(tx, tokens.digest(secret), name, roles, known or None, actor, expires_at)
+    if not created:
+        raise InvalidInput(f"A token named {name} exists. Revoke it, or choose another name.")
+    return secret
+
+
+def revoke_token(tx: Transaction, name: str) -> None:
+    if not tokens.mark_revoked(tx, checked_name("name", name)):
+        raise NotFound(f"There is no token named {name}. `oncebox token list` shows them.")

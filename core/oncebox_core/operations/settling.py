@@ -1,0 +1,81 @@
+"""Settle an attempt that could not be settled with its batch, usually since its lease was lost."""
+
+from enum import Enum, auto
+
+from msgspec.structs import replace
+
+from oncebox._postgres.transactions import Transaction
+from oncebox.states import State
+from oncebox_core.operations.moving import move
+from oncebox_core.store.audit import history
+from oncebox_core.store.effects import jobs, leases
+from oncebox_core.store.effects.jobs import Job
+from oncebox_core.store.effects.moves import ConfirmedLate, Settlement
+
+
+class Fate(Enum):
+    """What became of a settlement."""
+
+    SETTLED = auto()
+    ROW_LOCKED = auto()  # Nothing was written, so it must be tried again.
+    NOTHING_NEW = auto()
+    LATE = auto()
+    POSSIBLE_DUPLICATE = auto()
+
+
+def settle_alone(tx: Transaction, report: Settlement, actor: str, *, only_if_held: bool) -> Fate:
+    """With `only_if_held`, a report that has no lease is dropped: its claim never committed."""
+    job = jobs.try_lock_job(tx, report.id)
+    if job is None:
+        return Fate.ROW_LOCKED
+    if move(tx, [with_late_confirmation(job, report)], actor):
+        return Fate.SETTLED
+    since = history.of_attempt(tx, job.id, report.attempt)
+    # An earlier commit of this very report may have gone through without our hearing of it.
+    is_stored = any(
+        e.actor == actor and e.event.removeprefix("late_") == report.event for e in since
+    )
+    if only_if_held or is_stored:
+        return Fate.NOTHING_NEW
+    was_declared_unsent = any(
+        entry.event in ("resolved", "found_absent") and entry.state != State.DONE for entry in since
+    )
+    may_be_duplicate = was_declared_unsent and report.event in ("confirmed", "unknown")
+    _keep_late_report(tx, job, report, actor, may_be_duplicate)
+    return Fate.POSSIBLE_DUPLICATE if may_be_duplicate else Fate.LATE
+
+
+def with_late_confirmation(job: Job, settlement: Settlement) -> Settlement:
+    """However this attempt ended, the effect is done if an older attempt has been confirmed."""
+    if job.late_confirmation is None or settlement.to_state == State.DONE:
+        return settlement
+    reason = "An earlier attempt was confirmed while this one ran."
+    return replace(
+        settlement, to_state=State.DONE, doubt=False, reason=reason, **job.late_confirmation
+    )
+
+
+def _keep_late_report(
+    tx: Transaction, job: Job, report: Settlement, actor: str, may_be_duplicate: bool
+) -> None:
+    """A confirmation means that the effect has happened, so it must not be sent again."""
+    event, is_confirmed = f"late_{report.event}", report.event == "confirmed"
+    reason = f"Attempt {report.attempt} reported after it had lost its lease."
+    if may_be_duplicate:
+        reason += f" {history.POSSIBLE_DUPLICATE}"
+        leases.flag_possible_duplicate(tx, job.id)
+    if is_confirmed and job.state not in (State.RUNNING, State.DONE):
+        confirmed = ConfirmedLate(
+            **job.standing(),
+            to_state=State.DONE,
+            event=event,
+            reason=reason,
+            reply=report.reply,
+            result=report.result,
+        )
+        move(tx, [confirmed], actor)
+        return
+    if is_confirmed and job.state == State.RUNNING:
+        leases.keep_late_confirmation(tx, job.id, report.reply, report.result)
+    detail = {"reply": report.reply, "reason": report.reason}
+    history.note(tx, job.id, event, actor, reason, detail, attempt=report.attempt)

@@ -1,0 +1,90 @@
+"""The audit trace of a run."""
+
+from collections.abc import Callable
+from typing import Any
+
+from oncebox._limits import checked_name
+from oncebox._postgres.transactions import Transaction
+from oncebox.errors import NotFound
+from oncebox.models import Effect, HistoryEntry
+from oncebox_core.store.audit import runs
+from oncebox_core.store.effects import search
+
+
+def trace(
+    tx: Transaction, run_id: str, sees: Callable[[str], bool] = lambda kind: True
+) -> dict[str, Any]:
+    """What a run intended, what ruled on it, and what came of it."""
+    run_id = checked_name("run id", run_id)
+    links, notes = runs.history_of(tx, run_id), runs.notes_of(tx, run_id)
+    linked = search.by_ids(tx, [link.effect_id for link in links])
+    effects = {effect.id: effect for effect in reversed(linked) if sees(effect.kind)}
+    if not effects and (linked or not notes):
+        raise NotFound(f"Nothing is recorded for the run {run_id}. Check its id.")
+    first_links: dict[int, HistoryEntry] = {}
+    for link in links:
+        first_links.setdefault(link.effect_id, link)
+    claims = {id_: _claims(first_links[id_], effect) for id_, effect in effects.items()}
+    said = [*claims.values(), *(note.note for note in notes)]
+    standing = runs.standing_of(tx, run_id)
+    return {
+        "run_id": run_id,
+        "workflow": standing.workflow,
+        "tools_used": list(dict.fromkeys(t for each in said for t in each.get("tools_used") or [])),
+        "cost": standing.cost,
+        "notes": [{"at": note.at, "by": note.actor, **note.note} for note in notes],
+        "effects": [_step(effects[id_], first_links[id_], claims[id_]) for id_ in effects],
+    }
+
+
+def _claims(link: HistoryEntry, effect: Effect) -> dict[str, Any]:
+    run = (link.detail or {}).get("run") or effect.run or {}
+    return run if run.get("id") == link.run_id else {}
+
+
+def _step(effect: Effect, link: HistoryEntry, claims: dict[str, Any]) -> dict[str, Any]:
+    verdict, approvals = effect.verdict, effect.approvals or []
+    policy = verdict and {
+        "decision": verdict["decision"],
+        "rule": verdict["rule"],
+        "catalog_version": effect.catalog_version,
+        "facts": effect.facts,
+        "budgets": verdict.get("budgets", []),
+    }
+    approval = None
+    if approvals:
+        last = approvals[-1]
+        approval = {"approved_by": last["by"], "approved_at": last["at"], "approvals": approvals}
+    return {
+        "id": effect.id,
+        "state": effect.state,
+        "reason": effect.reason,
+        "decision": {
+            "action": effect.kind,
+            "outcome": "created" if link.event == "recorded" else link.event,
+            "step": claims.get("step"),
+            "payload": effect.payload,
+            "recommendations": claims.get("recommendations") or [],
+            "recorded_by": link.actor,
+            "recorded_at": link.at,
+        },
+        "policy_applied": policy,
+        "approval": approval,
+        "execution": {
+            "idempotency_key": effect.idempotency_key,
+            "provider_key": effect.provider_key,
+            "provider_reference": _reference(effect),
+            "attempts": effect.attempt,
+            "result": effect.result,
+            "finished_at": effect.finished_at,
+        },
+    }
+
+
+def _reference(effect: Effect) -> Any:
+    """The provider's own id for what it did: `reference` in the result, else what most call it."""
+    for found in (effect.result, (effect.reply or {}).get("body")):
+        for name in ("reference", "id", "sid", "message_id"):
+            if isinstance(found, dict) and name in found:
+                return found[name]
+    return None

@@ -1,0 +1,86 @@
+"""Find effects whose data is no longer needed, and erase it."""
+
+from oncebox._postgres.reading import OF_EVENT
+from oncebox._postgres.transactions import Transaction, id_array
+from oncebox_core.store.audit.seals import KEPT_REASON
+from oncebox_core.store.effects.links import KEY_STEM_CHARACTERS
+
+# Another effect of the event may yet read this one's result, and an undo may need its payload.
+_NO_LONGER_NEEDED = f"""e.finished_at IS NOT NULL AND NOT e.erased
+    AND NOT EXISTS (SELECT FROM oncebox.undo WHERE event_key = own.event_key)
+    AND NOT EXISTS (SELECT FROM oncebox.intent i JOIN oncebox.effect other ON other.id = i.id
+                    WHERE {OF_EVENT.format("own.event_key")} AND other.finished_at IS NULL)"""
+
+
+def erase(tx: Transaction, ids: list[int], actor: str, reason: str) -> None:
+    """The key stays, and a digest of each field, so that a repeat is still told from a conflict."""
+    if not ids:
+        return
+    tx.values(
+        f"""WITH intents AS (
+                UPDATE oncebox.intent i
+                SET digests = jsonb_build_object(
+                        'payload', oncebox.field_digests(i.id, i.payload),
+                        'correction', oncebox.field_digests(i.id, e.correction)),
+                    payload = NULL, run = i.run - 'recommendations'
+                FROM oncebox.effect e WHERE e.id = i.id AND i.id = ANY (CAST(:ids AS bigint[]))
+            ), entries AS (
+                UPDATE oncebox.history h
+                SET detail = NULL, reason = CASE WHEN {KEPT_REASON} THEN h.reason END
+                WHERE h.effect_id = ANY (CAST(:ids AS bigint[]))
+                  AND (h.detail IS NOT NULL OR h.reason IS NOT NULL)
+            ), effects AS (
+                UPDATE oncebox.effect
+                SET erased = true, correctable = false, reason = :reason, correction = NULL,
+                    facts = NULL, results = NULL, progress = NULL, reply = NULL, result = NULL,
+                    provider_key = substring(provider_key FROM '^[0-9a-f-]{{36}}$'),
+                    subject = NULL, verdict = verdict - 'budgets' - 'request'
+                WHERE id = ANY (CAST(:ids AS bigint[])) RETURNING id, revision, attempt
+            )
+            INSERT INTO oncebox.history (effect_id, revision, attempt, event, actor, reason)
+            SELECT *, 'erased', :actor, :reason FROM effects""",
+        ids=id_array(ids),
+        actor=actor,
+        reason=reason,
+    )
+
+
+def lock_kept_long_enough(tx: Transaction, kind: str, seconds: float, limit: int) -> list[int]:
+    return tx.values(
+        f"""SELECT e.id FROM oncebox.effect e JOIN oncebox.intent own ON own.id = e.id
+            WHERE e.kind = :kind AND e.finished_at < now() - make_interval(secs => :seconds)
+              AND {_NO_LONGER_NEEDED}
+            ORDER BY e.finished_at LIMIT :limit FOR NO KEY UPDATE OF e SKIP LOCKED""",
+        kind=kind,
+        seconds=seconds,
+        limit=limit,
+    )
+
+
+def lock_under_key(tx: Transaction, key: str) -> list[int]:
+    """The effects with this key or event key, and the notifications and reversals of those."""
+    # A follow-up's key starts with the same stem, so one range of the key's index holds them all.
+    in_range = "{0}.idempotency_key >= :stem AND {0}.idempotency_key < :stem || chr(1114111)"
+    return tx.values(
+        f"""SELECT e.id FROM oncebox.effect e JOIN oncebox.intent own ON own.id = e.id
+            WHERE {in_range.format("own")} AND (
+                :key IN (own.idempotency_key, own.event_key) OR e.follows_key IN (
+                    SELECT idempotency_key FROM oncebox.intent source
+                    WHERE {in_range.format("source")} AND :key IN (idempotency_key, event_key)))
+            ORDER BY e.id FOR NO KEY UPDATE OF e""",
+        key=key,
+        stem=key[:KEY_STEM_CHARACTERS],
+    )
+
+
+def no_longer_needed(tx: Transaction, ids: list[int]) -> list[int]:
+    return tx.values(
+        f"""SELECT e.id FROM oncebox.effect e JOIN oncebox.intent own ON own.id = e.id
+            WHERE e.id = ANY (CAST(:ids AS bigint[])) AND {_NO_LONGER_NEEDED}""",
+        ids=id_array(ids),
+    )
+
+
+def already_erased(tx: Transaction, ids: list[int]) -> list[int]:
+    sql = "SELECT id FROM oncebox.effect WHERE id = ANY (CAST(:ids AS bigint[])) AND erased ORDER BY 1"
+    return tx.values(sql, ids=id_array(ids))

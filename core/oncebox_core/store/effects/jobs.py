@@ -1,0 +1,142 @@
+"""Read effects as jobs, and lock their rows."""
+
+from datetime import datetime
+from typing import Any
+
+import msgspec
+
+from oncebox._jsontext import dumps
+from oncebox._limits import MAX_PAYLOAD_KIB
+from oncebox._postgres.transactions import Transaction, decode, id_array
+
+
+class Job(msgspec.Struct):
+    """An effect's row as it was read, in order to decide its next move.
+
+    `now` is the database's clock at that moment.
+    """
+
+    id: int
+    kind: str
+    key: str
+    event_key: str
+    state: str
+    reason: str | None
+    revision: int
+    generation: int
+    attempt: int
+    tries: int
+    retried_for: float
+    catalog_version: int | None
+    provider_key: str | None
+    reached: bool
+    lease_id: int | None
+    progress: Any
+    late_confirmation: dict[str, Any] | None
+    facts: dict[str, Any] | None
+    results: dict[str, Any] | None
+    verdict: dict[str, Any] | None
+    approvals: list[dict[str, Any]] | None
+    gated_at: datetime | None
+    waiting_since: datetime
+    waits_for: int | None
+    subject: str | None
+    erased: bool
+    is_being_undone: bool
+    result: Any
+    payload: msgspec.Raw
+    run: dict[str, Any] | None
+    created_at: datetime
+    state_since: datetime
+    doubt_since: datetime | None
+    now: datetime
+
+    @property
+    def frozen(self) -> bool:
+        """Whether it may have been sent, and so must render the same bytes again."""
+        return self.doubt_since is not None or (self.progress is not None and self.state == "ready")
+
+    def in_doubt_for(self, later: float = 0) -> float | None:
+        """Seconds since the first attempt whose outcome is unknown, as of `later` seconds on."""
+        return (self.now - self.doubt_since).total_seconds() + later if self.doubt_since else None
+
+    def standing(self) -> dict[str, Any]:
+        """The fields of a `Move` that say what was judged."""
+        return {
+            "id": self.id,
+            "from_state": self.state,
+            "revision": self.revision,
+            "attempt": self.attempt,
+        }
+
+
+def read_jobs(tx: Transaction, effects: str, **params: Any) -> list[Job]:
+    """`effects` selects whole rows of `oncebox.effect`."""
+    # OFFSET 0 keeps the intent a lookup by id for each effect. Without it, the planner may join
+    # the two tables by walking all the intents.
+    jobs = tx.value(
+        f"""SELECT json_agg(job)::text FROM (
+                SELECT e.id, e.kind, i.idempotency_key AS key, i.event_key, e.state, e.reason,
+                       e.revision, e.generation, e.attempt, e.tries, e.retried_for,
+                       e.catalog_version, e.provider_key, e.reached, e.lease_id, e.progress,
+                       coalesce(e.correction, i.payload) AS payload, i.run, i.created_at,
+                       e.facts, e.results, e.verdict, e.approvals, e.gated_at, e.result,
+                       e.waiting_since, e.waits_for, e.subject, e.erased,
+                       i.event_key IN (SELECT event_key FROM oncebox.undo) AS is_being_undone,
+                       e.late_confirmation, e.state_since, e.doubt_since,
+                       statement_timestamp() AS now
+                FROM ({effects}) e,
+                LATERAL (SELECT * FROM oncebox.intent WHERE id = e.id OFFSET 0) i
+            ) job""",
+        **params,
+    )
+    return decode(list[Job], jobs) if jobs else []
+
+
+def read_job(tx: Transaction, effect_id: int) -> Job:
+    (job,) = read_jobs(tx, "SELECT * FROM oncebox.effect WHERE id = :id", id=effect_id)
+    return job
+
+
+def lock_unmoved(tx: Transaction, jobs: list[Job]) -> set[int]:
+    """Lock those effects that still stand exactly as they were read."""
+    return set(
+        tx.values(
+            """SELECT e.id
+               FROM jsonb_to_recordset(CAST(:seen AS jsonb))
+                   AS seen (id bigint, revision integer, since timestamptz)
+               JOIN oncebox.effect e ON e.id = seen.id
+               WHERE (e.revision, e.state_since) = (seen.revision, seen.since)
+               FOR NO KEY UPDATE OF e SKIP LOCKED""",
+            seen=dumps(
+                [{"id": j.id, "revision": j.revision, "since": j.state_since} for j in jobs]
+            ),
+        )
+    )
+
+
+def try_lock_job(tx: Transaction, effect_id: int) -> Job | None:
+    """Returns None while another transaction has the row locked."""
+    effects = "SELECT * FROM oncebox.effect WHERE id = :id FOR NO KEY UPDATE SKIP LOCKED"
+    return next(iter(read_jobs(tx, effects, id=effect_id)), None)
+
+
+def lock_row(tx: Transaction, effect_id: int) -> bool:
+    """Wait for an effect's row, so that a transition will not pass it over."""
+    sql = "SELECT id FROM oncebox.effect WHERE id = :id FOR NO KEY UPDATE"
+    return bool(tx.values(sql, id=effect_id))
+
+
+def read_by_ids(tx: Transaction, ids: list[int]) -> list[Job]:
+    effects = "SELECT * FROM oncebox.effect WHERE id = ANY (CAST(:ids AS bigint[]))"
+    return read_jobs(tx, effects, ids=id_array(ids))
+
+
+def payload_problem(tx: Transaction, payload: dict[str, Any]) -> str | None:
+    """The sentence with which the recording functions would refuse this payload, if any."""
+    problem: str | None = tx.value(
+        "SELECT oncebox.json_problem('payload', CAST(:payload AS jsonb), :limit)",
+        payload=dumps(payload),
+        limit=MAX_PAYLOAD_KIB,
+    )
+    return problem

@@ -1,0 +1,32 @@
+"""What ties a notification or a reversal to the effect that it follows from."""
+
+from oncebox._postgres.transactions import Transaction
+
+# A follow-up's key starts with this much of its source's key, which leaves room for a suffix.
+KEY_STEM_CHARACTERS = 120
+
+
+def mark_following(tx: Transaction, effect_id: int, source_id: int, source_key: str) -> None:
+    """A follow-up of a follow-up names the first effect of the chain, so that `erase` finds it."""
+    tx.values(
+        """UPDATE oncebox.effect SET follows_key = (
+               SELECT coalesce(follows_key, :key) FROM oncebox.effect WHERE id = :source)
+           WHERE id = :id""",
+        id=effect_id,
+        source=source_id,
+        key=source_key,
+    )
+
+
+def reversal_of(tx: Transaction, effect_id: int) -> int | None:
+    sql = "SELECT reversed_by FROM oncebox.effect WHERE id = :id"
+    reversal: int | None = tx.value(sql, id=effect_id)
+    return reversal
+
+
+def mark_reversed(tx: Transaction, effect_id: int, reversal: int, waits_for: int | None) -> None:
+    """The reversal is sent once the effect `waits_for` has ended."""
+    tx.values("UPDATE oncebox.effect SET waits_for = :by WHERE id = :id", id=reversal, by=waits_for)
+    tx.values(
+        "UPDATE oncebox.effect SET reversed_by = :by WHERE id = :id", id=effect_id, by=reversal
+    )

@@ -1,0 +1,159 @@
+"""Each way in which an effect's row changes with its state.
+
+A class holds what the change needs. Its `CHANGES` sets columns of the effect `e` from the move `m`.
+`transitions.py` sets the state, the reason and their times for all of them.
+"""
+
+from typing import Any, ClassVar
+
+import msgspec
+
+_DUE_NOW = "due_at = clock_timestamp()"
+_DUE_AFTER_DELAY = "due_at = clock_timestamp() + make_interval(secs => coalesce(m.delay, 0))"
+_FRESH_START = f"{_DUE_NOW}, waiting_since = clock_timestamp(), tries = 0, retried_for = 0"
+_CORRECT = """correction = coalesce(m.correction, e.correction),
+              revision = e.revision + (m.correction IS NOT NULL)::integer"""
+
+
+class Move(msgspec.Struct, kw_only=True, omit_defaults=True):
+    """One effect's change. It applies only if the effect still stands where it was judged."""
+
+    CHANGES: ClassVar[str] = _DUE_NOW
+    GUARD: ClassVar[str] = "true"
+
+    id: int
+    from_state: str
+    revision: int
+    attempt: int
+    to_state: str
+    event: str
+    reason: str | None = None
+    detail: dict[str, Any] | None = None
+
+
+class Held(Move, kw_only=True):
+    """The effect is looked at again after `delay`. `is_news` is false if it was held so before."""
+
+    CHANGES = _DUE_AFTER_DELAY
+
+    delay: float
+    is_news: bool
+
+
+class Rejected(Move, kw_only=True):
+    """The payload is at fault, so the agent may replace it, unless it has reached the provider."""
+
+    CHANGES = f"{_DUE_NOW}, correctable = NOT e.reached, catalog_version = m.catalog_version"
+
+    catalog_version: int
+
+
+class Regated(Move, kw_only=True):
+    """The effect keeps its place in the queue. At the back, it could be stale again by its turn."""
+
+    CHANGES = "due_at = e.waiting_since"
+
+
+class Judged(Move, kw_only=True):
+    """The gate's verdict. With `is_new_request`, approvers were shown something else."""
+
+    # An effect that has been through the gate before keeps its place, as in `Regated`.
+    CHANGES = """due_at = CASE WHEN m.to_state = 'ready' AND e.gated_at IS NOT NULL
+                          THEN e.waiting_since ELSE clock_timestamp() END,
+                 correctable = m.correctable IS TRUE AND NOT e.reached,
+                 revision = e.revision + (m.is_new_request IS TRUE)::integer,
+                 catalog_version = m.catalog_version, gated_at = clock_timestamp(),
+                 facts = coalesce(m.facts, e.facts), results = coalesce(m.results, e.results),
+                 verdict = coalesce(m.verdict, e.verdict),
+                 approvals = coalesce(m.approvals, e.approvals)"""
+
+    catalog_version: int
+    correctable: bool = False
+    facts: dict[str, Any] | None = None
+    results: dict[str, Any] | None = None
+    verdict: dict[str, Any] | None = None
+    approvals: list[dict[str, Any]] | None = None
+    is_new_request: bool = False
+
+
+class Started(Move, kw_only=True):
+    """A claim. While the effect runs, `due_at` is the end of its lease."""
+
+    CHANGES = """attempt = e.attempt + 1, tries = e.tries + 1, lease_id = m.lease_id,
+                 due_at = clock_timestamp() + make_interval(secs => m.lease_seconds),
+                 catalog_version = m.catalog_version, provider_key = m.provider_key"""
+
+    lease_id: int
+    lease_seconds: float
+    catalog_version: int
+    provider_key: str
+
+
+class Settlement(Move, kw_only=True):
+    """The end of an attempt. `event` is its outcome, and `doubt` says that it may have acted."""
+
+    GUARD = "e.lease_id = m.lease_id AND (e.late_confirmation IS NULL OR m.to_state = 'done')"
+    # While an effect runs, state_since is the moment of its claim, which is when doubt begins.
+    CHANGES = f"""{_DUE_AFTER_DELAY}, lease_id = NULL, late_confirmation = NULL,
+        doubt_since = CASE WHEN m.doubt THEN coalesce(e.doubt_since, e.state_since) END,
+        reached = e.reached OR m.doubt IS TRUE OR m.progress IS NOT NULL
+                  OR m.event IN ('confirmed', 'refused'),
+        retried_for = coalesce(m.retried_for, e.retried_for),
+        reply = coalesce(m.reply, CASE WHEN m.to_state <> 'done' THEN e.reply END),
+        result = m.result, progress = coalesce(m.progress, e.progress)"""
+
+    lease_id: int
+    doubt: bool = False
+    delay: float = 0
+    retried_for: float = 0
+    reply: Any = None
+    result: Any = None
+    progress: Any = None
+
+
+class ConfirmedLate(Move, kw_only=True):
+    """An attempt that had lost its lease turns out to have succeeded."""
+
+    CHANGES = """doubt_since = NULL, correctable = false, reached = true,
+                 reply = m.reply, result = m.result"""
+
+    reply: Any
+    result: Any
+
+
+class Finding(Move, kw_only=True):
+    """A lookup's answer. If it leaves the effect in doubt, the provider is asked after `delay`.
+
+    `waited` is the time that counts towards `give_up_after`.
+    """
+
+    CHANGES = f"""{_DUE_AFTER_DELAY}, result = m.result,
+        doubt_since = CASE WHEN m.to_state = 'in_doubt' THEN e.doubt_since END,
+        retried_for = e.retried_for + coalesce(m.waited, 0)"""
+
+    delay: float = 0
+    waited: float = 0
+    result: Any = None
+
+
+class Approved(Move, kw_only=True):
+    CHANGES = f"{_DUE_NOW}, {_CORRECT}, approvals = m.approvals, verdict = m.verdict"
+
+    approvals: list[dict[str, Any]]
+    verdict: dict[str, Any]
+    correction: dict[str, Any] | None
+
+
+class Retried(Move, kw_only=True):
+    """The generation rises, since the provider would replay its stored error under the old key."""
+
+    CHANGES = f"""{_FRESH_START}, {_CORRECT}, generation = e.generation + 1, provider_key = NULL,
+                  subject = NULL, has_turn = false"""
+
+    correction: dict[str, Any] | None
+
+
+class Resolved(Move, kw_only=True):
+    CHANGES = f"{_FRESH_START}, doubt_since = NULL, result = m.result"
+
+    result: Any

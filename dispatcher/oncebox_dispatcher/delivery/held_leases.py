@@ -1,0 +1,26 @@
+"""The leases that this process holds. Each is renewed until its outcome is stored."""
+
+from oncebox._postgres.transactions import Transaction
+from oncebox_core.store.effects import leases
+from oncebox_core.store.guards import guard_transaction
+from oncebox_dispatcher.attempt import Attempt
+
+
+class HeldLeases:
+    def __init__(self, lease_seconds: float) -> None:
+        self._lease_seconds = lease_seconds
+        self._held: set[tuple[int, int]] = set()
+
+    def __len__(self) -> int:
+        return len(self._held)
+
+    def hold(self, attempt: Attempt) -> None:
+        self._held.add((attempt.job.id, attempt.lease.id))
+
+    def release(self, attempt: Attempt) -> None:
+        self._held.discard((attempt.job.id, attempt.lease.id))
+
+    def renew(self, tx: Transaction) -> None:
+        if self._held:
+            guard_transaction(tx, self._lease_seconds)
+            leases.renew(tx, list(self._held), self._lease_seconds)

@@ -1,0 +1,123 @@
+"""Every command, by the panel of `oncebox --help` in which it is listed.
+
+This module imports nothing of Oncebox. A command's own module is imported only when it is run,
+so that `--help` is quick, and works whichever of oncebox-slim's extras are installed.
+"""
+
+from typing import NamedTuple
+
+
+class Command(NamedTuple):
+    """`target` is a function or a Typer group in this package. `extra` is the one that it needs."""
+
+    target: str
+    summary: str
+    extra: str = "dispatch"
+
+
+PANELS = {
+    "Run": {
+        "demo": Command(
+            "running:demo",
+            "Run the worked examples against local stand-in providers.",
+            extra="serve",
+        ),
+        "up": Command(
+            "running:up",
+            "Migrate, apply, serve and dispatch. With no database URL, on a private one in .oncebox/.",
+            extra="serve",
+        ),
+        "serve": Command(
+            "running:serve", "Serve the HTTP API, MCP and the console.", extra="serve"
+        ),
+        "mcp": Command(
+            "mcp:mcp", "Serve MCP on standard input and output, for one event.", extra="mcp"
+        ),
+        "dispatch": Command(
+            "running:dispatch",
+            "Carry out effects. Run as many of these as you like. With Redis, they are Dramatiq workers.",
+        ),
+        "relay": Command(
+            "running:relay",
+            "Tell dispatchers, through Redis, which kinds have due work. Two relays are harmless.",
+            extra="redis",
+        ),
+    },
+    "Set up": {
+        "init": Command("setting_up:init", "Write a starter catalog."),
+        "check": Command(
+            "setting_up:check", "Validate a catalog. It needs no database and no secrets."
+        ),
+        "migrate": Command(
+            "setting_up:migrate",
+            "Create or upgrade the outbox's schema. Safe to run at any time, also twice at once.",
+        ),
+        "apply": Command(
+            "setting_up:apply", "Publish a catalog as a new version. Running processes pick it up."
+        ),
+        "grant": Command(
+            "setting_up:grant", "Let a database role record and read effects, and nothing else."
+        ),
+        "revoke": Command("setting_up:revoke", "Take back a grant."),
+        "token": Command("tokens:commands", "Manage tokens for the API."),
+    },
+    "Effects": {
+        "record": Command(
+            "effects:record", "Record an effect. A repeat is harmless; a conflict exits with 1."
+        ),
+        "list": Command("effects:list_effects", "List effects, newest first."),
+        "show": Command(
+            "effects:show", "Show an effect, what it is waiting for, and its timeline."
+        ),
+    },
+    "Decide": {
+        "approve": Command(
+            "deciding:approve",
+            "Approve an effect. Its checks run again, on fresh facts, before it is sent.",
+        ),
+        "reject": Command(
+            "deciding:reject", "Reject an effect that awaits approval. The rejection stands."
+        ),
+        "retry": Command("deciding:retry", "Try a failed effect again, under a new provider key."),
+        "cancel": Command(
+            "deciding:cancel",
+            "Stop an effect that is waiting. If it may have been sent, it ends up in doubt.",
+        ),
+        "resolve": Command("deciding:resolve", "Say what really happened to an effect in doubt."),
+        "pause": Command(
+            "deciding:pause", "Stop sending a kind. Calls under way finish, and recording goes on."
+        ),
+        "resume": Command("deciding:resume", "Send a paused kind again."),
+        "undo": Command(
+            "deciding:undo",
+            "Cancel an event's unsent effects, and record the reversals of those that are done.",
+        ),
+        "erase": Command(
+            "deciding:erase",
+            "Erase the payloads, facts and results under a key. A repeat is still recognised.",
+        ),
+    },
+    "Try rules out": {
+        "explain": Command(
+            "trying:explain", "Show the facts, checks and rule for a payload, without recording it."
+        ),
+        "simulate": Command(
+            "trying:simulate",
+            "Replay a catalog's checks and policy over stored effects and their stored facts.",
+        ),
+    },
+    "Audit": {
+        "trace": Command(
+            "auditing:trace", "Show what a run intended, what ruled on it, and what came of it."
+        ),
+        "audit": Command("auditing:audit_commands", "Check and export the sealed history."),
+    },
+    "Operate": {
+        "doctor": Command(
+            "operating:doctor",
+            "Check the database, the dispatchers and their secrets. Exits with 1 on a problem.",
+        ),
+        "report": Command("operating:report", "Print the six measures by which to judge an agent."),
+    },
+}
+COMMANDS = {name: command for panel in PANELS.values() for name, command in panel.items()}
