@@ -1,10 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode
+# Recording, the catalog, the lifecycle, each outcome of a call, and the release's guards.
+QUICK := tests/library/test_record.py tests/library/test_batches.py tests/core/catalog \
+	tests/core/test_lifecycle.py tests/migrations/test_schema_file.py tests/release \
+	tests/dispatcher/delivery/test_outcomes.py
 unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/.tools/bin:/usr/sbin
 
-.PHONY: demo test test-programs lint chaos bench
+.PHONY: demo test test-quick test-deploy test-installs test-programs lint chaos bench
 
 demo: .venv/.product
 	@scripts/need-programs postgres
@@ -12,11 +16,23 @@ demo: .venv/.product
 
 test: test-programs .venv/.dev .venv/apart/.done
 	@scripts/need-programs postgres
-	$(BIN)/pytest -n 4 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(BIN)/pytest -n 6 --dist worksteal --ignore tests/deploy --ignore tests/installs $(ARGS)
+
+test-quick: .venv/.dev
+	@scripts/need-programs postgres
+	$(BIN)/pytest -n 3 --dist worksteal -k "not dramatiq" $(QUICK) $(ARGS)
+
+test-deploy: .venv/.dev
+	@scripts/need-programs postgres redis-server promtool
+	@scripts/need-programs --conda helm etcd kube-apiserver docker-compose
+	$(BIN)/pytest tests/deploy $(ARGS)
+
+test-installs: .venv/.dev
+	@scripts/need-programs postgres redis-server git
+	$(BIN)/pytest tests/installs $(ARGS)
 
 test-programs:
 	@scripts/need-programs pgbouncer faketime tinyproxy redis-server promtool chromium
-	@scripts/need-programs --conda helm etcd kube-apiserver docker-compose
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -1,7 +1,9 @@
 import gc
 import os
 
+import psycopg
 import pytest
+import trustme
 from hypothesis import settings
 
 from oncebox_dispatcher.telemetry.logs import configure_logs
@@ -24,8 +26,18 @@ def pytest_collection_finish():
     gc.set_threshold(20_000)
 
 
+@pytest.fixture(scope="session")
+def few_authorities(tmp_path_factory):
+    """Loading the usual authorities takes longer than many a test, and no test needs them."""
+    path = tmp_path_factory.mktemp("tls") / "authorities.pem"
+    trustme.CA().cert_pem.write_to_path(path)
+    return str(path)
+
+
 @pytest.fixture(autouse=True)
-def clean_environment(monkeypatch):
+def clean_environment(monkeypatch, few_authorities):
+    monkeypatch.setenv("SSL_CERT_FILE", few_authorities)
+    monkeypatch.delenv("SSL_CERT_DIR", raising=False)
     for name in [name for name in os.environ if name.startswith(("ONCEBOX_", "OTEL_"))]:
         if name != "ONCEBOX_POSTGRES_BIN":
             monkeypatch.delenv(name)
@@ -34,6 +46,11 @@ def clean_environment(monkeypatch):
 @pytest.fixture(scope="session")
 def server_url():
     with provision.throwaway_cluster() as cluster:
+        # SCRAM is slow by design, and the tests open thousands of connections.
+        (cluster.folder / "data/pg_hba.conf").write_text("host all all 127.0.0.1/32 md5\n")
+        with psycopg.connect(cluster.url, options="-c password_encryption=md5") as connection:
+            connection.execute(f"ALTER ROLE postgres PASSWORD '{connection.info.password}'")
+            connection.execute("SELECT pg_reload_conf()")
         yield cluster.url
 
 
@@ -54,6 +71,7 @@ def empty_url(server_url):
 def box(server_url, template_url, tmp_path):
     with provision.throwaway_database(server_url, template_url) as url, Box(url, tmp_path) as box:
         yield box
+        assert box.illegal_moves() == set()
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ _LONGEST_SECONDS = 3650 * 86400
 
 
 def parse_duration(text: object) -> float:
-    """Seconds. A bare number is refused, since 24 might mean hours."""
+    """Returns seconds. A bare number is refused, since 24 might mean hours."""
     if not isinstance(text, str) or not re.fullmatch(f"(?:{_PART})+", text.strip()):
         raise ValueError("Write a number with its unit, such as 500ms, 30s, 10m, 24h or 3d.")
     seconds = sum(float(count) * _UNITS[unit] for count, unit in re.findall(_PART, text))

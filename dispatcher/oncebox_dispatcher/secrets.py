@@ -19,7 +19,7 @@ _SENSITIVE_NAME = re.compile("KEY|TOKEN|SECRET|PASSWORD|CREDENTIAL|_URL$|_DSN$")
 
 
 class Secrets:
-    """Lives for one batch, so a rotated secret is used by the next."""
+    """One of these lives for one batch, so that the next batch reads a rotated secret afresh."""
 
     def __init__(self) -> None:
         self._values: dict[str, str] = {}
@@ -36,7 +36,7 @@ class Secrets:
             self._hidden.setdefault(form, label)
 
     def hide_environment(self) -> None:
-        """For code that reads its own credentials, where only their names give them away."""
+        """Python code reads its own credentials, so they can be recognised only by their names."""
         for name in filter(_SENSITIVE_NAME.search, os.environ):
             self.hide(os.environ[name], f"${{{name}}}")
 
@@ -65,7 +65,7 @@ def _read(name: str) -> str:
 @lru_cache(maxsize=256)
 def _forms(value: str) -> tuple[str, ...]:
     """The ways in which a provider might echo a value."""
-    parts = [value, value.rpartition(" ")[2]]  # Also the token of "Bearer TOKEN".
+    parts = [value, value.rpartition(" ")[2]]  # A provider may echo only the end of "Bearer TOKEN".
     if url := _URL.fullmatch(value):
         # Results often link to the provider, so only what can be a credential is hidden.
         parts = [url["password"] or "", *re.findall(r"[^/?&=#]{16,}", url["rest"])]

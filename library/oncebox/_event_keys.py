@@ -22,7 +22,7 @@ def found(what: str, text: str) -> str:
 
 
 def event_key(key: Key) -> str:
-    """Checked before the model runs: a model must never be told that the key is at fault."""
+    """The key is checked before the model runs, so that no model is ever told that it is at fault."""
     checked = checked_name("key", key)
     if not checked.strip():
         raise InvalidInput("The key is empty. Take it from the input event, such as its order id.")

@@ -135,7 +135,9 @@ class _Copier:
         return fields
 
     def _simplified(self, item: object, path: _Path) -> object:
-        self._room += len(item) + 2 if isinstance(item, str) else 1  # It is about to count again.
+        self._room += (
+            len(item) + 2 if isinstance(item, str) else 1
+        )  # Its simpler form is counted instead.
         match item:
             case Enum():
                 return item.value

@@ -40,7 +40,9 @@ class PayloadSchema:
             return given
         shape = self.shape.fields.get(field)
         if shape is None or "string" not in shape.types:
-            with suppress(InvalidInput):  # Then it is text, and the schema will judge that.
+            with suppress(
+                InvalidInput
+            ):  # What is not JSON is taken as text, for the schema to judge.
                 return parse_input(given, field)
         return str(given)
 

@@ -32,7 +32,7 @@ def tracer() -> Tracer | None:
 
 @cache
 def _own_tracer() -> Tracer | None:
-    """Not made the global one, which would have other libraries trace URLs and arguments."""
+    """This is not made the global provider, or other libraries would trace URLs and arguments."""
     variables = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
     implied = "otlp" if any(map(os.environ.get, variables)) else "none"
     exporters = (os.environ.get("OTEL_TRACES_EXPORTER") or implied).lower().split(",")
@@ -67,7 +67,7 @@ def stored_context(run: Run) -> Context:
 
 
 def traceparent(context: Context | None = None) -> str | None:
-    """Of the current span, by default."""
+    """Returns the W3C header for `context`, which is the current span's by default."""
     carrier: dict[str, str] = {}
     _W3C.inject(carrier, context)
     return carrier.get("traceparent")

@@ -71,7 +71,9 @@ class DatabaseOutbox(BaseOutbox):
         with self.transaction() as tx:
             try:
                 return record(tx)
-            except Conflict as conflict:  # Committed all the same, so that the history keeps it.
+            except (
+                Conflict
+            ) as conflict:  # The transaction still commits, to keep it in the history.
                 receipt = conflict.receipt
         raise Conflict(receipt)
 

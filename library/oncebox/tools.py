@@ -193,5 +193,5 @@ class Plan(Toolset, Generic[Recorded]):
 
 
 def _differing(first: Mapping[str, Any], second: Mapping[str, Any]) -> set[str]:
-    first, second = loads(dumps([first, second]))  # So that 19.99 equals Decimal("19.99").
+    first, second = loads(dumps([first, second]))  # This makes 19.99 equal Decimal("19.99").
     return {name for name in {*first, *second} if first.get(name, ...) != second.get(name, ...)}

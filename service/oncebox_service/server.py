@@ -39,7 +39,7 @@ class ApiServer:
             raise cannot_listen(host, port, "--port", error) from None
         address = f"[{host}]" if ":" in host else host
         self.url = f"http://{address}:{self._socket.getsockname()[1]}"
-        # No access log: a URL may hold a key or a bound field.
+        # There is no access log, since a URL may hold a key or a bound field.
         config = uvicorn.Config(
             app,
             access_log=False,

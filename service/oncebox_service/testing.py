@@ -41,9 +41,9 @@ class ThrowawayOutbox(Outbox):
             and all(effect.payload.get(name, ...) == value for name, value in fields.items())
         ]
         if len(found) != 1:
-            wanted = (
-                kind + f" under {key}" * (key is not None) + f" with {dumps(fields)}" * bool(fields)
-            )
+            wanted = kind if key is None else f"{kind} under {key}"
+            if fields:
+                wanted += f" with {dumps(fields)}"
             raise AssertionError(
                 f"Expected one {wanted}, and found {len(found)}. Recorded:{_listing(self.recorded())}"
             )
@@ -73,7 +73,7 @@ class ThrowawayOutbox(Outbox):
 
 
 def _run_aside(work: Coroutine[Any, Any, Any]) -> None:
-    """In a thread, since the test may have an event loop running."""
+    """This runs in a thread, since the test may have an event loop running."""
     with ThreadPoolExecutor(1) as thread:
         thread.submit(asyncio.run, work).result()
 

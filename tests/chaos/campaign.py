@@ -95,6 +95,7 @@ def _judge(fleet, people, acknowledged, crashes, planned, amid_faults):
     )
     if (audit := box.cli("audit", "verify")).code:
         violations.append(("broken seal", audit.err))
+    violations += [("illegal move", each) for each in box.illegal_moves()]
     counted = box.cli("report", "--json").json["rejection"]["of"]
     violations += [("miscounted in the report", counted)] * (counted != len(rows))
     return Result(

@@ -101,3 +101,11 @@ import oncebox
 print(sorted({"fastapi", "starlette", "aiohttp", "django", "mcp", "alembic"} & set(sys.modules)))
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[]\n"
+
+
+def test_echo_shows_the_outboxs_queries(box, caplog):
+    engine = create_engine(make_url(box.url).set(drivername="postgresql+psycopg"), echo=True)
+    with engine.begin() as connection:
+        Outbox(engine).record(connection, "charge", "K", {"amount": 1})
+    engine.dispose()
+    assert "oncebox.try_record(" in caplog.text

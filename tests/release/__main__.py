@@ -2,18 +2,17 @@
 
 import json
 import os
-import re
-import subprocess
 import sys
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
 from oncebox_service.postgres import provision
-from oncebox_service.postgres.programs import find_programs
 from tests.release import story
+from tests.release.revisions import revision_digests
 from tests.release.surface import surface
 from tests.support.box import Box
+from tests.support.dumps import dump
 from tests.support.http_provider import HttpProvider
 from tests.support.mail_server import MailServer
 
@@ -24,15 +23,9 @@ def new_box(stack, server_url):
     return stack.enter_context(Box(url, Path(stack.enter_context(tempfile.TemporaryDirectory()))))
 
 
-def dump(url):
-    """Plain SQL with no psql commands in it, so that any driver and any later server can run it."""
-    program = find_programs() / "pg_dump"
-    text = subprocess.check_output([program, "--inserts", "--no-owner", url], text=True)
-    return re.sub(r"^(\\(un)?restrict |SET transaction_timeout|--( |$)).*\n+", "", text, flags=re.M)
-
-
 def write(folder):
     folder.mkdir()
+    (folder / "revisions.sha256").write_text("".join(f"{line}\n" for line in revision_digests()))
     with ExitStack() as stack:
         server_url = stack.enter_context(provision.throwaway_cluster()).url
         provider, mail = stack.enter_context(HttpProvider()), stack.enter_context(MailServer())

@@ -8,6 +8,7 @@ import pytest
 
 import oncebox
 from tests.release import story
+from tests.release.revisions import revision_digests
 from tests.support.api import Api, post
 from tests.support.box import Box
 from tests.support.kinds import order
@@ -82,3 +83,7 @@ def test_open_effects_are_sent_under_the_same_keys_and_bytes(box, expected, prov
         assert story.finish(box, provider, mail) == expected["sent"]
     box.cli("audit", "head")
     assert "intact" in box.cli("audit", "verify", "--head", expected["head"]).out
+
+
+def test_no_released_revision_was_edited(release):
+    assert {*(release / "revisions.sha256").read_text().splitlines()} <= {*revision_digests()}

@@ -16,6 +16,7 @@ import psycopg
 from sqlalchemy import make_url
 
 from oncebox import Outbox
+from oncebox_core import lifecycle
 from oncebox_core.catalog.loading import load_catalog
 from oncebox_core.operations import publishing
 from oncebox_core.store.audit import history
@@ -215,6 +216,14 @@ class Box(ExitStack):
         busy = {"proposed", "ready", "running"}
         until(lambda: not busy & self.counts().keys(), self.counts, patience=2 * PATIENCE_SECONDS)
         return self.counts()
+
+    def illegal_moves(self):
+        """Moves in the history that the lifecycle lacks. This also covers those made in SQL."""
+        made = self.sql(
+            """SELECT DISTINCT lag(state) OVER (PARTITION BY effect_id ORDER BY id), event, state
+               FROM oncebox.history WHERE state IS NOT NULL"""
+        )
+        return set(made) - lifecycle.LEGAL
 
     def everything_stored(self):
         tables = self.sql("SELECT tablename FROM pg_tables WHERE schemaname = 'oncebox'")

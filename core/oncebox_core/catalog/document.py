@@ -41,7 +41,8 @@ class Document:
 
     def describe(self, problem: Problem) -> str:
         where = ".".join(map(str, problem.place))
-        parts = [f"{self.name}:{self.line(problem.place)}", "warning" * problem.warning, where]
+        severity = "warning" if problem.warning else ""
+        parts = [f"{self.name}:{self.line(problem.place)}", severity, where]
         return ": ".join([*filter(None, parts), problem.message])
 
     def plain(self, node: Any, place: Place) -> Any:

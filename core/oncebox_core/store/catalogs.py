@@ -99,7 +99,7 @@ def newest_kind(tx: Transaction, kind: str) -> StoredKind:
 
 
 def newest_definitions(tx: Transaction) -> dict[str, dict[str, Any]]:
-    """As they were written, of the kinds that the catalog has."""
+    """Returns the unparsed definition of each kind that the newest catalog has."""
     found = tx.value(
         """SELECT coalesce(json_object_agg(k.name, v.definition), '{}')::text FROM oncebox.kind k
            JOIN oncebox.kind_version v ON (v.kind, v.version) = (k.name, k.version) WHERE NOT k.removed"""

@@ -22,5 +22,5 @@ def guard_transaction(tx: Transaction, lease_seconds: float) -> None:
 
 
 def limit_statements(tx: Transaction, seconds: int) -> None:
-    """Until the transaction ends."""
+    """Cancel any statement of this transaction that takes longer than this."""
     tx.values("SELECT set_config('statement_timeout', :limit, true)", limit=f"{seconds}s")

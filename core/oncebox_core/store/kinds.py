@@ -15,7 +15,7 @@ def require_kind(tx: Transaction, kind: str) -> str:
 
 
 def versions(tx: Transaction) -> dict[str, int]:
-    """Of every kind, removed ones too."""
+    """Returns the newest version of every kind, including removed ones."""
     return dict(
         loads(
             tx.value(

@@ -19,7 +19,7 @@ class Course:
     tries: int
     retried_for: float
     lasted: float
-    in_doubt_for: float | None  # None if no earlier attempt's outcome is unknown.
+    in_doubt_for: float | None  # This is None unless an earlier outcome is unknown.
 
 
 @dataclass(frozen=True, slots=True)

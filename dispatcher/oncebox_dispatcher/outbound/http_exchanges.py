@@ -75,7 +75,7 @@ def _grant(oauth2: OAuth2, scope: Scope) -> Grant:
 def sign(
     request: Request, signers: list[Template], scope: Scope, message_id: str, now: int
 ) -> None:
-    """Standard Webhooks. While a secret is being rotated, the old and the new one both sign."""
+    """Sign by Standard Webhooks. While a secret is being rotated, the old and the new one both sign."""
     signed = f"{message_id}.{now}.".encode() + (request.body or b"")
     signatures = []
     for signer in signers:

@@ -43,7 +43,7 @@ class Response:
         )
 
     def add(self, chunk: Any) -> bool:
-        """False once the body is too long to read on."""
+        """Returns False once the body is too long to read on."""
         self.content += chunk
         return len(self.content) <= MAX_BODY_BYTES
 
@@ -59,7 +59,7 @@ class Response:
 async def exchange_fresh(
     request: Request, timeout: float, tls: ssl.SSLContext, proxy: str | None
 ) -> Response | NotSent | Unknown:
-    """Stock httpx on a connection of its own, for calls that must never be repeated.
+    """Uses httpx on a connection of its own, for calls that must never be repeated.
 
     On a reused connection, a reset would not tell an idle close from a lost reply.
     """
@@ -104,7 +104,7 @@ def open_pool(timeout: float, route: Route) -> Client:
         .timeout(timedelta(seconds=timeout))
         # Connecting must time out first, or the overall deadline would hide that proof.
         .connect_timeout(timedelta(seconds=timeout * 0.8))
-        # Sooner than most servers close an idle connection, which would look like a lost reply.
+        # We close idle connections before most servers do, since their close looks like a lost reply.
         .pool_idle_timeout(timedelta(seconds=4))
         .follow_redirects(False)
         .no_proxy()
@@ -130,7 +130,7 @@ def open_pool(timeout: float, route: Route) -> Client:
 async def exchange_pooled(
     request: Request, timeout: float, pool: Client
 ) -> Response | NotSent | Unknown:
-    """pyreqwest, which is many times faster, for calls that are safe to repeat."""
+    """Uses pyreqwest, which is many times faster, for calls that are safe to repeat."""
     response = None
     outgoing = pool.request(request.method, request.url).headers(request.headers)
     if request.body is not None:
@@ -149,7 +149,8 @@ async def exchange_pooled(
             response.finish()
     except Exception as error:
         causes = [cause["message"] for cause in getattr(error, "details", {}).get("causes") or []]
-        # Its ConnectError also covers a reset after the request was read. This cause does not.
+        # pyreqwest's ConnectError also covers a reset after the request was read. Only this cause
+        # proves that no connection was made.
         has_begun = "client error (Connect)" not in causes
         # The first cause quotes the URL, secrets and all.
         cause = re.sub(r" \(os error \d+\)", "", causes[-1]) if causes[1:] else type(error).__name__

@@ -45,7 +45,7 @@ class AccessToken:
         from authlib.integrations.httpx_client import (
             AsyncOAuth2Client,
             OAuthError,
-        )  # Slow to import.
+        )  # It is slow to import, and few kinds need it.
 
         grant = self._grant
         try:

@@ -10,7 +10,7 @@ from oncebox._limits import MAX_DEPTH, fits_a_double, storable
 
 MAX_STORED_BYTES = 64 * 1024
 MAX_REASON_CHARACTERS = 1000
-_ROOM = MAX_STORED_BYTES - 128  # Leaves space for the status beside the body.
+_ROOM = MAX_STORED_BYTES - 128  # This leaves space for the status beside the body.
 _parse = json.JSONDecoder(parse_float=Decimal, parse_constant=str).decode
 
 
@@ -31,7 +31,7 @@ def plain(value: Any, clean: Callable[[str], str], parents: tuple[int, ...] = ()
     if isinstance(value, int | float | Decimal):
         if not fits_a_double(value):
             return "(a number out of range)"
-        number = value if isinstance(value, Decimal) else value + 0  # Sheds any subclass.
+        number = value if isinstance(value, Decimal) else value + 0  # Adding 0 drops a subclass.
         text = str(number)
         return number if (cleaned := clean(text)) == text else cleaned
     if len(parents) >= MAX_DEPTH or id(value) in parents:

@@ -37,7 +37,7 @@ class UserFunction:
         return self._function
 
     def _import(self) -> str:
-        """Why it failed, if it did."""
+        """Returns why the import failed, or an empty string."""
         try:
             function = pkgutil.resolve_name(self.target)
         except (ImportError, AttributeError) as error:
@@ -61,7 +61,7 @@ class UserFunction:
 
 
 async def _in_thread(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
-    """A thread of its own: a pool would queue the call past its lease, and hold up the exit."""
+    """Each call gets a thread, since a pool would queue it past its lease, and hold up the exit."""
     ending: Future[tuple[Any, BaseException | None]] = Future()
     ending.set_running_or_notify_cancel()
 

@@ -17,7 +17,7 @@ from oncebox_dispatcher.attempt import Attempt
 from oncebox_dispatcher.outbound.headers import header_value, key_header_value, one_line
 from oncebox_dispatcher.outcomes import Hold
 
-MAX_RECIPIENTS = 100  # What RFC 5321 obliges a server to take.
+MAX_RECIPIENTS = 100  # RFC 5321 obliges a server to take this many.
 _MAX_ADDRESS_CHARACTERS = 998
 
 
@@ -108,7 +108,7 @@ def _one_address(name: str, given: Any) -> Address:
 
 
 def _parse(text: str) -> list[Address]:
-    """Empty unless every address in the text is whole."""
+    """Returns no addresses at all unless every one in the text is whole."""
     if len(text) > _MAX_ADDRESS_CHARACTERS or "=?" in text:
         return []
     try:

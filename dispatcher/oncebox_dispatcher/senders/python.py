@@ -66,5 +66,5 @@ def _reply(returned: Any) -> dict[str, Any]:
             if hasattr(returned, method):
                 return {"body": plain(getattr(returned, method)(), storable)}
         return {"body": plain(returned, storable)}
-    except Exception:  # It returned, so it is confirmed, whatever it returned.
+    except Exception:  # The call returned, so it is confirmed whatever its value is.
         return {"body": f"(an unreadable {type(returned).__name__})"}

@@ -58,7 +58,7 @@ class SmtpSender(Sender):
             )
         username, password = unquote(url.username or ""), unquote(url.password or "")
         attempt.secrets.hide(password)
-        for login in (password, f"\0{username}\0{password}"):  # As LOGIN and PLAIN send it.
+        for login in (password, f"\0{username}\0{password}"):  # LOGIN and PLAIN send these.
             attempt.secrets.hide(base64.b64encode(login.encode()).decode())
         return _Server(url.scheme, url.hostname, port, username, password)
 
@@ -163,12 +163,12 @@ class _Delivery:
         if self._stage == "content":
             reason = f"The mail server took the mail and gave no clear answer: {cause}."
             return Unknown(reason, self._reply(None, None))
-        if type(error) is aiosmtplib.SMTPException:  # Such as a missing STARTTLS or AUTH.
+        if type(error) is aiosmtplib.SMTPException:  # STARTTLS or AUTH may be missing.
             cause = error.message.rstrip(".")
         return NotSent(f"Could not hand the mail to the server: {cause}.")
 
     async def quit(self) -> None:
-        """A courtesy. The outcome is known by now."""
+        """This is only a courtesy, since the outcome is known by now."""
         with suppress(aiosmtplib.SMTPException, OSError):
             await self.client.quit(timeout=_QUIT_SECONDS)
 

@@ -23,10 +23,10 @@ class HttpAsker(OneByOne):
             return NoAnswer(response.reason)
         if response.status == 404:
             return None
-        if not (200 <= response.status < 300 and response.is_whole):
-            return NoAnswer(
-                f"It answered {response.status}{', in part' * (response.status < 300)}."
-            )
+        if not 200 <= response.status < 300:
+            return NoAnswer(f"It answered {response.status}.")
+        if not response.is_whole:
+            return NoAnswer(f"It answered {response.status}, in part.")
         body = reply_of(response)["body"]
         # A proxy's or a login's page must not pass for an answer.
         return body if isinstance(body, dict | list) else NoAnswer("Its answer is not JSON.")

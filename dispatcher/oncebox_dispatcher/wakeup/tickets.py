@@ -57,7 +57,7 @@ class Tickets:
 
     def __init__(self, url: str) -> None:
         self._client = connect(url)
-        # No middleware, and so none of Dramatiq's retries.
+        # There is no middleware, since Dramatiq's retries would compete with our own.
         self._broker = _Broker(  # type: ignore[no-untyped-call]
             client=self._client, middleware=[], namespace=_NAMESPACE, dead_message_ttl=60_000
         )
@@ -67,7 +67,7 @@ class Tickets:
         self._client.ping()
 
     def send(self, kind: str, count: int) -> None:
-        """Blocks. Sends fewer if the kind would have more than `MOST_OUTSTANDING` untaken."""
+        """This blocks. It never leaves more than `MOST_OUTSTANDING` tickets untaken for a kind."""
         queue = _queue(kind)
         room = MOST_OUTSTANDING - self._client.llen(f"{_NAMESPACE}:{queue}")
         for _ in range(min(count, room)):
@@ -91,7 +91,7 @@ class Tickets:
             taken(kind)
 
     def close(self) -> None:
-        """Blocks, briefly."""
+        """This blocks for up to half a second."""
         with suppress(redis.RedisError):
             if self._worker:
                 self._worker.stop(timeout=_IDLE_MILLISECONDS * 5)

@@ -115,7 +115,7 @@ os.register_at_fork(after_in_child=_leave_connections_to_parent)
 
 
 def sqlstate(error: BaseException) -> str:
-    """Empty where the server gave none."""
+    """Returns the error's SQLSTATE, or an empty string if the server gave none."""
     cause = error.orig if isinstance(error, DBAPIError) else error
     return getattr(cause, "sqlstate", None) or ""
 

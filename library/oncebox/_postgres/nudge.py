@@ -14,7 +14,7 @@ _last_sent = 0.0
 
 
 def is_due() -> bool:
-    """True obliges the caller to send one."""
+    """Whether a nudge is worth sending now. A caller who gets True must send one."""
     global _last_sent
     if time.monotonic() - _last_sent < QUIET_SECONDS:
         return False

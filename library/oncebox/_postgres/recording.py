@@ -58,7 +58,7 @@ def record(tx: Transaction, entry: Entry, actor: str | None) -> Receipt:
 
 
 def record_all(tx: Transaction, entries: list[Entry], actor: str | None) -> list[Receipt]:
-    """Every receipt, or one conflict alone."""
+    """Returns every receipt, or only the conflict that prevented the batch."""
     answer = tx.value(
         "SELECT to_json(oncebox.try_record_all(CAST(:entries AS jsonb), :actor))::text",
         entries=dumps(entries),

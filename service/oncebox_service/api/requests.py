@@ -40,7 +40,7 @@ async def _agent(request: Request) -> Caller:
 
 
 async def _decider(request: Request) -> Caller:
-    """For a route that is named after its operation."""
+    """The route's name is its operation, and so says which role it needs."""
     caller = await authenticate(request)
     caller.require_right(request.scope["route"].name)
     return caller
@@ -64,7 +64,7 @@ def header(request: Request, name: str) -> str | None:
 
 
 def idempotency_key(request: Request) -> str | None:
-    """Quoted as the IETF draft has it, or bare as Stripe has it."""
+    """The key may be quoted, as the IETF draft has it, or bare, as Stripe has it."""
     key = header(request, "Idempotency-Key")
     if key is None:
         return None

@@ -23,7 +23,7 @@ from oncebox_core.moments import moment
 from oncebox_core.store.effects.search import Filter
 
 DEFAULT_CATALOG = Path("oncebox.yaml")
-_MAX_FILE_KIB = 8 * MAX_PAYLOAD_KIB  # Room for indentation and escapes.
+_MAX_FILE_KIB = 8 * MAX_PAYLOAD_KIB  # This leaves room for indentation and escapes.
 
 CatalogFile = Annotated[Path, typer.Argument(metavar="FILE", help="The catalog.")]
 DatabaseUrl = Annotated[

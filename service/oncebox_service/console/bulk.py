@@ -52,7 +52,7 @@ async def apply(visit: SignedIn, form: Form, verb: Verb) -> Response:
     def act(tx: Transaction, effect_id: int) -> object:
         if verb == "cancel":
             return interventions.cancel(tx, effect_id, order)
-        # Or sending this form again would retry what has failed again.
+        # Without the attempt, sending this form twice would retry what has failed a second time.
         return interventions.retry(tx, effect_id, replace(order, attempt=attempts[effect_id]))
 
     result = await backend.with_database(bulk.apply, sorted(seen), act)

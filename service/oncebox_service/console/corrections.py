@@ -27,7 +27,7 @@ class Input:
 
     @property
     def choices(self) -> dict[str, Any]:
-        """Empty where any value may be typed."""
+        """The values to choose from. There are none where any value may be typed."""
         listed: list[Any] = next(
             (each["enum"] for each in self.field.shape.schemas if "enum" in each), []
         )
@@ -68,7 +68,7 @@ def inputs(payload: dict[str, Any], kind: Kind) -> list[Input]:
         each for each in describe(payload, shape) + absent if each.path[0] not in kind.one_per
     ]
     plain = (leaf for leaf in leaves(fields) if not isinstance(leaf[1].value, dict | list))
-    # Named by place in the payload, so that a form outlasts a change of the schema.
+    # An input is named by its place in the payload, so that a form outlasts a change of the schema.
     return [
         Input(f"field{field.path!a}", label, field) for label, field in islice(plain, _MOST_INPUTS)
     ]

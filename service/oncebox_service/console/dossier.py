@@ -54,7 +54,7 @@ def compile_dossier(tx: Transaction, effect: Effect) -> Dossier:
     if kind and not effect.erased:
         job = jobs.read_job(tx, effect.id)
         scope = job_scope(job, kind).plus(provider_key=effect.provider_key or "")
-        with suppress(ExpressionError, UnfitValue):  # It has not got far enough to have one.
+        with suppress(ExpressionError, UnfitValue):  # A new effect may not render yet.
             dossier.reference = _reference(kind, effect)
             dossier.destination, dossier.request = _request(kind, scope)
         if effect.state == State.AWAITING_APPROVAL:
@@ -66,7 +66,7 @@ def _request(kind: Kind, scope: Scope) -> tuple[str, Any]:
     """Where it goes, and its fields. Secrets stay unexpanded."""
     if http := kind.http:
         credentials = Secrets()
-        credentials.hide(http.url.source)  # Of a URL that is written out, what looks like one.
+        credentials.hide(http.url.source)  # A URL that is written out may hold a credential.
         place = http.url.text(scope, partial(quote, safe=""))
         place = place if http.url.source.startswith("${") else credentials.scrub(place)
         body = render(http.json_body if http.form is None else http.form, scope)
@@ -98,7 +98,7 @@ def _reference(kind: Kind, effect: Effect) -> tuple[str, str] | None:
 
 
 def _budgets(tx: Transaction, kind: Kind, scope: Scope, effect: Effect) -> list[dict[str, Any]]:
-    """As they stand now, since others may have spent from them while this one waited."""
+    """Budgets are read afresh, since others may have spent from them while this effect waited."""
     try:
         shares = budgets.shares(kind, scope)
     except ExpressionError:

@@ -66,7 +66,7 @@ async def decide(visit: SignedIn, form: Form, effect_id: int, verb: Verb) -> Res
         read = partial(_read, caller=caller, effect_id=effect_id, tried=verb, typed=typed)
         return await visit.page("effect", partial(read, error=str(error)), status_of(error))
     if effect.state == State.PROPOSED:
-        with suppress(WaitTimeout):  # So that the next page usually shows what came of it.
+        with suppress(WaitTimeout):  # The next page then usually shows what came of it.
             await run_bridged(backend.outbox_for(None).wait, effect, _RESULT_SECONDS)
     return go_to(f"/effects/{effect_id}", did=verb)
 

@@ -35,7 +35,7 @@ class Field:
 
 
 def visible(text: str) -> str:
-    """With marks that could disguise it, such as those that reverse its direction, spelt out."""
+    """Spells out the marks that could disguise a text, such as those that reverse its direction."""
     return re.sub("[^\n\t]+", lambda run: printable(run[0]), text.replace("\r\n", "\n"))
 
 

@@ -29,7 +29,7 @@ PAGE_SIZE = 50
 
 
 class Search(BaseModel):
-    """As typed into the form, where a field that is left empty does not count."""
+    """A search as it was typed into the form. A field that is left empty does not count."""
 
     key: str = ""
     run: str = ""

@@ -96,7 +96,7 @@ def render(request: Request, name: str, context: Context, status: int = 200) -> 
 
 
 def go_to(path: str, **query: object) -> Response:
-    return RedirectResponse(path + f"?{urlencode(query)}" * bool(query), 303, _HEADERS)
+    return RedirectResponse(f"{path}?{urlencode(query)}" if query else path, 303, _HEADERS)
 
 
 def status_of(error: OnceboxError) -> int:
@@ -105,7 +105,7 @@ def status_of(error: OnceboxError) -> int:
 
 def error_page(request: Request, error: Exception) -> Response:
     if isinstance(error, Unauthenticated):
-        here = request.url.path + f"?{request.url.query}" * bool(request.url.query)
+        here = f"{request.url.path}?{request.url.query}".removesuffix("?")
         if request.method == "GET":
             return go_to("/sign-in", **{"next": here} if here != "/" else {})
         return go_to("/sign-in", ended=1)

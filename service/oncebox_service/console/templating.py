@@ -17,7 +17,7 @@ MOST_COUNTED = 1000
 
 def age(seconds: float) -> str:
     for unit, length in (("day", 86400), ("hour", 3600), ("minute", 60)):
-        if abs(seconds) >= length * (1 + (unit != "minute")):
+        if abs(seconds) >= (length if unit == "minute" else 2 * length):
             return words.counted(int(abs(seconds) // length), unit)
     return "under a minute"
 
@@ -41,7 +41,7 @@ def linked(reason: str) -> Markup:
 
 def url(path: str, **query: Any) -> str:
     given = {name: value for name, value in query.items() if value}
-    return path + f"?{urlencode(given, doseq=True)}" * bool(given)
+    return f"{path}?{urlencode(given, doseq=True)}" if given else path
 
 
 def _shown(value: Any) -> Any:

@@ -17,7 +17,7 @@ def run_demo(settings: Settings, *, serve: bool = False) -> bool:
             from oncebox_service.demo import open_house
             from oncebox_service.server import ApiServer
 
-            server = ApiServer(stage.url, settings)  # First, in case its port is taken.
+            server = ApiServer(stage.url, settings)  # A taken port should fail before the stories.
         print()
         ledgers = order_triage.play(stage)
         print()

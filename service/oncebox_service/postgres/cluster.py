@@ -81,7 +81,7 @@ class Cluster:
             yield
 
     def _create(self) -> None:
-        """Built aside and then renamed, so that an interrupted run leaves no half-made cluster."""
+        """The cluster is built aside and renamed, so that an interruption leaves none half made."""
         draft = self.folder / "data.new"
         shutil.rmtree(draft, ignore_errors=True)
         draft.mkdir(mode=0o700)

@@ -30,16 +30,18 @@ def scores(report: Report) -> list[Score]:
         return found
     spent = f"{amount(cost.cost)} over {counted(cost.runs, 'run')}, {cost.complete:,} complete"
     outcomes = [
-        f"{each.outcome}: {each.count:,}" + f" (worth {amount(each.value)})" * bool(each.value)
+        f"{each.outcome}: {each.count:,}" + (f" (worth {amount(each.value)})" if each.value else "")
         for each in report.business_outcomes
     ]
+    if len(outcomes) > 5:
+        outcomes[5:] = ["and more"]
     return [
         *found,
         Score("Cost per complete workflow", amount(cost.cost_per_complete_workflow), spent),
         Score(
             "Business outcomes",
             f"{sum(each.count for each in report.business_outcomes):,}",
-            ", ".join(outcomes[:5] + ["and more"] * bool(outcomes[5:])) or "None reported in notes",
+            ", ".join(outcomes) or "None reported in notes",
         ),
     ]
 

@@ -38,7 +38,7 @@ def complain(text: str) -> None:
 
 
 def complain_of(error: Exception) -> None:
-    """Of one of ours, or one of the database's."""
+    """Print an error of Oncebox's own, or one of the database's."""
     complain(
         str(error)
         if isinstance(error, OnceboxError)

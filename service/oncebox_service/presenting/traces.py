@@ -4,6 +4,7 @@ from typing import Any
 
 from oncebox._jsontext import dumps
 from oncebox_service.presenting.terminal import print_table
+from oncebox_service.presenting.words import counted
 
 
 def print_trace(found: dict[str, Any]) -> None:
@@ -35,7 +36,7 @@ def print_trace(found: dict[str, Any]) -> None:
             ("  approved", f"by {a['by']} at {a['at']}")
             for a in (approval or {}).get("approvals", [])
         ]
-        tries = f"{execution['attempts']} attempt{'s' * (execution['attempts'] != 1)}"
+        tries = counted(execution["attempts"], "attempt")
         rows += [
             (
                 "  execution",

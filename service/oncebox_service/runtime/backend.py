@@ -36,7 +36,7 @@ class Backend:
     async def with_database(
         self, work: Callable[Concatenate[Database, P], T], /, *args: P.args, **kwargs: P.kwargs
     ) -> T:
-        """For work that takes several transactions."""
+        """Run work that takes several transactions."""
         return await run_bridged(lambda: work(self._outbox.database, *args, **kwargs))
 
     def outbox_for(self, actor: str | None) -> Outbox:

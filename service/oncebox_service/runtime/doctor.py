@@ -162,7 +162,7 @@ def _secrets(tx: Transaction, kinds: list[str], live: list[Presence]) -> Iterato
             for reason in () if serving else lacking(catalogs.newest_kind(tx, kind)):
                 places[reason].append("this shell")
         for reason, names in places.items():
-            more = f" and {len(names) - 1} more" * (len(names) > 1)
+            more = f" and {len(names) - 1} more" if len(names) > 1 else ""
             fix = f"Provide it and restart, or leave the kind to others with --except-kind {kind}."
             yield (
                 "problem",

@@ -37,7 +37,7 @@ class OutboxCollector(Collector):
         self._database = Database(connect(database_url, 1))
 
     def describe(self) -> list[Metric]:
-        """Or registering would run a scrape."""
+        """Without this method, registering the collector would run a scrape."""
         return []
 
     def collect(self) -> list[Metric]:
@@ -103,7 +103,7 @@ def _agents(sums: Sums, kinds: list[str]) -> Iterator[Metric]:
         for kind in kinds:
             counter.add_metric([kind], float(sums[measure].get(kind, 0)))
         yield counter
-    # Gauges, since they can fall: a run may record more, and an amount may be negative.
+    # These are gauges, since they can fall: a run may record more, and an amount may be negative.
     for name, measure, meaning in (
         ("run_cost", "cost", "What all runs have cost."),
         ("complete_workflows", "complete", "Runs whose effects are all done."),

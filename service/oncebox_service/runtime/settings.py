@@ -54,7 +54,7 @@ def load_settings(**flags: Any) -> Settings:
     except ValidationError as error:
         detail = error.errors()[0]
         name = str(detail["loc"][0])
-        flag = f"--{name.replace('_', '-')} or " * (name in flags)
+        flag = f"--{name.replace('_', '-')} or " if name in flags else ""
         raise InvalidInput(
             f"{flag}ONCEBOX_{name.upper()} is not valid. "
             f"{detail['msg'].removeprefix('Value error, ').rstrip('.')}."

@@ -75,7 +75,7 @@ class Supervisor:
             log.info("worker started", pid=worker.pid)
             while (code := worker.exitcode) is None:
                 await asyncio.sleep(_BEAT_SECONDS / 5)
-                # Not before its leases have run out, since it could still settle its calls.
+                # A silent worker is spared until its leases run out, since it may yet settle its calls.
                 silent = time.monotonic() - slot.alive_at.value
                 if silent > max(_HUNG_SECONDS, 2 * self._settings.lease):
                     worker.kill()
@@ -114,7 +114,7 @@ class _Worker:
         supervisor = multiprocessing.parent_process()
         while True:
             self._slot.alive_at.value = time.monotonic()
-            self._slot.ready_at.value = time.monotonic() * self._part.is_ready
+            self._slot.ready_at.value = time.monotonic() if self._part.is_ready else 0
             if not (supervisor and supervisor.is_alive()):
                 self.stop()
             await asyncio.sleep(_BEAT_SECONDS)

@@ -14,7 +14,7 @@ from oncebox_core.catalog.problems import Place, Problem
 _RUN_FIELDS = ("id", "step", "workflow", "tools_used", "recommendations", "cost", "traceparent")
 _ALWAYS = frozenset({"key", "event_key", "kind", "generation", "payload", "run"})
 _GATED = frozenset({"facts", "results"})
-# What each of a kind's keys sees besides.
+# These are the further variables that expressions under each of a kind's keys can use.
 _ALSO = {
     **dict.fromkeys(SENDERS, _GATED | {"provider_key"}),
     "result": _GATED | {"provider_key", "reply"},

@@ -81,7 +81,7 @@ def catalog_problems(kinds: Mapping[str, Kind], names: Iterable[str]) -> Iterato
 def record_problems(
     target: str, payload: Any, kinds: Mapping[str, Kind], names: Iterable[str]
 ) -> Iterator[Problem]:
-    """For a section that records an effect of another kind."""
+    """Checks a section that records an effect of another kind."""
     if target not in names:
         yield Problem(("kind",), f"There is no kind {target}. {suggest(target, names)}")
     if target in kinds and kinds[target].after:

@@ -131,7 +131,7 @@ class Expression:
             ) from None
 
     def _plain(self, result: Any) -> Any:
-        """Not the library's plain_value(), which crashes the process on an optional in a map."""
+        """The library's own plain_value() is avoided: it crashes on an optional in a map."""
         value = result.value()
         if result.type() == _Type.ERROR:  # The library returns errors as values.
             cause = re.sub(r"^[A-Z_]+: ", "", str(value))[:200]

@@ -59,7 +59,7 @@ def _split(source: str) -> Iterator[str | Reference | Expression]:
     at = 0
     while opening := _OPENING.search(source, at):
         start = opening.start()
-        if source.startswith("${{", start):  # A price: a dollar sign, then an expression.
+        if source.startswith("${{", start):  # This is a price, not a reference to a variable.
             yield source[at : start + 1]
             at = start + 1
             continue

@@ -10,7 +10,7 @@ from oncebox_core.durations import Seconds, parse_duration
 
 
 def _rate(text: object) -> tuple[int, float]:
-    """So many calls in so many seconds."""
+    """Returns the number of calls, and the seconds in which they may be made."""
     found = re.fullmatch(r"([1-9]\d{0,8}) */ *(\d*)(s|m|h|d)", str(text))
     if found is None:
         raise ValueError("Write calls per period, such as 100/s, 600/m or 50/10s.")

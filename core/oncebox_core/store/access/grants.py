@@ -45,7 +45,7 @@ def revoke(tx: Transaction, role: str, kinds: Sequence[str] = ()) -> None:
 
 
 def granted_kinds(tx: Transaction, role: str) -> list[str | None]:
-    """None stands for every kind."""
+    """Returns the role's kinds. A None among them stands for every kind."""
     return tx.values(
         "SELECT kind FROM oncebox.kind_grant WHERE role = CAST(:role AS regrole) ORDER BY kind",
         role=_quoted_role(tx, role),

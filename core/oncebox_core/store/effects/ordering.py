@@ -10,7 +10,8 @@ from oncebox._postgres.transactions import Transaction, id_array
 from oncebox_core.store.effects.jobs import Job, read_jobs
 
 _LINE_LOCK = (0x6F627804, 0)
-# One probe of the key's index for each event, whatever the planner believes of the table.
+# OFFSET 0 forces one probe of the key's index for each event. Without statistics, the planner
+# would otherwise read the whole kind and join it to the events.
 _EVENTS_INTENTS = (
     f"LATERAL (SELECT * FROM oncebox.intent i WHERE {OF_EVENT.format('event.key')} OFFSET 0) i"
 )
@@ -112,7 +113,7 @@ def take_turns(tx: Transaction, effect_ids: list[int]) -> None:
 
 
 def wake_those_behind(tx: Transaction, ended: list[Job]) -> None:
-    """Only a shortcut. One that this misses, such as one not yet committed, is looked at anyway."""
+    """Make those due that waited for these. Any that this misses is still looked at in its time."""
     tx.values(
         f"""UPDATE oncebox.effect SET due_at = clock_timestamp() WHERE id = ANY (ARRAY(
                 SELECT id FROM oncebox.effect WHERE (state = 'waiting') IS TRUE AND id = ANY (ARRAY(

@@ -49,7 +49,8 @@ class Filter:
         params: dict[str, Any] = {}
         if self.kinds is not None:
             params["kinds"] = [checked_name("kind", kind) for kind in self.kinds]
-            # Said of both tables, since each has an index that may serve. Only = keeps its order.
+            # Both tables get the condition, since each has an index that may serve. A single kind
+            # is matched with =, because an index scan for ANY does not return rows in order.
             match = (
                 "(CAST(:kinds AS text[]))[1]"
                 if len(self.kinds) == 1
@@ -57,11 +58,11 @@ class Filter:
             )
             conditions.append(f'e.kind = {match} AND i.kind COLLATE "C" = {match}')
         if self.states is not None:
-            # Spelt out, so that the planner can tell which partial index serves.
+            # The states are written into the query, so that the planner can use a partial index.
             listed = ", ".join(f"'{State(state)}'" for state in self.states)
             conditions.append(f"e.state IN ({listed or 'NULL'})")
             if ENDED.isdisjoint(self.states):
-                conditions.append("e.finished_at IS NULL")  # Admits the queue's index.
+                conditions.append("e.finished_at IS NULL")  # This lets the queue's index serve.
         if self.key is not None:
             in_range = KEY_RANGE.format(":key")
             conditions.append(f"{in_range} AND :key IN (i.idempotency_key, i.event_key)")
@@ -173,7 +174,7 @@ def _sweep(tx: Transaction, wanted: Filter, position: _Cursor, sweep: str, limit
         where += f""" AND {visible.format("sweep")} AND NOT {visible.format("seen")}
             AND i.transaction_id >= pg_snapshot_xmin(CAST(:seen AS pg_snapshot))"""
         params["seen"] = position.seen
-        order = "e.id + 0"  # Few rows match: find them by transaction, then sort.
+        order = "e.id + 0"  # Few rows match, and the + 0 keeps the planner from walking every id.
     return tx.values(
         f"""SELECT e.id FROM {_TABLES} WHERE e.id < :below AND {where}
             ORDER BY {order} DESC LIMIT :limit""",
@@ -194,7 +195,7 @@ def by_ids(tx: Transaction, ids: list[int]) -> list[Effect]:
 
 
 def matching_ids(tx: Transaction, wanted: Filter, limit: int = MAX_ID) -> list[int]:
-    """Oldest first."""
+    """Returns the ids that match, oldest first."""
     where, params = wanted.where()
     sql = f"SELECT e.id FROM {_TABLES} WHERE {where} ORDER BY e.id LIMIT :limit"
     return tx.values(sql, **params, limit=limit)
@@ -202,14 +203,14 @@ def matching_ids(tx: Transaction, wanted: Filter, limit: int = MAX_ID) -> list[i
 
 def count(tx: Transaction, wanted: Filter, cap: int) -> int:
     where, params = wanted.where()
-    # Left, so that the join is dropped where no condition needs it.
+    # The planner drops a LEFT JOIN where no condition needs it.
     tables = _TABLES.replace("JOIN", "LEFT JOIN")
     sql = f"SELECT count(*) FROM (SELECT FROM {tables} WHERE {where} LIMIT :cap) found"
     return int(tx.value(sql, **params, cap=cap))
 
 
 def attempts(tx: Transaction, ids: list[int], kinds: tuple[str, ...] | None) -> dict[int, int]:
-    """Of those effects that have one of `kinds`, if that is given."""
+    """Returns each effect's attempt number, leaving out those that are not of `kinds`."""
     where, params = Filter(kinds).where()
     pairs = tx.values(
         f"""SELECT json_build_array(e.id, e.attempt)::text FROM {_TABLES}

@@ -46,7 +46,7 @@ def kinds(tx: Transaction, cap: int = NO_CAP) -> list[KindHealth]:
     return tx.objects(
         KindHealth,
         f"""SELECT k.name, k.removed, k.paused_by, k.pause_reason,
-                   -- With nothing to probe with it stays open, but then it is in nobody's way.
+                   -- A breaker stays open while no effect can probe it, but then it blocks nothing.
                    EXISTS (SELECT FROM oncebox.breaker WHERE name = k.breaker
                            AND (open_until > now() OR open_until IS NOT NULL AND states.moving > 0))
                        AS is_breaker_open,
@@ -64,7 +64,7 @@ def kinds(tx: Transaction, cap: int = NO_CAP) -> list[KindHealth]:
                            FILTER (WHERE state IN ('proposed', 'ready', 'running')) AS moving,
                        date_part('epoch', min(window_closes_at) - now()) AS window_seconds
                 FROM (
-                    -- The longest queue, and the one that holds what is scheduled: by its index alone.
+                    -- This queue is the longest, as it holds what is scheduled, so only its index is read.
                     SELECT 'proposed' AS state, count(*), count(*) FILTER (WHERE due_at <= now()) AS due,
                            min(due_at) AS since, NULL::timestamptz AS window_closes_at
                     FROM (SELECT due_at {unfinished} AND e.state = 'proposed'

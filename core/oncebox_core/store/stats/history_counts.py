@@ -13,7 +13,9 @@ _BY_A_PERSON = "('sent_to_review', 'resolved', 'retried', 'cancelled')"
 _OUTCOMES = frozenset({"confirmed", "not_sent", "refused", "unknown", "lease_lost"})
 _EARLIER = "FROM oncebox.history e WHERE e.effect_id = h.effect_id AND e.id < h.id"
 
-Count = tuple[int, str, str, int | Decimal]  # The minute, the measure, the label, how many.
+Count = tuple[
+    int, str, str, int | Decimal
+]  # These are the minute, the measure, the label and the amount.
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,7 +48,9 @@ class _Group:
         if self.mark in ("needed_a_person", "ever_rejected"):
             then.append(self.mark)
         if self.is_first_attempt and self.event in _OUTCOMES:
-            then += ["first_attempt", *["first_attempt_confirmed"] * (self.event == "confirmed")]
+            then.append("first_attempt")
+        if self.is_first_attempt and self.event == "confirmed":
+            then.append("first_attempt_confirmed")
         for minute, measures in ((self.minute, now), (self.recorded_in, then)):
             yield from ((minute, measure, self.kind, self.rows) for measure in measures)
 

@@ -12,7 +12,7 @@ _NOT_BY_KIND = "('run', 'complete', 'cost', 'outcome', 'outcome_value')"
 _OF_KINDS = f"""(CAST(:kinds AS text[]) IS NULL
                  OR label = ANY (CAST(:kinds AS text[])) AND measure NOT IN {_NOT_BY_KIND})"""
 
-Sums = dict[str, dict[str, Decimal]]  # By measure, then by label.
+Sums = dict[str, dict[str, Decimal]]  # The keys are the measure and then the label.
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,7 +59,7 @@ class Step:
 
 
 def flow(tx: Transaction, steps: int, seconds: int, kinds: tuple[str, ...] | None) -> list[Step]:
-    """Oldest first. The last step is the one under way."""
+    """Returns the steps, oldest first. The last is the one under way."""
     first = (int(epoch_now(tx)) // seconds - steps + 1) * seconds
     sums: Sums = defaultdict(lambda: defaultdict(Decimal))
     for row in tx.objects(

@@ -22,16 +22,16 @@ _FROZEN_SECONDS = 10
 
 
 def count_batch(tx: Transaction, *, wait: bool = False) -> bool:
-    """True if there is more to count. Without `wait`, it leaves the work to whoever is at it."""
+    """Returns whether there is more. Without `wait`, it leaves the work to whoever is at it."""
     guards.guard_transaction(tx, _FROZEN_SECONDS)
+    lock = "FOR UPDATE" if wait else "FOR UPDATE SKIP LOCKED"
     awaited = tx.object(
         Horizon,
-        "SELECT horizon AS upto, writers FROM oncebox.tally_cursor FOR UPDATE"
-        + " SKIP LOCKED" * (not wait),
+        f"SELECT horizon AS upto, writers FROM oncebox.tally_cursor {lock}",
     )
     if awaited is None:
         return False
-    has_passed = horizons.has_passed(tx, awaited)  # Asked before the rows are read.
+    has_passed = horizons.has_passed(tx, awaited)  # This must be asked before the rows are read.
     batch, notes = next_batch(tx), uncounted_notes(tx)
     if not (batch.rows or notes):
         return False

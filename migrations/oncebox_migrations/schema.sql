@@ -1,0 +1,1104 @@
+-- Today's schema, to read. Databases are built by the revisions in versions/, and a test checks that
+-- those give exactly this. To change the schema, add a revision and make the same change here.
+
+CREATE SCHEMA oncebox;
+
+-- Alembic keeps the schema's revision here.
+CREATE TABLE oncebox.alembic_version (
+    version_num varchar(32) NOT NULL CONSTRAINT alembic_version_pkc PRIMARY KEY
+);
+
+
+-- ================================================================================================
+-- The catalog, effects and their history
+-- ================================================================================================
+
+CREATE TABLE oncebox.catalog (
+    version    integer PRIMARY KEY,
+    document   json NOT NULL,
+    applied_at timestamptz NOT NULL DEFAULT clock_timestamp(),
+    applied_by text NOT NULL
+);
+
+-- A kind's definition, under the catalog version that changed it.
+-- json, not jsonb: the order of fields decides the bytes of a request.
+CREATE TABLE oncebox.kind_version (
+    kind       text NOT NULL,
+    version    integer NOT NULL REFERENCES oncebox.catalog,
+    definition json NOT NULL,
+    remembered_for interval,
+    PRIMARY KEY (kind, version)
+);
+
+CREATE TABLE oncebox.kind (
+    name         text PRIMARY KEY,
+    version      integer NOT NULL,
+    one_per      text[] NOT NULL,
+    may_differ   text[] NOT NULL,
+    -- The states whose arrival sets something else off.
+    followed_on  text[] NOT NULL,
+    has_subject  boolean NOT NULL,
+    limits       text[] NOT NULL,
+    breaker      text,
+    removed      boolean NOT NULL DEFAULT false,
+    paused_by    text,
+    pause_reason text,
+    FOREIGN KEY (name, version) REFERENCES oncebox.kind_version
+);
+
+-- Open while open_until is set. Past that moment, one call at a time probes the provider.
+CREATE TABLE oncebox.breaker (
+    name         text PRIMARY KEY,
+    failures     integer NOT NULL DEFAULT 0,
+    openings     integer NOT NULL DEFAULT 0,
+    open_until   timestamptz,
+    probe_effect bigint,
+    probe_lease  bigint
+);
+
+CREATE TABLE oncebox.kind_history (
+    id     bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    kind   text NOT NULL REFERENCES oncebox.kind,
+    at     timestamptz NOT NULL DEFAULT clock_timestamp(),
+    event  text NOT NULL,
+    actor  text NOT NULL,
+    reason text
+);
+
+-- What the caller asked for. Until it is erased, dispatchers leave this row alone,
+-- so a repeat under REPEATABLE READ never meets a row that changed after its snapshot.
+CREATE TABLE oncebox.intent (
+    id              bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    -- Ids are handed out before commit, so paging finds late commits by transaction instead.
+    transaction_id  xid8 NOT NULL DEFAULT pg_current_xact_id(),
+    created_at      timestamptz NOT NULL DEFAULT clock_timestamp(),
+    run_at          timestamptz,
+    replacements    smallint NOT NULL DEFAULT 0,
+    idempotency_key text COLLATE "C" NOT NULL,
+    kind            text NOT NULL,
+    event_key       text COLLATE "C" NOT NULL,
+    recorded_by     text NOT NULL,
+    payload         jsonb,
+    -- In place of an erased payload.
+    digests         jsonb,
+    run             jsonb,
+    UNIQUE (idempotency_key, kind)
+);
+CREATE INDEX intent_by_transaction ON oncebox.intent (transaction_id);
+-- For searches by kind and by time. Both only ever grow at their ends, so recording hardly pays.
+-- The collation keeps the first from any query that does not ask for it. Without statistics, the
+-- planner would take it in place of the key's index, and read a whole kind to find one event.
+CREATE INDEX intent_by_kind ON oncebox.intent (kind COLLATE "C", id);
+CREATE INDEX intent_by_time ON oncebox.intent (created_at) INCLUDE (id);
+
+-- A function, because each statement parses a constraint's own text anew, and a record is one row.
+CREATE FUNCTION oncebox.is_consistent(
+    state text, reason text, lease_id bigint, finished_at timestamptz, doubt_since timestamptz,
+    correctable boolean, reached boolean
+) RETURNS boolean LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+    IF state = 'proposed' THEN
+        RETURN lease_id IS NULL AND finished_at IS NULL AND doubt_since IS NULL AND NOT correctable;
+    END IF;
+    RETURN (lease_id IS NOT NULL) = (state = 'running')
+        AND (NOT correctable OR state = 'rejected' AND NOT reached)
+        AND CASE
+            WHEN state = ANY ('{ready,running}') THEN finished_at IS NULL
+            WHEN state = 'done' THEN finished_at IS NOT NULL AND doubt_since IS NULL
+            WHEN reason IS NULL THEN false
+            WHEN state = 'waiting' THEN finished_at IS NULL
+            WHEN state = 'awaiting_approval' THEN finished_at IS NULL AND doubt_since IS NULL
+            WHEN state = 'in_doubt' THEN finished_at IS NULL AND doubt_since IS NOT NULL
+            WHEN state = ANY ('{failed,rejected,cancelled}')
+                THEN finished_at IS NOT NULL AND doubt_since IS NULL
+            ELSE false
+        END;
+END $$;
+
+-- Where each intent stands. No foreign key points here: a caller's open transaction would hold
+-- a lock on the row for as long as it liked.
+CREATE TABLE oncebox.effect (
+    id                 bigint PRIMARY KEY,
+    -- When a dispatcher should look next. While running, that is when the lease ends.
+    due_at             timestamptz NOT NULL,
+    state_since        timestamptz NOT NULL DEFAULT clock_timestamp(),
+    finished_at        timestamptz,
+    gated_at           timestamptz,
+    -- What expires_after counts from.
+    waiting_since      timestamptz NOT NULL,
+    -- A reversal waits until the one before it has ended.
+    waits_for          bigint,
+    reversed_by        bigint,
+    -- The start of the first attempt whose outcome is still unknown.
+    doubt_since        timestamptz,
+    -- Tells apart two claims with one attempt number, of which the first never committed.
+    lease_id           bigint,
+    -- Seconds in calls and backoff. Waiting for anything else does not use up give_up_after.
+    retried_for        double precision NOT NULL DEFAULT 0,
+    tries              integer NOT NULL DEFAULT 0,
+    attempt            integer NOT NULL DEFAULT 0,
+    revision           integer NOT NULL DEFAULT 1,
+    generation         integer NOT NULL DEFAULT 0,
+    catalog_version    integer,
+    -- Some attempt may have reached the provider.
+    reached            boolean NOT NULL DEFAULT false,
+    -- Rejected for its payload, which the caller may replace.
+    correctable        boolean NOT NULL DEFAULT false,
+    possible_duplicate boolean NOT NULL DEFAULT false,
+    erased             boolean NOT NULL DEFAULT false,
+    has_turn           boolean NOT NULL DEFAULT false,
+    kind               text NOT NULL,
+    subject            text,
+    -- For a notification or a reversal, the key of the effect that it follows from.
+    follows_key        text,
+    state              text NOT NULL DEFAULT 'proposed',
+    reason             text,
+    provider_key       text,
+    -- A person's version of the payload. It is sent in place of the caller's.
+    correction         jsonb,
+    -- What the gate last saw and said, and who has approved that.
+    facts              jsonb,
+    results            jsonb,
+    verdict            jsonb,
+    approvals          jsonb,
+    -- The part that is already delivered, such as the recipients who have their copy.
+    progress           jsonb,
+    -- An older attempt's reply and result, which arrived while a newer one was running.
+    late_confirmation  jsonb,
+    reply              jsonb,
+    result             jsonb,
+    CONSTRAINT state_is_consistent CHECK (oncebox.is_consistent(
+        state, reason, lease_id, finished_at, doubt_since, correctable, reached))
+) WITH (
+    -- Every effect leaves dead rows at the head of the queue's index, so vacuum by their number
+    -- and not by their share of a table that only grows.
+    autovacuum_vacuum_scale_factor = 0,
+    autovacuum_vacuum_threshold = 20000,
+    autovacuum_vacuum_cost_delay = 1,
+    autovacuum_analyze_scale_factor = 0.02,
+    vacuum_index_cleanup = on,
+    vacuum_truncate = off
+);
+CREATE INDEX effect_queue ON oncebox.effect (kind, state, due_at) WHERE finished_at IS NULL;
+CREATE INDEX effect_line ON oncebox.effect (subject, id)
+    WHERE subject IS NOT NULL AND finished_at IS NULL;
+CREATE UNIQUE INDEX effect_turn ON oncebox.effect (subject) WHERE has_turn AND finished_at IS NULL;
+CREATE INDEX effect_kept ON oncebox.effect (kind, finished_at)
+    WHERE finished_at IS NOT NULL AND NOT erased;
+CREATE INDEX effect_exceptions ON oncebox.effect (state, id)
+    WHERE state IN ('awaiting_approval', 'in_doubt', 'failed', 'rejected', 'cancelled');
+CREATE INDEX effect_possible_duplicates ON oncebox.effect (id) WHERE possible_duplicate;
+CREATE INDEX effect_failures ON oncebox.effect (finished_at) WHERE state = 'failed';
+
+CREATE TABLE oncebox.history (
+    id        bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    effect_id bigint NOT NULL,
+    at        timestamptz NOT NULL DEFAULT clock_timestamp(),
+    revision  integer NOT NULL,
+    attempt   integer NOT NULL,
+    event     text NOT NULL,
+    -- The state that the event led to; null where it changed nothing.
+    state     text,
+    actor     text NOT NULL,
+    run_id    text,
+    reason    text,
+    detail    jsonb,
+    -- Where the event set the payload. It outlasts the payload's erasure.
+    payload_digest bytea
+);
+CREATE INDEX history_by_effect ON oncebox.history (effect_id);
+CREATE INDEX history_by_run ON oncebox.history (run_id) WHERE run_id IS NOT NULL;
+
+CREATE TABLE oncebox.decision (
+    key         text COLLATE "C" NOT NULL,
+    name        text COLLATE "C" NOT NULL,
+    created_at  timestamptz NOT NULL DEFAULT clock_timestamp(),
+    recorded_by text NOT NULL,
+    run         jsonb,
+    effect_ids  bigint[] NOT NULL DEFAULT '{}',
+    PRIMARY KEY (key, name)
+);
+
+-- A sign of life, for people to read. No lease depends on it.
+CREATE TABLE oncebox.dispatcher (
+    name    text PRIMARY KEY,
+    kinds   text[] NOT NULL,
+    seen_at timestamptz NOT NULL,
+    -- For each kind, the ${...} references that the dispatcher cannot read.
+    lacks   jsonb NOT NULL DEFAULT '{}',
+    version text
+);
+
+CREATE FUNCTION oncebox.digest(value jsonb) RETURNS bytea LANGUAGE sql STABLE
+RETURN sha256(convert_to(value::text, 'UTF8'));
+
+CREATE FUNCTION oncebox.refuse_change() RETURNS trigger LANGUAGE plpgsql AS $$
+BEGIN
+    RAISE EXCEPTION '% on oncebox.% is refused: these rows are kept for ever.', TG_OP, TG_TABLE_NAME
+        USING ERRCODE = 'restrict_violation';
+END $$;
+
+CREATE TRIGGER append_only BEFORE DELETE OR TRUNCATE
+    OR UPDATE OF id, effect_id, at, revision, attempt, event, state, actor, run_id, payload_digest
+    ON oncebox.history FOR EACH STATEMENT EXECUTE FUNCTION oncebox.refuse_change();
+CREATE TRIGGER erase_only BEFORE UPDATE ON oncebox.history FOR EACH ROW
+    WHEN (NEW.detail IS NOT NULL OR NEW.reason IS NOT NULL AND NEW.reason IS DISTINCT FROM OLD.reason)
+    EXECUTE FUNCTION oncebox.refuse_change();
+CREATE TRIGGER append_only BEFORE UPDATE OR DELETE OR TRUNCATE ON oncebox.kind_history
+    FOR EACH STATEMENT EXECUTE FUNCTION oncebox.refuse_change();
+CREATE TRIGGER keep_identity BEFORE DELETE OR TRUNCATE ON oncebox.intent
+    FOR EACH STATEMENT EXECUTE FUNCTION oncebox.refuse_change();
+CREATE TRIGGER keep_identity BEFORE DELETE OR TRUNCATE ON oncebox.effect
+    FOR EACH STATEMENT EXECUTE FUNCTION oncebox.refuse_change();
+
+
+-- ================================================================================================
+-- Rate limits and undo
+-- ================================================================================================
+
+-- A token bucket: how many calls could start at the moment `at`.
+CREATE TABLE oncebox.rate (
+    name   text PRIMARY KEY,
+    tokens double precision NOT NULL,
+    at     timestamptz NOT NULL
+) WITH (fillfactor = 10);
+
+-- A row stays until its event has nothing running or in doubt, and its reversals are recorded.
+CREATE TABLE oncebox.undo (
+    event_key text COLLATE "C" PRIMARY KEY,
+    actor     text NOT NULL,
+    reason    text
+);
+
+
+-- ================================================================================================
+-- Budgets, notes and seals
+-- ================================================================================================
+
+-- An effect's share of a budget. The row goes when the effect ends without having happened.
+CREATE TABLE oncebox.spending (
+    effect_id  bigint NOT NULL,
+    budget     text NOT NULL,
+    scope      text NOT NULL,
+    amount     numeric NOT NULL CHECK (amount >= 0),
+    at         timestamptz NOT NULL DEFAULT clock_timestamp(),
+    PRIMARY KEY (effect_id, budget)
+);
+CREATE INDEX spending_by_budget ON oncebox.spending (budget, scope, at) INCLUDE (amount, effect_id);
+
+CREATE TABLE oncebox.run_note (
+    id     bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    run_id text NOT NULL,
+    at     timestamptz NOT NULL DEFAULT clock_timestamp(),
+    actor  text NOT NULL,
+    note   jsonb NOT NULL,
+    -- Agents repeat their notes too, and a cost must not count twice.
+    digest bytea NOT NULL,
+    is_counted boolean NOT NULL DEFAULT false,
+    UNIQUE (run_id, digest)
+);
+CREATE INDEX run_note_uncounted ON oncebox.run_note (id) WHERE NOT is_counted;
+
+-- Each row seals the history ids in (the last row's upto, upto], and the row before it.
+CREATE TABLE oncebox.seal (
+    number      bigint PRIMARY KEY,
+    upto        bigint NOT NULL,
+    at          timestamptz NOT NULL DEFAULT clock_timestamp(),
+    -- For each history row: its id (8 bytes), the digest of what is kept for ever (16), and the
+    -- digest of what may be erased (16).
+    entries     bytea NOT NULL,
+    hash        bytea NOT NULL
+);
+ALTER TABLE oncebox.seal ALTER entries SET STORAGE EXTERNAL;
+CREATE TRIGGER append_only BEFORE UPDATE OR DELETE OR TRUNCATE ON oncebox.seal
+    FOR EACH STATEMENT EXECUTE FUNCTION oncebox.refuse_change();
+
+
+-- ================================================================================================
+-- The tally
+-- ================================================================================================
+
+-- Counts drawn from the history and the notes, so that reading them costs the same at any size.
+-- `label` is a kind, a workflow or an outcome. `span` is 60 or 3600 seconds, or 0 for all time.
+CREATE TABLE oncebox.tally (
+    span    integer NOT NULL,
+    at      timestamptz NOT NULL,
+    measure text NOT NULL,
+    label   text NOT NULL,
+    value   numeric NOT NULL,
+    PRIMARY KEY (span, at, measure, label)
+) WITH (fillfactor = 70);
+
+-- One row: the history ids that have not been counted. A gap may be a row that has yet to commit,
+-- until `writers` have ended; then no id up to `horizon` can still appear.
+CREATE TABLE oncebox.tally_cursor (
+    is_only   boolean PRIMARY KEY DEFAULT true CHECK (is_only),
+    uncounted int8multirange NOT NULL DEFAULT '{[1,9223372036854775807)}',
+    horizon   bigint NOT NULL DEFAULT 0,
+    writers   text[] NOT NULL DEFAULT '{}'
+);
+INSERT INTO oncebox.tally_cursor DEFAULT VALUES;
+
+-- What each run has added to the tally so far.
+CREATE TABLE oncebox.run_tally (
+    run_id      text PRIMARY KEY,
+    minute      bigint NOT NULL,
+    workflow    text NOT NULL,
+    cost        numeric NOT NULL,
+    is_complete boolean NOT NULL
+);
+
+
+-- ================================================================================================
+-- Tokens and sessions
+-- ================================================================================================
+
+-- A token is 256 random bits, so a plain SHA-256 digest cannot be reversed by guessing.
+CREATE TABLE oncebox.token (
+    digest     text PRIMARY KEY,
+    name       text NOT NULL,
+    roles      text[] NOT NULL CHECK (roles <> '{}' AND roles <@ '{agent,approver,operator,viewer}'),
+    -- Null means every kind.
+    kinds      text[],
+    created_at timestamptz NOT NULL DEFAULT clock_timestamp(),
+    created_by text NOT NULL,
+    expires_at timestamptz,
+    revoked_at timestamptz
+);
+CREATE UNIQUE INDEX token_name_in_use ON oncebox.token (name) WHERE revoked_at IS NULL;
+
+-- A browser that is signed in, by the digest of its cookie. With a token, it lasts no longer than
+-- the token does. Otherwise an identity provider vouched for `actor`.
+CREATE TABLE oncebox.session (
+    digest       text PRIMARY KEY,
+    expires_at   timestamptz NOT NULL,
+    token_digest text REFERENCES oncebox.token,
+    actor        text,
+    roles        text[],
+    CHECK ((token_digest IS NULL) = (actor IS NOT NULL AND roles IS NOT NULL))
+);
+
+
+-- ================================================================================================
+-- Database roles
+-- ================================================================================================
+
+-- A null kind means every kind.
+CREATE TABLE oncebox.kind_grant (
+    role regrole NOT NULL,
+    kind text
+);
+CREATE UNIQUE INDEX kind_grant_once ON oncebox.kind_grant (role, coalesce(kind, ''));
+
+-- Inside SECURITY DEFINER, current_user is the owner. This is the role that made the call.
+CREATE FUNCTION oncebox.caller() RETURNS name LANGUAGE sql STABLE
+RETURN coalesce(nullif(current_setting('role'), 'none')::name, session_user);
+
+-- Only the owner's connections, such as the API's, may record in someone else's name.
+CREATE FUNCTION oncebox.actor(claimed text) RETURNS text LANGUAGE sql STABLE
+RETURN CASE
+    WHEN claimed IS NOT NULL AND pg_has_role(oncebox.caller(), current_user, 'USAGE') THEN claimed
+    ELSE 'role:' || oncebox.caller()
+END;
+
+CREATE FUNCTION oncebox.may_use(kind text) RETURNS boolean
+LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    IF pg_has_role(oncebox.caller(), current_user, 'USAGE') THEN
+        RETURN true;
+    END IF;
+    RETURN EXISTS (
+        SELECT FROM oncebox.kind_grant g
+        WHERE (g.kind IS NULL OR g.kind = may_use.kind)
+          AND pg_has_role(oncebox.caller(), g.role, 'USAGE')
+    );
+END $$;
+
+CREATE FUNCTION oncebox.schema_revision() RETURNS text
+LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp
+AS 'SELECT version_num::text FROM oncebox.alembic_version';
+
+
+-- ================================================================================================
+-- Views
+-- ================================================================================================
+
+-- Every effect, for the owner. Reasons that hold for a whole kind are worked out here,
+-- so that pausing a backlog writes one row.
+CREATE VIEW oncebox.effect_detail AS
+SELECT e.id,
+       i.idempotency_key,
+       e.kind,
+       e.state,
+       CASE
+           WHEN e.state NOT IN ('proposed', 'waiting', 'ready') THEN e.reason
+           WHEN k.removed
+               THEN format('The kind %s is no longer in the catalog. Apply a catalog that has it.',
+                           k.name)
+           WHEN k.paused_by IS NOT NULL
+               THEN format('The kind %s is paused by %s%s.', k.name, k.paused_by,
+                           ': ' || rtrim(k.pause_reason, '.'))
+           WHEN e.state = 'proposed' AND i.run_at > clock_timestamp()
+               THEN to_char(i.run_at AT TIME ZONE 'UTC', '"Scheduled for "YYYY-MM-DD HH24:MI:SS" UTC."')
+           WHEN e.state <> 'waiting'
+               AND (SELECT open_until IS NOT NULL FROM oncebox.breaker WHERE name = k.breaker)
+               THEN format('The provider is failing, so the breaker %s lets only probes through.',
+                           k.breaker)
+           WHEN e.state <> 'waiting' AND e.attempt = 0 AND k.limits <> '{}'
+               THEN format('Waiting for its turn under the limit %s.', array_to_string(k.limits, ', '))
+           ELSE coalesce(e.reason, 'Waiting for a dispatcher.')
+       END AS reason,
+       e.attempt,
+       coalesce(e.correction, i.payload) AS payload,
+       e.result,
+       i.created_at,
+       e.finished_at,
+       i.event_key,
+       e.reply,
+       e.revision,
+       e.generation,
+       e.provider_key,
+       e.catalog_version,
+       i.run,
+       i.run_at,
+       i.recorded_by,
+       e.state_since,
+       CASE WHEN e.state IN ('proposed', 'waiting', 'ready') THEN e.due_at END AS due_at,
+       e.doubt_since,
+       CASE WHEN e.doubt_since IS NOT NULL THEN e.doubt_since + (
+           SELECT remembered_for FROM oncebox.kind_version
+           WHERE kind = e.kind AND version = e.catalog_version) END AS window_closes_at,
+       e.erased,
+       e.possible_duplicate,
+       CASE WHEN has_table_privilege('oncebox.effect'::regclass, 'SELECT') THEN e.facts END AS facts,
+       e.verdict,
+       e.approvals,
+       e.correctable AND i.replacements < 5 AS correctable
+FROM oncebox.effect e
+JOIN oncebox.intent i ON i.id = e.id
+JOIN oncebox.kind k ON k.name = e.kind;
+
+CREATE VIEW oncebox.effects WITH (security_barrier) AS
+SELECT * FROM oncebox.effect_detail
+WHERE kind = ANY (ARRAY(
+    SELECT name FROM oncebox.kind
+    WHERE has_table_privilege('oncebox.effect'::regclass, 'SELECT') OR oncebox.may_use(name)
+));
+
+-- What an agent needs to know of a kind. Where and how it is sent stays out.
+CREATE VIEW oncebox.kinds WITH (security_barrier) AS
+SELECT k.name,
+       k.version,
+       v.definition ->> 'description' AS description,
+       v.definition -> 'schema' AS schema,
+       ARRAY(SELECT json_array_elements_text(v.definition -> 'bound')) AS bound,
+       k.one_per,
+       k.may_differ,
+       k.paused_by IS NOT NULL AS paused
+FROM oncebox.kind k
+JOIN oncebox.kind_version v ON (v.kind, v.version) = (k.name, k.version)
+WHERE NOT k.removed AND oncebox.may_use(k.name);
+
+
+-- ================================================================================================
+-- Limits on input
+-- ================================================================================================
+
+-- Each *_problem function returns the sentence that refuses its input, or null.
+
+CREATE FUNCTION oncebox.name_problem(what text, value text) RETURNS text
+LANGUAGE sql STABLE
+RETURN CASE
+    WHEN value IS NULL OR btrim(value, E' \t\r\n') = ''
+        THEN format('The %s is empty. Give 1 to 255 characters.', what)
+    WHEN length(value) > 255
+        THEN format('The %s has %s characters; the limit is 255. Use a shorter one.',
+                    what, length(value))
+END;
+
+CREATE FUNCTION oncebox.json_problem(what text, value jsonb, limit_kib integer) RETURNS text
+LANGUAGE plpgsql IMMUTABLE AS $$
+DECLARE
+    limit_bytes constant integer := limit_kib * 1024;
+    printed text;
+BEGIN
+    IF jsonb_typeof(value) IS DISTINCT FROM 'object' THEN
+        RETURN format('The %s must be a JSON object, not %s.',
+                      what, coalesce(jsonb_typeof(value), 'null'));
+    END IF;
+    IF value @? 'strict $.**{32} ? (@.type() == "object" || @.type() == "array")' THEN
+        RETURN format('The %s is nested more than 32 levels deep. Flatten it.', what);
+    END IF;
+    IF value @? 'strict $.** ? (@.type() == "number"
+            && (@.abs() > 1.7976931348623157e308 || @ != 0 && @.abs() < 5e-324))' THEN
+        RETURN format('The %s has a number beyond the range of a double. Send it as a string.', what);
+    END IF;
+    printed := value::text;
+    IF octet_length(printed) BETWEEN limit_bytes AND 2 * limit_bytes THEN
+        -- The limit is on compact JSON, and PostgreSQL prints a space after each separator.
+        printed := regexp_replace(printed, '("(?:[^"\\]|\\.)*")| ', '\1', 'g');
+    END IF;
+    IF octet_length(printed) > limit_bytes THEN
+        RETURN format('The %s is larger than %s KiB. Store the bulk elsewhere and send a reference.',
+                      what, limit_kib);
+    END IF;
+    RETURN NULL;
+END $$;
+
+CREATE FUNCTION oncebox.run_problem(run jsonb) RETURNS text LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    types constant jsonb := '{"id": ["string"], "step": ["string", "number"],
+        "workflow": ["string"], "tools_used": ["array"], "recommendations": ["array"],
+        "cost": ["number"], "traceparent": ["string"]}';
+    problem text := oncebox.json_problem('run', run, 64);
+    field record;
+BEGIN
+    IF problem IS NOT NULL THEN
+        RETURN problem;
+    END IF;
+    FOR field IN SELECT * FROM jsonb_each(run) LOOP
+        IF NOT types ? field.key THEN
+            RETURN format('The run has no field %s. Its fields are id, step, workflow, tools_used, '
+                          'recommendations, cost and traceparent.', to_json(left(field.key, 80)));
+        ELSIF field.value <> 'null' AND NOT types -> field.key ? jsonb_typeof(field.value) THEN
+            RETURN format('run.%s must be a JSON %s, not %s.',
+                          field.key, types -> field.key ->> 0, jsonb_typeof(field.value));
+        END IF;
+    END LOOP;
+    IF run @? 'strict $.tools_used[*] ? (@.type() != "string")' THEN
+        RETURN 'run.tools_used must be a list of tool names.';
+    END IF;
+    IF run @? 'strict $.recommendations[*] ? (@.type() != "object" || exists(@.keyvalue() ? (
+            !(@.key == "source" && @.value.type() == "string"
+              || @.key == "action" && @.value.type() == "string"
+              || @.key == "confidence" && @.value.type() == "number"
+              || @.key == "evidence"))))' THEN
+        RETURN 'Each of run.recommendations must be an object with source and action (strings), '
+               'confidence (a number) and evidence, and no other field.';
+    END IF;
+    IF run ->> 'id' IS NOT NULL THEN
+        RETURN oncebox.name_problem('run id', run ->> 'id');
+    END IF;
+    RETURN NULL;
+END $$;
+
+
+-- ================================================================================================
+-- Recording one effect
+-- ================================================================================================
+
+CREATE TYPE oncebox.receipt AS (
+    id              bigint,
+    outcome         text,
+    state           text,
+    differs         text[],
+    result          jsonb,
+    reason          text,
+    reply           jsonb,
+    kind            text,
+    idempotency_key text,
+    correctable     boolean
+);
+
+CREATE FUNCTION oncebox.refusal(outcome text, reason text, kind text DEFAULT NULL)
+RETURNS oncebox.receipt LANGUAGE sql IMMUTABLE
+RETURN ROW(NULL, outcome, NULL, '{}', NULL, reason, NULL, kind, NULL, false)::oncebox.receipt;
+
+CREATE FUNCTION oncebox.receipt_for(id bigint, outcome text, differs text[] DEFAULT '{}')
+RETURNS oncebox.receipt LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (
+        SELECT ROW(e.id, outcome, e.state, differs, e.result, e.reason, e.reply, e.kind,
+                   e.idempotency_key, e.correctable)::oncebox.receipt
+        FROM oncebox.effect_detail e WHERE e.id = receipt_for.id
+    );
+END $$;
+
+-- Null if a one_per field is missing or has no plain value.
+CREATE FUNCTION oncebox.effect_key(event_key text, one_per text[], payload jsonb) RETURNS text
+LANGUAGE plpgsql IMMUTABLE AS $$
+DECLARE
+    field text;
+BEGIN
+    FOREACH field IN ARRAY one_per LOOP
+        event_key := event_key || '/' || CASE jsonb_typeof(payload -> field)
+            WHEN 'string' THEN replace(replace(payload ->> field, '%', '%25'), '/', '%2F')
+            WHEN 'number' THEN trim_scale((payload -> field)::numeric)::text
+            WHEN 'boolean' THEN payload ->> field
+        END;
+    END LOOP;
+    RETURN event_key;
+END $$;
+
+CREATE FUNCTION oncebox.differing_fields(first jsonb, second jsonb) RETURNS text[]
+LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+    IF first = second THEN
+        RETURN '{}';
+    END IF;
+    RETURN ARRAY(
+        SELECT field FROM jsonb_object_keys(first || second) field
+        WHERE first -> field IS DISTINCT FROM second -> field
+        ORDER BY field COLLATE "C"
+    );
+END $$;
+
+-- Numbers are digested without trailing zeros, since they compare by value.
+CREATE FUNCTION oncebox.field_digests(id bigint, payload jsonb) RETURNS jsonb
+LANGUAGE sql STABLE STRICT AS $$
+    SELECT coalesce(jsonb_object_agg(key, encode(oncebox.digest(jsonb_build_array(id, key,
+        regexp_replace(value::text, '("(?:[^"\\]|\\.)*")|(\.\d*[1-9])0+(?!\d)|\.0+(?!\d)', '\1\2', 'g'))),
+        'base64')), '{}')
+    FROM jsonb_each(payload)
+$$;
+
+-- Links a repeating run to the effect. It reads the effect's row and takes no lock on it.
+CREATE FUNCTION oncebox.note_repeat(
+    id bigint, event text, actor text, run jsonb, differs text[] DEFAULT '{}', payload jsonb DEFAULT NULL
+) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    INSERT INTO oncebox.history (effect_id, revision, attempt, event, actor, run_id, detail)
+    SELECT e.id, e.revision, e.attempt, event, actor, run ->> 'id',
+           CASE WHEN NOT e.erased THEN jsonb_build_object(
+               'run', run,
+               'differs', (SELECT jsonb_object_agg(field, payload -> field) FROM unnest(differs) field))
+           END
+    FROM oncebox.effect e WHERE e.id = note_repeat.id;
+END $$;
+
+-- False if the effect is no longer the rejected revision that the caller compared with.
+CREATE FUNCTION oncebox.replace_payload(
+    first oncebox.intent, revision integer, payload jsonb, run jsonb, run_at timestamptz, actor text
+) RETURNS boolean LANGUAGE plpgsql AS $$
+#variable_conflict use_variable
+DECLARE
+    replaced oncebox.effect;
+BEGIN
+    UPDATE oncebox.effect e
+    SET state = 'proposed', revision = e.revision + 1, correctable = false, correction = NULL,
+        approvals = NULL, subject = NULL, has_turn = false,
+        waiting_since = greatest(coalesce(run_at, first.run_at), clock_timestamp()),
+        reason = NULL, finished_at = NULL, state_since = clock_timestamp(),
+        due_at = greatest(coalesce(run_at, first.run_at), clock_timestamp())
+    WHERE e.id = first.id AND e.state = 'rejected' AND e.correctable AND e.revision = revision
+    RETURNING e.* INTO replaced;
+    IF NOT FOUND THEN
+        RETURN false;
+    END IF;
+    UPDATE oncebox.intent i
+    SET payload = payload, run = coalesce(run, i.run), run_at = coalesce(run_at, i.run_at),
+        recorded_by = actor, replacements = i.replacements + 1
+    WHERE i.id = first.id;
+    INSERT INTO oncebox.history (effect_id, revision, attempt, event, state, actor, run_id, detail,
+                                 payload_digest)
+    VALUES (first.id, replaced.revision, replaced.attempt, 'replaced', 'proposed', actor, run ->> 'id',
+            jsonb_build_object('previous_payload', first.payload, 'previous_run', first.run, 'run', run),
+            oncebox.digest(payload));
+    RETURN true;
+END $$;
+
+-- Answers a second record of one identity: duplicate, conflict or replaced.
+CREATE FUNCTION oncebox.record_again(
+    k oncebox.kind, key text, payload jsonb, run jsonb, run_at timestamptz, actor text,
+    refusal oncebox.receipt
+) RETURNS oncebox.receipt LANGUAGE plpgsql AS $$
+DECLARE
+    seen record;
+    compared jsonb;
+    differs text[];
+    conflicts text[];
+BEGIN
+    LOOP
+        SELECT i AS intent, e.correctable, e.revision, e.correction, e.catalog_version INTO seen
+        FROM oncebox.intent i JOIN oncebox.effect e ON e.id = i.id
+        WHERE i.idempotency_key = key AND i.kind = k.name;
+        IF NOT FOUND THEN
+            RETURN refusal;
+        END IF;
+        compared := payload;
+        IF (seen.intent).digests IS NOT NULL THEN
+            compared := oncebox.field_digests((seen.intent).id, payload);
+            seen.correction := nullif((seen.intent).digests -> 'correction', 'null');
+        END IF;
+        differs := oncebox.differing_fields(
+            coalesce((seen.intent).payload, (seen.intent).digests -> 'payload'), compared);
+        EXIT WHEN NOT seen.correctable OR (seen.intent).replacements >= 5;
+        -- The same payload gets another hearing only from a catalog that has changed since.
+        EXIT WHEN differs = '{}' AND (seen.catalog_version = k.version OR refusal.outcome IS NOT NULL);
+        IF refusal.outcome IS NOT NULL THEN
+            RETURN refusal;
+        END IF;
+        IF oncebox.replace_payload(seen.intent, seen.revision, payload, run, run_at, actor) THEN
+            RETURN oncebox.receipt_for((seen.intent).id, 'replaced', differs);
+        END IF;
+    END LOOP;
+
+    conflicts := ARRAY(SELECT field FROM unnest(differs) field WHERE field <> ALL (k.may_differ));
+    IF conflicts = '{}' OR seen.correction - k.may_differ = compared - k.may_differ THEN
+        PERFORM oncebox.note_repeat((seen.intent).id, 'duplicate', actor, run, differs, payload);
+        RETURN oncebox.receipt_for((seen.intent).id, 'duplicate', differs);
+    END IF;
+    IF refusal.outcome IS NOT NULL THEN
+        RETURN refusal;
+    END IF;
+    PERFORM oncebox.note_repeat((seen.intent).id, 'conflict', actor, run, differs, payload);
+    RETURN oncebox.receipt_for((seen.intent).id, 'conflict', conflicts);
+END $$;
+
+-- Why nothing at all can be recorded from this input, or null.
+CREATE FUNCTION oncebox.input_refusal(
+    k oncebox.kind, kind text, key text, payload jsonb, run jsonb, run_at timestamptz,
+    checked_version integer, fault text
+) RETURNS oncebox.receipt LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    full_key text;
+    problem text;
+BEGIN
+    IF k.name IS NULL THEN
+        RETURN oncebox.refusal('unknown_kind', format(
+            'The catalog has no kind %s. Add it, then run `oncebox apply`.',
+            to_json(left(kind, 80))), kind);
+    ELSIF NOT oncebox.may_use(kind) THEN
+        RETURN oncebox.refusal('forbidden', format(
+            'The role %1$I may not record %2$s. Run `oncebox grant %1$I --kind %2$s`.',
+            oncebox.caller(), kind), kind);
+    ELSIF checked_version <> k.version THEN
+        RETURN oncebox.refusal('stale', 'The kind has changed. Validate again.', kind);
+    END IF;
+    problem := coalesce(
+        oncebox.name_problem('key', key),
+        oncebox.json_problem('payload', payload, 256),
+        CASE WHEN run IS NOT NULL THEN oncebox.run_problem(run) END,
+        CASE WHEN run_at NOT BETWEEN '1970-01-01Z' AND '9999-01-01Z'
+             THEN 'run_at must lie between the years 1970 and 9999.' END);
+    IF problem IS NULL AND k.one_per <> '{}' THEN
+        full_key := oncebox.effect_key(key, k.one_per, payload);
+        problem := CASE
+            WHEN full_key IS NOT NULL
+                THEN oncebox.name_problem('key with its one_per fields', full_key)
+            WHEN fault IS NULL
+                THEN format('%s is recorded once per %s. Give each as a string, number or boolean.',
+                            kind, array_to_string(k.one_per, ' and '))
+        END;
+    END IF;
+    RETURN CASE WHEN problem IS NOT NULL THEN oncebox.refusal('invalid', problem, kind) END;
+END $$;
+
+-- The one implementation of recording. It returns its refusals as outcomes, because raising them
+-- would abort the caller's transaction, and a savepoint for each call would overflow
+-- PostgreSQL's cache of 64 subtransactions.
+--
+-- A client that validates first passes the kind's version that it used and any fault that it
+-- found. A fault refuses a new effect, but a repeat of an older effect still gets its receipt.
+--
+-- Each transaction pays to set up every expression that it reaches, so the usual way has few.
+CREATE FUNCTION oncebox.try_record(
+    kind text, key text, payload jsonb, run jsonb, run_at timestamptz,
+    actor text, checked_version integer, fault text
+) RETURNS oncebox.receipt
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+#variable_conflict use_variable
+DECLARE
+    k oncebox.kind;
+    full_key text := key;
+    refusal oncebox.receipt;
+    new_id bigint;
+BEGIN
+    -- Taken before reading one_per: `apply` locks this table to change that.
+    LOCK TABLE oncebox.intent IN ROW EXCLUSIVE MODE;
+    SELECT * INTO k FROM oncebox.kind WHERE name = kind;
+    actor := oncebox.actor(actor);
+    IF (current_setting('transaction_isolation') = 'read committed'
+        AND NOT k.removed AND k.one_per = '{}' AND (checked_version <> k.version) IS NOT TRUE
+        AND fault IS NULL AND run_at IS NULL AND key ~ '^[!-~]' AND length(key) < 256
+        AND (pg_has_role(oncebox.caller(), current_user, 'USAGE') OR oncebox.may_use(kind))
+        AND oncebox.json_problem('payload', payload, 256) IS NULL
+        AND (run IS NULL OR oncebox.run_problem(run) IS NULL)
+    ) IS NOT TRUE THEN
+        IF current_setting('transaction_isolation') <> 'read committed' THEN
+            -- An older snapshot would show the old one_per. This raises 40001 instead.
+            SELECT * INTO k FROM oncebox.kind WHERE name = kind FOR KEY SHARE;
+        END IF;
+        run := nullif(run, 'null');
+        refusal := oncebox.input_refusal(k, kind, key, payload, run, run_at, checked_version, fault);
+        IF refusal.outcome IS NOT NULL THEN
+            RETURN refusal;
+        END IF;
+        full_key := oncebox.effect_key(key, k.one_per, payload);
+        IF k.removed THEN
+            refusal := oncebox.refusal('unknown_kind', format(
+                'The kind %s was removed from the catalog. Add it, then run `oncebox apply`.', kind), kind);
+        ELSIF fault IS NOT NULL THEN
+            refusal := oncebox.refusal('invalid_payload', fault, kind);
+        END IF;
+        -- Looked for first: an insert would raise 40001 on a row erased since the caller's snapshot.
+        IF refusal.outcome IS NOT NULL OR current_setting('transaction_isolation') <> 'read committed'
+            AND EXISTS (SELECT FROM oncebox.intent i WHERE i.idempotency_key = full_key AND i.kind = kind)
+        THEN
+            RETURN oncebox.record_again(k, full_key, payload, run, run_at, actor, refusal);
+        END IF;
+    END IF;
+
+    WITH intended AS (
+        INSERT INTO oncebox.intent AS i
+            (idempotency_key, kind, event_key, payload, run, run_at, recorded_by)
+        VALUES (full_key, kind, key, payload, run, run_at, actor)
+        ON CONFLICT ON CONSTRAINT intent_idempotency_key_kind_key DO NOTHING
+        RETURNING i.id, greatest(run_at, clock_timestamp()) AS due
+    ), queued AS (
+        INSERT INTO oncebox.effect (id, kind, due_at, waiting_since) SELECT id, kind, due, due FROM intended
+    )
+    INSERT INTO oncebox.history (effect_id, revision, attempt, event, state, actor, run_id, payload_digest)
+    SELECT id, 1, 0, 'recorded', 'proposed', actor, run ->> 'id', oncebox.digest(payload) FROM intended
+    RETURNING effect_id INTO new_id;
+    IF FOUND THEN
+        RETURN ROW(new_id, 'created', 'proposed', '{}', NULL, NULL, NULL, kind, full_key,
+                   false)::oncebox.receipt;
+    END IF;
+    -- A statement of its own: the insert's snapshot may not show a winner that it waited for.
+    RETURN oncebox.record_again(k, full_key, payload, run, run_at, actor, refusal);
+END $$;
+
+CREATE FUNCTION oncebox.raise_refusal(receipt oncebox.receipt) RETURNS oncebox.receipt
+LANGUAGE plpgsql AS $$
+BEGIN
+    IF receipt.outcome NOT IN ('created', 'duplicate', 'conflict', 'replaced') THEN
+        RAISE EXCEPTION '%', receipt.reason USING ERRCODE = CASE receipt.outcome
+            WHEN 'forbidden' THEN 'insufficient_privilege' ELSE 'invalid_parameter_value' END;
+    END IF;
+    RETURN receipt;
+END $$;
+
+-- SETOF, so that `SELECT (oncebox.record(...)).*` runs it once and not once for each column.
+CREATE FUNCTION oncebox.record(
+    kind text, key text, payload jsonb, run jsonb DEFAULT NULL, run_at timestamptz DEFAULT NULL
+) RETURNS SETOF oncebox.receipt ROWS 1
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    RETURN NEXT oncebox.raise_refusal(
+        oncebox.try_record(kind, key, payload, run, run_at, NULL, NULL, NULL));
+END $$;
+
+
+-- ================================================================================================
+-- Recording batches, decisions and notes
+-- ================================================================================================
+
+CREATE FUNCTION oncebox.batch_problem(effects jsonb, fields text[]) RETURNS text
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    IF jsonb_typeof(effects) IS DISTINCT FROM 'array' THEN
+        RETURN 'The effects must be a JSON array.';
+    ELSIF jsonb_array_length(effects) > 1000 THEN
+        RETURN format('One call takes at most 1,000 effects, not %s. Split it.',
+                      jsonb_array_length(effects));
+    END IF;
+    RETURN (
+        SELECT format('Effect %s must be an object whose fields are among %s.',
+                      place, array_to_string(fields, ', '))
+        FROM jsonb_array_elements(effects) WITH ORDINALITY AS listed (item, place)
+        WHERE CASE WHEN jsonb_typeof(item) = 'object' THEN item - fields <> '{}' ELSE true END
+        LIMIT 1
+    );
+END $$;
+
+-- Records in the order of identity, so that two batches cannot deadlock,
+-- and answers in the order given.
+CREATE FUNCTION oncebox.record_sorted(effects jsonb, actor text) RETURNS oncebox.receipt[]
+LANGUAGE plpgsql AS $$
+DECLARE
+    receipts oncebox.receipt[] := array_fill(NULL::oncebox.receipt, ARRAY[jsonb_array_length(effects)]);
+    next record;
+BEGIN
+    LOCK TABLE oncebox.intent IN ROW EXCLUSIVE MODE;
+    FOR next IN
+        SELECT item, place
+        FROM jsonb_array_elements(effects) WITH ORDINALITY AS listed (item, place)
+        LEFT JOIN oncebox.kind k ON k.name = item ->> 'kind'
+        ORDER BY oncebox.effect_key(item ->> 'key', coalesce(k.one_per, '{}'), item -> 'payload')
+                     COLLATE "C",
+                 k.name COLLATE "C", place
+    LOOP
+        receipts[next.place] := oncebox.try_record(
+            next.item ->> 'kind', next.item ->> 'key', next.item -> 'payload', next.item -> 'run',
+            (next.item ->> 'run_at')::timestamptz, actor,
+            (next.item ->> 'checked_version')::integer, next.item ->> 'fault');
+    END LOOP;
+    RETURN receipts;
+END $$;
+
+CREATE FUNCTION oncebox.record_many(effects jsonb) RETURNS SETOF oncebox.receipt
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    problem text := oncebox.batch_problem(effects, '{kind,key,payload,run,run_at}');
+    receipt oncebox.receipt;
+BEGIN
+    IF problem IS NOT NULL THEN
+        PERFORM oncebox.raise_refusal(oncebox.refusal('invalid', problem));
+    END IF;
+    FOREACH receipt IN ARRAY oncebox.record_sorted(effects, NULL) LOOP
+        RETURN NEXT oncebox.raise_refusal(receipt);
+    END LOOP;
+END $$;
+
+-- All or none: every receipt, or only the first refusal or conflict.
+CREATE FUNCTION oncebox.try_record_all(effects jsonb, actor text) RETURNS oncebox.receipt[]
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    problem text := oncebox.batch_problem(
+        effects, '{kind,key,payload,run,run_at,checked_version,fault}');
+    receipts oncebox.receipt[];
+    receipt oncebox.receipt;
+    item jsonb;
+    place integer := -1;
+BEGIN
+    IF problem IS NOT NULL THEN
+        RETURN ARRAY[oncebox.refusal('invalid', problem)];
+    END IF;
+    receipts := oncebox.record_sorted(effects, actor);
+    FOREACH receipt IN ARRAY receipts LOOP
+        place := place + 1;
+        IF receipt.outcome NOT IN ('created', 'duplicate', 'replaced') THEN
+            RAISE SQLSTATE 'OB001';
+        END IF;
+    END LOOP;
+    RETURN receipts;
+EXCEPTION WHEN SQLSTATE 'OB001' THEN
+    item := effects -> place;
+    IF receipt.outcome = 'conflict' THEN
+        PERFORM oncebox.note_repeat(receipt.id, 'conflict', oncebox.actor(actor),
+                                    nullif(item -> 'run', 'null'), receipt.differs, item -> 'payload');
+        IF NOT EXISTS (SELECT FROM oncebox.intent WHERE id = receipt.id) THEN
+            receipt := oncebox.refusal('invalid', format(
+                'This call holds %s twice for one key, with a different %s. Keep one of them.',
+                receipt.kind, array_to_string(receipt.differs, ', ')), receipt.kind);
+        END IF;
+    END IF;
+    RETURN ARRAY[receipt];
+END $$;
+
+CREATE TYPE oncebox.decision_receipt AS (
+    key        text,
+    name       text,
+    created    boolean,
+    created_at timestamptz,
+    run        jsonb,
+    effects    oncebox.receipt[]
+);
+
+-- A caller sees only the effects of kinds that it may use.
+CREATE FUNCTION oncebox.decision(key text, name text DEFAULT 'default')
+RETURNS SETOF oncebox.decision_receipt ROWS 1
+LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+    SELECT d.key, d.name, false, d.created_at,
+           CASE WHEN cardinality(mine.effects) = greatest(1, cardinality(d.effect_ids))
+                     OR oncebox.may_use('') THEN d.run END,
+           mine.effects
+    FROM oncebox.decision d, LATERAL (SELECT ARRAY(
+        SELECT oncebox.receipt_for(e.id, 'duplicate')
+        FROM unnest(d.effect_ids) WITH ORDINALITY AS listed (id, place)
+        JOIN oncebox.effect e USING (id)
+        WHERE oncebox.may_use(e.kind)
+        ORDER BY place
+    ) AS effects) mine
+    WHERE d.key = $1 AND d.name = $2
+$$;
+
+-- A refusal comes back as the only receipt, with `created` null.
+CREATE FUNCTION oncebox.try_decide(key text, name text, effects jsonb, run jsonb, actor text)
+RETURNS oncebox.decision_receipt
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+#variable_conflict use_variable
+DECLARE
+    answer oncebox.decision_receipt;
+    problem text;
+BEGIN
+    run := nullif(run, 'null');
+    problem := coalesce(
+        oncebox.name_problem('key', key),
+        oncebox.name_problem('decision''s name', name),
+        oncebox.batch_problem(effects, '{kind,payload,run_at,checked_version,fault}'),
+        CASE WHEN run IS NOT NULL THEN oncebox.run_problem(run) END);
+    IF problem IS NOT NULL THEN
+        answer.effects := ARRAY[oncebox.refusal('invalid', problem)];
+        RETURN answer;
+    END IF;
+
+    INSERT INTO oncebox.decision AS d (key, name, recorded_by, run)
+    VALUES (key, name, oncebox.actor(actor), run)
+    ON CONFLICT ON CONSTRAINT decision_pkey DO NOTHING
+    RETURNING d.key, d.name, true, d.created_at, d.run, NULL INTO answer;
+    IF NOT FOUND THEN
+        SELECT * INTO answer FROM oncebox.decision(key, name);
+        IF cardinality(answer.effects) < (
+            SELECT cardinality(d.effect_ids) FROM oncebox.decision d WHERE d.key = key AND d.name = name
+        ) THEN
+            answer.created := NULL;
+            answer.effects := ARRAY[oncebox.refusal('forbidden',
+                'Another agent has a decision of that key and name. Give yours its own name.')];
+            RETURN answer;
+        END IF;
+        PERFORM oncebox.note_repeat(e.id, 'duplicate', oncebox.actor(actor), run)
+        FROM unnest(answer.effects) e;
+        RETURN answer;
+    END IF;
+
+    answer.effects := oncebox.try_record_all((
+        SELECT coalesce(jsonb_agg(item || jsonb_build_object('key', key, 'run', run) ORDER BY place), '[]')
+        FROM jsonb_array_elements(effects) WITH ORDINALITY AS listed (item, place)
+    ), actor);
+    IF (answer.effects[1]).outcome NOT IN ('created', 'duplicate', 'replaced') THEN
+        DELETE FROM oncebox.decision d WHERE d.key = key AND d.name = name;
+        answer.created := NULL;
+    ELSE
+        UPDATE oncebox.decision d
+        SET effect_ids = ARRAY(
+            SELECT e.id FROM unnest(answer.effects) WITH ORDINALITY e
+            GROUP BY e.id ORDER BY min(e.ordinality))
+        WHERE d.key = key AND d.name = name;
+    END IF;
+    RETURN answer;
+END $$;
+
+CREATE FUNCTION oncebox.decide(
+    key text, effects jsonb, name text DEFAULT 'default', run jsonb DEFAULT NULL
+) RETURNS SETOF oncebox.decision_receipt ROWS 1
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    answer oncebox.decision_receipt := oncebox.try_decide(key, name, effects, run, NULL);
+    refusal oncebox.receipt := answer.effects[1];
+BEGIN
+    IF answer.created IS NULL THEN
+        PERFORM oncebox.raise_refusal(refusal);
+        RAISE EXCEPTION '% was already recorded for this key, with a different %.',
+            refusal.kind, array_to_string(refusal.differs, ', ') USING ERRCODE = 'unique_violation';
+    END IF;
+    RETURN NEXT answer;
+END $$;
+
+-- Returns the sentence that refuses the note, or null.
+CREATE FUNCTION oncebox.try_note(run_id text, note jsonb, actor text) RETURNS text
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    problem text := coalesce(
+        oncebox.name_problem('run id', run_id), oncebox.json_problem('note', note, 64));
+BEGIN
+    IF problem IS NULL AND (
+        note = '{}' OR note - '{step,workflow,tools_used,cost,outcome,value}'::text[] <> '{}'
+        OR note @? 'strict $.outcome ? (@.type() != "string" || !(@ like_regex "^.{1,64}$"))'
+        OR note @? 'strict $.value ? (@.type() != "number")'
+    ) THEN
+        problem := 'A note has some of step, workflow, tools_used, cost, outcome (a label of up '
+                   'to 64 characters) and value (a number), and nothing else.';
+    END IF;
+    problem := coalesce(problem, oncebox.run_problem(note - '{outcome,value}'::text[]));
+    IF problem IS NULL THEN
+        INSERT INTO oncebox.run_note (run_id, actor, note, digest)
+        VALUES (try_note.run_id, oncebox.actor(try_note.actor), try_note.note, oncebox.digest(note))
+        ON CONFLICT DO NOTHING;
+    END IF;
+    RETURN problem;
+END $$;
+
+-- `oncebox grant` gives a role the functions that it needs.
+REVOKE ALL ON ALL FUNCTIONS IN SCHEMA oncebox FROM PUBLIC;

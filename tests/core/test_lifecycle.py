@@ -1,0 +1,59 @@
+import itertools
+import re
+
+import pytest
+
+from oncebox.states import CANCELLABLE, State
+from oncebox_core import lifecycle
+from oncebox_core.operations.moving import move
+from oncebox_core.store.effects.jobs import read_job
+from oncebox_core.store.effects.moves import Move
+from tests.support.kinds import http_kind
+from tests.support.paths import ROOT
+
+GROUPS = {"[*]": [None], "unsent": CANCELLABLE}
+
+
+def test_the_diagram_shows_exactly_the_legal_moves():
+    page = (ROOT / "docs/guarantees.md").read_text()
+    arrows = re.findall(r"^ +(\S+) --> (\w+): (.+)$", page, re.MULTILINE)
+    drawn = {
+        (source, event, target)
+        for start, target, events in arrows
+        for source in GROUPS.get(start, [start])
+        for event in events.split(", ")
+    }
+    assert drawn == lifecycle.LEGAL
+
+
+def test_every_state_can_be_reached_and_only_done_is_final():
+    assert {target for *_, target in lifecycle.LEGAL} == set(State)
+    assert set(State) - {source for source, *_ in lifecycle.LEGAL} == {State.DONE}
+
+
+def test_the_store_refuses_to_move_a_done_effect_anywhere(box, provider):
+    box.apply(charge=http_kind("at_most_once"))
+    effect = box.record()
+    box.drain()
+    run = box.outbox.database.run
+    standing = run(read_job, effect.id).standing()
+    for target, event in itertools.product(State, ("allowed", "retried", "confirmed")):
+        with pytest.raises(lifecycle.IllegalMove, match=f"from done to {target}"):
+            run(move, [Move(**standing, to_state=target, event=event, reason="x")], "test")
+    # Nor does it help to claim another starting state: the row is not in it.
+    lying = Move(**standing | {"from_state": "waiting"}, to_state="ready", event="allowed")
+    assert run(move, [lying], "test") == set()
+    box.drain()
+    assert (box.get(effect).state, len(provider.requests)) == ("done", 1)
+
+
+def test_one_illegal_move_keeps_its_whole_batch_from_being_written(box):
+    box.apply(charge=http_kind())
+    jobs = [box.outbox.database.run(read_job, box.record(key=key).id) for key in "AB"]
+    moves = [
+        Move(**job.standing(), to_state="cancelled", event=event, reason="x")
+        for job, event in zip(jobs, ("cancelled", "confirmed"), strict=True)
+    ]
+    with pytest.raises(lifecycle.IllegalMove):
+        box.outbox.database.run(move, moves, "test")
+    assert box.counts() == {"proposed": 2}

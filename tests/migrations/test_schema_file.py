@@ -1,0 +1,12 @@
+import psycopg
+
+from tests.support.dumps import dump
+from tests.support.paths import ROOT
+
+
+def test_the_schema_file_is_what_the_revisions_build(box, empty_url):
+    with psycopg.connect(empty_url) as connection:
+        connection.execute((ROOT / "migrations/oncebox_migrations/schema.sql").read_text())
+    from_file, migrated = (dump(url, "--schema-only").splitlines() for url in (empty_url, box.url))
+    assert "CREATE TABLE oncebox.effect (" in migrated
+    assert from_file == migrated

@@ -1,0 +1,58 @@
+import re
+import tomllib
+
+import pytest
+
+from tests.support.environments import RECORD, Environment, uv
+from tests.support.kinds import charge_kind
+from tests.support.paths import ROOT
+
+FULL, SLIM = (
+    tomllib.loads((ROOT / folder / "pyproject.toml").read_text())["project"]
+    for folder in (".", "packaging/slim")
+)
+
+
+@pytest.fixture(scope="module")
+def slim(tmp_path_factory):
+    """The wheel is built from the source distribution, as a release would build it."""
+    folder = tmp_path_factory.mktemp("slim")
+    uv("build", "--no-build-isolation", "--out-dir", folder, ROOT / "packaging/slim")
+    return Environment(folder / "venv", *folder.glob("*.whl"))
+
+
+def test_it_is_small_and_compiles_only_what_recording_needs(slim):
+    assert 10 < len(slim.packages()) <= 20
+    compiled = {
+        package.name.partition("-")[0].lower()
+        for package in slim.packages()
+        if "Root-Is-Purelib: false" in (package / "WHEEL").read_text()
+    }
+    assert compiled <= {"greenlet", "jsonschema_rs", "msgspec", "psycopg_binary", "sqlalchemy"}
+
+
+def test_it_records_even_where_an_exporter_that_it_lacks_is_asked_for(slim, box):
+    box.apply(charge=charge_kind())
+    ran = slim.run("python", "-c", RECORD, url=box.url, OTEL_TRACES_EXPORTER="otlp")
+    assert (ran.stdout, "install opentelemetry-sdk" in ran.stderr) == ("created\n", True)
+    assert box.counts() == {"proposed": 1}
+
+
+@pytest.mark.parametrize(
+    ("command", "extra"),
+    [("--help", "dispatch"), ("dispatch", "dispatch"), ("serve", "serve"), ("relay", "redis")],
+)
+def test_a_command_names_the_extra_that_it_lacks(slim, command, extra):
+    ran = slim.run("oncebox", command)
+    assert (ran.returncode, ran.stderr.count("\n")) == (1, 1)
+    assert f"oncebox-slim[{extra}]" in ran.stderr
+
+
+def test_with_its_extras_it_requires_what_the_full_distribution_does():
+    extras = SLIM["optional-dependencies"]
+    own = [each for name in ("dispatch", "redis", "mcp", "serve") for each in extras[name]]
+    required = {each for each in SLIM["dependencies"] + own if not each.startswith("oncebox-slim")}
+    assert required == set(FULL["dependencies"])
+    for name in FULL["optional-dependencies"].keys() - {"dev", "bench"}:
+        assert extras[name] == FULL["optional-dependencies"][name]
+    assert not [each for each in required if re.match("oncebox", each)]
