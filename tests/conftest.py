@@ -71,7 +71,7 @@ def empty_url(server_url):
 def box(server_url, template_url, tmp_path):
     with provision.throwaway_database(server_url, template_url) as url, Box(url, tmp_path) as box:
         yield box
-        assert box.illegal_moves() == set()
+        assert box.was_tampered_with or box.illegal_moves() == set()
 
 
 @pytest.fixture

@@ -48,6 +48,7 @@ MOVES = (
     LegalMove("rejected", CLAIMABLE, [REJECTED], "Its schema, a check or a rule stopped it."),
     LegalMove("sent_to_review", UNGATED, [AWAITING_APPROVAL], "A rule or a budget needs a person."),
     LegalMove("allowed", UNGATED, [READY], "It passed the gate."),
+    LegalMove("unmasked", CLAIMABLE, [PROPOSED], "A value in it turned out to be no secret."),
     LegalMove("regated", [READY], [PROPOSED], "Its kind changed, or its facts grew old."),
     LegalMove("expired", CANCELLABLE, [CANCELLED], "It was not sent within expires_after."),
 
@@ -72,7 +73,7 @@ MOVES = (
     LegalMove("cancelled", CANCELLABLE, [CANCELLED], "It was cancelled, or its event was undone."),
     LegalMove("cancelled", [READY], [IN_DOUBT], "It was cancelled, but may have been sent."),
     LegalMove("retried", [FAILED], [PROPOSED], "An operator retried it."),
-    LegalMove("resolved", [IN_DOUBT], [DONE, FAILED, PROPOSED], "An operator said what happened."),
+    LegalMove("resolved", [IN_DOUBT], [DONE, FAILED, PROPOSED, CANCELLED], "An operator settled it."),
 )
 # fmt: on
 

@@ -3,7 +3,8 @@
 import time
 from dataclasses import dataclass
 
-from oncebox_core.catalog.expressions.language import Scope
+from oncebox._jsontext import encode, loads_exact
+from oncebox_core.catalog.expressions.scope import Scope
 from oncebox_core.catalog.model.kind import StoredKind
 from oncebox_core.store.effects.jobs import Job
 from oncebox_dispatcher.provider_keys import choose_provider_key
@@ -43,6 +44,16 @@ class Attempt:
     @property
     def number(self) -> int:
         return self.job.attempt + 1
+
+    @property
+    def payload(self) -> bytes:
+        """As it was recorded, digit for digit, with any defaults that the kind fills in."""
+        recorded = bytes(self.job.payload)
+        if self.kind.fill_defaults and (filled := self.scope.values["payload"]) != loads_exact(
+            recorded
+        ):
+            return encode(filled)
+        return recorded
 
     @property
     def due_since(self) -> float:

@@ -1,14 +1,12 @@
 """The kinds' stored definitions, each with its sender."""
 
+from collections import defaultdict
 from dataclasses import dataclass
-
-from pydantic import ValidationError
 
 from oncebox._postgres.transactions import Transaction
 from oncebox_core.catalog.model.kind import StoredKind
 from oncebox_core.store import catalogs
 from oncebox_dispatcher.outbound.resources import Resources
-from oncebox_dispatcher.outcomes import Hold
 from oncebox_dispatcher.senders import make_sender
 from oncebox_dispatcher.senders.base import Sender
 from oncebox_dispatcher.sources import make_asker
@@ -27,6 +25,12 @@ class Definition:
     lookup: Asker | None
 
     @property
+    def slots(self) -> int:
+        return self.kind.given_slots or min(
+            self.kind.slots, self.sender.default_slots or self.kind.slots
+        )
+
+    @property
     def calls_out(self) -> bool:
         """Whether its facts take a call for each effect."""
         return any(source.sql is None for source in self.kind.facts.values())
@@ -37,25 +41,20 @@ class Definitions:
 
     def __init__(self, resources: Resources) -> None:
         self._resources = resources
-        self._known: dict[tuple[str, int], Definition] = {}
+        self._known: dict[str, dict[int, Definition]] = defaultdict(dict)
 
     async def warm_up(self, name: str) -> None:
-        for (kind, _), definition in list(self._known.items()):
-            if kind == name:
-                await definition.sender.warm_up()
+        for definition in list(self._known[name].values()):
+            await definition.sender.warm_up()
 
     def get(self, tx: Transaction, name: str, version: int) -> Definition:
-        if (name, version) not in self._known:
-            try:
-                kind = catalogs.stored_kind(tx, name, version)
-            except ValidationError:
-                raise Hold(
-                    f"Version {version} of {name} needs a newer Oncebox. Upgrade the dispatchers."
-                ) from None
+        """Raises `UnreadableKind` for a version that needs a newer release."""
+        if version not in self._known[name]:
+            kind = catalogs.stored_kind(tx, name, version)
             sender = make_sender(name, kind, self._resources)
             askers = {
                 fact: make_asker(name, each, self._resources) for fact, each in kind.facts.items()
             }
             lookup = make_asker(name, kind.lookup, self._resources) if kind.lookup else None
-            self._known[name, version] = Definition(name, version, kind, sender, askers, lookup)
-        return self._known[name, version]
+            self._known[name][version] = Definition(name, version, kind, sender, askers, lookup)
+        return self._known[name][version]

@@ -12,7 +12,7 @@ from oncebox_core.store.kinds import require_kind
 from oncebox_core.store.stats import tally
 from oncebox_dispatcher.background import presence
 from oncebox_dispatcher.background.housekeeping import Housekeeper
-from oncebox_dispatcher.background.recovery import recover_all
+from oncebox_dispatcher.background.recovery import recover
 from oncebox_dispatcher.background.sealer import Sealer
 from oncebox_dispatcher.definitions import Definitions
 from oncebox_dispatcher.delivery.settler import Settler
@@ -20,15 +20,16 @@ from oncebox_dispatcher.lane import Lane
 from oncebox_dispatcher.outbound.resources import Resources
 from oncebox_dispatcher.roster import KindChoice, Roster
 from oncebox_dispatcher.telemetry.logs import log
-from oncebox_dispatcher.wakeup.chores import every
+from oncebox_dispatcher.wakeup.chores import Chore, every, surviving
 from oncebox_dispatcher.wakeup.listener import listen
-from oncebox_dispatcher.wakeup.watch import POLL_SECONDS, Poll, Watch
+from oncebox_dispatcher.wakeup.watch import PATIENCE_SECONDS, POLL_SECONDS, Poll, Watch
 from oncebox_dispatcher.worker import Worker, worker_name
 
 # With Redis, a dispatcher still polls this often, and takes work that has waited this long.
 SLOW_POLL_SECONDS = 2.0
 _IDLE_POLL_SECONDS = 0.02
 _HEARTBEAT_SECONDS = 5
+_TIDY_SECONDS = 1
 _CONNECTIONS = 4
 
 
@@ -58,9 +59,9 @@ class Dispatcher:
 
             self._tickets = Tickets(redis_url)
         _tracing.tracer()  # Setting it up can be slow, so that is done before any lease runs.
-        database = Database(connect_async(database_url, _CONNECTIONS))
+        database = Database(connect_async(database_url, _CONNECTIONS), PATIENCE_SECONDS)
         # Renewals have a connection of their own, so that busy lanes cannot cost a lease.
-        self._renewals = Database(connect_async(database_url, 1))
+        self._renewals = Database(connect_async(database_url, 1), PATIENCE_SECONDS)
         pause = SLOW_POLL_SECONDS if redis_url else POLL_SECONDS
         self._watch = Watch(database, _IDLE_POLL_SECONDS if until_idle else pause)
         self._resources = Resources(database_url)
@@ -68,7 +69,13 @@ class Dispatcher:
         self._settler = Settler(self._worker)
         make_lane = partial(Lane, worker=self._worker, settler=self._settler, watch=self._watch)
         self._roster = Roster(self._worker, KindChoice(kinds, except_kinds), make_lane)
-        self._was_idle = False
+        self._announcer = presence.Announcer(self._worker)
+        self._housekeeper = Housekeeper(self._worker)
+        self._tidying = Chore("tidy", self._tidy)
+        self._recovery = Chore("recover", self._recover)
+        self._kinds_to_recover: set[str] = set()
+        self._catalog_version: int | None = None
+        self._idle_polls = 0
 
     @property
     def is_ready(self) -> bool:
@@ -77,6 +84,7 @@ class Dispatcher:
     def stop(self) -> None:
         """Stop claiming. `run` returns once the calls under way are settled."""
         self._watch.stop()
+        self._worker.stopping.set()
         self._roster.stop()
 
     async def run(self) -> None:
@@ -99,48 +107,68 @@ class Dispatcher:
             await self._renewals.close_async()
 
     async def _wake_lanes(self, group: asyncio.TaskGroup, poll: Poll) -> None:
-        is_idle = self._roster.is_idle
-        if changed := await self._roster.update(poll.workloads, group):
-            is_idle = False
-            self._take_tickets(changed)
-            await self._announce()
+        if poll.catalog_version != self._catalog_version:
+            await self._follow_catalog(group, poll)
+        self._housekeeper.unfinished_kinds = [each.kind for each in poll.workloads]
+        self._kinds_to_recover = {each.kind for each in poll.workloads if each.has_lost_lease}
+        if self._kinds_to_recover:
+            self._recovery.wake()
+        has_work = any(map(self._housekeeper.can_read, self._kinds_to_recover))
         for workload in poll.workloads:
             lane = self._roster.serving(workload)
             awaits_ticket = self._tickets and not poll.was_nudged_for(workload.kind)
             for state, seconds in workload.due_in.items():
                 if lane and seconds <= 0:
-                    is_idle = False
+                    has_work = True
                     if not awaits_ticket or -seconds >= SLOW_POLL_SECONDS:
                         lane.wake(state)
-        # Stop only after two idle polls in a row: an effect that settles during a poll can make
-        # another one due.
-        if self._until_idle and is_idle and self._was_idle:
-            self.stop()
-        self._was_idle = is_idle
+        if self._until_idle:
+            self._stop_if_idle(has_work)
 
-    def _take_tickets(self, kinds: list[str]) -> None:
+    def _stop_if_idle(self, has_work: bool) -> None:
+        """It takes several idle polls in a row, since what ends during one can make more due."""
+        is_busy = has_work or self._tidying.is_busy
+        is_idle = not is_busy and self._roster.is_idle
+        self._idle_polls = self._idle_polls + 1 if is_idle else 0
+        if self._idle_polls > 2:
+            self.stop()
+
+    async def _follow_catalog(self, group: asyncio.TaskGroup, poll: Poll) -> None:
+        await self._roster.update({each.kind for each in poll.workloads if each.has_held}, group)
+        await self._housekeeper.follow_catalog()
+        await self._announce()
+        self._catalog_version = poll.catalog_version
+        self._tidying.wake()
         if self._tickets:
             nudge = partial(asyncio.get_running_loop().call_soon_threadsafe, self._watch.nudge)
-            for kind in kinds:
-                self._tickets.take(kind, nudge)
+            self._tickets.take(list(self._roster.lanes), nudge)
 
     def _background(self) -> Iterator[Coroutine[Any, Any, None]]:
-        worker, renewal_seconds = self._worker, self._worker.lease_seconds / 4
-        renew = partial(self._renewals.run_async, self._settler.leases.renew)
+        renew = partial(self._settler.leases.renew, self._renewals)
         yield self._settler.run()
-        yield every(renewal_seconds, "renew", renew)
-        yield every(min(renewal_seconds, 2), "recover", partial(recover_all, worker))
+        yield self._recovery.run()
+        yield self._tidying.run()
+        yield every(self._worker.lease_seconds / 4, "renew", renew)
         yield every(_HEARTBEAT_SECONDS, "announce", self._announce)
-        yield every(1, "tidy", Housekeeper(worker).run_once)
-        yield every(_HEARTBEAT_SECONDS, "seal", Sealer(worker.database).run_once)
+        yield every(_HEARTBEAT_SECONDS, "seal", Sealer(self._worker.database).run_once)
         yield every(_HEARTBEAT_SECONDS, "count", self._count)
-        if self._tickets is None:
+        if self._tickets is None and not self._until_idle:
             yield listen(self._url, self._watch.nudge)
 
+    async def _recover(self) -> None:
+        for kind in self._kinds_to_recover:
+            with surviving("recover"):
+                await recover(self._worker, kind)
+
+    async def _tidy(self) -> float:
+        with surviving("tidy"):
+            await self._housekeeper.run_once()
+        return _TIDY_SECONDS
+
     async def _announce(self) -> None:
-        await presence.announce(
-            self._worker, [lane.definition for lane in self._roster.lanes.values()]
-        )
+        lanes = self._roster.served()
+        hung = [lane.definition.name for lane in lanes if lane.pipeline.is_hung]
+        await self._announcer.announce([lane.definition for lane in lanes], hung)
 
     async def _count(self) -> None:
         while await self._worker.database.run_async(tally.count_batch):
@@ -149,7 +177,7 @@ class Dispatcher:
     async def _finish_calls(self) -> None:
         log.info("stopping once the calls under way are settled")
         if self._tickets:
-            await asyncio.to_thread(self._tickets.close)
+            self._tickets.close()
         await self._roster.finish()
         deadline = time.monotonic() + self._worker.lease_seconds
         while not self._roster.is_idle and time.monotonic() < deadline:

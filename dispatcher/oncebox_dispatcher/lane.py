@@ -1,13 +1,15 @@
 """One kind's share of a dispatcher: its gate, its pipeline and its lookups, side by side."""
 
 import asyncio
+from datetime import datetime
 
 from oncebox.states import State
+from oncebox_core.store.effects import holds
 from oncebox_dispatcher.background.lookups import look_up_batch
 from oncebox_dispatcher.definitions import Definition
 from oncebox_dispatcher.delivery.pipeline import Pipeline
 from oncebox_dispatcher.delivery.settler import Settler
-from oncebox_dispatcher.gate.batch import gate_batch
+from oncebox_dispatcher.gate.keeper import Keeper
 from oncebox_dispatcher.wakeup.chores import Chore
 from oncebox_dispatcher.wakeup.watch import Watch
 from oncebox_dispatcher.worker import Worker
@@ -18,46 +20,51 @@ class Lane:
         self, definition: Definition, worker: Worker, settler: Settler, watch: Watch
     ) -> None:
         self._worker = worker
-        self._gate = Chore("gate", self._gate_a_batch)
-        self._pipeline = Pipeline(definition, worker, settler, watch)
+        self._watch = watch
+        self.pipeline = Pipeline(definition, worker, settler, watch)
+        self._gate = Keeper(worker, lambda: self.definition, self.pipeline.wake)
         self._lookups = Chore("lookup", self._look_up_a_batch)
+        self._sweeping = Chore("sweep", self._sweep_a_batch)
+        self._swept_until: datetime | None = None
+        self._chores = [*self._gate.chores.values(), self._lookups, self._sweeping]
 
     @property
     def definition(self) -> Definition:
-        return self._pipeline.definition
-
-    @definition.setter
-    def definition(self, newer: Definition) -> None:
-        self._pipeline.definition = newer
+        return self.pipeline.definition
 
     @property
     def is_idle(self) -> bool:
-        return self._pipeline.is_idle and not (self._gate.is_busy or self._lookups.is_busy)
+        return self.pipeline.is_idle and not any(chore.is_busy for chore in self._chores)
 
-    def wake(self, state: str = State.PROPOSED) -> None:
+    def wake(self, state: str) -> None:
         """An effect in this state is due."""
         if state == State.IN_DOUBT:
             self._lookups.wake()
         elif state != State.READY and self.definition.kind.is_gated:
-            self._gate.wake()
+            self._gate.wake(state)
         else:
-            self._pipeline.wake()
+            self.pipeline.wake()
+
+    def reconsider_held(self) -> None:
+        """The kind has changed, or this process is new and may have a variable that others lacked."""
+        self._swept_until = None
+        self._sweeping.wake()
 
     def stop(self) -> None:
-        for part in (self._gate, self._pipeline, self._lookups):
-            part.stop()
+        self.pipeline.stop()
+        for chore in self._chores:
+            chore.stop()
 
     async def run(self) -> None:
-        await asyncio.gather(self._gate.run(), self._pipeline.run(), self._lookups.run())
-
-    async def _gate_a_batch(self) -> float | None:
-        await self._worker.definitions.warm_up(self.definition.name)
-        if not self.definition.kind.is_gated:
-            return None
-        gated = await gate_batch(self._worker, self.definition)
-        if gated.has_judged:
-            self._pipeline.wake()
-        return 0 if gated.has_more else None
+        await asyncio.gather(self.pipeline.run(), *(chore.run() for chore in self._chores))
 
     async def _look_up_a_batch(self) -> float | None:
         return 0 if await look_up_batch(self._worker, self.definition) else None
+
+    async def _sweep_a_batch(self) -> float | None:
+        name, version = self.definition.name, self.definition.version
+        until = await self._worker.database.run_async(holds.sweep, name, version, self._swept_until)
+        self._watch.nudge(name)
+        if version == self.definition.version:
+            self._swept_until = until
+        return None if until is None else 0

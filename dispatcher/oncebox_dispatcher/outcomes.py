@@ -40,13 +40,17 @@ class Refused:
 
 @dataclass(frozen=True, slots=True)
 class Unknown:
-    """`lingering` is a call that could not be stopped, and may yet report."""
+    """`lingering` is a call that could not be stopped, and may yet report.
+
+    Without `is_outage`, the provider is working, and only its answer leaves the outcome open.
+    """
 
     event: ClassVar[str] = "unknown"
     reason: str
     reply: dict[str, Any] | None = None
     retry_after: float | None = None
     is_final: bool = False  # A repeat would only be given the same answer.
+    is_outage: bool = True
     lingering: "Future[Outcome] | None" = None
 
 

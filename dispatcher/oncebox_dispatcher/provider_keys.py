@@ -3,7 +3,7 @@
 from uuid import UUID, uuid5
 
 from oncebox._jsontext import dumps
-from oncebox_core.catalog.expressions.language import Scope
+from oncebox_core.catalog.expressions.scope import Scope
 from oncebox_core.catalog.model.kind import StoredKind
 from oncebox_core.store.effects.jobs import Job
 

@@ -5,11 +5,11 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from oncebox._postgres.transactions import Transaction
-from oncebox_core.store.effects import queue
-from oncebox_core.store.effects.queue import Workload
+from oncebox_core.store import kinds
+from oncebox_core.store.catalogs import UnreadableKind
+from oncebox_core.store.effects.workloads import Workload
 from oncebox_dispatcher.definitions import Definition
 from oncebox_dispatcher.lane import Lane
-from oncebox_dispatcher.outcomes import Hold
 from oncebox_dispatcher.telemetry.logs import log
 from oncebox_dispatcher.worker import Worker
 
@@ -49,35 +49,37 @@ class Roster:
     async def finish(self) -> None:
         await asyncio.gather(*self._tasks)
 
-    async def update(self, workloads: list[Workload], group: asyncio.TaskGroup) -> list[str]:
-        """Returns the kinds that are new to this process, or have changed."""
-        changed = {
-            each.kind: each.version
-            for each in workloads
-            if self._seen.get(each.kind) != each.version and self._choice.admits(each.kind)
-        }
-        if not changed:
-            return []
-        definitions = await self._worker.database.run_async(self._read, changed)
+    async def update(self, held_kinds: Collection[str], group: asyncio.TaskGroup) -> None:
+        """Follow a new version of the catalog. `held_kinds` are those that have held effects."""
+        changed, definitions = await self._worker.database.run_async(self._read)
         self._seen |= changed
         for definition in () if self._stopping else definitions:
             if definition.name not in self.lanes:
                 self.lanes[definition.name] = self._make_lane(definition)
                 self._tasks.append(group.create_task(self.lanes[definition.name].run()))
-            self.lanes[definition.name].definition = definition
-            self.lanes[definition.name].wake()
-        return [definition.name for definition in definitions]
+            self.lanes[definition.name].pipeline.definition = definition
+            if definition.name in held_kinds:
+                self.lanes[definition.name].reconsider_held()
 
-    def _read(self, tx: Transaction, versions: dict[str, int]) -> list[Definition]:
+    def _read(self, tx: Transaction) -> tuple[dict[str, int], list[Definition]]:
+        """The kinds that have changed, and the definitions of those that this release can read."""
+        changed = {
+            name: row.version
+            for name, row in kinds.read(tx).items()
+            if self._seen.get(name) != row.version and self._choice.admits(name) and not row.removed
+        }
         definitions = []
-        for name, version in versions.items():
+        for name, version in changed.items():
             try:
                 definitions.append(self._worker.definitions.get(tx, name, version))
-            except Hold as hold:
-                log.error("kind left to other dispatchers", kind=name, reason=str(hold))
-        # Held effects get another look, since this process may have the variable that others lacked.
-        queue.wake_held(tx, [definition.name for definition in definitions])
-        return definitions
+            except UnreadableKind as error:
+                log.error("kind left to other dispatchers", kind=name, reason=str(error))
+        return changed, definitions
+
+    def served(self) -> list[Lane]:
+        """A kind whose newest version cannot be read keeps its lane only for the calls under way."""
+        lanes = self.lanes.items()
+        return [lane for name, lane in lanes if lane.definition.version == self._seen[name]]
 
     def serving(self, workload: Workload) -> Lane | None:
         lane = self.lanes.get(workload.kind)

@@ -2,43 +2,62 @@
 
 import os
 import re
+from collections.abc import Collection, Mapping
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from urllib.parse import quote, quote_plus, unquote
 
 from oncebox._limits import storable
-from oncebox_core.catalog.expressions.templates import Template
 from oncebox_core.catalog.model.kind import Kind
-from oncebox_core.catalog.model.walking import walk
+from oncebox_core.operations.masks import SENSITIVE_NAME, UNNAMED, label_of
 from oncebox_dispatcher.outcomes import Hold
 
 # Replacing a shorter value wherever it occurs would damage ids in results.
 SHORTEST_SECRET = 6
 _URL = re.compile(r"[\w+]+://(?:[^:/@]*:?(?P<password>[^/]*)@)?[^/?#]*(?P<rest>.*)", re.DOTALL)
-_SENSITIVE_NAME = re.compile("KEY|TOKEN|SECRET|PASSWORD|CREDENTIAL|_URL$|_DSN$")
 
 
 class Secrets:
-    """One of these lives for one batch, so that the next batch reads a rotated secret afresh."""
+    """One of these lives for one batch, so that the next batch reads a rotated secret afresh.
 
-    def __init__(self) -> None:
+    The variables in `plain` are no secrets, and so are never masked.
+    """
+
+    def __init__(self, plain: Collection[str] = ()) -> None:
+        self._plain = plain
         self._values: dict[str, str] = {}
         self._hidden: dict[str, str] = {}
 
     def reveal(self, name: str) -> str:
         if name not in self._values:
             self._values[name] = _read(name)
-            self.hide(self._values[name], f"${{{name}}}")
+            self._hide_variable(name, self._values[name])
         return self._values[name]
 
-    def hide(self, value: str, label: str = "[secret]") -> None:
+    def unmasked(self, masks: Collection[str]) -> dict[str, str]:
+        """The value behind each mask whose variable has since been declared plain.
+
+        A mask that may stand for a part of the value, or for an encoding of it, is left out.
+        """
+        found = {}
+        for name in self._plain:
+            with suppress(Hold):
+                if label_of(name) in masks and _forms(value := self.reveal(name)) == (value,):
+                    found[label_of(name)] = value
+        return found
+
+    def _hide_variable(self, name: str, value: str) -> None:
+        if name not in self._plain:
+            self.hide(value, label_of(name))
+
+    def hide(self, value: str, label: str = UNNAMED) -> None:
         for form in _forms(value):
             self._hidden.setdefault(form, label)
 
     def hide_environment(self) -> None:
-        """Python code reads its own credentials, so they can be recognised only by their names."""
-        for name in filter(_SENSITIVE_NAME.search, os.environ):
-            self.hide(os.environ[name], f"${{{name}}}")
+        for name in filter(SENSITIVE_NAME.search, os.environ):
+            self._hide_variable(name, os.environ[name])
 
     def scrub(self, text: str) -> str:
         if found := [form for form in self._hidden if form in text]:
@@ -78,13 +97,13 @@ def _forms(value: str) -> tuple[str, ...]:
     return tuple({*parts, *encoded})
 
 
-def lacking(kind: Kind) -> list[str]:
-    """Why this process cannot read a kind's references, one sentence for each."""
-    templates = (found for _, found in walk(kind) if isinstance(found, Template))
-    reasons = []
-    for name in sorted({reference.name for each in templates for reference in each.references}):
+def lacking(kinds: Mapping[str, Kind]) -> dict[str, list[str]]:
+    """For each kind whose references this process cannot all read, a sentence about each of those."""
+    reasons = {}
+    for name in {name for kind in kinds.values() for name in kind.references}:
         try:
             _read(name)
         except Hold as hold:
-            reasons.append(str(hold))
-    return reasons
+            reasons[name] = str(hold)
+    missing = {name: sorted(kind.references & reasons.keys()) for name, kind in kinds.items()}
+    return {name: [reasons[each] for each in names] for name, names in missing.items() if names}

@@ -1,9 +1,10 @@
 """What the parts of one dispatcher share."""
 
+import asyncio
 import os
 import secrets
 import socket
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from oncebox._postgres.database import Database
 from oncebox_dispatcher.definitions import Definitions
@@ -15,6 +16,7 @@ class Worker:
     lease_seconds: float
     database: Database
     definitions: Definitions
+    stopping: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 def worker_name() -> str:

@@ -9,7 +9,9 @@ from typing import Any
 
 from oncebox._jsontext import as_text, shortest
 from oncebox._limits import MAX_NAME_CHARACTERS, checked_json
-from oncebox._payload_schema import PayloadSchema, Shape, describe_faults
+from oncebox._model_schemas import model_schema
+from oncebox._payload_schema import PayloadSchema, describe_faults
+from oncebox._tool_arguments import read_arguments
 from oncebox.errors import InvalidInput, InvalidPayload, UnknownKind, suggest
 from oncebox.models import KindInfo
 
@@ -39,18 +41,12 @@ class BoundKind:
 
     @cached_property
     def parameters(self) -> dict[str, Any]:
-        """The kind's schema without its bound fields."""
-        schema = copy.deepcopy(self.kind.schema)
-        for part in Shape(schema, [schema]).schemas:
-            for name in self.hidden:
-                part.get("properties", {}).pop(name, None)
-            if "required" in part:
-                part["required"] = [name for name in part["required"] if name not in self.hidden]
-        return {"type": "object", "properties": {}} | schema
+        """The kind's schema as a model gets it, without the bound fields."""
+        return copy.deepcopy(model_schema(self.kind.schema, self.hidden))
 
     def payload(self, arguments: object, event_key: str) -> dict[str, Any]:
         """The model's arguments with the bound fields. Raises what the model can put right."""
-        given = checked_json("payload", arguments)
+        given = read_arguments(checked_json("payload", arguments), self.schema.shape)
         if taken := sorted(self.hidden & given.keys()):
             faults = dict.fromkeys(taken, "is set for you, so leave it out")
             raise InvalidPayload(describe_faults(self.kind.name, faults), faults)

@@ -16,6 +16,13 @@ def dumps(value: Any) -> str:
     return encode(value).decode()
 
 
+def fits_exactly(number: int | float | Decimal) -> bool:
+    """Whether the number, made a float and written out, is still the same number."""
+    if isinstance(number, float) or (isinstance(number, int) and abs(number) <= 2**53):
+        return True
+    return Decimal(repr(float(number))) == number
+
+
 def natural_number(text: str) -> float | Decimal:
     """A float where that is the same number, else a Decimal."""
     number = float(text)

@@ -12,13 +12,15 @@ from oncebox._base import DEFAULT_DECISION, DEFAULT_TOOL_WAIT_SECONDS, EffectRef
 from oncebox._entries import IntentLike
 from oncebox._postgres.bridge import await_from_bridge, run_bridged
 from oncebox._postgres.database import connect_async, find_url
-from oncebox._postgres.drivers import AsyncHandle, adapt_async
+from oncebox._postgres.handles import AsyncHandle, adapt_async
 from oncebox.models import Decision, Effect, Intent, Key, KindInfo, Receipt
 from oncebox.outbox import Outbox
 from oncebox.tools import Plan, Tools
 
 
-class _BridgedOutbox(Outbox):
+class BridgedOutbox(Outbox):
+    """An `Outbox` on an async engine. Its methods are called through `run_bridged`."""
+
     def _sleep(self, seconds: float) -> None:
         await_from_bridge(asyncio.sleep(seconds))
 
@@ -48,7 +50,7 @@ class AsyncOutbox:
                 f"AsyncOutbox takes an AsyncEngine or a URL, not {type(engine).__name__}."
             )
         self.engine = engine if isinstance(engine, AsyncEngine) else connect_async(find_url(engine))
-        self.bridged: Outbox = _BridgedOutbox(self.engine.sync_engine)
+        self.bridged: Outbox = BridgedOutbox(self.engine.sync_engine)
 
     async def record(
         self,

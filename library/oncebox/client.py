@@ -99,6 +99,9 @@ class Client(BaseOutbox):
     def get(
         self, effect: EffectRef | None = None, *, kind: str | None = None, key: Key | None = None
     ) -> Effect | None:
+        if isinstance(effect, Receipt | Effect):
+            # After a failover, its id may have been given to another effect.
+            return self.get(kind=effect.kind, key=effect.idempotency_key)
         if effect is None:
             wanted = {"kind": checked_name("kind", kind), "key": checked_name("key", key)}
             found = self._request(_Effects, "GET", "/v1/effects", params=wanted).effects
@@ -141,8 +144,8 @@ class Client(BaseOutbox):
                 if response.status_code not in _PASSING:
                     return _answer(shape, response)
                 failure = f"status {response.status_code}"
-                asked = response.headers.get("Retry-After", "")
-                pause = max(pause, int(asked) if asked.isdecimal() else 0)
+                asked = re.fullmatch(r"[0-9]+(\.[0-9]+)?", response.headers.get("Retry-After", ""))
+                pause = max(pause, float(asked[0]) if asked else 0)
             if tried < self._tries:
                 self._sleep(min(pause, _LONGEST_PAUSE_SECONDS))
         raise Unavailable(

@@ -12,7 +12,7 @@ from django.db import DEFAULT_DB_ALIAS, connections, transaction
 from oncebox._base import DEFAULT_DECISION
 from oncebox._entries import IntentLike
 from oncebox._postgres import nudge
-from oncebox._postgres.transactions import PARAMETER, Transaction
+from oncebox._postgres.transactions import Transaction, percent_style
 from oncebox._recorder import Recorder
 from oncebox.errors import InvalidInput, OnceboxError
 from oncebox.models import Decision, Intent, Key, Receipt
@@ -31,7 +31,7 @@ class _DjangoTransaction(Transaction):
 
     def values(self, sql: str, /, **params: Any) -> list[Any]:
         with self._connection.cursor() as cursor:
-            cursor.execute(PARAMETER.sub(r"%(\1)s", sql.replace("%", "%%")), params)
+            cursor.execute(percent_style(sql), params)
             return [row[0] for row in cursor.fetchall()] if cursor.description else []
 
     def commits_each_statement(self) -> bool:

@@ -6,13 +6,21 @@ from datetime import datetime
 from typing import Any, Literal
 from uuid import UUID
 
-from oncebox.states import UNSUCCESSFUL, State
+from oncebox.states import STATES, UNSUCCESSFUL, AnyState, State
 
 Key = str | int | UUID
 
 
 def as_dict(model: Any) -> dict[str, Any]:
     return {field.name: getattr(model, field.name) for field in fields(model)}
+
+
+class _InState:
+    __slots__ = ()
+    state: Any
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "state", STATES.get(self.state, self.state))
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,14 +35,14 @@ class Intent:
 
 
 @dataclass(frozen=True, slots=True)
-class Receipt:
+class Receipt(_InState):
     """The answer to recording an effect."""
 
     id: int
     kind: str
     idempotency_key: str
     outcome: Literal["created", "duplicate", "conflict", "replaced"]
-    state: State
+    state: AnyState
     differs: list[str]
     result: Any
     reason: str | None
@@ -103,13 +111,13 @@ class Decision:
 
 
 @dataclass(frozen=True, slots=True)
-class Effect:
+class Effect(_InState):
     """A row of the view `oncebox.effects`."""
 
     id: int
     idempotency_key: str
     kind: str
-    state: State
+    state: AnyState
     reason: str | None
     attempt: int
     payload: Any
@@ -142,14 +150,14 @@ class Effect:
 
 
 @dataclass(frozen=True, slots=True)
-class HistoryEntry:
+class HistoryEntry(_InState):
     """Something that happened to an effect. `state` is where it led, if it led anywhere."""
 
     id: int
     effect_id: int
     at: datetime
     event: str
-    state: State | None
+    state: AnyState | None
     revision: int
     attempt: int
     actor: str

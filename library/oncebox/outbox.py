@@ -13,7 +13,7 @@ from oncebox._entries import IntentLike
 from oncebox._limits import checked_name
 from oncebox._postgres import reading, recording
 from oncebox._postgres.database import Database, connect, find_url
-from oncebox._postgres.drivers import SyncHandle, adapt
+from oncebox._postgres.handles import SyncHandle, adapt
 from oncebox._postgres.transactions import Transaction
 from oncebox._recorder import Recorder
 from oncebox.errors import Conflict
@@ -40,6 +40,9 @@ class DatabaseOutbox(BaseOutbox):
     ) -> Effect | None:
         with self.transaction() as tx:
             self.recorder.require_schema(tx)
+            if isinstance(effect, Receipt | Effect):
+                # After a failover, its id may have been given to another effect.
+                return reading.find_by_key(tx, effect.kind, effect.idempotency_key)
             if effect is not None:
                 return reading.find_effect(tx, effect_id(effect))
             return reading.find_by_key(tx, checked_name("kind", kind), checked_name("key", key))
@@ -71,9 +74,8 @@ class DatabaseOutbox(BaseOutbox):
         with self.transaction() as tx:
             try:
                 return record(tx)
-            except (
-                Conflict
-            ) as conflict:  # The transaction still commits, to keep it in the history.
+            except Conflict as conflict:
+                # The transaction still commits, which keeps the conflict in the history.
                 receipt = conflict.receipt
         raise Conflict(receipt)
 

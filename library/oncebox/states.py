@@ -1,6 +1,7 @@
 """The states of an effect."""
 
 from enum import StrEnum
+from typing import TYPE_CHECKING
 
 
 class State(StrEnum):
@@ -15,6 +16,13 @@ class State(StrEnum):
     CANCELLED = "cancelled"
     IN_DOUBT = "in_doubt"
 
+
+if TYPE_CHECKING:
+    AnyState = State
+else:
+    # A later release may store a state that this one lacks. It is then read as plain text.
+    AnyState = str
+STATES = {state.value: state for state in State}
 
 UNSUCCESSFUL = frozenset({State.FAILED, State.REJECTED, State.CANCELLED})
 ENDED = UNSUCCESSFUL | {State.DONE}

@@ -181,7 +181,8 @@ class Plan(Toolset, Generic[Recorded]):
             for earlier in self.effects:
                 if earlier.kind != name or kind.identity(earlier.payload) != kind.identity(payload):
                     continue
-                if conflicts := sorted(_differing(earlier.payload, payload) - set(info.may_differ)):
+                both = map(kind.schema.shape.with_defaults, (dict(earlier.payload), payload))
+                if conflicts := sorted(_differing(*both) - set(info.may_differ)):
                     return ToolResult(
                         False,
                         f"{name} is already planned for this event with a different "

@@ -167,6 +167,14 @@ CREATE TABLE oncebox.effect (
     late_confirmation  jsonb,
     reply              jsonb,
     result             jsonb,
+    -- The size of the payload and the run as text, by which batches are bounded.
+    bytes              integer,
+    -- While it is waiting, a token for what holds it. Those with one token are woken together.
+    held_by            text,
+    -- A call that outlived its timeout may be running until then. Its dispatcher renews this.
+    alive_until        timestamptz,
+    -- For a notification or a reversal, the masks that stand in its payload for secrets.
+    masks              text[],
     CONSTRAINT state_is_consistent CHECK (oncebox.is_consistent(
         state, reason, lease_id, finished_at, doubt_since, correctable, reached))
 ) WITH (
@@ -189,6 +197,19 @@ CREATE INDEX effect_exceptions ON oncebox.effect (state, id)
     WHERE state IN ('awaiting_approval', 'in_doubt', 'failed', 'rejected', 'cancelled');
 CREATE INDEX effect_possible_duplicates ON oncebox.effect (id) WHERE possible_duplicate;
 CREATE INDEX effect_failures ON oncebox.effect (finished_at) WHERE state = 'failed';
+CREATE INDEX effect_holds ON oncebox.effect (held_by, due_at) WHERE state = 'waiting';
+CREATE INDEX effect_unsent ON oncebox.effect (kind, waiting_since)
+    WHERE state IN ('waiting', 'awaiting_approval', 'ready')
+      AND doubt_since IS NULL AND progress IS NULL;
+
+-- An effect has reached this state, and what that sets off is not all done. Dispatchers finish it.
+CREATE TABLE oncebox.loose_end (
+    id        bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    effect_id bigint NOT NULL,
+    kind      text NOT NULL,
+    state     text NOT NULL,
+    task      text NOT NULL CHECK (task IN ('wake', 'notify', 'undo'))
+);
 
 CREATE TABLE oncebox.history (
     id        bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
@@ -226,7 +247,11 @@ CREATE TABLE oncebox.dispatcher (
     seen_at timestamptz NOT NULL,
     -- For each kind, the ${...} references that the dispatcher cannot read.
     lacks   jsonb NOT NULL DEFAULT '{}',
-    version text
+    version text,
+    -- How much of the catalog's language it reads. See catalog/levels.py.
+    catalog_level integer NOT NULL DEFAULT 1,
+    -- The kinds whose slots are all taken by calls that outlived their timeout.
+    hung    text[] NOT NULL DEFAULT '{}'
 );
 
 CREATE FUNCTION oncebox.digest(value jsonb) RETURNS bytea LANGUAGE sql STABLE
@@ -244,6 +269,40 @@ CREATE TRIGGER append_only BEFORE DELETE OR TRUNCATE
 CREATE TRIGGER erase_only BEFORE UPDATE ON oncebox.history FOR EACH ROW
     WHEN (NEW.detail IS NOT NULL OR NEW.reason IS NOT NULL AND NEW.reason IS DISTINCT FROM OLD.reason)
     EXECUTE FUNCTION oncebox.refuse_change();
+
+-- A repeat's wording enters the history in its caller's transaction, where an erasure cannot see it.
+-- So at commit it is dropped if the effect was erased meanwhile, or is being erased.
+CREATE FUNCTION oncebox.drop_text_if_erased() RETURNS trigger
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    is_kept boolean := false;
+BEGIN
+    IF current_setting('transaction_isolation') = 'read committed' THEN
+        is_kept := oncebox.hold_off_erasure(NEW.effect_id);
+    ELSE
+        BEGIN
+            is_kept := oncebox.hold_off_erasure(NEW.effect_id);
+        EXCEPTION WHEN serialization_failure THEN
+            NULL;
+        END;
+    END IF;
+    IF NOT is_kept THEN
+        UPDATE oncebox.history SET detail = NULL WHERE id = NEW.id;
+    END IF;
+    RETURN NULL;
+END $$;
+
+-- False if it is too late for that. It never waits.
+CREATE FUNCTION oncebox.hold_off_erasure(id bigint) RETURNS boolean LANGUAGE sql AS $$
+    SELECT EXISTS (
+        SELECT FROM oncebox.intent i WHERE i.id = $1 AND i.digests IS NULL FOR SHARE SKIP LOCKED)
+$$;
+
+CREATE CONSTRAINT TRIGGER drop_text_if_erased AFTER INSERT ON oncebox.history
+    DEFERRABLE INITIALLY DEFERRED FOR EACH ROW
+    WHEN (NEW.state IS NULL AND NEW.detail <> '{"run": null, "differs": null}')
+    EXECUTE FUNCTION oncebox.drop_text_if_erased();
+
 CREATE TRIGGER append_only BEFORE UPDATE OR DELETE OR TRUNCATE ON oncebox.kind_history
     FOR EACH STATEMENT EXECUTE FUNCTION oncebox.refuse_change();
 CREATE TRIGGER keep_identity BEFORE DELETE OR TRUNCATE ON oncebox.intent
@@ -383,12 +442,25 @@ CREATE TABLE oncebox.session (
 -- Database roles
 -- ================================================================================================
 
--- A null kind means every kind.
-CREATE TABLE oncebox.kind_grant (
-    role regrole NOT NULL,
+-- A null kind means every kind. The role is held by name, so that a dump can be restored without it.
+CREATE TABLE oncebox.role_grant (
+    role name NOT NULL,
     kind text
 );
-CREATE UNIQUE INDEX kind_grant_once ON oncebox.kind_grant (role, coalesce(kind, ''));
+CREATE UNIQUE INDEX role_grant_once ON oncebox.role_grant (role, coalesce(kind, ''));
+
+-- The `grant` and `revoke` of 0.1.0 write to this, and must work while it runs on this schema.
+CREATE VIEW oncebox.kind_grant AS
+SELECT to_regrole(quote_ident(role)) AS role, kind FROM oncebox.role_grant;
+
+CREATE FUNCTION oncebox.grant_by_name() RETURNS trigger LANGUAGE plpgsql AS $$
+BEGIN
+    INSERT INTO oncebox.role_grant VALUES (pg_get_userbyid(NEW.role), NEW.kind)
+    ON CONFLICT DO NOTHING;
+    RETURN NEW;
+END $$;
+CREATE TRIGGER grant_by_name INSTEAD OF INSERT ON oncebox.kind_grant
+    FOR EACH ROW EXECUTE FUNCTION oncebox.grant_by_name();
 
 -- Inside SECURITY DEFINER, current_user is the owner. This is the role that made the call.
 CREATE FUNCTION oncebox.caller() RETURNS name LANGUAGE sql STABLE
@@ -401,6 +473,7 @@ RETURN CASE
     ELSE 'role:' || oncebox.caller()
 END;
 
+-- With a null kind, it says whether the caller may use any.
 CREATE FUNCTION oncebox.may_use(kind text) RETURNS boolean
 LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
@@ -408,11 +481,15 @@ BEGIN
         RETURN true;
     END IF;
     RETURN EXISTS (
-        SELECT FROM oncebox.kind_grant g
-        WHERE (g.kind IS NULL OR g.kind = may_use.kind)
-          AND pg_has_role(oncebox.caller(), g.role, 'USAGE')
+        SELECT FROM oncebox.role_grant g
+        WHERE (g.kind = may_use.kind) IS NOT FALSE
+          AND pg_has_role(oncebox.caller(), to_regrole(quote_ident(g.role))::oid, 'USAGE')
     );
 END $$;
+
+CREATE FUNCTION oncebox.rights_problem() RETURNS text LANGUAGE sql STABLE
+RETURN CASE WHEN NOT oncebox.may_use(NULL) THEN format(
+    'The role %1$I may not use the outbox. Run `oncebox grant %1$I`.', oncebox.caller()) END;
 
 CREATE FUNCTION oncebox.schema_revision() RETURNS text
 LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp
@@ -440,6 +517,18 @@ SELECT e.id,
                            ': ' || rtrim(k.pause_reason, '.'))
            WHEN e.state = 'proposed' AND i.run_at > clock_timestamp()
                THEN to_char(i.run_at AT TIME ZONE 'UTC', '"Scheduled for "YYYY-MM-DD HH24:MI:SS" UTC."')
+           WHEN e.state = 'waiting' AND e.held_by = 'subject' THEN coalesce(
+               'Waiting for effect ' || nullif(coalesce(
+                   (SELECT id FROM oncebox.effect
+                    WHERE subject = e.subject AND has_turn AND finished_at IS NULL),
+                   (SELECT min(id) FROM oncebox.effect
+                    WHERE subject = e.subject AND finished_at IS NULL)), e.id)
+               || ', which has the same subject.', 'Its turn has come.')
+           WHEN e.state <> 'waiting' AND (
+               SELECT bool_and(k.name = ANY (hung)) FROM oncebox.dispatcher
+               WHERE k.name = ANY (kinds) AND seen_at > clock_timestamp() - interval '30s')
+               THEN format('Every slot of %s is taken by a call that hangs. Restart its dispatchers.',
+                           k.name)
            WHEN e.state <> 'waiting'
                AND (SELECT open_until IS NOT NULL FROM oncebox.breaker WHERE name = k.breaker)
                THEN format('The provider is failing, so the breaker %s lets only probes through.',
@@ -480,10 +569,8 @@ JOIN oncebox.kind k ON k.name = e.kind;
 
 CREATE VIEW oncebox.effects WITH (security_barrier) AS
 SELECT * FROM oncebox.effect_detail
-WHERE kind = ANY (ARRAY(
-    SELECT name FROM oncebox.kind
-    WHERE has_table_privilege('oncebox.effect'::regclass, 'SELECT') OR oncebox.may_use(name)
-));
+WHERE (SELECT has_table_privilege('oncebox.effect'::regclass, 'SELECT'))
+   OR kind = ANY (ARRAY(SELECT name FROM oncebox.kind WHERE oncebox.may_use(name)));
 
 -- What an agent needs to know of a kind. Where and how it is sent stays out.
 CREATE VIEW oncebox.kinds WITH (security_barrier) AS
@@ -652,6 +739,67 @@ LANGUAGE sql STABLE STRICT AS $$
     FROM jsonb_each(payload)
 $$;
 
+-- The parts of a JSON Schema that apply whatever the value. A choice counts if its only other is null.
+CREATE FUNCTION oncebox.sure_parts(schemas jsonb[], root jsonb) RETURNS jsonb[]
+LANGUAGE sql IMMUTABLE AS $$
+    WITH RECURSIVE parts (part) AS (
+        SELECT unnest(schemas)
+        UNION
+        SELECT further FROM parts, LATERAL (
+            SELECT root #> (string_to_array(part ->> '$ref', '/'))[2:]
+            UNION ALL
+            SELECT jsonb_path_query(part, '$.allOf[*]')
+            UNION ALL
+            SELECT (array_agg(choice))[1]
+            FROM jsonb_array_elements(coalesce(part -> 'anyOf', '[]') || coalesce(part -> 'oneOf', '[]')) choice
+            WHERE choice <> '{"type": "null"}' HAVING count(*) = 1
+        ) found (further)
+        WHERE jsonb_typeof(further) = 'object'
+    )
+    SELECT array_agg(part) FROM parts
+$$;
+
+-- The value with each field that it leaves out, and that has a default, filled in.
+CREATE FUNCTION oncebox.with_defaults(value jsonb, parts jsonb[], root jsonb) RETURNS jsonb
+LANGUAGE plpgsql IMMUTABLE AS $$
+#variable_conflict use_variable
+DECLARE
+    field record;
+BEGIN
+    IF jsonb_typeof(value) = 'array' THEN
+        parts := oncebox.sure_parts(ARRAY(SELECT part -> 'items' FROM unnest(parts) part), root);
+        RETURN (
+            SELECT coalesce(jsonb_agg(oncebox.with_defaults(item, parts, root) ORDER BY place), '[]')
+            FROM jsonb_array_elements(value) WITH ORDINALITY AS listed (item, place));
+    ELSIF jsonb_typeof(value) = 'object' THEN
+        FOR field IN
+            SELECT name, oncebox.sure_parts(array_agg(schema), root) AS parts
+            FROM unnest(parts) part, jsonb_each(part -> 'properties') AS declared (name, schema)
+            WHERE NOT value ? name OR jsonb_typeof(value -> name) IN ('object', 'array')
+            GROUP BY name
+        LOOP
+            value := value || CASE WHEN value ? field.name
+                THEN jsonb_build_object(
+                    field.name, oncebox.with_defaults(value -> field.name, field.parts, root))
+                ELSE coalesce((SELECT jsonb_build_object(field.name, part -> 'default')
+                               FROM unnest(field.parts) part WHERE part ? 'default' LIMIT 1), '{}')
+            END;
+        END LOOP;
+    END IF;
+    RETURN value;
+END $$;
+
+-- A payload as it is compared with a repeat: leaving a field out says the same as its default.
+CREATE FUNCTION oncebox.spelt_out(kind text, payload jsonb) RETURNS jsonb
+LANGUAGE sql STABLE STRICT AS $$
+    SELECT CASE WHEN schema @? 'strict $.**.default'
+                THEN oncebox.with_defaults($2, oncebox.sure_parts(ARRAY[schema], schema), schema)
+                ELSE $2 END
+    FROM oncebox.kind k JOIN oncebox.kind_version v ON (v.kind, v.version) = (k.name, k.version),
+         CAST(v.definition -> 'schema' AS jsonb) schema
+    WHERE k.name = $1
+$$;
+
 -- Links a repeating run to the effect. It reads the effect's row and takes no lock on it.
 CREATE FUNCTION oncebox.note_repeat(
     id bigint, event text, actor text, run jsonb, differs text[] DEFAULT '{}', payload jsonb DEFAULT NULL
@@ -676,7 +824,8 @@ DECLARE
 BEGIN
     UPDATE oncebox.effect e
     SET state = 'proposed', revision = e.revision + 1, correctable = false, correction = NULL,
-        approvals = NULL, subject = NULL, has_turn = false,
+        approvals = NULL, subject = NULL, has_turn = false, masks = NULL,
+        bytes = octet_length(concat(payload, coalesce(run, first.run))),
         waiting_since = greatest(coalesce(run_at, first.run_at), clock_timestamp()),
         reason = NULL, finished_at = NULL, state_since = clock_timestamp(),
         due_at = greatest(coalesce(run_at, first.run_at), clock_timestamp())
@@ -705,6 +854,8 @@ CREATE FUNCTION oncebox.record_again(
 DECLARE
     seen record;
     compared jsonb;
+    first jsonb;
+    spelt jsonb;
     differs text[];
     conflicts text[];
 BEGIN
@@ -733,6 +884,19 @@ BEGIN
         END IF;
     END LOOP;
 
+    IF differs <> '{}' THEN
+        spelt := oncebox.spelt_out(k.name, payload);
+        IF (seen.intent).digests IS NULL THEN
+            first := oncebox.spelt_out(k.name, (seen.intent).payload);
+            seen.correction := oncebox.spelt_out(k.name, seen.correction);
+            compared := spelt;
+        ELSE
+            first := coalesce((seen.intent).digests -> 'spelt_out', (seen.intent).digests -> 'payload');
+            spelt := oncebox.field_digests((seen.intent).id, spelt);
+        END IF;
+        differs := ARRAY(
+            SELECT field FROM unnest(differs) field WHERE first -> field IS DISTINCT FROM spelt -> field);
+    END IF;
     conflicts := ARRAY(SELECT field FROM unnest(differs) field WHERE field <> ALL (k.may_differ));
     IF conflicts = '{}' OR seen.correction - k.may_differ = compared - k.may_differ THEN
         PERFORM oncebox.note_repeat((seen.intent).id, 'duplicate', actor, run, differs, payload);
@@ -846,7 +1010,8 @@ BEGIN
         ON CONFLICT ON CONSTRAINT intent_idempotency_key_kind_key DO NOTHING
         RETURNING i.id, greatest(run_at, clock_timestamp()) AS due
     ), queued AS (
-        INSERT INTO oncebox.effect (id, kind, due_at, waiting_since) SELECT id, kind, due, due FROM intended
+        INSERT INTO oncebox.effect (id, kind, due_at, waiting_since, bytes)
+        SELECT id, kind, due, due, octet_length(concat(payload, run)) FROM intended
     )
     INSERT INTO oncebox.history (effect_id, revision, attempt, event, state, actor, run_id, payload_digest)
     SELECT id, 1, 0, 'recorded', 'proposed', actor, run ->> 'id', oncebox.digest(payload) FROM intended
@@ -1001,7 +1166,7 @@ LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
         WHERE oncebox.may_use(e.kind)
         ORDER BY place
     ) AS effects) mine
-    WHERE d.key = $1 AND d.name = $2
+    WHERE d.key = $1 AND d.name = $2 AND oncebox.may_use(NULL)
 $$;
 
 -- A refusal comes back as the only receipt, with `created` null.
@@ -1013,6 +1178,11 @@ DECLARE
     answer oncebox.decision_receipt;
     problem text;
 BEGIN
+    -- With no effects, nothing else would ask, and the event would be claimed all the same.
+    IF NOT oncebox.may_use(NULL) THEN
+        answer.effects := ARRAY[oncebox.refusal('forbidden', oncebox.rights_problem())];
+        RETURN answer;
+    END IF;
     run := nullif(run, 'null');
     problem := coalesce(
         oncebox.name_problem('key', key),
@@ -1081,7 +1251,8 @@ CREATE FUNCTION oncebox.try_note(run_id text, note jsonb, actor text) RETURNS te
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     problem text := coalesce(
-        oncebox.name_problem('run id', run_id), oncebox.json_problem('note', note, 64));
+        oncebox.rights_problem(), oncebox.name_problem('run id', run_id),
+        oncebox.json_problem('note', note, 64));
 BEGIN
     IF problem IS NULL AND (
         note = '{}' OR note - '{step,workflow,tools_used,cost,outcome,value}'::text[] <> '{}'

@@ -29,7 +29,7 @@ class _Uvicorn(uvicorn.Server):
 class ApiServer:
     def __init__(self, database_url: str, settings: Settings) -> None:
         self._backend = Backend(database_url)
-        app, host, port = create_app(self._backend), settings.host, settings.port
+        app, host, port = create_app(self._backend, settings), settings.host, settings.port
         add_console(app, settings)
         self._reaches_database = False
         family = socket.AF_INET6 if ":" in host else socket.AF_INET

@@ -6,6 +6,7 @@
 #     --payload '{"customer_id": "CUST-1", "amount": 17.80, "currency": "USD"}'
 #
 # Dispatchers read each ${NAME} from their environment. Until it is set, effects wait and say so.
+fill_defaults: true  # A field that is left out is sent with its schema's default.
 kinds:
   charge_customer:
     description: Charge the customer for this order.

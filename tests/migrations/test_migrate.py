@@ -87,7 +87,9 @@ def test_without_statistics_finding_an_event_does_not_read_its_whole_kind(box):
     box.engine.dispose()
     with box.outbox.transaction() as tx:
         guards.guard_transaction(tx, 30)
-        assert len(ordering.relatives(tx, {f"K-{n}" for n in range(1, 51)}, ["charge"])) == 50
+        keys = [f"K-{n}" for n in range(1, 51)]
+        ranges = [ordering.KeyRange("charge", key, key, f"{key}0") for key in keys]
+        assert len(ordering.relatives(tx, ranges)) == 50
         read = tx.value(
             "SELECT seq_tup_read + idx_tup_fetch FROM pg_stat_xact_user_tables WHERE relname = 'intent'"
         )

@@ -16,7 +16,7 @@ from prometheus_client import REGISTRY
 from pydantic import BaseModel
 
 import oncebox
-from oncebox_core.catalog.expressions.language import VARIABLES
+from oncebox_core.catalog.expressions.engine import VARIABLES
 from oncebox_core.catalog.model.kind import Kind, Outline
 from oncebox_dispatcher.telemetry import metrics
 from oncebox_service.api.app import create_app
@@ -126,7 +126,7 @@ def _command(path, command):
 
 
 def routes(box):
-    app = create_app(Backend(box.url))
+    app = create_app(Backend(box.url), load_settings())
     oidc = {"oidc_client_id": "id", "oidc_client_secret": "secret", "oidc_roles": "staff=viewer"}
     urls = {"oidc_issuer": "https://issuer.example", "public_url": "https://oncebox.example"}
     add_console(app, load_settings(**oidc, **urls))

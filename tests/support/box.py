@@ -95,6 +95,7 @@ class Box(ExitStack):
         super().__init__()
         self.url = url
         self.folder = folder
+        self.was_tampered_with = False
         self.outbox = Outbox(url)
         self.engine = self.outbox.engine
         self.callback(self.engine.dispose)

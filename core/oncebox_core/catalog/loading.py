@@ -1,5 +1,6 @@
 """Check a catalog file as a whole."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,13 +8,18 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from oncebox._jsontext import dumps
 from oncebox.errors import CatalogError, suggest
+from oncebox_core.catalog.check.functions import function_problems
 from oncebox_core.catalog.check.gate import catalog_problems
 from oncebox_core.catalog.check.kind import review
+from oncebox_core.catalog.check.literals import unexpanded
 from oncebox_core.catalog.document import read_document
 from oncebox_core.catalog.model.kind import Kind, Outline
+from oncebox_core.catalog.model.names import CREDENTIAL_NAME
 from oncebox_core.catalog.presets import with_preset
 from oncebox_core.catalog.problems import Misplaced, Problem, problems_of
+from oncebox_core.catalog.schemas import standard_schema
 
 _REQUIRED = {
     "repeat": "Say what a second call does: at_most_once, upsert, or "
@@ -41,7 +47,7 @@ def load_catalog(path: Path | str) -> Catalog:
         content = {key: value for key, value in content.items() if not key.startswith("x-")}
     try:
         outline = Outline.model_validate(content)
-        problems = list(_problems(outline))
+        problems = list(_problems(outline, content, Path(path).parent))
     except ValidationError as error:
         problems = list(validation_problems(error))
     problems.sort(key=lambda problem: document.line(problem.place))
@@ -51,18 +57,40 @@ def load_catalog(path: Path | str) -> Catalog:
     return Catalog(content, _definitions(content), lines)
 
 
-def _problems(outline: Outline) -> Iterator[Problem]:
+def _problems(outline: Outline, content: dict[str, Any], folder: Path) -> Iterator[Problem]:
     kinds = {}
+    yield from unexpanded({key: value for key, value in content.items() if key != "kinds"})
+    for place, name in enumerate(outline.plain):
+        if CREDENTIAL_NAME.search(name):
+            message = (
+                f"{name} looks like a secret, and would be stored wherever a provider echoes it."
+            )
+            yield Problem(("plain", place), message, warning=True)
     for name, definition in outline.kinds.items():
         try:
-            kinds[name] = Kind.model_validate(with_preset(definition))
-            found = [*review(kinds[name]), *_unknown_limits(kinds[name], outline)]
+            kind = kinds[name] = Kind.model_validate(_filled_in(definition, content))
+            found = [
+                *review(kind),
+                *function_problems(kind, folder),
+                *_unknown_limits(kind, outline),
+            ]
         except Misplaced as error:
             found = error.problems
         except ValidationError as error:
             found = list(validation_problems(error))
         yield from (problem.under("kinds", name) for problem in found)
-    yield from (problem.under("kinds") for problem in catalog_problems(kinds, list(outline.kinds)))
+    yield from (problem.under("kinds") for problem in catalog_problems(kinds, outline.kinds.keys()))
+
+
+def _filled_in(definition: Any, content: dict[str, Any]) -> Any:
+    """A kind with its preset, and with its schema in the standard dialect."""
+    if not isinstance(definition, dict) or "schema" not in definition:
+        return with_preset(definition)
+    kind = with_preset(definition) | {"schema": standard_schema(definition["schema"])}
+    # A kind with no defaults is stored without this key, so that older dispatchers can read it.
+    if "fill_defaults" in content and '"default":' in dumps(kind["schema"]):
+        kind.setdefault("fill_defaults", content["fill_defaults"])
+    return kind
 
 
 def _unknown_limits(kind: Kind, outline: Outline) -> Iterator[Problem]:
@@ -74,19 +102,17 @@ def _unknown_limits(kind: Kind, outline: Outline) -> Iterator[Problem]:
 
 def _definitions(content: dict[str, Any]) -> dict[str, dict[str, Any]]:
     """Each kind with all that it takes from the rest of the catalog, so that it stands alone."""
-    kinds = {name: dict(with_preset(kind)) for name, kind in content["kinds"].items()}
+    kinds = {name: _filled_in(kind, content) for name, kind in content["kinds"].items()}
+    awaited = {earlier for kind in kinds.values() for earlier in kind.get("after", [])}
+    sharers: dict[str, list[str]] = defaultdict(list)
     for name, kind in kinds.items():
-        if content.get("namespace"):
-            kind["namespace"] = content["namespace"]
-        if any(name in other.get("after", []) for other in kinds.values()):
+        kind |= {key: content[key] for key in ("namespace", "plain") if content.get(key)}
+        if name in awaited:
             kind["has_dependants"] = True
-        for limit in kind.get("limits", []):
-            sharers = [
-                sharer for sharer, other in kinds.items() if limit in other.get("limits", [])
-            ]
-            kind.setdefault("shared_limits", {})[limit] = content["limits"][limit] | {
-                "kinds": sharers
-            }
+        for limit in dict.fromkeys(kind.get("limits", [])):
+            sharers[limit].append(name)
+            shared = content["limits"][limit] | {"kinds": sharers[limit]}
+            kind.setdefault("shared_limits", {})[limit] = shared
     return kinds
 
 

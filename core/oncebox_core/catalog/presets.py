@@ -1,5 +1,6 @@
 """Presets are data. `apply` stores a kind with its preset filled in, so a release cannot change it."""
 
+import re
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,7 @@ def with_preset(definition: Any) -> Any:
     name = str(definition["preset"])
     if name not in _presets():
         raise Misplaced([Problem(("preset",), f"Unknown preset. {suggest(name, _presets())}")])
-    preset = _presets()[name]
+    preset = _for_url(_presets()[name], definition.get("http"))
     merged = preset | definition
     if isinstance(repeat := definition.get("repeat"), dict) and isinstance(preset["repeat"], dict):
         merged["repeat"] = preset["repeat"] | repeat
@@ -30,3 +31,16 @@ def with_preset(definition: Any) -> Any:
         if isinstance(http.get("replies"), list):
             merged["http"]["replies"] = http["replies"] + preset["http"].get("replies", [])
     return merged
+
+
+def _for_url(preset: dict[str, Any], http: Any) -> dict[str, Any]:
+    """Leaves out each rule whose `unless_url` matches, as "canceled" is no failure of a cancel."""
+    if "replies" not in preset.get("http", {}):
+        return preset
+    url = str(http.get("url", "")) if isinstance(http, dict) else ""
+    replies = [
+        {"when": rule["when"], "then": rule["then"]}
+        for rule in preset["http"]["replies"]
+        if not ("unless_url" in rule and re.search(rule["unless_url"], url))
+    ]
+    return preset | {"http": preset["http"] | {"replies": replies}}

@@ -3,6 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
+from msgspec import Raw
+from msgspec.structs import replace
+
+from oncebox._jsontext import encode
 from oncebox._postgres import reading
 from oncebox._postgres.transactions import Transaction
 from oncebox.errors import Forbidden
@@ -40,7 +44,7 @@ def approve(
     verdict = job.verdict
     if correction:
         kind = catalogs.stored_kind(tx, job.kind, job.catalog_version)
-        scope = job_scope(job, kind).plus(payload=correction)
+        scope = job_scope(replace(job, payload=Raw(encode(correction))), kind)
         verdict = verdict | {"request": request_digest(kind, scope)}
     approvals = [*approvals, {"by": order.actor, "at": job.now, "reason": order.reason}]
     lacking = verdict["approvals"] - len(approvals)

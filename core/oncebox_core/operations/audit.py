@@ -16,6 +16,8 @@ from oncebox_core.store.audit.seals import (
     row_id,
 )
 
+_LONGEST_STATEMENT_SECONDS = 3600  # One statement digests every payload.
+
 
 def seal_block(tx: Transaction, upto: int) -> bool:
     """Seal the next block below a horizon that has passed. Returns False if there is none now."""
@@ -56,6 +58,7 @@ def verify(tx: Transaction, kept_head: str | None = None) -> Verification:
     kept_number, _, kept_hash = (kept_head or "0:").strip().partition(":")
     if not kept_number.isdecimal():
         raise InvalidInput("A head looks like 12:9f86d081..., as `oncebox audit head` prints it.")
+    tx.allow(_LONGEST_STATEMENT_SECONDS)
     last, rows = Head(), 0
     for stored in seals.chain(tx):
         entries = seals.sealed_entries(tx, stored.number)

@@ -8,7 +8,8 @@ from typing import Any
 
 from oncebox._jsontext import as_text
 from oncebox._postgres.transactions import Transaction
-from oncebox_core.catalog.expressions.language import ExpressionError, Scope
+from oncebox_core.catalog.expressions.errors import ExpressionError
+from oncebox_core.catalog.expressions.scope import Scope
 from oncebox_core.catalog.model.gate import Budget
 from oncebox_core.catalog.model.kind import Kind
 from oncebox_core.store.effects import spending
@@ -32,7 +33,7 @@ def shares(kind: Kind, scope: Scope) -> list[Share]:
     """Raises `ExpressionError` where a share cannot be worked out."""
     found = []
     for budget in kind.budgets:
-        amount = budget.amount.value(scope) if budget.amount else 1
+        amount = budget.amount.estimate(scope) if budget.amount else 1
         # A negative amount would make room for others.
         if isinstance(amount, bool) or not isinstance(amount, int | Decimal) or amount < 0:
             raise ExpressionError(f"The amount for {budget.name} is not a number of 0 or more.")

@@ -39,7 +39,15 @@ def select(tx: Transaction, operation: str, wanted: Filter, limit: int = MAX_ID)
         raise InvalidInput(
             f"{operation} takes effects that are {', '.join(eligible)}, not {unfit[0]}."
         )
-    return search.matching_ids(tx, replace(wanted, states=wanted.states or eligible), limit)
+    wanted = replace(wanted, states=wanted.states or eligible)
+    if operation == "retry":
+        wanted = replace(wanted, ended_by_a_person=False)
+    return search.matching_ids(tx, wanted, limit)
+
+
+def count_spared(tx: Transaction, wanted: Filter) -> int:
+    """How many failures a retry by this filter leaves out, since a person ended or undid them."""
+    return search.count(tx, replace(wanted, states=(State.FAILED,), ended_by_a_person=True), MAX_ID)
 
 
 def apply(

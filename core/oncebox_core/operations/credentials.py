@@ -10,6 +10,7 @@ from oncebox._postgres.transactions import Transaction
 from oncebox.errors import InvalidInput, NotFound
 from oncebox_core.store.access import tokens
 from oncebox_core.store.access.callers import Role
+from oncebox_core.store.guards import guard_order
 from oncebox_core.store.kinds import require_kind
 
 
@@ -35,5 +36,6 @@ def create_token(
 
 
 def revoke_token(tx: Transaction, name: str) -> None:
+    guard_order(tx)
     if not tokens.mark_revoked(tx, checked_name("name", name)):
         raise NotFound(f"There is no token named {name}. `oncebox token list` shows them.")

@@ -1,5 +1,6 @@
 """What a change of state sets off, in the same transaction."""
 
+from dataclasses import dataclass
 from typing import Any
 
 from oncebox._limits import checked_json, storable
@@ -9,13 +10,16 @@ from oncebox._postgres.transactions import Transaction
 from oncebox.errors import InvalidInput
 from oncebox.models import Receipt
 from oncebox.states import ENDED
-from oncebox_core.catalog.expressions.language import ExpressionError, Scope
+from oncebox_core.catalog.expressions.errors import ExpressionError, MaskedValue
+from oncebox_core.catalog.expressions.scope import Scope
 from oncebox_core.catalog.expressions.templates import render
 from oncebox_core.catalog.model.kind import Kind
+from oncebox_core.operations import waits
+from oncebox_core.operations.masks import masks_in
 from oncebox_core.operations.scopes import job_scope
-from oncebox_core.store import catalogs
+from oncebox_core.store import catalogs, kinds
 from oncebox_core.store.audit.history import note
-from oncebox_core.store.effects import links, ordering
+from oncebox_core.store.effects import holds, links, loose_ends, ordering
 from oncebox_core.store.effects.jobs import Job, read_by_ids
 
 NOTIFIER = "oncebox:notify"
@@ -23,22 +27,44 @@ NOTIFIER = "oncebox:notify"
 
 def follow_up(tx: Transaction, effect_ids: list[int]) -> None:
     jobs = read_by_ids(tx, effect_ids)
-    # Only the newest catalog says who is notified. Two versions together could form a loop.
-    kinds = {name: catalogs.newest_kind(tx, name) for name in {job.kind for job in jobs}}
-    if ended := [j for j in jobs if j.state in ENDED and kinds[j.kind].is_ordered]:
-        ordering.wake_those_behind(tx, ended)
+    wake_those_behind(tx, [job for job in jobs if job.state in ENDED])
+    for name in {job.kind for job in jobs}:
+        alike = [job for job in jobs if job.kind == name]
+        try:
+            notify(tx, name, alike)
+        except catalogs.UnreadableKind:
+            loose_ends.add(tx, "notify", alike)
+    # An undo locks its whole event, which must not be done while one of its rows is held here.
+    loose_ends.add(tx, "undo", [job for job in jobs if job.is_being_undone])
+
+
+def wake_those_behind(tx: Transaction, ended: list[Job]) -> None:
+    if not ended:
+        return
+    rows = kinds.read(tx, {job.kind for job in ended})
+    tokens = {token for job in ended for token in waits.released_by(job, rows[job.kind].one_per)}
+    is_done = holds.release(tx, tokens)
+    is_done &= ordering.wake_heads(tx, {job.subject for job in ended if job.subject})
+    if not is_done:
+        loose_ends.add(tx, "wake", ended)
+
+
+def notify(tx: Transaction, name: str, jobs: list[Job]) -> None:
+    """Only the newest catalog says who is notified. Two versions together could form a loop."""
+    kind = catalogs.newest_kind(tx, name)
     for job in jobs:
-        _notify(tx, job, kinds[job.kind])
+        _notify(tx, job, kind)
 
 
-def ended_scope(job: Job, kind: Kind) -> Scope:
+def _ended_scope(job: Job, kind: Kind) -> Scope:
     standing = {
         "id": job.id,
         "state": job.state,
         "reason": job.reason or "",
         "revision": job.revision,
     }
-    return job_scope(job, kind).plus(effect=standing, result=job.result)
+    scope = job_scope(job, kind).plus(effect=standing, result=job.result)
+    return scope.masked(scope.masks | masks_in(job.result, kind))
 
 
 def _notify(tx: Transaction, job: Job, kind: Kind) -> None:
@@ -46,31 +72,52 @@ def _notify(tx: Transaction, job: Job, kind: Kind) -> None:
         if job.state not in notification.on:
             continue
         occasion = f"{job.id}.{job.revision}.{job.generation}.{job.attempt}.{place}"
-        payload = notification.payload
         try:
-            fields = _default(job) if payload is None else render(payload, ended_scope(job, kind))
-            record_for(tx, job, notification.kind, f"{job.state}-{occasion}", fields, NOTIFIER)
+            if notification.payload is None:
+                made = _default(job, kind)
+            else:
+                made = make_payload(notification.payload, job, kind)
+            record_for(tx, job, notification.kind, f"{job.state}-{occasion}", made, NOTIFIER)
         except (ExpressionError, InvalidInput) as error:  # The change of state must stand.
             reason = storable(f"Could not record {notification.kind}: {error}")
             note(tx, job.id, "notify_failed", NOTIFIER, reason)
 
 
-def _default(job: Job) -> dict[str, Any]:
+@dataclass(frozen=True, slots=True)
+class Made:
+    """A follow-up's payload. With masks in it, it is recorded all the same, and the gate holds it."""
+
+    payload: Any
+    masks: frozenset[str] = frozenset()
+
+
+def make_payload(template: Any, job: Job, kind: Kind) -> Made:
+    scope = _ended_scope(job, kind)
+    try:
+        return Made(render(template, scope))
+    except MaskedValue:
+        return Made(render(template, scope.masked(frozenset())), scope.masks)
+
+
+def _default(job: Job, kind: Kind) -> Made:
     standing = {"state": job.state, "reason": job.reason, "result": job.result}
-    return {"effect_id": job.id, "kind": job.kind, "key": job.key, **standing}
+    payload = {"effect_id": job.id, "kind": job.kind, "key": job.key, **standing}
+    return Made(payload, masks_in(job.result, kind))
 
 
 def record_for(
-    tx: Transaction, job: Job, kind: str, suffix: str, payload: Any, actor: str
+    tx: Transaction, job: Job, kind: str, suffix: str, made: Made, actor: str
 ) -> Receipt:
     """Record an effect that follows from `job`, under a key of its own and in the same run."""
     run = {name: value for name, value in (job.run or {}).items() if name in ("id", "traceparent")}
     key = f"{job.key[: links.KEY_STEM_CHARACTERS]}#{suffix}"
-    entry = Entry(kind, checked_json("payload", payload), key, run or None)
+    entry = Entry(kind, checked_json("payload", made.payload), key, run or None)
     try:
         receipt = recording.record(tx, entry, actor)
     except Refusal as refusal:
         raise InvalidInput(refusal.reason) from None
     if receipt.created:
         links.mark_following(tx, receipt.id, job.id, job.key)
+    if receipt.created and made.masks:
+        links.mark_masked(tx, receipt.id, made.masks)
     return receipt

@@ -12,6 +12,7 @@ from oncebox.states import CANCELLABLE, State
 from oncebox_core.operations.corrections import corrected
 from oncebox_core.operations.moving import move
 from oncebox_core.operations.orders import Order, lock, wrong_state
+from oncebox_core.store.audit import history
 from oncebox_core.store.effects.moves import Move, Resolved, Retried
 
 Resolution = Literal["done", "not-sent", "failed"]
@@ -26,6 +27,11 @@ def retry(
         raise wrong_state(job, "Only a failed effect can be retried")
     if job.erased:
         raise WrongState(f"The payload of effect {job.id} was erased, so it cannot be retried.")
+    if actor := history.withdrawn_by(tx, job.id):
+        raise WrongState(
+            f"{actor} cancelled or undid effect {job.id}, so it cannot be retried. "
+            "If it is wanted after all, record it under a new key."
+        )
     correction, detail = corrected(tx, job, changes)
     retried = Retried(
         **job.standing(),
@@ -63,17 +69,21 @@ def resolve(
     as_: Resolution,
     result: Mapping[str, Any] | None = None,
 ) -> Effect:
-    """Settle doubt. `not-sent` sends the effect again, under the same provider key."""
+    """Settle doubt. `not-sent` sends it again, under the same provider key, unless it was cancelled."""
     if result is not None and as_ != "done":
         raise InvalidInput("Only an effect that is resolved as done has a result.")
     job = lock(tx, effect_id, order)
     if job.state != State.IN_DOUBT:
         raise wrong_state(job, "Only an effect in doubt can be resolved")
+    state = {"done": State.DONE, "failed": State.FAILED, "not-sent": State.PROPOSED}[as_]
+    reason = order.says(f"Resolved as {as_}")
+    if as_ == "not-sent" and (actor := history.withdrawn_by(tx, job.id)):
+        state, reason = State.CANCELLED, f"{reason} {actor} had cancelled it, so it is not sent."
     resolved = Resolved(
         **job.standing(),
-        to_state={"done": State.DONE, "failed": State.FAILED, "not-sent": State.PROPOSED}[as_],
+        to_state=state,
         event="resolved",
-        reason=order.says(f"Resolved as {as_}"),
+        reason=reason,
         result=None if result is None else checked_json("result", result, 64),
     )
     move(tx, [resolved], order.actor)

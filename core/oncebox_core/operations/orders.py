@@ -7,6 +7,7 @@ from oncebox._postgres import reading
 from oncebox._postgres.transactions import Transaction
 from oncebox.errors import WrongState
 from oncebox_core.store.effects.jobs import Job, lock_row, read_job
+from oncebox_core.store.guards import guard_order
 
 MAX_REASON_CHARACTERS = 2000
 
@@ -34,6 +35,7 @@ class Order:
 
 
 def lock(tx: Transaction, effect_id: int, order: Order) -> Job:
+    guard_order(tx)
     if not 0 < effect_id <= MAX_ID or not lock_row(tx, effect_id):
         raise reading.no_such_effect(effect_id)
     # Read after locking, so that the payload is the one that goes with the locked revision.

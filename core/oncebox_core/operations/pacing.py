@@ -49,9 +49,8 @@ def allow(
 
 def _under_breaker(tx: Transaction, allowance: Allowance, name: str) -> Allowance:
     state = throttles.read_breaker(tx, name)
-    if (
-        state.may_probe
-    ):  # Only one dispatcher may probe, so the question is asked again under a lock.
+    if state.may_probe:
+        # Only one dispatcher may probe, so the question is asked again under a lock.
         state = throttles.lock_breaker(tx, name)
     if state.probe_in is None:
         return allowance
@@ -80,9 +79,9 @@ def spend(tx: Transaction, allowance: Allowance, effect_ids: set[int], lease_id:
 def count_outcomes(
     tx: Transaction, name: str, breaker: Breaker, settled: Sequence[Settlement]
 ) -> BreakerChange | None:
-    """Tell a breaker how calls ended. Only an unknown outcome counts as a failure."""
+    """Tell a breaker how calls ended. Any answer but a server's error shows that the provider is up."""
     state = throttles.read_breaker(tx, name)
-    if not (state.failures or state.is_open or any(each.event == "unknown" for each in settled)):
+    if not (state.failures or state.is_open or any(each.is_outage for each in settled)):
         return None
     state = throttles.lock_breaker(tx, name)
     failures, is_open = state.failures, state.is_open
@@ -90,10 +89,10 @@ def count_outcomes(
     for each in settled:
         # Only the probe can close it: a slow answer from before the outage says nothing about now.
         if is_open and each.lease_id == state.probe_lease:
-            is_open = each.event in ("unknown", "not_sent")
+            is_open = each.is_outage or each.event == "not_sent"
             failures, change = 0, "opened" if is_open else "closed"
         elif not is_open and each.event != "not_sent":
-            failures = failures + 1 if each.event == "unknown" else 0
+            failures = failures + 1 if each.is_outage else 0
             if failures >= (breaker.after or 1):
                 is_open, change = True, "opened"
     pause = min(breaker.max_pause, breaker.pause * 2.0 ** min(state.openings, 30))

@@ -1,13 +1,17 @@
 """Publish a catalog as a new version."""
 
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from oncebox._jsontext import dumps
 from oncebox._postgres.transactions import Transaction
 from oncebox.errors import CatalogError
+from oncebox_core.catalog import levels
 from oncebox_core.catalog.loading import Catalog
 from oncebox_core.store import catalogs
-from oncebox_core.store.effects.queue import wake_held
+from oncebox_core.store.stats import dispatchers
+from oncebox_core.store.stats.dispatchers import Presence
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,6 +20,7 @@ class Applied:
     added: list[str] = field(default_factory=list)
     changed: list[str] = field(default_factory=list)
     removed: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
 
     @property
     def is_new(self) -> bool:
@@ -45,5 +50,17 @@ def apply(tx: Transaction, catalog: Catalog, actor: str) -> Applied:
             )
         catalogs.store_kind(tx, name, applied.version, wanted[name])
     catalogs.mark_removed(tx, applied.removed)
-    wake_held(tx, applied.added + applied.changed)
-    return applied
+    stored_now = {name: wanted[name] for name in applied.added + applied.changed}
+    return replace(applied, warnings=list(_unreadable(dispatchers.live(tx), stored_now)))
+
+
+def _unreadable(live: list[Presence], definitions: dict[str, dict[str, Any]]) -> Iterator[str]:
+    older = [each for each in live if each.catalog_level < levels.LEVEL]
+    for name, definition in definitions.items():
+        for dispatcher in older:
+            if keys := levels.keys_beyond(dispatcher.catalog_level, definition):
+                yield (
+                    f"The live dispatcher {dispatcher.name} is too old for {', '.join(keys)}, so it "
+                    f"leaves {name} to newer ones. Upgrade it."
+                )
+                break

@@ -1,6 +1,7 @@
 """End what has waited too long, and erase what has been kept long enough."""
 
 from dataclasses import dataclass
+from datetime import datetime
 
 from oncebox._limits import checked_name
 from oncebox._postgres.transactions import Transaction
@@ -10,10 +11,12 @@ from oncebox_core.durations import format_duration
 from oncebox_core.operations.moving import move
 from oncebox_core.operations.orders import Order
 from oncebox_core.store.effects import erasure, queue
-from oncebox_core.store.effects.jobs import Job
+from oncebox_core.store.effects.jobs import Job, is_full
 from oncebox_core.store.effects.moves import Move
+from oncebox_core.store.guards import guard_order, guard_transaction
 
 BATCH = 200
+_FROZEN_SECONDS = 10
 
 
 def expiry(job: Job, expires_after: float) -> Move | None:
@@ -24,17 +27,23 @@ def expiry(job: Job, expires_after: float) -> Move | None:
     return Move(**job.standing(), to_state=State.CANCELLED, event="expired", reason=reason.strip())
 
 
-def expire(tx: Transaction, kind: str, expires_after: float, actor: str) -> int:
-    """Cancel one batch, and return its size."""
+def expire(tx: Transaction, kind: str, expires_after: float, actor: str) -> bool:
+    """Cancel one batch. Returns whether there may be more."""
+    guard_transaction(tx, _FROZEN_SECONDS)
     jobs = queue.lock_waiting_longer(tx, kind, expires_after, BATCH)
-    return len(move(tx, filter(None, (expiry(job, expires_after) for job in jobs)), actor))
+    moved = move(tx, filter(None, (expiry(job, expires_after) for job in jobs)), actor)
+    return bool(moved) and is_full(jobs, BATCH)
 
 
-def prune(tx: Transaction, kind: str, keep_for: float, actor: str) -> int:
-    """Erase one batch, and return its size."""
-    ids = erasure.lock_kept_long_enough(tx, kind, keep_for, BATCH)
+def prune(
+    tx: Transaction, kind: str, keep_for: float, actor: str, since: datetime | None
+) -> datetime | None:
+    """Erase one batch of those that ended after `since`. Returns where to go on, if there is more."""
+    guard_transaction(tx, _FROZEN_SECONDS)
+    kept = erasure.kept_longer(tx, kind, keep_for, since, BATCH)
+    ids = erasure.lock_no_longer_needed(tx, [each.id for each in kept])
     erasure.erase(tx, ids, actor, f"Erased, {format_duration(keep_for)} after it ended.")
-    return len(ids)
+    return kept[-1].finished_at if len(kept) == BATCH else None
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,9 +54,10 @@ class Erased:
 
 def erase(tx: Transaction, key: str, order: Order) -> Erased:
     """`key` is an effect's or an event's. Notifications and reversals go too, as they quote it."""
+    guard_order(tx)
     ids = erasure.lock_under_key(tx, checked_name("key", key))
-    if not ids:
+    if not (erasure.erase_decisions(tx, key) or ids):
         raise NotFound(f"No effect has the key {key}. `oncebox list` shows the keys.")
-    erasure.erase(tx, erasure.no_longer_needed(tx, ids), order.actor, order.says("Erased"))
+    erasure.erase(tx, erasure.lock_no_longer_needed(tx, ids), order.actor, order.says("Erased"))
     erased = erasure.already_erased(tx, ids)
     return Erased(erased, sorted({*ids} - {*erased}))

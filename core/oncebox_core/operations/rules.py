@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from oncebox_core.catalog.expressions.language import ExpressionError, Scope
+from oncebox_core.catalog.expressions.errors import ExpressionError
+from oncebox_core.catalog.expressions.scope import Scope
 from oncebox_core.catalog.model.gate import Rule
 from oncebox_core.catalog.model.kind import Kind
 

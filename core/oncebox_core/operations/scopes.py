@@ -5,16 +5,18 @@ from collections.abc import Callable
 from typing import Any
 
 from oncebox._jsontext import encode, loads_exact
-from oncebox_core.catalog.expressions.language import ExpressionError, Scope
+from oncebox_core.catalog.expressions.errors import ExpressionError
+from oncebox_core.catalog.expressions.scope import Scope
 from oncebox_core.catalog.expressions.templates import Template
 from oncebox_core.catalog.model.kind import Kind
 from oncebox_core.catalog.model.walking import walk
+from oncebox_core.operations.masks import label_of, masks_in
 from oncebox_core.store.effects.jobs import Job
 
 
 def unexpanded(name: str) -> str:
     """Outside a dispatcher, a reference stands for itself."""
-    return f"${{{name}}}"
+    return label_of(name)
 
 
 def make_scope(
@@ -31,7 +33,7 @@ def make_scope(
         "event_key": key,
         "kind": name,
         "generation": 0,
-        "payload": payload,
+        "payload": kind.payload.shape.with_defaults(payload) if kind.fill_defaults else payload,
         "run": {"recommendations": [], "tools_used": [], **(run or {})},
         "facts": {},
         "results": {},
@@ -40,7 +42,7 @@ def make_scope(
 
 
 def job_scope(job: Job, kind: Kind, reveal: Callable[[str], str] = unexpanded) -> Scope:
-    return make_scope(
+    scope = make_scope(
         kind,
         job.kind,
         job.key,
@@ -52,6 +54,7 @@ def job_scope(job: Job, kind: Kind, reveal: Callable[[str], str] = unexpanded) -
         facts=job.facts or {},
         results=job.results or {},
     )
+    return scope.masked(masks_in(job.facts, kind)) if job.facts else scope
 
 
 def request_digest(kind: Kind, scope: Scope) -> str:

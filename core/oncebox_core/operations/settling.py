@@ -19,17 +19,27 @@ class Fate(Enum):
     SETTLED = auto()
     ROW_LOCKED = auto()  # Nothing was written, so it must be tried again.
     NOTHING_NEW = auto()
+    FORGOTTEN = auto()  # The database has gone back to a time before the effect was recorded.
     LATE = auto()
     POSSIBLE_DUPLICATE = auto()
 
 
-def settle_alone(tx: Transaction, report: Settlement, actor: str, *, only_if_held: bool) -> Fate:
-    """With `only_if_held`, a report that has no lease is dropped: its claim never committed."""
+def settle_alone(
+    tx: Transaction, claimed: Job, report: Settlement, actor: str, *, only_if_held: bool
+) -> Fate:
+    """`claimed` is the effect as its claim read it.
+
+    With `only_if_held`, a report that has no lease is dropped: its claim never committed.
+    """
+    if not jobs.is_recorded(tx, claimed):
+        return Fate.NOTHING_NEW if only_if_held else Fate.FORGOTTEN
     job = jobs.try_lock_job(tx, report.id)
     if job is None:
         return Fate.ROW_LOCKED
     if move(tx, [with_late_confirmation(job, report)], actor):
         return Fate.SETTLED
+    if job.alive_until and job.alive_until > job.now and not report.lingers_for:
+        leases.set_alive(tx, [job.id], 0)
     since = history.of_attempt(tx, job.id, report.attempt)
     # An earlier commit of this very report may have gone through without our hearing of it.
     is_stored = any(
@@ -60,6 +70,8 @@ def _keep_late_report(
 ) -> None:
     """A confirmation means that the effect has happened, so it must not be sent again."""
     event, is_confirmed = f"late_{report.event}", report.event == "confirmed"
+    if job.erased:
+        report = replace(report, reply=None, result=None, reason=None)
     reason = f"Attempt {report.attempt} reported after it had lost its lease."
     if may_be_duplicate:
         reason += f" {history.POSSIBLE_DUPLICATE}"

@@ -1,32 +1,37 @@
 """The audit trace of a run."""
 
-from collections.abc import Callable
+from collections.abc import Collection
+from decimal import Decimal
 from typing import Any
 
 from oncebox._limits import checked_name
 from oncebox._postgres.transactions import Transaction
 from oncebox.errors import NotFound
 from oncebox.models import Effect, HistoryEntry
+from oncebox_core.store.access.callers import Caller
 from oncebox_core.store.audit import runs
+from oncebox_core.store.audit.runs import RunNote, RunStanding
 from oncebox_core.store.effects import search
 
 
-def trace(
-    tx: Transaction, run_id: str, sees: Callable[[str], bool] = lambda kind: True
-) -> dict[str, Any]:
-    """What a run intended, what ruled on it, and what came of it."""
+def trace(tx: Transaction, run_id: str, caller: Caller | None = None) -> dict[str, Any]:
+    """What a run intended, what ruled on it, and what came of it, as far as the caller may see."""
     run_id = checked_name("run id", run_id)
     links, notes = runs.history_of(tx, run_id), runs.notes_of(tx, run_id)
     linked = search.by_ids(tx, [link.effect_id for link in links])
-    effects = {effect.id: effect for effect in reversed(linked) if sees(effect.kind)}
-    if not effects and (linked or not notes):
+    effects = {effect.id: effect for effect in reversed(linked) if _sees(caller, effect)}
+    # A note has no kind, so it is shown to all only if nothing else of the run is kept from them.
+    is_whole = caller is None or caller.kinds is None or 0 < len(effects) == len(linked)
+    if caller and not is_whole:
+        notes = [note for note in notes if note.actor == caller.actor]
+    if not (effects or notes):
         raise NotFound(f"Nothing is recorded for the run {run_id}. Check its id.")
     first_links: dict[int, HistoryEntry] = {}
     for link in links:
         first_links.setdefault(link.effect_id, link)
     claims = {id_: _claims(first_links[id_], effect) for id_, effect in effects.items()}
     said = [*claims.values(), *(note.note for note in notes)]
-    standing = runs.standing_of(tx, run_id)
+    standing = runs.standing_of(tx, run_id) if is_whole else _standing(claims.values(), notes)
     return {
         "run_id": run_id,
         "workflow": standing.workflow,
@@ -35,6 +40,19 @@ def trace(
         "notes": [{"at": note.at, "by": note.actor, **note.note} for note in notes],
         "effects": [_step(effects[id_], first_links[id_], claims[id_]) for id_ in effects],
     }
+
+
+def _sees(caller: Caller | None, effect: Effect) -> bool:
+    return caller is None or caller.sees(effect.kind)
+
+
+def _standing(claims: Collection[dict[str, Any]], notes: list[RunNote]) -> RunStanding:
+    """As the store sums up a whole run, but over only these claims and notes."""
+    said = [*claims, *(note.note for note in notes)]
+    costs = [max((each.get("cost") or 0 for each in claims), default=0)]
+    costs += [note.note.get("cost") or 0 for note in notes]
+    workflow = next((each["workflow"] for each in said if each.get("workflow")), None)
+    return RunStanding(workflow, sum((Decimal(str(cost)) for cost in costs), Decimal()))
 
 
 def _claims(link: HistoryEntry, effect: Effect) -> dict[str, Any]:

@@ -3,19 +3,21 @@
 from dataclasses import dataclass, field
 
 from oncebox._limits import checked_name, storable
-from oncebox._postgres import reading
 from oncebox._postgres.transactions import Transaction
 from oncebox.errors import InvalidInput, NotFound
 from oncebox.states import CANCELLABLE, State
-from oncebox_core.catalog.expressions.language import ExpressionError
-from oncebox_core.catalog.expressions.templates import render
+from oncebox_core.catalog.expressions.errors import ExpressionError
 from oncebox_core.operations import interventions
-from oncebox_core.operations.follow_ups import ended_scope, record_for
+from oncebox_core.operations.follow_ups import make_payload, record_for
 from oncebox_core.operations.orders import Order
 from oncebox_core.store import catalogs
-from oncebox_core.store.audit.history import note
+from oncebox_core.store.audit.history import note, withdrawn_by
 from oncebox_core.store.effects import links, undo_requests
-from oncebox_core.store.effects.jobs import Job
+from oncebox_core.store.effects.jobs import Job, read_job
+from oncebox_core.store.effects.undo_requests import Member
+from oncebox_core.store.guards import guard_order
+
+_UNDECIDED = (State.RUNNING, State.IN_DOUBT)
 
 
 @dataclass(slots=True)
@@ -29,41 +31,40 @@ class Undone:
 
 
 def kinds_of(tx: Transaction, event_key: str) -> set[str]:
-    return {effect.kind for effect in reading.for_event(tx, checked_name("key", event_key))}
+    return undo_requests.kinds_of(tx, checked_name("key", event_key))
 
 
 def undo(tx: Transaction, event_key: str, order: Order) -> Undone:
     """Asking twice reverses once. If it must wait, dispatchers finish it."""
     if not kinds_of(tx, event_key):
         raise NotFound(f"No effect has the event key {event_key}. `oncebox list` shows the keys.")
+    guard_order(tx)
     undo_requests.add(tx, event_key, order.actor, order.reason)
     return _advance(tx, event_key, order)
 
 
 def resume(tx: Transaction, event_key: str) -> None:
-    """Carry on with an undo that had to wait, unless another dispatcher is at it."""
-    if request := undo_requests.try_lock(tx, event_key):
+    """Carry on with an undo that had to wait, once any other process that is at it has finished."""
+    guard_order(tx)
+    if request := undo_requests.lock(tx, event_key):
         _advance(tx, event_key, Order(request.actor, request.reason))
 
 
 def _advance(tx: Transaction, event_key: str, order: Order) -> Undone:
-    undo_requests.lock_event(tx, event_key)
-    for job in undo_requests.read_event(tx, event_key):
-        if job.state in CANCELLABLE:
-            interventions.cancel(
-                tx, job.id, Order(order.actor, order.reason or "the event is undone")
-            )
+    for member in undo_requests.lock_event(tx, event_key):
+        _withdraw(tx, member, order)
     undo_requests.forbid_corrections(tx, event_key)
-    jobs = undo_requests.read_event(tx, event_key)
+    members = undo_requests.lock_event(tx, event_key)
     undone = Undone(
-        cancelled=sorted(job.id for job in jobs if job.state == State.CANCELLED),
-        waiting_on=sorted(job.id for job in jobs if job.state in (State.RUNNING, State.IN_DOUBT)),
+        cancelled=[each.id for each in members if each.state == State.CANCELLED],
+        waiting_on=[each.id for each in members if each.state in _UNDECIDED],
     )
     if undone.waiting_on:
         return undone
-    done = [job for job in jobs if job.state == State.DONE]
+    done = [each for each in members if each.state == State.DONE]
     previous = None
-    for job in sorted(done, key=lambda job: (job.state_since, job.id), reverse=True):
+    for member in sorted(done, key=lambda each: (each.state_since, each.id), reverse=True):
+        job = read_job(tx, member.id)
         try:
             previous = undone.reversals[job.id] = _reverse(tx, job, order, previous)
         except (ExpressionError, InvalidInput) as error:
@@ -71,6 +72,16 @@ def _advance(tx: Transaction, event_key: str, order: Order) -> Undone:
             note(tx, job.id, "undo_failed", order.actor, f"Could not be undone. {why}")
     undo_requests.remove(tx, event_key)
     return undone
+
+
+def _withdraw(tx: Transaction, member: Member, order: Order) -> None:
+    """What cannot be cancelled gets a note, which keeps `retry` and `resolve` from sending it."""
+    if member.state in CANCELLABLE:
+        interventions.cancel(
+            tx, member.id, Order(order.actor, order.reason or "the event is undone")
+        )
+    elif member.state in (State.FAILED, *_UNDECIDED) and not withdrawn_by(tx, member.id):
+        note(tx, member.id, "undone", order.actor, f"{order.says('Undone')} It is not tried again.")
 
 
 def _reverse(tx: Transaction, job: Job, order: Order, previous: int | None) -> int:
@@ -82,8 +93,8 @@ def _reverse(tx: Transaction, job: Job, order: Order, previous: int | None) -> i
         raise InvalidInput(f"{job.kind} names no kind that reverses it.")
     if job.erased:
         raise InvalidInput("Its payload and result were erased.")
-    payload = render(kind.undo.payload, ended_scope(job, kind))
-    reversal = record_for(tx, job, kind.undo.kind, f"undo-{job.id}", payload, order.actor)
+    made = make_payload(kind.undo.payload, job, kind)
+    reversal = record_for(tx, job, kind.undo.kind, f"undo-{job.id}", made, order.actor)
     if not reversal.created:
         raise InvalidInput(f"The key of its reversal is taken, by effect {reversal.id}.")
     links.mark_reversed(tx, job.id, reversal.id, waits_for=previous)

@@ -5,8 +5,11 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
+from pydantic import ValidationError
+
 from oncebox._jsontext import dumps
 from oncebox._postgres.transactions import Transaction
+from oncebox.errors import CatalogError
 from oncebox_core.catalog.model.kind import StoredKind
 
 
@@ -86,10 +89,18 @@ def store_kind(tx: Transaction, name: str, version: int, definition: dict[str, A
     )
 
 
+class UnreadableKind(CatalogError):
+    """The definition has a key that only a newer release knows."""
+
+
 def stored_kind(tx: Transaction, kind: str, version: int) -> StoredKind:
-    """Raises pydantic's `ValidationError` for a definition that only a newer release can read."""
     sql = "SELECT definition::text FROM oncebox.kind_version WHERE kind = :kind AND version = :version"
-    return _parsed(tx.value(sql, kind=kind, version=version))
+    try:
+        return _parsed(tx.value(sql, kind=kind, version=version))
+    except ValidationError:
+        raise UnreadableKind(
+            f"Version {version} of {kind} needs a newer Oncebox. Upgrade the dispatchers and the service."
+        ) from None
 
 
 def newest_kind(tx: Transaction, kind: str) -> StoredKind:

@@ -2,6 +2,10 @@
 
 from oncebox._postgres.transactions import Transaction
 
+# With `local`, a commit would not wait for a synchronous standby, and a failover would forget it.
+_DURABLE = """CASE WHEN current_setting('synchronous_commit') IN ('off', 'local')
+                   THEN set_config('synchronous_commit', 'on', true) END"""
+
 
 def guard_transaction(tx: Transaction, lease_seconds: float) -> None:
     """Make the commit durable, and free the locked rows should this process freeze.
@@ -9,16 +13,24 @@ def guard_transaction(tx: Transaction, lease_seconds: float) -> None:
     A queue's statistics are always out of date, so the planner is held to index lookups.
     """
     tx.values(
-        """SELECT set_config('idle_in_transaction_session_timeout', :lease_ms, true),
+        f"""SELECT set_config('idle_in_transaction_session_timeout', :lease_ms, true),
                   set_config('enable_seqscan', 'off', true),
                   set_config('enable_bitmapscan', 'off', true),
                   set_config('enable_hashjoin', 'off', true),
                   set_config('enable_mergejoin', 'off', true),
                   set_config('jit', 'off', true),
-                  CASE WHEN current_setting('synchronous_commit') = 'off'
-                       THEN set_config('synchronous_commit', 'on', true) END""",
+                  {_DURABLE}""",
         lease_ms=str(int(max(lease_seconds, 5) * 1000)),
     )
+
+
+def guard_order(tx: Transaction) -> None:
+    """Make a person's decision durable, and bound its wait for a row that an agent has locked."""
+    tx.values(f"SELECT set_config('lock_timeout', '5s', true), {_DURABLE}")
+
+
+def limit_lock_waits(tx: Transaction, milliseconds: int) -> None:
+    tx.values("SELECT set_config('lock_timeout', :limit, true)", limit=str(milliseconds))
 
 
 def limit_statements(tx: Transaction, seconds: int) -> None:

@@ -1,6 +1,8 @@
 """The kinds that the outbox knows, and whether each is paused."""
 
-from oncebox._jsontext import loads
+from collections.abc import Collection
+from dataclasses import dataclass
+
 from oncebox._limits import storable
 from oncebox._postgres.transactions import Transaction
 from oncebox.errors import UnknownKind, suggest
@@ -8,21 +10,25 @@ from oncebox.errors import UnknownKind, suggest
 
 def require_kind(tx: Transaction, kind: str) -> str:
     """Removed kinds count, since their effects remain."""
-    names = tx.values("SELECT name FROM oncebox.kind ORDER BY name")
-    if kind not in names:
+    if not tx.value("SELECT true FROM oncebox.kind WHERE name = :kind", kind=storable(kind)):
+        names = tx.values("SELECT name FROM oncebox.kind ORDER BY name")
         raise UnknownKind(f"The catalog has no kind {storable(kind)}. {suggest(kind, names)}")
     return kind
 
 
-def versions(tx: Transaction) -> dict[str, int]:
-    """Returns the newest version of every kind, including removed ones."""
-    return dict(
-        loads(
-            tx.value(
-                "SELECT coalesce(json_object_agg(name, version), '{}')::text FROM oncebox.kind"
-            )
-        )
-    )
+@dataclass(frozen=True, slots=True)
+class KindRow:
+    name: str
+    version: int
+    one_per: list[str]
+    removed: bool
+
+
+def read(tx: Transaction, names: Collection[str] | None = None) -> dict[str, KindRow]:
+    """These kinds, or else all. Removed ones are included."""
+    chosen = "" if names is None else "WHERE name = ANY (CAST(:names AS text[]))"
+    rows = tx.objects(KindRow, f"SELECT * FROM oncebox.kind {chosen}", names=list(names or ()))
+    return {row.name: row for row in rows}
 
 
 def set_paused(tx: Transaction, kind: str, paused: bool, actor: str, reason: str | None) -> bool:

@@ -1,14 +1,14 @@
 """Settle doubt by asking the provider whether the effect happened."""
 
 from collections.abc import Callable
+from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Any
 
-from pydantic import ValidationError
-
 from oncebox._postgres.transactions import Transaction
 from oncebox.states import State
-from oncebox_core.catalog.expressions.language import ExpressionError, Scope
+from oncebox_core.catalog.expressions.errors import ExpressionError
+from oncebox_core.catalog.expressions.scope import Scope
 from oncebox_core.catalog.expressions.templates import render
 from oncebox_core.catalog.model.gate import Lookup
 from oncebox_core.catalog.model.kind import Kind
@@ -21,15 +21,17 @@ from oncebox_core.store.effects import queue
 from oncebox_core.store.effects.jobs import Job, lock_unmoved
 from oncebox_core.store.effects.moves import Finding
 from oncebox_core.store.guards import guard_transaction
+from oncebox_dispatcher.background.answers import says_failure, says_more, wraps_nothing
 from oncebox_dispatcher.definitions import Definition
 from oncebox_dispatcher.outbound.replies import cut, plain
 from oncebox_dispatcher.secrets import Secrets
-from oncebox_dispatcher.sources.base import NoAnswer
+from oncebox_dispatcher.sources.base import Answer, NoAnswer, as_they_come
 from oncebox_dispatcher.telemetry.logs import log_moves
 from oncebox_dispatcher.worker import Worker
 
 _BATCH = 50
 _SOONEST_SECONDS, _LATEST_SECONDS = 1, 3600
+_PROVES_NOTHING = "A lookup did not find it, which proves nothing"
 
 
 async def look_up_batch(worker: Worker, definition: Definition) -> bool:
@@ -37,17 +39,22 @@ async def look_up_batch(worker: Worker, definition: Definition) -> bool:
     kind, lookup, asker = definition.kind, definition.kind.lookup, definition.lookup
     if lookup is None or asker is None:
         return False
-    jobs, secrets = await worker.database.run_async(_take, worker, definition, lookup), Secrets()
+    jobs = await worker.database.run_async(_take, worker, definition, lookup)
     if not jobs:
         return False
+    secrets = Secrets(kind.plain)
     scopes = [job_scope(j, kind, secrets.reveal).plus(provider_key=j.provider_key) for j in jobs]
-    answers = await asker.ask(scopes, secrets)
-    readings = [
-        _Reading(job, lookup, scope, answer, secrets.scrub)
-        for job, scope, answer in zip(jobs, scopes, answers, strict=True)
-    ]
-    findings = await worker.database.run_async(_store, worker, kind, readings)
-    log_moves(definition.name, [each for each in findings if each.to_state != State.IN_DOUBT])
+    ask = asker.begin(secrets)
+    async with aclosing(as_they_come([ask(scope) for scope in scopes], worker.stopping)) as answers:
+        async for come in answers:
+            readings = [
+                _Reading(jobs[place], lookup, scopes[place], answer, secrets.scrub)
+                for place, answer in come.items()
+            ]
+            findings = await worker.database.run_async(_store, worker, kind, readings)
+            log_moves(
+                definition.name, [each for each in findings if each.to_state != State.IN_DOUBT]
+            )
     return True
 
 
@@ -64,7 +71,7 @@ def _store(
 ) -> list[Finding]:
     guard_transaction(tx, worker.lease_seconds)
     unmoved = lock_unmoved(tx, [each.job for each in readings])
-    findings = [e.presence() or e.absence(tx, kind) for e in readings if e.job.id in unmoved]
+    findings = [e.finding(tx, kind) for e in readings if e.job.id in unmoved]
     move(tx, findings, worker.name)
     return findings
 
@@ -76,65 +83,82 @@ class _Reading:
     job: Job
     lookup: Lookup
     scope: Scope
-    answer: Any
+    answer: Answer | NoAnswer
     scrub: Callable[[str], str]
 
-    @property
-    def age(self) -> float:
-        """The seconds from the end of the last attempt until just before the question was asked."""
-        return (self.job.now - self.job.state_since).total_seconds()
-
-    def finding(self, state: State, event: str, reason: str, **more: Any) -> Finding:
+    def _to(self, state: State, event: str, reason: str, **more: Any) -> Finding:
         return Finding(
             **self.job.standing(), to_state=state, event=event, reason=self.scrub(reason), **more
         )
 
-    def unsettled(self, why: str, answer: Any = None, within: float = _LATEST_SECONDS) -> Finding:
-        delay = min(max(self.age, _SOONEST_SECONDS), within, _LATEST_SECONDS)
+    def _unsettled(self, why: str, within: float = _LATEST_SECONDS) -> Finding:
+        in_doubt_for = (self.job.now - self.job.state_since).total_seconds()
+        delay = min(max(in_doubt_for, _SOONEST_SECONDS), within, _LATEST_SECONDS)
+        answer = self.answer.value if isinstance(self.answer, Answer) else None
         reason, detail = f"It may have happened. {why}", {"answer": plain(answer, self.scrub)}
-        return self.finding(State.IN_DOUBT, "looked_up", reason, delay=delay, detail=detail)
+        return self._to(State.IN_DOUBT, "looked_up", reason, delay=delay, detail=detail)
 
-    def presence(self) -> Finding | None:
-        """Returns None if the answer clearly does not show the effect."""
-        answer = self.answer
+    def finding(self, tx: Transaction, kind: Kind) -> Finding:
+        answer, lookup = self.answer, self.lookup
         if isinstance(answer, NoAnswer):
-            return self.unsettled(f"The lookup got no answer. {answer.reason}")
-        scope, lookup = self.scope.plus(answer=answer), self.lookup
+            return self._unsettled(f"The lookup got no answer. {answer.reason}")
+        scope = self.scope.plus(answer=answer.value)
         try:
-            if not (lookup.found.holds(scope) if lookup.found else answer):
-                return None
-            result = answer if lookup.result is None else render(lookup.result, scope)
+            if self._shows_it(answer.value, scope):
+                result = answer.value if lookup.result is None else render(lookup.result, scope)
+                result = cut(plain(result, self.scrub))[0]
+                return self._to(
+                    State.DONE, "found", "A lookup found it at the provider.", result=result
+                )
+            flaw = self._flaw(answer, scope)
         except ExpressionError as error:
-            return self.unsettled(f"The lookup's answer could not be read: {error}", answer)
-        result = cut(plain(result, self.scrub))[0]
-        return self.finding(
-            State.DONE, "found", "A lookup found it at the provider.", result=result
-        )
+            return self._unsettled(f"The lookup's answer could not be read: {error}")
+        return self._unsettled(f"{_PROVES_NOTHING}: {flaw}.") if flaw else self._absence(tx, kind)
 
-    def absence(self, tx: Transaction, kind: Kind) -> Finding:
-        job, answer, reliable_after = self.job, self.answer, self.lookup.absent_after
-        proves_nothing = "A lookup did not find it, which proves nothing"
+    def _shows_it(self, answer: Any, scope: Scope) -> bool:
+        if self.lookup.found:
+            return self.lookup.found.holds(scope)
+        is_envelope = not self.lookup.sql and (says_failure(answer) or wraps_nothing(answer))
+        return bool(answer) and not is_envelope
+
+    def _flaw(self, answer: Answer, scope: Scope) -> str | None:
+        """Why an answer that does not show the effect cannot show its absence either."""
+        lookup = self.lookup
+        if not lookup.sql and says_failure(answer.value):
+            return "its answer says that it failed"
+        if not lookup.sql and (answer.has_more or says_more(answer.value)):
+            return "its answer says that there is more. Narrow the search"
+        if lookup.found is None and answer.value:
+            return "the lookup has no `found` by which to read its answer"
+        if lookup.complete and not lookup.complete.holds(scope):
+            return "its answer is not `complete`"
+        return None
+
+    def _absence(self, tx: Transaction, kind: Kind) -> Finding:
+        job, reliable_after = self.job, self.lookup.absent_after
         if reliable_after is None:
-            return self.unsettled(f"{proves_nothing}.", answer)
+            return self._unsettled(f"{_PROVES_NOTHING}.")
         if not _was_sent_as(tx, job, kind):
             why = "its request has changed since, so it may lack the reference"
-            return self.unsettled(f"{proves_nothing}: {why}.", answer)
-        if self.age < reliable_after:
-            return self.unsettled(f"{proves_nothing} yet.", answer, reliable_after - self.age)
+            return self._unsettled(f"{_PROVES_NOTHING}: {why}.")
+        if job.quiet_for < 0:
+            return self._unsettled(f"{_PROVES_NOTHING}: its call is still running.")
+        if job.quiet_for < reliable_after:
+            return self._unsettled(f"{_PROVES_NOTHING} yet.", reliable_after - job.quiet_for)
         absent = f"A lookup did not find it after {format_duration(reliable_after)}, so it did not happen."
-        if any(each.event == "cancelled" for each in history.of_attempt(tx, job.id, job.attempt)):
-            return self.finding(State.CANCELLED, "found_absent", f"{absent} It had been cancelled.")
+        if history.withdrawn_by(tx, job.id):
+            return self._to(State.CANCELLED, "found_absent", f"{absent} It had been cancelled.")
         if job.retried_for + reliable_after >= kind.retry.give_up_after:
-            return self.finding(
+            return self._to(
                 State.FAILED, "found_absent", f"{absent} Gave up after {job.tries} tries."
             )
-        return self.finding(State.PROPOSED, "found_absent", absent, waited=reliable_after)
+        return self._to(State.PROPOSED, "found_absent", absent, waited=reliable_after)
 
 
 def _was_sent_as(tx: Transaction, job: Job, newest: Kind) -> bool:
     try:
         sent = catalogs.stored_kind(tx, job.kind, job.catalog_version or 0)
-    except ValidationError:
+    except catalogs.UnreadableKind:
         return False
     return bool(sent.request_source == newest.request_source) and _carrier(sent) == _carrier(newest)
 

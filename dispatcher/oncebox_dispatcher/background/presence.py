@@ -4,17 +4,30 @@ from contextlib import suppress
 
 from oncebox._postgres.database import DATABASE_ERRORS
 from oncebox._version import VERSION
+from oncebox_core.catalog.levels import LEVEL
 from oncebox_core.store.stats import dispatchers
 from oncebox_core.store.stats.dispatchers import Presence
 from oncebox_dispatcher.definitions import Definition
 from oncebox_dispatcher.secrets import lacking
+from oncebox_dispatcher.telemetry.logs import log
 from oncebox_dispatcher.worker import Worker
 
 
-async def announce(worker: Worker, served: list[Definition]) -> None:
-    lacks = {each.name: reasons for each in served if (reasons := lacking(each.kind))}
-    presence = Presence(worker.name, [each.name for each in served], lacks, VERSION)
-    await worker.database.run_async(dispatchers.announce, presence)
+class Announcer:
+    """The whole row is written only when it has changed, since it may list a thousand kinds."""
+
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
+        self._announced: Presence | None = None
+
+    async def announce(self, served: list[Definition], hung: list[str]) -> None:
+        kinds, run = {each.name: each.kind for each in served}, self._worker.database.run_async
+        presence = Presence(self._worker.name, list(kinds), lacking(kinds), VERSION, LEVEL, hung)
+        for kind in set(hung) - set(self._announced.hung if self._announced else ()):
+            log.error("every slot is taken by a call that hangs", kind=kind)
+        if presence != self._announced or not await run(dispatchers.touch, presence.name):
+            await run(dispatchers.announce, presence)
+            self._announced = presence
 
 
 async def retire(worker: Worker) -> None:

@@ -1,10 +1,13 @@
 """Take back effects whose dispatcher has gone silent."""
 
+from contextlib import suppress
+
 import msgspec
 
 from oncebox._postgres.transactions import Transaction
 from oncebox_core.operations import settling
 from oncebox_core.operations.moving import move
+from oncebox_core.store.catalogs import UnreadableKind
 from oncebox_core.store.effects import leases
 from oncebox_core.store.effects.jobs import Job
 from oncebox_core.store.effects.moves import Settlement
@@ -12,7 +15,7 @@ from oncebox_core.store.guards import guard_transaction
 from oncebox_dispatcher.attempt import Lease
 from oncebox_dispatcher.delivery.next_step import Course
 from oncebox_dispatcher.delivery.settlement import make_settlement
-from oncebox_dispatcher.outcomes import Hold, NotSent, Outcome, Unknown
+from oncebox_dispatcher.outcomes import NotSent, Outcome, Unknown
 from oncebox_dispatcher.telemetry import metrics
 from oncebox_dispatcher.telemetry.logs import log_moves
 from oncebox_dispatcher.worker import Worker
@@ -21,24 +24,22 @@ BATCH = 200
 _SILENT = "Its dispatcher went silent, and the lease ran out."
 
 
-async def recover_all(worker: Worker) -> None:
-    while recovered := await worker.database.run_async(recover_batch, worker):
-        for kind, settlement in recovered:
-            metrics.meter(kind).leases_lost.inc()
-            log_moves(kind, [settlement])
+async def recover(worker: Worker, kind: str) -> None:
+    while settlements := await worker.database.run_async(recover_batch, worker, kind):
+        metrics.meter(kind).leases_lost.inc(len(settlements))
+        log_moves(kind, settlements)
 
 
-def recover_batch(tx: Transaction, worker: Worker) -> list[tuple[str, Settlement]]:
-    """Returns the kind and the settlement of each effect that was taken back."""
+def recover_batch(tx: Transaction, worker: Worker, kind: str) -> list[Settlement]:
     guard_transaction(tx, worker.lease_seconds)
-    recovered = []
-    for job in leases.lock_expired(tx, BATCH):
-        try:
-            recovered.append((job.kind, _lost_lease(tx, job, worker)))
-        except Hold:  # A newer dispatcher claimed it, so a newer one must judge it.
-            continue
-    move(tx, [settlement for _, settlement in recovered], worker.name)
-    return recovered
+    settlements = []
+    for job in leases.lock_expired(tx, kind, BATCH):
+        with suppress(
+            UnreadableKind
+        ):  # A newer dispatcher claimed it, so a newer one must judge it.
+            settlements.append(_lost_lease(tx, job, worker))
+    move(tx, settlements, worker.name)
+    return settlements
 
 
 def _lost_lease(tx: Transaction, job: Job, worker: Worker) -> Settlement:

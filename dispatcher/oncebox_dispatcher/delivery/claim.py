@@ -14,16 +14,16 @@ from oncebox.states import State
 from oncebox_core.operations import pacing
 from oncebox_core.operations.moving import move
 from oncebox_core.operations.scopes import job_scope
+from oncebox_core.store.catalogs import UnreadableKind
 from oncebox_core.store.effects import queue
-from oncebox_core.store.effects.jobs import Job
+from oncebox_core.store.effects.jobs import Job, is_full
 from oncebox_core.store.effects.moves import Move, Started
 from oncebox_core.store.guards import guard_transaction
 from oncebox_dispatcher.attempt import Attempt, Lease
 from oncebox_dispatcher.definitions import Definition
 from oncebox_dispatcher.delivery.next_step import EARLIER_DOUBT, WINDOW_CLOSED, may_repeat
 from oncebox_dispatcher.gate.screening import Prepared, obstacle, prepare, stale_verdict
-from oncebox_dispatcher.gate.stops import held, write_stops
-from oncebox_dispatcher.outcomes import Hold
+from oncebox_dispatcher.gate.stops import hasten_fellows, held, write_stops
 from oncebox_dispatcher.secrets import Secrets
 from oncebox_dispatcher.telemetry.logs import log_outage
 from oncebox_dispatcher.worker import Worker
@@ -59,7 +59,7 @@ def _take(tx: Transaction, worker: Worker, newest: Definition, limit: int) -> Cl
     # The lease starts here and not earlier, since under load the wait for a connection is long.
     lease = Lease(_random.getrandbits(63), worker.lease_seconds, time.monotonic())
     guard_transaction(tx, lease.seconds)
-    kind, secrets = newest.kind, Secrets()
+    kind, secrets = newest.kind, Secrets(newest.kind.plain)
     allowance = pacing.allow(tx, limit, kind.shared_limits, kind.breaker_name(newest.name))
     states = [State.READY] if kind.is_gated else [State.READY, State.WAITING, State.PROPOSED]
     jobs = queue.lock_due(tx, newest.name, newest.version, states, allowance.calls)
@@ -73,10 +73,13 @@ def _take(tx: Transaction, worker: Worker, newest: Definition, limit: int) -> Cl
         else:
             calls.append(found)
             starts.append(_started(found.attempt, version))
-    news = write_stops(tx, stops, worker.name)
+    news = write_stops(tx, newest.name, stops, worker.name)
     started = move(tx, starts, worker.name)
     pacing.spend(tx, allowance, started, lease.id)
-    ask_again_in = allowance.ask_again_in if len(jobs) == allowance.calls else None
+    hasten_fellows(tx, (each.attempt.job for each in calls))
+    ask_again_in: float | None = 0 if is_full(jobs, allowance.calls) else None
+    if len(jobs) == allowance.calls:
+        ask_again_in = allowance.ask_again_in
     return Claim([each for each in calls if each.attempt.job.id in started], news, ask_again_in)
 
 
@@ -87,15 +90,15 @@ def _prepare_or_stop(
         return _undone(job)
     try:
         definition = worker.definitions.get(tx, job.kind, version)
-    except Hold as hold:
-        return held(job, str(hold))
+    except UnreadableKind as error:
+        return held(job, str(error))
     in_doubt_for = job.in_doubt_for()
     if in_doubt_for is not None and not may_repeat(definition.kind, in_doubt_for, lease.seconds):
         reason = f"{EARLIER_DOUBT} {WINDOW_CLOSED}"
         return Move(**job.standing(), to_state=State.IN_DOUBT, event="window_closed", reason=reason)
     scope = job_scope(job, definition.kind, secrets.reveal)
     if not job.frozen and (
-        stop := stale_verdict(job, definition) or obstacle(tx, job, definition, scope)
+        stop := stale_verdict(job, definition) or obstacle(tx, job, definition, scope, secrets)
     ):
         return stop
     return prepare(job, definition, lease, secrets, scope)

@@ -54,14 +54,18 @@ def _retry(kind: Kind, course: Course, outcome: NotSent | Unknown, lease_seconds
     asked = outcome.retry_after or 0
     if left <= 0 or asked > left:
         giving_up = f"Gave up after {course.tries} tries"
-        giving_up += ": the provider asks for a wait past give_up_after." if left > 0 else "."
+        too_long = (
+            f": the provider asks for a wait of {format_duration(asked)}, past give_up_after."
+        )
+        giving_up += too_long if asked > max(left, 0) else "."
         if in_doubt_for is not None:
             return _in_doubt(outcome.reason, f"{giving_up} One may have reached the provider.")
         return Step(State.FAILED, f"{outcome.reason} {giving_up}")
     delay = max(asked, min(backoff(kind.retry, course.tries), left))
     if in_doubt_for is not None and not may_repeat(kind, in_doubt_for + delay, lease_seconds):
         return _in_doubt(outcome.reason, WINDOW_CLOSED)
-    reason = f"{outcome.reason} Next try after {format_duration(delay)}."
+    as_asked = ", as the provider asks" if asked and delay == asked else ""
+    reason = f"{outcome.reason} Next try after {format_duration(delay)}{as_asked}."
     return Step(State.READY, reason, doubt=in_doubt_for is not None, delay=delay)
 
 

@@ -47,7 +47,11 @@ class Pipeline:
 
     @property
     def is_idle(self) -> bool:
-        return self._slots.is_idle and not self._claiming.is_busy
+        return self._slots.is_idle and (self.is_hung or not self._claiming.is_busy)
+
+    @property
+    def is_hung(self) -> bool:
+        return self._slots.are_hung(self.definition)
 
     def wake(self) -> None:
         self._claiming.wake()
@@ -64,18 +68,18 @@ class Pipeline:
     async def _claim(self) -> float | None:
         """Claim a batch and start its calls. Returns when to claim again, if more is due."""
         await self._worker.definitions.warm_up(self.definition.name)
-        free = await self._slots.await_free(self.definition.kind)
+        free = await self._slots.await_free(self.definition)
         if not free:
             return None
         # A claim takes half the slots, so that the database and the network work side by side.
-        half = min(max(self.definition.kind.slots // 2, _SMALLEST_BATCH), _LARGEST_BATCH)
+        half = min(max(self.definition.slots // 2, _SMALLEST_BATCH), _LARGEST_BATCH)
         began = time.monotonic()
         claim = await run_bridged(claim_batch, self._worker, self.definition, min(free, half))
         if claim.is_confirmed:
             self._meter.claim.observe(time.monotonic() - began)
         log_moves(self.definition.name, claim.stops)
         for prepared in claim.calls:
-            self._slots.enter(Phase.CALLING)
+            self._slots.enter(Phase.CALLING, prepared.attempt.job)
             self._settler.leases.hold(prepared.attempt)
             self._start(self._deliver(prepared.attempt, prepared.call, claim.is_confirmed))
         return claim.ask_again_in
@@ -85,9 +89,10 @@ class Pipeline:
         # sent, because letting their leases run out would put them in doubt.
         outcome = await self._send(attempt, call) if is_claimed else _UNCONFIRMED_CLAIM
         if isinstance(outcome, Unknown) and outcome.lingering:
-            self._slots.enter(Phase.LINGERING)
+            self._slots.enter(Phase.LINGERING, attempt.job)
+            self._settler.leases.linger(attempt)
             self._start(self._await_late_outcome(attempt, outcome.lingering))
-        self._slots.leave(Phase.CALLING)
+        self._slots.leave(Phase.CALLING, attempt.job)
         await self._settle(attempt, outcome, only_if_held=not is_claimed)
 
     async def _send(self, attempt: Attempt, call: Call) -> Outcome:
@@ -111,15 +116,17 @@ class Pipeline:
 
     async def _settle(self, attempt: Attempt, outcome: Outcome, only_if_held: bool = False) -> None:
         settlement = settlement_of(attempt, outcome)
-        self._slots.enter(Phase.SETTLING)
+        self._slots.enter(Phase.SETTLING, attempt.job)
         if isinstance(outcome, Committed):
             had_lease = True
             log_moves(self.definition.name, [settlement])
         else:
             store = self._settler.store
-            had_lease = await store(settlement, self.definition, only_if_held=only_if_held)
+            had_lease = await store(
+                attempt.job, settlement, self.definition, only_if_held=only_if_held
+            )
         self._settler.leases.release(attempt)
-        self._slots.leave(Phase.SETTLING)
+        self._slots.leave(Phase.SETTLING, attempt.job)
         if had_lease:
             self._meter.settled(settlement, attempt.due_since)
         if self.definition.kind.is_ordered:  # Another effect may have been waiting for this one.
@@ -129,7 +136,8 @@ class Pipeline:
         """A thread cannot be stopped. It keeps its slot, and what it reports still counts."""
         log.warning("a call outlives its timeout", kind=attempt.job.kind, effect=attempt.job.id)
         outcome = await call
-        self._slots.leave(Phase.LINGERING)
+        self._slots.leave(Phase.LINGERING, attempt.job)
+        self._settler.leases.stop_lingering(attempt)
         await self._settle(attempt, outcome)
 
     def _start(self, work: Coroutine[Any, Any, None]) -> None:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from oncebox.states import State
-from oncebox_core.catalog.expressions.language import ExpressionError
+from oncebox_core.catalog.expressions.errors import ExpressionError
 from oncebox_core.catalog.expressions.templates import render
 from oncebox_core.catalog.model.kind import Kind
 from oncebox_core.store.effects.jobs import Job
@@ -13,7 +13,7 @@ from oncebox_core.store.effects.moves import Settlement
 from oncebox_dispatcher.attempt import Attempt, Lease
 from oncebox_dispatcher.delivery.next_step import Course, next_step
 from oncebox_dispatcher.outbound.replies import MAX_REASON_CHARACTERS, cut, plain, stored_reply
-from oncebox_dispatcher.outcomes import Confirmed, NotSent, Outcome
+from oncebox_dispatcher.outcomes import Confirmed, NotSent, Outcome, Unknown
 from oncebox_dispatcher.telemetry.logs import log, where_raised
 
 
@@ -80,4 +80,6 @@ def make_settlement(
         result=result,
         detail={"reply": reply} if reply and not isinstance(outcome, Confirmed) else None,
         progress=progress,
+        lingers_for=lease.seconds if isinstance(outcome, Unknown) and outcome.lingering else 0,
+        is_outage=isinstance(outcome, Unknown) and outcome.is_outage,
     )

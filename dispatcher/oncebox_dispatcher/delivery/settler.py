@@ -11,17 +11,18 @@ from oncebox._postgres.transactions import Transaction
 from oncebox_core.operations import pacing, settling
 from oncebox_core.operations.moving import move
 from oncebox_core.operations.settling import Fate
-from oncebox_core.store.effects.moves import (
-    Settlement,
-)
+from oncebox_core.store.effects.jobs import Job
+from oncebox_core.store.effects.moves import Settlement
 from oncebox_core.store.guards import guard_transaction
 from oncebox_dispatcher.definitions import Definition
 from oncebox_dispatcher.delivery.held_leases import HeldLeases
 from oncebox_dispatcher.telemetry.logs import (
     log,
+    log_forgotten,
     log_late_report,
     log_moves,
     log_outage,
+    where_raised,
 )
 from oncebox_dispatcher.worker import Worker
 
@@ -34,6 +35,7 @@ _MANY_CALLS, _GATHER_SECONDS = 100, 0.02
 class _Report:
     """`stored` gets whether the settlement still had its lease."""
 
+    claimed: Job
     settlement: Settlement
     newest: Definition
     only_if_held: bool
@@ -48,11 +50,16 @@ class Settler:
         self._arrived = asyncio.Event()
 
     async def store(
-        self, settlement: Settlement, newest: Definition, *, only_if_held: bool = False
+        self,
+        claimed: Job,
+        settlement: Settlement,
+        newest: Definition,
+        *,
+        only_if_held: bool = False,
     ) -> bool:
         """Returns once it is stored. False means that its lease was lost, so it came too late."""
         stored: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
-        self._reports.append(_Report(settlement, newest, only_if_held, stored))
+        self._reports.append(_Report(claimed, settlement, newest, only_if_held, stored))
         self._arrived.set()
         return await stored
 
@@ -98,6 +105,11 @@ class Settler:
             if not blames_a_row(error):
                 return batch
             settled = set()
+        except (
+            Exception
+        ) as error:  # Stored one by one, only the report that is at fault is delayed.
+            log.error("unexpected error", step="settle", error=where_raised(error))
+            settled = set()
         _answer([report for report in batch if report.settlement.id in settled], had_lease=True)
         rest = [report for report in batch if report.settlement.id not in settled]
         return [again for report in rest if (again := await self._store_alone(report))]
@@ -115,8 +127,13 @@ class Settler:
         except DATABASE_ERRORS as error:
             log_outage("settle", error)
             return _without_reply(report) if blames_a_row(error) else report
+        except Exception as error:
+            log_outage("settle", Exception(where_raised(error)), "unexpected")
+            return report
         if fate is Fate.ROW_LOCKED:
             return report
+        if fate is Fate.FORGOTTEN:
+            log_forgotten(report.claimed, report.settlement)
         if fate in (Fate.LATE, Fate.POSSIBLE_DUPLICATE):
             log_late_report(report.newest.name, report.settlement, fate is Fate.POSSIBLE_DUPLICATE)
         _answer([report], had_lease=fate is Fate.SETTLED)
@@ -125,7 +142,11 @@ class Settler:
     def _settle_alone(self, tx: Transaction, report: _Report) -> Fate:
         guard_transaction(tx, self._worker.lease_seconds)
         fate = settling.settle_alone(
-            tx, report.settlement, self._worker.name, only_if_held=report.only_if_held
+            tx,
+            report.claimed,
+            report.settlement,
+            self._worker.name,
+            only_if_held=report.only_if_held,
         )
         if fate is Fate.SETTLED:
             _tell_breakers(tx, [report])
@@ -142,7 +163,7 @@ def _answer(reports: list[_Report], *, had_lease: bool) -> None:
     by_kind: dict[str, list[Settlement]] = defaultdict(list)
     for report in reports:
         by_kind[report.newest.name].append(report.settlement)
-        if not report.stored.cancelled():
+        if not report.stored.done():
             report.stored.set_result(had_lease)
     for kind, settlements in by_kind.items() if had_lease else ():
         log_moves(kind, settlements)

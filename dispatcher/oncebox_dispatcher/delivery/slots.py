@@ -3,10 +3,13 @@
 import asyncio
 from enum import Enum, auto
 
-from oncebox_core.catalog.model.kind import Kind
+from oncebox_core.store.effects.jobs import Job
+from oncebox_dispatcher.definitions import Definition
 
 # With a backlog, a claim waits this long for more slots to come free, since batches are cheaper.
 _GATHER_SECONDS = 0.005
+# No more is claimed while the payloads under way take this much, so that large ones fit in memory.
+_MOST_BYTES = 8 * 2**20
 
 
 class Phase(Enum):
@@ -17,6 +20,7 @@ class Phase(Enum):
 
 class Slots:
     def __init__(self) -> None:
+        self._bytes = 0
         self._counts = dict.fromkeys(Phase, 0)
         self._changed = asyncio.Event()
         self._is_closed = False
@@ -26,24 +30,30 @@ class Slots:
         """A lingering call does not count, since it may never end."""
         return not (self._counts[Phase.CALLING] or self._counts[Phase.SETTLING])
 
-    def enter(self, phase: Phase) -> None:
-        self._counts[phase] += 1
+    def are_hung(self, definition: Definition) -> bool:
+        is_all_that_is_left = self.is_idle and self._counts[Phase.LINGERING] > 0
+        return is_all_that_is_left and self._free(definition) <= 0
 
-    def leave(self, phase: Phase) -> None:
+    def enter(self, phase: Phase, job: Job) -> None:
+        self._counts[phase] += 1
+        self._bytes += job.size
+
+    def leave(self, phase: Phase, job: Job) -> None:
         self._counts[phase] -= 1
+        self._bytes -= job.size
         self._changed.set()
 
     def close(self) -> None:
         self._is_closed = True
         self._changed.set()
 
-    async def await_free(self, kind: Kind) -> int:
+    async def await_free(self, definition: Definition) -> int:
         """Returns how many slots are free, once any is. After `close`, that is none."""
-        while self._free(kind) <= 0 and not self._is_closed:
+        while self._free(definition) <= 0 and not self._is_closed:
             await self._await_change()
-        if self._free(kind) < kind.slots // 4:
+        if self._free(definition) < definition.slots // 4:
             await asyncio.sleep(_GATHER_SECONDS)
-        return 0 if self._is_closed else max(0, self._free(kind))
+        return 0 if self._is_closed else max(0, self._free(definition))
 
     async def await_no_calls(self) -> None:
         while self._counts[Phase.CALLING]:
@@ -53,9 +63,11 @@ class Slots:
         self._changed.clear()
         await self._changed.wait()
 
-    def _free(self, kind: Kind) -> int:
-        unsettled = self._counts[Phase.SETTLING]
+    def _free(self, definition: Definition) -> int:
+        if self._bytes >= _MOST_BYTES:
+            return 0
+        slots, unsettled = definition.slots, self._counts[Phase.SETTLING]
         # A crash leaves every unsettled at_most_once effect in doubt, so each keeps its slot.
         # Other kinds may have as many again waiting to be settled.
-        waiting = unsettled if kind.at_most_once else max(0, unsettled - kind.slots)
-        return kind.slots - self._counts[Phase.CALLING] - self._counts[Phase.LINGERING] - waiting
+        waiting = unsettled if definition.kind.at_most_once else max(0, unsettled - slots)
+        return slots - self._counts[Phase.CALLING] - self._counts[Phase.LINGERING] - waiting

@@ -4,55 +4,63 @@ No transaction is open while facts are read. So a verdict names the revision tha
 and is dropped if the effect has moved on meanwhile.
 """
 
+from collections.abc import AsyncIterator
+from contextlib import aclosing
 from dataclasses import dataclass, replace
 
 from oncebox._postgres.transactions import Transaction
 from oncebox.states import State
-from oncebox_core.catalog.expressions.language import ExpressionError, Scope
+from oncebox_core.catalog.expressions.errors import ExpressionError
+from oncebox_core.catalog.expressions.scope import Scope
 from oncebox_core.operations import budgets, rules
+from oncebox_core.operations.masks import masks_in
 from oncebox_core.operations.moving import move
-from oncebox_core.operations.scopes import request_digest
 from oncebox_core.store.effects.jobs import Job, lock_unmoved
 from oncebox_core.store.effects.moves import Judged, Move
 from oncebox_core.store.guards import guard_transaction
 from oncebox_dispatcher.attempt import Lease
 from oncebox_dispatcher.definitions import Definition
-from oncebox_dispatcher.gate.admission import admit
+from oncebox_dispatcher.gate.admission import Entrance, admit
 from oncebox_dispatcher.gate.judgement import Case, conclude
 from oncebox_dispatcher.gate.screening import prepare
-from oncebox_dispatcher.gate.stops import held, write_stops
+from oncebox_dispatcher.gate.stops import hasten_fellows, held, write_stops
 from oncebox_dispatcher.outbound.replies import plain
 from oncebox_dispatcher.secrets import Secrets
-from oncebox_dispatcher.sources.base import NoAnswer
+from oncebox_dispatcher.sources.base import NoAnswer, as_they_come
 from oncebox_dispatcher.sources.facts import gather_facts
 from oncebox_dispatcher.telemetry.logs import log_moves
 from oncebox_dispatcher.worker import Worker
 
-_BATCH = 200
 _NO_LEASE = Lease(0, 0, 0)
-_ECHOED = (
-    "The request uses a fact that holds the value of a ${...} reference, which cannot be stored. "
-    "If that value is no secret, write it in the catalog."
-)
 
 
 @dataclass(frozen=True, slots=True)
 class Gated:
+    """A part of a batch has its verdicts."""
+
     has_judged: bool
     has_more: bool
 
 
-async def gate_batch(worker: Worker, definition: Definition) -> Gated:
-    secrets = Secrets()
-    limit = min(definition.kind.slots, _BATCH) if definition.calls_out else _BATCH
-    admission = await worker.database.run_async(admit, worker, definition, secrets, limit)
-    if admitted := admission.admitted:
-        jobs = [each.job for each in admitted]
-        scopes = await gather_facts(definition.askers, [each.scope for each in admitted], secrets)
-        judged = [_judge(definition, *each, secrets) for each in zip(jobs, scopes, strict=True)]
-        moves = await worker.database.run_async(_store, worker, definition, jobs, judged)
-        log_moves(definition.name, [each for each in moves if each.to_state != State.READY])
-    return Gated(bool(admitted), admission.has_more)
+async def gate_batch(
+    worker: Worker, definition: Definition, entrance: Entrance
+) -> AsyncIterator[Gated]:
+    """Effects are judged as their facts come in, so that a slow source holds up only its own."""
+    secrets, run = Secrets(definition.kind.plain), worker.database.run_async
+    admission = await run(admit, worker, definition, entrance, secrets)
+    admitted = admission.admitted
+    yield Gated(has_judged=False, has_more=admission.has_more)
+    asks = {name: asker.begin(secrets) for name, asker in definition.askers.items() if admitted}
+    readings = as_they_come([gather_facts(asks, each.scope) for each in admitted], worker.stopping)
+    async with aclosing(readings):
+        async for come in readings:
+            jobs = [admitted[place].job for place in come]
+            judged = [
+                _judge(definition, admitted[at].job, scope, secrets) for at, scope in come.items()
+            ]
+            moves = await run(_store, worker, definition, jobs, judged)
+            log_moves(definition.name, [each for each in moves if each.to_state != State.READY])
+            yield Gated(has_judged=True, has_more=admission.has_more)
 
 
 def _judge(
@@ -65,13 +73,13 @@ def _judge(
     verdict = replace(verdict, reason=verdict.reason and secrets.scrub(verdict.reason))
     # Rules judge the facts as they came. What is stored, and so what is sent, is scrubbed.
     facts = plain(scope.values["facts"], secrets.scrub)
-    stored = scope if facts == scope.values["facts"] else scope.plus(facts=facts)
+    stored = scope
+    if facts != scope.values["facts"]:
+        stored = scope.plus(facts=facts).masked(scope.masks | masks_in(facts, kind))
     if verdict.decision == "hold":
         return held(job, verdict.reason or "")
     if verdict.decision in ("reject", "deny"):
         return Case(job, stored, verdict)
-    if stored is not scope and request_digest(kind, stored) != request_digest(kind, scope):
-        return held(job, _ECHOED)
     # The call is rendered as a trial, so that nobody is asked to approve one that cannot be made.
     if isinstance(trial := prepare(job, definition, _NO_LEASE, secrets, stored), Move):
         return trial
@@ -94,7 +102,8 @@ def _store(
     stops = [each for each in judged if isinstance(each, Move) and each.id in unmoved]
     verdicts = _conclude_within_budgets(tx, definition, cases)
     move(tx, verdicts, worker.name)
-    return [*verdicts, *write_stops(tx, stops, worker.name)]
+    hasten_fellows(tx, (case.job for case in cases))
+    return [*verdicts, *write_stops(tx, definition.name, stops, worker.name)]
 
 
 def _conclude_within_budgets(

@@ -5,7 +5,8 @@ from typing import Any
 
 from oncebox._payload_schema import describe_faults
 from oncebox._postgres.database import Database
-from oncebox_core.catalog.expressions.language import ExpressionError, Scope
+from oncebox_core.catalog.expressions.errors import ExpressionError
+from oncebox_core.catalog.expressions.scope import Scope
 from oncebox_core.catalog.model.kind import Kind
 from oncebox_core.operations import budgets, rules
 from oncebox_core.operations.rules import Tested
@@ -34,8 +35,11 @@ async def explain(url: str, kind: Kind, scope: Scope, secrets: Secrets) -> Expla
         return Explanation("reject", describe_faults(name, faults))
     resources = Resources(url)
     try:
-        askers = {fact: make_asker(name, source, resources) for fact, source in kind.facts.items()}
-        (gathered,) = await gather_facts(askers, [scope], secrets)
+        asks = {
+            fact: make_asker(name, source, resources).begin(secrets)
+            for fact, source in kind.facts.items()
+        }
+        gathered = await gather_facts(asks, scope)
         if isinstance(gathered, NoAnswer):
             return Explanation("hold", gathered.reason)
         verdict = rules.judge(kind, gathered)

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from oncebox._limits import storable
 from oncebox.states import State
-from oncebox_core.catalog.expressions.language import Scope
+from oncebox_core.catalog.expressions.scope import Scope
 from oncebox_core.catalog.model.kind import Kind
 from oncebox_core.operations.budgets import Ledger, Share
 from oncebox_core.operations.rules import Verdict, may_approve

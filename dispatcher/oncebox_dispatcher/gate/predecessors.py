@@ -1,73 +1,92 @@
-"""Screen a batch, and hold each effect until those that it comes `after` are done."""
+"""Find what became of the effects that an effect comes `after`."""
 
-from dataclasses import dataclass
+from collections import defaultdict
+from itertools import takewhile
 from typing import Any
 
-from oncebox._jsontext import dumps, loads
 from oncebox._postgres.transactions import Transaction
-from oncebox.states import State
-from oncebox_core.catalog.expressions.language import Scope
-from oncebox_core.operations.scopes import job_scope
+from oncebox.states import ENDED, State
+from oncebox_core.catalog.expressions.scope import Scope, replaced
+from oncebox_core.operations import waits
+from oncebox_core.operations.masks import has_labels, masks_in
+from oncebox_core.store import catalogs, kinds
 from oncebox_core.store.effects import ordering
 from oncebox_core.store.effects.jobs import Job
-from oncebox_core.store.effects.moves import Move
-from oncebox_core.store.effects.ordering import Relative
+from oncebox_core.store.effects.moves import Held
+from oncebox_core.store.effects.ordering import KeyRange, Relative
 from oncebox_dispatcher.definitions import Definition
-from oncebox_dispatcher.gate.screening import obstacle
-from oncebox_dispatcher.gate.stops import held
-from oncebox_dispatcher.outcomes import Hold
+from oncebox_dispatcher.gate.stops import held, soon
 from oncebox_dispatcher.secrets import Secrets
 
 
-@dataclass(frozen=True, slots=True)
-class Candidate:
-    """An effect on its way through the gate, with what its expressions see so far."""
+class Predecessors:
+    """Those of one batch, of one earlier kind.
 
-    job: Job
-    scope: Scope
+    Where both kinds are `one_per` a field, only the predecessor with the same value counts.
+    """
 
+    def __init__(self, tx: Transaction, definition: Definition, name: str, jobs: list[Job]) -> None:
+        self._tx, self._name = tx, name
+        self._own_fields = definition.kind.one_per
+        self._fields = kinds.read(tx, [name])[name].one_per
+        self._shared = [field for field in self._fields if field in self._own_fields]
+        self._found: dict[str, list[Relative]] = defaultdict(list)
+        for each in ordering.relatives(tx, set(map(self._range, jobs))):
+            self._found[self._token(each.key, each.event_key, self._fields)].append(each)
 
-@dataclass(frozen=True, slots=True)
-class Sifted:
-    passed: list[Candidate]
-    stops: list[Move]
+    def blocker(self, job: Job) -> Held | None:
+        found = self._of(job)
+        if not found:
+            reason = f"Waiting for {self._name}, which is not recorded for this event."
+            return soon(held(job, reason, self._token(job.key, job.event_key, self._own_fields)))
+        # Of those under way, the newest is likely to end last, so it is the one to wait for.
+        unfinished = [each for each in reversed(found) if each.state != State.DONE]
+        if not unfinished:
+            return None
+        moving = (State.PROPOSED, State.READY, State.RUNNING)
+        blocker = min(unfinished, key=lambda each: each.state in moving)
+        standing = "is not done yet" if blocker.state in moving else f"is {blocker.state}"
+        reason = f"Waiting for {self._name} (effect {blocker.id}), which {standing}."
+        until = waits.success_of if blocker.state in ENDED else waits.ending_of
+        return soon(held(job, reason, until(blocker.id)))
 
+    def with_results(self, job: Job, scope: Scope, secrets: Secrets) -> Scope:
+        found = self._of(job)
+        if any(each.erased for each in found):
+            return (
+                scope  # A template that needs the erased result then fails, and holds the effect.
+            )
+        results: Any = ordering.results(self._tx, [each.id for each in found])
+        masks = self._masks(results, found)
+        if values := secrets.unmasked(masks):
+            results = replaced(results, values)
+        result = results[0] if self._shared == self._fields else results
+        scope = scope.plus(results=scope.values["results"] | {self._name: result})
+        return scope.masked(scope.masks | (masks - values.keys()))
 
-def screen(tx: Transaction, definition: Definition, jobs: list[Job], secrets: Secrets) -> Sifted:
-    kind, passed, stops = definition.kind, [], []
-    events = {job.event_key for job in jobs}
-    relatives = ordering.relatives(tx, events, kind.after) if kind.after and jobs else {}
-    for job in jobs:
-        scope = job_scope(job, kind, secrets.reveal)
-        if stop := obstacle(tx, job, definition, scope):
-            stops.append(stop)
-            continue
-        results: dict[str, Any] = {}
-        try:
-            for name in kind.after:
-                found = relatives.get((job.event_key, name), [])
-                results |= _result(name, found, scope.values["payload"], kind.one_per)
-        except Hold as hold:
-            if job.subject:  # It leaves its line, since its predecessor may stand behind it there.
-                ordering.join(tx, {job.id: None})
-            stops.append(held(job, str(hold)))
-        else:
-            passed.append(Candidate(job, scope.plus(facts={}, results=results)))
-    return Sifted(passed, stops)
+    def _masks(self, results: list[Any], found: list[Relative]) -> frozenset[str]:
+        if not has_labels(results):
+            return frozenset()
+        # A lookup gives its result under the newest version, and a call under the one that made it.
+        versions = {each.catalog_version for each in found if each.catalog_version}
+        makers = [catalogs.stored_kind(self._tx, self._name, version) for version in versions]
+        makers.append(catalogs.newest_kind(self._tx, self._name))
+        return frozenset().union(*(masks_in(results, kind) for kind in makers))
 
+    def _of(self, job: Job) -> list[Relative]:
+        return self._found.get(self._token(job.key, job.event_key, self._own_fields), [])
 
-def _result(name: str, found: list[Relative], payload: Any, one_per: list[str]) -> dict[str, Any]:
-    """Where both kinds are `one_per` a field, only the predecessor with the same value counts."""
-    mine = loads(dumps({field: payload.get(field) for field in one_per}))
-    found = [r for r in found if all(mine.get(f, value) == value for f, value in r.one_per.items())]
-    if not found:
-        raise Hold(f"Waiting for {name}, which is not recorded for this event.")
-    for blocker in found:
-        if blocker.state != State.DONE:
-            is_moving = blocker.state in (State.PROPOSED, State.READY, State.RUNNING)
-            standing = "is not done yet" if is_moving else f"is {blocker.state}"
-            raise Hold(f"Waiting for {name} (effect {blocker.id}), which {standing}.")
-    if any(relative.erased for relative in found):
-        return {}  # A template that needs the erased result then fails, and holds the effect.
-    is_one = found[0].one_per.keys() <= mine.keys()
-    return {name: found[0].result if is_one else [relative.result for relative in found]}
+    def _token(self, key: str, event_key: str, fields: list[str]) -> str:
+        values = waits.key_values(key, event_key, fields)
+        return waits.arrival_of(
+            event_key, self._name, {field: values[field] for field in self._shared}
+        )
+
+    def _range(self, job: Job) -> KeyRange:
+        """As much of its predecessors' keys as it knows, which spares reading its whole event."""
+        values = waits.key_values(job.key, job.event_key, self._own_fields)
+        known = [values[field] for field in takewhile(values.__contains__, self._fields)]
+        stem = "/".join([job.event_key, *known])
+        if len(known) == len(self._fields):
+            return KeyRange(self._name, job.event_key, stem, f"{stem}\x01")
+        return KeyRange(self._name, job.event_key, f"{stem}/", f"{stem}0")  # A 0 follows the /.

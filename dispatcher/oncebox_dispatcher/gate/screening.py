@@ -2,21 +2,26 @@
 
 from dataclasses import dataclass
 
+from oncebox._jsontext import dumps, loads_exact
 from oncebox._payload_schema import describe_faults
 from oncebox._postgres.transactions import Transaction
 from oncebox.states import State
-from oncebox_core.catalog.expressions.language import ExpressionError, Scope, UnfitValue
-from oncebox_core.operations import retention
+from oncebox_core.catalog.expressions.errors import ExpressionError, MaskedValue, UnfitValue
+from oncebox_core.catalog.expressions.language import mask_advice
+from oncebox_core.catalog.expressions.scope import Scope, replaced
+from oncebox_core.operations import retention, waits
 from oncebox_core.store.effects import ordering
 from oncebox_core.store.effects.jobs import Job
-from oncebox_core.store.effects.moves import Move, Regated
+from oncebox_core.store.effects.moves import Move, Regated, Unmasked
 from oncebox_dispatcher.attempt import Attempt, Lease
 from oncebox_dispatcher.definitions import Definition
-from oncebox_dispatcher.gate.stops import held, rejected
+from oncebox_dispatcher.gate.stops import held, rejected, soon
 from oncebox_dispatcher.outcomes import Hold
 from oncebox_dispatcher.secrets import Secrets
 from oncebox_dispatcher.senders.base import Call
 from oncebox_dispatcher.telemetry.logs import log, where_raised
+
+_PACKED_ABOVE_BYTES = 8192
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,15 +30,38 @@ class Prepared:
     call: Call
 
 
-def obstacle(tx: Transaction, job: Job, definition: Definition, scope: Scope) -> Move | None:
-    """What stops an effect of any kind: its age, its schema, or the reversal before it."""
-    if expired := retention.expiry(job, definition.kind.expires_after):
+def obstacle(
+    tx: Transaction, job: Job, definition: Definition, scope: Scope, secrets: Secrets
+) -> Move | None:
+    """What stops an effect of any kind: its age, a mask, its schema, or the reversal before it."""
+    kind = definition.kind
+    if expired := retention.expiry(job, kind.expires_after):
         return expired
-    if faults := definition.kind.payload.faults(scope.values["payload"]):
+    if job.masks:
+        return _unmasked(job, frozenset(job.masks), secrets)
+    recorded = loads_exact(job.payload) if kind.fill_defaults else scope.values["payload"]
+    if faults := kind.payload.faults(recorded):
         return rejected(job, describe_faults(job.kind, faults), definition.version)
     if job.waits_for and ordering.unended_state(tx, job.waits_for):
-        return held(job, f"Waiting for effect {job.waits_for}, which undoes a later effect.")
+        reason = f"Waiting for effect {job.waits_for}, which undoes a later effect."
+        return soon(held(job, reason, waits.ending_of(job.waits_for)))
     return None
+
+
+def _unmasked(job: Job, masks: frozenset[str], secrets: Secrets) -> Move:
+    payload, values = loads_exact(job.payload), secrets.unmasked(masks)
+    restored = replaced(payload, values)
+    # If nothing changed, a template has worked on the mask, and that cannot be taken back.
+    if restored == payload or any(mask in dumps(restored) for mask in masks):
+        return held(job, f"Its payload {mask_advice(masks)}")
+    reason = f"{', '.join(sorted(values))} is no longer masked."
+    return Unmasked(
+        **job.standing(),
+        to_state=State.PROPOSED,
+        event="unmasked",
+        reason=reason,
+        correction=restored,
+    )
 
 
 def stale_verdict(job: Job, definition: Definition) -> Regated | None:
@@ -57,10 +85,15 @@ def prepare(
     """Render the call, or say why that cannot be done."""
     try:
         attempt = Attempt.begin(job, definition.kind, lease, secrets, scope)
-        return Prepared(attempt, definition.sender.prepare(attempt))
+        call = definition.sender.prepare(attempt)
+        if job.size > _PACKED_ABOVE_BYTES:
+            attempt.scope.pack()
+        return Prepared(attempt, call)
     except UnfitValue as error:
         reason = secrets.scrub(str(error))
         return held(job, reason) if job.frozen else rejected(job, reason, definition.version)
+    except MaskedValue as error:
+        return held(job, str(error))
     except ExpressionError as error:
         return held(job, secrets.scrub(f"{error} Mend the catalog and apply it."))
     except Hold as hold:

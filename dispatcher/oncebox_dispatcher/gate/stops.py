@@ -1,17 +1,21 @@
 """The moves that keep an effect from being sent now."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
+
+from msgspec.structs import replace
 
 from oncebox._limits import storable
 from oncebox._postgres.transactions import Transaction
 from oncebox.states import State
+from oncebox_core.operations import waits
 from oncebox_core.operations.moving import move
-from oncebox_core.store.effects import queue
+from oncebox_core.store.effects import holds
 from oncebox_core.store.effects.jobs import Job
 from oncebox_core.store.effects.moves import Held, Move, Rejected
 
 _SOONEST_RECHECK_SECONDS, _LATEST_RECHECK_SECONDS = 2, 256
+_LOOKS, _LOOKS_SECONDS = 100, 5
 
 
 def rejected(job: Job, reason: str, catalog_version: int) -> Rejected:
@@ -24,15 +28,31 @@ def rejected(job: Job, reason: str, catalog_version: int) -> Rejected:
     )
 
 
-def held(job: Job, reason: str, delay: float | None = None) -> Held:
-    """An effect that may have been sent stays `ready`, where the gate cannot change its request."""
+def held(job: Job, reason: str, until: str | None = None) -> Held:
+    """`until` is the token that will wake it. Without one, only a later look can tell.
+
+    An effect that may have been sent stays `ready`, where the gate cannot change its request.
+    """
     state, reason = State.READY if job.frozen else State.WAITING, storable(reason)
-    if delay is None:
-        delay = _recheck_delay(job) if job.state == state else _SOONEST_RECHECK_SECONDS
-    is_news = (state, reason) != (job.state, job.reason)
+    # The view names the head of a line as it is now, so a new head is no news.
+    is_same = reason == job.reason or job.held_by == until == waits.TURN
     return Held(
-        **job.standing(), to_state=state, event="held", reason=reason, delay=delay, is_news=is_news
+        **job.standing(),
+        to_state=state,
+        event="held",
+        reason=reason,
+        delay=_recheck_delay(job) if job.state == state else _SOONEST_RECHECK_SECONDS,
+        held_by=until or waits.cause(job.kind, reason),
+        is_news=state != job.state or not is_same,
     )
+
+
+def soon(hold: Held, seconds: float = _SOONEST_RECHECK_SECONDS) -> Held:
+    """It is looked at again then, however many are held.
+
+    What it waits for may be ending just now, in a transaction that cannot see this hold yet.
+    """
+    return replace(hold, delay=seconds, is_paced=False) if hold.is_news else hold
 
 
 def _recheck_delay(job: Job) -> float:
@@ -44,16 +64,38 @@ def _recheck_delay(job: Job) -> float:
     return delay
 
 
-def write_stops(tx: Transaction, stops: Iterable[Move], actor: str) -> list[Move]:
+def write_stops(tx: Transaction, kind: str, stops: list[Move], actor: str) -> list[Move]:
     """Returns those that were news. An effect that is held as before only gets its next look."""
-    news = []
-    unchanged: dict[float, list[int]] = defaultdict(list)
-    for stop in stops:
-        if isinstance(stop, Held) and not stop.is_news:
-            unchanged[stop.delay].append(stop.id)
-        else:
-            news.append(stop)
-    for delay, ids in unchanged.items():
-        queue.postpone(tx, ids, delay)
+    paced = _paced(tx, kind, [stop for stop in stops if isinstance(stop, Held)])
+    news = [stop for stop in stops if not isinstance(stop, Held)]
+    news += [hold for hold in paced if hold.is_news]
+    holds.prolong(tx, [hold for hold in paced if not hold.is_news])
     move(tx, news, actor)
     return news
+
+
+def _paced(tx: Transaction, kind: str, stops: list[Held]) -> list[Held]:
+    """Put off looks so that they cost the same however many effects are held.
+
+    Those with one cause queue up together, and so do all of a kind that will be woken anyway.
+    """
+    paced = [stop for stop in stops if not stop.is_paced]
+    queues: dict[str | None, list[Held]] = defaultdict(list)
+    for stop in stops:
+        if stop.is_paced:
+            queues[stop.held_by if waits.is_cause(stop.held_by) else None].append(stop)
+    for cause, queue in queues.items():
+        last = holds.nth_last_look(tx, kind, cause, _LOOKS)
+        start = 0 if last is None else max(0, last + _LOOKS_SECONDS)
+        for place, stop in enumerate(queue):
+            delay = max(stop.delay, start + place // _LOOKS * _LOOKS_SECONDS)
+            paced.append(replace(stop, delay=delay))
+    return paced
+
+
+def hasten_fellows(tx: Transaction, passed: Iterable[Job]) -> None:
+    """Once a held effect gets through, the cause has likely passed for the others that it held."""
+    tokens = Counter(job.held_by for job in passed if job.state == State.WAITING)
+    for token, count in tokens.items():
+        if token and waits.is_cause(token):
+            holds.hasten(tx, token, min(count * 2 + _LOOKS, holds.MOST_WOKEN))

@@ -1,13 +1,19 @@
 """Lines of effects that share a `subject`, and pass the gate one at a time."""
 
+from dataclasses import dataclass
+from datetime import datetime
+
 from oncebox._postgres.transactions import Transaction
 from oncebox.states import State
-from oncebox_core.catalog.expressions.language import ExpressionError
+from oncebox_core.catalog.expressions.errors import ExpressionError
+from oncebox_core.operations import waits
+from oncebox_core.store.catalogs import UnreadableKind
 from oncebox_core.store.effects import ordering
+from oncebox_core.store.effects.jobs import Job, is_full
+from oncebox_core.store.effects.moves import Held
 from oncebox_dispatcher.definitions import Definition
-from oncebox_dispatcher.gate.predecessors import Sifted, screen
-from oncebox_dispatcher.gate.stops import held, write_stops
-from oncebox_dispatcher.outcomes import Hold
+from oncebox_dispatcher.gate.sifting import Candidate, Sifted, sift
+from oncebox_dispatcher.gate.stops import held, soon, write_stops
 from oncebox_dispatcher.secrets import Secrets
 from oncebox_dispatcher.telemetry.logs import log_moves
 from oncebox_dispatcher.worker import Worker
@@ -16,51 +22,81 @@ _NEWCOMERS = 500
 _LONGEST_SUBJECT = 500
 
 
-def line_everyone_up(tx: Transaction, worker: Worker, secrets: Secrets) -> bool:
-    """Put new effects of every kind in their lines. Returns False if some have yet to join.
+@dataclass(frozen=True, slots=True)
+class _Joined:
+    """`subjects` has the subject of each effect that passed."""
 
-    No effect may get a turn before that, since an older one of another kind could share its subject.
+    sifted: Sifted
+    subjects: dict[int, str]
+
+
+def line_everyone_up(tx: Transaction, worker: Worker, kind: str, room: int) -> datetime | None:
+    """Put new effects of every kind in their lines, and hold all but `room` heads of `kind`.
+
+    If some have yet to join, it returns the moment up to which all have. A later effect must not
+    get a turn, since an older one of another kind could share its subject.
     """
-    is_done = True
+    joined, unfinished = {}, []
     for name, version in ordering.lock_lines(tx).items():
         try:
             definition = worker.definitions.get(tx, name, version)
-        except Hold:
+        except UnreadableKind:
             continue
         jobs = ordering.lock_newcomers(tx, name, _NEWCOMERS)
-        joined, _ = _join(tx, definition, screen(tx, definition, jobs, secrets))
-        in_line = [held(each.job, "In line for its subject.", delay=0) for each in joined.passed]
-        news = write_stops(tx, [*joined.stops, *in_line], worker.name)
+        sifted = sift(tx, definition, jobs, Secrets(definition.kind.plain))
+        joined[name] = _join(tx, definition, jobs, sifted)
+        if is_full(jobs, _NEWCOMERS):
+            unfinished.append(max(job.waiting_since for job in jobs))
+    heads = ordering.heads(tx, {s for each in joined.values() for s in each.subjects.values()})
+    for name, each in joined.items():
+        first, behind = _split(each, heads)
+        later = first[room if name == kind else 0 :]
+        in_line = [soon(held(one.job, "In line for its subject.", waits.TURN), 0) for one in later]
+        news = write_stops(tx, name, [*each.sifted.stops, *behind, *in_line], worker.name)
         log_moves(name, [stop for stop in news if stop.to_state != State.WAITING])
-        is_done = is_done and len(jobs) < _NEWCOMERS
-    return is_done
+    return min(unfinished, default=None)
 
 
-def take_turns(tx: Transaction, definition: Definition, sifted: Sifted) -> Sifted:
+def take_turns(tx: Transaction, definition: Definition, jobs: list[Job], sifted: Sifted) -> Sifted:
     """Only the effect at the head of each line passes."""
-    joined, subjects = _join(tx, definition, sifted)
-    heads = ordering.heads(tx, set(subjects.values()))
-    passed, stops = [], list(joined.stops)
-    for each in joined.passed:
-        if (head := heads[subjects[each.job.id]]) == each.job.id:
-            passed.append(each)
-        else:
-            stops.append(held(each.job, f"Waiting for effect {head}, which has the same subject."))
-    ordering.take_turns(tx, [each.job.id for each in passed])
-    return Sifted(passed, stops)
+    joined = _join(tx, definition, jobs, sifted)
+    first, behind = _split(joined, ordering.heads(tx, set(joined.subjects.values())))
+    ordering.take_turns(tx, [each.job.id for each in first])
+    return Sifted(first, [*joined.sifted.stops, *behind])
 
 
-def _join(tx: Transaction, definition: Definition, sifted: Sifted) -> tuple[Sifted, dict[int, str]]:
-    """Store each effect's subject. Returns those that have one, and the subjects by effect."""
+def _split(joined: _Joined, heads: dict[str, int]) -> tuple[list[Candidate], list[Held]]:
+    """Those that head their lines, and a hold for each of the others."""
+    first, behind, watched = [], [], set()
+    for each in sorted(joined.sifted.passed, key=lambda each: each.job.id):
+        subject = joined.subjects[each.job.id]
+        if heads[subject] == each.job.id:
+            first.append(each)
+            continue
+        reason = f"Waiting for effect {heads[subject]}, which has the same subject."
+        hold = held(each.job, reason, waits.TURN)
+        # Only the foremost can have its turn come before this transaction commits.
+        behind.append(hold if subject in watched else soon(hold))
+        watched.add(subject)
+    return first, behind
+
+
+def _join(tx: Transaction, definition: Definition, jobs: list[Job], sifted: Sifted) -> _Joined:
+    """Store each effect's subject. One that is held here leaves its line, or never joins.
+
+    The effect that it waits for may stand behind it there, and then neither would ever move.
+    """
     template = definition.kind.subject
     assert template is not None
-    subjects, passed, stops = {}, [], list(sifted.stops)
+    subjects: dict[int, str] = {}
+    passed, stops = [], list(sifted.stops)
     for each in sifted.passed:
         try:
             subjects[each.job.id] = template.text(each.scope)[:_LONGEST_SUBJECT]
             passed.append(each)
         except ExpressionError as error:
             stops.append(held(each.job, f"{error} Mend the catalog and apply it."))
-    jobs = (each.job for each in passed)
-    ordering.join(tx, {job.id: subjects[job.id] for job in jobs if subjects[job.id] != job.subject})
-    return Sifted(passed, stops), subjects
+    moved = [job for job in jobs if subjects.get(job.id) != job.subject]
+    ordering.join(tx, {job.id: subjects.get(job.id) for job in moved})
+    ordering.wake_heads(tx, {job.subject for job in moved if job.subject})
+    return _Joined(Sifted(passed, stops), subjects)

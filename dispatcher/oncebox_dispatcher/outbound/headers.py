@@ -2,7 +2,8 @@
 
 import re
 
-from oncebox_core.catalog.expressions.language import Scope, UnfitValue
+from oncebox_core.catalog.expressions.errors import UnfitValue
+from oncebox_core.catalog.expressions.scope import Scope
 from oncebox_core.catalog.expressions.templates import Template
 from oncebox_dispatcher.outcomes import Hold
 

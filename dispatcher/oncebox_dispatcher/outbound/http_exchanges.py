@@ -6,9 +6,9 @@ import hmac
 from collections.abc import Awaitable, Callable
 from functools import partial
 
-from oncebox_core.catalog.expressions.language import Scope
+from oncebox_core.catalog.expressions.scope import Scope
 from oncebox_core.catalog.expressions.templates import Template
-from oncebox_core.catalog.model.senders import Endpoint, OAuth2
+from oncebox_core.catalog.model.senders import Endpoint
 from oncebox_dispatcher.outbound.http_requests import Request
 from oncebox_dispatcher.outbound.http_transports import Response, exchange_fresh, exchange_pooled
 from oncebox_dispatcher.outbound.oauth import Grant
@@ -31,7 +31,8 @@ def prepare_exchange(
     fresh: bool = False,
     may_start: Callable[[], bool] = lambda: True,
 ) -> Exchange:
-    route = route_for(endpoint.tls, endpoint.proxy, scope)
+    has_tls = request.url.startswith("https:") or endpoint.oauth2 is not None
+    route = route_for(endpoint.tls, endpoint.proxy, scope, has_tls=has_tls)
     tls = resources.tls(route)
     if fresh:
         send: Exchange = partial(exchange_fresh, request, timeout, tls, route.proxy)
@@ -43,7 +44,7 @@ def prepare_exchange(
         request.headers["Authorization"] = f"Basic {credentials}"
     if endpoint.oauth2 is None:
         return send
-    access_token = resources.access_token(_grant(endpoint.oauth2, scope))
+    access_token = resources.access_token(Grant.of(endpoint.oauth2, scope))
 
     async def send_with_token() -> Response | NotSent | Unknown:
         token = await access_token.get(timeout, tls, route.proxy)
@@ -59,17 +60,6 @@ def prepare_exchange(
         return response
 
     return send_with_token
-
-
-def _grant(oauth2: OAuth2, scope: Scope) -> Grant:
-    return Grant(
-        oauth2.token_url.text(scope),
-        oauth2.client_id.text(scope),
-        oauth2.client_secret.text(scope),
-        oauth2.refresh_token.text(scope) if oauth2.refresh_token else None,
-        oauth2.scope,
-        oauth2.auth_method,
-    )
 
 
 def sign(

@@ -11,7 +11,8 @@ from urllib.parse import quote, urlencode
 import httpx
 
 from oncebox._jsontext import as_text, encode
-from oncebox_core.catalog.expressions.language import ExpressionError, Scope, UnfitValue
+from oncebox_core.catalog.expressions.errors import ExpressionError, UnfitValue
+from oncebox_core.catalog.expressions.scope import Scope
 from oncebox_core.catalog.expressions.templates import Template, render
 from oncebox_core.catalog.model.senders import Endpoint, Http
 from oncebox_dispatcher.outbound.headers import header_value
@@ -53,6 +54,8 @@ def build_request(
         secrets.hide(credentials)
         headers["Authorization"] = f"Basic {credentials}"
     for name, template in http.headers.items():
+        if template.is_left_out(scope):
+            continue
         headers.pop(name.title(), None)
         headers[name] = header_value(name, template, scope)
     return Request(method, url, headers, body)

@@ -19,7 +19,8 @@ from pyreqwest.proxy import ProxyBuilder
 from oncebox_core.durations import format_duration
 from oncebox_dispatcher.outbound.http_requests import Request
 from oncebox_dispatcher.outbound.replies import read_body
-from oncebox_dispatcher.outbound.routes import Route
+from oncebox_dispatcher.outbound.routes import Route, proxy_for
+from oncebox_dispatcher.outbound.trust import authorities
 from oncebox_dispatcher.outcomes import Hold, NotSent, Unknown
 
 MAX_BODY_BYTES = 1024 * 1024
@@ -80,7 +81,7 @@ async def exchange_fresh(
     )
     try:
         async with (
-            httpx.AsyncHTTPTransport(verify=tls, proxy=proxy) as transport,
+            httpx.AsyncHTTPTransport(verify=tls, proxy=proxy_for(proxy, tls)) as transport,
             asyncio.timeout(timeout),
         ):
             incoming = await transport.handle_async_request(outgoing)
@@ -114,11 +115,8 @@ def open_pool(timeout: float, route: Route) -> Client:
         .zstd(False)
     )
     try:
-        if route.ca:
-            for pem in re.findall(
-                rb"-+BEGIN CERT.*?END CERTIFICATE-+", Path(route.ca).read_bytes(), re.S
-            ):
-                builder = builder.add_root_certificate_pem(pem)
+        for pem in authorities(route.ca) if route.has_tls else ():
+            builder = builder.add_root_certificate_pem(pem.encode())
         if route.cert:
             files = {route.cert, route.key or route.cert}
             builder = builder.identity_pem(b"\n".join(Path(file).read_bytes() for file in files))
@@ -198,3 +196,17 @@ def reply_of(response: Response) -> dict[str, Any]:
 
 def text_of(response: Response) -> str:
     return response.content.decode("utf-8-sig", errors="replace")
+
+
+def describe_status(response: Response, request_url: str) -> str:
+    """The status, and where a redirect leads. The query is left out, as it may hold a credential."""
+    if not 300 <= response.status < 400 or "location" not in response.headers:
+        return f"{response.status}."
+    try:
+        target = httpx.URL(request_url).join(response.headers["location"])
+    except httpx.InvalidURL:
+        return f"{response.status}, a redirect to no valid URL."
+    place = str(target.copy_with(userinfo=b"", query=None, fragment=None))[:200]
+    return (
+        f"{response.status}, a redirect to {place}. Redirects are not followed, so check the URL."
+    )

@@ -4,7 +4,10 @@ import asyncio
 import ssl
 import time
 from dataclasses import dataclass, field
+from typing import Any
 
+from oncebox_core.catalog.expressions.scope import Scope
+from oncebox_core.catalog.model.senders import OAuth2
 from oncebox_dispatcher.outcomes import NotSent
 
 _RENEW_AT_SHARE = 0.8
@@ -18,6 +21,20 @@ class Grant:
     refresh_token: str | None = field(repr=False)
     scope: str | None
     method: str
+    params: tuple[tuple[str, str], ...] = field(repr=False)
+
+    @classmethod
+    def of(cls, oauth2: OAuth2, scope: Scope) -> "Grant":
+        params = oauth2.params | ({"audience": oauth2.audience} if oauth2.audience else {})
+        return cls(
+            oauth2.token_url.text(scope),
+            oauth2.client_id.text(scope),
+            oauth2.client_secret.text(scope),
+            oauth2.refresh_token.text(scope) if oauth2.refresh_token else None,
+            oauth2.scope,
+            oauth2.auth_method,
+            tuple((name, value.text(scope)) for name, value in params.items()),
+        )
 
 
 class AccessToken:
@@ -42,12 +59,11 @@ class AccessToken:
         return fetched if isinstance(fetched, str) else NotSent(fetched.reason)
 
     async def _fetch(self, timeout: float, tls: ssl.SSLContext, proxy: str | None) -> str | NotSent:
-        from authlib.integrations.httpx_client import (
-            AsyncOAuth2Client,
-            OAuthError,
-        )  # It is slow to import, and few kinds need it.
+        # This is imported late, since it is slow to import and few kinds need it.
+        from authlib.integrations.httpx_client import AsyncOAuth2Client, OAuthError
 
         grant = self._grant
+        params: dict[str, Any] = dict(grant.params)
         try:
             async with (
                 asyncio.timeout(timeout),
@@ -63,11 +79,12 @@ class AccessToken:
                 ) as client,
             ):
                 if self._refresh_token:
-                    token = await client.refresh_token(grant.token_url, self._refresh_token)
-                else:
-                    token = await client.fetch_token(
-                        grant.token_url, grant_type="client_credentials"
+                    token = await client.refresh_token(
+                        grant.token_url, self._refresh_token, **params
                     )
+                else:
+                    params.setdefault("grant_type", "client_credentials")
+                    token = await client.fetch_token(grant.token_url, **params)
             self._value = value = str(token["access_token"])
             lifetime = float(token.get("expires_in") or 3600)
         except Exception as error:  # Its text may quote a credential.

@@ -1,6 +1,7 @@
 """Connections that outlive one call."""
 
 import ssl
+from collections import defaultdict
 
 from pyreqwest.client import Client
 
@@ -8,6 +9,7 @@ from oncebox._postgres.database import Database, connect_async
 from oncebox_dispatcher.outbound.http_transports import open_pool
 from oncebox_dispatcher.outbound.oauth import AccessToken, Grant
 from oncebox_dispatcher.outbound.routes import Route
+from oncebox_dispatcher.outbound.threads import Threads
 
 
 class Resources:
@@ -19,6 +21,7 @@ class Resources:
         self._contexts: dict[Route, ssl.SSLContext] = {}
         self._tokens: dict[Grant, AccessToken] = {}
         self._databases: dict[tuple[str, int, str | None], Database] = {}
+        self._threads: dict[tuple[str, str], Threads] = defaultdict(Threads)
 
     def tls(self, route: Route) -> ssl.SSLContext:
         """Raises `Hold`, so senders ask for it while they prepare."""
@@ -42,7 +45,13 @@ class Resources:
             )
         return self._databases[kind, size, url]
 
+    def threads(self, kind: str, function: str) -> Threads:
+        """All versions of a kind share these."""
+        return self._threads[kind, function]
+
     async def close(self) -> None:
+        for threads in self._threads.values():
+            threads.close()
         for pool in self._pools.values():
             await pool.close()
         for database in self._databases.values():

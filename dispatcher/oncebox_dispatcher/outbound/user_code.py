@@ -3,32 +3,44 @@
 import asyncio
 import inspect
 import pkgutil
-import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
+from functools import partial
 from typing import Any
 
+from oncebox_dispatcher.outbound.threads import Threads
 from oncebox_dispatcher.outcomes import Hold
 from oncebox_dispatcher.telemetry.logs import where_raised
 
 _IMPORT_AGAIN_SECONDS = 5
+_IMPORT_PATIENCE_SECONDS = 20
+_STILL_IMPORTING = f"importing it has taken over {_IMPORT_PATIENCE_SECONDS}s"
 
 
 class UserFunction:
-    def __init__(self, target: str, parameters: tuple[str, ...]) -> None:
+    def __init__(self, target: str, parameters: tuple[str, ...], threads: Threads) -> None:
+        self.threads = threads
         self.target = target
         self.is_async = False
         self._parameters = parameters
         self._function: Callable[..., Any] | None = None
         self._failure = "it is not imported yet"
         self._failed_at = -float("inf")
+        self._importing: asyncio.Task[None] | None = None
 
     async def warm_up(self) -> None:
         """Import it in a thread, since an SDK may take seconds."""
-        if self._function is None and time.monotonic() - self._failed_at > _IMPORT_AGAIN_SECONDS:
-            self._failure = await _in_thread(self._import, ())
-            self._failed_at = time.monotonic()
+        if self._function is not None:
+            return
+        if self._importing is None and time.monotonic() - self._failed_at > _IMPORT_AGAIN_SECONDS:
+            self._importing = asyncio.create_task(self._await_import())
+        if self._importing and self._failure != _STILL_IMPORTING:
+            await asyncio.wait([self._importing], timeout=_IMPORT_PATIENCE_SECONDS)
+            self._failure = _STILL_IMPORTING if self._importing else self._failure
+
+    async def _await_import(self) -> None:
+        self._failure = await self.threads.run(self._import)
+        self._importing, self._failed_at = None, time.monotonic()
 
     def load(self) -> Callable[..., Any]:
         """Raises `Hold` while the function is not imported."""
@@ -56,23 +68,9 @@ class UserFunction:
 
     async def __call__(self, *arguments: Any) -> Any:
         function = self.load()
-        returned = function(*arguments) if self.is_async else await _in_thread(function, arguments)
+        returned = (
+            function(*arguments)
+            if self.is_async
+            else await self.threads.run(partial(function, *arguments))
+        )
         return await returned if inspect.isawaitable(returned) else returned
-
-
-async def _in_thread(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
-    """Each call gets a thread, since a pool would queue it past its lease, and hold up the exit."""
-    ending: Future[tuple[Any, BaseException | None]] = Future()
-    ending.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            ending.set_result((function(*arguments), None))
-        except BaseException as error:
-            ending.set_result((None, error))
-
-    threading.Thread(target=run, daemon=True).start()
-    returned, error = await asyncio.wrap_future(ending)
-    if error is not None:
-        raise error
-    return returned

@@ -17,4 +17,4 @@ def make_sender(name: str, kind: Kind, resources: Resources) -> Sender:
     if kind.sql:
         return SqlSender(kind.sql, resources.database(name, kind.slots))
     assert kind.python
-    return PythonSender(kind.python)
+    return PythonSender(kind.python, resources.threads(name, kind.python))

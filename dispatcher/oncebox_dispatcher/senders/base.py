@@ -24,6 +24,11 @@ Call = Callable[[], Awaitable[Outcome]] | RowWrite
 
 
 class Sender(ABC):
+    @property
+    def default_slots(self) -> int | None:
+        """A bound on calls in flight, for a kind that does not set `slots` itself."""
+        return None
+
     async def warm_up(self) -> None:  # noqa: B027
         """Do slow set-up off the event loop. This runs before each claim, so it costs no lease."""
 

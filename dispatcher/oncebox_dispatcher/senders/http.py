@@ -1,18 +1,19 @@
 """The `http` sender: make the request, and say what its reply means."""
 
-from datetime import UTC, datetime, timedelta
-from email.utils import parsedate_to_datetime
+from datetime import timedelta
 from functools import partial
 from time import monotonic
+from typing import Any
 
-from oncebox_core.catalog.expressions.language import ExpressionError
+from oncebox_core.catalog.expressions.errors import ExpressionError
 from oncebox_core.catalog.model.kind import Kind
 from oncebox_core.catalog.model.senders import Http
 from oncebox_dispatcher.attempt import Attempt
 from oncebox_dispatcher.outbound.headers import key_header_value
 from oncebox_dispatcher.outbound.http_exchanges import Exchange, prepare_exchange, sign
 from oncebox_dispatcher.outbound.http_requests import build_request
-from oncebox_dispatcher.outbound.http_transports import Response, reply_of, text_of
+from oncebox_dispatcher.outbound.http_transports import Response, describe_status, reply_of, text_of
+from oncebox_dispatcher.outbound.rate_limits import asked_wait
 from oncebox_dispatcher.outbound.resources import Resources
 from oncebox_dispatcher.outcomes import Confirmed, NotSent, Outcome, Refused, Unknown
 from oncebox_dispatcher.senders.base import Call, Sender
@@ -27,8 +28,7 @@ class HttpSender(Sender):
     def prepare(self, attempt: Attempt) -> Call:
         keyed, key = self._kind.keyed, attempt.provider_key
         fields = {keyed.key_field: key} if keyed and keyed.key_field else None
-        payload = bytes(attempt.job.payload)
-        request = build_request(self._http, attempt.scope, attempt.secrets, payload, fields)
+        request = build_request(self._http, attempt.scope, attempt.secrets, attempt.payload, fields)
         if keyed and keyed.key_header:
             request.headers[keyed.key_header] = key_header_value(keyed.key_header, key)
         if self._http.sign:
@@ -43,64 +43,57 @@ class HttpSender(Sender):
             fresh=self._kind.at_most_once,
             may_start=attempt.lease.is_surely_held,
         )
-        return partial(self._send, attempt, exchange)
+        return partial(self._send, attempt, exchange, request.url)
 
-    async def _send(self, attempt: Attempt, exchange: Exchange) -> Outcome:
+    async def _send(self, attempt: Attempt, exchange: Exchange, url: str) -> Outcome:
         response = await exchange()
-        return self._judge(attempt, response) if isinstance(response, Response) else response
+        return self._judge(attempt, response, url) if isinstance(response, Response) else response
 
-    def _judge(self, attempt: Attempt, response: Response) -> Outcome:
-        reply = reply_of(response)
-        said = f"The provider answered {response.status}."
-        verdict, by_rule = None, False
-        try:
-            for rule in self._http.replies:
-                if rule.when.holds(attempt.scope.plus(reply=reply)):
-                    verdict, by_rule = rule.then, True
-                    said += f" It matched `{rule.when.source}`."
-                    break
-        except ExpressionError as error:
-            verdict, said = "unknown", f"{said} The rule {error}"
+    def _judge(self, attempt: Attempt, response: Response, url: str) -> Outcome:
+        reply, status = reply_of(response), response.status
+        verdict, why = self._ruling(attempt, reply)
         if not response.is_whole and response.content:
             # Rules never saw this part of a body, but it is worth keeping.
             reply |= {"body": text_of(response), "truncated": True}
-        match verdict or self._default_verdict(response.status):
-            case "done":
-                return Confirmed(reply)
+        if verdict == "done" or (verdict is None and 200 <= status < 300):
+            return Confirmed(reply)
+        said = f"The provider answered {describe_status(response, url)}{why}"
+        # This is the database's clock, since this machine's may be wrong.
+        now = attempt.job.now + timedelta(seconds=monotonic() - attempt.lease.began)
+        wait = asked_wait(status, response.headers, reply.get("body"), now)
+        match verdict or self._default_verdict(response, wait):
             case "retry":
-                return NotSent(said, reply, _retry_after(attempt, response))
+                return NotSent(said, reply, wait)
             case "failed":
-                return Refused(said, reply, ends_doubt=by_rule)
+                return Refused(said, reply, ends_doubt=verdict is not None)
             case "in_doubt":
-                return Unknown(said, reply, is_final=True)
+                return Unknown(said, reply, is_final=True, is_outage=status >= 500)
             case _:
-                return Unknown(said, reply, _retry_after(attempt, response))
+                # Without a key, each further call would leave one more effect in doubt.
+                is_outage = status >= 500 or self._kind.at_most_once
+                return Unknown(said, reply, wait, is_outage=is_outage)
 
-    def _default_verdict(self, status: int) -> str:
-        if 200 <= status < 300:
-            return "done"
-        if status in (401, 407, 408, 429):
+    def _ruling(self, attempt: Attempt, reply: dict[str, Any]) -> tuple[str | None, str]:
+        """What the kind's own rules make of a reply, if anything, and a sentence on that."""
+        if not self._http.replies:
+            return None, ""
+        scope = attempt.scope.plus(reply=reply)
+        try:
+            for rule in self._http.replies:
+                if rule.when.holds(scope):
+                    return rule.then, f" It matched `{rule.when.source}`."
+        except ExpressionError as error:
+            return "unknown", f" The rule {error}"
+        return None, ""
+
+    def _default_verdict(self, response: Response, wait: float | None) -> str:
+        status = response.status
+        if status in (401, 407, 408, 429) or (
+            status == 403 and "www-authenticate" in response.headers
+        ):
             return "retry"
         if status == 409 and self._kind.keyed:  # The first call may still be running.
             return "unknown"
-        return "failed" if 400 <= status < 500 else "unknown"
-
-
-def _retry_after(attempt: Attempt, response: Response) -> float | None:
-    asked = response.headers.get("retry-after", "").strip()
-    if asked.isascii() and asked.isdigit():
-        return float(asked[:12])
-    until = _http_date(asked)
-    # By the provider's clock, else the database's. This machine's may be wrong.
-    now = _http_date(response.headers.get("date", "")) or (
-        attempt.job.now + timedelta(seconds=monotonic() - attempt.lease.began)
-    )
-    return max(0, (until - now).total_seconds()) if until else None
-
-
-def _http_date(text: str) -> datetime | None:
-    try:
-        moment = parsedate_to_datetime(text)
-    except (ValueError, OverflowError):
-        return None
-    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+        if 400 <= status < 500:  # A refusal that says when to come back is only for now.
+            return "failed" if wait is None else "retry"
+        return "unknown"

@@ -2,57 +2,77 @@
 
 import hashlib
 import html
+from collections.abc import Callable
 from dataclasses import dataclass
 from email import policy
-from email.errors import MessageError
 from email.header import Header
 from email.headerregistry import Address
 from email.message import EmailMessage
-from typing import Any
 
-from oncebox_core.catalog.expressions.language import Scope, UnfitValue
+from oncebox_core.catalog.expressions.errors import UnfitValue
+from oncebox_core.catalog.expressions.scope import Scope
 from oncebox_core.catalog.expressions.templates import Template
 from oncebox_core.catalog.model.senders import Smtp
 from oncebox_dispatcher.attempt import Attempt
-from oncebox_dispatcher.outbound.headers import header_value, key_header_value, one_line
-from oncebox_dispatcher.outcomes import Hold
-
-MAX_RECIPIENTS = 100  # RFC 5321 obliges a server to take this many.
-_MAX_ADDRESS_CHARACTERS = 998
+from oncebox_dispatcher.outbound.headers import header_value, key_header_value
+from oncebox_dispatcher.senders.mail_addresses import (
+    MAX_RECIPIENTS,
+    address_header,
+    in_ascii,
+    read_addresses,
+)
 
 
 @dataclass(frozen=True, slots=True)
 class Mail:
+    """`recipients` gives each address as this form spells it, by its spelling in ASCII."""
+
     sender: str
-    recipients: list[str]
+    recipients: dict[str, str]
     content: bytes
     message_id: str
     needs_utf8: bool
 
 
-def build_mail(smtp: Smtp, attempt: Attempt) -> Mail:
-    scope, job = attempt.scope, attempt.job
+@dataclass(frozen=True, slots=True)
+class Forms:
+    """A mail as it was written, and the same for a server that lacks SMTPUTF8, if it has such a form."""
+
+    written: Mail
+    in_ascii: Mail | None
+
+
+def build_mail(smtp: Smtp, attempt: Attempt) -> Forms:
     fields = {"From": smtp.sender, "To": smtp.to, "Cc": smtp.cc, "Bcc": smtp.bcc}
-    people = {name: _addresses(name, tree, scope) for name, tree in fields.items()}
-    people["Reply-To"] = _addresses("Reply-To", smtp.reply_to, scope)
-    recipients = list(
-        dict.fromkeys(each.addr_spec for name in ("To", "Cc", "Bcc") for each in people[name])
-    )
+    fields["Reply-To"] = smtp.reply_to
+    people = {name: read_addresses(name, tree, attempt.scope) for name, tree in fields.items()}
+    mail = plain = _build(smtp, attempt, people)
+    if mail.needs_utf8:
+        plain = _build(smtp, attempt, {n: list(map(in_ascii, each)) for n, each in people.items()})
+    return Forms(mail, None if plain.needs_utf8 else plain)
+
+
+def _build(smtp: Smtp, attempt: Attempt, people: dict[str, list[Address]]) -> Mail:
+    scope, job = attempt.scope, attempt.job
+    recipients: dict[str, str] = {}
+    for each in (*people["To"], *people["Cc"], *people["Bcc"]):
+        recipients.setdefault(in_ascii(each).addr_spec, each.addr_spec)
     if not 1 <= len(recipients) <= MAX_RECIPIENTS or len(people["From"]) != 1:
         raise UnfitValue(f"A mail needs one sender and 1 to {MAX_RECIPIENTS} recipients.")
     (sender,) = people["From"]
     needs_utf8 = not all(each.addr_spec.isascii() for group in people.values() for each in group)
-    base = policy.SMTPUTF8 if needs_utf8 else policy.SMTP
-    message = EmailMessage(base.clone(cte_type="7bit", refold_source="none"))
+    mail_policy = policy.SMTP.clone(utf8=needs_utf8, cte_type="7bit", refold_source="none")
+    message = EmailMessage(mail_policy)
     for name, addresses in people.items():
         if addresses and name != "Bcc":
-            message[name] = addresses
+            message.set_raw(name, address_header(name, addresses, mail_policy))
     token = message_token(job.kind, job.key, attempt.provider_key)
     message_id = f"<{token}@{sender.domain}>"
     message["Date"] = job.created_at
     message.set_raw("Message-ID", message_id)
     for name, template in {"Subject": smtp.subject, **smtp.headers}.items():
-        message.set_raw(name, _encoded(name, header_value(name, template, scope)))
+        if name == "Subject" or not template.is_left_out(scope):
+            message.set_raw(name, _encoded(name, header_value(name, template, scope)))
     if (keyed := attempt.kind.keyed) and (name := keyed.key_header or ""):
         message.set_raw(name, key_header_value(name, attempt.provider_key))
     _write_body(message, smtp, scope)
@@ -73,50 +93,15 @@ def _encoded(name: str, value: str) -> str:
 
 
 def _write_body(message: EmailMessage, smtp: Smtp, scope: Scope) -> None:
-    if smtp.text:
-        message.set_content(smtp.text.text(scope))
-    if smtp.html:
-        # A template that is one field and nothing else says that the field is the page.
-        is_a_page = smtp.html.only is not None and smtp.html.only.path is not None
-        page = smtp.html.text(scope, str if is_a_page else html.escape)
-        (message.add_alternative if smtp.text else message.set_content)(page, subtype="html")
+    # A template that is one field and nothing else says that the field is the page.
+    only = smtp.html.only if smtp.html else None
+    escape = str if only and only.path else html.escape
+    text, page = _part(smtp.text, scope, str), _part(smtp.html, scope, escape)
+    if text is not None or not page:
+        message.set_content(text or "")
+    if page:  # An empty page would hide the text from most readers.
+        (message.set_content if text is None else message.add_alternative)(page, subtype="html")
 
 
-def _addresses(name: str, tree: Any, scope: Scope) -> list[Address]:
-    if isinstance(tree, list):
-        return [address for item in tree for address in _addresses(name, item, scope)]
-    if tree is None:
-        return []
-    if not (isinstance(tree, Template) and tree.expressions):
-        fixed = _parse(header_value(name, tree, scope)) if isinstance(tree, Template) else []
-        if not fixed:
-            raise Hold(f"The catalog's {name} is not a mail address. Mend it, or its variable.")
-        return fixed
-    given = tree.value(scope)
-    listed = given if isinstance(given, list) else [given]
-    return [_one_address(name, each) for each in listed[: MAX_RECIPIENTS + 1] if each is not None]
-
-
-def _one_address(name: str, given: Any) -> Address:
-    """Payload text never grows into more recipients than the one that it stands for."""
-    found = _parse(one_line(name, given)) if isinstance(given, str) else []
-    if len(found) != 1:
-        raise UnfitValue(
-            f"{str(given)[:80]!r} in {name} is not one mail address. Give several as a list."
-        )
-    return found[0]
-
-
-def _parse(text: str) -> list[Address]:
-    """Returns no addresses at all unless every one in the text is whole."""
-    if len(text) > _MAX_ADDRESS_CHARACTERS or "=?" in text:
-        return []
-    try:
-        header = policy.SMTPUTF8.header_factory("To", text.strip())
-        flaws = {type(defect).__name__ for defect in header.defects}
-        if flaws - {"NonASCIILocalPartDefect", "ObsoleteHeaderDefect"}:
-            return []
-        found = list(header.addresses)
-    except (MessageError, ValueError, IndexError, AttributeError, TypeError, RecursionError):
-        return []  # The standard parser raises all of these on malformed addresses.
-    return found if all(each.username and each.domain for each in found) else []
+def _part(template: Template | None, scope: Scope, escape: Callable[[str], str]) -> str | None:
+    return None if template is None or template.is_left_out(scope) else template.text(scope, escape)

@@ -1,6 +1,8 @@
 """The `python` sender, for provider SDKs."""
 
 import asyncio
+from datetime import UTC, datetime, timedelta
+from decimal import Decimal
 from functools import partial
 from typing import Any
 
@@ -9,16 +11,25 @@ from oncebox._jsontext import loads
 from oncebox._limits import storable
 from oncebox_core.durations import format_duration
 from oncebox_dispatcher.attempt import Attempt
+from oncebox_dispatcher.outbound.rate_limits import asked_wait
 from oncebox_dispatcher.outbound.replies import plain
+from oncebox_dispatcher.outbound.threads import Threads
 from oncebox_dispatcher.outbound.user_code import UserFunction
 from oncebox_dispatcher.outcomes import Confirmed, NotSent, Outcome, Refused, Unknown
 from oncebox_dispatcher.senders.base import Call, Sender
 from oncebox_dispatcher.telemetry.logs import where_raised
 
+# Each thread may keep a database connection, and PostgreSQL allows 100 by default.
+_THREADS = 32
+
 
 class PythonSender(Sender):
-    def __init__(self, target: str) -> None:
-        self._function = UserFunction(target, ("payload", "provider_key"))
+    def __init__(self, target: str, threads: Threads) -> None:
+        self._function = UserFunction(target, ("payload", "provider_key"), threads)
+
+    @property
+    def default_slots(self) -> int | None:
+        return None if self._function.is_async else _THREADS
 
     async def warm_up(self) -> None:
         await self._function.warm_up()
@@ -41,7 +52,7 @@ class PythonSender(Sender):
 
     async def _call(self, attempt: Attempt) -> Outcome:
         try:
-            returned = await self._function(loads(attempt.job.payload), attempt.provider_key)
+            returned = await self._function(loads(attempt.payload), attempt.provider_key)
         except oncebox.NotSent as error:
             return NotSent(_sentence(error, "Not sent"), retry_after=_seconds(error.retry_after))
         except oncebox.Refused as error:
@@ -56,7 +67,12 @@ def _sentence(error: Exception, opening: str) -> str:
 
 
 def _seconds(given: object) -> float | None:
-    return float(given) if isinstance(given, int | float) and given >= 0 else None
+    """A function may pass on a `Retry-After` header as it came, or a `timedelta`."""
+    if isinstance(given, timedelta):
+        given = given.total_seconds()
+    if isinstance(given, str):
+        return asked_wait(429, {"retry-after": given}, None, datetime.now(UTC))
+    return float(given) if isinstance(given, int | float | Decimal) and given >= 0 else None
 
 
 def _reply(returned: Any) -> dict[str, Any]:

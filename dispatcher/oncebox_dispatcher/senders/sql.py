@@ -10,6 +10,8 @@ from oncebox_dispatcher.outcomes import Confirmed, NotSent, Outcome, Refused
 from oncebox_dispatcher.senders import sql_rows
 from oncebox_dispatcher.senders.base import RowWrite, Sender
 
+_NO_SUCH_INDEX = "42P10"
+
 
 class SqlSender(Sender):
     def __init__(self, target: Sql, database: Database) -> None:
@@ -29,6 +31,11 @@ class SqlSender(Sender):
         if blames_a_row(error):
             # The server's message quotes the row's values, so it stays out of the logged reason.
             return Refused(f"{opening}: SQLSTATE {sqlstate(error)}; see its reply.", reply)
+        if sqlstate(error) == _NO_SUCH_INDEX:
+            advice = "Give it a unique index. If that is partial, write its condition in `where`."
+            return NotSent(
+                f"{opening}: no unique index fits {self._target.key_column}. {advice}", reply
+            )
         # This is safe even for a commit of unknown fate. If that went through, the effect is done,
         # and this outcome has no lease left to act on.
         return NotSent(f"{opening}: {describe(error)}.", reply)

@@ -8,6 +8,7 @@ from oncebox_core.catalog.model.senders import Sql
 
 
 def _limit_waiting(tx: Transaction, seconds: float) -> None:
+    tx.allow(seconds + 1)
     tx.values(
         """SELECT set_config('lock_timeout', :lock_ms, true),
                   set_config('statement_timeout', :whole_ms, true),
@@ -20,6 +21,7 @@ def _limit_waiting(tx: Transaction, seconds: float) -> None:
 def upsert(tx: Transaction, target: Sql, row: dict[str, Any], seconds: float) -> None:
     """The row travels as JSON, and PostgreSQL converts each field to its column's type."""
     _limit_waiting(tx, seconds)
+    predicate = "WHERE " + target.where.replace(":", "\\:") if target.where else ""
     table = ".".join(map(_quoted, target.table.split(".")))
     # This gives the table's row type. A cast would pick a built-in type of the same name instead.
     row_type = f"(SELECT COALESCE(target.*) FROM {table} target WHERE false)"
@@ -28,7 +30,7 @@ def upsert(tx: Transaction, target: Sql, row: dict[str, Any], seconds: float) ->
     tx.values(
         f"""INSERT INTO {table} ({columns})
             SELECT {columns} FROM jsonb_populate_record({row_type}, CAST(:row AS jsonb))
-            ON CONFLICT ({_quoted(target.key_column)})
+            ON CONFLICT ({_quoted(target.key_column)}) {predicate}
             {f"DO UPDATE SET {updates}" if updates else "DO NOTHING"}""",
         row=dumps(row),
     )

@@ -2,18 +2,31 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 from oncebox._jsontext import encode, loads
 from oncebox._limits import storable
-from oncebox_core.catalog.expressions.language import ExpressionError, Scope
+from oncebox_core.catalog.expressions.errors import ExpressionError
+from oncebox_core.catalog.expressions.scope import Scope
 from oncebox_core.catalog.model.gate import Source
 from oncebox_dispatcher.outbound.replies import MAX_STORED_BYTES, plain
 from oncebox_dispatcher.outbound.resources import Resources
 from oncebox_dispatcher.outcomes import Hold
 from oncebox_dispatcher.secrets import Secrets
+from oncebox_dispatcher.telemetry.logs import where_raised
+
+T = TypeVar("T")
+_GATHER_SECONDS = 0.5
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    """With `has_more`, the way in which it came says that this is only a part."""
+
+    value: Any
+    has_more: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,43 +36,59 @@ class NoAnswer:
     reason: str
 
 
+Ask = Callable[[Scope], Awaitable[Answer | NoAnswer]]
+
+
 class Asker(ABC):
     def __init__(self, name: str, source: Source, resources: Resources) -> None:
         self._name = name
         self._source = source
         self._resources = resources
 
-    async def ask(self, scopes: Sequence[Scope], secrets: Secrets) -> list[Any]:
-        """For each scope, an answer or `NoAnswer`. Scrub an answer before it is stored."""
-        try:
-            answers = await self._ask_all(scopes, secrets)
-        except Hold as hold:
-            answers = [NoAnswer(str(hold))] * len(scopes)
-        return [_storable(answer, secrets) for answer in answers]
+    def begin(self, secrets: Secrets) -> Ask:
+        """Returns what asks about each effect of one batch. Scrub an answer before it is stored."""
+        ask = self._begin(secrets)
+
+        async def guarded(scope: Scope) -> Answer | NoAnswer:
+            try:
+                answer = await ask(scope)
+            except (ExpressionError, Hold) as error:
+                answer = NoAnswer(str(error))
+            except Exception as error:  # One effect must not cost the others their answers.
+                answer = NoAnswer(f"Asking failed unexpectedly: {where_raised(error)}.")
+            if isinstance(answer, NoAnswer):
+                return NoAnswer(secrets.scrub(answer.reason))
+            return _storable(answer)
+
+        return guarded
 
     @abstractmethod
-    async def _ask_all(self, scopes: Sequence[Scope], secrets: Secrets) -> list[Any]: ...
+    def _begin(self, secrets: Secrets) -> Ask: ...
 
 
-def _storable(answer: Any, secrets: Secrets) -> Any:
-    if isinstance(answer, NoAnswer):
-        return NoAnswer(secrets.scrub(answer.reason))
-    encoded = encode(plain(answer, storable))
+def _storable(answer: Answer) -> Answer | NoAnswer:
+    encoded = encode(plain(answer.value, storable))
     if len(encoded) > MAX_STORED_BYTES:
         return NoAnswer("Its answer is larger than 64 KiB. Ask for less.")
     # The answer is read back from JSON, so that rules see it just as they will once it is stored.
-    return loads(encoded)
+    return replace(answer, value=loads(encoded))
 
 
-class OneByOne(Asker):
-    async def _ask_all(self, scopes: Sequence[Scope], secrets: Secrets) -> list[Any]:
-        async def guarded(scope: Scope) -> Any:
-            try:
-                return await self._ask_one(scope, secrets)
-            except (ExpressionError, Hold) as error:
-                return NoAnswer(str(error))
-
-        return await asyncio.gather(*map(guarded, scopes))
-
-    @abstractmethod
-    async def _ask_one(self, scope: Scope, secrets: Secrets) -> Any: ...
+async def as_they_come(
+    questions: Sequence[Awaitable[T | NoAnswer]], stopping: asyncio.Event
+) -> AsyncGenerator[dict[int, T | NoAnswer], None]:
+    """Yields answers by the place of their question, so that a slow one holds up no other."""
+    tasks = {place: asyncio.ensure_future(each) for place, each in enumerate(questions)}
+    try:
+        while tasks:
+            await asyncio.wait(tasks.values(), timeout=_GATHER_SECONDS)
+            come = {place: task.result() for place, task in tasks.items() if task.done()}
+            tasks = {place: task for place, task in tasks.items() if place not in come}
+            if stopping.is_set():
+                yield come | dict.fromkeys(tasks, NoAnswer("Its dispatcher stopped meanwhile."))
+                return
+            if come:
+                yield come
+    finally:
+        for task in tasks.values():
+            task.cancel()

@@ -1,21 +1,14 @@
-"""Read the facts that the gate judges effects by."""
+"""Read the facts that the gate judges an effect by."""
 
-from oncebox_core.catalog.expressions.language import Scope
-from oncebox_dispatcher.secrets import Secrets
-from oncebox_dispatcher.sources.base import Asker, NoAnswer
+from oncebox_core.catalog.expressions.scope import Scope
+from oncebox_dispatcher.sources.base import Ask, NoAnswer
 
 
-async def gather_facts(
-    askers: dict[str, Asker], scopes: list[Scope], secrets: Secrets
-) -> list[Scope | NoAnswer]:
-    """Each scope with its facts. They are read in order, so one may use those before it."""
-    gathered: list[Scope | NoAnswer] = list(scopes)
-    for name, asker in askers.items():
-        live = {place: each for place, each in enumerate(gathered) if isinstance(each, Scope)}
-        answers = await asker.ask(list(live.values()), secrets) if live else []
-        for (place, scope), answer in zip(live.items(), answers, strict=True):
-            if isinstance(answer, NoAnswer):
-                gathered[place] = NoAnswer(f"The fact {name} could not be read. {answer.reason}")
-            else:
-                gathered[place] = scope.plus(facts=scope.values["facts"] | {name: answer})
-    return gathered
+async def gather_facts(asks: dict[str, Ask], scope: Scope) -> Scope | NoAnswer:
+    """The scope with its facts. They are read in order, so one may use those before it."""
+    for name, ask in asks.items():
+        answer = await ask(scope)
+        if isinstance(answer, NoAnswer):
+            return NoAnswer(f"The fact {name} could not be read. {answer.reason}")
+        scope = scope.plus(facts=scope.values["facts"] | {name: answer.value})
+    return scope

@@ -1,18 +1,26 @@
 """Ask a service, by HTTP GET."""
 
+import re
+from functools import partial
 from typing import Any
 
-from oncebox_core.catalog.expressions.language import Scope
+from oncebox_core.catalog.expressions.scope import Scope
 from oncebox_core.catalog.model.senders import Endpoint
 from oncebox_dispatcher.outbound.http_exchanges import prepare_exchange
 from oncebox_dispatcher.outbound.http_requests import build_request
-from oncebox_dispatcher.outbound.http_transports import Response, reply_of
+from oncebox_dispatcher.outbound.http_transports import Response, describe_status, reply_of
 from oncebox_dispatcher.secrets import Secrets
-from oncebox_dispatcher.sources.base import NoAnswer, OneByOne
+from oncebox_dispatcher.sources.base import Answer, Ask, Asker, NoAnswer
+
+_NEXT_LINK = re.compile(r"""rel\s*=\s*["']?[^"',]*\bnext\b(?!"; results="false)""")
+_NEXT_HEADERS = ("x-next-page", "x-next-cursor", "x-ms-continuation", "next-page", "next-range")
 
 
-class HttpAsker(OneByOne):
-    async def _ask_one(self, scope: Scope, secrets: Secrets) -> Any:
+class HttpAsker(Asker):
+    def _begin(self, secrets: Secrets) -> Ask:
+        return partial(self._ask, secrets)
+
+    async def _ask(self, secrets: Secrets, scope: Scope) -> Answer | NoAnswer:
         endpoint: Endpoint = self._source.http  # type: ignore[assignment]
         request = build_request(endpoint, scope, secrets)
         exchange = prepare_exchange(
@@ -22,11 +30,25 @@ class HttpAsker(OneByOne):
         if not isinstance(response, Response):
             return NoAnswer(response.reason)
         if response.status == 404:
-            return None
+            return Answer(None)
         if not 200 <= response.status < 300:
-            return NoAnswer(f"It answered {response.status}.")
+            return NoAnswer(f"It answered {describe_status(response, request.url)}")
         if not response.is_whole:
             return NoAnswer(f"It answered {response.status}, in part.")
         body = reply_of(response)["body"]
         # A proxy's or a login's page must not pass for an answer.
-        return body if isinstance(body, dict | list) else NoAnswer("Its answer is not JSON.")
+        if not isinstance(body, dict | list):
+            return NoAnswer("Its answer is not JSON.")
+        return Answer(body, _has_more(response, body))
+
+
+def _has_more(response: Response, body: Any) -> bool:
+    """Whether the status or the headers say so. A 202 has not finished looking."""
+    headers = response.headers
+    total = headers.get("x-total-count") or headers.get("x-total") or headers.get("x-wp-total", "")
+    return (
+        response.status in (202, 206)
+        or _NEXT_LINK.search(headers.get("link", "")) is not None
+        or any(headers.get(name, "").strip() for name in _NEXT_HEADERS)
+        or (isinstance(body, list) and total.isdecimal() and int(total) > len(body))
+    )

@@ -1,70 +1,116 @@
 """Ask a database, by read-only SQL."""
 
 import asyncio
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import psycopg
 
 from oncebox._jsontext import dumps
-from oncebox._postgres.database import DATABASE_ERRORS, describe
+from oncebox._postgres.database import DATABASE_ERRORS, Database, describe, sqlstate
+from oncebox._postgres.transactions import Transaction
 from oncebox.errors import InvalidInput
-from oncebox_core.catalog.expressions.language import ExpressionError, Scope
+from oncebox_core.catalog.expressions.scope import Scope
 from oncebox_core.catalog.expressions.templates import render
-from oncebox_dispatcher.outcomes import Hold
+from oncebox_core.catalog.model.gate import Source
 from oncebox_dispatcher.secrets import Secrets
 from oncebox_dispatcher.sources import sql_queries
-from oncebox_dispatcher.sources.base import Asker, NoAnswer
+from oncebox_dispatcher.sources.base import Answer, Ask, Asker, NoAnswer
 
-_QUERIES_PER_CONNECTION = 50
-_SQL_CONNECTIONS = 2
+_CONNECTIONS_A_BATCH, _CONNECTIONS_A_KIND = 3, 8
+_SLOW_SECONDS = 0.25
+# The connection, the login, the server's resources or the query's text is at fault, not a value.
+_EVERYONES = ("08", "28", "3D", "42", "53", "57P")
+_NO_SUCH_OPERATOR = "42883"  # This depends on the type of a value.
+_Reply = asyncio.Future[Answer | NoAnswer]
 
 
 class SqlAsker(Asker):
-    async def _ask_all(self, scopes: Sequence[Scope], secrets: Secrets) -> list[Any]:
-        questions: list[str | NoAnswer] = []
-        distinct: dict[str, dict[str, Any]] = {}
-        for scope in scopes:
-            try:
-                params = render(self._source.params or {}, scope)
-                questions.append(question := dumps(params))
-                distinct[question] = params
-            except ExpressionError as error:
-                questions.append(NoAnswer(str(error)))
-        url = self._source.database.text(scopes[0]) if self._source.database else None
-        listed = list(distinct.values())
-        parts = await asyncio.gather(
-            *(
-                self._run(url, listed[start : start + _QUERIES_PER_CONNECTION])
-                for start in range(0, len(listed), _QUERIES_PER_CONNECTION)
-            )
-        )
-        answers = dict(zip(distinct, (each for part in parts for each in part), strict=True))
-        return [answers[each] if isinstance(each, str) else each for each in questions]
+    def _begin(self, secrets: Secrets) -> Ask:
+        database = partial(self._resources.database, self._name, _CONNECTIONS_A_KIND)
+        return _Batch(self._source, database).ask
 
-    async def _run(self, url: str | None, batch: list[dict[str, Any]]) -> list[Any]:
-        answers: list[Any] = []
+
+class _Batch:
+    """Its questions share a transaction. Behind a slow one, the rest move to another connection."""
+
+    def __init__(self, source: Source, database: Callable[[str | None], Database]) -> None:
+        self._source = source
+        self._database = database
+        self._replies: dict[str, _Reply] = {}
+        self._unasked: deque[tuple[dict[str, Any], _Reply]] = deque()
+        self._workers: set[asyncio.Task[None]] = set()
+
+    async def ask(self, scope: Scope) -> Answer | NoAnswer:
+        params = render(self._source.params or {}, scope)
+        url = self._source.database.text(scope) if self._source.database else None
         try:
-            database = self._resources.database(self._name, _SQL_CONNECTIONS, url)
+            database = self._database(url)
         except InvalidInput as error:
-            raise Hold(str(error)) from None
-        while len(answers) < len(batch):
-            try:
-                await database.run_async(sql_queries.ask, self._source, batch, answers)
-            except (*DATABASE_ERRORS, TimeoutError) as error:
-                # A value that its column cannot take is one effect's trouble. All else is everyone's.
-                sqlstate = getattr(error, "sqlstate", None) or ""
-                is_own = isinstance(error, psycopg.DataError) or sqlstate.startswith(
-                    ("21", "P0", "42883")
-                )
-                failed = NoAnswer(f"The query failed: {describe(error)}.")
-                answers += [failed] * min(1 if is_own else len(batch), len(batch) - len(answers))
-        return [self._shaped(rows) for rows in answers]
+            return NoAnswer(str(error))
+        if (question := dumps(params)) not in self._replies:
+            self._replies[question] = asyncio.get_running_loop().create_future()
+            self._unasked.append((params, self._replies[question]))
+            if all(worker.done() for worker in self._workers):
+                self._add_worker(database)
+        return await self._replies[question]
 
-    def _shaped(self, rows: Any) -> Any:
-        if isinstance(rows, NoAnswer):
-            return rows
+    def _add_worker(self, database: Database) -> None:
+        self._workers = {worker for worker in self._workers if not worker.done()}
+        if self._unasked and len(self._workers) < _CONNECTIONS_A_BATCH:
+            self._workers.add(asyncio.create_task(self._work(database)))
+
+    async def _work(self, database: Database) -> None:
+        while self._unasked:
+            try:
+                await database.run_async(self._ask_in_turn, partial(self._add_worker, database))
+            except _OneFailed:
+                continue
+            except Exception as error:
+                while self._unasked:
+                    _give(self._unasked.popleft()[1], _failure(error))
+
+    def _ask_in_turn(self, tx: Transaction, add_worker: Callable[[], None]) -> None:
+        query = sql_queries.prepare(tx, self._source)
+        while self._unasked:
+            params, reply = self._unasked.popleft()
+            if reply.cancelled():
+                continue
+            alarm = asyncio.get_running_loop().call_later(_SLOW_SECONDS, add_worker)
+            try:
+                _give(reply, self._shaped(sql_queries.rows(tx, query, params)))
+            except Exception as error:
+                _give(reply, _failure(error))
+                if _is_own(error):
+                    raise _OneFailed from None
+                raise
+            finally:
+                alarm.cancel()
+
+    def _shaped(self, rows: list[Any]) -> Answer | NoAnswer:
         if len(rows) > (sql_queries.MAX_ROWS if self._source.many else 1):
             advice = "Narrow it." if self._source.many else "Narrow it, or set many: true."
             return NoAnswer(f"The query gave too many rows. {advice}")
-        return rows if self._source.many else next(iter(rows), None)
+        return Answer(rows if self._source.many else next(iter(rows), None))
+
+
+class _OneFailed(Exception):
+    """A question has failed by itself. Raising this ends the transaction that it spoilt."""
+
+
+def _is_own(error: Exception) -> bool:
+    if code := sqlstate(error):
+        return code == _NO_SUCH_OPERATOR or not code.startswith(_EVERYONES)
+    return not isinstance(error, psycopg.OperationalError)
+
+
+def _failure(error: Exception) -> NoAnswer:
+    cause = describe(error) if isinstance(error, DATABASE_ERRORS) else type(error).__name__
+    return NoAnswer(f"The query failed: {cause}.")
+
+
+def _give(reply: _Reply, answer: Answer | NoAnswer) -> None:
+    if not reply.done():
+        reply.set_result(answer)

@@ -6,9 +6,9 @@ from typing import Any
 
 import psycopg
 from psycopg.rows import dict_row
-from psycopg.types.json import Jsonb
+from psycopg.types.json import Jsonb, set_json_loads
 
-from oncebox._jsontext import dumps
+from oncebox._jsontext import dumps, fits_exactly, loads
 from oncebox._postgres.bridge import await_from_bridge
 from oncebox._postgres.drivers import AlchemyTransaction
 from oncebox._postgres.transactions import Transaction
@@ -18,9 +18,9 @@ from oncebox_core.catalog.model.gate import Source
 MAX_ROWS = 1000
 
 
-def ask(tx: Transaction, source: Source, batch: list[dict[str, Any]], answers: list[Any]) -> None:
-    """Append the rows for each set of parameters that has no answer yet. For async engines."""
-    assert isinstance(tx, AlchemyTransaction)
+def prepare(tx: Transaction, source: Source) -> str:
+    """Make the transaction read-only and bounded, and return the query for `rows`."""
+    tx.allow(source.timeout + 1)
     tx.values(
         "SELECT set_config('transaction_read_only', 'on', true), "
         "set_config('statement_timeout', :ms, true)",
@@ -31,18 +31,21 @@ def ask(tx: Transaction, source: Source, batch: list[dict[str, Any]], answers: l
         (source.sql or "").strip().rstrip(";").replace("%", "%%"),
     )
     # As a subquery it can be one statement only, which cannot end the read-only transaction.
-    limited = f"SELECT * FROM (\n{query}\n) found LIMIT {MAX_ROWS + 1 if source.many else 2}"
-    await_from_bridge(_run(tx.connection.connection.driver_connection, limited, batch, answers))
+    return f"SELECT * FROM (\n{query}\n) found LIMIT {MAX_ROWS + 1 if source.many else 2}"
 
 
-async def _run(
-    connection: Any, query: str, batch: list[dict[str, Any]], answers: list[Any]
-) -> None:
+def rows(tx: Transaction, query: str, params: dict[str, Any]) -> list[Any]:
+    """This is for async engines. It goes to the driver, since it needs whole rows."""
+    assert isinstance(tx, AlchemyTransaction)
+    bound = {name: _parameter(value) for name, value in params.items()}
+    return await_from_bridge(_fetch(tx.connection.connection.driver_connection, query, bound))
+
+
+async def _fetch(connection: Any, query: str, bound: dict[str, Any]) -> list[Any]:
     async with psycopg.AsyncCursor(connection, row_factory=dict_row) as cursor:
-        for params in batch[len(answers) :]:
-            bound = {name: _parameter(value) for name, value in params.items()}
-            await cursor.execute(query, bound)
-            answers.append(_for_rules(await cursor.fetchall()))
+        set_json_loads(loads, cursor)  # The default would round long numbers in a json column.
+        await cursor.execute(query, bound)
+        return list(map(_for_rules, await cursor.fetchall()))
 
 
 def _parameter(value: Any) -> Any:
@@ -52,13 +55,13 @@ def _parameter(value: Any) -> Any:
 
 
 def _for_rules(value: Any) -> Any:
-    """`numeric` is always a double, whether or not it has a fraction."""
+    """`numeric` is always a double, whether or not it has a fraction, unless that would round it."""
     if isinstance(value, list):
         return [_for_rules(item) for item in value]
     if isinstance(value, dict):
         return {name: _for_rules(item) for name, item in value.items()}
     if isinstance(value, Decimal):
-        return float(value)
+        return float(value) if not value.is_finite() or fits_exactly(value) else value
     if isinstance(value, timedelta):
         return value.total_seconds()
     return value.isoformat() if isinstance(value, date | time) else value

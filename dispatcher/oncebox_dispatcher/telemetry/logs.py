@@ -13,6 +13,7 @@ import structlog
 
 from oncebox._postgres.database import describe
 from oncebox.states import State
+from oncebox_core.store.effects.jobs import Job
 from oncebox_core.store.effects.moves import Move
 
 log: structlog.typing.FilteringBoundLogger = structlog.get_logger("oncebox")
@@ -76,6 +77,16 @@ def log_late_report(kind: str, report: Move, may_be_duplicate: bool) -> None:
         attempt=report.attempt,
         outcome=report.event,
         possible_duplicate=may_be_duplicate,
+    )
+
+
+def log_forgotten(claimed: Job, report: Move) -> None:
+    """This is the only trace of the call, so it names the effect by its key."""
+    log.error(
+        "the database has gone back in time, and no longer has this effect",
+        kind=claimed.kind,
+        key=claimed.key,
+        outcome=report.event,
     )
 
 

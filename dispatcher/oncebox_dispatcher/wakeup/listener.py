@@ -6,7 +6,8 @@ from contextlib import suppress
 
 import psycopg
 
-from oncebox._postgres.database import parse_url
+from oncebox._postgres import deadlines
+from oncebox._postgres.database import connection_arguments
 from oncebox._postgres.nudge import CHANNEL
 from oncebox_dispatcher.telemetry.logs import log
 
@@ -14,11 +15,11 @@ _RECONNECT_SECONDS = 1
 
 
 async def listen(database_url: str, nudged: Callable[[], None]) -> None:
-    conninfo = parse_url(database_url).set(drivername="postgresql")
+    arguments = connection_arguments(database_url)
     while True:
         with suppress(psycopg.Error):  # Polling carries on, and reports the outage.
-            async with await psycopg.AsyncConnection.connect(
-                conninfo.render_as_string(hide_password=False), autocommit=True
+            async with await deadlines.AsyncConnection.connect(
+                **arguments, autocommit=True
             ) as connection:
                 backend = await (await connection.execute("SELECT pg_backend_pid()")).fetchone()
                 # A pooler makes up the process id, and would hand our nudges to its other clients.
@@ -26,6 +27,8 @@ async def listen(database_url: str, nudged: Callable[[], None]) -> None:
                     log.info("behind a connection pooler, so polling only")
                     return
                 await connection.execute(f"LISTEN {CHANNEL}")
+                # Silence is normal from here on. Should the server freeze, polling reports that.
+                connection.patience_seconds = None
                 async for _ in connection.notifies():
                     nudged()
         await asyncio.sleep(_RECONNECT_SECONDS)

@@ -6,11 +6,11 @@ import time
 from redis import RedisError
 
 from oncebox._postgres.database import Database, connect_async
-from oncebox_core.store.effects.queue import Workload
+from oncebox_core.store.effects.workloads import Workload
 from oncebox_dispatcher.telemetry.logs import log, log_outage
 from oncebox_dispatcher.wakeup.listener import listen
 from oncebox_dispatcher.wakeup.tickets import MOST_OUTSTANDING, Tickets
-from oncebox_dispatcher.wakeup.watch import POLL_SECONDS, Watch
+from oncebox_dispatcher.wakeup.watch import PATIENCE_SECONDS, POLL_SECONDS, Watch
 
 _REMINDER_SECONDS = 1
 
@@ -21,7 +21,7 @@ class Relay:
     def __init__(self, database_url: str, redis_url: str) -> None:
         self._url = database_url
         self._tickets = Tickets(redis_url)
-        self._database = Database(connect_async(database_url, 1))
+        self._database = Database(connect_async(database_url, 1), PATIENCE_SECONDS)
         self._watch = Watch(self._database)
         self._reaches_redis = True
         self._quiet_until: dict[str, float] = {}

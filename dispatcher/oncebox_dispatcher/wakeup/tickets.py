@@ -1,7 +1,8 @@
 """Dramatiq on Redis. A ticket says only that a kind has due work, so any may be lost or repeated."""
 
-import logging
-from collections.abc import Callable
+import random
+import threading
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -16,7 +17,7 @@ from oncebox_dispatcher.telemetry.logs import log_outage
 MOST_OUTSTANDING = 8
 _NAMESPACE = "oncebox"
 _PATIENCE_SECONDS = 2
-_IDLE_MILLISECONDS = 100
+_WAIT_SECONDS = 1
 
 
 def connect(url: str) -> redis.Redis:
@@ -33,35 +34,18 @@ def connect(url: str) -> redis.Redis:
     return client
 
 
-class _Broker(RedisBroker):
-    def emit_after(self, signal: str, *args: Any, **kwargs: Any) -> None:
-        # No ticket is ever delayed, and each delay queue would have a thread polling it.
-        if signal != "declare_delay_queue":
-            super().emit_after(signal, *args, **kwargs)
-
-
-class _Outages(logging.Handler):
-    """Dramatiq logs each failed poll of each queue, with a traceback."""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        log_outage("tickets", Exception(record.getMessage()), "Redis")
-
-
-_dramatiq_log = logging.getLogger("dramatiq")
-_dramatiq_log.addHandler(_Outages(logging.WARNING))
-_dramatiq_log.propagate = False
-
-
 class Tickets:
     """Each kind has a queue of its own, so that a deployment takes only its kinds' tickets."""
 
     def __init__(self, url: str) -> None:
         self._client = connect(url)
         # There is no middleware, since Dramatiq's retries would compete with our own.
-        self._broker = _Broker(  # type: ignore[no-untyped-call]
+        self._broker = RedisBroker(  # type: ignore[no-untyped-call]
             client=self._client, middleware=[], namespace=_NAMESPACE, dead_message_ttl=60_000
         )
-        self._worker: dramatiq.Worker | None = None
+        self._kinds: dict[str, str] = {}
+        self._taker: threading.Thread | None = None
+        self._closed = threading.Event()
 
     def ping(self) -> None:
         self._client.ping()
@@ -74,27 +58,42 @@ class Tickets:
             self._broker.enqueue(dramatiq.Message(queue, queue, (), {}, {}))
             metrics.TICKETS_SENT.labels(kind).inc()
 
-    def take(self, kind: str, taken: Callable[[str], object]) -> None:
-        """From now on, call `taken` on a Dramatiq thread for each ticket. It must return at once."""
-        if self._worker is None:
-            self._worker = dramatiq.Worker(
-                self._broker, worker_threads=1, worker_timeout=_IDLE_MILLISECONDS
-            )
-            self._worker.start()
-        queue = _queue(kind)
-        if queue in self._broker.get_declared_actors():
-            return
+    def take(self, kinds: Iterable[str], taken: Callable[[str], object]) -> None:
+        """From now on, call `taken` on a thread for each ticket of these kinds. It must not block."""
+        self._kinds = {f"{_NAMESPACE}:{_queue(kind)}": kind for kind in kinds}
+        if self._taker is None:
+            self._taker = threading.Thread(target=self._take_all, args=[taken], daemon=True)
+            self._taker.start()
 
-        @dramatiq.actor(actor_name=queue, queue_name=queue, broker=self._broker)
-        def _() -> None:
-            metrics.TICKETS_TAKEN.labels(kind).inc()
-            taken(kind)
+    def _take_all(self, taken: Callable[[str], object]) -> None:
+        """One command waits on every queue. Dramatiq's worker would poll each from its own thread."""
+        while not self._closed.is_set():
+            try:
+                if kind := self._take_one():
+                    metrics.TICKETS_TAKEN.labels(kind).inc()
+                    with suppress(RuntimeError):  # The dispatcher's loop may have ended meanwhile.
+                        taken(kind)
+            except redis.RedisError as error:
+                log_outage("tickets", error, "Redis")
+                self._closed.wait(_WAIT_SECONDS)
+        self._client.close()
+
+    def _take_one(self) -> str | None:
+        kinds = self._kinds
+        if not kinds:
+            self._closed.wait(_WAIT_SECONDS)
+            return None
+        # Redis serves the first queue that has a ticket, so no kind may always come first.
+        ticket: Any = self._client.blpop(random.sample(list(kinds), len(kinds)), _WAIT_SECONDS)
+        if ticket is None:
+            return None
+        queue, message_id = ticket
+        self._client.hdel(f"{queue.decode()}.msgs", message_id)
+        return kinds[queue.decode()]
 
     def close(self) -> None:
-        """This blocks for up to half a second."""
-        with suppress(redis.RedisError):
-            if self._worker:
-                self._worker.stop(timeout=_IDLE_MILLISECONDS * 5)
+        self._closed.set()
+        if self._taker is None:
             self._client.close()
 
 

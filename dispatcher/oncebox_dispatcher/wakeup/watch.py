@@ -9,17 +9,19 @@ from dataclasses import dataclass
 from oncebox._postgres import nudge
 from oncebox._postgres.database import DATABASE_ERRORS, Database
 from oncebox._postgres.revision import require_schema
-from oncebox_core.store.effects import queue
-from oncebox_core.store.effects.queue import Workload
+from oncebox_core.store.effects.workloads import Workload, survey
 from oncebox_dispatcher.telemetry.logs import log_outage
 
 POLL_SECONDS = 0.25
+# Every statement of a dispatcher or a relay is small, so a longer silence means trouble.
+PATIENCE_SECONDS = 10
 _BLIND_SECONDS = 5
 _EVERY_KIND = "*"
 
 
 @dataclass(frozen=True, slots=True)
 class Poll:
+    catalog_version: int
     workloads: list[Workload]
     named: set[str]
 
@@ -73,13 +75,13 @@ class Watch:
             self._nudged.clear()
             named, self._named = self._named, set()
             try:
-                workloads = await self._database.run_async(queue.workloads)
-                await act(Poll(workloads, named))
+                found = await self._database.run_async(survey)
+                await act(Poll(found.catalog_version, found.workloads, named))
             except DATABASE_ERRORS as error:
                 log_outage("poll", error)
             else:
                 self._polled_at = time.monotonic()
-                due_in = (seconds for each in workloads for seconds in each.due_in.values())
+                due_in = (seconds for each in found.workloads for seconds in each.due_in.values())
                 pause = min([pause, *(seconds for seconds in due_in if seconds > 0)])
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._nudged.wait(), pause)

@@ -4,19 +4,23 @@ import os
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import psycopg
 from sqlalchemy import URL, Engine, create_engine, event, make_url
 from sqlalchemy.engine import ExceptionContext
-from sqlalchemy.exc import ArgumentError, DBAPIError
+from sqlalchemy.exc import DBAPIError
 from sqlalchemy.exc import TimeoutError as PoolTimeout
 from sqlalchemy.ext.asyncio import AsyncEngine, create_async_engine
+from sqlalchemy.pool import ConnectionPoolEntry
 
+from oncebox._postgres import deadlines
 from oncebox._postgres.bridge import run_bridged
 from oncebox._postgres.drivers import AlchemyTransaction
 from oncebox._postgres.transactions import Transaction
+from oncebox._postgres.urls import parse_url, render_url
 from oncebox.errors import InvalidInput
 
 P = ParamSpec("P")
@@ -25,12 +29,13 @@ T = TypeVar("T")
 PRIVATE_FOLDER = Path(".oncebox")
 PRIVATE_URL_FILE = "url"
 DATABASE_ERRORS = (DBAPIError, PoolTimeout, psycopg.Error)
+PATIENCE_SECONDS = 30
 
 # A server that vanishes without closing its sockets must not hang a dispatcher for hours.
 _CONNECTION_DEFAULTS = {
     "application_name": "oncebox",
     "client_encoding": "utf8",
-    "connect_timeout": "10",
+    "connect_timeout": str(deadlines.CONNECTING_SECONDS),
     "keepalives_idle": "10",
     "keepalives_interval": "5",
     "keepalives_count": "3",
@@ -51,32 +56,30 @@ def find_url(given: str | None = None) -> str:
         ) from None
 
 
-def parse_url(url: str) -> URL:
-    try:
-        parsed = make_url(url.strip())
-    except (ArgumentError, ValueError):
-        parsed = None
-    schemes = ("postgres", "postgresql", "postgresql+psycopg")
-    # An unescaped @ would put the rest of the password in the host, and so in error messages.
-    if parsed is None or parsed.drivername not in schemes or "@" in (parsed.host or ""):
-        raise InvalidInput(
-            "The database URL must look like postgresql://USER:PASSWORD@HOST:5432/DATABASE, "
-            "with special characters in the password percent-encoded."
-        )
-    query = {**_CONNECTION_DEFAULTS, **parsed.query}
-    return parsed.set(drivername="postgresql+psycopg", query=query)
+def connection_arguments(url: str) -> dict[str, Any]:
+    # PgBouncer in transaction mode would lose prepared statements.
+    return {**_CONNECTION_DEFAULTS, **parse_url(url), "prepare_threshold": None}
 
 
 def connect(url: str, pool_size: int = 5) -> Engine:
+    creator = partial(deadlines.Connection.connect, **connection_arguments(url))
+    options = _engine_options(pool_size)
     return _hardened(
-        create_engine(parse_url(url), pool_pre_ping=True, **_engine_options(pool_size))
+        create_engine(_engine_url(url), creator=lambda: creator(), pool_pre_ping=True, **options)
     )
 
 
 def connect_async(url: str, pool_size: int = 5) -> AsyncEngine:
-    engine = create_async_engine(parse_url(url), **_engine_options(pool_size))
+    creator = partial(deadlines.AsyncConnection.connect, **connection_arguments(url))
+    options = _engine_options(pool_size)
+    engine = create_async_engine(_engine_url(url), async_creator=creator, **options)
     _hardened(engine.sync_engine)
     return engine
+
+
+def _engine_url(url: str) -> URL:
+    """This chooses the dialect, and is what `engine.url` shows. Connections do not use it."""
+    return make_url(render_url(parse_url(url))).set(drivername="postgresql+psycopg")
 
 
 def _engine_options(pool_size: int) -> dict[str, Any]:
@@ -87,8 +90,6 @@ def _engine_options(pool_size: int) -> dict[str, Any]:
         "pool_use_lifo": True,
         "hide_parameters": True,
         "isolation_level": "READ COMMITTED",
-        # PgBouncer in transaction mode would lose prepared statements.
-        "connect_args": {"prepare_threshold": None},
     }
 
 
@@ -101,6 +102,15 @@ def _hardened(engine: Engine) -> Engine:
         # After a failover the old primary may keep its connections and refuse their writes.
         if isinstance(context.original_exception, psycopg.errors.ReadOnlySqlTransaction):
             context.is_disconnect = True
+
+    @event.listens_for(engine, "checkout")
+    def leave_waits_to_the_borrower(_: Any, entry: ConnectionPoolEntry, __: Any) -> None:
+        # A program may run its own statements on this engine, and they may take any time.
+        deadlines.set_patience(entry.driver_connection, None)
+
+    @event.listens_for(engine, "checkin")
+    def bound_the_pools_own_waits(_: Any, entry: ConnectionPoolEntry) -> None:
+        deadlines.set_patience(entry.driver_connection, deadlines.CONNECTING_SECONDS)
 
     _engines.add(engine)
     return engine
@@ -132,15 +142,23 @@ def describe(error: BaseException) -> str:
 
 
 class Database:
-    """Runs store functions, each in a transaction of its own."""
+    """Runs store functions, each in a transaction of its own.
 
-    def __init__(self, engine: Engine | AsyncEngine) -> None:
+    On an engine of Oncebox's making, a statement that takes longer than `patience_seconds` fails.
+    """
+
+    def __init__(
+        self, engine: Engine | AsyncEngine, patience_seconds: float = PATIENCE_SECONDS
+    ) -> None:
         self.engine = engine.sync_engine if isinstance(engine, AsyncEngine) else engine
+        self._patience_seconds = patience_seconds
 
     @contextmanager
     def transaction(self) -> Iterator[Transaction]:
         with self.engine.begin() as connection:
-            yield AlchemyTransaction(connection)
+            tx = AlchemyTransaction(connection)
+            tx.allow(self._patience_seconds)
+            yield tx
 
     def run(
         self, work: Callable[Concatenate[Transaction, P], T], /, *args: P.args, **kwargs: P.kwargs

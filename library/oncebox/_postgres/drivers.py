@@ -1,24 +1,18 @@
-"""A `Transaction` for each kind of connection that a caller may hand in."""
+"""A `Transaction` for each database driver."""
 
 from functools import lru_cache
 from typing import Any
 
 import psycopg
-from psycopg.pq import ExecStatus, TransactionStatus
+from psycopg.pq import TransactionStatus
 from psycopg.rows import tuple_row
 from sqlalchemy import Connection, TextClause, event, text
-from sqlalchemy.ext.asyncio import AsyncConnection, AsyncSession, async_scoped_session
-from sqlalchemy.orm import Session, scoped_session
 from sqlalchemy.pool import ConnectionPoolEntry
 
 from oncebox._postgres import nudge
 from oncebox._postgres.bridge import await_from_bridge
-from oncebox._postgres.transactions import PARAMETER, Transaction
-
-SyncHandle = Session | scoped_session[Any] | Connection | psycopg.Connection[Any]
-AsyncHandle = (
-    AsyncSession | async_scoped_session[Any] | AsyncConnection | psycopg.AsyncConnection[Any]
-)
+from oncebox._postgres.deadlines import set_patience
+from oncebox._postgres.transactions import Transaction, numbered, percent_style
 
 
 @lru_cache(maxsize=1024)
@@ -44,6 +38,9 @@ class AlchemyTransaction(Transaction):
         autocommit = self.connection.dialect.detect_autocommit_setting(pooled.dbapi_connection)
         return autocommit and is_idle(pooled.driver_connection)
 
+    def allow(self, seconds: float) -> None:
+        set_patience(self.connection.connection.driver_connection, seconds)
+
     def nudge_after_commit(self) -> None:
         """The connection is marked, and sends the nudge on its way back to the pool."""
         marks, pool = self.connection.info, self.connection.engine.pool
@@ -61,8 +58,9 @@ def _nudge_if_marked(connection: Any, entry: ConnectionPoolEntry) -> None:
         if not (is_idle(driver := entry.driver_connection) and nudge.is_due()):
             return
         if isinstance(driver, psycopg.Connection):  # This takes one round trip, not three.
-            if driver.pgconn.exec_(nudge.STATEMENT.encode()).status != ExecStatus.COMMAND_OK:
-                entry.invalidate(soft=True)
+            was_autocommit, driver.autocommit = driver.autocommit, True
+            driver.execute(nudge.STATEMENT, prepare=False)
+            driver.autocommit = was_autocommit
         else:
             cursor = connection.cursor()
             cursor.execute(nudge.STATEMENT)
@@ -92,7 +90,7 @@ def _query(
 
     Nothing is prepared, because PgBouncer in transaction mode would lose the statement.
     """
-    query, names = _numbered(sql)
+    query, names = numbered(sql)
     values = [params[name] for name in names]
     if isinstance(connection, psycopg.AsyncConnection):
         return await_from_bridge(_query_async(connection, query, values))
@@ -109,12 +107,37 @@ async def _query_async(
     return [] if cursor.rownumber is None else [row[0] for row in await cursor.fetchall()]
 
 
-@lru_cache(maxsize=1024)
-def _numbered(sql: str) -> tuple[str, list[str]]:
-    """Returns the query with $1, $2 and so on in place of its names, and the names in that order."""
-    names = list(dict.fromkeys(PARAMETER.findall(sql)))
-    query = PARAMETER.sub(lambda name: f"${names.index(name[1]) + 1}", sql)
-    return query.replace("\\:", ":"), names
+class Psycopg2Transaction(Transaction):
+    transaction_advice = "one on a connection with `autocommit = False`"
+
+    def __init__(self, connection: Any) -> None:
+        self.connection = connection
+
+    def values(self, sql: str, /, **params: Any) -> list[Any]:
+        with self.connection.cursor() as cursor:
+            cursor.execute(percent_style(sql), params)
+            rows = cursor.fetchall() if cursor.description else []
+        # The caller may have asked for rows as dictionaries.
+        return [next(iter(row.values() if isinstance(row, dict) else row)) for row in rows]
+
+    def commits_each_statement(self) -> bool:
+        return bool(self.connection.autocommit) and is_idle(self.connection)
+
+
+class AsyncpgTransaction(Transaction):
+    transaction_advice = "`async with connection.transaction():`"
+
+    def __init__(self, connection: Any) -> None:
+        self.connection = connection
+
+    def values(self, sql: str, /, **params: Any) -> list[Any]:
+        # JSON goes as text, or a codec that the caller has set for jsonb would encode it again.
+        query, names = numbered(sql.replace(" AS jsonb)", "::text AS jsonb)"))
+        rows = await_from_bridge(self.connection.fetch(query, *(params[name] for name in names)))
+        return [row[0] for row in rows]
+
+    def commits_each_statement(self) -> bool:
+        return is_idle(self.connection)
 
 
 def is_idle(driver_connection: Any) -> bool:
@@ -124,35 +147,3 @@ def is_idle(driver_connection: Any) -> bool:
     if hasattr(driver_connection, "is_in_transaction"):
         return not driver_connection.is_in_transaction()
     return bool(driver_connection.info.transaction_status == TransactionStatus.IDLE)
-
-
-def adapt(handle: SyncHandle | Transaction) -> Transaction:
-    match handle:
-        case Connection():
-            return AlchemyTransaction(handle)
-        case Session() | scoped_session():
-            return AlchemyTransaction(handle.connection())
-        case Transaction():
-            return handle
-        case psycopg.Connection():
-            return PsycopgTransaction(handle)
-    raise TypeError(_wrong_handle(handle, "Outbox", "AsyncOutbox takes the async ones"))
-
-
-def adapt_async(handle: AsyncHandle) -> Transaction:
-    """Call this, and use what it returns, inside `run_bridged`."""
-    match handle:
-        case AsyncSession() | async_scoped_session():
-            return adapt_async(await_from_bridge(handle.connection()))
-        case AsyncConnection() if handle.sync_connection is not None:
-            return AlchemyTransaction(handle.sync_connection)
-        case psycopg.AsyncConnection():
-            return PsycopgTransaction(handle)
-    raise TypeError(_wrong_handle(handle, "AsyncOutbox", "Outbox takes the synchronous ones"))
-
-
-def _wrong_handle(handle: object, taker: str, other: str) -> str:
-    return (
-        f"{taker} needs your open transaction, as a SQLAlchemy session or connection or a psycopg "
-        f"connection, not {type(handle).__name__}. {other}."
-    )

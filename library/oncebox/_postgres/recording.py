@@ -10,7 +10,7 @@ import msgspec
 from oncebox._jsontext import dumps, loads
 from oncebox._limits import MAX_RUN_KIB, checked_json, checked_name
 from oncebox._postgres.transactions import Transaction, decode
-from oncebox.errors import InvalidInput
+from oncebox.errors import Forbidden, InvalidInput
 from oncebox.models import Decision, Key, Receipt
 
 _RECEIPT_OUTCOMES = frozenset({"created", "duplicate", "conflict", "replaced"})
@@ -115,4 +115,4 @@ def add_note(tx: Transaction, run_id: Key, note: Mapping[str, Any], actor: str |
         note=dumps(given),
         actor=actor,
     ):
-        raise InvalidInput(problem)
+        raise (InvalidInput if tx.value("SELECT oncebox.may_use(NULL)") else Forbidden)(problem)

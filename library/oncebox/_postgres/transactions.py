@@ -3,7 +3,7 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, TypeVar
 
 import msgspec
@@ -28,6 +28,9 @@ class Transaction(ABC):
     def nudge_after_commit(self) -> None:  # noqa: B027
         """Where the driver has no hook for that, dispatchers find the work by polling."""
 
+    def allow(self, seconds: float) -> None:  # noqa: B027
+        """Wait this long for each further statement. Only Oncebox's own connections have a bound."""
+
     def value(self, sql: str, /, **params: Any) -> Any:
         return next(iter(self.values(sql, **params)), None)
 
@@ -43,6 +46,18 @@ class Transaction(ABC):
 def decode(shape: type[T], row: str) -> T:
     decoded: T = _decoder(shape).decode(row)  # type: ignore[arg-type]
     return decoded
+
+
+@lru_cache(maxsize=1024)
+def numbered(sql: str) -> tuple[str, list[str]]:
+    """Returns the query with $1, $2 and so on in place of its names, and the names in that order."""
+    names = list(dict.fromkeys(PARAMETER.findall(sql)))
+    query = PARAMETER.sub(lambda name: f"${names.index(name[1]) + 1}", sql)
+    return query.replace("\\:", ":"), names
+
+
+def percent_style(sql: str) -> str:
+    return PARAMETER.sub(r"%(\1)s", sql.replace("%", "%%"))
 
 
 def id_array(ids: Iterable[int]) -> str:

@@ -11,10 +11,11 @@ from oncebox_service.api import deciding, effects, openapi, recording, runs
 from oncebox_service.api.mcp import McpEndpoint
 from oncebox_service.api.responses import answer_errors_with_problems
 from oncebox_service.runtime.backend import Backend
+from oncebox_service.runtime.settings import Settings
 
 
-def create_app(backend: Backend) -> FastAPI:
-    mcp = McpEndpoint()
+def create_app(backend: Backend, settings: Settings) -> FastAPI:
+    mcp = McpEndpoint(settings.allowed_origins())
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:

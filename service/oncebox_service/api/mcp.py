@@ -1,5 +1,8 @@
 """MCP over Streamable HTTP. It keeps no sessions, so any server can answer any request."""
 
+import re
+from collections.abc import Collection
+
 from fastapi import Request
 from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
 from starlette.types import Receive, Scope, Send
@@ -7,13 +10,19 @@ from starlette.types import Receive, Scope, Send
 from oncebox._base import DEFAULT_TOOL_WAIT_SECONDS
 from oncebox._event_keys import found
 from oncebox._payload_schema import Typed
+from oncebox.errors import Forbidden
 from oncebox_core.store.access.callers import Caller, Role
 from oncebox_service.api import requests
 from oncebox_service.mcp.tools import Binding, Context, create_server
 
+_LOOPBACK = re.compile(r"https?://(localhost|127\.0\.0\.1|\[::1\])(:[0-9]+)?")
+
 
 class McpEndpoint:
-    def __init__(self) -> None:
+    """`origins` are the web pages that may call it, besides its own on loopback."""
+
+    def __init__(self, origins: Collection[str]) -> None:
+        self._origins = {origin.rstrip("/").lower() for origin in origins}
         self.manager = StreamableHTTPSessionManager(
             create_server(_binding),
             json_response=True,
@@ -23,9 +32,19 @@ class McpEndpoint:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope)
+        self._require_own_origin(request)
         request.state.caller = await requests.authenticate(request)
         request.state.caller.require(Role.AGENT)
         await self.manager.handle_request(scope, receive, send)
+
+    def _require_own_origin(self, request: Request) -> None:
+        """Matching the Host header is not enough, since a page's own name can be pointed at us."""
+        origin = request.headers.get("origin", "").lower()
+        is_own = _LOOPBACK.fullmatch(origin) and origin.endswith(f"//{request.headers.get('host')}")
+        if origin and not is_own and origin not in self._origins:
+            raise Forbidden(
+                "This Origin may not call /mcp. To allow it, list it in ONCEBOX_MCP_ORIGINS."
+            )
 
 
 def _binding(context: Context) -> Binding:

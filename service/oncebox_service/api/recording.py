@@ -69,7 +69,7 @@ async def record(
         )
     payload = await requests.json_body(request, "payload")
     intent = Intent(kind, payload, key, requests.run_claims(request), run_at)
-    outbox = backend_of(request).outbox_for(caller.actor)
+    outbox = backend_of(request).outbox_for(caller.actor, request.is_disconnected)
     receipt = await run_bridged(_record, outbox, intent, requests.preferred_wait(request))
     status = 200 if receipt.outcome == "duplicate" else 201
     return json_response(receipt.as_json(), status, Location=f"/v1/effects/{receipt.id}")
@@ -105,7 +105,7 @@ async def decide(request: Request, caller: Agent) -> Response:
     for effect in body.effects:
         caller.require_kind(effect.kind)
     decision = await run_bridged(
-        backend_of(request).outbox_for(caller.actor).commit_decision,
+        backend_of(request).outbox_for(caller.actor, request.is_disconnected).commit_decision,
         checked_event_key(str(body.key)),
         [Intent(effect.kind, effect.payload, run_at=effect.run_at) for effect in body.effects],
         body.name,

@@ -29,7 +29,7 @@ async def add_note(request: Request, caller: Agent, run_id: str) -> Response:
 @router.get("/runs/{run_id:path}")
 async def get_run(request: Request, caller: Reader, run_id: str) -> Response:
     """What the run intended, what ruled on it, and what came of it."""
-    return json_response(await backend_of(request).run(traces.trace, run_id, caller.sees))
+    return json_response(await backend_of(request).run(traces.trace, run_id, caller))
 
 
 class Period(schemas.Body):

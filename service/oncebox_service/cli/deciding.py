@@ -72,6 +72,12 @@ class Selection:
             else:
                 self._many(database, operation, act)
 
+    def _select(self, database: Database, operation: str) -> list[int]:
+        ids = database.run(bulk.select, operation, self.wanted)
+        if operation == "retry" and (spared := database.run(bulk.count_spared, self.wanted)):
+            complain(f"Left out {counted(spared, 'effect')} that a person ended or undid.")
+        return ids
+
     def _one(self, database: Database, effect_id: int, act: Act) -> None:
         with database.transaction() as tx:
             effect = act(tx, effect_id)
@@ -84,7 +90,7 @@ class Selection:
             say(f"Effect {effect.id} {verb} {effect.state}. {effect.reason or ''}")
 
     def _preview(self, database: Database, operation: str) -> None:
-        ids = database.run(bulk.select, operation, self.wanted)
+        ids = self._select(database, operation)
         if self.as_json:
             print_json({"dry_run": True, "matched": ids})
             return
@@ -96,7 +102,7 @@ class Selection:
             say(f"And {len(ids) - _SAMPLE} more.")
 
     def _many(self, database: Database, operation: str, act: Act) -> None:
-        result = bulk.apply(database, database.run(bulk.select, operation, self.wanted), act)
+        result = bulk.apply(database, self._select(database, operation), act)
         if self.as_json:
             print_json(result)
         else:

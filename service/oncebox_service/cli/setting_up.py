@@ -69,6 +69,8 @@ def publish(catalog: Catalog, database_url: str | None) -> None:
     lists = {"Added": applied.added, "Changed": applied.changed, "Removed": applied.removed}
     changes = " ".join(f"{verb}: {', '.join(names)}." for verb, names in lists.items() if names)
     say(f"Applied catalog version {applied.version}. {changes}")
+    for warning in applied.warnings:
+        complain(f"warning: {warning}")
     if applied.removed:
         say("Unfinished effects of a removed kind wait until a catalog has it again.")
 

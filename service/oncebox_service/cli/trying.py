@@ -46,7 +46,8 @@ def explain(
     from oncebox_dispatcher.gate import explanation
     from oncebox_dispatcher.secrets import Secrets
 
-    definition, secrets = _kind(kind, catalog, database_url), Secrets()
+    definition = _kind(kind, catalog, database_url)
+    secrets = Secrets(definition.plain)
     fields = checked_json("payload", json_argument("payload", payload))
     claims = None if run is None else checked_json("run", json_argument("run", run))
     scope = make_scope(definition, kind, key, fields, claims, secrets.reveal)

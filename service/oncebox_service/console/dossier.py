@@ -7,12 +7,11 @@ from functools import partial
 from typing import Any
 from urllib.parse import quote
 
-from pydantic import ValidationError
-
 from oncebox._postgres.transactions import Transaction
 from oncebox.models import Effect, HistoryEntry
 from oncebox.states import State
-from oncebox_core.catalog.expressions.language import ExpressionError, Scope, UnfitValue
+from oncebox_core.catalog.expressions.errors import ExpressionError, UnfitValue
+from oncebox_core.catalog.expressions.scope import Scope
 from oncebox_core.catalog.expressions.templates import render
 from oncebox_core.catalog.model.kind import Kind
 from oncebox_core.operations import budgets
@@ -41,7 +40,7 @@ class Dossier:
 
 
 def readable_kind(tx: Transaction, name: str, version: int | None = None) -> Kind | None:
-    with suppress(ValidationError):
+    with suppress(catalogs.UnreadableKind):
         return (
             catalogs.stored_kind(tx, name, version) if version else catalogs.newest_kind(tx, name)
         )

@@ -7,7 +7,7 @@ from decimal import Decimal
 from itertools import islice
 from typing import Any
 
-from oncebox._payload_schema import Shape
+from oncebox._shapes import Shape
 from oncebox_service.presenting.words import printable
 
 Path = tuple[str | int, ...]

@@ -95,7 +95,7 @@ class _Page(Search):
 @router.get("/effects")
 async def find(visit: SignedIn, query: Annotated[_Page, Query()]) -> Response:
     def form(tx: Transaction) -> Context:
-        names = sorted(filter(visit.caller.sees, kinds.versions(tx)))
+        names = sorted(filter(visit.caller.sees, kinds.read(tx)))
         return {"query": query.model_dump(exclude={"cursor"}), "kinds": names, "effects": None}
 
     def results(tx: Transaction) -> Context:
@@ -144,7 +144,7 @@ async def event(visit: SignedIn, key: str) -> Response:
 @router.get("/run")
 async def run(visit: SignedIn, id: str) -> Response:
     def read(tx: Transaction) -> Context:
-        trace: dict[str, Any] = traces.trace(tx, id, visit.caller.sees)
+        trace: dict[str, Any] = traces.trace(tx, id, visit.caller)
         names = {step["decision"]["action"] for step in trace["effects"]}
         return {"trace": trace, "definitions": {name: readable_kind(tx, name) for name in names}}
 

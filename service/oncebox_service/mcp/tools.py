@@ -18,7 +18,7 @@ from oncebox._postgres import reading
 from oncebox._postgres.bridge import run_bridged
 from oncebox._postgres.database import DATABASE_ERRORS
 from oncebox._version import VERSION
-from oncebox.errors import InvalidInput, OnceboxError, UnknownKind, suggest
+from oncebox.errors import InvalidInput, OnceboxError, Unavailable, UnknownKind, suggest
 from oncebox.states import State
 
 STATUS_TOOL = "oncebox_status"
@@ -29,7 +29,7 @@ _NO_KEY = (
 _STANDING: dict[str, Any] = {
     "id": {"type": "integer"},
     "kind": {"type": "string"},
-    "state": {"enum": list(State)},
+    "state": {"type": "string", "examples": list(State)},
     "reason": {"type": ["string", "null"]},
     "result": {},
 }
@@ -93,6 +93,8 @@ def create_server(binding_of: Callable[[Context], Binding]) -> Server[Any]:
     ) -> types.CallToolResult:
         try:
             return await run_bridged(_call, binding_of(context), context.meta or {}, call)
+        except Unavailable:
+            return _refusal("Nothing was recorded yet; make the same call again shortly.")
         except OnceboxError as error:
             return _refusal(
                 f"Nothing was recorded, and no argument can mend this. For the integrator: {error}"

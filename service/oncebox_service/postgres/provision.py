@@ -6,9 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from sqlalchemy import make_url
-
-from oncebox._postgres.database import connect, parse_url
+from oncebox._postgres.database import connect
+from oncebox._postgres.urls import parse_url, render_url
 from oncebox.errors import OnceboxError
 from oncebox_migrations import UnsuitableDatabase, upgrade
 from oncebox_service.postgres.cluster import Cluster
@@ -39,13 +38,12 @@ def throwaway_cluster() -> Iterator[Cluster]:
 def throwaway_database(server_url: str, template_url: str | None = None) -> Iterator[str]:
     """The URL of a new database on that server, which is dropped afterwards."""
     name = f"oncebox_scratch_{secrets.token_hex(6)}"
-    template = parse_url(template_url).database if template_url else "template0"
+    template = parse_url(template_url)["dbname"] if template_url else "template0"
     engine = connect(server_url).execution_options(isolation_level="AUTOCOMMIT")
     with engine.connect() as connection:
         connection.exec_driver_sql(f"CREATE DATABASE {name} TEMPLATE {template} ENCODING 'UTF8'")
     try:
-        url = make_url(server_url).set(drivername="postgresql", database=name)
-        yield url.render_as_string(hide_password=False)
+        yield render_url(parse_url(server_url) | {"dbname": name})
     finally:
         with engine.connect() as connection:
             connection.exec_driver_sql(f"DROP DATABASE {name} WITH (FORCE)")

@@ -29,6 +29,7 @@ _HEADLINES = {
     "sent_to_review": "Sent to review",
     "regated": "Back to the gate",
     "held": "Held",
+    "unmasked": "Unmasked",
     "rejected": "Rejected",
     "window_closed": "Not repeated",
 }

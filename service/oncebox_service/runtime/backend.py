@@ -2,10 +2,10 @@
 
 import asyncio
 import copy
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Concatenate, ParamSpec, TypeVar
 
-from oncebox import AsyncOutbox, Effect, Outbox
+from oncebox import Effect, Outbox
 from oncebox._postgres import reading
 from oncebox._postgres.bridge import run_bridged
 from oncebox._postgres.database import Database, connect_async
@@ -13,15 +13,18 @@ from oncebox._postgres.transactions import Transaction
 from oncebox.errors import Unauthenticated
 from oncebox_core.store.access import tokens
 from oncebox_core.store.access.callers import Caller
+from oncebox_service.runtime.contention import SharedOutbox
 
 P = ParamSpec("P")
 T = TypeVar("T")
 _CONNECTIONS = 10
+_PATIENCE_SECONDS = 15
 
 
 class Backend:
     def __init__(self, database_url: str) -> None:
-        self._outbox = AsyncOutbox(connect_async(database_url, _CONNECTIONS)).bridged
+        self._outbox = SharedOutbox(connect_async(database_url, _CONNECTIONS).sync_engine)
+        self._outbox.database = Database(self._outbox.engine, _PATIENCE_SECONDS)
         self._lookups: dict[str, asyncio.Task[Caller | None]] = {}
 
     async def run(
@@ -39,10 +42,12 @@ class Backend:
         """Run work that takes several transactions."""
         return await run_bridged(lambda: work(self._outbox.database, *args, **kwargs))
 
-    def outbox_for(self, actor: str | None) -> Outbox:
+    def outbox_for(
+        self, actor: str | None, has_gone: Callable[[], Awaitable[bool]] | None = None
+    ) -> Outbox:
         """Call its methods through `run_bridged`."""
         outbox = copy.copy(self._outbox)
-        outbox.actor = actor
+        outbox.actor, outbox.has_gone = actor, has_gone
         return outbox
 
     async def authenticate(self, token_digest: str) -> Caller:

@@ -6,8 +6,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
-from pydantic import ValidationError
-
 from oncebox._postgres.database import DATABASE_ERRORS, Database, connect, describe, find_url
 from oncebox._postgres.revision import NEEDED_REVISION, require_schema, schema_revision
 from oncebox._postgres.transactions import Transaction
@@ -69,7 +67,8 @@ def _refusal(check: str, error: OnceboxError) -> Finding:
 
 
 def _database(tx: Transaction, only: list[str], long_seconds: float) -> Iterator[Finding]:
-    settings = server.settings(tx, "server_version", "transaction_read_only", *_UNSAFE_WHEN_OFF)
+    asked = ("server_version", "transaction_read_only", "synchronous_standby_names")
+    settings = server.settings(tx, *asked, *_UNSAFE_WHEN_OFF)
     if settings["transaction_read_only"] == "on":
         yield Finding("connection", "problem", "The database is read-only.", "Use the primary.")
     else:
@@ -114,6 +113,12 @@ def _durability(tx: Transaction, settings: dict[str, str]) -> Iterator[_Fault]:
             fix = f"Set {name} = on, for the server and wherever a database or role overrides it."
             status: Status = "problem" if name in ("fsync", "synchronous_commit") else "warning"
             yield status, f"{name} is off: {harm}.", fix
+    if settings["synchronous_commit"] == "local" and settings["synchronous_standby_names"]:
+        yield (
+            "problem",
+            "synchronous_commit is local: a failover can lose effects that agents were told are recorded.",
+            "Set synchronous_commit = on, for the server and wherever a database or role overrides it.",
+        )
     if server.has_only_asynchronous_replicas(tx):
         yield (
             "warning",
@@ -146,6 +151,14 @@ def _dispatchers(kinds: list[str], live: list[Presence]) -> Iterator[_Fault]:
     if unserved := [kind for kind in kinds if not any(kind in each.kinds for each in live)]:
         fix = "Start `oncebox dispatch`, or check its --kind flags and its log."
         yield "problem", f"None is running for {', '.join(unserved)}.", fix
+    for each in live:
+        if hung := [kind for kind in each.hung if kind in kinds]:
+            fix = "Restart it, and give the function a timeout of its own."
+            yield (
+                "problem",
+                f"In {each.name}, calls that hang fill the slots of {', '.join(hung)}.",
+                fix,
+            )
     if len(versions := sorted({each.version or "an older one" for each in live})) > 1:
         yield "warning", f"They run several releases: {', '.join(versions)}.", "Finish the upgrade."
 
@@ -158,8 +171,10 @@ def _secrets(tx: Transaction, kinds: list[str], live: list[Presence]) -> Iterato
         for each in serving:
             for reason in each.lacks.get(kind, []):
                 places[reason].append(each.name)
-        with suppress(ValidationError):  # Only a newer release can read the kind.
-            for reason in () if serving else lacking(catalogs.newest_kind(tx, kind)):
+        with suppress(catalogs.UnreadableKind):  # Only a newer release can read the kind.
+            for reason in (
+                () if serving else lacking({kind: catalogs.newest_kind(tx, kind)}).get(kind, [])
+            ):
                 places[reason].append("this shell")
         for reason, names in places.items():
             more = f" and {len(names) - 1} more" if len(names) > 1 else ""

@@ -16,6 +16,7 @@ from oncebox_core.store.stats.health import KindHealth
 from oncebox_core.store.stats.measures import Sums
 from oncebox_dispatcher.telemetry.logs import log_outage
 
+_PATIENCE_SECONDS = 5
 _BY_KIND = {
     "recorded": ("recorded", "Effects recorded."),
     "needed_a_person": (
@@ -34,7 +35,7 @@ _BY_KIND = {
 
 class OutboxCollector(Collector):
     def __init__(self, database_url: str) -> None:
-        self._database = Database(connect(database_url, 1))
+        self._database = Database(connect(database_url, 1), _PATIENCE_SECONDS + 1)
 
     def describe(self) -> list[Metric]:
         """Without this method, registering the collector would run a scrape."""
@@ -53,7 +54,7 @@ class OutboxCollector(Collector):
 
 
 def read_metrics(tx: Transaction) -> Iterator[Metric]:
-    guards.limit_statements(tx, 5)
+    guards.limit_statements(tx, _PATIENCE_SECONDS)
     require_schema(tx)
     oldest = server.oldest_transaction(tx)
     yield GaugeMetricFamily(

@@ -1,5 +1,6 @@
 """Settings, from flags or else from ONCEBOX_ variables."""
 
+import re
 from typing import Annotated, Any, Literal
 
 from pydantic import AnyHttpUrl, BeforeValidator, Field, ValidationError
@@ -30,6 +31,7 @@ class Settings(BaseSettings):
     metrics_port: int | None = Field(None, ge=1, le=65535)
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     public_url: AnyHttpUrl | None = None
+    mcp_origins: str = ""
     session: Seconds = 8 * 3600.0
     oidc_issuer: AnyHttpUrl | None = None
     oidc_client_id: str | None = None
@@ -38,6 +40,10 @@ class Settings(BaseSettings):
     oidc_scope: str = "openid email profile"
     oidc_groups_claim: str = "groups"
     oidc_name_claim: str = "email"
+
+    def allowed_origins(self) -> list[str]:
+        own = re.findall(r"^\w+://[^/]+", str(self.public_url or ""))
+        return [*own, *self.mcp_origins.replace(",", " ").split()]
 
     def require_whole_oidc(self) -> None:
         needed = ("oidc_issuer", "oidc_client_id", "oidc_client_secret", "oidc_roles", "public_url")

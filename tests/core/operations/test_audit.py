@@ -78,6 +78,7 @@ def sealed(shop):
 
 
 def tamper(box, statement):
+    box.was_tampered_with = True
     box.sql(f"SET LOCAL session_replication_role = replica; {statement}")
 
 

@@ -51,7 +51,7 @@ def test_a_worker_under_the_dead_ones_name_does_not_renew_its_lease(box, provide
 def test_recovery_that_saw_an_expired_lease_leaves_a_finished_effect_done(box, provider):
     box.apply(charge=http_kind("at_most_once"))
     effect, frozen = freeze_in_mid_call(box, provider)
-    (seen,) = until(lambda: box.outbox.database.run(leases.lock_expired, 10))
+    (seen,) = until(lambda: box.outbox.database.run(leases.lock_expired, "charge", 10))
     frozen.send_signal(signal.SIGCONT)
     box.reaches(effect, "done")
     verdict = moves.Settlement(

@@ -2,7 +2,7 @@ import signal
 
 import pytest
 
-from oncebox_core.store.effects.queue import Workload
+from oncebox_core.store.effects.workloads import Workload
 from oncebox_dispatcher import dispatcher
 from oncebox_dispatcher.telemetry import metrics
 from oncebox_dispatcher.wakeup.relay import Relay

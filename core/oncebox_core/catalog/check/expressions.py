@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from oncebox._payload_schema import Shape
+from oncebox._shapes import Shape
 from oncebox_core.catalog.check.typecheck import expression_faults
 from oncebox_core.catalog.expressions.language import Expression
 from oncebox_core.catalog.expressions.templates import Template
@@ -28,7 +28,7 @@ _READS_SECRETS = (*SENDERS, "facts", "lookup")
 
 def expression_problems(kind: Kind) -> Iterator[Problem]:
     for place, found in walk(kind):
-        reads_answer = place[:2] in (("lookup", "found"), ("lookup", "result"))
+        reads_answer = place[:2] in [("lookup", key) for key in ("found", "complete", "result")]
         is_stored = reads_answer or place[0] not in _READS_SECRETS
         if isinstance(found, Template) and found.references and is_stored:
             yield Problem(place, "This value is stored, so it cannot hold a ${...} reference.")

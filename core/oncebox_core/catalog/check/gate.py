@@ -20,6 +20,9 @@ def gate_problems(kind: Kind) -> Iterator[Problem]:
         yield from (problem.under("facts", name) for problem in source_problems(source))
     if kind.lookup:
         yield from (problem.under("lookup") for problem in source_problems(kind.lookup))
+    if kind.lookup and kind.lookup.http and kind.lookup.found is None:
+        message = "Without `found`, any answer that is not empty counts as the effect. Add it."
+        yield Problem(("lookup",), message, warning=True)
     for key in ("policy", "budgets"):
         names = [entry.name for entry in getattr(kind, key) or []]
         for place, name in enumerate(names):

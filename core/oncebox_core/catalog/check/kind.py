@@ -8,12 +8,14 @@ from collections.abc import Iterator
 from oncebox.errors import suggest
 from oncebox_core.catalog.check.expressions import expression_problems
 from oncebox_core.catalog.check.gate import gate_problems
+from oncebox_core.catalog.check.literals import unexpanded
 from oncebox_core.catalog.check.schema_keywords import unknown_keywords
 from oncebox_core.catalog.check.senders import sender_problems
 from oncebox_core.catalog.check.typecheck import uses
 from oncebox_core.catalog.expressions.templates import Template
 from oncebox_core.catalog.model.kind import Kind
 from oncebox_core.catalog.problems import Problem
+from oncebox_core.catalog.schemas import subschemas
 
 
 def review(kind: Kind) -> Iterator[Problem]:
@@ -23,6 +25,8 @@ def review(kind: Kind) -> Iterator[Problem]:
     yield from gate_problems(kind)
     yield from _repeat(kind)
     yield from expression_problems(kind)
+    yield from unexpanded(kind)
+    yield from _defaults(kind)
     if kind.retry.first > kind.retry.max:
         yield Problem(("retry", "first"), "This is longer than retry.max. Raise that too.")
 
@@ -46,6 +50,19 @@ def _field_lists(kind: Kind) -> Iterator[Problem]:
             else:
                 continue
             yield Problem((key, index), fault)
+
+
+def _defaults(kind: Kind) -> Iterator[Problem]:
+    if "fill_defaults" in kind.model_fields_set:
+        return
+    for place, schema in subschemas(kind.payload.document):
+        if schema.get("default") is not None:
+            message = (
+                "A field that is left out is sent without this default. Write `fill_defaults: true` "
+                "to use it, or `fill_defaults: false` if the provider fills it in."
+            )
+            yield Problem(("schema", *place, "default"), message, warning=True)
+            return
 
 
 def _repeat(kind: Kind) -> Iterator[Problem]:

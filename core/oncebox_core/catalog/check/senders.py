@@ -82,6 +82,8 @@ def _smtp(smtp: Smtp) -> Iterator[Problem]:
     yield from _connection(smtp)
     if smtp.url.expressions:
         yield Problem(("url",), "A payload never chooses a host. Remove the {{ }}.")
+    if smtp.ehlo and smtp.ehlo.expressions:
+        yield Problem(("ehlo",), "A payload never chooses this. Remove the {{ }}.")
     if smtp.text is None and smtp.html is None:
         yield Problem((), "A message needs text, html or both.")
     if not smtp.to:

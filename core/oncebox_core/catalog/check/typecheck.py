@@ -5,16 +5,16 @@ from collections.abc import Iterator
 
 from cel_expr_python import cel
 
-from oncebox._payload_schema import Shape
+from oncebox._shapes import Shape
 from oncebox.errors import suggest
-from oncebox_core.catalog.expressions.language import (
+from oncebox_core.catalog.expressions.engine import (
+    CEL_STRING,
     OPTIONAL_ADVICE,
     VARIABLES,
-    Expression,
     compile_errors,
     environment,
 )
-from oncebox_core.catalog.expressions.templates import CEL_STRING
+from oncebox_core.catalog.expressions.language import Expression
 
 # A string (to pass over), or a variable with its fields. A name before "(" is a method.
 _USE = re.compile(

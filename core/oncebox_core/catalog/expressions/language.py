@@ -1,179 +1,153 @@
-"""CEL expressions, and the values that they see."""
+"""A catalog's CEL expressions. Each gives an exact value, or none."""
 
 import math
 import re
-from collections.abc import Callable
+from contextlib import suppress
 from datetime import datetime
-from decimal import Decimal, InvalidOperation
-from functools import cache
+from decimal import Decimal
 from typing import Any
 
-from cel_expr_python import cel
-from cel_expr_python.ext import ext_encoders, ext_lists, ext_math, ext_optional, ext_strings
-
 from oncebox._jsontext import shortest
-from oncebox._payload_schema import Shape
+from oncebox_core.catalog.expressions import numbers
+from oncebox_core.catalog.expressions.engine import VARIABLES, Program, compile_errors
+from oncebox_core.catalog.expressions.errors import ExpressionError, MaskedValue, UnfitValue
+from oncebox_core.catalog.expressions.scope import Scope
 
-_Type = cel.Type
-_MAP = _Type.Map(_Type.STRING, _Type.DYN)
-VARIABLES = {
-    "key": _Type.STRING,
-    "event_key": _Type.STRING,
-    "kind": _Type.STRING,
-    "generation": _Type.INT,
-    "provider_key": _Type.STRING,
-    "payload": _MAP,
-    "run": _MAP,
-    "facts": _MAP,
-    "results": _MAP,
-    "reply": _MAP,
-    "effect": _MAP,
-    "result": _Type.DYN,
-    "answer": _Type.DYN,
-}
 _FIELD_PATH = re.compile(
     r"(?:payload|key|event_key|kind|provider_key|reply|results?|answer)(?:\.[A-Za-z_]\w*)*"
 )
-OPTIONAL_ADVICE = "End an optional field with .orValue(...), as in payload.?note.orValue(null)."
-_INEXACT = "cannot be written in minor units"
+_OPTIONAL = re.compile(r"[.[]\?|\bhas\(")
+_ROUNDS = (
+    "would round a number that has more digits than a double holds. "
+    "Pass that number on as it is, or give it fewer digits."
+)
 
 
-class ExpressionError(Exception):
-    """An expression has no value for this effect. The catalog may be at fault."""
+class _Rounded(ExpressionError):
+    """`estimate` is what the expression gives on doubles."""
 
-
-class UnfitValue(ExpressionError):
-    """A value of the payload cannot stand where the catalog puts it."""
-
-
-def _minor_units(amount: float | int | str, digits: int) -> int:
-    try:
-        # Fifteen digits are all that a double holds; the rest is noise from arithmetic.
-        exact = Decimal(f"{amount:.15g}" if isinstance(amount, float) else amount).scaleb(digits)
-        if exact == exact.to_integral_value() and abs(exact) < 10**15:
-            return int(exact)
-    except InvalidOperation:
-        pass
-    raise ValueError(f"{amount} {_INEXACT} with {digits} decimal places")
-
-
-@cache
-def environment() -> cel.Env:
-    overloads = [
-        cel.Overload(f"minor_units_{n}", _Type.INT, [amount, _Type.INT], impl=_minor_units)
-        for n, amount in enumerate((_Type.DOUBLE, _Type.INT, _Type.STRING))
-    ]
-    return cel.NewEnv(
-        variables=VARIABLES,
-        functions=[cel.FunctionDecl("minor_units", overloads)],
-        extensions=[
-            ext_strings.ExtStrings(),
-            ext_math.ExtMath(),
-            ext_lists.ExtLists(),
-            ext_optional.ExtOptional(),
-            ext_encoders.ExtEncoders(),
-        ],
-    )
-
-
-def compile_errors(error: RuntimeError) -> list[str]:
-    found = re.findall(r"ERROR: <input>:-?\d+:-?\d+: (.*)", str(error)) or [str(error)]
-    return [message.removesuffix(" (in container '')") for message in found]
-
-
-class Scope:
-    """One effect's variables. `reveal` gives the text behind a `${...}` reference."""
-
-    def __init__(self, values: dict[str, Any], shape: Shape, reveal: Callable[[str], str]) -> None:
-        self.values = values
-        self.shape = shape
-        self.reveal = reveal
-        self._activation: cel.Activation | None = None
-
-    def plus(self, **more: Any) -> "Scope":
-        return Scope(self.values | more, self.shape, self.reveal)
-
-    def activation(self) -> cel.Activation:
-        if self._activation is None:
-            typed = {
-                name: self.shape.typed(value) if name == "payload" else _for_cel(value)
-                for name, value in self.values.items()
-            }
-            self._activation = environment().Activation(typed)
-        return self._activation
+    estimate: Any = None
 
 
 class Expression:
     def __init__(self, source: str) -> None:
         self.source = source.strip()
         try:
-            self._program = environment().compile(self.source)
+            self._program = Program(self.source)
         except RuntimeError as error:
             raise ValueError(f"In `{self.source}`: {compile_errors(error)[0]}.") from None
         self.path = self.source.split(".") if _FIELD_PATH.fullmatch(self.source) else None
+        self.is_optional = bool(_OPTIONAL.search(self.source))
+        self._variables = VARIABLES.keys() & re.findall(r"\w+", self.source)
 
-    def value(self, scope: Scope) -> Any:
-        """The result as JSON, with numbers in their shortest form."""
-        if self.path:
-            # A plain field bypasses CEL, whose doubles would drop digits.
-            try:
-                found: Any = scope.values
-                for name in self.path:
-                    found = found[name]
-                return self._as_json(found)
-            except (KeyError, TypeError):
-                pass
+    def value(self, scope: Scope, *, needed: bool = False) -> Any:
+        """The result as JSON, with numbers in their shortest form. `needed` says that null won't do."""
         try:
-            return self._as_json(self._plain(self._program.eval(scope.activation())), sort=True)
-        except (RuntimeError, UnicodeError, OverflowError):
-            raise ExpressionError(
-                f"`{self.source}` gave no plain value. {OPTIONAL_ADVICE}"
-            ) from None
-
-    def _plain(self, result: Any) -> Any:
-        """The library's own plain_value() is avoided: it crashes on an optional in a map."""
-        value = result.value()
-        if result.type() == _Type.ERROR:  # The library returns errors as values.
-            cause = re.sub(r"^[A-Z_]+: ", "", str(value))[:200]
-            error = UnfitValue if _INEXACT in cause else ExpressionError
-            raise error(f"`{self.source}` failed: {cause}.")
-        if isinstance(value, dict):
-            return {_without_nul(name): self._plain(item) for name, item in value.items()}
-        return list(map(self._plain, value)) if isinstance(value, list) else _without_nul(value)
+            value = self._unmasked(scope, needed)
+        except ExpressionError as error:
+            error.args = (f"`{self.source}` {error}",)
+            raise
+        if value is None and needed:
+            raise ExpressionError(f"`{self.source}` is null, where a value is needed.")
+        return value
 
     def holds(self, scope: Scope) -> bool:
-        verdict = self.value(scope)
+        verdict = self.value(scope, needed=True)
         if not isinstance(verdict, bool):
             raise ExpressionError(f"`{self.source}` gave neither true nor false.")
         return verdict
 
-    def _as_json(self, value: Any, *, sort: bool = False) -> Any:
-        if value is None or isinstance(value, str | int):
-            return value
-        if isinstance(value, float | Decimal) and math.isfinite(value):
-            return shortest(value)
-        if isinstance(value, list):
-            return [self._as_json(item, sort=sort) for item in value]
-        if isinstance(value, dict):
-            # CEL's maps have no fixed order, and a repeat must render the same bytes.
-            names = sorted(value, key=str) if sort else value
-            return {str(name): self._as_json(value[name], sort=sort) for name in names}
-        if isinstance(value, datetime):
-            return value.isoformat()
-        raise ExpressionError(f"`{self.source}` gave a value that JSON cannot hold.")
+    def estimate(self, scope: Scope) -> Any:
+        """As `value`, for a number that is never sent, and so may be rounded."""
+        try:
+            return self.value(scope, needed=True)
+        except _Rounded as error:
+            if error.estimate is None:
+                raise
+            return error.estimate
+
+    def _unmasked(self, scope: Scope, needed: bool) -> Any:
+        value = self._null_or_absent(scope, needed)
+        if scope.masks:
+            with suppress(ExpressionError):
+                if value == self._null_or_absent(scope.with_masks_altered(), needed):
+                    return value
+            raise MaskedValue(mask_advice(scope.masks))
+        return value
+
+    def _null_or_absent(self, scope: Scope, needed: bool) -> Any:
+        """Where an optional field is null, and null cannot be used, the field counts as absent."""
+        try:
+            value = self._exact(scope)
+        except ExpressionError:
+            if self.is_optional:
+                with suppress(ExpressionError):
+                    return self._exact(scope.without_nulls())
+            raise
+        if value is None and needed and self.is_optional:
+            return self._exact(scope.without_nulls())
+        return value
+
+    def _exact(self, scope: Scope) -> Any:
+        values = scope.values
+        if self.path:
+            # A plain field bypasses CEL, which is quicker and keeps the order of its keys.
+            with suppress(KeyError, TypeError):
+                found: Any = values
+                for name in self.path:
+                    found = found[name]
+                return _as_json(found)
+        typed = {name: scope.typed(name) for name in self._variables & values.keys()}
+        long = {number for _, found in typed.values() for number in found}
+        rounded = set(map(float, long))
+        try:
+            result = self._program.run({name: value for name, (value, _) in typed.items()})
+            return _as_json(result, sort=True, rounded=rounded)
+        except ExpressionError:
+            if not long:
+                raise
+        if len(rounded) < len(long):  # As doubles, two of them could not be told apart.
+            raise _Rounded(_ROUNDS)
+        return self._on_doubles(scope, list(typed))
+
+    def _on_doubles(self, scope: Scope, names: list[str]) -> Any:
+        """The result counts if rounding down and rounding up agree, as in most comparisons."""
+        low, high = (
+            _as_json(self._program.run({n: scope.typed_with(n, way) for n in names}), sort=True)
+            for way in (numbers.just_below, numbers.just_above)
+        )
+        if low != high:
+            error = _Rounded(_ROUNDS)
+            error.estimate = high
+            raise error
+        return low
 
 
-def _for_cel(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {name: _for_cel(item) for name, item in value.items()}
-    if isinstance(value, list):
-        return [_for_cel(item) for item in value]
-    if isinstance(value, Decimal) or (isinstance(value, int) and not -(2**63) <= value < 2**63):
-        return float(value)
-    return value
+def mask_advice(masks: frozenset[str]) -> str:
+    names = ", ".join(sorted(mask.removeprefix("${").removesuffix("}") for mask in masks))
+    return (
+        f"uses a value that held {', '.join(sorted(masks))}. A secret cannot be stored, so that is "
+        f"masked. If it is no secret, list it in the catalog as `plain: [{names}]`."
+    )
 
 
-def _without_nul(value: Any) -> Any:
+def _as_json(value: Any, *, sort: bool = False, rounded: set[float] | None = None) -> Any:
     if isinstance(value, str) and "\0" in value:
-        raise UnfitValue("An expression gave text with a NUL in it.")
-    return value
+        raise UnfitValue("gave text with a NUL in it.")
+    if value is None or isinstance(value, str | int):
+        return value
+    if rounded and isinstance(value, float) and value in rounded:
+        raise _Rounded(_ROUNDS)
+    if isinstance(value, float | Decimal) and math.isfinite(value):
+        return shortest(value)
+    if isinstance(value, list):
+        return [_as_json(item, sort=sort, rounded=rounded) for item in value]
+    if isinstance(value, dict):
+        if (number := numbers.unsealed(value)) is not None:
+            return number
+        # CEL's maps have no fixed order, and a repeat must render the same bytes.
+        names = sorted(value, key=str) if sort else value
+        return {_as_json(str(n)): _as_json(value[n], sort=sort, rounded=rounded) for n in names}
+    if isinstance(value, datetime):
+        return value.isoformat()
+    raise ExpressionError("gave a value that JSON cannot hold.")

@@ -10,10 +10,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from oncebox._jsontext import as_text
-from oncebox_core.catalog.expressions.language import Expression, ExpressionError, Scope
+from oncebox_core.catalog.expressions.engine import CEL_STRING
+from oncebox_core.catalog.expressions.language import Expression
+from oncebox_core.catalog.expressions.scope import Scope
 from oncebox_core.catalog.problems import Misplaced
 
-CEL_STRING = r"""(?:"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')"""
 _OPENING = re.compile(r"\$\$\{|\$\{|\{\{")
 _REFERENCE = re.compile(r"\$\{([A-Za-z_]\w*|file:[^{}]+)\}", re.ASCII)
 _BRACE = re.compile(rf"{CEL_STRING}|[{{}}]")
@@ -38,6 +39,11 @@ class Template:
         """Exactly one expression keeps its type. Anything else is text."""
         return self.only.value(scope) if self.only else self.text(scope)
 
+    def is_left_out(self, scope: Scope) -> bool:
+        """Whether it is one optional field with no value, as in `payload.?note.orValue(null)`."""
+        only = self.only
+        return bool(only and only.is_optional and only.value(scope.without_nulls()) is None)
+
     def text(self, scope: Scope, escape: Callable[[str], str] = str) -> str:
         """`escape` applies to what expressions give, and to nothing else."""
         return "".join(escape(text) if given else text for text, given in self.pieces(scope))
@@ -49,10 +55,8 @@ class Template:
                 yield part, False
             elif isinstance(part, Reference):
                 yield scope.reveal(part.name), False
-            elif (value := part.value(scope)) is None:
-                raise ExpressionError(f"`{part.source}` is null, where text is needed.")
             else:
-                yield as_text(value), True
+                yield as_text(part.value(scope, needed=True)), True
 
 
 def _split(source: str) -> Iterator[str | Reference | Expression]:

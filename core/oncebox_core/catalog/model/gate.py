@@ -35,6 +35,7 @@ class Source(Section):
 
 class Lookup(Source):
     found: Condition | None = None
+    complete: Condition | None = None
     result: Tree = None
     absent_after: Seconds | None = None
 

@@ -14,11 +14,13 @@ from pydantic import (
 
 from oncebox.errors import suggest
 from oncebox.states import ENDED
+from oncebox_core.catalog.expressions.templates import Template
 from oncebox_core.catalog.model.gate import Budget, Check, Lookup, Notification, Rule, Source, Undo
-from oncebox_core.catalog.model.names import field_name, python_target
+from oncebox_core.catalog.model.names import field_name, python_target, variable_name
 from oncebox_core.catalog.model.pacing import Breaker, Limit, SharedLimit
 from oncebox_core.catalog.model.sections import HeaderName, KindName, Schema, Section, Text, Tree
 from oncebox_core.catalog.model.senders import Http, Smtp, Sql
+from oncebox_core.catalog.model.walking import walk
 from oncebox_core.durations import Seconds
 
 SENDERS = ("http", "smtp", "sql", "python")
@@ -62,6 +64,7 @@ class Kind(Section):
     bound: list[str] = []
     may_differ: list[str] = []
     one_per: list[str] = []
+    fill_defaults: bool = False
     repeat: Annotated[Keyed | Literal["upsert", "at_most_once"], PlainValidator(_repeat)]
     http: Http | None = None
     smtp: Smtp | None = None
@@ -110,6 +113,16 @@ class Kind(Section):
         return self.http or self.smtp or self.sql
 
     @cached_property
+    def references(self) -> frozenset[str]:
+        """The name of each `${...}` that it reads."""
+        templates = (found for _, found in walk(self) if isinstance(found, Template))
+        return frozenset(reference.name for each in templates for reference in each.references)
+
+    @cached_property
+    def runs_python(self) -> bool:
+        return any(each.python for each in (self, self.lookup, *self.facts.values()) if each)
+
+    @cached_property
     def is_gated(self) -> bool:
         """Whether it has more to pass than its schema."""
         is_ordered = self.after or self.subject
@@ -146,6 +159,7 @@ class StoredKind(Kind):
     """A kind as `apply` stores it, with what it takes from the top of its catalog."""
 
     namespace: str = ""
+    plain: list[str] = []
     shared_limits: dict[str, SharedLimit] = {}
     has_dependants: bool = False
 
@@ -164,5 +178,7 @@ class Outline(Section):
     """The top of a catalog. Kinds are read one by one, so that each reports its own problems."""
 
     namespace: str = ""
+    plain: list[Annotated[str, AfterValidator(variable_name)]] = []
+    fill_defaults: bool = False
     limits: dict[str, Limit] = {}
     kinds: dict[KindName, Any]

@@ -4,6 +4,7 @@ import re
 
 from oncebox.errors import suggest
 
+CREDENTIAL_NAME = re.compile("KEY|TOKEN|SECRET|PASSWORD|CREDENTIAL")
 _METHODS = ("POST", "PUT", "PATCH", "DELETE", "GET")
 _TRANSPORT_HEADERS = ("content-length", "transfer-encoding", "connection", "upgrade", "expect")
 
@@ -60,4 +61,10 @@ def table_name(value: str) -> str:
 def field_name(value: str) -> str:
     return _matching(
         r"[A-Za-z_][A-Za-z0-9_]*", value, "Use letters, digits and _, so that CEL can name it."
+    )
+
+
+def variable_name(value: str) -> str:
+    return _matching(
+        r"[A-Za-z_][A-Za-z0-9_]*|file:[^{}]+", value, "Write the name alone, as SHOP for ${SHOP}."
     )

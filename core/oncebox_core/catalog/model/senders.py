@@ -24,6 +24,8 @@ class OAuth2(Section):
     client_secret: Text
     refresh_token: Text | None = None
     scope: str | None = None
+    audience: Text | None = None
+    params: dict[str, Text] = {}
     auth_method: Literal["client_secret_basic", "client_secret_post"] = "client_secret_basic"
 
 
@@ -64,6 +66,8 @@ class Smtp(Section):
     subject: Text
     text: Text | None = None
     html: Text | None = None
+    ehlo: Text | None = None
+    oauth2: OAuth2 | None = None
     tls: Tls | None = None
     headers: dict[HeaderName, Text] = {}
 
@@ -72,3 +76,4 @@ class Sql(Section):
     table: Annotated[str, AfterValidator(table_name)]
     key_column: SqlName
     columns: dict[SqlName, Tree] = {}
+    where: str | None = None

@@ -27,19 +27,20 @@ def grant(tx: Transaction, role: str, kinds: Sequence[str] = ()) -> None:
     )
     for kind in [require_kind(tx, kind) for kind in kinds] if kinds else (None,):
         tx.values(
-            "INSERT INTO oncebox.kind_grant VALUES (CAST(:role AS regrole), :kind) "
-            "ON CONFLICT DO NOTHING",
-            role=quoted,
+            "INSERT INTO oncebox.role_grant VALUES (:role, :kind) ON CONFLICT DO NOTHING",
+            role=role,
             kind=kind,
         )
 
 
 def revoke(tx: Transaction, role: str, kinds: Sequence[str] = ()) -> None:
     """With no kinds, every grant of the role goes."""
+    if not granted_kinds(tx, role):  # A role that has been dropped may still have grants.
+        _quoted_role(tx, role)
     tx.values(
-        """DELETE FROM oncebox.kind_grant WHERE role = CAST(:role AS regrole)
+        """DELETE FROM oncebox.role_grant WHERE role = :role
            AND (CAST(:kinds AS text[]) = '{}' OR kind = ANY (CAST(:kinds AS text[])))""",
-        role=_quoted_role(tx, role),
+        role=role,
         kinds=[require_kind(tx, kind) for kind in kinds],
     )
 
@@ -47,8 +48,8 @@ def revoke(tx: Transaction, role: str, kinds: Sequence[str] = ()) -> None:
 def granted_kinds(tx: Transaction, role: str) -> list[str | None]:
     """Returns the role's kinds. A None among them stands for every kind."""
     return tx.values(
-        "SELECT kind FROM oncebox.kind_grant WHERE role = CAST(:role AS regrole) ORDER BY kind",
-        role=_quoted_role(tx, role),
+        "SELECT kind FROM oncebox.role_grant WHERE role = :role ORDER BY kind",
+        role=checked_name("role", role),
     )
 
 

@@ -48,6 +48,18 @@ def actors(tx: Transaction, effect_id: int, *events: str) -> list[str]:
     )
 
 
+# A person has said that the effect must not be sent: by cancelling it, or by undoing its event.
+WITHDRAWALS = "('cancelled', 'undone')"
+
+
+def withdrawn_by(tx: Transaction, effect_id: int) -> str | None:
+    actor: str | None = tx.value(
+        f"SELECT actor FROM oncebox.history WHERE effect_id = :id AND event IN {WITHDRAWALS} LIMIT 1",
+        id=effect_id,
+    )
+    return actor
+
+
 def of_attempt(tx: Transaction, effect_id: int, attempt: int) -> list[HistoryEntry]:
     """What happened during an attempt and after it, until the next one began."""
     return tx.objects(

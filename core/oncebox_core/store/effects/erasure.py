@@ -1,5 +1,10 @@
 """Find effects whose data is no longer needed, and erase it."""
 
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import datetime
+
+from oncebox._jsontext import dumps
 from oncebox._postgres.reading import OF_EVENT
 from oncebox._postgres.transactions import Transaction, id_array
 from oncebox_core.store.audit.seals import KEPT_REASON
@@ -16,14 +21,25 @@ def erase(tx: Transaction, ids: list[int], actor: str, reason: str) -> None:
     """The key stays, and a digest of each field, so that a repeat is still told from a conflict."""
     if not ids:
         return
+    # This comes first, in a statement of its own. It waits for repeats that are committing, so that
+    # the next one sees what they wrote. Any later repeat finds the digests and drops its own text.
     tx.values(
-        f"""WITH intents AS (
-                UPDATE oncebox.intent i
-                SET digests = jsonb_build_object(
-                        'payload', oncebox.field_digests(i.id, i.payload),
-                        'correction', oncebox.field_digests(i.id, e.correction)),
-                    payload = NULL, run = i.run - 'recommendations'
-                FROM oncebox.effect e WHERE e.id = i.id AND i.id = ANY (CAST(:ids AS bigint[]))
+        """UPDATE oncebox.intent i
+           SET digests = jsonb_build_object(
+                   'payload', oncebox.field_digests(i.id, i.payload),
+                   'correction', oncebox.field_digests(i.id, e.correction))
+                   || jsonb_strip_nulls(jsonb_build_object('spelt_out', oncebox.field_digests(
+                          i.id, nullif(oncebox.spelt_out(i.kind, i.payload), i.payload)))),
+               payload = NULL, run = i.run - 'recommendations'
+           FROM oncebox.effect e WHERE e.id = i.id AND i.id = ANY (CAST(:ids AS bigint[]))""",
+        ids=id_array(ids),
+    )
+    tx.values(
+        f"""WITH decisions AS (
+                UPDATE oncebox.decision d SET run = d.run - 'recommendations'
+                FROM oncebox.intent i
+                WHERE i.id = ANY (CAST(:ids AS bigint[])) AND d.key = i.event_key
+                  AND i.id = ANY (d.effect_ids) AND d.run ? 'recommendations'
             ), entries AS (
                 UPDATE oncebox.history h
                 SET detail = NULL, reason = CASE WHEN {KEPT_REASON} THEN h.reason END
@@ -34,7 +50,7 @@ def erase(tx: Transaction, ids: list[int], actor: str, reason: str) -> None:
                 SET erased = true, correctable = false, reason = :reason, correction = NULL,
                     facts = NULL, results = NULL, progress = NULL, reply = NULL, result = NULL,
                     provider_key = substring(provider_key FROM '^[0-9a-f-]{{36}}$'),
-                    subject = NULL, verdict = verdict - 'budgets' - 'request'
+                    subject = NULL, held_by = NULL, verdict = verdict - 'budgets' - 'request'
                 WHERE id = ANY (CAST(:ids AS bigint[])) RETURNING id, revision, attempt
             )
             INSERT INTO oncebox.history (effect_id, revision, attempt, event, actor, reason)
@@ -45,14 +61,44 @@ def erase(tx: Transaction, ids: list[int], actor: str, reason: str) -> None:
     )
 
 
-def lock_kept_long_enough(tx: Transaction, kind: str, seconds: float, limit: int) -> list[int]:
+def erase_decisions(tx: Transaction, key: str) -> bool:
+    """A decision may have no effect at all. Returns whether the event has any decision."""
+    sql = (
+        "UPDATE oncebox.decision SET run = run - 'recommendations' WHERE key = :key RETURNING name"
+    )
+    return bool(tx.values(sql, key=key))
+
+
+@dataclass(frozen=True, slots=True)
+class Kept:
+    id: int
+    finished_at: datetime
+
+
+_KEPT_LONGER = """FROM oncebox.effect WHERE kind = {kind} AND NOT erased
+    AND finished_at < now() - make_interval(secs => {seconds})"""
+
+
+def kinds_kept_longer(tx: Transaction, seconds_by_kind: Mapping[str, float]) -> list[str]:
+    kept = _KEPT_LONGER.format(kind="asked.key", seconds="asked.value::float8")
     return tx.values(
-        f"""SELECT e.id FROM oncebox.effect e JOIN oncebox.intent own ON own.id = e.id
-            WHERE e.kind = :kind AND e.finished_at < now() - make_interval(secs => :seconds)
-              AND {_NO_LONGER_NEEDED}
-            ORDER BY e.finished_at LIMIT :limit FOR NO KEY UPDATE OF e SKIP LOCKED""",
+        f"""SELECT key FROM jsonb_each_text(CAST(:asked AS jsonb)) asked
+            WHERE (SELECT true {kept} ORDER BY finished_at LIMIT 1)""",
+        asked=dumps(seconds_by_kind),
+    )
+
+
+def kept_longer(
+    tx: Transaction, kind: str, seconds: float, since: datetime | None, limit: int
+) -> list[Kept]:
+    return tx.objects(
+        Kept,
+        f"""SELECT id, finished_at {_KEPT_LONGER.format(kind=":kind", seconds=":seconds")}
+              AND finished_at > coalesce(CAST(:since AS timestamptz), '-infinity')
+            ORDER BY finished_at LIMIT :limit""",
         kind=kind,
         seconds=seconds,
+        since=since,
         limit=limit,
     )
 
@@ -73,10 +119,11 @@ def lock_under_key(tx: Transaction, key: str) -> list[int]:
     )
 
 
-def no_longer_needed(tx: Transaction, ids: list[int]) -> list[int]:
+def lock_no_longer_needed(tx: Transaction, ids: list[int]) -> list[int]:
     return tx.values(
         f"""SELECT e.id FROM oncebox.effect e JOIN oncebox.intent own ON own.id = e.id
-            WHERE e.id = ANY (CAST(:ids AS bigint[])) AND {_NO_LONGER_NEEDED}""",
+            WHERE e.id = ANY (CAST(:ids AS bigint[])) AND {_NO_LONGER_NEEDED}
+            FOR NO KEY UPDATE OF e SKIP LOCKED""",
         ids=id_array(ids),
     )
 

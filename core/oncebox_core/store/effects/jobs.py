@@ -9,6 +9,12 @@ from oncebox._jsontext import dumps
 from oncebox._limits import MAX_PAYLOAD_KIB
 from oncebox._postgres.transactions import Transaction, decode, id_array
 
+# A batch ends with the effect that takes it past this size. Parsed, it takes twenty times as much.
+BATCH_BYTES = 2**20
+# Effects that 0.1.0 recorded have no size stored. Facts are stored compressed.
+SIZE = """coalesce(e.bytes, (SELECT octet_length(concat(payload, run)) FROM oncebox.intent WHERE id = e.id))
+    + 4 * (coalesce(pg_column_size(e.facts), 0) + coalesce(pg_column_size(e.results), 0))"""
+
 
 class Job(msgspec.Struct):
     """An effect's row as it was read, in order to decide its next move.
@@ -49,6 +55,10 @@ class Job(msgspec.Struct):
     created_at: datetime
     state_since: datetime
     doubt_since: datetime | None
+    alive_until: datetime | None
+    held_by: str | None
+    masks: list[str] | None
+    size: int
     now: datetime
 
     @property
@@ -60,6 +70,12 @@ class Job(msgspec.Struct):
         """Seconds since the first attempt whose outcome is unknown, as of `later` seconds on."""
         return (self.now - self.doubt_since).total_seconds() + later if self.doubt_since else None
 
+    @property
+    def quiet_for(self) -> float:
+        """Seconds since its last call can have ended. That is negative while one is still alive."""
+        ended = max(self.state_since, self.alive_until or self.state_since)
+        return (self.now - ended).total_seconds()
+
     def standing(self) -> dict[str, Any]:
         """The fields of a `Move` that say what was judged."""
         return {
@@ -68,6 +84,19 @@ class Job(msgspec.Struct):
             "revision": self.revision,
             "attempt": self.attempt,
         }
+
+
+def is_full(batch: list[Job], limit: int) -> bool:
+    """Whether a bound ended this batch, so that more may be waiting."""
+    return len(batch) == limit or sum(job.size for job in batch) >= BATCH_BYTES
+
+
+def read_batch(tx: Transaction, effects: str, **params: Any) -> list[Job]:
+    """As `read_jobs`, but it stops at `BATCH_BYTES`."""
+    bounded = f"""SELECT * FROM (
+        SELECT e.*, sum({SIZE}) OVER (ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING) AS before
+        FROM ({effects}) e) sized WHERE coalesce(before, 0) < {BATCH_BYTES}"""
+    return read_jobs(tx, bounded, **params)
 
 
 def read_jobs(tx: Transaction, effects: str, **params: Any) -> list[Job]:
@@ -83,7 +112,8 @@ def read_jobs(tx: Transaction, effects: str, **params: Any) -> list[Job]:
                        e.facts, e.results, e.verdict, e.approvals, e.gated_at, e.result,
                        e.waiting_since, e.waits_for, e.subject, e.erased,
                        i.event_key IN (SELECT event_key FROM oncebox.undo) AS is_being_undone,
-                       e.late_confirmation, e.state_since, e.doubt_since,
+                       e.late_confirmation, e.state_since, e.doubt_since, e.alive_until,
+                       e.held_by, e.masks, {SIZE} AS size,
                        statement_timestamp() AS now
                 FROM ({effects}) e,
                 LATERAL (SELECT * FROM oncebox.intent WHERE id = e.id OFFSET 0) i
@@ -119,6 +149,20 @@ def try_lock_job(tx: Transaction, effect_id: int) -> Job | None:
     """Returns None while another transaction has the row locked."""
     effects = "SELECT * FROM oncebox.effect WHERE id = :id FOR NO KEY UPDATE SKIP LOCKED"
     return next(iter(read_jobs(tx, effects, id=effect_id)), None)
+
+
+def is_recorded(tx: Transaction, job: Job) -> bool:
+    """Whether its id still names this effect. A database that has gone back in time reuses ids."""
+    return bool(
+        tx.value(
+            """SELECT (kind, idempotency_key, created_at) = (:kind, :key, :at)
+               FROM oncebox.intent WHERE id = :id""",
+            id=job.id,
+            kind=job.kind,
+            key=job.key,
+            at=job.created_at,
+        )
+    )
 
 
 def lock_row(tx: Transaction, effect_id: int) -> bool:

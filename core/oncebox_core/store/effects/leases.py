@@ -4,7 +4,7 @@ from typing import Any
 
 from oncebox._jsontext import dumps
 from oncebox._postgres.transactions import Transaction, id_array
-from oncebox_core.store.effects.jobs import Job, read_jobs
+from oncebox_core.store.effects.jobs import Job, read_batch
 
 
 def renew(tx: Transaction, leases: list[tuple[int, int]], lease_seconds: float) -> None:
@@ -22,16 +22,27 @@ def renew(tx: Transaction, leases: list[tuple[int, int]], lease_seconds: float) 
     )
 
 
-def lock_expired(tx: Transaction, limit: int) -> list[Job]:
-    return read_jobs(
+def lock_expired(tx: Transaction, kind: str, limit: int) -> list[Job]:
+    return read_batch(
         tx,
-        """SELECT expired.* FROM oncebox.kind k, LATERAL (
-               SELECT * FROM oncebox.effect
-               WHERE kind = k.name AND state = 'running' AND finished_at IS NULL
-                 AND due_at < statement_timestamp()
-               ORDER BY due_at LIMIT :limit FOR NO KEY UPDATE SKIP LOCKED) expired
-           LIMIT :limit""",
+        """SELECT * FROM oncebox.effect
+           WHERE kind = :kind AND state = 'running' AND finished_at IS NULL
+             AND due_at < statement_timestamp()
+           ORDER BY due_at LIMIT :limit FOR NO KEY UPDATE SKIP LOCKED""",
+        kind=kind,
         limit=limit,
+    )
+
+
+def set_alive(tx: Transaction, effect_ids: list[int], seconds: float) -> None:
+    """Say for how long from now these effects' calls, which outlived their timeout, count as alive."""
+    tx.values(
+        """UPDATE oncebox.effect SET alive_until = clock_timestamp() + make_interval(secs => :seconds)
+           WHERE id = ANY (ARRAY(
+               SELECT id FROM oncebox.effect WHERE id = ANY (CAST(:ids AS bigint[]))
+               FOR NO KEY UPDATE SKIP LOCKED))""",
+        ids=id_array(effect_ids),
+        seconds=seconds,
     )
 
 

@@ -1,5 +1,7 @@
 """What ties a notification or a reversal to the effect that it follows from."""
 
+from collections.abc import Collection
+
 from oncebox._postgres.transactions import Transaction
 
 # A follow-up's key starts with this much of its source's key, which leaves room for a suffix.
@@ -30,3 +32,8 @@ def mark_reversed(tx: Transaction, effect_id: int, reversal: int, waits_for: int
     tx.values(
         "UPDATE oncebox.effect SET reversed_by = :by WHERE id = :id", id=effect_id, by=reversal
     )
+
+
+def mark_masked(tx: Transaction, effect_id: int, masks: Collection[str]) -> None:
+    sql = "UPDATE oncebox.effect SET masks = CAST(:masks AS text[]) WHERE id = :id"
+    tx.values(sql, id=effect_id, masks=sorted(masks))

@@ -32,12 +32,28 @@ class Move(msgspec.Struct, kw_only=True, omit_defaults=True):
 
 
 class Held(Move, kw_only=True):
-    """The effect is looked at again after `delay`. `is_news` is false if it was held so before."""
+    """The effect is looked at again after `delay`, or when what `held_by` stands for has passed.
 
-    CHANGES = _DUE_AFTER_DELAY
+    `is_news` is false if it was held so before. With `is_paced`, a crowd may lengthen its delay.
+    """
+
+    # An effect that may have been sent stays `ready`, and keeps the version that it was sent under.
+    CHANGES = f"""{_DUE_AFTER_DELAY}, held_by = m.held_by, catalog_version = CASE m.to_state
+        WHEN 'waiting' THEN (SELECT version FROM oncebox.kind WHERE name = e.kind)
+        ELSE e.catalog_version END"""
 
     delay: float
+    held_by: str
     is_news: bool
+    is_paced: bool = True
+
+
+class Unmasked(Move, kw_only=True):
+    """The masks in its payload have given way to the values that they stood for."""
+
+    CHANGES = f"{_DUE_NOW}, {_CORRECT}, masks = NULL"
+
+    correction: dict[str, Any]
 
 
 class Rejected(Move, kw_only=True):
@@ -90,7 +106,10 @@ class Started(Move, kw_only=True):
 
 
 class Settlement(Move, kw_only=True):
-    """The end of an attempt. `event` is its outcome, and `doubt` says that it may have acted."""
+    """The end of an attempt. `event` is its outcome, and `doubt` says that it may have acted.
+
+    `lingers_for` is how long its call counts as alive, where that could not be stopped.
+    """
 
     GUARD = "e.lease_id = m.lease_id AND (e.late_confirmation IS NULL OR m.to_state = 'done')"
     # While an effect runs, state_since is the moment of its claim, which is when doubt begins.
@@ -100,12 +119,15 @@ class Settlement(Move, kw_only=True):
                   OR m.event IN ('confirmed', 'refused'),
         retried_for = coalesce(m.retried_for, e.retried_for),
         reply = coalesce(m.reply, CASE WHEN m.to_state <> 'done' THEN e.reply END),
+        alive_until = coalesce(clock_timestamp() + make_interval(secs => m.lingers_for), e.alive_until),
         result = m.result, progress = coalesce(m.progress, e.progress)"""
 
     lease_id: int
     doubt: bool = False
     delay: float = 0
     retried_for: float = 0
+    lingers_for: float = 0
+    is_outage: bool = False
     reply: Any = None
     result: Any = None
     progress: Any = None

@@ -1,20 +1,15 @@
 """Effects that wait for each other: by event, and by subject."""
 
-from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
 from oncebox._jsontext import dumps, loads
-from oncebox._postgres.reading import OF_EVENT
 from oncebox._postgres.transactions import Transaction, id_array
-from oncebox_core.store.effects.jobs import Job, read_jobs
+from oncebox_core.store.effects import holds
+from oncebox_core.store.effects.jobs import Job, read_batch
 
 _LINE_LOCK = (0x6F627804, 0)
-# OFFSET 0 forces one probe of the key's index for each event. Without statistics, the planner
-# would otherwise read the whole kind and join it to the events.
-_EVENTS_INTENTS = (
-    f"LATERAL (SELECT * FROM oncebox.intent i WHERE {OF_EVENT.format('event.key')} OFFSET 0) i"
-)
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,30 +17,44 @@ class Relative:
     id: int
     kind: str
     event_key: str
+    key: str
     state: str
-    one_per: dict[str, Any]
-    result: Any
     erased: bool
+    catalog_version: int | None
 
 
-def relatives(
-    tx: Transaction, event_keys: set[str], kinds: list[str]
-) -> dict[tuple[str, str], list[Relative]]:
-    """The effects of these kinds, by event and kind."""
-    found = defaultdict(list)
-    for relative in tx.objects(
+@dataclass(frozen=True, slots=True)
+class KeyRange:
+    """The effects of one event and kind whose keys are at least `low`, and below `high`."""
+
+    kind: str
+    event_key: str
+    low: str
+    high: str
+
+
+def relatives(tx: Transaction, ranges: Collection[KeyRange]) -> list[Relative]:
+    """The effects in these ranges, oldest first."""
+    # OFFSET 0 forces one probe of the key's index for each range. Without statistics, the planner
+    # would otherwise read the whole kind and join it to the ranges.
+    return tx.objects(
         Relative,
-        f"""SELECT e.id, e.kind, i.event_key, e.state, e.result, e.erased,
-                   (SELECT coalesce(jsonb_object_agg(field, i.payload -> field), '{{}}')
-                    FROM unnest(k.one_per) field) AS one_per
-            FROM unnest(CAST(:events AS text[])) event (key) CROSS JOIN {_EVENTS_INTENTS}
-            JOIN oncebox.effect e ON e.id = i.id JOIN oncebox.kind k ON k.name = e.kind
-            WHERE i.kind = ANY (CAST(:kinds AS text[])) ORDER BY e.id""",
-        events=list(event_keys),
-        kinds=kinds,
-    ):
-        found[relative.event_key, relative.kind].append(relative)
-    return found
+        """SELECT DISTINCT ON (e.id) e.id, e.kind, i.event_key, i.idempotency_key AS key, e.state,
+                  e.erased, e.catalog_version
+           FROM jsonb_to_recordset(CAST(:ranges AS jsonb))
+               AS r (kind text, event_key text, low text, high text), LATERAL (
+               SELECT id, event_key, idempotency_key FROM oncebox.intent
+               WHERE idempotency_key >= r.low AND idempotency_key < r.high
+                 AND kind = r.kind AND event_key = r.event_key OFFSET 0) i
+           JOIN oncebox.effect e ON e.id = i.id ORDER BY e.id""",
+        ranges=dumps(list(ranges)),
+    )
+
+
+def results(tx: Transaction, effect_ids: list[int]) -> list[Any]:
+    sql = """SELECT json_agg(result ORDER BY id)::text FROM oncebox.effect
+             WHERE id = ANY (CAST(:ids AS bigint[]))"""
+    return list(loads(tx.value(sql, ids=id_array(effect_ids))))
 
 
 def unended_state(tx: Transaction, effect_id: int) -> str | None:
@@ -56,18 +65,21 @@ def unended_state(tx: Transaction, effect_id: int) -> str | None:
 
 
 def lock_lines(tx: Transaction) -> dict[str, int]:
-    """One transaction at a time changes who is in line. Returns the kinds with a subject."""
+    """One transaction at a time changes who is in line. Returns the kinds that may have newcomers."""
     tx.values("SELECT pg_advisory_xact_lock(:a, :b)::text", a=_LINE_LOCK[0], b=_LINE_LOCK[1])
     versions = tx.value(
-        "SELECT coalesce(json_object_agg(name, version), '{}')::text FROM oncebox.kind "
-        "WHERE has_subject AND NOT removed"
+        """SELECT coalesce(json_object_agg(name, version), '{}')::text FROM oncebox.kind k
+           WHERE has_subject AND NOT removed AND (
+               SELECT due_at FROM oncebox.effect
+               WHERE kind = k.name AND state = 'proposed' AND finished_at IS NULL
+               ORDER BY due_at LIMIT 1) <= statement_timestamp()"""
     )
     return dict(loads(versions))
 
 
 def lock_newcomers(tx: Transaction, kind: str, limit: int) -> list[Job]:
     """A paused kind's effects join too, so that they keep their place."""
-    return read_jobs(
+    return read_batch(
         tx,
         """SELECT * FROM oncebox.effect
            WHERE kind = :kind AND state = 'proposed' AND finished_at IS NULL AND subject IS NULL
@@ -96,6 +108,8 @@ _HEAD = """coalesce(
 
 def heads(tx: Transaction, subjects: set[str]) -> dict[str, int]:
     """For each subject, the effect that has the turn, or else the oldest."""
+    if not subjects:
+        return {}
     found = tx.value(
         f"""SELECT coalesce(json_object_agg(subject, {_HEAD}), '{{}}')::text
             FROM unnest(CAST(:subjects AS text[])) line (subject)""",
@@ -105,6 +119,8 @@ def heads(tx: Transaction, subjects: set[str]) -> dict[str, int]:
 
 
 def take_turns(tx: Transaction, effect_ids: list[int]) -> None:
+    if not effect_ids:
+        return
     tx.values(
         "UPDATE oncebox.effect SET has_turn = true "
         "WHERE id = ANY (CAST(:ids AS bigint[])) AND NOT has_turn",
@@ -112,15 +128,11 @@ def take_turns(tx: Transaction, effect_ids: list[int]) -> None:
     )
 
 
-def wake_those_behind(tx: Transaction, ended: list[Job]) -> None:
-    """Make those due that waited for these. Any that this misses is still looked at in its time."""
-    tx.values(
-        f"""UPDATE oncebox.effect SET due_at = clock_timestamp() WHERE id = ANY (ARRAY(
-                SELECT id FROM oncebox.effect WHERE (state = 'waiting') IS TRUE AND id = ANY (ARRAY(
-                    SELECT {_HEAD} FROM unnest(CAST(:subjects AS text[])) line (subject)
-                    UNION ALL
-                    SELECT i.id FROM unnest(CAST(:events AS text[])) event (key), {_EVENTS_INTENTS}))
-                FOR NO KEY UPDATE SKIP LOCKED))""",
-        subjects=list({job.subject for job in ended if job.subject}),
-        events=list({job.event_key for job in ended}),
-    )
+def wake_heads(tx: Transaction, subjects: set[str]) -> bool:
+    """Make the head of each line due, if it is held. Returns False if one was locked."""
+    if not subjects:
+        return True
+    held = f"""SELECT id FROM oncebox.effect WHERE (state = 'waiting') IS TRUE AND id = ANY (ARRAY(
+                   SELECT {_HEAD} FROM unnest(CAST(:subjects AS text[])) line (subject)))"""
+    found, woken = holds.wake(tx, held, "held_by", subjects=list(subjects))
+    return found == woken

@@ -45,7 +45,7 @@ def past_verdicts(tx: Transaction, wanted: Filter) -> Iterator[PastVerdict]:
                 ORDER BY id DESC LIMIT 1) judged ON true
             WHERE e.id > :above AND i.payload IS NOT NULL AND {where}
               AND (judged.detail IS NOT NULL OR e.attempt > 0)
-            ORDER BY e.id LIMIT 500""",
+            ORDER BY e.id LIMIT 50""",
         **params,
         above=above,
     ):

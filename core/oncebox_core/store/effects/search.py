@@ -7,22 +7,27 @@ committed when it began and had not when the sweep before it began.
 
 import base64
 import re
+from bisect import bisect_right
 from dataclasses import dataclass
 from datetime import datetime
 from decimal import Decimal
+from itertools import accumulate
 from typing import Any
 
 import msgspec
 
 from oncebox._jsontext import dumps, loads
-from oncebox._limits import MAX_ID, checked_name
+from oncebox._limits import MAX_ID, MAX_PAYLOAD_KIB, checked_name
 from oncebox._postgres.reading import KEY_RANGE
 from oncebox._postgres.transactions import Transaction, id_array
 from oncebox.errors import InvalidInput
 from oncebox.models import Effect
 from oncebox.states import ENDED, State
+from oncebox_core.store.audit.history import WITHDRAWALS
+from oncebox_core.store.effects.jobs import SIZE
 
 MAX_PAGE = 1000
+_PAGE_BYTES = 4 * 2**20
 _TABLES = "oncebox.effect e JOIN oncebox.intent i ON i.id = e.id"
 
 
@@ -42,6 +47,7 @@ class Filter:
     ended_since: datetime | None = None
     value: str | None = None
     possible_duplicate: bool = False
+    ended_by_a_person: bool | None = None
 
     def where(self) -> tuple[str, dict[str, Any]]:
         """A condition over `effect e` and `intent i`, with its parameters."""
@@ -95,6 +101,14 @@ class Filter:
             params["value"] = dumps({"text": text, "number": Decimal(text) if is_number else text})
         if self.possible_duplicate:
             conditions.append("e.possible_duplicate")
+        if self.ended_by_a_person is not None:
+            # A person's verdict on an earlier attempt does not count once the effect was retried.
+            conditions.append(
+                f"""{"" if self.ended_by_a_person else "NOT"} EXISTS (
+                        SELECT FROM oncebox.history h WHERE h.effect_id = e.id AND (
+                            h.event IN {WITHDRAWALS}
+                            OR h.event = 'resolved' AND h.state = e.state AND h.attempt = e.attempt))"""
+            )
         return " AND ".join(conditions), params
 
 
@@ -153,6 +167,7 @@ def search(tx: Transaction, wanted: Filter, limit: int = 50, cursor: str | None 
         sweep = position.sweep or now
         room = limit - len(effects)
         ids = _sweep(tx, wanted, position, sweep, room + 1)
+        room = _fitting(tx, ids[:room])
         effects += by_ids(tx, ids[:room])
         if len(ids) > room:
             below = ids[room - 1] if room else MAX_ID
@@ -185,6 +200,14 @@ def _sweep(tx: Transaction, wanted: Filter, position: _Cursor, sweep: str, limit
     )
 
 
+def _fitting(tx: Transaction, ids: list[int]) -> int:
+    """How many of these, from the first, make a page. Large payloads make it shorter than asked."""
+    if len(ids) * MAX_PAYLOAD_KIB * 1024 <= _PAGE_BYTES:
+        return len(ids)
+    sql = f"SELECT {SIZE} FROM oncebox.effect e WHERE id = ANY (CAST(:ids AS bigint[])) ORDER BY id DESC"
+    return bisect_right(list(accumulate(tx.values(sql, ids=id_array(ids)))), _PAGE_BYTES)
+
+
 def by_ids(tx: Transaction, ids: list[int]) -> list[Effect]:
     return tx.objects(
         Effect,
@@ -195,10 +218,16 @@ def by_ids(tx: Transaction, ids: list[int]) -> list[Effect]:
 
 
 def matching_ids(tx: Transaction, wanted: Filter, limit: int = MAX_ID) -> list[int]:
-    """Returns the ids that match, oldest first."""
+    """Returns the ids that match, oldest first. Each statement reads a bounded number."""
     where, params = wanted.where()
-    sql = f"SELECT e.id FROM {_TABLES} WHERE {where} ORDER BY e.id LIMIT :limit"
-    return tx.values(sql, **params, limit=limit)
+    sql = f"SELECT e.id FROM {_TABLES} WHERE e.id > :above AND {where} ORDER BY e.id LIMIT :limit"
+    ids: list[int] = []
+    while len(ids) < limit:
+        asked = min(limit - len(ids), 10 * MAX_PAGE)
+        ids += (found := tx.values(sql, **params, above=ids[-1] if ids else 0, limit=asked))
+        if len(found) < asked:
+            break
+    return ids
 
 
 def count(tx: Transaction, wanted: Filter, cap: int) -> int:

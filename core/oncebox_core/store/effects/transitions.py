@@ -15,6 +15,13 @@ _SQL_TYPES = {int: "bigint", float: "float8", bool: "boolean", str: "text", str 
 # The fence. Judged on a row that has changed since, a move matches nothing and is dropped.
 FENCE = "(e.state, e.revision, e.attempt) = (m.from_state, m.revision, m.attempt)"
 
+# Its kind notifies or orders, it is a reversal that the next may wait for, or an undo waits for it.
+_IS_FOLLOWED = """e.state <> 'running' AND (
+    (SELECT e.state = ANY (followed_on) FROM oncebox.kind WHERE name = e.kind)
+    OR e.follows_key IS NOT NULL AND e.finished_at IS NOT NULL
+    OR m.from_state IN ('running', 'in_doubt') AND (SELECT EXISTS (SELECT FROM oncebox.undo))
+       AND (SELECT true FROM oncebox.intent JOIN oncebox.undo USING (event_key) WHERE id = e.id))"""
+
 
 @dataclass(frozen=True, slots=True)
 class Written:
@@ -61,7 +68,7 @@ def _statement(shape: type[Move]) -> str:
             RETURNING e.id, e.revision, e.attempt, e.state, m.event, m.reason, m.detail,
                       CASE WHEN e.revision > m.revision AND e.correction IS NOT NULL
                            THEN oncebox.digest(e.correction) END AS payload_digest,
-                      e.kind, e.state <> m.from_state AS has_arrived
+                      e.state <> m.from_state AND ({_IS_FOLLOWED}) AS is_followed
         ), noted AS (
             INSERT INTO oncebox.history
                 (effect_id, revision, attempt, state, event, reason, detail, payload_digest, actor)
@@ -71,8 +78,5 @@ def _statement(shape: type[Move]) -> str:
             DELETE FROM oncebox.spending WHERE effect_id = ANY (ARRAY(
                 SELECT id FROM moved WHERE state IN ('failed', 'rejected', 'cancelled')))
         )
-        SELECT json_build_array(
-            array_agg(id),
-            array_agg(id) FILTER (WHERE has_arrived AND kind || ' ' || state = ANY (ARRAY(
-                SELECT name || ' ' || unnest(followed_on) FROM oncebox.kind))))::text
+        SELECT json_build_array(array_agg(id), array_agg(id) FILTER (WHERE is_followed))::text
         FROM moved"""

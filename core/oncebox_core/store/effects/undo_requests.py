@@ -1,10 +1,10 @@
 """Requests to undo an event. Each stays until the event's reversals are recorded."""
 
 from dataclasses import dataclass
+from datetime import datetime
 
 from oncebox._postgres.reading import OF_EVENT
 from oncebox._postgres.transactions import Transaction
-from oncebox_core.store.effects.jobs import Job, read_jobs
 
 _EFFECTS = f"""SELECT e.* FROM oncebox.intent i JOIN oncebox.effect e ON e.id = i.id
     WHERE {OF_EVENT.format("CAST(:key AS text)")}"""
@@ -15,6 +15,13 @@ class UndoRequest:
     event_key: str
     actor: str
     reason: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class Member:
+    id: int
+    state: str
+    state_since: datetime
 
 
 def add(tx: Transaction, event_key: str, actor: str, reason: str | None) -> None:
@@ -28,26 +35,38 @@ def add(tx: Transaction, event_key: str, actor: str, reason: str | None) -> None
     )
 
 
-def pending(tx: Transaction) -> list[str]:
-    return tx.values("SELECT event_key FROM oncebox.undo")
+def unblocked(tx: Transaction, after: str, limit: int) -> tuple[list[str], str | None]:
+    """Of the next requests, those that wait for nothing. Also returns where to go on, if anywhere."""
+    keys = tx.values(
+        "SELECT event_key FROM oncebox.undo WHERE event_key > :after ORDER BY 1 LIMIT :limit",
+        after=after,
+        limit=limit,
+    )
+    free = keys and tx.values(
+        f"""SELECT key FROM unnest(CAST(:keys AS text[])) key WHERE NOT EXISTS (
+                SELECT FROM oncebox.intent i JOIN oncebox.effect e ON e.id = i.id
+                WHERE {OF_EVENT.format("key")} AND e.state IN ('running', 'in_doubt') OFFSET 0)""",
+        keys=keys,
+    )
+    return free, keys[-1] if len(keys) == limit else None
 
 
-def try_lock(tx: Transaction, event_key: str) -> UndoRequest | None:
-    sql = "SELECT * FROM oncebox.undo WHERE event_key = :key FOR UPDATE SKIP LOCKED"
+def lock(tx: Transaction, event_key: str) -> UndoRequest | None:
+    sql = "SELECT * FROM oncebox.undo WHERE event_key = :key FOR UPDATE"
     return tx.object(UndoRequest, sql, key=event_key)
+
+
+def kinds_of(tx: Transaction, event_key: str) -> set[str]:
+    return set(tx.values(f"SELECT DISTINCT kind FROM ({_EFFECTS}) e", key=event_key))
 
 
 def remove(tx: Transaction, event_key: str) -> None:
     tx.values("DELETE FROM oncebox.undo WHERE event_key = :key", key=event_key)
 
 
-def lock_event(tx: Transaction, event_key: str) -> None:
-    sql = f"SELECT id FROM ({_EFFECTS} ORDER BY e.id FOR NO KEY UPDATE OF e) locked"
-    tx.values(sql, key=event_key)
-
-
-def read_event(tx: Transaction, event_key: str) -> list[Job]:
-    return read_jobs(tx, _EFFECTS, key=event_key)
+def lock_event(tx: Transaction, event_key: str) -> list[Member]:
+    sql = f"SELECT id, state, state_since FROM ({_EFFECTS} ORDER BY e.id FOR NO KEY UPDATE OF e) e"
+    return tx.objects(Member, sql, key=event_key)
 
 
 def forbid_corrections(tx: Transaction, event_key: str) -> None:

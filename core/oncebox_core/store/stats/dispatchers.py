@@ -10,12 +10,17 @@ IS_LIVE = "seen_at > clock_timestamp() - interval '30s'"
 
 @dataclass(frozen=True, slots=True)
 class Presence:
-    """`lacks` has, for a kind, why each of its ${...} references cannot be read there."""
+    """`lacks` has, for a kind, why each of its ${...} references cannot be read there.
+
+    `hung` has the kinds whose slots are all taken by calls that outlived their timeout.
+    """
 
     name: str
     kinds: list[str]
     lacks: dict[str, list[str]]
     version: str | None
+    catalog_level: int
+    hung: list[str]
 
 
 def announce(tx: Transaction, presence: Presence) -> None:
@@ -24,15 +29,25 @@ def announce(tx: Transaction, presence: Presence) -> None:
                DELETE FROM oncebox.dispatcher WHERE name IN (
                    SELECT name FROM oncebox.dispatcher
                    WHERE name <> :name AND seen_at < now() - interval '1h' FOR UPDATE SKIP LOCKED))
-           INSERT INTO oncebox.dispatcher (name, kinds, seen_at, lacks, version)
-           VALUES (:name, CAST(:kinds AS text[]), clock_timestamp(), CAST(:lacks AS jsonb), :version)
+           INSERT INTO oncebox.dispatcher (name, kinds, seen_at, lacks, version, catalog_level, hung)
+           VALUES (:name, CAST(:kinds AS text[]), clock_timestamp(), CAST(:lacks AS jsonb), :version,
+                   :level, CAST(:hung AS text[]))
            ON CONFLICT (name) DO UPDATE
-           SET kinds = excluded.kinds, seen_at = excluded.seen_at, lacks = excluded.lacks""",
+           SET (kinds, seen_at, lacks, hung)
+               = (excluded.kinds, excluded.seen_at, excluded.lacks, excluded.hung)""",
+        level=presence.catalog_level,
+        hung=presence.hung,
         name=presence.name,
         kinds=presence.kinds,
         lacks=dumps(presence.lacks),
         version=presence.version,
     )
+
+
+def touch(tx: Transaction, name: str) -> bool:
+    """Say that nothing has changed. Returns False if the row is gone, and must be announced again."""
+    sql = "UPDATE oncebox.dispatcher SET seen_at = clock_timestamp() WHERE name = :name RETURNING name"
+    return bool(tx.values(sql, name=name))
 
 
 def retire(tx: Transaction, name: str) -> None:

@@ -13,9 +13,8 @@ _BY_A_PERSON = "('sent_to_review', 'resolved', 'retried', 'cancelled')"
 _OUTCOMES = frozenset({"confirmed", "not_sent", "refused", "unknown", "lease_lost"})
 _EARLIER = "FROM oncebox.history e WHERE e.effect_id = h.effect_id AND e.id < h.id"
 
-Count = tuple[
-    int, str, str, int | Decimal
-]  # These are the minute, the measure, the label and the amount.
+# These are the minute, the measure, the label and the amount.
+Count = tuple[int, str, str, int | Decimal]
 
 
 @dataclass(frozen=True, slots=True)

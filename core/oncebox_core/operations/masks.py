@@ -1,0 +1,33 @@
+"""Find the masks in a stored value: the labels that stand where a provider echoed a variable."""
+
+import re
+from typing import Any
+
+from oncebox._jsontext import dumps
+from oncebox_core.catalog.model.kind import Kind
+from oncebox_core.catalog.model.names import CREDENTIAL_NAME
+
+UNNAMED = "[secret]"
+# Python code reads its own credentials, so they can be recognised only by their names.
+SENSITIVE_NAME = re.compile(f"{CREDENTIAL_NAME.pattern}|_URL$|_DSN$")
+_LABEL = re.compile(r"\$\{([^{}]+)\}|\[secret\]")
+
+
+def label_of(name: str) -> str:
+    return f"${{{name}}}"
+
+
+def has_labels(value: Any) -> bool:
+    return bool(value) and _LABEL.search(dumps(value)) is not None
+
+
+def masks_in(value: Any, kind: Kind) -> frozenset[str]:
+    """`kind` is the one that stored the value. A label that it could not have written is text."""
+
+    def could_write(name: str | None) -> bool:
+        if name is None or name in kind.references:
+            return True
+        return kind.runs_python and SENSITIVE_NAME.search(name) is not None
+
+    found = _LABEL.finditer(dumps(value)) if value else ()
+    return frozenset(label[0] for label in found if could_write(label[1]))

@@ -1,0 +1,55 @@
+"""The tokens by which a held effect says what it waits for, and by which it is woken."""
+
+import hashlib
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import combinations
+
+from oncebox._jsontext import encode
+from oncebox.states import State
+from oncebox_core.store.effects.jobs import Job
+
+TURN = "subject"  # The view knows this token too, and names the head of the line as it is now.
+_CAUSE = "cause "
+
+
+def ending_of(effect_id: int) -> str:
+    return f"end {effect_id}"
+
+
+def success_of(effect_id: int) -> str:
+    """For an effect that has ended otherwise, and may be revived."""
+    return f"done {effect_id}"
+
+
+def arrival_of(event_key: str, kind: str, values: Mapping[str, str]) -> str:
+    """For an effect that is not recorded yet, and has these among its `one_per` values."""
+    return _digest([event_key, kind, sorted(values.items())])
+
+
+def cause(kind: str, reason: str) -> str:
+    """For a fault of the set-up or of a source, whose end nothing announces."""
+    return _CAUSE + _digest([kind, re.sub(r"[0-9]+", "", reason)])
+
+
+def is_cause(token: str) -> bool:
+    return token.startswith(_CAUSE)
+
+
+def key_values(key: str, event_key: str, one_per: Sequence[str]) -> dict[str, str]:
+    """An effect's `one_per` values, as its key spells them."""
+    return dict(zip(one_per, key[len(event_key) + 1 :].split("/"), strict=False))
+
+
+def released_by(ended: Job, one_per: Sequence[str]) -> Iterator[str]:
+    yield ending_of(ended.id)
+    if ended.state == State.DONE:
+        yield success_of(ended.id)
+    values = key_values(ended.key, ended.event_key, one_per).items()
+    for count in range(len(values) + 1):
+        for shared in combinations(values, count):
+            yield arrival_of(ended.event_key, ended.kind, dict(shared))
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(encode(value)).hexdigest()[:24]

@@ -1,0 +1,126 @@
+"""What a JSON Schema says about each place in a payload."""
+
+from functools import cached_property
+from typing import Any
+from urllib.parse import unquote
+
+
+class Shape:
+    """All that a schema says about one place in a payload."""
+
+    def __init__(self, root: dict[str, Any], schemas: list[Any]) -> None:
+        self._root = root
+        self._given = schemas
+        self.schemas: list[dict[str, Any]] = []
+        while schemas:
+            schema, *schemas = schemas
+            if isinstance(schema, dict) and not any(schema is seen for seen in self.schemas):
+                self.schemas.append(schema)
+                schemas += [
+                    target_of(schema, root),
+                    schema.get("then"),
+                    schema.get("else"),
+                ]
+                schemas += [s for word in ("allOf", "anyOf", "oneOf") for s in schema.get(word, [])]
+
+    @cached_property
+    def types(self) -> frozenset[str]:
+        found: set[str] = set()
+        for schema in self.schemas:
+            if declared := schema.get("type"):
+                found.update([declared] if isinstance(declared, str) else declared)
+            elif "enum" in schema or "const" in schema:
+                found.update(map(json_type, schema.get("enum", [schema.get("const")])))
+        return frozenset(found - {"integer"} if "number" in found else found)
+
+    @cached_property
+    def fields(self) -> dict[str, "Shape"]:
+        return self._fields_of(self.schemas)
+
+    def _fields_of(self, parts: list[dict[str, Any]]) -> dict[str, "Shape"]:
+        declared: dict[str, list[Any]] = {}
+        for schema in parts:
+            for name, field in schema.get("properties", {}).items():
+                declared.setdefault(name, []).append(field)
+        return {name: Shape(self._root, schemas) for name, schemas in declared.items()}
+
+    @cached_property
+    def required(self) -> frozenset[str]:
+        return frozenset(name for schema in self.schemas for name in schema.get("required", []))
+
+    @cached_property
+    def names_every_field(self) -> bool:
+        """Whether a field that it does not name is likely a slip."""
+        is_closed = any(schema.get("additionalProperties") is False for schema in self.schemas)
+        return (is_closed or bool(self.fields)) and not any(
+            schema.get("patternProperties")
+            or schema.get("additionalProperties", False) is not False
+            for schema in self.schemas
+        )
+
+    @cached_property
+    def other_fields(self) -> "Shape":
+        schemas = [schema.get("additionalProperties") for schema in self.schemas]
+        patterned = [s for each in self.schemas for s in each.get("patternProperties", {}).values()]
+        return Shape(self._root, schemas + patterned)
+
+    @cached_property
+    def items(self) -> "Shape":
+        leading = [s for schema in self.schemas for s in schema.get("prefixItems", [])]
+        return Shape(self._root, [schema.get("items") for schema in self.schemas] + leading)
+
+    def with_defaults(self, value: Any) -> Any:
+        """The value with each field that it leaves out, and that has a default, filled in.
+
+        The SQL function of this name does the same, in order to recognise a repeat.
+        """
+        if isinstance(value, list):
+            return [self._sure_items.with_defaults(item) for item in value]
+        if not isinstance(value, dict):
+            return value
+        filled = dict(value)
+        for name, field in self._sure_fields.items():
+            if name in value:
+                filled[name] = field.with_defaults(value[name])
+            elif defaults := [part["default"] for part in field._sure_parts if "default" in part]:  # noqa: SLF001
+                filled[name] = defaults[0]
+        return filled
+
+    @cached_property
+    def _sure_parts(self) -> list[dict[str, Any]]:
+        """The schemas that apply whatever the value. A choice counts if its only other is null."""
+        parts: list[dict[str, Any]] = []
+        waiting = list(self._given)
+        while waiting:
+            if isinstance(part := waiting.pop(0), dict) and part not in parts:
+                parts.append(part)
+                choices = [*part.get("anyOf", []), *part.get("oneOf", [])]
+                choices = [choice for choice in choices if choice != {"type": "null"}]
+                waiting += [target_of(part, self._root), *part.get("allOf", [])]
+                waiting += choices if len(choices) == 1 else []
+        return parts
+
+    @cached_property
+    def _sure_fields(self) -> dict[str, "Shape"]:
+        return self._fields_of(self._sure_parts)
+
+    @cached_property
+    def _sure_items(self) -> "Shape":
+        return Shape(self._root, [part.get("items") for part in self._sure_parts])
+
+
+def json_type(value: object) -> str:
+    names = {bool: "boolean", int: "integer", str: "string", list: "array", dict: "object"}
+    return "null" if value is None else names.get(type(value), "number")
+
+
+def target_of(schema: dict[str, Any], root: dict[str, Any]) -> Any:
+    """What the schema's `$ref` points to, or None."""
+    reference = schema.get("$ref")
+    if not isinstance(reference, str) or not reference.startswith("#"):
+        return None
+    found: Any = root
+    for step in unquote(reference).split("/")[1:]:
+        name = step.replace("~1", "/").replace("~0", "~")
+        found = found.get(name) if isinstance(found, dict) else None
+    return found
