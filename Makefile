@@ -32,7 +32,7 @@ test-installs: .venv/.dev
 	$(BIN)/pytest tests/installs $(ARGS)
 
 test-programs:
-	@scripts/need-programs pgbouncer faketime tinyproxy redis-server promtool chromium
+	@scripts/need-programs pgbouncer faketime tinyproxy redis-server promtool chromium postfix saslpasswd2
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

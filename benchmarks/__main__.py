@@ -4,7 +4,7 @@ from importlib import import_module
 from benchmarks.rig import Rig
 
 NAMES = ["drain", "fleet", "keyless", "gate", "crowded", "footprint"]
-NAMES += ["latency", "record", "kills", "api", "rate", "console"]
+NAMES += ["latency", "record", "kills", "api", "rate", "console", "growth"]
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
 parser.add_argument("names", nargs="*", help=f"among {', '.join(NAMES)}; default: all")

@@ -20,6 +20,9 @@ redis:
 # which sorts its keys and turns a bare `on:` into `true:`. Left empty, none is applied.
 catalog:
 
+# The user and group of every pod. On OpenShift, which assigns its own, set this to null.
+uid: 10001
+
 lease: 30s
 logLevel: info
 metricsPort: 9477

@@ -1,5 +1,7 @@
 import gc
 import os
+import sys
+import types
 
 import psycopg
 import pytest
@@ -93,6 +95,13 @@ def provider(monkeypatch):
 def redis_server():
     with RedisServer() as server:
         yield server
+
+
+@pytest.fixture
+def sdk(monkeypatch):
+    """A module for `python: sdk:NAME`. A test gives it its functions."""
+    monkeypatch.setitem(sys.modules, "sdk", module := types.SimpleNamespace())
+    return module
 
 
 @pytest.fixture

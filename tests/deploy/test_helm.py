@@ -20,10 +20,12 @@ MAIL = http_kind("at_most_once", timeout="5m")
 EXTRAS = ["networkPolicy", "serviceMonitor", "prometheusRule", "dashboard"]
 
 
-def render(tmp_path, **values):
+def render(tmp_path, *flags, **values):
     file = tmp_path / "values.json"
     file.write_text(json.dumps({"database": {"existingSecret": "postgres"}} | values))
-    ran = subprocess.run(["helm", "template", CHART, "-f", file], capture_output=True, text=True)
+    ran = subprocess.run(
+        ["helm", "template", CHART, "-f", file, *flags], capture_output=True, text=True
+    )
     return ran.stderr or [each for each in YAML(typ="safe").load_all(ran.stdout) if each]
 
 
@@ -197,3 +199,14 @@ def test_a_pools_secrets_add_to_the_shared_ones(tmp_path):
         if each["kind"] == "Deployment"
     ]
     assert sources == [["shared", "own"], ["shared"]]
+
+
+def test_a_new_catalog_shows_outside_the_hooks_and_restarts_no_pod(tmp_path):
+    old, new = (render(tmp_path, "--no-hooks", catalog=f"kinds: {{}} # {n}") for n in "12")
+    assert [each["kind"] for each in new if each not in old] == ["ConfigMap"]
+
+
+def test_the_uid_can_be_left_to_the_platform(tmp_path):
+    assert "10001" in str(render(tmp_path))
+    assert "10001" not in str(manifests := render(tmp_path, uid=None))
+    assert "'runAsNonRoot': True" in str(manifests)

@@ -1,18 +1,26 @@
 import asyncio
+import json
 import os
 import subprocess
 import sys
+from contextlib import closing
+from datetime import UTC, datetime
 
+import asyncpg
 import psycopg
+import psycopg2
 import pytest
 from psycopg.rows import dict_row
-from sqlalchemy import create_engine, make_url
+from psycopg2.extras import RealDictCursor
+from sqlalchemy import Update, create_engine, make_url
 from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
-from sqlalchemy.orm import Session
+from sqlalchemy.orm import DeclarativeBase, Session
 
 import oncebox
 from oncebox import AsyncOutbox, Intent, Outbox
 from oncebox._postgres import nudge
+from oncebox.client import Client
+from tests.support.api import new_token
 from tests.support.kinds import charge_kind
 
 
@@ -109,3 +117,78 @@ def test_echo_shows_the_outboxs_queries(box, caplog):
         Outbox(engine).record(connection, "charge", "K", {"amount": 1})
     engine.dispose()
     assert "oncebox.try_record(" in caplog.text
+
+
+class Base(DeclarativeBase):
+    pass
+
+
+def test_a_session_records_where_it_would_write(box):
+    replica = box.engine.execution_options(postgresql_readonly=True)
+
+    class Routing(Session):
+        def get_bind(self, mapper=None, clause=None, bind=None, **_):
+            return bind or (box.engine if isinstance(clause, Update) else replica)
+
+    for number, session in enumerate([Session(binds={Base: box.engine}), Routing()]):
+        with session:
+            box.outbox.record(session, "charge", "rolled-back", {"amount": 1})
+            session.rollback()
+            box.outbox.record(session, "charge", number, {"amount": 1})
+            session.commit()
+    assert box.counts() == {"proposed": 2}
+
+
+def test_a_session_that_cannot_say_where_it_writes_is_refused_with_the_fix(box):
+    class OnlyFlushesWrite(Session):
+        def get_bind(self, *_, bind=None, **__):
+            return bind or box.engine.execution_options(postgresql_readonly=True)
+
+    for session in (Session(), OnlyFlushesWrite()):
+        with session:
+            with pytest.raises(oncebox.InvalidInput, match="bind_arguments"):
+                box.outbox.record(session, "charge", "K", {"amount": 1})
+            advised = session.connection(bind_arguments={"bind": box.engine})
+            assert box.outbox.record(advised, "charge", "K", {"amount": 1}).created
+
+
+def test_raw_psycopg2_and_asyncpg_connections(box):
+    with closing(psycopg2.connect(box.url, cursor_factory=RealDictCursor)) as raw:
+        box.outbox.record(raw, "charge", "rolled-back", {"amount": 1})
+        raw.rollback()
+        with raw:
+            box.outbox.record(raw, "charge", "100%", {"amount": 1}, run_at=datetime.now(UTC))
+        raw.autocommit = True
+        with pytest.raises(oncebox.NoTransaction):
+            box.outbox.record(raw, "charge", "outside", {"amount": 1})
+
+    async def scenario():
+        outbox = AsyncOutbox(box.url)
+        async with asyncpg.create_pool(box.url, min_size=1) as pool, pool.acquire() as raw:
+            await raw.set_type_codec(
+                "jsonb", encoder=json.dumps, decoder=json.loads, schema="pg_catalog"
+            )
+            with pytest.raises(oncebox.NoTransaction):
+                await outbox.record(raw, "charge", "outside", {"amount": 1})
+            async with raw.transaction():
+                await outbox.record(raw, "charge", "A", {"amount": 1}, run={"id": "r"})
+                await outbox.decide(raw, "B", [Intent("charge", {"amount": 1})])
+
+    asyncio.run(scenario())
+    assert box.counts() == {"proposed": 3}
+
+
+def test_a_state_of_a_later_release_can_be_read_and_repeated(box, api):
+    effect = box.record()
+    box.sql("ALTER TABLE oncebox.effect DROP CONSTRAINT state_is_consistent")
+    box.sql("UPDATE oncebox.effect SET state = 'snoozed'")
+    client = box.enter_context(Client(api.url, new_token(box, "agent")))
+    found = [
+        box.get(effect),
+        box.record(),
+        client.get(effect.id),
+        client.record("charge", "ORD-1", {"amount": 5}),
+    ]
+    assert [(each.state, each.ok) for each in found] == [("snoozed", True)] * 4
+    assert "snoozed" in box.cli("show", effect.id).out
+    assert box.record(key="other").state is oncebox.State.PROPOSED

@@ -1,8 +1,12 @@
+import subprocess
+
 import psycopg
 import pytest
 
 import oncebox
 from oncebox import Intent, Outbox
+from oncebox_service.postgres.programs import find_programs
+from tests.support.box import Box
 from tests.support.kinds import charge_kind
 
 
@@ -106,3 +110,47 @@ def test_nothing_is_open_to_public_and_every_definer_fixes_its_path(box):
     )
     assert len(functions) > 10
     assert [name for name, is_public, is_loose in functions if is_public or is_loose] == []
+
+
+def test_a_revoked_role_claims_no_event_and_notes_no_run(box, agent):
+    role, url = agent
+    outbox = Outbox(url)
+    box.callback(outbox.engine.dispose)
+    box.outbox.plan("decided").record()
+    box.cli("revoke", role)
+    with (
+        pytest.raises(oncebox.Forbidden, match="oncebox grant"),
+        outbox.engine.begin() as connection,
+    ):
+        outbox.decide(connection, "E", [])
+    with pytest.raises(oncebox.Forbidden):
+        outbox.note("run", cost=1)
+    with pytest.raises(psycopg.errors.InsufficientPrivilege):
+        box.connect(url).execute("SELECT oncebox.decide('E', '[]')")
+    assert (outbox.decision("decided"), box.outbox.plan("E").record().created) == (None, True)
+
+
+def test_a_dump_is_restored_where_the_agents_role_is_missing(box, agent, empty_url, tmp_path):
+    role, programs = agent[0], find_programs()
+    effect = box.record()
+    subprocess.run([programs / "pg_dump", "-Fc", "-f", tmp_path / "dump", box.url], check=True)
+    box.sql(f"DROP OWNED BY {role}; DROP ROLE {role}")
+    restore = [programs / "pg_restore", "--no-acl", "--exit-on-error", "-d", empty_url]
+    subprocess.run([*restore, tmp_path / "dump"], check=True)
+    with Box(empty_url, tmp_path) as restored:
+        other, url = restored.new_role()
+        restored.cli("grant", other, "--kind", "charge")
+        assert restored.connect(url).execute("SELECT id FROM oncebox.effects").fetchall() == [
+            (effect.id,)
+        ]
+
+
+def test_the_statements_with_which_the_first_release_grants_still_work(box, agent):
+    role = agent[0]
+    for _ in range(2):
+        box.sql(
+            "INSERT INTO oncebox.kind_grant VALUES (%s::regrole, 'refund') ON CONFLICT DO NOTHING",
+            role,
+        )
+    box.sql("DELETE FROM oncebox.kind_grant WHERE role = %s::regrole AND kind = 'charge'", role)
+    assert box.sql("TABLE oncebox.role_grant") == [(role, "refund")]

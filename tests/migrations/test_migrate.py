@@ -1,7 +1,11 @@
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import psycopg
 import pytest
+from alembic.autogenerate import compare_metadata
+from alembic.runtime.migration import MigrationContext
+from sqlalchemy import MetaData
 
 import oncebox
 from oncebox._postgres.revision import NEEDED_REVISION
@@ -10,6 +14,7 @@ from oncebox_core.store.effects import ordering
 from oncebox_service.postgres import provision
 from tests.support.box import Box, run_cli
 from tests.support.kinds import http_kind
+from tests.support.paths import ROOT
 
 
 def test_two_migrations_at_once_both_succeed(empty_url, tmp_path):
@@ -94,3 +99,19 @@ def test_without_statistics_finding_an_event_does_not_read_its_whole_kind(box):
             "SELECT seq_tup_read + idx_tup_fetch FROM pg_stat_xact_user_tables WHERE relname = 'intent'"
         )
     assert 50 <= read < 200
+
+
+def test_the_documented_filter_keeps_alembics_autogenerate_off_the_outbox(box):
+    (recipe,) = re.findall(
+        r"(def include_name.*?)```", (ROOT / "docs/recording.md").read_text(), re.S
+    )
+    exec(recipe, names := {})
+    with box.engine.connect() as connection:
+        changes = [
+            compare_metadata(
+                MigrationContext.configure(connection, opts={"include_schemas": True} | more),
+                MetaData(),
+            )
+            for more in ({}, {"include_name": names["include_name"]})
+        ]
+    assert ("remove_table" in str(changes[0]), changes[1]) == (True, [])

@@ -20,10 +20,10 @@ def new_token(box, *roles, kinds=(), name=None):
 
 
 class Api:
-    def __init__(self, box, url=None, **settings):
+    def __init__(self, box, url=None, database_url=None, **settings):
         self._box = box
         if url is None:
-            server = ApiServer(box.url, load_settings(**{"port": 0} | settings))
+            server = ApiServer(database_url or box.url, load_settings(**{"port": 0} | settings))
             box.callback(PartThread(server).stop)
             until(lambda: server.is_ready)
         self.url = url or server.url

@@ -100,11 +100,10 @@ class Box(ExitStack):
         self.engine = self.outbox.engine
         self.callback(self.engine.dispose)
 
-    def apply(self, namespace="", limits=(), **kinds):
+    def apply(self, namespace="", limits=(), plain=(), **kinds):
         path = self.folder / "catalog.yaml"
-        path.write_text(
-            json.dumps({"namespace": namespace, "limits": dict(limits), "kinds": kinds})
-        )
+        top = {"namespace": namespace, "limits": dict(limits), "plain": list(plain)}
+        path.write_text(json.dumps(top | {"kinds": kinds}))
         return self.outbox.database.run(publishing.apply, load_catalog(path), "test")
 
     def record(self, kind="charge", key="ORD-1", payload=None, **options):
@@ -217,6 +216,9 @@ class Box(ExitStack):
         busy = {"proposed", "ready", "running"}
         until(lambda: not busy & self.counts().keys(), self.counts, patience=2 * PATIENCE_SECONDS)
         return self.counts()
+
+    def make_due(self):
+        self.sql("UPDATE oncebox.effect SET due_at = now() WHERE state <> 'running'")
 
     def illegal_moves(self):
         """Moves in the history that the lifecycle lacks. This also covers those made in SQL."""

@@ -1,4 +1,5 @@
 import asyncio
+import base64
 import email
 import email.policy
 from collections import deque
@@ -13,11 +14,13 @@ class MailServer:
     """`delivered` is its ledger: each recipient's copies."""
 
     def __init__(self, login=None, **options):
+        self.mailbox = self.token = None
         self.offered = []
         self.delivered = {}
         self.after_data = deque()
         self.recipient_answers = {}
         self.drops_at_quit = False
+        self.greetings = []
         if login:
             options["auth_required"] = True
             options["authenticator"] = lambda *args: AuthResult(
@@ -38,7 +41,14 @@ class MailServer:
     def copies(self):
         return {recipient: len(mails) for recipient, mails in self.delivered.items()}
 
+    async def auth_XOAUTH2(self, server, arguments):
+        expected = f"user={self.mailbox}\x01auth=Bearer {self.token}\x01\x01"
+        return AuthResult(
+            success=base64.b64decode(arguments[1]).decode() == expected, handled=False
+        )
+
     async def handle_RCPT(self, server, session, envelope, address, options):
+        self.greetings.append(session.host_name)
         if answers := self.recipient_answers.get(address):
             return answers.pop(0)
         envelope.rcpt_tos.append(address)

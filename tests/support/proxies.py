@@ -54,12 +54,13 @@ server_round_robin = 1
 
 
 class Link:
-    """A way to the database, at `url`, that can be cut or lose an answer."""
+    """A way to the database, at `url`, that can be cut, freeze or lose an answer."""
 
     def __init__(self, url):
         self.dropped = 0
         self._marker, self._ack = None, b""
         self._down_until = 0
+        self.is_frozen = False
         self._clients = set()
         self._target = ("127.0.0.1", make_url(url).port)
         self._listener = socket.create_server(("127.0.0.1", 0))
@@ -112,6 +113,8 @@ class Link:
                 for ready, _ in selector.select():
                     if not (data := ready.fileobj.recv(1 << 20)):
                         return
+                    if self.is_frozen:  # Its sockets stay open, and nothing gets through.
+                        continue
                     if ready.fileobj is client:
                         is_marked = is_marked or bool(self._marker and self._marker in data)
                     elif is_marked and self._marker and self._ack in data:

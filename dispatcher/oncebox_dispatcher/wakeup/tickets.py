@@ -74,8 +74,8 @@ class Tickets:
                     with suppress(RuntimeError):  # The dispatcher's loop may have ended meanwhile.
                         taken(kind)
             except redis.RedisError as error:
-                log_outage("tickets", error, "Redis")
-                self._closed.wait(_WAIT_SECONDS)
+                if not self._closed.wait(_WAIT_SECONDS):
+                    log_outage("tickets", error, "Redis")
         self._client.close()
 
     def _take_one(self) -> str | None:

@@ -171,3 +171,40 @@ def test_init_writes_a_valid_catalog_and_overwrites_nothing(check, tmp_path):
     assert (run_cli("check").code, run_cli("check").err) == (0, "")
     (tmp_path / "oncebox.yaml").write_text("mine")
     assert (run_cli("init").code, (tmp_path / "oncebox.yaml").read_text()) == (1, "mine")
+
+
+WARNINGS = [
+    ("namespace: support-${ENV}\n" + GOOD, 1, "${ENV} is not expanded"),
+    (
+        GOOD + '    policy: [{name: a, then: review, approvers: ["{{ payload.x }}"]}]\n',
+        14,
+        "not expanded",
+    ),
+    (
+        GOOD + "    policy: [{name: a, then: allow, when: 'key == \"${ENV}\"'}]\n",
+        14,
+        "not expanded",
+    ),
+    (changed("[NO, SE]", "['${COUNTRY}']"), 9, "not expanded"),
+    (GOOD + "    lookup: {http: '${GATEWAY_URL}/search'}\n", 14, "Without `found`"),
+    (changed("[NO, SE]", "[NO, SE], default: SE"), 9, "fill_defaults: true"),
+    ("plain: [GATEWAY_TOKEN]\n" + GOOD, 1, "looks like a secret"),
+    (
+        changed(REPEAT, "upsert").partition("    http")[0] + "    python: tools:charge\n",
+        12,
+        "takes amount",
+    ),
+    (GOOD + "    facts: {f: {python: 'tools:charge'}}\n", 14, "called with (params)"),
+]
+
+
+@pytest.mark.parametrize(("content", "line", "words"), WARNINGS)
+def test_what_is_legal_and_likely_not_meant_gets_a_warning(check, tmp_path, content, line, words):
+    (tmp_path / "tools.py").write_text("raise SystemExit\ndef charge(tenant, amount): ...")
+    ran = check(content)
+    (warning,) = ran.err.splitlines()
+    assert (ran.code, warning.startswith(f"c.yaml:{line}: warning"), words in warning) == (
+        0,
+        True,
+        True,
+    ), warning

@@ -155,3 +155,36 @@ def test_what_is_gated_again_keeps_its_place(box, provider):
     events = box.value("SELECT array_agg(event ORDER BY id) FROM oncebox.history")
     after_the_change = events[events.index("regated") :]
     assert after_the_change[: after_the_change.index("claimed")].count("regated") < 30
+
+
+def make_unreadable(box, name):
+    """As a newer release's `apply` would."""
+    box.sql(
+        """WITH next AS (INSERT INTO oncebox.catalog SELECT max(version) + 1, '{}', now(), 'newer'
+                         FROM oncebox.catalog RETURNING version),
+           stored AS (INSERT INTO oncebox.kind_version
+                      SELECT kind, next.version, definition::jsonb || '{"novel": 1}'
+                      FROM oncebox.kind_version, next WHERE kind = %s)
+           UPDATE oncebox.kind SET version = next.version FROM next WHERE name = %s""",
+        name,
+        name,
+    )
+
+
+def test_a_kind_that_becomes_unreadable_in_mid_call_harms_no_other_and_loses_no_news(box, provider):
+    kinds = {
+        "charge": http_kind(subject="s", notify=[{"on": "done", "kind": "tell"}]),
+        "tell": http_kind(),
+    }
+    box.apply(**kinds)
+    provider.holding = True
+    effect, other = box.record(), box.record("tell", "other")
+    box.dispatch()
+    until(lambda: len(provider.requests) == 2)
+    make_unreadable(box, "charge")
+    provider.holding = False
+    assert [box.settles(each).state for each in (effect, other)] == ["done", "done"]
+    assert "needs a newer Oncebox" in box.cli("undo", "ORD-1").err
+    box.settles(box.record("tell", "later"))
+    box.apply(**kinds)  # Now this dispatcher stands in for one that can read the kind.
+    until(lambda: box.counts() == {"done": 4}, box.counts)

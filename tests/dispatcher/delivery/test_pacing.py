@@ -60,3 +60,13 @@ def test_kinds_share_a_named_breaker_and_one_that_can_repeat_tolerates_a_few_fai
     refund = box.record("refund")
     time.sleep(0.6)
     assert ("breaker gateway" in box.get(refund).reason, len(provider.requests)) == (True, 9)
+
+
+def test_an_answer_is_no_outage(box, provider):
+    provider.default = answer(body={"object": "payment_intent", "status": "processing"})
+    box.apply(
+        charge={"schema": {}, "preset": "stripe", "http": {"url": "${PROVIDER_URL}"}, "slots": 5}
+    )
+    box.record_numbered("charge", 30)
+    box.drain()
+    assert (box.counts(), box.sql("TABLE oncebox.breaker")) == ({"in_doubt": 30}, [])

@@ -126,3 +126,42 @@ def test_any_body_fits_once_stored(content, times):
     stored = encode(stored_reply({"status": 200, "body": body}, str))
     assert len(stored) <= MAX_STORED_BYTES
     assert b"\\u0000" not in stored.replace(b"\\\\", b"")
+
+
+WAITS = [
+    (429, {"Retry-After": "600.5"}, {}),
+    (429, {"Retry-After": "600, 600"}, {}),
+    (429, {"Retry-After": "10m"}, {}),
+    (429, {"Retry-After-Ms": "600000"}, {}),
+    (429, {"RateLimit": '"default";r=0;t=600'}, {}),
+    (429, {}, {"retry_after": 600.2}),
+    (429, {}, {"parameters": {"retry_after": 600}}),
+    (403, {"Retry-After": "600"}, {}),
+    (400, {"Retry-After": "600"}, {}),
+    (
+        403,
+        {
+            "X-RateLimit-Remaining": "0",
+            "X-RateLimit-Reset": "1700000600",
+            "Date": "Tue, 14 Nov 2023 22:13:20 GMT",
+        },
+        {},
+    ),
+]
+
+
+def test_a_wait_is_heeded_however_it_is_asked_for(box, provider):
+    box.apply(charge=http_kind("at_most_once", {"url": "${PROVIDER_URL}/{{ key }}"}))
+    others = [(403, {"X-RateLimit-Reset": "600"}, {}), (503, {"Retry-After": "600"}, {})]
+    others += [(429, {"Retry-After": "999999"}, {}), (301, {"Location": "/v2?token=t"}, {})]
+    for number, (status, headers, body) in enumerate([*WAITS, *others], 1):
+        provider.routes[f"/{number}"] = answer(status, body, headers)
+        box.record(key=number)
+    box.drain()
+    *waiting, refused, doubted, too_long, moved = map(box.get, range(1, number + 1))
+    for effect in waiting:
+        assert effect.reason.endswith("Next try after 10m, as the provider asks."), effect
+    assert [each.state for each in (refused, doubted, too_long)] == ["failed", "in_doubt", "failed"]
+    assert "asks for a wait of 11.6d, past give_up_after" in too_long.reason
+    assert "301, a redirect to " in moved.reason
+    assert f"{provider.url}/v2. " in moved.reason

@@ -11,7 +11,8 @@ from standardwebhooks import Webhook, WebhookVerificationError
 
 from oncebox_service.postgres.cluster import free_port
 from tests.support.http_provider import HttpProvider, answer
-from tests.support.kinds import KEYED, http_kind
+from tests.support.kinds import KEYED, http_kind, kind
+from tests.support.mail_server import MailServer
 from tests.support.waiting import until
 
 both_transports = pytest.mark.parametrize("repeat", [KEYED, "at_most_once"])
@@ -126,3 +127,38 @@ def test_signatures_verify_under_the_old_and_the_new_secret(box, provider, monke
         assert Webhook(secret).verify(request.body, request.headers) == {"text": "ñ"}
     with pytest.raises(WebhookVerificationError):
         Webhook(other).verify(request.body, request.headers)
+
+
+def test_a_token_request_carries_its_audience(box, provider, token_requests):
+    more = {"audience": "https://api.example/", "params": {"resource": "orders"}}
+    box.apply(charge=http_kind(http={"oauth2": OAUTH2 | more}))
+    box.record()
+    box.drain()
+    assert (token_requests[0]["audience"], token_requests[0]["resource"]) == (
+        ["https://api.example/"],
+        ["orders"],
+    )
+
+
+def test_every_sender_trusts_the_systems_store_and_the_variable_together(
+    box, tmp_path, monkeypatch
+):
+    system = ssl.get_default_verify_paths()._replace(openssl_cafile=str(tmp_path / "system"))
+    monkeypatch.setattr(ssl, "get_default_verify_paths", lambda: system)
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "variable"))
+    kinds = {}
+    for name in ("system", "variable", "stranger"):
+        authority, context = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+        authority.cert_pem.write_to_path(tmp_path / name)
+        authority.issue_cert("127.0.0.1").configure_cert(context)
+        url = box.enter_context(HttpProvider(context)).url
+        mails = box.enter_context(MailServer(tls_context=context))
+        smtp = {"url": f"smtp+starttls://127.0.0.1:{mails.port}", "subject": "s", "text": "t"}
+        smtp |= dict.fromkeys(("from", "to"), "a@example.com")
+        kinds[f"{name}_keyed"] = http_kind(KEYED, {"url": url})
+        kinds[f"{name}_keyless"] = http_kind("at_most_once", {"url": url})
+        kinds[f"{name}_mail"] = kind("at_most_once", smtp=smtp)
+    box.apply(**{name: each | {"retry": {"first": "9m"}} for name, each in kinds.items()})
+    effects = [box.record(name) for name in kinds]
+    box.drain()
+    assert [box.get(each).state for each in effects] == ["done"] * 6 + ["ready"] * 3

@@ -206,3 +206,22 @@ def test_a_missing_certificate_file_holds_the_effect(send, repeat, monkeypatch):
     monkeypatch.setenv("SSL_CERT_FILE", "/no/such/file")
     effect = send({}, {}, repeat)
     assert (effect.state, "SSL_CERT_FILE" in effect.reason) == ("waiting", True)
+
+
+def test_long_numbers_reach_the_provider_exactly_from_payloads_and_facts(box, provider):
+    fact = {
+        "sql": "select 12345678901234567890123::numeric as id, '[0.12345678901234567891]'::jsonb as j"
+    }
+    body = ["{{ payload.lines[0].id }}", "{{ facts.f.id }}", "{{ facts.f.j[0] }}"]
+    doubled = {"json": "{{ payload.lines[0].id * 2.0 }}"}
+    box.apply(
+        charge=http_kind(http={"json": body}, facts={"f": fact}), double=http_kind(http=doubled)
+    )
+    effects = [
+        box.record(name, payload={"lines": [{"id": 1234567890123456789}]})
+        for name in ("charge", "double")
+    ]
+    box.drain()
+    (request,) = provider.requests
+    assert request.body == b"[1234567890123456789,12345678901234567890123,0.12345678901234567891]"
+    assert "would round" in box.get(effects[1]).reason

@@ -1,6 +1,7 @@
 import subprocess
 import sys
 from contextlib import suppress
+from functools import partial
 from urllib.parse import parse_qsl
 
 import httpx
@@ -130,7 +131,83 @@ REPLIES = [
     ("slack", 200, {"ok": False, "error": "fatal_error"}, {}, "unknown", "in_doubt"),
     ("slack", 200, {"ok": False, "error": "ratelimited"}, {}, "not_sent", "ready"),
     ("slack", 429, b"", {}, "not_sent", "ready"),
+    ("paypal", 204, b"", {}, "confirmed", "done"),
+    (
+        "paypal",
+        422,
+        {"details": [{"issue": "ORDER_COMPLETION_IN_PROGRESS"}]},
+        {},
+        "unknown",
+        "ready",
+    ),
+    ("paypal", 422, {"details": [{"issue": "INSTRUMENT_DECLINED"}]}, {}, "refused", "failed"),
+    ("stripe", 403, {"error": {"type": "invalid_request_error"}}, {}, "not_sent", "ready"),
+    ("resend", 403, {"name": "invalid_api_Key"}, {}, "not_sent", "ready"),
+    ("resend", 403, {"name": "validation_error"}, {}, "refused", "failed"),
+    ("sendgrid", 403, {"errors": [{"message": "access forbidden"}]}, {}, "not_sent", "ready"),
+    ("sendgrid", 413, b"<html>", {}, "refused", "failed"),
+    ("twilio", 400, {"code": 21611}, {}, "not_sent", "ready"),
+    ("twilio", 400, {"code": 21211}, {}, "refused", "failed"),
 ]
+for error in ("token_revoked", "account_inactive", "missing_scope", "org_login_required"):
+    REPLIES.append(("slack", 200, {"ok": False, "error": error}, {}, "not_sent", "ready"))
+
+
+def order_with(made, *statuses):
+    payments = {made: [{"status": status} for status in statuses]}
+    return {"status": "COMPLETED", "purchase_units": [{"payments": payments}, {}]}
+
+
+def add_statuses(name, body, done, failed, in_doubt=""):
+    outcomes = {
+        ("confirmed", "done"): done,
+        ("refused", "failed"): failed,
+        ("unknown", "in_doubt"): in_doubt,
+    }
+    for outcome, statuses in outcomes.items():
+        for status in statuses.split():
+            REPLIES.append((name, 200 if name == "stripe" else 201, body(status), {}, *outcome))
+
+
+def stripes(object_name):
+    return lambda status: {"object": object_name, "status": status}
+
+
+NEEDS_MORE = "processing requires_action requires_confirmation requires_payment_method"
+add_statuses("stripe", stripes("charge"), "succeeded", "failed", "pending")
+add_statuses("stripe", stripes("refund"), "succeeded", "canceled", "pending requires_action")
+add_statuses(
+    "stripe", stripes("payment_intent"), "succeeded requires_capture", "canceled", NEEDS_MORE
+)
+add_statuses("stripe", stripes("setup_intent"), "succeeded", "canceled", NEEDS_MORE)
+add_statuses("stripe", stripes("payout"), "paid", "failed canceled", "pending in_transit")
+add_statuses("stripe", stripes("topup"), "succeeded", "failed canceled", "pending reversed")
+add_statuses(
+    "stripe", stripes("subscription"), "active trialing", "incomplete_expired", "incomplete"
+)
+add_statuses(
+    "paypal",
+    lambda status: {"status": status},
+    "CREATED SAVED APPROVED COMPLETED CAPTURED PARTIALLY_CAPTURED REFUNDED PARTIALLY_REFUNDED ACTIVE",
+    "DECLINED DENIED FAILED CANCELLED VOIDED EXPIRED",
+    "PENDING PAYER_ACTION_REQUIRED APPROVAL_PENDING",
+)
+add_statuses("paypal", partial(order_with, "captures"), "COMPLETED", "DECLINED FAILED", "PENDING")
+add_statuses("paypal", partial(order_with, "authorizations"), "CREATED", "DENIED VOIDED", "PENDING")
+add_statuses("paypal", partial(order_with, "captures", "COMPLETED"), "REFUNDED", "", "DECLINED")
+add_statuses(
+    "paypal",
+    lambda status: {"batch_header": {"batch_status": status}},
+    "SUCCESS",
+    "DENIED CANCELED",
+    "PENDING PROCESSING",
+)
+add_statuses(
+    "twilio",
+    lambda status: {"status": status},
+    "queued accepted scheduled sent",
+    "failed undelivered canceled",
+)
 
 
 def test_each_documented_reply(box, provider):
@@ -149,3 +226,18 @@ def test_each_documented_reply(box, provider):
         36,
     )
     assert box.get(14).result == {"reference": "m-1"}
+
+
+def test_cancelled_is_what_a_call_to_cancel_asks_for(box, provider):
+    provider.routes["/pi_1/cancel"] = answer(
+        body={"object": "payment_intent", "status": "canceled"}
+    )
+    provider.routes["/a1/void"] = answer(body={"status": "VOIDED"})
+    box.apply(
+        a=preset("stripe", "${PROVIDER_URL}/pi_1/cancel"),
+        b=preset("paypal", "${PROVIDER_URL}/a1/void"),
+    )
+    for name in "ab":
+        box.record(name)
+    box.drain()
+    assert box.counts() == {"done": 2}

@@ -1,9 +1,12 @@
+import random
 import ssl
 
+import aiosmtpd.smtp
 import pytest
 import trustme
 
 from oncebox_service.postgres.cluster import free_port
+from tests.support.http_provider import answer
 from tests.support.kinds import KEYED, kind
 from tests.support.mail_server import MailServer
 from tests.support.waiting import until
@@ -148,3 +151,105 @@ def test_a_server_that_is_down_or_lacks_starttls_gets_nothing(box, send, server,
     monkeypatch.setenv("SMTP_URL", f"smtp+starttls://127.0.0.1:{server.port}")
     until(lambda: "STARTTLS" in (box.get(effect).reason or ""))
     assert (server.offered, box.get(effect).doubt_since) == ([], None)
+
+
+def test_a_421_at_the_last_recipient_means_that_nobody_got_it(box, send, server):
+    server.recipient_answers |= {B: ["421 Closing"], C: ["552 Too many recipients"]}
+    effect = box.settles(send({"to": [C, A, B]}))
+    assert (effect.state, "unknown" in box.events(effect)) == ("done", False)
+    assert server.copies() == {A: 1, B: 1, C: 1}
+
+
+def test_a_connection_that_ends_at_the_data_command_has_sent_nothing(
+    box, send, server, monkeypatch
+):
+    real = aiosmtpd.smtp.SMTP.smtp_DATA
+    calls = []
+
+    async def hang_up_once(self, argument):
+        calls.append(argument)
+        return self.transport.abort() if len(calls) == 1 else await real(self, argument)
+
+    monkeypatch.setattr(aiosmtpd.smtp.SMTP, "smtp_DATA", hang_up_once)
+    effect = box.settles(send())
+    assert (box.events(effect)[2], server.copies()) == ("not_sent", {A: 1})
+
+
+def test_the_greeting_is_an_address_unless_a_qualified_name_is_known(
+    box, send, server, monkeypatch
+):
+    for key, host in enumerate(["3f2a9c", "app.example.com"]):
+        monkeypatch.setattr("socket.gethostname", lambda host=host: host)
+        box.settles(send(key=key))
+    box.settles(send(smtp={"ehlo": "mail.example.com"}))
+    assert server.greetings == ["[127.0.0.1]", "app.example.com", "mail.example.com"]
+
+
+def test_a_login_by_oauth2(box, send, provider, monkeypatch):
+    tokens = iter(["stale-token", "fresh-token"])
+    provider.default = answer(body=lambda _: {"access_token": next(tokens), "token_type": "Bearer"})
+    with MailServer(login=("", ""), auth_require_tls=False) as server:
+        server.mailbox, server.token = "shop@example.com", "fresh-token"
+        monkeypatch.setenv("SMTP_URL", f"smtp://shop%40example.com@127.0.0.1:{server.port}")
+        oauth2 = {
+            "token_url": "${PROVIDER_URL}",
+            "client_id": "a",
+            "client_secret": "${PROVIDER_URL}",
+        }
+        assert (box.settles(send(smtp={"oauth2": oauth2})).attempt, server.copies()) == (2, {A: 1})
+
+
+def test_nothing_in_a_mail_field_may_be_null_empty_or_absent(box, send, server):
+    smtp = {"cc": "{{ payload.cc }}", "bcc": "{{ payload.?cc.orValue('') }}"}
+    smtp |= {"html": "{{ payload.?cc.orValue('') }}", "text": "Hi{{ payload.?cc.orValue('') }}"}
+    smtp |= {"headers": {"In-Reply-To": "{{ payload.?thread.orValue(null) }}"}}
+    for key, payload in enumerate([{}, {"cc": None}, {"cc": ""}]):
+        assert box.settles(send(payload, smtp, key)).state == "done"
+    for mail in server.delivered[A]:
+        assert (mail["Cc"], mail["In-Reply-To"], mail.get_content().strip()) == (None, None, "Hi")
+
+
+NAMES = [
+    "",
+    "Zoë",
+    "Doe, John",
+    "Dr. Seán O'Brien",
+    "Ana (Sales)",
+    "山田 太郎",
+    "Müller, Jürgen & Söhne " * 3,
+]
+MAILBOXES = ["a", "o'brien", "first.last+tag", "x" * 64]
+DOMAINS = {
+    "example.com": "example.com",
+    "bücher.example": "xn--bcher-kva.example",
+    "m" * 40 + ".example": None,
+}
+
+
+def test_names_and_addresses_as_people_have_them_arrive_intact(box, monkeypatch):
+    chance = random.Random(13)
+    with MailServer(enable_SMTPUTF8=False) as server:
+        monkeypatch.setenv("SMTP_URL", f"smtp://127.0.0.1:{server.port}")
+        box.apply(mail=kind("at_most_once", smtp=SMTP))
+        meant = [[("", "x" * 64, "example123.com"), ("Zoë", "zoe", "example.com")]]
+        for _ in range(60):
+            choices = (NAMES, MAILBOXES, list(DOMAINS))
+            meant.append([tuple(map(chance.choice, choices)) for _ in range(chance.randint(1, 4))])
+        for key, people in enumerate(meant):
+            to = [f"{name} <{mailbox}@{domain}>" for name, mailbox, domain in people]
+            box.record("mail", key, {"to": to, "subject": str(key), "text": "t"})
+        unsendable = box.record("mail", "x", {"to": "josé@example.com", "subject": "", "text": ""})
+        box.drain()
+    arrived = {int(mail["Subject"]): mail for mails in server.delivered.values() for mail in mails}
+    for key, people in enumerate(meant):
+        expected = [
+            (name.strip(), f"{mailbox}@{DOMAINS.get(at) or at}") for name, mailbox, at in people
+        ]
+        assert [
+            (each.display_name, each.addr_spec) for each in arrived[key]["To"].addresses
+        ] == expected
+        assert all(
+            arrived[key]["Subject"] in [m["Subject"] for m in server.delivered[a]]
+            for _, a in expected
+        )
+    assert "lacks SMTPUTF8" in box.get(unsendable).reason

@@ -81,3 +81,16 @@ def test_a_table_may_share_its_name_with_a_built_in_type(box):
     box.record("save")
     box.drain()
     assert box.sql("TABLE line") == [("ORD-1", None)]
+
+
+def test_a_partial_unique_index_is_named_by_where(box):
+    box.sql(
+        "CREATE TABLE notes (key text, gone date); CREATE UNIQUE INDEX ON notes (key) WHERE gone IS NULL"
+    )
+    target = {"table": "notes", "key_column": "key"}
+    box.apply(note=kind("upsert", sql=target))
+    effect = box.record("note")
+    box.dispatch()
+    until(lambda: "write its condition in `where`" in (box.get(effect).reason or ""))
+    box.apply(note=kind("upsert", sql=target | {"where": "gone::date IS NULL"}))
+    assert (box.settles(effect).state, box.sql("TABLE notes")) == ("done", [("ORD-1", None)])

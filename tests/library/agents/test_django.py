@@ -1,5 +1,9 @@
+import json
 import subprocess
 import sys
+
+from oncebox._postgres.urls import parse_url
+from tests.support.kinds import http_kind
 
 PROGRAM = """
 import os, django, sqlalchemy, pytest
@@ -48,3 +52,34 @@ def test_effects_share_djangos_transaction(box, provider, mail):
     assert box.comes_to_rest() == {"done": 2}
     assert [request.json["amount"] for request in provider.requests] == [5, 7]
     assert box.sql("TABLE decision") == [(1,)]
+
+
+SETTINGS = """
+TEST_RUNNER = "oncebox_service.django_testing.Runner"
+INSTALLED_APPS = ["django.contrib.contenttypes", "django.contrib.auth"]
+DATABASES = {{"default": {{"ENGINE": "django.db.backends.postgresql", "NAME": "{dbname}",
+    "USER": "{user}", "PASSWORD": "{password}", "HOST": "{host}", "PORT": {port}}}}}
+"""
+TESTS = """
+from django.db import transaction
+from django.test import TestCase, TransactionTestCase
+import oncebox.django
+
+class Twice:
+    def test_one(self):
+        with transaction.atomic():
+            assert oncebox.django.record("charge", "ORD-1", {"amount": 5}).created
+    test_two = test_one
+
+class RolledBack(Twice, TestCase): pass
+class Flushed(Twice, TransactionTestCase): pass
+"""
+
+
+def test_djangos_test_runner_gets_an_outbox_and_no_effect_leaks_between_tests(box, tmp_path):
+    (tmp_path / "oncebox.yaml").write_text(json.dumps({"kinds": {"charge": http_kind()}}))
+    (tmp_path / "settings.py").write_text(SETTINGS.format(**parse_url(box.url)))
+    (tmp_path / "tests.py").write_text(TESTS)
+    command = [sys.executable, "-m", "django", "test", "--settings", "settings"]
+    ran = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert (ran.returncode, "Ran 4 tests" in ran.stderr) == (0, True), ran.stderr

@@ -1,8 +1,8 @@
 import pytest
 
-from tests.support.api import post
+from tests.support.api import Api, post
 from tests.support.http_provider import answer
-from tests.support.kinds import charge_kind
+from tests.support.kinds import charge_kind, http_kind
 
 EVERYONE = {"agent", "approver", "operator", "viewer"}
 ALLOWED = {
@@ -117,3 +117,37 @@ def test_operators_routes_do_what_the_commands_do(box, api, provider):
         "changed": True,
     }
     assert operator.post("/v1/kinds/charge/resume").json()["paused"] is False
+
+
+def test_a_limited_token_reads_only_its_own_part_of_a_shared_run(box, api):
+    box.apply(mine=http_kind(), theirs=http_kind())
+    clients = {name: api.client("agent", kinds=[name]) for name in ("mine", "theirs")}
+    for cost, (name, client) in enumerate(clients.items(), 1):
+        post(client, name, X_Agent_Run="shared")
+        client.post(
+            "/v1/runs/shared/notes", json={"workflow": name, "tools_used": [name], "cost": cost}
+        )
+    for cost, (name, other) in enumerate([("mine", "theirs"), ("theirs", "mine")], 1):
+        trace = clients[name].get("/v1/runs/shared")
+        assert (other in trace.text, trace.json()["cost"], len(trace.json()["notes"])) == (
+            False,
+            cost,
+            1,
+        )
+    clients["theirs"].post("/v1/runs/only-notes/notes", json={"cost": 1})
+    assert clients["mine"].get("/v1/runs/only-notes").status_code == 404
+    assert len(api.client("viewer").get("/v1/runs/shared").json()["notes"]) == 2
+
+
+def test_mcp_refuses_a_foreign_origin(box):
+    api = Api(box, mcp_origins="https://app.example")
+    client, ping = api.client("agent"), {"jsonrpc": "2.0", "id": 1, "method": "ping"}
+
+    def status(**headers):
+        headers |= {"Accept": "application/json, text/event-stream"}
+        return client.post("/mcp", json=ping, headers=headers).status_code
+
+    assert [status(), status(Origin=api.url), status(Origin="https://app.example")] == [200] * 3
+    foreign = ["https://other.example", "null", "http://127.0.0.1:1"]
+    assert [status(Origin=each) for each in foreign] == [403] * 3
+    assert status(Origin="http://other.example", Host="other.example") == 403

@@ -181,3 +181,23 @@ def test_what_a_killed_server_acknowledged_is_dispatched(box, provider):
     box.drain()
     assert set(acknowledged) <= set(provider.numbers())
     assert len(provider.numbers()) == len(set(provider.numbers()))
+
+
+def test_redeliveries_of_a_key_that_a_transaction_holds_stall_no_other(box, api):
+    client = api.client("agent")
+    with box.engine.connect() as connection, ThreadPoolExecutor(15) as pool:
+        box.outbox.record(connection, "charge", "held", {"amount": 5})
+
+        def hang_up(_):
+            with pytest.raises(httpx.ReadTimeout):
+                headers = {"Idempotency-Key": "held"}
+                client.post("/v1/tools/charge", json={"amount": 5}, headers=headers, timeout=1)
+
+        list(pool.map(hang_up, range(15)))
+        assert post(client, key="other").status_code == 201
+        waiting = "SELECT count(*) FROM pg_locks WHERE NOT granted"
+        until(lambda: not any(box.value(waiting) for _ in range(50)))
+        patient = pool.submit(post, client, key="held")
+        until(lambda: box.value(waiting))
+        connection.commit()
+        assert patient.result().json()["outcome"] == "duplicate"
