@@ -142,6 +142,7 @@ class Dispatcher:
         if self._tickets:
             nudge = partial(asyncio.get_running_loop().call_soon_threadsafe, self._watch.nudge)
             self._tickets.take(list(self._roster.lanes), nudge)
+            self._watch.nudge_every_kind()  # No ticket may come for work that was already waiting.
 
     def _background(self) -> Iterator[Coroutine[Any, Any, None]]:
         renew = partial(self._settler.leases.renew, self._renewals)

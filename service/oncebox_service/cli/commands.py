@@ -35,7 +35,7 @@ PANELS = {
         ),
         "dispatch": Command(
             "running:dispatch",
-            "Carry out effects. Run as many of these as you like. With Redis, they are Dramatiq workers.",
+            "Carry out effects. Run as many of these as you like.",
         ),
         "relay": Command(
             "running:relay",

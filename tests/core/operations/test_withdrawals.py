@@ -108,6 +108,6 @@ def test_reversals_that_share_a_subject_do_not_wait_for_each_other(box, provider
     box.reaches(reversals["1"], "awaiting_approval")
     box.cli("retry", reversals["2"])
     box.reaches(reversals["2"], "waiting")
-    box.cli("approve", reversals["1"])
+    assert box.cli("approve", reversals["1"], "--by", "ana").code == 0
     until(lambda: box.counts() == {"done": 4}, box.counts)
     assert [each.json["n"] for each in provider.effects if each.target == "/refunds"] == [2, 1]

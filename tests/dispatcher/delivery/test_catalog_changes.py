@@ -154,7 +154,8 @@ def test_what_is_gated_again_keeps_its_place(box, provider):
     assert provider.numbers() == list(range(1, 61))
     events = box.value("SELECT array_agg(event ORDER BY id) FROM oncebox.history")
     after_the_change = events[events.index("regated") :]
-    assert after_the_change[: after_the_change.index("claimed")].count("regated") < 30
+    after_passing = after_the_change[after_the_change.index("allowed") :]
+    assert after_passing[: after_passing.index("claimed")].count("regated") <= 2
 
 
 def make_unreadable(box, name):

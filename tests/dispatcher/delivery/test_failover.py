@@ -13,8 +13,9 @@ from tests.support.waiting import until
 def test_calls_in_flight_settle_nothing_on_a_database_that_forgot_them(
     own_cluster, provider, tmp_path, are_ids_reused
 ):
-    with Box(own_cluster.url, tmp_path) as box, lagging_copy(own_cluster) as replica:
+    with Box(own_cluster.url, tmp_path) as box:
         box.apply(charge=http_kind("at_most_once"), payout=http_kind(policy=[]))
+        replica = box.enter_context(lagging_copy(own_cluster))
         provider.holding = True
         lost = [box.record(key=f"lost-{n}", payload={"n": n}) for n in range(10)]
         dispatcher = box.spawn_dispatcher(lease="30s")

@@ -202,8 +202,9 @@ def test_no_secret_reaches_a_log_or_a_stored_row(box, provider, repeat, tmp_path
 
 
 @both_transports
-def test_a_missing_certificate_file_holds_the_effect(send, repeat, monkeypatch):
+def test_a_missing_certificate_file_holds_the_effect(send, provider, repeat, monkeypatch):
     monkeypatch.setenv("SSL_CERT_FILE", "/no/such/file")
+    monkeypatch.setenv("PROVIDER_URL", provider.url.replace("http", "https"))
     effect = send({}, {}, repeat)
     assert (effect.state, "SSL_CERT_FILE" in effect.reason) == ("waiting", True)
 

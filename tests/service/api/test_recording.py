@@ -184,6 +184,7 @@ def test_what_a_killed_server_acknowledged_is_dispatched(box, provider):
 
 
 def test_redeliveries_of_a_key_that_a_transaction_holds_stall_no_other(box, api):
+    box.apply(charge=http_kind())
     client = api.client("agent")
     with box.engine.connect() as connection, ThreadPoolExecutor(15) as pool:
         box.outbox.record(connection, "charge", "held", {"amount": 5})

@@ -96,7 +96,9 @@ def test_resolve_as_done_or_failed_sends_nothing(box, provider, attempted):
 
 def test_resolve_as_not_sent_clears_doubt_and_keeps_the_provider_key(box, provider, attempted):
     effect = attempted("charge", answer(500))
-    box.cli("cancel", effect)
+    box.sql("UPDATE oncebox.effect SET doubt_since = now() - interval '2d', due_at = now()")
+    box.drain()
+    assert box.get(effect).state == "in_doubt"
     box.apply("a-new-namespace", charge=charge_kind())
     box.cli("resolve", effect, "--as", "not-sent")
     provider.then(answer(400))

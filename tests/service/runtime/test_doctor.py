@@ -23,7 +23,7 @@ def faults(url, *flags):
 
 def test_each_step_of_setting_up_is_named_in_turn(empty_url):
     assert "ONCEBOX_DATABASE_URL" in faults(None)["connection"]
-    assert "must look like" in faults("mysql://x")["connection"]
+    assert "Write postgresql://" in faults("mysql://x")["connection"]
     wrong = faults(with_url(empty_url, password="wrong-password"))["connection"]
     assert ("authentication failed" in wrong, "wrong-password" in wrong) == (True, False)
     assert "is running" in faults(with_url(empty_url, port=free_port()))["connection"]

@@ -28,9 +28,9 @@ def for_cel(value: Any, shape: Shape | None, stand_in: Callable[[Long], Any]) ->
     if isinstance(value, bool) or not isinstance(value, int | float | Decimal):
         return value
     is_whole = "integer" in shape.types if shape else isinstance(value, int)
-    if is_whole and int(value) in _INT64:
-        return int(value)
-    return float(value) if fits_exactly(value) else stand_in(shortest(value))
+    if not fits_exactly(value):
+        return stand_in(shortest(value))
+    return int(value) if is_whole and int(value) in _INT64 else float(value)
 
 
 def sealed(number: Long) -> Any:
