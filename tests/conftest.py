@@ -40,6 +40,7 @@ def few_authorities(tmp_path_factory):
 def clean_environment(monkeypatch, few_authorities):
     monkeypatch.setenv("SSL_CERT_FILE", few_authorities)
     monkeypatch.delenv("SSL_CERT_DIR", raising=False)
+    monkeypatch.setattr(sys, "path", list(sys.path))  # Loading a catalog may add its folder.
     for name in [name for name in os.environ if name.startswith(("ONCEBOX_", "OTEL_"))]:
         if name != "ONCEBOX_POSTGRES_BIN":
             monkeypatch.delenv(name)

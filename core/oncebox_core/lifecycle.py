@@ -1,7 +1,7 @@
 """The states of an effect, and every move between them that is legal.
 
 `State` is defined in the library, which agents import without this package. The store refuses any
-move that is not in `MOVES`. Recording happens in SQL, so its two moves are made there, and the
+move that is not in `MOVES`. Recording happens in SQL, so an agent's moves are made there, and the
 tests hold the history of every effect to this table.
 """
 
@@ -41,6 +41,9 @@ MOVES = (
     # An agent makes these moves.
     LegalMove("recorded", [None], [PROPOSED], "An agent recorded it."),
     LegalMove("replaced", [REJECTED], [PROPOSED], "The agent corrected a rejected payload."),
+    LegalMove("replaced", [FAILED], [PROPOSED], "The agent corrected what the provider refused."),
+    LegalMove("rescheduled", CANCELLABLE, [PROPOSED], "The agent gave it a new time."),
+    LegalMove("called_off", CANCELLABLE, [CANCELLED], "The agent cancelled it."),
 
     # The gate makes these moves.
     LegalMove("held", CLAIMABLE, [WAITING], "Something that it needs is missing."),

@@ -10,7 +10,8 @@ from urllib.parse import quote, quote_plus, unquote
 
 from oncebox._limits import storable
 from oncebox_core.catalog.model.kind import Kind
-from oncebox_core.operations.masks import SENSITIVE_NAME, UNNAMED, label_of
+from oncebox_core.catalog.model.names import SENSITIVE_NAME
+from oncebox_core.operations.masks import UNNAMED, label_of
 from oncebox_dispatcher.outcomes import Hold
 
 # Replacing a shorter value wherever it occurs would damage ids in results.

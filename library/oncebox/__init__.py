@@ -5,8 +5,10 @@ from oncebox.errors import (
     CatalogError,
     Conflict,
     Forbidden,
+    InvalidFunction,
     InvalidInput,
     InvalidPayload,
+    NoBlock,
     NotFound,
     NoTransaction,
     NotSent,
@@ -20,21 +22,25 @@ from oncebox.errors import (
     WaitTimeout,
     WrongState,
 )
-from oncebox.models import Decision, Effect, Intent, Receipt
+from oncebox.functions import effect
+from oncebox.models import Call, Decision, Effect, Intent, Receipt
 from oncebox.outbox import Outbox
 from oncebox.states import State
 from oncebox.tools import Plan, ToolResult, Tools
 
 __all__ = [
     "AsyncOutbox",
+    "Call",
     "CatalogError",
     "Conflict",
     "Decision",
     "Effect",
     "Forbidden",
     "Intent",
+    "InvalidFunction",
     "InvalidInput",
     "InvalidPayload",
+    "NoBlock",
     "NoTransaction",
     "NotFound",
     "NotSent",
@@ -53,4 +59,5 @@ __all__ = [
     "UnknownKind",
     "WaitTimeout",
     "WrongState",
+    "effect",
 ]

@@ -2,27 +2,30 @@
 
 import asyncio
 import time
+import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Annotated, Any
 
 import msgspec
 
 from oncebox._bindings import BoundKind, bind
 from oncebox._event_keys import event_key
-from oncebox._jsontext import dumps, loads
+from oncebox._jsontext import differing, dumps, loads
 from oncebox._limits import checked_json
 from oncebox._postgres.reading import no_such_effect
 from oncebox.errors import InvalidInput, WaitTimeout
 from oncebox.models import Decision, Effect, Intent, Key, KindInfo, Receipt
 from oncebox.states import AT_REST
-from oncebox.tools import Plan, Tools
+from oncebox.tools import FunctionCall, Plan, Tools
 
 EffectRef = int | Receipt | Effect
 DEFAULT_DECISION = "default"
 DEFAULT_TOOL_WAIT_SECONDS = 5.0
-_FIRST_POLL_SECONDS, _SLOWEST_POLL_SECONDS = 0.01, 0.5
+_QUICKEST_POLL_SECONDS, _SLOWEST_POLL_SECONDS = 0.002, 0.5
+_Name = Annotated[str, msgspec.Meta(max_length=255, pattern=r"\S")]
 
 
 class _Recommendation(msgspec.Struct, forbid_unknown_fields=True):
@@ -40,6 +43,8 @@ class _Run(msgspec.Struct, forbid_unknown_fields=True):
     recommendations: list[_Recommendation] | None = None
     cost: float | None = None
     traceparent: str | None = None
+    conversation: _Name | None = None
+    execution: _Name | None = None
 
 
 class BaseOutbox(ABC):
@@ -52,6 +57,10 @@ class BaseOutbox(ABC):
         self, effect: EffectRef | None = None, *, kind: str | None = None, key: Key | None = None
     ) -> Effect | None:
         """A committed effect, by its id or receipt, or by its kind and idempotency key."""
+
+    @abstractmethod
+    def effects(self, *, conversation: Key, kind: str | None = None) -> list[Effect]:
+        """A conversation's committed effects, oldest first."""
 
     @abstractmethod
     def commit(self, intent: Intent) -> Receipt:
@@ -71,30 +80,55 @@ class BaseOutbox(ABC):
 
         Raises `WaitTimeout` after `timeout` seconds. The effect carries on regardless.
         """
-        deadline = time.monotonic() + timeout
-        pause = _FIRST_POLL_SECONDS
-        while True:
-            current = self.get(effect)
-            if current is None:
-                raise no_such_effect(effect_id(effect))
-            if current.state in AT_REST:
-                return current
-            left = deadline - time.monotonic()
-            if left <= 0:
-                raise WaitTimeout(current)
-            self._sleep(min(pause, left))
-            pause = min(pause * 1.5, _SLOWEST_POLL_SECONDS)
+        if (current := self._poll(partial(self._at_rest, effect), timeout)) is None:
+            current = self._existing(effect)
+        if current.state not in AT_REST:
+            raise WaitTimeout(current)
+        return current
 
-    def await_receipt(self, receipt: Receipt, seconds: float) -> Receipt:
-        """The receipt as it stands once its effect has ended, or once the time is up."""
+    def await_receipt(
+        self, receipt: Receipt, seconds: float, payload: Mapping[str, Any] | None = None
+    ) -> Receipt:
+        """The receipt as it stands once its effect has ended, or once the time is up.
+
+        `payload` is the call's own. A person or another run may replace it during the wait.
+        """
         if seconds <= 0 or receipt.state in AT_REST:
             return receipt
-        try:
-            effect = self.wait(receipt, seconds)
-        except WaitTimeout as timeout:
-            effect = timeout.effect
+        effect = self._poll(partial(self._receipt_at_rest, receipt), seconds) or self._existing(
+            receipt
+        )
         standing = ("state", "result", "reason", "reply", "correctable")
-        return replace(receipt, **{name: getattr(effect, name) for name in standing})
+        receipt = replace(receipt, **{name: getattr(effect, name) for name in standing})
+        if payload is None or effect.revision == 1 or effect.erased:
+            return receipt
+        fields = {
+            name: effect.payload.get(name) for name in sorted(differing(effect.payload, payload))
+        }
+        stands = {
+            name: value for name, value in (receipt.stands or {}).items() if name != "payload"
+        }
+        return replace(receipt, stands=stands | ({"payload": fields} if fields else {}) or None)
+
+    def _poll(self, look: Callable[[], Effect | None], seconds: float) -> Effect | None:
+        """It looks less often as time passes, and so adds at most a sixth to the wait."""
+        began = time.monotonic()
+        while (found := look()) is None and (waited := time.monotonic() - began) < seconds:
+            pause = min(max(waited / 6, _QUICKEST_POLL_SECONDS), _SLOWEST_POLL_SECONDS)
+            self._sleep(min(pause, seconds - waited))
+        return found
+
+    def _existing(self, effect: EffectRef) -> Effect:
+        if (current := self.get(effect)) is None:
+            raise no_such_effect(effect_id(effect))
+        return current
+
+    def _at_rest(self, effect: EffectRef) -> Effect | None:
+        current = self._existing(effect)
+        return current if current.state in AT_REST else None
+
+    def _receipt_at_rest(self, receipt: Receipt) -> Effect | None:
+        return self._at_rest(receipt)
 
     def plan(
         self,
@@ -123,17 +157,35 @@ class BaseOutbox(ABC):
         wait: float = DEFAULT_TOOL_WAIT_SECONDS,
     ) -> Tools:
         """Tools that commit each call, and wait up to `wait` seconds for its result."""
-        return self.tools_for(bind(self.kinds(), bound, kinds), key, run, wait)
+        return self.tools_for(bind(self.kinds(), bound, kinds), key, run, wait, new_execution())
 
     def tools_for(
-        self, kinds: list[BoundKind], key: Key, run: Mapping[str, Any] | None, wait: float
+        self,
+        kinds: list[BoundKind],
+        key: Key,
+        run: Mapping[str, Any] | None,
+        wait: float,
+        execution: str | None = None,
     ) -> Tools:
+        """`execution` is used unless `run` has one. A kind with no use for it keeps its run as given."""
         event = self._event(key, run)
+        marked = {**(run or {}), "execution": (run or {}).get("execution") or execution}
+        uses_it = {each.kind.name for each in kinds if each.kind.several or each.kind.may_correct}
 
-        def commit(kind: str, payload: dict[str, Any]) -> Receipt:
-            return self.await_receipt(self.commit(Intent(kind, payload, event, run)), wait)
+        def commit(
+            kind: str, payload: dict[str, Any], function: FunctionCall | None = None
+        ) -> Receipt:
+            outbox, run_at = (self._for_functions(), function.run_at) if function else (self, None)
+            claims = marked if execution and (function or kind in uses_it) else run
+            receipt = outbox.commit(Intent(kind, payload, event, claims, run_at))
+            is_for_later = run_at is not None and run_at.timestamp() > time.time() + wait
+            return outbox.await_receipt(receipt, 0 if is_for_later else wait, payload)
 
         return Tools(kinds, event, commit, self._run_async)
+
+    def _for_functions(self) -> "BaseOutbox":
+        """The outbox on which a decorated function can record, wherever its framework runs it."""
+        return self
 
     def _event(self, key: Key, run: Mapping[str, Any] | None) -> str:
         """Checks what the integrator gave, since a framework may swallow an error in a tool."""
@@ -159,3 +211,7 @@ def effect_id(effect: EffectRef) -> int:
         raise InvalidInput(
             "An effect's id is a number. To find one by key, use get(kind=..., key=...)."
         ) from None
+
+
+def new_execution() -> str:
+    return str(uuid.uuid4())

@@ -1,6 +1,7 @@
 """What a model is shown of a kind, and the fields that are fixed before it runs."""
 
 import copy
+import re
 import warnings
 from collections.abc import Iterable, Mapping
 from decimal import Decimal
@@ -14,6 +15,8 @@ from oncebox._payload_schema import PayloadSchema, describe_faults
 from oncebox._tool_arguments import read_arguments
 from oncebox.errors import InvalidInput, InvalidPayload, UnknownKind, suggest
 from oncebox.models import KindInfo
+
+_NUMBERED = re.compile(r"#[0-9]+\Z")
 
 
 class BoundKind:
@@ -46,23 +49,52 @@ class BoundKind:
 
     def payload(self, arguments: object, event_key: str) -> dict[str, Any]:
         """The model's arguments with the bound fields. Raises what the model can put right."""
-        given = read_arguments(checked_json("payload", arguments), self.schema.shape)
-        if taken := sorted(self.hidden & given.keys()):
-            faults = dict.fromkeys(taken, "is set for you, so leave it out")
-            raise InvalidPayload(describe_faults(self.kind.name, faults), faults)
-        payload = checked_json("payload", given | self.values)
-        identity = self.identity(payload)
-        if len("/".join([event_key, *identity])) > MAX_NAME_CHARACTERS:
-            faults = dict.fromkeys(self.kind.one_per, "is too long")
-            raise InvalidPayload(describe_faults(self.kind.name, faults), faults)
+        return self.keyable(self.with_bound(checked_json("payload", arguments)), event_key)
+
+    def with_bound(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        given = read_arguments(arguments, self.schema.shape)
+        self._refuse(sorted(self.hidden & given.keys()), "is set for you, so leave it out")
+        return given | self.values
+
+    def keyable(self, fields: dict[str, Any], event_key: str) -> dict[str, Any]:
+        """The payload as JSON, if its `one_per` fields can be made part of the key."""
+        payload = checked_json("payload", fields)
+        key = "/".join([event_key, *self.identity(payload)])
+        if self.kind.several and _NUMBERED.search(key):
+            self._refuse(self.kind.one_per[-1:], "must not end in # and a number")
+        if len(key) + len(self._last_suffix) > MAX_NAME_CHARACTERS:
+            self._refuse(self.kind.one_per, "is too long")
         return payload
+
+    def without_bound(self, stands: dict[str, Any] | None) -> dict[str, Any] | None:
+        """What a model may be told of the version that stands."""
+        if not stands or "payload" not in stands:
+            return stands
+        return stands | {
+            "payload": {n: v for n, v in stands["payload"].items() if n not in self.hidden}
+        }
+
+    def require_fit_key(self, event_key: str) -> None:
+        is_too_long = len(event_key) + len(self._last_suffix) > MAX_NAME_CHARACTERS
+        if self.kind.several and (_NUMBERED.search(event_key) or is_too_long):
+            raise InvalidInput(
+                f"{self.kind.name} has `several`, and adds #2 and so on to the key. So the key must "
+                "leave room for that, and not end in # and a number itself. Write it otherwise."
+            )
+
+    @property
+    def _last_suffix(self) -> str:
+        return f"#{self.kind.several}" if self.kind.several else ""
+
+    def _refuse(self, names: Iterable[str], fault: str) -> None:
+        if faults := dict.fromkeys(names, fault):
+            raise InvalidPayload(describe_faults(self.kind.name, faults), faults)
 
     def identity(self, payload: Mapping[str, Any]) -> list[str]:
         """What `one_per` adds to the key, as the SQL function will write it."""
         plain = str | int | float | Decimal
         unfit = [name for name in self.kind.one_per if not isinstance(payload.get(name), plain)]
-        if faults := dict.fromkeys(unfit, "is required, as a string or a number"):
-            raise InvalidPayload(describe_faults(self.kind.name, faults), faults)
+        self._refuse(unfit, "is required, as a string or a number")
         texts = (as_text(shortest(payload[name])) for name in self.kind.one_per)
         return [text.replace("%", "%25").replace("/", "%2F") for text in texts]
 

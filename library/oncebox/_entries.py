@@ -45,19 +45,22 @@ def _intent(given: object) -> Intent:
 def to_entry(intent: Intent, *, keyed: bool) -> Entry:
     if not keyed and (intent.key is not None or intent.run is not None):
         raise InvalidInput("A decision's effects share its key and run. Leave theirs out.")
-    run_at: object = intent.run_at
-    if run_at is not None and not (isinstance(run_at, datetime) and run_at.tzinfo):
-        raise InvalidInput("run_at must be a datetime with a time zone, as datetime.now(UTC) is.")
-    if intent.run_at and not 1970 <= intent.run_at.year < 9999:
-        raise InvalidInput("run_at must lie between the years 1970 and 9999.")
     return Entry(
         kind=_limits.checked_name("kind", intent.kind),
         payload=_limits.checked_json("payload", intent.payload),
         key=_limits.checked_name("key", intent.key) if keyed else None,
         run=checked_run(intent.run),
-        run_at=intent.run_at and intent.run_at.astimezone(UTC),
+        run_at=None if intent.run_at is None else checked_run_at(intent.run_at),
     )
 
 
 def checked_run(run: Mapping[str, Any] | None) -> dict[str, Any] | None:
     return None if run is None else _limits.checked_json("run", run, _limits.MAX_RUN_KIB)
+
+
+def checked_run_at(run_at: object) -> datetime:
+    if not (isinstance(run_at, datetime) and run_at.tzinfo):
+        raise InvalidInput("run_at must be a datetime with a time zone, as datetime.now(UTC) is.")
+    if not 1970 <= run_at.year < 9999:
+        raise InvalidInput("run_at must lie between the years 1970 and 9999.")
+    return run_at.astimezone(UTC)

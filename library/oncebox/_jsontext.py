@@ -1,6 +1,7 @@
 """JSON that loses no digit."""
 
 import json
+from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any, NoReturn
 
@@ -93,3 +94,14 @@ def as_text(value: Any) -> str:
     if isinstance(value, str):
         return value
     return f"{value:f}" if isinstance(value, Decimal) else dumps(value)
+
+
+def differing(first: Mapping[str, Any], second: Mapping[str, Any]) -> set[str]:
+    """The fields in which two payloads differ."""
+    first, second = loads(dumps([first, second]))  # This makes 19.99 equal Decimal("19.99").
+    return {name for name in {*first, *second} if first.get(name, ...) != second.get(name, ...)}
+
+
+def brief(value: object, limit: int) -> str:
+    text = dumps(value)
+    return text if len(text) <= limit else f"{text[: limit - 3]}..."

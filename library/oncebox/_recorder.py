@@ -1,10 +1,12 @@
 """Recording: validate for quick feedback, then call the SQL function. Every way in ends here."""
 
+import logging
 from collections.abc import Callable, Iterable, Mapping
+from datetime import datetime
 from typing import Any, TypeVar
 
 from oncebox import _limits, _tracing
-from oncebox._entries import IntentLike, checked_run, to_entries, to_entry
+from oncebox._entries import IntentLike, checked_run, checked_run_at, to_entries, to_entry
 from oncebox._payload_schema import PayloadSchema, describe_faults
 from oncebox._postgres import reading, recording
 from oncebox._postgres.recording import Entry, Refusal
@@ -20,15 +22,19 @@ from oncebox.errors import (
     UnknownKind,
     suggest,
 )
-from oncebox.models import Decision, Intent, Key, KindInfo, Receipt
+from oncebox.models import Amendment, Decision, Intent, Key, KindInfo, Receipt
 
 T = TypeVar("T")
 
 
 class Recorder:
-    """Keeps the kinds' schemas. The SQL function says when they have gone stale."""
+    """Keeps the kinds' schemas. The SQL function says when they have gone stale.
 
-    def __init__(self) -> None:
+    Without `validates`, it is for payloads that their caller has validated, and keeps none.
+    """
+
+    def __init__(self, *, validates: bool = True) -> None:
+        self._validates = validates
         self._schemas: dict[str, tuple[int, PayloadSchema]] = {}
         self._schema_checked = False
 
@@ -80,9 +86,21 @@ class Recorder:
                 tx, entries, lambda: recording.decide(tx, *identity, entries, traced.run, actor)
             )
             if isinstance(answer, Receipt):
+                _log_advice(answer)
                 raise Conflict(answer)
             traced.answered(answer.effects)
             return answer
+
+    def cancel(self, tx: Transaction, kind: str, key: Key, actor: str | None = None) -> Amendment:
+        names = _limits.checked_name("kind", kind), _limits.checked_name("key", key)
+        return self._call(tx, [], lambda: recording.amend(tx, "cancel", *names, None, actor))
+
+    def reschedule(
+        self, tx: Transaction, kind: str, key: Key, run_at: datetime, actor: str | None = None
+    ) -> Amendment:
+        names = _limits.checked_name("kind", kind), _limits.checked_name("key", key)
+        moment = checked_run_at(run_at)
+        return self._call(tx, [], lambda: recording.amend(tx, "reschedule", *names, moment, actor))
 
     def _call(self, tx: Transaction, entries: list[Entry], call: Callable[[], T]) -> T:
         if tx.commits_each_statement():
@@ -91,7 +109,7 @@ class Recorder:
                 f"decision. Record inside a transaction, such as {tx.transaction_advice}."
             )
         self.require_schema(tx)
-        if any(entry.kind not in self._schemas for entry in entries):
+        if self._validates and any(entry.kind not in self._schemas for entry in entries):
             self.kinds(tx)
         while True:
             faults = self._validate(entries)
@@ -130,7 +148,13 @@ class Recorder:
                 return InvalidInput(refusal.reason)
 
 
+def _log_advice(receipt: Receipt) -> None:
+    if receipt.advice:
+        logging.getLogger("oncebox").warning("Effect %s: %s", receipt.id, receipt.advice)
+
+
 def _unless_conflict(receipt: Receipt) -> Receipt:
+    _log_advice(receipt)
     if receipt.outcome == "conflict":
         raise Conflict(receipt)
     return receipt

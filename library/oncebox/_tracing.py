@@ -140,6 +140,8 @@ def _attributes(entry: Entry, run: Run) -> dict[str, str]:
     }
     if run and run.get("id"):
         attributes["oncebox.run.id"] = str(run["id"])
+    if run and run.get("conversation"):
+        attributes["gen_ai.conversation.id"] = str(run["conversation"])
     capture = os.environ.get("OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT", "")
     if capture.lower() in ("true", "span_only", "span_and_event"):
         attributes["gen_ai.tool.call.arguments"] = dumps(entry.payload)

@@ -3,17 +3,19 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from datetime import datetime
+from functools import cached_property
 from typing import Any
 
 from sqlalchemy.exc import MissingGreenlet
 from sqlalchemy.ext.asyncio import AsyncEngine
 
 from oncebox._base import DEFAULT_DECISION, DEFAULT_TOOL_WAIT_SECONDS, EffectRef
+from oncebox._blocks import opening
 from oncebox._entries import IntentLike
 from oncebox._postgres.bridge import await_from_bridge, run_bridged
 from oncebox._postgres.database import connect_async, find_url
 from oncebox._postgres.handles import AsyncHandle, adapt_async
-from oncebox.models import Decision, Effect, Intent, Key, KindInfo, Receipt
+from oncebox.models import Amendment, Decision, Effect, Intent, Key, KindInfo, Receipt
 from oncebox.outbox import Outbox
 from oncebox.tools import Plan, Tools
 
@@ -25,13 +27,26 @@ class BridgedOutbox(Outbox):
         await_from_bridge(asyncio.sleep(seconds))
 
     def commit(self, intent: Intent) -> Receipt:
-        try:
-            self._sleep(0)  # Outside the bridge, this fails before anything touches the database.
-        except MissingGreenlet:
+        if not self._is_bridged():
             raise TypeError(
                 "Await `acall` on an AsyncOutbox's tools, or run the agent in its async way."
-            ) from None
+            )
         return super().commit(intent)
+
+    def _is_bridged(self) -> bool:
+        try:
+            self._sleep(0)
+        except MissingGreenlet:
+            return False
+        return True
+
+    def _for_functions(self) -> Outbox:
+        return self if self._is_bridged() else self._blocking
+
+    @cached_property
+    def _blocking(self) -> Outbox:
+        """A sync function cannot await, and some frameworks run it on the very loop that it would need."""
+        return Outbox(self.engine.url.render_as_string(hide_password=False))
 
     async def _run_async(self, call: Callable[..., Any], *arguments: Any) -> Any:
         return await run_bridged(call, *arguments)
@@ -94,12 +109,26 @@ class AsyncOutbox:
     ) -> Effect | None:
         return await run_bridged(self.bridged.get, effect, kind=kind, key=key)
 
+    async def effects(self, *, conversation: Key, kind: str | None = None) -> list[Effect]:
+        return await run_bridged(self.bridged.effects, conversation=conversation, kind=kind)
+
+    async def cancel(self, session: AsyncHandle, kind: str, key: Key) -> Amendment:
+        return await run_bridged(lambda: self.bridged.cancel(adapt_async(session), kind, key))
+
+    async def reschedule(
+        self, session: AsyncHandle, kind: str, key: Key, run_at: datetime
+    ) -> Amendment:
+        return await run_bridged(
+            lambda: self.bridged.reschedule(adapt_async(session), kind, key, run_at)
+        )
+
     async def wait(self, effect: EffectRef, timeout: float = 30.0) -> Effect:
         return await run_bridged(self.bridged.wait, effect, timeout)
 
     async def kinds(self) -> list[KindInfo]:
         return await run_bridged(self.bridged.kinds)
 
+    @opening
     async def plan(
         self,
         key: Key,
@@ -109,10 +138,11 @@ class AsyncOutbox:
         name: str = DEFAULT_DECISION,
         run: Mapping[str, Any] | None = None,
     ) -> Plan[Awaitable[Decision]]:
-        """Its `record` is awaited too."""
+        """Await it, or enter it with `async with`. Its `record` is awaited too."""
         plan = await run_bridged(self.bridged.plan, key, bound, kinds=kinds, name=name, run=run)
         return plan.recording_with(_decide_async)
 
+    @opening
     async def tools(
         self,
         key: Key,
@@ -122,7 +152,7 @@ class AsyncOutbox:
         run: Mapping[str, Any] | None = None,
         wait: float = DEFAULT_TOOL_WAIT_SECONDS,
     ) -> Tools:
-        """Use their `acall`, or a framework's async way of running."""
+        """Await them, or enter them with `async with`. Use `acall`, or a framework's async way."""
         return await run_bridged(self.bridged.tools, key, bound, kinds=kinds, run=run, wait=wait)
 
     async def note(self, run_id: Key, **note: Any) -> None:

@@ -13,12 +13,12 @@ import msgspec
 
 from oncebox import _http_errors, _tracing
 from oncebox._base import DEFAULT_DECISION, BaseOutbox, EffectRef, effect_id
-from oncebox._entries import IntentLike, checked_run, to_entries
+from oncebox._entries import IntentLike, checked_run, checked_run_at, to_entries
 from oncebox._event_keys import checked_event_key
 from oncebox._jsontext import encode, loads
 from oncebox._limits import checked_json, checked_name
 from oncebox.errors import InvalidInput, NotFound, Unavailable
-from oncebox.models import Decision, Effect, Intent, Key, KindInfo, Receipt
+from oncebox.models import Amendment, Decision, Effect, Intent, Key, KindInfo, Receipt
 
 T = TypeVar("T")
 _PASSING = frozenset({408, 429, 500, 502, 503, 504})
@@ -60,7 +60,9 @@ class Client(BaseOutbox):
         wait: float = 0,
     ) -> Receipt:
         """Record one effect, and wait up to `wait` seconds for its result."""
-        return self.await_receipt(self.commit(Intent(kind, payload, key, run, run_at)), wait)
+        return self.await_receipt(
+            self.commit(Intent(kind, payload, key, run, run_at)), wait, payload
+        )
 
     def commit(self, intent: Intent) -> Receipt:
         (entry,) = to_entries([intent], keyed=True)
@@ -111,6 +113,30 @@ class Client(BaseOutbox):
         except NotFound:
             return None
 
+    def effects(self, *, conversation: Key, kind: str | None = None) -> list[Effect]:
+        wanted = {"conversation": checked_name("conversation", conversation), "limit": "1000"}
+        wanted |= {} if kind is None else {"kind": checked_name("kind", kind)}
+        page = self._request(_Effects, "GET", "/v1/effects", params=wanted)
+        found = page.effects
+        while page.has_more:
+            page = self._request(
+                _Effects, "GET", "/v1/effects", params=wanted | {"cursor": page.cursor}
+            )
+            found += page.effects
+        return sorted(found, key=lambda effect: effect.id)
+
+    def cancel(self, kind: str, key: Key) -> Amendment:
+        return self._amend("cancel", kind, key=checked_name("key", key))
+
+    def reschedule(self, kind: str, key: Key, run_at: datetime) -> Amendment:
+        return self._amend(
+            "reschedule", kind, key=checked_name("key", key), run_at=checked_run_at(run_at)
+        )
+
+    def _amend(self, verb: str, kind: str, **body: Any) -> Amendment:
+        path = f"/v1/tools/{quote(checked_name('kind', kind), safe='')}/{verb}"
+        return self._request(_Amended, "POST", path, content=encode(body)).outcome
+
     def note(self, run_id: Key, **note: Any) -> None:
         path = f"/v1/runs/{quote(checked_name('run id', run_id), safe='')}/notes"
         self._request(object, "POST", path, content=encode(checked_json("note", note)))
@@ -156,6 +182,12 @@ class Client(BaseOutbox):
 
 class _Effects(msgspec.Struct):
     effects: list[Effect]
+    cursor: str
+    has_more: bool
+
+
+class _Amended(msgspec.Struct):
+    outcome: Amendment
 
 
 class _Tools(msgspec.Struct):

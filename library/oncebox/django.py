@@ -11,39 +11,12 @@ from django.db import DEFAULT_DB_ALIAS, connections, transaction
 
 from oncebox._base import DEFAULT_DECISION
 from oncebox._entries import IntentLike
-from oncebox._postgres import nudge
-from oncebox._postgres.transactions import Transaction, percent_style
+from oncebox._postgres.drivers import DjangoTransaction
+from oncebox._postgres.transactions import Transaction
 from oncebox._recorder import Recorder
-from oncebox.errors import InvalidInput, OnceboxError
-from oncebox.models import Decision, Intent, Key, Receipt
+from oncebox.errors import OnceboxError
+from oncebox.models import Amendment, Decision, Intent, Key, Receipt
 from oncebox.outbox import DatabaseOutbox
-
-
-class _DjangoTransaction(Transaction):
-    transaction_advice = "`with transaction.atomic():`"
-
-    def __init__(self, alias: str) -> None:
-        self._connection = connections[alias]
-        if self._connection.vendor != "postgresql":
-            raise InvalidInput(
-                f"The Django database {alias} is not PostgreSQL. Name one with using()."
-            )
-
-    def values(self, sql: str, /, **params: Any) -> list[Any]:
-        with self._connection.cursor() as cursor:
-            cursor.execute(percent_style(sql), params)
-            return [row[0] for row in cursor.fetchall()] if cursor.description else []
-
-    def commits_each_statement(self) -> bool:
-        return bool(self._connection.get_autocommit())
-
-    def nudge_after_commit(self) -> None:
-        if self._connection.in_atomic_block:
-            self._connection.on_commit(self._nudge, robust=True)
-
-    def _nudge(self) -> None:
-        if self.commits_each_statement() and nudge.is_due():
-            self.values(nudge.STATEMENT)
 
 
 class DjangoOutbox(DatabaseOutbox):
@@ -56,7 +29,7 @@ class DjangoOutbox(DatabaseOutbox):
     @contextmanager
     def transaction(self) -> Iterator[Transaction]:
         with transaction.atomic(self._alias):
-            yield _DjangoTransaction(self._alias)
+            yield DjangoTransaction(connections[self._alias])
 
     def commit(self, intent: Intent) -> Receipt:
         if connections[self._alias].in_atomic_block:
@@ -76,11 +49,11 @@ class DjangoOutbox(DatabaseOutbox):
         run_at: datetime | None = None,
     ) -> Receipt:
         return self.recorder.record(
-            _DjangoTransaction(self._alias), Intent(kind, payload, key, run, run_at)
+            DjangoTransaction(connections[self._alias]), Intent(kind, payload, key, run, run_at)
         )
 
     def record_many(self, effects: Iterable[IntentLike]) -> list[Receipt]:
-        return self.recorder.record_many(_DjangoTransaction(self._alias), effects)
+        return self.recorder.record_many(DjangoTransaction(connections[self._alias]), effects)
 
     def decide(
         self,
@@ -90,7 +63,17 @@ class DjangoOutbox(DatabaseOutbox):
         *,
         run: Mapping[str, Any] | None = None,
     ) -> Decision:
-        return self.recorder.decide(_DjangoTransaction(self._alias), key, effects, name, run)
+        return self.recorder.decide(
+            DjangoTransaction(connections[self._alias]), key, effects, name, run
+        )
+
+    def cancel(self, kind: str, key: Key) -> Amendment:
+        return self.recorder.cancel(DjangoTransaction(connections[self._alias]), kind, key)
+
+    def reschedule(self, kind: str, key: Key, run_at: datetime) -> Amendment:
+        return self.recorder.reschedule(
+            DjangoTransaction(connections[self._alias]), kind, key, run_at
+        )
 
     async def _run_async(self, call: Callable[..., Any], *arguments: Any) -> Any:
         return await sync_to_async(call)(*arguments)
@@ -107,7 +90,10 @@ record = outbox.record
 record_many = outbox.record_many
 decide = outbox.decide
 decision = outbox.decision
+cancel = outbox.cancel
+reschedule = outbox.reschedule
 get = outbox.get
+effects = outbox.effects
 wait = outbox.wait
 plan = outbox.plan
 tools = outbox.tools

@@ -64,6 +64,14 @@ class CatalogError(OnceboxError):
     """A catalog cannot be read or applied."""
 
 
+class InvalidFunction(CatalogError):
+    """A function cannot be a kind. The message starts with its file and line."""
+
+
+class NoBlock(OnceboxError):
+    """An `@oncebox.effect` function was called with no event to record it for."""
+
+
 class Conflict(OnceboxError):
     """The key was already recorded for this kind with another payload."""
 

@@ -1,18 +1,20 @@
 """What callers hand in and get back."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from datetime import datetime
 from typing import Any, Literal
 from uuid import UUID
 
-from oncebox.states import STATES, UNSUCCESSFUL, AnyState, State
+from oncebox._sentences import message_of
+from oncebox.states import STATES, UNSUCCESSFUL, AnyState
 
 Key = str | int | UUID
+Amendment = Literal["changed", "too_late", "not_found"]
 
 
 def as_dict(model: Any) -> dict[str, Any]:
-    return {field.name: getattr(model, field.name) for field in fields(model)}
+    return {each.name: getattr(model, each.name) for each in fields(model)}
 
 
 class _InState:
@@ -36,7 +38,11 @@ class Intent:
 
 @dataclass(frozen=True, slots=True)
 class Receipt(_InState):
-    """The answer to recording an effect."""
+    """The answer to recording an effect.
+
+    `stands` has what stands where this call asked otherwise: fields of `payload`, and `run_at`.
+    `advice` is for the developer, and names the catalog key that would have let the call in.
+    """
 
     id: int
     kind: str
@@ -48,6 +54,9 @@ class Receipt(_InState):
     reason: str | None
     reply: Any
     correctable: bool
+    stands: dict[str, Any] | None = None
+    conflict_cause: str | None = None
+    advice: str | None = None
 
     @property
     def created(self) -> bool:
@@ -59,40 +68,13 @@ class Receipt(_InState):
 
     @property
     def message(self) -> str:
-        """One sentence that a model or a person can act on."""
-        if self.outcome == "conflict":
-            return (
-                f"{self.kind} was already recorded for this event with a different "
-                f"{', '.join(self.differs)}, and that request stands (effect {self.id}, "
-                f"{self.state}); do not call it again, and tell a person if it is wrong."
-            )
-        opening = {
-            "created": f"{self.kind} is recorded",
-            "replaced": f"The corrected {self.kind} is recorded",
-            "duplicate": f"{self.kind} was already recorded for this event",
-        }[self.outcome]
-        return f"{opening} (effect {self.id}) and {self._standing()}."
+        """What a model or a person needs to hear in order to act."""
+        return message_of(self)
 
     def as_json(self) -> dict[str, Any]:
-        return as_dict(self) | {"created": self.created, "ok": self.ok, "message": self.message}
-
-    def _standing(self) -> str:
-        why = (self.reason or "").rstrip(".")
-        match self.state:
-            case State.DONE:
-                return "is done; use its result and do not call it again"
-            case State.REJECTED if self.correctable:
-                return f"was rejected ({why}); correct the fields and call it again"
-            case State.REJECTED | State.CANCELLED:
-                return f"was {self.state} ({why}); do not call it again, and tell a person"
-            case State.FAILED:
-                return f"has failed ({why}); only a person can retry it, so tell one"
-            case State.IN_DOUBT:
-                return "may or may not have happened; it is being checked, so do not call it again"
-            case State.AWAITING_APPROVAL:
-                return "waits for a person's approval; do not call it again"
-            case _:
-                return "is not done yet, but needs nothing more; do not call it again"
+        """`advice` is left out, since workflow tools hand this whole object to a model."""
+        shown = {name: value for name, value in as_dict(self).items() if name != "advice"}
+        return shown | {"created": self.created, "ok": self.ok, "message": self.message}
 
 
 @dataclass(frozen=True, slots=True)
@@ -143,6 +125,7 @@ class Effect(_InState):
     verdict: dict[str, Any] | None
     approvals: list[dict[str, Any]] | None
     correctable: bool
+    conversation: str | None = None
 
     @property
     def ok(self) -> bool:
@@ -178,3 +161,19 @@ class KindInfo:
     one_per: list[str]
     may_differ: list[str]
     paused: bool
+    several: int | None = None
+    may_correct: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """What a dispatcher tells an `@oncebox.effect` function about the attempt that it is making."""
+
+    provider_key: str = ""
+    key: str = ""
+    attempt: int = 1
+    facts: dict[str, Any] = field(default_factory=dict)
+    results: dict[str, Any] = field(default_factory=dict)
+    run: dict[str, Any] = field(default_factory=dict)
+    tenant: str | None = None
+    connection: dict[str, Any] | None = None

@@ -17,7 +17,7 @@ from oncebox._postgres.handles import SyncHandle, adapt
 from oncebox._postgres.transactions import Transaction
 from oncebox._recorder import Recorder
 from oncebox.errors import Conflict
-from oncebox.models import Decision, Effect, Intent, Key, KindInfo, Receipt
+from oncebox.models import Amendment, Decision, Effect, Intent, Key, KindInfo, Receipt
 
 T = TypeVar("T")
 
@@ -47,6 +47,16 @@ class DatabaseOutbox(BaseOutbox):
                 return reading.find_effect(tx, effect_id(effect))
             return reading.find_by_key(tx, checked_name("kind", kind), checked_name("key", key))
 
+    def effects(self, *, conversation: Key, kind: str | None = None) -> list[Effect]:
+        name = None if kind is None else checked_name("kind", kind)
+        with self.transaction() as tx:
+            self.recorder.require_schema(tx)
+            return reading.of_conversation(tx, checked_name("conversation", conversation), name)
+
+    def _receipt_at_rest(self, receipt: Receipt) -> Effect | None:
+        with self.transaction() as tx:
+            return reading.at_rest(tx, receipt.kind, receipt.idempotency_key)
+
     def decision(self, key: Key, name: str = DEFAULT_DECISION) -> Decision | None:
         """The committed decision for an event, if there is one."""
         identity = checked_name("key", key), checked_name("decision's name", name)
@@ -68,6 +78,14 @@ class DatabaseOutbox(BaseOutbox):
         """Record a decision in a transaction of its own."""
         return self._committed(
             lambda tx: self.recorder.decide(tx, key, effects, name, run, self.actor)
+        )
+
+    def commit_amendment(self, kind: str, key: Key, run_at: datetime | None) -> Amendment:
+        """Reschedule, or with no `run_at` cancel, in a transaction of its own."""
+        if run_at is None:
+            return self._committed(lambda tx: self.recorder.cancel(tx, kind, key, self.actor))
+        return self._committed(
+            lambda tx: self.recorder.reschedule(tx, kind, key, run_at, self.actor)
         )
 
     def _committed(self, record: Callable[[Transaction], T]) -> T:
@@ -140,3 +158,13 @@ class Outbox(DatabaseOutbox):
     ) -> Decision:
         """Record an event's effects once. Any later run gets the first decision back."""
         return self.recorder.decide(adapt(session), key, effects, name, run)
+
+    def cancel(self, session: SyncHandle | Transaction, kind: str, key: Key) -> Amendment:
+        """Stop an event's unsent effects of one kind. It does not stop any recorded later."""
+        return self.recorder.cancel(adapt(session), kind, key)
+
+    def reschedule(
+        self, session: SyncHandle | Transaction, kind: str, key: Key, run_at: datetime
+    ) -> Amendment:
+        """Give an event's unsent effects of one kind a new time. Their approvals are void."""
+        return self.recorder.reschedule(adapt(session), kind, key, run_at)

@@ -43,6 +43,8 @@ CREATE TABLE oncebox.kind (
     removed      boolean NOT NULL DEFAULT false,
     paused_by    text,
     pause_reason text,
+    several      integer,
+    may_correct  boolean NOT NULL DEFAULT false,
     FOREIGN KEY (name, version) REFERENCES oncebox.kind_version
 );
 
@@ -90,6 +92,25 @@ CREATE INDEX intent_by_transaction ON oncebox.intent (transaction_id);
 -- planner would take it in place of the key's index, and read a whole kind to find one event.
 CREATE INDEX intent_by_kind ON oncebox.intent (kind COLLATE "C", id);
 CREATE INDEX intent_by_time ON oncebox.intent (created_at) INCLUDE (id);
+CREATE INDEX intent_by_conversation ON oncebox.intent ((run ->> 'conversation'), id)
+    WHERE run ->> 'conversation' IS NOT NULL;
+
+-- The calls that an effect has answered, other than the one that stands, for kinds with `several`
+-- or `may_correct`. `round` is how often the effect had been corrected by then.
+CREATE TABLE oncebox.answered_call (
+    effect_id bigint NOT NULL,
+    digest    bytea NOT NULL,
+    execution text COLLATE "C" NOT NULL,
+    round     smallint NOT NULL,
+    PRIMARY KEY (effect_id, digest, execution)
+);
+
+-- For kinds with `similar`, a digest of the fields by which an effect's twins are found.
+CREATE TABLE oncebox.likeness (
+    effect_id bigint PRIMARY KEY,
+    digest    bytea NOT NULL
+);
+CREATE INDEX likeness_by_digest ON oncebox.likeness (digest, effect_id);
 
 -- A function, because each statement parses a constraint's own text anew, and a record is one row.
 CREATE FUNCTION oncebox.is_consistent(
@@ -208,8 +229,11 @@ CREATE TABLE oncebox.loose_end (
     effect_id bigint NOT NULL,
     kind      text NOT NULL,
     state     text NOT NULL,
-    task      text NOT NULL CHECK (task IN ('wake', 'notify', 'undo'))
+    task      text NOT NULL CHECK (task IN ('wake', 'notify', 'undo')),
+    attempt   integer,
+    due_at    timestamptz NOT NULL DEFAULT now()
 );
+CREATE INDEX loose_end_by_time ON oncebox.loose_end (due_at, id);
 
 CREATE TABLE oncebox.history (
     id        bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
@@ -457,6 +481,9 @@ CREATE FUNCTION oncebox.grant_by_name() RETURNS trigger LANGUAGE plpgsql AS $$
 BEGIN
     INSERT INTO oncebox.role_grant VALUES (pg_get_userbyid(NEW.role), NEW.kind)
     ON CONFLICT DO NOTHING;
+    -- That release grants only the functions that it knows, and the view needs one that it does not.
+    EXECUTE format('GRANT EXECUTE ON FUNCTION oncebox.cancel, oncebox.reschedule, oncebox.try_amend, '
+                   'oncebox.is_open_refusal, oncebox.effect_at_rest TO %s', NEW.role);
     RETURN NEW;
 END $$;
 CREATE TRIGGER grant_by_name INSTEAD OF INSERT ON oncebox.kind_grant
@@ -494,6 +521,47 @@ RETURN CASE WHEN NOT oncebox.may_use(NULL) THEN format(
 CREATE FUNCTION oncebox.schema_revision() RETURNS text
 LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp
 AS 'SELECT version_num::text FROM oncebox.alembic_version';
+
+
+-- ================================================================================================
+-- Which refusals an agent may correct
+-- ================================================================================================
+
+-- Whether a later event of its conversation has an effect of its kind, which has likely redone it.
+CREATE FUNCTION oncebox.is_superseded(first oncebox.intent) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN EXISTS (
+        SELECT FROM oncebox.intent i
+        WHERE i.run ->> 'conversation' = first.run ->> 'conversation' AND i.id > first.id
+          AND i.kind = first.kind AND i.event_key <> first.event_key
+          AND (SELECT follows_key IS NULL FROM oncebox.effect WHERE id = i.id));
+END $$;
+
+-- Whether it failed by a refusal that was the agent's to correct: the direct reply to an attempt,
+-- of an effect that has never been in doubt, and that no person has touched.
+CREATE FUNCTION oncebox.is_agents_refusal(e oncebox.effect) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN e.state = 'failed' AND e.progress IS NULL AND e.follows_key IS NULL
+        AND (SELECT may_correct FROM oncebox.kind WHERE name = e.kind)
+        AND (SELECT bool_or(h.event = 'refused' AND h.attempt = e.attempt) AND NOT bool_or(
+                        h.event IN ('unknown', 'lease_lost', 'retried', 'resolved', 'cancelled',
+                                    'called_off', 'undone')
+                        OR h.event = 'approved' AND h.payload_digest IS NOT NULL)
+             FROM oncebox.history h WHERE h.effect_id = e.id);
+END $$;
+
+-- Whether a call could replace this refused effect now.
+CREATE FUNCTION oncebox.is_open_refusal(effect_id bigint) RETURNS boolean
+LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    RETURN EXISTS (
+        SELECT FROM oncebox.effect e, oncebox.intent i
+        WHERE e.id = effect_id AND i.id = effect_id AND i.replacements < 5 AND NOT e.erased
+          AND e.finished_at > clock_timestamp() - interval '10 minutes' AND oncebox.may_use(e.kind)
+          AND oncebox.is_agents_refusal(e) AND NOT oncebox.is_superseded(i));
+END $$;
 
 
 -- ================================================================================================
@@ -562,7 +630,9 @@ SELECT e.id,
        CASE WHEN has_table_privilege('oncebox.effect'::regclass, 'SELECT') THEN e.facts END AS facts,
        e.verdict,
        e.approvals,
-       e.correctable AND i.replacements < 5 AS correctable
+       CASE WHEN e.state = 'failed' AND k.may_correct THEN oncebox.is_open_refusal(e.id)
+            ELSE e.correctable AND i.replacements < 5 END AS correctable,
+       i.run ->> 'conversation' AS conversation
 FROM oncebox.effect e
 JOIN oncebox.intent i ON i.id = e.id
 JOIN oncebox.kind k ON k.name = e.kind;
@@ -581,7 +651,9 @@ SELECT k.name,
        ARRAY(SELECT json_array_elements_text(v.definition -> 'bound')) AS bound,
        k.one_per,
        k.may_differ,
-       k.paused_by IS NOT NULL AS paused
+       k.paused_by IS NOT NULL AS paused,
+       k.several,
+       k.may_correct
 FROM oncebox.kind k
 JOIN oncebox.kind_version v ON (v.kind, v.version) = (k.name, k.version)
 WHERE NOT k.removed AND oncebox.may_use(k.name);
@@ -636,7 +708,8 @@ CREATE FUNCTION oncebox.run_problem(run jsonb) RETURNS text LANGUAGE plpgsql STA
 DECLARE
     types constant jsonb := '{"id": ["string"], "step": ["string", "number"],
         "workflow": ["string"], "tools_used": ["array"], "recommendations": ["array"],
-        "cost": ["number"], "traceparent": ["string"]}';
+        "cost": ["number"], "traceparent": ["string"], "conversation": ["string"],
+        "execution": ["string"]}';
     problem text := oncebox.json_problem('run', run, 64);
     field record;
 BEGIN
@@ -646,10 +719,13 @@ BEGIN
     FOR field IN SELECT * FROM jsonb_each(run) LOOP
         IF NOT types ? field.key THEN
             RETURN format('The run has no field %s. Its fields are id, step, workflow, tools_used, '
-                          'recommendations, cost and traceparent.', to_json(left(field.key, 80)));
+                          'recommendations, cost, traceparent, conversation and execution.',
+                          to_json(left(field.key, 80)));
         ELSIF field.value <> 'null' AND NOT types -> field.key ? jsonb_typeof(field.value) THEN
             RETURN format('run.%s must be a JSON %s, not %s.',
                           field.key, types -> field.key ->> 0, jsonb_typeof(field.value));
+        ELSIF field.key IN ('id', 'conversation', 'execution') AND field.value <> 'null' THEN
+            problem := coalesce(problem, oncebox.name_problem('run ' || field.key, field.value ->> 0));
         END IF;
     END LOOP;
     IF run @? 'strict $.tools_used[*] ? (@.type() != "string")' THEN
@@ -663,10 +739,7 @@ BEGIN
         RETURN 'Each of run.recommendations must be an object with source and action (strings), '
                'confidence (a number) and evidence, and no other field.';
     END IF;
-    IF run ->> 'id' IS NOT NULL THEN
-        RETURN oncebox.name_problem('run id', run ->> 'id');
-    END IF;
-    RETURN NULL;
+    RETURN problem;
 END $$;
 
 
@@ -684,19 +757,46 @@ CREATE TYPE oncebox.receipt AS (
     reply           jsonb,
     kind            text,
     idempotency_key text,
-    correctable     boolean
+    correctable     boolean,
+    -- What stands where a repeat asked for something else: fields of `payload`, and `run_at`.
+    stands          jsonb,
+    -- For a conflict that no differing field explains: no_execution or too_many.
+    conflict_cause  text,
+    -- For the developer, and never for a model: the catalog key that would have let the call in.
+    advice          text
 );
+
+-- The effect, without its facts, once it has ended or is in doubt. Callers that wait ask this, since
+-- it costs far less than planning a query on the view.
+CREATE FUNCTION oncebox.effect_at_rest(kind text, key text) RETURNS text
+LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+#variable_conflict use_variable
+DECLARE
+    effect_id constant bigint := (
+        SELECT (SELECT e.id FROM oncebox.effect e
+                WHERE e.id = i.id AND (e.finished_at IS NOT NULL OR e.state = 'in_doubt'))
+        FROM oncebox.intent i WHERE i.idempotency_key = key AND i.kind = kind);
+    seen record;
+BEGIN
+    IF effect_id IS NULL OR NOT oncebox.may_use(kind) THEN
+        RETURN NULL;
+    END IF;
+    SELECT * INTO seen FROM oncebox.effect_detail e WHERE e.id = effect_id;
+    seen.facts := NULL;
+    RETURN to_json(seen)::text;
+END $$;
 
 CREATE FUNCTION oncebox.refusal(outcome text, reason text, kind text DEFAULT NULL)
 RETURNS oncebox.receipt LANGUAGE sql IMMUTABLE
-RETURN ROW(NULL, outcome, NULL, '{}', NULL, reason, NULL, kind, NULL, false)::oncebox.receipt;
+RETURN ROW(NULL, outcome, NULL, '{}', NULL, reason, NULL, kind, NULL, false, NULL, NULL,
+           NULL)::oncebox.receipt;
 
 CREATE FUNCTION oncebox.receipt_for(id bigint, outcome text, differs text[] DEFAULT '{}')
 RETURNS oncebox.receipt LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN (
         SELECT ROW(e.id, outcome, e.state, differs, e.result, e.reason, e.reply, e.kind,
-                   e.idempotency_key, e.correctable)::oncebox.receipt
+                   e.idempotency_key, e.correctable, NULL, NULL, NULL)::oncebox.receipt
         FROM oncebox.effect_detail e WHERE e.id = receipt_for.id
     );
 END $$;
@@ -800,13 +900,26 @@ LANGUAGE sql STABLE STRICT AS $$
     WHERE k.name = $1
 $$;
 
+-- Fields that are left out count as null, or as their default.
+CREATE FUNCTION oncebox.likeness_of(kind text, fields text[], payload jsonb) RETURNS bytea
+LANGUAGE sql STABLE STRICT AS $$
+    SELECT oncebox.digest(jsonb_build_array(
+               $1, oncebox.field_digests(0, jsonb_object_agg(field, spelt -> field))))
+    FROM unnest($2) field, oncebox.spelt_out($1, $3) spelt
+$$;
+
+CREATE FUNCTION oncebox.call_digest(id bigint, kind text, payload jsonb) RETURNS bytea
+LANGUAGE sql STABLE
+RETURN oncebox.digest(oncebox.field_digests(id, oncebox.spelt_out(kind, payload)));
+
 -- Links a repeating run to the effect. It reads the effect's row and takes no lock on it.
 CREATE FUNCTION oncebox.note_repeat(
-    id bigint, event text, actor text, run jsonb, differs text[] DEFAULT '{}', payload jsonb DEFAULT NULL
+    id bigint, event text, actor text, run jsonb, differs text[] DEFAULT '{}',
+    payload jsonb DEFAULT NULL, advice text DEFAULT NULL
 ) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
-    INSERT INTO oncebox.history (effect_id, revision, attempt, event, actor, run_id, detail)
-    SELECT e.id, e.revision, e.attempt, event, actor, run ->> 'id',
+    INSERT INTO oncebox.history (effect_id, revision, attempt, event, actor, run_id, reason, detail)
+    SELECT e.id, e.revision, e.attempt, event, actor, run ->> 'id', advice,
            CASE WHEN NOT e.erased THEN jsonb_build_object(
                'run', run,
                'differs', (SELECT jsonb_object_agg(field, payload -> field) FROM unnest(differs) field))
@@ -814,99 +927,305 @@ BEGIN
     FROM oncebox.effect e WHERE e.id = note_repeat.id;
 END $$;
 
--- False if the effect is no longer the rejected revision that the caller compared with.
+CREATE FUNCTION oncebox.note_answer(first oncebox.intent, payload jsonb, run jsonb) RETURNS void
+LANGUAGE sql AS $$
+    INSERT INTO oncebox.answered_call
+    VALUES (first.id, oncebox.call_digest(first.id, first.kind, payload),
+            coalesce(run ->> 'execution', ''), first.replacements)
+    ON CONFLICT DO NOTHING
+$$;
+
+-- How a call relates to one effect of its event. `line` is the first rule of `rule_for` that holds.
+CREATE TYPE oncebox.match AS (
+    intent        oncebox.intent,
+    revision      integer,
+    line          integer,
+    is_correction boolean,
+    is_equal      boolean,
+    -- The fields that differ from the caller's standing payload, and those outside may_differ.
+    differs       text[],
+    conflicts     text[],
+    stands        jsonb
+);
+
+-- Fills in what comparing the payloads can tell. A person's correction counts as equal too.
+CREATE FUNCTION oncebox.compare(k oncebox.kind, i oncebox.intent, correction jsonb, payload jsonb)
+RETURNS oncebox.match LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    m oncebox.match;
+    spelt jsonb;
+    first jsonb;
+    standing jsonb;
+BEGIN
+    IF i.payload = payload AND correction IS NULL THEN
+        RETURN ROW(i, NULL, NULL, NULL, true, '{}', '{}', NULL)::oncebox.match;
+    END IF;
+    spelt := oncebox.spelt_out(k.name, payload);
+    IF i.digests IS NULL THEN
+        first := oncebox.spelt_out(k.name, i.payload);
+        correction := oncebox.spelt_out(k.name, correction);
+        standing := coalesce(correction, first);
+        m.differs := oncebox.differing_fields(first, spelt);
+        m.stands := (SELECT jsonb_object_agg(field, standing -> field)
+                     FROM unnest(oncebox.differing_fields(standing, spelt)) field);
+        payload := spelt;
+    ELSE
+        first := coalesce(i.digests -> 'spelt_out', i.digests -> 'payload');
+        correction := nullif(i.digests -> 'correction', 'null');
+        payload := oncebox.field_digests(i.id, payload);
+        spelt := oncebox.field_digests(i.id, spelt);
+        m.differs := ARRAY(
+            SELECT field FROM unnest(oncebox.differing_fields(i.digests -> 'payload', payload)) field
+            WHERE first -> field IS DISTINCT FROM spelt -> field);
+    END IF;
+    m.intent := i;
+    m.is_equal := m.differs = '{}' OR (correction = payload) IS TRUE;
+    m.conflicts := ARRAY(
+        SELECT field FROM unnest(m.differs) field
+        WHERE field <> ALL (k.may_differ)
+          AND (correction - k.may_differ = payload - k.may_differ) IS NOT TRUE);
+    RETURN m;
+END $$;
+
+-- The rules for matching and correcting. Of an event's effects, the one with the lowest line answers:
+--   1. The call equals its standing payload, or a call that it has answered.
+--   2. The call equals a payload that has since been replaced.
+--   3. It is unclaimed, and differs only in may_differ.
+--   4. It is unclaimed, and differs otherwise.
+--   5. It can be corrected.
+--   6. None of these, so the call is a further effect.
+-- With `several`, an effect is unclaimed unless it has failed or has answered this execution.
+-- Without, the event has only one, which is unclaimed unless it can be corrected.
+CREATE FUNCTION oncebox.rule_for(
+    k oncebox.kind, i oncebox.intent, e oncebox.effect, payload jsonb, execution text
+) RETURNS oncebox.match LANGUAGE plpgsql STABLE AS $$
+#variable_conflict use_variable
+DECLARE
+    m oncebox.match := oncebox.compare(k, i, e.correction, payload);
+    is_own constant boolean := (i.run ->> 'execution' = execution) IS TRUE;
+    is_correctable boolean := e.correctable AND i.replacements < 5;
+    is_unclaimed boolean;
+    answered_in smallint;
+BEGIN
+    IF e.state = 'failed' AND k.may_correct THEN
+        is_correctable := oncebox.is_open_refusal(i.id);
+    END IF;
+    IF NOT m.is_equal AND (k.several IS NOT NULL OR k.may_correct) THEN
+        answered_in := (SELECT min(a.round) FROM oncebox.answered_call a WHERE a.effect_id = i.id
+                        AND a.digest = (SELECT oncebox.call_digest(i.id, k.name, payload)));
+    END IF;
+    is_unclaimed := NOT is_correctable;
+    IF k.several IS NOT NULL AND is_unclaimed THEN
+        -- A failure that a later event has redone, or that was undone, stays in the way of a rerun.
+        is_unclaimed := NOT is_own AND NOT EXISTS (
+                SELECT FROM oncebox.answered_call a WHERE a.effect_id = i.id AND a.execution = execution)
+            AND (e.state <> 'failed' OR e.progress IS NOT NULL OR oncebox.is_superseded(i) OR EXISTS (
+                SELECT FROM oncebox.history h
+                WHERE h.effect_id = i.id AND h.event IN ('cancelled', 'called_off', 'undone')));
+    END IF;
+    m.revision := e.revision;
+    m.line := CASE WHEN m.is_equal OR answered_in = i.replacements THEN 1
+                   WHEN answered_in IS NOT NULL THEN 2
+                   WHEN is_unclaimed AND m.conflicts = '{}' THEN 3
+                   WHEN is_unclaimed THEN 4
+                   WHEN is_correctable THEN 5
+                   ELSE 6 END;
+    -- The same payload gets another hearing from the gate only once the catalog has changed, and
+    -- from the provider only within the execution that it refused.
+    m.is_correction := is_correctable AND m.line <> 2 AND CASE e.state
+        WHEN 'rejected' THEN i.payload <> payload OR e.catalog_version IS DISTINCT FROM k.version
+        ELSE NOT m.is_equal OR is_own END;
+    RETURN m;
+END $$;
+
+-- The effect that answers a call, how many its event has, and the key that a further one would get.
+-- Of equals, it is the oldest, except that the newest is corrected.
+CREATE FUNCTION oncebox.best_match(
+    k oncebox.kind, event_key text, first_key text, payload jsonb, execution text,
+    OUT best oncebox.match, OUT count integer, OUT next_key text
+) LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    seen record;
+    m oncebox.match;
+    number integer := 1;
+BEGIN
+    count := 0;
+    next_key := first_key;
+    LOOP
+        SELECT i AS intent, e AS effect INTO seen
+        FROM oncebox.intent i JOIN oncebox.effect e ON e.id = i.id
+        WHERE i.idempotency_key = next_key AND i.kind = k.name;
+        EXIT WHEN NOT FOUND;
+        -- Before the kind had `several`, another event's own key may have ended in #2.
+        IF number = 1 OR (seen.intent).event_key = event_key THEN
+            count := count + 1;
+            m := oncebox.rule_for(k, seen.intent, seen.effect, payload, execution);
+            IF count = 1 OR (m.line, best.is_equal) < (best.line, m.is_equal)
+                OR m.line = best.line AND m.line >= 5
+            THEN
+                best := m;
+            END IF;
+        END IF;
+        EXIT WHEN k.several IS NULL;
+        number := number + 1;
+        next_key := first_key || '#' || number;
+    END LOOP;
+END $$;
+
+-- False if the effect is no longer the correctable revision that the caller compared with.
 CREATE FUNCTION oncebox.replace_payload(
-    first oncebox.intent, revision integer, payload jsonb, run jsonb, run_at timestamptz, actor text
+    k oncebox.kind, first oncebox.intent, revision integer, payload jsonb, run jsonb,
+    run_at timestamptz, actor text
 ) RETURNS boolean LANGUAGE plpgsql AS $$
 #variable_conflict use_variable
 DECLARE
-    replaced oncebox.effect;
+    old oncebox.effect;
+    was_refused boolean;
+    kept_run constant jsonb := coalesce(
+        jsonb_strip_nulls(jsonb_build_object('conversation', first.run -> 'conversation')) || run,
+        first.run - 'execution');
 BEGIN
-    UPDATE oncebox.effect e
-    SET state = 'proposed', revision = e.revision + 1, correctable = false, correction = NULL,
-        approvals = NULL, subject = NULL, has_turn = false, masks = NULL,
-        bytes = octet_length(concat(payload, coalesce(run, first.run))),
-        waiting_since = greatest(coalesce(run_at, first.run_at), clock_timestamp()),
-        reason = NULL, finished_at = NULL, state_since = clock_timestamp(),
-        due_at = greatest(coalesce(run_at, first.run_at), clock_timestamp())
-    WHERE e.id = first.id AND e.state = 'rejected' AND e.correctable AND e.revision = revision
-    RETURNING e.* INTO replaced;
-    IF NOT FOUND THEN
+    SELECT * INTO old FROM oncebox.effect e WHERE e.id = first.id FOR NO KEY UPDATE;
+    was_refused := oncebox.is_open_refusal(first.id);
+    IF old.revision <> revision OR NOT (old.correctable OR was_refused) THEN
         RETURN false;
     END IF;
+    IF run_at IS NULL OR EXISTS (
+        SELECT FROM oncebox.history h WHERE h.effect_id = first.id AND h.event = 'rescheduled')
+    THEN
+        run_at := first.run_at;
+    END IF;
+    UPDATE oncebox.effect e
+    SET state = 'proposed', revision = revision + 1, correctable = false, correction = NULL,
+        approvals = NULL, subject = NULL, has_turn = false, masks = NULL,
+        bytes = octet_length(concat(payload, kept_run)),
+        waiting_since = greatest(run_at, clock_timestamp()), due_at = greatest(run_at, clock_timestamp()),
+        reason = NULL, finished_at = NULL, state_since = clock_timestamp()
+    WHERE e.id = first.id;
+    IF was_refused THEN
+        -- The generation rises, since the provider would replay its refusal under the old key.
+        UPDATE oncebox.effect e
+        SET generation = e.generation + 1, provider_key = NULL, reached = false, reply = NULL,
+            tries = 0, retried_for = 0, facts = NULL, results = NULL, verdict = NULL, gated_at = NULL
+        WHERE e.id = first.id;
+    END IF;
+    IF k.several IS NOT NULL OR k.may_correct THEN
+        PERFORM oncebox.note_answer(first, first.payload, first.run);
+    END IF;
     UPDATE oncebox.intent i
-    SET payload = payload, run = coalesce(run, i.run), run_at = coalesce(run_at, i.run_at),
-        recorded_by = actor, replacements = i.replacements + 1
+    SET payload = payload, run = kept_run, run_at = run_at, recorded_by = actor,
+        replacements = i.replacements + 1
     WHERE i.id = first.id;
     INSERT INTO oncebox.history (effect_id, revision, attempt, event, state, actor, run_id, detail,
                                  payload_digest)
-    VALUES (first.id, replaced.revision, replaced.attempt, 'replaced', 'proposed', actor, run ->> 'id',
-            jsonb_build_object('previous_payload', first.payload, 'previous_run', first.run, 'run', run),
+    VALUES (first.id, revision + 1, old.attempt, 'replaced', 'proposed', actor, run ->> 'id',
+            jsonb_build_object(
+                'previous_payload', first.payload, 'previous_run', first.run, 'run', run,
+                'changed', (SELECT jsonb_object_agg(field, payload -> field)
+                            FROM unnest(oncebox.differing_fields(first.payload, payload)) field),
+                'refusal', old.reason, 'reply', old.reply,
+                'transaction', pg_current_xact_id()::text),
             oncebox.digest(payload));
     RETURN true;
 END $$;
 
--- Answers a second record of one identity: duplicate, conflict or replaced.
+-- Null where the call is known to come from a rerun, since then it was right to stop it.
+CREATE FUNCTION oncebox.advice_on(
+    k oncebox.kind, m oncebox.match, payload jsonb, run jsonb, conflict_cause text
+) RETURNS text LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    is_same_pass constant boolean := coalesce(
+        (m.intent).run ->> 'execution' = run ->> 'execution', (m.intent).run ->> 'id' = run ->> 'id');
+    -- An amount or a wording is no identity. With one in the key, a rerun could send twice.
+    identity constant text := (
+        SELECT field FROM unnest(m.conflicts) field
+        WHERE jsonb_typeof(payload -> field) = 'string' AND payload ->> field ~ '^\S{1,100}$'
+           OR jsonb_typeof(payload -> field) = 'number' AND field ~ '(^id|_id|Id)$'
+        ORDER BY field ~* 'id$' DESC LIMIT 1);
+BEGIN
+    IF conflict_cause = 'too_many' THEN
+        RETURN format('%s has `several: %s`, and this event asked for more. Raise it if that is meant.',
+                      k.name, k.several);
+    ELSIF k.several IS NOT NULL OR m.line = 2 OR NOT coalesce(is_same_pass, m.line = 4) THEN
+        RETURN NULL;
+    END IF;
+    RETURN format('%s was called again for one event, with a different %s. If both calls are meant, '
+                  'give the kind %s`several: 2`.', k.name, array_to_string(m.differs, ', '),
+                  '`one_per: [' || array_to_string(k.one_per || identity, ', ')
+                  || CASE WHEN identity IS NOT NULL THEN ']` or ' END);
+END $$;
+
+-- Answers a call for an event that has an effect of this kind: duplicate, conflict or replaced.
+-- The outcome `further` tells `try_record` to record another effect, under the receipt's key.
 CREATE FUNCTION oncebox.record_again(
-    k oncebox.kind, key text, payload jsonb, run jsonb, run_at timestamptz, actor text,
-    refusal oncebox.receipt
+    k oncebox.kind, event_key text, first_key text, payload jsonb, run jsonb, run_at timestamptz,
+    actor text, refusal oncebox.receipt
 ) RETURNS oncebox.receipt LANGUAGE plpgsql AS $$
 DECLARE
-    seen record;
-    compared jsonb;
-    first jsonb;
-    spelt jsonb;
-    differs text[];
-    conflicts text[];
+    execution constant text := run ->> 'execution';
+    keeps_answers constant boolean := k.several IS NOT NULL OR k.may_correct;
+    found_now record;
+    m oncebox.match;
+    cause text;
+    receipt oncebox.receipt;
 BEGIN
+    IF keeps_answers THEN
+        -- Calls take turns on the first effect's row. It is written and not just locked, so that a
+        -- caller whose snapshot lacks another's answer gets 40001.
+        UPDATE oncebox.intent i SET replacements = i.replacements
+        WHERE i.idempotency_key = first_key AND i.kind = k.name;
+    END IF;
     LOOP
-        SELECT i AS intent, e.correctable, e.revision, e.correction, e.catalog_version INTO seen
-        FROM oncebox.intent i JOIN oncebox.effect e ON e.id = i.id
-        WHERE i.idempotency_key = key AND i.kind = k.name;
-        IF NOT FOUND THEN
+        found_now := oncebox.best_match(k, event_key, first_key, payload, execution);
+        m := found_now.best;
+        IF refusal.outcome IS NOT NULL
+            AND (m.line IS NULL OR m.line > 3 OR m.is_correction AND NOT m.is_equal)
+        THEN
             RETURN refusal;
+        ELSIF (m.intent).event_key <> event_key AND k.one_per = '{}' THEN
+            RETURN oncebox.refusal('invalid', format(
+                'That key names another event''s %s, from when the kind had `several`. Use another.',
+                k.name), k.name);
         END IF;
-        compared := payload;
-        IF (seen.intent).digests IS NOT NULL THEN
-            compared := oncebox.field_digests((seen.intent).id, payload);
-            seen.correction := nullif((seen.intent).digests -> 'correction', 'null');
-        END IF;
-        differs := oncebox.differing_fields(
-            coalesce((seen.intent).payload, (seen.intent).digests -> 'payload'), compared);
-        EXIT WHEN NOT seen.correctable OR (seen.intent).replacements >= 5;
-        -- The same payload gets another hearing only from a catalog that has changed since.
-        EXIT WHEN differs = '{}' AND (seen.catalog_version = k.version OR refusal.outcome IS NOT NULL);
-        IF refusal.outcome IS NOT NULL THEN
-            RETURN refusal;
-        END IF;
-        IF oncebox.replace_payload(seen.intent, seen.revision, payload, run, run_at, actor) THEN
-            RETURN oncebox.receipt_for((seen.intent).id, 'replaced', differs);
+        EXIT WHEN NOT m.is_correction OR refusal.outcome IS NOT NULL;
+        IF oncebox.replace_payload(k, m.intent, m.revision, payload, run, run_at, actor) THEN
+            RETURN oncebox.receipt_for(
+                (m.intent).id, 'replaced', oncebox.differing_fields((m.intent).payload, payload));
         END IF;
     END LOOP;
 
-    IF differs <> '{}' THEN
-        spelt := oncebox.spelt_out(k.name, payload);
-        IF (seen.intent).digests IS NULL THEN
-            first := oncebox.spelt_out(k.name, (seen.intent).payload);
-            seen.correction := oncebox.spelt_out(k.name, seen.correction);
-            compared := spelt;
-        ELSE
-            first := coalesce((seen.intent).digests -> 'spelt_out', (seen.intent).digests -> 'payload');
-            spelt := oncebox.field_digests((seen.intent).id, spelt);
+    IF k.several IS NOT NULL AND m.line > 2 THEN
+        cause := CASE WHEN m.line = 6 AND found_now.count >= k.several THEN 'too_many'
+                      WHEN execution IS NULL THEN 'no_execution' END;
+        IF m.line = 6 AND cause IS NULL THEN
+            receipt.outcome := 'further';
+            receipt.idempotency_key := found_now.next_key;
+            RETURN receipt;
         END IF;
-        differs := ARRAY(
-            SELECT field FROM unnest(differs) field WHERE first -> field IS DISTINCT FROM spelt -> field);
     END IF;
-    conflicts := ARRAY(SELECT field FROM unnest(differs) field WHERE field <> ALL (k.may_differ));
-    IF conflicts = '{}' OR seen.correction - k.may_differ = compared - k.may_differ THEN
-        PERFORM oncebox.note_repeat((seen.intent).id, 'duplicate', actor, run, differs, payload);
-        RETURN oncebox.receipt_for((seen.intent).id, 'duplicate', differs);
+    IF m.line <= 3 AND cause IS NULL THEN
+        receipt := oncebox.receipt_for((m.intent).id, 'duplicate', m.differs);
+        IF m.stands IS NOT NULL THEN
+            receipt.stands := jsonb_build_object('payload', m.stands);
+        END IF;
+        IF run_at IS NOT NULL AND run_at IS DISTINCT FROM (m.intent).run_at THEN
+            receipt.stands := coalesce(receipt.stands, '{}')
+                || jsonb_build_object('run_at', (m.intent).run_at);
+        END IF;
+        IF keeps_answers THEN
+            PERFORM oncebox.note_answer(m.intent, payload, run);
+        END IF;
+    ELSE
+        receipt := oncebox.receipt_for(
+            (m.intent).id, 'conflict', coalesce(nullif(m.conflicts, '{}'), m.differs));
+        receipt.conflict_cause := cause;
     END IF;
-    IF refusal.outcome IS NOT NULL THEN
-        RETURN refusal;
+    IF NOT m.is_equal THEN
+        receipt.advice := oncebox.advice_on(k, m, payload, run, cause);
     END IF;
-    PERFORM oncebox.note_repeat((seen.intent).id, 'conflict', actor, run, differs, payload);
-    RETURN oncebox.receipt_for((seen.intent).id, 'conflict', conflicts);
+    PERFORM oncebox.note_repeat(
+        receipt.id, receipt.outcome, actor, run, m.differs, payload, receipt.advice);
+    RETURN receipt;
 END $$;
 
 -- Why nothing at all can be recorded from this input, or null.
@@ -945,6 +1264,15 @@ BEGIN
                             kind, array_to_string(k.one_per, ' and '))
         END;
     END IF;
+    IF problem IS NULL AND k.several IS NOT NULL THEN
+        full_key := coalesce(full_key, key);
+        problem := CASE
+            WHEN key ~ '#[0-9]+$' OR full_key ~ '#[0-9]+$' THEN format(
+                'The key ends in # and a number, which is how %s names the further effects of an '
+                'event. Write it otherwise, such as with a hyphen.', kind)
+            ELSE oncebox.name_problem('key with its number', full_key || '#' || k.several)
+        END;
+    END IF;
     RETURN CASE WHEN problem IS NOT NULL THEN oncebox.refusal('invalid', problem, kind) END;
 END $$;
 
@@ -965,7 +1293,7 @@ LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     k oncebox.kind;
     full_key text := key;
-    refusal oncebox.receipt;
+    answer oncebox.receipt;
     new_id bigint;
 BEGIN
     -- Taken before reading one_per: `apply` locks this table to change that.
@@ -973,7 +1301,8 @@ BEGIN
     SELECT * INTO k FROM oncebox.kind WHERE name = kind;
     actor := oncebox.actor(actor);
     IF (current_setting('transaction_isolation') = 'read committed'
-        AND NOT k.removed AND k.one_per = '{}' AND (checked_version <> k.version) IS NOT TRUE
+        AND NOT k.removed AND k.one_per = '{}' AND k.several IS NULL
+        AND (checked_version <> k.version) IS NOT TRUE
         AND fault IS NULL AND run_at IS NULL AND key ~ '^[!-~]' AND length(key) < 256
         AND (pg_has_role(oncebox.caller(), current_user, 'USAGE') OR oncebox.may_use(kind))
         AND oncebox.json_problem('payload', payload, 256) IS NULL
@@ -984,50 +1313,62 @@ BEGIN
             SELECT * INTO k FROM oncebox.kind WHERE name = kind FOR KEY SHARE;
         END IF;
         run := nullif(run, 'null');
-        refusal := oncebox.input_refusal(k, kind, key, payload, run, run_at, checked_version, fault);
-        IF refusal.outcome IS NOT NULL THEN
-            RETURN refusal;
+        answer := oncebox.input_refusal(k, kind, key, payload, run, run_at, checked_version, fault);
+        IF answer.outcome IS NOT NULL THEN
+            RETURN answer;
         END IF;
         full_key := oncebox.effect_key(key, k.one_per, payload);
         IF k.removed THEN
-            refusal := oncebox.refusal('unknown_kind', format(
+            answer := oncebox.refusal('unknown_kind', format(
                 'The kind %s was removed from the catalog. Add it, then run `oncebox apply`.', kind), kind);
         ELSIF fault IS NOT NULL THEN
-            refusal := oncebox.refusal('invalid_payload', fault, kind);
+            answer := oncebox.refusal('invalid_payload', fault, kind);
         END IF;
         -- Looked for first: an insert would raise 40001 on a row erased since the caller's snapshot.
-        IF refusal.outcome IS NOT NULL OR current_setting('transaction_isolation') <> 'read committed'
+        IF answer.outcome IS NOT NULL OR current_setting('transaction_isolation') <> 'read committed'
             AND EXISTS (SELECT FROM oncebox.intent i WHERE i.idempotency_key = full_key AND i.kind = kind)
         THEN
-            RETURN oncebox.record_again(k, full_key, payload, run, run_at, actor, refusal);
+            answer := oncebox.record_again(k, key, full_key, payload, run, run_at, actor, answer);
+            IF answer.outcome <> 'further' THEN
+                RETURN answer;
+            END IF;
+            full_key := answer.idempotency_key;
         END IF;
     END IF;
 
-    WITH intended AS (
-        INSERT INTO oncebox.intent AS i
-            (idempotency_key, kind, event_key, payload, run, run_at, recorded_by)
-        VALUES (full_key, kind, key, payload, run, run_at, actor)
-        ON CONFLICT ON CONSTRAINT intent_idempotency_key_kind_key DO NOTHING
-        RETURNING i.id, greatest(run_at, clock_timestamp()) AS due
-    ), queued AS (
-        INSERT INTO oncebox.effect (id, kind, due_at, waiting_since, bytes)
-        SELECT id, kind, due, due, octet_length(concat(payload, run)) FROM intended
-    )
-    INSERT INTO oncebox.history (effect_id, revision, attempt, event, state, actor, run_id, payload_digest)
-    SELECT id, 1, 0, 'recorded', 'proposed', actor, run ->> 'id', oncebox.digest(payload) FROM intended
-    RETURNING effect_id INTO new_id;
-    IF FOUND THEN
-        RETURN ROW(new_id, 'created', 'proposed', '{}', NULL, NULL, NULL, kind, full_key,
-                   false)::oncebox.receipt;
-    END IF;
-    -- A statement of its own: the insert's snapshot may not show a winner that it waited for.
-    RETURN oncebox.record_again(k, full_key, payload, run, run_at, actor, refusal);
+    LOOP
+        WITH intended AS (
+            INSERT INTO oncebox.intent AS i
+                (idempotency_key, kind, event_key, payload, run, run_at, recorded_by)
+            VALUES (full_key, kind, key, payload, run, run_at, actor)
+            ON CONFLICT ON CONSTRAINT intent_idempotency_key_kind_key DO NOTHING
+            RETURNING i.id, greatest(run_at, clock_timestamp()) AS due
+        ), queued AS (
+            INSERT INTO oncebox.effect (id, kind, due_at, waiting_since, bytes)
+            SELECT id, kind, due, due, octet_length(concat(payload, run)) FROM intended
+        )
+        INSERT INTO oncebox.history
+            (effect_id, revision, attempt, event, state, actor, run_id, payload_digest)
+        SELECT id, 1, 0, 'recorded', 'proposed', actor, run ->> 'id', oncebox.digest(payload)
+        FROM intended RETURNING effect_id INTO new_id;
+        IF FOUND THEN
+            RETURN ROW(new_id, 'created', 'proposed', '{}', NULL, NULL, NULL, kind, full_key, false,
+                       NULL, NULL, NULL)::oncebox.receipt;
+        END IF;
+        -- A statement of its own: the insert's snapshot may not show a winner that it waited for.
+        answer := oncebox.record_again(
+            k, key, oncebox.effect_key(key, k.one_per, payload), payload, run, run_at, actor, NULL);
+        IF answer.outcome IS DISTINCT FROM 'further' THEN
+            RETURN answer;
+        END IF;
+        full_key := answer.idempotency_key;
+    END LOOP;
 END $$;
 
 CREATE FUNCTION oncebox.raise_refusal(receipt oncebox.receipt) RETURNS oncebox.receipt
 LANGUAGE plpgsql AS $$
 BEGIN
-    IF receipt.outcome NOT IN ('created', 'duplicate', 'conflict', 'replaced') THEN
+    IF receipt.id IS NULL AND receipt.reason IS NOT NULL THEN
         RAISE EXCEPTION '%', receipt.reason USING ERRCODE = CASE receipt.outcome
             WHEN 'forbidden' THEN 'insufficient_privilege' ELSE 'invalid_parameter_value' END;
     END IF;
@@ -1068,16 +1409,20 @@ BEGIN
 END $$;
 
 -- Records in the order of identity, so that two batches cannot deadlock,
--- and answers in the order given.
+-- and answers in the order given. The batch is one execution, for kinds that tell those apart.
 CREATE FUNCTION oncebox.record_sorted(effects jsonb, actor text) RETURNS oncebox.receipt[]
 LANGUAGE plpgsql AS $$
 DECLARE
     receipts oncebox.receipt[] := array_fill(NULL::oncebox.receipt, ARRAY[jsonb_array_length(effects)]);
+    execution constant jsonb := jsonb_build_object('execution', gen_random_uuid());
     next record;
 BEGIN
     LOCK TABLE oncebox.intent IN ROW EXCLUSIVE MODE;
     FOR next IN
-        SELECT item, place
+        SELECT item, place, CASE
+            WHEN k.several IS NULL AND NOT k.may_correct OR item -> 'run' ->> 'execution' IS NOT NULL
+                THEN item -> 'run'
+            ELSE coalesce(nullif(item -> 'run', 'null'), '{}') || execution END AS run
         FROM jsonb_array_elements(effects) WITH ORDINALITY AS listed (item, place)
         LEFT JOIN oncebox.kind k ON k.name = item ->> 'kind'
         ORDER BY oncebox.effect_key(item ->> 'key', coalesce(k.one_per, '{}'), item -> 'payload')
@@ -1085,7 +1430,7 @@ BEGIN
                  k.name COLLATE "C", place
     LOOP
         receipts[next.place] := oncebox.try_record(
-            next.item ->> 'kind', next.item ->> 'key', next.item -> 'payload', next.item -> 'run',
+            next.item ->> 'kind', next.item ->> 'key', next.item -> 'payload', next.run,
             (next.item ->> 'run_at')::timestamptz, actor,
             (next.item ->> 'checked_version')::integer, next.item ->> 'fault');
     END LOOP;
@@ -1131,12 +1476,14 @@ BEGIN
 EXCEPTION WHEN SQLSTATE 'OB001' THEN
     item := effects -> place;
     IF receipt.outcome = 'conflict' THEN
-        PERFORM oncebox.note_repeat(receipt.id, 'conflict', oncebox.actor(actor),
-                                    nullif(item -> 'run', 'null'), receipt.differs, item -> 'payload');
+        PERFORM oncebox.note_repeat(
+            receipt.id, 'conflict', oncebox.actor(actor), nullif(item -> 'run', 'null'),
+            receipt.differs, item -> 'payload', receipt.advice);
         IF NOT EXISTS (SELECT FROM oncebox.intent WHERE id = receipt.id) THEN
-            receipt := oncebox.refusal('invalid', format(
-                'This call holds %s twice for one key, with a different %s. Keep one of them.',
-                receipt.kind, array_to_string(receipt.differs, ', ')), receipt.kind);
+            receipt := oncebox.refusal('invalid', CASE receipt.conflict_cause
+                WHEN 'too_many' THEN receipt.advice
+                ELSE format('This call holds %s twice for one key, with a different %s. Keep one of them.',
+                            receipt.kind, array_to_string(receipt.differs, ', ')) END, receipt.kind);
         END IF;
     END IF;
     RETURN ARRAY[receipt];
@@ -1269,6 +1616,120 @@ BEGIN
         ON CONFLICT DO NOTHING;
     END IF;
     RETURN problem;
+END $$;
+
+
+-- ================================================================================================
+-- Cancelling and rescheduling, by the caller that records
+-- ================================================================================================
+
+-- The effect's row is locked, and it has certainly not been sent. It leaves its line, and gives back
+-- its share of any budget.
+CREATE FUNCTION oncebox.take_back(e oncebox.effect, event text, run_at timestamptz, actor text)
+RETURNS void LANGUAGE plpgsql AS $$
+#variable_conflict use_variable
+DECLARE
+    new_state constant text := CASE event WHEN 'rescheduled' THEN 'proposed' ELSE 'cancelled' END;
+    said constant text := CASE event
+        WHEN 'rescheduled' THEN format('Rescheduled by %s for %s UTC.', actor,
+                                       to_char(run_at AT TIME ZONE 'UTC', 'YYYY-MM-DD HH24:MI:SS'))
+        ELSE format('Cancelled by %s.', actor) END;
+BEGIN
+    IF event = 'rescheduled' THEN
+        UPDATE oncebox.intent i SET run_at = run_at WHERE i.id = e.id;
+        -- A verdict or an approval that is under way names the old revision, and so is dropped.
+        UPDATE oncebox.effect own
+        SET state = new_state, state_since = clock_timestamp(), reason = NULL,
+            revision = own.revision + 1, approvals = NULL, verdict = NULL, gated_at = NULL,
+            subject = NULL, has_turn = false, due_at = greatest(run_at, clock_timestamp()),
+            waiting_since = greatest(run_at, clock_timestamp())
+        WHERE own.id = e.id RETURNING own.revision INTO e.revision;
+        UPDATE oncebox.effect own SET due_at = least(own.due_at, clock_timestamp())
+        WHERE own.state = 'waiting' AND own.id = (
+            SELECT line.id FROM oncebox.effect line
+            WHERE line.subject = e.subject AND line.finished_at IS NULL
+            ORDER BY line.id LIMIT 1 FOR NO KEY UPDATE SKIP LOCKED);
+    ELSE
+        UPDATE oncebox.effect own
+        SET state = new_state, state_since = clock_timestamp(), reason = said,
+            finished_at = clock_timestamp()
+        WHERE own.id = e.id;
+        INSERT INTO oncebox.loose_end (effect_id, kind, state, attempt, task)
+        SELECT e.id, e.kind, new_state, e.attempt, task
+        FROM oncebox.kind k, unnest(ARRAY['wake', 'notify']) task
+        WHERE k.name = e.kind AND new_state = ANY (k.followed_on);
+    END IF;
+    DELETE FROM oncebox.spending WHERE effect_id = e.id;
+    INSERT INTO oncebox.history (effect_id, revision, attempt, event, state, actor, reason)
+    VALUES (e.id, e.revision, e.attempt, event, new_state, actor, said);
+END $$;
+
+-- `verb` is cancel or reschedule. The receipt's outcome is changed, too_late, not_found or a refusal.
+-- It is too_late if any one effect could not be changed, though the others are.
+CREATE FUNCTION oncebox.try_amend(verb text, kind text, key text, run_at timestamptz, actor text)
+RETURNS oncebox.receipt LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+#variable_conflict use_variable
+DECLARE
+    k oncebox.kind;
+    e oncebox.effect;
+    answer oncebox.receipt;
+    is_unsent boolean;
+    outcome text := 'not_found';
+BEGIN
+    SELECT * INTO k FROM oncebox.kind WHERE name = kind;
+    k.one_per := '{}';
+    k.several := NULL;
+    answer := oncebox.input_refusal(k, kind, key, '{}', NULL, run_at, NULL, NULL);
+    IF answer.outcome IS NOT NULL THEN
+        RETURN answer;
+    ELSIF verb IS DISTINCT FROM 'cancel' AND run_at IS NULL THEN
+        RETURN oncebox.refusal('invalid', 'Give run_at, the new time. For at once, give now.', kind);
+    END IF;
+    actor := oncebox.actor(actor);
+    -- Notifications and reversals are not the agent's, even if it may record their kind.
+    FOR e IN
+        SELECT * FROM oncebox.effect own
+        WHERE own.follows_key IS NULL AND own.id = ANY (ARRAY(
+            SELECT i.id FROM oncebox.intent i
+            WHERE i.idempotency_key >= key AND i.idempotency_key < key || '0' AND i.kind = kind
+              AND key IN (i.event_key, i.idempotency_key)))
+        ORDER BY own.id FOR NO KEY UPDATE
+    LOOP
+        is_unsent := e.state IN ('proposed', 'waiting', 'awaiting_approval', 'ready', 'cancelled')
+            AND e.doubt_since IS NULL AND e.progress IS NULL
+            AND (verb = 'cancel' OR e.state <> 'cancelled');
+        outcome := CASE WHEN is_unsent AND outcome <> 'too_late' THEN 'changed' ELSE 'too_late' END;
+        IF verb IS DISTINCT FROM 'cancel' THEN
+            IF is_unsent AND run_at IS DISTINCT FROM (
+                SELECT i.run_at FROM oncebox.intent i WHERE i.id = e.id)
+            THEN
+                PERFORM oncebox.take_back(e, 'rescheduled', run_at, actor);
+            END IF;
+        ELSIF is_unsent AND e.state <> 'cancelled' THEN
+            PERFORM oncebox.take_back(e, 'called_off', NULL, actor);
+        ELSIF e.state NOT IN ('done', 'cancelled') AND NOT EXISTS (
+            SELECT FROM oncebox.history h WHERE h.effect_id = e.id AND h.event = 'called_off')
+        THEN
+            -- It cannot be stopped, but no correction, lookup or retry may start it afresh.
+            UPDATE oncebox.effect own SET correctable = false WHERE own.id = e.id;
+            INSERT INTO oncebox.history (effect_id, revision, attempt, event, actor, reason)
+            VALUES (e.id, e.revision, e.attempt, 'called_off', actor,
+                    format('%s asked to cancel it, too late.', actor));
+        END IF;
+    END LOOP;
+    RETURN oncebox.refusal(outcome, NULL, kind);
+END $$;
+
+CREATE FUNCTION oncebox.cancel(kind text, key text) RETURNS text
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    RETURN (oncebox.raise_refusal(oncebox.try_amend('cancel', kind, key, NULL, NULL))).outcome;
+END $$;
+
+CREATE FUNCTION oncebox.reschedule(kind text, key text, run_at timestamptz) RETURNS text
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    RETURN (oncebox.raise_refusal(oncebox.try_amend('reschedule', kind, key, run_at, NULL))).outcome;
 END $$;
 
 -- `oncebox grant` gives a role the functions that it needs.

@@ -18,7 +18,11 @@ if TYPE_CHECKING:
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    parser.addini("oncebox_catalog", "The catalog for the outbox fixture.", default="oncebox.yaml")
+    parser.addini(
+        "oncebox_catalog",
+        "The catalog or Python file for the outbox fixture.",
+        default="oncebox.yaml",
+    )
 
 
 @pytest.fixture

@@ -2,8 +2,10 @@
 
 import asyncio
 import inspect
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,7 @@ from oncebox._jsontext import dumps, loads
 from oncebox.models import Key
 from oncebox_core.catalog.loading import load_catalog
 from oncebox_core.operations import publishing
+from oncebox_core.operations.follow_ups import NOTIFIER
 from oncebox_core.store.effects import search
 from oncebox_dispatcher.dispatcher import Dispatcher
 
@@ -52,19 +55,51 @@ class ThrowawayOutbox(Outbox):
     def assert_safe_to_repeat(self, handler: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
         """Run a handler twice. The first run must record something, and the second nothing more."""
         __tracebackhide__ = True
+        if not self._deliver_twice(partial(handler, *args, **kwargs), "The"):
+            raise AssertionError("The first run recorded nothing. Did its transaction commit?")
+
+    def run_conversation(
+        self, handler: Callable[[Any], Any], messages: Iterable[Any]
+    ) -> list[Effect]:
+        """Hand each message to the handler twice, with a dispatcher running. Returns every effect.
+
+        It fails if a second delivery adds an effect.
+        """
+        __tracebackhide__ = True
+        with self.dispatching():
+            for number, message in enumerate(messages, 1):
+                self._deliver_twice(partial(handler, message), f"For message {number}, the")
+        return self.drain()
+
+    def _deliver_twice(self, handle: Callable[[], Any], opening: str) -> list[Effect]:
+        """Returns what the first run added."""
+        __tracebackhide__ = True
         added = []
         for _ in range(2):
             before = {effect.id for effect in self.recorded()}
-            if inspect.iscoroutine(returned := handler(*args, **kwargs)):
+            if inspect.iscoroutine(returned := handle()):
                 _run_aside(returned)
-            added.append([effect for effect in self.recorded() if effect.id not in before])
-        if not added[0]:
-            raise AssertionError("The first run recorded nothing. Did its transaction commit?")
+            # A dispatcher may record a notification at any moment.
+            new = [effect for effect in self.recorded() if effect.id not in before]
+            added.append([effect for effect in new if effect.recorded_by != NOTIFIER])
         if added[1]:
             raise AssertionError(
-                f"The first run recorded:{_listing(added[0])}\nThe second added:{_listing(added[1])}\n"
+                f"{opening} first run recorded:{_listing(added[0])}\nThe second added:{_listing(added[1])}\n"
                 "Take the key from the input event, and use `decide` if a rerun may choose otherwise."
             )
+        return added[0]
+
+    @contextmanager
+    def dispatching(self) -> Iterator[None]:
+        """Dispatch in this process until the block ends, so that tool calls get their results."""
+        dispatcher, loop = Dispatcher(self.url), asyncio.new_event_loop()
+        with closing(loop), ThreadPoolExecutor(1) as thread:
+            running = thread.submit(loop.run_until_complete, dispatcher.run())
+            try:
+                yield
+            finally:
+                loop.call_soon_threadsafe(dispatcher.stop)
+                running.result()
 
     def drain(self) -> list[Effect]:
         """Dispatch, in this process, until nothing is due. Returns every effect as it then stands."""

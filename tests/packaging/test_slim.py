@@ -28,7 +28,15 @@ def test_it_is_small_and_compiles_only_what_recording_needs(slim):
         for package in slim.packages()
         if "Root-Is-Purelib: false" in (package / "WHEEL").read_text()
     }
-    assert compiled <= {"greenlet", "jsonschema_rs", "msgspec", "psycopg_binary", "sqlalchemy"}
+    needed = {
+        "greenlet",
+        "jsonschema_rs",
+        "msgspec",
+        "psycopg_binary",
+        "pydantic_core",
+        "sqlalchemy",
+    }
+    assert compiled <= needed
 
 
 def test_it_records_even_where_an_exporter_that_it_lacks_is_asked_for(slim, box):

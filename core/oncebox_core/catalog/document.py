@@ -33,16 +33,21 @@ class Document:
     name: str
     content: Any = None
     lines: dict[Place, int] = field(default_factory=dict)
+    # A value that a decorated function gives stands in that function's file.
+    files: dict[Place, str] = field(default_factory=dict)
 
     def line(self, place: Place) -> int:
+        return self.position(place)[1]
+
+    def position(self, place: Place) -> tuple[str, int]:
         while place and place not in self.lines:
             place = place[:-1]
-        return self.lines.get(place, 1)
+        return self.files.get(place, self.name), self.lines.get(place, 1)
 
     def describe(self, problem: Problem) -> str:
         where = ".".join(map(str, problem.place))
         severity = "warning" if problem.warning else ""
-        parts = [f"{self.name}:{self.line(problem.place)}", severity, where]
+        parts = ["{}:{}".format(*self.position(problem.place)), severity, where]
         return ": ".join([*filter(None, parts), problem.message])
 
     def plain(self, node: Any, place: Place) -> Any:

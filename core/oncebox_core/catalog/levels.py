@@ -17,6 +17,14 @@ ADDED = {
         "smtp.ehlo",
         "smtp.oauth2",
         "sql.where",
+        "function",
+        "several",
+        "may_correct",
+        "similar",
+        "after_several",
+        "after_may_correct",
+        "notify.on.cancelled",
+        "notify.on.ended",
     ),
 }
 LEVEL = max(ADDED)
@@ -30,6 +38,10 @@ def keys_beyond(level: int, definition: dict[str, Any]) -> list[str]:
 
 
 def _paths(section: Any, path: str) -> list[str]:
+    if path.endswith(".notify.on"):
+        return [f"{path}.{state}" for state in ([section] if isinstance(section, str) else section)]
+    if isinstance(section, list):
+        return [path, *(each for item in section for each in _paths(item, path))]
     if not isinstance(section, dict) or path.rpartition(".")[2] in _USERS_OWN:
         return [path]
     return [path, *(each for key in section for each in _paths(section[key], f"{path}.{key}"))]

@@ -15,6 +15,7 @@ from oncebox_core.catalog.check.gate import catalog_problems
 from oncebox_core.catalog.check.kind import review
 from oncebox_core.catalog.check.literals import unexpanded
 from oncebox_core.catalog.document import read_document
+from oncebox_core.catalog.includes import include_functions, python_document
 from oncebox_core.catalog.model.kind import Kind, Outline
 from oncebox_core.catalog.model.names import CREDENTIAL_NAME
 from oncebox_core.catalog.presets import with_preset
@@ -24,37 +25,50 @@ from oncebox_core.catalog.schemas import standard_schema
 _REQUIRED = {
     "repeat": "Say what a second call does: at_most_once, upsert, or "
     "{key_header: NAME, remembered_for: 24h} where the provider deduplicates.",
+    "schema": "Add it, or `include` the module that has a decorated function of this name.",
     "remembered_for": "Say how long the provider remembers a key, such as 24h.",
 }
 
 
 @dataclass(frozen=True, slots=True)
 class Catalog:
-    """A catalog that passed its checks. `definitions` is what `apply` stores for each kind."""
+    """A catalog that passed its checks. `definitions` is what `apply` stores for each kind.
+
+    With `is_python`, it is a Python file alone, and so lacks whatever a YAML file adds to that.
+    """
 
     document: dict[str, Any]
     definitions: dict[str, dict[str, Any]]
     warnings: list[str]
+    is_python: bool = False
 
 
 def load_catalog(path: Path | str) -> Catalog:
     """Raises `CatalogError` with a line for each problem."""
-    document = read_document(Path(path))
+    path = Path(path)
+    is_python = path.suffix == ".py"
+    document = python_document(path) if is_python else read_document(path)
     if document.content is None:
         raise CatalogError(f"{path} is empty. `oncebox init` writes a starter catalog.")
-    content = document.content
-    if isinstance(content, dict):  # A top-level x- key holds anchors for the rest to share.
-        content = {key: value for key, value in content.items() if not key.startswith("x-")}
+    if isinstance(
+        document.content, dict
+    ):  # A top-level x- key holds anchors for the rest to share.
+        document.content = {k: v for k, v in document.content.items() if not k.startswith("x-")}
+    content, problems = document.content, []
     try:
-        outline = Outline.model_validate(content)
-        problems = list(_problems(outline, content, Path(path).parent))
+        if isinstance(content, dict) and content.get("include"):
+            content["kinds"] = content.get("kinds") or {}
+            problems += include_functions(
+                document, Outline.model_validate(content).include, path.parent
+            )
+        problems += _problems(Outline.model_validate(content), content, path.parent)
     except ValidationError as error:
-        problems = list(validation_problems(error))
-    problems.sort(key=lambda problem: document.line(problem.place))
+        problems += validation_problems(error)
+    problems.sort(key=lambda problem: document.position(problem.place))
     lines = [document.describe(problem) for problem in problems]
     if not all(problem.warning for problem in problems):
         raise CatalogError("\n".join(lines))
-    return Catalog(content, _definitions(content), lines)
+    return Catalog(content, _definitions(content), lines, is_python)
 
 
 def _problems(outline: Outline, content: dict[str, Any], folder: Path) -> Iterator[Problem]:
@@ -109,6 +123,9 @@ def _definitions(content: dict[str, Any]) -> dict[str, dict[str, Any]]:
         kind |= {key: content[key] for key in ("namespace", "plain") if content.get(key)}
         if name in awaited:
             kind["has_dependants"] = True
+        for key in ("several", "may_correct"):
+            if earlier := [each for each in kind.get("after", []) if kinds[each].get(key)]:
+                kind[f"after_{key}"] = earlier
         for limit in dict.fromkeys(kind.get("limits", [])):
             sharers[limit].append(name)
             shared = content["limits"][limit] | {"kinds": sharers[limit]}

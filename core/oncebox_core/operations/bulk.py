@@ -41,13 +41,13 @@ def select(tx: Transaction, operation: str, wanted: Filter, limit: int = MAX_ID)
         )
     wanted = replace(wanted, states=wanted.states or eligible)
     if operation == "retry":
-        wanted = replace(wanted, ended_by_a_person=False)
+        wanted = replace(wanted, is_spared=False)
     return search.matching_ids(tx, wanted, limit)
 
 
 def count_spared(tx: Transaction, wanted: Filter) -> int:
-    """How many failures a retry by this filter leaves out, since a person ended or undid them."""
-    return search.count(tx, replace(wanted, states=(State.FAILED,), ended_by_a_person=True), MAX_ID)
+    """How many failures a retry by this filter leaves out. The agent may have redone a refused one."""
+    return search.count(tx, replace(wanted, states=(State.FAILED,), is_spared=True), MAX_ID)
 
 
 def apply(

@@ -9,7 +9,7 @@ from oncebox._postgres.recording import Entry, Refusal
 from oncebox._postgres.transactions import Transaction
 from oncebox.errors import InvalidInput
 from oncebox.models import Receipt
-from oncebox.states import ENDED
+from oncebox.states import ENDED, State
 from oncebox_core.catalog.expressions.errors import ExpressionError, MaskedValue
 from oncebox_core.catalog.expressions.scope import Scope
 from oncebox_core.catalog.expressions.templates import render
@@ -20,9 +20,11 @@ from oncebox_core.operations.scopes import job_scope
 from oncebox_core.store import catalogs, kinds
 from oncebox_core.store.audit.history import note
 from oncebox_core.store.effects import holds, links, loose_ends, ordering
-from oncebox_core.store.effects.jobs import Job, read_by_ids
+from oncebox_core.store.effects.jobs import Job, is_open_refusal, read_by_ids
 
 NOTIFIER = "oncebox:notify"
+_RAREST_LOOK_SECONDS = 15
+_INHERITED = ("id", "traceparent", "conversation")
 
 
 def follow_up(tx: Transaction, effect_ids: list[int]) -> None:
@@ -42,7 +44,7 @@ def wake_those_behind(tx: Transaction, ended: list[Job]) -> None:
     if not ended:
         return
     rows = kinds.read(tx, {job.kind for job in ended})
-    tokens = {token for job in ended for token in waits.released_by(job, rows[job.kind].one_per)}
+    tokens = {token for job in ended for token in waits.released_by(job, rows[job.kind])}
     is_done = holds.release(tx, tokens)
     is_done &= ordering.wake_heads(tx, {job.subject for job in ended if job.subject})
     if not is_done:
@@ -53,7 +55,14 @@ def notify(tx: Transaction, name: str, jobs: list[Job]) -> None:
     """Only the newest catalog says who is notified. Two versions together could form a loop."""
     kind = catalogs.newest_kind(tx, name)
     for job in jobs:
-        _notify(tx, job, kind)
+        if not any(job.state in each.states for each in kind.notify):
+            continue
+        if job.state == State.FAILED and kind.may_correct and is_open_refusal(tx, job.id):
+            # Time or a later event ends the chance to correct it, and nothing announces either.
+            age = (job.now - job.state_since).total_seconds()
+            loose_ends.add(tx, "notify", [job], min(age / 10, _RAREST_LOOK_SECONDS))
+        else:
+            _notify(tx, job, kind)
 
 
 def _ended_scope(job: Job, kind: Kind) -> Scope:
@@ -69,7 +78,7 @@ def _ended_scope(job: Job, kind: Kind) -> Scope:
 
 def _notify(tx: Transaction, job: Job, kind: Kind) -> None:
     for place, notification in enumerate(kind.notify):
-        if job.state not in notification.on:
+        if job.state not in notification.states:
             continue
         occasion = f"{job.id}.{job.revision}.{job.generation}.{job.attempt}.{place}"
         try:
@@ -109,7 +118,7 @@ def record_for(
     tx: Transaction, job: Job, kind: str, suffix: str, made: Made, actor: str
 ) -> Receipt:
     """Record an effect that follows from `job`, under a key of its own and in the same run."""
-    run = {name: value for name, value in (job.run or {}).items() if name in ("id", "traceparent")}
+    run = {name: value for name, value in (job.run or {}).items() if name in _INHERITED}
     key = f"{job.key[: links.KEY_STEM_CHARACTERS]}#{suffix}"
     entry = Entry(kind, checked_json("payload", made.payload), key, run or None)
     try:

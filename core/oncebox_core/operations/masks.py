@@ -5,11 +5,9 @@ from typing import Any
 
 from oncebox._jsontext import dumps
 from oncebox_core.catalog.model.kind import Kind
-from oncebox_core.catalog.model.names import CREDENTIAL_NAME
+from oncebox_core.catalog.model.names import SENSITIVE_NAME
 
 UNNAMED = "[secret]"
-# Python code reads its own credentials, so they can be recognised only by their names.
-SENSITIVE_NAME = re.compile(f"{CREDENTIAL_NAME.pattern}|_URL$|_DSN$")
 _LABEL = re.compile(r"\$\{([^{}]+)\}|\[secret\]")
 
 

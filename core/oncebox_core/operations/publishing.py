@@ -4,14 +4,21 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from oncebox._jsontext import dumps
+from oncebox._jsontext import dumps, loads
 from oncebox._postgres.transactions import Transaction
 from oncebox.errors import CatalogError
 from oncebox_core.catalog import levels
 from oncebox_core.catalog.loading import Catalog
+from oncebox_core.catalog.model.gate import Similar
 from oncebox_core.store import catalogs
+from oncebox_core.store.catalogs import Published
+from oncebox_core.store.effects import twins
 from oncebox_core.store.stats import dispatchers
 from oncebox_core.store.stats.dispatchers import Presence
+
+# Without one of these, an effect would go out that was stopped before, or under another key.
+_GUARDS = """facts checks policy budgets similar after subject notify limits lookup undo expires_after
+    keep_for namespace""".split()  # noqa: SIM905
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,9 +34,11 @@ class Applied:
         return bool(self.added or self.changed or self.removed)
 
 
-def apply(tx: Transaction, catalog: Catalog, actor: str) -> Applied:
+def apply(tx: Transaction, catalog: Catalog, actor: str, *, may_loosen: bool = False) -> Applied:
     """Store the catalog as a new version, unless it says what the newest says."""
     newest, stored = catalogs.lock_newest(tx), catalogs.published(tx)
+    if catalog.is_python and not may_loosen:
+        _require_gates_kept(stored, catalog.definitions)
     live = {name: kind.definition for name, kind in stored.items() if not kind.removed}
     wanted = catalog.definitions
     applied = Applied(
@@ -49,9 +58,28 @@ def apply(tx: Transaction, catalog: Catalog, actor: str) -> Applied:
                 "would get a new key and run again. Add a kind under a new name instead."
             )
         catalogs.store_kind(tx, name, applied.version, wanted[name])
+        was = loads(live[name]).get("similar") if name in live else None
+        if (similar := wanted[name].get("similar")) and similar != was:
+            twins.index(tx, name, Similar.model_validate(similar))
     catalogs.mark_removed(tx, applied.removed)
     stored_now = {name: wanted[name] for name in applied.added + applied.changed}
     return replace(applied, warnings=list(_unreadable(dispatchers.live(tx), stored_now)))
+
+
+def _require_gates_kept(stored: dict[str, Published], wanted: dict[str, dict[str, Any]]) -> None:
+    """A Python file cannot know of the policy that a YAML file has added to its functions."""
+    lost = [
+        f"{name}.{key}"
+        for name, kind in stored.items()
+        if name in wanted or not kind.removed
+        for key, value in loads(kind.definition).items()
+        if key in _GUARDS and value is not None and wanted.get(name, {}).get(key) is None
+    ]
+    if lost:
+        raise CatalogError(
+            f"This file lacks {', '.join(lost[:10])}, which the applied catalog has. Apply the YAML "
+            "catalog that includes it, or add --replace to remove what it lacks."
+        )
 
 
 def _unreadable(live: list[Presence], definitions: dict[str, dict[str, Any]]) -> Iterator[str]:

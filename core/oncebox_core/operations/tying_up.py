@@ -19,5 +19,6 @@ def tie_up(tx: Transaction, end: LooseEnd) -> None:
             undoing.resume(tx, job.event_key)
         case "wake":
             follow_ups.wake_those_behind(tx, [job])
-        case "notify" if job.state == end.state:  # Otherwise the news is out of date.
+        # Once the effect has moved on, the news is out of date.
+        case "notify" if (job.state, job.attempt) == (end.state, end.attempt):
             follow_ups.notify(tx, job.kind, [job])

@@ -2,12 +2,13 @@
 
 import hashlib
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from itertools import combinations
 
 from oncebox._jsontext import encode
 from oncebox.states import State
 from oncebox_core.store.effects.jobs import Job
+from oncebox_core.store.kinds import KindRow
 
 TURN = "subject"  # The view knows this token too, and names the head of the line as it is now.
 _CAUSE = "cause "
@@ -36,16 +37,18 @@ def is_cause(token: str) -> bool:
     return token.startswith(_CAUSE)
 
 
-def key_values(key: str, event_key: str, one_per: Sequence[str]) -> dict[str, str]:
+def key_values(key: str, event_key: str, kind: KindRow) -> dict[str, str]:
     """An effect's `one_per` values, as its key spells them."""
-    return dict(zip(one_per, key[len(event_key) + 1 :].split("/"), strict=False))
+    return dict(
+        zip(kind.one_per, kind.first_key(key)[len(event_key) + 1 :].split("/"), strict=False)
+    )
 
 
-def released_by(ended: Job, one_per: Sequence[str]) -> Iterator[str]:
+def released_by(ended: Job, kind: KindRow) -> Iterator[str]:
     yield ending_of(ended.id)
     if ended.state == State.DONE:
         yield success_of(ended.id)
-    values = key_values(ended.key, ended.event_key, one_per).items()
+    values = key_values(ended.key, ended.event_key, kind).items()
     for count in range(len(values) + 1):
         for shared in combinations(values, count):
             yield arrival_of(ended.event_key, ended.kind, dict(shared))

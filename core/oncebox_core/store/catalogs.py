@@ -69,13 +69,17 @@ def store_kind(tx: Transaction, name: str, version: int, definition: dict[str, A
                INSERT INTO oncebox.kind_version VALUES (
                    :name, :version, CAST(:definition AS json), make_interval(secs => :remembered_for)))
            INSERT INTO oncebox.kind
-               (name, version, one_per, may_differ, followed_on, has_subject, limits, breaker)
+               (name, version, one_per, may_differ, followed_on, has_subject, limits, breaker,
+                several, may_correct)
            VALUES (:name, :version, CAST(:one_per AS text[]), CAST(:may_differ AS text[]),
-                   CAST(:followed_on AS text[]), :has_subject, CAST(:limits AS text[]), :breaker)
+                   CAST(:followed_on AS text[]), :has_subject, CAST(:limits AS text[]), :breaker,
+                   :several, :may_correct)
            ON CONFLICT (name) DO UPDATE
-           SET (version, one_per, may_differ, followed_on, has_subject, limits, breaker, removed)
+           SET (version, one_per, may_differ, followed_on, has_subject, limits, breaker, several,
+                may_correct, removed)
                = (excluded.version, excluded.one_per, excluded.may_differ, excluded.followed_on,
-                  excluded.has_subject, excluded.limits, excluded.breaker, false)""",
+                  excluded.has_subject, excluded.limits, excluded.breaker, excluded.several,
+                  excluded.may_correct, false)""",
         name=name,
         version=version,
         definition=dumps(definition),
@@ -86,6 +90,8 @@ def store_kind(tx: Transaction, name: str, version: int, definition: dict[str, A
         has_subject=kind.subject is not None,
         limits=kind.limits,
         breaker=kind.breaker_name(name),
+        several=kind.several,
+        may_correct=kind.may_correct,
     )
 
 

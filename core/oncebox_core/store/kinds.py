@@ -1,5 +1,6 @@
 """The kinds that the outbox knows, and whether each is paused."""
 
+import re
 from collections.abc import Collection
 from dataclasses import dataclass
 
@@ -21,7 +22,12 @@ class KindRow:
     name: str
     version: int
     one_per: list[str]
+    several: int | None
     removed: bool
+
+    def first_key(self, key: str) -> str:
+        """An effect's key without the number that `several` gives to all but the first."""
+        return re.sub(r"#[0-9]+\Z", "", key) if self.several else key
 
 
 def read(tx: Transaction, names: Collection[str] | None = None) -> dict[str, KindRow]:

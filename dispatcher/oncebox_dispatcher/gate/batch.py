@@ -23,6 +23,8 @@ from oncebox_dispatcher.definitions import Definition
 from oncebox_dispatcher.gate.admission import Entrance, admit
 from oncebox_dispatcher.gate.judgement import Case, conclude
 from oncebox_dispatcher.gate.screening import prepare
+from oncebox_dispatcher.gate.sifting import Candidate
+from oncebox_dispatcher.gate.similarity import Lookalikes
 from oncebox_dispatcher.gate.stops import hasten_fellows, held, write_stops
 from oncebox_dispatcher.outbound.replies import plain
 from oncebox_dispatcher.secrets import Secrets
@@ -56,7 +58,7 @@ async def gate_batch(
         async for come in readings:
             jobs = [admitted[place].job for place in come]
             judged = [
-                _judge(definition, admitted[at].job, scope, secrets) for at, scope in come.items()
+                _judge(definition, admitted[at], scope, secrets) for at, scope in come.items()
             ]
             moves = await run(_store, worker, definition, jobs, judged)
             log_moves(definition.name, [each for each in moves if each.to_state != State.READY])
@@ -64,8 +66,9 @@ async def gate_batch(
 
 
 def _judge(
-    definition: Definition, job: Job, scope: Scope | NoAnswer, secrets: Secrets
+    definition: Definition, candidate: Candidate, scope: Scope | NoAnswer, secrets: Secrets
 ) -> Case | Move:
+    job = candidate.job
     if isinstance(scope, NoAnswer):
         return held(job, scope.reason)
     kind = definition.kind
@@ -83,10 +86,11 @@ def _judge(
     # The call is rendered as a trial, so that nobody is asked to approve one that cannot be made.
     if isinstance(trial := prepare(job, definition, _NO_LEASE, secrets, stored), Move):
         return trial
+    case = Case(job, stored, verdict, concerns=candidate.concerns)
     try:
-        return Case(job, stored, verdict, budgets.shares(kind, scope))
+        return replace(case, shares=budgets.shares(kind, scope))
     except ExpressionError as error:
-        return Case(job, stored, verdict, share_error=secrets.scrub(str(error)))
+        return replace(case, share_error=secrets.scrub(str(error)))
 
 
 def _store(
@@ -100,21 +104,23 @@ def _store(
     unmoved = lock_unmoved(tx, jobs)
     cases = [each for each in judged if isinstance(each, Case) and each.job.id in unmoved]
     stops = [each for each in judged if isinstance(each, Move) and each.id in unmoved]
-    verdicts = _conclude_within_budgets(tx, definition, cases)
+    verdicts = _conclude_in_turn(tx, definition, cases)
     move(tx, verdicts, worker.name)
     hasten_fellows(tx, (case.job for case in cases))
     return [*verdicts, *write_stops(tx, definition.name, stops, worker.name)]
 
 
-def _conclude_within_budgets(
-    tx: Transaction, definition: Definition, cases: list[Case]
-) -> list[Judged]:
+def _conclude_in_turn(tx: Transaction, definition: Definition, cases: list[Case]) -> list[Judged]:
+    """Each verdict bears on the next, by what it takes of a budget and by being its twin."""
+    lookalikes = Lookalikes.read(tx, definition.kind.similar, cases)
     wanted = [share for case in cases for share in case.shares]
     ledger = budgets.read_ledger(tx, wanted, [case.job.id for case in cases], lock=True)
     verdicts, taken = [], {}
     # Those that a person let past a budget go first, so that no newcomer takes their share.
     for case in sorted(cases, key=lambda case: not case.job.approvals):
-        verdicts.append(verdict := conclude(case, definition.kind, definition.version, ledger))
+        verdict = conclude(lookalikes.weigh(case), definition.kind, definition.version, ledger)
+        verdicts.append(verdict)
+        lookalikes = lookalikes.after(verdict)
         taken[case.job.id] = case.shares if verdict.to_state == State.READY else []
         ledger = ledger.less(taken[case.job.id])
     if definition.kind.budgets:

@@ -3,13 +3,17 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from oncebox._jsontext import dumps
 from oncebox._payload_schema import describe_faults
 from oncebox._postgres.database import Database
+from oncebox._postgres.transactions import Transaction
 from oncebox_core.catalog.expressions.errors import ExpressionError
 from oncebox_core.catalog.expressions.scope import Scope
 from oncebox_core.catalog.model.kind import Kind
 from oncebox_core.operations import budgets, rules
+from oncebox_core.operations.concerns import about_twins
 from oncebox_core.operations.rules import Tested
+from oncebox_core.store.effects import twins
 from oncebox_dispatcher.outbound.replies import plain
 from oncebox_dispatcher.outbound.resources import Resources
 from oncebox_dispatcher.secrets import Secrets
@@ -46,7 +50,13 @@ async def explain(url: str, kind: Kind, scope: Scope, secrets: Secrets) -> Expla
         facts = plain(gathered.values["facts"], secrets.scrub)
         found = Explanation(verdict.decision, verdict.reason, verdict.rule, facts, verdict.tested)
         if verdict.decision in ("allow", "review"):
-            return await _with_budgets(found, resources.database(name, 1), kind, gathered)
+            database = resources.database(name, 1)
+            found = await _with_budgets(found, database, kind, gathered)
+            return (
+                await database.run_async(_with_twins, found, kind, gathered)
+                if kind.similar
+                else found
+            )
         return found
     finally:
         await resources.close()
@@ -64,3 +74,11 @@ async def _with_budgets(
     if over := [each["name"] for each in found.budgets if each["amount"] > each["left"]]:
         return replace(found, decision="review", reason=f"It would exceed the budget {over[-1]}.")
     return found
+
+
+def _with_twins(tx: Transaction, found: Explanation, kind: Kind, scope: Scope) -> Explanation:
+    assert kind.similar
+    payload = dumps(scope.values["payload"])
+    likeness = twins.likeness_of(tx, scope.values["kind"], payload, kind.similar) or ""
+    concern = about_twins(kind.similar, twins.counting(tx, {likeness}, kind.similar)[likeness])
+    return replace(found, decision=kind.similar.then, reason=concern.sentence) if concern else found

@@ -10,6 +10,7 @@ from oncebox.states import State
 from oncebox_core.catalog.expressions.scope import Scope
 from oncebox_core.catalog.model.kind import Kind
 from oncebox_core.operations.budgets import Ledger, Share
+from oncebox_core.operations.concerns import Concern
 from oncebox_core.operations.rules import Verdict, may_approve
 from oncebox_core.operations.scopes import request_digest
 from oncebox_core.store.effects.jobs import Job
@@ -24,6 +25,7 @@ class Case:
     verdict: Verdict
     shares: list[Share] = field(default_factory=list)
     share_error: str | None = None
+    concerns: list[Concern] = field(default_factory=list)
 
 
 def conclude(case: Case, kind: Kind, version: int, ledger: Ledger) -> Judged:
@@ -36,6 +38,9 @@ def conclude(case: Case, kind: Kind, version: int, ledger: Ledger) -> Judged:
     over = [each["name"] for each in standings if each["amount"] > each["left"]]
     concerns = [verdict.reason] if verdict.decision == "review" else []
     concerns += [f"It would exceed the budget {name}." for name in over]
+    concerns += [each.sentence for each in case.concerns]
+    if case.concerns:
+        stored["named"] = [name for each in case.concerns for name in each.names]
     if case.share_error:
         over.append("")
         concerns.append(f"Its share of a budget could not be worked out: {case.share_error}")
@@ -50,9 +55,11 @@ def conclude(case: Case, kind: Kind, version: int, ledger: Ledger) -> Judged:
 
 def _review(case: Case, version: int, stored: dict[str, Any], why: str) -> Judged:
     asked, approvals = case.job.verdict or {}, case.job.approvals or []
-    # An approval covers one request, and only the overspending that its approver was told of.
+    # An approval covers one request, and only the concerns that its approver was told of.
     is_same_request = asked.get("request") == stored["request"]
-    still_stands = is_same_request and set(stored["over"]) <= set(asked.get("over", []))
+    still_stands = is_same_request and all(
+        set(stored.get(key, [])) <= set(asked.get(key, [])) for key in ("over", "named")
+    )
     valid = [
         each for each in approvals if still_stands and may_approve(each["by"], stored["approvers"])
     ]

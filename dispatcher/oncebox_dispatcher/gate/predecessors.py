@@ -8,12 +8,14 @@ from oncebox._postgres.transactions import Transaction
 from oncebox.states import ENDED, State
 from oncebox_core.catalog.expressions.scope import Scope, replaced
 from oncebox_core.operations import waits
+from oncebox_core.operations.concerns import Concern, about_correction
 from oncebox_core.operations.masks import has_labels, masks_in
 from oncebox_core.store import catalogs, kinds
 from oncebox_core.store.effects import ordering
 from oncebox_core.store.effects.jobs import Job
 from oncebox_core.store.effects.moves import Held
 from oncebox_core.store.effects.ordering import KeyRange, Relative
+from oncebox_core.store.kinds import KindRow
 from oncebox_dispatcher.definitions import Definition
 from oncebox_dispatcher.gate.stops import held, soon
 from oncebox_dispatcher.secrets import Secrets
@@ -27,18 +29,21 @@ class Predecessors:
 
     def __init__(self, tx: Transaction, definition: Definition, name: str, jobs: list[Job]) -> None:
         self._tx, self._name = tx, name
-        self._own_fields = definition.kind.one_per
-        self._fields = kinds.read(tx, [name])[name].one_per
-        self._shared = [field for field in self._fields if field in self._own_fields]
+        rows = kinds.read(tx, [name, definition.name])
+        self._own_kind, self._kind = rows[definition.name], rows[name]
+        self._is_several = name in definition.kind.after_several
+        self._may_correct = name in definition.kind.after_may_correct
+        self._fields = self._kind.one_per
+        self._shared = [field for field in self._fields if field in self._own_kind.one_per]
         self._found: dict[str, list[Relative]] = defaultdict(list)
         for each in ordering.relatives(tx, set(map(self._range, jobs))):
-            self._found[self._token(each.key, each.event_key, self._fields)].append(each)
+            self._found[self._token(each.key, each.event_key, self._kind)].append(each)
 
     def blocker(self, job: Job) -> Held | None:
         found = self._of(job)
         if not found:
             reason = f"Waiting for {self._name}, which is not recorded for this event."
-            return soon(held(job, reason, self._token(job.key, job.event_key, self._own_fields)))
+            return soon(held(job, reason, self._token(job.key, job.event_key, self._own_kind)))
         # Of those under way, the newest is likely to end last, so it is the one to wait for.
         unfinished = [each for each in reversed(found) if each.state != State.DONE]
         if not unfinished:
@@ -60,9 +65,16 @@ class Predecessors:
         masks = self._masks(results, found)
         if values := secrets.unmasked(masks):
             results = replaced(results, values)
-        result = results[0] if self._shared == self._fields else results
+        result = results[0] if self._shared == self._fields and not self._is_several else results
         scope = scope.plus(results=scope.values["results"] | {self._name: result})
         return scope.masked(scope.masks | (masks - values.keys()))
+
+    def corrections(self, job: Job) -> list[Concern]:
+        """It may repeat what its predecessor said before, as a mail repeats a refund's amount."""
+        if not self._may_correct:
+            return []
+        found = ordering.corrected_since(self._tx, [each.id for each in self._of(job)], job.id)
+        return [concern for each in found if (concern := about_correction(self._name, each))]
 
     def _masks(self, results: list[Any], found: list[Relative]) -> frozenset[str]:
         if not has_labels(results):
@@ -74,19 +86,22 @@ class Predecessors:
         return frozenset().union(*(masks_in(results, kind) for kind in makers))
 
     def _of(self, job: Job) -> list[Relative]:
-        return self._found.get(self._token(job.key, job.event_key, self._own_fields), [])
+        return self._found.get(self._token(job.key, job.event_key, self._own_kind), [])
 
-    def _token(self, key: str, event_key: str, fields: list[str]) -> str:
-        values = waits.key_values(key, event_key, fields)
+    def _token(self, key: str, event_key: str, kind: KindRow) -> str:
+        values = waits.key_values(key, event_key, kind)
         return waits.arrival_of(
             event_key, self._name, {field: values[field] for field in self._shared}
         )
 
     def _range(self, job: Job) -> KeyRange:
         """As much of its predecessors' keys as it knows, which spares reading its whole event."""
-        values = waits.key_values(job.key, job.event_key, self._own_fields)
+        values = waits.key_values(job.key, job.event_key, self._own_kind)
         known = [values[field] for field in takewhile(values.__contains__, self._fields)]
         stem = "/".join([job.event_key, *known])
         if len(known) == len(self._fields):
-            return KeyRange(self._name, job.event_key, stem, f"{stem}\x01")
+            end = (
+                "$" if self._is_several else "\x01"
+            )  # A $ follows the # of a further effect's key.
+            return KeyRange(self._name, job.event_key, stem, stem + end)
         return KeyRange(self._name, job.event_key, f"{stem}/", f"{stem}0")  # A 0 follows the /.

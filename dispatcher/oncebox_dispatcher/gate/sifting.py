@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from oncebox._postgres.transactions import Transaction
 from oncebox_core.catalog.expressions.scope import Scope
+from oncebox_core.operations.concerns import Concern
 from oncebox_core.operations.scopes import job_scope
 from oncebox_core.store.catalogs import UnreadableKind
 from oncebox_core.store.effects.jobs import Job
@@ -21,6 +22,7 @@ class Candidate:
 
     job: Job
     scope: Scope
+    concerns: list[Concern]
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,4 +53,4 @@ def _sift_one(
             scope = each.with_results(job, scope, secrets)
     except UnreadableKind as error:
         return held(job, str(error))
-    return Candidate(job, scope)
+    return Candidate(job, scope, [concern for each in earlier for concern in each.corrections(job)])

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from oncebox._functions.declarations import Declaration
 from oncebox_dispatcher.outbound.threads import Threads
 from oncebox_dispatcher.outcomes import Hold
 from oncebox_dispatcher.telemetry.logs import where_raised
@@ -51,26 +52,36 @@ class UserFunction:
     def _import(self) -> str:
         """Returns why the import failed, or an empty string."""
         try:
-            function = pkgutil.resolve_name(self.target)
+            function = self._find()
+        except Hold as hold:
+            return str(hold)
         except (ImportError, AttributeError) as error:
             return f"{error}. Install it, or start the dispatcher in its folder"
         except (Exception, SystemExit) as error:
             return f"importing it raised {where_raised(error)}"
-        # Calling either of these wrongly would look like a call that reached the provider.
-        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
-            return "it is a generator. Use return, not yield"
-        try:
-            inspect.signature(function).bind(*self._parameters)
-        except (TypeError, ValueError):
-            return f"it must be a function that takes ({', '.join(self._parameters)})"
         self._function, self.is_async = function, inspect.iscoroutinefunction(function)
         return ""
 
-    async def __call__(self, *arguments: Any) -> Any:
+    def _find(self) -> Callable[..., Any]:
+        """Calling a function wrongly would look like a call that reached the provider."""
+        function: Callable[..., Any] = pkgutil.resolve_name(self.target)
+        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+            raise Hold("it is a generator. Use return, not yield")
+        if isinstance(getattr(function, "declaration", None), Declaration):
+            raise Hold("it has @oncebox.effect, so list its module under `include` instead")
+        try:
+            inspect.signature(function).bind(*self._parameters)
+        except (TypeError, ValueError):
+            raise Hold(
+                f"it must be a function that takes ({', '.join(self._parameters)})"
+            ) from None
+        return function
+
+    async def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         function = self.load()
         returned = (
-            function(*arguments)
+            function(*args, **kwargs)
             if self.is_async
-            else await self.threads.run(partial(function, *arguments))
+            else await self.threads.run(partial(function, *args, **kwargs))
         )
         return await returned if inspect.isawaitable(returned) else returned

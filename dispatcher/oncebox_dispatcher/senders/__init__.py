@@ -1,8 +1,10 @@
-"""The four ways to carry out an effect."""
+"""The ways to carry out an effect."""
 
 from oncebox_core.catalog.model.kind import Kind
 from oncebox_dispatcher.outbound.resources import Resources
+from oncebox_dispatcher.outbound.user_code import UserFunction
 from oncebox_dispatcher.senders.base import Sender
+from oncebox_dispatcher.senders.function import FunctionSender
 from oncebox_dispatcher.senders.http import HttpSender
 from oncebox_dispatcher.senders.python import PythonSender
 from oncebox_dispatcher.senders.smtp import SmtpSender
@@ -16,5 +18,8 @@ def make_sender(name: str, kind: Kind, resources: Resources) -> Sender:
         return SmtpSender(kind.smtp, resources)
     if kind.sql:
         return SqlSender(kind.sql, resources.database(name, kind.slots))
+    if kind.function:
+        return FunctionSender(kind, resources.threads(name, kind.function))
     assert kind.python
-    return PythonSender(kind.python, resources.threads(name, kind.python))
+    threads = resources.threads(name, kind.python)
+    return PythonSender(UserFunction(kind.python, ("payload", "provider_key"), threads))

@@ -1,6 +1,7 @@
 """The `python` sender, for provider SDKs."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from functools import partial
@@ -13,7 +14,6 @@ from oncebox_core.durations import format_duration
 from oncebox_dispatcher.attempt import Attempt
 from oncebox_dispatcher.outbound.rate_limits import asked_wait
 from oncebox_dispatcher.outbound.replies import plain
-from oncebox_dispatcher.outbound.threads import Threads
 from oncebox_dispatcher.outbound.user_code import UserFunction
 from oncebox_dispatcher.outcomes import Confirmed, NotSent, Outcome, Refused, Unknown
 from oncebox_dispatcher.senders.base import Call, Sender
@@ -21,11 +21,12 @@ from oncebox_dispatcher.telemetry.logs import where_raised
 
 # Each thread may keep a database connection, and PostgreSQL allows 100 by default.
 _THREADS = 32
+Invocation = Callable[[], Awaitable[Any]]
 
 
 class PythonSender(Sender):
-    def __init__(self, target: str, threads: Threads) -> None:
-        self._function = UserFunction(target, ("payload", "provider_key"), threads)
+    def __init__(self, function: UserFunction) -> None:
+        self._function = function
 
     @property
     def default_slots(self) -> int | None:
@@ -37,11 +38,13 @@ class PythonSender(Sender):
     def prepare(self, attempt: Attempt) -> Call:
         self._function.load()
         attempt.secrets.hide_environment()
-        return partial(self._send, attempt)
+        return partial(self._send, self._invocation(attempt), attempt.kind.timeout)
 
-    async def _send(self, attempt: Attempt) -> Outcome:
-        timeout = attempt.kind.timeout
-        call = asyncio.create_task(self._call(attempt))
+    def _invocation(self, attempt: Attempt) -> Invocation:
+        return lambda: self._function(loads(attempt.payload), attempt.provider_key)
+
+    async def _send(self, invoke: Invocation, timeout: float) -> Outcome:
+        call = asyncio.create_task(self._call(invoke))
         await asyncio.wait([call], timeout=timeout)
         if call.done():
             return call.result()
@@ -50,9 +53,9 @@ class PythonSender(Sender):
         reason = f"{self._function.target} did not return within {format_duration(timeout)}."
         return Unknown(reason, lingering=call)
 
-    async def _call(self, attempt: Attempt) -> Outcome:
+    async def _call(self, invoke: Invocation) -> Outcome:
         try:
-            returned = await self._function(loads(attempt.payload), attempt.provider_key)
+            returned = await invoke()
         except oncebox.NotSent as error:
             return NotSent(_sentence(error, "Not sent"), retry_after=_seconds(error.retry_after))
         except oncebox.Refused as error:

@@ -31,8 +31,19 @@ class _Stderr:
     debug = info = warning = error = critical = write
 
 
+class _FromTheLibrary(logging.Handler):
+    """The library logs through the standard module, since agents need not have structlog."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        log.log(record.levelno, record.getMessage())
+
+
+_LIBRARY_HANDLER = _FromTheLibrary()
+
+
 def configure_logs(level: str) -> None:
     """JSON lines on standard error, or plain lines where that is a terminal."""
+    logging.getLogger("oncebox").addHandler(_LIBRARY_HANDLER)
     renderer: structlog.typing.Processor = (
         structlog.dev.ConsoleRenderer(repr_native_str=True)
         if sys.stderr.isatty()

@@ -19,7 +19,7 @@ def begin(attempt: Attempt) -> Span | None:
 
 
 def _start(tracer: Tracer, attempt: Attempt) -> Span:
-    job = attempt.job
+    job, conversation = attempt.job, (attempt.job.run or {}).get("conversation")
     recorded = trace.get_current_span(_tracing.stored_context(job.run)).get_span_context()
     return tracer.start_span(
         f"process {job.kind}",
@@ -33,6 +33,7 @@ def _start(tracer: Tracer, attempt: Attempt) -> Span:
             "messaging.message.id": str(job.id),
             "oncebox.effect.id": job.id,
             "oncebox.attempt": attempt.number,
+            **({"gen_ai.conversation.id": conversation} if conversation else {}),
         },
     )
 

@@ -13,6 +13,7 @@ from oncebox._postgres import nudge
 from oncebox._postgres.bridge import await_from_bridge
 from oncebox._postgres.deadlines import set_patience
 from oncebox._postgres.transactions import Transaction, numbered, percent_style
+from oncebox.errors import InvalidInput
 
 
 @lru_cache(maxsize=1024)
@@ -138,6 +139,33 @@ class AsyncpgTransaction(Transaction):
 
     def commits_each_statement(self) -> bool:
         return is_idle(self.connection)
+
+
+class DjangoTransaction(Transaction):
+    transaction_advice = "`with transaction.atomic():`"
+
+    def __init__(self, connection: Any) -> None:
+        self._connection = connection
+        if self._connection.vendor != "postgresql":
+            raise InvalidInput(
+                f"The Django database {connection.alias} is not PostgreSQL. Name one with using()."
+            )
+
+    def values(self, sql: str, /, **params: Any) -> list[Any]:
+        with self._connection.cursor() as cursor:
+            cursor.execute(percent_style(sql), params)
+            return [row[0] for row in cursor.fetchall()] if cursor.description else []
+
+    def commits_each_statement(self) -> bool:
+        return bool(self._connection.get_autocommit())
+
+    def nudge_after_commit(self) -> None:
+        if self._connection.in_atomic_block:
+            self._connection.on_commit(self._nudge, robust=True)
+
+    def _nudge(self) -> None:
+        if self.commits_each_statement() and nudge.is_due():
+            self.values(nudge.STATEMENT)
 
 
 def is_idle(driver_connection: Any) -> bool:

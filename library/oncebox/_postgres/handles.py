@@ -50,9 +50,16 @@ def adapt(handle: SyncHandle | Transaction) -> Transaction:
             return handle
         case psycopg.Connection():
             return drivers.PsycopgTransaction(handle)
+    if hasattr(handle, "in_atomic_block"):
+        return drivers.DjangoTransaction(handle)
     if hasattr(handle, "get_dsn_parameters"):
         return drivers.Psycopg2Transaction(handle)
     raise TypeError(_wrong_handle(handle, "Outbox", "psycopg2", "AsyncOutbox takes the async ones"))
+
+
+def is_async(handle: object) -> bool:
+    kinds = (AsyncSession, async_scoped_session, AsyncConnection, psycopg.AsyncConnection)
+    return isinstance(handle, kinds) or hasattr(handle, "is_in_transaction")
 
 
 def adapt_async(handle: AsyncHandle) -> Transaction:

@@ -1,13 +1,14 @@
 """Read effects, their history and the kinds."""
 
 from oncebox._limits import MAX_ID
-from oncebox._postgres.transactions import Transaction
+from oncebox._postgres.transactions import Transaction, decode
 from oncebox.errors import NotFound
 from oncebox.models import Effect, KindInfo
 
 # '0' follows the '/' that one_per adds, so this range on the key's index holds the whole event.
 KEY_RANGE = "i.idempotency_key >= {0} AND i.idempotency_key < {0} || '0'"
 OF_EVENT = KEY_RANGE + " AND i.event_key = {0}"
+_PAGE = 200
 
 
 def find_effect(tx: Transaction, effect_id: int) -> Effect | None:
@@ -50,3 +51,22 @@ def for_event(tx: Transaction, event_key: str) -> list[Effect]:
 
 def find_kind(tx: Transaction, name: str) -> KindInfo | None:
     return tx.object(KindInfo, "SELECT * FROM oncebox.kinds WHERE name = :name", name=name)
+
+
+def at_rest(tx: Transaction, kind: str, key: str) -> Effect | None:
+    found = tx.value("SELECT oncebox.effect_at_rest(:kind, :key)", kind=kind, key=key)
+    return decode(Effect, found) if found else None
+
+
+def of_conversation(tx: Transaction, conversation: str, kind: str | None = None) -> list[Effect]:
+    """Its effects, oldest first."""
+    sql = f"""SELECT * FROM oncebox.effects WHERE conversation = :conversation AND id > :above
+              AND coalesce(kind = :kind, true) ORDER BY id LIMIT {_PAGE}"""
+    effects: list[Effect] = []
+    while True:
+        above = effects[-1].id if effects else 0
+        effects += (
+            page := tx.objects(Effect, sql, conversation=conversation, kind=kind, above=above)
+        )
+        if len(page) < _PAGE:
+            return effects

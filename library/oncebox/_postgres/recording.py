@@ -11,7 +11,7 @@ from oncebox._jsontext import dumps, loads
 from oncebox._limits import MAX_RUN_KIB, checked_json, checked_name
 from oncebox._postgres.transactions import Transaction, decode
 from oncebox.errors import Forbidden, InvalidInput
-from oncebox.models import Decision, Key, Receipt
+from oncebox.models import Amendment, Decision, Key, Receipt
 
 _RECEIPT_OUTCOMES = frozenset({"created", "duplicate", "conflict", "replaced"})
 
@@ -94,6 +94,25 @@ def decide(
 
 def find_decision(tx: Transaction, key: str, name: str) -> Decision | None:
     return tx.object(Decision, "SELECT * FROM oncebox.decision(:key, :name)", key=key, name=name)
+
+
+def amend(
+    tx: Transaction, verb: str, kind: str, key: str, run_at: datetime | None, actor: str | None
+) -> Amendment:
+    answer = loads(
+        tx.value(
+            "SELECT to_json(oncebox.try_amend(:verb, :kind, :key, :run_at, :actor))::text",
+            verb=verb,
+            kind=kind,
+            key=key,
+            run_at=run_at,
+            actor=actor,
+        )
+    )
+    if answer["reason"]:
+        raise Refusal(answer["outcome"], answer["reason"], answer["kind"])
+    outcome: Amendment = answer["outcome"]
+    return outcome
 
 
 def _receipt(fields: dict[str, Any]) -> Receipt:

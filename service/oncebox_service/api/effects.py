@@ -24,6 +24,7 @@ class Search(schemas.Body):
     state: list[State] = []
     key: str | None = None
     run_id: str | None = None
+    conversation: str | None = None
     since: AwareDatetime | None = None
     until: AwareDatetime | None = None
     limit: int = Field(50, ge=1, le=MAX_PAGE)
@@ -40,6 +41,7 @@ async def search_effects(
         states=tuple(query.state) or None,
         key=query.key,
         run_id=query.run_id,
+        conversation=query.conversation,
         since=query.since,
         until=query.until,
     )

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection
+from typing import Any
 
 from fastapi import Request
 from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
@@ -61,6 +62,14 @@ def _binding(context: Context) -> Binding:
         kinds=query.getlist("kind"),
         keys=query.getlist("key") + ([] if key is None else [key]),
         bound=in_query | requests.json_header(request, "X-Oncebox-Bound"),
-        run={"id": query["run"]} if "run" in query else requests.run_claims(request),
+        run=_run(request),
         wait=requests.preferred_wait(request, DEFAULT_TOOL_WAIT_SECONDS),
     )
+
+
+def _run(request: Request) -> dict[str, Any] | None:
+    query, run = request.query_params, requests.run_claims(request) or {}
+    run |= {
+        name: found(name, query[name]) for name in ("conversation", "execution") if name in query
+    }
+    return run | ({"id": query["run"]} if "run" in query else {}) or None

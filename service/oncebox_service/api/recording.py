@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import replace
+from datetime import datetime
 
 from fastapi import APIRouter, Request, Response
 from pydantic import AwareDatetime
@@ -25,6 +26,8 @@ _HEADERS = {
     "Prefer": f"wait=N waits up to N seconds, at most {requests.MAX_WAIT_SECONDS}, for the result.",
     "X-Agent-Run": "The run's id.",
     "X-Agent-Step": "The step within the run.",
+    "X-Agent-Conversation": "The conversation that the event belongs to.",
+    "X-Agent-Execution": "A fresh id for each pass of the agent over the event.",
     "X-Agent-Claims": "Any other fields of `run`, as JSON.",
 }
 _RECORD_EXTRA = {
@@ -78,8 +81,39 @@ async def record(
 def _record(outbox: Outbox, intent: Intent, wait: float) -> Receipt:
     receipt = outbox.commit(intent)
     with suppress(*DATABASE_ERRORS):  # It is recorded, and that is what the caller must hear.
-        return outbox.await_receipt(receipt, wait)
+        return outbox.await_receipt(receipt, wait, intent.payload)
     return receipt
+
+
+@router.post(
+    "/tools/{kind}/cancel",
+    response_model=schemas.AmendmentAnswer,
+    openapi_extra=schemas.takes(schemas.OfEvent),
+)
+async def cancel_event(request: Request, caller: Agent, kind: str) -> Response:
+    """Stop an event's unsent effects of this kind."""
+    body = await requests.model_body(request, schemas.OfEvent)
+    return await _amend(request, caller, kind, body, None)
+
+
+@router.post(
+    "/tools/{kind}/reschedule",
+    response_model=schemas.AmendmentAnswer,
+    openapi_extra=schemas.takes(schemas.Rescheduling),
+)
+async def reschedule_event(request: Request, caller: Agent, kind: str) -> Response:
+    """Give an event's unsent effects of this kind a new time."""
+    body = await requests.model_body(request, schemas.Rescheduling)
+    return await _amend(request, caller, kind, body, body.run_at)
+
+
+async def _amend(
+    request: Request, caller: Caller, kind: str, body: schemas.OfEvent, run_at: datetime | None
+) -> Response:
+    caller.require_kind(kind)
+    outbox = backend_of(request).outbox_for(caller.actor, request.is_disconnected)
+    key = checked_event_key(str(body.key))
+    return json_response({"outcome": await run_bridged(outbox.commit_amendment, kind, key, run_at)})
 
 
 @router.get("/tools", response_model=schemas.ToolsAnswer)

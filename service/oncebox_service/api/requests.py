@@ -6,7 +6,7 @@ from typing import Annotated, Any, TypeVar
 from fastapi import Depends, Request
 from pydantic import BaseModel, ValidationError
 
-from oncebox._event_keys import checked_event_key
+from oncebox._event_keys import checked_event_key, found
 from oncebox._jsontext import parse_input
 from oncebox.errors import InvalidInput, TooLarge, Unauthenticated
 from oncebox_core.store.access import tokens
@@ -16,6 +16,14 @@ from oncebox_service.runtime.backend import Backend
 Model = TypeVar("Model", bound=BaseModel)
 MAX_BODY_KIB = 2048
 MAX_WAIT_SECONDS = 60
+_RUN_HEADERS = {
+    "id": "X-Agent-Run",
+    "step": "X-Agent-Step",
+    "conversation": "X-Agent-Conversation",
+    "execution": "X-Agent-Execution",
+}
+# An expression that found nothing would make all conversations one, and all executions.
+_IDENTITIES = ("conversation", "execution")
 _TRACEPARENT = re.compile(r"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
 
 
@@ -82,9 +90,9 @@ def json_header(request: Request, name: str) -> dict[str, Any]:
 
 def run_claims(request: Request) -> dict[str, Any] | None:
     run = json_header(request, "X-Agent-Claims")
-    for field, name in (("id", "X-Agent-Run"), ("step", "X-Agent-Step")):
+    for field, name in _RUN_HEADERS.items():
         if value := header(request, name):
-            run[field] = value
+            run[field] = found(name, value) if field in _IDENTITIES else value
     if _TRACEPARENT.fullmatch(traceparent := request.headers.get("traceparent", "")):
         run.setdefault("traceparent", traceparent)
     return run or None

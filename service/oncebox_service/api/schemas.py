@@ -7,7 +7,7 @@ import jsonschema_rs
 from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, StrictInt, create_model
 
 from oncebox._base import DEFAULT_DECISION
-from oncebox.models import Decision, Effect, HistoryEntry, KindInfo, Receipt
+from oncebox.models import Amendment, Decision, Effect, HistoryEntry, KindInfo, Receipt
 from oncebox_core.operations.interventions import Resolution
 from oncebox_core.operations.orders import MAX_REASON_CHARACTERS, Order
 
@@ -22,8 +22,15 @@ class ChosenEffect(Body):
     run_at: AwareDatetime | None = None
 
 
-class DecisionRequest(Body):
+class OfEvent(Body):
     key: str | StrictInt = Field(description="The input event's id.")
+
+
+class Rescheduling(OfEvent):
+    run_at: AwareDatetime
+
+
+class DecisionRequest(OfEvent):
     name: str = DEFAULT_DECISION
     run: dict[str, Any] | None = None
     effects: list[ChosenEffect]
@@ -67,7 +74,7 @@ class Resolving(Ruling):
 
 
 def _extended(name: str, base: Any, **more: Any) -> type:
-    own = {field.name: field.type for field in fields(base)}
+    own = {field.name: field.type for field in fields(base) if field.name != "advice"}
     return make_dataclass(name, (own | more).items())
 
 
@@ -76,6 +83,7 @@ DecisionAnswer = _extended("Decision", Decision, effects=list[ReceiptAnswer])  #
 StoryAnswer = _extended("Story", Effect, waiting_for=str | None, history=list[HistoryEntry])
 ToolAnswer = _extended("Tool", KindInfo, parameters=dict[str, Any])
 ToolsAnswer = create_model("Tools", tools=list[ToolAnswer])  # type: ignore[valid-type]
+AmendmentAnswer = create_model("Amendment", outcome=Amendment)
 PauseAnswer = create_model("Pause", kind=str, paused=bool, changed=bool)
 
 

@@ -75,7 +75,8 @@ class Selection:
     def _select(self, database: Database, operation: str) -> list[int]:
         ids = database.run(bulk.select, operation, self.wanted)
         if operation == "retry" and (spared := database.run(bulk.count_spared, self.wanted)):
-            complain(f"Left out {counted(spared, 'effect')} that a person ended or undid.")
+            why = "that a person ended or undid, or that the agent was told to correct"
+            complain(f"Left out {counted(spared, 'effect')} {why}.")
         return ids
 
     def _one(self, database: Database, effect_id: int, act: Act) -> None:

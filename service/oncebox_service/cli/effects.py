@@ -1,10 +1,11 @@
 """Commands that record an effect and look at effects."""
 
+from dataclasses import replace
 from typing import Annotated
 
 import typer
 
-from oncebox._jsontext import dumps
+from oncebox._jsontext import brief, dumps
 from oncebox._postgres import reading
 from oncebox.errors import Conflict
 from oncebox.models import Effect, Intent
@@ -67,12 +68,15 @@ def list_effects(
     state: States = None,
     key: Key = None,
     run: Annotated[str | None, typer.Option(help="Only effects of this run.")] = None,
+    conversation: Annotated[
+        str | None, typer.Option(help="Only those of this conversation.")
+    ] = None,
     since: Since = None,
     limit: Annotated[int, typer.Option(min=1, help="At most this many.")] = 50,
     as_json: AsJson = False,
     database_url: DatabaseUrl = None,
 ) -> None:
-    wanted = make_filter(kind, state, key, since, run)
+    wanted = replace(make_filter(kind, state, key, since, run), conversation=conversation)
     effects: list[Effect] = []
     with open_database(database_url) as database, database.transaction() as tx:
         for name in kind or ():
@@ -102,13 +106,15 @@ def show(
 ) -> None:
     with open_database(database_url) as database, database.transaction() as tx:
         story = timeline.read_story(tx, reading.get_effect(tx, effect_id))
+        conversation = timeline.read_conversation(tx, story.effect.conversation)
     if as_json:
-        print_json(story.as_json())
+        print_json(story.as_json() | {"conversation_effects": [e.id for e in conversation]})
         return
     effect, history, waiting_for = story.effect, story.history, story.waiting_for
     facts = {
         "Effect": f"{effect.id}, {effect.kind}",
         "Key": effect.idempotency_key,
+        "Conversation": effect.conversation,
         "State": effect.state,
         "Reason": None if effect.reason == waiting_for else effect.reason,
         "Waiting for": waiting_for,
@@ -130,6 +136,15 @@ def show(
         ("TIME (UTC)", "STATE", "WHAT HAPPENED"),
         ((entry.at, entry.state, timeline.tell(entry)) for entry in history),
     )
+    if len(conversation) > 1:
+        print()
+        print_table(
+            ("CONVERSATION", "KIND", "KEY", "STATE", "PAYLOAD"),
+            (
+                (e.id, e.kind, e.idempotency_key, e.state, brief(e.payload, 100))
+                for e in conversation
+            ),
+        )
 
 
 def _json(value: object) -> str | None:

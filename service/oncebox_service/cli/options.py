@@ -25,7 +25,10 @@ from oncebox_core.store.effects.search import Filter
 DEFAULT_CATALOG = Path("oncebox.yaml")
 _MAX_FILE_KIB = 8 * MAX_PAYLOAD_KIB  # This leaves room for indentation and escapes.
 
-CatalogFile = Annotated[Path, typer.Argument(metavar="FILE", help="The catalog.")]
+CatalogFile = Annotated[Path, typer.Argument(metavar="FILE", help="The catalog, or a Python file.")]
+Replace = Annotated[
+    bool, typer.Option("--replace", help="Let a Python file remove policy that is applied now.")
+]
 DatabaseUrl = Annotated[
     str | None, typer.Option(metavar="URL", help="Default: ONCEBOX_DATABASE_URL.")
 ]

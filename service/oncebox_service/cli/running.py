@@ -19,6 +19,7 @@ from oncebox_service.cli.options import (
     ExceptKinds,
     Kinds,
     RedisUrl,
+    Replace,
     actor,
     import_from,
     open_database,
@@ -62,7 +63,7 @@ def demo(
 
 
 @options_of(_settings, "port", "lease", *_EVERY_PROCESS)
-def up(settings: Settings, file: CatalogFile = DEFAULT_CATALOG) -> None:
+def up(settings: Settings, file: CatalogFile = DEFAULT_CATALOG, replace: Replace = False) -> None:
     from oncebox_dispatcher.dispatcher import Dispatcher
     from oncebox_service.postgres import provision
     from oncebox_service.postgres.cluster import Cluster
@@ -81,7 +82,7 @@ def up(settings: Settings, file: CatalogFile = DEFAULT_CATALOG) -> None:
             )
             say("where `oncebox` commands and `oncebox.Outbox()` in this folder find it.")
         provision.migrate(url)
-        publish(catalog, url)
+        publish(catalog, url, may_loosen=replace)
         server = ApiServer(url, settings)
         say(
             f"The console and the API are at {server.url}, and the API's docs at {server.url}/docs."

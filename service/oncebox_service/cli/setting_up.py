@@ -17,6 +17,7 @@ from oncebox_service.cli.options import (
     CatalogFile,
     DatabaseUrl,
     Kinds,
+    Replace,
     actor,
     open_database,
 )
@@ -26,9 +27,10 @@ Role = Annotated[str, typer.Argument(help="A database role.")]
 
 
 def init(file: CatalogFile = DEFAULT_CATALOG) -> None:
+    starter = "starter.py" if file.suffix == ".py" else "starter.yaml"
     try:
         with file.open("xb") as catalog:
-            catalog.write(files("oncebox_service").joinpath("starter.yaml").read_bytes())
+            catalog.write(files("oncebox_service").joinpath(starter).read_bytes())
     except OSError as error:
         raise InvalidInput(f"Cannot write {file}: {error.strerror}. Name a new file.") from None
     say(f"Wrote {file}. Edit it, then run `oncebox up {file}`.")
@@ -56,13 +58,15 @@ def migrate(database_url: DatabaseUrl = None) -> None:
         say(f"The schema is now at revision {after}.")
 
 
-def apply(file: CatalogFile = DEFAULT_CATALOG, database_url: DatabaseUrl = None) -> None:
-    publish(checked_catalog(file), database_url)
+def apply(
+    file: CatalogFile = DEFAULT_CATALOG, replace: Replace = False, database_url: DatabaseUrl = None
+) -> None:
+    publish(checked_catalog(file), database_url, may_loosen=replace)
 
 
-def publish(catalog: Catalog, database_url: str | None) -> None:
+def publish(catalog: Catalog, database_url: str | None, *, may_loosen: bool) -> None:
     with open_database(database_url) as database:
-        applied = database.run(publishing.apply, catalog, actor())
+        applied = database.run(publishing.apply, catalog, actor(), may_loosen=may_loosen)
     if not applied.is_new:
         say(f"The catalog is unchanged, at version {applied.version}.")
         return

@@ -80,7 +80,7 @@ def _request(kind: Kind, scope: Scope) -> tuple[str, Any]:
         return "Email", {name: render(part, scope) for name, part in parts.items() if part}
     if kind.sql:
         return f"The table {kind.sql.table}", render(kind.sql.columns, scope)
-    return f"The function {kind.python}", scope.values["payload"]
+    return f"The function {kind.python or kind.function}", scope.values["payload"]
 
 
 def _reference(kind: Kind, effect: Effect) -> tuple[str, str] | None:
@@ -92,7 +92,7 @@ def _reference(kind: Kind, effect: Effect) -> tuple[str, str] | None:
         return "Message-ID contains", message_token(effect.kind, effect.idempotency_key, key)
     if keyed:
         return keyed.key_header or keyed.key_field or "Provider key", key
-    is_carried = kind.python or "provider_key" in str(kind.request_source)
+    is_carried = kind.python or kind.function or "provider_key" in str(kind.request_source)
     return ("Reference", key) if is_carried or (kind.http and kind.http.sign) else None
 
 

@@ -18,11 +18,14 @@ from oncebox_core.moments import moment
 from oncebox_core.operations import bulk, traces
 from oncebox_core.store import kinds
 from oncebox_core.store.access.callers import Caller
+from oncebox_core.store.audit import history
 from oncebox_core.store.effects import search
 from oncebox_core.store.effects.search import Filter
 from oncebox_service.api.requests import backend_of
 from oncebox_service.console.dossier import readable_kind
 from oncebox_service.console.pages import Context, SignedIn, go_to, page_router, status_of
+from oncebox_service.console.templating import MOST_COUNTED
+from oncebox_service.presenting import timeline
 
 router = page_router()
 PAGE_SIZE = 50
@@ -33,6 +36,7 @@ class Search(BaseModel):
 
     key: str = ""
     run: str = ""
+    conversation: str = ""
     value: str = ""
     kind: str = ""
     state: str = ""
@@ -52,6 +56,7 @@ class Search(BaseModel):
             states=(State(self.state),) if self.state else None,
             key=self.key.strip() or None,
             run_id=self.run.strip() or None,
+            conversation=self.conversation.strip() or None,
             value=self.value.strip() or None,
             possible_duplicate=bool(self.duplicates),
             since=_moment("From", self.since),
@@ -115,7 +120,7 @@ async def find(visit: SignedIn, query: Annotated[_Page, Query()]) -> Response:
 
 @router.get("/find")
 async def find_anything(visit: SignedIn, q: str = "") -> Response:
-    """One box for a key, a run, an effect's number, or a value such as a customer's id."""
+    """One box for a key, a run, a conversation, an effect's number, or a value such as a customer's id."""
     text, seen = q.strip(), visit.caller.kinds
 
     def place(tx: Transaction) -> Response:
@@ -123,6 +128,8 @@ async def find_anything(visit: SignedIn, q: str = "") -> Response:
             return go_to("/effects", key=text)
         if search.count(tx, Filter(seen, run_id=text), 1):
             return go_to("/run", id=text)
+        if search.count(tx, Filter(seen, conversation=text), 1):
+            return go_to("/conversation", id=text)
         if number := re.fullmatch(r"#([0-9]{1,18})", text):
             return go_to(f"/effects/{number[1]}")
         return go_to("/effects", value=text)
@@ -139,6 +146,22 @@ async def event(visit: SignedIn, key: str) -> Response:
         return {"key": key, **listed(tx, effects)}
 
     return await visit.page("event", read)
+
+
+@router.get("/conversation")
+async def conversation(visit: SignedIn, id: str) -> Response:
+    def read(tx: Transaction) -> Context:
+        if not (effects := timeline.read_conversation(tx, id, visit.caller.kinds)):
+            raise NotFound(f"Nothing is recorded for the conversation {id}. Check its id.")
+        corrections = {
+            effect.id: [entry for entry in history.read(tx, effect.id) if entry.event == "replaced"]
+            for effect in effects
+            if effect.revision > 1
+        }
+        total = search.count(tx, Filter(visit.caller.kinds, conversation=id), MOST_COUNTED)
+        return {"id": id, "total": total, "corrections": corrections, **listed(tx, effects)}
+
+    return await visit.page("conversation", read)
 
 
 @router.get("/run")

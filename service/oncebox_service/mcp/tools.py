@@ -39,13 +39,14 @@ _CALL_RESULT = {
         "ok": {"type": "boolean"},
         "message": {"type": "string"},
         "outcome": {"enum": ["created", "duplicate", "conflict", "replaced"]},
+        "stands": {"type": "object"},
         **_STANDING,
     },
     "required": ["ok", "message"],
 }
 _STATUS = types.Tool(
     name=STATUS_TOOL,
-    description="List what has been recorded for this event, with each effect's state and result.",
+    description="List the effects of this event and its conversation, each with its state and result.",
     input_schema={"type": "object", "properties": {}},
     output_schema={
         "type": "object",
@@ -63,7 +64,10 @@ _RECORDS = types.ToolAnnotations(
 
 @dataclass(frozen=True, slots=True)
 class Binding:
-    """What the integrator fixed for a connection or request."""
+    """What the integrator fixed for a connection or request.
+
+    Only a process that serves one pass of an agent has an `execution` of its own.
+    """
 
     outbox: Outbox
     sees: Callable[[str], bool] = lambda kind: True
@@ -72,6 +76,7 @@ class Binding:
     bound: Mapping[str, Any] = field(default_factory=dict)
     run: Mapping[str, Any] | None = None
     wait: float = DEFAULT_TOOL_WAIT_SECONDS
+    execution: str | None = None
 
 
 Context = ServerRequestContext[Any, Any]
@@ -138,20 +143,38 @@ def _call(
     if not isinstance(more, dict):
         raise InvalidInput('_meta["oncebox/bound"] must be an object.')
     kinds = _bound_kinds(binding, {**more, **binding.bound})
+    run = _run(binding, meta)
     if call.name == STATUS_TOOL:
-        with binding.outbox.transaction() as tx:
-            effects = [_standing(e) for e in reading.for_event(tx, key) if e.kind in kinds]
+        effects = [_standing(e) for e in _so_far(binding.outbox, key, run) if e.kind in kinds]
         return _result(dumps({"effects": effects}), {"effects": effects})
     if call.name not in kinds:
         return _refusal(f"There is no tool named {call.name}. {suggest(call.name, kinds)}")
     kinds[call.name].require_values()
-    run = meta.get("oncebox/run", binding.run)
-    tools = binding.outbox.tools_for([kinds[call.name]], key, run, binding.wait)
+    tools = binding.outbox.tools_for([kinds[call.name]], key, run, binding.wait, binding.execution)
     result = tools.call(call.name, call.arguments or {})
     structured: dict[str, Any] = {"ok": result.ok, "message": result.message}
     if result.receipt:
         structured |= {"outcome": result.receipt.outcome, **_standing(result.receipt)}
+        if stands := kinds[call.name].without_bound(result.receipt.stands):
+            structured["stands"] = stands
     return _result(str(result), structured, is_error=not result.ok)
+
+
+def _run(binding: Binding, meta: Mapping[str, Any]) -> Mapping[str, Any] | None:
+    """A call's own run replaces the connection's, but stays in its conversation and execution."""
+    given = meta.get("oncebox/run", binding.run)
+    if not isinstance(given, Mapping | None):
+        raise InvalidInput('_meta["oncebox/run"] must be an object.')
+    kept = {n: v for n, v in (binding.run or {}).items() if n in ("conversation", "execution")}
+    return {**kept, **(given or {})} or None
+
+
+def _so_far(outbox: Outbox, key: str, run: Mapping[str, Any] | None) -> list[Effect]:
+    with outbox.transaction() as tx:
+        effects = reading.for_event(tx, key)
+    if conversation := (run or {}).get("conversation"):
+        effects += outbox.effects(conversation=conversation)
+    return sorted({each.id: each for each in effects}.values(), key=lambda each: each.id)
 
 
 def _key(binding: Binding, meta: Mapping[str, Any]) -> str:

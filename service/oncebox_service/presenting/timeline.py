@@ -3,13 +3,16 @@
 from dataclasses import dataclass
 from typing import Any
 
-from oncebox._jsontext import dumps
+from oncebox._jsontext import brief
 from oncebox._postgres.transactions import Transaction
 from oncebox.models import Effect, HistoryEntry, as_dict
 from oncebox.states import State
 from oncebox_core.store.audit import history
+from oncebox_core.store.effects import search
+from oncebox_core.store.effects.search import Filter
 from oncebox_core.store.stats import dispatchers
 
+MOST_SHOWN = 200
 _HEADLINES = {
     "recorded": "Recorded by {actor}",
     "duplicate": "Repeated by {actor}; absorbed",
@@ -50,6 +53,15 @@ def read_story(tx: Transaction, effect: Effect) -> Story:
     return Story(effect, waiting_for, history.read(tx, effect.id))
 
 
+def read_conversation(
+    tx: Transaction, conversation: str | None, kinds: tuple[str, ...] | None = None
+) -> list[Effect]:
+    """Its newest effects, as many as a page holds, in the order recorded."""
+    if conversation is None:
+        return []
+    return search.search(tx, Filter(kinds, conversation=conversation), MOST_SHOWN).effects[::-1]
+
+
 def tell(entry: HistoryEntry) -> str:
     """What people decide needs no headline: its reason says who did what."""
     sentences = []
@@ -59,20 +71,25 @@ def tell(entry: HistoryEntry) -> str:
     if entry.reason:
         sentences.append(entry.reason)
     detail = entry.detail or {}
-    for key, opening in (("differs", "It had"), ("set", "Changed to")):
+    if entry.event == "replaced" and (refusal := detail.get("refusal")):
+        body = (detail.get("reply") or {}).get("body")
+        said = "" if body is None else f" Its reply: {brief(body, 200)}."
+        sentences.append(f"It was told: {refusal}{said}")
+    for key, opening in (("differs", "It had"), ("set", "Changed to"), ("changed", "Changed to")):
         if fields := detail.get(key):
-            listed = ", ".join(f"{name} = {_brief(value)}" for name, value in fields.items())
+            was = detail.get("previous_payload") if key == "changed" else None
+            listed = ", ".join(_assignment(name, value, was) for name, value in fields.items())
             sentences.append(f"{opening} {listed}.")
     return " ".join(sentences) or entry.event
 
 
-def _brief(value: object) -> str:
-    text = dumps(value)
-    return text if len(text) <= 60 else f"{text[:57]}..."
+def _assignment(name: str, value: object, before: dict[str, Any] | None) -> str:
+    was = "" if before is None else f" (from {brief(before.get(name), 60)})"
+    return f"{name} = {brief(value, 60)}{was}"
 
 
 def _waiting_for(effect: Effect, served_kinds: list[str]) -> str | None:
-    """What must happen for the effect to move on. None once it has ended."""
+    """What must happen for the effect to move on. None once it has ended for good."""
     match effect.state:
         case State.IN_DOUBT:
             return (
@@ -85,6 +102,8 @@ def _waiting_for(effect: Effect, served_kinds: list[str]) -> str | None:
             return f"The provider's answer to attempt {effect.attempt}."
         case State.PROPOSED | State.WAITING | State.READY if effect.kind not in served_kinds:
             return f"A dispatcher: none is running for {effect.kind}. Start `oncebox dispatch`."
+        case State.FAILED if effect.correctable:
+            return "The agent, which may still correct it."
         case State.PROPOSED | State.WAITING | State.READY:
             return effect.reason
         case _:

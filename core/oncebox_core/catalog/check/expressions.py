@@ -11,7 +11,17 @@ from oncebox_core.catalog.model.kind import SENDERS, Kind
 from oncebox_core.catalog.model.walking import walk
 from oncebox_core.catalog.problems import Place, Problem
 
-_RUN_FIELDS = ("id", "step", "workflow", "tools_used", "recommendations", "cost", "traceparent")
+_RUN_FIELDS = (
+    "id",
+    "step",
+    "workflow",
+    "tools_used",
+    "recommendations",
+    "cost",
+    "traceparent",
+    "conversation",
+    "execution",
+)
 _ALWAYS = frozenset({"key", "event_key", "kind", "generation", "payload", "run"})
 _GATED = frozenset({"facts", "results"})
 # These are the further variables that expressions under each of a kind's keys can use.

@@ -24,6 +24,7 @@ def review(kind: Kind) -> Iterator[Problem]:
     yield from sender_problems(kind)
     yield from gate_problems(kind)
     yield from _repeat(kind)
+    yield from _similar(kind)
     yield from expression_problems(kind)
     yield from unexpanded(kind)
     yield from _defaults(kind)
@@ -52,6 +53,19 @@ def _field_lists(kind: Kind) -> Iterator[Problem]:
             yield Problem((key, index), fault)
 
 
+def _similar(kind: Kind) -> Iterator[Problem]:
+    if kind.similar is None:
+        return
+    shape = kind.payload.shape
+    for index, name in enumerate(kind.similar.same):
+        if name not in shape.fields and shape.names_every_field:
+            fault = f"The schema has no field {name}. {suggest(name, shape.fields)}"
+            yield Problem(("similar", "same", index), fault)
+    if kind.keep_for and kind.keep_for < kind.similar.within:
+        fault = "This is shorter than similar.within, so a twin would be erased too soon. Raise it."
+        yield Problem(("keep_for",), fault)
+
+
 def _defaults(kind: Kind) -> Iterator[Problem]:
     if "fill_defaults" in kind.model_fields_set:
         return
@@ -76,7 +90,7 @@ def _repeat(kind: Kind) -> Iterator[Problem]:
     carriers = [key for key in ("key_header", "key_field") if getattr(keyed, key)]
     if kind.sql:
         yield Problem(("repeat",), "A sql effect needs no provider key. Write upsert.")
-    elif kind.python and carriers:
+    elif (kind.python or kind.function) and carriers:
         yield Problem(("repeat", carriers[0]), "The function is handed the key. Remove this.")
     elif kind.smtp and carriers != ["key_header"]:
         yield Problem(("repeat",), "Name the mail header that carries the key, in key_header.")
@@ -91,19 +105,24 @@ def _repeat(kind: Kind) -> Iterator[Problem]:
         message = "This is no longer than the timeout, so no repeat would ever start."
         yield Problem(("repeat", "remembered_for"), message, warning=True)
     if keyed.key_value:
-        yield from (p.under("repeat", "key_value") for p in _key_value(keyed.key_value))
+        yield from (p.under("repeat", "key_value") for p in _key_value(keyed.key_value, kind))
 
 
-def _key_value(template: Template) -> Iterator[Problem]:
+def _key_value(template: Template, kind: Kind) -> Iterator[Problem]:
     used = {name for expression in template.expressions for name in uses(expression)}
     if not used & {"key", "event_key", "payload"}:
         yield Problem((), "Every effect would get the same provider key. Include {{ key }}.")
+    elif "key" not in used and kind.several:
+        yield Problem((), "The `several` effects of an event would share a key. Include {{ key }}.")
     elif "key" not in used:
         yield Problem((), "Without {{ key }}, two effects may share a provider key.", warning=True)
     if "kind" not in used:
         yield Problem(
             (), "Without {{ kind }}, two kinds at one provider share a key.", warning=True
         )
-    if "generation" not in used:
+    if "generation" not in used and kind.may_correct:
+        message = "With may_correct, a correction would get the stored refusal again. Include {{ generation }}."
+        yield Problem((), message)
+    elif "generation" not in used:
         message = "Without {{ generation }}, a `retry` gets the provider's stored error again."
         yield Problem((), message, warning=True)

@@ -19,7 +19,10 @@ _MESSAGE_HEADERS = re.compile(
 def sender_problems(kind: Kind) -> Iterator[Problem]:
     given = [name for name in SENDERS if getattr(kind, name) is not None]
     if len(given) != 1:
-        yield Problem(tuple(given[1:2]), f"A kind needs exactly one of: {', '.join(SENDERS)}.")
+        fault = "A kind needs exactly one of: http, smtp, sql, python."
+        if kind.function:
+            fault, given = "Its function is what sends this kind. Remove this.", given[::-1]
+        yield Problem(tuple(given[1:2]), fault)
     if kind.http:
         yield from (problem.under("http") for problem in _http(kind.http))
     if kind.smtp:

@@ -4,13 +4,16 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
+from oncebox.states import ENDED
 from oncebox_core.catalog.model.names import python_target
 from oncebox_core.catalog.model.sections import Condition, KindName, Section, Text, Tree
 from oncebox_core.catalog.model.senders import Endpoint
 from oncebox_core.durations import Seconds
 
 Label = Annotated[str, Field(min_length=1, max_length=100)]
-NotifiedState = Literal["awaiting_approval", "in_doubt", "done", "failed", "rejected"]
+NotifiedState = Literal[
+    "awaiting_approval", "in_doubt", "done", "failed", "rejected", "cancelled", "ended"
+]
 
 
 def _as_list(value: Any) -> Any:
@@ -71,3 +74,13 @@ class Notification(Section):
     on: Annotated[list[NotifiedState], BeforeValidator(_as_list)]
     kind: KindName
     payload: Tree = None
+
+    @property
+    def states(self) -> set[str]:
+        return {str(state) for each in self.on for state in (ENDED if each == "ended" else [each])}
+
+
+class Similar(Section):
+    same: list[str] = Field(min_length=1)
+    within: Seconds
+    then: Literal["review", "deny"] = "review"

@@ -15,15 +15,30 @@ from pydantic import (
 from oncebox.errors import suggest
 from oncebox.states import ENDED
 from oncebox_core.catalog.expressions.templates import Template
-from oncebox_core.catalog.model.gate import Budget, Check, Lookup, Notification, Rule, Source, Undo
-from oncebox_core.catalog.model.names import field_name, python_target, variable_name
+from oncebox_core.catalog.model.gate import (
+    Budget,
+    Check,
+    Lookup,
+    Notification,
+    Rule,
+    Similar,
+    Source,
+    Undo,
+)
+from oncebox_core.catalog.model.names import (
+    field_name,
+    function_target,
+    module_name,
+    python_target,
+    variable_name,
+)
 from oncebox_core.catalog.model.pacing import Breaker, Limit, SharedLimit
 from oncebox_core.catalog.model.sections import HeaderName, KindName, Schema, Section, Text, Tree
 from oncebox_core.catalog.model.senders import Http, Smtp, Sql
 from oncebox_core.catalog.model.walking import walk
 from oncebox_core.durations import Seconds
 
-SENDERS = ("http", "smtp", "sql", "python")
+SENDERS = ("http", "smtp", "sql", "python", "function")
 
 
 class Keyed(Section):
@@ -64,12 +79,16 @@ class Kind(Section):
     bound: list[str] = []
     may_differ: list[str] = []
     one_per: list[str] = []
+    several: int | None = Field(None, ge=1, le=100)
+    may_correct: bool = False
+    similar: Similar | None = None
     fill_defaults: bool = False
     repeat: Annotated[Keyed | Literal["upsert", "at_most_once"], PlainValidator(_repeat)]
     http: Http | None = None
     smtp: Smtp | None = None
     sql: Sql | None = None
     python: Annotated[str, AfterValidator(python_target)] | None = None
+    function: Annotated[str, AfterValidator(function_target)] | None = None
     result: Tree = None
     timeout: Seconds = 30.0
     retry: Retry = Retry.model_construct()
@@ -120,15 +139,14 @@ class Kind(Section):
 
     @cached_property
     def runs_python(self) -> bool:
-        return any(each.python for each in (self, self.lookup, *self.facts.values()) if each)
+        sections = (self, self.lookup, *self.facts.values())
+        return bool(self.function) or any(each.python for each in sections if each)
 
     @cached_property
     def is_gated(self) -> bool:
         """Whether it has more to pass than its schema."""
-        is_ordered = self.after or self.subject
-        return bool(
-            is_ordered or self.facts or self.checks or self.budgets or self.policy is not None
-        )
+        minds_others = self.after or self.subject or self.similar or self.budgets
+        return bool(minds_others or self.facts or self.checks or self.policy is not None)
 
     @cached_property
     def breaker(self) -> Breaker | None:
@@ -162,6 +180,9 @@ class StoredKind(Kind):
     plain: list[str] = []
     shared_limits: dict[str, SharedLimit] = {}
     has_dependants: bool = False
+    # These are the kinds in `after` that have `several`, and those that have `may_correct`.
+    after_several: list[str] = []
+    after_may_correct: list[str] = []
 
     @cached_property
     def is_ordered(self) -> bool:
@@ -170,7 +191,7 @@ class StoredKind(Kind):
 
     @cached_property
     def followed_on(self) -> list[str]:
-        states: set[str] = {state for notification in self.notify for state in notification.on}
+        states: set[str] = {state for notification in self.notify for state in notification.states}
         return sorted(states | ENDED if self.is_ordered else states)
 
 
@@ -181,4 +202,5 @@ class Outline(Section):
     plain: list[Annotated[str, AfterValidator(variable_name)]] = []
     fill_defaults: bool = False
     limits: dict[str, Limit] = {}
+    include: list[Annotated[str, AfterValidator(module_name)]] = []
     kinds: dict[KindName, Any]

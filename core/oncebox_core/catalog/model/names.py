@@ -5,6 +5,8 @@ import re
 from oncebox.errors import suggest
 
 CREDENTIAL_NAME = re.compile("KEY|TOKEN|SECRET|PASSWORD|CREDENTIAL")
+# Python code reads its own credentials, so they can be recognised only by their names.
+SENSITIVE_NAME = re.compile(f"{CREDENTIAL_NAME.pattern}|_URL$|_DSN$")
 _METHODS = ("POST", "PUT", "PATCH", "DELETE", "GET")
 _TRANSPORT_HEADERS = ("content-length", "transfer-encoding", "connection", "upgrade", "expect")
 
@@ -43,6 +45,15 @@ def http_method(value: str) -> str:
 
 def python_target(value: str) -> str:
     return _matching(r"\w+(\.\w+)*:\w+(\.\w+)*", value, "Write module:function.")
+
+
+def function_target(value: str) -> str:
+    return _matching(r"[^:]+:[^:]+", value, "List the function's module under `include` instead.")
+
+
+def module_name(value: str) -> str:
+    advice = "Write a module's name as `import` takes it, such as app.tools, and not its path."
+    return _matching(r"\w+(\.\w+)*(?<!\.py)", value, advice)
 
 
 def sql_name(value: str) -> str:

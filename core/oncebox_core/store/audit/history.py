@@ -48,8 +48,8 @@ def actors(tx: Transaction, effect_id: int, *events: str) -> list[str]:
     )
 
 
-# A person has said that the effect must not be sent: by cancelling it, or by undoing its event.
-WITHDRAWALS = "('cancelled', 'undone')"
+# Someone has said that the effect must not be sent: by cancelling it, or by undoing its event.
+WITHDRAWALS = "('cancelled', 'called_off', 'undone')"
 
 
 def withdrawn_by(tx: Transaction, effect_id: int) -> str | None:

@@ -40,6 +40,8 @@ def erase(tx: Transaction, ids: list[int], actor: str, reason: str) -> None:
                 FROM oncebox.intent i
                 WHERE i.id = ANY (CAST(:ids AS bigint[])) AND d.key = i.event_key
                   AND i.id = ANY (d.effect_ids) AND d.run ? 'recommendations'
+            ), likenesses AS (
+                DELETE FROM oncebox.likeness WHERE effect_id = ANY (CAST(:ids AS bigint[]))
             ), entries AS (
                 UPDATE oncebox.history h
                 SET detail = NULL, reason = CASE WHEN {KEPT_REASON} THEN h.reason END

@@ -184,3 +184,8 @@ def payload_problem(tx: Transaction, payload: dict[str, Any]) -> str | None:
         limit=MAX_PAYLOAD_KIB,
     )
     return problem
+
+
+def is_open_refusal(tx: Transaction, effect_id: int) -> bool:
+    """Whether the agent could still correct this refused effect."""
+    return bool(tx.value("SELECT oncebox.is_open_refusal(:id)", id=effect_id))

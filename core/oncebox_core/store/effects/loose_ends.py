@@ -18,15 +18,18 @@ class LooseEnd:
     kind: str
     state: str
     task: Task
+    attempt: int | None
 
 
-def add(tx: Transaction, task: Task, jobs: Iterable[Job]) -> None:
-    if ends := [[job.id, job.kind, job.state] for job in jobs]:
+def add(tx: Transaction, task: Task, jobs: Iterable[Job], delay_seconds: float = 0) -> None:
+    if ends := [[job.id, job.kind, job.state, job.attempt] for job in jobs]:
         tx.values(
-            """INSERT INTO oncebox.loose_end (effect_id, kind, state, task)
-               SELECT (each ->> 0)::bigint, each ->> 1, each ->> 2, :task
+            """INSERT INTO oncebox.loose_end (effect_id, kind, state, attempt, task, due_at)
+               SELECT (each ->> 0)::bigint, each ->> 1, each ->> 2, (each ->> 3)::integer, :task,
+                      clock_timestamp() + make_interval(secs => :delay)
                FROM jsonb_array_elements(CAST(:ends AS jsonb)) each""",
             ends=dumps(ends),
+            delay=float(delay_seconds),
             task=task,
         )
 
@@ -35,7 +38,9 @@ def oldest(tx: Transaction, limit: int, unreadable_kinds: Collection[str]) -> li
     return tx.objects(
         LooseEnd,
         """SELECT * FROM oncebox.loose_end
-           WHERE task = 'wake' OR kind <> ALL (CAST(:kinds AS text[])) ORDER BY id LIMIT :limit""",
+           WHERE due_at <= statement_timestamp()
+             AND (task = 'wake' OR kind <> ALL (CAST(:kinds AS text[])))
+           ORDER BY due_at, id LIMIT :limit""",
         kinds=list(unreadable_kinds),
         limit=limit,
     )

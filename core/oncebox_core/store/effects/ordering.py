@@ -57,6 +57,35 @@ def results(tx: Transaction, effect_ids: list[int]) -> list[Any]:
     return list(loads(tx.value(sql, ids=id_array(effect_ids))))
 
 
+@dataclass(frozen=True, slots=True)
+class Correction:
+    """A predecessor's payload as it was when its dependant was recorded, and as it is now."""
+
+    id: int
+    revision: int
+    before: dict[str, Any]
+    after: dict[str, Any]
+
+
+def corrected_since(tx: Transaction, effect_ids: list[int], dependant: int) -> list[Correction]:
+    """A correction that was made in the dependant's own transaction is part of one decision."""
+    return tx.objects(
+        Correction,
+        """SELECT DISTINCT ON (i.id) i.id, e.revision, h.detail -> 'previous_payload' AS before,
+                  coalesce(e.correction, i.payload) AS after
+           FROM oncebox.history h JOIN oncebox.intent i ON i.id = h.effect_id
+           JOIN oncebox.effect e ON e.id = i.id
+           WHERE h.effect_id = ANY (CAST(:ids AS bigint[])) AND h.event = 'replaced' AND NOT e.erased
+             AND h.id > (SELECT max(id + 0) FROM oncebox.history
+                         WHERE effect_id = :dependant AND event IN ('recorded', 'replaced'))
+             AND h.detail ->> 'transaction' <> (
+                 SELECT transaction_id::text FROM oncebox.intent WHERE id = :dependant)
+           ORDER BY i.id, h.id""",
+        ids=id_array(effect_ids),
+        dependant=dependant,
+    )
+
+
 def unended_state(tx: Transaction, effect_id: int) -> str | None:
     state: str | None = tx.value(
         "SELECT state FROM oncebox.effect WHERE id = :id AND finished_at IS NULL", id=effect_id

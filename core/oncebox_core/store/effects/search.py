@@ -36,6 +36,7 @@ class Filter:
     """`key` matches an idempotency key, or an event's key whatever `one_per` added to it.
 
     `value` matches a whole string or number anywhere in the payload. No index serves it.
+    `is_spared` picks the failures that a person ended, or that were the agent's to correct.
     """
 
     kinds: tuple[str, ...] | None = None
@@ -47,7 +48,8 @@ class Filter:
     ended_since: datetime | None = None
     value: str | None = None
     possible_duplicate: bool = False
-    ended_by_a_person: bool | None = None
+    is_spared: bool | None = None
+    conversation: str | None = None
 
     def where(self) -> tuple[str, dict[str, Any]]:
         """A condition over `effect e` and `intent i`, with its parameters."""
@@ -101,13 +103,16 @@ class Filter:
             params["value"] = dumps({"text": text, "number": Decimal(text) if is_number else text})
         if self.possible_duplicate:
             conditions.append("e.possible_duplicate")
-        if self.ended_by_a_person is not None:
+        if self.conversation is not None:
+            conditions.append("i.run ->> 'conversation' = :conversation")
+            params["conversation"] = checked_name("conversation", self.conversation)
+        if self.is_spared is not None:
             # A person's verdict on an earlier attempt does not count once the effect was retried.
             conditions.append(
-                f"""{"" if self.ended_by_a_person else "NOT"} EXISTS (
+                f"""{"" if self.is_spared else "NOT"} (oncebox.is_agents_refusal(e) OR EXISTS (
                         SELECT FROM oncebox.history h WHERE h.effect_id = e.id AND (
                             h.event IN {WITHDRAWALS}
-                            OR h.event = 'resolved' AND h.state = e.state AND h.attempt = e.attempt))"""
+                            OR h.event = 'resolved' AND h.state = e.state AND h.attempt = e.attempt)))"""
             )
         return " AND ".join(conditions), params
 

@@ -70,9 +70,12 @@ def lock_event(tx: Transaction, event_key: str) -> list[Member]:
 
 
 def forbid_corrections(tx: Transaction, event_key: str) -> None:
-    """A corrected payload would bring a rejected effect of the undone event back to life."""
+    """A corrected payload would bring an effect of the undone event back to life.
+
+    A failed row is written too, so that a caller with an older snapshot gets 40001.
+    """
     tx.values(
         f"""UPDATE oncebox.effect SET correctable = false
-            WHERE correctable AND id IN (SELECT id FROM ({_EFFECTS}) of_event)""",
+            WHERE (correctable OR state = 'failed') AND id IN (SELECT id FROM ({_EFFECTS}) of_event)""",
         key=event_key,
     )

@@ -1,0 +1,83 @@
+"""What calling a decorated function does: it records, in the block that it is called in."""
+
+import inspect
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import datetime
+from functools import partial
+from typing import Any
+
+from oncebox._bindings import BoundKind
+from oncebox._blocks import current_block
+from oncebox._entries import checked_run_at
+from oncebox._functions.declarations import Declaration
+from oncebox.errors import CatalogError, InvalidInput, OnceboxError
+from oncebox.states import State
+from oncebox.tools import FunctionCall, ToolResult, Toolset
+
+
+class Caller:
+    """`signature` is the function's as a model may see it."""
+
+    def __init__(self, declaration: Declaration) -> None:
+        self._name = declaration.name
+        self._parameters = declaration.parameters
+        shown = [p for name, p in self._parameters.fields.items() if name not in declaration.bound]
+        self.signature = inspect.Signature(shown, return_annotation=Any)
+
+    def call(self, run_at: datetime | None, /, *args: Any, **kwargs: Any) -> Any:
+        with self._block() as block:
+            return _for_the_model(block.call_function(self._as_call(run_at, args, kwargs)))
+
+    async def acall(self, run_at: datetime | None, /, *args: Any, **kwargs: Any) -> Any:
+        with self._block() as block:
+            return _for_the_model(await block.acall_function(self._as_call(run_at, args, kwargs)))
+
+    @contextmanager
+    def _block(self) -> Iterator[Toolset]:
+        """Whatever goes wrong is also logged, since many frameworks swallow a tool's exception."""
+        try:
+            block = current_block(self._name)
+            assert isinstance(block, Toolset)
+            yield block
+        except Exception as error:
+            # The text of another library's error may quote the payload.
+            cause = error if isinstance(error, OnceboxError) else type(error).__name__
+            logging.getLogger("oncebox").error("The tool %s failed: %s", self._name, cause)
+            raise
+
+    def _as_call(
+        self, run_at: datetime | None, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> FunctionCall:
+        moment = None if run_at is None else checked_run_at(run_at)
+        return FunctionCall(self._name, partial(self._read, args, kwargs), moment)
+
+    def _read(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], kind: BoundKind
+    ) -> dict[str, Any]:
+        self._require_applied(kind)
+        names = list(self.signature.parameters)
+        if len(args) > len(names) or kwargs.keys() & names[: len(args)]:
+            raise InvalidInput(f"{self._name} takes {', '.join(names) or 'nothing'}, each once.")
+        return self._parameters.payload(
+            kind.with_bound(dict(zip(names, args, strict=False)) | kwargs)
+        )
+
+    def _require_applied(self, kind: BoundKind) -> None:
+        """No argument could mend this, so the model must not be asked to."""
+        shape, own = kind.schema.shape, self._parameters.fields.keys()
+        unfit = shape.required - own | {*kind.kind.bound} ^ (own - self.signature.parameters.keys())
+        if unfit := unfit | (own - shape.fields.keys() if shape.names_every_field else set()):
+            raise CatalogError(
+                f"The function {self._name} and its applied kind differ in {', '.join(sorted(unfit))}. "
+                "Run `oncebox apply` on its file, or restart `oncebox up`."
+            )
+
+
+def _for_the_model(answer: ToolResult) -> Any:
+    """The bare result says that this very call was carried out, so anything less gets a sentence."""
+    receipt = answer.receipt
+    if receipt is None or not answer.ok or receipt.state != State.DONE or receipt.stands:
+        return str(answer)
+    return str(answer) if receipt.result is None and receipt.reason else receipt.result

@@ -1,0 +1,167 @@
+"""A function's typed parameters as a payload: its schema, and the way there and back."""
+
+import inspect
+import re
+from collections.abc import Callable, Iterator, Mapping
+from decimal import Decimal
+from types import NoneType
+from typing import Any, get_args, get_origin, get_type_hints
+
+from pydantic import TypeAdapter, ValidationError
+from pydantic.json_schema import GenerateJsonSchema
+from pydantic_core import ArgsKwargs, to_jsonable_python
+
+from oncebox._functions.source import Source
+from oncebox._jsontext import dumps
+from oncebox._payload_schema import describe_faults
+from oncebox.errors import InvalidPayload
+from oncebox.models import Call
+
+_FRAMEWORKS = """agents crewai fastmcp google.adk langchain langchain_core langgraph llama_index mcp
+    pydantic_ai smolagents""".split()  # noqa: SIM905
+_ANYTHING: TypeAdapter[Any] = TypeAdapter(Any)
+
+
+class _Untitled(GenerateJsonSchema):
+    """A title that only respells the name would get in the way of the console's own labels."""
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+
+class Parameters:
+    """`fields` are those that make up the payload. `call` names the one that takes a `Call`."""
+
+    def __init__(self, function: Callable[..., Any], kind: str) -> None:
+        self._kind, self._source = kind, Source(function)
+        self._signature = inspect.signature(function)
+        typed = [self._typed(each) for each in self._signature.parameters.values()]
+        self.call = [each.name for each in typed if _is_call(each.annotation)]
+        self.fields = {each.name: each for each in typed if each.name not in self.call}
+        for each in self.fields.values():
+            self._require_json(each)
+        self._adapter = _adapter(list(self.fields.values()))
+        self.schema = self._adapter.json_schema(schema_generator=_Untitled)
+
+    def _typed(self, parameter: inspect.Parameter) -> inspect.Parameter:
+        name, fault = parameter.name, None
+        if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+            fault = f"{parameter} has no schema. Name each parameter, with its type."
+        elif parameter.annotation is parameter.empty:
+            fault = f"The parameter {name} has no type. Give it one, as in `{name}: str`."
+        if fault:
+            raise self._source.fault(fault, parameter=name)
+        try:
+            holder = _stub([parameter])
+            scope = inspect.unwrap(self._source.function).__globals__
+            annotation = get_type_hints(holder, scope, include_extras=True)[name]
+        except Exception as error:
+            fault = f"The type of {name} cannot be read: {error}. Import it at the top of the file."
+            raise self._source.fault(fault, parameter=name) from None
+        if name == "tool_context" or any(map(_is_a_frameworks, _parts(annotation))):
+            fault = (
+                f"{name} is a framework's own context, which a dispatcher lacks. Take what you need "
+                "of it as a `bound` parameter, and give that to the block."
+            )
+            raise self._source.fault(fault, parameter=name)
+        return parameter.replace(annotation=annotation)
+
+    def _require_json(self, parameter: inspect.Parameter) -> None:
+        name, fault = parameter.name, None
+        try:
+            schema = _adapter([parameter]).json_schema()
+        except Exception:
+            fault = f"The type of {name} has no JSON form. Take an id, and load it in the body."
+        else:
+            if list(schema["properties"]) != [name]:
+                fault = f"{name} has an alias, which frameworks treat differently. Rename it."
+            elif '"format":"password"' in dumps(schema):
+                fault = f"{name} is a secret, and a payload is stored. Read it in the body instead."
+        if fault:
+            raise self._source.fault(fault, parameter=name)
+
+    def validated(self, fields: Mapping[str, Any]) -> dict[str, Any]:
+        """The fields as their declared types, with every default filled in."""
+        try:
+            values: dict[str, Any] = self._adapter.validate_python(
+                ArgsKwargs((), dict(fields)), strict=False
+            )
+        except ValidationError as error:
+            faults = {
+                ".".join(map(str, each["loc"]))[:80]: _FAULTS.get(each["type"], each["msg"])
+                for each in error.errors()[:10]
+            }
+            raise InvalidPayload(describe_faults(self._kind, faults), faults) from None
+        return values
+
+    def payload(self, fields: Mapping[str, Any]) -> dict[str, Any]:
+        values = _ANYTHING.dump_python(self.validated(fields), by_alias=True, round_trip=True)
+        return {name: _as_json(value) for name, value in values.items()}
+
+    def arguments(self, payload: Mapping[str, Any], call: Call) -> inspect.BoundArguments:
+        """What the body is called with."""
+        given = self.validated(payload) | dict.fromkeys(self.call, call)
+        arguments = self._signature.bind_partial()
+        arguments.arguments.update(given)
+        return arguments
+
+
+_FAULTS = {
+    "missing_keyword_only_argument": "is required",
+    "missing": "is required",
+    "unexpected_keyword_argument": "is not a field of this kind, so leave it out",
+}
+
+
+def dumped(result: Any) -> Any:
+    """A function's result, with each model and dataclass in it as a dict."""
+    return _ANYTHING.dump_python(result)
+
+
+def _stub(parameters: list[inspect.Parameter]) -> Callable[..., dict[str, Any]]:
+    """A function that takes these by keyword, and returns them."""
+
+    def collect(**fields: Any) -> dict[str, Any]:
+        return fields
+
+    by_keyword = [each.replace(kind=each.KEYWORD_ONLY) for each in parameters]
+    collect.__signature__ = inspect.Signature(by_keyword)  # type: ignore[attr-defined]
+    collect.__annotations__ = {each.name: each.annotation for each in parameters}
+    return collect
+
+
+def _adapter(parameters: list[inspect.Parameter]) -> TypeAdapter[Any]:
+    stub: Any = _stub(parameters)
+    return TypeAdapter(stub)
+
+
+def _is_call(annotation: Any) -> bool:
+    return annotation is Call or get_args(annotation) in ((Call, NoneType), (NoneType, Call))
+
+
+def _parts(annotation: Any) -> Iterator[Any]:
+    yield get_origin(annotation) or annotation
+    for part in get_args(annotation):
+        yield from _parts(part)
+
+
+def _is_a_frameworks(part: Any) -> bool:
+    """A package of the user's own may be called `agents` too, so the class's name counts as well."""
+    marked = part if isinstance(part, type) else type(part)
+    is_theirs = any(f"{marked.__module__}.".startswith(f"{name}.") for name in _FRAMEWORKS)
+    return (
+        is_theirs
+        and re.search("Context|Runtime|RunnableConfig|Injected", marked.__name__) is not None
+    )
+
+
+def _as_json(value: Any) -> Any:
+    """A Decimal stays a number, so that rules can compare it and 5.0 repeats 5.00."""
+    if isinstance(value, dict):
+        names = to_jsonable_python(dict.fromkeys(value))
+        return dict(zip(names, map(_as_json, value.values()), strict=True))
+    if isinstance(value, set | frozenset):  # Its order would differ in each process.
+        return sorted(map(_as_json, value), key=dumps)
+    if isinstance(value, list | tuple):
+        return list(map(_as_json, value))
+    return value if isinstance(value, Decimal | float) else to_jsonable_python(value)

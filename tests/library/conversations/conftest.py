@@ -1,0 +1,28 @@
+import pytest
+
+import oncebox
+from tests.support.http_provider import answer
+from tests.support.waiting import PATIENCE_SECONDS
+
+
+@pytest.fixture
+def call(box, provider):
+    """Records a refund and lets it be sent. The provider refuses any of more than 100."""
+
+    async def judge(provider, request, writer):
+        refusal = answer(422, {"error": "At most 100"})
+        return await (refusal if request.json.get("n", 0) > 100 else answer())(
+            provider, request, writer
+        )
+
+    def call(n, execution="x", key="M-1", kind="refund", conversation="T-1", **more):
+        run = {"execution": execution, "conversation": conversation}
+        try:
+            receipt = box.outbox.commit(oncebox.Intent(kind, {"n": n, **more}, key, run))
+        except oncebox.Conflict as conflict:
+            return conflict.receipt
+        return box.outbox.await_receipt(receipt, PATIENCE_SECONDS)
+
+    provider.default = judge
+    box.dispatch()
+    return call
