@@ -8,15 +8,15 @@ QUICK := tests/library/test_record.py tests/library/test_batches.py tests/core/c
 unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/.tools/bin:/usr/sbin
 
-.PHONY: demo test test-quick test-deploy test-installs test-programs lint chaos bench
+.PHONY: demo test test-quick test-deploy test-installs test-programs test-libraries lint chaos bench
 
 demo: .venv/.product
 	@scripts/need-programs postgres
 	@$(BIN)/oncebox demo
 
-test: test-programs .venv/.dev .venv/apart/.done
+test: test-programs test-libraries
 	@scripts/need-programs postgres
-	$(BIN)/pytest -n 6 --dist worksteal --ignore tests/deploy --ignore tests/installs $(ARGS)
+	$(BIN)/pytest -n 4 --dist worksteal --ignore tests/deploy --ignore tests/installs $(ARGS)
 
 test-quick: .venv/.dev
 	@scripts/need-programs postgres
@@ -33,6 +33,8 @@ test-installs: .venv/.dev
 
 test-programs:
 	@scripts/need-programs pgbouncer faketime tinyproxy redis-server promtool chromium postfix saslpasswd2
+
+test-libraries: .venv/.dev .venv/apart/.done .venv/adk/.done .venv/crewai/.done
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -66,4 +68,12 @@ $(BIN)/uv:
 .venv/apart/.done: | $(BIN)/uv
 	@$(BIN)/uv venv --quiet --clear --python .venv .venv/apart
 	@$(INSTALL) --python .venv/apart 'schemathesis>=4.32,<4.33' 'oidc-provider-mock==0.3.4' 'authlib<1.7'
+	@touch $@
+
+# Each of these frameworks pins libraries that clash with Oncebox's, so it runs beside oncebox-slim.
+.venv/adk/.done: FRAMEWORK = google-adk>=2
+.venv/crewai/.done: FRAMEWORK = crewai>=1.15
+.venv/adk/.done .venv/crewai/.done: packaging/slim/pyproject.toml | $(BIN)/uv
+	@$(BIN)/uv venv --quiet --clear --python .venv $(@D)
+	@$(BIN)/uv pip install --quiet --python $(@D) --editable packaging/slim '$(FRAMEWORK)'
 	@touch $@

@@ -23,6 +23,8 @@ from oncebox.tools import Plan, Tools
 class BridgedOutbox(Outbox):
     """An `Outbox` on an async engine. Its methods are called through `run_bridged`."""
 
+    _loop: asyncio.AbstractEventLoop | None = None
+
     def _sleep(self, seconds: float) -> None:
         await_from_bridge(asyncio.sleep(seconds))
 
@@ -40,8 +42,14 @@ class BridgedOutbox(Outbox):
             return False
         return True
 
+    def tools(self, *args: Any, **kwargs: Any) -> Tools:
+        self._loop = asyncio.get_running_loop()
+        return super().tools(*args, **kwargs)
+
     def _for_functions(self) -> Outbox:
-        return self if self._is_bridged() else self._blocking
+        """Some frameworks run an async tool on a loop of its own, where our connections cannot go."""
+        is_at_home = self._is_bridged() and asyncio.get_running_loop() is self._loop
+        return self if is_at_home else self._blocking
 
     @cached_property
     def _blocking(self) -> Outbox:

@@ -11,8 +11,8 @@ REFUND = EFFECT + 'def refund(cents: int):\n    """Refund."""\n'
 REVIEW = [{"name": "all", "then": "review"}]
 MISTAKES = [
     (EFFECT + "def f(\n    a: int,\n    b,\n): ...", 5, "The parameter b has no type"),
-    ("\n@oncebox.effect\ndef f(a: int): ...", 3, "repeat: This key is required"),
-    ("\nimport no_such_sdk\n", 3, "No module named 'no_such_sdk'. Install"),
+    ("@oncebox.effect\ndef f(a: int): ...", 2, "repeat: This key is required"),
+    ("import no_such_sdk\n", 2, "No module named 'no_such_sdk'. Install"),
     ("import os\nKEY = os.environ['NO_SUCH']", 3, "raised KeyError: 'NO_SUCH'"),
     ("import os\nraise ValueError(os.environ['API_KEY'])", 3, "ValueError: ${API_KEY}."),
     ("def f(:\n", 2, "Not valid Python"),

@@ -28,8 +28,8 @@ def test_a_rerun_is_matched_before_it_may_add(box, provider, call):
     call(1, note="a"), call(2, note="b")
     assert (call(3, "y").outcome, call(3, "y").outcome) == ("conflict", "conflict")
     reworded = call(2, "y", note="B")
-    assert (reworded.id, reworded.stands) == (2, {"payload": {"note": "b"}})
-    assert [call(n, "y", note=note).id for n, note in ((2, "B"), (1, "a"))] == [2, 1]
+    assert (reworded.idempotency_key, reworded.stands) == ("M-1#2", {"payload": {"note": "b"}})
+    assert [call(n, "y", note=note).id for n, note in ((2, "B"), (1, "a"))] == [reworded.id, 1]
     assert (call(3, "y").outcome, provider.numbers()) == ("created", [1, 2, 3])
 
 

@@ -1,0 +1,45 @@
+"""A support agent, with its tools."""
+
+from datetime import UTC, datetime, timedelta
+
+import helpdesk
+from pydantic_ai import Agent
+
+import oncebox
+
+SAFE = {"repeat": "at_most_once", "bound": ["customer_id"]}
+
+
+@oncebox.effect(**SAFE, may_correct=True, refused=[helpdesk.Declined])
+def refund(customer_id: str, charge: str, cents: int, currency: str = "EUR") -> dict:
+    """Refund part of a charge."""
+    return helpdesk.refund(customer_id, charge, cents, currency)
+
+
+@oncebox.effect(**SAFE, several=3, may_differ=["text"])
+def reply(customer_id: str, text: str) -> dict:
+    """Write to the customer."""
+    return helpdesk.send(customer_id, text)
+
+
+@oncebox.effect(**SAFE, may_differ=["text"])
+def remind(customer_id: str, text: str) -> dict:
+    return helpdesk.send(customer_id, text)
+
+
+def schedule_reminder(text: str, hours: int) -> str:
+    """Write to the customer later, unless the ticket has closed by then."""
+    return remind.at(datetime.now(UTC) + timedelta(hours=hours), text)
+
+
+def handle(outbox, ticket, message, model):
+    agent = Agent(model, tools=[refund, reply, schedule_reminder])
+    bound, run = {"customer_id": ticket["customer_id"]}, {"conversation": ticket["id"]}
+    with outbox.tools(message["id"], bound, run=run):
+        return agent.run_sync(message["text"])
+
+
+def close(outbox, ticket):
+    reminders = outbox.effects(conversation=ticket["id"], kind="remind")
+    with outbox.engine.begin() as connection:  # Your own write of the ticket belongs in here too.
+        return [outbox.cancel(connection, "remind", each.event_key) for each in reminders]

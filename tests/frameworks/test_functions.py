@@ -1,0 +1,65 @@
+"""The same decorated functions under each real framework, with a scripted model."""
+
+import json
+import os
+import subprocess
+
+import pytest
+
+from tests.frameworks import scenario
+from tests.support.http_provider import answer
+from tests.support.paths import ROOT
+
+CUSTOMERS = ["ANA", "BOB", "CYD", "DAN"]
+OFFLINE = {
+    "CREWAI_DISABLE_TELEMETRY": "true",
+    "CREWAI_TRACING_ENABLED": "false",
+    "OTEL_SDK_DISABLED": "true",
+}
+
+
+def play_apart(framework, box):
+    """These pin libraries that clash with the others', so `make test` gives each its own environment."""
+    command = [
+        ROOT / ".venv" / framework / "bin/python",
+        "-m",
+        "tests.frameworks.scenario",
+        framework,
+    ]
+    variables = os.environ | OFFLINE | {"HOME": str(box.folder)}
+    ran = subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True)
+    assert ran.returncode == 0, ran.stderr
+    return json.loads(ran.stdout.splitlines()[-1])
+
+
+@pytest.mark.parametrize(
+    "framework", ["crewai", "adk", "langchain", "langgraph", "pydantic_ai", "openai_agents"]
+)
+def test_each_customer_gets_one_refund_and_two_replies(box, provider, monkeypatch, framework):
+    async def refund(provider, request, writer):
+        behave = (
+            answer(422, {"error": "Only 600 are left"}) if request.json["cents"] > 600 else answer()
+        )
+        return await behave(provider, request, writer)
+
+    provider.routes["/refunds"] = refund
+    monkeypatch.setenv("ONCEBOX_DATABASE_URL", box.url)
+    (catalog := box.folder / "oncebox.yaml").write_text("include: [tests.frameworks.desk_tools]")
+    assert box.cli("apply", catalog).code == 0
+    box.dispatch()
+    runs = (
+        play_apart(framework, box) if framework in ("adk", "crewai") else scenario.play(framework)
+    )
+
+    sent = [
+        {"charge": "ch_1", "cents": 500, "currency": "EUR"},
+        {"text": "One moment."},
+        {"text": "It is refunded."},
+    ]
+    expected = [{"to": name} | each for name in CUSTOMERS for each in sent]
+    assert sorted((each.json for each in provider.effects), key=str) == sorted(expected, key=str)
+    assert len(provider.requests) == len(expected) + len(CUSTOMERS)
+    for place, (heard, shown) in enumerate(runs):
+        assert ("Only 600 are left" if place < 4 else "stands instead: cents = 500") in heard
+        assert [name for name in CUSTOMERS if name in heard] == [CUSTOMERS[place % 4]]
+        assert ("cents" in shown, "customer_id" in shown, "M-" in heard) == (True, False, False)
