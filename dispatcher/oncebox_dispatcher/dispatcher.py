@@ -18,6 +18,7 @@ from oncebox_dispatcher.definitions import Definitions
 from oncebox_dispatcher.delivery.settler import Settler
 from oncebox_dispatcher.lane import Lane
 from oncebox_dispatcher.outbound.resources import Resources
+from oncebox_dispatcher.outbound.threads import WatchedExecutor
 from oncebox_dispatcher.roster import KindChoice, Roster
 from oncebox_dispatcher.telemetry.logs import log
 from oncebox_dispatcher.wakeup.chores import Chore, every, surviving
@@ -88,6 +89,7 @@ class Dispatcher:
         self._roster.stop()
 
     async def run(self) -> None:
+        asyncio.get_running_loop().set_default_executor(WatchedExecutor())
         try:
             await self._watch.await_database(patiently=not self._until_idle)
             for kind in () if self._watch.is_stopping else self._named_kinds:

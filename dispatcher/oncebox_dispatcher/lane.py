@@ -26,7 +26,7 @@ class Lane:
         self._lookups = Chore("lookup", self._look_up_a_batch)
         self._sweeping = Chore("sweep", self._sweep_a_batch)
         self._swept_until: datetime | None = None
-        self._chores = [*self._gate.chores.values(), self._lookups, self._sweeping]
+        self._chores = [*self._gate.chores, self._lookups, self._sweeping]
 
     @property
     def definition(self) -> Definition:

@@ -9,7 +9,7 @@ from pathlib import Path
 from urllib.parse import quote, quote_plus, unquote
 
 from oncebox._limits import storable
-from oncebox_core.catalog.model.kind import Kind
+from oncebox_core.catalog.model.kind import Kind, StoredKind
 from oncebox_core.catalog.model.names import SENSITIVE_NAME
 from oncebox_core.operations.masks import UNNAMED, label_of
 from oncebox_dispatcher.outcomes import Hold
@@ -29,6 +29,17 @@ class Secrets:
         self._plain = plain
         self._values: dict[str, str] = {}
         self._hidden: dict[str, str] = {}
+
+    @classmethod
+    def of(cls, kind: StoredKind) -> "Secrets":
+        """All of the kind's are hidden, since a lookup or a fact may echo what only its sender used."""
+        secrets = cls(kind.plain)
+        for name in kind.references:
+            with suppress(Hold):
+                secrets.reveal(name)
+        if kind.runs_python:
+            secrets.hide_environment()
+        return secrets
 
     def reveal(self, name: str) -> str:
         if name not in self._values:

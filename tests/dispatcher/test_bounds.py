@@ -181,3 +181,26 @@ def test_idle_kinds_take_no_thread_and_no_command_of_their_own(box, provider, re
         stats("stats")["total_commands_processed"] - stats("commandstats")["cmdstat_info"]["calls"]
         < 20
     )
+
+
+def test_facts_that_hang_one_after_another_leave_a_way_in_for_a_healthy_one(box, provider):
+    facts = {"f": {"http": "${PROVIDER_URL}/{{ payload.path }}", "timeout": "1h"}}
+    box.apply(charge=http_kind(facts=facts))
+    provider.routes["/hang"] = act_then("hang")
+    box.dispatch()
+    for count in (1, 2):
+        box.record(key=count, payload={"path": "hang"})
+        until(lambda count=count: len(provider.requests) == count)
+    assert box.settles(box.record(payload={"path": "well"})).state == "done"
+
+
+@pytest.mark.parametrize("gate", [{}, {"policy": [{"name": "all", "then": "allow"}]}])
+def test_a_batch_that_takes_long_to_render_is_stored_in_parts(box, provider, monkeypatch, gate):
+    monkeypatch.setattr("oncebox_dispatcher.delivery.claim._RENDERING_SECONDS", -1)
+    monkeypatch.setattr("oncebox_dispatcher.gate.batch._JUDGING_SECONDS", -1)
+    box.apply(charge=http_kind(**gate))
+    box.record_numbered("charge", 5)
+    box.drain()
+    transactions = "SELECT count(DISTINCT xmin::text) FROM oncebox.history WHERE event = %s"
+    assert box.value(transactions, "allowed" if gate else "claimed") == 5
+    assert provider.numbers() == [1, 2, 3, 4, 5]

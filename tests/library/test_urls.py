@@ -20,6 +20,9 @@ from tests.support.waiting import until
         "postgresql://%2Fvar%2Frun%2Fpostgresql/shop",
         "postgresql:///shop?host=/tmp&port=5433&password=a+b",
         "postgresql://h:5432/shop?user=ana%40corp&sslmode=verify-full",
+        "postgresql://[::1]:5432/db?user=a@b.com",
+        "postgresql://h:5432/my@db",
+        "postgresql://h/my@db?options=-c%20timezone%3DEtc/GMT+5",
         "host=h1,h2 port=5432 user=ana password='a b'",
     ],
 )

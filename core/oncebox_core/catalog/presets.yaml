@@ -26,13 +26,20 @@ stripe:  # API v1
         then: retry
       - when: >-
           reply.status == 200 && reply.body.?status.orValue('') in ['failed', 'incomplete_expired']
-          && reply.body.?object.orValue('') in ['charge', 'refund', 'payout', 'topup', 'subscription']
+          && reply.body.?object.orValue('') in ['charge', 'refund', 'payout', 'topup', 'subscription',
+          'treasury.outbound_payment', 'treasury.outbound_transfer', 'treasury.inbound_transfer']
         then: failed
       - when: >-
           reply.status == 200 && reply.body.?status.orValue('') == 'canceled'
           && reply.body.?object.orValue('') in ['refund', 'payout', 'topup', 'payment_intent', 'setup_intent']
         then: failed
         unless_url: /cancel\b
+      # A setup intent moves no money, and is made before the customer gives a payment method.
+      - when: >-
+          reply.status == 200 && reply.body.?object.orValue('') == 'setup_intent'
+          && reply.body.status in ['requires_payment_method', 'requires_confirmation']
+          && reply.body.?last_setup_error.orValue(null) == null
+        then: done
       # Any other status is pending or needs action. A repeat would only replay this answer, so a
       # lookup or a person must see it through.
       - when: >-
@@ -53,6 +60,11 @@ paypal:  # Orders remembers for 6h, the shortest of its APIs.
       - when: >-
           reply.status == 422 && type(reply.body) == map && reply.body.?details.orValue([])
           .exists(d, d.?issue.orValue('') == 'PENDING_CAPTURE')
+        then: retry
+      # The app lacks a permission. Other 403s are about the one payment.
+      - when: >-
+          reply.status == 403 && type(reply.body) == map && reply.body.?name.orValue('') == 'NOT_AUTHORIZED'
+          && reply.body.?details.orValue([]).all(d, d.?issue.orValue('') == 'PERMISSION_DENIED')
         then: retry
       # This is an authorization, a capture, a refund or a batch of payouts.
       - when: >-
@@ -118,10 +130,10 @@ twilio:
           reply.status == 201 && type(reply.body) == map && reply.body.?status.orValue('')
           in ['failed', 'undelivered', 'canceled', 'busy', 'no-answer']
         then: failed
-      # The sender's queue is full, or the account is suspended.
+      # The sender's queue is full, or the account is suspended or lacks a permission.
       - when: >-
           reply.status in [400, 403] && type(reply.body) == map
-          && reply.body.?code.orValue(0) in [21611, 20003, 20005]
+          && reply.body.?code.orValue(0) in [21611, 20003, 20005, 20403]
         then: retry
 
 slack:  # Errors come as 200 with ok: false.

@@ -15,7 +15,7 @@ from oncebox_core.catalog.expressions.scope import Scope
 from oncebox_core.catalog.expressions.templates import render
 from oncebox_core.catalog.model.kind import Kind
 from oncebox_core.operations import waits
-from oncebox_core.operations.masks import masks_in
+from oncebox_core.operations.masks import stored_masks
 from oncebox_core.operations.scopes import job_scope
 from oncebox_core.store import catalogs, kinds
 from oncebox_core.store.audit.history import note
@@ -65,7 +65,7 @@ def notify(tx: Transaction, name: str, jobs: list[Job]) -> None:
             _notify(tx, job, kind)
 
 
-def _ended_scope(job: Job, kind: Kind) -> Scope:
+def _ended_scope(tx: Transaction, job: Job, kind: Kind) -> Scope:
     standing = {
         "id": job.id,
         "state": job.state,
@@ -73,7 +73,11 @@ def _ended_scope(job: Job, kind: Kind) -> Scope:
         "revision": job.revision,
     }
     scope = job_scope(job, kind).plus(effect=standing, result=job.result)
-    return scope.masked(scope.masks | masks_in(job.result, kind))
+    return scope.masked(scope.masks | _result_masks(tx, job))
+
+
+def _result_masks(tx: Transaction, job: Job) -> frozenset[str]:
+    return stored_masks(tx, job.result, job.kind, {job.catalog_version})
 
 
 def _notify(tx: Transaction, job: Job, kind: Kind) -> None:
@@ -83,9 +87,9 @@ def _notify(tx: Transaction, job: Job, kind: Kind) -> None:
         occasion = f"{job.id}.{job.revision}.{job.generation}.{job.attempt}.{place}"
         try:
             if notification.payload is None:
-                made = _default(job, kind)
+                made = _default(tx, job)
             else:
-                made = make_payload(notification.payload, job, kind)
+                made = make_payload(tx, notification.payload, job, kind)
             record_for(tx, job, notification.kind, f"{job.state}-{occasion}", made, NOTIFIER)
         except (ExpressionError, InvalidInput) as error:  # The change of state must stand.
             reason = storable(f"Could not record {notification.kind}: {error}")
@@ -100,18 +104,18 @@ class Made:
     masks: frozenset[str] = frozenset()
 
 
-def make_payload(template: Any, job: Job, kind: Kind) -> Made:
-    scope = _ended_scope(job, kind)
+def make_payload(tx: Transaction, template: Any, job: Job, kind: Kind) -> Made:
+    scope = _ended_scope(tx, job, kind)
     try:
         return Made(render(template, scope))
     except MaskedValue:
         return Made(render(template, scope.masked(frozenset())), scope.masks)
 
 
-def _default(job: Job, kind: Kind) -> Made:
+def _default(tx: Transaction, job: Job) -> Made:
     standing = {"state": job.state, "reason": job.reason, "result": job.result}
     payload = {"effect_id": job.id, "kind": job.kind, "key": job.key, **standing}
-    return Made(payload, masks_in(job.result, kind))
+    return Made(payload, _result_masks(tx, job))
 
 
 def record_for(

@@ -4,8 +4,10 @@ import re
 from typing import Any
 
 from oncebox._jsontext import dumps
+from oncebox._postgres.transactions import Transaction
 from oncebox_core.catalog.model.kind import Kind
 from oncebox_core.catalog.model.names import SENSITIVE_NAME
+from oncebox_core.store import catalogs
 
 UNNAMED = "[secret]"
 _LABEL = re.compile(r"\$\{([^{}]+)\}|\[secret\]")
@@ -29,3 +31,17 @@ def masks_in(value: Any, kind: Kind) -> frozenset[str]:
 
     found = _LABEL.finditer(dumps(value)) if value else ()
     return frozenset(label[0] for label in found if could_write(label[1]))
+
+
+def stored_masks(
+    tx: Transaction, value: Any, kind: str, versions: set[int | None]
+) -> frozenset[str]:
+    """The masks in results of this kind, whose effects were sent under these versions.
+
+    A lookup gives its result under the newest version, so that one counts too.
+    """
+    if not has_labels(value):
+        return frozenset()
+    makers = [catalogs.stored_kind(tx, kind, version) for version in versions if version]
+    makers.append(catalogs.newest_kind(tx, kind))
+    return frozenset().union(*(masks_in(value, maker) for maker in makers))

@@ -54,7 +54,10 @@ def job_scope(job: Job, kind: Kind, reveal: Callable[[str], str] = unexpanded) -
         facts=job.facts or {},
         results=job.results or {},
     )
-    return scope.masked(masks_in(job.facts, kind)) if job.facts else scope
+    if not (job.facts or job.results):
+        return scope
+    # Only the gate knew which kinds made the results, so its verdict lists their masks.
+    return scope.masked(masks_in(job.facts, kind) | {*(job.verdict or {}).get("masks", ())})
 
 
 def request_digest(kind: Kind, scope: Scope) -> str:

@@ -8,7 +8,7 @@ from oncebox.errors import InvalidInput, NotFound
 from oncebox.states import CANCELLABLE, State
 from oncebox_core.catalog.expressions.errors import ExpressionError
 from oncebox_core.operations import interventions
-from oncebox_core.operations.follow_ups import make_payload, record_for
+from oncebox_core.operations.follow_ups import NOTIFIER, make_payload, record_for
 from oncebox_core.operations.orders import Order
 from oncebox_core.store import catalogs
 from oncebox_core.store.audit.history import note, withdrawn_by
@@ -53,6 +53,8 @@ def resume(tx: Transaction, event_key: str) -> None:
 def _advance(tx: Transaction, event_key: str, order: Order) -> Undone:
     for member in undo_requests.lock_event(tx, event_key):
         _withdraw(tx, member, order)
+    for notification in undo_requests.lock_failed_followers(tx, event_key, NOTIFIER):
+        _withdraw(tx, notification, order)
     undo_requests.forbid_corrections(tx, event_key)
     members = undo_requests.lock_event(tx, event_key)
     undone = Undone(
@@ -93,7 +95,7 @@ def _reverse(tx: Transaction, job: Job, order: Order, previous: int | None) -> i
         raise InvalidInput(f"{job.kind} names no kind that reverses it.")
     if job.erased:
         raise InvalidInput("Its payload and result were erased.")
-    made = make_payload(kind.undo.payload, job, kind)
+    made = make_payload(tx, kind.undo.payload, job, kind)
     reversal = record_for(tx, job, kind.undo.kind, f"undo-{job.id}", made, order.actor)
     if not reversal.created:
         raise InvalidInput(f"The key of its reversal is taken, by effect {reversal.id}.")

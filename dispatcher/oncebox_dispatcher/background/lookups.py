@@ -21,10 +21,15 @@ from oncebox_core.store.effects import queue
 from oncebox_core.store.effects.jobs import Job, lock_unmoved
 from oncebox_core.store.effects.moves import Finding
 from oncebox_core.store.guards import guard_transaction
-from oncebox_dispatcher.background.answers import says_failure, says_more, wraps_nothing
 from oncebox_dispatcher.definitions import Definition
 from oncebox_dispatcher.outbound.replies import cut, plain
 from oncebox_dispatcher.secrets import Secrets
+from oncebox_dispatcher.sources.answers import (
+    holds_anything,
+    says_failure,
+    says_more,
+    wraps_nothing,
+)
 from oncebox_dispatcher.sources.base import Answer, NoAnswer, as_they_come
 from oncebox_dispatcher.telemetry.logs import log_moves
 from oncebox_dispatcher.worker import Worker
@@ -42,8 +47,9 @@ async def look_up_batch(worker: Worker, definition: Definition) -> bool:
     jobs = await worker.database.run_async(_take, worker, definition, lookup)
     if not jobs:
         return False
-    secrets = Secrets(kind.plain)
+    secrets = Secrets.of(kind)
     scopes = [job_scope(j, kind, secrets.reveal).plus(provider_key=j.provider_key) for j in jobs]
+    scopes = [each.unmasked(secrets.unmasked(each.masks)) for each in scopes]
     ask = asker.begin(secrets)
     async with aclosing(as_they_come([ask(scope) for scope in scopes], worker.stopping)) as answers:
         async for come in answers:
@@ -118,8 +124,9 @@ class _Reading:
     def _shows_it(self, answer: Any, scope: Scope) -> bool:
         if self.lookup.found:
             return self.lookup.found.holds(scope)
-        is_envelope = not self.lookup.sql and (says_failure(answer) or wraps_nothing(answer))
-        return bool(answer) and not is_envelope
+        if self.lookup.sql:
+            return holds_anything(answer)
+        return holds_anything(answer) and not (says_failure(answer) or wraps_nothing(answer))
 
     def _flaw(self, answer: Answer, scope: Scope) -> str | None:
         """Why an answer that does not show the effect cannot show its absence either."""

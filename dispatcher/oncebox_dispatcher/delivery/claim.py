@@ -7,6 +7,7 @@ A kind with only a schema is gated here too.
 import random
 import time
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 from oncebox._postgres.database import DATABASE_ERRORS
 from oncebox._postgres.transactions import Transaction
@@ -29,6 +30,8 @@ from oncebox_dispatcher.telemetry.logs import log_outage
 from oncebox_dispatcher.worker import Worker
 
 _random = random.SystemRandom()
+# Rendering holds up the event loop and the transaction, so a claim takes no more after this long.
+_RENDERING_SECONDS = 0.25
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,12 +62,13 @@ def _take(tx: Transaction, worker: Worker, newest: Definition, limit: int) -> Cl
     # The lease starts here and not earlier, since under load the wait for a connection is long.
     lease = Lease(_random.getrandbits(63), worker.lease_seconds, time.monotonic())
     guard_transaction(tx, lease.seconds)
-    kind, secrets = newest.kind, Secrets(newest.kind.plain)
+    kind, secrets = newest.kind, Secrets.of(newest.kind)
     allowance = pacing.allow(tx, limit, kind.shared_limits, kind.breaker_name(newest.name))
     states = [State.READY] if kind.is_gated else [State.READY, State.WAITING, State.PROPOSED]
     jobs = queue.lock_due(tx, newest.name, newest.version, states, allowance.calls)
     calls, starts, stops = [], [], []
-    for job in jobs:
+    deadline = time.monotonic() + _RENDERING_SECONDS
+    for job in takewhile(lambda job: job is jobs[0] or time.monotonic() < deadline, jobs):
         # An effect that may have been sent keeps its version, so that it renders the same bytes.
         version = job.catalog_version if job.frozen and job.catalog_version else newest.version
         found = _prepare_or_stop(tx, worker, job, version, lease, secrets)
@@ -78,7 +82,9 @@ def _take(tx: Transaction, worker: Worker, newest: Definition, limit: int) -> Cl
     pacing.spend(tx, allowance, started, lease.id)
     hasten_fellows(tx, (each.attempt.job for each in calls))
     ask_again_in: float | None = 0 if is_full(jobs, allowance.calls) else None
-    if len(jobs) == allowance.calls:
+    if len(calls) + len(stops) < len(jobs):
+        ask_again_in = 0
+    elif len(jobs) == allowance.calls:
         ask_again_in = allowance.ask_again_in
     return Claim([each for each in calls if each.attempt.job.id in started], news, ask_again_in)
 

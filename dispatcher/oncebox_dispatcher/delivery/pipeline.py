@@ -11,6 +11,7 @@ from collections.abc import Awaitable, Coroutine
 from typing import Any
 
 from oncebox._postgres.bridge import run_bridged
+from oncebox_core.store.effects.moves import Settlement
 from oncebox_dispatcher.attempt import Attempt
 from oncebox_dispatcher.definitions import Definition
 from oncebox_dispatcher.delivery.claim import claim_batch
@@ -93,7 +94,9 @@ class Pipeline:
             self._settler.leases.linger(attempt)
             self._start(self._await_late_outcome(attempt, outcome.lingering))
         self._slots.leave(Phase.CALLING, attempt.job)
-        await self._settle(attempt, outcome, only_if_held=not is_claimed)
+        settlement, is_stored = settlement_of(attempt, outcome), isinstance(outcome, Committed)
+        del outcome  # A parsed reply can take 20 MB, and a hundred may wait to be stored.
+        await self._settle(attempt, settlement, is_stored=is_stored, only_if_held=not is_claimed)
 
     async def _send(self, attempt: Attempt, call: Call) -> Outcome:
         began, span = time.monotonic(), spans.begin(attempt)
@@ -114,10 +117,16 @@ class Pipeline:
             spans.end(span, outcome)
         return outcome
 
-    async def _settle(self, attempt: Attempt, outcome: Outcome, only_if_held: bool = False) -> None:
-        settlement = settlement_of(attempt, outcome)
+    async def _settle(
+        self,
+        attempt: Attempt,
+        settlement: Settlement,
+        *,
+        is_stored: bool = False,
+        only_if_held: bool = False,
+    ) -> None:
         self._slots.enter(Phase.SETTLING, attempt.job)
-        if isinstance(outcome, Committed):
+        if is_stored:
             had_lease = True
             log_moves(self.definition.name, [settlement])
         else:
@@ -138,7 +147,7 @@ class Pipeline:
         outcome = await call
         self._slots.leave(Phase.LINGERING, attempt.job)
         self._settler.leases.stop_lingering(attempt)
-        await self._settle(attempt, outcome)
+        await self._settle(attempt, settlement_of(attempt, outcome))
 
     def _start(self, work: Coroutine[Any, Any, None]) -> None:
         """The event loop keeps only weak references to tasks, so they are kept here."""

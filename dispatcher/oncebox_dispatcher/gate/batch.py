@@ -4,7 +4,8 @@ No transaction is open while facts are read. So a verdict names the revision tha
 and is dropped if the effect has moved on meanwhile.
 """
 
-from collections.abc import AsyncIterator
+import time
+from collections.abc import AsyncIterator, Iterator
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 
@@ -34,6 +35,8 @@ from oncebox_dispatcher.telemetry.logs import log_moves
 from oncebox_dispatcher.worker import Worker
 
 _NO_LEASE = Lease(0, 0, 0)
+_JUDGING_SECONDS = 0.25
+_Judgement = tuple[Job, Case | Move]
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,7 +51,7 @@ async def gate_batch(
     worker: Worker, definition: Definition, entrance: Entrance
 ) -> AsyncIterator[Gated]:
     """Effects are judged as their facts come in, so that a slow source holds up only its own."""
-    secrets, run = Secrets(definition.kind.plain), worker.database.run_async
+    secrets, run = Secrets.of(definition.kind), worker.database.run_async
     admission = await run(admit, worker, definition, entrance, secrets)
     admitted = admission.admitted
     yield Gated(has_judged=False, has_more=admission.has_more)
@@ -56,13 +59,24 @@ async def gate_batch(
     readings = as_they_come([gather_facts(asks, each.scope) for each in admitted], worker.stopping)
     async with aclosing(readings):
         async for come in readings:
-            jobs = [admitted[place].job for place in come]
-            judged = [
-                _judge(definition, admitted[at], scope, secrets) for at, scope in come.items()
-            ]
-            moves = await run(_store, worker, definition, jobs, judged)
-            log_moves(definition.name, [each for each in moves if each.to_state != State.READY])
-            yield Gated(has_judged=True, has_more=admission.has_more)
+            judgements = (
+                (admitted[at].job, _judge(definition, admitted[at], scope, secrets))
+                for at, scope in come.items()
+            )
+            while part := _for_a_moment(judgements):
+                moves = await run(_store, worker, definition, part)
+                log_moves(definition.name, [each for each in moves if each.to_state != State.READY])
+                yield Gated(has_judged=True, has_more=admission.has_more)
+
+
+def _for_a_moment(judgements: Iterator[_Judgement]) -> list[_Judgement]:
+    """Rules hold up the event loop, and so every other kind's calls. So they are run in short turns."""
+    part, deadline = [], time.monotonic() + _JUDGING_SECONDS
+    for each in judgements:
+        part.append(each)
+        if time.monotonic() > deadline:
+            break
+    return part
 
 
 def _judge(
@@ -94,14 +108,10 @@ def _judge(
 
 
 def _store(
-    tx: Transaction,
-    worker: Worker,
-    definition: Definition,
-    jobs: list[Job],
-    judged: list[Case | Move],
+    tx: Transaction, worker: Worker, definition: Definition, part: list[_Judgement]
 ) -> list[Move]:
     guard_transaction(tx, worker.lease_seconds)
-    unmoved = lock_unmoved(tx, jobs)
+    unmoved, judged = lock_unmoved(tx, [job for job, _ in part]), [each for _, each in part]
     cases = [each for each in judged if isinstance(each, Case) and each.job.id in unmoved]
     stops = [each for each in judged if isinstance(each, Move) and each.id in unmoved]
     verdicts = _conclude_in_turn(tx, definition, cases)

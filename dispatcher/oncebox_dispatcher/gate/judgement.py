@@ -31,6 +31,8 @@ class Case:
 def conclude(case: Case, kind: Kind, version: int, ledger: Ledger) -> Judged:
     verdict = case.verdict
     stored: dict[str, Any] = {"decision": verdict.decision, "rule": verdict.rule}
+    if case.scope.masks:
+        stored["masks"] = sorted(case.scope.masks)
     if verdict.decision in ("reject", "deny"):
         move = _move(case, version, stored, State.REJECTED, "rejected", verdict.reason)
         return replace(move, correctable=verdict.decision == "reject")

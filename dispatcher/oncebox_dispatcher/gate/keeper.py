@@ -1,4 +1,4 @@
-"""One kind's gate. It has three ways in, so that effects whose facts hang delay no others."""
+"""One kind's gate. It has several ways in, so that effects whose facts hang delay no others."""
 
 import math
 import time
@@ -12,9 +12,10 @@ from oncebox_dispatcher.gate.batch import gate_batch
 from oncebox_dispatcher.wakeup.chores import Chore
 from oncebox_dispatcher.worker import Worker
 
-_NEW, _HELD = Entrance((State.PROPOSED,)), Entrance((State.WAITING,))
-# While a batch is slow, this takes the effects that have fallen due last.
-_OVERTAKING = Entrance((State.PROPOSED, State.WAITING), newest=True, share=0.25)
+_NEW, _HELD = 0, 1
+# While every batch before it is slow, each of these takes the effects that have fallen due last.
+_OVERTAKING = [Entrance((State.PROPOSED, State.WAITING), newest=True, share=0.25)] * 4
+_ENTRANCES = [Entrance((State.PROPOSED,)), Entrance((State.WAITING,)), *_OVERTAKING]
 _SLOW_SECONDS = 1
 
 
@@ -27,29 +28,28 @@ class Keeper:
         self._worker = worker
         self._definition = definition
         self._judged = judged
-        self._began: dict[Entrance, float] = {}
-        self.chores = {
-            each: Chore("gate", partial(self._gate_a_batch, each))
-            for each in (_NEW, _HELD, _OVERTAKING)
-        }
+        self._began: dict[int, float] = {}
+        self.chores = [
+            Chore("gate", partial(self._gate_a_batch, way)) for way in range(len(_ENTRANCES))
+        ]
 
     def wake(self, state: str) -> None:
-        entrance = _HELD if state == State.WAITING else _NEW
-        self.chores[entrance].wake()
-        if time.monotonic() - self._began.get(entrance, math.inf) > _SLOW_SECONDS:
-            self.chores[_OVERTAKING].wake()
+        for way in (_HELD if state == State.WAITING else _NEW, *range(_HELD + 1, len(_ENTRANCES))):
+            self.chores[way].wake()
+            if time.monotonic() - self._began.get(way, math.inf) <= _SLOW_SECONDS:
+                return
 
-    async def _gate_a_batch(self, entrance: Entrance) -> float | None:
+    async def _gate_a_batch(self, way: int) -> float | None:
         definition, has_more = self._definition(), False
         await self._worker.definitions.warm_up(definition.name)
         if not definition.kind.is_gated:
             return None
-        self._began[entrance] = time.monotonic()
+        self._began[way] = time.monotonic()
         try:
-            async for gated in gate_batch(self._worker, definition, entrance):
+            async for gated in gate_batch(self._worker, definition, _ENTRANCES[way]):
                 has_more = gated.has_more
                 if gated.has_judged:
                     self._judged()
         finally:
-            del self._began[entrance]
-        return 0 if has_more and entrance is not _OVERTAKING else None
+            del self._began[way]
+        return 0 if has_more and way in (_NEW, _HELD) else None

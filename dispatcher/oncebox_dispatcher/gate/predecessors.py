@@ -9,8 +9,8 @@ from oncebox.states import ENDED, State
 from oncebox_core.catalog.expressions.scope import Scope, replaced
 from oncebox_core.operations import waits
 from oncebox_core.operations.concerns import Concern, about_correction
-from oncebox_core.operations.masks import has_labels, masks_in
-from oncebox_core.store import catalogs, kinds
+from oncebox_core.operations.masks import stored_masks
+from oncebox_core.store import kinds
 from oncebox_core.store.effects import ordering
 from oncebox_core.store.effects.jobs import Job
 from oncebox_core.store.effects.moves import Held
@@ -62,7 +62,9 @@ class Predecessors:
                 scope  # A template that needs the erased result then fails, and holds the effect.
             )
         results: Any = ordering.results(self._tx, [each.id for each in found])
-        masks = self._masks(results, found)
+        masks = stored_masks(
+            self._tx, results, self._name, {each.catalog_version for each in found}
+        )
         if values := secrets.unmasked(masks):
             results = replaced(results, values)
         result = results[0] if self._shared == self._fields and not self._is_several else results
@@ -75,15 +77,6 @@ class Predecessors:
             return []
         found = ordering.corrected_since(self._tx, [each.id for each in self._of(job)], job.id)
         return [concern for each in found if (concern := about_correction(self._name, each))]
-
-    def _masks(self, results: list[Any], found: list[Relative]) -> frozenset[str]:
-        if not has_labels(results):
-            return frozenset()
-        # A lookup gives its result under the newest version, and a call under the one that made it.
-        versions = {each.catalog_version for each in found if each.catalog_version}
-        makers = [catalogs.stored_kind(self._tx, self._name, version) for version in versions]
-        makers.append(catalogs.newest_kind(self._tx, self._name))
-        return frozenset().union(*(masks_in(results, kind) for kind in makers))
 
     def _of(self, job: Job) -> list[Relative]:
         return self._found.get(self._token(job.key, job.event_key, self._own_kind), [])

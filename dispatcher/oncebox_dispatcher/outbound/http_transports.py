@@ -157,14 +157,15 @@ async def exchange_pooled(
 
 
 def _readable_headers(headers: HeaderMap) -> dict[str, str]:
-    try:
-        return dict(headers.items())
-    except ValueError:  # Some value is not ASCII.
-        readable = {}
-        for name in headers:
-            with suppress(ValueError):
-                readable[name] = headers[name]
-        return readable
+    """A header that comes several times is joined by commas, as httpx does it."""
+    with suppress(ValueError):
+        if len(readable := dict(pairs := list(headers.items()))) == len(pairs):
+            return readable
+    readable = {}
+    for name in headers:
+        with suppress(ValueError):  # The value is not ASCII.
+            readable[name] = ", ".join(headers.getall(name))
+    return readable
 
 
 def _failure(error: Exception, cause: str, timeout: float, *, has_begun: bool) -> NotSent | Unknown:

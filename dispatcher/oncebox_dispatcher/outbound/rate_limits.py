@@ -17,7 +17,6 @@ _RESETS = (
     "ratelimit-reset",
     "x-ratelimit-reset",
     "x-rate-limit-reset",
-    "x-ratelimit-reset-requests",
 )
 _REMAINING = ("ratelimit-remaining", "x-ratelimit-remaining", "x-rate-limit-remaining")
 _YEAR_2001 = 10**9  # A number of seconds above this is a moment, not a length of time.
@@ -37,9 +36,15 @@ def asked_wait(status: int, headers: dict[str, str], body: Any, now: datetime) -
         return None
     if (seconds := _in_body(body)) is not None:
         return seconds
-    resets = [headers.get(name, "") for name in _RESETS]
+    # OpenAI limits both of these, and the one that has run out comes first.
+    meters = sorted(
+        ("requests", "tokens"), key=lambda each: headers.get(f"x-ratelimit-remaining-{each}") != "0"
+    )
+    resets = [
+        headers.get(name, "") for name in (*_RESETS, *(f"x-ratelimit-reset-{m}" for m in meters))
+    ]
     resets += re.findall(r"\b(?:t|reset)=([0-9]+)", headers.get("ratelimit", ""))
-    waits = (_seconds(text, now, may_be_epoch=True) for text in resets)
+    waits = (_seconds(text, now) for text in resets)
     return next((seconds for seconds in waits if seconds is not None), None)
 
 
@@ -52,10 +57,10 @@ def _in_body(body: Any) -> float | None:
     return None
 
 
-def _seconds(text: str, now: datetime, *, may_be_epoch: bool = False) -> float | None:
+def _seconds(text: str, now: datetime) -> float | None:
     # A proxy may repeat the header, which then arrives as "5, 5".
     if (number := _number(text.partition(",")[0])) is not None:
-        if not (may_be_epoch and number > _YEAR_2001):
+        if not _YEAR_2001 < number < _LARGEST:
             return number
         return max(0, (number / 1000 if number > _YEAR_2001 * 999 else number) - now.timestamp())
     with suppress(ValueError):

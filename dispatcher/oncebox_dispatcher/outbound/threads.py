@@ -3,9 +3,10 @@
 import asyncio
 import sys
 import threading
-from collections.abc import Callable
-from concurrent.futures import Future
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import asynccontextmanager, suppress
+from contextvars import ContextVar
 from queue import SimpleQueue
 from typing import Any
 
@@ -71,3 +72,28 @@ def _close_djangos_connections() -> None:
     if database := sys.modules.get("django.db"):
         with suppress(Exception):
             database.connections.close_all()
+
+
+_handed_off: ContextVar[list[Future[Any]] | None] = ContextVar("oncebox_handed_off", default=None)
+
+
+class WatchedExecutor(ThreadPoolExecutor):
+    """The event loop's own pool. Cancelling a task does not stop the work that it has put here."""
+
+    def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        future = super().submit(fn, *args, **kwargs)
+        if (watched := _handed_off.get()) is not None:
+            watched.append(future)
+        return future
+
+
+@asynccontextmanager
+async def outlasting_its_threads() -> AsyncIterator[None]:
+    """The block ends only once the work that it gave to `asyncio.to_thread` and the like has ended."""
+    watched: list[Future[Any]] = []
+    _handed_off.set(watched)
+    try:
+        yield
+    finally:
+        while not all(future.done() for future in watched):
+            await asyncio.sleep(0.05)

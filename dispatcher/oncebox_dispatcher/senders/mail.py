@@ -56,7 +56,9 @@ def _build(smtp: Smtp, attempt: Attempt, people: dict[str, list[Address]]) -> Ma
     scope, job = attempt.scope, attempt.job
     recipients: dict[str, str] = {}
     for each in (*people["To"], *people["Cc"], *people["Bcc"]):
-        recipients.setdefault(in_ascii(each).addr_spec, each.addr_spec)
+        # A domain's case means nothing, while a mailbox's may.
+        same = f"{each.username}@{in_ascii(each).domain.lower()}"
+        recipients.setdefault(same, each.addr_spec)
     if not 1 <= len(recipients) <= MAX_RECIPIENTS or len(people["From"]) != 1:
         raise UnfitValue(f"A mail needs one sender and 1 to {MAX_RECIPIENTS} recipients.")
     (sender,) = people["From"]

@@ -19,8 +19,9 @@ from oncebox_dispatcher.outcomes import Hold
 MAX_RECIPIENTS = 100  # RFC 5321 obliges a server to take this many.
 _MAX_ADDRESS_CHARACTERS = 998
 _MAX_ENCODED_BYTES = 600  # In base64, this still fits a line of 998.
-# People leave out the quotes that a name with a comma or brackets needs.
-_UNQUOTED_NAME = re.compile(r'([^"<>@]*[^"<>@\s])\s*(<[^<>]*>)')
+# People leave out the quotes that a name with a comma, brackets, a nickname or an @ needs.
+_UNQUOTED_NAME = re.compile(r'([^"<>][^<>]*?)\s*(<[^<>]*>)')
+_LISTS_AN_ADDRESS = re.compile(r"@.*[,;]|[,;].*@")
 
 
 def read_addresses(name: str, tree: Any, scope: Scope) -> list[Address]:
@@ -61,7 +62,7 @@ def _parse(text: str) -> list[Address]:
     """Returns no addresses at all unless every one in the text is whole."""
     if len(text) > _MAX_ADDRESS_CHARACTERS or "=?" in text:
         return []
-    if named := _UNQUOTED_NAME.fullmatch(text.strip()):
+    if (named := _UNQUOTED_NAME.fullmatch(text.strip())) and not _LISTS_AN_ADDRESS.search(named[1]):
         name = " ".join(named[1].split())
         return [Address(name, each.username, each.domain) for each in _parse(named[2])]
     return _parse_strictly(text)

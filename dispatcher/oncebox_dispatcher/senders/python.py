@@ -14,6 +14,7 @@ from oncebox_core.durations import format_duration
 from oncebox_dispatcher.attempt import Attempt
 from oncebox_dispatcher.outbound.rate_limits import asked_wait
 from oncebox_dispatcher.outbound.replies import plain
+from oncebox_dispatcher.outbound.threads import outlasting_its_threads
 from oncebox_dispatcher.outbound.user_code import UserFunction
 from oncebox_dispatcher.outcomes import Confirmed, NotSent, Outcome, Refused, Unknown
 from oncebox_dispatcher.senders.base import Call, Sender
@@ -55,7 +56,8 @@ class PythonSender(Sender):
 
     async def _call(self, invoke: Invocation) -> Outcome:
         try:
-            returned = await invoke()
+            async with outlasting_its_threads():
+                returned = await invoke()
         except oncebox.NotSent as error:
             return NotSent(_sentence(error, "Not sent"), retry_after=_seconds(error.retry_after))
         except oncebox.Refused as error:

@@ -10,6 +10,7 @@ from oncebox_dispatcher.outbound.http_exchanges import prepare_exchange
 from oncebox_dispatcher.outbound.http_requests import build_request
 from oncebox_dispatcher.outbound.http_transports import Response, describe_status, reply_of
 from oncebox_dispatcher.secrets import Secrets
+from oncebox_dispatcher.sources.answers import most_listed
 from oncebox_dispatcher.sources.base import Answer, Ask, Asker, NoAnswer
 
 _NEXT_LINK = re.compile(r"""rel\s*=\s*["']?[^"',]*\bnext\b(?!"; results="false)""")
@@ -45,10 +46,13 @@ class HttpAsker(Asker):
 def _has_more(response: Response, body: Any) -> bool:
     """Whether the status or the headers say so. A 202 has not finished looking."""
     headers = response.headers
-    total = headers.get("x-total-count") or headers.get("x-total") or headers.get("x-wp-total", "")
+    totals = [headers.get(name, "") for name in ("x-total-count", "x-total", "x-wp-total")]
+    totals.append(headers.get("content-range", "").rpartition("/")[2])
+    pages = [headers.get(name, "") for name in ("x-total-pages", "x-wp-totalpages")]
     return (
         response.status in (202, 206)
         or _NEXT_LINK.search(headers.get("link", "")) is not None
         or any(headers.get(name, "").strip() for name in _NEXT_HEADERS)
-        or (isinstance(body, list) and total.isdecimal() and int(total) > len(body))
+        or any(total.isdecimal() and int(total) > most_listed(body) for total in totals)
+        or any(count.isdecimal() and int(count) > 1 for count in pages)
     )

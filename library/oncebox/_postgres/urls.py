@@ -9,8 +9,10 @@ from psycopg.conninfo import conninfo_to_dict, make_conninfo
 from oncebox.errors import InvalidInput
 
 _SCHEME = re.compile(r"postgres(?:ql)?(?:\+\w+)?://")
-# A password may hold anything but an @. What starts as a port followed by a query is no password.
-_LOGIN = re.compile(r"(?P<user>[^:/?]*)(?::(?!\d+(?:[,/][^@]*)?\?\w+=)(?P<password>[^@]*))?@")
+# SQLAlchemy lets a password hold anything but an @.
+_LOGIN = re.compile(r"(?P<user>[^:/?]*)(?::(?P<password>[^@]*))?@")
+# To libpq, an @ after the servers is part of the database's name or of a parameter.
+_SERVERS_FIRST = re.compile(r"((\[[^]]*\]|[^:/?@,[]*+)(:\d+)?,?+)*+(/[^/?]*)?(\?\w+=.*)?")
 _ADVICE = (
     "Write postgresql://USER:PASSWORD@HOST:5432/DATABASE, with an @ in the password as %40, "
     "or libpq's host=HOST user=USER dbname=DATABASE."
@@ -59,9 +61,9 @@ def _from_libpq(text: str) -> dict[str, str]:
 
 
 def _from_uri(rest: str) -> dict[str, str]:
-    login = _LOGIN.match(rest)
+    login = None if _SERVERS_FIRST.fullmatch(rest) else _LOGIN.match(rest)
     place, _, query = rest[login.end() if login else 0 :].partition("?")
-    if "@" in place:
+    if "@" in place.partition("/")[0] or (login and "@" in place):
         raise ValueError
     parameters = _from_libpq(f"postgresql://{place.replace(' ', '%20')}")
     for name, value in login.groupdict().items() if login else ():
@@ -81,7 +83,7 @@ def _from_query(query: str) -> dict[str, str]:
             parameters["sslmode"] = {"true": "require", "false": "disable"}.get(value, value)
         elif name not in _DRIVERS_OWN:
             # SQLAlchemy writes a space as +, which libpq leaves as it is in a password or a path.
-            is_spaced = name in ("options", "application_name")
+            is_spaced = name in ("options", "application_name") and "%20" not in value
             parameters[unquote(name)] = (unquote_plus if is_spaced else unquote)(value)
     # SQLAlchemy lists several servers as host=a:5432&host=b:5432.
     split = [re.fullmatch(r"([^:]*):(\d+)", host) or (host, host, "") for host in hosts]

@@ -47,7 +47,7 @@ def explain(
     from oncebox_dispatcher.secrets import Secrets
 
     definition = _kind(kind, catalog, database_url)
-    secrets = Secrets(definition.plain)
+    secrets = Secrets.of(definition)
     fields = checked_json("payload", json_argument("payload", payload))
     claims = None if run is None else checked_json("run", json_argument("run", run))
     scope = make_scope(definition, kind, key, fields, claims, secrets.reveal)

@@ -21,6 +21,7 @@ NUMBERS = st.one_of(
 )
 PASSING = ["X", "[X][0]", "{'n': X}.n", "true ? X : 0", "[X].map(n, n)[0]"]
 COMPUTING = ["X * 1.0", "X + 0.0", "double(X)", "string(X)", "math.greatest(X, X)"]
+COMPUTING += ["double(X) * 2.0 / 2.0"]
 
 
 def scope(**values):
@@ -82,3 +83,32 @@ def test_an_optional_null_is_absent_only_where_null_cannot_be_used():
     assert Template("{{ payload.?note.orValue('-') }}").value(nulls) is None
     with pytest.raises(ExpressionError, match="is null"):
         Template("Dear {{ payload.note }}").value(nulls)
+
+
+@pytest.mark.parametrize(
+    ("form", "number"),
+    [
+        ("int(double(X))", 1234567890123456789),
+        ("double(X) * 2.0", 1234567890123456789),
+        ("'%s'.format([X])", 12345678901234567890123),
+        ("'EUR %s'.format([X])", 12345.67),
+        ("minor_units(X, 2)", Decimal("1234567890123.456")),
+    ],
+)
+def test_what_would_change_a_number_gives_no_value(form, number):
+    with pytest.raises(ExpressionError):
+        Expression(form.replace("X", "payload.n")).value(scope(payload={"n": number}))
+
+
+def test_an_id_that_a_double_only_seems_to_hold_stays_exact():
+    assert (
+        Expression("int(payload.n)").value(scope(payload={"n": 1234567890123456800})) % 1000 == 800
+    )
+
+
+def test_a_long_list_can_be_mapped_to_timestamps():
+    times = [f"{2600 - n}-01-01T00:00:00Z" for n in range(600)]
+    first = Expression("payload.times.map(t, timestamp(t)).sort()[0]").value(
+        scope(payload={"times": times})
+    )
+    assert first.startswith("2001-01-01")

@@ -111,3 +111,13 @@ def test_reversals_that_share_a_subject_do_not_wait_for_each_other(box, provider
     assert box.cli("approve", reversals["1"], "--by", "ana").code == 0
     until(lambda: box.counts() == {"done": 4}, box.counts)
     assert [each.json["n"] for each in provider.effects if each.target == "/refunds"] == [2, 1]
+
+
+def test_a_failed_notification_of_an_undone_event_is_not_retried(box, provider):
+    box.apply(charge=http_kind(notify=[{"on": "done", "kind": "ship"}]), ship=http_kind())
+    provider.then(answer(), answer(400))
+    box.record()
+    box.drain()
+    box.cli("undo", "ORD-1")
+    assert box.cli("retry", "--kind", "ship", "--json").json["changed"] == []
+    assert box.counts() == {"done": 1, "failed": 1}

@@ -1,5 +1,6 @@
 """What a lookup's answer proves."""
 
+import asyncio
 import threading
 
 from tests.support.http_provider import answer
@@ -24,9 +25,21 @@ PARTS = [
     {"success": False},
     {"status": "ERROR"},
     {"errors": [{"message": "shard down"}]},
+    {"offset": "itr1/rec2"},
+    {"after": "t3_abc"},
+    {"total": "57"},
+    {"hits": {"total": {"value": 57}}},
+    {"nbHits": 57},
+    {"id": "req_1", "ok": False},
+    {"status": False},
+    {"status": "OVER_QUERY_LIMIT"},
+    {"meta": {"status": 500}},
+    {"hasErrors": True},
     {"pending": True},
 ]
 HEADERS = [{"Link": '<https://example.com/2>; rel="next"'}, {"X-Next-Page": "2"}]
+HEADERS += [{"Link": '</2>; rel="next"', "link": '</9>; rel="last"'}, {"X-Total-Count": "57"}]
+HEADERS += [{"X-Total-Pages": "3"}, {"Content-Range": "items 0-0/57"}]
 WHOLES = [
     {},
     {"has_more": False, "next_page_uri": None, "errors": [], "ok": True, "total": 1},
@@ -59,13 +72,63 @@ def test_without_found_an_empty_envelope_proves_neither(box, provider):
     neither = [{"data": [], "has_more": False}, {"hits": {"total": 0, "hits": []}}, {"count": 0}]
     neither += [
         {"data": None},
+        {"payment": None},
+        {"message": "No such payment"},
+        {"status": "not_found"},
+        {"ok": True},
+        {"columns": ["id"], "rows": []},
+        {"QueryResponse": {}, "time": "12:00"},
+        {"id": "req_1", "data": [], "has_more": False},
+        [{"errorCode": "LIMIT"}],
         {"ok": False, "error": "x"},
         {"items": [], "links": [{"rel": "self"}]},
     ]
     found = [{"data": [{"id": 1}]}, {"id": "ch_1", "refunds": [], "error": None}, [{"id": 1}]]
+    found += [{"id": "ch_1"}, {"amount": 5, "status": "paid"}]
     replies = [answer(body=body, acts=False) for body in (*neither, *found, [])]
     events = looked_up(box, provider, replies)
     assert events == ["looked_up"] * len(neither) + ["found"] * len(found) + ["found_absent"]
+
+
+def test_without_found_a_count_of_none_or_an_empty_set_is_not_the_effect(box, provider, sdk):
+    sdk.a_set, sdk.a_generator = (lambda params: set()), (lambda params: (n for n in ()))
+    lookups = [
+        {"sql": "select count(*) from pg_class where false"},
+        {"sql": "select false as exists"},
+    ]
+    lookups += [{"python": "sdk:a_set"}, {"python": "sdk:a_generator"}]
+    box.apply(**{f"k{n}": http_kind("at_most_once", lookup=each) for n, each in enumerate(lookups)})
+    provider.default = answer(500)
+    effects = [box.record(f"k{n}") for n in range(len(lookups))]
+    box.dispatch()
+    until(lambda: all(len(box.events(each)) > 3 for each in effects))
+    assert box.counts() == {"in_doubt": 4}
+
+
+def test_a_lookup_stores_no_secret_that_only_the_sender_used(box, provider, monkeypatch):
+    monkeypatch.setenv("HOOK", "hook-secret")
+    lookup = {"http": "${PROVIDER_URL}/search", "found": "true"}
+    box.apply(charge=http_kind("at_most_once", http={"json": "${HOOK}"}, lookup=lookup))
+    provider.then(answer(500), answer(body={"hook": "hook-secret"}))
+    box.dispatch()
+    assert box.reaches(box.record(), "done").result == {"hook": "${HOOK}"}
+
+
+def test_a_thread_that_an_async_function_started_keeps_its_call_alive(box, sdk):
+    release = threading.Event()
+
+    async def charge(payload, key):
+        await asyncio.to_thread(release.wait)
+
+    sdk.charge, sdk.find = charge, lambda params: release.is_set()
+    lookup = {"python": "sdk:find", "absent_after": "1ms"}
+    box.apply(charge=kind("at_most_once", python="sdk:charge", timeout="100ms", lookup=lookup))
+    effect = box.record()
+    box.dispatch()
+    box.callback(release.set)
+    until(lambda: len(box.events(effect)) > 4)
+    release.set()
+    assert box.reaches(effect, "done").attempt == 1
 
 
 def test_no_dispatcher_finds_a_call_absent_while_it_is_alive(box, sdk):

@@ -134,6 +134,16 @@ WAITS = [
     (429, {"Retry-After": "10m"}, {}),
     (429, {"Retry-After-Ms": "600000"}, {}),
     (429, {"RateLimit": '"default";r=0;t=600'}, {}),
+    (429, {"Retry-After": "1700000600", "Date": "Tue, 14 Nov 2023 22:13:20 GMT"}, {}),
+    (
+        429,
+        {
+            "X-RateLimit-Remaining-Tokens": "0",
+            "X-RateLimit-Reset-Requests": "1s",
+            "X-RateLimit-Reset-Tokens": "10m0s",
+        },
+        {},
+    ),
     (429, {}, {"retry_after": 600.2}),
     (429, {}, {"parameters": {"retry_after": 600}}),
     (403, {"Retry-After": "600"}, {}),

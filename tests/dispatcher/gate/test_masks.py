@@ -63,3 +63,43 @@ def test_what_does_not_depend_on_a_mask_is_sent(box, provider):
     box.record("mail", payload={"text": "${SHOP}"})
     box.drain()
     assert [each.json for each in provider.effects] == [[7, "${HOME}", "${SHOP}"]]
+
+
+def test_a_predecessors_mask_reaches_no_lookup_notification_reversal_or_mail(box, provider):
+    link = {"link": "{{ results.order.link }}"}
+    lookup = {"http": {"url": "${PROVIDER_URL}/search", "query": link}, "absent_after": "1ms"}
+    mail = {"url": "smtp://127.0.0.1:1", "from": "a@example.com", "subject": "s", "text": "t"}
+    kinds = {
+        "order": http_kind(
+            http=ORDER, undo={"kind": "tell", "payload": {"link": "{{ result.link }}"}}
+        ),
+        "sms": http_kind(
+            "at_most_once", after=["order"], lookup=lookup, http={"url": "${PROVIDER_URL}/sms"}
+        ),
+        "ship": http_kind(
+            after=["order"], notify=[{"on": "done", "kind": "tell", "payload": link}]
+        ),
+        "mail": kind(
+            "at_most_once",
+            after=["order"],
+            smtp=mail | {"to": "{{ results.order.?link.orValue('') }}"},
+        ),
+        "tell": http_kind(),
+    }
+    provider.routes["/sms"] = answer(500)
+    box.apply(**kinds)
+    for name in ("order", "sms", "ship", "mail"):
+        box.record(name, "E")
+    box.record("order", "undone")
+    box.drain()
+    box.apply(**kinds | {"order": kinds["order"] | {"http": {"url": ORDER["url"]}}})
+    box.cli("undo", "undone")
+    box.dispatch()
+    held = "SELECT array_agg(kind ORDER BY kind) FROM oncebox.effects WHERE strpos(reason, 'plain: [SHOP]') > 0"
+    until(lambda: box.value(held) == ["mail", "sms", "tell", "tell"], lambda: box.value(held))
+    assert sorted(each.target for each in provider.requests) == [
+        "/charges",
+        "/orders",
+        "/orders",
+        "/sms",
+    ]

@@ -148,6 +148,16 @@ REPLIES = [
     ("sendgrid", 413, b"<html>", {}, "refused", "failed"),
     ("twilio", 400, {"code": 21611}, {}, "not_sent", "ready"),
     ("twilio", 400, {"code": 21211}, {}, "refused", "failed"),
+    ("twilio", 403, {"code": 20403}, {}, "not_sent", "ready"),
+    ("paypal", 403, {"name": "NOT_AUTHORIZED"}, {}, "not_sent", "ready"),
+    (
+        "paypal",
+        403,
+        {"name": "NOT_AUTHORIZED", "details": [{"issue": "CONSENT_NEEDED"}]},
+        {},
+        "refused",
+        "failed",
+    ),
 ]
 for error in ("token_revoked", "account_inactive", "missing_scope", "org_login_required"):
     REPLIES.append(("slack", 200, {"ok": False, "error": error}, {}, "not_sent", "ready"))
@@ -179,7 +189,13 @@ add_statuses("stripe", stripes("refund"), "succeeded", "canceled", "pending requ
 add_statuses(
     "stripe", stripes("payment_intent"), "succeeded requires_capture", "canceled", NEEDS_MORE
 )
-add_statuses("stripe", stripes("setup_intent"), "succeeded", "canceled", NEEDS_MORE)
+add_statuses(
+    "stripe",
+    stripes("setup_intent"),
+    "succeeded requires_confirmation requires_payment_method",
+    "canceled",
+    "processing requires_action",
+)
 add_statuses("stripe", stripes("payout"), "paid", "failed canceled", "pending in_transit")
 add_statuses("stripe", stripes("topup"), "succeeded", "failed canceled", "pending reversed")
 add_statuses(

@@ -68,7 +68,7 @@ def test_550_fails(box, send, server):
 
 def test_one_of_three_recipients_is_refused(box, send, server):
     server.recipient_answers[B] = ["550 No such user"]
-    effect = box.settles(send({"to": [A, B, C, A]}))
+    effect = box.settles(send({"to": [A, B, C, A, A.replace("example", "EXAMPLE")]}))
     assert (effect.state, server.copies()) == ("done", {A: 1, C: 1})
     assert effect.result["refused"] == {B: "550 No such user"}
 
@@ -215,6 +215,8 @@ NAMES = [
     "Doe, John",
     "Dr. Seán O'Brien",
     "Ana (Sales)",
+    'Robert "Bob" Smith',
+    "Acme @ Home",
     "山田 太郎",
     "Müller, Jürgen & Söhne " * 3,
 ]

@@ -20,6 +20,11 @@ _TOKEN = re.compile(rf"{CEL_STRING}|\.\s*(all|exists|exists_one|map|filter)\s*\(
 _MOST_PARTS = 250
 # It copies the list that `map` or `filter` builds at every step, so a long one takes gigabytes.
 _BUILDING, _LONGEST_BUILT = ("map", "filter"), 500
+# A part's results pass through Python, which these types do not survive, so they are split later.
+_BEYOND_JSON, _LONGEST_TYPED = (
+    re.compile(r"timestamp\(|duration\(|uint\(|\du\b|optional\.|[.[]\?"),
+    2500,
+)
 _TOO_LONG = "takes more than a million steps, which is the limit. Bound its lists with maxItems."
 _Type = cel.Type
 _MAP = _Type.Map(_Type.STRING, _Type.DYN)
@@ -44,8 +49,9 @@ _INEXACT = "cannot be written in minor units"
 
 def _minor_units(amount: float | int | str, digits: int) -> int:
     try:
-        # Fifteen digits are all that a double holds; the rest is noise from arithmetic.
-        exact = Decimal(f"{amount:.15g}" if isinstance(amount, float) else amount).scaleb(digits)
+        # Past fifteen digits, a double has only noise from arithmetic. A large amount has none to spare.
+        is_noisy = isinstance(amount, float) and abs(amount) < 1e10
+        exact = Decimal(f"{amount:.15g}" if is_noisy else str(amount)).scaleb(digits)
         if exact == exact.to_integral_value() and abs(exact) < 10**15:
             return int(exact)
     except InvalidOperation:
@@ -94,9 +100,10 @@ class Program:
         self._source = source
         self._compiled = environment().compile(source)
         self._builds_lists = any(token[1] in _BUILDING for token in _TOKEN.finditer(source))
+        self._longest_whole = _LONGEST_TYPED if _BEYOND_JSON.search(source) else _LONGEST_BUILT
 
     def run(self, values: dict[str, Any]) -> Any:
-        if not (self._builds_lists and _has_long_list(values)):
+        if not (self._builds_lists and _has_long_list(values, self._longest_whole)):
             with suppress(_OutOfSteps):
                 return _evaluate(self._compiled, environment().Activation(values))
         return self._split.run(values, iter(range(_MOST_PARTS)))
@@ -184,11 +191,11 @@ class _Loop:
         return _Split(self.body, (*self.locals_, self.variable), self._frame)
 
 
-def _has_long_list(value: Any) -> bool:
+def _has_long_list(value: Any, longest: int) -> bool:
     if not isinstance(value, dict | list):
         return False
     items = value.values() if isinstance(value, dict) else value
-    return len(items) > _LONGEST_BUILT or any(map(_has_long_list, items))
+    return len(items) > longest or any(_has_long_list(item, longest) for item in items)
 
 
 def _evaluate(compiled: cel.Expression, activation: cel.Activation) -> Any:

@@ -99,21 +99,46 @@ class Expression:
                 return _as_json(found)
         typed = {name: scope.typed(name) for name in self._variables & values.keys()}
         long = {number for _, found in typed.values() for number in found}
-        rounded = set(map(float, long))
         try:
-            result = self._program.run({name: value for name, (value, _) in typed.items()})
-            return _as_json(result, sort=True, rounded=rounded)
+            result = self._run({name: value for name, (value, _) in typed.items()})
+            if long and self._is_marred(result, long):
+                raise _Rounded(_ROUNDS)
+            return _as_json(result, sort=True)
         except ExpressionError:
             if not long:
                 raise
-        if len(rounded) < len(long):  # As doubles, two of them could not be told apart.
+        # As doubles, two of the numbers may be impossible to tell apart.
+        if len(set(map(float, long))) < len(long):
             raise _Rounded(_ROUNDS)
         return self._on_doubles(scope, list(typed))
+
+    def _run(self, values: dict[str, Any]) -> Any:
+        result = self._program.run(values)
+        if "%s" in self.source and isinstance(result, str):
+            for printed in numbers.shortened_by_format(values):
+                if re.search(rf"(?<![0-9.]){re.escape(printed)}(?![0-9])", result):
+                    raise _Rounded(
+                        "prints a number with %s, which keeps only six digits. "
+                        "Use %.2f, or give the number a {{ }} of its own."
+                    )
+        return result
+
+    def _is_marred(self, result: Any, long: set[numbers.Long]) -> bool:
+        """Whether a long number has been through a double on its way here, or its seal was printed."""
+        if isinstance(result, dict | list):
+            items = result.values() if isinstance(result, dict) else result
+            return any(self._is_marred(item, long) for item in items)
+        if isinstance(result, str):
+            return numbers.SEAL in result
+        is_large = isinstance(result, int | float) and abs(result) >= numbers.EXACT_UP_TO
+        return is_large and (
+            isinstance(result, float) or ("double(" in self.source and result not in long)
+        )
 
     def _on_doubles(self, scope: Scope, names: list[str]) -> Any:
         """The result counts if rounding down and rounding up agree, as in most comparisons."""
         low, high = (
-            _as_json(self._program.run({n: scope.typed_with(n, way) for n in names}), sort=True)
+            _as_json(self._run({n: scope.typed_with(n, way) for n in names}), sort=True)
             for way in (numbers.just_below, numbers.just_above)
         )
         if low != high:
@@ -131,23 +156,21 @@ def mask_advice(masks: frozenset[str]) -> str:
     )
 
 
-def _as_json(value: Any, *, sort: bool = False, rounded: set[float] | None = None) -> Any:
+def _as_json(value: Any, *, sort: bool = False) -> Any:
     if isinstance(value, str) and "\0" in value:
         raise UnfitValue("gave text with a NUL in it.")
     if value is None or isinstance(value, str | int):
         return value
-    if rounded and isinstance(value, float) and value in rounded:
-        raise _Rounded(_ROUNDS)
     if isinstance(value, float | Decimal) and math.isfinite(value):
         return shortest(value)
     if isinstance(value, list):
-        return [_as_json(item, sort=sort, rounded=rounded) for item in value]
+        return [_as_json(item, sort=sort) for item in value]
     if isinstance(value, dict):
         if (number := numbers.unsealed(value)) is not None:
             return number
         # CEL's maps have no fixed order, and a repeat must render the same bytes.
         names = sorted(value, key=str) if sort else value
-        return {_as_json(str(n)): _as_json(value[n], sort=sort, rounded=rounded) for n in names}
+        return {_as_json(str(n)): _as_json(value[n], sort=sort) for n in names}
     if isinstance(value, datetime):
         return value.isoformat()
     raise ExpressionError("gave a value that JSON cannot hold.")

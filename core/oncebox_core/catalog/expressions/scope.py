@@ -8,7 +8,7 @@ from oncebox._shapes import Shape
 from oncebox_core.catalog.expressions import numbers
 from oncebox_core.catalog.expressions.numbers import Long
 
-_STORED_SCRUBBED = ("facts", "results", "result")
+_STORED_SCRUBBED = ("facts", "results", "result", "effect")
 
 
 class Scope:
@@ -49,18 +49,22 @@ class Scope:
         """The same values, in which exactly these labels count as masks."""
         return self if masks == self.masks else Scope(self.values, self.shape, self.reveal, masks)
 
-    def with_masks_altered(self) -> "Scope":
-        """An expression that gives another value here depends on a mask."""
-        altered = {
-            name: replaced(value, dict.fromkeys(self.masks, "?"))
+    def unmasked(self, texts: dict[str, str]) -> "Scope":
+        """The same scope, with these texts in place of their masks."""
+        restored = {
+            name: replaced(value, texts)
             for name, value in self.values.items()
             if name in _STORED_SCRUBBED
         }
-        return Scope(self.values | altered, self.shape, self.reveal)
+        return Scope(self.values | restored, self.shape, self.reveal, self.masks - texts.keys())
+
+    def with_masks_altered(self) -> "Scope":
+        """An expression that gives another value here depends on a mask."""
+        return self.unmasked(dict.fromkeys(self.masks, "?"))
 
     def without_nulls(self) -> "Scope":
         values = {name: _without_nulls(value) for name, value in self.values.items()}
-        return Scope(values, self.shape, self.reveal)
+        return Scope(values, self.shape, self.reveal, self.masks)
 
     def typed(self, name: str) -> tuple[Any, set[Long]]:
         """A variable as CEL takes it, and the long numbers in it."""

@@ -5,6 +5,7 @@ from datetime import datetime
 
 from oncebox._postgres.reading import OF_EVENT
 from oncebox._postgres.transactions import Transaction
+from oncebox_core.store.effects.links import KEY_STEM_CHARACTERS
 
 _EFFECTS = f"""SELECT e.* FROM oncebox.intent i JOIN oncebox.effect e ON e.id = i.id
     WHERE {OF_EVENT.format("CAST(:key AS text)")}"""
@@ -67,6 +68,23 @@ def remove(tx: Transaction, event_key: str) -> None:
 def lock_event(tx: Transaction, event_key: str) -> list[Member]:
     sql = f"SELECT id, state, state_since FROM ({_EFFECTS} ORDER BY e.id FOR NO KEY UPDATE OF e) e"
     return tx.objects(Member, sql, key=event_key)
+
+
+def lock_failed_followers(tx: Transaction, event_key: str, recorded_by: str) -> list[Member]:
+    """The failed effects that `recorded_by` recorded in answer to this event's."""
+    # A follow-up's key starts with the same stem as the event's, so one range holds them all.
+    return tx.objects(
+        Member,
+        f"""SELECT e.id, e.state, e.state_since FROM oncebox.intent own JOIN oncebox.effect e USING (id)
+            WHERE own.idempotency_key >= :stem AND own.idempotency_key < :stem || chr(1114111)
+              AND own.recorded_by = :recorded_by AND (e.state = 'failed') IS TRUE AND e.follows_key IN (
+                  SELECT idempotency_key FROM oncebox.intent i
+                  WHERE {OF_EVENT.format("CAST(:key AS text)")})
+            ORDER BY e.id FOR NO KEY UPDATE OF e""",
+        key=event_key,
+        stem=event_key[:KEY_STEM_CHARACTERS],
+        recorded_by=recorded_by,
+    )
 
 
 def forbid_corrections(tx: Transaction, event_key: str) -> None:
