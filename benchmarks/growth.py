@@ -64,11 +64,10 @@ class Stage:
         """From the commit of these records until all have ended."""
         with self.dispatching():
             sql(self.url, statements)
-            began, cpu = time.monotonic(), self.cpu_seconds()
+            began = time.monotonic()
             self.until_none("proposed", "waiting", "ready", "running")
             return {
                 "s": time.monotonic() - began,
-                "CPU s": self.cpu_seconds() - cpu,
                 "MB": peak_megabytes(self.worker),
             }
 

@@ -29,9 +29,9 @@ def test_examples_run(page, box, provider, monkeypatch, tmp_path):
     monkeypatch.setenv("GATEWAY_TOKEN", "gateway-token")
     definitions = {}
 
-    def add_to_catalog(text):
-        (tmp_path / "example.yaml").write_text(text)
-        catalog = load_catalog(tmp_path / "example.yaml")
+    def add_to_catalog(text, name="example.yaml"):
+        (tmp_path / name).write_text(text)
+        catalog = load_catalog(tmp_path / name)
         assert catalog.warnings == []
         definitions.update(catalog.definitions)
         box.outbox.database.run(publishing.apply, Catalog({}, definitions, []), "docs")
@@ -42,6 +42,8 @@ def test_examples_run(page, box, provider, monkeypatch, tmp_path):
     for language, code in examples(page):
         if language == "yaml":
             add_to_catalog(code)
+        elif file := re.match(r"# (\w+\.py)\n", code):
+            add_to_catalog(code, file[1])
         elif language == "python":
             exec(compile(code, page.name, "exec"), names)
         elif language == "sql":
@@ -54,7 +56,8 @@ def run_commands(code):
     for line in code.replace("\\\n", " ").splitlines():
         program, *arguments = shlex.split(line, comments=True) or [""]
         if program == "oncebox":
-            ran = run_cli(*arguments, *["--help"] * (arguments[0] in KEEPS_RUNNING))
+            only_reads_flags = arguments[0] in KEEPS_RUNNING or arguments[1:] == ["tools.py"]
+            ran = run_cli(*arguments, *["--help"] * only_reads_flags)
             assert ran.code == 0, f"{line}\n{ran.err}"
 
 

@@ -1138,16 +1138,20 @@ DECLARE
         (m.intent).run ->> 'execution' = run ->> 'execution', (m.intent).run ->> 'id' = run ->> 'id');
     -- An amount or a wording is no identity. With one in the key, a rerun could send twice.
     identity constant text := (
-        SELECT field FROM unnest(m.conflicts) field
+        SELECT min(field) FROM unnest(m.conflicts) field
         WHERE jsonb_typeof(payload -> field) = 'string' AND payload ->> field ~ '^\S{1,100}$'
            OR jsonb_typeof(payload -> field) = 'number' AND field ~ '(^id|_id|Id)$'
-        ORDER BY field ~* 'id$' DESC LIMIT 1);
+        GROUP BY field ~* 'id$' HAVING count(*) = 1 ORDER BY field ~* 'id$' DESC LIMIT 1);
 BEGIN
     IF conflict_cause = 'too_many' THEN
         RETURN format('%s has `several: %s`, and this event asked for more. Raise it if that is meant.',
                       k.name, k.several);
     ELSIF k.several IS NOT NULL OR m.line = 2 OR NOT coalesce(is_same_pass, m.line = 4) THEN
         RETURN NULL;
+    ELSIF (SELECT state = 'failed' FROM oncebox.effect WHERE id = (m.intent).id) THEN
+        RETURN CASE WHEN NOT k.may_correct THEN format(
+            '%s was called again after it had failed. To let the agent correct a refusal, give the '
+            'kind `may_correct: true`.', k.name) END;
     END IF;
     RETURN format('%s was called again for one event, with a different %s. If both calls are meant, '
                   'give the kind %s`several: 2`.', k.name, array_to_string(m.differs, ', '),

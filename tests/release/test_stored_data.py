@@ -71,6 +71,7 @@ def test_tokens_grants_and_budgets_hold(box, expected):
     with box.engine.begin() as connection:
         connection.exec_driver_sql(f"SET LOCAL ROLE {story.AGENT_ROLE}")
         assert box.outbox.record(connection, "charge", "by-role", {"amount": 1}).created
+        assert box.outbox.cancel(connection, "charge", "by-role") == "changed"
         with pytest.raises(oncebox.Forbidden):
             box.outbox.record(connection, "text", "by-role", {})
     explained = box.cli("explain", "order", "--payload", json.dumps(order(1)), "--json").json

@@ -1,5 +1,6 @@
 import os
 import re
+import shutil
 import subprocess
 import sys
 
@@ -24,33 +25,54 @@ def test_drain(outbox):
 """
 
 
-def test_the_documented_example_passes_and_faulty_handlers_fail(
-    mail, provider, server_url, tmp_path
-):
-    example = re.search(r"```python\n(.*?)```", (ROOT / "docs/testing.md").read_text(), re.DOTALL)[
-        1
-    ]
-    (tmp_path / "test_theirs.py").write_text(example + FAILING)
-    (tmp_path / "oncebox.yaml").write_text(
-        (ROOT / "examples/order_triage/oncebox.yaml").read_text()
-    )
-    ran = subprocess.run(
+FRESH_KEYS = """
+
+def test_fresh_keys(outbox):
+    import uuid
+    outbox.run_conversation(lambda cents: answer({"id": uuid.uuid4(), "cents": cents}), [[5]])
+"""
+
+
+def documented():
+    return re.findall(r"```python\n(.*?)```", (ROOT / "docs/testing.md").read_text(), re.DOTALL)
+
+
+def run_pytest(folder, server_url, source):
+    (folder / "test_theirs.py").write_text(source)
+    return subprocess.run(
         [sys.executable, "-m", "pytest", "-p", "oncebox_service.pytest_plugin", "-q"],
-        cwd=tmp_path,
+        cwd=folder,
         env=os.environ
         | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "ONCEBOX_TEST_SERVER_URL": server_url},
         capture_output=True,
         text=True,
-    )
-    assert "3 failed, 2 passed" in ran.stdout, ran.stdout
+    ).stdout
+
+
+def test_the_documented_example_passes_and_faulty_handlers_fail(
+    mail, provider, server_url, tmp_path
+):
+    shutil.copy(ROOT / "examples/order_triage/oncebox.yaml", tmp_path)
+    said = run_pytest(tmp_path, server_url, documented()[0] + FAILING)
+    assert "3 failed, 2 passed" in said, said
     for message in (
         "The second added:",
         "first run recorded nothing",
         'charge_customer ORD-1 {"amount":1780',
     ):
-        assert message in ran.stdout
+        assert message in said
     assert len(provider.requests) == 1
 
 
 def test_the_plugin_is_registered(request):
     assert request.config.pluginmanager.has_plugin("oncebox")
+
+
+def test_the_documented_conversation_passes_and_a_handler_with_fresh_keys_fails(
+    server_url, tmp_path
+):
+    shutil.copy(ROOT / "service/oncebox_service/starter.py", tmp_path / "tools.py")
+    (tmp_path / "pytest.ini").write_text("[pytest]\noncebox_catalog = tools.py\npythonpath = .")
+    said = run_pytest(tmp_path, server_url, documented()[1] + FRESH_KEYS)
+    assert "1 failed, 1 passed" in said, said
+    assert "For message 1, the first run recorded" in said

@@ -45,6 +45,7 @@ def open_shop(box, provider):
             budgets=[{"name": "purchasing", "limit": 50_000, "period": "30d", "amount": spend}],
         ),
         charge=charge_kind(),
+        refund=http_kind(may_correct=True),
         payout=http_kind("at_most_once", REFERENCE, lookup=ledger_lookup(provider)),
         receipt=http_kind(after=["payout"]),
     )
@@ -94,6 +95,10 @@ def fill(box, provider, text="Thank you"):
         with suppress(Conflict):
             box.outbox.commit(Intent("charge", charge | change, text, {"id": "rerun"}))
     box.outbox.note(text, outcome=text[:64], value=300, cost=0.02)
+    provider.then(answer(422, {"error": text}))
+    for message, cents in (("M-1", 900), ("M-1", 400), ("M-2", 100)):
+        box.record("refund", message, {"cents": cents}, run={"conversation": "TICKET-1"})
+        box.drain()
     cancelled = box.record(key="ORD-3")
     box.cli("cancel", cancelled.id, "--reason", text)
     box.cli("pause", "charge", "--reason", text)

@@ -15,7 +15,8 @@ import oncebox
 outbox = oncebox.Outbox()
 with outbox.engine.begin() as connection:
     for _ in range(2):
-        outbox.record(connection, "charge", "ORD-SECRET", {"amount": 5, "customer": "Private Name"})
+        outbox.record(connection, "charge", "ORD-SECRET", {"amount": 5, "customer": "Private Name"},
+                      run={"conversation": "T-1"})
     outbox.decide(connection, "ORD-2", [oncebox.Intent("charge", {"amount": 7})], "triage")
     try:
         outbox.record(connection, "charge", "ORD-3", {"amount": "Private Name"})
@@ -68,6 +69,7 @@ def test_each_attempt_links_to_its_tool_call(box, provider, collector, run_agent
 
     first, repeat, decided, refused = spans(collector, "execute_tool charge")
     assert attributes(first) == {
+        "gen_ai.conversation.id": "T-1",
         "gen_ai.operation.name": "execute_tool",
         "gen_ai.tool.name": "charge",
         "gen_ai.tool.type": "function",
@@ -80,6 +82,7 @@ def test_each_attempt_links_to_its_tool_call(box, provider, collector, run_agent
     assert decided.parent_span_id == decision.span_id
     attempts = spans(collector, "process charge")
     assert len(attempts) == len(provider.requests) == 4
+    assert {attributes(each).get("gen_ai.conversation.id") for each in attempts} == {"T-1", None}
     for attempt in attempts:
         origin = first if attributes(attempt)["oncebox.effect.id"] == 1 else decision
         assert [(k.trace_id, k.span_id) for k in attempt.links] == [
@@ -125,7 +128,7 @@ def test_it_is_off_until_configured(box, collector, run_agent, monkeypatch, vari
         monkeypatch.setenv(name, value)
         monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", collector.url)
     run_agent()
-    assert (collector.requests, box.get(1).run) == ([], None)
+    assert (collector.requests, box.get(1).run) == ([], {"conversation": "T-1"})
 
 
 def test_a_bad_variable_costs_only_the_spans(box, provider, collector, run_agent, monkeypatch):

@@ -4,9 +4,11 @@ import sys
 
 from oncebox._postgres.urls import parse_url
 from tests.support.kinds import http_kind
+from tests.support.paths import EXAMPLES
+from tests.support.tools_files import write_tools
 
 PROGRAM = """
-import os, django, sqlalchemy, pytest
+import datetime, os, django, sqlalchemy, pytest
 from django.conf import settings
 url = sqlalchemy.make_url(os.environ["ONCEBOX_DATABASE_URL"])
 login = {"NAME": url.database, "USER": url.username, "PASSWORD": url.password}
@@ -42,14 +44,39 @@ with transaction.atomic():
     transaction.set_rollback(True)
 assert outbox.decision("planned") is None
 assert plan.record().created
+
+import tools
+later = datetime.datetime(2099, 1, 1, tzinfo=datetime.UTC)
+with outbox.tools("M-1", kinds=["remind"], run={"conversation": "T-1"}, wait=60):
+    assert tools.remind("now") == "now"
+    assert "not done yet" in tools.remind.at(later, "later")
+with transaction.atomic():
+    tools.remind.record(connection, "M-2", text="rolled back")
+    transaction.set_rollback(True)
+with transaction.atomic():
+    assert outbox.reschedule("remind", "M-1", later.replace(day=2)) == "too_late"
+    assert [outbox.cancel("remind", key) for key in ("M-1", "M-2")] == ["too_late", "not_found"]
+assert [each.state for each in outbox.effects(conversation="T-1")] == ["done", "cancelled"]
+"""
+REMIND = """
+@oncebox.effect(repeat="at_most_once", several=2)
+def remind(text: str):
+    return text
 """
 
 
 def test_effects_share_djangos_transaction(box, provider, mail):
+    tools = write_tools(box.folder, REMIND)
+    catalog = (EXAMPLES / "order_triage/oncebox.yaml").read_text() + f"include: [{tools.stem}]"
+    (box.folder / "oncebox.yaml").write_text(catalog)
+    assert box.cli("apply", box.folder / "oncebox.yaml").code == 0
     box.dispatch()
-    ran = subprocess.run([sys.executable, "-c", PROGRAM], capture_output=True, text=True)
+    program = PROGRAM.replace("import tools", f"import {tools.stem} as tools")
+    ran = subprocess.run(
+        [sys.executable, "-c", program], cwd=box.folder, capture_output=True, text=True
+    )
     assert ran.returncode == 0, ran.stderr
-    assert box.comes_to_rest() == {"done": 2}
+    assert box.comes_to_rest() == {"done": 3, "cancelled": 1}
     assert [request.json["amount"] for request in provider.requests] == [5, 7]
     assert box.sql("TABLE decision") == [(1,)]
 

@@ -1,3 +1,4 @@
+import asyncio
 from datetime import UTC, datetime
 
 import pytest
@@ -102,3 +103,19 @@ def test_a_role_or_a_token_amends_only_the_kinds_that_it_may_record(box, api):
             "not_found",
         )
     assert box.counts() == {"cancelled": 1, "proposed": 1}
+
+
+def test_an_async_outbox_amends_and_lists(box):
+    box.apply(remind=http_kind())
+    box.record("remind", "M-1", run={"conversation": "T-1"})
+
+    async def amend_and_list():
+        outbox = oncebox.AsyncOutbox(box.url)
+        async with outbox.engine.begin() as connection:
+            assert await outbox.reschedule(connection, "remind", "M-1", LATER) == "changed"
+            assert await outbox.cancel(connection, "remind", "M-1") == "changed"
+        effects = await outbox.effects(conversation="T-1")
+        await outbox.engine.dispose()
+        return effects
+
+    assert [(e.state, e.run_at) for e in asyncio.run(amend_and_list())] == [("cancelled", LATER)]

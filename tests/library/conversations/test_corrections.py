@@ -181,3 +181,10 @@ def test_a_replaced_payload_is_still_known_once_it_is_erased(box, provider, call
         False,
         0,
     )
+
+
+def test_a_developer_is_told_of_may_correct_and_not_of_a_key_that_would_let_a_rerun_send(box, call):
+    box.apply(refund=http_kind())
+    call(500, card_id="a")
+    advice = call(50, card_id="b").advice
+    assert ("`may_correct: true`" in advice, "one_per" in advice) == (True, False)

@@ -4,6 +4,8 @@ import re
 import signal
 import stat
 import subprocess
+import sys
+from pathlib import Path
 
 import psycopg
 import pytest
@@ -11,6 +13,7 @@ import pytest
 from oncebox import Outbox
 from oncebox.client import Client
 from tests.support.box import COMMAND, run_cli, with_url
+from tests.support.paths import ROOT
 from tests.support.processes import Process
 from tests.support.waiting import until
 
@@ -27,11 +30,9 @@ def up(tmp_path, monkeypatch, provider):
     run_cli("init")
     started = []
 
-    def up():
+    def up(catalog="oncebox.yaml"):
         started.append(
-            Process(
-                [*COMMAND, "up", "oncebox.yaml", "--port", "0"], tmp_path / f"{len(started)}.log"
-            )
+            Process([*COMMAND, "up", catalog, "--port", "0"], tmp_path / f"{len(started)}.log")
         )
         return started[-1]
 
@@ -81,3 +82,15 @@ def test_without_postgresql_the_message_gives_the_install_command(up, monkeypatc
         assert ran.returncode == 1
         assert "Install it with `" in ran.stderr
         assert "postgresql" in ran.stderr.split("`")[1]
+
+
+def test_the_readme_leads_from_the_decorator_to_a_safe_call(up):
+    tools, call = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[
+        :2
+    ]
+    assert run_cli("init", "tools.py").code == 0
+    assert tools.removeprefix("# tools.py\n") in Path("tools.py").read_text()
+    running = up("tools.py").await_log("dispatcher started")
+    ran = subprocess.run([sys.executable, "-c", call], capture_output=True, text=True)
+    assert ran.stdout.splitlines() == ["{'refunded': 500}"] * 2, ran.stderr
+    assert running.log.count("Refunding 500 cents") == 1

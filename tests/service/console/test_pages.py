@@ -1,6 +1,7 @@
 """Set SCREENSHOTS to a folder to keep a picture of every page."""
 
 import os
+import re
 from datetime import UTC
 from urllib.parse import urlencode
 
@@ -20,6 +21,7 @@ def pages(effects, text):
         *EMPTY,
         *(f"/effects/{effect.id}" for effect in vars(effects).values()),
         "/event?key=PAY-1",
+        "/conversation?id=TICKET-1",
         "/run?id=run_8f31",
         f"/run?{urlencode({'id': text})}",
         f"/effects?{urlencode({'key': text})}",
@@ -178,3 +180,15 @@ def test_a_missing_secret_and_an_old_effects_new_failure_need_a_person(box, prov
     expect(page.locator(".needs")).to_contain_text("kind lacks a secret")
     page.get_by_role("link", name="1 failed in the last").click()
     expect(page.locator(".effects .key")).to_have_text("ORD-1")
+
+
+def test_a_conversation_shows_its_effects_in_order_and_why_one_was_corrected(
+    box, provider, sign_in
+):
+    shop.fill(box, provider, "Only 400 are left")
+    page = sign_in("viewer")
+    page.get_by_role("searchbox").fill("TICKET-1")
+    page.keyboard.press("Enter")
+    rows = page.locator("ul.effects > li")
+    expect(rows).to_contain_text(["M-1", "M-2"])
+    expect(rows.first).to_contain_text(re.compile("Only 400 are left"))

@@ -12,6 +12,7 @@ from mcp.client.streamable_http import streamable_http_client
 
 from tests.support.api import new_token
 from tests.support.box import COMMAND
+from tests.support.kinds import http_kind
 from tests.support.proxies import Link
 
 NAME, CHARGE = shop.CHARGE
@@ -136,3 +137,40 @@ def test_stdio_on_a_restricted_role(box, mail):
     box.dispatch()
     names, status = asyncio.run(scenario())
     assert (names, status["effects"][0]["state"]) == ([NAME, "oncebox_status"], "done")
+
+
+def test_an_execution_comes_by_header_query_or_meta_and_status_lists_the_conversation(
+    box, connect, provider
+):
+    box.apply(reply=http_kind(several=5, may_differ=["text"]))
+    one = {"X-Agent-Execution": "one", "X-Agent-Conversation": "T-1"}
+    results = [
+        call(connect("?key=M-1", **one), "reply", {"text": "a"}),
+        call(connect("?key=M-1&execution=one&conversation=T-1"), "reply", {"text": "b"}),
+        call(
+            connect("?key=M-1"), "reply", {"text": "A"}, meta={"oncebox/run": {"execution": "two"}}
+        ),
+        call(connect("?key=M-1"), "reply", {"text": "c"}),
+    ]
+    said = [each.structured_content for each in results]
+    assert [each["outcome"] for each in said] == ["created", "created", "duplicate", "conflict"]
+    assert said[2]["stands"] == {"payload": {"text": "a"}}
+    status = call(connect("?key=M-2&conversation=T-1"), "oncebox_status", {})
+    assert len(status.structured_content["effects"]) == 2
+
+
+def test_each_stdio_process_is_an_execution_of_its_own(box, provider):
+    box.apply(reply=http_kind(several=5, may_differ=["text"]))
+    server = StdioServerParameters(
+        command=COMMAND[0],
+        args=[*COMMAND[1:], "mcp", "--key", "M-1", "--wait", "0"],
+        env={"ONCEBOX_DATABASE_URL": box.url},
+    )
+
+    async def outcomes(texts):
+        async with Client(server) as client:
+            results = [await client.call_tool("reply", {"text": text}) for text in texts]
+        return [each.structured_content["outcome"] for each in results]
+
+    assert asyncio.run(outcomes("ab")) == ["created", "created"]
+    assert asyncio.run(outcomes("ABc")) == ["duplicate", "duplicate", "created"]

@@ -1,0 +1,117 @@
+"""Replay a model's recorded write calls, with each message delivered twice.
+
+The file has `tools`, by name, each with its `parameters`; and `conversations`, each with an `id` and
+`calls` of `message`, `tool`, `arguments` and `refused`, which is the provider's error or null.
+"""
+
+import json
+import logging
+import threading
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import groupby
+
+import oncebox
+from benchmarks.rig import ONCEBOX, running
+
+
+class Airline(ThreadingHTTPServer):
+    """It answers each call as the real one did. A call beyond the recording gets the last answer again."""
+
+    def __init__(self, conversations):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.answers, self.ledger = defaultdict(list), defaultdict(list)
+        for conversation in conversations:
+            for call in conversation["calls"]:
+                event = event_key(conversation, call["message"])
+                self.answers[event, *action(call)].append(call["refused"])
+        threading.Thread(target=self.serve_forever, daemon=True).start()
+
+    def refusal(self, conversation, event, call):
+        answers = self.answers[event, *action(call)] or [None]
+        refusal = answers.pop(0) if len(answers) > 1 else answers[0]
+        if refusal is None:
+            self.ledger[conversation].append(action(call))
+        return refusal
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        sent = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        refusal = self.server.refusal(sent["conversation"], sent["event"], sent)
+        self.send_response(422 if refusal else 200)
+        self.end_headers()
+        self.wfile.write(json.dumps({"error": refusal}).encode())
+
+    def log_message(self, *_):
+        pass
+
+
+def event_key(conversation, message):
+    return f"{conversation['id']}:{message}"
+
+
+def action(call):
+    """Numbers are compared by value, as JSON has them."""
+    arguments = json.loads(json.dumps(call["arguments"]), parse_int=float)
+    return call["tool"], json.dumps(arguments, sort_keys=True)
+
+
+def at_once(messages):
+    return [message for message in messages for _ in range(2)]
+
+
+def afterwards(messages):
+    return messages * 2
+
+
+def replay(rig, recording, deliveries, **keys):
+    conversations = recording["conversations"]
+    with rig.database() as url, Airline(conversations) as airline:
+        body = {"conversation": "run.conversation", "event": "event_key"}
+        body |= {"tool": "kind", "arguments": "payload"}
+        http = {
+            "url": f"http://127.0.0.1:{airline.server_port}/",
+            "json": {name: f"{{{{ {value} }}}}" for name, value in body.items()},
+        }
+        kinds = {
+            name: {"schema": tool["parameters"], "repeat": "at_most_once", "http": http} | keys
+            for name, tool in recording["tools"].items()
+        }
+        rig.outbox(url, **kinds)
+        outbox = oncebox.Outbox(url)
+
+        def converse(conversation):
+            calls = groupby(conversation["calls"], lambda call: call["message"])
+            for message, made in deliveries([(number, list(made)) for number, made in calls]):
+                run = {"conversation": conversation["id"]}
+                tools = outbox.tools(event_key(conversation, message), run=run, wait=60)
+                for call in made:
+                    tools.call(call["tool"], call["arguments"])
+
+        dispatch = [*ONCEBOX, "dispatch", "--database-url", url]
+        with running(dispatch, quiet=True), ThreadPoolExecutor(4) as threads:
+            list(threads.map(converse, conversations))
+        outbox.engine.dispose()
+        airline.shutdown()
+    real = {
+        each["id"]: [action(call) for call in each["calls"] if call["refused"] is None]
+        for each in conversations
+    }
+    wrong = [name for name, actions in real.items() if airline.ledger[name] != actions]
+    sent, meant = (sum(map(len, each.values())) for each in (airline.ledger, real))
+    return (
+        f"{len(real) - len(wrong)} of {len(real)} end as they really did, with {sent} actions for {meant}"
+        + (f"; not {', '.join(wrong[:10])}" if wrong else "")
+    )
+
+
+def run(rig, path):
+    recording = json.loads(path.read_bytes())
+    logging.getLogger("oncebox").setLevel(logging.ERROR)  # Each conflict would log its advice.
+    safe = {"several": 10, "may_correct": True}
+    print("Recorded conversations, with each message delivered twice")
+    print("  Again at once:", replay(rig, recording, at_once, **safe), flush=True)
+    print("  Again after the last message:", replay(rig, recording, afterwards, **safe), flush=True)
+    print("  Without `several` and `may_correct`:", replay(rig, recording, at_once))
