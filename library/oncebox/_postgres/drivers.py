@@ -4,7 +4,7 @@ from functools import lru_cache
 from typing import Any
 
 import psycopg
-from psycopg.pq import TransactionStatus
+from psycopg.pq import ExecStatus, TransactionStatus
 from psycopg.rows import tuple_row
 from sqlalchemy import Connection, TextClause, event, text
 from sqlalchemy.pool import ConnectionPoolEntry
@@ -28,8 +28,12 @@ class AlchemyTransaction(Transaction):
         self.connection = connection
 
     def values(self, sql: str, /, **params: Any) -> list[Any]:
-        result = self.connection.execute(_clause(sql), params)
-        return [row[0] for row in result.all()] if result.returns_rows else []
+        if self.connection.dialect.paramstyle != "pyformat":
+            result = self.connection.execute(_clause(sql), params)
+            return [row[0] for row in result.all()] if result.returns_rows else []
+        # Compiling the statement and wrapping its rows would add a tenth to the time of a record.
+        with self.connection.exec_driver_sql(percent_style(sql), params) as result:
+            return [row[0] for row in result.cursor.fetchall()] if result.returns_rows else []
 
     def commits_each_statement(self) -> bool:
         pooled = self.connection.connection
@@ -58,7 +62,10 @@ def _nudge_if_marked(connection: Any, entry: ConnectionPoolEntry) -> None:
     try:
         if not (is_idle(driver := entry.driver_connection) and nudge.is_due()):
             return
-        if isinstance(driver, psycopg.Connection):  # This takes one round trip, not three.
+        if type(driver) is psycopg.Connection:  # This is the quickest way, and has no deadline.
+            if driver.pgconn.exec_(nudge.STATEMENT.encode()).status != ExecStatus.COMMAND_OK:
+                entry.invalidate(soft=True)
+        elif isinstance(driver, psycopg.Connection):  # This takes one round trip, not three.
             was_autocommit, driver.autocommit = driver.autocommit, True
             driver.execute(nudge.STATEMENT, prepare=False)
             driver.autocommit = was_autocommit

@@ -56,8 +56,9 @@ def numbered(sql: str) -> tuple[str, list[str]]:
     return query.replace("\\:", ":"), names
 
 
+@lru_cache(maxsize=1024)
 def percent_style(sql: str) -> str:
-    return PARAMETER.sub(r"%(\1)s", sql.replace("%", "%%"))
+    return PARAMETER.sub(r"%(\1)s", sql.replace("%", "%%")).replace("\\:", ":")
 
 
 def id_array(ids: Iterable[int]) -> str:
