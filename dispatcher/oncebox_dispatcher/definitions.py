@@ -53,8 +53,9 @@ class Definitions:
             kind = catalogs.stored_kind(tx, name, version)
             sender = make_sender(name, kind, self._resources)
             askers = {
-                fact: make_asker(name, each, self._resources) for fact, each in kind.facts.items()
+                fact: make_asker(name, kind, each, self._resources)
+                for fact, each in kind.facts.items()
             }
-            lookup = make_asker(name, kind.lookup, self._resources) if kind.lookup else None
+            lookup = make_asker(name, kind, kind.lookup, self._resources) if kind.lookup else None
             self._known[name][version] = Definition(name, version, kind, sender, askers, lookup)
         return self._known[name][version]

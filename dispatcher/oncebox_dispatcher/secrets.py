@@ -41,10 +41,14 @@ class Secrets:
             secrets.hide_environment()
         return secrets
 
+    def define(self, name: str, value: str) -> None:
+        """Give a variable its value, in place of the environment's."""
+        self._values[name] = value
+        self._hide_variable(name, value)
+
     def reveal(self, name: str) -> str:
         if name not in self._values:
-            self._values[name] = _read(name)
-            self._hide_variable(name, self._values[name])
+            self.define(name, _read(name))
         return self._values[name]
 
     def unmasked(self, masks: Collection[str]) -> dict[str, str]:

@@ -60,6 +60,9 @@ def _conflict(receipt: "Receipt") -> str:
 
 def _standing(receipt: "Receipt") -> str:
     why = (receipt.reason or "").rstrip(".")
+    body = (receipt.reply or {}).get("body")
+    if (error := _tools_error(body)) is not None:
+        why, body = f"{why}: {brief(error, _LONGEST_REPLY)}", None
     match receipt.state:
         case State.DONE:
             return "is done; use its result and do not call it again"
@@ -68,14 +71,28 @@ def _standing(receipt: "Receipt") -> str:
         case State.REJECTED | State.CANCELLED:
             return f"was {receipt.state} ({why}); do not call it again, and tell a person"
         case State.FAILED if receipt.correctable:
-            body = (receipt.reply or {}).get("body")
             said = "" if body is None else f": {brief(body, _LONGEST_REPLY)}"
             return f"did not happen ({why}{said}); you may correct the fields and call it again"
         case State.FAILED:
             return f"has failed ({why}); only a person can retry it, so tell one"
         case State.IN_DOUBT:
-            return "may or may not have happened; it is being checked, so do not call it again"
+            said = "" if error is None else f" (the server said {brief(error, _LONGEST_REPLY)})"
+            return (
+                f"may or may not have happened{said}; it is being checked, so do not call it again"
+            )
         case State.AWAITING_APPROVAL:
             return "waits for a person's approval; do not call it again"
         case _:
             return "is not done yet, but needs nothing more; do not call it again"
+
+
+def _tools_error(body: Any) -> str | None:
+    """The text of an MCP server's error, which a model needs however the effect stands."""
+    match body:
+        case {"isError": True, "content": list(blocks)}:
+            return " ".join(str(each.get("text", "")) for each in blocks if isinstance(each, dict))
+    return None
+
+
+def correctable(error: Exception) -> str:
+    return f"Nothing was recorded. {error} Correct that and call it again."

@@ -13,7 +13,7 @@ from oncebox._bindings import BoundKind
 from oncebox._blocks import Block
 from oncebox._jsontext import differing, dumps, parse_input
 from oncebox._payload_schema import describe_faults
-from oncebox._sentences import too_many, what_stands
+from oncebox._sentences import correctable, too_many, what_stands
 from oncebox.adapters import CallableTool
 from oncebox.errors import (
     Conflict,
@@ -88,7 +88,7 @@ class Toolset(Block, ABC):
                 arguments = parse_input(arguments or "{}", "payload")
             payload = kind.payload(arguments, self._event_key)
         except InvalidInput as error:
-            return _correctable(error)
+            return ToolResult(False, correctable(error))
         return self._answer(kind, payload, None)
 
     async def acall(self, name: str, arguments: Arguments) -> ToolResult:
@@ -103,7 +103,7 @@ class Toolset(Block, ABC):
         try:
             payload = kind.keyable(call.read(kind), self._event_key)
         except InvalidInput as error:
-            return _correctable(error)
+            return ToolResult(False, correctable(error))
         return self._answer(kind, payload, call)
 
     async def acall_function(self, call: FunctionCall) -> ToolResult:
@@ -120,7 +120,7 @@ class Toolset(Block, ABC):
         except Conflict as conflict:
             return ToolResult(False, conflict.receipt.message, conflict.receipt)
         except InvalidPayload as error:
-            return _correctable(error)
+            return ToolResult(False, correctable(error))
 
     @abstractmethod
     def _take(
@@ -163,10 +163,6 @@ class Toolset(Block, ABC):
             calls = partial(self.call, tool.name), partial(self.acall, tool.name)
             is_planned = isinstance(self, Plan)
             yield CallableTool(tool.name, tool.description, tool.parameters, *calls, is_planned)
-
-
-def _correctable(error: InvalidInput) -> ToolResult:
-    return ToolResult(False, f"Nothing was recorded. {error} Correct that and call it again.")
 
 
 def _function(tool: Tool) -> dict[str, Any]:

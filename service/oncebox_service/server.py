@@ -1,17 +1,21 @@
-"""The API and the console as a part of a process."""
+"""The API and the console, or a gateway, as a part of a process."""
 
 import asyncio
 import socket
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 
 import uvicorn
+from fastapi import FastAPI
 
 from oncebox._postgres.database import DATABASE_ERRORS
 from oncebox.errors import OnceboxError
 from oncebox_dispatcher.telemetry.logs import log, log_outage
-from oncebox_service.api.app import create_app
+from oncebox_service.api.app import create_app, mcp_app
+from oncebox_service.api.mcp import McpEndpoint
 from oncebox_service.console import add_console
+from oncebox_service.mcp.bindings import Fixed
+from oncebox_service.mcp.gateway import Gateway
 from oncebox_service.runtime.backend import Backend
 from oncebox_service.runtime.probes import cannot_listen
 from oncebox_service.runtime.settings import Settings
@@ -26,11 +30,10 @@ class _Uvicorn(uvicorn.Server):
         yield
 
 
-class ApiServer:
-    def __init__(self, database_url: str, settings: Settings) -> None:
-        self._backend = Backend(database_url)
-        app, host, port = create_app(self._backend, settings), settings.host, settings.port
-        add_console(app, settings)
+class _WebServer:
+    def __init__(self, backend: Backend, app: FastAPI, settings: Settings) -> None:
+        self._backend = backend
+        host, port = settings.host, settings.port
         self._reaches_database = False
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         try:
@@ -74,10 +77,43 @@ class ApiServer:
             with suppress(OnceboxError):
                 await self._probe()
 
+    async def _ask_database(self) -> None:
+        await self._backend.run(lambda tx: tx.value("SELECT 1"))
+
     async def _probe(self) -> None:
         try:
-            await self._backend.run(lambda tx: tx.value("SELECT 1"))
+            await self._ask_database()
             self._reaches_database = True
         except DATABASE_ERRORS as error:
             self._reaches_database = False
             log_outage("serve", error)
+
+
+class ApiServer(_WebServer):
+    """Only `oncebox up` gives it `gateways`, since those need the servers' credentials."""
+
+    def __init__(
+        self,
+        database_url: str,
+        settings: Settings,
+        gateways: Collection[str] = (),
+        fixed: Fixed | None = None,
+    ) -> None:
+        backend, origins = Backend(database_url), settings.allowed_origins()
+        endpoints = {
+            n: McpEndpoint(Gateway(n, backend.outbox_for(None)), origins, fixed) for n in gateways
+        }
+        app = create_app(backend, settings, endpoints)
+        add_console(app, settings)
+        super().__init__(backend, app, settings)
+
+
+class GatewayServer(_WebServer):
+    def __init__(self, database_url: str, settings: Settings, name: str, fixed: Fixed) -> None:
+        backend = Backend(database_url)
+        self._gateway = Gateway(name, backend.outbox_for(None))
+        endpoint = McpEndpoint(self._gateway, settings.allowed_origins(), fixed)
+        super().__init__(backend, mcp_app(backend, {"/mcp": endpoint}), settings)
+
+    async def _ask_database(self) -> None:
+        await self._gateway.load()

@@ -18,6 +18,7 @@ ADDED = {
         "smtp.oauth2",
         "sql.where",
         "function",
+        "mcp",
         "several",
         "may_correct",
         "similar",
@@ -28,7 +29,18 @@ ADDED = {
     ),
 }
 LEVEL = max(ADDED)
-_USERS_OWN = ("schema", "json", "form", "query", "params", "payload", "columns", "result")
+_USERS_OWN = (
+    "schema",
+    "json",
+    "form",
+    "query",
+    "params",
+    "payload",
+    "columns",
+    "result",
+    "arguments",
+    "env",
+)
 
 
 def keys_beyond(level: int, definition: dict[str, Any]) -> list[str]:

@@ -1,8 +1,7 @@
 """Check a catalog file as a whole."""
 
-from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,8 @@ from oncebox_core.catalog.check.functions import function_problems
 from oncebox_core.catalog.check.gate import catalog_problems
 from oncebox_core.catalog.check.kind import review
 from oncebox_core.catalog.check.literals import unexpanded
+from oncebox_core.catalog.check.mcp import call_problems, server_problems
+from oncebox_core.catalog.definitions import kind_definitions, server_definitions
 from oncebox_core.catalog.document import read_document
 from oncebox_core.catalog.includes import include_functions, python_document
 from oncebox_core.catalog.model.kind import Kind, Outline
@@ -41,6 +42,7 @@ class Catalog:
     definitions: dict[str, dict[str, Any]]
     warnings: list[str]
     is_python: bool = False
+    servers: dict[str, dict[str, Any]] = field(default_factory=dict)
 
 
 def load_catalog(path: Path | str) -> Catalog:
@@ -68,12 +70,16 @@ def load_catalog(path: Path | str) -> Catalog:
     lines = [document.describe(problem) for problem in problems]
     if not all(problem.warning for problem in problems):
         raise CatalogError("\n".join(lines))
-    return Catalog(content, _definitions(content), lines, is_python)
+    kinds = {name: _filled_in(kind, content) for name, kind in content["kinds"].items()}
+    servers = server_definitions(kinds, content)
+    return Catalog(content, kind_definitions(kinds, content), lines, is_python, servers)
 
 
 def _problems(outline: Outline, content: dict[str, Any], folder: Path) -> Iterator[Problem]:
     kinds = {}
-    yield from unexpanded({key: value for key, value in content.items() if key != "kinds"})
+    yield from unexpanded(content | {"kinds": None, "mcp_servers": outline.mcp_servers})
+    for name, server in outline.mcp_servers.items():
+        yield from (problem.under("mcp_servers", name) for problem in server_problems(server))
     for place, name in enumerate(outline.plain):
         if CREDENTIAL_NAME.search(name):
             message = (
@@ -87,6 +93,7 @@ def _problems(outline: Outline, content: dict[str, Any], folder: Path) -> Iterat
                 *review(kind),
                 *function_problems(kind, folder),
                 *_unknown_limits(kind, outline),
+                *call_problems(kind, outline.mcp_servers),
             ]
         except Misplaced as error:
             found = error.problems
@@ -112,25 +119,6 @@ def _unknown_limits(kind: Kind, outline: Outline) -> Iterator[Problem]:
         if name not in outline.limits:
             fault = f"The top-level `limits` has no {name}. {suggest(name, outline.limits)}"
             yield Problem(("limits", place), fault)
-
-
-def _definitions(content: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    """Each kind with all that it takes from the rest of the catalog, so that it stands alone."""
-    kinds = {name: _filled_in(kind, content) for name, kind in content["kinds"].items()}
-    awaited = {earlier for kind in kinds.values() for earlier in kind.get("after", [])}
-    sharers: dict[str, list[str]] = defaultdict(list)
-    for name, kind in kinds.items():
-        kind |= {key: content[key] for key in ("namespace", "plain") if content.get(key)}
-        if name in awaited:
-            kind["has_dependants"] = True
-        for key in ("several", "may_correct"):
-            if earlier := [each for each in kind.get("after", []) if kinds[each].get(key)]:
-                kind[f"after_{key}"] = earlier
-        for limit in dict.fromkeys(kind.get("limits", [])):
-            sharers[limit].append(name)
-            shared = content["limits"][limit] | {"kinds": sharers[limit]}
-            kind.setdefault("shared_limits", {})[limit] = shared
-    return kinds
 
 
 def validation_problems(error: ValidationError) -> Iterator[Problem]:

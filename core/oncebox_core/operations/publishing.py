@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from oncebox._jsontext import dumps, loads
+from oncebox._jsontext import differing, dumps, loads
 from oncebox._postgres.transactions import Transaction
 from oncebox.errors import CatalogError
 from oncebox_core.catalog import levels
 from oncebox_core.catalog.loading import Catalog
 from oncebox_core.catalog.model.gate import Similar
-from oncebox_core.store import catalogs
+from oncebox_core.store import catalogs, mcp_servers
 from oncebox_core.store.catalogs import Published
 from oncebox_core.store.effects import twins
 from oncebox_core.store.stats import dispatchers
@@ -28,10 +28,11 @@ class Applied:
     changed: list[str] = field(default_factory=list)
     removed: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    servers: list[str] = field(default_factory=list)  # These MCP servers are new, changed or gone.
 
     @property
     def is_new(self) -> bool:
-        return bool(self.added or self.changed or self.removed)
+        return bool(self.added or self.changed or self.removed or self.servers)
 
 
 def apply(tx: Transaction, catalog: Catalog, actor: str, *, may_loosen: bool = False) -> Applied:
@@ -41,11 +42,13 @@ def apply(tx: Transaction, catalog: Catalog, actor: str, *, may_loosen: bool = F
         _require_gates_kept(stored, catalog.definitions)
     live = {name: kind.definition for name, kind in stored.items() if not kind.removed}
     wanted = catalog.definitions
+    servers = mcp_servers.read_all(tx)
     applied = Applied(
         newest + 1,
         added=[name for name in wanted if name not in live],
         changed=[name for name in wanted if name in live and live[name] != dumps(wanted[name])],
         removed=[name for name in live if name not in wanted],
+        servers=sorted(differing(servers, catalog.servers)),
     )
     if not applied.is_new:
         return Applied(newest)
@@ -61,6 +64,7 @@ def apply(tx: Transaction, catalog: Catalog, actor: str, *, may_loosen: bool = F
         was = loads(live[name]).get("similar") if name in live else None
         if (similar := wanted[name].get("similar")) and similar != was:
             twins.index(tx, name, Similar.model_validate(similar))
+    mcp_servers.replace_all(tx, catalog.servers)
     catalogs.mark_removed(tx, applied.removed)
     stored_now = {name: wanted[name] for name in applied.added + applied.changed}
     return replace(applied, warnings=list(_unreadable(dispatchers.live(tx), stored_now)))

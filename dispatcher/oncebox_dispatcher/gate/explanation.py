@@ -9,7 +9,7 @@ from oncebox._postgres.database import Database
 from oncebox._postgres.transactions import Transaction
 from oncebox_core.catalog.expressions.errors import ExpressionError
 from oncebox_core.catalog.expressions.scope import Scope
-from oncebox_core.catalog.model.kind import Kind
+from oncebox_core.catalog.model.kind import Kind, StoredKind
 from oncebox_core.operations import budgets, rules
 from oncebox_core.operations.concerns import about_twins
 from oncebox_core.operations.rules import Tested
@@ -32,7 +32,7 @@ class Explanation:
     budgets: list[dict[str, Any]] = field(default_factory=list)
 
 
-async def explain(url: str, kind: Kind, scope: Scope, secrets: Secrets) -> Explanation:
+async def explain(url: str, kind: StoredKind, scope: Scope, secrets: Secrets) -> Explanation:
     """It reads the facts for real, so it needs the variables that a dispatcher has."""
     name = scope.values["kind"]
     if faults := kind.payload.faults(scope.values["payload"]):
@@ -40,7 +40,7 @@ async def explain(url: str, kind: Kind, scope: Scope, secrets: Secrets) -> Expla
     resources = Resources(url)
     try:
         asks = {
-            fact: make_asker(name, source, resources).begin(secrets)
+            fact: make_asker(name, kind, source, resources).begin(secrets)
             for fact, source in kind.facts.items()
         }
         gathered = await gather_facts(asks, scope)

@@ -1,23 +1,26 @@
 """The ways to carry out an effect."""
 
-from oncebox_core.catalog.model.kind import Kind
+from oncebox_core.catalog.model.kind import StoredKind
 from oncebox_dispatcher.outbound.resources import Resources
 from oncebox_dispatcher.outbound.user_code import UserFunction
 from oncebox_dispatcher.senders.base import Sender
 from oncebox_dispatcher.senders.function import FunctionSender
 from oncebox_dispatcher.senders.http import HttpSender
+from oncebox_dispatcher.senders.mcp import McpSender
 from oncebox_dispatcher.senders.python import PythonSender
 from oncebox_dispatcher.senders.smtp import SmtpSender
 from oncebox_dispatcher.senders.sql import SqlSender
 
 
-def make_sender(name: str, kind: Kind, resources: Resources) -> Sender:
+def make_sender(name: str, kind: StoredKind, resources: Resources) -> Sender:
     if kind.http:
         return HttpSender(kind, kind.http, resources)
     if kind.smtp:
         return SmtpSender(kind.smtp, resources)
     if kind.sql:
         return SqlSender(kind.sql, resources.database(name, kind.slots))
+    if kind.mcp:
+        return McpSender(kind.mcp, kind.mcp_servers[kind.mcp.server], resources)
     if kind.function:
         return FunctionSender(kind, resources.threads(name, kind.function))
     assert kind.python

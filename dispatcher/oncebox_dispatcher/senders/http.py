@@ -3,9 +3,7 @@
 from datetime import timedelta
 from functools import partial
 from time import monotonic
-from typing import Any
 
-from oncebox_core.catalog.expressions.errors import ExpressionError
 from oncebox_core.catalog.model.kind import Kind
 from oncebox_core.catalog.model.senders import Http
 from oncebox_dispatcher.attempt import Attempt
@@ -17,6 +15,7 @@ from oncebox_dispatcher.outbound.rate_limits import asked_wait
 from oncebox_dispatcher.outbound.resources import Resources
 from oncebox_dispatcher.outcomes import Confirmed, NotSent, Outcome, Refused, Unknown
 from oncebox_dispatcher.senders.base import Call, Sender
+from oncebox_dispatcher.senders.rulings import ruling
 
 
 class HttpSender(Sender):
@@ -51,7 +50,7 @@ class HttpSender(Sender):
 
     def _judge(self, attempt: Attempt, response: Response, url: str) -> Outcome:
         reply, status = reply_of(response), response.status
-        verdict, why = self._ruling(attempt, reply)
+        verdict, why = ruling(self._http.replies, attempt.scope, reply)
         if not response.is_whole and response.content:
             # Rules never saw this part of a body, but it is worth keeping.
             reply |= {"body": text_of(response), "truncated": True}
@@ -72,19 +71,6 @@ class HttpSender(Sender):
                 # Without a key, each further call would leave one more effect in doubt.
                 is_outage = status >= 500 or self._kind.at_most_once
                 return Unknown(said, reply, wait, is_outage=is_outage)
-
-    def _ruling(self, attempt: Attempt, reply: dict[str, Any]) -> tuple[str | None, str]:
-        """What the kind's own rules make of a reply, if anything, and a sentence on that."""
-        if not self._http.replies:
-            return None, ""
-        scope = attempt.scope.plus(reply=reply)
-        try:
-            for rule in self._http.replies:
-                if rule.when.holds(scope):
-                    return rule.then, f" It matched `{rule.when.source}`."
-        except ExpressionError as error:
-            return "unknown", f" The rule {error}"
-        return None, ""
 
     def _default_verdict(self, response: Response, wait: float | None) -> str:
         status = response.status

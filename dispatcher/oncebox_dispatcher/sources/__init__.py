@@ -1,13 +1,17 @@
 """Ask systems of record, for facts and lookups."""
 
 from oncebox_core.catalog.model.gate import Source
+from oncebox_core.catalog.model.kind import StoredKind
 from oncebox_dispatcher.outbound.resources import Resources
 from oncebox_dispatcher.sources.base import Asker
 from oncebox_dispatcher.sources.http import HttpAsker
+from oncebox_dispatcher.sources.mcp import McpAsker
 from oncebox_dispatcher.sources.python import PythonAsker
 from oncebox_dispatcher.sources.sql import SqlAsker
 
 
-def make_asker(name: str, source: Source, resources: Resources) -> Asker:
+def make_asker(name: str, kind: StoredKind, source: Source, resources: Resources) -> Asker:
+    if source.mcp:
+        return McpAsker(name, source, kind.mcp_servers[source.mcp.server], resources)
     way = SqlAsker if source.sql else HttpAsker if source.http else PythonAsker
     return way(name, source, resources)

@@ -1,7 +1,7 @@
 """The web application."""
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager
 
 from fastapi import FastAPI
 from fastapi.staticfiles import StaticFiles
@@ -10,16 +10,33 @@ from oncebox._version import VERSION
 from oncebox_service.api import deciding, effects, openapi, recording, runs
 from oncebox_service.api.mcp import McpEndpoint
 from oncebox_service.api.responses import answer_errors_with_problems
+from oncebox_service.mcp.tools import OwnTools
 from oncebox_service.runtime.backend import Backend
 from oncebox_service.runtime.settings import Settings
 
 
-def create_app(backend: Backend, settings: Settings) -> FastAPI:
-    mcp = McpEndpoint(settings.allowed_origins())
+def create_app(
+    backend: Backend, settings: Settings, gateways: Mapping[str, McpEndpoint] = {}
+) -> FastAPI:
+    own = McpEndpoint(OwnTools(), settings.allowed_origins())
+    app = mcp_app(
+        backend, {"/mcp": own, **{f"/mcp/{name}": each for name, each in gateways.items()}}
+    )
+    for module in (recording, effects, deciding, runs, openapi):
+        app.include_router(module.router)
+    app.mount("/docs/static", StaticFiles(directory=openapi.STATIC))
+    app.mount("/docs/swagger", StaticFiles(packages=[("fastapi_offline", "static")]))
+    return app
+
+
+def mcp_app(backend: Backend, endpoints: Mapping[str, McpEndpoint]) -> FastAPI:
+    """An application with only these routes, by their paths."""
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        async with mcp.manager.run():
+        async with AsyncExitStack() as stack:
+            for endpoint in endpoints.values():
+                await stack.enter_async_context(endpoint.running())
             yield
 
     app = FastAPI(
@@ -32,9 +49,6 @@ def create_app(backend: Backend, settings: Settings) -> FastAPI:
     )
     app.state.backend = backend
     answer_errors_with_problems(app)
-    for module in (recording, effects, deciding, runs, openapi):
-        app.include_router(module.router)
-    app.add_route("/mcp", mcp)  # type: ignore[arg-type]
-    app.mount("/docs/static", StaticFiles(directory=openapi.STATIC))
-    app.mount("/docs/swagger", StaticFiles(packages=[("fastapi_offline", "static")]))
+    for path, endpoint in endpoints.items():
+        app.add_route(path, endpoint)  # type: ignore[arg-type]
     return app

@@ -1,20 +1,23 @@
 """MCP over Streamable HTTP. It keeps no sessions, so any server can answer any request."""
 
 import re
-from collections.abc import Collection
+from collections.abc import AsyncIterator, Collection
+from contextlib import asynccontextmanager
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from fastapi import Request
 from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
 from starlette.types import Receive, Scope, Send
 
-from oncebox._base import DEFAULT_TOOL_WAIT_SECONDS
 from oncebox._event_keys import found
 from oncebox._payload_schema import Typed
-from oncebox.errors import Forbidden
+from oncebox.errors import Forbidden, UnknownKind, suggest
 from oncebox_core.store.access.callers import Caller, Role
 from oncebox_service.api import requests
-from oncebox_service.mcp.tools import Binding, Context, create_server
+from oncebox_service.mcp.bindings import Binding, Fixed
+from oncebox_service.mcp.serving import Context, Offer, create_server
 
 _LOOPBACK = re.compile(r"https?://(localhost|127\.0\.0\.1|\[::1\])(:[0-9]+)?")
 
@@ -22,21 +25,27 @@ _LOOPBACK = re.compile(r"https?://(localhost|127\.0\.0\.1|\[::1\])(:[0-9]+)?")
 class McpEndpoint:
     """`origins` are the web pages that may call it, besides its own on loopback."""
 
-    def __init__(self, origins: Collection[str]) -> None:
+    def __init__(self, offer: Offer, origins: Collection[str], fixed: Fixed | None = None) -> None:
+        self._offer = offer
         self._origins = {origin.rstrip("/").lower() for origin in origins}
-        self.manager = StreamableHTTPSessionManager(
-            create_server(_binding),
+        self._manager = StreamableHTTPSessionManager(
+            create_server(offer, partial(_binding, fixed or Fixed())),
             json_response=True,
             stateless=True,
             max_request_body_size=requests.MAX_BODY_KIB * 1024,
         )
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        async with self._offer.running(), self._manager.run():
+            yield
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope)
         self._require_own_origin(request)
         request.state.caller = await requests.authenticate(request)
         request.state.caller.require(Role.AGENT)
-        await self.manager.handle_request(scope, receive, send)
+        await self._manager.handle_request(scope, receive, send)
 
     def _require_own_origin(self, request: Request) -> None:
         """Matching the Host header is not enough, since a page's own name can be pointed at us."""
@@ -48,7 +57,8 @@ class McpEndpoint:
             )
 
 
-def _binding(context: Context) -> Binding:
+def _binding(fixed: Fixed, context: Context) -> Binding:
+    """A request adds to what the command's flags have fixed, and cannot loosen it."""
     request: Request = context.request  # type: ignore[assignment]
     caller: Caller = request.state.caller
     query = request.query_params
@@ -56,15 +66,18 @@ def _binding(context: Context) -> Binding:
         n.removeprefix("bound."): Typed(found(n, v)) for n, v in query.items() if n[:6] == "bound."
     }
     key = requests.idempotency_key(request)
-    return Binding(
-        requests.backend_of(request).outbox_for(caller.actor),
-        sees=caller.sees,
-        kinds=query.getlist("kind"),
-        keys=query.getlist("key") + ([] if key is None else [key]),
-        bound=in_query | requests.json_header(request, "X-Oncebox-Bound"),
-        run=_run(request),
-        wait=requests.preferred_wait(request, DEFAULT_TOOL_WAIT_SECONDS),
+    kinds = query.getlist("kind")
+    for kind in {*kinds} - {*(fixed.kinds or kinds)}:
+        raise UnknownKind(f"There is no kind {kind}. {suggest(kind, fixed.kinds)}")
+    asked = replace(
+        fixed,
+        kinds=kinds or fixed.kinds,
+        keys=[*fixed.keys, *query.getlist("key"), *([] if key is None else [key])],
+        bound={**in_query, **requests.json_header(request, "X-Oncebox-Bound"), **fixed.bound},
+        run={**(_run(request) or {}), **(fixed.run or {})} or None,
+        wait=requests.preferred_wait(request, fixed.wait),
     )
+    return asked.on(requests.backend_of(request).outbox_for(caller.actor), caller.kinds)
 
 
 def _run(request: Request) -> dict[str, Any] | None:

@@ -33,6 +33,11 @@ PANELS = {
         "mcp": Command(
             "mcp:mcp", "Serve MCP on standard input and output, for one event.", extra="mcp"
         ),
+        "gateway": Command(
+            "mcp:gateway",
+            "Take an MCP server's place, so that each of its writes happens once.",
+            extra="serve",
+        ),
         "dispatch": Command(
             "running:dispatch",
             "Carry out effects. Run as many of these as you like.",
@@ -45,6 +50,9 @@ PANELS = {
     },
     "Set up": {
         "init": Command("setting_up:init", "Write a starter catalog."),
+        "import": Command(
+            "importing:commands", "Write a catalog from an MCP server's tools.", extra="serve"
+        ),
         "check": Command(
             "setting_up:check", "Validate a catalog. It needs no database and no secrets."
         ),

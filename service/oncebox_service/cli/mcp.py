@@ -1,17 +1,30 @@
-"""The command that serves MCP on standard input and output."""
+"""The commands that serve MCP: the outbox's own tools, and a gateway to another server's."""
 
 import asyncio
+from dataclasses import replace
 from typing import Annotated
 
 import typer
 
 from oncebox import AsyncOutbox
 from oncebox._base import DEFAULT_TOOL_WAIT_SECONDS, new_execution
-from oncebox_service.cli.options import DatabaseUrl, Kinds, assignments
-from oncebox_service.mcp.tools import Binding, serve_stdio
+from oncebox._limits import checked_name
+from oncebox._postgres.database import find_url
+from oncebox.errors import InvalidInput
+from oncebox_service.cli.options import (
+    DatabaseUrl,
+    Kinds,
+    RepeatWindow,
+    assignments,
+    duration,
+    options_of,
+)
+from oncebox_service.mcp.bindings import Binding, Fixed
+from oncebox_service.mcp.serving import serve_stdio
+from oncebox_service.mcp.tools import OwnTools
 
 
-def mcp(
+def _fixed(
     key: Annotated[str | None, typer.Option(help="The input event's id.")] = None,
     bound: Annotated[
         list[str] | None, typer.Option(metavar="FIELD=VALUE", help="A bound field. Repeatable.")
@@ -22,16 +35,65 @@ def mcp(
     wait: Annotated[
         float, typer.Option(min=0, help="Seconds that a call waits for its result.")
     ] = DEFAULT_TOOL_WAIT_SECONDS,
-    database_url: DatabaseUrl = None,
-) -> None:
-
-    binding = Binding(
-        AsyncOutbox(database_url).bridged,
+) -> Fixed:
+    return Fixed(
         kinds=kind or (),
         keys=[] if key is None else [key],
         bound=assignments("--bound", bound),
         run={name: value for name, value in (("id", run), ("conversation", conversation)) if value},
         wait=wait,
-        execution=new_execution(),
     )
-    asyncio.run(serve_stdio(binding))
+
+
+def _of_this_process(fixed: Fixed, database_url: str | None) -> Binding:
+    return replace(fixed, execution=new_execution()).on(AsyncOutbox(database_url).bridged)
+
+
+@options_of(_fixed)
+def mcp(fixed: Fixed, database_url: DatabaseUrl = None) -> None:
+    asyncio.run(serve_stdio(OwnTools(), _of_this_process(fixed, database_url)))
+
+
+@options_of(_fixed)
+def gateway(
+    fixed: Fixed,
+    name: Annotated[str, typer.Argument(help="One of the catalog's mcp_servers.")],
+    repeat_window: RepeatWindow = None,
+    caller: Annotated[
+        str | None, typer.Option(help="Whose calls the repeat window compares.")
+    ] = None,
+    port: Annotated[
+        int | None, typer.Option(help="Serve Streamable HTTP, at /mcp. Default: stdio.")
+    ] = None,
+    host: Annotated[
+        str | None, typer.Option(help="The address to listen on. Default: 127.0.0.1.")
+    ] = None,
+    database_url: DatabaseUrl = None,
+) -> None:
+    from oncebox_service.mcp.gateway import Gateway
+
+    if repeat_window and port is None and caller is None:
+        raise InvalidInput(
+            "On stdio, --repeat-window needs --caller NAME, so that two people's calls are never merged."
+        )
+    window = duration("--repeat-window", repeat_window) if repeat_window else None
+    fixed = replace(
+        fixed, repeat_window=window, caller="" if caller is None else checked_name("caller", caller)
+    )
+    if port is not None:
+        from oncebox_service.runtime.process import run_parts
+        from oncebox_service.runtime.settings import load_settings
+        from oncebox_service.server import GatewayServer
+
+        settings = load_settings(port=port, host=host, database_url=database_url)
+        return run_parts(
+            [GatewayServer(find_url(settings.database_url), settings, name, fixed)], settings
+        )
+    binding = _of_this_process(fixed, database_url)
+
+    async def serve() -> None:
+        offer = Gateway(name, binding.outbox)
+        await offer.load()  # A wrong name or flag ends the process here, with the fix.
+        await serve_stdio(offer, binding)
+
+    return asyncio.run(serve())

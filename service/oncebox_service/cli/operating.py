@@ -5,11 +5,16 @@ from typing import Annotated
 
 import typer
 
-from oncebox.errors import InvalidInput
-from oncebox_core.durations import parse_duration
 from oncebox_core.moments import moment
 from oncebox_core.operations.reports import fresh_report
-from oncebox_service.cli.options import AsJson, DatabaseUrl, Kinds, RedisUrl, open_database
+from oncebox_service.cli.options import (
+    AsJson,
+    DatabaseUrl,
+    Kinds,
+    RedisUrl,
+    duration,
+    open_database,
+)
 from oncebox_service.presenting import scorecard, words
 from oncebox_service.presenting.terminal import print_json, print_table, say
 from oncebox_service.runtime.settings import load_settings
@@ -24,10 +29,7 @@ def doctor(
 ) -> None:
     from oncebox_service.runtime.doctor import examine
 
-    try:
-        long_seconds = parse_duration(long_transaction)
-    except ValueError as error:
-        raise InvalidInput(f"--long-transaction is not valid. {error}") from None
+    long_seconds = duration("--long-transaction", long_transaction)
     settings = load_settings(database_url=database_url, redis_url=redis_url)
     findings = examine(settings.database_url, settings.redis_url, kind or [], long_seconds)
     if as_json:

@@ -19,6 +19,7 @@ from oncebox._postgres.database import Database, connect, find_url
 from oncebox._postgres.revision import require_schema
 from oncebox.errors import InvalidInput
 from oncebox.states import State
+from oncebox_core.durations import parse_duration
 from oncebox_core.moments import moment
 from oncebox_core.store.effects.search import Filter
 
@@ -35,6 +36,12 @@ DatabaseUrl = Annotated[
 RedisUrl = Annotated[str | None, typer.Option(metavar="URL", help="Default: ONCEBOX_REDIS_URL.")]
 ExceptKinds = Annotated[
     list[str] | None, typer.Option("--except-kind", help="All but this kind. Repeatable.")
+]
+RepeatWindow = Annotated[
+    str | None,
+    typer.Option(
+        metavar="10m", help="For hosts that pass no key: how long an equal call is a repeat."
+    ),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Kinds = Annotated[list[str] | None, typer.Option("--kind", help="Only this kind. Repeatable.")]
@@ -81,6 +88,13 @@ def actor(by: str | None = None) -> str:
     with suppress(KeyError, OSError):  # A container's user may have no name.
         return f"user:{by or getpass.getuser()}"
     return f"user:{os.getuid()}"
+
+
+def duration(flag: str, given: str) -> float:
+    try:
+        return parse_duration(given)
+    except ValueError as error:
+        raise InvalidInput(f"{flag} is not valid. {error}") from None
 
 
 def make_filter(

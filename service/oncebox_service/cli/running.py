@@ -19,8 +19,10 @@ from oncebox_service.cli.options import (
     ExceptKinds,
     Kinds,
     RedisUrl,
+    RepeatWindow,
     Replace,
     actor,
+    duration,
     import_from,
     open_database,
     options_of,
@@ -63,13 +65,22 @@ def demo(
 
 
 @options_of(_settings, "port", "lease", *_EVERY_PROCESS)
-def up(settings: Settings, file: CatalogFile = DEFAULT_CATALOG, replace: Replace = False) -> None:
+def up(
+    settings: Settings,
+    file: CatalogFile = DEFAULT_CATALOG,
+    replace: Replace = False,
+    repeat_window: RepeatWindow = None,
+) -> None:
     from oncebox_dispatcher.dispatcher import Dispatcher
+    from oncebox_service.mcp.bindings import Fixed
     from oncebox_service.postgres import provision
     from oncebox_service.postgres.cluster import Cluster
     from oncebox_service.runtime.process import exit_on_sigterm, run_parts
     from oncebox_service.server import ApiServer
 
+    fixed = Fixed(
+        repeat_window=duration("--repeat-window", repeat_window) if repeat_window else None
+    )
     catalog = checked_catalog(file)
     import_from(Path.cwd(), file.parent)
     exit_on_sigterm()
@@ -83,10 +94,12 @@ def up(settings: Settings, file: CatalogFile = DEFAULT_CATALOG, replace: Replace
             say("where `oncebox` commands and `oncebox.Outbox()` in this folder find it.")
         provision.migrate(url)
         publish(catalog, url, may_loosen=replace)
-        server = ApiServer(url, settings)
+        server = ApiServer(url, settings, catalog.servers, fixed)
         say(
             f"The console and the API are at {server.url}, and the API's docs at {server.url}/docs."
         )
+        for name in catalog.servers:
+            say(f"The gateway to {name} is at {server.url}/mcp/{name}.")
         _print_first_token(url)
         run_parts([server, Dispatcher(url, lease_seconds=settings.lease)], settings)
 

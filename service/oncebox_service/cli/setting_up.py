@@ -71,6 +71,7 @@ def publish(catalog: Catalog, database_url: str | None, *, may_loosen: bool) -> 
         say(f"The catalog is unchanged, at version {applied.version}.")
         return
     lists = {"Added": applied.added, "Changed": applied.changed, "Removed": applied.removed}
+    lists["MCP servers"] = applied.servers
     changes = " ".join(f"{verb}: {', '.join(names)}." for verb, names in lists.items() if names)
     say(f"Applied catalog version {applied.version}. {changes}")
     for warning in applied.warnings:

@@ -78,6 +78,9 @@ def _request(kind: Kind, scope: Scope) -> tuple[str, Any]:
         parts = {"from": mail.sender, "to": mail.to, "cc": mail.cc, "bcc": mail.bcc}
         parts |= {"subject": mail.subject, "text": mail.text or mail.html}
         return "Email", {name: render(part, scope) for name, part in parts.items() if part}
+    if mcp := kind.mcp:
+        given = scope.values["payload"] if mcp.arguments is None else render(mcp.arguments, scope)
+        return f"The tool {mcp.tool} of {mcp.server}", given
     if kind.sql:
         return f"The table {kind.sql.table}", render(kind.sql.columns, scope)
     return f"The function {kind.python or kind.function}", scope.values["payload"]

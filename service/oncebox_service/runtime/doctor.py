@@ -1,21 +1,26 @@
 """Examine a deployment, and name the fix for whatever is wrong."""
 
+import asyncio
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
+
+from pydantic import ValidationError
 
 from oncebox._postgres.database import DATABASE_ERRORS, Database, connect, describe, find_url
 from oncebox._postgres.revision import NEEDED_REVISION, require_schema, schema_revision
 from oncebox._postgres.transactions import Transaction
 from oncebox.errors import OnceboxError
+from oncebox_core.catalog.model.mcp import StoredServer
 from oncebox_core.durations import format_duration
-from oncebox_core.store import catalogs
+from oncebox_core.store import catalogs, mcp_servers
 from oncebox_core.store.kinds import require_kind
 from oncebox_core.store.stats import dispatchers, health, server
 from oncebox_core.store.stats.dispatchers import Presence
 from oncebox_dispatcher.secrets import lacking
+from oncebox_service.extras import needing_extra
 
 Status = Literal["ok", "warning", "problem"]
 _Fault = tuple[Status, str, str]
@@ -46,6 +51,8 @@ def examine(
         database = Database(connect(find_url(database_url)))
         try:
             database.run(lambda tx: findings.extend(_database(tx, only, long_seconds)))
+            if any(finding.check == "secrets" for finding in findings):
+                findings += _mcp_servers(database, only)
         finally:
             database.engine.dispose()
     except OnceboxError as error:
@@ -184,6 +191,35 @@ def _secrets(tx: Transaction, kinds: list[str], live: list[Presence]) -> Iterato
                 f"{kind}, in {names[0]}{more}: {reason.partition('. Set')[0].rstrip('.')}.",
                 fix,
             )
+
+
+def _mcp_servers(database: Database, only: list[str]) -> Iterator[Finding]:
+    """It reaches each server as a dispatcher would, so it starts those that have a command."""
+    kinds = database.run(catalogs.newest_definitions)
+    for name, stored in database.run(mcp_servers.read_all).items():
+        if not only or stored["tools"].keys() & {*only}:
+            with needing_extra("Checking an MCP server", "serve"):
+                faults = _drifts(name, stored, kinds)
+                yield from _or_ok("mcp", faults, f"The tools of {name} match the catalog.")
+
+
+def _drifts(name: str, stored: dict[str, Any], kinds: dict[str, Any]) -> Iterator[_Fault]:
+    # These are imported late, since the MCP SDK is optional.
+    from oncebox_service.mcp.drift import drifts
+    from oncebox_service.mcp.listing import NotSetUp, Unreachable, list_once
+
+    try:
+        definition = StoredServer.model_validate(stored)
+        tools = asyncio.run(list_once(name, definition))
+    except ValidationError:
+        yield "warning", f"Only a newer release can read the server {name}.", "Finish the upgrade."
+    except NotSetUp as error:
+        yield "warning", str(error), "To compare its tools, run this where a dispatcher runs."
+    except Unreachable as error:
+        yield "problem", str(error), "Its effects are tried again until it answers."
+    else:
+        for each in drifts(name, definition, kinds, tools):
+            yield "problem" if each.breaks_calls else "warning", each.detail, each.fix
 
 
 def _redis(url: str) -> Finding:

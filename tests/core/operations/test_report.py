@@ -104,7 +104,11 @@ def test_outcomes_past_the_limit_share_one_label_in_metrics(box):
 def test_history_from_before_the_tally_is_counted(empty_url, tmp_path):
     with Box(empty_url, tmp_path) as box:
         upgrade(box.engine, "0004")
-        box.apply(charge=http_kind())
+        box.sql(
+            """INSERT INTO oncebox.catalog VALUES (1, '{}', now(), 'test');
+               INSERT INTO oncebox.kind_version VALUES ('charge', 1, '{}');
+               INSERT INTO oncebox.kind VALUES ('charge', 1, '{}', '{}', '{}', false, '{}')"""
+        )
         for _ in range(2):
             box.record_numbered("charge", 3)
         box.sql("""SELECT oncebox.try_note('r', '{"outcome": "won"}', NULL)""")

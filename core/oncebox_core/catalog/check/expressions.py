@@ -22,6 +22,7 @@ _RUN_FIELDS = (
     "conversation",
     "execution",
 )
+_MCP_REPLY = ("is_error", "text", "structured", "code", "body")
 _ALWAYS = frozenset({"key", "event_key", "kind", "generation", "payload", "run"})
 _GATED = frozenset({"facts", "results"})
 # These are the further variables that expressions under each of a kind's keys can use.
@@ -43,7 +44,7 @@ def expression_problems(kind: Kind) -> Iterator[Problem]:
         if isinstance(found, Template) and found.references and is_stored:
             yield Problem(place, "This value is stored, so it cannot hold a ${...} reference.")
         available = _ALWAYS | _ALSO.get(str(place[0]), _GATED)
-        if place[:2] == ("http", "replies"):
+        if place[:2] in (("http", "replies"), ("mcp", "replies")):
             available |= {"reply"}
         if reads_answer:
             available |= {"answer"}
@@ -64,7 +65,7 @@ def _shapes(kind: Kind, place: Place) -> dict[str, Shape]:
         "facts": _record_of(facts),
         "results": _record_of(kind.after),
         "run": _record_of(_RUN_FIELDS),
-        "reply": _record_of(("status", "headers", "body")),
+        "reply": _record_of(_MCP_REPLY if kind.mcp else ("status", "headers", "body")),
         "effect": _record_of(("id", "state", "reason", "revision")),
     }
 

@@ -38,14 +38,16 @@ def gate_problems(kind: Kind) -> Iterator[Problem]:
 
 
 def source_problems(source: Source) -> Iterator[Problem]:
-    if sum(way is not None for way in (source.sql, source.http, source.python)) != 1:
-        yield Problem((), "This needs exactly one of: sql, http, python.")
+    if sum(way is not None for way in (source.sql, source.http, source.mcp, source.python)) != 1:
+        yield Problem((), "This needs exactly one of: sql, http, mcp, python.")
     for key in source.model_fields_set & {"database", "many"} if source.sql is None else ():
         yield Problem((key,), "This goes with sql. Remove it.")
     if source.http:
         yield from (problem.under("http") for problem in endpoint_problems(source.http))
         if source.params:
             yield Problem(("params",), "An http request takes its values in url and query.")
+    if source.mcp and source.params:
+        yield Problem(("params",), "A tool takes its values in mcp.arguments.")
     if source.database and source.database.expressions:
         yield Problem(("database",), "A payload never chooses a host. Remove the {{ }}.")
     if source.sql is not None:

@@ -15,10 +15,14 @@ _PLAIN = """$anchor $comment $dynamicAnchor $dynamicRef $id $ref $schema const c
 _KEYWORDS = ONE_SCHEMA + SCHEMA_LIST + SCHEMA_MAP + _PLAIN
 
 
+def is_keyword(name: str) -> bool:
+    return name in _KEYWORDS or name.startswith("x-")
+
+
 def unknown_keywords(document: dict[str, Any]) -> Iterator[Problem]:
     for place, schema in subschemas(document):
         for keyword in schema:
-            if keyword not in _KEYWORDS and not keyword.startswith("x-"):
+            if not is_keyword(keyword):
                 fault = f"Unknown schema keyword. {suggest(keyword, _KEYWORDS)}"
                 yield Problem((*place, keyword), fault)
         if schema.get("additionalProperties") is False and "patternProperties" not in schema:

@@ -19,7 +19,7 @@ _MESSAGE_HEADERS = re.compile(
 def sender_problems(kind: Kind) -> Iterator[Problem]:
     given = [name for name in SENDERS if getattr(kind, name) is not None]
     if len(given) != 1:
-        fault = "A kind needs exactly one of: http, smtp, sql, python."
+        fault = "A kind needs exactly one of: http, smtp, sql, mcp, python."
         if kind.function:
             fault, given = "Its function is what sends this kind. Remove this.", given[::-1]
         yield Problem(tuple(given[1:2]), fault)
@@ -37,7 +37,7 @@ def _http(http: Http) -> Iterator[Problem]:
     yield from endpoint_problems(http)
     if http.json_body is not None and http.form is not None:
         yield Problem(("form",), "A request has one body. Keep json or form.")
-    yield from _fields("form", http.form)
+    yield from fields_problems("form", http.form)
 
 
 def endpoint_problems(http: Endpoint) -> Iterator[Problem]:
@@ -46,7 +46,7 @@ def endpoint_problems(http: Endpoint) -> Iterator[Problem]:
         fixed = re.sub(r"\$\{[^{}]*\}", "$", http.url.source).partition("{{")[0]
         if not re.match(r"(\w+://[^/?#]+|\$(?!://)[^/?#]*)[/?]", fixed):
             yield Problem(("url",), "A payload never chooses a host. Put a / before the first {{.")
-    yield from _fields("query", http.query)
+    yield from fields_problems("query", http.query)
     yield from _connection(http)
     if http.basic and http.oauth2:
         yield Problem(("oauth2",), "Keep one of basic and oauth2.")
@@ -54,7 +54,7 @@ def endpoint_problems(http: Endpoint) -> Iterator[Problem]:
         if name.lower() == "host" and value.expressions:
             yield Problem(("headers", name), "A payload never chooses a host. Remove the {{ }}.")
         if _CREDENTIAL_HEADER.search(name) and not (value.references or value.expressions):
-            yield _stored_credential("headers", name)
+            yield stored_credential("headers", name)
 
 
 def _connection(section: Endpoint | Smtp) -> Iterator[Problem]:
@@ -70,12 +70,12 @@ def _connection(section: Endpoint | Smtp) -> Iterator[Problem]:
                     place, "A payload never chooses a credential or a route. Remove the {{ }}."
                 )
             elif is_secret and not found.references:
-                yield _stored_credential(*place)
+                yield stored_credential(*place)
     if section.tls and section.tls.key and not section.tls.cert:
         yield Problem(("tls", "key"), "A key needs its certificate. Add cert.")
 
 
-def _fields(key: str, tree: Any) -> Iterator[Problem]:
+def fields_problems(key: str, tree: Any) -> Iterator[Problem]:
     if not (tree is None or isinstance(tree, dict) or getattr(tree, "only", None)):
         yield Problem((key,), 'This must be a mapping, or one expression such as "{{ payload }}".')
 
@@ -100,9 +100,9 @@ def _url(url: Template, schemes: tuple[str, ...]) -> Iterator[Problem]:
     if not url.source.startswith((*starts, "${")):
         yield Problem(("url",), f"Start with {' or '.join(starts)}, or with ${{NAME}}.")
     if re.match(r"[\w+]+://[^/@]*:[^/@$]+@", url.source):
-        yield _stored_credential("url")
+        yield stored_credential("url")
 
 
-def _stored_credential(*place: str | int) -> Problem:
+def stored_credential(*place: str | int) -> Problem:
     message = "This looks like a credential, and `apply` stores the catalog. Write ${NAME}."
     return Problem(place, message, warning=True)

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from oncebox.states import ENDED
+from oncebox_core.catalog.model.mcp import McpCall
 from oncebox_core.catalog.model.names import python_target
 from oncebox_core.catalog.model.sections import Condition, KindName, Section, Text, Tree
 from oncebox_core.catalog.model.senders import Endpoint
@@ -31,6 +32,7 @@ class Source(Section):
     database: Text | None = None
     many: bool = False
     http: Annotated[Endpoint, BeforeValidator(_as_endpoint)] | None = None
+    mcp: McpCall | None = None
     python: Annotated[str, AfterValidator(python_target)] | None = None
     params: dict[str, Tree] | None = None
     timeout: Seconds = 5.0

@@ -25,6 +25,7 @@ from oncebox_core.catalog.model.gate import (
     Source,
     Undo,
 )
+from oncebox_core.catalog.model.mcp import Mcp, McpCall, McpServer, ServerName
 from oncebox_core.catalog.model.names import (
     field_name,
     function_target,
@@ -36,9 +37,10 @@ from oncebox_core.catalog.model.pacing import Breaker, Limit, SharedLimit
 from oncebox_core.catalog.model.sections import HeaderName, KindName, Schema, Section, Text, Tree
 from oncebox_core.catalog.model.senders import Http, Smtp, Sql
 from oncebox_core.catalog.model.walking import walk
+from oncebox_core.catalog.problems import Place
 from oncebox_core.durations import Seconds
 
-SENDERS = ("http", "smtp", "sql", "python", "function")
+SENDERS = ("http", "smtp", "sql", "mcp", "python", "function")
 
 
 class Keyed(Section):
@@ -87,6 +89,7 @@ class Kind(Section):
     http: Http | None = None
     smtp: Smtp | None = None
     sql: Sql | None = None
+    mcp: Mcp | None = None
     python: Annotated[str, AfterValidator(python_target)] | None = None
     function: Annotated[str, AfterValidator(function_target)] | None = None
     result: Tree = None
@@ -117,8 +120,10 @@ class Kind(Section):
     def _keep_request_source(cls, given: Any, parse: ModelWrapValidatorHandler[Self]) -> Self:
         kind = parse(given)
         written = {name: given[name] for name in SENDERS if given.get(name)}
-        if "http" in written:
-            written["http"] = {k: v for k, v in written["http"].items() if k != "replies"}
+        for name in written.keys() & {"http", "mcp"}:
+            written[name] = {k: v for k, v in written[name].items() if k != "replies"}
+        if kind.mcp and (server := given.get("mcp_servers", {}).get(kind.mcp.server)):
+            written["mcp"]["at"] = [server.get(key) for key in ("url", "command", "env", "cwd")]
         kind._request_source = written  # noqa: SLF001
         return kind
 
@@ -129,7 +134,14 @@ class Kind(Section):
 
     @cached_property
     def sender(self) -> Section | None:
-        return self.http or self.smtp or self.sql
+        return self.http or self.smtp or self.sql or self.mcp
+
+    @cached_property
+    def mcp_calls(self) -> dict[Place, McpCall]:
+        """Its sender's, its facts' and its lookup's, by where each stands."""
+        sections: dict[Place, Kind | Source | None] = {(): self, ("lookup",): self.lookup}
+        sections |= {("facts", name): source for name, source in self.facts.items()}
+        return {(*at, "mcp"): each.mcp for at, each in sections.items() if each and each.mcp}
 
     @cached_property
     def references(self) -> frozenset[str]:
@@ -179,6 +191,7 @@ class StoredKind(Kind):
     namespace: str = ""
     plain: list[str] = []
     shared_limits: dict[str, SharedLimit] = {}
+    mcp_servers: dict[str, McpServer] = {}
     has_dependants: bool = False
     # These are the kinds in `after` that have `several`, and those that have `may_correct`.
     after_several: list[str] = []
@@ -202,5 +215,6 @@ class Outline(Section):
     plain: list[Annotated[str, AfterValidator(variable_name)]] = []
     fill_defaults: bool = False
     limits: dict[str, Limit] = {}
+    mcp_servers: dict[ServerName, McpServer] = {}
     include: list[Annotated[str, AfterValidator(module_name)]] = []
     kinds: dict[KindName, Any]

@@ -79,3 +79,15 @@ def variable_name(value: str) -> str:
     return _matching(
         r"[A-Za-z_][A-Za-z0-9_]*|file:[^{}]+", value, "Write the name alone, as SHOP for ${SHOP}."
     )
+
+
+def environment_name(value: str) -> str:
+    return _matching(r"[^=\s]+", value, "Write the variable's name alone, as in `PATH: ${PATH}`.")
+
+
+def server_name(value: str) -> str:
+    return _matching(
+        r"[A-Za-z][A-Za-z0-9_-]{0,63}",
+        value,
+        "A server's name is a letter, then up to 63 letters, digits, _ or -.",
+    )

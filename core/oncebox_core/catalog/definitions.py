@@ -1,0 +1,58 @@
+"""What `apply` stores of a catalog: each kind and each MCP server, so that it stands alone."""
+
+from collections import defaultdict
+from typing import Any
+
+Definitions = dict[str, dict[str, Any]]
+
+
+def kind_definitions(kinds: Definitions, top: dict[str, Any]) -> Definitions:
+    """Each kind with all that it takes from the rest of the catalog."""
+    kinds = {name: dict(kind) for name, kind in kinds.items()}
+    awaited = {earlier for kind in kinds.values() for earlier in kind.get("after", [])}
+    sharers: dict[str, list[str]] = defaultdict(list)
+    for name, kind in kinds.items():
+        kind |= {key: top[key] for key in ("namespace", "plain") if top.get(key)}
+        if name in awaited:
+            kind["has_dependants"] = True
+        for key in ("several", "may_correct"):
+            if earlier := [each for each in kind.get("after", []) if kinds[each].get(key)]:
+                kind[f"after_{key}"] = earlier
+        limits = {limit: top["limits"][limit] for limit in kind.get("limits", [])}
+        if servers := _servers_of(kind, top):
+            kind["mcp_servers"] = servers
+        if own := _limit_of_server(kind):
+            limits |= own
+            kind["limits"] = list(limits)
+        for limit, terms in limits.items():
+            sharers[limit].append(name)
+            kind.setdefault("shared_limits", {})[limit] = terms | {"kinds": sharers[limit]}
+    return kinds
+
+
+def _servers_of(kind: dict[str, Any], top: dict[str, Any]) -> Definitions:
+    """`reads` is left out, so that changing it makes no new version of the kind."""
+    sections = [kind, kind.get("lookup") or {}, *kind.get("facts", {}).values()]
+    names = [section["mcp"]["server"] for section in sections if section.get("mcp")]
+    return {
+        name: {key: value for key, value in top["mcp_servers"][name].items() if key != "reads"}
+        for name in names
+    }
+
+
+def _limit_of_server(kind: dict[str, Any]) -> Definitions:
+    """A local server often rewrites a whole file at each call, and so loses writes that overlap."""
+    if not kind.get("mcp"):
+        return {}
+    server = kind["mcp_servers"][name := kind["mcp"]["server"]]
+    most = server.get("concurrency") or (1 if server.get("command") else None)
+    return {f"mcp:{name}": {"concurrency": most}} if most else {}
+
+
+def server_definitions(kinds: Definitions, top: dict[str, Any]) -> Definitions:
+    calls = {name: kind["mcp"] for name, kind in kinds.items() if kind.get("mcp")}
+    return {
+        name: server
+        | {"tools": {k: call["tool"] for k, call in calls.items() if call["server"] == name}}
+        for name, server in top.get("mcp_servers", {}).items()
+    }

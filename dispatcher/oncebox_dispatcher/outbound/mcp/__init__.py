@@ -1,0 +1,1 @@
+"""Reach other people's MCP servers, through the official SDK."""

@@ -1,0 +1,57 @@
+"""Say what a call's exception proves. It proves "not sent" only where the server cannot have acted."""
+
+from datetime import UTC, datetime
+
+from mcp import MCPError, types
+from mcp.shared.exceptions import ConnectionClosedError
+
+from oncebox_dispatcher.outbound.mcp.web import Wire
+from oncebox_dispatcher.outbound.rate_limits import asked_wait
+from oncebox_dispatcher.outcomes import NotSent, Refused, Unknown
+
+Failure = NotSent | Refused | Unknown
+_TURNED_AWAY = (401, 403, 407, 408, 429)
+
+
+def over_stdio(error: Exception) -> types.ErrorData | Unknown:
+    if isinstance(error, ConnectionClosedError):
+        return Unknown("The server ended without an answer.")
+    return error.error if isinstance(error, MCPError) else _unreadable(error)
+
+
+def over_http(error: Exception, wire: Wire) -> types.ErrorData | Failure:
+    status = wire.status or 0
+    if not wire.has_begun:
+        return NotSent(
+            f"Could not connect to the server: {wire.failure or 'its session had ended'}."
+        )
+    if wire.failure:
+        return Unknown(f"The connection ended without an answer: {wire.failure}.")
+    if has_lost_its_session(error, wire):
+        return NotSent("The server no longer knew the session.")
+    said = f"The server answered {status}."
+    if status == 413:
+        return Refused(said)
+    if status in _TURNED_AWAY or (400 <= status < 500 and status != 409 and wire.code is None):
+        return NotSent(said, retry_after=asked_wait(status, wire.headers, None, datetime.now(UTC)))
+    if isinstance(error, MCPError) and error.code == wire.code:
+        return error.error
+    if status >= 300:
+        return Unknown(said)
+    if isinstance(error, ConnectionClosedError):
+        return Unknown("The connection ended without an answer.")
+    return _unreadable(error)
+
+
+def has_lost_its_session(error: Exception, wire: Wire) -> bool:
+    """The protocol has 404 for this, and many servers that restart answer 400 instead."""
+    if wire.status == 400 and wire.code == types.UNSUPPORTED_PROTOCOL_VERSION:
+        return True
+    is_said = wire.code in (None, -32000, -32001, -32600) and "session" in str(error).lower()
+    return wire.had_session and (wire.status == 404 or (wire.status == 400 and is_said))
+
+
+def _unreadable(error: Exception) -> Unknown:
+    return Unknown(
+        f"The server's answer was no tool's result ({type(error).__name__}).", is_outage=False
+    )

@@ -1,0 +1,165 @@
+"""An MCP server as senders, sources and gateways use it. It is started or connected to when needed."""
+
+import asyncio
+import ssl
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from mcp import ClientSession, types
+
+from oncebox_core.durations import format_duration
+from oncebox_dispatcher.outbound.mcp import failures
+from oncebox_dispatcher.outbound.mcp.addresses import Program, Site
+from oncebox_dispatcher.outbound.mcp.child import Child
+from oncebox_dispatcher.outbound.mcp.link import Link
+from oncebox_dispatcher.outbound.mcp.web import Web, Wire, current_wire
+from oncebox_dispatcher.outbound.oauth import AccessToken
+from oncebox_dispatcher.outcomes import NotSent, Unknown
+
+Answer = types.CallToolResult | types.ErrorData
+Tools = dict[str, types.Tool]
+# Before a write, a list of tools that is older than this is asked for again.
+_FRESH_SECONDS = 1
+_MOST_PAGES = 100
+
+
+class Upstream:
+    """`tools` is what it last listed, if it ever has. `tokens` are the latest access tokens.
+
+    It has `seconds` to start, and `limit` bytes for each message.
+    """
+
+    def __init__(
+        self,
+        address: Program | Site,
+        seconds: float,
+        limit: int,
+        tls: ssl.SSLContext | None = None,
+        token: AccessToken | None = None,
+    ) -> None:
+        self.tools: Tools | None = None
+        self.tokens: deque[str] = deque(maxlen=4)
+        self._address, self._seconds, self._limit = address, seconds, limit
+        self._tls, self._token = tls, token
+        self._links: list[Link] = []
+
+    def lacks(self, tool: str) -> bool:
+        return self.tools is not None and tool not in self.tools
+
+    async def list_tools(self, seconds: float) -> Tools | NotSent:
+        ready = await self._ready(seconds, _FRESH_SECONDS)
+        return ready if isinstance(ready, NotSent) else ready[0].tools
+
+    async def read(self, tool: str, arguments: Any, seconds: float) -> Answer | failures.Failure:
+        """A read is harmless, so it is made again if the session turns out to have ended."""
+        for is_last in (False, True):
+            ready = await self._ready(seconds, None)
+            if isinstance(ready, NotSent):
+                return ready
+            began = time.monotonic()
+            answer = await self._call(*ready, tool, arguments, Wire(seconds))
+            if is_last or ready[0].is_usable or time.monotonic() - began >= seconds:
+                break
+        return answer
+
+    async def write(
+        self, tool: str, arguments: Any, seconds: float, may_start: Callable[[], bool]
+    ) -> Answer | failures.Failure:
+        """The list of tools also shows that the server is alive, so a dead one leaves nothing in doubt."""
+        ready = await self._ready(seconds, _FRESH_SECONDS)
+        if isinstance(ready, NotSent):
+            return NotSent(f"The server was not ready. {ready.reason}")
+        link, session = ready
+        if tool not in link.tools:
+            return NotSent(f"The server no longer lists the tool {tool}.")
+        if not (link.is_usable and may_start()):
+            return NotSent("The server was not ready in time, so the call was not started.")
+        answer = await self._call(link, session, tool, arguments, Wire(seconds, is_write=True))
+        if isinstance(self._address, Program) and not link.is_usable:
+            # Until the child has ended it may still write, and so no other write may begin.
+            await link.ended()
+        return answer
+
+    async def close(self) -> None:
+        await asyncio.gather(*(link.close() for link in self._links))
+
+    def _link(self) -> Link:
+        if not (self._links and self._links[-1].is_usable):
+            self._links = [each for each in self._links if not each.has_ended]
+            self._links.append(Link(self._make_way, self._seconds))
+        return self._links[-1]
+
+    def _make_way(self) -> Child | Web:
+        if isinstance(self._address, Program):
+            return Child(self._address, self._limit)
+        assert self._tls
+        return Web(self._address, self._tls, self._token, self.tokens, self._limit)
+
+    async def _ready(
+        self, seconds: float, fresh: float | None
+    ) -> tuple[Link, ClientSession] | NotSent:
+        """A session with its tools listed. If an old one has died unnoticed, a new one is tried."""
+        was_listed = self._link().listed_at > 0
+        ready = await self._listed(self._link(), seconds, fresh)
+        if isinstance(ready, NotSent) and was_listed:
+            return await self._listed(self._link(), seconds, fresh)
+        return ready
+
+    async def _listed(
+        self, link: Link, seconds: float, fresh: float | None
+    ) -> tuple[Link, ClientSession] | NotSent:
+        session: ClientSession | NotSent | None = None
+        wire = Wire(seconds)
+        try:
+            with link.in_use():
+                async with asyncio.timeout(seconds):
+                    if isinstance(session := await link.session(), NotSent):
+                        return session
+                    is_old = fresh is not None and time.monotonic() - link.listed_at > fresh
+                    # A server that is busy with a call may be slow to list, and is surely alive.
+                    if link.listed_at < 0 or (is_old and link.calls == 1):
+                        current_wire.set(wire)
+                        self.tools = link.tools = await _all_tools(session)
+                        link.listed_at = time.monotonic()
+            return link, session
+        except Exception as error:
+            if session is None:  # It goes on starting, and a later call may find it ready.
+                return NotSent(f"It has not started within {format_duration(seconds)}.")
+            link.retire()
+            cause = wire.failure or (f"status {wire.status}" if (wire.status or 0) >= 300 else None)
+            return NotSent(
+                f"It did not list its tools ({cause or type(error).__name__}). Check that it is running."
+            )
+
+    async def _call(
+        self, link: Link, session: ClientSession, tool: str, arguments: Any, wire: Wire
+    ) -> Answer | failures.Failure:
+        is_local = isinstance(self._address, Program)
+        current_wire.set(wire)
+        with link.in_use():
+            try:
+                async with asyncio.timeout(wire.seconds):
+                    return await session.call_tool(tool, arguments)
+            except TimeoutError:
+                if is_local:
+                    link.retire()
+                return Unknown(f"The server did not answer within {format_duration(wire.seconds)}.")
+            except Exception as error:
+                answer = failures.over_stdio(error) if is_local else failures.over_http(error, wire)
+                is_gone = isinstance(answer, Unknown) and answer.is_outage
+                if is_gone or wire.failure or failures.has_lost_its_session(error, wire):
+                    link.retire()
+                return answer
+
+
+async def _all_tools(session: ClientSession) -> Tools:
+    tools: Tools = {}
+    cursor = None
+    for _ in range(_MOST_PAGES):
+        page = await session.list_tools(params=types.PaginatedRequestParams(cursor=cursor))
+        tools |= {tool.name: tool for tool in page.tools}
+        if not (cursor := page.next_cursor):
+            break
+    return tools

@@ -1,0 +1,158 @@
+"""Stand in for someone else's MCP server: its reads pass through, and its writes are recorded."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+from mcp import MCPError, types
+from pydantic import ValidationError
+
+from oncebox import Outbox
+from oncebox._bindings import BoundKind
+from oncebox._postgres.bridge import run_bridged
+from oncebox._postgres.database import DATABASE_ERRORS
+from oncebox.errors import CatalogError, Forbidden, NotFound, OnceboxError, suggest
+from oncebox.models import KindInfo
+from oncebox_core.catalog.model.mcp import StoredServer
+from oncebox_core.store import mcp_servers
+from oncebox_core.store.mcp_servers import Served
+from oncebox_dispatcher.outbound.mcp.messages import UNREAD
+from oncebox_dispatcher.outbound.resources import Resources
+from oncebox_dispatcher.outcomes import Hold
+from oncebox_dispatcher.secrets import Secrets
+from oncebox_service.mcp.bindings import Binding
+from oncebox_service.mcp.calls import record_call
+from oncebox_service.mcp.listing import explained, list_upstream
+from oncebox_service.mcp.results import result_of
+from oncebox_service.mcp.serving import Offer, tool_of
+
+_FOLLOW_SECONDS = 1
+_MESSAGE_BYTES = 32 * 2**20
+
+
+@dataclass(frozen=True, slots=True)
+class _Applied:
+    """The server and its kinds, as the newest catalog has them."""
+
+    served: Served
+    server: StoredServer
+    kinds: list[KindInfo]
+
+    def reads(self, binding: Binding) -> list[str]:
+        """A token that is limited to other kinds gets nothing of this server."""
+        if (
+            binding.token_kinds is not None
+            and not {*binding.token_kinds} & self.server.tools.keys()
+        ):
+            raise Forbidden("This token has none of this server's kinds. Make one that has.")
+        return self.server.reads
+
+    def writes(self, binding: Binding) -> dict[str, KindInfo]:
+        """By their tools' names. Where kinds share a tool, all but one go by their own names."""
+        kinds, tools = binding.offered(self.kinds), self.server.tools
+        named: dict[str, KindInfo] = {}
+        for name in sorted(kinds, key=lambda name: tools[name] != name):
+            named.setdefault(name if tools[name] in named else tools[name], kinds[name])
+        return named
+
+
+class Gateway(Offer):
+    """It follows the catalog in the background, so that a read does not wait for the database."""
+
+    instructions = (
+        "A tool that changes something is carried out once, perhaps after a person has approved it. "
+        "Repeating its call is harmless, and returns how the first one stands."
+    )
+
+    def __init__(self, name: str, outbox: Outbox) -> None:
+        self.name = name
+        self._outbox = outbox
+        self._resources = Resources(mcp_message_bytes=_MESSAGE_BYTES)
+        self._applied: _Applied | None = None
+
+    async def load(self) -> _Applied:
+        self._applied = await run_bridged(self._read_catalog)
+        return self._applied
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        following = asyncio.create_task(self._follow_catalog())
+        try:
+            yield
+        finally:
+            following.cancel()
+            await self._resources.close()
+
+    async def list_tools(self, binding: Binding) -> list[types.Tool]:
+        applied = self._applied or await self.load()
+        reads, writes = applied.reads(binding), applied.writes(binding)
+        listed = (
+            await list_upstream(self.name, applied.server, self._resources, or_last=True)
+            if reads
+            else {}
+        )
+        # Tasks are not passed through, so no tool may be offered as one.
+        tools = [listed[n].model_copy(update={"execution": None}) for n in reads if n in listed]
+        return tools + [tool_of(BoundKind(kind, binding.bound), n) for n, kind in writes.items()]
+
+    async def call(
+        self, binding: Binding, tool: str, arguments: dict[str, Any]
+    ) -> types.CallToolResult:
+        applied = self._applied or await self.load()
+        if tool in (reads := applied.reads(binding)):
+            return await self._read(applied.server, tool, arguments)
+        if tool not in (writes := applied.writes(binding)):
+            return self.refusal(
+                f"There is no tool named {tool}. {suggest(tool, [*reads, *writes])}"
+            )
+        kind = BoundKind(writes[tool], binding.bound)
+        return result_of(await run_bridged(record_call, binding, kind, arguments))
+
+    async def _read(
+        self, server: StoredServer, tool: str, arguments: dict[str, Any]
+    ) -> types.CallToolResult:
+        secrets = Secrets()
+        try:
+            upstream = self._resources.upstream(server, secrets)
+        except Hold as hold:
+            return self.refusal(explained(self.name, str(hold), secrets))
+        answer = await upstream.read(tool, arguments, server.timeout)
+        if isinstance(answer, types.ErrorData):
+            raise MCPError(answer.code, answer.message, answer.data)
+        if not isinstance(answer, types.CallToolResult):
+            return self.refusal(explained(self.name, answer.reason, secrets))
+        return (
+            answer.model_copy(update={"is_error": True})
+            if UNREAD in (answer.meta or {})
+            else answer
+        )
+
+    async def _follow_catalog(self) -> None:
+        while True:
+            await asyncio.sleep(_FOLLOW_SECONDS)
+            with suppress(*DATABASE_ERRORS):  # Reads go on while the database is away.
+                try:
+                    await self.load()
+                except OnceboxError:
+                    self._applied = None
+
+    def _read_catalog(self) -> _Applied:
+        with self._outbox.transaction() as tx:
+            self._outbox.recorder.require_schema(tx)
+            if (served := mcp_servers.served(tx, self.name)) is None:
+                raise NotFound(
+                    f"The applied catalog has no MCP server {self.name} that this role may use. Write one "
+                    "with `oncebox import mcp`, apply it, and grant the role one of its kinds."
+                )
+            if self._applied and self._applied.served == served:
+                return self._applied
+            own = {kind.name for kind in served.kinds}
+            kinds = [kind for kind in self._outbox.recorder.kinds(tx) if kind.name in own]
+        try:
+            return _Applied(served, StoredServer.model_validate(served.server), kinds)
+        except ValidationError:
+            raise CatalogError(
+                f"The server {self.name} needs a newer Oncebox. Upgrade this gateway."
+            ) from None
