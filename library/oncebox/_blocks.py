@@ -1,15 +1,27 @@
 """The block of `tools` or `plan` that the running code is inside, for decorated functions to find."""
 
-from collections.abc import Callable, Coroutine, Generator
+import inspect
+from collections.abc import Callable, Coroutine, Generator, Iterator
 from contextvars import ContextVar
 from functools import WRAPPER_ASSIGNMENTS, update_wrapper
-from types import MethodType
-from typing import Any, Generic, ParamSpec, Self, TypeVar
+from types import FrameType, MethodType
+from typing import Any, Generic, NamedTuple, ParamSpec, Self, TypeVar
 
 from oncebox.errors import NoBlock
 
-# Innermost last. Each thread and task has its own, so events that run at once never meet.
-_entered: ContextVar[tuple["Block", ...]] = ContextVar("oncebox_blocks", default=())
+_GENERATOR = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
+
+
+class _Entry(NamedTuple):
+    """`frame` is the id of the frame that entered the block. A generator's can be left in mid-block."""
+
+    block: "Block"
+    frame: int
+    is_in_generator: bool
+
+
+# Innermost last. Each thread and task has its own, but generators share that of whoever reads them.
+_entered: ContextVar[tuple[_Entry, ...]] = ContextVar("oncebox_blocks", default=())
 
 
 class Block:
@@ -17,14 +29,17 @@ class Block:
 
     def __enter__(self) -> Self:
         self._times_open += 1
-        _entered.set((*_entered.get(), self))
+        frame = _entering_frame()
+        entry = _Entry(self, id(frame), bool(frame.f_code.co_flags & _GENERATOR))
+        _entered.set((*_entered.get(), entry))
         return self
 
     def __exit__(self, *_: object) -> None:
         self._times_open -= 1
         # A token's reset would raise where a generator ends the block in another context.
-        if (entered := _entered.get())[-1:] == (self,):
-            _entered.set(entered[:-1])
+        entered = _entered.get()
+        if own := [place for place, each in enumerate(entered) if each.block is self]:
+            _entered.set(entered[: own[-1]] + entered[own[-1] + 1 :])
 
     async def __aenter__(self) -> Self:
         return self.__enter__()
@@ -44,12 +59,50 @@ def current_block(function: str) -> Block:
             "its whole stream, inside `with outbox.tools(key):` or `with outbox.plan(key):`. A thread "
             f"of your own needs contextvars.copy_context(). A unit test can call {function}.body."
         )
-    if not entered[-1].is_open:
+    is_ambiguous = len(entered) > 1 and any(each.is_in_generator for each in entered)
+    block = _block_on_the_stack(function, entered) if is_ambiguous else entered[-1].block
+    if not block.is_open:
         raise NoBlock(
             f"{function} was called after its block had ended, so nothing was recorded. "
             "Await every task, and read the whole stream, inside the block."
         )
-    return entered[-1]
+    return block
+
+
+def _block_on_the_stack(function: str, entered: tuple[_Entry, ...]) -> Block:
+    by_frame = {each.frame: each.block for each in entered}
+    for frame in _callers(inspect.currentframe()):
+        if _module_of(frame).startswith("asyncio."):  # Frames beyond this are another task's.
+            break
+        if id(frame) in by_frame:
+            return by_frame[id(frame)]
+    raise NoBlock(
+        f"{function} was called while a generator's block and another were both open, so it could be "
+        "for either event, and nothing was recorded. Read each stream in a task or thread of its own."
+    )
+
+
+def _entering_frame() -> FrameType:
+    """The frame with the `with`. A @contextmanager only passes the block on to its own caller."""
+    frames = (
+        each
+        for each in _callers(inspect.currentframe())
+        if _module_of(each) not in (__name__, "contextlib")
+    )
+    return next(
+        frame
+        for frame in frames
+        if not (frame.f_code.co_flags & _GENERATOR and _module_of(frame.f_back) == "contextlib")
+    )
+
+
+def _callers(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame := frame and frame.f_back:
+        yield frame
+
+
+def _module_of(frame: FrameType | None) -> str:
+    return str(frame.f_globals.get("__name__")) if frame else ""
 
 
 P = ParamSpec("P")

@@ -907,11 +907,24 @@ LANGUAGE sql STABLE STRICT AS $$
     WHERE k.name = $1
 $$;
 
+-- A moment is the same in any time zone.
+CREATE FUNCTION oncebox.in_utc(value jsonb) RETURNS jsonb LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    IF value ->> 0 !~ '^\d{4}-\d\d-\d\d[Tt ][0-9:.]+([Zz]|[+-]\d\d:?\d\d)$' OR jsonb_typeof(value) <> 'string' THEN
+        RETURN value;
+    END IF;
+    BEGIN
+        RETURN to_jsonb((value ->> 0)::timestamptz AT TIME ZONE 'UTC');
+    EXCEPTION WHEN data_exception THEN
+        RETURN value;
+    END;
+END $$;
+
 -- Fields that are left out count as null, or as their default.
 CREATE FUNCTION oncebox.likeness_of(kind text, fields text[], payload jsonb) RETURNS bytea
 LANGUAGE sql STABLE STRICT AS $$
     SELECT oncebox.digest(jsonb_build_array(
-               $1, oncebox.field_digests(0, jsonb_object_agg(field, spelt -> field))))
+               $1, oncebox.field_digests(0, jsonb_object_agg(field, oncebox.in_utc(spelt -> field)))))
     FROM unnest($2) field, oncebox.spelt_out($1, $3) spelt
 $$;
 
@@ -994,6 +1007,16 @@ BEGIN
     RETURN m;
 END $$;
 
+-- Whether a failure was withdrawn, or has likely been redone in a later message.
+CREATE FUNCTION oncebox.is_let_go(i oncebox.intent, e oncebox.effect) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN oncebox.is_superseded(i)
+        OR e.finished_at <= clock_timestamp() - interval '10 minutes' AND oncebox.is_agents_refusal(e)
+        OR EXISTS (SELECT FROM oncebox.history h
+                   WHERE h.effect_id = e.id AND h.event IN ('cancelled', 'called_off', 'undone'));
+END $$;
+
 -- The rules for matching and correcting. Of an event's effects, the one with the lowest line answers:
 --   1. The call equals its standing payload, or a call that it has answered.
 --   2. The call equals a payload that has since been replaced.
@@ -1023,12 +1046,12 @@ BEGIN
     END IF;
     is_unclaimed := NOT is_correctable;
     IF k.several IS NOT NULL AND is_unclaimed THEN
-        -- A failure that a later event has redone, or that was undone, stays in the way of a rerun.
-        is_unclaimed := NOT is_own AND NOT EXISTS (
+        is_unclaimed := CASE
+            -- The call may be this failure's correction, which must not get in as a further effect.
+            WHEN e.state = 'failed' AND (k.may_correct OR NOT is_own) AND oncebox.is_let_go(i, e) THEN true
+            ELSE NOT is_own AND (e.state <> 'failed' OR e.progress IS NOT NULL) AND NOT EXISTS (
                 SELECT FROM oncebox.answered_call a WHERE a.effect_id = i.id AND a.execution = execution)
-            AND (e.state <> 'failed' OR e.progress IS NOT NULL OR oncebox.is_superseded(i) OR EXISTS (
-                SELECT FROM oncebox.history h
-                WHERE h.effect_id = i.id AND h.event IN ('cancelled', 'called_off', 'undone')));
+            END;
     END IF;
     m.revision := e.revision;
     m.line := CASE WHEN m.is_equal OR answered_in = i.replacements THEN 1

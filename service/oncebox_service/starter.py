@@ -3,12 +3,14 @@
 import oncebox
 
 
-@oncebox.effect(
-    repeat="at_most_once", bound=["customer_id"], may_correct=True, refused=[ValueError]
-)
+class Declined(Exception):
+    """The provider said no, and did nothing."""
+
+
+@oncebox.effect(repeat="at_most_once", bound=["customer_id"], may_correct=True, refused=[Declined])
 def refund(customer_id: str, charge: str, cents: int) -> dict[str, int]:
     """Refund part of a charge."""
     if cents > 5000:
-        raise ValueError("At most 5000 cents are left on this charge")
+        raise Declined("At most 5000 cents are left on this charge")
     print(f"Refunding {cents} cents of {charge} to {customer_id}")  # Call your provider here.
     return {"refunded": cents}

@@ -66,6 +66,21 @@ def _merge(document: Document, declaration: Declaration, module: str) -> Iterato
     if '"default":' in dumps(kind["schema"]):
         kind.setdefault("fill_defaults", True)
     _place_in_source(document, declaration, own.keys() - entry.keys())
+    if "repeat" not in kind:
+        kind["repeat"] = "at_most_once"
+        fault = (
+            'This key is required. Write repeat="at_most_once", or repeat={"remembered_for": "24h"} '
+            "if the function sends call.provider_key to a provider that deduplicates."
+        )
+        yield Problem(("kinds", name, "repeat"), fault)
+    for key in ("refused", "not_sent"):
+        for error in getattr(declaration, key):
+            if error.__module__ == "builtins" and error is not ConnectionRefusedError:
+                fault = (
+                    f"{error.__name__} can also be raised after the write, which would then be made "
+                    f"again. In `{key}`, list only a class that means just that."
+                )
+                yield Problem(("kinds", name), fault, warning=True)
     if isinstance(kind.get("repeat"), dict) and not declaration.parameters.call:
         fault = (
             "The function never sees the key. Add `call: oncebox.Call`, and send call.provider_key."

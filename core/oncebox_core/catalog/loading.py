@@ -131,4 +131,5 @@ def validation_problems(error: ValidationError) -> Iterator[Problem]:
             yield Problem(place, f"This key is required. {advice}")
         else:
             message = detail["msg"].replace("Input should", "This must").replace(" valid ", " ")
+            message = message.replace("a integer", "an integer")
             yield Problem(place, f"{message.replace('dictionary', 'mapping')}.")

@@ -79,6 +79,8 @@ def import_failure(module_name: str, error: BaseException) -> str | None:
     if not own:
         return None
     advice = "Install what it needs." if isinstance(error, ImportError) else _DO_NOTHING_AT_IMPORT
+    if "relative import" in str(error):
+        advice = "Put an __init__.py beside it."
     return f"{own[-1]}: Importing this raised {type(error).__name__}: {_scrubbed(error)}. {advice}"
 
 

@@ -94,6 +94,9 @@ def _prepare_or_stop(
 ) -> Prepared | Move:
     if job.is_being_undone:
         return _undone(job)
+    if job.is_called_off and not job.frozen:
+        reason = "Its agent cancelled it during an attempt that sent nothing."
+        return Move(**job.standing(), to_state=State.CANCELLED, event="called_off", reason=reason)
     try:
         definition = worker.definitions.get(tx, job.kind, version)
     except UnreadableKind as error:

@@ -8,7 +8,7 @@ from typing import Any
 
 import oncebox
 from oncebox._functions.declarations import Declaration, declared
-from oncebox._functions.parameters import dumped
+from oncebox._functions.values import dumped
 from oncebox._jsontext import dumps, loads
 from oncebox._shapes import Shape
 from oncebox_core.catalog.expressions.errors import MaskedValue, UnfitValue
@@ -75,8 +75,10 @@ class FunctionSender(PythonSender):
         parameters = self._declared.declaration.parameters
         if parameters.call and attempt.scope.masks:
             raise MaskedValue(f"Its Call {mask_advice(attempt.scope.masks)}")
+        # A model within it fills in its own defaults, and so still knows which fields were set.
+        payload = loads(attempt.payload) | loads(attempt.job.payload)
         try:
-            arguments = parameters.arguments(loads(attempt.payload), _call_of(attempt))
+            arguments = parameters.arguments(payload, _call_of(attempt))
         except oncebox.InvalidPayload as error:
             if standard_schema(parameters.schema) == attempt.kind.payload.document:
                 raise UnfitValue(str(error)) from None
@@ -91,9 +93,8 @@ class FunctionSender(PythonSender):
             raise
         except (*declaration.refused, *declaration.not_sent) as error:
             raise _translated(error, declaration) from None
-        with suppress(
-            Exception
-        ):  # The body has returned, so it is confirmed whatever its value is.
+        # The body has returned, so it is confirmed whatever its value is.
+        with suppress(Exception):
             return dumped(returned)
         return returned
 

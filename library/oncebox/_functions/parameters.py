@@ -7,26 +7,34 @@ from decimal import Decimal
 from types import NoneType
 from typing import Any, get_args, get_origin, get_type_hints
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import Secret, TypeAdapter, ValidationError
 from pydantic.json_schema import GenerateJsonSchema
-from pydantic_core import ArgsKwargs, to_jsonable_python
+from pydantic_core import ArgsKwargs
 
 from oncebox._functions.source import Source
-from oncebox._jsontext import dumps
+from oncebox._functions.values import essence, has_varying_default, writings
+from oncebox._jsontext import dumps, loads
+from oncebox._limits import checked_json
 from oncebox._payload_schema import describe_faults
 from oncebox.errors import InvalidPayload
 from oncebox.models import Call
 
 _FRAMEWORKS = """agents crewai fastmcp google.adk langchain langchain_core langgraph llama_index mcp
     pydantic_ai smolagents""".split()  # noqa: SIM905
-_ANYTHING: TypeAdapter[Any] = TypeAdapter(Any)
 
 
-class _Untitled(GenerateJsonSchema):
-    """A title that only respells the name would get in the way of the console's own labels."""
-
+class _Schemas(GenerateJsonSchema):
     def field_title_should_be_set(self, schema: Any) -> bool:
+        """A title that only respells the name would get in the way of the console's own labels."""
         return False
+
+    def decimal_schema(self, schema: Any) -> dict[str, Any]:
+        """If text were taken too, rules could not compare it, and "25" would be no repeat of 25."""
+        either = super().decimal_schema(schema)
+        return next((each for each in either.get("anyOf", ()) if each["type"] == "number"), either)
+
+    def encode_default(self, dft: Any) -> Any:
+        return float(dft) if isinstance(dft, Decimal) else super().encode_default(dft)
 
 
 class Parameters:
@@ -41,7 +49,7 @@ class Parameters:
         for each in self.fields.values():
             self._require_json(each)
         self._adapter = _adapter(list(self.fields.values()))
-        self.schema = self._adapter.json_schema(schema_generator=_Untitled)
+        self.schema = self._adapter.json_schema(schema_generator=_Schemas)
 
     def _typed(self, parameter: inspect.Parameter) -> inspect.Parameter:
         name, fault = parameter.name, None
@@ -69,13 +77,22 @@ class Parameters:
     def _require_json(self, parameter: inspect.Parameter) -> None:
         name, fault = parameter.name, None
         try:
-            schema = _adapter([parameter]).json_schema()
+            schema = (adapter := _adapter([parameter])).json_schema()
         except Exception:
             fault = f"The type of {name} has no JSON form. Take an id, and load it in the body."
         else:
             if list(schema["properties"]) != [name]:
                 fault = f"{name} has an alias, which frameworks treat differently. Rename it."
-            elif '"format":"password"' in dumps(schema):
+            elif has_varying_default(adapter.core_schema):
+                fault = (
+                    f"A default in {name} is new each time, so no repeat would be recognised. "
+                    "Make that value in the body, perhaps from call.provider_key."
+                )
+            elif '"format":"base64' in dumps(schema):
+                fault = (
+                    f"{name} would be decoded twice. Take it as a str, and decode it in the body."
+                )
+            elif '"format":"password"' in dumps(schema) or Secret in _parts(parameter.annotation):
                 fault = f"{name} is a secret, and a payload is stored. Read it in the body instead."
         if fault:
             raise self._source.fault(fault, parameter=name)
@@ -95,8 +112,27 @@ class Parameters:
         return values
 
     def payload(self, fields: Mapping[str, Any]) -> dict[str, Any]:
-        values = _ANYTHING.dump_python(self.validated(fields), by_alias=True, round_trip=True)
-        return {name: _as_json(value) for name, value in values.items()}
+        """A dispatcher validates it again, so it must be shown to give these same values."""
+        values, changed = self.validated(fields), list(self.fields)
+        for written in writings(values):
+            payload = checked_json("payload", written)
+            try:
+                again = self.validated(loads(dumps(payload)))
+            except InvalidPayload as error:
+                changed = [name.partition(".")[0] for name in error.fields]
+                continue
+            if not (
+                changed := [
+                    name for name in values if essence(values[name]) != essence(again[name])
+                ]
+            ):
+                return payload
+        raise self._source.fault(
+            f"{changed[0]} would not reach the body as it was given, so nothing was recorded. It is stored "
+            "as JSON and validated again: give each part a type, exclude none, and convert in the body "
+            "and not in a validator.",
+            parameter=changed[0],
+        )
 
     def arguments(self, payload: Mapping[str, Any], call: Call) -> inspect.BoundArguments:
         """What the body is called with."""
@@ -111,11 +147,6 @@ _FAULTS = {
     "missing": "is required",
     "unexpected_keyword_argument": "is not a field of this kind, so leave it out",
 }
-
-
-def dumped(result: Any) -> Any:
-    """A function's result, with each model and dataclass in it as a dict."""
-    return _ANYTHING.dump_python(result)
 
 
 def _stub(parameters: list[inspect.Parameter]) -> Callable[..., dict[str, Any]]:
@@ -153,15 +184,3 @@ def _is_a_frameworks(part: Any) -> bool:
         is_theirs
         and re.search("Context|Runtime|RunnableConfig|Injected", marked.__name__) is not None
     )
-
-
-def _as_json(value: Any) -> Any:
-    """A Decimal stays a number, so that rules can compare it and 5.0 repeats 5.00."""
-    if isinstance(value, dict):
-        names = to_jsonable_python(dict.fromkeys(value))
-        return dict(zip(names, map(_as_json, value.values()), strict=True))
-    if isinstance(value, set | frozenset):  # Its order would differ in each process.
-        return sorted(map(_as_json, value), key=dumps)
-    if isinstance(value, list | tuple):
-        return list(map(_as_json, value))
-    return value if isinstance(value, Decimal | float) else to_jsonable_python(value)

@@ -28,6 +28,16 @@ MISTAKES = [
         4,
         "own context",
     ),
+    ("import pydantic\n" + EFFECT + "def f(a: pydantic.Secret[str]): ...", 4, "a is a secret"),
+    ("import pydantic\n" + EFFECT + "def f(a: pydantic.Base64Bytes): ...", 4, "decoded twice"),
+    (
+        "import pydantic, uuid\nclass M(pydantic.BaseModel):\n"
+        "    id: uuid.UUID = pydantic.Field(default_factory=uuid.uuid4)\n"
+        + EFFECT
+        + "def f(a: list[M]): ...",
+        6,
+        "is new each time",
+    ),
     (EFFECT + "def f(tool_context: object): ...", 3, "own context"),
     (REFUND + REFUND, 5, "has this name too"),
     ('@oncebox.effect(\nrepeat="upsert",\nbound=["b"])\ndef f(a: int): ...', 4, "no parameter b"),
@@ -116,3 +126,9 @@ def test_check_refuses_keys_that_would_undo_each_other(tmp_path, keys, said):
     source = f"@oncebox.effect({keys})\ndef f(a: int, call: oncebox.Call): ..."
     ran = run_cli("check", write_tools(tmp_path, source))
     assert (ran.code, said in ran.err) == (1, True)
+
+
+def test_check_warns_of_an_exception_that_can_follow_the_write(tmp_path):
+    source = '@oncebox.effect(repeat="at_most_once", refused=[ValueError])\ndef f(a: int): ...'
+    ran = run_cli("check", write_tools(tmp_path, source))
+    assert (ran.code, "ValueError can also be raised after the write" in ran.err) == (0, True)

@@ -76,3 +76,15 @@ def test_a_twin_that_waits_because_of_an_effect_does_not_stop_it_when_it_is_gate
     box.make_due()
     box.drain()
     assert (box.get(first).state, len(provider.effects)) == ("done", 1)
+
+
+def test_a_moment_is_the_same_in_any_time_zone(box, provider):
+    box.apply(refund=http_kind(similar=SIMILAR | {"then": "deny"}))
+    times = [
+        "2030-01-01T10:00:00Z",
+        "2030-01-01T11:00:00.0+01:00",
+        "2030-01-01T11:00:00Z",
+        "2030-02-31T11:00:00Z",
+    ]
+    states = [send(box, key, n).state for key, n in enumerate(times)]
+    assert states == ["done", "rejected", "done", "done"]

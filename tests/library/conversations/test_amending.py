@@ -119,3 +119,15 @@ def test_an_async_outbox_amends_and_lists(box):
         return effects
 
     assert [(e.state, e.run_at) for e in asyncio.run(amend_and_list())] == [("cancelled", LATER)]
+
+
+def test_a_cancel_during_an_attempt_that_sends_nothing_stops_the_next(box, provider):
+    box.apply(remind=http_kind())
+    provider.holding = True
+    provider.then(answer(429))
+    effect = box.record("remind", "M-1")
+    box.dispatch()
+    until(lambda: provider.in_flight)
+    assert amend(box, "cancel") == "too_late"
+    provider.holding = False
+    assert (box.settles(effect).state, provider.effects) == ("cancelled", [])

@@ -40,9 +40,24 @@ def test_without_an_execution_only_the_first_call_and_its_repeats_pass(box, prov
     assert provider.numbers() == [1]
 
 
-def test_a_rerun_does_not_revive_a_refusal_that_a_later_message_redid(box, provider, call):
-    call(500), call(50, key="M-2")
-    assert (call(50, "y").outcome, provider.numbers()) == ("conflict", [50])
+@pytest.mark.parametrize("execution", ["x", "y"])
+@pytest.mark.parametrize("since", ["redone", "cancelled", "lapsed"])
+def test_a_refusal_that_was_let_go_is_not_revived_as_a_further_effect(
+    box, provider, call, since, execution
+):
+    call(500)
+    if since == "redone":
+        call(50, key="M-2")
+    elif since == "cancelled":
+        box.sql("SELECT oncebox.cancel('refund', 'M-1')")
+    else:
+        box.sql("UPDATE oncebox.effect SET finished_at = now() - interval '11 minutes'")
+    assert [call(n, execution).outcome for n in (50, 500, 50)] == [
+        "conflict",
+        "duplicate",
+        "conflict",
+    ]
+    assert provider.numbers() == [50] * (since == "redone")
 
 
 def test_keys_that_end_in_a_number_are_refused(box, call):

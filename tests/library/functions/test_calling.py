@@ -261,3 +261,19 @@ def test_a_conflict_that_a_catalog_key_would_avoid_says_so_only_to_the_developer
     with box.outbox.tools("M-1", ANA, wait=0):
         assert "that request stands" in tools.refund("ch_2", 6)
     assert caplog.text == ""
+
+
+def test_streams_that_are_read_in_turn_keep_to_their_own_events(box, tools):
+    def stream(customer, on_a_thread=False):
+        with box.outbox.tools(customer, {"customer_id": customer}, wait=0):
+            yield
+            if on_a_thread:
+                with ThreadPoolExecutor(1) as pool:
+                    pool.submit(contextvars.copy_context().run, tools.refund, "ch", 1).result()
+            yield tools.refund(customer, 1)
+
+    list(zip(stream("ANA"), stream("BOB"), strict=True))
+    with pytest.raises(oncebox.NoBlock, match="either event"), block(box.outbox, "M-9"):
+        list(stream("CYD", on_a_thread=True))
+    box.drain()
+    assert sorted(each[:2] for each in tools.sent) == [("ANA", "ANA"), ("BOB", "BOB")]

@@ -49,6 +49,7 @@ class Job(msgspec.Struct):
     subject: str | None
     erased: bool
     is_being_undone: bool
+    is_called_off: bool  # The agent asked to cancel it while an attempt was under way.
     result: Any
     payload: msgspec.Raw
     run: dict[str, Any] | None
@@ -112,6 +113,9 @@ def read_jobs(tx: Transaction, effects: str, **params: Any) -> list[Job]:
                        e.facts, e.results, e.verdict, e.approvals, e.gated_at, e.result,
                        e.waiting_since, e.waits_for, e.subject, e.erased,
                        i.event_key IN (SELECT event_key FROM oncebox.undo) AS is_being_undone,
+                       CASE WHEN e.attempt = 0 THEN false ELSE (
+                           SELECT count(*) > 0 FROM oncebox.history
+                           WHERE effect_id = e.id AND event = 'called_off') END AS is_called_off,
                        e.late_confirmation, e.state_since, e.doubt_since, e.alive_until,
                        e.held_by, e.masks, {SIZE} AS size,
                        statement_timestamp() AS now
