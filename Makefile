@@ -32,9 +32,9 @@ test-installs: .venv/.dev
 	$(BIN)/pytest tests/installs $(ARGS)
 
 test-programs:
-	@scripts/need-programs pgbouncer faketime tinyproxy redis-server promtool chromium postfix saslpasswd2
+	@scripts/need-programs pgbouncer faketime tinyproxy redis-server promtool chromium postfix saslpasswd2 git
 
-test-libraries: .venv/.dev .venv/apart/.done .venv/adk/.done .venv/crewai/.done
+test-libraries: .venv/.dev .venv/apart/.done .venv/adk/.done .venv/crewai/.done .venv/node/.done
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -76,4 +76,12 @@ $(BIN)/uv:
 .venv/adk/.done .venv/crewai/.done: packaging/slim/pyproject.toml | $(BIN)/uv
 	@$(BIN)/uv venv --quiet --clear --python .venv $(@D)
 	@$(BIN)/uv pip install --quiet --python $(@D) --editable packaging/slim '$(FRAMEWORK)'
+	@touch $@
+
+# The TypeScript example's libraries, and two of the protocol's reference servers.
+.venv/node/.done: examples/typescript/package.json | $(BIN)/uv
+	@scripts/need-programs npm
+	@mkdir -p $(@D) && cp $< $(@D)
+	@npm install --silent --no-audit --no-fund --ignore-scripts --prefix $(@D) \
+		@modelcontextprotocol/server-filesystem @modelcontextprotocol/server-memory
 	@touch $@

@@ -27,7 +27,7 @@ lease: 30s
 logLevel: info
 metricsPort: 9477
 
-# What the service, the relay, the setup job and each pool have, unless they say otherwise.
+# What the service, the relay, the setup job, each pool and each gateway have, unless they say otherwise.
 # Their own lists of Secrets add to these.
 defaults:
   resources:
@@ -65,6 +65,15 @@ dispatchers:
   #   processes: 1
   #   graceSeconds: 120  # Default: the catalog's longest timeout and two leases, and 5.
   #   autoscaling: {minReplicas: 2, maxReplicas: 10, duePerPod: 1000}
+
+# Each stands in for one of the catalog's mcp_servers, at http://RELEASE-gateway-NAME/mcp. Its Secret
+# has the credentials for that server's reads. The pool that sends its writes needs them too.
+gateways: {}
+  # tracker:
+  #   server: tracker  # Default: this entry's name.
+  #   existingSecrets: [tracker]
+  #   replicas: 2
+  #   repeatWindow: 10m
 
 ingress:
   enabled: false

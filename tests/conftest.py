@@ -141,3 +141,10 @@ def mode(request, clean_environment, monkeypatch):
     if request.param == "dramatiq":
         monkeypatch.setenv("ONCEBOX_REDIS_URL", request.getfixturevalue("redis_server").url)
     return request.param
+
+
+@pytest.fixture
+def tracker(box):
+    from tests.support.mcp import Tracker
+
+    return Tracker(box)

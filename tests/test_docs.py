@@ -11,7 +11,7 @@ from tests.support.box import run_cli
 from tests.support.paths import ROOT
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
-KEEPS_RUNNING = {"up", "dispatch", "serve", "relay", "mcp", "demo"}
+KEEPS_RUNNING = {"up", "dispatch", "serve", "relay", "mcp", "gateway", "demo"}
 
 
 def examples(page):

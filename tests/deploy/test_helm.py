@@ -11,6 +11,7 @@ from tests.support.api import Api, post
 from tests.support.box import Box, run_cli
 from tests.support.kinds import http_kind
 from tests.support.kubernetes import ControlPlane, Kubelet
+from tests.support.mcp import Tracker, agent_of
 from tests.support.paths import ROOT
 from tests.support.waiting import until
 
@@ -57,6 +58,7 @@ def test_the_chart_installs_upgrades_and_dispatches(tmp_path, provider, redis_se
             "postgres": {"url": cluster.url},
             "redis": {"url": redis_server.url},
             "gateway": {"GATEWAY_TOKEN": "sk_payments"},
+            "tracker": {"TRACKER_TOKEN": "tr_reads"},
         }.items():
             plane.create(f"{kubelet.home}/secrets", name, stringData=data).raise_for_status()
         until(lambda: plane.list(f"{kubelet.home}/serviceaccounts"))
@@ -69,8 +71,15 @@ def test_the_chart_installs_upgrades_and_dispatches(tmp_path, provider, redis_se
                 ran.stderr + kubelet.logs
             )
 
+        tracker = Tracker(box).listen()
+        (tracker.folder / "authorization").write_text("Bearer tr_reads")
+        login = {"headers": {"Authorization": "Bearer ${TRACKER_TOKEN}"}, "reads": ["picture"]}
+        servers = {"tracker": tracker.section | login}
+
         def release(verb, kinds, **values):
-            (tmp_path / "oncebox.yaml").write_text(json.dumps({"kinds": kinds}))
+            (tmp_path / "oncebox.yaml").write_text(
+                json.dumps({"kinds": kinds, "mcp_servers": servers})
+            )
             base = {
                 "database": {"existingSecret": "postgres"},
                 "defaults": {"env": {"PROVIDER_URL": provider.url}},
@@ -104,6 +113,7 @@ def test_the_chart_installs_upgrades_and_dispatches(tmp_path, provider, redis_se
                 "default": {"replicas": 1},
                 "payments": payments | {"autoscaling": {"maxReplicas": 5}},
             },
+            gateways={"tracker": {"existingSecrets": ["tracker"], "repeatWindow": "10m"}},
             ingress={"enabled": True, "host": "oncebox.example.com", "tlsSecret": "tls"},
             **{name: {"enabled": True} for name in EXTRAS},
         )
@@ -120,6 +130,11 @@ def test_the_chart_installs_upgrades_and_dispatches(tmp_path, provider, redis_se
             pod.component for pod in kubelet.pods.values() if "GATEWAY_TOKEN" in pod.environment
         }
         assert holders == {"dispatcher-payments"}
+        (gateway,) = [pod for pod in kubelet.pods.values() if "TRACKER_TOKEN" in pod.environment]
+        (read,) = agent_of(box, f"http://{gateway.address}:{gateway.port('http')}/mcp")(
+            ("picture", {})
+        )
+        assert (gateway.component, read.content[0].type) == ("gateway-tracker", "image")
         helm("test", "oncebox")
 
         cluster.stop()

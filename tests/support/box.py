@@ -178,7 +178,7 @@ class Box(ExitStack):
         is_plain = not (
             prefix or "--processes" in words or "OTEL_EXPORTER_OTLP_ENDPOINT" in options["env"]
         )
-        if words[0] in ("dispatch", "relay", "serve", "migrate") and is_plain:
+        if words[0] in ("dispatch", "relay", "serve", "migrate", "gateway") and is_plain:
             process = Forked(words, log, **options)
         else:
             process = Process([*prefix, *COMMAND, *words], log, **options)

@@ -17,6 +17,7 @@ _FORKS.set_forkserver_preload(
         "oncebox_dispatcher.dispatcher",
         "oncebox_dispatcher.wakeup.relay",
         "oncebox_service.server",
+        "oncebox_dispatcher.outbound.mcp.upstream",
         "oncebox_service.postgres.provision",
     ]
 )

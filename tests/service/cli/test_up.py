@@ -13,6 +13,7 @@ import pytest
 from oncebox import Outbox
 from oncebox.client import Client
 from tests.support.box import COMMAND, run_cli, with_url
+from tests.support.mcp import CREATE, calls, over_http
 from tests.support.paths import ROOT
 from tests.support.processes import Process
 from tests.support.waiting import until
@@ -30,9 +31,11 @@ def up(tmp_path, monkeypatch, provider):
     run_cli("init")
     started = []
 
-    def up(catalog="oncebox.yaml"):
+    def up(catalog="oncebox.yaml", *flags):
         started.append(
-            Process([*COMMAND, "up", catalog, "--port", "0"], tmp_path / f"{len(started)}.log")
+            Process(
+                [*COMMAND, "up", catalog, *flags, "--port", "0"], tmp_path / f"{len(started)}.log"
+            )
         )
         return started[-1]
 
@@ -94,3 +97,16 @@ def test_the_readme_leads_from_the_decorator_to_a_safe_call(up):
     ran = subprocess.run([sys.executable, "-c", call], capture_output=True, text=True)
     assert ran.stdout.splitlines() == ["{'refunded': 500}"] * 2, ran.stderr
     assert running.log.count("Refunding 500 cents") == 1
+
+
+def test_up_runs_the_gateways_of_its_catalog_and_serve_does_not(up, tracker, api):
+    running = up(tracker.apply(), "--repeat-window", "10m").await_log("dispatcher started")
+    url, token = re.search(
+        r"gateway to tracker is at (\S+)\.$.*^(obx_\S+)$", running.log, re.S | re.M
+    ).groups()
+    write = CREATE, {"title": "a"}
+    *_, found = calls(
+        over_http(url, token, Prefer="wait=60"), write, write, ("search", {"title": "a"})
+    )
+    assert (found.structured_content, running.stop(), tracker.processes()) == ({"hits": [1]}, 0, [])
+    assert api.client("agent").post("/mcp/tracker", json={}).status_code == 404

@@ -22,6 +22,8 @@ Answer = types.CallToolResult | types.ErrorData
 Tools = dict[str, types.Tool]
 # Before a write, a list of tools that is older than this is asked for again.
 _FRESH_SECONDS = 1
+# A write waits no longer for its server to be ready, since its lease is running.
+_READY_SECONDS = 10
 _MOST_PAGES = 100
 
 
@@ -68,7 +70,7 @@ class Upstream:
         self, tool: str, arguments: Any, seconds: float, may_start: Callable[[], bool]
     ) -> Answer | failures.Failure:
         """The list of tools also shows that the server is alive, so a dead one leaves nothing in doubt."""
-        ready = await self._ready(seconds, _FRESH_SECONDS)
+        ready = await self._ready(min(seconds, _READY_SECONDS), _FRESH_SECONDS)
         if isinstance(ready, NotSent):
             return NotSent(f"The server was not ready. {ready.reason}")
         link, session = ready

@@ -1,0 +1,131 @@
+import json
+
+import pytest
+from ruamel.yaml import YAML
+
+from oncebox._payload_schema import PayloadSchema
+from tests.support.box import run_cli
+from tests.support.kinds import kind
+from tests.support.mcp import CREATE, agent_of, create_kind, start_gateway
+
+SECRET = "hunter2-secret"
+TEXT = {"type": "string"}
+ODD = {
+    "$schema": "https://example.com/own-dialect",
+    "type": "object",
+    "properties": {
+        "a": {
+            "type": "string",
+            "nullable": True,
+            "format": "jira-key",
+            "required": True,
+            "label": "A",
+        },
+        "b": {"type": "any", "pattern": "(", "$ref": "https://example.com/b.json"},
+        "pair": {"type": "array", "items": [TEXT, {"type": "integer", "format": "int32"}]},
+        "free": {"type": "object"},
+        "user": {"properties": {"name": TEXT}, "required": ["name", "id"]},
+        "both": {"allOf": [{"$ref": "#/$defs/base"}, {"properties": {"y": TEXT}}]},
+        "size": {"type": "number", "minimum": 0, "exclusiveMinimum": True, "default": 1},
+    },
+    "$defs": {"base": {"properties": {"x": TEXT}}},
+}
+
+
+def imported(box, *arguments):
+    ran = run_cli("import", "mcp", "tracker", *arguments)
+    assert ran.code == 0, ran.err
+    (path := box.folder / "imported.yaml").write_text(ran.out)
+    applied = box.cli("apply", path)
+    assert (applied.code, applied.err) == (0, "")
+    return ran.out, YAML(typ="safe").load(ran.out)
+
+
+def test_odd_names_and_schemas_become_a_catalog_that_offers_the_same_tools(box, tracker):
+    names = ["a.b", "a_b", "a/b", "1st", "oncebox_status", "x" * 70, "x" * 71, "on", "создать"]
+    tools = [
+        {"name": name, "description": "Yes: no\n# x\u0085y", "inputSchema": ODD} for name in names
+    ]
+    tools[0]["annotations"] = {"idempotentHint": True}
+    (tracker.folder / "tools").write_text(json.dumps(tools))
+    text, catalog = imported(box, "--errors", "refused", "--", *tracker.command)
+    assert {each["repeat"] for each in catalog["kinds"].values()} == {"at_most_once"}
+    assert (text.count("write `upsert`"), catalog["mcp_servers"]["tracker"]["errors"]) == (
+        1,
+        "refused",
+    )
+    assert catalog["kinds"]["a_b"]["mcp"]["tool"] == "a_b"
+    (offered,) = agent_of(box, start_gateway(box))(None)
+    assert sorted(tool.name for tool in offered) == sorted(names)
+    schema = PayloadSchema(catalog["kinds"]["on"]["schema"])
+    fine = {"a": None, "b": 1, "pair": ["x", 1], "free": {"any": 1}, "both": {"x": "", "y": ""}}
+    assert schema.faults(fine | {"user": {"name": "", "id": 1}}) == {}
+    wrong = {"extra": 1, "pair": [1], "user": {"name": "", "id": 1, "more": 1}, "size": 0}
+    assert schema.faults(wrong).keys() == {"a", "extra", "pair.0", "user.more", "size"}
+
+
+def test_no_credential_is_written(box, tracker):
+    words = ["--token", SECRET, f"--api-key={SECRET}", f"postgresql://me:{SECRET}@db/x", "a1" * 12]
+    shell = ["/bin/sh", "-c", 'exec "$1" "$2" "$3" "$4"', "sh"]
+    text, catalog = imported(
+        box, "--env", f"GITHUB_PAT={SECRET}", "--", *shell, *tracker.command, *words
+    )
+    assert catalog["mcp_servers"]["tracker"]["command"][:8] == [*shell, *tracker.command]
+    (tracker.folder / "authorization").write_text(f"Bearer {SECRET}")
+    url = f"{tracker.listen().section['url']}?key={SECRET}"
+    more, catalog = imported(box, "--url", url, "--header", f"Authorization: Bearer {SECRET}")
+    assert catalog["mcp_servers"]["tracker"]["headers"] == {
+        "Authorization": "Bearer ${TRACKER_TOKEN}"
+    }
+    assert (SECRET in text + more, "a1a1" in text) == (False, False)
+    assert "answered 401. Check the credential" in run_cli("import", "mcp", "t", "--url", url).err
+
+
+SERVER = {"command": ["x"], "reads": ["search"]}
+MISTAKES = [
+    ({}, create_kind(), "needs exactly one of: url, command"),
+    (SERVER | {"headers": {"A": "b"}}, create_kind(), "This goes with url"),
+    (SERVER | {"command": ["x", "{{ payload.title }}"]}, create_kind(), "no payload chooses this"),
+    (SERVER | {"command": "npx server"}, create_kind(), "must be a list"),
+    (SERVER | {"reads": [CREATE]}, create_kind(), "skip the gate"),
+    (SERVER, create_kind(mcp={"server": "traker", "tool": "x"}), "Did you mean tracker?"),
+    (
+        SERVER,
+        create_kind(facts={"f": {"mcp": {"server": "tracker", "tool": "wipe"}}}),
+        "must only read",
+    ),
+    (SERVER, create_kind(lookup={"mcp": {"server": "tracker", "tool": "search"}}), "Add `found`"),
+    (SERVER, create_kind([{"when": "reply.status == 1", "then": "done"}]), "status"),
+    (SERVER, kind(mcp={"server": "tracker", "tool": "x"}), "MCP has no idempotency key"),
+]
+
+
+@pytest.mark.parametrize(("server", "kind", "words"), MISTAKES, ids=[each[2] for each in MISTAKES])
+def test_check_explains_mistakes(tmp_path, server, kind, words):
+    path = tmp_path / "oncebox.yaml"
+    path.write_text(json.dumps({"mcp_servers": {"tracker": server}, "kinds": {"create": kind}}))
+    ran = run_cli("check", path)
+    assert (ran.code, words in ran.err) == (1, True), ran.err
+
+
+def test_doctor_says_where_the_tools_have_drifted(box, tracker):
+    imported(box, "--", *tracker.command)
+    fields = {"title": {"type": "integer"}, "how": {"enum": ["a"]}, "project": TEXT, "due": TEXT}
+    schema = {"type": "object", "properties": fields, "required": ["project"]}
+    tools = [{"name": CREATE}, {"name": "search", "annotations": {"readOnlyHint": False}}]
+    tools += [{"name": "picture"}, {"name": "merge"}]
+    (tracker.folder / "tools").write_text(
+        json.dumps([each | {"inputSchema": schema} for each in tools])
+    )
+    findings = json.loads(box.cli("doctor", "--json").out)
+    assert {(each["status"], each["detail"]) for each in findings if each["check"] == "mcp"} == {
+        ("problem", "issues.create of tracker now requires project."),
+        ("problem", "issues.create of tracker now takes title as integer."),
+        ("problem", "issues.create of tracker no longer takes owner."),
+        ("problem", "tracker no longer lists wipe, so effects of wipe are held."),
+        ("warning", "issues.create of tracker has a new argument, due."),
+        ("warning", "issues.create of tracker has another schema for how than the catalog."),
+        ("warning", "search of tracker is under `reads`, but says that it writes."),
+        ("warning", "tracker no longer lists surroundings, which is under `reads`."),
+        ("warning", "tracker has tools that the catalog does not offer: merge."),
+    }
