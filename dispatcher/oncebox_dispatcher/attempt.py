@@ -18,6 +18,7 @@ class Lease:
     id: int
     seconds: float
     began: float
+    may_be_probe: bool = True  # Its claim may have been let through an open breaker.
 
     def is_surely_held(self) -> bool:
         return time.monotonic() - self.began < self.seconds * 0.8

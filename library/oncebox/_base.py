@@ -80,7 +80,9 @@ class BaseOutbox(ABC):
 
         Raises `WaitTimeout` after `timeout` seconds. The effect carries on regardless.
         """
-        if (current := self._poll(partial(self._at_rest, effect), timeout)) is None:
+        if (
+            current := self._poll(partial(self._at_rest, effect), timeout, time.monotonic())
+        ) is None:
             current = self._existing(effect)
         if current.state not in AT_REST:
             raise WaitTimeout(current)
@@ -95,8 +97,11 @@ class BaseOutbox(ABC):
         """
         if seconds <= 0 or receipt.state in AT_REST:
             return receipt
-        effect = self._poll(partial(self._receipt_at_rest, receipt), seconds) or self._existing(
-            receipt
+        began = time.monotonic()
+        effect = (
+            self._receipt_soon_at_rest(receipt, seconds)
+            or self._poll(partial(self._receipt_at_rest, receipt), seconds, began)
+            or self._existing(receipt)
         )
         standing = ("state", "result", "reason", "reply", "correctable")
         receipt = replace(receipt, **{name: getattr(effect, name) for name in standing})
@@ -110,9 +115,10 @@ class BaseOutbox(ABC):
         }
         return replace(receipt, stands=stands | ({"payload": fields} if fields else {}) or None)
 
-    def _poll(self, look: Callable[[], Effect | None], seconds: float) -> Effect | None:
+    def _poll(
+        self, look: Callable[[], Effect | None], seconds: float, began: float
+    ) -> Effect | None:
         """It looks less often as time passes, and so adds at most a sixth to the wait."""
-        began = time.monotonic()
         while (found := look()) is None and (waited := time.monotonic() - began) < seconds:
             pause = min(max(waited / 6, _QUICKEST_POLL_SECONDS), _SLOWEST_POLL_SECONDS)
             self._sleep(min(pause, seconds - waited))
@@ -129,6 +135,9 @@ class BaseOutbox(ABC):
 
     def _receipt_at_rest(self, receipt: Receipt) -> Effect | None:
         return self._at_rest(receipt)
+
+    def _receipt_soon_at_rest(self, receipt: Receipt, seconds: float) -> Effect | None:
+        return None
 
     def plan(
         self,

@@ -1,5 +1,6 @@
 """The synchronous outbox."""
 
+import threading
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
@@ -20,6 +21,9 @@ from oncebox.errors import Conflict
 from oncebox.models import Amendment, Decision, Effect, Intent, Key, KindInfo, Receipt
 
 T = TypeVar("T")
+# Most calls end this soon. Only one at a time waits for that on a connection, so no pool runs dry.
+_BRIEF_WAIT_SECONDS = 0.1
+_waiting_briefly = threading.Lock()
 
 
 class DatabaseOutbox(BaseOutbox):
@@ -56,6 +60,16 @@ class DatabaseOutbox(BaseOutbox):
     def _receipt_at_rest(self, receipt: Receipt) -> Effect | None:
         with self.transaction() as tx:
             return reading.at_rest(tx, receipt.kind, receipt.idempotency_key)
+
+    def _receipt_soon_at_rest(self, receipt: Receipt, seconds: float) -> Effect | None:
+        if not _waiting_briefly.acquire(blocking=False):
+            return None
+        try:
+            with self.transaction() as tx:
+                seconds = min(seconds, _BRIEF_WAIT_SECONDS)
+                return reading.at_rest(tx, receipt.kind, receipt.idempotency_key, seconds)
+        finally:
+            _waiting_briefly.release()
 
     def decision(self, key: Key, name: str = DEFAULT_DECISION) -> Decision | None:
         """The committed decision for an event, if there is one."""

@@ -352,6 +352,15 @@ CREATE TABLE oncebox.rate (
     at     timestamptz NOT NULL
 ) WITH (fillfactor = 10);
 
+-- Claims under one limit take turns. The count is made after the wait, so it sees the last one's calls.
+CREATE FUNCTION oncebox.count_running(lock_class integer, name text, kinds text[]) RETURNS bigint
+LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM pg_advisory_xact_lock(lock_class, hashtext(name));
+    RETURN (SELECT count(*) FROM oncebox.effect
+            WHERE kind = ANY (kinds) AND state = 'running' AND finished_at IS NULL);
+END $$;
+
 -- A row stays until its event has nothing running or in doubt, and its reversals are recorded.
 CREATE TABLE oncebox.undo (
     event_key text COLLATE "C" PRIMARY KEY,
@@ -490,7 +499,7 @@ BEGIN
     -- That release grants only the functions that it knows, and the view needs one that it does not.
     EXECUTE format('GRANT EXECUTE ON FUNCTION oncebox.cancel, oncebox.reschedule, oncebox.try_amend, '
                    'oncebox.is_open_refusal, oncebox.effect_at_rest, oncebox.gateway_for, '
-                   'oncebox.window_key TO %s', NEW.role);
+                   'oncebox.window_key, oncebox.effect_soon_at_rest TO %s', NEW.role);
     RETURN NEW;
 END $$;
 CREATE TRIGGER grant_by_name INSTEAD OF INSERT ON oncebox.kind_grant
@@ -791,6 +800,21 @@ BEGIN
     SELECT * INTO seen FROM oncebox.effect_detail e WHERE e.id = effect_id;
     seen.facts := NULL;
     RETURN to_json(seen)::text;
+END $$;
+
+-- The same, but it waits a moment for that. It costs less and sees the end sooner than polling does.
+CREATE FUNCTION oncebox.effect_soon_at_rest(kind text, key text, seconds double precision) RETURNS text
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    deadline constant timestamptz := clock_timestamp() + make_interval(secs => least(seconds, 1));
+    seen text;
+BEGIN
+    LOOP
+        seen := oncebox.effect_at_rest(kind, key);
+        EXIT WHEN seen IS NOT NULL OR (clock_timestamp() < deadline) IS NOT TRUE;
+        PERFORM pg_sleep(0.001);
+    END LOOP;
+    RETURN seen;
 END $$;
 
 CREATE FUNCTION oncebox.refusal(outcome text, reason text, kind text DEFAULT NULL)

@@ -38,11 +38,11 @@ def allow(
     allowance = _under_breaker(tx, Allowance(wanted), breaker) if breaker else Allowance(wanted)
     # Locks are taken in the order of their names, so that two claims cannot deadlock.
     for name in sorted(limits) if allowance.calls else ():
-        throttles.lock_limit(tx, name)
         if rate := limits[name].rate:
+            throttles.lock_limit(tx, name)
             allowance = _under_rate(tx, allowance, name, *rate)
         if concurrency := limits[name].concurrency:
-            room = concurrency - throttles.count_running(tx, limits[name].kinds)
+            room = concurrency - throttles.lock_and_count_running(tx, name, limits[name].kinds)
             allowance = allowance.at_most(room, _RECHECK_CONCURRENCY_SECONDS)
     return allowance
 
@@ -80,6 +80,10 @@ def count_outcomes(
     tx: Transaction, name: str, breaker: Breaker, settled: Sequence[Settlement]
 ) -> BreakerChange | None:
     """Tell a breaker how calls ended. Any answer but a server's error shows that the provider is up."""
+    # One that opens at its first failure has no count to reset, so most outcomes are no news to it.
+    has_no_count = breaker.after == 1 and breaker.name is None
+    if has_no_count and not any(each.is_outage or each.may_be_probe for each in settled):
+        return None
     state = throttles.read_breaker(tx, name)
     if not (state.failures or state.is_open or any(each.is_outage for each in settled)):
         return None

@@ -6,7 +6,7 @@ A kind with only a schema is gated here too.
 
 import random
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import takewhile
 
 from oncebox._postgres.database import DATABASE_ERRORS
@@ -64,8 +64,12 @@ def _take(tx: Transaction, worker: Worker, newest: Definition, limit: int) -> Cl
     guard_transaction(tx, lease.seconds)
     kind, secrets = newest.kind, Secrets.of(newest.kind)
     allowance = pacing.allow(tx, limit, kind.shared_limits, kind.breaker_name(newest.name))
+    lease = replace(lease, may_be_probe=allowance.probing is not None)
     states = [State.READY] if kind.is_gated else [State.READY, State.WAITING, State.PROPOSED]
-    jobs = queue.lock_due(tx, newest.name, newest.version, states, allowance.calls)
+    # Under a limit, one more is read than may start, which shows whether to ask again at all.
+    looked_for = allowance.calls + (0 < allowance.calls < limit)
+    due = queue.lock_due(tx, newest.name, newest.version, states, looked_for)
+    jobs = due[: allowance.calls]
     calls, starts, stops = [], [], []
     deadline = time.monotonic() + _RENDERING_SECONDS
     for job in takewhile(lambda job: job is jobs[0] or time.monotonic() < deadline, jobs):
@@ -81,10 +85,10 @@ def _take(tx: Transaction, worker: Worker, newest: Definition, limit: int) -> Cl
     started = move(tx, starts, worker.name)
     pacing.spend(tx, allowance, started, lease.id)
     hasten_fellows(tx, (each.attempt.job for each in calls))
-    ask_again_in: float | None = 0 if is_full(jobs, allowance.calls) else None
+    ask_again_in: float | None = 0 if is_full(due, looked_for) else None
     if len(calls) + len(stops) < len(jobs):
         ask_again_in = 0
-    elif len(jobs) == allowance.calls:
+    elif len(due) == looked_for:
         ask_again_in = allowance.ask_again_in
     return Claim([each for each in calls if each.attempt.job.id in started], news, ask_again_in)
 

@@ -82,4 +82,5 @@ def make_settlement(
         progress=progress,
         lingers_for=lease.seconds if isinstance(outcome, Unknown) and outcome.lingering else 0,
         is_outage=isinstance(outcome, Unknown) and outcome.is_outage,
+        may_be_probe=lease.may_be_probe,
     )

@@ -105,9 +105,8 @@ class Settler:
             if not blames_a_row(error):
                 return batch
             settled = set()
-        except (
-            Exception
-        ) as error:  # Stored one by one, only the report that is at fault is delayed.
+        except Exception as error:
+            # Stored one by one, only the report that is at fault is delayed.
             log.error("unexpected error", step="settle", error=where_raised(error))
             settled = set()
         _answer([report for report in batch if report.settlement.id in settled], had_lease=True)

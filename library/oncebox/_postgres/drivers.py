@@ -69,6 +69,8 @@ def _nudge_if_marked(connection: Any, entry: ConnectionPoolEntry) -> None:
             was_autocommit, driver.autocommit = driver.autocommit, True
             driver.execute(nudge.STATEMENT, prepare=False)
             driver.autocommit = was_autocommit
+        elif isinstance(driver, psycopg.AsyncConnection):
+            await_from_bridge(_nudge_async(driver))
         else:
             cursor = connection.cursor()
             cursor.execute(nudge.STATEMENT)
@@ -76,6 +78,15 @@ def _nudge_if_marked(connection: Any, entry: ConnectionPoolEntry) -> None:
             connection.commit()
     except Exception as error:
         entry.invalidate(error, soft=True)
+
+
+async def _nudge_async(driver: psycopg.AsyncConnection[Any]) -> None:
+    was_autocommit = driver.autocommit
+    await driver.set_autocommit(True)
+    try:
+        await driver.execute(nudge.STATEMENT, prepare=False)
+    finally:  # A task can be cancelled here, and the pool must not get it back in autocommit.
+        await driver.set_autocommit(was_autocommit)
 
 
 class PsycopgTransaction(Transaction):

@@ -53,8 +53,10 @@ def find_kind(tx: Transaction, name: str) -> KindInfo | None:
     return tx.object(KindInfo, "SELECT * FROM oncebox.kinds WHERE name = :name", name=name)
 
 
-def at_rest(tx: Transaction, kind: str, key: str) -> Effect | None:
-    found = tx.value("SELECT oncebox.effect_at_rest(:kind, :key)", kind=kind, key=key)
+def at_rest(tx: Transaction, kind: str, key: str, seconds: float = 0) -> Effect | None:
+    """The effect, if it has ended or is in doubt, or comes to that within these seconds."""
+    sql = "SELECT oncebox.effect_soon_at_rest(:kind, :key, :seconds)"
+    found = tx.value(sql, kind=kind, key=key, seconds=float(seconds))
     return decode(Effect, found) if found else None
 
 

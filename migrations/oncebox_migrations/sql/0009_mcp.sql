@@ -5,6 +5,14 @@ CREATE TABLE oncebox.mcp_server (
     definition json NOT NULL
 );
 
+CREATE FUNCTION oncebox.count_running(lock_class integer, name text, kinds text[]) RETURNS bigint
+LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM pg_advisory_xact_lock(lock_class, hashtext(name));
+    RETURN (SELECT count(*) FROM oncebox.effect
+            WHERE kind = ANY (kinds) AND state = 'running' AND finished_at IS NULL);
+END $$;
+
 CREATE OR REPLACE FUNCTION oncebox.grant_by_name() RETURNS trigger LANGUAGE plpgsql AS $$
 BEGIN
     INSERT INTO oncebox.role_grant VALUES (pg_get_userbyid(NEW.role), NEW.kind)
@@ -12,8 +20,22 @@ BEGIN
     -- That release grants only the functions that it knows, and the view needs one that it does not.
     EXECUTE format('GRANT EXECUTE ON FUNCTION oncebox.cancel, oncebox.reschedule, oncebox.try_amend, '
                    'oncebox.is_open_refusal, oncebox.effect_at_rest, oncebox.gateway_for, '
-                   'oncebox.window_key TO %s', NEW.role);
+                   'oncebox.window_key, oncebox.effect_soon_at_rest TO %s', NEW.role);
     RETURN NEW;
+END $$;
+
+CREATE FUNCTION oncebox.effect_soon_at_rest(kind text, key text, seconds double precision) RETURNS text
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    deadline constant timestamptz := clock_timestamp() + make_interval(secs => least(seconds, 1));
+    seen text;
+BEGIN
+    LOOP
+        seen := oncebox.effect_at_rest(kind, key);
+        EXIT WHEN seen IS NOT NULL OR (clock_timestamp() < deadline) IS NOT TRUE;
+        PERFORM pg_sleep(0.001);
+    END LOOP;
+    RETURN seen;
 END $$;
 
 CREATE FUNCTION oncebox.in_utc(value jsonb) RETURNS jsonb LANGUAGE plpgsql STABLE AS $$
@@ -133,6 +155,7 @@ BEGIN
         SELECT given.grantee FROM pg_proc, aclexplode(proacl) given
         WHERE oid = 'oncebox.record'::regproc AND given.grantee NOT IN (0, proowner)
     LOOP
-        EXECUTE format('GRANT EXECUTE ON FUNCTION oncebox.gateway_for, oncebox.window_key TO %s', grantee);
+        EXECUTE format('GRANT EXECUTE ON FUNCTION oncebox.gateway_for, oncebox.window_key, '
+                       'oncebox.effect_soon_at_rest TO %s', grantee);
     END LOOP;
 END $$;

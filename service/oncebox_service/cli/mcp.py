@@ -70,6 +70,8 @@ def gateway(
     ] = None,
     database_url: DatabaseUrl = None,
 ) -> None:
+    import uvloop
+
     from oncebox_service.mcp.gateway import Gateway
 
     if repeat_window and port is None and caller is None:
@@ -96,4 +98,4 @@ def gateway(
         await offer.load()  # A wrong name or flag ends the process here, with the fix.
         await serve_stdio(offer, binding)
 
-    return asyncio.run(serve())
+    return uvloop.run(serve())

@@ -10,8 +10,8 @@ from oncebox_core.store.kinds import require_kind
 _FUNCTIONS = """oncebox.record, oncebox.record_many, oncebox.decide, oncebox.decision,
     oncebox.try_record, oncebox.try_record_all, oncebox.try_decide, oncebox.try_note,
     oncebox.cancel, oncebox.reschedule, oncebox.try_amend, oncebox.is_open_refusal,
-    oncebox.effect_at_rest, oncebox.gateway_for, oncebox.window_key, oncebox.may_use,
-    oncebox.schema_revision"""
+    oncebox.effect_at_rest, oncebox.gateway_for, oncebox.window_key, oncebox.effect_soon_at_rest,
+    oncebox.may_use, oncebox.schema_revision"""
 
 
 def grant(tx: Transaction, role: str, kinds: Sequence[str] = ()) -> None:

@@ -128,6 +128,7 @@ class Settlement(Move, kw_only=True):
     retried_for: float = 0
     lingers_for: float = 0
     is_outage: bool = False
+    may_be_probe: bool = True
     reply: Any = None
     result: Any = None
     progress: Any = None

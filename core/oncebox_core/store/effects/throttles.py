@@ -34,10 +34,9 @@ def take_tokens(tx: Transaction, names: list[str], count: int) -> None:
     tx.values(sql, count=count, names=names)
 
 
-def count_running(tx: Transaction, kinds: list[str]) -> int:
-    sql = """SELECT count(*) FROM oncebox.effect WHERE kind = ANY (CAST(:kinds AS text[]))
-             AND state = 'running' AND finished_at IS NULL"""
-    return int(tx.value(sql, kinds=kinds))
+def lock_and_count_running(tx: Transaction, name: str, kinds: list[str]) -> int:
+    sql = f"SELECT oncebox.count_running({_LOCK_CLASS}, :name, CAST(:kinds AS text[]))"
+    return int(tx.value(sql, name=name, kinds=kinds))
 
 
 @dataclass(frozen=True, slots=True)
