@@ -135,9 +135,8 @@ class _Copier:
         return fields
 
     def _simplified(self, item: object, path: _Path) -> object:
-        self._room += (
-            len(item) + 2 if isinstance(item, str) else 1
-        )  # Its simpler form is counted instead.
+        # Its simpler form is counted instead.
+        self._room += len(item) + 2 if isinstance(item, str) else 1
         match item:
             case Enum():
                 return item.value

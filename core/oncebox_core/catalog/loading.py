@@ -52,9 +52,8 @@ def load_catalog(path: Path | str) -> Catalog:
     document = python_document(path) if is_python else read_document(path)
     if document.content is None:
         raise CatalogError(f"{path} is empty. `oncebox init` writes a starter catalog.")
-    if isinstance(
-        document.content, dict
-    ):  # A top-level x- key holds anchors for the rest to share.
+    if isinstance(document.content, dict):
+        # A top-level x- key holds anchors for the rest to share.
         document.content = {k: v for k, v in document.content.items() if not k.startswith("x-")}
     content, problems = document.content, []
     try:

@@ -34,9 +34,8 @@ def recover_batch(tx: Transaction, worker: Worker, kind: str) -> list[Settlement
     guard_transaction(tx, worker.lease_seconds)
     settlements = []
     for job in leases.lock_expired(tx, kind, BATCH):
-        with suppress(
-            UnreadableKind
-        ):  # A newer dispatcher claimed it, so a newer one must judge it.
+        # What a newer dispatcher claimed, a newer one must judge.
+        with suppress(UnreadableKind):
             settlements.append(_lost_lease(tx, job, worker))
     move(tx, settlements, worker.name)
     return settlements

@@ -58,9 +58,8 @@ class Predecessors:
     def with_results(self, job: Job, scope: Scope, secrets: Secrets) -> Scope:
         found = self._of(job)
         if any(each.erased for each in found):
-            return (
-                scope  # A template that needs the erased result then fails, and holds the effect.
-            )
+            # A template that needs the erased result then fails, and holds the effect.
+            return scope
         results: Any = ordering.results(self._tx, [each.id for each in found])
         masks = stored_masks(
             self._tx, results, self._name, {each.catalog_version for each in found}
@@ -93,8 +92,7 @@ class Predecessors:
         known = [values[field] for field in takewhile(values.__contains__, self._fields)]
         stem = "/".join([job.event_key, *known])
         if len(known) == len(self._fields):
-            end = (
-                "$" if self._is_several else "\x01"
-            )  # A $ follows the # of a further effect's key.
+            # A $ follows the # of a further effect's key.
+            end = "$" if self._is_several else "\x01"
             return KeyRange(self._name, job.event_key, stem, stem + end)
         return KeyRange(self._name, job.event_key, f"{stem}/", f"{stem}0")  # A 0 follows the /.

@@ -78,9 +78,8 @@ def wraps_nothing(answer: Any) -> bool:
     if not isinstance(answer, dict):
         return False
     own = [each for each in _fields(answer, depth=1) if not _ABOUT_THE_ANSWER.fullmatch(each[0])]
-    if _has_identity(
-        answer
-    ):  # Beside an empty list of hits and nothing else, the id is the request's.
+    if _has_identity(answer):
+        # Beside an empty list of hits and nothing else, the id is the request's.
         rest = [value for name, value in own if not _IDENTITY.fullmatch(name)]
         return any(_HITS.fullmatch(name) for name, _ in own) and not holds_anything(rest)
     fields = list(_fields(answer, depth=5))
