@@ -89,11 +89,13 @@ def _read(name: str) -> str:
             value = Path(path).read_text(encoding="utf-8-sig")
         except (OSError, ValueError) as error:
             cause = error.strerror if isinstance(error, OSError) else "it is not UTF-8 text"
-            raise Hold(f"The dispatcher cannot read the file {path}: {cause}.") from None
+            raise Hold(f"This process cannot read the file {path}: {cause}.") from None
     else:
         value = os.environ.get(name, "")
     if not value.strip():
-        raise Hold(f"${{{name}}} is not set, or is empty. Set it where the dispatcher runs.")
+        raise Hold(
+            f"${{{name}}} is not set, or is empty. Set it where dispatchers and gateways run."
+        )
     return value.strip()
 
 
@@ -106,6 +108,8 @@ def _forms(value: str) -> tuple[str, ...]:
         parts = [url["password"] or "", *re.findall(r"[^/?&=#]{16,}", url["rest"])]
         parts += re.findall(r"(?:key|token|secret|pass|sig|auth)\w*=([^&#]+)", url["rest"], re.I)
         parts += [unquote(part) for part in parts]
+    if "\n" in value:  # A key may be echoed in part, or with its line breaks escaped.
+        parts += map(str.strip, value.splitlines())
     parts = [part for part in parts if len(part) >= SHORTEST_SECRET]
     encoded = [
         escape(os.fsencode(part), safe="") for part in parts for escape in (quote, quote_plus)

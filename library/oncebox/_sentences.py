@@ -77,9 +77,8 @@ def _standing(receipt: "Receipt") -> str:
             return f"has failed ({why}); only a person can retry it, so tell one"
         case State.IN_DOUBT:
             said = "" if error is None else f" (the server said {brief(error, _LONGEST_REPLY)})"
-            return (
-                f"may or may not have happened{said}; it is being checked, so do not call it again"
-            )
+            advice = "a lookup or a person must settle that, so do not call it again"
+            return f"may or may not have happened{said}; {advice}"
         case State.AWAITING_APPROVAL:
             return "waits for a person's approval; do not call it again"
         case _:

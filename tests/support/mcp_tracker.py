@@ -55,6 +55,15 @@ def create(arguments):
     (FOLDER / "writing").unlink(missing_ok=True)
     if how == "die":
         os._exit(1)
+    if how.startswith("asks"):
+        return {
+            "error": {
+                "code": -32600,
+                "message": "Refused." if how == "asks" else "No back-channel.",
+            }
+        }
+    if how.endswith(" after"):
+        return {"error": {"code": -32600 if how[0] == "5" else -32603, "message": "It broke."}}
     if how.startswith("-"):
         return {"error": {"code": int(how), "message": "It broke."}}
     if how.startswith("huge"):
@@ -109,6 +118,9 @@ def answers(request):
         note = {"jsonrpc": "2.0", "method": "notifications/message", "params": {"data": "x" * 200}}
         yield from [json.dumps(note)] * 20_000
         print("y" * 2_000_000, file=sys.stderr)
+    if how == "asks":
+        yield json.dumps({"jsonrpc": "2.0", "id": "ping", "method": "ping"})
+        time.sleep(0.2)
     if how == "garble":
         answer = {"result": {"content": "\ud83d"}}
     yield json.dumps(answer | {"jsonrpc": "2.0", "id": request["id"]})
@@ -120,10 +132,10 @@ def serve_stdio():
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         note_pid(subprocess.Popen(["/bin/sleep", "600"]).pid)
     for request in map(json.loads, sys.stdin):
-        if request["method"] == "server/discover" and (FOLDER / "old").exists():
+        if request.get("method") == "server/discover" and (FOLDER / "old").exists():
             return
-        if "id" in request:
-            print(*answers(request), sep="\n", flush=True)
+        for line in answers(request) if {"id", "method"} <= request.keys() else ():
+            print(line, flush=True)
     time.sleep(600 * (FOLDER / "stubborn").exists())
 
 
@@ -137,6 +149,8 @@ def serve_http(port):
             wanted = FOLDER / "authorization"
             if wanted.exists() and self.headers["Authorization"] != wanted.read_text():
                 return self.reply(401)
+            if "method" not in request:  # This is the reply to its ping.
+                return self.reply(429)
             if request["method"] != "initialize" and self.headers["Mcp-Session-Id"] != str(
                 os.getpid()
             ):
@@ -146,9 +160,14 @@ def serve_http(port):
                 return self.reply(202)
             if how in ("429", "403", "413"):
                 return self.reply(int(how))
+            if how == "asks":
+                self.reply(200, "", "text/event-stream")
+                return self.wfile.writelines(f"data: {x}\n\n".encode() for x in answers(request))
             lines = list(answers(request))
-            if how in ("202", "303", "502"):
+            if how in ("202", "303", "424", "502"):
                 return self.reply(int(how))
+            if how.endswith(" after"):
+                return self.reply(int(how[:3]), lines[-1])
             if how == "page":
                 return self.reply(200, "<p>Thanks</p>", "text/html")
             if how in ("flood", "huge"):

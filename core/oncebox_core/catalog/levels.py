@@ -19,6 +19,7 @@ ADDED = {
         "sql.where",
         "function",
         "mcp",
+        "mcp_servers",
         "several",
         "may_correct",
         "similar",

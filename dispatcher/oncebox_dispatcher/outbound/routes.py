@@ -50,7 +50,7 @@ def route_for(tls: Tls | None, proxy: Template | None, scope: Scope, *, has_tls:
     try:
         changed = tuple(Path(path).stat().st_mtime_ns for path in paths if path)
     except OSError as error:
-        raise Hold(f"The dispatcher cannot read {error.filename}: {error.strerror}.") from None
+        raise Hold(f"This process cannot read {error.filename}: {error.strerror}.") from None
     through = proxy.text(scope) if proxy else None
     if through is not None and not through.startswith(("http://", "https://")):
         raise Hold("The proxy's URL must start with http:// or https://. Check its variable.")

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from oncebox_core.catalog.model.mcp import Mcp, McpServer
 from oncebox_dispatcher.attempt import Attempt
-from oncebox_dispatcher.outbound.mcp.replies import arguments_of, reply_of, within_bounds
+from oncebox_dispatcher.outbound.mcp.replies import REFUSALS, arguments_of, reply_of, within_bounds
 from oncebox_dispatcher.outbound.mcp.sdk import load_sdk
 from oncebox_dispatcher.outbound.resources import Resources
 from oncebox_dispatcher.outcomes import Confirmed, Hold, NotSent, Outcome, Refused, Unknown
@@ -16,8 +16,6 @@ from oncebox_dispatcher.senders.rulings import ruling
 if TYPE_CHECKING:
     from oncebox_dispatcher.outbound.mcp.upstream import Upstream
 
-# These come before any tool is run. -32602 is missing, since checking a tool's output also gives it.
-_REFUSALS = (-32700, -32600, -32601)
 # The official SDKs report that same check in these words, as a tool's error.
 _AFTER_THE_WRITE = re.compile(r"output validation|structured content|output ?schema", re.IGNORECASE)
 _RELISTING_SECONDS = 5
@@ -58,17 +56,9 @@ class McpSender(Sender):
             return answer
         reply = reply_of(answer)
         verdict, why = ruling(self._mcp.replies, attempt.scope, reply)
-        what = (
-            f"the error {reply['code']}"
-            if reply["code"]
-            else "an error"
-            if reply["is_error"]
-            else "a result"
-        )
-        said, kept = (
-            f"The server answered with {what}.{why}",
-            within_bounds(reply, attempt.secrets.scrub),
-        )
+        what = "an error" if reply["is_error"] else "a result"
+        said = f"The server answered with {f'the error {code}' if (code := reply['code']) else what}.{why}"
+        kept = within_bounds(reply, attempt.secrets.scrub)
         match verdict or self._default_verdict(reply):
             case "done":
                 return Confirmed(kept)
@@ -83,6 +73,6 @@ class McpSender(Sender):
         if not reply["is_error"]:
             return "done"
         if reply["code"] is not None:
-            return "failed" if reply["code"] in _REFUSALS else "unknown"
+            return "failed" if reply["code"] in REFUSALS else "unknown"
         is_plain = "text" in reply and not _AFTER_THE_WRITE.search(reply["text"])
         return "failed" if is_plain and self._server.errors == "refused" else "unknown"

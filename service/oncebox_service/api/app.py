@@ -3,10 +3,11 @@
 from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 
-from fastapi import FastAPI
+from fastapi import FastAPI, Request, Response
 from fastapi.staticfiles import StaticFiles
 
 from oncebox._version import VERSION
+from oncebox.errors import NotFound
 from oncebox_service.api import deciding, effects, openapi, recording, runs
 from oncebox_service.api.mcp import McpEndpoint
 from oncebox_service.api.responses import answer_errors_with_problems
@@ -24,9 +25,17 @@ def create_app(
     )
     for module in (recording, effects, deciding, runs, openapi):
         app.include_router(module.router)
+    app.add_route("/mcp/{name}", _no_gateway, methods=["GET", "POST"], include_in_schema=False)
     app.mount("/docs/static", StaticFiles(directory=openapi.STATIC))
     app.mount("/docs/swagger", StaticFiles(packages=[("fastapi_offline", "static")]))
     return app
+
+
+async def _no_gateway(request: Request) -> Response:
+    raise NotFound(
+        "No gateway runs at this path. Check the server's name. `oncebox up` runs those that its "
+        "catalog had when it started, and elsewhere `oncebox gateway NAME --port PORT` runs one."
+    )
 
 
 def mcp_app(backend: Backend, endpoints: Mapping[str, McpEndpoint]) -> FastAPI:

@@ -6,8 +6,8 @@ from typing import Any
 
 from oncebox._shapes import Shape
 from oncebox_core.catalog.model.mcp import StoredServer
+from oncebox_dispatcher.outbound.mcp.upstream import Tools
 from oncebox_service.mcp.foreign_schemas import catalog_schema
-from oncebox_service.mcp.listing import Tools
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,7 +52,8 @@ def _changes(kind: dict[str, Any], theirs: dict[str, Any]) -> Iterator[tuple[str
         yield f"has a new argument, {field}", False
     for field, shape in ours.fields.items():
         if field not in now.fields:
-            yield f"no longer takes {field}", True
+            if now.names_every_field and now.fields:
+                yield f"no longer takes {field}", True
         elif (taken := now.fields[field].types) and not shape.types <= taken | _also(taken):
             yield f"now takes {field} as {' or '.join(sorted(taken))}", True
         elif _bare(shape.schemas) != _bare(now.fields[field].schemas):

@@ -19,12 +19,13 @@ from oncebox_core.catalog.model.mcp import StoredServer
 from oncebox_core.store import mcp_servers
 from oncebox_core.store.mcp_servers import Served
 from oncebox_dispatcher.outbound.mcp.messages import UNREAD
+from oncebox_dispatcher.outbound.mcp.upstream import Tools
 from oncebox_dispatcher.outbound.resources import Resources
 from oncebox_dispatcher.outcomes import Hold
 from oncebox_dispatcher.secrets import Secrets
 from oncebox_service.mcp.bindings import Binding
 from oncebox_service.mcp.calls import record_call
-from oncebox_service.mcp.listing import explained, list_upstream
+from oncebox_service.mcp.listing import Unreachable, explained, list_upstream
 from oncebox_service.mcp.results import result_of
 from oncebox_service.mcp.serving import Offer, tool_of
 
@@ -88,11 +89,7 @@ class Gateway(Offer):
     async def list_tools(self, binding: Binding) -> list[types.Tool]:
         applied = self._applied or await self.load()
         reads, writes = applied.reads(binding), applied.writes(binding)
-        listed = (
-            await list_upstream(self.name, applied.server, self._resources, or_last=True)
-            if reads
-            else {}
-        )
+        listed = await self._listed(applied.server) if reads else {}
         # Tasks are not passed through, so no tool may be offered as one.
         tools = [listed[n].model_copy(update={"execution": None}) for n in reads if n in listed]
         return tools + [tool_of(BoundKind(kind, binding.bound), n) for n, kind in writes.items()]
@@ -109,6 +106,16 @@ class Gateway(Offer):
             )
         kind = BoundKind(writes[tool], binding.bound)
         return result_of(await run_bridged(record_call, binding, kind, arguments))
+
+    async def _listed(self, server: StoredServer) -> Tools:
+        """Listing must not fail, since a client may list after a write, and would report that as failed."""
+        try:
+            return await list_upstream(self.name, server, self._resources, or_last=True)
+        except Unreachable as error:
+            return {
+                name: types.Tool(name=name, description=str(error), input_schema={"type": "object"})
+                for name in server.reads
+            }
 
     async def _read(
         self, server: StoredServer, tool: str, arguments: dict[str, Any]

@@ -12,9 +12,9 @@ from mcp import types
 from ruamel.yaml import YAML
 
 from oncebox._jsontext import dumps
+from oncebox_dispatcher.outbound.mcp.upstream import Tools
 from oncebox_dispatcher.outbound.replies import plain
 from oncebox_service.mcp.foreign_schemas import catalog_schema
-from oncebox_service.mcp.listing import Tools
 from oncebox_service.mcp.server_sections import INHERITED, ServerSection
 
 _ERRORS = {
@@ -41,7 +41,7 @@ def write_catalog(
         names = ", ".join(section.variables)
         parts.append(
             _comment(
-                f"No credential is written here. Where dispatchers and gateways run, set {names}."
+                f"What looked like credentials was left out. Where dispatchers and gateways run, set {names}."
             )
         )
     if inherited := [each for each in INHERITED if each in section.keys.get("env", {})]:

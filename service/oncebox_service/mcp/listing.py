@@ -1,14 +1,12 @@
 """Ask a server for its tools, for gateways, `import` and `doctor`."""
 
-from mcp import types
-
 from oncebox.errors import OnceboxError
 from oncebox_core.catalog.model.mcp import McpServer
+from oncebox_dispatcher.outbound.mcp.upstream import Tools
 from oncebox_dispatcher.outbound.resources import Resources
 from oncebox_dispatcher.outcomes import Hold, NotSent
 from oncebox_dispatcher.secrets import Secrets
 
-Tools = dict[str, types.Tool]
 _LONGEST_REASON = 800
 
 
@@ -21,10 +19,7 @@ class NotSetUp(Unreachable):
 
 
 def explained(name: str, reason: str, secrets: Secrets) -> str:
-    reason = (
-        secrets.scrub(reason).replace("the dispatcher", "this").replace("The dispatcher", "This")
-    )
-    return f"The MCP server {name} cannot be used. {reason[:_LONGEST_REASON]}"
+    return f"The MCP server {name} cannot be used. {secrets.scrub(reason)[:_LONGEST_REASON]}"
 
 
 async def list_upstream(

@@ -9,13 +9,18 @@ from oncebox.errors import InvalidInput
 from oncebox_core.catalog.model.names import CREDENTIAL_NAME
 
 INHERITED = ("PATH", "HOME")
+_TAKE_A_PAIR = ("--cookie", "--header", "-H")
 _REFERENCE = re.compile(r"\$\{[A-Za-z_]\w*\}|\$\{file:[^{}]+\}")
 _NAMES_A_SECRET = re.compile(
-    r"key|token|secret|pass|credential|auth|bearer|(\b|_)(pat|dsn|pwd)\b", re.I
+    r"key|token|secret|pass|credential|auth|bearer|cookie|(\b|_)(pat|dsn|pwd|pin)\b|^-[pk]$", re.I
 )
 _LOOKS_RANDOM = re.compile(r"(?=[\w+=-]*[0-9])(?=[\w+=-]*[A-Za-z])[\w+=-]{20,}")
 _SECRET_IN_URL = re.compile(r"\w://[^/\s]*@|\w://\S*\?|\w://\S*/[^/\s]{16,}")
-_PLAIN_SETTING = re.compile(r"true|false|[0-9]{1,5}|debug|info|warn(ing)?|error|stdio", re.I)
+# A flag within a script, a header, an assignment, or a login with its password.
+_HOLDS_A_SECRET = re.compile(
+    r"(?i)(key|token|secret|pass\w*|pwd|authorization|cookie)(\W? ?[=:]| ) *\w|\w:[^\s/:@$]+@|^\w+/\S+@[a-z]"
+)
+_PLAIN_SETTING = re.compile(r"[0-9]{1,5}|[a-z]{1,20}|[A-Z]{1,20}|True|False")
 
 
 class ServerSection:
@@ -45,12 +50,13 @@ class ServerSection:
     def reach_by_command(self, command: list[str], variables: list[str]) -> None:
         words = []
         for before, word in zip(["", *command], command, strict=False):
-            flag, equals, value = word.partition("=")
-            if equals and re.fullmatch(r"[\w-]+", flag):
+            flag, _, value = word.partition("=")
+            if value.strip("=") and re.fullmatch(r"[\w-]+", flag) and before not in _TAKE_A_PAIR:
                 words.append(f"{flag}={self._written(value, flag, _is_secret(value, flag))}")
             else:
                 label = before if before.startswith("-") and "=" not in before else ""
-                is_secret = not word.startswith("--") and _is_secret(word, label)
+                is_login = label in ("-u", "--user") and ":" in word
+                is_secret = is_login or (not word.startswith("--") and _is_secret(word, label))
                 words.append(self._written(word, label or "ARGUMENT", is_secret))
         self.keys["command"] = words
         env = {name: f"${{{name}}}" for name in INHERITED if os.environ.get(name)}
@@ -60,7 +66,7 @@ class ServerSection:
                 raise InvalidInput("--env takes NAME or NAME=VALUE.")
             is_plain = value.startswith(("/", "./")) or _PLAIN_SETTING.fullmatch(value)
             if equals and (_REFERENCE.search(value) or (is_plain and not _is_secret(value, name))):
-                env[name] = self._written(value, name, False)
+                env[name] = self._written(value, name, _is_secret(value))
             else:
                 env[name] = f"${{{name}}}"
                 self.variables |= {name: value} if equals else {}
@@ -72,7 +78,15 @@ class ServerSection:
 
     def _written(self, value: str, label: str, is_secret: bool) -> str:
         """A value that already has a ${NAME} is left as its user wrote it."""
-        if _REFERENCE.search(value) or not (is_secret or "${" in value or "{{" in value):
+        if _REFERENCE.search(value):
+            rest = _REFERENCE.sub("$", value)
+            if _HOLDS_A_SECRET.search(re.sub(r"(?i)(bearer|basic|token) +\$", "$", rest)):
+                raise InvalidInput(
+                    f"The value for {label} has a ${{VARIABLE}}, and also what looks like a "
+                    "credential. Make that a variable too."
+                )
+            return value
+        if not (is_secret or "${" in value or "{{" in value):
             return value
         name = first = f"{self._prefix}_{re.sub(r'[^A-Za-z0-9]+', '_', label).strip('_').upper()}"
         while self.variables.setdefault(name, value) != value:
@@ -88,7 +102,7 @@ def _is_secret(value: str, label: str = "") -> bool:
     )
     is_named = _NAMES_A_SECRET.search(label) or re.match(r"[\w-]+: ", value)
     is_random = not value.startswith(("/", "./")) and _LOOKS_RANDOM.search(value)
-    is_embedded = re.search(r"(?i)(key|token|secret|pass\w*|pwd)\W? ?[=:]", value)
+    is_embedded = _HOLDS_A_SECRET.search(value)
     return bool(
         is_named
         or is_random

@@ -1,5 +1,6 @@
 """Serve a set of tools as an MCP server, and tell a model and its integrator what went wrong."""
 
+import signal
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
@@ -90,6 +91,8 @@ def create_server(offer: Offer, binding_of: Callable[[Context], Binding]) -> Ser
 
 
 async def serve_stdio(offer: Offer, binding: Binding) -> None:
+    # The SDK reads its input on a thread that Ctrl-C would wait for. Children end by themselves.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
     server = create_server(offer, lambda _: binding)
     async with offer.running(), stdio_server() as (reader, writer):
         await server.run(reader, writer, server.create_initialization_options())

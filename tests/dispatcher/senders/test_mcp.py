@@ -19,10 +19,13 @@ ENDINGS = {
     "-32602": ("in_doubt", 1),
     "-32603": ("in_doubt", 1),
     "garble": ("in_doubt", 1),
+    "asks": ("in_doubt", 1),
+    "asks in vain": ("in_doubt", 1),
 }
 # The SDK gives the first three of these the codes of a refusal.
 OVER_HTTP = {
-    **dict.fromkeys(("202", "303", "page", "502"), ("in_doubt", 1)),
+    **dict.fromkeys(("202", "303", "page", "424", "502"), ("in_doubt", 1)),
+    **dict.fromkeys(("404 after", "429 after", "500 after"), ("in_doubt", 1)),
     **dict.fromkeys(("429", "403"), ("ready", 0)),
     "413": ("failed", 0),
 }
@@ -113,11 +116,16 @@ def test_a_server_that_died_or_restarted_between_calls_leaves_nothing_in_doubt(b
     assert either.titles() == list("abc")
 
 
-def test_a_server_that_cannot_be_reached_gets_nothing_and_the_reason_says_why(box, tracker):
+def test_a_server_that_cannot_be_reached_gets_nothing_and_the_reason_says_why(
+    box, tracker, monkeypatch
+):
+    monkeypatch.setenv("PEM", "-----BEGIN KEY-----\nsecret one\nsecret two\n-----END KEY-----")
+    printing = ["/bin/sh", "-c", 'echo "$KEY" >&2']
     complaining = ["/bin/sh", "-c", "echo Bad token $TOKEN >&2"]
     for server, why in [
         ({"command": ["no-such-server"]}, "There is no program no-such-server on the PATH."),
         ({"command": complaining, "env": {"TOKEN": "${PATH}"}}, 'last wrote: "Bad token ${PATH}"'),
+        ({"command": printing, "env": {"KEY": "${PEM}"}}, 'wrote: "${PEM} ${PEM} ${PEM}"'),
         ({"command": ["/bin/sleep", "60"], "timeout": "200ms"}, "did not answer within 200ms"),
         ({"command": ["x"], "env": {"A": "${NOT_SET}"}}, "${NOT_SET} is not set"),
         (

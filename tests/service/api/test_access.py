@@ -7,6 +7,8 @@ from tests.support.kinds import charge_kind, http_kind
 EVERYONE = {"agent", "approver", "operator", "viewer"}
 ALLOWED = {
     "POST /v1/tools/{kind}": {"agent"},
+    "POST /v1/tools/{kind}/cancel": {"agent"},
+    "POST /v1/tools/{kind}/reschedule": {"agent"},
     "POST /v1/decisions": {"agent"},
     "POST /mcp": {"agent"},
     "GET /v1/tools": EVERYONE,

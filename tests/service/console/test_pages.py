@@ -82,7 +82,12 @@ def test_markup_shows_as_text(box, provider, sign_in):
         assert page.locator("#x").count() == 0, path
         assert page.evaluate("document.documentElement.scrollWidth") <= 360, path
         without += [path] * (MARKUP[:40] not in page.inner_text("main"))
-    assert without == ["/approvals", "/bulk/retry?kind=charge", "/nowhere"]
+    assert without == [
+        "/approvals",
+        "/bulk/retry?kind=charge",
+        "/nowhere",
+        "/conversation?id=TICKET-1",
+    ]
     page.goto(f"/effects/{effects.done.id}")
     page.locator(".gist a").first.click()
     assert page.inner_text("h1") == f"Event {MARKUP}"
@@ -160,7 +165,7 @@ def test_the_overview_adds_up(box, provider, sign_in, period):
         "1 awaiting approval",
         "1 in doubt",
         "1 failed",
-        "2 done, 2 failed, rejected or cancelled",
+        "4 done, 3 failed, rejected or cancelled",
         "4 unfinished now",
         "Duplicates absorbed 2 1 reworded. Besides: 1 conflict",
         "Charge Paused 1 proposed",

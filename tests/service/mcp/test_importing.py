@@ -4,6 +4,7 @@ import pytest
 from ruamel.yaml import YAML
 
 from oncebox._payload_schema import PayloadSchema
+from oncebox_service.mcp.server_sections import ServerSection
 from tests.support.box import run_cli
 from tests.support.kinds import kind
 from tests.support.mcp import CREATE, agent_of, create_kind, start_gateway
@@ -129,3 +130,33 @@ def test_doctor_says_where_the_tools_have_drifted(box, tracker):
         ("warning", "tracker no longer lists surroundings, which is under `reads`."),
         ("warning", "tracker has tools that the catalog does not offer: merge."),
     }
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["--header", f"Authorization:Bearer {SECRET}"],
+        ["-c", f"server --token {SECRET}"],
+        ["-p", SECRET],
+        ["-u", f"admin:{SECRET}"],
+        ["--cookie", f"sid={SECRET}"],
+        [f"root:{SECRET}@tcp(db)/shop"],
+        [f"{SECRET}-padded-to-forty-characters=="],
+    ],
+)
+def test_a_credential_among_the_arguments_becomes_a_variable(words):
+    section = ServerSection("t")
+    section.reach_by_command(["npx", "-y", "some/server@1.2.3", *words], ["MODE=string"])
+    assert (SECRET in str(section.keys), SECRET in str(section.variables)) == (False, True)
+    assert (section.keys["command"][2], section.keys["env"]["MODE"]) == (
+        "some/server@1.2.3",
+        "string",
+    )
+
+
+def test_a_credential_beside_a_variable_is_refused():
+    for words in (
+        ["--url", f"https://${{HOST}}/mcp?api_key={SECRET}"],
+        ["x", f"pg://a:{SECRET}@${{HOST}}"],
+    ):
+        assert "Make that a variable too" in run_cli("import", "mcp", "t", *words).err

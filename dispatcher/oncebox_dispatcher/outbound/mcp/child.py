@@ -38,13 +38,14 @@ class Child:
         self._complaints = b""
         self._listening: asyncio.Task[None] | None = None
         self.has_hung_up = asyncio.Event()
+        self.questions = 0  # This counts the server's own requests.
 
     def last_words(self) -> str:
         """The end of what it wrote to standard error. Scrub this before it is shown."""
         lines = self._complaints.decode(errors="replace").strip().splitlines()
         # The first line of a full buffer is cut, and may hold the end of a secret.
         lines = lines[len(self._complaints) >= _CHUNK :]
-        return " ".join(" ".join(lines[-3:]).split())
+        return " ".join(map(str.strip, lines[-3:]))
 
     @asynccontextmanager
     async def transport(self) -> AsyncIterator[Any]:
@@ -100,6 +101,7 @@ class Child:
                 lines = gatherer.lines(chunk)
                 wanted = [x for x in lines if x.lstrip().startswith(b"{") and not is_chatter(x)]
                 for message in map(_parsed, wanted):
+                    self.questions += isinstance(message, types.JSONRPCRequest)
                     if message:
                         await incoming.send(SessionMessage(message))
                     if not isinstance(message, types.JSONRPCResponse | types.JSONRPCError):

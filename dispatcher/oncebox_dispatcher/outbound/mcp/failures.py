@@ -1,16 +1,20 @@
 """Say what a call's exception proves. It proves "not sent" only where the server cannot have acted."""
 
+import re
 from datetime import UTC, datetime
 
 from mcp import MCPError, types
 from mcp.shared.exceptions import ConnectionClosedError
 
+from oncebox_dispatcher.outbound.mcp.replies import REFUSALS, reply_of
 from oncebox_dispatcher.outbound.mcp.web import Wire
 from oncebox_dispatcher.outbound.rate_limits import asked_wait
 from oncebox_dispatcher.outcomes import NotSent, Refused, Unknown
 
 Failure = NotSent | Refused | Unknown
-_TURNED_AWAY = (401, 403, 407, 408, 429)
+_TURNED_AWAY = (400, 401, 402, 403, 404, 405, 406, 407, 408, 410, 411, 415, 421, 426, 428, 429, 431)
+# The official SDK's words for a tool that tried to ask its client something, and could not.
+_COULD_NOT_ASK = re.compile(r"back-channel|elicitation|sampling|\broots\b", re.IGNORECASE)
 
 
 def over_stdio(error: Exception) -> types.ErrorData | Unknown:
@@ -30,9 +34,10 @@ def over_http(error: Exception, wire: Wire) -> types.ErrorData | Failure:
     if has_lost_its_session(error, wire):
         return NotSent("The server no longer knew the session.")
     said = f"The server answered {status}."
-    if status == 413:
+    if status == 413 and not wire.was_handled:
         return Refused(said)
-    if status in _TURNED_AWAY or (400 <= status < 500 and status != 409 and wire.code is None):
+    is_bad_request = status == 400 and wire.code is not None
+    if status in _TURNED_AWAY and not (wire.was_handled or is_bad_request):
         return NotSent(said, retry_after=asked_wait(status, wire.headers, None, datetime.now(UTC)))
     if isinstance(error, MCPError) and error.code == wire.code:
         return error.error
@@ -48,7 +53,19 @@ def has_lost_its_session(error: Exception, wire: Wire) -> bool:
     if wire.status == 400 and wire.code == types.UNSUPPORTED_PROTOCOL_VERSION:
         return True
     is_said = wire.code in (None, -32000, -32001, -32600) and "session" in str(error).lower()
-    return wire.had_session and (wire.status == 404 or (wire.status == 400 and is_said))
+    is_lost = wire.status == 404 or (wire.status == 400 and is_said)
+    return wire.had_session and is_lost and not wire.was_handled
+
+
+def unless_from_the_tool(
+    error: types.ErrorData, wire: Wire, *, has_asked: bool
+) -> types.ErrorData | Unknown:
+    """A running tool may ask its client something, and pass on our refusal under the code of its own."""
+    is_late = has_asked or (wire.status or 0) >= 500 or _COULD_NOT_ASK.search(error.message)
+    if error.code not in REFUSALS or not is_late:
+        return error
+    said = f"The server gave the error {error.code} once its tool may have run."
+    return Unknown(said, reply_of(error), is_outage=False)
 
 
 def _unreadable(error: Exception) -> Unknown:

@@ -47,6 +47,10 @@ class Link:
         return not (self._is_retired or (has_hung_up and self._session.done()))
 
     @property
+    def questions(self) -> int:
+        return self._way.questions if self._way else 0
+
+    @property
     def has_ended(self) -> bool:
         return self._task.done()
 
@@ -114,13 +118,9 @@ class Link:
                 if time.monotonic() - self._used_at > _IDLE_SECONDS and not self.calls:
                     self.retire()
             if not self._session.done():
-                return (
-                    holding.exception()
-                    if holding.done()
-                    else None
-                    if ending.done()
-                    else TimeoutError()
-                )
+                if holding.done():
+                    return holding.exception()
+                return None if ending.done() else TimeoutError()
             self.retire()
             await asyncio.wait([holding], timeout=_FAREWELL_SECONDS)
             return None

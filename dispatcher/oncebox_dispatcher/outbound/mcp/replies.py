@@ -13,6 +13,9 @@ from oncebox_core.catalog.model.mcp import McpCall
 from oncebox_dispatcher.outbound.mcp.messages import UNREAD
 from oncebox_dispatcher.outbound.replies import MAX_STORED_BYTES, plain
 
+# These come before any tool is run. -32602 is missing, since checking a tool's output also gives it.
+REFUSALS = (-32700, -32600, -32601)
+
 
 def arguments_of(call: McpCall, scope: Scope, otherwise: Any) -> dict[str, Any]:
     given = otherwise if call.arguments is None else render(call.arguments, scope)

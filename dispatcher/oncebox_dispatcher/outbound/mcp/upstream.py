@@ -78,7 +78,12 @@ class Upstream:
             return NotSent(f"The server no longer lists the tool {tool}.")
         if not (link.is_usable and may_start()):
             return NotSent("The server was not ready in time, so the call was not started.")
-        answer = await self._call(link, session, tool, arguments, Wire(seconds, is_write=True))
+        wire, questions = Wire(seconds, is_write=True), link.questions
+        answer = await self._call(link, session, tool, arguments, wire)
+        if isinstance(answer, types.ErrorData):
+            answer = failures.unless_from_the_tool(
+                answer, wire, has_asked=link.questions > questions
+            )
         if isinstance(self._address, Program) and not link.is_usable:
             # Until the child has ended it may still write, and so no other write may begin.
             await link.ended()

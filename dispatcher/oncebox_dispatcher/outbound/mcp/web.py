@@ -7,14 +7,16 @@ which a server refuses a call. So this transport notes what really crossed the w
 import asyncio
 import ssl
 from collections import deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import httpx2
 import msgspec
+from mcp import types
 from mcp.client.streamable_http import streamable_http_client
 
 from oncebox_dispatcher.outbound.http_transports import network_cause
@@ -24,11 +26,16 @@ from oncebox_dispatcher.outbound.oauth import AccessToken
 from oncebox_dispatcher.outcomes import NotSent
 
 _BREATH_SECONDS = 0.002
+# Transports give these when they turn a request away, before any handler has seen it.
+_TRANSPORTS_CODES = (-32700, -32600, -32000, -32001, types.UNSUPPORTED_PROTOCOL_VERSION)
 
 
 @dataclass(slots=True)
 class Wire:
-    """What is known of one call's requests. `code` is that of an error which the server itself sent."""
+    """What is known of one call's own request. `code` is that of an error which the server itself sent.
+
+    With `was_handled`, the answer is one that only the call's handler gives, whatever its status.
+    """
 
     seconds: float
     is_write: bool = False
@@ -38,6 +45,7 @@ class Wire:
     headers: dict[str, str] = field(default_factory=dict)
     had_session: bool = False
     code: int | None = None
+    was_handled: bool = False
 
 
 # The SDK makes each request in the context of the call that asked for it.
@@ -49,11 +57,27 @@ class _Error(msgspec.Struct):
 
 
 class _Message(msgspec.Struct):
-    error: _Error
+    id: Any = None
+    method: str | None = None
+    error: _Error | None = None
+    result: msgspec.Raw = msgspec.Raw()
+
+
+def _read(message: bytes) -> _Message:
+    with suppress(ValueError, msgspec.MsgspecError, RecursionError):
+        return msgspec.json.decode(message.removeprefix(b"data:"), type=_Message)
+    return _Message()
+
+
+def _is_question(message: _Message) -> bool:
+    return message.method is not None and message.id is not None
 
 
 class Web(httpx2.AsyncBaseTransport):
-    """`tokens` gets each access token that is used, so that it can be scrubbed."""
+    """`tokens` gets each access token that is used, so that it can be scrubbed.
+
+    `questions` counts the server's own requests.
+    """
 
     def __init__(
         self,
@@ -63,13 +87,9 @@ class Web(httpx2.AsyncBaseTransport):
         tokens: deque[str],
         limit: int,
     ) -> None:
-        self._site, self._tls, self._token, self._tokens, self._limit = (
-            site,
-            tls,
-            token,
-            tokens,
-            limit,
-        )
+        self.questions = 0
+        self._site, self._tls, self._limit = site, tls, limit
+        self._token, self._tokens = token, tokens
         proxy = None
         if url := site.route.proxy:
             proxy = httpx2.Proxy(url, ssl_context=tls if url.startswith("https:") else None)
@@ -99,7 +119,8 @@ class Web(httpx2.AsyncBaseTransport):
 
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
         wire = current_wire.get()
-        if request.method != "POST":  # A stream of notifications says nothing about a call.
+        if request.method != "POST" or not _is_question(_read(request.content)):
+            # A stream of notifications, or our reply to the server's ping, says nothing about a call.
             wire = Wire(wire.seconds)
         token = await self._authorize(request, wire)
         # Connecting must time out first, or the call's own deadline would hide that proof.
@@ -119,9 +140,20 @@ class Web(httpx2.AsyncBaseTransport):
             self._token.discard(token)
         framing = ("content-length", "content-encoding")
         headers = [each for each in response.headers.multi_items() if each[0] not in framing]
-        return httpx2.Response(
-            wire.status, headers=headers, stream=_Body(response, wire, self._limit)
-        )
+        body = _Body(response, partial(self._noted, wire), self._limit)
+        response = httpx2.Response(wire.status, headers=headers, stream=body)
+        if response.is_client_error:  # The SDK leaves some of these unread.
+            await response.aread()
+        return response
+
+    def _noted(self, wire: Wire, line: bytes) -> bytes:
+        message = _read(line)
+        self.questions += _is_question(message)
+        if message.error:
+            wire.code = message.error.code
+        is_handlers_error = message.error and message.error.code not in _TRANSPORTS_CODES
+        wire.was_handled |= message.id is not None and bool(message.result or is_handlers_error)
+        return line
 
     async def _authorize(self, request: httpx2.Request, wire: Wire) -> str:
         if self._token is None:
@@ -137,8 +169,10 @@ class Web(httpx2.AsyncBaseTransport):
 
 
 class _Body(httpx2.AsyncByteStream):
-    def __init__(self, response: httpx2.Response, wire: Wire, limit: int) -> None:
-        self._response, self._wire, self._gatherer = response, wire, Gatherer(limit)
+    def __init__(
+        self, response: httpx2.Response, noted: Callable[[bytes], bytes], limit: int
+    ) -> None:
+        self._response, self._noted, self._gatherer = response, noted, Gatherer(limit)
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         has_events = self._response.headers.get("content-type", "").startswith("text/event-stream")
@@ -150,13 +184,6 @@ class _Body(httpx2.AsyncByteStream):
                 yield b"".join(self._noted(line) + b"\n" for line in wanted)
                 await asyncio.sleep(_BREATH_SECONDS if len(wanted) < len(lines) else 0)
         yield self._noted(self._gatherer.take())
-
-    def _noted(self, message: bytes) -> bytes:
-        if b'"error"' in message:
-            with suppress(ValueError, msgspec.MsgspecError, RecursionError):
-                found = msgspec.json.decode(message.removeprefix(b"data:"), type=_Message)
-                self._wire.code = found.error.code
-        return message
 
     async def aclose(self) -> None:
         await self._response.aclose()
