@@ -59,10 +59,12 @@ class Rig(ExitStack):
     def database(self):
         return provision.throwaway_database(self.cluster.url)
 
-    def outbox(self, url, limits=(), **kinds):
+    def outbox(self, url, limits=(), connections=(), **kinds):
         provision.migrate(url)
         path = self.folder / "catalog.yaml"
-        path.write_text(json.dumps({"limits": dict(limits), "kinds": kinds}))
+        path.write_text(
+            json.dumps({"limits": dict(limits), "connections": dict(connections), "kinds": kinds})
+        )
         database = Database(connect(url))
         database.run(publishing.apply, load_catalog(path), "benchmark")
         database.engine.dispose()

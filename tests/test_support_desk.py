@@ -5,9 +5,10 @@ from tests.support.paths import EXAMPLES
 
 FOLDER = EXAMPLES / "support_desk"
 LEDGER = [
-    "message to CUST-118: Let me look.",
-    "refund to CUST-118: 2500 USD of ch_1",
-    "message to CUST-118: I have refunded 25.00.",
+    "teapots-desk: message to CUST-118: Let me look.",
+    "teapots-desk: refund to CUST-118: 2500 USD of ch_1",
+    "teapots-desk: message to CUST-118: I have refunded 25.00.",
+    "lamps-desk: refund to CUST-118: 2500 USD of ch_1",
 ]
 
 
@@ -27,9 +28,19 @@ def test_the_story_sends_each_thing_once_however_often_it_is_played(box, monkeyp
         "reminder: changed",
     ):
         assert said in printed
-    assert box.counts() == {"done": 3, "cancelled": 1, "awaiting_approval": 1}
+    assert box.counts() == {"done": 4, "cancelled": 1, "awaiting_approval": 3}
     conversation = box.cli("show", 1).out.partition("CONVERSATION")[2]
     assert re.findall(r"MSG-\S+", conversation) == ["MSG-1", "MSG-1", "MSG-1#2", "MSG-1", "MSG-2"]
+
+    large = box.outbox.get(kind="refund", key="MSG-2", tenant="lamps")
+    assert "by lamps-manager" in box.cli("approve", large.id, "--by", "teapots-manager").err
+    assert box.cli("approve", large.id, "--by", "lamps-manager").code == 0
+    assert box.settles(large).state == "done"
+    assert (
+        (box.folder / "ledger.txt")
+        .read_text()
+        .endswith("lamps-desk: refund to CUST-118: 6000 USD of ch_1\n")
+    )
 
 
 def test_its_readme_shows_lines_of_the_real_agent():

@@ -52,12 +52,13 @@ MOVES = (
     LegalMove("sent_to_review", UNGATED, [AWAITING_APPROVAL], "A rule or a budget needs a person."),
     LegalMove("allowed", UNGATED, [READY], "It passed the gate."),
     LegalMove("unmasked", CLAIMABLE, [PROPOSED], "A value in it turned out to be no secret."),
-    LegalMove("regated", [READY], [PROPOSED], "Its kind changed, or its facts grew old."),
+    LegalMove("regated", [READY], [PROPOSED], "Its kind or connection changed, or its facts grew old."),
     LegalMove("expired", CANCELLABLE, [CANCELLED], "It was not sent within expires_after."),
 
     # Delivery makes these moves. Any attempt ends in done if an earlier one is confirmed meanwhile.
     LegalMove("claimed", CLAIMABLE, [RUNNING], "A dispatcher took a lease on it."),
     LegalMove("window_closed", [READY], [IN_DOUBT], "The provider may have forgotten its key."),
+    LegalMove("account_changed", [READY], [IN_DOUBT], "Its connection now names another account."),
     LegalMove("confirmed", [RUNNING], [DONE], "The provider confirmed the call."),
     LegalMove("not_sent", [RUNNING], [READY, FAILED, IN_DOUBT, DONE], "The call did nothing."),
     LegalMove("refused", [RUNNING], [FAILED, IN_DOUBT, DONE], "The provider said no."),

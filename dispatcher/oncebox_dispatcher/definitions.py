@@ -7,10 +7,12 @@ from oncebox._postgres.transactions import Transaction
 from oncebox_core.catalog.model.kind import StoredKind
 from oncebox_core.store import catalogs
 from oncebox_dispatcher.outbound.resources import Resources
+from oncebox_dispatcher.secrets import Secrets
 from oncebox_dispatcher.senders import make_sender
 from oncebox_dispatcher.senders.base import Sender
-from oncebox_dispatcher.sources import make_asker
+from oncebox_dispatcher.sources import make_asker, make_connections
 from oncebox_dispatcher.sources.base import Asker
+from oncebox_dispatcher.sources.connections import Connections
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +25,12 @@ class Definition:
     sender: Sender
     askers: dict[str, Asker]
     lookup: Asker | None
+    connections: Connections | None
+
+    def distrust(self, secrets: Secrets) -> None:
+        """Something that used this tenant's connection has failed."""
+        if self.connections:
+            self.connections.forget(secrets)
 
     @property
     def slots(self) -> int:
@@ -57,5 +65,8 @@ class Definitions:
                 for fact, each in kind.facts.items()
             }
             lookup = make_asker(name, kind, kind.lookup, self._resources) if kind.lookup else None
-            self._known[name][version] = Definition(name, version, kind, sender, askers, lookup)
+            connections = make_connections(name, kind, self._resources)
+            self._known[name][version] = Definition(
+                name, version, kind, sender, askers, lookup, connections
+            )
         return self._known[name][version]

@@ -8,6 +8,8 @@ from typing import Any
 
 from oncebox import _tracing
 from oncebox._postgres.database import Database, connect_async
+from oncebox_core.store.effects import tenant_queue
+from oncebox_core.store.effects.workloads import Workload
 from oncebox_core.store.kinds import require_kind
 from oncebox_core.store.stats import tally
 from oncebox_dispatcher.background import presence
@@ -118,6 +120,8 @@ class Dispatcher:
         has_work = any(map(self._housekeeper.can_read, self._kinds_to_recover))
         for workload in poll.workloads:
             lane = self._roster.serving(workload)
+            if self._until_idle and await self._is_all_paused(workload):
+                continue
             awaits_ticket = self._tickets and not poll.was_nudged_for(workload.kind)
             for state, seconds in workload.due_in.items():
                 if lane and seconds <= 0:
@@ -126,6 +130,11 @@ class Dispatcher:
                         lane.wake(state)
         if self._until_idle:
             self._stop_if_idle(has_work)
+
+    async def _is_all_paused(self, workload: Workload) -> bool:
+        """A paused tenant's effects stay due, and would keep `until_idle` from ever ending."""
+        run, states = self._worker.database.run_async, list(workload.due_in)
+        return workload.per_tenant and not await run(tenant_queue.has_due, workload.kind, states)
 
     def _stop_if_idle(self, has_work: bool) -> None:
         """It takes several idle polls in a row, since what ends during one can make more due."""

@@ -2,14 +2,17 @@
 
 import asyncio
 from datetime import datetime
+from functools import partial
 
 from oncebox.states import State
 from oncebox_core.store.effects import holds
-from oncebox_dispatcher.background.lookups import look_up_batch
+from oncebox_dispatcher.background import lookups
 from oncebox_dispatcher.definitions import Definition
 from oncebox_dispatcher.delivery.pipeline import Pipeline
 from oncebox_dispatcher.delivery.settler import Settler
 from oncebox_dispatcher.gate.keeper import Keeper
+from oncebox_dispatcher.tenants.rounds import Rounds
+from oncebox_dispatcher.tenants.turns import Turn
 from oncebox_dispatcher.wakeup.chores import Chore
 from oncebox_dispatcher.wakeup.watch import Watch
 from oncebox_dispatcher.worker import Worker
@@ -24,9 +27,22 @@ class Lane:
         self.pipeline = Pipeline(definition, worker, settler, watch)
         self._gate = Keeper(worker, lambda: self.definition, self.pipeline.wake)
         self._lookups = Chore("lookup", self._look_up_a_batch)
+        self._tenants_lookups = Rounds(
+            "lookup",
+            worker,
+            lambda: self.definition,
+            [State.IN_DOUBT],
+            lookups.batch_size,
+            partial(lookups.begin, worker),
+        )
         self._sweeping = Chore("sweep", self._sweep_a_batch)
         self._swept_until: datetime | None = None
-        self._chores = [*self._gate.chores, self._lookups, self._sweeping]
+        self._chores: list[Chore | Rounds] = [
+            *self._gate.chores,
+            self._lookups,
+            self._tenants_lookups,
+            self._sweeping,
+        ]
 
     @property
     def definition(self) -> Definition:
@@ -39,7 +55,7 @@ class Lane:
     def wake(self, state: str) -> None:
         """An effect in this state is due."""
         if state == State.IN_DOUBT:
-            self._lookups.wake()
+            (self._tenants_lookups if self.definition.kind.per_tenant else self._lookups).wake()
         elif state != State.READY and self.definition.kind.is_gated:
             self._gate.wake(state)
         else:
@@ -59,7 +75,12 @@ class Lane:
         await asyncio.gather(self.pipeline.run(), *(chore.run() for chore in self._chores))
 
     async def _look_up_a_batch(self) -> float | None:
-        return 0 if await look_up_batch(self._worker, self.definition) else None
+        begun = await lookups.begin(
+            self._worker, Turn(self.definition), lookups.batch_size(self.definition)
+        )
+        async for _ in begun.progress:
+            pass
+        return 0 if begun.jobs else None
 
     async def _sweep_a_batch(self) -> float | None:
         name, version = self.definition.name, self.definition.version

@@ -1,17 +1,23 @@
 """Read what `${...}` refers to, and keep it out of everything that is stored or logged."""
 
+import copy
 import os
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 from urllib.parse import quote, quote_plus, unquote
 
 from oncebox._limits import storable
+from oncebox_core.catalog.expressions.errors import ExpressionError
+from oncebox_core.catalog.expressions.language import Expression
+from oncebox_core.catalog.expressions.scope import Scope
 from oncebox_core.catalog.model.kind import Kind, StoredKind
 from oncebox_core.catalog.model.names import SENSITIVE_NAME
 from oncebox_core.operations.masks import UNNAMED, label_of
+from oncebox_dispatcher.accounts import Account
 from oncebox_dispatcher.outcomes import Hold
 
 # Replacing a shorter value wherever it occurs would damage ids in results.
@@ -22,10 +28,13 @@ _URL = re.compile(r"[\w+]+://(?:[^:/@]*:?(?P<password>[^/]*)@)?[^/?#]*(?P<rest>.
 class Secrets:
     """One of these lives for one batch, so that the next batch reads a rotated secret afresh.
 
-    The variables in `plain` are no secrets, and so are never masked.
+    The variables in `plain` are no secrets, and so are never masked. Each tenant gets a copy
+    with its own `account`, so that no call can be given another's.
     """
 
     def __init__(self, plain: Collection[str] = ()) -> None:
+        self.tenant = ""
+        self.account: Account | None = None
         self._plain = plain
         self._values: dict[str, str] = {}
         self._hidden: dict[str, str] = {}
@@ -40,6 +49,38 @@ class Secrets:
         if kind.runs_python:
             secrets.hide_environment()
         return secrets
+
+    def for_tenant(self, tenant: str, account: Account | None) -> "Secrets":
+        own = copy.copy(self)
+        own.tenant, own.account = tenant, account
+        own._values, own._hidden = dict(self._values), dict(self._hidden)  # noqa: SLF001
+        for secret in account.secrets if account else ():
+            own.hide(secret)
+        return own
+
+    @property
+    def account_digest(self) -> str | None:
+        return self.account.digest if self.account else None
+
+    @property
+    def variables(self) -> dict[str, Any]:
+        """What expressions see of the tenant. No expression can name `hosts`, which URLs are held to."""
+        if self.account is None:
+            return {"tenant": self.tenant}
+        hosts = self.account.connection.hosts
+        return {"tenant": self.tenant, "connection": self.account.fields, "hosts": hosts}
+
+    def connect(self, scope: Scope, expressions: Iterable[Expression]) -> Scope:
+        """The scope with the tenant's connection. What these expressions make of a secret is one too."""
+        if self.account is None:
+            return scope
+        scope, secret = scope.plus(**self.variables), {"", *self.account.connection.secret}
+        for each in expressions:
+            if each.path is None and each.connection_fields & secret:
+                with suppress(ExpressionError):
+                    if isinstance(made := each.value(scope), str):
+                        self.hide(made)
+        return scope
 
     def define(self, name: str, value: str) -> None:
         """Give a variable its value, in place of the environment's."""

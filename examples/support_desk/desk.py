@@ -6,25 +6,27 @@ import helpdesk
 from pydantic_ai import Agent
 
 import oncebox
+from oncebox import Call
 
 SAFE = {"repeat": "at_most_once", "bound": ["customer_id"]}
+SAFE |= {"per_tenant": True, "connection": "helpdesk"}
 
 
 @oncebox.effect(**SAFE, may_correct=True, refused=[helpdesk.Declined])
-def refund(customer_id: str, charge: str, cents: int, currency: str = "EUR") -> dict:
+def refund(call: Call, customer_id: str, charge: str, cents: int, currency: str = "EUR") -> dict:
     """Refund part of a charge."""
-    return helpdesk.refund(customer_id, charge, cents, currency)
+    return helpdesk.refund(call.connection, customer_id, charge, cents, currency)
 
 
 @oncebox.effect(**SAFE, several=3, may_differ=["text"])
-def reply(customer_id: str, text: str) -> dict:
+def reply(call: Call, customer_id: str, text: str) -> dict:
     """Write to the customer."""
-    return helpdesk.send(customer_id, text)
+    return helpdesk.send(call.connection, customer_id, text)
 
 
 @oncebox.effect(**SAFE, may_differ=["text"])
-def remind(customer_id: str, text: str) -> dict:
-    return helpdesk.send(customer_id, text)
+def remind(call: Call, customer_id: str, text: str) -> dict:
+    return helpdesk.send(call.connection, customer_id, text)
 
 
 def schedule_reminder(text: str, hours: int) -> str:
@@ -35,11 +37,14 @@ def schedule_reminder(text: str, hours: int) -> str:
 def handle(outbox, ticket, message, model):
     agent = Agent(model, tools=[refund, reply, schedule_reminder])
     bound, run = {"customer_id": ticket["customer_id"]}, {"conversation": ticket["id"]}
-    with outbox.tools(message["id"], bound, run=run):
+    with outbox.tools(message["id"], bound, run=run, tenant=ticket["shop"]):
         return agent.run_sync(message["text"])
 
 
 def close(outbox, ticket):
-    reminders = outbox.effects(conversation=ticket["id"], kind="remind")
+    shop = ticket["shop"]
+    reminders = outbox.effects(conversation=ticket["id"], kind="remind", tenant=shop)
     with outbox.engine.begin() as connection:  # Your own write of the ticket belongs in here too.
-        return [outbox.cancel(connection, "remind", each.event_key) for each in reminders]
+        return [
+            outbox.cancel(connection, "remind", each.event_key, tenant=shop) for each in reminders
+        ]

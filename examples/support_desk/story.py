@@ -1,4 +1,4 @@
-"""One ticket, from start to end. The model is scripted, so this needs no key."""
+"""One shop's ticket from start to end, and two of other shops. The model is scripted, so this needs no key."""
 
 import desk
 import helpdesk
@@ -7,7 +7,7 @@ from pydantic_ai.models.function import FunctionModel
 
 import oncebox
 
-TICKET = {"id": "TICKET-1042", "customer_id": "CUST-118"}
+TICKET = {"id": "TICKET-1042", "customer_id": "CUST-118", "shop": "teapots"}
 FIRST = {"id": "MSG-1", "text": "My teapot came chipped. Can I have 25.00 back?"}
 SECOND = {"id": "MSG-2", "text": "Hello? About that 25.00 for the teapot."}
 REFUND = {"charge": "ch_1", "cents": 2500, "currency": "USD"}
@@ -24,9 +24,17 @@ def first_answer(opening, closing):
 
 
 SCENES = [
-    ("A message arrives", FIRST, first_answer("Let me look.", "I have refunded 25.00.")),
-    ("It is delivered again", FIRST, first_answer("One moment.", "25.00 is on its way.")),
-    ("The customer asks again", SECOND, [("refund", REFUND)]),
+    ("A message arrives", "teapots", FIRST, first_answer("Let me look.", "I have refunded 25.00.")),
+    (
+        "It is delivered again",
+        "teapots",
+        FIRST,
+        first_answer("One moment.", "25.00 is on its way."),
+    ),
+    ("The customer asks again", "teapots", SECOND, [("refund", REFUND)]),
+    ("Another shop has the same ids", "lamps", FIRST, [("refund", REFUND)]),
+    ("A large refund needs its manager", "lamps", SECOND, [("refund", REFUND | {"cents": 6000})]),
+    ("A third shop's budget is too small", "stamps", FIRST, [("refund", REFUND)]),
 ]
 
 
@@ -36,9 +44,9 @@ def scripted_model(calls):
 
 
 def play(outbox):
-    for title, message, calls in SCENES:
-        print(f"{title}: {message['text']}")
-        result = desk.handle(outbox, TICKET, message, scripted_model(calls))
+    for title, shop, message, calls in SCENES:
+        print(f"{title} ({shop}): {message['text']}")
+        result = desk.handle(outbox, TICKET | {"shop": shop}, message, scripted_model(calls))
         for part in (part for each in result.all_messages() for part in each.parts):
             if part.part_kind == "tool-return":
                 print(f"  {part.tool_name} -> {part.content}")

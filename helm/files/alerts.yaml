@@ -43,6 +43,26 @@ groups:
         annotations:
           summary: "The provider of {{ $labels.kind }} is failing, so only probes are sent."
           runbook_url: docs/runbook.md#an-open-breaker
+      # A provider counts as failing once it fails for several tenants, and for more than it serves.
+      - alert: OnceboxProviderFailing
+        expr: |
+          max by (namespace, kind) (oncebox_tenants{condition="failing"}) > 1
+          and max by (namespace, kind) (oncebox_tenants{condition="failing"})
+            > max by (namespace, kind) (oncebox_tenants{condition="succeeding"})
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "The provider of {{ $labels.kind }} is failing for {{ $value }} tenants."
+          runbook_url: docs/runbook.md#a-failing-provider
+      - alert: OnceboxTenantFailing
+        expr: |
+          max by (namespace, kind) (oncebox_tenants{condition=~"failing|held"}) > 0
+          unless on (namespace, kind) ALERTS{alertname="OnceboxProviderFailing"}
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} tenants of {{ $labels.kind }} are failing or held. `oncebox tenants` names them."
+          runbook_url: docs/runbook.md#a-failing-tenant
       - alert: OnceboxNoDispatcher
         expr: max by (namespace, kind) (oncebox_dispatchers) == 0
         for: 2m

@@ -16,6 +16,7 @@ from oncebox._event_keys import event_key
 from oncebox._jsontext import differing, dumps, loads
 from oncebox._limits import checked_json
 from oncebox._postgres.reading import no_such_effect
+from oncebox._tenants import checked_tenant
 from oncebox.errors import InvalidInput, WaitTimeout
 from oncebox.models import Decision, Effect, Intent, Key, KindInfo, Receipt
 from oncebox.states import AT_REST
@@ -54,12 +55,19 @@ class BaseOutbox(ABC):
 
     @abstractmethod
     def get(
-        self, effect: EffectRef | None = None, *, kind: str | None = None, key: Key | None = None
+        self,
+        effect: EffectRef | None = None,
+        *,
+        kind: str | None = None,
+        key: Key | None = None,
+        tenant: Key | None = None,
     ) -> Effect | None:
-        """A committed effect, by its id or receipt, or by its kind and idempotency key."""
+        """A committed effect, by its id or receipt, or by its kind and key."""
 
     @abstractmethod
-    def effects(self, *, conversation: Key, kind: str | None = None) -> list[Effect]:
+    def effects(
+        self, *, conversation: Key, kind: str | None = None, tenant: Key | None = None
+    ) -> list[Effect]:
         """A conversation's committed effects, oldest first."""
 
     @abstractmethod
@@ -67,16 +75,22 @@ class BaseOutbox(ABC):
         """Record one effect in a transaction of its own."""
 
     @abstractmethod
-    def note(self, run_id: Key, **note: Any) -> None:
+    def note(self, run_id: Key, *, tenant: Key | None = None, **note: Any) -> None:
         """Add to a run's trace: `step`, `workflow`, `tools_used`, `cost`, `outcome` or `value`."""
 
     @abstractmethod
     def _decide_plan(
-        self, session: Any, key: str, effects: list[Intent], name: str, run: dict[str, Any] | None
+        self,
+        session: Any,
+        key: str,
+        effects: list[Intent],
+        name: str,
+        run: dict[str, Any] | None,
+        tenant: str | None,
     ) -> Decision: ...
 
     def wait(self, effect: EffectRef, timeout: float = 30.0) -> Effect:
-        """Wait until a committed effect has ended or is in doubt, holding no connection meanwhile.
+        """Wait until a committed effect has ended or is in doubt. It holds no connection between looks.
 
         Raises `WaitTimeout` after `timeout` seconds. The effect carries on regardless.
         """
@@ -147,14 +161,17 @@ class BaseOutbox(ABC):
         kinds: Iterable[str] | None = None,
         name: str = DEFAULT_DECISION,
         run: Mapping[str, Any] | None = None,
+        tenant: Key | None = None,
     ) -> Plan[Decision]:
         """Tools that validate and collect. `plan.record(session)` then records the decision."""
-        event = self._event(key, run)
+        event, owner = self._event(key, run), checked_tenant(tenant)
 
         def decide(session: Any, effects: list[Intent], more: Mapping[str, Any]) -> Decision:
-            return self._decide_plan(session, event, effects, name, {**(run or {}), **more} or None)
+            return self._decide_plan(
+                session, event, effects, name, {**(run or {}), **more} or None, owner
+            )
 
-        return Plan(bind(self.kinds(), bound, kinds), event, decide)
+        return Plan(bind(self.kinds(), bound, kinds, owner), event, decide)
 
     def tools(
         self,
@@ -164,9 +181,12 @@ class BaseOutbox(ABC):
         kinds: Iterable[str] | None = None,
         run: Mapping[str, Any] | None = None,
         wait: float = DEFAULT_TOOL_WAIT_SECONDS,
+        tenant: Key | None = None,
     ) -> Tools:
         """Tools that commit each call, and wait up to `wait` seconds for its result."""
-        return self.tools_for(bind(self.kinds(), bound, kinds), key, run, wait, new_execution())
+        owner = checked_tenant(tenant)
+        offered = bind(self.kinds(), bound, kinds, owner)
+        return self.tools_for(offered, key, run, wait, new_execution(), owner)
 
     def tools_for(
         self,
@@ -175,6 +195,7 @@ class BaseOutbox(ABC):
         run: Mapping[str, Any] | None,
         wait: float,
         execution: str | None = None,
+        tenant: str | None = None,
     ) -> Tools:
         """`execution` is used unless `run` has one. A kind with no use for it keeps its run as given."""
         event = self._event(key, run)
@@ -186,7 +207,7 @@ class BaseOutbox(ABC):
         ) -> Receipt:
             outbox, run_at = (self._for_functions(), function.run_at) if function else (self, None)
             claims = marked if execution and (function or kind in uses_it) else run
-            receipt = outbox.commit(Intent(kind, payload, event, claims, run_at))
+            receipt = outbox.commit(Intent(kind, payload, event, claims, run_at, tenant))
             is_for_later = run_at is not None and run_at.timestamp() > time.time() + wait
             return outbox.await_receipt(receipt, 0 if is_for_later else wait, payload)
 

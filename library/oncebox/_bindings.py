@@ -12,8 +12,16 @@ from oncebox._jsontext import as_text, shortest
 from oncebox._limits import MAX_NAME_CHARACTERS, checked_json
 from oncebox._model_schemas import model_schema
 from oncebox._payload_schema import PayloadSchema, describe_faults
+from oncebox._tenants import forbidden_tenant
 from oncebox._tool_arguments import read_arguments
-from oncebox.errors import InvalidInput, InvalidPayload, UnknownKind, suggest
+from oncebox.errors import (
+    Forbidden,
+    InvalidInput,
+    InvalidPayload,
+    OnceboxError,
+    UnknownKind,
+    suggest,
+)
 from oncebox.models import KindInfo
 
 _NUMBERED = re.compile(r"#[0-9]+\Z")
@@ -112,15 +120,19 @@ class BoundKind:
 
 
 def bind(
-    kinds: list[KindInfo], bound: Mapping[str, Any] | None, only: Iterable[str] | None
+    kinds: list[KindInfo],
+    bound: Mapping[str, Any] | None,
+    only: Iterable[str] | None,
+    tenant: str | None = None,
 ) -> list[BoundKind]:
     """Without `only`, a kind whose bound fields were not given is left out, with a warning."""
     bound = bound or {}
     by_name = {kind.name: BoundKind(kind, bound) for kind in kinds}
     require_bindable(by_name.values(), bound)
     if only is None:
-        names = [name for name, kind in by_name.items() if not kind.missing] or list(by_name)
-        if left_out := [f"{n} ({k.missing[0]})" for n, k in by_name.items() if n not in names]:
+        fitting = [kind.name for kind in of_tenant(kinds, tenant)]
+        names = [name for name in fitting if not by_name[name].missing] or fitting
+        if left_out := [f"{n} ({by_name[n].missing[0]})" for n in fitting if n not in names]:
             message = f"No tool for {', '.join(left_out)}: give that bound field, or pass kinds=."
             warnings.warn(message, stacklevel=4)
     else:
@@ -128,8 +140,33 @@ def bind(
     for name in names:
         if name not in by_name:
             raise UnknownKind(f"You may record no kind named {name}. {suggest(name, by_name)}")
+        of_tenant([by_name[name].kind], tenant)
         by_name[name].require_values()
     return [by_name[name] for name in names]
+
+
+def of_tenant(kinds: list[KindInfo], tenant: str | None) -> list[KindInfo]:
+    """The kinds that can be recorded for this tenant, or for none. If none can, it says why."""
+    misfits = {kind.name: _tenant_misfit(kind, tenant) for kind in kinds}
+    if kinds and all(misfits.values()):
+        raise max(filter(None, misfits.values()), key=lambda error: isinstance(error, Forbidden))
+    return [kind for kind in kinds if misfits[kind.name] is None]
+
+
+def _tenant_misfit(kind: KindInfo, tenant: str | None) -> OnceboxError | None:
+    if tenant is None:
+        if kind.per_tenant and len(kind.tenants or ()) != 1:
+            return InvalidInput(
+                f"{kind.name} is a per_tenant kind, so say whose this is: "
+                "pass tenant=, --tenant or the header X-Oncebox-Tenant."
+            )
+    elif not kind.per_tenant:
+        return InvalidInput(
+            f"{kind.name} is not a per_tenant kind, so it takes no tenant. Leave the tenant out."
+        )
+    elif kind.tenants is not None and tenant not in kind.tenants:
+        return forbidden_tenant(tenant, kind.tenants)
+    return None
 
 
 def require_bindable(kinds: Iterable[BoundKind], bound: Mapping[str, Any]) -> None:

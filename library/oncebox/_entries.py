@@ -9,6 +9,7 @@ from typing import Any
 from oncebox import _limits
 from oncebox._jsontext import encode
 from oncebox._postgres.recording import Entry
+from oncebox._tenants import checked_tenant
 from oncebox.errors import InvalidInput, TooLarge
 from oncebox.models import Intent
 
@@ -43,14 +44,15 @@ def _intent(given: object) -> Intent:
 
 
 def to_entry(intent: Intent, *, keyed: bool) -> Entry:
-    if not keyed and (intent.key is not None or intent.run is not None):
-        raise InvalidInput("A decision's effects share its key and run. Leave theirs out.")
+    if not keyed and (intent.key, intent.run, intent.tenant) != (None, None, None):
+        raise InvalidInput("A decision's effects share its key, run and tenant. Leave theirs out.")
     return Entry(
         kind=_limits.checked_name("kind", intent.kind),
         payload=_limits.checked_json("payload", intent.payload),
         key=_limits.checked_name("key", intent.key) if keyed else None,
         run=checked_run(intent.run),
         run_at=None if intent.run_at is None else checked_run_at(intent.run_at),
+        tenant=checked_tenant(intent.tenant),
     )
 
 

@@ -12,6 +12,7 @@ from oncebox._postgres import reading, recording
 from oncebox._postgres.recording import Entry, Refusal
 from oncebox._postgres.revision import require_schema
 from oncebox._postgres.transactions import Transaction
+from oncebox._tenants import checked_tenant
 from oncebox.errors import (
     Conflict,
     Forbidden,
@@ -46,7 +47,8 @@ class Recorder:
     def kinds(self, tx: Transaction) -> list[KindInfo]:
         self.require_schema(tx)
         kinds = reading.kinds(tx)
-        self._schemas = {
+        # A confined transaction sees only some of the kinds that this recorder serves.
+        self._schemas = (self._schemas if tx.tenants else {}) | {
             kind.name: known
             if (known := self._schemas.get(kind.name)) and known[0] == kind.version
             else (kind.version, PayloadSchema(kind.schema))
@@ -78,12 +80,15 @@ class Recorder:
         name: str,
         run: Mapping[str, Any] | None = None,
         actor: str | None = None,
+        tenant: Key | None = None,
     ) -> Decision:
         identity = _limits.checked_name("key", key), _limits.checked_name("decision's name", name)
-        entries = to_entries(intents, keyed=False)
+        entries, owner = to_entries(intents, keyed=False), checked_tenant(tenant)
         with _tracing.Recording(entries, identity[1], checked_run(run)) as traced:
             answer = self._call(
-                tx, entries, lambda: recording.decide(tx, *identity, entries, traced.run, actor)
+                tx,
+                entries,
+                lambda: recording.decide(tx, *identity, entries, traced.run, actor, owner),
             )
             if isinstance(answer, Receipt):
                 _log_advice(answer)
@@ -91,16 +96,40 @@ class Recorder:
             traced.answered(answer.effects)
             return answer
 
-    def cancel(self, tx: Transaction, kind: str, key: Key, actor: str | None = None) -> Amendment:
-        names = _limits.checked_name("kind", kind), _limits.checked_name("key", key)
-        return self._call(tx, [], lambda: recording.amend(tx, "cancel", *names, None, actor))
+    def cancel(
+        self,
+        tx: Transaction,
+        kind: str,
+        key: Key,
+        actor: str | None = None,
+        tenant: Key | None = None,
+    ) -> Amendment:
+        return self._amend(tx, "cancel", kind, key, None, actor, tenant)
 
     def reschedule(
-        self, tx: Transaction, kind: str, key: Key, run_at: datetime, actor: str | None = None
+        self,
+        tx: Transaction,
+        kind: str,
+        key: Key,
+        run_at: datetime,
+        actor: str | None = None,
+        tenant: Key | None = None,
+    ) -> Amendment:
+        return self._amend(tx, "reschedule", kind, key, checked_run_at(run_at), actor, tenant)
+
+    def _amend(
+        self,
+        tx: Transaction,
+        verb: str,
+        kind: str,
+        key: Key,
+        run_at: datetime | None,
+        actor: str | None,
+        tenant: Key | None,
     ) -> Amendment:
         names = _limits.checked_name("kind", kind), _limits.checked_name("key", key)
-        moment = checked_run_at(run_at)
-        return self._call(tx, [], lambda: recording.amend(tx, "reschedule", *names, moment, actor))
+        owner = checked_tenant(tenant)
+        return self._call(tx, [], lambda: recording.amend(tx, verb, *names, run_at, actor, owner))
 
     def _call(self, tx: Transaction, entries: list[Entry], call: Callable[[], T]) -> T:
         if tx.commits_each_statement():

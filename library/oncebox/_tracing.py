@@ -138,6 +138,8 @@ def _attributes(entry: Entry, run: Run) -> dict[str, str]:
         "gen_ai.tool.name": entry.kind,
         "gen_ai.tool.type": "function",
     }
+    if entry.tenant:
+        attributes["oncebox.tenant"] = entry.tenant
     if run and run.get("id"):
         attributes["oncebox.run.id"] = str(run["id"])
     if run and run.get("conversation"):

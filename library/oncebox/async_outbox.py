@@ -84,10 +84,11 @@ class AsyncOutbox:
         *,
         run: Mapping[str, Any] | None = None,
         run_at: datetime | None = None,
+        tenant: Key | None = None,
     ) -> Receipt:
         return await run_bridged(
             lambda: self.bridged.record(
-                adapt_async(session), kind, key, payload, run=run, run_at=run_at
+                adapt_async(session), kind, key, payload, run=run, run_at=run_at, tenant=tenant
             )
         )
 
@@ -104,30 +105,54 @@ class AsyncOutbox:
         name: str = DEFAULT_DECISION,
         *,
         run: Mapping[str, Any] | None = None,
+        tenant: Key | None = None,
     ) -> Decision:
         return await run_bridged(
-            lambda: self.bridged.decide(adapt_async(session), key, effects, name, run=run)
+            lambda: self.bridged.decide(
+                adapt_async(session), key, effects, name, run=run, tenant=tenant
+            )
         )
 
-    async def decision(self, key: Key, name: str = DEFAULT_DECISION) -> Decision | None:
-        return await run_bridged(self.bridged.decision, key, name)
+    async def decision(
+        self, key: Key, name: str = DEFAULT_DECISION, *, tenant: Key | None = None
+    ) -> Decision | None:
+        return await run_bridged(self.bridged.decision, key, name, tenant=tenant)
 
     async def get(
-        self, effect: EffectRef | None = None, *, kind: str | None = None, key: Key | None = None
+        self,
+        effect: EffectRef | None = None,
+        *,
+        kind: str | None = None,
+        key: Key | None = None,
+        tenant: Key | None = None,
     ) -> Effect | None:
-        return await run_bridged(self.bridged.get, effect, kind=kind, key=key)
+        return await run_bridged(self.bridged.get, effect, kind=kind, key=key, tenant=tenant)
 
-    async def effects(self, *, conversation: Key, kind: str | None = None) -> list[Effect]:
-        return await run_bridged(self.bridged.effects, conversation=conversation, kind=kind)
+    async def effects(
+        self, *, conversation: Key, kind: str | None = None, tenant: Key | None = None
+    ) -> list[Effect]:
+        return await run_bridged(
+            self.bridged.effects, conversation=conversation, kind=kind, tenant=tenant
+        )
 
-    async def cancel(self, session: AsyncHandle, kind: str, key: Key) -> Amendment:
-        return await run_bridged(lambda: self.bridged.cancel(adapt_async(session), kind, key))
-
-    async def reschedule(
-        self, session: AsyncHandle, kind: str, key: Key, run_at: datetime
+    async def cancel(
+        self, session: AsyncHandle, kind: str, key: Key, *, tenant: Key | None = None
     ) -> Amendment:
         return await run_bridged(
-            lambda: self.bridged.reschedule(adapt_async(session), kind, key, run_at)
+            lambda: self.bridged.cancel(adapt_async(session), kind, key, tenant=tenant)
+        )
+
+    async def reschedule(
+        self,
+        session: AsyncHandle,
+        kind: str,
+        key: Key,
+        run_at: datetime,
+        *,
+        tenant: Key | None = None,
+    ) -> Amendment:
+        return await run_bridged(
+            lambda: self.bridged.reschedule(adapt_async(session), kind, key, run_at, tenant=tenant)
         )
 
     async def wait(self, effect: EffectRef, timeout: float = 30.0) -> Effect:
@@ -145,9 +170,12 @@ class AsyncOutbox:
         kinds: Iterable[str] | None = None,
         name: str = DEFAULT_DECISION,
         run: Mapping[str, Any] | None = None,
+        tenant: Key | None = None,
     ) -> Plan[Awaitable[Decision]]:
         """Await it, or enter it with `async with`. Its `record` is awaited too."""
-        plan = await run_bridged(self.bridged.plan, key, bound, kinds=kinds, name=name, run=run)
+        plan = await run_bridged(
+            self.bridged.plan, key, bound, kinds=kinds, name=name, run=run, tenant=tenant
+        )
         return plan.recording_with(_decide_async)
 
     @opening
@@ -159,9 +187,12 @@ class AsyncOutbox:
         kinds: Iterable[str] | None = None,
         run: Mapping[str, Any] | None = None,
         wait: float = DEFAULT_TOOL_WAIT_SECONDS,
+        tenant: Key | None = None,
     ) -> Tools:
         """Await them, or enter them with `async with`. Use `acall`, or a framework's async way."""
-        return await run_bridged(self.bridged.tools, key, bound, kinds=kinds, run=run, wait=wait)
+        return await run_bridged(
+            self.bridged.tools, key, bound, kinds=kinds, run=run, wait=wait, tenant=tenant
+        )
 
-    async def note(self, run_id: Key, **note: Any) -> None:
-        await run_bridged(self.bridged.note, run_id, **note)
+    async def note(self, run_id: Key, *, tenant: Key | None = None, **note: Any) -> None:
+        await run_bridged(self.bridged.note, run_id, tenant=tenant, **note)

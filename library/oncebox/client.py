@@ -17,6 +17,7 @@ from oncebox._entries import IntentLike, checked_run, checked_run_at, to_entries
 from oncebox._event_keys import checked_event_key
 from oncebox._jsontext import encode, loads
 from oncebox._limits import checked_json, checked_name
+from oncebox._tenants import checked_tenant, plain_key
 from oncebox.errors import InvalidInput, NotFound, Unavailable
 from oncebox.models import Amendment, Decision, Effect, Intent, Key, KindInfo, Receipt
 
@@ -58,10 +59,11 @@ class Client(BaseOutbox):
         run: Mapping[str, Any] | None = None,
         run_at: datetime | None = None,
         wait: float = 0,
+        tenant: Key | None = None,
     ) -> Receipt:
         """Record one effect, and wait up to `wait` seconds for its result."""
         return self.await_receipt(
-            self.commit(Intent(kind, payload, key, run, run_at)), wait, payload
+            self.commit(Intent(kind, payload, key, run, run_at, tenant)), wait, payload
         )
 
     def commit(self, intent: Intent) -> Receipt:
@@ -74,6 +76,7 @@ class Client(BaseOutbox):
             Receipt,
             "POST",
             f"/v1/tools/{quote(entry.kind, safe='')}",
+            entry.tenant,
             content=encode(entry.payload),
             headers=headers,
             params={"run_at": entry.run_at.isoformat()} if entry.run_at else None,
@@ -86,60 +89,74 @@ class Client(BaseOutbox):
         name: str = DEFAULT_DECISION,
         *,
         run: Mapping[str, Any] | None = None,
+        tenant: Key | None = None,
     ) -> Decision:
         body = {"key": checked_name("key", key), "name": name, "run": checked_run(run)}
         content = encode(body | {"effects": to_entries(effects, keyed=False)})
-        return self._request(Decision, "POST", "/v1/decisions", content=content)
+        return self._request(Decision, "POST", "/v1/decisions", tenant, content=content)
 
-    def decision(self, key: Key, name: str = DEFAULT_DECISION) -> Decision | None:
+    def decision(
+        self, key: Key, name: str = DEFAULT_DECISION, *, tenant: Key | None = None
+    ) -> Decision | None:
         identity = {"key": checked_name("key", key), "name": name}
         try:
-            return self._request(Decision, "GET", "/v1/decisions", params=identity)
+            return self._request(Decision, "GET", "/v1/decisions", tenant, params=identity)
         except NotFound:
             return None
 
     def get(
-        self, effect: EffectRef | None = None, *, kind: str | None = None, key: Key | None = None
+        self,
+        effect: EffectRef | None = None,
+        *,
+        kind: str | None = None,
+        key: Key | None = None,
+        tenant: Key | None = None,
     ) -> Effect | None:
         if isinstance(effect, Receipt | Effect):
             # After a failover, its id may have been given to another effect.
-            return self.get(kind=effect.kind, key=effect.idempotency_key)
+            plain = plain_key(effect.tenant, effect.idempotency_key)
+            return self.get(kind=effect.kind, key=plain, tenant=effect.tenant)
         if effect is None:
             wanted = {"kind": checked_name("kind", kind), "key": checked_name("key", key)}
-            found = self._request(_Effects, "GET", "/v1/effects", params=wanted).effects
-            return next((each for each in found if each.idempotency_key == wanted["key"]), None)
+            found = self._request(_Effects, "GET", "/v1/effects", tenant, params=wanted).effects
+            by_key = {plain_key(each.tenant, each.idempotency_key): each for each in found}
+            return by_key.get(wanted["key"])
         try:
-            return self._request(Effect, "GET", f"/v1/effects/{effect_id(effect)}")
+            return self._request(Effect, "GET", f"/v1/effects/{effect_id(effect)}", tenant)
         except NotFound:
             return None
 
-    def effects(self, *, conversation: Key, kind: str | None = None) -> list[Effect]:
+    def effects(
+        self, *, conversation: Key, kind: str | None = None, tenant: Key | None = None
+    ) -> list[Effect]:
         wanted = {"conversation": checked_name("conversation", conversation), "limit": "1000"}
         wanted |= {} if kind is None else {"kind": checked_name("kind", kind)}
-        page = self._request(_Effects, "GET", "/v1/effects", params=wanted)
+        page = self._request(_Effects, "GET", "/v1/effects", tenant, params=wanted)
         found = page.effects
         while page.has_more:
             page = self._request(
-                _Effects, "GET", "/v1/effects", params=wanted | {"cursor": page.cursor}
+                _Effects, "GET", "/v1/effects", tenant, params=wanted | {"cursor": page.cursor}
             )
             found += page.effects
         return sorted(found, key=lambda effect: effect.id)
 
-    def cancel(self, kind: str, key: Key) -> Amendment:
-        return self._amend("cancel", kind, key=checked_name("key", key))
+    def cancel(self, kind: str, key: Key, *, tenant: Key | None = None) -> Amendment:
+        return self._amend("cancel", kind, tenant, key=checked_name("key", key))
 
-    def reschedule(self, kind: str, key: Key, run_at: datetime) -> Amendment:
+    def reschedule(
+        self, kind: str, key: Key, run_at: datetime, *, tenant: Key | None = None
+    ) -> Amendment:
         return self._amend(
-            "reschedule", kind, key=checked_name("key", key), run_at=checked_run_at(run_at)
+            "reschedule", kind, tenant, key=checked_name("key", key), run_at=checked_run_at(run_at)
         )
 
-    def _amend(self, verb: str, kind: str, **body: Any) -> Amendment:
+    def _amend(self, verb: str, kind: str, tenant: Key | None, **body: Any) -> Amendment:
         path = f"/v1/tools/{quote(checked_name('kind', kind), safe='')}/{verb}"
-        return self._request(_Amended, "POST", path, content=encode(body)).outcome
+        return self._request(_Amended, "POST", path, tenant, content=encode(body)).outcome
 
-    def note(self, run_id: Key, **note: Any) -> None:
+    def note(self, run_id: Key, *, tenant: Key | None = None, **note: Any) -> None:
         path = f"/v1/runs/{quote(checked_name('run id', run_id), safe='')}/notes"
-        self._request(object, "POST", path, content=encode(checked_json("note", note)))
+        self._request(object, "POST", path, tenant, content=encode(checked_json("note", note)))
 
     def kinds(self) -> list[KindInfo]:
         return self._request(_Tools, "GET", "/v1/tools").tools
@@ -151,15 +168,23 @@ class Client(BaseOutbox):
         return event
 
     def _decide_plan(
-        self, session: Any, key: str, effects: list[Intent], name: str, run: dict[str, Any] | None
+        self,
+        session: Any,
+        key: str,
+        effects: list[Intent],
+        name: str,
+        run: dict[str, Any] | None,
+        tenant: str | None,
     ) -> Decision:
         if session is not None:
             raise InvalidInput("Over HTTP a plan commits by itself. Call record() with no session.")
-        return self.decide(key, effects, name, run=run)
+        return self.decide(key, effects, name, run=run, tenant=tenant)
 
-    def _request(self, shape: type[T], method: str, path: str, **options: Any) -> T:
-        if traceparent := _tracing.traceparent():
-            options["headers"] = {**options.get("headers", {}), "traceparent": traceparent}
+    def _request(
+        self, shape: type[T], method: str, path: str, tenant: Key | None = None, **options: Any
+    ) -> T:
+        more = {"traceparent": _tracing.traceparent(), "X-Oncebox-Tenant": checked_tenant(tenant)}
+        options["headers"] = options.get("headers", {}) | {n: v for n, v in more.items() if v}
         for tried in range(1, self._tries + 1):
             pause = 0.1 * 2**tried * random.uniform(0.5, 1)
             try:

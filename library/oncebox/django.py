@@ -47,9 +47,11 @@ class DjangoOutbox(DatabaseOutbox):
         *,
         run: Mapping[str, Any] | None = None,
         run_at: datetime | None = None,
+        tenant: Key | None = None,
     ) -> Receipt:
         return self.recorder.record(
-            DjangoTransaction(connections[self._alias]), Intent(kind, payload, key, run, run_at)
+            DjangoTransaction(connections[self._alias]),
+            Intent(kind, payload, key, run, run_at, tenant),
         )
 
     def record_many(self, effects: Iterable[IntentLike]) -> list[Receipt]:
@@ -62,17 +64,22 @@ class DjangoOutbox(DatabaseOutbox):
         name: str = DEFAULT_DECISION,
         *,
         run: Mapping[str, Any] | None = None,
+        tenant: Key | None = None,
     ) -> Decision:
         return self.recorder.decide(
-            DjangoTransaction(connections[self._alias]), key, effects, name, run
+            DjangoTransaction(connections[self._alias]), key, effects, name, run, tenant=tenant
         )
 
-    def cancel(self, kind: str, key: Key) -> Amendment:
-        return self.recorder.cancel(DjangoTransaction(connections[self._alias]), kind, key)
+    def cancel(self, kind: str, key: Key, *, tenant: Key | None = None) -> Amendment:
+        return self.recorder.cancel(
+            DjangoTransaction(connections[self._alias]), kind, key, tenant=tenant
+        )
 
-    def reschedule(self, kind: str, key: Key, run_at: datetime) -> Amendment:
+    def reschedule(
+        self, kind: str, key: Key, run_at: datetime, *, tenant: Key | None = None
+    ) -> Amendment:
         return self.recorder.reschedule(
-            DjangoTransaction(connections[self._alias]), kind, key, run_at
+            DjangoTransaction(connections[self._alias]), kind, key, run_at, tenant=tenant
         )
 
     async def _run_async(self, call: Callable[..., Any], *arguments: Any) -> Any:

@@ -89,10 +89,11 @@ def _record(
     """With an outbox or a client in place of the session, it commits by itself."""
     parameters = declaration.parameters
     # These are options of the record, unless the function has a parameter of the same name.
-    given = {n: fields.pop(n, None) for n in ("key", "run", "run_at") if n not in parameters.fields}
+    options = ("key", "run", "run_at", "tenant")
+    given = {n: fields.pop(n, None) for n in options if n not in parameters.fields}
     key = given.get("key") if key is None else key
     payload = parameters.payload(fields)
-    intent = Intent(declaration.name, payload, key, given.get("run"), given.get("run_at"))
+    intent = Intent(declaration.name, payload, key, *map(given.get, options[1:]))
     if isinstance(session, BaseOutbox):
         return session.commit(intent)
     if isinstance(session, AsyncOutbox):

@@ -27,13 +27,14 @@ class _InState:
 
 @dataclass(frozen=True, slots=True)
 class Intent:
-    """An effect to record. In a decision, `key` and `run` are the decision's and are left out."""
+    """An effect to record. In a decision, `key`, `run` and `tenant` are the decision's."""
 
     kind: str
     payload: Mapping[str, Any]
     key: Key | None = None
     run: Mapping[str, Any] | None = None
     run_at: datetime | None = None
+    tenant: Key | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,6 +58,7 @@ class Receipt(_InState):
     stands: dict[str, Any] | None = None
     conflict_cause: str | None = None
     advice: str | None = None
+    tenant: str | None = None
 
     @property
     def created(self) -> bool:
@@ -126,6 +128,7 @@ class Effect(_InState):
     approvals: list[dict[str, Any]] | None
     correctable: bool
     conversation: str | None = None
+    tenant: str | None = None
 
     @property
     def ok(self) -> bool:
@@ -151,7 +154,7 @@ class HistoryEntry(_InState):
 
 @dataclass(frozen=True, slots=True)
 class KindInfo:
-    """A row of the view `oncebox.kinds`."""
+    """A row of the view `oncebox.kinds`. `tenants` are those that the caller is limited to, if any."""
 
     name: str
     version: int
@@ -163,6 +166,8 @@ class KindInfo:
     paused: bool
     several: int | None = None
     may_correct: bool = False
+    per_tenant: bool = False
+    tenants: list[str] | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -176,4 +181,4 @@ class Call:
     results: dict[str, Any] = field(default_factory=dict)
     run: dict[str, Any] = field(default_factory=dict)
     tenant: str | None = None
-    connection: dict[str, Any] | None = None
+    connection: dict[str, Any] | None = field(default=None, repr=False)

@@ -17,6 +17,7 @@ from oncebox._postgres.database import Database, connect, find_url
 from oncebox._postgres.handles import SyncHandle, adapt
 from oncebox._postgres.transactions import Transaction
 from oncebox._recorder import Recorder
+from oncebox._tenants import tenants_key
 from oncebox.errors import Conflict
 from oncebox.models import Amendment, Decision, Effect, Intent, Key, KindInfo, Receipt
 
@@ -40,7 +41,12 @@ class DatabaseOutbox(BaseOutbox):
             return self.recorder.kinds(tx)
 
     def get(
-        self, effect: EffectRef | None = None, *, kind: str | None = None, key: Key | None = None
+        self,
+        effect: EffectRef | None = None,
+        *,
+        kind: str | None = None,
+        key: Key | None = None,
+        tenant: Key | None = None,
     ) -> Effect | None:
         with self.transaction() as tx:
             self.recorder.require_schema(tx)
@@ -49,13 +55,22 @@ class DatabaseOutbox(BaseOutbox):
                 return reading.find_by_key(tx, effect.kind, effect.idempotency_key)
             if effect is not None:
                 return reading.find_effect(tx, effect_id(effect))
-            return reading.find_by_key(tx, checked_name("kind", kind), checked_name("key", key))
+            name, plain = checked_name("kind", kind), checked_name("key", key)
+            stored = tenants_key(reading.whose(tx, name, tenant), plain)
+            return reading.find_by_key(tx, name, stored)
 
-    def effects(self, *, conversation: Key, kind: str | None = None) -> list[Effect]:
+    def effects(
+        self, *, conversation: Key, kind: str | None = None, tenant: Key | None = None
+    ) -> list[Effect]:
         name = None if kind is None else checked_name("kind", kind)
         with self.transaction() as tx:
             self.recorder.require_schema(tx)
-            return reading.of_conversation(tx, checked_name("conversation", conversation), name)
+            return reading.of_conversation(
+                tx,
+                checked_name("conversation", conversation),
+                name,
+                reading.whose(tx, name, tenant),
+            )
 
     def _receipt_at_rest(self, receipt: Receipt) -> Effect | None:
         with self.transaction() as tx:
@@ -71,35 +86,46 @@ class DatabaseOutbox(BaseOutbox):
         finally:
             _waiting_briefly.release()
 
-    def decision(self, key: Key, name: str = DEFAULT_DECISION) -> Decision | None:
+    def decision(
+        self, key: Key, name: str = DEFAULT_DECISION, *, tenant: Key | None = None
+    ) -> Decision | None:
         """The committed decision for an event, if there is one."""
         identity = checked_name("key", key), checked_name("decision's name", name)
         with self.transaction() as tx:
             self.recorder.require_schema(tx)
-            return recording.find_decision(tx, *identity)
+            return recording.find_decision(tx, *identity, tenant)
 
-    def note(self, run_id: Key, **note: Any) -> None:
+    def note(self, run_id: Key, *, tenant: Key | None = None, **note: Any) -> None:
         with self.transaction() as tx:
             self.recorder.require_schema(tx)
-            recording.add_note(tx, run_id, note, self.actor)
+            recording.add_note(tx, run_id, note, self.actor, tenant)
 
     def commit(self, intent: Intent) -> Receipt:
         return self._committed(lambda tx: self.recorder.record(tx, intent, self.actor))
 
     def commit_decision(
-        self, key: Key, effects: Iterable[IntentLike], name: str, run: Mapping[str, Any] | None
+        self,
+        key: Key,
+        effects: Iterable[IntentLike],
+        name: str,
+        run: Mapping[str, Any] | None,
+        tenant: Key | None = None,
     ) -> Decision:
         """Record a decision in a transaction of its own."""
         return self._committed(
-            lambda tx: self.recorder.decide(tx, key, effects, name, run, self.actor)
+            lambda tx: self.recorder.decide(tx, key, effects, name, run, self.actor, tenant)
         )
 
-    def commit_amendment(self, kind: str, key: Key, run_at: datetime | None) -> Amendment:
+    def commit_amendment(
+        self, kind: str, key: Key, run_at: datetime | None, tenant: Key | None = None
+    ) -> Amendment:
         """Reschedule, or with no `run_at` cancel, in a transaction of its own."""
         if run_at is None:
-            return self._committed(lambda tx: self.recorder.cancel(tx, kind, key, self.actor))
+            return self._committed(
+                lambda tx: self.recorder.cancel(tx, kind, key, self.actor, tenant)
+            )
         return self._committed(
-            lambda tx: self.recorder.reschedule(tx, kind, key, run_at, self.actor)
+            lambda tx: self.recorder.reschedule(tx, kind, key, run_at, self.actor, tenant)
         )
 
     def _committed(self, record: Callable[[Transaction], T]) -> T:
@@ -112,11 +138,17 @@ class DatabaseOutbox(BaseOutbox):
         raise Conflict(receipt)
 
     def _decide_plan(
-        self, session: Any, key: str, effects: list[Intent], name: str, run: dict[str, Any] | None
+        self,
+        session: Any,
+        key: str,
+        effects: list[Intent],
+        name: str,
+        run: dict[str, Any] | None,
+        tenant: str | None,
     ) -> Decision:
         if session is None:
-            return self.commit_decision(key, effects, name, run)
-        return self.recorder.decide(adapt(session), key, effects, name, run, self.actor)
+            return self.commit_decision(key, effects, name, run, tenant)
+        return self.recorder.decide(adapt(session), key, effects, name, run, self.actor, tenant)
 
 
 DatabaseSource = DatabaseOutbox  # Programs written for 0.1.0 know the class by this name.
@@ -151,9 +183,10 @@ class Outbox(DatabaseOutbox):
         *,
         run: Mapping[str, Any] | None = None,
         run_at: datetime | None = None,
+        tenant: Key | None = None,
     ) -> Receipt:
         """Record one effect. It never commits, and a refusal leaves the transaction usable."""
-        return self.recorder.record(adapt(session), Intent(kind, payload, key, run, run_at))
+        return self.recorder.record(adapt(session), Intent(kind, payload, key, run, run_at, tenant))
 
     def record_many(
         self, session: SyncHandle | Transaction, effects: Iterable[IntentLike]
@@ -169,16 +202,25 @@ class Outbox(DatabaseOutbox):
         name: str = DEFAULT_DECISION,
         *,
         run: Mapping[str, Any] | None = None,
+        tenant: Key | None = None,
     ) -> Decision:
         """Record an event's effects once. Any later run gets the first decision back."""
-        return self.recorder.decide(adapt(session), key, effects, name, run)
+        return self.recorder.decide(adapt(session), key, effects, name, run, tenant=tenant)
 
-    def cancel(self, session: SyncHandle | Transaction, kind: str, key: Key) -> Amendment:
+    def cancel(
+        self, session: SyncHandle | Transaction, kind: str, key: Key, *, tenant: Key | None = None
+    ) -> Amendment:
         """Stop an event's unsent effects of one kind. It does not stop any recorded later."""
-        return self.recorder.cancel(adapt(session), kind, key)
+        return self.recorder.cancel(adapt(session), kind, key, tenant=tenant)
 
     def reschedule(
-        self, session: SyncHandle | Transaction, kind: str, key: Key, run_at: datetime
+        self,
+        session: SyncHandle | Transaction,
+        kind: str,
+        key: Key,
+        run_at: datetime,
+        *,
+        tenant: Key | None = None,
     ) -> Amendment:
         """Give an event's unsent effects of one kind a new time. Their approvals are void."""
-        return self.recorder.reschedule(adapt(session), kind, key, run_at)
+        return self.recorder.reschedule(adapt(session), kind, key, run_at, tenant=tenant)

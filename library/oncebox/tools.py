@@ -98,7 +98,7 @@ class Toolset(Block, ABC):
         if (kind := self._kinds.get(call.name)) is None:
             raise UnknownKind(
                 f"This block has no tool {call.name}. Apply its file with `oncebox apply`, give the "
-                "block its bound fields, and list it if you pass kinds=."
+                "block its bound fields, and a tenant only if it is per_tenant, and list it if you pass kinds=."
             )
         try:
             payload = kind.keyable(call.read(kind), self._event_key)

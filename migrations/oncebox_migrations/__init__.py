@@ -1,31 +1,75 @@
 """Alembic revisions for the `oncebox` schema."""
 
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.resources import files
 
 from alembic import command, op
 from alembic.config import Config
 from alembic.runtime.migration import MigrationContext
 from alembic.script import ScriptDirectory
-from sqlalchemy import Engine
+from sqlalchemy import Connection, Engine
+from sqlalchemy.exc import DBAPIError
+
+from oncebox_migrations.indexes import build_indexes
 
 SCHEMA = "oncebox"
 _MIGRATION_LOCK = 0x6F6E6365626F78  # "oncebox" in ASCII
+_LOCK_MILLISECONDS, _PAUSE_SECONDS, _PATIENCE_SECONDS = 150, 0.5, 300
+_LOCK_FAILURES = ("55P03", "40P01")  # These are a lock timeout and a deadlock.
 
 
 class UnsuitableDatabase(Exception):
-    """The database cannot hold an outbox."""
+    """The database cannot hold an outbox, or cannot be upgraded now."""
 
 
 def upgrade(engine: Engine, target: str = "head") -> tuple[str | None, str | None]:
-    """Upgrade the schema in one transaction and return its revision before and after.
+    """Upgrade the schema, and return its revision before and after.
 
-    Concurrent runs take turns. A schema newer than this release is left alone.
+    Concurrent runs take turns. A schema newer than this release is left alone. One that is in use
+    gets a transaction for each revision, so that nothing stays locked for more than a moment.
     """
-    config = Config()
-    config.set_main_option("script_location", "oncebox_migrations:.")
-    known = {script.revision for script in ScriptDirectory.from_config(config).walk_revisions()}
     # Whoever waited for the lock must see what its holder committed.
-    with engine.execution_options(isolation_level="READ COMMITTED").begin() as connection:
+    engine = engine.execution_options(isolation_level="READ COMMITTED")
+    with _turn(engine) as connection:
+        if (before := _revision(connection)) is None:
+            command.upgrade(_config(connection), target)
+            return None, _revision(connection)
+    scripts = ScriptDirectory.from_config(_config(None))
+    if before in {script.revision for script in scripts.walk_revisions()}:
+        for script in reversed(list(scripts.iterate_revisions(target, before))):
+            if name := getattr(script.module, "prebuilt", None):
+                build_indexes(engine, _script(name))
+            _apply_impatiently(engine, script.revision, script.down_revision)
+    with _turn(engine) as connection:
+        return before, _revision(connection)
+
+
+def _apply_impatiently(engine: Engine, revision: str, previous: object) -> None:
+    """While it waits for a lock, everyone else waits behind it. So it gives up soon, and tries again."""
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while True:
+        try:
+            with _turn(engine) as connection:
+                if _revision(connection) == previous:
+                    connection.exec_driver_sql(f"SET LOCAL lock_timeout = {_LOCK_MILLISECONDS}")
+                    command.upgrade(_config(connection), revision)
+            return
+        except DBAPIError as error:
+            if getattr(error.orig, "sqlstate", None) not in _LOCK_FAILURES:
+                raise
+        if time.monotonic() > deadline:
+            raise UnsuitableDatabase(
+                f"Revision {revision} could not get its locks, since some transaction that has used "
+                "the outbox is still open. End it, which `oncebox doctor` helps with, and migrate again."
+            )
+        time.sleep(_PAUSE_SECONDS)
+
+
+@contextmanager
+def _turn(engine: Engine) -> Iterator[Connection]:
+    with engine.begin() as connection:
         run = connection.exec_driver_sql
         if int(run("SHOW server_version_num").scalar_one()) < 140000:
             raise UnsuitableDatabase("Oncebox needs PostgreSQL 14 or later. Upgrade the server.")
@@ -38,16 +82,25 @@ def upgrade(engine: Engine, target: str = "head") -> tuple[str | None, str | Non
         # IF NOT EXISTS would demand the CREATE right even where an administrator made the schema.
         if run(f"SELECT to_regnamespace('{SCHEMA}')").scalar() is None:
             run(f"CREATE SCHEMA {SCHEMA}")
-        context = MigrationContext.configure(connection, opts={"version_table_schema": SCHEMA})
-        before = context.get_current_revision()
-        if before is None or before in known:
-            config.attributes["connection"] = connection
-            command.upgrade(config, target)
-        return before, context.get_current_revision()
+        yield connection
+
+
+def _revision(connection: Connection) -> str | None:
+    options = {"version_table_schema": SCHEMA}
+    return MigrationContext.configure(connection, opts=options).get_current_revision()
+
+
+def _config(connection: Connection | None) -> Config:
+    config = Config(attributes={"connection": connection})
+    config.set_main_option("script_location", "oncebox_migrations:.")
+    return config
+
+
+def _script(name: str) -> str:
+    return files(__name__).joinpath("sql", name).read_text(encoding="utf-8")
 
 
 def run_scripts(*names: str) -> None:
     """Run files from `sql/` as they are, inside the current revision."""
     for name in names:
-        script = files(__name__).joinpath("sql", name).read_text(encoding="utf-8")
-        op.get_bind().exec_driver_sql(script, execution_options={"no_parameters": True})
+        op.get_bind().exec_driver_sql(_script(name), execution_options={"no_parameters": True})

@@ -45,6 +45,7 @@ CREATE TABLE oncebox.kind (
     pause_reason text,
     several      integer,
     may_correct  boolean NOT NULL DEFAULT false,
+    per_tenant   boolean NOT NULL DEFAULT false,
     FOREIGN KEY (name, version) REFERENCES oncebox.kind_version
 );
 
@@ -55,22 +56,35 @@ CREATE TABLE oncebox.mcp_server (
 );
 
 -- Open while open_until is set. Past that moment, one call at a time probes the provider.
+-- A tenant's own breaker has the tenant in its name too.
 CREATE TABLE oncebox.breaker (
     name         text PRIMARY KEY,
     failures     integer NOT NULL DEFAULT 0,
     openings     integer NOT NULL DEFAULT 0,
     open_until   timestamptz,
     probe_effect bigint,
-    probe_lease  bigint
+    probe_lease  bigint,
+    tenant       text COLLATE "C" NOT NULL DEFAULT ''
 );
 
 CREATE TABLE oncebox.kind_history (
     id     bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
-    kind   text NOT NULL REFERENCES oncebox.kind,
+    -- Null where all of a tenant's kinds were paused or resumed.
+    kind   text REFERENCES oncebox.kind,
     at     timestamptz NOT NULL DEFAULT clock_timestamp(),
     event  text NOT NULL,
     actor  text NOT NULL,
-    reason text
+    reason text,
+    tenant text COLLATE "C" NOT NULL DEFAULT ''
+);
+
+-- An empty kind stands for all of the tenant's kinds.
+CREATE TABLE oncebox.tenant_pause (
+    tenant    text COLLATE "C" NOT NULL,
+    kind      text NOT NULL,
+    paused_by text NOT NULL,
+    reason    text,
+    PRIMARY KEY (tenant, kind)
 );
 
 -- What the caller asked for. Until it is erased, dispatchers leave this row alone,
@@ -90,6 +104,8 @@ CREATE TABLE oncebox.intent (
     -- In place of an erased payload.
     digests         jsonb,
     run             jsonb,
+    -- In every table, an empty tenant means none. With one, idempotency_key is TENANT:KEY.
+    tenant          text COLLATE "C" NOT NULL DEFAULT '',
     UNIQUE (idempotency_key, kind)
 );
 CREATE INDEX intent_by_transaction ON oncebox.intent (transaction_id);
@@ -98,8 +114,9 @@ CREATE INDEX intent_by_transaction ON oncebox.intent (transaction_id);
 -- planner would take it in place of the key's index, and read a whole kind to find one event.
 CREATE INDEX intent_by_kind ON oncebox.intent (kind COLLATE "C", id);
 CREATE INDEX intent_by_time ON oncebox.intent (created_at) INCLUDE (id);
-CREATE INDEX intent_by_conversation ON oncebox.intent ((run ->> 'conversation'), id)
+CREATE INDEX intent_by_conversation ON oncebox.intent ((run ->> 'conversation'), tenant, id)
     WHERE run ->> 'conversation' IS NOT NULL;
+CREATE INDEX intent_by_tenant ON oncebox.intent (tenant, id) WHERE tenant <> '';
 
 -- The calls that an effect has answered, other than the one that stands, for kinds with `several`
 -- or `may_correct`. `round` is how often the effect had been corrected by then.
@@ -202,6 +219,9 @@ CREATE TABLE oncebox.effect (
     alive_until        timestamptz,
     -- For a notification or a reversal, the masks that stand in its payload for secrets.
     masks              text[],
+    tenant             text COLLATE "C" NOT NULL DEFAULT '',
+    -- A digest of the connection's fields, other than its secrets, as the last attempt had them.
+    account            text,
     CONSTRAINT state_is_consistent CHECK (oncebox.is_consistent(
         state, reason, lease_id, finished_at, doubt_since, correctable, reached))
 ) WITH (
@@ -215,6 +235,9 @@ CREATE TABLE oncebox.effect (
     vacuum_truncate = off
 );
 CREATE INDEX effect_queue ON oncebox.effect (kind, state, due_at) WHERE finished_at IS NULL;
+-- Its condition does not name finished_at, so that a query for one tenant cannot use the index above.
+CREATE INDEX effect_tenant_queue ON oncebox.effect (kind, state, tenant, due_at)
+    WHERE tenant <> '' AND state NOT IN ('done', 'failed', 'rejected', 'cancelled');
 CREATE INDEX effect_line ON oncebox.effect (subject, id)
     WHERE subject IS NOT NULL AND finished_at IS NULL;
 CREATE UNIQUE INDEX effect_turn ON oncebox.effect (subject) WHERE has_turn AND finished_at IS NULL;
@@ -255,10 +278,12 @@ CREATE TABLE oncebox.history (
     reason    text,
     detail    jsonb,
     -- Where the event set the payload. It outlasts the payload's erasure.
-    payload_digest bytea
+    payload_digest bytea,
+    -- Two tenants may use one run id, so a row with a run_id also says whose that is.
+    run_tenant text COLLATE "C" NOT NULL DEFAULT ''
 );
 CREATE INDEX history_by_effect ON oncebox.history (effect_id);
-CREATE INDEX history_by_run ON oncebox.history (run_id) WHERE run_id IS NOT NULL;
+CREATE INDEX history_of_run ON oncebox.history (run_id, run_tenant) WHERE run_id IS NOT NULL;
 
 CREATE TABLE oncebox.decision (
     key         text COLLATE "C" NOT NULL,
@@ -267,7 +292,8 @@ CREATE TABLE oncebox.decision (
     recorded_by text NOT NULL,
     run         jsonb,
     effect_ids  bigint[] NOT NULL DEFAULT '{}',
-    PRIMARY KEY (key, name)
+    tenant      text COLLATE "C" NOT NULL DEFAULT '',
+    PRIMARY KEY (key, name, tenant)
 );
 
 -- A sign of life, for people to read. No lease depends on it.
@@ -362,11 +388,65 @@ BEGIN
 END $$;
 
 -- A row stays until its event has nothing running or in doubt, and its reversals are recorded.
+CREATE TABLE oncebox.undo_request (
+    event_key text COLLATE "C" NOT NULL,
+    actor     text NOT NULL,
+    reason    text,
+    tenant    text COLLATE "C" NOT NULL DEFAULT '',
+    PRIMARY KEY (event_key, tenant)
+);
+
+-- The requests that have no tenant. 0.1.0 knows only this table, and would misread the others.
 CREATE TABLE oncebox.undo (
     event_key text COLLATE "C" PRIMARY KEY,
     actor     text NOT NULL,
-    reason    text
-);
+    reason    text,
+    tenant    text COLLATE "C" NOT NULL DEFAULT ''
+) INHERITS (oncebox.undo_request);
+
+-- The tenants that have due effects of a kind in these states, and are not paused. Under a backlog,
+-- those are the tenants of its two ends, and of a walk that goes on from `after` for so many steps.
+-- `after` in the answer says where to go on, and is empty once the walk has come round.
+CREATE FUNCTION oncebox.due_tenants(kind text, states text[], after text, steps integer) RETURNS text
+LANGUAGE plpgsql STABLE
+SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off SET jit = off
+SET plan_cache_mode = force_generic_plan AS $$
+#variable_conflict use_variable
+DECLARE
+    moment constant timestamptz := statement_timestamp();
+    ends text[];
+    walked text[];
+    frontier text;
+BEGIN
+    ends := ARRAY(
+        SELECT due.tenant FROM unnest(states) asked (state), LATERAL (
+            SELECT e.tenant FROM oncebox.effect e
+            WHERE e.kind = kind AND e.state = asked.state AND e.finished_at IS NULL AND e.due_at <= moment
+            ORDER BY e.due_at LIMIT 50) due);
+    IF cardinality(ends) >= 50 THEN
+        ends := ends || ARRAY(
+            SELECT due.tenant FROM unnest(states) asked (state), LATERAL (
+                SELECT e.tenant FROM oncebox.effect e
+                WHERE e.kind = kind AND e.state = asked.state AND e.finished_at IS NULL
+                  AND e.due_at <= moment
+                ORDER BY e.due_at DESC LIMIT 50) due);
+        WITH RECURSIVE walk AS (
+            SELECT asked.state, after COLLATE "C" AS tenant, NULL::timestamptz AS due_at, 0 AS step
+            FROM unnest(states) asked (state)
+            UNION ALL
+            SELECT walk.state, next.tenant, next.due_at, walk.step + 1 FROM walk, LATERAL (
+                SELECT e.tenant, e.due_at FROM oncebox.effect e
+                WHERE e.kind = kind AND e.state = walk.state AND e.tenant > walk.tenant
+                  AND e.tenant <> '' AND e.state NOT IN ('done', 'failed', 'rejected', 'cancelled')
+                ORDER BY e.tenant, e.due_at LIMIT 1) next
+            WHERE walk.step < steps)
+        SELECT array_agg(tenant) FILTER (WHERE due_at <= moment), min(tenant) FILTER (WHERE step = steps)
+        INTO walked, frontier FROM walk;
+    END IF;
+    RETURN json_build_object('after', coalesce(frontier, ''), 'tenants', ARRAY(
+        SELECT due.tenant FROM unnest(walked || ends) due (tenant) WHERE NOT EXISTS (
+            SELECT FROM oncebox.tenant_pause p WHERE p.tenant = due.tenant AND p.kind IN ('', kind))));
+END $$;
 
 
 -- ================================================================================================
@@ -393,8 +473,10 @@ CREATE TABLE oncebox.run_note (
     -- Agents repeat their notes too, and a cost must not count twice.
     digest bytea NOT NULL,
     is_counted boolean NOT NULL DEFAULT false,
+    tenant text COLLATE "C" NOT NULL DEFAULT '',
     UNIQUE (run_id, digest)
 );
+CREATE INDEX run_note_of_run ON oncebox.run_note (run_id, tenant);
 CREATE INDEX run_note_uncounted ON oncebox.run_note (id) WHERE NOT is_counted;
 
 -- Each row seals the history ids in (the last row's upto, upto], and the row before it.
@@ -427,6 +509,18 @@ CREATE TABLE oncebox.tally (
     PRIMARY KEY (span, at, measure, label)
 ) WITH (fillfactor = 70);
 
+-- Each tenant's part of the tally, by minute and by hour. One row holds all of its counts, under
+-- "MEASURE LABEL", since a row for each would cost more than a small tenant's effects do.
+CREATE TABLE oncebox.tenant_tally (
+    tenant text COLLATE "C" NOT NULL,
+    span   integer NOT NULL,
+    at     timestamptz NOT NULL,
+    counts jsonb NOT NULL,
+    PRIMARY KEY (tenant, span, at)
+) WITH (fillfactor = 70);
+
+CREATE INDEX tenant_tally_minutes ON oncebox.tenant_tally (at) WHERE span = 60;
+
 -- One row: the history ids that have not been counted. A gap may be a row that has yet to commit,
 -- until `writers` have ended; then no id up to `horizon` can still appear.
 CREATE TABLE oncebox.tally_cursor (
@@ -452,6 +546,8 @@ CREATE TABLE oncebox.run_tally (
 -- ================================================================================================
 
 -- A token is 256 random bits, so a plain SHA-256 digest cannot be reversed by guessing.
+-- With `tenants`, the digest of a token or of a session starts with `limited:`. So 0.1.0, which
+-- would ignore the limit, does not find it.
 CREATE TABLE oncebox.token (
     digest     text PRIMARY KEY,
     name       text NOT NULL,
@@ -461,7 +557,8 @@ CREATE TABLE oncebox.token (
     created_at timestamptz NOT NULL DEFAULT clock_timestamp(),
     created_by text NOT NULL,
     expires_at timestamptz,
-    revoked_at timestamptz
+    revoked_at timestamptz,
+    tenants    text[] CHECK ((tenants IS NOT NULL) = starts_with(digest, 'limited:'))
 );
 CREATE UNIQUE INDEX token_name_in_use ON oncebox.token (name) WHERE revoked_at IS NULL;
 
@@ -473,6 +570,8 @@ CREATE TABLE oncebox.session (
     token_digest text REFERENCES oncebox.token,
     actor        text,
     roles        text[],
+    -- For each role that is held for some tenants only, those tenants.
+    limits       jsonb,
     CHECK ((token_digest IS NULL) = (actor IS NOT NULL AND roles IS NOT NULL))
 );
 
@@ -481,25 +580,42 @@ CREATE TABLE oncebox.session (
 -- Database roles
 -- ================================================================================================
 
--- A null kind means every kind. The role is held by name, so that a dump can be restored without it.
+-- A null kind means every kind, and a null tenant every tenant and none. The role is held by name,
+-- so that a dump can be restored without it.
 CREATE TABLE oncebox.role_grant (
-    role name NOT NULL,
-    kind text
+    role   name NOT NULL,
+    kind   text,
+    tenant text
 );
-CREATE UNIQUE INDEX role_grant_once ON oncebox.role_grant (role, coalesce(kind, ''));
+
+CREATE UNIQUE INDEX role_grant_once
+    ON oncebox.role_grant (role, coalesce(kind, ''), coalesce(tenant, ''));
+
+-- All that a role with a grant may call and read.
+CREATE FUNCTION oncebox.admit(grantee regrole) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    EXECUTE format(
+        'GRANT USAGE ON SCHEMA oncebox TO %1$s;
+         GRANT SELECT ON oncebox.effects, oncebox.kinds TO %1$s;
+         GRANT EXECUTE ON FUNCTION
+             oncebox.record, oncebox.record_many, oncebox.decide, oncebox.decision, oncebox.cancel,
+             oncebox.reschedule, oncebox.try_record, oncebox.try_record_all, oncebox.try_decide,
+             oncebox.try_note, oncebox.try_amend, oncebox.try_tenant, oncebox.is_open_refusal,
+             oncebox.effect_at_rest, oncebox.effect_soon_at_rest, oncebox.gateway_for,
+             oncebox.window_key, oncebox.may_use, oncebox.tenants_for, oncebox.schema_revision
+         TO %1$s', grantee);
+END $$;
 
 -- The `grant` and `revoke` of 0.1.0 write to this, and must work while it runs on this schema.
 CREATE VIEW oncebox.kind_grant AS
-SELECT to_regrole(quote_ident(role)) AS role, kind FROM oncebox.role_grant;
+SELECT to_regrole(quote_ident(role)) AS role, kind FROM oncebox.role_grant WHERE tenant IS NULL;
 
 CREATE FUNCTION oncebox.grant_by_name() RETURNS trigger LANGUAGE plpgsql AS $$
 BEGIN
     INSERT INTO oncebox.role_grant VALUES (pg_get_userbyid(NEW.role), NEW.kind)
     ON CONFLICT DO NOTHING;
     -- That release grants only the functions that it knows, and the view needs one that it does not.
-    EXECUTE format('GRANT EXECUTE ON FUNCTION oncebox.cancel, oncebox.reschedule, oncebox.try_amend, '
-                   'oncebox.is_open_refusal, oncebox.effect_at_rest, oncebox.gateway_for, '
-                   'oncebox.window_key, oncebox.effect_soon_at_rest TO %s', NEW.role);
+    PERFORM oncebox.admit(NEW.role);
     RETURN NEW;
 END $$;
 CREATE TRIGGER grant_by_name INSTEAD OF INSERT ON oncebox.kind_grant
@@ -516,19 +632,40 @@ RETURN CASE
     ELSE 'role:' || oncebox.caller()
 END;
 
--- With a null kind, it says whether the caller may use any.
-CREATE FUNCTION oncebox.may_use(kind text) RETURNS boolean
+-- The tenants for which the caller may use a kind, or any kind if that is null. The answer is null
+-- where there is no such limit, and empty where the caller may not use the kind at all.
+-- The service limits one of the owner's transactions by setting oncebox.tenants.
+CREATE FUNCTION oncebox.tenants_for(kind text) RETURNS text[]
 LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     IF pg_has_role(oncebox.caller(), current_user, 'USAGE') THEN
-        RETURN true;
+        RETURN nullif(current_setting('oncebox.tenants', true), '')::text[];
     END IF;
-    RETURN EXISTS (
-        SELECT FROM oncebox.role_grant g
-        WHERE (g.kind = may_use.kind) IS NOT FALSE
-          AND pg_has_role(oncebox.caller(), to_regrole(quote_ident(g.role))::oid, 'USAGE')
-    );
+    RETURN (
+        SELECT CASE WHEN count(g.tenant) = count(*) THEN coalesce(array_agg(DISTINCT g.tenant), '{}') END
+        FROM oncebox.role_grant g
+        WHERE (g.kind = tenants_for.kind) IS NOT FALSE
+          AND pg_has_role(oncebox.caller(), to_regrole(quote_ident(g.role))::oid, 'USAGE'));
 END $$;
+
+-- With a null kind, it says whether the caller may use any.
+CREATE FUNCTION oncebox.may_use(kind text) RETURNS boolean
+LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    tenants constant text[] := oncebox.tenants_for(kind);
+BEGIN
+    IF tenants IS NULL OR tenants = '{}' OR kind IS NULL THEN
+        RETURN tenants IS DISTINCT FROM '{}';
+    END IF;
+    RETURN EXISTS (SELECT FROM oncebox.kind k WHERE k.name = may_use.kind AND k.per_tenant);
+END $$;
+
+CREATE FUNCTION oncebox.may_see(kind text, tenant text) RETURNS boolean LANGUAGE sql STABLE
+RETURN coalesce(tenant = ANY (oncebox.tenants_for(kind)), true);
+
+-- A key as idempotency_key holds it.
+CREATE FUNCTION oncebox.tenants_key(tenant text, key text) RETURNS text LANGUAGE sql IMMUTABLE
+RETURN CASE WHEN tenant <> '' THEN tenant || ':' || key ELSE key END;
 
 CREATE FUNCTION oncebox.rights_problem() RETURNS text LANGUAGE sql STABLE
 RETURN CASE WHEN NOT oncebox.may_use(NULL) THEN format(
@@ -549,8 +686,8 @@ LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN EXISTS (
         SELECT FROM oncebox.intent i
-        WHERE i.run ->> 'conversation' = first.run ->> 'conversation' AND i.id > first.id
-          AND i.kind = first.kind AND i.event_key <> first.event_key
+        WHERE i.run ->> 'conversation' = first.run ->> 'conversation' AND i.tenant = first.tenant
+          AND i.id > first.id AND i.kind = first.kind AND i.event_key <> first.event_key
           AND (SELECT follows_key IS NULL FROM oncebox.effect WHERE id = i.id));
 END $$;
 
@@ -575,8 +712,8 @@ BEGIN
     RETURN EXISTS (
         SELECT FROM oncebox.effect e, oncebox.intent i
         WHERE e.id = effect_id AND i.id = effect_id AND i.replacements < 5 AND NOT e.erased
-          AND e.finished_at > clock_timestamp() - interval '10 minutes' AND oncebox.may_use(e.kind)
-          AND oncebox.is_agents_refusal(e) AND NOT oncebox.is_superseded(i));
+          AND e.finished_at > clock_timestamp() - interval '10 minutes'
+          AND oncebox.may_see(e.kind, e.tenant) AND oncebox.is_agents_refusal(e) AND NOT oncebox.is_superseded(i));
 END $$;
 
 
@@ -599,6 +736,12 @@ SELECT e.id,
            WHEN k.paused_by IS NOT NULL
                THEN format('The kind %s is paused by %s%s.', k.name, k.paused_by,
                            ': ' || rtrim(k.pause_reason, '.'))
+           WHEN e.tenant <> '' AND EXISTS (
+               SELECT FROM oncebox.tenant_pause p WHERE p.tenant = e.tenant AND p.kind IN ('', e.kind))
+               THEN (SELECT format('The tenant %s is paused%s by %s%s.', p.tenant COLLATE "default",
+                                   ' for ' || nullif(p.kind, ''), p.paused_by, ': ' || rtrim(p.reason, '.'))
+                     FROM oncebox.tenant_pause p WHERE p.tenant = e.tenant AND p.kind IN ('', e.kind)
+                     ORDER BY p.kind LIMIT 1)
            WHEN e.state = 'proposed' AND i.run_at > clock_timestamp()
                THEN to_char(i.run_at AT TIME ZONE 'UTC', '"Scheduled for "YYYY-MM-DD HH24:MI:SS" UTC."')
            WHEN e.state = 'waiting' AND e.held_by = 'subject' THEN coalesce(
@@ -614,7 +757,8 @@ SELECT e.id,
                THEN format('Every slot of %s is taken by a call that hangs. Restart its dispatchers.',
                            k.name)
            WHEN e.state <> 'waiting'
-               AND (SELECT open_until IS NOT NULL FROM oncebox.breaker WHERE name = k.breaker)
+               AND (SELECT open_until IS NOT NULL FROM oncebox.breaker
+                    WHERE name = concat(chr(31) || nullif(e.tenant, '') || chr(31), k.breaker))
                THEN format('The provider is failing, so the breaker %s lets only probes through.',
                            k.breaker)
            WHEN e.state <> 'waiting' AND e.attempt = 0 AND k.limits <> '{}'
@@ -648,7 +792,8 @@ SELECT e.id,
        e.approvals,
        CASE WHEN e.state = 'failed' AND k.may_correct THEN oncebox.is_open_refusal(e.id)
             ELSE e.correctable AND i.replacements < 5 END AS correctable,
-       i.run ->> 'conversation' AS conversation
+       i.run ->> 'conversation' AS conversation,
+       nullif(e.tenant, '') AS tenant
 FROM oncebox.effect e
 JOIN oncebox.intent i ON i.id = e.id
 JOIN oncebox.kind k ON k.name = e.kind;
@@ -656,7 +801,8 @@ JOIN oncebox.kind k ON k.name = e.kind;
 CREATE VIEW oncebox.effects WITH (security_barrier) AS
 SELECT * FROM oncebox.effect_detail
 WHERE (SELECT has_table_privilege('oncebox.effect'::regclass, 'SELECT'))
-   OR kind = ANY (ARRAY(SELECT name FROM oncebox.kind WHERE oncebox.may_use(name)));
+   OR kind = ANY (ARRAY(SELECT name FROM oncebox.kind WHERE oncebox.tenants_for(name) IS NULL))
+   OR (kind, tenant) IN (SELECT name, unnest(oncebox.tenants_for(name)) FROM oncebox.kind);
 
 -- What an agent needs to know of a kind. Where and how it is sent stays out.
 CREATE VIEW oncebox.kinds WITH (security_barrier) AS
@@ -669,10 +815,70 @@ SELECT k.name,
        k.may_differ,
        k.paused_by IS NOT NULL AS paused,
        k.several,
-       k.may_correct
+       k.may_correct,
+       k.per_tenant,
+       oncebox.tenants_for(k.name) AS tenants
 FROM oncebox.kind k
 JOIN oncebox.kind_version v ON (v.kind, v.version) = (k.name, k.version)
 WHERE NOT k.removed AND oncebox.may_use(k.name);
+
+-- ================================================================================================
+-- What a transaction sees once it is confined to some tenants
+-- ================================================================================================
+
+-- `store/access/confinement.py` turns every query of such a transaction to these views.
+CREATE FUNCTION oncebox.is_own(tenant text) RETURNS boolean LANGUAGE sql STABLE
+RETURN tenant <> '' AND tenant = ANY (current_setting('oncebox.tenants')::text[]);
+
+CREATE VIEW oncebox.own_intent AS SELECT * FROM oncebox.intent
+WHERE oncebox.is_own(tenant) WITH CHECK OPTION;
+
+CREATE VIEW oncebox.own_effect AS SELECT * FROM oncebox.effect
+WHERE oncebox.is_own(tenant) WITH CHECK OPTION;
+
+CREATE VIEW oncebox.own_decision AS SELECT * FROM oncebox.decision
+WHERE oncebox.is_own(tenant) WITH CHECK OPTION;
+
+CREATE VIEW oncebox.own_run_note AS SELECT * FROM oncebox.run_note
+WHERE oncebox.is_own(tenant) WITH CHECK OPTION;
+
+CREATE VIEW oncebox.own_breaker AS SELECT * FROM oncebox.breaker
+WHERE oncebox.is_own(tenant) WITH CHECK OPTION;
+
+CREATE VIEW oncebox.own_undo_request AS SELECT * FROM oncebox.undo_request
+WHERE oncebox.is_own(tenant) WITH CHECK OPTION;
+
+CREATE VIEW oncebox.own_tenant_pause AS SELECT * FROM oncebox.tenant_pause
+WHERE oncebox.is_own(tenant) WITH CHECK OPTION;
+
+CREATE VIEW oncebox.own_kind_history AS SELECT * FROM oncebox.kind_history
+WHERE oncebox.is_own(tenant) WITH CHECK OPTION;
+
+CREATE VIEW oncebox.own_history AS SELECT * FROM oncebox.history
+WHERE EXISTS (SELECT FROM oncebox.own_effect WHERE id = effect_id) WITH CHECK OPTION;
+
+CREATE VIEW oncebox.own_spending AS SELECT * FROM oncebox.spending
+WHERE EXISTS (SELECT FROM oncebox.own_effect WHERE id = effect_id) WITH CHECK OPTION;
+
+CREATE VIEW oncebox.own_likeness AS SELECT * FROM oncebox.likeness
+WHERE EXISTS (SELECT FROM oncebox.own_effect WHERE id = effect_id) WITH CHECK OPTION;
+
+CREATE VIEW oncebox.own_loose_end AS SELECT * FROM oncebox.loose_end
+WHERE EXISTS (SELECT FROM oncebox.own_effect WHERE id = effect_id) WITH CHECK OPTION;
+
+CREATE VIEW oncebox.own_effect_detail AS SELECT * FROM oncebox.effect_detail WHERE oncebox.is_own(tenant);
+
+-- OFFSET 0 makes it read-only, since a kind is not any one tenant's to change.
+CREATE VIEW oncebox.own_kind AS SELECT * FROM oncebox.kind WHERE per_tenant OFFSET 0;
+
+-- The hours together stand in for the tally's rows of all time.
+CREATE VIEW oncebox.own_tally AS
+SELECT spans.span, CASE spans.span WHEN 0 THEN 'epoch' ELSE t.at END AS at,
+       split_part(each.key, ' ', 1) AS measure, substr(each.key, strpos(each.key, ' ') + 1) AS label,
+       each.value::numeric AS value
+FROM (VALUES (60, 60), (3600, 3600), (0, 3600)) spans (span, stored)
+JOIN oncebox.tenant_tally t ON t.span = spans.stored, jsonb_each(t.counts) each
+WHERE oncebox.is_own(t.tenant);
 
 
 -- ================================================================================================
@@ -779,7 +985,8 @@ CREATE TYPE oncebox.receipt AS (
     -- For a conflict that no differing field explains: no_execution or too_many.
     conflict_cause  text,
     -- For the developer, and never for a model: the catalog key that would have let the call in.
-    advice          text
+    advice          text,
+    tenant          text
 );
 
 -- The effect, without its facts, once it has ended or is in doubt. Callers that wait ask this, since
@@ -790,11 +997,12 @@ LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp A
 DECLARE
     effect_id constant bigint := (
         SELECT (SELECT e.id FROM oncebox.effect e
-                WHERE e.id = i.id AND (e.finished_at IS NOT NULL OR e.state = 'in_doubt'))
+                WHERE e.id = i.id AND (e.finished_at IS NOT NULL OR e.state = 'in_doubt')
+                  AND oncebox.may_see(e.kind, e.tenant))
         FROM oncebox.intent i WHERE i.idempotency_key = key AND i.kind = kind);
     seen record;
 BEGIN
-    IF effect_id IS NULL OR NOT oncebox.may_use(kind) THEN
+    IF effect_id IS NULL THEN
         RETURN NULL;
     END IF;
     SELECT * INTO seen FROM oncebox.effect_detail e WHERE e.id = effect_id;
@@ -820,14 +1028,56 @@ END $$;
 CREATE FUNCTION oncebox.refusal(outcome text, reason text, kind text DEFAULT NULL)
 RETURNS oncebox.receipt LANGUAGE sql IMMUTABLE
 RETURN ROW(NULL, outcome, NULL, '{}', NULL, reason, NULL, kind, NULL, false, NULL, NULL,
-           NULL)::oncebox.receipt;
+           NULL, NULL)::oncebox.receipt;
+
+-- Whose a call is. The answer is a refusal, or else has only `tenant`, which is empty for none.
+-- A null kind is for what belongs to no one kind, such as a run.
+CREATE FUNCTION oncebox.try_tenant(kind text, tenant text) RETURNS oncebox.receipt
+LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+#variable_conflict use_variable
+DECLARE
+    allowed text[] := oncebox.tenants_for(kind);
+    is_per_tenant constant boolean := (SELECT k.per_tenant FROM oncebox.kind k WHERE k.name = kind);
+    answer oncebox.receipt;
+BEGIN
+    IF tenant !~ '^[A-Za-z0-9._-]{1,64}$' OR tenant ~ '^(undefined|null|None|NaN|\.+)$' THEN
+        RETURN oncebox.refusal('invalid', format(
+            '%s is no tenant. Give the customer''s own id, as 1 to 64 letters, digits or any of . _ -',
+            to_json(left(tenant, 80))), kind);
+    ELSIF NOT is_per_tenant AND tenant IS NOT NULL THEN
+        RETURN oncebox.refusal('invalid', format(
+            '%s is not a per_tenant kind, so it takes no tenant. Leave the tenant out.', kind), kind);
+    ELSIF NOT is_per_tenant AND allowed <> '{}' THEN
+        RETURN oncebox.refusal('forbidden', format(
+            '%s is not a per_tenant kind, so it needs a token or grant that is not limited to tenants.',
+            kind), kind);
+    END IF;
+    -- A role that is unlimited only in kinds without tenants has no right to any tenant by that.
+    IF kind IS NULL AND tenant IS NOT NULL AND allowed IS NULL AND oncebox.tenants_for('') IS NOT NULL
+        AND NOT EXISTS (SELECT FROM oncebox.kind k WHERE k.per_tenant AND oncebox.may_see(k.name, tenant))
+        OR tenant <> ALL (allowed) AND tenant IS NOT NULL
+    THEN
+        RETURN oncebox.refusal('forbidden', format(
+            'This token or grant is not for the tenant %s. %s', tenant, coalesce(
+                'It is for ' || nullif(array_to_string(allowed[1:10], ', '), '') || '. Case counts.',
+                'Make one that is, with --tenant.')), kind);
+    END IF;
+    answer.tenant := coalesce(tenant, CASE WHEN cardinality(allowed) = 1 THEN allowed[1] END, '');
+    IF answer.tenant = '' AND (is_per_tenant OR allowed <> '{}') THEN
+        RETURN oncebox.refusal('invalid', format(
+            '%s, so say whose this is: pass tenant=, --tenant or the header X-Oncebox-Tenant.',
+            CASE WHEN is_per_tenant THEN kind || ' is a per_tenant kind'
+                 ELSE 'This token or grant is for several tenants' END), kind);
+    END IF;
+    RETURN answer;
+END $$;
 
 CREATE FUNCTION oncebox.receipt_for(id bigint, outcome text, differs text[] DEFAULT '{}')
 RETURNS oncebox.receipt LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN (
         SELECT ROW(e.id, outcome, e.state, differs, e.result, e.reason, e.reply, e.kind,
-                   e.idempotency_key, e.correctable, NULL, NULL, NULL)::oncebox.receipt
+                   e.idempotency_key, e.correctable, NULL, NULL, NULL, e.tenant)::oncebox.receipt
         FROM oncebox.effect_detail e WHERE e.id = receipt_for.id
     );
 END $$;
@@ -945,10 +1195,10 @@ BEGIN
 END $$;
 
 -- Fields that are left out count as null, or as their default.
-CREATE FUNCTION oncebox.likeness_of(kind text, fields text[], payload jsonb) RETURNS bytea
+CREATE FUNCTION oncebox.likeness_of(kind text, fields text[], payload jsonb, tenant text) RETURNS bytea
 LANGUAGE sql STABLE STRICT AS $$
     SELECT oncebox.digest(jsonb_build_array(
-               $1, oncebox.field_digests(0, jsonb_object_agg(field, oncebox.in_utc(spelt -> field)))))
+               $1, $4, oncebox.field_digests(0, jsonb_object_agg(field, oncebox.in_utc(spelt -> field)))))
     FROM unnest($2) field, oncebox.spelt_out($1, $3) spelt
 $$;
 
@@ -962,8 +1212,9 @@ CREATE FUNCTION oncebox.note_repeat(
     payload jsonb DEFAULT NULL, advice text DEFAULT NULL
 ) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
-    INSERT INTO oncebox.history (effect_id, revision, attempt, event, actor, run_id, reason, detail)
-    SELECT e.id, e.revision, e.attempt, event, actor, run ->> 'id', advice,
+    INSERT INTO oncebox.history
+        (effect_id, revision, attempt, event, actor, run_id, run_tenant, reason, detail)
+    SELECT e.id, e.revision, e.attempt, event, actor, run ->> 'id', e.tenant, advice,
            CASE WHEN NOT e.erased THEN jsonb_build_object(
                'run', run,
                'differs', (SELECT jsonb_object_agg(field, payload -> field) FROM unnest(differs) field))
@@ -1170,9 +1421,9 @@ BEGIN
     SET payload = payload, run = kept_run, run_at = run_at, recorded_by = actor,
         replacements = i.replacements + 1
     WHERE i.id = first.id;
-    INSERT INTO oncebox.history (effect_id, revision, attempt, event, state, actor, run_id, detail,
-                                 payload_digest)
-    VALUES (first.id, revision + 1, old.attempt, 'replaced', 'proposed', actor, run ->> 'id',
+    INSERT INTO oncebox.history (effect_id, revision, attempt, event, state, actor, run_id, run_tenant,
+                                 detail, payload_digest)
+    VALUES (first.id, revision + 1, old.attempt, 'replaced', 'proposed', actor, run ->> 'id', old.tenant,
             jsonb_build_object(
                 'previous_payload', first.payload, 'previous_run', first.run, 'run', run,
                 'changed', (SELECT jsonb_object_agg(field, payload -> field)
@@ -1286,12 +1537,13 @@ BEGIN
     RETURN receipt;
 END $$;
 
--- Why nothing at all can be recorded from this input, or null.
+-- Why nothing at all can be recorded from this input. If something can, it answers as try_tenant does.
 CREATE FUNCTION oncebox.input_refusal(
     k oncebox.kind, kind text, key text, payload jsonb, run jsonb, run_at timestamptz,
-    checked_version integer, fault text
+    checked_version integer, fault text, tenant text
 ) RETURNS oncebox.receipt LANGUAGE plpgsql STABLE AS $$
 DECLARE
+    whose constant oncebox.receipt := oncebox.try_tenant(kind, tenant);
     full_key text;
     problem text;
 BEGIN
@@ -1299,10 +1551,12 @@ BEGIN
         RETURN oncebox.refusal('unknown_kind', format(
             'The catalog has no kind %s. Add it, then run `oncebox apply`.',
             to_json(left(kind, 80))), kind);
-    ELSIF NOT oncebox.may_use(kind) THEN
+    ELSIF oncebox.tenants_for(kind) = '{}' THEN
         RETURN oncebox.refusal('forbidden', format(
             'The role %1$I may not record %2$s. Run `oncebox grant %1$I --kind %2$s`.',
             oncebox.caller(), kind), kind);
+    ELSIF whose.outcome IS NOT NULL THEN
+        RETURN whose;
     ELSIF checked_version <> k.version THEN
         RETURN oncebox.refusal('stale', 'The kind has changed. Validate again.', kind);
     END IF;
@@ -1331,7 +1585,7 @@ BEGIN
             ELSE oncebox.name_problem('key with its number', full_key || '#' || k.several)
         END;
     END IF;
-    RETURN CASE WHEN problem IS NOT NULL THEN oncebox.refusal('invalid', problem, kind) END;
+    RETURN CASE WHEN problem IS NOT NULL THEN oncebox.refusal('invalid', problem, kind) ELSE whose END;
 END $$;
 
 -- The one implementation of recording. It returns its refusals as outcomes, because raising them
@@ -1344,7 +1598,7 @@ END $$;
 -- Each transaction pays to set up every expression that it reaches, so the usual way has few.
 CREATE FUNCTION oncebox.try_record(
     kind text, key text, payload jsonb, run jsonb, run_at timestamptz,
-    actor text, checked_version integer, fault text
+    actor text, checked_version integer, fault text, tenant text DEFAULT NULL
 ) RETURNS oncebox.receipt
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 #variable_conflict use_variable
@@ -1354,15 +1608,17 @@ DECLARE
     answer oncebox.receipt;
     new_id bigint;
 BEGIN
-    -- Taken before reading one_per: `apply` locks this table to change that.
+    -- Taken before reading one_per and per_tenant: `apply` locks this table to change those.
     LOCK TABLE oncebox.intent IN ROW EXCLUSIVE MODE;
     SELECT * INTO k FROM oncebox.kind WHERE name = kind;
     actor := oncebox.actor(actor);
     IF (current_setting('transaction_isolation') = 'read committed'
         AND NOT k.removed AND k.one_per = '{}' AND k.several IS NULL
-        AND (checked_version <> k.version) IS NOT TRUE
+        AND NOT k.per_tenant AND tenant IS NULL AND (checked_version <> k.version) IS NOT TRUE
         AND fault IS NULL AND run_at IS NULL AND key ~ '^[!-~]' AND length(key) < 256
-        AND (pg_has_role(oncebox.caller(), current_user, 'USAGE') OR oncebox.may_use(kind))
+        AND (pg_has_role(oncebox.caller(), current_user, 'USAGE')
+             AND (current_setting('oncebox.tenants', true) <> '') IS NOT TRUE
+             OR oncebox.tenants_for(kind) IS NULL)
         AND oncebox.json_problem('payload', payload, 256) IS NULL
         AND (run IS NULL OR oncebox.run_problem(run) IS NULL)
     ) IS NOT TRUE THEN
@@ -1371,11 +1627,12 @@ BEGIN
             SELECT * INTO k FROM oncebox.kind WHERE name = kind FOR KEY SHARE;
         END IF;
         run := nullif(run, 'null');
-        answer := oncebox.input_refusal(k, kind, key, payload, run, run_at, checked_version, fault);
+        answer := oncebox.input_refusal(k, kind, key, payload, run, run_at, checked_version, fault, tenant);
         IF answer.outcome IS NOT NULL THEN
             RETURN answer;
         END IF;
-        full_key := oncebox.effect_key(key, k.one_per, payload);
+        tenant := nullif(answer.tenant, '');
+        full_key := oncebox.tenants_key(tenant, oncebox.effect_key(key, k.one_per, payload));
         IF k.removed THEN
             answer := oncebox.refusal('unknown_kind', format(
                 'The kind %s was removed from the catalog. Add it, then run `oncebox apply`.', kind), kind);
@@ -1397,25 +1654,27 @@ BEGIN
     LOOP
         WITH intended AS (
             INSERT INTO oncebox.intent AS i
-                (idempotency_key, kind, event_key, payload, run, run_at, recorded_by)
-            VALUES (full_key, kind, key, payload, run, run_at, actor)
+                (idempotency_key, kind, event_key, payload, run, run_at, recorded_by, tenant)
+            VALUES (full_key, kind, key, payload, run, run_at, actor, coalesce(tenant, ''))
             ON CONFLICT ON CONSTRAINT intent_idempotency_key_kind_key DO NOTHING
-            RETURNING i.id, greatest(run_at, clock_timestamp()) AS due
+            RETURNING i.id, i.tenant, greatest(run_at, clock_timestamp()) AS due
         ), queued AS (
-            INSERT INTO oncebox.effect (id, kind, due_at, waiting_since, bytes)
-            SELECT id, kind, due, due, octet_length(concat(payload, run)) FROM intended
+            INSERT INTO oncebox.effect (id, kind, due_at, waiting_since, bytes, tenant)
+            SELECT id, kind, due, due, octet_length(concat(payload, run)), intended.tenant FROM intended
         )
         INSERT INTO oncebox.history
-            (effect_id, revision, attempt, event, state, actor, run_id, payload_digest)
-        SELECT id, 1, 0, 'recorded', 'proposed', actor, run ->> 'id', oncebox.digest(payload)
+            (effect_id, revision, attempt, event, state, actor, run_id, run_tenant, payload_digest)
+        SELECT id, 1, 0, 'recorded', 'proposed', actor, run ->> 'id', intended.tenant,
+               oncebox.digest(payload)
         FROM intended RETURNING effect_id INTO new_id;
         IF FOUND THEN
             RETURN ROW(new_id, 'created', 'proposed', '{}', NULL, NULL, NULL, kind, full_key, false,
-                       NULL, NULL, NULL)::oncebox.receipt;
+                       NULL, NULL, NULL, tenant)::oncebox.receipt;
         END IF;
         -- A statement of its own: the insert's snapshot may not show a winner that it waited for.
         answer := oncebox.record_again(
-            k, key, oncebox.effect_key(key, k.one_per, payload), payload, run, run_at, actor, NULL);
+            k, key, oncebox.tenants_key(tenant, oncebox.effect_key(key, k.one_per, payload)),
+            payload, run, run_at, actor, NULL);
         IF answer.outcome IS DISTINCT FROM 'further' THEN
             RETURN answer;
         END IF;
@@ -1435,12 +1694,13 @@ END $$;
 
 -- SETOF, so that `SELECT (oncebox.record(...)).*` runs it once and not once for each column.
 CREATE FUNCTION oncebox.record(
-    kind text, key text, payload jsonb, run jsonb DEFAULT NULL, run_at timestamptz DEFAULT NULL
+    kind text, key text, payload jsonb, run jsonb DEFAULT NULL, run_at timestamptz DEFAULT NULL,
+    tenant text DEFAULT NULL
 ) RETURNS SETOF oncebox.receipt ROWS 1
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     RETURN NEXT oncebox.raise_refusal(
-        oncebox.try_record(kind, key, payload, run, run_at, NULL, NULL, NULL));
+        oncebox.try_record(kind, key, payload, run, run_at, NULL, NULL, NULL, tenant));
 END $$;
 
 
@@ -1483,14 +1743,15 @@ BEGIN
             ELSE coalesce(nullif(item -> 'run', 'null'), '{}') || execution END AS run
         FROM jsonb_array_elements(effects) WITH ORDINALITY AS listed (item, place)
         LEFT JOIN oncebox.kind k ON k.name = item ->> 'kind'
-        ORDER BY oncebox.effect_key(item ->> 'key', coalesce(k.one_per, '{}'), item -> 'payload')
+        ORDER BY item ->> 'tenant' COLLATE "C",
+                 oncebox.effect_key(item ->> 'key', coalesce(k.one_per, '{}'), item -> 'payload')
                      COLLATE "C",
                  k.name COLLATE "C", place
     LOOP
         receipts[next.place] := oncebox.try_record(
             next.item ->> 'kind', next.item ->> 'key', next.item -> 'payload', next.run,
             (next.item ->> 'run_at')::timestamptz, actor,
-            (next.item ->> 'checked_version')::integer, next.item ->> 'fault');
+            (next.item ->> 'checked_version')::integer, next.item ->> 'fault', next.item ->> 'tenant');
     END LOOP;
     RETURN receipts;
 END $$;
@@ -1498,7 +1759,7 @@ END $$;
 CREATE FUNCTION oncebox.record_many(effects jsonb) RETURNS SETOF oncebox.receipt
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
-    problem text := oncebox.batch_problem(effects, '{kind,key,payload,run,run_at}');
+    problem text := oncebox.batch_problem(effects, '{kind,key,payload,run,run_at,tenant}');
     receipt oncebox.receipt;
 BEGIN
     IF problem IS NOT NULL THEN
@@ -1514,7 +1775,7 @@ CREATE FUNCTION oncebox.try_record_all(effects jsonb, actor text) RETURNS oncebo
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     problem text := oncebox.batch_problem(
-        effects, '{kind,key,payload,run,run_at,checked_version,fault}');
+        effects, '{kind,key,payload,run,run_at,checked_version,fault,tenant}');
     receipts oncebox.receipt[];
     receipt oncebox.receipt;
     item jsonb;
@@ -1557,30 +1818,34 @@ CREATE TYPE oncebox.decision_receipt AS (
 );
 
 -- A caller sees only the effects of kinds that it may use.
-CREATE FUNCTION oncebox.decision(key text, name text DEFAULT 'default')
+CREATE FUNCTION oncebox.decision(key text, name text DEFAULT 'default', tenant text DEFAULT NULL)
 RETURNS SETOF oncebox.decision_receipt ROWS 1
 LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
     SELECT d.key, d.name, false, d.created_at,
            CASE WHEN cardinality(mine.effects) = greatest(1, cardinality(d.effect_ids))
-                     OR oncebox.may_use('') THEN d.run END,
+                     OR oncebox.may_see('', d.tenant) THEN d.run END,
            mine.effects
     FROM oncebox.decision d, LATERAL (SELECT ARRAY(
         SELECT oncebox.receipt_for(e.id, 'duplicate')
         FROM unnest(d.effect_ids) WITH ORDINALITY AS listed (id, place)
         JOIN oncebox.effect e USING (id)
-        WHERE oncebox.may_use(e.kind)
+        WHERE oncebox.may_see(e.kind, e.tenant)
         ORDER BY place
     ) AS effects) mine
-    WHERE d.key = $1 AND d.name = $2 AND oncebox.may_use(NULL)
+    WHERE d.key = $1 AND d.name = $2 AND d.tenant = (oncebox.try_tenant(NULL, $3)).tenant
+      AND oncebox.may_use(NULL)
 $$;
 
 -- A refusal comes back as the only receipt, with `created` null.
-CREATE FUNCTION oncebox.try_decide(key text, name text, effects jsonb, run jsonb, actor text)
-RETURNS oncebox.decision_receipt
+CREATE FUNCTION oncebox.try_decide(
+    key text, name text, effects jsonb, run jsonb, actor text, tenant text DEFAULT NULL
+) RETURNS oncebox.decision_receipt
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 #variable_conflict use_variable
 DECLARE
     answer oncebox.decision_receipt;
+    whose oncebox.receipt := oncebox.try_tenant(NULL, tenant);
+    unowned record;
     problem text;
 BEGIN
     -- With no effects, nothing else would ask, and the event would be claimed all the same.
@@ -1599,14 +1864,29 @@ BEGIN
         RETURN answer;
     END IF;
 
-    INSERT INTO oncebox.decision AS d (key, name, recorded_by, run)
-    VALUES (key, name, oncebox.actor(actor), run)
+    IF whose.tenant = '' THEN
+        -- Were it left to the effects to refuse, a missing tenant could find another's decision.
+        SELECT oncebox.refusal('invalid', format(
+                   '%s is a per_tenant kind, so say whose decision this is: pass tenant= or the header '
+                   'X-Oncebox-Tenant.', k.name), k.name) AS refusal
+        INTO unowned FROM jsonb_array_elements(effects) item
+        JOIN oncebox.kind k ON k.name = item ->> 'kind' WHERE k.per_tenant LIMIT 1;
+        whose := CASE WHEN FOUND THEN unowned.refusal ELSE whose END;
+    END IF;
+    IF whose.outcome IS NOT NULL THEN
+        answer.effects := ARRAY[whose];
+        RETURN answer;
+    END IF;
+    tenant := nullif(whose.tenant, '');
+    INSERT INTO oncebox.decision AS d (key, name, recorded_by, run, tenant)
+    VALUES (key, name, oncebox.actor(actor), run, whose.tenant)
     ON CONFLICT ON CONSTRAINT decision_pkey DO NOTHING
     RETURNING d.key, d.name, true, d.created_at, d.run, NULL INTO answer;
     IF NOT FOUND THEN
-        SELECT * INTO answer FROM oncebox.decision(key, name);
+        SELECT * INTO answer FROM oncebox.decision(key, name, tenant);
         IF cardinality(answer.effects) < (
-            SELECT cardinality(d.effect_ids) FROM oncebox.decision d WHERE d.key = key AND d.name = name
+            SELECT cardinality(d.effect_ids) FROM oncebox.decision d
+            WHERE (d.key, d.name, d.tenant) = (key, name, whose.tenant)
         ) THEN
             answer.created := NULL;
             answer.effects := ARRAY[oncebox.refusal('forbidden',
@@ -1619,28 +1899,30 @@ BEGIN
     END IF;
 
     answer.effects := oncebox.try_record_all((
-        SELECT coalesce(jsonb_agg(item || jsonb_build_object('key', key, 'run', run) ORDER BY place), '[]')
+        SELECT coalesce(jsonb_agg(
+            item || jsonb_build_object('key', key, 'run', run, 'tenant', tenant) ORDER BY place), '[]')
         FROM jsonb_array_elements(effects) WITH ORDINALITY AS listed (item, place)
     ), actor);
     IF (answer.effects[1]).outcome NOT IN ('created', 'duplicate', 'replaced') THEN
-        DELETE FROM oncebox.decision d WHERE d.key = key AND d.name = name;
+        DELETE FROM oncebox.decision d WHERE (d.key, d.name, d.tenant) = (key, name, whose.tenant);
         answer.created := NULL;
     ELSE
         UPDATE oncebox.decision d
         SET effect_ids = ARRAY(
             SELECT e.id FROM unnest(answer.effects) WITH ORDINALITY e
             GROUP BY e.id ORDER BY min(e.ordinality))
-        WHERE d.key = key AND d.name = name;
+        WHERE (d.key, d.name, d.tenant) = (key, name, whose.tenant);
     END IF;
     RETURN answer;
 END $$;
 
 CREATE FUNCTION oncebox.decide(
-    key text, effects jsonb, name text DEFAULT 'default', run jsonb DEFAULT NULL
+    key text, effects jsonb, name text DEFAULT 'default', run jsonb DEFAULT NULL,
+    tenant text DEFAULT NULL
 ) RETURNS SETOF oncebox.decision_receipt ROWS 1
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
-    answer oncebox.decision_receipt := oncebox.try_decide(key, name, effects, run, NULL);
+    answer oncebox.decision_receipt := oncebox.try_decide(key, name, effects, run, NULL, tenant);
     refusal oncebox.receipt := answer.effects[1];
 BEGIN
     IF answer.created IS NULL THEN
@@ -1652,11 +1934,12 @@ BEGIN
 END $$;
 
 -- Returns the sentence that refuses the note, or null.
-CREATE FUNCTION oncebox.try_note(run_id text, note jsonb, actor text) RETURNS text
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+CREATE FUNCTION oncebox.try_note(run_id text, note jsonb, actor text, tenant text DEFAULT NULL)
+RETURNS text LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
+    whose constant oncebox.receipt := oncebox.try_tenant(NULL, tenant);
     problem text := coalesce(
-        oncebox.rights_problem(), oncebox.name_problem('run id', run_id),
+        oncebox.rights_problem(), whose.reason, oncebox.name_problem('run id', run_id),
         oncebox.json_problem('note', note, 64));
 BEGIN
     IF problem IS NULL AND (
@@ -1669,8 +1952,9 @@ BEGIN
     END IF;
     problem := coalesce(problem, oncebox.run_problem(note - '{outcome,value}'::text[]));
     IF problem IS NULL THEN
-        INSERT INTO oncebox.run_note (run_id, actor, note, digest)
-        VALUES (try_note.run_id, oncebox.actor(try_note.actor), try_note.note, oncebox.digest(note))
+        INSERT INTO oncebox.run_note (run_id, actor, note, tenant, digest)
+        VALUES (try_note.run_id, oncebox.actor(try_note.actor), try_note.note, whose.tenant, oncebox.digest(
+            CASE whose.tenant WHEN '' THEN note ELSE jsonb_build_array(whose.tenant, note) END))
         ON CONFLICT DO NOTHING;
     END IF;
     RETURN problem;
@@ -1724,33 +2008,36 @@ END $$;
 
 -- `verb` is cancel or reschedule. The receipt's outcome is changed, too_late, not_found or a refusal.
 -- It is too_late if any one effect could not be changed, though the others are.
-CREATE FUNCTION oncebox.try_amend(verb text, kind text, key text, run_at timestamptz, actor text)
-RETURNS oncebox.receipt LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+CREATE FUNCTION oncebox.try_amend(
+    verb text, kind text, key text, run_at timestamptz, actor text, tenant text
+) RETURNS oncebox.receipt LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 #variable_conflict use_variable
 DECLARE
     k oncebox.kind;
     e oncebox.effect;
     answer oncebox.receipt;
     is_unsent boolean;
+    full_key text;
     outcome text := 'not_found';
 BEGIN
     SELECT * INTO k FROM oncebox.kind WHERE name = kind;
     k.one_per := '{}';
     k.several := NULL;
-    answer := oncebox.input_refusal(k, kind, key, '{}', NULL, run_at, NULL, NULL);
+    answer := oncebox.input_refusal(k, kind, key, '{}', NULL, run_at, NULL, NULL, tenant);
     IF answer.outcome IS NOT NULL THEN
         RETURN answer;
     ELSIF verb IS DISTINCT FROM 'cancel' AND run_at IS NULL THEN
         RETURN oncebox.refusal('invalid', 'Give run_at, the new time. For at once, give now.', kind);
     END IF;
     actor := oncebox.actor(actor);
+    full_key := oncebox.tenants_key(answer.tenant, key);
     -- Notifications and reversals are not the agent's, even if it may record their kind.
     FOR e IN
         SELECT * FROM oncebox.effect own
         WHERE own.follows_key IS NULL AND own.id = ANY (ARRAY(
             SELECT i.id FROM oncebox.intent i
-            WHERE i.idempotency_key >= key AND i.idempotency_key < key || '0' AND i.kind = kind
-              AND key IN (i.event_key, i.idempotency_key)))
+            WHERE i.idempotency_key >= full_key AND i.idempotency_key < full_key || '0' AND i.kind = kind
+              AND (i.event_key = key OR i.idempotency_key = full_key)))
         ORDER BY own.id FOR NO KEY UPDATE
     LOOP
         is_unsent := e.state IN ('proposed', 'waiting', 'awaiting_approval', 'ready', 'cancelled')
@@ -1778,16 +2065,17 @@ BEGIN
     RETURN oncebox.refusal(outcome, NULL, kind);
 END $$;
 
-CREATE FUNCTION oncebox.cancel(kind text, key text) RETURNS text
+CREATE FUNCTION oncebox.cancel(kind text, key text, tenant text DEFAULT NULL) RETURNS text
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
-    RETURN (oncebox.raise_refusal(oncebox.try_amend('cancel', kind, key, NULL, NULL))).outcome;
+    RETURN (oncebox.raise_refusal(oncebox.try_amend('cancel', kind, key, NULL, NULL, tenant))).outcome;
 END $$;
 
-CREATE FUNCTION oncebox.reschedule(kind text, key text, run_at timestamptz) RETURNS text
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+CREATE FUNCTION oncebox.reschedule(kind text, key text, run_at timestamptz, tenant text DEFAULT NULL)
+RETURNS text LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
-    RETURN (oncebox.raise_refusal(oncebox.try_amend('reschedule', kind, key, run_at, NULL))).outcome;
+    RETURN (oncebox.raise_refusal(
+        oncebox.try_amend('reschedule', kind, key, run_at, NULL, tenant))).outcome;
 END $$;
 
 
@@ -1815,12 +2103,13 @@ END $$;
 -- ended, or was done within the window. Otherwise it is the next in their series. Calls that race
 -- work out the same key, so recording makes them one effect, and no lock is needed.
 CREATE FUNCTION oncebox.window_key(
-    kind text, payload jsonb, caller text, seconds double precision, actor text
+    kind text, payload jsonb, caller text, seconds double precision, actor text, tenant text
 ) RETURNS text LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 #variable_conflict use_variable
 DECLARE
     series constant text := 'call-' || left(encode(oncebox.digest(jsonb_build_array(
         oncebox.actor(actor), caller, oncebox.call_digest(0, kind, payload))), 'hex'), 32) || '-';
+    first_key constant text := oncebox.tenants_key((oncebox.try_tenant(kind, tenant)).tenant, series);
 BEGIN
     RETURN (
         SELECT coalesce(
@@ -1829,9 +2118,9 @@ BEGIN
                       AND e.finished_at > clock_timestamp() - make_interval(secs => seconds)),
             series || to_char(coalesce(right(max(i.event_key), 8)::integer, 0) + 1, 'FM00000000'))
         FROM (SELECT own.id, own.event_key FROM oncebox.intent own
-              WHERE own.idempotency_key > series AND own.idempotency_key < series || ':'
+              WHERE own.idempotency_key > first_key AND own.idempotency_key < first_key || ':'
                 AND own.kind = kind AND own.event_key ~ '^call-[0-9a-f]{32}-[0-9]{8}$'
-                AND oncebox.may_use(kind)
+                AND oncebox.may_see(kind, own.tenant)
               ORDER BY own.idempotency_key DESC LIMIT 100) i
         JOIN oncebox.effect e ON e.id = i.id);
 END $$;

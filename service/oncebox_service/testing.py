@@ -32,7 +32,12 @@ class ThrowawayOutbox(Outbox):
             return search.by_ids(tx, search.matching_ids(tx, wanted))[::-1]
 
     def assert_recorded(
-        self, kind: str, key: Key | None = None, payload: dict[str, Any] | None = None
+        self,
+        kind: str,
+        key: Key | None = None,
+        payload: dict[str, Any] | None = None,
+        *,
+        tenant: Key | None = None,
     ) -> Effect:
         """Exactly one effect of this kind has this key and at least these payload fields."""
         __tracebackhide__ = True
@@ -41,6 +46,7 @@ class ThrowawayOutbox(Outbox):
             effect
             for effect in self.recorded(kind)
             if (key is None or str(key) in (effect.idempotency_key, effect.event_key))
+            and (tenant is None or str(tenant) == effect.tenant)
             and all(effect.payload.get(name, ...) == value for name, value in fields.items())
         ]
         if len(found) != 1:

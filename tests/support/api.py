@@ -12,10 +12,10 @@ from tests.support.box import PartThread
 from tests.support.waiting import until
 
 
-def new_token(box, *roles, kinds=(), name=None):
+def new_token(box, *roles, kinds=(), name=None, tenants=()):
     name = name or f"{roles[0]}-{secrets.token_hex(3)}"
     return box.outbox.database.run(
-        credentials.create_token, name, list(map(Role, roles)), "test", kinds
+        credentials.create_token, name, list(map(Role, roles)), "test", kinds, None, tenants
     )
 
 

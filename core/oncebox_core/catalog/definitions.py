@@ -3,6 +3,8 @@
 from collections import defaultdict
 from typing import Any
 
+from oncebox_core.catalog.model.mcp import McpServer
+
 Definitions = dict[str, dict[str, Any]]
 
 
@@ -21,6 +23,8 @@ def kind_definitions(kinds: Definitions, top: dict[str, Any]) -> Definitions:
         limits = {limit: top["limits"][limit] for limit in kind.get("limits", [])}
         if servers := _servers_of(kind, top):
             kind["mcp_servers"] = servers
+        if connection := kind.get("connection"):
+            kind["connections"] = {connection: top["connections"][connection]}
         if own := _limit_of_server(kind):
             limits |= own
             kind["limits"] = list(limits)
@@ -46,7 +50,8 @@ def _limit_of_server(kind: dict[str, Any]) -> Definitions:
         return {}
     server = kind["mcp_servers"][name := kind["mcp"]["server"]]
     most = server.get("concurrency") or (1 if server.get("command") else None)
-    return {f"mcp:{name}": {"concurrency": most}} if most else {}
+    each_tenants = {"per": "tenant"} if McpServer.model_validate(server).roots else {}
+    return {f"mcp:{name}": {"concurrency": most} | each_tenants} if most else {}
 
 
 def server_definitions(kinds: Definitions, top: dict[str, Any]) -> Definitions:

@@ -23,6 +23,11 @@ ADDED = {
         "several",
         "may_correct",
         "similar",
+        "per_tenant",
+        "connection",
+        "connections",
+        "approvers_from",
+        "limits.per",
         "after_several",
         "after_may_correct",
         "notify.on.cancelled",
@@ -45,6 +50,10 @@ _USERS_OWN = (
 
 
 def keys_beyond(level: int, definition: dict[str, Any]) -> list[str]:
+    # A budget's limit could be only a number, and a limit's name stands in its path.
+    if level < 2 and any(isinstance(each["limit"], str) for each in definition.get("budgets", [])):
+        return ["an expression in budgets.limit"]
+    definition = definition | {"limits": list(definition.get("shared_limits", {}).values())}
     newer = [key for added_in, keys in ADDED.items() if added_in > level for key in keys]
     paths = _paths(definition, "")
     return [key for key in newer if any(path.endswith(f".{key}") for path in paths)]

@@ -14,6 +14,7 @@ from oncebox_core.catalog.check.gate import catalog_problems
 from oncebox_core.catalog.check.kind import review
 from oncebox_core.catalog.check.literals import unexpanded
 from oncebox_core.catalog.check.mcp import call_problems, server_problems
+from oncebox_core.catalog.check.tenants import connection_problems, mixed_problems, tenant_problems
 from oncebox_core.catalog.definitions import kind_definitions, server_definitions
 from oncebox_core.catalog.document import read_document
 from oncebox_core.catalog.includes import include_functions, python_document
@@ -76,7 +77,12 @@ def load_catalog(path: Path | str) -> Catalog:
 
 def _problems(outline: Outline, content: dict[str, Any], folder: Path) -> Iterator[Problem]:
     kinds = {}
-    yield from unexpanded(content | {"kinds": None, "mcp_servers": outline.mcp_servers})
+    parsed = {"mcp_servers": outline.mcp_servers, "connections": outline.connections}
+    yield from unexpanded(content | parsed | {"kinds": None})
+    for name, connection in outline.connections.items():
+        yield from (
+            problem.under("connections", name) for problem in connection_problems(connection)
+        )
     for name, server in outline.mcp_servers.items():
         yield from (problem.under("mcp_servers", name) for problem in server_problems(server))
     for place, name in enumerate(outline.plain):
@@ -93,13 +99,15 @@ def _problems(outline: Outline, content: dict[str, Any], folder: Path) -> Iterat
                 *function_problems(kind, folder),
                 *_unknown_limits(kind, outline),
                 *call_problems(kind, outline.mcp_servers),
+                *tenant_problems(kind, outline),
             ]
         except Misplaced as error:
             found = error.problems
         except ValidationError as error:
             found = list(validation_problems(error))
         yield from (problem.under("kinds", name) for problem in found)
-    yield from (problem.under("kinds") for problem in catalog_problems(kinds, outline.kinds.keys()))
+    together = [*catalog_problems(kinds, outline.kinds.keys()), *mixed_problems(kinds)]
+    yield from (problem.under("kinds") for problem in together)
 
 
 def _filled_in(definition: Any, content: dict[str, Any]) -> Any:

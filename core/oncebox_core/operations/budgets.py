@@ -12,48 +12,71 @@ from oncebox_core.catalog.expressions.errors import ExpressionError
 from oncebox_core.catalog.expressions.scope import Scope
 from oncebox_core.catalog.model.gate import Budget
 from oncebox_core.catalog.model.kind import Kind
+from oncebox_core.scoping import scoped
 from oncebox_core.store.effects import spending
 from oncebox_core.store.effects.spending import Pot, Spending
 
 
 @dataclass(frozen=True, slots=True)
 class Share:
-    """What an effect would take of a budget. `scope` stands for the value of `per`."""
+    """What an effect would take of a budget. `scope` stands for its tenant and its value of `per`."""
 
     budget: Budget
     scope: str
     amount: Decimal
+    limit: Decimal
 
     @property
     def pot(self) -> Pot:
         return Pot(self.budget.name, self.scope, self.budget.period)
 
 
+class NoLimit(ExpressionError):
+    """A budget's limit cannot be worked out, so nobody could say what approving would mean."""
+
+
+def limits(kind: Kind, scope: Scope) -> list[Decimal]:
+    found = []
+    for budget in kind.budgets:
+        try:
+            limit = (
+                budget.limit if isinstance(budget.limit, float) else budget.limit.estimate(scope)
+            )
+        except ExpressionError as error:
+            raise NoLimit(f"The limit of the budget {budget.name} is not known: {error}") from None
+        if isinstance(limit, bool) or not isinstance(limit, int | float | Decimal) or limit < 0:
+            raise NoLimit(f"The limit of the budget {budget.name} is not a number of 0 or more.")
+        found.append(Decimal(str(limit)))
+    return found
+
+
 def shares(kind: Kind, scope: Scope) -> list[Share]:
     """Raises `ExpressionError` where a share cannot be worked out."""
     found = []
-    for budget in kind.budgets:
+    for budget, limit in zip(kind.budgets, limits(kind, scope), strict=True):
         amount = budget.amount.estimate(scope) if budget.amount else 1
         # A negative amount would make room for others.
         if isinstance(amount, bool) or not isinstance(amount, int | Decimal) or amount < 0:
             raise ExpressionError(f"The amount for {budget.name} is not a number of 0 or more.")
-        per = as_text(budget.per.value(scope)) if budget.per else ""
-        found.append(Share(budget, hashlib.sha256(per.encode()).hexdigest()[:32], Decimal(amount)))
+        per = scoped(scope.values["tenant"], as_text(budget.per.value(scope)) if budget.per else "")
+        found.append(
+            Share(budget, hashlib.sha256(per.encode()).hexdigest()[:32], Decimal(amount), limit)
+        )
     return found
 
 
 @dataclass(frozen=True, slots=True)
 class Ledger:
-    """What is left in each pot."""
+    """What has been taken from each pot."""
 
-    left: Mapping[Pot, Decimal]
+    spent: Mapping[Pot, Decimal]
 
     def standing(self, share: Share) -> dict[str, Any]:
-        left = Decimal(f"{self.left[share.pot].normalize():f}")
+        left = Decimal(f"{(share.limit - self.spent[share.pot]).normalize():f}")
         return {"name": share.budget.name, "amount": share.amount, "left": left}
 
     def less(self, shares: Iterable[Share]) -> "Ledger":
-        return Ledger({**self.left, **{s.pot: self.left[s.pot] - s.amount for s in shares}})
+        return Ledger({**self.spent, **{s.pot: self.spent[s.pot] + s.amount for s in shares}})
 
 
 def read_ledger(
@@ -63,13 +86,12 @@ def read_ledger(
 
     What `effect_ids` hold already is not counted, since they are being judged again.
     """
-    limits = {share.pot: Decimal(repr(share.budget.limit)) for share in shares}
-    if not limits:
+    pots = list({share.pot: None for share in shares})
+    if not pots:
         return Ledger({})
     if lock:
-        spending.lock(tx, list(limits))
-    spent = spending.spent(tx, list(limits), effect_ids)
-    return Ledger({pot: limits[pot] - taken for pot, taken in zip(limits, spent, strict=True)})
+        spending.lock(tx, pots)
+    return Ledger(dict(zip(pots, spending.spent(tx, pots, effect_ids), strict=True)))
 
 
 def reserve(tx: Transaction, shares_by_effect: Mapping[int, list[Share]]) -> None:

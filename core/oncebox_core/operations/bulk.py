@@ -30,7 +30,7 @@ class BulkResult:
 
 def select(tx: Transaction, operation: str, wanted: Filter, limit: int = MAX_ID) -> list[int]:
     """The ids that match and are in a state that the operation takes."""
-    if wanted == Filter():
+    if wanted == Filter() and tx.tenants is None:
         raise InvalidInput(f"Say which effects to {operation}: give an id, or at least one filter.")
     for kind in wanted.kinds or ():
         require_kind(tx, kind)

@@ -11,7 +11,7 @@ from oncebox.errors import InvalidInput, NotFound
 from oncebox_core.store.access import tokens
 from oncebox_core.store.access.callers import Role
 from oncebox_core.store.guards import guard_order
-from oncebox_core.store.kinds import require_kind
+from oncebox_core.store.kinds import require_limits
 
 
 def create_token(
@@ -21,6 +21,7 @@ def create_token(
     actor: str,
     kinds: Sequence[str] = (),
     expires_at: datetime | None = None,
+    tenants: Sequence[str] = (),
 ) -> str:
     """Returns the token, which cannot be had again."""
     if not re.fullmatch(r"[\w.@+-]{1,64}", name):
@@ -28,8 +29,10 @@ def create_token(
     if expires_at and not (expires_at.year < 9999 and expires_at > datetime.now(UTC)):
         raise InvalidInput("A token must expire in the future, and before the year 9999.")
     secret = f"obx_{secrets.token_urlsafe(32)}"
-    known = [require_kind(tx, kind) for kind in kinds]
-    created = tokens.add(tx, tokens.digest(secret), name, roles, known or None, actor, expires_at)
+    known, limited_to = require_limits(tx, kinds, tenants)
+    created = tokens.add(
+        tx, tokens.digest(secret), name, roles, known or None, limited_to or None, actor, expires_at
+    )
     if not created:
         raise InvalidInput(f"A token named {name} exists. Revoke it, or choose another name.")
     return secret

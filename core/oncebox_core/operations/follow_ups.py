@@ -114,7 +114,7 @@ def make_payload(tx: Transaction, template: Any, job: Job, kind: Kind) -> Made:
 
 def _default(tx: Transaction, job: Job) -> Made:
     standing = {"state": job.state, "reason": job.reason, "result": job.result}
-    payload = {"effect_id": job.id, "kind": job.kind, "key": job.key, **standing}
+    payload = {"effect_id": job.id, "kind": job.kind, "key": job.plain_key, **standing}
     return Made(payload, _result_masks(tx, job))
 
 
@@ -123,8 +123,10 @@ def record_for(
 ) -> Receipt:
     """Record an effect that follows from `job`, under a key of its own and in the same run."""
     run = {name: value for name, value in (job.run or {}).items() if name in _INHERITED}
-    key = f"{job.key[: links.KEY_STEM_CHARACTERS]}#{suffix}"
-    entry = Entry(kind, checked_json("payload", made.payload), key, run or None)
+    key = f"{job.plain_key[: links.KEY_STEM_CHARACTERS]}#{suffix}"
+    entry = Entry(
+        kind, checked_json("payload", made.payload), key, run or None, tenant=job.tenant or None
+    )
     try:
         receipt = recording.record(tx, entry, actor)
     except Refusal as refusal:

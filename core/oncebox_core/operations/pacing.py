@@ -1,11 +1,15 @@
 """How many calls may start, under rate limits, concurrency limits and circuit breakers."""
 
-from collections.abc import Sequence
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from oncebox._postgres.transactions import Transaction
 from oncebox_core.catalog.model.pacing import Breaker, SharedLimit
+from oncebox_core.scoping import scoped
 from oncebox_core.store.effects import throttles
+from oncebox_core.store.effects.jobs import Job
 from oncebox_core.store.effects.moves import Settlement
 from oncebox_core.store.effects.throttles import BreakerChange
 
@@ -19,12 +23,14 @@ class Allowance:
     """How many calls a claim may start. It holds until the claim's transaction ends.
 
     `rates` are the rate limits to charge. `probing` names the open breaker that the call will test.
+    `room` is how many more calls its concurrency limits have room for.
     """
 
     calls: int
     ask_again_in: float = 0
     rates: tuple[str, ...] = ()
     probing: str | None = None
+    room: float = math.inf
 
     def at_most(self, calls: int, ask_again_in: float) -> "Allowance":
         if calls >= self.calls:
@@ -33,64 +39,125 @@ class Allowance:
 
 
 def allow(
-    tx: Transaction, wanted: int, limits: dict[str, SharedLimit], breaker: str | None
-) -> Allowance:
-    allowance = _under_breaker(tx, Allowance(wanted), breaker) if breaker else Allowance(wanted)
-    # Locks are taken in the order of their names, so that two claims cannot deadlock.
-    for name in sorted(limits) if allowance.calls else ():
-        if rate := limits[name].rate:
-            throttles.lock_limit(tx, name)
-            allowance = _under_rate(tx, allowance, name, *rate)
-        if concurrency := limits[name].concurrency:
-            room = concurrency - throttles.lock_and_count_running(tx, name, limits[name].kinds)
-            allowance = allowance.at_most(room, _RECHECK_CONCURRENCY_SECONDS)
-    return allowance
+    tx: Transaction,
+    wanted: Mapping[str, int],
+    limits: Mapping[str, SharedLimit],
+    breaker: str | None,
+) -> dict[str, Allowance]:
+    """Each tenant's allowance, under its own breaker and its own buckets of these limits.
+
+    The empty tenant stands for a kind without tenants, and for all tenants together.
+    """
+    allowances = {tenant: Allowance(calls) for tenant, calls in wanted.items()}
+    if breaker:
+        allowances |= _under_breakers(tx, allowances, breaker)
+    # Locks are taken in one order, so that two claims cannot deadlock.
+    for name in sorted(limits, key=lambda name: (limits[name].per is not None, name)):
+        asking = {tenant: each for tenant, each in allowances.items() if each.calls}
+        if asking and (rate := limits[name].rate):
+            allowances |= _under_rate(tx, asking, name, *rate)
+        if asking and limits[name].concurrency:
+            allowances |= _under_concurrency(tx, allowances, name, limits[name])
+    return allowances
 
 
-def _under_breaker(tx: Transaction, allowance: Allowance, name: str) -> Allowance:
-    state = throttles.read_breaker(tx, name)
-    if state.may_probe:
-        # Only one dispatcher may probe, so the question is asked again under a lock.
-        state = throttles.lock_breaker(tx, name)
-    if state.probe_in is None:
-        return allowance
-    allowance = replace(allowance, probing=name if state.may_probe else None)
-    return allowance.at_most(int(state.may_probe), max(state.probe_in, 0.1))
+def _under_breakers(
+    tx: Transaction, asking: dict[str, Allowance], name: str
+) -> dict[str, Allowance]:
+    tenants, allowances = {scoped(tenant, name): tenant for tenant in asking}, {}
+    for own, state in sorted(throttles.read_breakers(tx, list(tenants)).items()):
+        if state.may_probe:
+            # Only one dispatcher may probe, so the question is asked again under a lock.
+            state = throttles.lock_breaker(tx, own, tenants[own])
+        if state.probe_in is not None:
+            allowance = replace(asking[tenants[own]], probing=own if state.may_probe else None)
+            allowances[tenants[own]] = allowance.at_most(
+                int(state.may_probe), max(state.probe_in, 0.1)
+            )
+    return allowances
 
 
 def _under_rate(
-    tx: Transaction, allowance: Allowance, name: str, calls: int, seconds: float
-) -> Allowance:
+    tx: Transaction, asking: dict[str, Allowance], name: str, calls: int, seconds: float
+) -> dict[str, Allowance]:
     per_second = calls / seconds * _REFILL_SHARE
     # The bucket holds a little more than one token, so that a claim which comes late loses nothing.
     burst = max(1 + min(0.5, calls * _BURST_SHARE), calls / max(1, seconds) * _BURST_SHARE)
-    tokens = throttles.refill(tx, name, per_second, burst)
-    allowance = replace(allowance, rates=(*allowance.rates, name))
-    return allowance.at_most(int(tokens), max(1 - tokens % 1, burst / 4) / per_second)
+    tenants, allowances = {scoped(tenant, name): tenant for tenant in asking}, {}
+    throttles.lock_limit(tx, name)
+    for own, tokens in throttles.refill(tx, list(tenants), per_second, burst).items():
+        allowance = asking[tenants[own]]
+        allowance = replace(allowance, rates=(*allowance.rates, own))
+        allowances[tenants[own]] = allowance.at_most(
+            int(tokens), max(1 - tokens % 1, burst / 4) / per_second
+        )
+    return allowances
 
 
-def spend(tx: Transaction, allowance: Allowance, effect_ids: set[int], lease_id: int) -> None:
-    if effect_ids and allowance.rates:
-        throttles.take_tokens(tx, list(allowance.rates), len(effect_ids))
-    if effect_ids and allowance.probing:
-        throttles.note_probe(tx, allowance.probing, min(effect_ids), lease_id)
+def _under_concurrency(
+    tx: Transaction, asking: dict[str, Allowance], name: str, limit: SharedLimit
+) -> dict[str, Allowance]:
+    running = {"": throttles.lock_and_count_running(tx, name, limit.kinds)}
+    if limit.per and running[""]:
+        running = throttles.running_by_tenant(tx, limit.kinds)
+    rooms = {tenant: (limit.concurrency or 0) - running.get(tenant, 0) for tenant in asking}
+    return {
+        tenant: replace(each, room=min(each.room, rooms[tenant])).at_most(
+            rooms[tenant], _RECHECK_CONCURRENCY_SECONDS
+        )
+        for tenant, each in asking.items()
+    }
 
 
-def count_outcomes(
-    tx: Transaction, name: str, breaker: Breaker, settled: Sequence[Settlement]
-) -> BreakerChange | None:
-    """Tell a breaker how calls ended. Any answer but a server's error shows that the provider is up."""
-    # One that opens at its first failure has no count to reset, so most outcomes are no news to it.
-    has_no_count = breaker.after == 1 and breaker.name is None
-    if has_no_count and not any(each.is_outage or each.may_be_probe for each in settled):
-        return None
-    state = throttles.read_breaker(tx, name)
-    if not (state.failures or state.is_open or any(each.is_outage for each in settled)):
-        return None
-    state = throttles.lock_breaker(tx, name)
+def spend(
+    tx: Transaction, allowances: Mapping[str, Allowance], started: list[Job], lease_id: int
+) -> None:
+    taken: Counter[str] = Counter()
+    for job in started:
+        for allowance in (allowances[tenant] for tenant in {"", job.tenant}):
+            taken.update(allowance.rates)
+            if allowance.probing:
+                throttles.note_probe(tx, allowance.probing, job.id, lease_id)
+    if taken:
+        throttles.take_tokens(tx, taken)
+
+
+@dataclass(frozen=True, slots=True)
+class Outcomes:
+    """How calls ended that one breaker watches."""
+
+    tenant: str
+    name: str
+    breaker: Breaker
+    settled: list[Settlement]
+
+    @property
+    def may_be_news(self) -> bool:
+        """One that opens at its first failure has no count to reset, so most outcomes are no news to it."""
+        has_count = self.breaker.after != 1 or self.breaker.name is not None
+        return has_count or any(each.is_outage or each.may_be_probe for each in self.settled)
+
+
+def tell_breakers(
+    tx: Transaction, told: Iterable[Outcomes]
+) -> list[tuple[Outcomes, BreakerChange]]:
+    """Returns those that opened or closed."""
+    by_name = {scoped(each.tenant, each.name): each for each in told if each.may_be_news}
+    troubled = throttles.read_breakers(tx, list(by_name))
+    return [
+        (outcomes, change)
+        for name, outcomes in sorted(by_name.items())
+        if name in troubled or any(each.is_outage for each in outcomes.settled)
+        if (change := _count_outcomes(tx, name, outcomes))
+    ]
+
+
+def _count_outcomes(tx: Transaction, name: str, outcomes: Outcomes) -> BreakerChange | None:
+    """Any answer but a server's error shows that the provider is up."""
+    state, breaker = throttles.lock_breaker(tx, name, outcomes.tenant), outcomes.breaker
     failures, is_open = state.failures, state.is_open
     change: BreakerChange | None = None
-    for each in settled:
+    for each in outcomes.settled:
         # Only the probe can close it: a slow answer from before the outage says nothing about now.
         if is_open and each.lease_id == state.probe_lease:
             is_open = each.is_outage or each.event == "not_sent"

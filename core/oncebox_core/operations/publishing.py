@@ -18,7 +18,7 @@ from oncebox_core.store.stats.dispatchers import Presence
 
 # Without one of these, an effect would go out that was stopped before, or under another key.
 _GUARDS = """facts checks policy budgets similar after subject notify limits lookup undo expires_after
-    keep_for namespace""".split()  # noqa: SIM905
+    keep_for namespace per_tenant connection""".split()  # noqa: SIM905
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,12 +54,8 @@ def apply(tx: Transaction, catalog: Catalog, actor: str, *, may_loosen: bool = F
         return Applied(newest)
     catalogs.store_document(tx, applied.version, catalog.document, actor)
     for name in applied.added + applied.changed:
-        is_rekeyed = name in stored and stored[name].one_per != wanted[name].get("one_per", [])
-        if is_rekeyed and catalogs.lock_and_find_effects(tx, name):
-            raise CatalogError(
-                f"one_per of {name} cannot change, because the kind has effects: a repeat of one "
-                "would get a new key and run again. Add a kind under a new name instead."
-            )
+        if name in stored:
+            _require_keys_kept(tx, stored[name], wanted[name])
         catalogs.store_kind(tx, name, applied.version, wanted[name])
         was = loads(live[name]).get("similar") if name in live else None
         if (similar := wanted[name].get("similar")) and similar != was:
@@ -68,6 +64,16 @@ def apply(tx: Transaction, catalog: Catalog, actor: str, *, may_loosen: bool = F
     catalogs.mark_removed(tx, applied.removed)
     stored_now = {name: wanted[name] for name in applied.added + applied.changed}
     return replace(applied, warnings=list(_unreadable(dispatchers.live(tx), stored_now)))
+
+
+def _require_keys_kept(tx: Transaction, stored: Published, wanted: dict[str, Any]) -> None:
+    for key, default in (("one_per", []), ("per_tenant", False)):
+        is_rekeyed = getattr(stored, key) != wanted.get(key, default)
+        if is_rekeyed and catalogs.lock_and_find_effects(tx, stored.name):
+            raise CatalogError(
+                f"{key} of {stored.name} cannot change, because the kind has effects: a repeat of one "
+                "would get a new key and run again. Add a kind under a new name instead."
+            )
 
 
 def _require_gates_kept(stored: dict[str, Published], wanted: dict[str, dict[str, Any]]) -> None:

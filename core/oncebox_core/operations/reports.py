@@ -6,6 +6,7 @@ from datetime import datetime
 
 from oncebox._postgres.database import Database
 from oncebox._postgres.transactions import Transaction
+from oncebox_core.store.access import confinement
 from oncebox_core.store.kinds import require_kind
 from oncebox_core.store.stats import tally
 from oncebox_core.store.stats.measures import epoch_moment, epoch_now, sums_since
@@ -119,6 +120,8 @@ def fresh_report(
 ) -> Report:
     """Dispatchers keep the tally a few seconds behind. After an upgrade it may be far behind."""
     deadline = time.monotonic() + patience_seconds
-    while (is_behind := database.run(tally.count_batch, wait=True)) and time.monotonic() < deadline:
+    while (
+        is_behind := confinement.whole(database).run(tally.count_batch, wait=True)
+    ) and time.monotonic() < deadline:
         pass
     return database.run(report, since, kinds, is_up_to_date=not is_behind)

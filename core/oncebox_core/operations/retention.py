@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from datetime import datetime
 
-from oncebox._limits import checked_name
 from oncebox._postgres.transactions import Transaction
 from oncebox.errors import NotFound
 from oncebox.states import State
@@ -11,6 +10,7 @@ from oncebox_core.durations import format_duration
 from oncebox_core.operations.moving import move
 from oncebox_core.operations.orders import Order
 from oncebox_core.store.effects import erasure, queue
+from oncebox_core.store.effects.events import KEY_ADVICE, Event
 from oncebox_core.store.effects.jobs import Job, is_full
 from oncebox_core.store.effects.moves import Move
 from oncebox_core.store.guards import guard_order, guard_transaction
@@ -55,9 +55,9 @@ class Erased:
 def erase(tx: Transaction, key: str, order: Order) -> Erased:
     """`key` is an effect's or an event's. Notifications and reversals go too, as they quote it."""
     guard_order(tx)
-    ids = erasure.lock_under_key(tx, checked_name("key", key))
-    if not (erasure.erase_decisions(tx, key) or ids):
-        raise NotFound(f"No effect has the key {key}. `oncebox list` shows the keys.")
+    ids = erasure.lock_under_key(tx, event := Event.named(tx, key))
+    if not (erasure.erase_decisions(tx, event) or ids):
+        raise NotFound(f"No effect has the key {key}. {KEY_ADVICE}")
     erasure.erase(tx, erasure.lock_no_longer_needed(tx, ids), order.actor, order.says("Erased"))
     erased = erasure.already_erased(tx, ids)
     return Erased(erased, sorted({*ids} - {*erased}))

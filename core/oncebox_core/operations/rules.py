@@ -44,6 +44,34 @@ def judge(kind: Kind, scope: Scope) -> Verdict:
         except ExpressionError as error:
             tested.append(Tested("check", check.that.source, str(error)))
             return Verdict("hold", f"A check could not be made: {error}", tested=tested)
+    try:
+        return _by_policy(kind, scope, tested)
+    except _NoApprovers as error:
+        return Verdict("hold", str(error), tested=tested)
+
+
+class _NoApprovers(Exception):
+    """An empty list of approvers would admit anyone, so the effect must wait instead."""
+
+
+def _approvers(rule: Rule, scope: Scope) -> list[str]:
+    if rule.approvers_from is None:
+        return rule.approvers
+    opening = f"The rule {rule.name} cannot name its approvers:"
+    try:
+        names = rule.approvers_from.value(scope, needed=True)
+    except ExpressionError as error:
+        raise _NoApprovers(f"{opening} {error}") from None
+    if not isinstance(names, list) or not all(isinstance(n, str) and n.strip() for n in names):
+        raise _NoApprovers(f"{opening} `{rule.approvers_from.source}` gave no list of names.")
+    if len(names := list(dict.fromkeys(names))) < rule.approvals:
+        raise _NoApprovers(
+            f"{opening} it needs {rule.approvals}, and `{rule.approvers_from.source}` gave {len(names)}."
+        )
+    return names
+
+
+def _by_policy(kind: Kind, scope: Scope, tested: list[Tested]) -> Verdict:
     if kind.policy is None:
         return Verdict("allow", tested=tested)
     for place, rule in enumerate(kind.policy):
@@ -51,29 +79,29 @@ def judge(kind: Kind, scope: Scope) -> Verdict:
             matches = rule.when is None or rule.when.holds(scope)
         except ExpressionError as error:
             tested.append(Tested("rule", rule.name, str(error)))
-            return replace(_unapplied(kind.policy[place:], error), tested=tested)
+            return replace(_unapplied(kind.policy[place:], scope, error), tested=tested)
         tested.append(Tested("rule", rule.name, matches))
         if matches:
-            return replace(_ruling(rule), tested=tested)
+            return replace(_ruling(rule, scope), tested=tested)
     return Verdict("review", "No rule allows it, so a person must review it.", tested=tested)
 
 
-def _unapplied(remaining: list[Rule], error: ExpressionError) -> Verdict:
+def _unapplied(remaining: list[Rule], scope: Scope, error: ExpressionError) -> Verdict:
     """Any rule from the broken one on might have matched, so the review must satisfy them all."""
     reason = f"The rule {remaining[0].name} could not be applied: {error}"
     approvals = max(rule.approvals for rule in remaining)
-    lists = [set(rule.approvers) for rule in remaining if rule.approvers]
+    lists = [set(names) for rule in remaining if (names := _approvers(rule, scope))]
     approvers = sorted(set.intersection(*lists)) if lists else []
     if lists and len(approvers) < approvals:
         return Verdict("hold", f"{reason} No one review would satisfy every rule that might match.")
     return Verdict("review", reason, remaining[0].name, approvals, approvers)
 
 
-def _ruling(rule: Rule) -> Verdict:
+def _ruling(rule: Rule, scope: Scope) -> Verdict:
     said = {"allow": "allows it", "review": "asks for review", "deny": "denies it"}[rule.then]
     why = f": {rule.reason.rstrip('.')}" if rule.reason else ""
     reason = f"The rule {rule.name} {said}{why}."
-    return Verdict(rule.then, reason, rule.name, rule.approvals, rule.approvers)
+    return Verdict(rule.then, reason, rule.name, rule.approvals, _approvers(rule, scope))
 
 
 def may_approve(actor: str, approvers: list[str]) -> bool:

@@ -19,6 +19,15 @@ def unexpanded(name: str) -> str:
     return label_of(name)
 
 
+def _stand_in(kind: Kind) -> dict[str, str]:
+    """Only a dispatcher reads a connection. Elsewhere each of its fields stands for itself."""
+    return {
+        f: f"[connection.{f}]"
+        for each in kind.connection_expressions
+        for f in each.connection_fields
+    }
+
+
 def make_scope(
     kind: Kind,
     name: str,
@@ -32,6 +41,8 @@ def make_scope(
         "key": key,
         "event_key": key,
         "kind": name,
+        "tenant": "",
+        "connection": _stand_in(kind),
         "generation": 0,
         "payload": kind.payload.shape.with_defaults(payload) if kind.fill_defaults else payload,
         "run": {"recommendations": [], "tools_used": [], **(run or {})},
@@ -50,6 +61,7 @@ def job_scope(job: Job, kind: Kind, reveal: Callable[[str], str] = unexpanded) -
         job.run,
         reveal,
         event_key=job.event_key,
+        tenant=job.tenant,
         generation=job.generation,
         facts=job.facts or {},
         results=job.results or {},
@@ -61,8 +73,9 @@ def job_scope(job: Job, kind: Kind, reveal: Callable[[str], str] = unexpanded) -
 
 
 def request_digest(kind: Kind, scope: Scope) -> str:
-    """Changes when the request would, apart from its secrets and its provider key."""
-    fixed = Scope(scope.values | {"generation": 0, "provider_key": ""}, scope.shape, unexpanded)
+    """Changes when the request would, apart from its secrets, its connection and its provider key."""
+    same = {"generation": 0, "provider_key": "", "connection": _stand_in(kind)}
+    fixed = Scope(scope.values | same, scope.shape, unexpanded)
 
     def rendered(template: Template) -> Any:
         try:

@@ -61,6 +61,7 @@ def simulate(tx: Transaction, catalog: Catalog, wanted: Filter) -> Simulation:
             continue
         known: dict[str, Any] = {
             "event_key": case.event_key,
+            "tenant": case.tenant,
             "facts": case.facts or {},
             "results": case.results or {},
         }

@@ -25,7 +25,9 @@ def trace(tx: Transaction, run_id: str, caller: Caller | None = None) -> dict[st
     if caller and not is_whole:
         notes = [note for note in notes if note.actor == caller.actor]
     if not (effects or notes):
-        raise NotFound(f"Nothing is recorded for the run {run_id}. Check its id.")
+        raise NotFound(
+            f"Nothing is recorded for the run {run_id}. Check its id, and its tenant if it has one."
+        )
     first_links: dict[int, HistoryEntry] = {}
     for link in links:
         first_links.setdefault(link.effect_id, link)

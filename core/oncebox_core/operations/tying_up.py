@@ -16,7 +16,7 @@ def tie_up(tx: Transaction, end: LooseEnd) -> None:
     job = read_job(tx, end.effect_id)
     match end.task:
         case "undo":
-            undoing.resume(tx, job.event_key)
+            undoing.resume(tx, job.event)
         case "wake":
             follow_ups.wake_those_behind(tx, [job])
         # Once the effect has moved on, the news is out of date.

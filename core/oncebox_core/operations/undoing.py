@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from oncebox._limits import checked_name, storable
+from oncebox._limits import storable
 from oncebox._postgres.transactions import Transaction
 from oncebox.errors import InvalidInput, NotFound
 from oncebox.states import CANCELLABLE, State
@@ -13,6 +13,7 @@ from oncebox_core.operations.orders import Order
 from oncebox_core.store import catalogs
 from oncebox_core.store.audit.history import note, withdrawn_by
 from oncebox_core.store.effects import links, undo_requests
+from oncebox_core.store.effects.events import KEY_ADVICE, Event
 from oncebox_core.store.effects.jobs import Job, read_job
 from oncebox_core.store.effects.undo_requests import Member
 from oncebox_core.store.guards import guard_order
@@ -31,32 +32,32 @@ class Undone:
 
 
 def kinds_of(tx: Transaction, event_key: str) -> set[str]:
-    return undo_requests.kinds_of(tx, checked_name("key", event_key))
+    return undo_requests.kinds_of(tx, Event.named(tx, event_key))
 
 
 def undo(tx: Transaction, event_key: str, order: Order) -> Undone:
     """Asking twice reverses once. If it must wait, dispatchers finish it."""
     if not kinds_of(tx, event_key):
-        raise NotFound(f"No effect has the event key {event_key}. `oncebox list` shows the keys.")
+        raise NotFound(f"No effect has the event key {event_key}. {KEY_ADVICE}")
     guard_order(tx)
-    undo_requests.add(tx, event_key, order.actor, order.reason)
-    return _advance(tx, event_key, order)
+    undo_requests.add(tx, event := Event.named(tx, event_key), order.actor, order.reason)
+    return _advance(tx, event, order)
 
 
-def resume(tx: Transaction, event_key: str) -> None:
+def resume(tx: Transaction, event: Event) -> None:
     """Carry on with an undo that had to wait, once any other process that is at it has finished."""
     guard_order(tx)
-    if request := undo_requests.lock(tx, event_key):
-        _advance(tx, event_key, Order(request.actor, request.reason))
+    if request := undo_requests.lock(tx, event):
+        _advance(tx, event, Order(request.actor, request.reason))
 
 
-def _advance(tx: Transaction, event_key: str, order: Order) -> Undone:
-    for member in undo_requests.lock_event(tx, event_key):
+def _advance(tx: Transaction, event: Event, order: Order) -> Undone:
+    for member in undo_requests.lock_event(tx, event):
         _withdraw(tx, member, order)
-    for notification in undo_requests.lock_failed_followers(tx, event_key, NOTIFIER):
+    for notification in undo_requests.lock_failed_followers(tx, event, NOTIFIER):
         _withdraw(tx, notification, order)
-    undo_requests.forbid_corrections(tx, event_key)
-    members = undo_requests.lock_event(tx, event_key)
+    undo_requests.forbid_corrections(tx, event)
+    members = undo_requests.lock_event(tx, event)
     undone = Undone(
         cancelled=[each.id for each in members if each.state == State.CANCELLED],
         waiting_on=[each.id for each in members if each.state in _UNDECIDED],
@@ -72,7 +73,7 @@ def _advance(tx: Transaction, event_key: str, order: Order) -> Undone:
         except (ExpressionError, InvalidInput) as error:
             undone.irreversible[job.id] = why = storable(str(error))
             note(tx, job.id, "undo_failed", order.actor, f"Could not be undone. {why}")
-    undo_requests.remove(tx, event_key)
+    undo_requests.remove(tx, event)
     return undone
 
 

@@ -6,7 +6,10 @@ from collections.abc import Iterator, Mapping
 from itertools import combinations
 
 from oncebox._jsontext import encode
+from oncebox._tenants import tenants_key
 from oncebox.states import State
+from oncebox_core.scoping import scoped
+from oncebox_core.store.effects.events import Event
 from oncebox_core.store.effects.jobs import Job
 from oncebox_core.store.kinds import KindRow
 
@@ -23,35 +26,34 @@ def success_of(effect_id: int) -> str:
     return f"done {effect_id}"
 
 
-def arrival_of(event_key: str, kind: str, values: Mapping[str, str]) -> str:
+def arrival_of(event: Event, kind: str, values: Mapping[str, str]) -> str:
     """For an effect that is not recorded yet, and has these among its `one_per` values."""
-    return _digest([event_key, kind, sorted(values.items())])
+    return _digest([scoped(event.tenant, event.key), kind, sorted(values.items())])
 
 
-def cause(kind: str, reason: str) -> str:
+def cause(job: Job, reason: str) -> str:
     """For a fault of the set-up or of a source, whose end nothing announces."""
-    return _CAUSE + _digest([kind, re.sub(r"[0-9]+", "", reason)])
+    return _CAUSE + _digest([scoped(job.tenant, job.kind), re.sub(r"[0-9]+", "", reason)])
 
 
 def is_cause(token: str) -> bool:
     return token.startswith(_CAUSE)
 
 
-def key_values(key: str, event_key: str, kind: KindRow) -> dict[str, str]:
+def key_values(key: str, event: Event, kind: KindRow) -> dict[str, str]:
     """An effect's `one_per` values, as its key spells them."""
-    return dict(
-        zip(kind.one_per, kind.first_key(key)[len(event_key) + 1 :].split("/"), strict=False)
-    )
+    added = kind.first_key(key)[len(tenants_key(event.tenant, event.key)) + 1 :]
+    return dict(zip(kind.one_per, added.split("/"), strict=False))
 
 
 def released_by(ended: Job, kind: KindRow) -> Iterator[str]:
     yield ending_of(ended.id)
     if ended.state == State.DONE:
         yield success_of(ended.id)
-    values = key_values(ended.key, ended.event_key, kind).items()
+    values = key_values(ended.key, ended.event, kind).items()
     for count in range(len(values) + 1):
         for shared in combinations(values, count):
-            yield arrival_of(ended.event_key, ended.kind, dict(shared))
+            yield arrival_of(ended.event, ended.kind, dict(shared))
 
 
 def _digest(value: object) -> str:

@@ -18,6 +18,7 @@ class Published:
     name: str
     removed: bool
     one_per: list[str]
+    per_tenant: bool
     definition: str
 
 
@@ -30,7 +31,7 @@ def lock_newest(tx: Transaction) -> int:
 def published(tx: Transaction) -> dict[str, Published]:
     kinds = tx.objects(
         Published,
-        """SELECT k.name, k.removed, k.one_per, v.definition::text FROM oncebox.kind k
+        """SELECT k.name, k.removed, k.one_per, k.per_tenant, v.definition::text FROM oncebox.kind k
            JOIN oncebox.kind_version v ON (v.kind, v.version) = (k.name, k.version)""",
     )
     return {kind.name: kind for kind in kinds}
@@ -70,16 +71,16 @@ def store_kind(tx: Transaction, name: str, version: int, definition: dict[str, A
                    :name, :version, CAST(:definition AS json), make_interval(secs => :remembered_for)))
            INSERT INTO oncebox.kind
                (name, version, one_per, may_differ, followed_on, has_subject, limits, breaker,
-                several, may_correct)
+                several, may_correct, per_tenant)
            VALUES (:name, :version, CAST(:one_per AS text[]), CAST(:may_differ AS text[]),
                    CAST(:followed_on AS text[]), :has_subject, CAST(:limits AS text[]), :breaker,
-                   :several, :may_correct)
+                   :several, :may_correct, :per_tenant)
            ON CONFLICT (name) DO UPDATE
            SET (version, one_per, may_differ, followed_on, has_subject, limits, breaker, several,
-                may_correct, removed)
+                may_correct, per_tenant, removed)
                = (excluded.version, excluded.one_per, excluded.may_differ, excluded.followed_on,
                   excluded.has_subject, excluded.limits, excluded.breaker, excluded.several,
-                  excluded.may_correct, false)""",
+                  excluded.may_correct, excluded.per_tenant, false)""",
         name=name,
         version=version,
         definition=dumps(definition),
@@ -92,6 +93,7 @@ def store_kind(tx: Transaction, name: str, version: int, definition: dict[str, A
         breaker=kind.breaker_name(name),
         several=kind.several,
         may_correct=kind.may_correct,
+        per_tenant=kind.per_tenant,
     )
 
 

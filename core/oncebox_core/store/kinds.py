@@ -1,19 +1,21 @@
 """The kinds that the outbox knows, and whether each is paused."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from oncebox._limits import storable
 from oncebox._postgres.transactions import Transaction
-from oncebox.errors import UnknownKind, suggest
+from oncebox._tenants import checked_tenant
+from oncebox.errors import InvalidInput, UnknownKind, suggest
 
 
 def require_kind(tx: Transaction, kind: str) -> str:
     """Removed kinds count, since their effects remain."""
     if not tx.value("SELECT true FROM oncebox.kind WHERE name = :kind", kind=storable(kind)):
         names = tx.values("SELECT name FROM oncebox.kind ORDER BY name")
-        raise UnknownKind(f"The catalog has no kind {storable(kind)}. {suggest(kind, names)}")
+        sort = "per_tenant kind" if tx.tenants else "kind"
+        raise UnknownKind(f"The catalog has no {sort} {storable(kind)}. {suggest(kind, names)}")
     return kind
 
 
@@ -24,6 +26,7 @@ class KindRow:
     one_per: list[str]
     several: int | None
     removed: bool
+    per_tenant: bool
 
     def first_key(self, key: str) -> str:
         """An effect's key without the number that `several` gives to all but the first."""
@@ -53,3 +56,46 @@ def set_paused(tx: Transaction, kind: str, paused: bool, actor: str, reason: str
         reason=reason,
     )
     return bool(switched)
+
+
+def set_tenant_paused(
+    tx: Transaction, tenant: str, kind: str | None, paused: bool, actor: str, reason: str | None
+) -> bool:
+    """With no kind, it is for all of the tenant's kinds. Returns whether that changed anything."""
+    switch = (
+        """INSERT INTO oncebox.tenant_pause VALUES (:tenant, coalesce(:kind, ''), :actor, :reason)
+           ON CONFLICT DO NOTHING"""
+        if paused
+        else "DELETE FROM oncebox.tenant_pause WHERE tenant = :tenant AND coalesce(kind = :kind, true)"
+    )
+    switched = tx.values(
+        f"""WITH switched AS ({switch} RETURNING kind)
+            INSERT INTO oncebox.kind_history (kind, tenant, event, actor, reason)
+            SELECT nullif(kind, ''), :tenant, :event, :actor, :reason FROM switched RETURNING id""",
+        tenant=tenant,
+        kind=kind,
+        event="paused" if paused else "resumed",
+        actor=actor,
+        reason=reason,
+    )
+    return bool(switched)
+
+
+def paused_kinds(tx: Transaction, tenant: str) -> list[str]:
+    """An empty name among them stands for all of the tenant's kinds."""
+    return tx.values("SELECT kind FROM oncebox.tenant_pause WHERE tenant = :tenant", tenant=tenant)
+
+
+def require_limits(
+    tx: Transaction, kinds: Sequence[str], tenants: Sequence[str]
+) -> tuple[list[str], list[str]]:
+    """The kinds and tenants that a token or a grant is to be limited to."""
+    known = [require_kind(tx, kind) for kind in kinds]
+    for row in read(tx, known).values() if tenants else ():
+        if not row.per_tenant:
+            raise InvalidInput(f"{row.name} is not a per_tenant kind. Leave it or --tenant out.")
+    return known, sorted({checked_tenant(tenant) or "" for tenant in tenants})
+
+
+def any_per_tenant(tx: Transaction) -> bool:
+    return bool(tx.value("SELECT EXISTS (SELECT FROM oncebox.kind WHERE per_tenant)"))

@@ -38,10 +38,17 @@ def served(tx: Transaction, name: str) -> Served | None:
 
 
 def window_key(
-    tx: Transaction, kind: str, payload: Any, caller: str, seconds: float, actor: str | None
+    tx: Transaction,
+    kind: str,
+    payload: Any,
+    caller: str,
+    seconds: float,
+    actor: str | None,
+    tenant: str | None,
 ) -> str:
     key: str = tx.value(
-        "SELECT oncebox.window_key(:kind, CAST(:payload AS jsonb), :caller, :seconds, :actor)",
+        "SELECT oncebox.window_key(:kind, CAST(:payload AS jsonb), :caller, :seconds, :actor, :tenant)",
+        tenant=tenant,
         kind=kind,
         payload=dumps(payload),
         caller=caller,

@@ -12,6 +12,7 @@ from oncebox_core.operations.tying_up import tie_up
 from oncebox_core.store import kinds
 from oncebox_core.store.catalogs import UnreadableKind
 from oncebox_core.store.effects import erasure, loose_ends, undo_requests
+from oncebox_core.store.effects.events import Event
 from oncebox_dispatcher.wakeup.chores import surviving
 from oncebox_dispatcher.worker import Worker
 
@@ -89,9 +90,9 @@ class Housekeeper:
 
     async def _resume_undos(self) -> None:
         """A loose end resumes an undo at once. This finds any that an older release left waiting."""
-        after: str | None = "" if self._is_due("undo", limit_seconds=math.inf) else None
+        after = Event("", "") if self._is_due("undo", limit_seconds=math.inf) else None
         while after is not None:
-            event_keys, after = await self._run(undo_requests.unblocked, after, retention.BATCH)
-            for event_key in event_keys:
+            events, after = await self._run(undo_requests.unblocked, after, retention.BATCH)
+            for event in events:
                 with surviving("tidy"), suppress(UnreadableKind):
-                    await self._run(undoing.resume, event_key)
+                    await self._run(undoing.resume, event)

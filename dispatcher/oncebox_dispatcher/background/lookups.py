@@ -1,6 +1,6 @@
 """Settle doubt by asking the provider whether the effect happened."""
 
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Any
@@ -23,15 +23,16 @@ from oncebox_core.store.effects.moves import Finding
 from oncebox_core.store.guards import guard_transaction
 from oncebox_dispatcher.definitions import Definition
 from oncebox_dispatcher.outbound.replies import cut, plain
-from oncebox_dispatcher.secrets import Secrets
 from oncebox_dispatcher.sources.answers import (
     holds_anything,
     says_failure,
     says_more,
     wraps_nothing,
 )
-from oncebox_dispatcher.sources.base import Answer, NoAnswer, as_they_come
+from oncebox_dispatcher.sources.base import Answer, Ask, NoAnswer, as_they_come
 from oncebox_dispatcher.telemetry.logs import log_moves
+from oncebox_dispatcher.tenants.rounds import Begun
+from oncebox_dispatcher.tenants.turns import Taken, Turn
 from oncebox_dispatcher.worker import Worker
 
 _BATCH = 50
@@ -39,37 +40,67 @@ _SOONEST_SECONDS, _LATEST_SECONDS = 1, 3600
 _PROVES_NOTHING = "A lookup did not find it, which proves nothing"
 
 
-async def look_up_batch(worker: Worker, definition: Definition) -> bool:
-    """Returns whether more may be due."""
-    kind, lookup, asker = definition.kind, definition.kind.lookup, definition.lookup
-    if lookup is None or asker is None:
-        return False
-    jobs = await worker.database.run_async(_take, worker, definition, lookup)
-    if not jobs:
-        return False
-    secrets = Secrets.of(kind)
-    scopes = [job_scope(j, kind, secrets.reveal).plus(provider_key=j.provider_key) for j in jobs]
-    scopes = [each.unmasked(secrets.unmasked(each.masks)) for each in scopes]
-    ask = asker.begin(secrets)
-    async with aclosing(as_they_come([ask(scope) for scope in scopes], worker.stopping)) as answers:
+def batch_size(definition: Definition) -> int:
+    return min(definition.kind.slots, _BATCH)
+
+
+async def begin(worker: Worker, turn: Turn, limit: int) -> Begun:
+    taken = await worker.database.run_async(_take, worker, turn, limit)
+    return Begun(taken, taken.jobs, _look_up(worker, turn, taken.jobs))
+
+
+def _take(tx: Transaction, worker: Worker, turn: Turn, limit: int) -> Taken:
+    if (lookup := turn.definition.kind.lookup) is None:
+        return Taken()
+    guard_transaction(tx, worker.lease_seconds)
+    taken = turn.take(tx, [State.IN_DOUBT], limit)
+    queue.postpone(tx, [job.id for job in taken.jobs], lookup.timeout + worker.lease_seconds)
+    return taken
+
+
+async def _look_up(worker: Worker, turn: Turn, jobs: list[Job]) -> AsyncIterator[list[Job]]:
+    """Yields each part whose findings are stored."""
+    definition, kind = turn.definition, turn.definition.kind
+    if not (jobs and kind.lookup and definition.lookup):
+        return
+    ask, lookup = definition.lookup.begin(), kind.lookup
+    questions = [_read(turn, lookup, ask, job) for job in jobs]
+    async with aclosing(
+        as_they_come(questions, worker.stopping, promptly=kind.per_tenant)
+    ) as answers:
         async for come in answers:
             readings = [
-                _Reading(jobs[place], lookup, scopes[place], answer, secrets.scrub)
-                for place, answer in come.items()
+                each if isinstance(each, _Reading) else _unread(turn, lookup, jobs[place], each)
+                for place, each in come.items()
             ]
             findings = await worker.database.run_async(_store, worker, kind, readings)
             log_moves(
                 definition.name, [each for each in findings if each.to_state != State.IN_DOUBT]
             )
-    return True
+            yield [each.job for each in readings]
 
 
-def _take(tx: Transaction, worker: Worker, definition: Definition, lookup: Lookup) -> list[Job]:
-    guard_transaction(tx, worker.lease_seconds)
-    limit = min(definition.kind.slots, _BATCH)
-    jobs = queue.lock_due(tx, definition.name, definition.version, [State.IN_DOUBT], limit)
-    queue.postpone(tx, [job.id for job in jobs], lookup.timeout + worker.lease_seconds)
-    return jobs
+async def _read(turn: Turn, lookup: Lookup, ask: Ask, job: Job) -> "_Reading | NoAnswer":
+    kind, secrets = turn.definition.kind, turn.secrets(job.tenant)
+    if isinstance(secrets, NoAnswer):
+        return secrets
+    if job.account != secrets.account_digest:
+        return NoAnswer(
+            "Its connection has changed since it was sent, so another account would be asked."
+        )
+    scope = job_scope(job, kind, secrets.reveal).plus(provider_key=job.provider_key)
+    scope = secrets.connect(
+        scope.unmasked(secrets.unmasked(scope.masks)), kind.connection_expressions
+    )
+    if isinstance(answer := await ask(scope, secrets), NoAnswer):
+        turn.definition.distrust(secrets)
+    return _Reading(job, lookup, scope, answer, secrets.scrub)
+
+
+def _unread(turn: Turn, lookup: Lookup, job: Job, why: NoAnswer) -> "_Reading":
+    return _Reading(
+        job, lookup, job_scope(job, turn.definition.kind), why, turn.shared_secrets.scrub
+    )
 
 
 def _store(

@@ -12,21 +12,23 @@ from itertools import takewhile
 from oncebox._postgres.database import DATABASE_ERRORS
 from oncebox._postgres.transactions import Transaction
 from oncebox.states import State
+from oncebox_core.catalog.model.kind import Kind
 from oncebox_core.operations import pacing
 from oncebox_core.operations.moving import move
+from oncebox_core.operations.pacing import Allowance
 from oncebox_core.operations.scopes import job_scope
 from oncebox_core.store.catalogs import UnreadableKind
-from oncebox_core.store.effects import queue
-from oncebox_core.store.effects.jobs import Job, is_full
+from oncebox_core.store.effects.jobs import Job
 from oncebox_core.store.effects.moves import Move, Started
 from oncebox_core.store.guards import guard_transaction
 from oncebox_dispatcher.attempt import Attempt, Lease
-from oncebox_dispatcher.definitions import Definition
 from oncebox_dispatcher.delivery.next_step import EARLIER_DOUBT, WINDOW_CLOSED, may_repeat
 from oncebox_dispatcher.gate.screening import Prepared, obstacle, prepare, stale_verdict
 from oncebox_dispatcher.gate.stops import hasten_fellows, held, write_stops
 from oncebox_dispatcher.secrets import Secrets
+from oncebox_dispatcher.sources.base import NoAnswer
 from oncebox_dispatcher.telemetry.logs import log_outage
+from oncebox_dispatcher.tenants.turns import Taken, Turn
 from oncebox_dispatcher.worker import Worker
 
 _random = random.SystemRandom()
@@ -45,37 +47,45 @@ class Claim:
     stops: list[Move] = field(default_factory=list)
     ask_again_in: float | None = None
     is_confirmed: bool = True
+    taken: Taken = field(default_factory=Taken)
+    # For each tenant that its own limits or breaker hold back, the seconds until that may end.
+    rests: dict[str, float] = field(default_factory=dict)
 
 
-def claim_batch(worker: Worker, newest: Definition, limit: int) -> Claim:
+def claimable(kind: Kind) -> list[State]:
+    return [State.READY] if kind.is_gated else [State.READY, State.WAITING, State.PROPOSED]
+
+
+def claim_batch(worker: Worker, turn: Turn, limit: int) -> Claim:
     claim = Claim()
     try:
         with worker.database.transaction() as tx:
-            claim = _take(tx, worker, newest, limit)
+            claim = _take(tx, worker, turn, limit)
     except DATABASE_ERRORS as error:
         log_outage("claim", error)
         return Claim(claim.calls, is_confirmed=False)
     return claim
 
 
-def _take(tx: Transaction, worker: Worker, newest: Definition, limit: int) -> Claim:
+def _take(tx: Transaction, worker: Worker, turn: Turn, limit: int) -> Claim:
     # The lease starts here and not earlier, since under load the wait for a connection is long.
     lease = Lease(_random.getrandbits(63), worker.lease_seconds, time.monotonic())
     guard_transaction(tx, lease.seconds)
-    kind, secrets = newest.kind, Secrets.of(newest.kind)
-    allowance = pacing.allow(tx, limit, kind.shared_limits, kind.breaker_name(newest.name))
-    lease = replace(lease, may_be_probe=allowance.probing is not None)
-    states = [State.READY] if kind.is_gated else [State.READY, State.WAITING, State.PROPOSED]
+    newest, allowances = turn.definition, _allowances(tx, turn, limit)
+    allowance = allowances[""]
+    lease = replace(lease, may_be_probe=any(each.probing for each in allowances.values()))
+    quotas = {tenant: each.calls for tenant, each in allowances.items() if tenant}
     # Under a limit, one more is read than may start, which shows whether to ask again at all.
-    looked_for = allowance.calls + (0 < allowance.calls < limit)
-    due = queue.lock_due(tx, newest.name, newest.version, states, looked_for)
-    jobs = due[: allowance.calls]
+    # With tenants that would use up the next one's turn.
+    looked_for = allowance.calls + (0 < allowance.calls < limit and not quotas)
+    taken = turn.take(tx, claimable(newest.kind), looked_for, quotas)
+    jobs = taken.jobs[: allowance.calls]
     calls, starts, stops = [], [], []
     deadline = time.monotonic() + _RENDERING_SECONDS
     for job in takewhile(lambda job: job is jobs[0] or time.monotonic() < deadline, jobs):
         # An effect that may have been sent keeps its version, so that it renders the same bytes.
         version = job.catalog_version if job.frozen and job.catalog_version else newest.version
-        found = _prepare_or_stop(tx, worker, job, version, lease, secrets)
+        found = _prepare_or_stop(tx, worker, job, version, lease, turn.secrets(job.tenant))
         if isinstance(found, Move):
             stops.append(found)
         else:
@@ -83,18 +93,37 @@ def _take(tx: Transaction, worker: Worker, newest: Definition, limit: int) -> Cl
             starts.append(_started(found.attempt, version))
     news = write_stops(tx, newest.name, stops, worker.name)
     started = move(tx, starts, worker.name)
-    pacing.spend(tx, allowance, started, lease.id)
+    calls = [each for each in calls if each.attempt.job.id in started]
+    pacing.spend(tx, allowances, [each.attempt.job for each in calls], lease.id)
     hasten_fellows(tx, (each.attempt.job for each in calls))
-    ask_again_in: float | None = 0 if is_full(due, looked_for) else None
-    if len(calls) + len(stops) < len(jobs):
+    ask_again_in: float | None = 0 if taken.is_full else None
+    if len(starts) + len(stops) < len(jobs):
         ask_again_in = 0
-    elif len(due) == looked_for:
+    elif len(taken.jobs) == looked_for:
         ask_again_in = allowance.ask_again_in
-    return Claim([each for each in calls if each.attempt.job.id in started], news, ask_again_in)
+    rests = {t: seconds for t in taken.cut_short if (seconds := allowances[t].ask_again_in)}
+    return Claim(calls, news, ask_again_in, taken=taken, rests=rests)
+
+
+def _allowances(tx: Transaction, turn: Turn, limit: int) -> dict[str, Allowance]:
+    """The whole batch's, under the empty tenant, and then each tenant's within that."""
+    kind, breaker = turn.definition.kind, turn.definition.kind.breaker_name(turn.definition.name)
+    if not kind.per_tenant:
+        return pacing.allow(tx, {"": limit}, kind.shared_limits, breaker)
+    own = {name: each for name, each in kind.shared_limits.items() if each.per}
+    shared = {name: each for name, each in kind.shared_limits.items() if not each.per}
+    whole = pacing.allow(tx, {"": limit}, shared, None)[""]
+    quotas = turn.quotas(whole.calls, whole.room) if whole.calls else {}
+    return {"": whole} | pacing.allow(tx, quotas, own, breaker)
 
 
 def _prepare_or_stop(
-    tx: Transaction, worker: Worker, job: Job, version: int, lease: Lease, secrets: Secrets
+    tx: Transaction,
+    worker: Worker,
+    job: Job,
+    version: int,
+    lease: Lease,
+    secrets: Secrets | NoAnswer,
 ) -> Prepared | Move:
     if job.is_being_undone:
         return _undone(job)
@@ -109,9 +138,19 @@ def _prepare_or_stop(
     if in_doubt_for is not None and not may_repeat(definition.kind, in_doubt_for, lease.seconds):
         reason = f"{EARLIER_DOUBT} {WINDOW_CLOSED}"
         return Move(**job.standing(), to_state=State.IN_DOUBT, event="window_closed", reason=reason)
-    scope = job_scope(job, definition.kind, secrets.reveal)
+    if isinstance(secrets, NoAnswer):
+        return held(job, secrets.reason)
+    if job.doubt_since and job.account not in (None, secrets.account_digest):
+        reason = f"{EARLIER_DOUBT} Its connection has changed since, and that account has never seen the key."
+        return Move(
+            **job.standing(), to_state=State.IN_DOUBT, event="account_changed", reason=reason
+        )
+    scope = secrets.connect(
+        job_scope(job, definition.kind, secrets.reveal), definition.kind.connection_expressions
+    )
     if not job.frozen and (
-        stop := stale_verdict(job, definition) or obstacle(tx, job, definition, scope, secrets)
+        stop := stale_verdict(job, definition, secrets)
+        or obstacle(tx, job, definition, scope, secrets)
     ):
         return stop
     return prepare(job, definition, lease, secrets, scope)
@@ -133,4 +172,5 @@ def _started(attempt: Attempt, version: int) -> Started:
         lease_seconds=attempt.lease.seconds,
         catalog_version=version,
         provider_key=attempt.provider_key,
+        account=attempt.secrets.account_digest if attempt.kind.connection else None,
     )

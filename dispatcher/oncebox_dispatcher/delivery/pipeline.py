@@ -3,6 +3,7 @@
     claim a batch -> for each effect: send -> decide the next step -> store it
 
 Each kind has its own pipeline and its own slots, so a hanging provider starves no other kind.
+Within it tenants take turns, and none can fill the slots.
 """
 
 import asyncio
@@ -14,15 +15,16 @@ from oncebox._postgres.bridge import run_bridged
 from oncebox_core.store.effects.moves import Settlement
 from oncebox_dispatcher.attempt import Attempt
 from oncebox_dispatcher.definitions import Definition
-from oncebox_dispatcher.delivery.claim import claim_batch
+from oncebox_dispatcher.delivery.claim import claim_batch, claimable
 from oncebox_dispatcher.delivery.row_writes import write_row
 from oncebox_dispatcher.delivery.settlement import settlement_of
 from oncebox_dispatcher.delivery.settler import Settler
 from oncebox_dispatcher.delivery.slots import Phase, Slots
-from oncebox_dispatcher.outcomes import Committed, NotSent, Outcome, Unknown
+from oncebox_dispatcher.outcomes import Committed, Confirmed, NotSent, Outcome, Unknown
 from oncebox_dispatcher.senders.base import Call, RowWrite
 from oncebox_dispatcher.telemetry import metrics, spans
 from oncebox_dispatcher.telemetry.logs import log, log_moves, where_raised
+from oncebox_dispatcher.tenants.rota import Rota
 from oncebox_dispatcher.wakeup.chores import Chore
 from oncebox_dispatcher.wakeup.watch import Watch
 from oncebox_dispatcher.worker import Worker
@@ -44,6 +46,7 @@ class Pipeline:
         self._meter = metrics.meter(definition.name)
         self._slots = Slots()
         self._claiming = Chore("claim", self._claim)
+        self._rota = Rota(worker, self.wake)
         self._tasks: set[asyncio.Task[None]] = set()
 
     @property
@@ -74,16 +77,24 @@ class Pipeline:
             return None
         # A claim takes half the slots, so that the database and the network work side by side.
         half = min(max(self.definition.slots // 2, _SMALLEST_BATCH), _LARGEST_BATCH)
+        definition, limit = self.definition, min(free, half)
+        turn = await self._rota.next_turn(definition, claimable(definition.kind), free, limit)
+        if turn is None:
+            return self._rota.rest_seconds
         began = time.monotonic()
-        claim = await run_bridged(claim_batch, self._worker, self.definition, min(free, half))
+        claim = await run_bridged(claim_batch, self._worker, turn, limit)
         if claim.is_confirmed:
             self._meter.claim.observe(time.monotonic() - began)
         log_moves(self.definition.name, claim.stops)
         for prepared in claim.calls:
             self._slots.enter(Phase.CALLING, prepared.attempt.job)
+            self._rota.enter(prepared.attempt.job)
             self._settler.leases.hold(prepared.attempt)
             self._start(self._deliver(prepared.attempt, prepared.call, claim.is_confirmed))
-        return claim.ask_again_in
+        has_more = self._rota.note(claim.taken, claim.rests)
+        if claim.ask_again_in is not None:
+            return claim.ask_again_in
+        return 0 if has_more else self._rota.rest_seconds
 
     async def _deliver(self, attempt: Attempt, call: Call, is_claimed: bool) -> None:
         # An unconfirmed claim may have committed all the same. Its effects are given back as not
@@ -91,12 +102,20 @@ class Pipeline:
         outcome = await self._send(attempt, call) if is_claimed else _UNCONFIRMED_CLAIM
         if isinstance(outcome, Unknown) and outcome.lingering:
             self._slots.enter(Phase.LINGERING, attempt.job)
+            self._rota.enter(attempt.job)
             self._settler.leases.linger(attempt)
             self._start(self._await_late_outcome(attempt, outcome.lingering))
         self._slots.leave(Phase.CALLING, attempt.job)
+        if not isinstance(outcome, Confirmed):
+            self.definition.distrust(attempt.secrets)
         settlement, is_stored = settlement_of(attempt, outcome), isinstance(outcome, Committed)
         del outcome  # A parsed reply can take 20 MB, and a hundred may wait to be stored.
+        # An at_most_once effect keeps its slot until it is settled.
+        if not attempt.kind.at_most_once:
+            self._rota.leave(attempt.job)
         await self._settle(attempt, settlement, is_stored=is_stored, only_if_held=not is_claimed)
+        if attempt.kind.at_most_once:
+            self._rota.leave(attempt.job)
 
     async def _send(self, attempt: Attempt, call: Call) -> Outcome:
         began, span = time.monotonic(), spans.begin(attempt)
@@ -146,6 +165,7 @@ class Pipeline:
         log.warning("a call outlives its timeout", kind=attempt.job.kind, effect=attempt.job.id)
         outcome = await call
         self._slots.leave(Phase.LINGERING, attempt.job)
+        self._rota.leave(attempt.job)
         self._settler.leases.stop_lingering(attempt)
         await self._settle(attempt, settlement_of(attempt, outcome))
 

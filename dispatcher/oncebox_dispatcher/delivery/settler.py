@@ -170,12 +170,13 @@ def _answer(reports: list[_Report], *, had_lease: bool) -> None:
 
 def _tell_breakers(tx: Transaction, reports: list[_Report]) -> None:
     """This shares the settling transaction, so a breaker opens before a failed call's slot is free."""
-    by_name: dict[str, list[_Report]] = defaultdict(list)
+    told: dict[tuple[str, str], pacing.Outcomes] = {}
     for report in reports:
-        if name := report.newest.kind.breaker_name(report.newest.name):
-            by_name[name].append(report)
-    for name, told in sorted(by_name.items()):
-        breaker = told[0].newest.kind.breaker
-        assert breaker is not None
-        if change := pacing.count_outcomes(tx, name, breaker, [each.settlement for each in told]):
-            log.warning(f"breaker {change}", breaker=name)
+        kind, tenant = report.newest.kind, report.claimed.tenant
+        if kind.breaker and (name := kind.breaker_name(report.newest.name)):
+            if (tenant, name) not in told:
+                told[tenant, name] = pacing.Outcomes(tenant, name, kind.breaker, [])
+            told[tenant, name].settled.append(report.settlement)
+    for each, change in pacing.tell_breakers(tx, told.values()):
+        whose = {"tenant": each.tenant} if each.tenant else {}
+        log.warning(f"breaker {change}", breaker=each.name, **whose)

@@ -7,7 +7,7 @@ and is dropped if the effect has moved on meanwhile.
 import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import aclosing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from oncebox._postgres.transactions import Transaction
 from oncebox.states import State
@@ -21,7 +21,6 @@ from oncebox_core.store.effects.moves import Judged, Move
 from oncebox_core.store.guards import guard_transaction
 from oncebox_dispatcher.attempt import Lease
 from oncebox_dispatcher.definitions import Definition
-from oncebox_dispatcher.gate.admission import Entrance, admit
 from oncebox_dispatcher.gate.judgement import Case, conclude
 from oncebox_dispatcher.gate.screening import prepare
 from oncebox_dispatcher.gate.sifting import Candidate
@@ -29,9 +28,10 @@ from oncebox_dispatcher.gate.similarity import Lookalikes
 from oncebox_dispatcher.gate.stops import hasten_fellows, held, write_stops
 from oncebox_dispatcher.outbound.replies import plain
 from oncebox_dispatcher.secrets import Secrets
-from oncebox_dispatcher.sources.base import NoAnswer, as_they_come
+from oncebox_dispatcher.sources.base import Ask, NoAnswer, as_they_come
 from oncebox_dispatcher.sources.facts import gather_facts
 from oncebox_dispatcher.telemetry.logs import log_moves
+from oncebox_dispatcher.tenants.turns import Turn
 from oncebox_dispatcher.worker import Worker
 
 _NO_LEASE = Lease(0, 0, 0)
@@ -39,34 +39,39 @@ _JUDGING_SECONDS = 0.25
 _Judgement = tuple[Job, Case | Move]
 
 
-@dataclass(frozen=True, slots=True)
-class Gated:
-    """A part of a batch has its verdicts."""
+async def judge_batch(
+    worker: Worker, turn: Turn, admitted: list[Candidate]
+) -> AsyncIterator[list[Job]]:
+    """Effects are judged as their facts come in, so that a slow source holds up only its own.
 
-    has_judged: bool
-    has_more: bool
-
-
-async def gate_batch(
-    worker: Worker, definition: Definition, entrance: Entrance
-) -> AsyncIterator[Gated]:
-    """Effects are judged as their facts come in, so that a slow source holds up only its own."""
-    secrets, run = Secrets.of(definition.kind), worker.database.run_async
-    admission = await run(admit, worker, definition, entrance, secrets)
-    admitted = admission.admitted
-    yield Gated(has_judged=False, has_more=admission.has_more)
-    asks = {name: asker.begin(secrets) for name, asker in definition.askers.items() if admitted}
-    readings = as_they_come([gather_facts(asks, each.scope) for each in admitted], worker.stopping)
+    It yields each part whose verdicts are stored.
+    """
+    definition = turn.definition
+    asks = {name: asker.begin() for name, asker in definition.askers.items() if admitted}
+    questions = [_read_facts(asks, turn, each) for each in admitted]
+    readings = as_they_come(questions, worker.stopping, promptly=definition.kind.per_tenant)
     async with aclosing(readings):
         async for come in readings:
             judgements = (
-                (admitted[at].job, _judge(definition, admitted[at], scope, secrets))
-                for at, scope in come.items()
+                (admitted[at].job, _judge(definition, admitted[at], read))
+                for at, read in come.items()
             )
             while part := _for_a_moment(judgements):
-                moves = await run(_store, worker, definition, part)
+                moves = await worker.database.run_async(_store, worker, definition, part)
                 log_moves(definition.name, [each for each in moves if each.to_state != State.READY])
-                yield Gated(has_judged=True, has_more=admission.has_more)
+                yield [job for job, _ in part]
+
+
+async def _read_facts(
+    asks: dict[str, Ask], turn: Turn, candidate: Candidate
+) -> tuple[Scope, Secrets] | NoAnswer:
+    if isinstance(secrets := turn.secrets(candidate.job.tenant), NoAnswer):
+        return secrets
+    scope = secrets.connect(candidate.scope, turn.definition.kind.connection_expressions)
+    if isinstance(gathered := await gather_facts(asks, scope, secrets), NoAnswer):
+        turn.definition.distrust(secrets)
+        return gathered
+    return gathered, secrets
 
 
 def _for_a_moment(judgements: Iterator[_Judgement]) -> list[_Judgement]:
@@ -80,12 +85,12 @@ def _for_a_moment(judgements: Iterator[_Judgement]) -> list[_Judgement]:
 
 
 def _judge(
-    definition: Definition, candidate: Candidate, scope: Scope | NoAnswer, secrets: Secrets
+    definition: Definition, candidate: Candidate, read: tuple[Scope, Secrets] | NoAnswer
 ) -> Case | Move:
     job = candidate.job
-    if isinstance(scope, NoAnswer):
-        return held(job, scope.reason)
-    kind = definition.kind
+    if isinstance(read, NoAnswer):
+        return held(job, read.reason)
+    kind, (scope, secrets) = definition.kind, read
     verdict = rules.judge(kind, scope)
     verdict = replace(verdict, reason=verdict.reason and secrets.scrub(verdict.reason))
     # Rules judge the facts as they came. What is stored, and so what is sent, is scrubbed.
@@ -100,9 +105,11 @@ def _judge(
     # The call is rendered as a trial, so that nobody is asked to approve one that cannot be made.
     if isinstance(trial := prepare(job, definition, _NO_LEASE, secrets, stored), Move):
         return trial
-    case = Case(job, stored, verdict, concerns=candidate.concerns)
+    case = Case(job, stored, verdict, concerns=candidate.concerns, account=secrets.account_digest)
     try:
         return replace(case, shares=budgets.shares(kind, scope))
+    except budgets.NoLimit as error:
+        return held(job, secrets.scrub(str(error)))
     except ExpressionError as error:
         return replace(case, share_error=secrets.scrub(str(error)))
 

@@ -17,7 +17,7 @@ from oncebox_core.store.effects import twins
 from oncebox_dispatcher.outbound.replies import plain
 from oncebox_dispatcher.outbound.resources import Resources
 from oncebox_dispatcher.secrets import Secrets
-from oncebox_dispatcher.sources import make_asker
+from oncebox_dispatcher.sources import make_asker, make_connections
 from oncebox_dispatcher.sources.base import NoAnswer
 from oncebox_dispatcher.sources.facts import gather_facts
 
@@ -39,11 +39,18 @@ async def explain(url: str, kind: StoredKind, scope: Scope, secrets: Secrets) ->
         return Explanation("reject", describe_faults(name, faults))
     resources = Resources(url)
     try:
+        account = None
+        if connections := make_connections(name, kind, resources):
+            account = await connections.read(scope.values["tenant"], secrets)
+        if isinstance(account, NoAnswer):
+            return Explanation("hold", account.reason)
+        secrets = secrets.for_tenant(scope.values["tenant"], account)
+        scope = secrets.connect(scope, kind.connection_expressions)
         asks = {
-            fact: make_asker(name, kind, source, resources).begin(secrets)
+            fact: make_asker(name, kind, source, resources).begin()
             for fact, source in kind.facts.items()
         }
-        gathered = await gather_facts(asks, scope)
+        gathered = await gather_facts(asks, scope, secrets)
         if isinstance(gathered, NoAnswer):
             return Explanation("hold", gathered.reason)
         verdict = rules.judge(kind, gathered)
@@ -67,6 +74,8 @@ async def _with_budgets(
 ) -> Explanation:
     try:
         shares = budgets.shares(kind, scope)
+    except budgets.NoLimit as error:
+        return replace(found, decision="hold", reason=str(error))
     except ExpressionError as error:
         return replace(found, decision="review", reason=str(error))
     ledger = await database.run_async(budgets.read_ledger, shares, [], lock=False)
@@ -79,6 +88,9 @@ async def _with_budgets(
 def _with_twins(tx: Transaction, found: Explanation, kind: Kind, scope: Scope) -> Explanation:
     assert kind.similar
     payload = dumps(scope.values["payload"])
-    likeness = twins.likeness_of(tx, scope.values["kind"], payload, kind.similar) or ""
+    likeness = (
+        twins.likeness_of(tx, scope.values["kind"], payload, scope.values["tenant"], kind.similar)
+        or ""
+    )
     concern = about_twins(kind.similar, twins.counting(tx, {likeness}, kind.similar)[likeness])
     return replace(found, decision=kind.similar.then, reason=concern.sentence) if concern else found

@@ -26,11 +26,14 @@ class Case:
     shares: list[Share] = field(default_factory=list)
     share_error: str | None = None
     concerns: list[Concern] = field(default_factory=list)
+    account: str | None = None
 
 
 def conclude(case: Case, kind: Kind, version: int, ledger: Ledger) -> Judged:
     verdict = case.verdict
     stored: dict[str, Any] = {"decision": verdict.decision, "rule": verdict.rule}
+    if case.account:
+        stored["account"] = case.account
     if case.scope.masks:
         stored["masks"] = sorted(case.scope.masks)
     if verdict.decision in ("reject", "deny"):
@@ -58,7 +61,7 @@ def conclude(case: Case, kind: Kind, version: int, ledger: Ledger) -> Judged:
 def _review(case: Case, version: int, stored: dict[str, Any], why: str) -> Judged:
     asked, approvals = case.job.verdict or {}, case.job.approvals or []
     # An approval covers one request, and only the concerns that its approver was told of.
-    is_same_request = asked.get("request") == stored["request"]
+    is_same_request = all(asked.get(key) == stored.get(key) for key in ("request", "account"))
     still_stands = is_same_request and all(
         set(stored.get(key, [])) <= set(asked.get(key, [])) for key in ("over", "named")
     )

@@ -2,13 +2,16 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from functools import partial
 
 from oncebox.states import State
+from oncebox_core.store.effects.jobs import Job
 from oncebox_dispatcher.definitions import Definition
-from oncebox_dispatcher.gate.admission import Entrance
-from oncebox_dispatcher.gate.batch import gate_batch
+from oncebox_dispatcher.gate.admission import Admission, Entrance, admit, batch_size
+from oncebox_dispatcher.gate.batch import judge_batch
+from oncebox_dispatcher.tenants.rounds import Begun, Rounds
+from oncebox_dispatcher.tenants.turns import Turn
 from oncebox_dispatcher.wakeup.chores import Chore
 from oncebox_dispatcher.worker import Worker
 
@@ -17,6 +20,14 @@ _NEW, _HELD = 0, 1
 _OVERTAKING = [Entrance((State.PROPOSED, State.WAITING), newest=True, share=0.25)] * 4
 _ENTRANCES = [Entrance((State.PROPOSED,)), Entrance((State.WAITING,)), *_OVERTAKING]
 _SLOW_SECONDS = 1
+# Tenants need no overtaking, since their batches run side by side.
+_TENANTS = Entrance((State.WAITING, State.PROPOSED))
+
+
+def _slots(definition: Definition) -> int:
+    return min(
+        [2 * batch_size(definition), *filter(None, (a.at_once for a in definition.askers.values()))]
+    )
 
 
 class Keeper:
@@ -29,27 +40,49 @@ class Keeper:
         self._definition = definition
         self._judged = judged
         self._began: dict[int, float] = {}
-        self.chores = [
+        self._rounds = Rounds(
+            "gate", worker, definition, _TENANTS.states, _slots, partial(self._begin, _TENANTS)
+        )
+        self._ways = [
             Chore("gate", partial(self._gate_a_batch, way)) for way in range(len(_ENTRANCES))
         ]
+        self.chores: list[Chore | Rounds] = [*self._ways, self._rounds]
 
     def wake(self, state: str) -> None:
+        if self._definition().kind.per_tenant:
+            self._rounds.wake()
+            return
         for way in (_HELD if state == State.WAITING else _NEW, *range(_HELD + 1, len(_ENTRANCES))):
-            self.chores[way].wake()
+            self._ways[way].wake()
             if time.monotonic() - self._began.get(way, math.inf) <= _SLOW_SECONDS:
                 return
 
     async def _gate_a_batch(self, way: int) -> float | None:
-        definition, has_more = self._definition(), False
+        definition, entrance = self._definition(), _ENTRANCES[way]
         await self._worker.definitions.warm_up(definition.name)
-        if not definition.kind.is_gated:
+        if definition.kind.per_tenant or not definition.kind.is_gated:
             return None
         self._began[way] = time.monotonic()
         try:
-            async for gated in gate_batch(self._worker, definition, _ENTRANCES[way]):
-                has_more = gated.has_more
-                if gated.has_judged:
-                    self._judged()
+            turn, limit = Turn(definition), math.ceil(batch_size(definition) * entrance.share)
+            admission = await self._worker.database.run_async(
+                admit, self._worker, turn, entrance, limit
+            )
+            async for _ in self._judge(turn, admission):
+                pass
         finally:
             del self._began[way]
-        return 0 if has_more and way in (_NEW, _HELD) else None
+        return 0 if admission.has_more and way in (_NEW, _HELD) else None
+
+    async def _begin(self, entrance: Entrance, turn: Turn, limit: int) -> Begun:
+        limit = limit if turn.definition.kind.is_gated else 0
+        admission = await self._worker.database.run_async(
+            admit, self._worker, turn, entrance, limit
+        )
+        jobs = [each.job for each in admission.admitted]
+        return Begun(admission.taken, jobs, self._judge(turn, admission))
+
+    async def _judge(self, turn: Turn, admission: Admission) -> AsyncIterator[list[Job]]:
+        async for jobs in judge_batch(self._worker, turn, admission.admitted):
+            self._judged()
+            yield jobs

@@ -5,6 +5,7 @@ from itertools import takewhile
 from typing import Any
 
 from oncebox._postgres.transactions import Transaction
+from oncebox._tenants import tenants_key
 from oncebox.states import ENDED, State
 from oncebox_core.catalog.expressions.scope import Scope, replaced
 from oncebox_core.operations import waits
@@ -12,6 +13,7 @@ from oncebox_core.operations.concerns import Concern, about_correction
 from oncebox_core.operations.masks import stored_masks
 from oncebox_core.store import kinds
 from oncebox_core.store.effects import ordering
+from oncebox_core.store.effects.events import Event
 from oncebox_core.store.effects.jobs import Job
 from oncebox_core.store.effects.moves import Held
 from oncebox_core.store.effects.ordering import KeyRange, Relative
@@ -37,13 +39,15 @@ class Predecessors:
         self._shared = [field for field in self._fields if field in self._own_kind.one_per]
         self._found: dict[str, list[Relative]] = defaultdict(list)
         for each in ordering.relatives(tx, set(map(self._range, jobs))):
-            self._found[self._token(each.key, each.event_key, self._kind)].append(each)
+            self._found[
+                self._token(each.key, Event(each.event_key, each.tenant), self._kind)
+            ].append(each)
 
     def blocker(self, job: Job) -> Held | None:
         found = self._of(job)
         if not found:
             reason = f"Waiting for {self._name}, which is not recorded for this event."
-            return soon(held(job, reason, self._token(job.key, job.event_key, self._own_kind)))
+            return soon(held(job, reason, self._token(job.key, job.event, self._own_kind)))
         # Of those under way, the newest is likely to end last, so it is the one to wait for.
         unfinished = [each for each in reversed(found) if each.state != State.DONE]
         if not unfinished:
@@ -78,19 +82,17 @@ class Predecessors:
         return [concern for each in found if (concern := about_correction(self._name, each))]
 
     def _of(self, job: Job) -> list[Relative]:
-        return self._found.get(self._token(job.key, job.event_key, self._own_kind), [])
+        return self._found.get(self._token(job.key, job.event, self._own_kind), [])
 
-    def _token(self, key: str, event_key: str, kind: KindRow) -> str:
-        values = waits.key_values(key, event_key, kind)
-        return waits.arrival_of(
-            event_key, self._name, {field: values[field] for field in self._shared}
-        )
+    def _token(self, key: str, event: Event, kind: KindRow) -> str:
+        values = waits.key_values(key, event, kind)
+        return waits.arrival_of(event, self._name, {field: values[field] for field in self._shared})
 
     def _range(self, job: Job) -> KeyRange:
         """As much of its predecessors' keys as it knows, which spares reading its whole event."""
-        values = waits.key_values(job.key, job.event_key, self._own_kind)
+        values = waits.key_values(job.key, job.event, self._own_kind)
         known = [values[field] for field in takewhile(values.__contains__, self._fields)]
-        stem = "/".join([job.event_key, *known])
+        stem = "/".join([tenants_key(job.tenant, job.event_key), *known])
         if len(known) == len(self._fields):
             # A $ follows the # of a further effect's key.
             end = "$" if self._is_several else "\x01"

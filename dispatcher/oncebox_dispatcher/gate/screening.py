@@ -64,13 +64,15 @@ def _unmasked(job: Job, masks: frozenset[str], secrets: Secrets) -> Move:
     )
 
 
-def stale_verdict(job: Job, definition: Definition) -> Regated | None:
+def stale_verdict(job: Job, definition: Definition, secrets: Secrets) -> Regated | None:
     """Sends an effect back to the gate if what it was judged on no longer holds."""
     kind = definition.kind
     if not kind.is_gated:
         return None
     if job.gated_at is None or job.catalog_version != definition.version:
         why = "The kind has changed since this passed the gate."
+    elif (job.verdict or {}).get("account") != secrets.account_digest:
+        why = "Its connection has changed since it passed the gate."
     else:
         age = (job.now - job.gated_at).total_seconds()
         if not (kind.facts or kind.budgets) or age <= kind.facts_valid_for:

@@ -42,7 +42,7 @@ def held(job: Job, reason: str, until: str | None = None) -> Held:
         event="held",
         reason=reason,
         delay=_recheck_delay(job) if job.state == state else _SOONEST_RECHECK_SECONDS,
-        held_by=until or waits.cause(job.kind, reason),
+        held_by=until or waits.cause(job, reason),
         is_news=state != job.state or not is_same,
     )
 
@@ -84,8 +84,8 @@ def _paced(tx: Transaction, kind: str, stops: list[Held]) -> list[Held]:
     for stop in stops:
         if stop.is_paced:
             queues[stop.held_by if waits.is_cause(stop.held_by) else None].append(stop)
-    for cause, queue in queues.items():
-        last = holds.nth_last_look(tx, kind, cause, _LOOKS)
+    lasts = holds.nth_last_looks(tx, kind, list(queues), _LOOKS)
+    for last, queue in zip(lasts, queues.values(), strict=True):
         start = 0 if last is None else max(0, last + _LOOKS_SECONDS)
         for place, stop in enumerate(queue):
             delay = max(stop.delay, start + place // _LOOKS * _LOOKS_SECONDS)

@@ -1,15 +1,18 @@
 """Lines of effects that share a `subject`, and pass the gate one at a time."""
 
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import UTC, datetime
 
 from oncebox._postgres.transactions import Transaction
 from oncebox.states import State
 from oncebox_core.catalog.expressions.errors import ExpressionError
 from oncebox_core.operations import waits
+from oncebox_core.scoping import scoped
 from oncebox_core.store.catalogs import UnreadableKind
 from oncebox_core.store.effects import ordering
-from oncebox_core.store.effects.jobs import Job, is_full
+from oncebox_core.store.effects.jobs import BATCH_BYTES, Job
 from oncebox_core.store.effects.moves import Held
 from oncebox_dispatcher.definitions import Definition
 from oncebox_dispatcher.gate.sifting import Candidate, Sifted, sift
@@ -18,7 +21,7 @@ from oncebox_dispatcher.secrets import Secrets
 from oncebox_dispatcher.telemetry.logs import log_moves
 from oncebox_dispatcher.worker import Worker
 
-_NEWCOMERS = 500
+_NEWCOMERS, _FEWEST_NEWCOMERS = 500, 5
 _LONGEST_SUBJECT = 500
 
 
@@ -30,23 +33,31 @@ class _Joined:
     subjects: dict[int, str]
 
 
-def line_everyone_up(tx: Transaction, worker: Worker, kind: str, room: int) -> datetime | None:
+def line_everyone_up(
+    tx: Transaction, worker: Worker, kind: str, room: int, tenants: list[str]
+) -> dict[str, datetime]:
     """Put new effects of every kind in their lines, and hold all but `room` heads of `kind`.
 
-    If some have yet to join, it returns the moment up to which all have. A later effect must not
-    get a turn, since an older one of another kind could share its subject.
+    For each tenant, or for none, whose effects have not all joined, it returns the moment up to which
+    all have. A later effect must not get a turn, since an older one of another kind could share its subject.
     """
-    joined, unfinished = {}, []
-    for name, version in ordering.lock_lines(tx).items():
+    joined: dict[str, _Joined] = {}
+    until: dict[str, datetime] = {}
+    each_tenant = max(_FEWEST_NEWCOMERS, _NEWCOMERS // max(1, len(tenants)))
+    for name, version in ordering.lock_lines(tx, per_tenant=bool(tenants)).items():
         try:
             definition = worker.definitions.get(tx, name, version)
         except UnreadableKind:
             continue
-        jobs = ordering.lock_newcomers(tx, name, _NEWCOMERS)
+        jobs = (
+            ordering.lock_tenants_newcomers(tx, name, tenants, each_tenant)
+            if tenants
+            else ordering.lock_newcomers(tx, name, _NEWCOMERS)
+        )
         sifted = sift(tx, definition, jobs, Secrets(definition.kind.plain))
         joined[name] = _join(tx, definition, jobs, sifted)
-        if is_full(jobs, _NEWCOMERS):
-            unfinished.append(max(job.waiting_since for job in jobs))
+        for tenant, moment in _unfinished(jobs, tenants or [""], each_tenant):
+            until[tenant] = min(moment, until.get(tenant, moment))
     heads = ordering.heads(tx, {s for each in joined.values() for s in each.subjects.values()})
     for name, each in joined.items():
         first, behind = _split(each, heads)
@@ -54,7 +65,19 @@ def line_everyone_up(tx: Transaction, worker: Worker, kind: str, room: int) -> d
         in_line = [soon(held(one.job, "In line for its subject.", waits.TURN), 0) for one in later]
         news = write_stops(tx, name, [*each.sifted.stops, *behind, *in_line], worker.name)
         log_moves(name, [stop for stop in news if stop.to_state != State.WAITING])
-    return min(unfinished, default=None)
+    return until
+
+
+def _unfinished(jobs: list[Job], tenants: list[str], most: int) -> Iterator[tuple[str, datetime]]:
+    moments: dict[str, list[datetime]] = defaultdict(list)
+    for job in jobs:
+        moments[job.tenant].append(job.waiting_since)
+    # The bound on a batch's size may have left out the last of these, and all who follow it.
+    is_cut = sum(job.size for job in jobs) >= BATCH_BYTES
+    unread = set(tenants[tenants.index(jobs[-1].tenant) :] if is_cut else ())
+    for tenant in tenants:
+        if len(moments[tenant]) == most or tenant in unread:
+            yield tenant, max(moments[tenant], default=datetime.min.replace(tzinfo=UTC))
 
 
 def take_turns(tx: Transaction, definition: Definition, jobs: list[Job], sifted: Sifted) -> Sifted:
@@ -92,7 +115,9 @@ def _join(tx: Transaction, definition: Definition, jobs: list[Job], sifted: Sift
     passed, stops = [], list(sifted.stops)
     for each in sifted.passed:
         try:
-            subjects[each.job.id] = template.text(each.scope)[:_LONGEST_SUBJECT]
+            subjects[each.job.id] = scoped(
+                each.job.tenant, template.text(each.scope)[:_LONGEST_SUBJECT]
+            )
             passed.append(each)
         except ExpressionError as error:
             stops.append(held(each.job, f"{error} Mend the catalog and apply it."))

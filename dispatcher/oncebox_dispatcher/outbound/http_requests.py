@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
-from urllib.parse import quote, urlencode
+from urllib.parse import urlencode
 
 import httpx
 
@@ -16,11 +16,11 @@ from oncebox_core.catalog.expressions.scope import Scope
 from oncebox_core.catalog.expressions.templates import Template, render
 from oncebox_core.catalog.model.senders import Endpoint, Http
 from oncebox_dispatcher.outbound.headers import header_value
+from oncebox_dispatcher.outbound.hosts import GIVEN, marked_url, require_allowed
 from oncebox_dispatcher.outcomes import Hold
 from oncebox_dispatcher.secrets import Secrets
 
 MAX_URL_CHARACTERS = 16_384
-_GIVEN = "\0"  # Marks where an expression's text starts. No payload can hold it.
 
 
 @dataclass(slots=True)
@@ -62,17 +62,21 @@ def build_request(
 
 
 def _url(template: Template, scope: Scope) -> str:
-    marked = template.text(scope, lambda given: _GIVEN + quote(given, safe=""))
-    if _GIVEN not in marked:
-        return marked
+    marked, is_chosen = marked_url(template, scope)
+    if GIVEN in marked:
+        _require_values_in_place(marked, template)
+    url = marked.replace(GIVEN, "")
+    return require_allowed(url, scope) if is_chosen else url
+
+
+def _require_values_in_place(marked: str, template: Template) -> None:
     if not re.match(r"\w+://[^/?#\0]+[/?]", marked):
         raise Hold(f"In {template.source}, the payload could choose the host. Add a / after it.")
     for segment in marked.partition("?")[0].split("/"):
-        if _GIVEN in segment and segment.replace(_GIVEN, "") in ("", ".", ".."):
+        if GIVEN in segment and segment.replace(GIVEN, "") in ("", ".", ".."):
             raise UnfitValue(f"A value in the path of {template.source} is empty, '.' or '..'.")
     if len(marked) > MAX_URL_CHARACTERS:
         raise UnfitValue(f"The URL is longer than {MAX_URL_CHARACTERS} characters.")
-    return marked.replace(_GIVEN, "")
 
 
 @lru_cache(maxsize=64)

@@ -8,6 +8,7 @@ from typing import Any
 
 from oncebox_core.catalog.expressions.scope import Scope
 from oncebox_core.catalog.model.senders import OAuth2
+from oncebox_dispatcher.outbound.hosts import server_url
 from oncebox_dispatcher.outcomes import NotSent
 
 _RENEW_AT_SHARE = 0.8
@@ -15,7 +16,10 @@ _RENEW_AT_SHARE = 0.8
 
 @dataclass(frozen=True, slots=True)
 class Grant:
-    token_url: str
+    """Equal grants share a token. It names its tenant, so that two tenants never do."""
+
+    tenant: str
+    token_url: str = field(repr=False)
     client_id: str
     client_secret: str = field(repr=False)
     refresh_token: str | None = field(repr=False)
@@ -27,7 +31,8 @@ class Grant:
     def of(cls, oauth2: OAuth2, scope: Scope) -> "Grant":
         params = oauth2.params | ({"audience": oauth2.audience} if oauth2.audience else {})
         return cls(
-            oauth2.token_url.text(scope),
+            scope.values["tenant"],
+            server_url(oauth2.token_url, scope),
             oauth2.client_id.text(scope),
             oauth2.client_secret.text(scope),
             oauth2.refresh_token.text(scope) if oauth2.refresh_token else None,

@@ -19,7 +19,15 @@ _STILL_IMPORTING = f"importing it has taken over {_IMPORT_PATIENCE_SECONDS}s"
 
 
 class UserFunction:
-    def __init__(self, target: str, parameters: tuple[str, ...], threads: Threads) -> None:
+    def __init__(
+        self,
+        target: str,
+        parameters: tuple[str, ...],
+        threads: Threads,
+        offered: tuple[str, ...] = (),
+    ) -> None:
+        self.keywords: list[str] = []  # It takes these of the offered ones, after its parameters.
+        self._offered = offered
         self.threads = threads
         self.target = target
         self.is_async = False
@@ -70,7 +78,10 @@ class UserFunction:
         if isinstance(getattr(function, "declaration", None), Declaration):
             raise Hold("it has @oncebox.effect, so list its module under `include` instead")
         try:
-            inspect.signature(function).bind(*self._parameters)
+            signature = inspect.signature(function)
+            further = list(signature.parameters)[len(self._parameters) :]
+            self.keywords = [name for name in self._offered if name in further]
+            signature.bind(*self._parameters, **dict.fromkeys(self.keywords))
         except (TypeError, ValueError):
             raise Hold(
                 f"it must be a function that takes ({', '.join(self._parameters)})"

@@ -7,7 +7,7 @@ from oncebox_dispatcher.senders.base import Sender
 from oncebox_dispatcher.senders.function import FunctionSender
 from oncebox_dispatcher.senders.http import HttpSender
 from oncebox_dispatcher.senders.mcp import McpSender
-from oncebox_dispatcher.senders.python import PythonSender
+from oncebox_dispatcher.senders.python import OFFERED, PythonSender
 from oncebox_dispatcher.senders.smtp import SmtpSender
 from oncebox_dispatcher.senders.sql import SqlSender
 
@@ -25,4 +25,5 @@ def make_sender(name: str, kind: StoredKind, resources: Resources) -> Sender:
         return FunctionSender(kind, resources.threads(name, kind.function))
     assert kind.python
     threads = resources.threads(name, kind.python)
-    return PythonSender(UserFunction(kind.python, ("payload", "provider_key"), threads))
+    offered = OFFERED if kind.per_tenant else ()
+    return PythonSender(UserFunction(kind.python, ("payload", "provider_key"), threads, offered))

@@ -20,7 +20,7 @@ from oncebox_dispatcher.attempt import Attempt
 from oncebox_dispatcher.outbound.threads import Threads
 from oncebox_dispatcher.outbound.user_code import UserFunction
 from oncebox_dispatcher.outcomes import Hold
-from oncebox_dispatcher.senders.python import Invocation, PythonSender
+from oncebox_dispatcher.senders.python import Invocation, PythonSender, account_of
 
 _MEND = "Apply its file, or run the code that was applied"
 
@@ -114,4 +114,7 @@ def _call_of(attempt: Attempt) -> oncebox.Call:
     job, values = attempt.job, attempt.scope.values
     # They are copied, so that a body which changes them cannot change what is stored.
     facts, results, run = loads(dumps([values["facts"], values["results"], job.run or {}]))
-    return oncebox.Call(attempt.provider_key, job.key, attempt.number, facts, results, run)
+    tenant, connection = account_of(attempt)
+    return oncebox.Call(
+        attempt.provider_key, job.plain_key, attempt.number, facts, results, run, tenant, connection
+    )

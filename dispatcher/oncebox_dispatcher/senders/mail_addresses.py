@@ -29,7 +29,7 @@ def read_addresses(name: str, tree: Any, scope: Scope) -> list[Address]:
         return [address for item in tree for address in read_addresses(name, item, scope)]
     if tree is None:
         return []
-    if not (isinstance(tree, Template) and tree.expressions):
+    if not (isinstance(tree, Template) and tree.given):
         fixed = _parse(header_value(name, tree, scope)) if isinstance(tree, Template) else []
         if not fixed:
             raise Hold(f"The catalog's {name} is not a mail address. Mend it, or its variable.")

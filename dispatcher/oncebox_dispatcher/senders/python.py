@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 import oncebox
-from oncebox._jsontext import loads
+from oncebox._jsontext import dumps, loads
 from oncebox._limits import storable
 from oncebox_core.durations import format_duration
 from oncebox_dispatcher.attempt import Attempt
@@ -22,6 +22,8 @@ from oncebox_dispatcher.telemetry.logs import where_raised
 
 # Each thread may keep a database connection, and PostgreSQL allows 100 by default.
 _THREADS = 32
+# The function of a per_tenant kind is given those of these that it has parameters for.
+OFFERED = ("tenant", "connection")
 Invocation = Callable[[], Awaitable[Any]]
 
 
@@ -42,7 +44,9 @@ class PythonSender(Sender):
         return partial(self._send, self._invocation(attempt), attempt.kind.timeout)
 
     def _invocation(self, attempt: Attempt) -> Invocation:
-        return lambda: self._function(loads(attempt.payload), attempt.provider_key)
+        offered = dict(zip(OFFERED, account_of(attempt), strict=True))
+        taken = {name: offered[name] for name in self._function.keywords}
+        return lambda: self._function(loads(attempt.payload), attempt.provider_key, **taken)
 
     async def _send(self, invoke: Invocation, timeout: float) -> Outcome:
         call = asyncio.create_task(self._call(invoke))
@@ -65,6 +69,12 @@ class PythonSender(Sender):
         except BaseException as error:  # sys.exit() in an SDK must not end the dispatcher.
             return Unknown(f"{self._function.target} raised {where_raised(error)}.")
         return Confirmed(_reply(returned))
+
+
+def account_of(attempt: Attempt) -> tuple[str | None, dict[str, Any] | None]:
+    """The tenant, and a copy of its connection, so that a function cannot change the cached one."""
+    account = attempt.secrets.account
+    return attempt.job.tenant or None, loads(dumps(account.fields)) if account else None
 
 
 def _sentence(error: Exception, opening: str) -> str:

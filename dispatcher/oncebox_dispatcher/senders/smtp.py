@@ -8,6 +8,7 @@ from urllib.parse import unquote, urlsplit
 from oncebox_core.catalog.model.senders import Smtp
 from oncebox_dispatcher.attempt import Attempt
 from oncebox_dispatcher.outbound.headers import header_value
+from oncebox_dispatcher.outbound.hosts import server_url
 from oncebox_dispatcher.outbound.oauth import AccessToken, Grant
 from oncebox_dispatcher.outbound.resources import Resources
 from oncebox_dispatcher.outbound.routes import route_for
@@ -32,7 +33,7 @@ class SmtpSender(Sender):
 
     def _server(self, attempt: Attempt) -> Server:
         try:
-            url = urlsplit(self._smtp.url.text(attempt.scope))
+            url = urlsplit(server_url(self._smtp.url, attempt.scope))
             port = url.port or _PORTS[url.scheme]
         except (ValueError, KeyError):
             url, port = urlsplit(""), 0

@@ -18,7 +18,7 @@ from oncebox_dispatcher.secrets import Secrets
 from oncebox_dispatcher.telemetry.logs import where_raised
 
 T = TypeVar("T")
-_GATHER_SECONDS = 0.5
+_GATHER_SECONDS, _PROMPT_SECONDS = 0.5, 0.02
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,7 +36,7 @@ class NoAnswer:
     reason: str
 
 
-Ask = Callable[[Scope], Awaitable[Answer | NoAnswer]]
+Ask = Callable[[Scope, Secrets], Awaitable[Answer | NoAnswer]]
 
 
 class Asker(ABC):
@@ -45,13 +45,18 @@ class Asker(ABC):
         self._source = source
         self._resources = resources
 
-    def begin(self, secrets: Secrets) -> Ask:
-        """Returns what asks about each effect of one batch. Scrub an answer before it is stored."""
-        ask = self._begin(secrets)
+    @property
+    def at_once(self) -> int | None:
+        """How many questions it can have under way, if that is few."""
+        return None
 
-        async def guarded(scope: Scope) -> Answer | NoAnswer:
+    def begin(self) -> Ask:
+        """Returns what asks about each effect of one batch. Scrub an answer before it is stored."""
+        ask = self._begin()
+
+        async def guarded(scope: Scope, secrets: Secrets) -> Answer | NoAnswer:
             try:
-                answer = await ask(scope)
+                answer = await ask(scope, secrets)
             except (ExpressionError, Hold) as error:
                 answer = NoAnswer(str(error))
             except Exception as error:  # One effect must not cost the others their answers.
@@ -63,7 +68,7 @@ class Asker(ABC):
         return guarded
 
     @abstractmethod
-    def _begin(self, secrets: Secrets) -> Ask: ...
+    def _begin(self) -> Ask: ...
 
 
 def _storable(answer: Answer) -> Answer | NoAnswer:
@@ -75,13 +80,22 @@ def _storable(answer: Answer) -> Answer | NoAnswer:
 
 
 async def as_they_come(
-    questions: Sequence[Awaitable[T | NoAnswer]], stopping: asyncio.Event
+    questions: Sequence[Awaitable[T | NoAnswer]], stopping: asyncio.Event, *, promptly: bool = False
 ) -> AsyncGenerator[dict[int, T | NoAnswer], None]:
-    """Yields answers by the place of their question, so that a slow one holds up no other."""
+    """Yields answers by the place of their question, so that a slow one holds up no other.
+
+    Answers are gathered for a moment, since batches are cheaper. `promptly` makes that a short one.
+    """
     tasks = {place: asyncio.ensure_future(each) for place, each in enumerate(questions)}
     try:
         while tasks:
-            await asyncio.wait(tasks.values(), timeout=_GATHER_SECONDS)
+            if promptly:
+                await asyncio.wait(
+                    tasks.values(), timeout=_GATHER_SECONDS, return_when=asyncio.FIRST_COMPLETED
+                )
+            await asyncio.wait(
+                tasks.values(), timeout=_PROMPT_SECONDS if promptly else _GATHER_SECONDS
+            )
             come = {place: task.result() for place, task in tasks.items() if task.done()}
             tasks = {place: task for place, task in tasks.items() if place not in come}
             if stopping.is_set():

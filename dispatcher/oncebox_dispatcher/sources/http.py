@@ -1,7 +1,6 @@
 """Ask a service, by HTTP GET."""
 
 import re
-from functools import partial
 from typing import Any
 
 from oncebox_core.catalog.expressions.scope import Scope
@@ -18,10 +17,10 @@ _NEXT_HEADERS = ("x-next-page", "x-next-cursor", "x-ms-continuation", "next-page
 
 
 class HttpAsker(Asker):
-    def _begin(self, secrets: Secrets) -> Ask:
-        return partial(self._ask, secrets)
+    def _begin(self) -> Ask:
+        return self._ask
 
-    async def _ask(self, secrets: Secrets, scope: Scope) -> Answer | NoAnswer:
+    async def _ask(self, scope: Scope, secrets: Secrets) -> Answer | NoAnswer:
         endpoint: Endpoint = self._source.http  # type: ignore[assignment]
         request = build_request(endpoint, scope, secrets)
         exchange = prepare_exchange(

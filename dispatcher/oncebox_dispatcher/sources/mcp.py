@@ -1,7 +1,5 @@
 """Ask an MCP server, by one of its read tools."""
 
-from functools import partial
-
 from oncebox_core.catalog.expressions.errors import UnfitValue
 from oncebox_core.catalog.expressions.scope import Scope
 from oncebox_core.catalog.model.gate import Source
@@ -21,10 +19,10 @@ class McpAsker(Asker):
         super().__init__(name, source, resources)
         self._server = server
 
-    def _begin(self, secrets: Secrets) -> Ask:
-        return partial(self._ask, secrets)
+    def _begin(self) -> Ask:
+        return self._ask
 
-    async def _ask(self, secrets: Secrets, scope: Scope) -> Answer | NoAnswer:
+    async def _ask(self, scope: Scope, secrets: Secrets) -> Answer | NoAnswer:
         call = self._source.mcp
         assert call
         await load_sdk()

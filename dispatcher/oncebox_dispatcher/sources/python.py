@@ -32,10 +32,14 @@ class PythonAsker(Asker):
         self._function = UserFunction(target, ("params",), resources.threads(name, target))
         self._turns = asyncio.Semaphore(_CALLS_AT_ONCE)
 
-    def _begin(self, secrets: Secrets) -> Ask:
+    @property
+    def at_once(self) -> int | None:
+        return None if self._function.is_async else _CALLS_AT_ONCE
+
+    def _begin(self) -> Ask:
         return self._ask
 
-    async def _ask(self, scope: Scope) -> Answer | NoAnswer:
+    async def _ask(self, scope: Scope, secrets: Secrets) -> Answer | NoAnswer:
         await self._function.warm_up()
         self._function.load()
         given = self._source.params

@@ -33,6 +33,7 @@ def _start(tracer: Tracer, attempt: Attempt) -> Span:
             "messaging.message.id": str(job.id),
             "oncebox.effect.id": job.id,
             "oncebox.attempt": attempt.number,
+            **({"oncebox.tenant": job.tenant} if job.tenant else {}),
             **({"gen_ai.conversation.id": conversation} if conversation else {}),
         },
     )

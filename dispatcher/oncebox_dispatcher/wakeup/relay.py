@@ -61,12 +61,13 @@ class Relay:
         """Work that has outlasted a poll is a backlog, which more processes should share.
 
         While a kind has a backlog, its tickets are topped up only once a second, since a dispatcher
-        that has started on it goes on by itself.
+        that has started on it goes on by itself. But behind one tenant's backlog, another's effect may
+        have come at any time.
         """
         overdue, now = -min(workload.due_in.values(), default=1), time.monotonic()
         if overdue <= POLL_SECONDS:
             return int(overdue >= 0)
         if now < self._quiet_until.get(workload.kind, now):
-            return 0
+            return int(workload.per_tenant)
         self._quiet_until[workload.kind] = now + _REMINDER_SECONDS
         return MOST_OUTSTANDING

@@ -84,6 +84,9 @@ def declare(
         if field not in parameters.fields:
             fault = f"It has no parameter {field}. {suggest(str(field), parameters.fields)}"
             raise source.fault(fault, key="bound")
+    if declaration.keys.get("per_tenant") and "tenant" in parameters.fields:
+        fault = "No model may choose the tenant. Take `call: oncebox.Call`, and read call.tenant."
+        raise source.fault(fault, parameter="tenant")
     if both := {*declaration.refused} & {*declaration.not_sent}:
         raise source.fault(f"{both.pop().__name__} is in `refused` too. Keep one.", key="not_sent")
     place = (declaration.module, name, source.line)

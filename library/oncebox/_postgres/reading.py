@@ -1,14 +1,31 @@
 """Read effects, their history and the kinds."""
 
+from oncebox._jsontext import loads
 from oncebox._limits import MAX_ID
 from oncebox._postgres.transactions import Transaction, decode
-from oncebox.errors import NotFound
-from oncebox.models import Effect, KindInfo
+from oncebox._tenants import checked_tenant, tenants_key
+from oncebox.errors import Forbidden, InvalidInput, NotFound
+from oncebox.models import Effect, Key, KindInfo
 
 # '0' follows the '/' that one_per adds, so this range on the key's index holds the whole event.
 KEY_RANGE = "i.idempotency_key >= {0} AND i.idempotency_key < {0} || '0'"
-OF_EVENT = KEY_RANGE + " AND i.event_key = {0}"
+
 _PAGE = 200
+
+
+def of_event(key: str, tenant: str) -> str:
+    """The condition that the intent `i` is of an event. The arguments are SQL expressions."""
+    stored = f"({tenant} || CASE {tenant} WHEN '' THEN '' ELSE ':' END || {key})"
+    return f"{KEY_RANGE.format(stored)} AND i.event_key = {key} AND i.tenant = {tenant}"
+
+
+def whose(tx: Transaction, kind: str | None, tenant: Key | None) -> str | None:
+    """The tenant that a caller means: the one that it names, or else the one that it is limited to."""
+    sql = "SELECT to_json(oncebox.try_tenant(:kind, :tenant))::text"
+    answer = loads(tx.value(sql, kind=kind, tenant=checked_tenant(tenant)))
+    if answer["outcome"]:
+        raise (Forbidden if answer["outcome"] == "forbidden" else InvalidInput)(answer["reason"])
+    return answer["tenant"] or None
 
 
 def find_effect(tx: Transaction, effect_id: int) -> Effect | None:
@@ -44,9 +61,11 @@ def kinds(tx: Transaction) -> list[KindInfo]:
     return tx.objects(KindInfo, "SELECT * FROM oncebox.kinds ORDER BY name")
 
 
-def for_event(tx: Transaction, event_key: str) -> list[Effect]:
-    sql = f"SELECT * FROM oncebox.effects i WHERE {OF_EVENT.format(':key')} ORDER BY id LIMIT 1000"
-    return tx.objects(Effect, sql, key=event_key)
+def for_event(tx: Transaction, event_key: str, tenant: str | None) -> list[Effect]:
+    sql = f"""SELECT * FROM oncebox.effects i WHERE {KEY_RANGE.format(":stored")}
+              AND event_key = :key AND coalesce(tenant, '') = :tenant ORDER BY id LIMIT 1000"""
+    stored = tenants_key(tenant, event_key)
+    return tx.objects(Effect, sql, key=event_key, stored=stored, tenant=tenant or "")
 
 
 def find_kind(tx: Transaction, name: str) -> KindInfo | None:
@@ -60,15 +79,17 @@ def at_rest(tx: Transaction, kind: str, key: str, seconds: float = 0) -> Effect 
     return decode(Effect, found) if found else None
 
 
-def of_conversation(tx: Transaction, conversation: str, kind: str | None = None) -> list[Effect]:
+def of_conversation(
+    tx: Transaction, conversation: str, kind: str | None, tenant: str | None
+) -> list[Effect]:
     """Its effects, oldest first."""
     sql = f"""SELECT * FROM oncebox.effects WHERE conversation = :conversation AND id > :above
-              AND coalesce(kind = :kind, true) ORDER BY id LIMIT {_PAGE}"""
+              AND coalesce(tenant, '') = :tenant AND coalesce(kind = :kind, true)
+              ORDER BY id LIMIT {_PAGE}"""
+    wanted = {"conversation": conversation, "kind": kind, "tenant": tenant or ""}
     effects: list[Effect] = []
     while True:
         above = effects[-1].id if effects else 0
-        effects += (
-            page := tx.objects(Effect, sql, conversation=conversation, kind=kind, above=above)
-        )
+        effects += (page := tx.objects(Effect, sql, **wanted, above=above))
         if len(page) < _PAGE:
             return effects

@@ -9,7 +9,9 @@ import msgspec
 
 from oncebox._jsontext import dumps, loads
 from oncebox._limits import MAX_RUN_KIB, checked_json, checked_name
+from oncebox._postgres.reading import whose
 from oncebox._postgres.transactions import Transaction, decode
+from oncebox._tenants import checked_tenant
 from oncebox.errors import Forbidden, InvalidInput
 from oncebox.models import Amendment, Decision, Key, Receipt
 
@@ -26,6 +28,7 @@ class Entry(msgspec.Struct, omit_defaults=True):
     run_at: datetime | None = None
     checked_version: int | None = None
     fault: str | None = None
+    tenant: str | None = None
 
 
 @dataclass
@@ -41,7 +44,7 @@ def record(tx: Transaction, entry: Entry, actor: str | None) -> Receipt:
     answer = tx.value(
         """SELECT to_json(oncebox.try_record(
                :kind, :key, CAST(:payload AS jsonb), CAST(:run AS jsonb), :run_at,
-               :actor, :checked_version, :fault))::text""",
+               :actor, :checked_version, :fault, :tenant))::text""",
         kind=entry.kind,
         key=entry.key,
         payload=dumps(entry.payload),
@@ -50,6 +53,7 @@ def record(tx: Transaction, entry: Entry, actor: str | None) -> Receipt:
         actor=actor,
         checked_version=entry.checked_version,
         fault=entry.fault,
+        tenant=entry.tenant,
     )
     try:
         return decode(Receipt, answer)
@@ -74,12 +78,15 @@ def decide(
     entries: list[Entry],
     run: dict[str, Any] | None,
     actor: str | None,
+    tenant: str | None,
 ) -> Decision | Receipt:
     """The decision, or the conflict that prevented it."""
     answer = loads(
         tx.value(
             """SELECT to_json(oncebox.try_decide(
-                   :key, :name, CAST(:entries AS jsonb), CAST(:run AS jsonb), :actor))::text""",
+                   :key, :name, CAST(:entries AS jsonb), CAST(:run AS jsonb), :actor, :tenant
+               ))::text""",
+            tenant=tenant,
             key=key,
             name=name,
             entries=dumps(entries),
@@ -92,16 +99,24 @@ def decide(
     return msgspec.convert(answer, Decision)
 
 
-def find_decision(tx: Transaction, key: str, name: str) -> Decision | None:
-    return tx.object(Decision, "SELECT * FROM oncebox.decision(:key, :name)", key=key, name=name)
+def find_decision(tx: Transaction, key: str, name: str, tenant: Key | None) -> Decision | None:
+    sql = "SELECT * FROM oncebox.decision(:key, :name, :tenant)"
+    return tx.object(Decision, sql, key=key, name=name, tenant=whose(tx, None, tenant))
 
 
 def amend(
-    tx: Transaction, verb: str, kind: str, key: str, run_at: datetime | None, actor: str | None
+    tx: Transaction,
+    verb: str,
+    kind: str,
+    key: str,
+    run_at: datetime | None,
+    actor: str | None,
+    tenant: str | None,
 ) -> Amendment:
     answer = loads(
         tx.value(
-            "SELECT to_json(oncebox.try_amend(:verb, :kind, :key, :run_at, :actor))::text",
+            "SELECT to_json(oncebox.try_amend(:verb, :kind, :key, :run_at, :actor, :tenant))::text",
+            tenant=tenant,
             verb=verb,
             kind=kind,
             key=key,
@@ -121,7 +136,13 @@ def _receipt(fields: dict[str, Any]) -> Receipt:
     return msgspec.convert(fields, Receipt)
 
 
-def add_note(tx: Transaction, run_id: Key, note: Mapping[str, Any], actor: str | None) -> None:
+def add_note(
+    tx: Transaction,
+    run_id: Key,
+    note: Mapping[str, Any],
+    actor: str | None,
+    tenant: Key | None = None,
+) -> None:
     """The same note twice is kept once."""
     given = {
         name: value
@@ -129,9 +150,11 @@ def add_note(tx: Transaction, run_id: Key, note: Mapping[str, Any], actor: str |
         if value is not None
     }
     if problem := tx.value(
-        "SELECT oncebox.try_note(:run_id, CAST(:note AS jsonb), :actor)",
+        "SELECT oncebox.try_note(:run_id, CAST(:note AS jsonb), :actor, :tenant)",
+        tenant=checked_tenant(tenant),
         run_id=checked_name("run id", run_id),
         note=dumps(given),
         actor=actor,
     ):
+        whose(tx, None, tenant)
         raise (InvalidInput if tx.value("SELECT oncebox.may_use(NULL)") else Forbidden)(problem)

@@ -18,6 +18,8 @@ class Transaction(ABC):
     """An open transaction. Its queries take `:name` parameters and return one column."""
 
     transaction_advice = "`with connection.transaction():`"
+    # If it is confined to some tenants, it finds nothing of any other.
+    tenants: tuple[str, ...] | None = None
 
     @abstractmethod
     def values(self, sql: str, /, **params: Any) -> list[Any]: ...

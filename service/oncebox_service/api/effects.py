@@ -6,6 +6,8 @@ from fastapi import APIRouter, Query, Request, Response
 from pydantic import AwareDatetime, Field
 
 from oncebox import State
+from oncebox._postgres import reading
+from oncebox._postgres.transactions import Transaction
 from oncebox_core.store.effects import search
 from oncebox_core.store.effects.search import MAX_PAGE, Filter, Page
 from oncebox_service.api import schemas
@@ -17,7 +19,7 @@ from oncebox_service.runtime.backend import visible_effect
 router = APIRouter(prefix="/v1", tags=["Read"])
 
 
-class Search(schemas.Body):
+class Search(schemas.Query):
     """A misspelt filter is refused, since ignoring it would match everything."""
 
     kind: list[str] = []
@@ -45,8 +47,13 @@ async def search_effects(
         since=query.since,
         until=query.until,
     )
-    page = await backend_of(request).run(search.search, wanted, query.limit, query.cursor)
-    return json_response(page)
+
+    def find(tx: Transaction) -> Page:
+        if len(query.kind) == 1 and (query.key or query.conversation):
+            reading.whose(tx, query.kind[0], request.state.tenant)  # This refuses a missing tenant.
+        return search.search(tx, wanted, query.limit, query.cursor)
+
+    return json_response(await backend_of(request).run(find))
 
 
 @router.get("/effects/{effect_id}", response_model=schemas.StoryAnswer)

@@ -27,6 +27,7 @@ class McpEndpoint:
 
     def __init__(self, offer: Offer, origins: Collection[str], fixed: Fixed | None = None) -> None:
         self._offer = offer
+        self._tenants = [fixed.tenant] if fixed and fixed.tenant else []
         self._origins = {origin.rstrip("/").lower() for origin in origins}
         self._manager = StreamableHTTPSessionManager(
             create_server(offer, partial(_binding, fixed or Fixed())),
@@ -43,8 +44,9 @@ class McpEndpoint:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope)
         self._require_own_origin(request)
-        request.state.caller = await requests.authenticate(request)
-        request.state.caller.require(Role.AGENT)
+        caller = await requests.bearer(request)
+        caller.require(Role.AGENT)
+        requests.admit(request, caller, requests.named_tenant(request, *self._tenants))
         await self._manager.handle_request(scope, receive, send)
 
     def _require_own_origin(self, request: Request) -> None:
@@ -76,8 +78,11 @@ def _binding(fixed: Fixed, context: Context) -> Binding:
         bound={**in_query, **requests.json_header(request, "X-Oncebox-Bound"), **fixed.bound},
         run={**(_run(request) or {}), **(fixed.run or {})} or None,
         wait=requests.preferred_wait(request, fixed.wait),
+        tenant=request.state.tenant,
     )
-    return asked.on(requests.backend_of(request).outbox_for(caller.actor), caller.kinds)
+    return asked.on(
+        requests.backend_of(request).outbox_for(caller.actor), caller.kinds, caller.tenants
+    )
 
 
 def _run(request: Request) -> dict[str, Any] | None:

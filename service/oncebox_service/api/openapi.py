@@ -10,12 +10,18 @@ from fastapi.responses import FileResponse
 from oncebox import _http_errors
 from oncebox._postgres import reading
 from oncebox.models import KindInfo
-from oncebox_service.api.requests import authenticate, backend_of
+from oncebox_service.api.requests import TENANT_HEADER, authenticate, backend_of
 from oncebox_service.api.responses import json_response
 
 router = APIRouter(include_in_schema=False)
 STATIC = Path(__file__).with_name("static")
 _TEXT = {"type": "string"}
+_TENANT = {
+    "name": TENANT_HEADER,
+    "in": "header",
+    "description": "The customer that a per_tenant kind's effect is for. A token for one tenant fixes it.",
+    "schema": _TEXT,
+}
 _PROBLEM = {
     "type": "object",
     "properties": {
@@ -60,6 +66,7 @@ def _describe_errors_and_tokens(document: dict[str, Any]) -> None:
     content = {_http_errors.MEDIA_TYPE: {"schema": {"$ref": "#/components/schemas/Problem"}}}
     for path in document["paths"].values():
         for operation in path.values():
+            operation["parameters"] = [*operation.get("parameters", []), _TENANT]
             operation["responses"].pop("422", None)
             operation["responses"]["4XX"] = {"description": "A refusal", "content": content}
             operation["responses"]["503"] = {"description": "Repeat it later", "content": content}

@@ -60,9 +60,10 @@ async def record(
 ) -> Response:
     """Record an effect. The body is its payload."""
     caller.require_kind(kind)
-    for name in request.query_params.keys() - {"run_at"}:
+    for name in request.query_params.keys() - {"run_at", "tenant"}:
         raise InvalidInput(
-            f"There is no query parameter {name}. Only run_at is known.", {name: "is unknown"}
+            f"There is no query parameter {name}. Only run_at and tenant are known.",
+            {name: "is unknown"},
         )
     key = requests.idempotency_key(request)
     if key is None:
@@ -71,7 +72,7 @@ async def record(
             {"Idempotency-Key": "is required"},
         )
     payload = await requests.json_body(request, "payload")
-    intent = Intent(kind, payload, key, requests.run_claims(request), run_at)
+    intent = Intent(kind, payload, key, requests.run_claims(request), run_at, request.state.tenant)
     outbox = backend_of(request).outbox_for(caller.actor, request.is_disconnected)
     receipt = await run_bridged(_record, outbox, intent, requests.preferred_wait(request))
     status = 200 if receipt.outcome == "duplicate" else 201
@@ -113,7 +114,13 @@ async def _amend(
     caller.require_kind(kind)
     outbox = backend_of(request).outbox_for(caller.actor, request.is_disconnected)
     key = checked_event_key(str(body.key))
-    return json_response({"outcome": await run_bridged(outbox.commit_amendment, kind, key, run_at)})
+    return json_response(
+        {
+            "outcome": await run_bridged(
+                outbox.commit_amendment, kind, key, run_at, request.state.tenant
+            )
+        }
+    )
 
 
 @router.get("/tools", response_model=schemas.ToolsAnswer)
@@ -144,6 +151,7 @@ async def decide(request: Request, caller: Agent) -> Response:
         [Intent(effect.kind, effect.payload, run_at=effect.run_at) for effect in body.effects],
         body.name,
         {**(requests.run_claims(request) or {}), **(body.run or {})} or None,
+        request.state.tenant,
     )
     if not all(caller.sees(receipt.kind) for receipt in decision.effects):
         raise Forbidden(

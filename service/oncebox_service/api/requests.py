@@ -16,6 +16,7 @@ from oncebox_service.runtime.backend import Backend
 Model = TypeVar("Model", bound=BaseModel)
 MAX_BODY_KIB = 2048
 MAX_WAIT_SECONDS = 60
+TENANT_HEADER = "X-Oncebox-Tenant"
 _RUN_HEADERS = {
     "id": "X-Agent-Run",
     "step": "X-Agent-Step",
@@ -28,17 +29,48 @@ _TRACEPARENT = re.compile(r"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
 
 
 def backend_of(request: Request) -> Backend:
+    """It is confined to the request's tenants, and there is none until the caller is known."""
+    backend: Backend = request.state.backend
+    return backend
+
+
+def backend_for_signing_in(request: Request) -> Backend:
     backend: Backend = request.app.state.backend
     return backend
 
 
+def admit(request: Request, caller: Caller, tenant: str | None, verb: str | None = None) -> Caller:
+    """Every route, page and tool passes through this before it can reach an effect."""
+    tenants = caller.tenants_for(tenant, verb)
+    request.state.caller, request.state.tenant = caller, tenant
+    request.state.backend = backend_for_signing_in(request).confined(tenants)
+    return caller
+
+
+def named_tenant(request: Request, *others: str) -> str | None:
+    """The one that the request names, in its header or its query. A flag may have named `others`."""
+    named = {
+        header(request, TENANT_HEADER),
+        request.path_params.get("tenant"),
+        *request.query_params.getlist("tenant"),
+        *others,
+    } - {None}
+    if len(named) > 1:
+        raise InvalidInput("This request names two different tenants. Name one.")
+    return named.pop() if named else None
+
+
 async def authenticate(request: Request) -> Caller:
+    return admit(request, await bearer(request), named_tenant(request))
+
+
+async def bearer(request: Request) -> Caller:
     scheme, _, token = request.headers.get("authorization", "").partition(" ")
     if scheme.lower() != "bearer" or not token.strip():
         raise Unauthenticated(
             "Send the header `Authorization: Bearer TOKEN`. `oncebox token create` makes a token."
         )
-    return await backend_of(request).authenticate(tokens.digest(token.strip()))
+    return await backend_for_signing_in(request).authenticate(tokens.digest(token.strip()))
 
 
 async def _agent(request: Request) -> Caller:

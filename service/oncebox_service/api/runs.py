@@ -32,7 +32,7 @@ async def get_run(request: Request, caller: Reader, run_id: str) -> Response:
     return json_response(await backend_of(request).run(traces.trace, run_id, caller))
 
 
-class Period(schemas.Body):
+class Period(schemas.Query):
     since: str = Field("7d", description="A duration such as 24h, a date, or a moment.")
     kind: list[str] = []
 

@@ -10,10 +10,15 @@ from oncebox._base import DEFAULT_DECISION
 from oncebox.models import Amendment, Decision, Effect, HistoryEntry, KindInfo, Receipt
 from oncebox_core.operations.interventions import Resolution
 from oncebox_core.operations.orders import MAX_REASON_CHARACTERS, Order
+from oncebox_core.store.stats.tenants import Standing
 
 
 class Body(BaseModel):
     model_config = ConfigDict(extra="forbid")
+
+
+class Query(Body):
+    tenant: str | None = Field(None, description="The same as the header X-Oncebox-Tenant.")
 
 
 class ChosenEffect(Body):
@@ -85,6 +90,8 @@ ToolAnswer = _extended("Tool", KindInfo, parameters=dict[str, Any])
 ToolsAnswer = create_model("Tools", tools=list[ToolAnswer])  # type: ignore[valid-type]
 AmendmentAnswer = create_model("Amendment", outcome=Amendment)
 PauseAnswer = create_model("Pause", kind=str, paused=bool, changed=bool)
+TenantPauseAnswer = create_model("TenantPause", tenant=str, paused=bool, changed=bool)
+TenantsAnswer = create_model("Tenants", tenants=list[Standing])
 
 
 def takes(model: type[BaseModel]) -> dict[str, Any]:

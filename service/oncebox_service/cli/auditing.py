@@ -12,6 +12,7 @@ from oncebox_core.store.audit import seals
 from oncebox_service.cli.options import (
     AsJson,
     DatabaseUrl,
+    Tenant,
     open_database,
 )
 from oncebox_service.presenting.terminal import print_json, say
@@ -24,9 +25,10 @@ _SEAL_PATIENCE_SECONDS = 5
 def trace(
     run_id: Annotated[str, typer.Argument(metavar="RUN")],
     as_json: AsJson = False,
+    tenant: Tenant = None,
     database_url: DatabaseUrl = None,
 ) -> None:
-    with open_database(database_url) as database:
+    with open_database(database_url, tenant) as database:
         found = database.run(traces.trace, run_id)
     (print_json if as_json else print_trace)(found)
 

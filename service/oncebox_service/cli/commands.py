@@ -93,9 +93,10 @@ PANELS = {
         ),
         "resolve": Command("deciding:resolve", "Say what really happened to an effect in doubt."),
         "pause": Command(
-            "deciding:pause", "Stop sending a kind. Calls under way finish, and recording goes on."
+            "deciding:pause",
+            "Stop sending a kind or a tenant. Calls under way finish, and recording goes on.",
         ),
-        "resume": Command("deciding:resume", "Send a paused kind again."),
+        "resume": Command("deciding:resume", "Send a paused kind or tenant again."),
         "undo": Command(
             "deciding:undo",
             "Cancel an event's unsent effects, and record the reversals of those that are done.",
@@ -124,6 +125,12 @@ PANELS = {
         "doctor": Command(
             "operating:doctor",
             "Check the database, the dispatchers and their secrets. Exits with 1 on a problem.",
+        ),
+        "tenants": Command(
+            "tenants:list_tenants", "List tenants, with their backlog, doubts and breakers."
+        ),
+        "offboard": Command(
+            "tenants:offboard", "Pause a tenant, cancel what is unsent, and erase the rest."
         ),
         "report": Command("operating:report", "Print the six measures by which to judge an agent."),
     },

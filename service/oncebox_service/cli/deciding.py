@@ -25,6 +25,7 @@ from oncebox_service.cli.options import (
     Reason,
     Since,
     States,
+    Tenant,
     actor,
     assignments,
     json_argument,
@@ -59,12 +60,13 @@ class Selection:
     order: Order
     dry_run: bool
     as_json: bool
+    tenant: str | None
     database_url: str | None
 
     def apply(self, operation: str, act: Act) -> None:
         if self.effect_id is not None and self.wanted != Filter():
             raise InvalidInput("Give an id or filters, not both.")
-        with open_database(self.database_url) as database:
+        with open_database(self.database_url, self.tenant) as database:
             if self.effect_id is not None:
                 self._one(database, self.effect_id, act)
             elif self.dry_run:
@@ -123,10 +125,11 @@ def _selection(
     since: Since = None,
     dry_run: DryRun = False,
     as_json: AsJson = False,
+    tenant: Tenant = None,
     database_url: DatabaseUrl = None,
 ) -> Selection:
     wanted, order = make_filter(kind, state, key, since), Order(actor(by), reason)
-    return Selection(effect_id, wanted, order, dry_run, as_json, database_url)
+    return Selection(effect_id, wanted, order, dry_run, as_json, tenant, database_url)
 
 
 @options_of(_selection)
@@ -169,20 +172,37 @@ def resolve(
     )
 
 
+PausedKind = Annotated[
+    str | None, typer.Argument(metavar="[KIND]", help="With --tenant, leave it out for all.")
+]
+
+
+def _what(kind: str | None, tenant: str | None) -> str:
+    return f"{kind} of {tenant}" if kind and tenant else kind or f"The tenant {tenant}"
+
+
 def pause(
-    kind: str, reason: Reason = None, by: By = None, database_url: DatabaseUrl = None
+    kind: PausedKind = None,
+    reason: Reason = None,
+    by: By = None,
+    tenant: Tenant = None,
+    database_url: DatabaseUrl = None,
 ) -> None:
-    with open_database(database_url) as database:
+    with open_database(database_url, tenant) as database:
         changed = database.run(pausing.pause, kind, Order(actor(by), reason))
-    say(f"{kind} is paused." if changed else f"{kind} was paused already.")
+    say(f"{_what(kind, tenant)} {'is paused' if changed else 'was paused already'}.")
 
 
 def resume(
-    kind: str, reason: Reason = None, by: By = None, database_url: DatabaseUrl = None
+    kind: PausedKind = None,
+    reason: Reason = None,
+    by: By = None,
+    tenant: Tenant = None,
+    database_url: DatabaseUrl = None,
 ) -> None:
-    with open_database(database_url) as database:
+    with open_database(database_url, tenant) as database:
         changed = database.run(pausing.resume, kind, Order(actor(by), reason))
-    say(f"{kind} is resumed." if changed else f"{kind} was not paused.")
+    say(f"{_what(kind, tenant)} {'is resumed' if changed else 'was not paused'}.")
 
 
 EventKey = Annotated[str, typer.Argument(metavar="KEY", help="The event's key.")]
@@ -193,9 +213,10 @@ def undo(
     reason: Reason = None,
     by: By = None,
     as_json: AsJson = False,
+    tenant: Tenant = None,
     database_url: DatabaseUrl = None,
 ) -> None:
-    with open_database(database_url) as database:
+    with open_database(database_url, tenant) as database:
         undone = database.run(undoing.undo, key, Order(actor(by), reason))
     if as_json:
         print_json(undone)
@@ -214,9 +235,13 @@ def undo(
 
 
 def erase(
-    key: EventKey, reason: Reason = None, by: By = None, database_url: DatabaseUrl = None
+    key: EventKey,
+    reason: Reason = None,
+    by: By = None,
+    tenant: Tenant = None,
+    database_url: DatabaseUrl = None,
 ) -> None:
-    with open_database(database_url) as database:
+    with open_database(database_url, tenant) as database:
         result = database.run(retention.erase, key, Order(actor(by), reason))
     say(f"Erased {counted(len(result.erased), 'effect')}.")
     if result.still_needed:

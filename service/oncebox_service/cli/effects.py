@@ -20,6 +20,7 @@ from oncebox_service.cli.options import (
     Kinds,
     Since,
     States,
+    Tenant,
     actor,
     json_argument,
     make_filter,
@@ -38,6 +39,7 @@ def record(
     run: Annotated[str | None, typer.Option(help=f"Where it came from. {_JSON_HELP}")] = None,
     run_at: Annotated[str | None, typer.Option(help="Not before: 2h, or a moment.")] = None,
     as_json: AsJson = False,
+    tenant: Tenant = None,
     database_url: DatabaseUrl = None,
 ) -> None:
     intent = Intent(
@@ -46,6 +48,7 @@ def record(
         key,
         None if run is None else json_argument("run", run),
         None if run_at is None else moment("--run-at", run_at, direction=1),
+        tenant,
     )
     with open_database(database_url) as database:
         outbox = Outbox(database.engine)
@@ -74,11 +77,12 @@ def list_effects(
     since: Since = None,
     limit: Annotated[int, typer.Option(min=1, help="At most this many.")] = 50,
     as_json: AsJson = False,
+    tenant: Tenant = None,
     database_url: DatabaseUrl = None,
 ) -> None:
     wanted = replace(make_filter(kind, state, key, since, run), conversation=conversation)
     effects: list[Effect] = []
-    with open_database(database_url) as database, database.transaction() as tx:
+    with open_database(database_url, tenant) as database, database.transaction() as tx:
         for name in kind or ():
             require_kind(tx, name)
         page = search.Page([], "", has_more=True)
@@ -102,17 +106,19 @@ def list_effects(
 def show(
     effect_id: Annotated[int, typer.Argument(metavar="ID")],
     as_json: AsJson = False,
+    tenant: Tenant = None,
     database_url: DatabaseUrl = None,
 ) -> None:
-    with open_database(database_url) as database, database.transaction() as tx:
+    with open_database(database_url, tenant) as database, database.transaction() as tx:
         story = timeline.read_story(tx, reading.get_effect(tx, effect_id))
-        conversation = timeline.read_conversation(tx, story.effect.conversation)
+        conversation = timeline.read_conversation(tx, story.effect.conversation, of=story.effect)
     if as_json:
         print_json(story.as_json() | {"conversation_effects": [e.id for e in conversation]})
         return
     effect, history, waiting_for = story.effect, story.history, story.waiting_for
     facts = {
         "Effect": f"{effect.id}, {effect.kind}",
+        "Tenant": effect.tenant,
         "Key": effect.idempotency_key,
         "Conversation": effect.conversation,
         "State": effect.state,

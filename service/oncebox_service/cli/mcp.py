@@ -10,11 +10,13 @@ from oncebox import AsyncOutbox
 from oncebox._base import DEFAULT_TOOL_WAIT_SECONDS, new_execution
 from oncebox._limits import checked_name
 from oncebox._postgres.database import find_url
+from oncebox._tenants import checked_tenant
 from oncebox.errors import InvalidInput
 from oncebox_service.cli.options import (
     DatabaseUrl,
     Kinds,
     RepeatWindow,
+    Tenant,
     assignments,
     duration,
     options_of,
@@ -32,6 +34,7 @@ def _fixed(
     kind: Kinds = None,
     run: Annotated[str | None, typer.Option(help="The run's id.")] = None,
     conversation: Annotated[str | None, typer.Option(help="The event's conversation.")] = None,
+    tenant: Tenant = None,
     wait: Annotated[
         float, typer.Option(min=0, help="Seconds that a call waits for its result.")
     ] = DEFAULT_TOOL_WAIT_SECONDS,
@@ -42,6 +45,7 @@ def _fixed(
         bound=assignments("--bound", bound),
         run={name: value for name, value in (("id", run), ("conversation", conversation)) if value},
         wait=wait,
+        tenant=checked_tenant(tenant),
     )
 
 

@@ -12,6 +12,7 @@ from oncebox_service.cli.options import (
     DatabaseUrl,
     Kinds,
     RedisUrl,
+    Tenant,
     duration,
     open_database,
 )
@@ -47,10 +48,11 @@ def report(
     since: Annotated[str, typer.Option(help="24h, 2026-03-01 (UTC) or a moment.")] = "7d",
     kind: Kinds = None,
     as_json: AsJson = False,
+    tenant: Tenant = None,
     database_url: DatabaseUrl = None,
 ) -> None:
     start, kinds = moment("--since", since, direction=-1), tuple(kind) if kind else None
-    with open_database(database_url) as database:
+    with open_database(database_url, tenant) as database:
         found = fresh_report(database, start, kinds, patience_seconds=math.inf)
     if as_json:
         print_json(found)

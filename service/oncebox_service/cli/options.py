@@ -7,6 +7,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -17,11 +18,15 @@ from oncebox._limits import MAX_PAYLOAD_KIB
 from oncebox._payload_schema import Typed
 from oncebox._postgres.database import Database, connect, find_url
 from oncebox._postgres.revision import require_schema
+from oncebox._tenants import checked_tenant
 from oncebox.errors import InvalidInput
 from oncebox.states import State
 from oncebox_core.durations import parse_duration
 from oncebox_core.moments import moment
+from oncebox_core.store.access.confinement import confine
 from oncebox_core.store.effects.search import Filter
+from oncebox_core.store.stats import tenants
+from oncebox_service.presenting.terminal import complain
 
 DEFAULT_CATALOG = Path("oncebox.yaml")
 _MAX_FILE_KIB = 8 * MAX_PAYLOAD_KIB  # This leaves room for indentation and escapes.
@@ -42,6 +47,10 @@ RepeatWindow = Annotated[
     typer.Option(
         metavar="10m", help="For hosts that pass no key: how long an equal call is a repeat."
     ),
+]
+Tenant = Annotated[str | None, typer.Option(help="The customer, for per_tenant kinds.")]
+Tenants = Annotated[
+    list[str] | None, typer.Option("--tenant", help="Only this tenant. Repeatable.")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Kinds = Annotated[list[str] | None, typer.Option("--kind", help="Only this kind. Repeatable.")]
@@ -75,11 +84,16 @@ def options_of(build: Callable[..., Any], *only: str) -> Callable[[Command], Com
 
 
 @contextmanager
-def open_database(url: str | None) -> Iterator[Database]:
+def open_database(url: str | None, tenant: str | None = None) -> Iterator[Database]:
+    """With a tenant, whatever the command does reaches that tenant alone."""
     database = Database(connect(find_url(url)))
     try:
         database.run(require_schema)
-        yield database
+        if checked_tenant(tenant) and not database.run(tenants.exists, tenant or ""):
+            advice = get_close_matches(tenant or "", database.run(tenants.names), n=1)
+            hint = f"Did you mean {advice[0]}?" if advice else "Case counts."
+            complain(f"warning: No effect has the tenant {tenant}. {hint}")
+        yield confine(database, None if tenant is None else [tenant])
     finally:
         database.engine.dispose()
 

@@ -1,5 +1,6 @@
 """Commands that set an outbox up: its catalog, its schema and who may use it."""
 
+from collections import defaultdict
 from importlib.resources import files
 from pathlib import Path
 from typing import Annotated
@@ -18,6 +19,7 @@ from oncebox_service.cli.options import (
     DatabaseUrl,
     Kinds,
     Replace,
+    Tenants,
     actor,
     open_database,
 )
@@ -80,9 +82,11 @@ def publish(catalog: Catalog, database_url: str | None, *, may_loosen: bool) -> 
         say("Unfinished effects of a removed kind wait until a catalog has it again.")
 
 
-def grant(role: Role, kind: Kinds = None, database_url: DatabaseUrl = None) -> None:
+def grant(
+    role: Role, kind: Kinds = None, tenant: Tenants = None, database_url: DatabaseUrl = None
+) -> None:
     with open_database(database_url) as database, database.transaction() as tx:
-        grants.grant(tx, role, kind or ())
+        grants.grant(tx, role, kind or (), tenant or ())
         rights = _rights(tx, role)
         if grants.can_bypass(tx, role):
             complain(
@@ -91,14 +95,22 @@ def grant(role: Role, kind: Kinds = None, database_url: DatabaseUrl = None) -> N
     say(rights)
 
 
-def revoke(role: Role, kind: Kinds = None, database_url: DatabaseUrl = None) -> None:
+def revoke(
+    role: Role, kind: Kinds = None, tenant: Tenants = None, database_url: DatabaseUrl = None
+) -> None:
     with open_database(database_url) as database, database.transaction() as tx:
-        grants.revoke(tx, role, kind or ())
+        grants.revoke(tx, role, kind or (), tenant or ())
         rights = _rights(tx, role)
     say(rights)
 
 
 def _rights(tx: Transaction, role: str) -> str:
-    kinds = grants.granted_kinds(tx, role)
-    listed = "every kind" if None in kinds else ", ".join(filter(None, kinds)) or "no kind"
-    return f"{role} may record and read {listed}."
+    by_tenant: dict[str | None, list[str | None]] = defaultdict(list)
+    for each in grants.grants_of(tx, role):
+        by_tenant[each.tenant].append(each.kind)
+    parts = []
+    for tenant, kinds in by_tenant.items():
+        every = "every per_tenant kind" if tenant else "every kind"
+        listed = every if None in kinds else ", ".join(filter(None, kinds))
+        parts.append(f"{listed} for {tenant}" if tenant else listed)
+    return f"{role} may record and read {'; '.join(parts) or 'no kind'}."

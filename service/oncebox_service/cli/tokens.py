@@ -8,7 +8,7 @@ from oncebox_core.moments import moment
 from oncebox_core.operations import credentials
 from oncebox_core.store.access import tokens
 from oncebox_core.store.access.callers import Role
-from oncebox_service.cli.options import AsJson, DatabaseUrl, Kinds, actor, open_database
+from oncebox_service.cli.options import AsJson, DatabaseUrl, Kinds, Tenants, actor, open_database
 from oncebox_service.presenting.terminal import print_json, print_table, say
 
 commands = typer.Typer(no_args_is_help=True)
@@ -19,13 +19,18 @@ def create(
     name: Annotated[str, typer.Argument(help="Who it is for. The history shows this name.")],
     role: Annotated[list[Role], typer.Option(help="What it may do. Repeatable.")],
     kind: Kinds = None,
+    tenant: Tenants = None,
     expires: Annotated[str | None, typer.Option(help="When it ends: 90d, or a date.")] = None,
     database_url: DatabaseUrl = None,
 ) -> None:
     """Print a new token, alone on standard output. It is not shown again."""
     expires_at = None if expires is None else moment("--expires", expires, direction=1)
     with open_database(database_url) as database:
-        say(database.run(credentials.create_token, name, role, actor(), kind or (), expires_at))
+        say(
+            database.run(
+                credentials.create_token, name, role, actor(), kind or (), expires_at, tenant or ()
+            )
+        )
 
 
 @commands.command("list")
@@ -37,7 +42,7 @@ def list_tokens(as_json: AsJson = False, database_url: DatabaseUrl = None) -> No
         print_json(found)
         return
     print_table(
-        ("NAME", "ROLES", "STATUS", "EXPIRES (UTC)", "KINDS"),
+        ("NAME", "ROLES", "STATUS", "EXPIRES (UTC)", "KINDS", "TENANTS"),
         (
             (
                 t.name,
@@ -45,6 +50,7 @@ def list_tokens(as_json: AsJson = False, database_url: DatabaseUrl = None) -> No
                 t.status,
                 t.expires_at or "never",
                 ", ".join(t.kinds or ["all"]),
+                ", ".join(t.tenants or ["all"]),
             )
             for t in found
         ),

@@ -9,7 +9,8 @@ import typer
 from oncebox._jsontext import dumps
 from oncebox._limits import checked_json
 from oncebox._postgres.database import find_url
-from oncebox.errors import UnknownKind, suggest
+from oncebox._tenants import checked_tenant, tenants_key
+from oncebox.errors import InvalidInput, UnknownKind, suggest
 from oncebox_core.catalog.model.kind import StoredKind
 from oncebox_core.operations import simulation
 from oncebox_core.operations.scopes import make_scope
@@ -21,6 +22,7 @@ from oncebox_service.cli.options import (
     DatabaseUrl,
     Kinds,
     Since,
+    Tenant,
     import_from,
     json_argument,
     make_filter,
@@ -41,16 +43,33 @@ def explain(
         Path | None, typer.Option(help="A file, in place of the applied one.")
     ] = None,
     as_json: AsJson = False,
+    tenant: Tenant = None,
     database_url: DatabaseUrl = None,
 ) -> None:
     from oncebox_dispatcher.gate import explanation
     from oncebox_dispatcher.secrets import Secrets
 
     definition = _kind(kind, catalog, database_url)
+    if definition.per_tenant != bool(checked_tenant(tenant)):
+        advice = (
+            "is a per_tenant kind. Give --tenant"
+            if definition.per_tenant
+            else "has no tenants. Leave --tenant out"
+        )
+        raise InvalidInput(f"{kind} {advice}.")
     secrets = Secrets.of(definition)
     fields = checked_json("payload", json_argument("payload", payload))
     claims = None if run is None else checked_json("run", json_argument("run", run))
-    scope = make_scope(definition, kind, key, fields, claims, secrets.reveal)
+    scope = make_scope(
+        definition,
+        kind,
+        tenants_key(tenant, key),
+        fields,
+        claims,
+        secrets.reveal,
+        event_key=key,
+        tenant=tenant or "",
+    )
     import_from(Path.cwd())
     found = asyncio.run(explanation.explain(find_url(database_url), definition, scope, secrets))
     if as_json:
@@ -86,10 +105,11 @@ def simulate(
     kind: Kinds = None,
     since: Since = None,
     as_json: AsJson = False,
+    tenant: Tenant = None,
     database_url: DatabaseUrl = None,
 ) -> None:
     catalog, wanted = checked_catalog(file), make_filter(kind, None, None, since)
-    with open_database(database_url) as database:
+    with open_database(database_url, tenant) as database:
         report = database.run(simulation.simulate, catalog, wanted).as_json()
     if as_json:
         print_json(report)

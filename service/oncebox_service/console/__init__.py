@@ -4,7 +4,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.staticfiles import StaticFiles
 
 from oncebox_service.api.responses import problem_response
-from oncebox_service.console import bulk, effect, listings, oidc, overview, signing_in
+from oncebox_service.console import bulk, effect, listings, oidc, overview, signing_in, tenants
 from oncebox_service.console.pages import NO_SUCH_PAGE, error_page
 from oncebox_service.runtime.settings import Settings
 
@@ -12,7 +12,7 @@ from oncebox_service.runtime.settings import Settings
 def add_console(app: FastAPI, settings: Settings) -> None:
     settings.require_whole_oidc()
     app.state.settings = settings
-    for module in (overview, listings, effect, bulk, signing_in):
+    for module in (overview, listings, effect, bulk, tenants, signing_in):
         app.include_router(module.router)
     if settings.oidc_issuer:
         oidc.add_oidc(app, settings)

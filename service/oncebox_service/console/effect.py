@@ -22,7 +22,7 @@ from oncebox_service.api.requests import backend_of
 from oncebox_service.console import corrections
 from oncebox_service.console.dossier import compile_dossier, readable_kind, result_fields
 from oncebox_service.console.fields import label
-from oncebox_service.console.pages import Context, Form, SignedIn, go_to, page_router, status_of
+from oncebox_service.console.pages import Context, Form, SignedIn, page_router, status_of
 from oncebox_service.runtime.backend import visible_effect
 
 router = page_router()
@@ -68,7 +68,7 @@ async def decide(visit: SignedIn, form: Form, effect_id: int, verb: Verb) -> Res
     if effect.state == State.PROPOSED:
         with suppress(WaitTimeout):  # The next page then usually shows what came of it.
             await run_bridged(backend.outbox_for(None).wait, effect, _RESULT_SECONDS)
-    return go_to(f"/effects/{effect_id}", did=verb)
+    return visit.go_to(f"/effects/{effect_id}", did=verb)
 
 
 def _decide(

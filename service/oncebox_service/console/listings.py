@@ -18,9 +18,11 @@ from oncebox_core.moments import moment
 from oncebox_core.operations import bulk, traces
 from oncebox_core.store import kinds
 from oncebox_core.store.access.callers import Caller
+from oncebox_core.store.access.confinement import the_tenant
 from oncebox_core.store.audit import history
 from oncebox_core.store.effects import search
 from oncebox_core.store.effects.search import Filter
+from oncebox_core.store.stats import tenants
 from oncebox_service.api.requests import backend_of
 from oncebox_service.console.dossier import readable_kind
 from oncebox_service.console.pages import Context, SignedIn, go_to, page_router, status_of
@@ -123,24 +125,34 @@ async def find_anything(visit: SignedIn, q: str = "") -> Response:
     """One box for a key, a run, a conversation, an effect's number, or a value such as a customer's id."""
     text, seen = q.strip(), visit.caller.kinds
 
-    def place(tx: Transaction) -> Response:
+    def named(tx: Transaction, text: str) -> tuple[str, dict[str, str]] | None:
         if search.count(tx, Filter(seen, key=text), 1):
-            return go_to("/effects", key=text)
+            return "/effects", {"key": text}
         if search.count(tx, Filter(seen, run_id=text), 1):
-            return go_to("/run", id=text)
+            return "/run", {"id": text}
         if search.count(tx, Filter(seen, conversation=text), 1):
-            return go_to("/conversation", id=text)
-        if number := re.fullmatch(r"#([0-9]{1,18})", text):
-            return go_to(f"/effects/{number[1]}")
-        return go_to("/effects", value=text)
+            return "/conversation", {"id": text}
+        return None
 
-    return await backend_of(visit.request).run(place) if text else go_to("/effects")
+    def place(tx: Transaction) -> Response:
+        if len(tx.tenants or ()) <= 1 and (found := named(tx, text)):
+            return visit.go_to(found[0], **found[1])
+        # Lists show a tenant's key as TENANT:KEY, and people copy it from there.
+        tenant, _, key = text.partition(":")
+        is_reachable = tx.tenants is None or tenant in tx.tenants
+        if key and is_reachable and tenants.exists(tx, checked_name("tenant", tenant)):
+            return go_to("/effects", tenant=tenant, key=key)
+        if number := re.fullmatch(r"#([0-9]{1,18})", text):
+            return visit.go_to(f"/effects/{number[1]}")
+        return visit.go_to("/effects", value=text)
+
+    return await backend_of(visit.request).run(place) if text else visit.go_to("/effects")
 
 
 @router.get("/event")
 async def event(visit: SignedIn, key: str) -> Response:
     def read(tx: Transaction) -> Context:
-        found = reading.for_event(tx, checked_name("key", key))
+        found = reading.for_event(tx, checked_name("key", key), the_tenant(tx))
         if not (effects := [effect for effect in found if visit.caller.sees(effect.kind)]):
             raise NotFound(f"Nothing is recorded for the event {key}. Check its key.")
         return {"key": key, **listed(tx, effects)}

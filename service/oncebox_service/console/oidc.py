@@ -92,10 +92,20 @@ def _caller(claims: Mapping[str, Any], settings: Settings) -> Caller:
         raise Forbidden(f"Your identity provider has not verified {name}. Verify it there first.")
     groups = claims.get(settings.oidc_groups_claim) or []
     groups = groups if isinstance(groups, list) else [groups]
-    roles = frozenset(role for group, role in settings.oidc_roles if group in groups)
-    if not roles:
+    held = [
+        found for group in groups for each in settings.oidc_roles if (found := each.given_to(group))
+    ]
+    if not held:
         raise Forbidden(
             f"{name} is in no group that has a role here. Ask to be added to one, or have "
             f"ONCEBOX_OIDC_ROLES and the ID token's {settings.oidc_groups_claim} claim checked."
         )
-    return Caller(checked_name("name", f"user:{name}"), roles)
+    unlimited = {role for role, tenant in held if tenant is None}
+    limits = {
+        role: tuple(sorted({tenant for each, tenant in held if each == role and tenant}))
+        for role, _ in held
+        if role not in unlimited
+    }
+    return Caller(
+        checked_name("name", f"user:{name}"), frozenset({*unlimited, *limits}), None, limits
+    )

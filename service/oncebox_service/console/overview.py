@@ -13,10 +13,10 @@ from oncebox_core.operations.orders import Order
 from oncebox_core.operations.reports import fresh_report
 from oncebox_core.store.effects import search
 from oncebox_core.store.effects.search import Filter
-from oncebox_core.store.stats import health, measures
+from oncebox_core.store.stats import health, measures, tenants
 from oncebox_service.api.requests import backend_of
 from oncebox_service.console import charts
-from oncebox_service.console.pages import Context, Form, SignedIn, go_to, page_router
+from oncebox_service.console.pages import Context, Form, SignedIn, page_router
 from oncebox_service.console.templating import MOST_COUNTED
 from oncebox_service.presenting import scorecard
 
@@ -46,7 +46,11 @@ async def overview(visit: SignedIn, period: Literal["1h", "24h", "7d"] = "24h") 
 
     def read(tx: Transaction) -> Context:
         flow = measures.flow(tx, chosen.steps, chosen.step_seconds, seen)
+        standings = tenants.standings(tx, seen) if tx.tenants else tenants.troubled(tx, seen)
         return {
+            "troubled": [each for each in standings if each.held or each.failing],
+            "own": standings[0] if len(tx.tenants or ()) == len(standings) == 1 else None,
+            "may_pause": len(tx.tenants or ()) <= 1,
             "period": period,
             "periods": PERIODS,
             "report": report,
@@ -76,4 +80,4 @@ async def switch(
     await backend_of(visit.request).run(
         pausing.pause if verb == "pause" else pausing.resume, kind, order
     )
-    return go_to("/#kinds")
+    return visit.go_to("/#kinds")

@@ -15,13 +15,13 @@ from oncebox._postgres.database import DATABASE_ERRORS, sqlstate
 from oncebox._postgres.transactions import Transaction
 from oncebox.errors import InvalidInput, NotFound, OnceboxError, Unauthenticated
 from oncebox.states import State
-from oncebox_core.store import guards
+from oncebox_core.store import guards, kinds
 from oncebox_core.store.access import sessions, tokens
-from oncebox_core.store.access.callers import Caller
+from oncebox_core.store.access.callers import RIGHTS, Caller
 from oncebox_core.store.effects import search
 from oncebox_core.store.effects.search import Filter
 from oncebox_dispatcher.telemetry.logs import log_outage
-from oncebox_service.api.requests import backend_of, limited_body
+from oncebox_service.api.requests import admit, backend_for_signing_in, backend_of, limited_body
 from oncebox_service.console import cookies
 from oncebox_service.console.templating import MOST_COUNTED, templates
 
@@ -43,6 +43,11 @@ class Visit:
     request: Request
     caller: Caller
 
+    def go_to(self, path: str, **query: object) -> Response:
+        """The tenant that is chosen stays so."""
+        tenant = self.request.state.tenant
+        return go_to(path, **{"tenant": tenant} | query if tenant else query)
+
     async def page(
         self, name: str, read: Callable[[Transaction], Context], status: int = 200
     ) -> Response:
@@ -52,18 +57,23 @@ class Visit:
                 state: search.count(tx, Filter(self.caller.kinds, (state,)), MOST_COUNTED)
                 for state in (State.AWAITING_APPROVAL, State.IN_DOUBT)
             }
-            return {"waiting": waiting, **read(tx)}
+            return {"waiting": waiting, "has_tenants": kinds.any_per_tenant(tx), **read(tx)}
 
         return render(self.request, name, await backend_of(self.request).run(with_frame), status)
 
 
 async def _visit(request: Request) -> Visit:
     digest = tokens.digest(cookies.read(request))
-    caller = await backend_of(request).run(sessions.find_caller, digest)
+    caller = await backend_for_signing_in(request).run(sessions.find_caller, digest)
     if caller is None:
         raise Unauthenticated("Sign in first.")
     request.state.caller = caller
-    return Visit(request, caller)
+    # An empty filter is none, since that is what a form sends.
+    tenant = (
+        request.path_params.get("tenant") or request.query_params.get("tenant", "").strip() or None
+    )
+    verb = request.path_params.get("verb")
+    return Visit(request, admit(request, caller, tenant, verb if verb in RIGHTS else None))
 
 
 async def _form(request: Request) -> dict[str, str]:
@@ -85,6 +95,8 @@ Form = Annotated[dict[str, str], Depends(_form)]
 def render(request: Request, name: str, context: Context, status: int = 200) -> Response:
     frame: Context = {
         "me": getattr(request.state, "caller", None),
+        "tenant": getattr(request.state, "tenant", None),
+        "has_tenants": False,
         "path": request.url.path,
         "proof": cookies.proof(cookies.read(request)),
         "waiting": {},
@@ -96,7 +108,10 @@ def render(request: Request, name: str, context: Context, status: int = 200) -> 
 
 
 def go_to(path: str, **query: object) -> Response:
-    return RedirectResponse(f"{path}?{urlencode(query)}" if query else path, 303, _HEADERS)
+    path, mark, place = path.partition("#")
+    return RedirectResponse(
+        (f"{path}?{urlencode(query)}" if query else path) + mark + place, 303, _HEADERS
+    )
 
 
 def status_of(error: OnceboxError) -> int:

@@ -7,7 +7,7 @@ from fastapi import Request, Response
 from oncebox.errors import Unauthenticated
 from oncebox_core.store.access import sessions, tokens
 from oncebox_core.store.access.callers import Caller
-from oncebox_service.api.requests import backend_of
+from oncebox_service.api.requests import backend_for_signing_in
 from oncebox_service.console import cookies
 from oncebox_service.console.pages import Form, go_to, page_router, render
 
@@ -36,8 +36,8 @@ def sign_in_page(request: Request, next: str, error: str | None, status: int = 2
 async def begin_session(request: Request, who: str | Caller, next: str) -> Response:
     """`who` is a token's digest, or a person. The cookie is new, so none set earlier is of use."""
     secret, seconds = cookies.fresh(), request.app.state.settings.session
-    await backend_of(request).run(sessions.end, tokens.digest(cookies.read(request)))
-    await backend_of(request).run(sessions.begin, tokens.digest(secret), who, seconds)
+    await backend_for_signing_in(request).run(sessions.end, tokens.digest(cookies.read(request)))
+    await backend_for_signing_in(request).run(sessions.begin, tokens.digest(secret), who, seconds)
     response = go_to(own_path(next))
     cookies.write(request, response, secret, seconds)
     return response
@@ -53,7 +53,7 @@ async def ask(request: Request, next: str = "/", ended: bool = False) -> Respons
 async def sign_in(request: Request, form: Form) -> Response:
     digest, next = tokens.digest(form.get("token", "").strip()), form.get("next", "/")
     try:
-        await backend_of(request).authenticate(digest)
+        await backend_for_signing_in(request).authenticate(digest)
     except Unauthenticated as error:
         return sign_in_page(request, next, str(error), 403)
     return await begin_session(request, digest, next)
@@ -61,7 +61,7 @@ async def sign_in(request: Request, form: Form) -> Response:
 
 @router.post("/sign-out")
 async def sign_out(request: Request, _: Form) -> Response:
-    await backend_of(request).run(sessions.end, tokens.digest(cookies.read(request)))
+    await backend_for_signing_in(request).run(sessions.end, tokens.digest(cookies.read(request)))
     response = go_to("/sign-in")
     cookies.write(request, response, "", 0)
     return response

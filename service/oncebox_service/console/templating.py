@@ -5,12 +5,14 @@ from datetime import UTC, datetime
 from typing import Any
 from urllib.parse import urlencode
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import Environment, PackageLoader, StrictUndefined, pass_context
+from jinja2.runtime import Context
 from markupsafe import Markup, escape
 
 from oncebox.states import State
 from oncebox_service.console import fields
 from oncebox_service.presenting import timeline, words
+from oncebox_service.presenting.tenants import troubles
 
 MOST_COUNTED = 1000
 
@@ -39,8 +41,12 @@ def linked(reason: str) -> Markup:
     return Markup(re.sub(r"\beffect ([0-9]{1,18})\b", r'<a href="/effects/\1">\g<0></a>', text))
 
 
-def url(path: str, **query: Any) -> str:
-    given = {name: value for name, value in query.items() if value}
+@pass_context
+def url(context: Context, path: str, **query: Any) -> str:
+    """The tenant that is chosen stays so, unless the link names its own."""
+    given = {
+        name: value for name, value in ({"tenant": context.get("tenant")} | query).items() if value
+    }
     return f"{path}?{urlencode(given, doseq=True)}" if given else path
 
 
@@ -70,6 +76,7 @@ templates.filters |= {
     "linked": linked,
     "summary": fields.summary,
     "tell": timeline.tell,
+    "troubles": troubles,
     "utc": lambda moment: f"{moment.astimezone(UTC):%Y-%m-%d %H:%M:%S} UTC",
     "words": fields.as_words,
     "who": lambda actor: actor.partition(":")[2] or actor,

@@ -1,13 +1,14 @@
-"""What the integrator fixes for a call, and no argument can carry: its key, bound fields and run."""
+"""What the integrator fixes for a call, and no argument can carry: its key, tenant, bound fields and run."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from oncebox import Outbox
 from oncebox._base import DEFAULT_TOOL_WAIT_SECONDS
-from oncebox._bindings import BoundKind, require_bindable
+from oncebox._bindings import BoundKind, of_tenant, require_bindable
 from oncebox._event_keys import checked_event_key
+from oncebox._tenants import checked_tenant
 from oncebox.errors import InvalidInput, UnknownKind, suggest
 from oncebox.models import KindInfo
 
@@ -28,17 +29,26 @@ class Fixed:
     execution: str | None = None
     repeat_window: float | None = None
     caller: str = ""
+    tenant: str | None = None
 
-    def on(self, outbox: Outbox, token_kinds: tuple[str, ...] | None = None) -> "Binding":
-        return Binding(**vars(self), outbox=outbox, token_kinds=token_kinds)
+    def on(
+        self,
+        outbox: Outbox,
+        token_kinds: tuple[str, ...] | None = None,
+        token_tenants: tuple[str, ...] | None = None,
+    ) -> "Binding":
+        return Binding(
+            **vars(self), outbox=outbox, token_kinds=token_kinds, token_tenants=token_tenants
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
 class Binding(Fixed):
-    """With the outbox that records for the caller, and any kinds that its token is limited to."""
+    """With the outbox that records for the caller, and any kinds and tenants that its token is limited to."""
 
     outbox: Outbox
     token_kinds: tuple[str, ...] | None
+    token_tenants: tuple[str, ...] | None
 
     def with_meta(self, meta: Mapping[str, Any]) -> "Binding":
         """A call's own run replaces the connection's, but stays in its conversation and execution."""
@@ -46,11 +56,15 @@ class Binding(Fixed):
         for name, value in (("bound", bound), ("run", run or {})):
             if not isinstance(value, Mapping):
                 raise InvalidInput(f'_meta["oncebox/{name}"] must be an object.')
+        tenant = checked_tenant(meta.get("oncebox/tenant", self.tenant))
+        if self.tenant not in (None, tenant):
+            raise InvalidInput("This call has two different tenants. Bind one.")
         kept = {n: v for n, v in (self.run or {}).items() if n in ("conversation", "execution")}
         return replace(
             self,
             keys=[*self.keys, *([meta["oncebox/key"]] if "oncebox/key" in meta else [])],
             bound={**bound, **self.bound},
+            tenant=tenant,
             run={**kept, **(run or {})} or None,
         )
 
@@ -60,11 +74,21 @@ class Binding(Fixed):
             raise InvalidInput("This call has two different event keys. Bind one.")
         return keys.pop() if keys else None
 
-    def offered(self, kinds: list[KindInfo]) -> dict[str, KindInfo]:
+    def offered(self, kinds: list[KindInfo], *, is_list: bool = False) -> dict[str, KindInfo]:
         """Those of these kinds that this caller gets tools for."""
         seen = {k.name: k for k in kinds if self.token_kinds is None or k.name in self.token_kinds}
         if self.bound:
             require_bindable([BoundKind(kind, self.bound) for kind in seen.values()], self.bound)
         for name in set(self.kinds) - seen.keys():
             raise UnknownKind(f"There is no kind {name}. {suggest(name, seen)}")
-        return {name: seen[name] for name in self.kinds or seen}
+        chosen = [seen[name] for name in self.kinds or seen]
+        if self.token_tenants is not None:
+            chosen = [replace(k, tenants=list(self.token_tenants)) for k in chosen if k.per_tenant]
+        # A list is made before any call could name its tenant in `_meta`.
+        is_open = is_list and self.tenant is None
+        return {kind.name: kind for kind in (chosen if is_open else of_tenant(chosen, self.tenant))}
+
+    def whose(self, kinds: Iterable[KindInfo]) -> str | None:
+        """The tenant that it names, or else the one that fixes all of these offered kinds."""
+        fixed = {tuple(kind.tenants or ()) for kind in kinds}
+        return self.tenant or (next(iter(fixed.pop()), None) if len(fixed) == 1 else None)

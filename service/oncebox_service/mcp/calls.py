@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from oncebox import ToolResult
-from oncebox._bindings import BoundKind
+from oncebox._bindings import BoundKind, of_tenant
 from oncebox._sentences import correctable
 from oncebox.errors import InvalidInput
 from oncebox_core.durations import format_duration
@@ -28,6 +28,7 @@ class Recorded:
 
 def record_call(binding: Binding, kind: BoundKind, arguments: dict[str, Any]) -> Recorded:
     kind.require_values()
+    of_tenant([kind.kind], binding.tenant)
     if (key := binding.key()) is not None:
         return Recorded(_record(binding, kind, key, arguments))
     if binding.repeat_window is None:
@@ -40,7 +41,13 @@ def record_call(binding: Binding, kind: BoundKind, arguments: dict[str, Any]) ->
         return Recorded(ToolResult(False, correctable(error)))
     outbox, window = binding.outbox, binding.repeat_window
     key = outbox.database.run(
-        mcp_servers.window_key, kind.kind.name, payload, binding.caller, window, outbox.actor
+        mcp_servers.window_key,
+        kind.kind.name,
+        payload,
+        binding.caller,
+        window,
+        outbox.actor,
+        binding.tenant,
     )
     result = _record(binding, kind, key, arguments)
     if result.receipt is None or result.receipt.outcome != "duplicate":
@@ -53,5 +60,7 @@ def record_call(binding: Binding, kind: BoundKind, arguments: dict[str, Any]) ->
 
 
 def _record(binding: Binding, kind: BoundKind, key: str, arguments: dict[str, Any]) -> ToolResult:
-    tools = binding.outbox.tools_for([kind], key, binding.run, binding.wait, binding.execution)
+    tools = binding.outbox.tools_for(
+        [kind], key, binding.run, binding.wait, binding.execution, binding.tenant
+    )
     return tools.call(kind.kind.name, arguments)

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from mcp import MCPError, types
@@ -13,7 +13,7 @@ from oncebox import Outbox
 from oncebox._bindings import BoundKind
 from oncebox._postgres.bridge import run_bridged
 from oncebox._postgres.database import DATABASE_ERRORS
-from oncebox.errors import CatalogError, Forbidden, NotFound, OnceboxError, suggest
+from oncebox.errors import CatalogError, Forbidden, InvalidInput, NotFound, OnceboxError, suggest
 from oncebox.models import KindInfo
 from oncebox_core.catalog.model.mcp import StoredServer
 from oncebox_core.store import mcp_servers
@@ -43,16 +43,27 @@ class _Applied:
 
     def reads(self, binding: Binding) -> list[str]:
         """A token that is limited to other kinds gets nothing of this server."""
-        if (
-            binding.token_kinds is not None
-            and not {*binding.token_kinds} & self.server.tools.keys()
-        ):
+        is_limited = (binding.token_kinds, binding.token_tenants) != (None, None)
+        if is_limited and not self.writes(replace(binding, kinds=(), bound={})):
             raise Forbidden("This token has none of this server's kinds. Make one that has.")
-        return self.server.reads
+        # Only dispatchers read connections, so a gateway has no tenant's credentials to read with.
+        return [] if "connection" in self.server.roots else self.server.reads
+
+    def secrets(self, binding: Binding) -> Secrets:
+        """Each tenant's reads go through a session of its own."""
+        tenant = None
+        if binding.tenant or any(kind.per_tenant for kind in self.kinds):
+            everything = replace(binding, kinds=(), bound={})
+            tenant = binding.whose(everything.offered(self.kinds).values())
+        if self.server.roots and not tenant:
+            raise InvalidInput(
+                "This server is each tenant's own. Pass --tenant or X-Oncebox-Tenant."
+            )
+        return Secrets(plain=("PATH", "HOME")).for_tenant(tenant or "", None)
 
     def writes(self, binding: Binding) -> dict[str, KindInfo]:
         """By their tools' names. Where kinds share a tool, all but one go by their own names."""
-        kinds, tools = binding.offered(self.kinds), self.server.tools
+        kinds, tools = binding.offered(self.kinds, is_list=True), self.server.tools
         named: dict[str, KindInfo] = {}
         for name in sorted(kinds, key=lambda name: tools[name] != name):
             named.setdefault(name if tools[name] in named else tools[name], kinds[name])
@@ -89,7 +100,7 @@ class Gateway(Offer):
     async def list_tools(self, binding: Binding) -> list[types.Tool]:
         applied = self._applied or await self.load()
         reads, writes = applied.reads(binding), applied.writes(binding)
-        listed = await self._listed(applied.server) if reads else {}
+        listed = await self._listed(applied, binding) if reads else {}
         # Tasks are not passed through, so no tool may be offered as one.
         tools = [listed[n].model_copy(update={"execution": None}) for n in reads if n in listed]
         return tools + [tool_of(BoundKind(kind, binding.bound), n) for n, kind in writes.items()]
@@ -99,7 +110,7 @@ class Gateway(Offer):
     ) -> types.CallToolResult:
         applied = self._applied or await self.load()
         if tool in (reads := applied.reads(binding)):
-            return await self._read(applied.server, tool, arguments)
+            return await self._read(applied.server, applied.secrets(binding), tool, arguments)
         if tool not in (writes := applied.writes(binding)):
             return self.refusal(
                 f"There is no tool named {tool}. {suggest(tool, [*reads, *writes])}"
@@ -107,20 +118,22 @@ class Gateway(Offer):
         kind = BoundKind(writes[tool], binding.bound)
         return result_of(await run_bridged(record_call, binding, kind, arguments))
 
-    async def _listed(self, server: StoredServer) -> Tools:
+    async def _listed(self, applied: _Applied, binding: Binding) -> Tools:
         """Listing must not fail, since a client may list after a write, and would report that as failed."""
         try:
-            return await list_upstream(self.name, server, self._resources, or_last=True)
-        except Unreachable as error:
+            secrets = applied.secrets(binding)
+            return await list_upstream(
+                self.name, applied.server, self._resources, secrets, or_last=True
+            )
+        except (Unreachable, InvalidInput) as error:
             return {
                 name: types.Tool(name=name, description=str(error), input_schema={"type": "object"})
-                for name in server.reads
+                for name in applied.server.reads
             }
 
     async def _read(
-        self, server: StoredServer, tool: str, arguments: dict[str, Any]
+        self, server: StoredServer, secrets: Secrets, tool: str, arguments: dict[str, Any]
     ) -> types.CallToolResult:
-        secrets = Secrets()
         try:
             upstream = self._resources.upstream(server, secrets)
         except Hold as hold:

@@ -58,7 +58,7 @@ class OwnTools(Offer):
     )
 
     async def list_tools(self, binding: Binding) -> list[types.Tool]:
-        kinds = binding.offered(await run_bridged(binding.outbox.kinds))
+        kinds = binding.offered(await run_bridged(binding.outbox.kinds), is_list=True)
         bound = (BoundKind(kind, binding.bound) for kind in kinds.values())
         return [*(tool_of(each, each.kind.name, _CALL_RESULT) for each in bound), _STATUS]
 
@@ -73,11 +73,10 @@ class OwnTools(Offer):
     def _call(self, binding: Binding, tool: str, arguments: dict[str, Any]) -> types.CallToolResult:
         if (key := binding.key()) is None:
             raise InvalidInput(NO_KEY)
-        kinds = binding.offered(binding.outbox.kinds())
+        kinds = binding.offered(binding.outbox.kinds(), is_list=tool != STATUS_TOOL)
         if tool == STATUS_TOOL:
-            effects = [
-                _standing(e) for e in _so_far(binding.outbox, key, binding.run) if e.kind in kinds
-            ]
+            so_far = _so_far(binding.outbox, key, binding.run, binding.whose(kinds.values()))
+            effects = [_standing(e) for e in so_far if e.kind in kinds]
             return _result(dumps({"effects": effects}), {"effects": effects})
         if tool not in kinds:
             return self.refusal(f"There is no tool named {tool}. {suggest(tool, kinds)}")
@@ -91,11 +90,13 @@ class OwnTools(Offer):
         return _result(str(result), structured, is_error=not result.ok)
 
 
-def _so_far(outbox: Outbox, key: str, run: Mapping[str, Any] | None) -> list[Effect]:
+def _so_far(
+    outbox: Outbox, key: str, run: Mapping[str, Any] | None, tenant: str | None
+) -> list[Effect]:
     with outbox.transaction() as tx:
-        effects = reading.for_event(tx, key)
+        effects = reading.for_event(tx, key, tenant)
     if conversation := (run or {}).get("conversation"):
-        effects += outbox.effects(conversation=conversation)
+        effects += outbox.effects(conversation=conversation, tenant=tenant)
     return sorted({each.id: each for each in effects}.values(), key=lambda each: each.id)
 
 

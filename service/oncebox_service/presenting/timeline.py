@@ -7,6 +7,7 @@ from oncebox._jsontext import brief
 from oncebox._postgres.transactions import Transaction
 from oncebox.models import Effect, HistoryEntry, as_dict
 from oncebox.states import State
+from oncebox_core.store.access.confinement import confine_transaction
 from oncebox_core.store.audit import history
 from oncebox_core.store.effects import search
 from oncebox_core.store.effects.search import Filter
@@ -35,6 +36,7 @@ _HEADLINES = {
     "unmasked": "Unmasked",
     "rejected": "Rejected",
     "window_closed": "Not repeated",
+    "account_changed": "Not repeated",
 }
 
 
@@ -54,11 +56,16 @@ def read_story(tx: Transaction, effect: Effect) -> Story:
 
 
 def read_conversation(
-    tx: Transaction, conversation: str | None, kinds: tuple[str, ...] | None = None
+    tx: Transaction,
+    conversation: str | None,
+    kinds: tuple[str, ...] | None = None,
+    of: Effect | None = None,
 ) -> list[Effect]:
-    """Its newest effects, as many as a page holds, in the order recorded."""
+    """Its newest effects, as many as a page holds, in the order recorded. `of` is one of them."""
     if conversation is None:
         return []
+    if of and of.tenant:
+        tx = confine_transaction(tx, of.tenant)
     return search.search(tx, Filter(kinds, conversation=conversation), MOST_SHOWN).effects[::-1]
 
 

@@ -13,6 +13,7 @@ from oncebox._postgres.transactions import Transaction
 from oncebox.errors import Unauthenticated
 from oncebox_core.store.access import tokens
 from oncebox_core.store.access.callers import Caller
+from oncebox_core.store.access.confinement import confine
 from oncebox_service.runtime.contention import SharedOutbox
 
 P = ParamSpec("P")
@@ -26,6 +27,15 @@ class Backend:
         self._outbox = SharedOutbox(connect_async(database_url, _CONNECTIONS).sync_engine)
         self._outbox.database = Database(self._outbox.engine, _PATIENCE_SECONDS)
         self._lookups: dict[str, asyncio.Task[Caller | None]] = {}
+
+    def confined(self, tenants: tuple[str, ...] | None) -> "Backend":
+        """Whatever is done through it reaches these tenants alone."""
+        if tenants is None:
+            return self
+        backend, outbox = copy.copy(self), copy.copy(self._outbox)
+        outbox.database = confine(outbox.database, tenants)
+        backend._outbox = outbox  # noqa: SLF001
+        return backend
 
     async def run(
         self, work: Callable[Concatenate[Transaction, P], T], /, *args: P.args, **kwargs: P.kwargs

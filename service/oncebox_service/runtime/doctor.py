@@ -17,13 +17,14 @@ from oncebox_core.catalog.model.mcp import StoredServer
 from oncebox_core.durations import format_duration
 from oncebox_core.store import catalogs, mcp_servers
 from oncebox_core.store.kinds import require_kind
-from oncebox_core.store.stats import dispatchers, health, server
+from oncebox_core.store.stats import dispatchers, health, server, tenants
 from oncebox_core.store.stats.dispatchers import Presence
+from oncebox_core.store.stats.tenants import Standing
 from oncebox_dispatcher.secrets import lacking
 from oncebox_service.extras import needing_extra
 
 Status = Literal["ok", "warning", "problem"]
-_Fault = tuple[Status, str, str]
+_Fault = tuple[Status, str, str | None]
 _UNSAFE_WHEN_OFF = {
     "fsync": "a power cut can lose or corrupt what was committed, so effects may be sent twice",
     "full_page_writes": "a power cut can corrupt the outbox, unless the file system prevents that",
@@ -107,6 +108,8 @@ def _database(tx: Transaction, only: list[str], long_seconds: float) -> Iterator
     live = dispatchers.live(tx)
     serving = f"{len(live)} live, and they serve {'those kinds' if only else 'every kind'}."
     yield from _or_ok("dispatchers", _dispatchers(kinds, live), serving)
+    if standings := tenants.standings(tx, tuple(kinds)):
+        yield from _or_ok("tenants", _tenants(standings), "None is held or failing.")
     yield from _or_ok("secrets", _secrets(tx, kinds, live), "Every ${...} reference is set.")
 
 
@@ -170,6 +173,12 @@ def _dispatchers(kinds: list[str], live: list[Presence]) -> Iterator[_Fault]:
         yield "warning", f"They run several releases: {', '.join(versions)}.", "Finish the upgrade."
 
 
+def _tenants(standings: list[Standing]) -> Iterator[_Fault]:
+    if names := [each.tenant for each in standings if each.held or each.failing]:
+        listed = ", ".join(names[:5]) + (f" and {len(names) - 5} more" if names[5:] else "")
+        yield "warning", f"These are held or failing: {listed}.", "`oncebox tenants` says why."
+
+
 def _secrets(tx: Transaction, kinds: list[str], live: list[Presence]) -> Iterator[_Fault]:
     """Dispatchers say what they lack. For a kind with none, this process stands in."""
     for kind in kinds:
@@ -210,6 +219,9 @@ def _drifts(name: str, stored: dict[str, Any], kinds: dict[str, Any]) -> Iterato
 
     try:
         definition = StoredServer.model_validate(stored)
+        if definition.roots:
+            yield "ok", f"{name} is each tenant's own, so its tools were not compared.", None
+            return
         tools = asyncio.run(list_once(name, definition))
     except ValidationError:
         yield "warning", f"Only a newer release can read the server {name}.", "Finish the upgrade."

@@ -1,6 +1,7 @@
 """Metrics that are read from the database at each scrape. Every process gives the same values."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
@@ -11,9 +12,10 @@ from oncebox._postgres.revision import require_schema
 from oncebox._postgres.transactions import Transaction
 from oncebox.errors import OnceboxError
 from oncebox_core.store import guards
-from oncebox_core.store.stats import health, measures, server
+from oncebox_core.store.stats import health, measures, server, tenants
 from oncebox_core.store.stats.health import KindHealth
 from oncebox_core.store.stats.measures import Sums
+from oncebox_core.store.stats.tenants import Queue
 from oncebox_dispatcher.telemetry.logs import log_outage
 
 _PATIENCE_SECONDS = 5
@@ -63,8 +65,43 @@ def read_metrics(tx: Transaction) -> Iterator[Metric]:
         oldest.seconds if oldest else 0,
     )
     kinds = health.kinds(tx)
-    yield from _operations(kinds)
+    queues = tenants.queues(tx)
+    yield from _operations([_of_sound_tenants(kind, queues) for kind in kinds])
+    yield _tenants(queues, tenants.succeeding(tx))
     yield from _agents(measures.all_time(tx), [kind.name for kind in kinds])
+
+
+def _of_sound_tenants(kind: KindHealth, queues: list[Queue]) -> KindHealth:
+    """A paused or failing tenant's effects must not make its kind look stuck, or call for more workers."""
+    if not kind.per_tenant:
+        return kind
+    own = [each for each in queues if each.kind == kind.name]
+    failing = {each.tenant for each in own if each.is_failing}
+    sound = [each for each in own if not (each.is_paused or each.tenant in failing)]
+    backlog = dict(kind.backlog)
+    for state in ("proposed", "ready"):
+        oldest = max((each.oldest_seconds for each in sound if each.state == state), default=0)
+        backlog[state] = replace(backlog[state], oldest_seconds=oldest)
+    due = sum(each.due for each in sound if each.state in ("proposed", "ready"))
+    return replace(kind, backlog=backlog, due=min(kind.due, due))
+
+
+def _tenants(queues: list[Queue], succeeding: dict[str, int]) -> Metric:
+    """Tenants are counted and never named, so the number of series does not grow with theirs."""
+    family = GaugeMetricFamily(
+        "oncebox_tenants", "Tenants of the kind, by how they stand.", labels=("kind", "condition")
+    )
+    for kind, count in succeeding.items():
+        own = [each for each in queues if each.kind == kind]
+        family.add_metric([kind, "succeeding"], count)
+        family.add_metric(
+            [kind, "failing"], len({q.tenant for q in own if q.is_failing and not q.is_paused})
+        )
+        family.add_metric(
+            [kind, "held"], len({q.tenant for q in own if q.held and not q.is_paused})
+        )
+        family.add_metric([kind, "paused"], len({q.tenant for q in own if q.is_paused}))
+    return family
 
 
 def _operations(kinds: list[KindHealth]) -> Iterator[Metric]:

@@ -1,21 +1,48 @@
 """Settings, from flags or else from ONCEBOX_ variables."""
 
 import re
-from typing import Annotated, Any, Literal
+from contextlib import suppress
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import AnyHttpUrl, BeforeValidator, Field, ValidationError
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
+from oncebox._tenants import checked_tenant
 from oncebox.errors import InvalidInput
 from oncebox_core.durations import Seconds
 from oncebox_core.store.access.callers import Role
 
 
-def _group_roles(text: str) -> list[tuple[str, str]]:
-    pairs = [pair.rpartition("=") for pair in text.split(",") if pair.strip()]
-    if not all(group.strip() and role.strip() in list(Role) for group, _, role in pairs):
-        raise ValueError(f"Write GROUP=ROLE,GROUP=ROLE, with roles among {', '.join(Role)}.")
-    return [(group.strip(), role.strip()) for group, _, role in pairs]
+class GroupRole(NamedTuple):
+    """With the tenant `*`, the group has a `*` too, and what stands there names the tenant."""
+
+    group: str
+    role: Role
+    tenant: str | None
+
+    def given_to(self, group: object) -> tuple[Role, str | None] | None:
+        if self.tenant != "*":
+            return (self.role, self.tenant) if group == self.group else None
+        if named := re.fullmatch("(.+)".join(map(re.escape, self.group.split("*"))), str(group)):
+            with suppress(InvalidInput):
+                return self.role, checked_tenant(named[1])
+        return None
+
+
+def _group_roles(text: str) -> list[GroupRole]:
+    found = []
+    for pair in filter(str.strip, text.split(",")):
+        group, _, given = map(str.strip, pair.rpartition("="))
+        role, colon, tenant = map(str.strip, given.partition(":"))
+        if not group or role not in list(Role) or (tenant == "*" and group.count("*") != 1):
+            raise ValueError(
+                f"Write GROUP=ROLE,GROUP=ROLE, with roles among {', '.join(Role)}. "
+                "For one tenant write GROUP=ROLE:TENANT, and for each its own customer-*=ROLE:*."
+            )
+        if colon and tenant != "*":
+            checked_tenant(tenant)
+        found.append(GroupRole(group, Role(role), tenant or None))
+    return found
 
 
 class Settings(BaseSettings):
@@ -36,7 +63,7 @@ class Settings(BaseSettings):
     oidc_issuer: AnyHttpUrl | None = None
     oidc_client_id: str | None = None
     oidc_client_secret: str | None = Field(None, repr=False)
-    oidc_roles: Annotated[list[tuple[str, Role]], NoDecode, BeforeValidator(_group_roles)] = []
+    oidc_roles: Annotated[list[GroupRole], NoDecode, BeforeValidator(_group_roles)] = []
     oidc_scope: str = "openid email profile"
     oidc_groups_claim: str = "groups"
     oidc_name_claim: str = "email"

@@ -233,3 +233,11 @@ def test_an_approval_lapses_when_the_server_is_another(box, tracker):
     tracker.listen().apply(create=kind)
     box.drain()
     assert (box.get(effect).reason[:23], tracker.titles()) == ("The approval has lapsed", [])
+
+
+def test_tenants_share_no_child_process(box, tracker):
+    tracker.apply(create=create_kind(per_tenant=True))
+    box.dispatch()
+    for tenant, key in (("acme", "1"), ("beta", "1"), ("acme", "2")):
+        assert box.settles(box.record("create", key, {"title": key}, tenant=tenant)).state == "done"
+    assert (tracker.titles(), len(tracker.processes())) == (["1", "1", "2"], 2)

@@ -14,6 +14,7 @@ ALLOWED = {
     "GET /v1/tools": EVERYONE,
     "GET /v1/decisions": EVERYONE,
     "GET /v1/report": EVERYONE,
+    "GET /v1/tenants": EVERYONE,
     "GET /v1/effects": EVERYONE,
     "GET /v1/effects/{effect_id}": EVERYONE,
     "GET /v1/runs/{run_id}": EVERYONE,
@@ -26,6 +27,8 @@ ALLOWED = {
     "POST /v1/events/{key}/undo": {"operator"},
     "POST /v1/kinds/{kind}/pause": {"operator"},
     "POST /v1/kinds/{kind}/resume": {"operator"},
+    "POST /v1/tenants/{tenant}/pause": {"operator"},
+    "POST /v1/tenants/{tenant}/resume": {"operator"},
 }
 
 
@@ -42,7 +45,8 @@ def test_every_route_with_every_role_and_with_none(box, api):
     clients = {role: api.client(role) for role in EVERYONE}
     clients |= {"none": api.client(), "forged": api.client(token="obx_forged")}
     for route, allowed in ALLOWED.items():
-        method, path = route.format(kind="charge", effect_id=1, run_id="r", key="other").split()
+        values = {"kind": "charge", "effect_id": 1, "run_id": "r", "key": "other", "tenant": "a"}
+        method, path = route.format(**values).split()
         for who, client in clients.items():
             status = client.request(method, path).status_code
             refusal = None if who in allowed else 403 if who in EVERYONE else 401

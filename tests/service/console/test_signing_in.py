@@ -11,6 +11,7 @@ from tests.support import shop
 from tests.support.api import Api, new_token
 from tests.support.processes import Process
 from tests.support.scraping import probe
+from tests.support.tenants import keys_sent, tenant_kind
 from tests.support.waiting import until
 
 SEEN = {"revision": 1, "attempt": 0, "reason": "Because", "as": "not-sent"}
@@ -191,3 +192,43 @@ def test_partial_or_mistyped_settings_name_the_fix(box, monkeypatch):
     assert "Set ONCEBOX_OIDC_ISSUER, ONCEBOX_OIDC_CLIENT_ID" in box.cli("serve", "--port", 0).err
     monkeypatch.setenv("ONCEBOX_OIDC_ROLES", "staff=admin")
     assert box.cli("serve").err.startswith("ONCEBOX_OIDC_ROLES is not valid. Write GROUP=ROLE")
+
+
+def test_a_group_can_be_limited_to_tenants(box, provider, open_page, issuer):
+    box.apply(reply=tenant_kind(policy=[{"name": "all", "then": "review"}]))
+    effects = {name: box.record("reply", tenant=name) for name in ("acme", "beta", "gamma")}
+    box.dispatch()
+    until(lambda: box.counts() == {"awaiting_approval": 3})
+    port = free_port()
+    console = Api(
+        box,
+        port=port,
+        public_url=f"http://127.0.0.1:{port}",
+        oidc_issuer=issuer,
+        oidc_client_id="oncebox",
+        oidc_client_secret="client-secret",
+        oidc_roles="managers=approver:acme, customer-*=viewer:*",
+    )
+    claims = {"email": "manager@example.com", "groups": ["managers", "customer-beta"]}
+    httpx.put(f"{issuer}/users/manager", json=claims)
+    page = open_page(console.url)
+    page.route(re.compile("^https:"), lambda route: route.abort())
+    page.goto("/tenants")
+    page.get_by_role("link", name="Sign in with your organisation").click()
+    page.get_by_placeholder("sub").fill("manager")
+    page.get_by_role("button", name="Authorize").click()
+    expect(page.locator("li strong")).to_have_text(["acme", "beta"])
+    assert page.goto(f"/effects/{effects['gamma'].id}").status == 404
+
+    page.goto(f"/effects/{effects['beta'].id}")
+    assert page.get_by_role("button", name="Approve").count() == 0
+    form = {"proof": page.locator("[name=proof]").first.input_value(), "revision": 1, "attempt": 0}
+    assert page.request.post(f"/effects/{effects['beta'].id}/approve", form=form).status == 404
+
+    page.goto("/approvals")
+    page.get_by_role("combobox", name="Tenant").select_option("acme")
+    page.get_by_role("button", name="Show").click()
+    page.get_by_role("link", name="Reply").click()
+    page.get_by_role("button", name="Approve", exact=True).click()
+    assert box.settles(effects["acme"]).state == "done"
+    assert keys_sent(provider) == ["acme:ORD-1"]

@@ -26,6 +26,22 @@ tests:
       - expr: count by (alertname, severity, kind) (ALERTS{alertstate="firing"})
         eval_time: 10m
         exp_samples: [{labels: '{alertname="OnceboxBacklogStuck", severity="warning", kind="charge"}', value: 1}]
+  - name: One failing tenant is told from a failing provider
+    interval: 1m
+    input_series:
+      - {series: 'oncebox_tenants{kind="reply",condition="failing"}', values: 2x20}
+      - {series: 'oncebox_tenants{kind="reply",condition="succeeding"}', values: 40x20}
+      - {series: 'oncebox_tenants{kind="refund",condition="failing"}', values: 40x20}
+      - {series: 'oncebox_tenants{kind="refund",condition="succeeding"}', values: 2x20}
+      - {series: 'oncebox_tenants{kind="mail",condition="failing"}', values: 0x20}
+      - {series: 'oncebox_tenants{kind="mail",condition="paused"}', values: 3x20}
+      - {series: 'oncebox_database_up', values: 1x20}
+    promql_expr_test:
+      - expr: count by (alertname, severity, kind) (ALERTS{alertstate="firing"})
+        eval_time: 10m
+        exp_samples:
+          - {labels: '{alertname="OnceboxTenantFailing", severity="warning", kind="reply"}', value: 1}
+          - {labels: '{alertname="OnceboxProviderFailing", severity="critical", kind="refund"}', value: 1}
   - name: An effect that is held for hours is stuck
     interval: 1m
     input_series:

@@ -35,6 +35,8 @@ _ALSO = {
     "subject": frozenset({"results"}),
 }
 _READS_SECRETS = (*SENDERS, "facts", "lookup")
+# Nothing that an agent says may bear on these, or it could raise its budget or choose its approver.
+_BEYOND_THE_AGENT = (("budgets", "limit"), ("policy", "approvers_from"))
 
 
 def expression_problems(kind: Kind) -> Iterator[Problem]:
@@ -48,7 +50,13 @@ def expression_problems(kind: Kind) -> Iterator[Problem]:
             available |= {"reply"}
         if reads_answer:
             available |= {"answer"}
-        is_condition = isinstance(found, Expression) and place[0] != "budgets"
+        if is_fixed := (place[0], place[-1]) in _BEYOND_THE_AGENT:
+            available = frozenset({"facts"})
+        if kind.per_tenant:
+            available |= {"tenant"}
+        if kind.connection and not is_stored:
+            available |= {"connection"}
+        is_condition = isinstance(found, Expression) and place[0] != "budgets" and not is_fixed
         for expression in found.expressions if isinstance(found, Template) else [found]:
             faults = expression_faults(
                 expression, _shapes(kind, place), available, condition=is_condition

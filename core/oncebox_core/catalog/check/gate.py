@@ -6,7 +6,7 @@ from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
 from oncebox.errors import suggest
-from oncebox_core.catalog.check.senders import endpoint_problems
+from oncebox_core.catalog.check.senders import endpoint_problems, host_problems
 from oncebox_core.catalog.model.gate import Source
 from oncebox_core.catalog.model.kind import Kind
 from oncebox_core.catalog.problems import Problem
@@ -31,8 +31,14 @@ def gate_problems(kind: Kind) -> Iterator[Problem]:
     for place, rule in enumerate(kind.policy or []):
         if rule.when is None and rule is not (kind.policy or [])[-1]:
             yield Problem(("policy", place), "Without `when` it always matches, so put it last.")
-        if rule.then != "review" and rule.model_fields_set & {"approvals", "approvers"}:
+        if rule.then != "review" and rule.model_fields_set & {
+            "approvals",
+            "approvers",
+            "approvers_from",
+        }:
             yield Problem(("policy", place, "then"), "Only a review has approvers. Write review.")
+        if rule.approvers and rule.approvers_from:
+            yield Problem(("policy", place, "approvers_from"), "Keep this or approvers, not both.")
         if rule.approvers and len(set(rule.approvers)) < rule.approvals:
             yield Problem(("policy", place, "approvers"), "Name as many as must approve, or more.")
 
@@ -48,8 +54,8 @@ def source_problems(source: Source) -> Iterator[Problem]:
             yield Problem(("params",), "An http request takes its values in url and query.")
     if source.mcp and source.params:
         yield Problem(("params",), "A tool takes its values in mcp.arguments.")
-    if source.database and source.database.expressions:
-        yield Problem(("database",), "A payload never chooses a host. Remove the {{ }}.")
+    if source.database:
+        yield from host_problems(("database",), source.database)
     if source.sql is not None:
         params = source.params or {}
         if "{{" in source.sql or "${" in source.sql:
@@ -63,7 +69,8 @@ def catalog_problems(kinds: Mapping[str, Kind], names: Iterable[str]) -> Iterato
     budgets: dict[str, tuple[str, Any]] = {}
     for name, kind in kinds.items():
         for place, budget in enumerate(kind.budgets):
-            terms = (budget.limit, budget.period, budget.per is None, budget.amount is None)
+            limit = budget.limit if isinstance(budget.limit, float) else budget.limit.source
+            terms = (limit, budget.period, budget.per is None, budget.amount is None)
             first, first_terms = budgets.setdefault(budget.name, (name, terms))
             if terms != first_terms:
                 fault = f"{first} shares this budget, on other terms. Make them the same."

@@ -11,7 +11,6 @@ from oncebox_core.catalog.check.gate import gate_problems
 from oncebox_core.catalog.check.literals import unexpanded
 from oncebox_core.catalog.check.schema_keywords import unknown_keywords
 from oncebox_core.catalog.check.senders import sender_problems
-from oncebox_core.catalog.check.typecheck import uses
 from oncebox_core.catalog.expressions.templates import Template
 from oncebox_core.catalog.model.kind import Kind
 from oncebox_core.catalog.problems import Problem
@@ -109,9 +108,11 @@ def _repeat(kind: Kind) -> Iterator[Problem]:
 
 
 def _key_value(template: Template, kind: Kind) -> Iterator[Problem]:
-    used = {name for expression in template.expressions for name in uses(expression)}
+    used = {name for expression in template.expressions for name in expression.roots}
     if not used & {"key", "event_key", "payload"}:
         yield Problem((), "Every effect would get the same provider key. Include {{ key }}.")
+    elif kind.per_tenant and not used & {"key", "tenant"}:
+        yield Problem((), "Two tenants' effects would share a provider key. Include {{ key }}.")
     elif "key" not in used and kind.several:
         yield Problem((), "The `several` effects of an event would share a key. Include {{ key }}.")
     elif "key" not in used:

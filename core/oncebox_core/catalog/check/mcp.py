@@ -22,15 +22,19 @@ def server_problems(server: McpServer) -> Iterator[Problem]:
         for key in server.model_fields_set & {*keys} if getattr(server, way) is None else ():
             yield Problem((key,), f"This goes with {way}. Remove it.")
     if chosen := [
-        at for at, found in walk(server) if isinstance(found, Template) and found.expressions
+        at
+        for at, found in walk(server)
+        if isinstance(found, Template)
+        and (found.given or (found.expressions and at == ("command", 0)))
     ]:
         yield Problem(
-            chosen[0], "All calls share one server, so no payload chooses this. Remove the {{ }}."
+            chosen[0],
+            "Calls share a server, so no payload chooses this. Remove the {{ }}.",
         )
     elif server.endpoint:
         yield from endpoint_problems(server.endpoint)
     for name, value in server.env.items():
-        if CREDENTIAL_NAME.search(name) and not value.references:
+        if CREDENTIAL_NAME.search(name) and not (value.references or value.expressions):
             yield stored_credential("env", name)
 
 

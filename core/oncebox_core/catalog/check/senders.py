@@ -4,11 +4,12 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from oncebox_core.catalog.expressions.language import Expression
 from oncebox_core.catalog.expressions.templates import Template
 from oncebox_core.catalog.model.kind import SENDERS, Kind
 from oncebox_core.catalog.model.senders import Endpoint, Http, Smtp
 from oncebox_core.catalog.model.walking import walk
-from oncebox_core.catalog.problems import Problem
+from oncebox_core.catalog.problems import Place, Problem
 
 _CREDENTIAL_HEADER = re.compile(r"authorization|cookie|api-?key|token|secret", re.IGNORECASE)
 _MESSAGE_HEADERS = re.compile(
@@ -42,10 +43,7 @@ def _http(http: Http) -> Iterator[Problem]:
 
 def endpoint_problems(http: Endpoint) -> Iterator[Problem]:
     yield from _url(http.url, ("http", "https"))
-    if http.url.expressions:
-        fixed = re.sub(r"\$\{[^{}]*\}", "$", http.url.source).partition("{{")[0]
-        if not re.match(r"(\w+://[^/?#]+|\$(?!://)[^/?#]*)[/?]", fixed):
-            yield Problem(("url",), "A payload never chooses a host. Put a / before the first {{.")
+    yield from host_problems(("url",), http.url, has_path=True)
     yield from fields_problems("query", http.query)
     yield from _connection(http)
     if http.basic and http.oauth2:
@@ -57,6 +55,26 @@ def endpoint_problems(http: Endpoint) -> Iterator[Problem]:
             yield stored_credential("headers", name)
 
 
+def host_problems(place: Place, url: Template, *, has_path: bool = False) -> Iterator[Problem]:
+    """With `has_path`, an effect's own values may stand after the host."""
+    if any(each.roots != {"connection"} for each in choosers_of_host(url)):
+        advice = "Put a / before the first {{." if has_path else "Remove the {{ }}."
+        yield Problem(place, f"A payload never chooses a host, and only a connection may. {advice}")
+    elif url.given and not has_path:
+        yield Problem(place, "A payload never chooses a host. Remove the {{ }}.")
+
+
+def choosers_of_host(url: Template) -> Iterator[Expression]:
+    """The expressions that stand before the URL's path."""
+    before = ""
+    for part in url.parts:
+        if re.match(r"([\w+]+://[^/?#]+|\$(?!://)[^/?#]*)[/?]", before):
+            return
+        if isinstance(part, Expression):
+            yield part
+        before += part if isinstance(part, str) else "$"
+
+
 def _connection(section: Endpoint | Smtp) -> Iterator[Problem]:
     for place, found in walk(section):
         if place[0] in ("basic", "oauth2", "tls", "proxy", "sign") and isinstance(found, Template):
@@ -65,11 +83,13 @@ def _connection(section: Endpoint | Smtp) -> Iterator[Problem]:
                 "client_secret",
                 "refresh_token",
             )
-            if found.expressions:
+            if place[-1] == "token_url":
+                yield from host_problems(place, found)
+            elif found.given or (found.expressions and place[0] in ("tls", "proxy")):
                 yield Problem(
                     place, "A payload never chooses a credential or a route. Remove the {{ }}."
                 )
-            elif is_secret and not found.references:
+            elif is_secret and not (found.references or found.expressions):
                 yield stored_credential(*place)
     if section.tls and section.tls.key and not section.tls.cert:
         yield Problem(("tls", "key"), "A key needs its certificate. Add cert.")
@@ -83,8 +103,7 @@ def fields_problems(key: str, tree: Any) -> Iterator[Problem]:
 def _smtp(smtp: Smtp) -> Iterator[Problem]:
     yield from _url(smtp.url, ("smtp", "smtp+starttls", "smtps"))
     yield from _connection(smtp)
-    if smtp.url.expressions:
-        yield Problem(("url",), "A payload never chooses a host. Remove the {{ }}.")
+    yield from host_problems(("url",), smtp.url)
     if smtp.ehlo and smtp.ehlo.expressions:
         yield Problem(("ehlo",), "A payload never chooses this. Remove the {{ }}.")
     if smtp.text is None and smtp.html is None:
@@ -97,9 +116,9 @@ def _smtp(smtp: Smtp) -> Iterator[Problem]:
 
 def _url(url: Template, schemes: tuple[str, ...]) -> Iterator[Problem]:
     starts = tuple(f"{scheme}://" for scheme in schemes)
-    if not url.source.startswith((*starts, "${")):
+    if not url.source.startswith((*starts, "${", "{{")):
         yield Problem(("url",), f"Start with {' or '.join(starts)}, or with ${{NAME}}.")
-    if re.match(r"[\w+]+://[^/@]*:[^/@$]+@", url.source):
+    if re.match(r"[\w+]+://[^/@]*:[^/@${]+@", url.source):
         yield stored_credential("url")
 
 

@@ -10,7 +10,6 @@ from oncebox.errors import suggest
 from oncebox_core.catalog.expressions.engine import (
     CEL_STRING,
     OPTIONAL_ADVICE,
-    VARIABLES,
     compile_errors,
     environment,
 )
@@ -31,17 +30,13 @@ _HARMLESS = re.compile(
 )
 
 
-def uses(expression: Expression) -> set[str]:
-    return {use["root"] for use in _USE.finditer(expression.source)} & VARIABLES.keys()
-
-
 def expression_faults(
     expression: Expression, shapes: dict[str, Shape], available: frozenset[str], *, condition: bool
 ) -> Iterator[str]:
     """`shapes` describes the variables whose fields are known."""
     faults = [
         f"{name} is not known at this point. {suggest('', sorted(available))}"
-        for name in sorted(uses(expression) - available)
+        for name in sorted(expression.roots - available)
     ]
 
     def with_type(use: re.Match[str]) -> str:

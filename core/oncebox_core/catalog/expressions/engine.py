@@ -33,6 +33,8 @@ VARIABLES = {
     "key": _Type.STRING,
     "event_key": _Type.STRING,
     "kind": _Type.STRING,
+    "tenant": _Type.STRING,
+    "connection": _MAP,
     "generation": _Type.INT,
     "provider_key": _Type.STRING,
     "payload": _MAP,

@@ -9,14 +9,16 @@ from typing import Any
 
 from oncebox._jsontext import shortest
 from oncebox_core.catalog.expressions import numbers
-from oncebox_core.catalog.expressions.engine import VARIABLES, Program, compile_errors
+from oncebox_core.catalog.expressions.engine import CEL_STRING, VARIABLES, Program, compile_errors
 from oncebox_core.catalog.expressions.errors import ExpressionError, MaskedValue, UnfitValue
 from oncebox_core.catalog.expressions.scope import Scope
 
 _FIELD_PATH = re.compile(
-    r"(?:payload|key|event_key|kind|provider_key|reply|results?|answer)(?:\.[A-Za-z_]\w*)*"
+    r"(?:payload|key|event_key|kind|provider_key|reply|results?|answer|tenant|connection)(?:\.[A-Za-z_]\w*)*"
 )
 _OPTIONAL = re.compile(r"[.[]\?|\bhas\(")
+_WORD = re.compile(rf"{CEL_STRING}|(?<![\w.?])([a-z_]+)\b")
+_ACCOUNTS_FIELD = re.compile(r"""(?<![\w.])connection\b(?:\.\??(\w+)|\[\??["'](\w+)["']\])?""")
 _ROUNDS = (
     "would round a number that has more digits than a double holds. "
     "Pass that number on as it is, or give it fewer digits."
@@ -39,6 +41,15 @@ class Expression:
         self.path = self.source.split(".") if _FIELD_PATH.fullmatch(self.source) else None
         self.is_optional = bool(_OPTIONAL.search(self.source))
         self._variables = VARIABLES.keys() & re.findall(r"\w+", self.source)
+        self.roots = VARIABLES.keys() & _WORD.findall(self.source)
+        # It reads only the tenant and its connection, so nothing that an agent says bears on it.
+        self.is_of_account = bool(self.roots) and self.roots <= {"tenant", "connection"}
+
+    @property
+    def connection_fields(self) -> set[str]:
+        """The fields of `connection` that it reads. An empty name stands for all of them."""
+        found = _ACCOUNTS_FIELD.findall(self.source) if "connection" in self.roots else []
+        return {dotted or quoted for dotted, quoted in found}
 
     def value(self, scope: Scope, *, needed: bool = False) -> Any:
         """The result as JSON, with numbers in their shortest form. `needed` says that null won't do."""

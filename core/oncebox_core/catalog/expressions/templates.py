@@ -11,6 +11,7 @@ from typing import Any
 
 from oncebox._jsontext import as_text
 from oncebox_core.catalog.expressions.engine import CEL_STRING
+from oncebox_core.catalog.expressions.errors import ExpressionError, UnfitValue
 from oncebox_core.catalog.expressions.language import Expression
 from oncebox_core.catalog.expressions.scope import Scope
 from oncebox_core.catalog.problems import Misplaced
@@ -32,6 +33,7 @@ class Template:
         self.source = source
         self.parts = list(_split(source))
         self.expressions = [part for part in self.parts if isinstance(part, Expression)]
+        self.given = [each for each in self.expressions if not each.is_of_account]
         self.references = [part for part in self.parts if isinstance(part, Reference)]
         self.only = self.expressions[0] if self.expressions and len(self.parts) == 1 else None
 
@@ -46,17 +48,26 @@ class Template:
 
     def text(self, scope: Scope, escape: Callable[[str], str] = str) -> str:
         """`escape` applies to what expressions give, and to nothing else."""
-        return "".join(escape(text) if given else text for text, given in self.pieces(scope))
+        return "".join(_escaped(text, by, escape) for text, by in self.pieces(scope))
 
-    def pieces(self, scope: Scope) -> Iterator[tuple[str, bool]]:
-        """Each piece of text, and whether an expression gave it."""
+    def pieces(self, scope: Scope) -> Iterator[tuple[str, Expression | None]]:
+        """Each piece of text, and the expression that gave it, if one did."""
         for part in self.parts:
             if isinstance(part, str):
-                yield part, False
+                yield part, None
             elif isinstance(part, Reference):
-                yield scope.reveal(part.name), False
+                yield scope.reveal(part.name), None
             else:
-                yield as_text(part.value(scope, needed=True)), True
+                yield as_text(part.value(scope, needed=True)), part
+
+
+def _escaped(text: str, by: Expression | None, escape: Callable[[str], str]) -> str:
+    try:
+        return escape(text) if by else text
+    except UnfitValue as error:
+        if by and by.is_of_account:  # The payload is not at fault, so the effect must only wait.
+            raise ExpressionError(f"`{by.source}` cannot be used. {error}") from None
+        raise
 
 
 def _split(source: str) -> Iterator[str | Reference | Expression]:

@@ -2,12 +2,13 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator
 
 from oncebox.states import ENDED
+from oncebox_core.catalog.expressions.language import Expression
 from oncebox_core.catalog.model.mcp import McpCall
-from oncebox_core.catalog.model.names import python_target
-from oncebox_core.catalog.model.sections import Condition, KindName, Section, Text, Tree
+from oncebox_core.catalog.model.names import host_pattern, python_target
+from oncebox_core.catalog.model.sections import Condition, KindName, Section, Text, Tree, expression
 from oncebox_core.catalog.model.senders import Endpoint
 from oncebox_core.durations import Seconds
 
@@ -45,6 +46,15 @@ class Lookup(Source):
     absent_after: Seconds | None = None
 
 
+class Connection(Source):
+    """Where a tenant's own account and credentials are read from."""
+
+    secret: list[str] = Field(default_factory=list)
+    hosts: list[Annotated[str, AfterValidator(host_pattern)]] = Field(default_factory=list)
+    result: Tree = None
+    valid_for: Seconds = 30.0
+
+
 class Undo(Section):
     kind: KindName
     payload: Tree
@@ -62,11 +72,20 @@ class Rule(Section):
     reason: str | None = None
     approvals: int = Field(1, ge=1, le=10)
     approvers: list[str] = Field(default_factory=list)
+    approvers_from: Condition | None = None
+
+
+def _limit(value: object) -> float | Expression:
+    if isinstance(value, str):
+        return expression(value)
+    if isinstance(value, bool) or not isinstance(value, int | float) or value < 0:
+        raise ValueError("This must be a number of 0 or more, or an expression that gives one.")
+    return float(value)
 
 
 class Budget(Section):
     name: Label
-    limit: float = Field(ge=0)
+    limit: Annotated[float | Expression, PlainValidator(_limit)]
     period: Seconds
     amount: Condition | None = None
     per: Condition | None = None

@@ -14,10 +14,12 @@ from pydantic import (
 
 from oncebox.errors import suggest
 from oncebox.states import ENDED
+from oncebox_core.catalog.expressions.language import Expression
 from oncebox_core.catalog.expressions.templates import Template
 from oncebox_core.catalog.model.gate import (
     Budget,
     Check,
+    Connection,
     Lookup,
     Notification,
     Rule,
@@ -84,6 +86,8 @@ class Kind(Section):
     several: int | None = Field(None, ge=1, le=100)
     may_correct: bool = False
     similar: Similar | None = None
+    per_tenant: bool = False
+    connection: str | None = None
     fill_defaults: bool = False
     repeat: Annotated[Keyed | Literal["upsert", "at_most_once"], PlainValidator(_repeat)]
     http: Http | None = None
@@ -144,10 +148,26 @@ class Kind(Section):
         return {(*at, "mcp"): each.mcp for at, each in sections.items() if each and each.mcp}
 
     @cached_property
+    def linked_kinds(self) -> dict[Place, str]:
+        """The kinds that it comes after or sets off, by where each is named."""
+        links: dict[Place, str] = {("after", at): name for at, name in enumerate(self.after)}
+        links |= {("notify", at, "kind"): each.kind for at, each in enumerate(self.notify)}
+        return links | ({("undo", "kind"): self.undo.kind} if self.undo else {})
+
+    @cached_property
     def references(self) -> frozenset[str]:
         """The name of each `${...}` that it reads."""
         templates = (found for _, found in walk(self) if isinstance(found, Template))
         return frozenset(reference.name for each in templates for reference in each.references)
+
+    @cached_property
+    def connection_expressions(self) -> list[Expression]:
+        found = (
+            e
+            for _, at in walk(self)
+            for e in (at.expressions if isinstance(at, Template) else [at])
+        )
+        return [each for each in found if "connection" in each.roots]
 
     @cached_property
     def runs_python(self) -> bool:
@@ -181,8 +201,12 @@ class Kind(Section):
 
     @cached_property
     def slots(self) -> int:
-        """Each `sql` call takes a database connection, so those get few by default."""
-        return self.given_slots or (10 if self.at_most_once or self.sql else 100)
+        """Each `sql` call takes a database connection, so those get few by default.
+
+        One tenant can take only half of the slots, so a kind with tenants gets twice as many.
+        """
+        usual = (10 if self.at_most_once else 100) * (2 if self.per_tenant else 1)
+        return self.given_slots or (10 if self.sql else usual)
 
 
 class StoredKind(Kind):
@@ -192,10 +216,15 @@ class StoredKind(Kind):
     plain: list[str] = []
     shared_limits: dict[str, SharedLimit] = {}
     mcp_servers: dict[str, McpServer] = {}
+    connections: dict[str, Connection] = {}
     has_dependants: bool = False
     # These are the kinds in `after` that have `several`, and those that have `may_correct`.
     after_several: list[str] = []
     after_may_correct: list[str] = []
+
+    @cached_property
+    def runs_python(self) -> bool:
+        return super().runs_python or any(each.python for each in self.connections.values())
 
     @cached_property
     def is_ordered(self) -> bool:
@@ -216,5 +245,6 @@ class Outline(Section):
     fill_defaults: bool = False
     limits: dict[str, Limit] = {}
     mcp_servers: dict[ServerName, McpServer] = {}
+    connections: dict[str, Connection] = {}
     include: list[Annotated[str, AfterValidator(module_name)]] = []
     kinds: dict[KindName, Any]

@@ -5,9 +5,11 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
+from oncebox_core.catalog.expressions.templates import Template
 from oncebox_core.catalog.model.names import environment_name, server_name
 from oncebox_core.catalog.model.sections import HeaderName, Section, Text, Tree
 from oncebox_core.catalog.model.senders import Endpoint, OAuth2, ReplyRule, Tls
+from oncebox_core.catalog.model.walking import walk
 from oncebox_core.durations import Seconds
 
 ServerName = Annotated[str, AfterValidator(server_name)]
@@ -27,6 +29,12 @@ class McpServer(Section):
     errors: Literal["unknown", "refused"] = "unknown"
     concurrency: int | None = Field(None, ge=1)
     timeout: Seconds = 60.0
+
+    @cached_property
+    def roots(self) -> set[str]:
+        """The variables that its templates read, which can be `tenant` and `connection`."""
+        templates = (found for _, found in walk(self) if isinstance(found, Template))
+        return {root for each in templates for one in each.expressions for root in one.roots}
 
     @cached_property
     def endpoint(self) -> Endpoint | None:

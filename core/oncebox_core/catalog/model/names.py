@@ -91,3 +91,11 @@ def server_name(value: str) -> str:
         value,
         "A server's name is a letter, then up to 63 letters, digits, _ or -.",
     )
+
+
+def host_pattern(value: str) -> str:
+    return _matching(
+        r"((\*\.)?[a-z0-9_-]+(\.[a-z0-9_-]+)*|\[[0-9a-f:]+\])(:[0-9]{1,5})?",
+        value.lower(),
+        "Write a host alone, as api.example.com or *.example.com, perhaps with :PORT.",
+    )

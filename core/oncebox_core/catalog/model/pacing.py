@@ -1,7 +1,7 @@
 """The keys that say how hard a provider may be called."""
 
 import re
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field, PlainValidator
 
@@ -20,6 +20,7 @@ def _rate(text: object) -> tuple[int, float]:
 class Limit(Section):
     rate: Annotated[tuple[int, float], PlainValidator(_rate)] | None = None
     concurrency: int | None = Field(None, ge=1)
+    per: Literal["tenant"] | None = None
 
 
 class SharedLimit(Limit):

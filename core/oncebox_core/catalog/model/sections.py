@@ -20,7 +20,7 @@ def _template(value: object) -> Template:
     return Template(as_text(value))
 
 
-def _expression(value: object) -> Expression:
+def expression(value: object) -> Expression:
     if not isinstance(value, str | bool):
         raise ValueError("This must be a CEL expression.")
     if isinstance(value, str) and value.lstrip().startswith("{{"):
@@ -44,7 +44,7 @@ def _schema(value: object) -> PayloadSchema:
 
 Text = Annotated[Template, PlainValidator(_template)]
 Tree = Annotated[Any, PlainValidator(compile_tree)]
-Condition = Annotated[Expression, PlainValidator(_expression)]
+Condition = Annotated[Expression, PlainValidator(expression)]
 Schema = Annotated[PayloadSchema, PlainValidator(_schema)]
 HeaderName = Annotated[str, AfterValidator(header_name)]
 SqlName = Annotated[str, AfterValidator(sql_name)]

@@ -1,8 +1,9 @@
 """Who may do what through the API, MCP and the console."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 
+from oncebox._tenants import checked_tenant, forbidden_tenant
 from oncebox.errors import Forbidden
 
 
@@ -23,17 +24,39 @@ RIGHTS = {
 
 @dataclass(frozen=True, slots=True)
 class Caller:
-    """`kinds` is None for a caller who may use every kind."""
+    """`kinds` is None for a caller who may use every kind.
+
+    `limits` has, for each role that is held for some tenants only, those tenants.
+    """
 
     actor: str
     roles: frozenset[Role]
     kinds: tuple[str, ...] | None = None
+    limits: dict[Role, tuple[str, ...]] = field(default_factory=dict)
+
+    @property
+    def tenants(self) -> tuple[str, ...] | None:
+        """Whom it may read of. None is everyone, and what has no tenant."""
+        if self.roles - self.limits.keys():
+            return None
+        return tuple(sorted({tenant for each in self.limits.values() for tenant in each}))
+
+    def tenants_for(self, asked: str | None, verb: str | None = None) -> tuple[str, ...] | None:
+        """What one request is confined to. It may name a tenant, and may exercise a right."""
+        allowed = self.limits.get(RIGHTS[verb]) if verb and self.may(verb) else self.tenants
+        if (tenant := checked_tenant(asked)) is None:
+            return allowed
+        if allowed is not None and tenant not in allowed:
+            raise forbidden_tenant(tenant, allowed)
+        return (tenant,)
 
     def sees(self, kind: str) -> bool:
         return self.kinds is None or kind in self.kinds
 
-    def may(self, verb: str) -> bool:
-        return RIGHTS[verb] in self.roles
+    def may(self, verb: str, tenant: str | None = "") -> bool:
+        """None asks about what has no tenant, and an empty tenant about any at all."""
+        tenants = self.limits.get(RIGHTS[verb])
+        return RIGHTS[verb] in self.roles and (tenant == "" or tenants is None or tenant in tenants)
 
     def require_right(self, verb: str) -> None:
         self.require(RIGHTS[verb])
@@ -50,6 +73,12 @@ class Caller:
             raise Forbidden(
                 f"{self.actor} may use only {', '.join(self.kinds or ())}. "
                 "Check the kind's name, or make a token that has it."
+            )
+
+    def require_every_kind(self) -> None:
+        if self.kinds is not None:
+            raise Forbidden(
+                f"{self.actor} may use only {', '.join(self.kinds)}. Name one of those."
             )
 
     def narrow(self, kinds: list[str] | None) -> tuple[str, ...] | None:

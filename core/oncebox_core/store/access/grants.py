@@ -1,58 +1,63 @@
 """Let a database role record and read kinds, with no right on any table."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import product
 
 from oncebox._limits import checked_name
 from oncebox._postgres.transactions import Transaction
 from oncebox.errors import NotFound
-from oncebox_core.store.kinds import require_kind
-
-_FUNCTIONS = """oncebox.record, oncebox.record_many, oncebox.decide, oncebox.decision,
-    oncebox.try_record, oncebox.try_record_all, oncebox.try_decide, oncebox.try_note,
-    oncebox.cancel, oncebox.reschedule, oncebox.try_amend, oncebox.is_open_refusal,
-    oncebox.effect_at_rest, oncebox.gateway_for, oncebox.window_key, oncebox.effect_soon_at_rest,
-    oncebox.may_use, oncebox.schema_revision"""
+from oncebox_core.store.kinds import require_limits
 
 
-def grant(tx: Transaction, role: str, kinds: Sequence[str] = ()) -> None:
-    """With no kinds, the grant covers every kind, now and later."""
-    quoted = _quoted_role(tx, role)
-    # Identifiers cannot be bound, so the server composes these from a setting.
-    tx.values("SELECT set_config('oncebox.grantee', :role, true)", role=quoted)
-    tx.values(
-        f"""DO $$ BEGIN EXECUTE format(
-                'GRANT USAGE ON SCHEMA oncebox TO %1$s;
-                 GRANT SELECT ON oncebox.effects, oncebox.kinds TO %1$s;
-                 GRANT EXECUTE ON FUNCTION {_FUNCTIONS} TO %1$s',
-                current_setting('oncebox.grantee'));
-            END $$"""
-    )
-    for kind in [require_kind(tx, kind) for kind in kinds] if kinds else (None,):
+@dataclass(frozen=True, slots=True)
+class Grant:
+    """None stands for every kind, or for every tenant and none."""
+
+    kind: str | None
+    tenant: str | None
+
+
+def grant(
+    tx: Transaction, role: str, kinds: Sequence[str] = (), tenants: Sequence[str] = ()
+) -> None:
+    """With no kinds, the grant covers every kind, now and later. Likewise with no tenants."""
+    tx.values("SELECT oncebox.admit(CAST(:role AS regrole))::text", role=_quoted_role(tx, role))
+    known, limited_to = require_limits(tx, kinds, tenants)
+    for kind, tenant in product(known or (None,), limited_to or (None,)):
         tx.values(
-            "INSERT INTO oncebox.role_grant VALUES (:role, :kind) ON CONFLICT DO NOTHING",
+            "INSERT INTO oncebox.role_grant VALUES (:role, :kind, :tenant) ON CONFLICT DO NOTHING",
             role=role,
             kind=kind,
+            tenant=tenant,
         )
 
 
-def revoke(tx: Transaction, role: str, kinds: Sequence[str] = ()) -> None:
-    """With no kinds, every grant of the role goes."""
-    if not granted_kinds(tx, role):  # A role that has been dropped may still have grants.
+def revoke(
+    tx: Transaction, role: str, kinds: Sequence[str] = (), tenants: Sequence[str] = ()
+) -> None:
+    """With no kinds and no tenants, every grant of the role goes."""
+    if not grants_of(tx, role):  # A role that has been dropped may still have grants.
         _quoted_role(tx, role)
+    known, limited_to = require_limits(tx, kinds, tenants)
     tx.values(
         """DELETE FROM oncebox.role_grant WHERE role = :role
-           AND (CAST(:kinds AS text[]) = '{}' OR kind = ANY (CAST(:kinds AS text[])))""",
+           AND (CAST(:kinds AS text[]) = '{}' OR kind = ANY (CAST(:kinds AS text[])))
+           AND (CAST(:tenants AS text[]) = '{}' OR tenant = ANY (CAST(:tenants AS text[])))""",
         role=role,
-        kinds=[require_kind(tx, kind) for kind in kinds],
+        kinds=known,
+        tenants=limited_to,
     )
 
 
-def granted_kinds(tx: Transaction, role: str) -> list[str | None]:
-    """Returns the role's kinds. A None among them stands for every kind."""
-    return tx.values(
-        "SELECT kind FROM oncebox.role_grant WHERE role = :role ORDER BY kind",
-        role=checked_name("role", role),
-    )
+def grants_of(tx: Transaction, role: str) -> list[Grant]:
+    sql = "SELECT * FROM oncebox.role_grant WHERE role = :role ORDER BY tenant NULLS FIRST, kind"
+    return tx.objects(Grant, sql, role=checked_name("role", role))
+
+
+def roles_of_tenant(tx: Transaction, tenant: str) -> list[str]:
+    sql = "SELECT DISTINCT role::text FROM oncebox.role_grant WHERE tenant = :tenant ORDER BY 1"
+    return tx.values(sql, tenant=tenant)
 
 
 def can_bypass(tx: Transaction, role: str) -> bool:

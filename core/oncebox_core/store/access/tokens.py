@@ -8,6 +8,9 @@ from datetime import datetime
 from oncebox._postgres.transactions import Transaction
 from oncebox_core.store.access.callers import Caller, Role
 
+# What is limited to tenants is stored under another name, by which 0.1.0 does not find it.
+LIMITED = "limited:"
+HAS_DIGEST = f"digest IN (:digest, '{LIMITED}' || :digest)"
 _IS_LIVE = "revoked_at IS NULL AND coalesce(expires_at > clock_timestamp(), true)"
 
 
@@ -16,6 +19,7 @@ class Token:
     name: str
     roles: list[Role]
     kinds: list[str] | None
+    tenants: list[str] | None
     status: str
     created_at: datetime
     created_by: str
@@ -29,7 +33,7 @@ def digest(secret: str) -> str:
 def list_all(tx: Transaction) -> list[Token]:
     return tx.objects(
         Token,
-        f"""SELECT name, roles, kinds, created_at, created_by, expires_at,
+        f"""SELECT name, roles, kinds, tenants, created_at, created_by, expires_at,
                    CASE WHEN {_IS_LIVE} THEN 'active'
                         WHEN revoked_at < coalesce(expires_at, 'infinity') THEN 'revoked'
                         ELSE 'expired' END AS status
@@ -40,8 +44,10 @@ def list_all(tx: Transaction) -> list[Token]:
 def find_caller(tx: Transaction, token_digest: str) -> Caller | None:
     return tx.object(
         Caller,
-        f"""SELECT 'token:' || name AS actor, roles, kinds FROM oncebox.token
-            WHERE digest = :digest AND {_IS_LIVE}""",
+        f"""SELECT 'token:' || name AS actor, roles, kinds, (
+                       SELECT coalesce(json_object_agg(role, tenants), '{{}}') FROM unnest(roles) role
+                       WHERE tenants IS NOT NULL) AS limits
+            FROM oncebox.token WHERE {HAS_DIGEST} AND {_IS_LIVE}""",
         digest=token_digest,
     )
 
@@ -52,6 +58,7 @@ def add(
     name: str,
     roles: Sequence[Role],
     kinds: list[str] | None,
+    tenants: list[str] | None,
     actor: str,
     expires_at: datetime | None,
 ) -> bool:
@@ -62,10 +69,12 @@ def add(
         name=name,
     )
     created = tx.values(
-        """INSERT INTO oncebox.token (digest, name, roles, kinds, created_by, expires_at)
-           VALUES (:digest, :name, CAST(:roles AS text[]), CAST(:kinds AS text[]), :actor, :expires)
+        """INSERT INTO oncebox.token (digest, name, roles, kinds, tenants, created_by, expires_at)
+           VALUES (:digest, :name, CAST(:roles AS text[]), CAST(:kinds AS text[]),
+                   CAST(:tenants AS text[]), :actor, :expires)
            ON CONFLICT DO NOTHING RETURNING name""",
-        digest=token_digest,
+        digest=LIMITED + token_digest if tenants else token_digest,
+        tenants=tenants,
         name=name,
         roles=sorted({role.value for role in roles}),
         kinds=kinds,

@@ -5,16 +5,17 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from oncebox._jsontext import dumps
-from oncebox._postgres.reading import OF_EVENT
+from oncebox._postgres.reading import of_event
 from oncebox._postgres.transactions import Transaction, id_array
 from oncebox_core.store.audit.seals import KEPT_REASON
-from oncebox_core.store.effects.links import KEY_STEM_CHARACTERS
+from oncebox_core.store.effects.events import Event
 
 # Another effect of the event may yet read this one's result, and an undo may need its payload.
 _NO_LONGER_NEEDED = f"""e.finished_at IS NOT NULL AND NOT e.erased
-    AND NOT EXISTS (SELECT FROM oncebox.undo WHERE event_key = own.event_key)
+    AND NOT EXISTS (SELECT FROM oncebox.undo_request
+                    WHERE event_key = own.event_key AND tenant = own.tenant)
     AND NOT EXISTS (SELECT FROM oncebox.intent i JOIN oncebox.effect other ON other.id = i.id
-                    WHERE {OF_EVENT.format("own.event_key")} AND other.finished_at IS NULL)"""
+                    WHERE {of_event("own.event_key", "own.tenant")} AND other.finished_at IS NULL)"""
 
 
 def erase(tx: Transaction, ids: list[int], actor: str, reason: str) -> None:
@@ -38,7 +39,7 @@ def erase(tx: Transaction, ids: list[int], actor: str, reason: str) -> None:
         f"""WITH decisions AS (
                 UPDATE oncebox.decision d SET run = d.run - 'recommendations'
                 FROM oncebox.intent i
-                WHERE i.id = ANY (CAST(:ids AS bigint[])) AND d.key = i.event_key
+                WHERE i.id = ANY (CAST(:ids AS bigint[])) AND (d.key, d.tenant) = (i.event_key, i.tenant)
                   AND i.id = ANY (d.effect_ids) AND d.run ? 'recommendations'
             ), likenesses AS (
                 DELETE FROM oncebox.likeness WHERE effect_id = ANY (CAST(:ids AS bigint[]))
@@ -52,7 +53,8 @@ def erase(tx: Transaction, ids: list[int], actor: str, reason: str) -> None:
                 SET erased = true, correctable = false, reason = :reason, correction = NULL,
                     facts = NULL, results = NULL, progress = NULL, reply = NULL, result = NULL,
                     provider_key = substring(provider_key FROM '^[0-9a-f-]{{36}}$'),
-                    subject = NULL, held_by = NULL, verdict = verdict - 'budgets' - 'request'
+                    subject = NULL, held_by = NULL, account = NULL,
+                    verdict = verdict - 'budgets' - 'request' - 'account'
                 WHERE id = ANY (CAST(:ids AS bigint[])) RETURNING id, revision, attempt
             )
             INSERT INTO oncebox.history (effect_id, revision, attempt, event, actor, reason)
@@ -63,12 +65,18 @@ def erase(tx: Transaction, ids: list[int], actor: str, reason: str) -> None:
     )
 
 
-def erase_decisions(tx: Transaction, key: str) -> bool:
+def erase_decisions(tx: Transaction, event: Event) -> bool:
     """A decision may have no effect at all. Returns whether the event has any decision."""
-    sql = (
-        "UPDATE oncebox.decision SET run = run - 'recommendations' WHERE key = :key RETURNING name"
-    )
-    return bool(tx.values(sql, key=key))
+    sql = """UPDATE oncebox.decision SET run = run - 'recommendations'
+             WHERE key = :key AND tenant = :tenant RETURNING name"""
+    return bool(tx.values(sql, **event.params))
+
+
+def erase_tenants_decisions(tx: Transaction, tenant: str) -> None:
+    tx.allow(3600)  # No index serves this, which spares recording.
+    sql = """UPDATE oncebox.decision SET run = run - 'recommendations'
+             WHERE tenant = :tenant AND run ? 'recommendations'"""
+    tx.values(sql, tenant=tenant)
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,19 +113,19 @@ def kept_longer(
     )
 
 
-def lock_under_key(tx: Transaction, key: str) -> list[int]:
+def lock_under_key(tx: Transaction, event: Event) -> list[int]:
     """The effects with this key or event key, and the notifications and reversals of those."""
     # A follow-up's key starts with the same stem, so one range of the key's index holds them all.
     in_range = "{0}.idempotency_key >= :stem AND {0}.idempotency_key < :stem || chr(1114111)"
+    in_range += " AND {0}.tenant = :tenant"
+    is_named = "({0}.idempotency_key = :stored OR {0}.event_key = :key)"
     return tx.values(
         f"""SELECT e.id FROM oncebox.effect e JOIN oncebox.intent own ON own.id = e.id
-            WHERE {in_range.format("own")} AND (
-                :key IN (own.idempotency_key, own.event_key) OR e.follows_key IN (
-                    SELECT idempotency_key FROM oncebox.intent source
-                    WHERE {in_range.format("source")} AND :key IN (idempotency_key, event_key)))
+            WHERE {in_range.format("own")} AND ({is_named.format("own")} OR e.follows_key IN (
+                SELECT idempotency_key FROM oncebox.intent source
+                WHERE {in_range.format("source")} AND {is_named.format("source")}))
             ORDER BY e.id FOR NO KEY UPDATE OF e""",
-        key=key,
-        stem=key[:KEY_STEM_CHARACTERS],
+        **event.params,
     )
 
 

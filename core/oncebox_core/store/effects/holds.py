@@ -22,20 +22,24 @@ def prolong(tx: Transaction, holds: Sequence[Held]) -> None:
         )
 
 
-def nth_last_look(tx: Transaction, kind: str, held_by: str | None, nth: int) -> float | None:
-    """Seconds until the nth last look at those with this token, or else at any of the kind."""
-    held = (
-        "held_by = :held_by"
-        if held_by
-        else "kind = :kind AND finished_at IS NULL AND held_by <> ''"
-    )
-    seconds: float | None = tx.value(
-        f"""SELECT date_part('epoch', due_at - clock_timestamp()) FROM oncebox.effect
-            WHERE state = 'waiting' AND {held} ORDER BY due_at DESC OFFSET :skipped LIMIT 1""",
-        **({"held_by": held_by} if held_by else {"kind": kind}),
+def nth_last_looks(
+    tx: Transaction, kind: str, tokens: Sequence[str | None], nth: int
+) -> list[float | None]:
+    """Seconds until the nth last look at those with each token, or for None at any of the kind."""
+    if not tokens:
+        return []
+    look = """(SELECT due_at FROM oncebox.effect WHERE state = 'waiting' AND {}
+               ORDER BY due_at DESC OFFSET :skipped LIMIT 1)"""
+    return tx.values(
+        f"""SELECT date_part('epoch', CASE WHEN token IS NULL
+                THEN {look.format("kind = :kind AND finished_at IS NULL AND held_by <> ''")}
+                ELSE {look.format("held_by = token")} END - clock_timestamp())
+            FROM json_array_elements_text(CAST(:tokens AS json)) WITH ORDINALITY AS asked (token, place)
+            ORDER BY place""",
+        kind=kind,
+        tokens=dumps(tokens),
         skipped=nth - 1,
     )
-    return seconds
 
 
 def release(tx: Transaction, tokens: Collection[str]) -> bool:

@@ -8,6 +8,8 @@ import msgspec
 from oncebox._jsontext import dumps
 from oncebox._limits import MAX_PAYLOAD_KIB
 from oncebox._postgres.transactions import Transaction, decode, id_array
+from oncebox._tenants import plain_key
+from oncebox_core.store.effects.events import Event
 
 # A batch ends with the effect that takes it past this size. Parsed, it takes twenty times as much.
 BATCH_BYTES = 2**20
@@ -26,6 +28,8 @@ class Job(msgspec.Struct):
     kind: str
     key: str
     event_key: str
+    tenant: str
+    account: str | None
     state: str
     reason: str | None
     revision: int
@@ -61,6 +65,14 @@ class Job(msgspec.Struct):
     masks: list[str] | None
     size: int
     now: datetime
+
+    @property
+    def plain_key(self) -> str:
+        return plain_key(self.tenant, self.key)
+
+    @property
+    def event(self) -> Event:
+        return Event(self.event_key, self.tenant)
 
     @property
     def frozen(self) -> bool:
@@ -112,7 +124,8 @@ def read_jobs(tx: Transaction, effects: str, **params: Any) -> list[Job]:
                        coalesce(e.correction, i.payload) AS payload, i.run, i.created_at,
                        e.facts, e.results, e.verdict, e.approvals, e.gated_at, e.result,
                        e.waiting_since, e.waits_for, e.subject, e.erased,
-                       i.event_key IN (SELECT event_key FROM oncebox.undo) AS is_being_undone,
+                       e.tenant, e.account, (i.event_key, e.tenant) IN (
+                           SELECT event_key, tenant FROM oncebox.undo_request) AS is_being_undone,
                        CASE WHEN e.attempt = 0 THEN false ELSE (
                            SELECT count(*) > 0 FROM oncebox.history
                            WHERE effect_id = e.id AND event = 'called_off') END AS is_called_off,

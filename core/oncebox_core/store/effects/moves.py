@@ -97,12 +97,14 @@ class Started(Move, kw_only=True):
 
     CHANGES = """attempt = e.attempt + 1, tries = e.tries + 1, lease_id = m.lease_id,
                  due_at = clock_timestamp() + make_interval(secs => m.lease_seconds),
-                 catalog_version = m.catalog_version, provider_key = m.provider_key"""
+                 catalog_version = m.catalog_version, provider_key = m.provider_key,
+                 account = m.account"""
 
     lease_id: int
     lease_seconds: float
     catalog_version: int
     provider_key: str
+    account: str | None = None
 
 
 class Settlement(Move, kw_only=True):

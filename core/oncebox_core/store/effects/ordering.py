@@ -8,6 +8,7 @@ from oncebox._jsontext import dumps, loads
 from oncebox._postgres.transactions import Transaction, id_array
 from oncebox_core.store.effects import holds
 from oncebox_core.store.effects.jobs import Job, read_batch
+from oncebox_core.store.effects.tenant_queue import IN_TENANT_QUEUE
 
 _LINE_LOCK = (0x6F627804, 0)
 
@@ -17,6 +18,7 @@ class Relative:
     id: int
     kind: str
     event_key: str
+    tenant: str
     key: str
     state: str
     erased: bool
@@ -40,7 +42,7 @@ def relatives(tx: Transaction, ranges: Collection[KeyRange]) -> list[Relative]:
     return tx.objects(
         Relative,
         """SELECT DISTINCT ON (e.id) e.id, e.kind, i.event_key, i.idempotency_key AS key, e.state,
-                  e.erased, e.catalog_version
+                  e.erased, e.catalog_version, e.tenant
            FROM jsonb_to_recordset(CAST(:ranges AS jsonb))
                AS r (kind text, event_key text, low text, high text), LATERAL (
                SELECT id, event_key, idempotency_key FROM oncebox.intent
@@ -93,15 +95,16 @@ def unended_state(tx: Transaction, effect_id: int) -> str | None:
     return state
 
 
-def lock_lines(tx: Transaction) -> dict[str, int]:
+def lock_lines(tx: Transaction, *, per_tenant: bool) -> dict[str, int]:
     """One transaction at a time changes who is in line. Returns the kinds that may have newcomers."""
     tx.values("SELECT pg_advisory_xact_lock(:a, :b)::text", a=_LINE_LOCK[0], b=_LINE_LOCK[1])
     versions = tx.value(
         """SELECT coalesce(json_object_agg(name, version), '{}')::text FROM oncebox.kind k
-           WHERE has_subject AND NOT removed AND (
+           WHERE has_subject AND NOT removed AND per_tenant = :per_tenant AND (
                SELECT due_at FROM oncebox.effect
                WHERE kind = k.name AND state = 'proposed' AND finished_at IS NULL
-               ORDER BY due_at LIMIT 1) <= statement_timestamp()"""
+               ORDER BY due_at LIMIT 1) <= statement_timestamp()""",
+        per_tenant=per_tenant,
     )
     return dict(loads(versions))
 
@@ -116,6 +119,20 @@ def lock_newcomers(tx: Transaction, kind: str, limit: int) -> list[Job]:
            ORDER BY due_at LIMIT :limit FOR NO KEY UPDATE SKIP LOCKED""",
         kind=kind,
         limit=limit,
+    )
+
+
+def lock_tenants_newcomers(tx: Transaction, kind: str, tenants: list[str], each: int) -> list[Job]:
+    return read_batch(
+        tx,
+        f"""SELECT own.* FROM unnest(CAST(:tenants AS text[])) turn (tenant), LATERAL (
+                SELECT * FROM oncebox.effect
+                WHERE kind = :kind AND state = 'proposed' AND tenant = turn.tenant AND {IN_TENANT_QUEUE}
+                  AND subject IS NULL AND due_at <= statement_timestamp()
+                ORDER BY due_at LIMIT :each FOR NO KEY UPDATE SKIP LOCKED) own""",
+        kind=kind,
+        tenants=tenants,
+        each=each,
     )
 
 

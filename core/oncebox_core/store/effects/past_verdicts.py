@@ -14,6 +14,7 @@ class PastVerdict:
     kind: str
     key: str
     event_key: str
+    tenant: str
     payload: Any
     run: dict[str, Any] | None
     results: dict[str, Any] | None
@@ -24,12 +25,12 @@ class PastVerdict:
 
 def past_verdicts(tx: Transaction, wanted: Filter) -> Iterator[PastVerdict]:
     """Each effect as its agent proposed it, with the last verdict before any person touched it."""
-    where, params = wanted.where()
+    where, params = wanted.where(tx)
     above = 0
     while cases := tx.objects(
         PastVerdict,
         f"""SELECT e.id, e.kind, i.idempotency_key AS key, i.event_key, i.payload, i.run, e.results,
-                   judged.detail -> 'facts' AS facts,
+                   e.tenant, judged.detail -> 'facts' AS facts,
                    coalesce(judged.detail -> 'verdict' ->> 'decision', 'allow') AS was,
                    CASE WHEN person.event = 'declined' THEN 'rejected'
                         WHEN person.detail ? 'set' THEN 'corrected'

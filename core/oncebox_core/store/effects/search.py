@@ -23,7 +23,9 @@ from oncebox._postgres.transactions import Transaction, id_array
 from oncebox.errors import InvalidInput
 from oncebox.models import Effect
 from oncebox.states import ENDED, State
+from oncebox_core.store.access.confinement import the_tenant
 from oncebox_core.store.audit.history import WITHDRAWALS
+from oncebox_core.store.effects.events import Event
 from oncebox_core.store.effects.jobs import SIZE
 
 MAX_PAGE = 1000
@@ -35,6 +37,7 @@ _TABLES = "oncebox.effect e JOIN oncebox.intent i ON i.id = e.id"
 class Filter:
     """`key` matches an idempotency key, or an event's key whatever `one_per` added to it.
 
+    A key, a run and a conversation are those of the transaction's tenant, or else of none.
     `value` matches a whole string or number anywhere in the payload. No index serves it.
     `is_spared` picks the failures that a person ended, or that were the agent's to correct.
     """
@@ -50,11 +53,16 @@ class Filter:
     possible_duplicate: bool = False
     is_spared: bool | None = None
     conversation: str | None = None
+    is_erased: bool | None = None
 
-    def where(self) -> tuple[str, dict[str, Any]]:
+    def where(self, tx: Transaction) -> tuple[str, dict[str, Any]]:
         """A condition over `effect e` and `intent i`, with its parameters."""
         conditions = ["true"]
         params: dict[str, Any] = {}
+        if (self.key, self.run_id, self.conversation) != (None,) * 3 or len(tx.tenants or ()) == 1:
+            # Where the transaction is confined, this only lets the tenant's indexes serve.
+            conditions.append("e.tenant = :tenant AND i.tenant = :tenant")
+            params["tenant"] = the_tenant(tx)
         if self.kinds is not None:
             params["kinds"] = [checked_name("kind", kind) for kind in self.kinds]
             # Both tables get the condition, since each has an index that may serve. A single kind
@@ -72,11 +80,13 @@ class Filter:
             if ENDED.isdisjoint(self.states):
                 conditions.append("e.finished_at IS NULL")  # This lets the queue's index serve.
         if self.key is not None:
-            in_range = KEY_RANGE.format(":key")
-            conditions.append(f"{in_range} AND :key IN (i.idempotency_key, i.event_key)")
-            params["key"] = checked_name("key", self.key)
+            in_range = KEY_RANGE.format(":stored")
+            conditions.append(f"{in_range} AND (i.idempotency_key = :stored OR i.event_key = :key)")
+            params |= Event.named(tx, self.key).params
         if self.run_id is not None:
-            conditions.append("e.id IN (SELECT effect_id FROM oncebox.history WHERE run_id = :run)")
+            conditions.append(
+                "e.id IN (SELECT effect_id FROM oncebox.history WHERE run_id = :run AND run_tenant = :tenant)"
+            )
             params["run"] = checked_name("run id", self.run_id)
         if self.since is not None:
             conditions.append("i.created_at >= :since")
@@ -103,13 +113,16 @@ class Filter:
             params["value"] = dumps({"text": text, "number": Decimal(text) if is_number else text})
         if self.possible_duplicate:
             conditions.append("e.possible_duplicate")
+        if self.is_erased is not None:
+            conditions.append("e.erased" if self.is_erased else "NOT e.erased")
         if self.conversation is not None:
             conditions.append("i.run ->> 'conversation' = :conversation")
             params["conversation"] = checked_name("conversation", self.conversation)
         if self.is_spared is not None:
             # A person's verdict on an earlier attempt does not count once the effect was retried.
             conditions.append(
-                f"""{"" if self.is_spared else "NOT"} (oncebox.is_agents_refusal(e) OR EXISTS (
+                f"""{"" if self.is_spared else "NOT"} (oncebox.is_agents_refusal(ROW(e.*)::oncebox.effect)
+                    OR EXISTS (
                         SELECT FROM oncebox.history h WHERE h.effect_id = e.id AND (
                             h.event IN {WITHDRAWALS}
                             OR h.event = 'resolved' AND h.state = e.state AND h.attempt = e.attempt)))"""
@@ -183,7 +196,7 @@ def search(tx: Transaction, wanted: Filter, limit: int = 50, cursor: str | None 
 
 
 def _sweep(tx: Transaction, wanted: Filter, position: _Cursor, sweep: str, limit: int) -> list[int]:
-    where, params = wanted.where()
+    where, params = wanted.where(tx)
     # A row restored from another cluster's dump may carry a transaction id from our future.
     future = "(SELECT pg_snapshot_xmax(pg_current_snapshot()))"
     visible = "pg_visible_in_snapshot(i.transaction_id, CAST(:{} AS pg_snapshot))"
@@ -224,7 +237,7 @@ def by_ids(tx: Transaction, ids: list[int]) -> list[Effect]:
 
 def matching_ids(tx: Transaction, wanted: Filter, limit: int = MAX_ID) -> list[int]:
     """Returns the ids that match, oldest first. Each statement reads a bounded number."""
-    where, params = wanted.where()
+    where, params = wanted.where(tx)
     sql = f"SELECT e.id FROM {_TABLES} WHERE e.id > :above AND {where} ORDER BY e.id LIMIT :limit"
     ids: list[int] = []
     while len(ids) < limit:
@@ -236,7 +249,7 @@ def matching_ids(tx: Transaction, wanted: Filter, limit: int = MAX_ID) -> list[i
 
 
 def count(tx: Transaction, wanted: Filter, cap: int) -> int:
-    where, params = wanted.where()
+    where, params = wanted.where(tx)
     # The planner drops a LEFT JOIN where no condition needs it.
     tables = _TABLES.replace("JOIN", "LEFT JOIN")
     sql = f"SELECT count(*) FROM (SELECT FROM {tables} WHERE {where} LIMIT :cap) found"
@@ -245,7 +258,7 @@ def count(tx: Transaction, wanted: Filter, cap: int) -> int:
 
 def attempts(tx: Transaction, ids: list[int], kinds: tuple[str, ...] | None) -> dict[int, int]:
     """Returns each effect's attempt number, leaving out those that are not of `kinds`."""
-    where, params = Filter(kinds).where()
+    where, params = Filter(kinds).where(tx)
     pairs = tx.values(
         f"""SELECT json_build_array(e.id, e.attempt)::text FROM {_TABLES}
             WHERE e.id = ANY (CAST(:ids AS bigint[])) AND {where} ORDER BY e.id""",

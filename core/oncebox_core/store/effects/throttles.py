@@ -1,9 +1,11 @@
 """The state of rate limits and circuit breakers, which all dispatchers share."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from oncebox._postgres.transactions import Transaction
+from oncebox._jsontext import dumps
+from oncebox._postgres.transactions import Transaction, decode
 
 _LOCK_CLASS = 0x6F627803
 BreakerChange = Literal["opened", "closed"]
@@ -13,25 +15,27 @@ def lock_limit(tx: Transaction, name: str) -> None:
     tx.values(f"SELECT pg_advisory_xact_lock({_LOCK_CLASS}, hashtext(:name))::text", name=name)
 
 
-def refill(tx: Transaction, name: str, per_second: float, most: float) -> float:
-    """Add the tokens that have accrued since the last refill, and return how many there are."""
-    tokens: float = tx.value(
-        """INSERT INTO oncebox.rate AS r VALUES (:name, :most, statement_timestamp())
-           ON CONFLICT (name) DO UPDATE SET at = excluded.at, tokens = least(
-               :most, r.tokens + :per_second * greatest(0, date_part('epoch', excluded.at - r.at)))
-           RETURNING tokens""",
-        name=name,
+def refill(tx: Transaction, names: list[str], per_second: float, most: float) -> dict[str, float]:
+    """Add the tokens that have accrued since the last refill, and return how many each bucket has."""
+    found = tx.value(
+        """WITH refilled AS (
+               INSERT INTO oncebox.rate AS r
+               SELECT name, :most, statement_timestamp() FROM unnest(CAST(:names AS text[])) name
+               ON CONFLICT (name) DO UPDATE SET at = excluded.at, tokens = least(
+                   :most, r.tokens + :per_second * greatest(0, date_part('epoch', excluded.at - r.at)))
+               RETURNING name, tokens)
+           SELECT json_object_agg(name, tokens)::text FROM refilled""",
+        names=names,
         most=float(most),
         per_second=per_second,
     )
-    return tokens
+    return decode(dict[str, float], found)
 
 
-def take_tokens(tx: Transaction, names: list[str], count: int) -> None:
-    sql = (
-        "UPDATE oncebox.rate SET tokens = tokens - :count WHERE name = ANY (CAST(:names AS text[]))"
-    )
-    tx.values(sql, count=count, names=names)
+def take_tokens(tx: Transaction, counts: Mapping[str, int]) -> None:
+    sql = """UPDATE oncebox.rate SET tokens = tokens - taken.value::integer
+             FROM json_each_text(CAST(:counts AS json)) taken WHERE name = taken.key"""
+    tx.values(sql, counts=dumps(counts))
 
 
 def lock_and_count_running(tx: Transaction, name: str, kinds: list[str]) -> int:
@@ -39,10 +43,22 @@ def lock_and_count_running(tx: Transaction, name: str, kinds: list[str]) -> int:
     return int(tx.value(sql, name=name, kinds=kinds))
 
 
+def running_by_tenant(tx: Transaction, kinds: list[str]) -> dict[str, int]:
+    found = tx.value(
+        """SELECT coalesce(json_object_agg(tenant, count), '{}')::text FROM (
+               SELECT tenant, count(*) FROM oncebox.effect
+               WHERE kind = ANY (CAST(:kinds AS text[])) AND state = 'running' AND finished_at IS NULL
+               GROUP BY tenant) running""",
+        kinds=kinds,
+    )
+    return decode(dict[str, int], found)
+
+
 @dataclass(frozen=True, slots=True)
 class BreakerState:
     """`probe_in` is the seconds until the next probe may start, and None while it is closed."""
 
+    name: str = ""
     failures: int = 0
     openings: int = 0
     probe_in: float | None = None
@@ -58,26 +74,31 @@ class BreakerState:
         return self.probe_in is not None and self.probe_in <= 0 and not self.is_probing
 
 
-def read_breaker(tx: Transaction, name: str) -> BreakerState:
-    state = tx.object(
+def read_breakers(tx: Transaction, names: list[str]) -> dict[str, BreakerState]:
+    """Those that are closed and have counted no failure are left out."""
+    if not names:
+        return {}
+    states = tx.objects(
         BreakerState,
-        """SELECT failures, openings, probe_lease,
+        """SELECT name, failures, openings, probe_lease,
                   date_part('epoch', open_until - clock_timestamp()) AS probe_in,
                   EXISTS (SELECT FROM oncebox.effect WHERE id = probe_effect AND lease_id = probe_lease)
                       AS is_probing
-           FROM oncebox.breaker WHERE name = :name""",
-        name=name,
+           FROM oncebox.breaker
+           WHERE name = ANY (CAST(:names AS text[])) AND (failures > 0 OR open_until IS NOT NULL)""",
+        names=names,
     )
-    return state or BreakerState()
+    return {state.name: state for state in states}
 
 
-def lock_breaker(tx: Transaction, name: str) -> BreakerState:
+def lock_breaker(tx: Transaction, name: str, tenant: str) -> BreakerState:
     tx.values(
-        "INSERT INTO oncebox.breaker (name) VALUES (:name) "
+        "INSERT INTO oncebox.breaker (name, tenant) VALUES (:name, :tenant) "
         "ON CONFLICT (name) DO UPDATE SET name = excluded.name",
         name=name,
+        tenant=tenant,
     )
-    return read_breaker(tx, name)
+    return read_breakers(tx, [name]).get(name, BreakerState(name))
 
 
 def note_probe(tx: Transaction, name: str, effect_id: int, lease_id: int) -> None:

@@ -19,8 +19,9 @@ FENCE = "(e.state, e.revision, e.attempt) = (m.from_state, m.revision, m.attempt
 _IS_FOLLOWED = """e.state <> 'running' AND (
     (SELECT e.state = ANY (followed_on) FROM oncebox.kind WHERE name = e.kind)
     OR e.follows_key IS NOT NULL AND e.finished_at IS NOT NULL
-    OR m.from_state IN ('running', 'in_doubt') AND (SELECT EXISTS (SELECT FROM oncebox.undo))
-       AND (SELECT true FROM oncebox.intent JOIN oncebox.undo USING (event_key) WHERE id = e.id))"""
+    OR m.from_state IN ('running', 'in_doubt') AND (SELECT EXISTS (SELECT FROM oncebox.undo_request))
+       AND (SELECT true FROM oncebox.intent JOIN oncebox.undo_request USING (event_key, tenant)
+            WHERE id = e.id))"""
 
 
 @dataclass(frozen=True, slots=True)

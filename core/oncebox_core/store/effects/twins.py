@@ -9,7 +9,7 @@ from oncebox_core.catalog.model.gate import Similar
 MOST_NAMED = 10
 _LOCK_CLASS = 0x6F627805
 _LIKENESS = """oncebox.likeness_of(e.kind, CAST(:same AS text[]),
-    coalesce(e.correction, (SELECT payload FROM oncebox.intent WHERE id = e.id)))"""
+    coalesce(e.correction, (SELECT payload FROM oncebox.intent WHERE id = e.id)), e.tenant)"""
 # An effect that is back at the gate keeps its claim, unless it has been started afresh since.
 _COUNTS = """CASE WHEN e.finished_at IS NULL
     THEN e.state NOT IN ('proposed', 'waiting') OR e.gated_at >= e.waiting_since OR e.tries > 0
@@ -64,9 +64,12 @@ def lock(tx: Transaction, effect_ids: list[int], similar: Similar) -> dict[int, 
     return likenesses
 
 
-def likeness_of(tx: Transaction, kind: str, payload: str, similar: Similar) -> str | None:
-    sql = "SELECT encode(oncebox.likeness_of(:kind, CAST(:same AS text[]), CAST(:payload AS jsonb)), 'hex')"
-    found: str | None = tx.value(sql, kind=kind, same=similar.same, payload=payload)
+def likeness_of(
+    tx: Transaction, kind: str, payload: str, tenant: str, similar: Similar
+) -> str | None:
+    sql = """SELECT encode(oncebox.likeness_of(
+                 :kind, CAST(:same AS text[]), CAST(:payload AS jsonb), :tenant), 'hex')"""
+    found: str | None = tx.value(sql, kind=kind, same=similar.same, payload=payload, tenant=tenant)
     return found
 
 

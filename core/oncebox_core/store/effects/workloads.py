@@ -15,6 +15,7 @@ class Workload:
     kind: str
     version: int
     due_in: dict[str, float]
+    per_tenant: bool = False
     has_held: bool = False
     has_lost_lease: bool = False
 
@@ -36,7 +37,7 @@ _SURVEY = """
             WHERE finished_at IS NULL AND (kind, state) > (queue.kind, queue.state)
             ORDER BY kind, state, due_at LIMIT 1) next
     ), workload AS (
-        SELECT queue.kind, k.version, bool_or(state = 'waiting') AS has_held,
+        SELECT queue.kind, k.version, k.per_tenant, bool_or(state = 'waiting') AS has_held,
                bool_or(state = 'running' AND due_at < clock_timestamp()) AS has_lost_lease,
                coalesce(json_object_agg(state, date_part('epoch', due_at - clock_timestamp())) FILTER (
                    WHERE k.paused_by IS NULL AND NOT k.removed AND CASE
@@ -45,7 +46,7 @@ _SURVEY = """
                            WHERE kind = k.name AND version = k.version)
                        ELSE state IN ('ready', 'waiting', 'proposed') END), '{}') AS due_in
         FROM queue, LATERAL (SELECT * FROM oncebox.kind WHERE name = queue.kind LIMIT 1) k
-        GROUP BY queue.kind, k.version
+        GROUP BY queue.kind, k.version, k.per_tenant
     )
     SELECT json_build_object(
         'catalog_version', (SELECT coalesce(max(version), 0) FROM oncebox.catalog),

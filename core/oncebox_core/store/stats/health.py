@@ -22,6 +22,7 @@ class KindHealth:
 
     name: str
     removed: bool
+    per_tenant: bool
     paused_by: str | None
     pause_reason: str | None
     is_breaker_open: bool
@@ -45,7 +46,7 @@ def kinds(tx: Transaction, cap: int = NO_CAP) -> list[KindHealth]:
     unfinished = "FROM oncebox.effect e WHERE e.kind = k.name AND e.finished_at IS NULL"
     return tx.objects(
         KindHealth,
-        f"""SELECT k.name, k.removed, k.paused_by, k.pause_reason,
+        f"""SELECT k.name, k.removed, k.per_tenant, k.paused_by, k.pause_reason,
                    -- A breaker stays open while no effect can probe it, but then it blocks nothing.
                    EXISTS (SELECT FROM oncebox.breaker WHERE name = k.breaker
                            AND (open_until > now() OR open_until IS NOT NULL AND states.moving > 0))

@@ -13,8 +13,8 @@ _BY_A_PERSON = "('sent_to_review', 'resolved', 'retried', 'cancelled')"
 _OUTCOMES = frozenset({"confirmed", "not_sent", "refused", "unknown", "lease_lost"})
 _EARLIER = "FROM oncebox.history e WHERE e.effect_id = h.effect_id AND e.id < h.id"
 
-# These are the minute, the measure, the label and the amount.
-Count = tuple[int, str, str, int | Decimal]
+# These are the tenant, the minute, the measure, the label and the amount.
+Count = tuple[str, int, str, str, int | Decimal]
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +24,7 @@ class _Group:
     minute: int
     recorded_in: int
     kind: str
+    tenant: str
     event: str
     state: str | None
     is_first_attempt: bool
@@ -51,7 +52,9 @@ class _Group:
         if self.is_first_attempt and self.event == "confirmed":
             then.append("first_attempt_confirmed")
         for minute, measures in ((self.minute, now), (self.recorded_in, then)):
-            yield from ((minute, measure, self.kind, self.rows) for measure in measures)
+            yield from (
+                (self.tenant, minute, measure, self.kind, self.rows) for measure in measures
+            )
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,7 +63,7 @@ class Batch:
     last_id: int | None
     ids: str
     groups: list[_Group]
-    run_ids: list[str]
+    runs: list[tuple[str, str]]  # Each is a tenant and a run's id.
 
 
 _NEXT_BATCH = f"""
@@ -73,7 +76,7 @@ _NEXT_BATCH = f"""
     ), marked AS (
         SELECT floor(date_part('epoch', h.at) / 60)::bigint AS minute,
                floor(date_part('epoch', i.created_at) / 60)::bigint AS recorded_in,
-               i.kind, h.event, h.state, h.attempt = 1 AS is_first_attempt,
+               i.kind, i.tenant, h.event, h.state, h.attempt = 1 AS is_first_attempt,
                coalesce(h.run_id, i.run ->> 'id') AS run_id,
                CASE WHEN h.event IN ('recorded', 'confirmed') THEN NULL
                     WHEN jsonb_typeof(h.detail -> 'differs') = 'object' AND h.event = 'duplicate'
@@ -97,10 +100,10 @@ _NEXT_BATCH = f"""
                          THEN int8multirange(int8range(min(id), max(id) + 1))
                          ELSE (SELECT range_agg(int8range(id, id + 1)) FROM taken) END, '{{}}')::text AS ids,
            (SELECT coalesce(json_agg(alike), '[]') FROM (
-                SELECT minute, recorded_in, kind, event, state, is_first_attempt, mark, had_ended,
-                       count(*) AS rows
-                FROM marked GROUP BY 1, 2, 3, 4, 5, 6, 7, 8) alike) AS groups,
-           ARRAY(SELECT DISTINCT run_id FROM marked WHERE run_id IS NOT NULL) AS run_ids
+                SELECT minute, recorded_in, kind, tenant, event, state, is_first_attempt, mark,
+                       had_ended, count(*) AS rows
+                FROM marked GROUP BY 1, 2, 3, 4, 5, 6, 7, 8, 9) alike) AS groups,
+           ARRAY(SELECT DISTINCT ARRAY[tenant, run_id] FROM marked WHERE run_id IS NOT NULL) AS runs
     FROM taken"""
 
 

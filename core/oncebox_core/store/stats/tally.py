@@ -37,8 +37,9 @@ def count_batch(tx: Transaction, *, wait: bool = False) -> bool:
         return False
     counts = [count for group in batch.groups for count in group.counts()]
     counts += count_notes(tx, notes)
-    counts += count_runs(tx, list({*batch.run_ids, *(note.run_id for note in notes)}))
+    counts += count_runs(tx, {*batch.runs, *((note.tenant, note.run_id) for note in notes)})
     _add(tx, counts)
+    _add_for_tenants(tx, counts)
     is_full = batch.rows == BATCH
     read_upto = (batch.last_id or 0) if is_full else awaited.upto
     closed = min(awaited.upto, read_upto) if has_passed else 0
@@ -59,7 +60,7 @@ def count_batch(tx: Transaction, *, wait: bool = False) -> bool:
 def _add(tx: Transaction, counts: list[Count]) -> None:
     named = set(tx.values("SELECT label FROM oncebox.tally WHERE span = 0 AND measure = 'outcome'"))
     sums: dict[tuple[int, int, str, str], int | Decimal] = defaultdict(int)
-    for minute, measure, label, amount in counts:
+    for _, minute, measure, label, amount in counts:
         for span in (MINUTE, HOUR):
             sums[span, minute * MINUTE // span * span, measure, label] += amount
         if measure in ("run", "complete", "cost"):
@@ -79,5 +80,31 @@ def _add(tx: Transaction, counts: list[Count]) -> None:
             WHERE span <> {MINUTE} OR at >= now() - :kept * interval '1s'
             ON CONFLICT (span, at, measure, label) DO UPDATE SET value = t.value + excluded.value""",
         sums=dumps([[*key, amount] for key, amount in sums.items()]),
+        kept=MINUTES_KEPT_SECONDS + HOUR,
+    )
+
+
+def _add_for_tenants(tx: Transaction, counts: list[Count]) -> None:
+    rows: dict[tuple[str, int, int], dict[str, int | Decimal]] = defaultdict(
+        lambda: defaultdict(int)
+    )
+    for tenant, minute, measure, label, amount in counts:
+        for span in (MINUTE, HOUR) if tenant else ():
+            rows[tenant, span, minute * MINUTE // span * span][f"{measure} {label}"] += amount
+    if not rows:
+        return
+    tx.values(
+        f"""WITH old AS (
+                DELETE FROM oncebox.tenant_tally WHERE span = {MINUTE} AND at < now() - :kept * interval '1s')
+            INSERT INTO oncebox.tenant_tally AS t
+            SELECT * FROM (
+                SELECT sum ->> 0, (sum ->> 1)::integer AS span, to_timestamp((sum ->> 2)::bigint) AS at,
+                       sum -> 3
+                FROM jsonb_array_elements(CAST(:sums AS jsonb)) sum) sums
+            WHERE span <> {MINUTE} OR at >= now() - :kept * interval '1s'
+            ON CONFLICT (tenant, span, at) DO UPDATE SET counts = t.counts || (
+                SELECT jsonb_object_agg(key, value::numeric + coalesce((t.counts -> key)::numeric, 0))
+                FROM jsonb_each(excluded.counts))""",
+        sums=dumps([[*key, sums] for key, sums in rows.items()]),
         kept=MINUTES_KEPT_SECONDS + HOUR,
     )

@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 
 from oncebox._shapes import Shape
 from oncebox_core.catalog.expressions.scope import Scope
+from oncebox_core.catalog.expressions.templates import Template
 from oncebox_core.catalog.model.mcp import McpServer
+from oncebox_core.catalog.model.walking import walk
 from oncebox_dispatcher.outbound.http_requests import build_request
 from oncebox_dispatcher.outbound.oauth import Grant
 from oncebox_dispatcher.outbound.routes import Route, route_for
@@ -41,7 +43,9 @@ class Site:
 
 def address_of(server: McpServer, secrets: Secrets) -> Program | Site:
     """Calls share a session only if this is equal, so a rotated secret starts a new one."""
-    scope = Scope({}, Shape({}, []), secrets.reveal)
+    scope = Scope(secrets.variables, Shape({}, []), secrets.reveal)
+    templates = (found for _, found in walk(server) if isinstance(found, Template))
+    scope = secrets.connect(scope, (one for each in templates for one in each.expressions))
     if (endpoint := server.endpoint) is None:
         return Program(
             tuple(word.text(scope) for word in server.command or ()),

@@ -46,6 +46,7 @@ class Upstream:
         self._address, self._seconds, self._limit = address, seconds, limit
         self._tls, self._token = tls, token
         self._links: list[Link] = []
+        self._is_retired = False
 
     def lacks(self, tool: str) -> bool:
         return self.tools is not None and tool not in self.tools
@@ -88,6 +89,13 @@ class Upstream:
             # Until the child has ended it may still write, and so no other write may begin.
             await link.ended()
         return answer
+
+    async def retire(self) -> None:
+        """End each session once its calls have. A call that was prepared earlier gets one of its own."""
+        self._is_retired = True
+        for link in self._links:
+            link.retire()
+        await asyncio.gather(*(link.ended() for link in self._links))
 
     async def close(self) -> None:
         await asyncio.gather(*(link.close() for link in self._links))
@@ -146,6 +154,8 @@ class Upstream:
         is_local = isinstance(self._address, Program)
         current_wire.set(wire)
         with link.in_use():
+            if self._is_retired:
+                link.retire()
             try:
                 async with asyncio.timeout(wire.seconds):
                     return await session.call_tool(tool, arguments)

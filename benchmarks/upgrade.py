@@ -1,0 +1,90 @@
+"""Migrate a million effects from 0.1.0, while its own library records and its own dispatcher sends."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+from statistics import median
+
+from benchmarks.contenders import charge_kind
+from benchmarks.history import multiply, record
+from benchmarks.rig import ONCEBOX, running, sql
+from oncebox_service.postgres import provision
+
+RELEASE, EFFECTS = "95fd6e2", 1_000_000
+CALLER = """
+import itertools, sys, time, oncebox
+outbox = oncebox.Outbox(sys.argv[1])
+for number in itertools.count():
+    began = time.monotonic()
+    with outbox.engine.begin() as connection:
+        outbox.record(connection, "charge", number, {"customer_id": "C", "amount": 1, "currency": "MXN"})
+    with open(sys.argv[2], "a") as log:
+        print(began, time.monotonic() - began, file=log)
+    time.sleep(0.01)
+"""
+
+
+def released_source(folder):
+    """The variables under which Python runs the release, which is taken from this checkout's history."""
+    folder.mkdir(exist_ok=True)
+    archive = subprocess.check_output(["git", "archive", RELEASE], cwd=Path(__file__).parent.parent)
+    subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+    parts = (str(folder / each) for each in ("library", "dispatcher", "service", "migrations"))
+    return {"PYTHONPATH": os.pathsep.join(parts)}
+
+
+def open_old_outbox(url, catalog, old):
+    """Returns the id of its one effect, which is done."""
+
+    def command(*words):
+        subprocess.run([*ONCEBOX, *words], env=os.environ | old, check=True, capture_output=True)
+
+    command("migrate")
+    command("apply", catalog)
+    first = record(url, "charge", "first", run="""'{"id": "run"}'""")
+    command("dispatch", "--until-idle")
+    return first
+
+
+def run(rig, repeats, count):
+    old, catalog, log = (
+        released_source(rig.folder / RELEASE),
+        rig.folder / "old.yaml",
+        rig.folder / "records",
+    )
+    catalog.write_text(
+        json.dumps({"kinds": {"charge": charge_kind(f"{rig.provider_url}/instant")}})
+    )
+    with rig.database() as url:
+        old["ONCEBOX_DATABASE_URL"] = url
+        first = open_old_outbox(url, catalog, old)
+        multiply(url, first, EFFECTS, "OLD")
+        sql(url, "VACUUM ANALYZE", "CHECKPOINT")
+        rig.clear_ledger()
+        log.write_text("")
+        with running([*ONCEBOX, "dispatch", "--log-level", "error"], **old) as dispatcher:
+            with running([sys.executable, "-c", CALLER, url, log], **old) as caller:
+                rig.await_requests(200, dispatcher, caller)
+                began = time.monotonic()
+                provision.migrate(url)
+                ended = time.monotonic()
+                time.sleep(2)
+                assert caller.poll() is None, "a record failed"
+            while sql(url, "SELECT count(*) FROM oncebox.effect WHERE finished_at IS NULL"):
+                assert dispatcher.poll() is None, "the dispatcher has died"
+                time.sleep(0.2)
+        time.sleep(0.2)
+        keys = [key for *_, key in rig.ledger()]
+        assert (
+            len(keys)
+            == len(set(keys))
+            == sql(url, "SELECT count(*) FROM oncebox.effect") - EFFECTS - 1
+        )
+    records = [tuple(map(float, line.split())) for line in log.read_text().splitlines()]
+    during = sorted(took * 1000 for at, took in records if at <= ended and at + took >= began)
+    print(f"Migrating {EFFECTS:,} effects from 0.1.0 took {ended - began:.1f} s")
+    print(f"  {len(during):,} records: median {median(during):.1f} ms, longest {during[-1]:.0f} ms")
+    print(f"  None failed, and each of {len(keys):,} was sent once")

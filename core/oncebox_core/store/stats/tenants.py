@@ -1,0 +1,158 @@
+"""How each tenant stands now. Apart from the list of names, it reads unfinished effects only."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+
+from oncebox._postgres.transactions import Transaction, decode
+from oncebox_core.store.effects.tenant_queue import IN_TENANT_QUEUE
+
+_RECENT_EFFECTS, _RECENT_SECONDS = 1000, 600
+# A breaker does not open for a provider that turns calls away, as it does a revoked token.
+_FAILING_AFTER_TRIES = 3
+
+
+@dataclass(frozen=True, slots=True)
+class Queue:
+    """A tenant's unfinished effects of one kind in one state. `reason` is that of the latest to move.
+
+    `held` counts those that wait for someone to mend something, and not for another effect.
+    """
+
+    tenant: str
+    kind: str
+    state: str
+    count: int
+    due: int
+    oldest_seconds: float
+    held: int
+    retried: int
+    is_breaker_open: bool
+    is_paused: bool
+    reason: str | None
+
+    @property
+    def is_failing(self) -> bool:
+        is_moving = self.state in ("ready", "running") or (
+            self.state == "proposed" and self.due > 0
+        )
+        return self.retried > 0 or (self.is_breaker_open and is_moving)
+
+
+def queues(tx: Transaction, kinds: tuple[str, ...] | None = None) -> list[Queue]:
+    held = "held_by LIKE 'cause %' AND state = 'waiting'"
+    retried = f"tries >= {_FAILING_AFTER_TRIES} AND state IN ('ready', 'running')"
+    return tx.objects(
+        Queue,
+        f"""SELECT q.*, EXISTS (SELECT FROM oncebox.tenant_pause p
+                                WHERE p.tenant = q.tenant AND p.kind IN ('', q.kind)) AS is_paused,
+                   (q.tenant, k.breaker) IN (
+                       SELECT tenant, substr(name, length(tenant) + 3) FROM oncebox.breaker
+                       WHERE open_until IS NOT NULL) IS TRUE AS is_breaker_open,
+                   (SELECT reason FROM oncebox.effect WHERE id = q.telling) AS reason
+            FROM (SELECT tenant, kind, state, count(*), count(*) FILTER (WHERE due_at <= now()) AS due,
+                         greatest(0, date_part('epoch', now() - min(waiting_since))) AS oldest_seconds,
+                         count(*) FILTER (WHERE {held}) AS held,
+                         count(*) FILTER (WHERE {retried}) AS retried,
+                         max(id) FILTER (WHERE reason IS NOT NULL AND ({held} OR tries > 0)) AS telling
+                  FROM oncebox.effect
+                  WHERE {IN_TENANT_QUEUE} AND coalesce(kind = ANY (CAST(:kinds AS text[])), true)
+                  GROUP BY 1, 2, 3) q
+            JOIN oncebox.kind k ON k.name = q.kind ORDER BY q.tenant, q.kind, q.state""",
+        kinds=None if kinds is None else list(kinds),
+    )
+
+
+def names(tx: Transaction) -> list[str]:
+    """Every tenant that has recorded an effect. Each step skips through the index to the next."""
+    first = "SELECT tenant FROM oncebox.intent WHERE tenant <> '' {} ORDER BY tenant LIMIT 1"
+    return tx.values(
+        f"""WITH RECURSIVE known AS (
+                ({first.format("")})
+                UNION ALL SELECT ({first.format("AND tenant > known.tenant")}) FROM known
+                WHERE tenant IS NOT NULL)
+            SELECT tenant FROM known WHERE tenant IS NOT NULL"""
+    )
+
+
+def exists(tx: Transaction, tenant: str) -> bool:
+    sql = "SELECT true FROM oncebox.intent WHERE tenant = :tenant AND tenant <> '' ORDER BY id LIMIT 1"
+    return bool(tx.value(sql, tenant=tenant))
+
+
+def succeeding(tx: Transaction) -> dict[str, int]:
+    """For each kind, how many tenants are among its latest effects that were done."""
+    found = tx.value(
+        f"""SELECT coalesce(json_object_agg(name, (
+                SELECT count(DISTINCT tenant) FILTER (WHERE state = 'done') FROM (
+                    SELECT tenant, state FROM oncebox.effect
+                    WHERE kind = k.name AND NOT erased AND finished_at > now() - interval '{_RECENT_SECONDS}s'
+                    ORDER BY finished_at DESC LIMIT {_RECENT_EFFECTS}) latest)), '{{}}')::text
+            FROM oncebox.kind k WHERE per_tenant"""
+    )
+    return decode(dict[str, int], found)
+
+
+@dataclass(frozen=True, slots=True)
+class Pause:
+    """An empty kind stands for all."""
+
+    tenant: str
+    kind: str
+    paused_by: str
+    reason: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class Standing:
+    """`held` and `failing` have a reason for each kind that is so. `breakers` are kinds too."""
+
+    tenant: str
+    backlog: int
+    awaiting_approval: int
+    in_doubt: int
+    breakers: list[str]
+    held: dict[str, str]
+    failing: dict[str, str]
+    paused: list[Pause] = field(default_factory=list)
+
+    @property
+    def is_troubled(self) -> bool:
+        return bool(self.in_doubt or self.held or self.failing or self.paused)
+
+
+def standings(tx: Transaction, kinds: tuple[str, ...] | None = None) -> list[Standing]:
+    """Every tenant, with those in trouble first."""
+    return _standings(tx, kinds, names(tx))
+
+
+def troubled(tx: Transaction, kinds: tuple[str, ...] | None = None) -> list[Standing]:
+    return [each for each in _standings(tx, kinds, []) if each.is_troubled]
+
+
+def _standings(tx: Transaction, kinds: tuple[str, ...] | None, also: list[str]) -> list[Standing]:
+    by_tenant: dict[str, list[Queue]] = defaultdict(list)
+    pauses: dict[str, list[Pause]] = defaultdict(list)
+    for queue in queues(tx, kinds):
+        by_tenant[queue.tenant].append(queue)
+    for pause in tx.objects(Pause, "SELECT * FROM oncebox.tenant_pause ORDER BY kind"):
+        if kinds is None or pause.kind in ("", *kinds):
+            pauses[pause.tenant].append(pause)
+    found = [_standing(t, by_tenant[t], pauses[t]) for t in {*also, *by_tenant, *pauses}]
+    return sorted(found, key=lambda each: (not each.is_troubled, each.tenant))
+
+
+def _standing(tenant: str, own: list[Queue], pauses: list[Pause]) -> Standing:
+    counts: Counter[str] = Counter()
+    for queue in own:
+        counts[queue.state] += queue.count
+    reasons = {q.kind: q.reason for q in own if q.reason and q.state in ("in_doubt", "ready")}
+    return Standing(
+        tenant,
+        counts.total(),
+        counts["awaiting_approval"],
+        counts["in_doubt"],
+        sorted({q.kind for q in own if q.is_breaker_open}),
+        {q.kind: q.reason or "" for q in own if q.held},
+        {q.kind: reasons.get(q.kind, "Its provider is failing.") for q in own if q.is_failing},
+        pauses,
+    )

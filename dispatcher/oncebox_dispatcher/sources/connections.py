@@ -1,0 +1,106 @@
+"""Read tenants' connections, and keep each for a short time. They are never stored."""
+
+import asyncio
+import time
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from oncebox._shapes import Shape
+from oncebox_core.catalog.expressions.errors import ExpressionError
+from oncebox_core.catalog.expressions.scope import Scope
+from oncebox_core.catalog.expressions.templates import render
+from oncebox_core.catalog.model.gate import Connection
+from oncebox_core.catalog.model.kind import StoredKind
+from oncebox_dispatcher.accounts import Account, texts_in
+from oncebox_dispatcher.secrets import Secrets
+from oncebox_dispatcher.sources.base import Answer, Ask, Asker, NoAnswer
+
+_MOST_KEPT, _MOST_READING = 20_000, 1000
+_FAILURE_SECONDS = 1
+
+
+class Connections:
+    """Reads run in the background, so that one which hangs keeps no other tenant waiting."""
+
+    def __init__(self, kind: StoredKind, name: str, asker: Asker) -> None:
+        self._kind, self._name, self._asker = kind, name, asker
+        self._section: Connection = kind.connections[name]
+        self._kept: dict[str, tuple[float, Account | NoAnswer]] = {}
+        self._reading: dict[str, asyncio.Task[None]] = {}
+
+    def at_hand(
+        self, tenants: Iterable[str], arrived: Callable[[], None]
+    ) -> dict[str, Account | NoAnswer]:
+        """Those that are known now. The others are asked for, and `arrived` is called for each."""
+        now, found, missing = time.monotonic(), {}, []
+        for tenant in tenants:
+            if (kept := self._kept.get(tenant)) and kept[0] > now:
+                found[tenant] = kept[1]
+            else:
+                missing.append(tenant)
+        ask, secrets = self._asker.begin(), Secrets.of(self._kind) if missing else Secrets()
+        for tenant in missing:
+            if tenant not in self._reading and len(self._reading) < _MOST_READING:
+                self._reading[tenant] = asyncio.create_task(self._keep(tenant, ask, secrets))
+            if tenant in self._reading:
+                self._reading[tenant].add_done_callback(lambda _: arrived())
+        return found
+
+    def forget(self, secrets: Secrets) -> None:
+        """A call with these has failed, perhaps since its token was rotated. So read it again."""
+        if secrets.account and self._kept.get(secrets.tenant, (0, None))[1] is secrets.account:
+            del self._kept[secrets.tenant]
+
+    async def read(
+        self, tenant: str, secrets: Secrets, ask: Ask | None = None
+    ) -> Account | NoAnswer:
+        own = secrets.for_tenant(tenant, None)
+        scope = Scope({"tenant": tenant, "payload": {"tenant": tenant}}, Shape({}, []), own.reveal)
+        answer = await (ask or self._asker.begin())(scope, own)
+        found = self._account(answer, scope, own) if isinstance(answer, Answer) else answer
+        if isinstance(found, Account):
+            return found
+        return NoAnswer(
+            f"The connection {self._name} could not be read for {tenant}. {found.reason}"
+        )
+
+    async def _keep(self, tenant: str, ask: Ask, secrets: Secrets) -> None:
+        try:
+            found = await self.read(tenant, secrets, ask)
+        finally:
+            del self._reading[tenant]
+        now, kept = time.monotonic(), self._kept
+        kept.pop(tenant, None)
+        while kept and (len(kept) >= _MOST_KEPT or kept[next(iter(kept))][0] < now):
+            del kept[next(iter(kept))]
+        kept[tenant] = (
+            now + (self._section.valid_for if isinstance(found, Account) else _FAILURE_SECONDS),
+            found,
+        )
+
+    def _account(self, answer: Answer, scope: Scope, secrets: Secrets) -> Account | NoAnswer:
+        row: Any = answer.value
+        if row and self._section.result is not None:
+            try:
+                row = render(self._section.result, scope.plus(answer=row))
+            except ExpressionError as error:
+                for text in texts_in(answer.value):  # Any of it may be a secret.
+                    secrets.hide(text)
+                return NoAnswer(secrets.scrub(f"Its `result` has no value: {error}"))
+        rows = row if isinstance(row, list) else [row] if row else []
+        if len(rows) != 1 or not isinstance(rows[0], dict):
+            count = "no row" if not rows else "several rows" if len(rows) > 1 else "no fields"
+            return NoAnswer(f"It gave {count}. A tenant must have exactly one, and case counts.")
+        if missing := [name for name in self._section.secret if name not in rows[0]]:
+            return NoAnswer(
+                f"It has no field {missing[0]}, which its `secret` names. Mend one of them."
+            )
+        return Account(
+            self._section,
+            rows[0]
+            | {
+                name: value.strip()
+                for name in self._section.secret
+                if isinstance(value := rows[0][name], str)
+            },
+        )

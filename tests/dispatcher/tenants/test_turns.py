@@ -1,0 +1,243 @@
+"""One tenant's backlog, outage or limits hold up no other."""
+
+import asyncio
+import threading
+
+import pytest
+
+from oncebox_service.runtime.gauges import read_metrics
+from tests.support.api import new_token
+from tests.support.http_provider import act_then, answer
+from tests.support.kinds import KEYED
+from tests.support.tenants import keys_sent, record_for_each, tenant_kind
+from tests.support.waiting import until
+
+BY_TENANT = {"url": "${PROVIDER_URL}/{{ tenant }}"}
+ALLOW = [{"name": "all", "then": "allow"}]
+
+
+@pytest.mark.parametrize("more", [{}, {"policy": ALLOW}, {"subject": "{{ payload.n }}"}], ids=str)
+def test_a_newcomer_does_not_wait_for_anothers_backlog(box, provider, mode, more):
+    box.apply(reply=tenant_kind(http=BY_TENANT, slots=10, **more))
+    provider.routes["/busy"] = answer(delay=0.05)
+    record_for_each(box, "reply", ["busy"], 3000)
+    box.dispatch()
+    until(lambda: provider.effects)
+    assert box.settles(box.record("reply", "Q", {"n": 1}, tenant="quiet")).state == "done"
+    assert len(provider.effects) < 1000
+
+
+@pytest.mark.parametrize("repeat", [KEYED, "at_most_once"], ids=["keyed", "at_most_once"])
+def test_calls_that_hang_never_fill_the_slots_or_a_shared_limit(box, provider, repeat):
+    limits = {"desk": {"concurrency": 8}}
+    box.apply(
+        limits=limits, reply=tenant_kind(repeat, BY_TENANT, timeout="1h") | {"limits": ["desk"]}
+    )
+    release = threading.Event()
+
+    async def hang(provider, request, writer):
+        while not release.is_set():
+            await asyncio.sleep(0.01)
+        return await answer()(provider, request, writer)
+
+    provider.routes["/stuck"] = hang
+    record_for_each(box, "reply", ["stuck"], 50)
+    box.dispatch()
+    box.callback(release.set)
+    until(lambda: provider.in_flight == 4)
+    record_for_each(box, "reply", ["quiet"], 20)
+    until(lambda: len(provider.effects) == 20)
+    assert box.counts()["running"] >= provider.in_flight == 4
+    release.set()
+    assert box.comes_to_rest() == {"done": 70}
+    assert provider.most_in_flight <= 8
+
+
+def test_a_source_that_hangs_for_one_tenant_delays_no_other(box, provider):
+    fact = {"http": "${PROVIDER_URL}/{{ tenant }}/plan", "timeout": "1h"}
+    lookup = {"http": "${PROVIDER_URL}/{{ tenant }}/plan", "timeout": "1h", "found": "true"}
+    box.apply(
+        reply=tenant_kind(facts={"plan": fact}),
+        call=tenant_kind("at_most_once", {"url": "${PROVIDER_URL}/lost"}, lookup=lookup),
+    )
+    provider.routes |= {"/stuck/plan": act_then("hang"), "/lost": act_then("close")}
+    record_for_each(box, "reply", ["stuck"], 500)
+    record_for_each(box, "call", ["stuck"], 30)
+    box.dispatch()
+    until(lambda: box.counts().get("in_doubt") == 30 and len(provider.requests) >= 30 + 25 + 200)
+    for name in ("reply", "call"):
+        box.reaches(box.record(name, tenant="quiet"), "done")
+
+
+def test_every_one_of_many_tenants_gets_its_turn(box, provider, mode):
+    box.apply(reply=tenant_kind())
+    record_for_each(box, "reply", ["large"], 300)
+    record_for_each(box, "reply", [f"t{number}" for number in range(700)], 2)
+    box.drain()
+    assert len(set(keys_sent(provider))) == len(provider.requests) == 1700
+
+
+def test_a_breaker_is_each_tenants_own(box, provider):
+    box.apply(
+        reply=tenant_kind("at_most_once", BY_TENANT, breaker={"pause": "1h", "max_pause": "1h"})
+    )
+    provider.routes["/down"] = answer(503)
+    box.dispatch()
+    box.reaches(box.record("reply", "1", tenant="down"), "in_doubt")
+    behind = box.record("reply", "2", tenant="down")
+    assert box.settles(box.record("reply", "2", tenant="up")).state == "done"
+    assert (box.get(behind).attempt, "breaker" in box.get(behind).reason) == (0, True)
+
+    down, up = box.cli("tenants", "--json").json
+    assert (down["breakers"], down["in_doubt"], list(down["failing"]), up["breakers"]) == (
+        ["reply"],
+        1,
+        ["reply"],
+        [],
+    )
+    with box.outbox.transaction() as tx:
+        samples = {
+            (s.name, s.labels.get("condition")): s
+            for each in read_metrics(tx)
+            for s in each.samples
+        }
+    assert [samples["oncebox_tenants", each].value for each in ("failing", "succeeding")] == [1, 1]
+    assert [samples[name, None].value for name in ("oncebox_breaker_open", "oncebox_due")] == [0, 0]
+    assert "down" not in str([each.labels for each in samples.values()])
+
+
+def test_an_open_breaker_probes_and_closes(box, provider):
+    box.apply(reply=tenant_kind(breaker={"after": 1, "pause": "20ms"}))
+    provider.then(*[answer(503)] * 3)
+    record_for_each(box, "reply", ["acme"], 2)
+    box.dispatch()
+    assert box.comes_to_rest() == {"done": 2}
+    assert box.sql("SELECT tenant, open_until FROM oncebox.breaker") == [("acme", None)]
+
+
+def test_a_limit_can_be_each_tenants_own(box, provider):
+    limits = {
+        "hourly": {"rate": "1/h", "per": "tenant"},
+        "single": {"concurrency": 1, "per": "tenant"},
+    }
+    box.apply(
+        limits=limits,
+        reply=tenant_kind() | {"limits": ["hourly"]},
+        note=tenant_kind() | {"limits": ["single"]},
+    )
+    provider.holding = True
+    for name in ("reply", "note"):
+        record_for_each(box, name, ["a", "b", "c"], 3)
+    box.dispatch()
+    until(lambda: provider.in_flight == 6)
+    assert keys_sent(provider) == [f"{tenant}:K-1" for tenant in "aabbcc"]
+    provider.holding = False
+    until(lambda: box.counts() == {"done": 12, "proposed": 6})
+
+
+def test_a_paused_tenant_waits_alone(box, provider):
+    box.apply(reply=tenant_kind(), note=tenant_kind(policy=ALLOW))
+    for name in ("reply", "note"):
+        record_for_each(box, name, ["a", "b", "c"])
+    box.cli("pause", "--tenant", "a", "--reason", "Unpaid")
+    box.cli("pause", "reply", "--tenant", "b")
+    box.drain()
+    assert keys_sent(provider) == ["b:K-1", "c:K-1", "c:K-1"]
+    assert box.outbox.get(kind="note", key="K-1", tenant="a").reason.endswith(": Unpaid.")
+    assert "Resume the tenant" in box.cli("resume", "note", "--tenant", "a").err
+    assert "Did you mean" not in box.cli("resume", "--tenant", "a").err
+    box.cli("resume", "--tenant", "b")
+    box.drain()
+    assert box.counts() == {"done": 6}
+
+
+def test_subjects_budgets_and_twins_are_each_tenants_own(box, provider):
+    box.sql("CREATE TABLE plans AS SELECT * FROM (VALUES ('a', 5), ('b', 10)) plans (tenant, most)")
+    plan = {"sql": "select most from plans where tenant = :t", "params": {"t": "{{ tenant }}"}}
+    budget = {
+        "name": "refunds",
+        "limit": "facts.plan.most",
+        "period": "1d",
+        "amount": "payload.amount",
+    }
+    box.apply(
+        refund=tenant_kind(facts={"plan": plan}, budgets=[budget]),
+        mail=tenant_kind(similar={"same": ["amount"], "within": "1d"}),
+        step=tenant_kind(
+            subject="same", policy=[{"name": "a", "when": "tenant == 'b'", "then": "allow"}]
+        ),
+    )
+    for name in ("refund", "mail", "step"):
+        for tenant in "abc":
+            for key in "12":
+                box.record(name, key, tenant=tenant)
+    box.drain()
+    states = box.sql(
+        "SELECT kind, tenant, string_agg(left(state, 4), ' ' ORDER BY state DESC) "
+        "FROM oncebox.effect GROUP BY 1, 2 ORDER BY 1, 2"
+    )
+    assert [row[2] for row in states] == [
+        *["done awai"] * 3,
+        "done awai",
+        "done done",
+        "wait wait",
+        "wait awai",
+        "done done",
+        "wait awai",
+    ]
+    assert "limit of the budget" in box.outbox.get(kind="refund", key="1", tenant="c").reason
+
+
+@pytest.mark.parametrize(
+    ("names", "state"),
+    [
+        ("['ann', 'bo']", "awaiting_approval"),
+        ("['ann', 'ann']", "waiting"),
+        ("[]", "waiting"),
+        ("['ann', '']", "waiting"),
+        ("'ann'", "waiting"),
+        ("{'a': ['x']}[tenant]", "waiting"),
+    ],
+)
+def test_too_few_approvers_hold_the_effect(box, provider, names, state):
+    box.apply(
+        refund=tenant_kind(
+            policy=[{"name": "all", "then": "review", "approvals": 2, "approvers_from": names}]
+        )
+    )
+    effect = box.record("refund", tenant="acme")
+    box.drain()
+    assert box.get(effect).state == state
+    assert box.cli("approve", effect.id, "--by", "eve").code == 1
+    assert box.cli("approve", effect.id, "--by", "ann").code == (state == "waiting")
+
+
+def test_offboarding_cancels_and_erases_and_says_what_it_left(box, provider):
+    box.apply(
+        reply=tenant_kind("at_most_once", notify=[{"on": "cancelled", "kind": "tell"}]),
+        tell=tenant_kind(),
+    )
+    provider.then(act_then("close"))
+    doubt = box.record("reply", "doubt", {"text": "unsettled"}, tenant="acme")
+    box.drain()
+    for tenant in ("acme", "beta"):
+        box.record("reply", "done", {"text": f"of-{tenant}"}, tenant=tenant)
+    box.drain()
+    box.record("reply", "unsent", {"text": "of-acme"}, tenant="acme")
+    new_token(box, "agent", name="acme-bot", tenants=["acme"])
+    assert "case counts" in box.cli("offboard", "Acme").err
+    assert "Would cancel 1 effect" in box.cli("offboard", "acme", "--dry-run").out
+
+    left = box.cli("offboard", "acme")
+    assert (left.code, f"may have been sent: {doubt.id}." in left.out, "acme-bot" in left.out) == (
+        1,
+        True,
+        True,
+    )
+    assert "Cancelled 2 effects, and erased 3 effects" in left.out
+    assert [text in box.everything_stored() for text in ("of-acme", "of-beta")] == [False, True]
+    box.record("reply", "late", tenant="acme")
+    box.drain()
+    box.cli("resolve", doubt.id, "--as", "done")
+    assert box.cli("offboard", "acme").code == 0
+    assert ("unsettled" in box.everything_stored(), len(provider.effects)) == (False, 3)

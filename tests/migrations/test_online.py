@@ -1,0 +1,86 @@
+"""An upgrade goes on beside callers, who may run the release before it."""
+
+import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from itertools import count
+
+import psycopg
+import pytest
+
+from oncebox._postgres.revision import NEEDED_REVISION
+from oncebox_migrations import upgrade
+from oncebox_service.postgres import provision
+from tests.support.box import Box
+from tests.support.waiting import until
+
+# These are the statements of the library of 0.1.0.
+RECORD = (
+    "SELECT to_json(oncebox.try_record('charge', %s, '{}', NULL, NULL, NULL, NULL, NULL))::text"
+)
+DECIDE = """SELECT to_json(oncebox.try_decide(
+    %s, 'default', '[{"kind": "charge", "payload": {}}]', NULL, NULL)) -> 'effects' ->> 0"""
+
+
+@pytest.fixture
+def box(empty_url, tmp_path):
+    with Box(empty_url, tmp_path) as box:
+        upgrade(box.engine, "0006")
+        box.sql(
+            """INSERT INTO oncebox.catalog VALUES (1, '{}', now(), 'test');
+               INSERT INTO oncebox.kind_version VALUES ('charge', 1, '{}');
+               INSERT INTO oncebox.kind VALUES ('charge', 1, '{}', '{}', '{}', false, '{}')"""
+        )
+        yield box
+
+
+def test_callers_of_the_first_release_record_throughout_two_upgrades_at_once(box):
+    finished = threading.Event()
+
+    def keep_recording(statement, prefix):
+        with psycopg.connect(box.url, autocommit=True, prepare_threshold=None) as connection:
+            for number in count():
+                for outcome in ("created", "duplicate"):
+                    answer = connection.execute(statement, [f"{prefix}-{number}"]).fetchone()[0]
+                    assert json.loads(answer)["outcome"] == outcome
+                if finished.wait(0.005):
+                    return number + 1
+
+    with ThreadPoolExecutor() as pool:
+        callers = [pool.submit(keep_recording, *each) for each in ((RECORD, "r"), (DECIDE, "d"))]
+        try:
+            ends = [after for _, after in pool.map(provision.migrate, [box.url] * 2)]
+        finally:
+            finished.set()
+    assert ends == [NEEDED_REVISION] * 2
+    assert box.counts() == {"proposed": sum(each.result() for each in callers)}
+
+
+def test_an_open_transaction_delays_the_upgrade_and_not_other_callers(box):
+    open_one = box.connect()
+    open_one.execute(RECORD, ["open"])
+    with ThreadPoolExecutor() as pool:
+        migration = pool.submit(provision.migrate, box.url)
+        try:
+            until(
+                lambda: box.value(
+                    "SELECT count(*) FROM pg_locks WHERE NOT granted AND relation IS NOT NULL"
+                )
+            )
+            assert json.loads(box.value(RECORD, "other"))["outcome"] == "created"
+            assert not migration.done()
+        finally:
+            open_one.commit()
+    assert migration.result() == ("0006", NEEDED_REVISION)
+
+
+def test_an_index_that_was_left_half_built_is_built_again(box):
+    upgrade(box.engine, "0008")
+    box.sql(
+        """CREATE INDEX intent_by_tenant ON oncebox.intent (kind);
+           UPDATE pg_index SET indisvalid = false WHERE indexrelid = 'oncebox.intent_by_tenant'::regclass"""
+    )
+    provision.migrate(box.url)
+    assert "(tenant, id)" in box.value(
+        "SELECT pg_get_indexdef('oncebox.intent_by_tenant'::regclass)"
+    )
