@@ -13,6 +13,7 @@ from oncebox_core.catalog.model.gate import Connection
 
 @dataclass(frozen=True, eq=False)
 class Account:
+    name: str
     connection: Connection = field(repr=False)
     fields: dict[str, Any] = field(repr=False)
 
@@ -20,9 +21,8 @@ class Account:
     def digest(self) -> str:
         """It changes when the account does, and not when only a secret is rotated."""
         named = {n: value for n, value in self.fields.items() if n not in self.connection.secret}
-        return hashlib.sha256(json.dumps(named, sort_keys=True, default=str).encode()).hexdigest()[
-            :32
-        ]
+        text = json.dumps([self.name, named], sort_keys=True, default=str)
+        return hashlib.sha256(text.encode()).hexdigest()[:32]
 
     @cached_property
     def secrets(self) -> list[str]:

@@ -1,6 +1,7 @@
 """Read what `${...}` refers to, and keep it out of everything that is stored or logged."""
 
 import copy
+import html
 import os
 import re
 from collections.abc import Collection, Iterable, Mapping
@@ -56,6 +57,8 @@ class Secrets:
         own._values, own._hidden = dict(self._values), dict(self._hidden)  # noqa: SLF001
         for secret in account.secrets if account else ():
             own.hide(secret)
+            if url := _URL.fullmatch(secret):  # It is declared a secret, so all of its path is one.
+                own.hide(url["rest"].strip("/"))
         return own
 
     @property
@@ -155,7 +158,8 @@ def _forms(value: str) -> tuple[str, ...]:
     encoded = [
         escape(os.fsencode(part), safe="") for part in parts for escape in (quote, quote_plus)
     ]
-    return tuple({*parts, *encoded})
+    escaped = [form for part in parts for form in (html.escape(part), part.replace("/", "\\/"))]
+    return tuple({*parts, *encoded, *escaped})
 
 
 def lacking(kinds: Mapping[str, Kind]) -> dict[str, list[str]]:

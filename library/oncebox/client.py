@@ -114,6 +114,8 @@ class Client(BaseOutbox):
     ) -> Effect | None:
         if isinstance(effect, Receipt | Effect):
             # After a failover, its id may have been given to another effect.
+            if checked_tenant(tenant) not in (None, effect.tenant):
+                return None
             plain = plain_key(effect.tenant, effect.idempotency_key)
             return self.get(kind=effect.kind, key=plain, tenant=effect.tenant)
         if effect is None:

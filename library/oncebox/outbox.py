@@ -17,7 +17,7 @@ from oncebox._postgres.database import Database, connect, find_url
 from oncebox._postgres.handles import SyncHandle, adapt
 from oncebox._postgres.transactions import Transaction
 from oncebox._recorder import Recorder
-from oncebox._tenants import tenants_key
+from oncebox._tenants import checked_tenant, tenants_key
 from oncebox.errors import Conflict
 from oncebox.models import Amendment, Decision, Effect, Intent, Key, KindInfo, Receipt
 
@@ -52,9 +52,9 @@ class DatabaseOutbox(BaseOutbox):
             self.recorder.require_schema(tx)
             if isinstance(effect, Receipt | Effect):
                 # After a failover, its id may have been given to another effect.
-                return reading.find_by_key(tx, effect.kind, effect.idempotency_key)
+                return _if_of(tenant, reading.find_by_key(tx, effect.kind, effect.idempotency_key))
             if effect is not None:
-                return reading.find_effect(tx, effect_id(effect))
+                return _if_of(tenant, reading.find_effect(tx, effect_id(effect)))
             name, plain = checked_name("kind", kind), checked_name("key", key)
             stored = tenants_key(reading.whose(tx, name, tenant), plain)
             return reading.find_by_key(tx, name, stored)
@@ -149,6 +149,11 @@ class DatabaseOutbox(BaseOutbox):
         if session is None:
             return self.commit_decision(key, effects, name, run, tenant)
         return self.recorder.decide(adapt(session), key, effects, name, run, self.actor, tenant)
+
+
+def _if_of(tenant: Key | None, effect: Effect | None) -> Effect | None:
+    named = checked_tenant(tenant)
+    return effect if effect and named in (None, effect.tenant) else None
 
 
 DatabaseSource = DatabaseOutbox  # Programs written for 0.1.0 know the class by this name.

@@ -13,9 +13,10 @@ _INDEX = re.compile(r"^(CREATE (?:UNIQUE )?INDEX) IF NOT EXISTS (\w+)([^;]*);", 
 
 def build_indexes(engine: Engine, script: str) -> None:
     """These are the script's `CREATE INDEX IF NOT EXISTS` statements, which then find nothing to do."""
-    autocommit = engine.execution_options(isolation_level="AUTOCOMMIT")
-    with _alone(engine), autocommit.connect() as connection:
-        run = connection.execution_options(no_parameters=True).exec_driver_sql
+    with _alone(engine), engine.connect() as connection:
+        run = connection.execution_options(
+            isolation_level="AUTOCOMMIT", no_parameters=True
+        ).exec_driver_sql
         for create, name, rest in _INDEX.findall(script):
             is_valid = run(
                 f"SELECT indisvalid FROM pg_index WHERE indexrelid = to_regclass('oncebox.{name}')"

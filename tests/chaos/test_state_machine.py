@@ -25,10 +25,11 @@ from oncebox_dispatcher.background import recovery
 from oncebox_dispatcher.definitions import Definitions
 from oncebox_dispatcher.delivery.claim import claim_batch
 from oncebox_dispatcher.delivery.settlement import settlement_of
-from oncebox_dispatcher.gate.admission import Entrance
-from oncebox_dispatcher.gate.batch import gate_batch
+from oncebox_dispatcher.gate.admission import Entrance, admit
+from oncebox_dispatcher.gate.batch import judge_batch
 from oncebox_dispatcher.outbound.resources import Resources
 from oncebox_dispatcher.outcomes import Confirmed, NotSent, Refused, Unknown
+from oncebox_dispatcher.tenants.turns import Turn
 from oncebox_dispatcher.worker import Worker
 from tests.support.kinds import KEYED, http_kind
 
@@ -110,7 +111,10 @@ def machine_for(box, seen):
     worker = Worker("worker", 30, database, Definitions(Resources(box.url)))
 
     async def gate(definition):
-        return [each async for each in gate_batch(worker, definition, Entrance(("proposed",)))]
+        admission = database.run(
+            admit, worker, turn := Turn(definition), Entrance(("proposed",)), 10
+        )
+        return [each async for each in judge_batch(worker, turn, admission.admitted)]
 
     class Machine(RuleBasedStateMachine):
         @initialize(kind=st.sampled_from(list(KINDS)))
@@ -159,7 +163,7 @@ def machine_for(box, seen):
                 asyncio.run(gate(self.definition))
                 if model.state == "proposed":
                     model.state = "ready" if model.is_approved else "awaiting_approval"
-            claim = claim_batch(worker, self.definition, 1)
+            claim = claim_batch(worker, Turn(self.definition), 1)
             before = model.attempt
             model.claim()
             assert len(claim.calls) == model.attempt - before

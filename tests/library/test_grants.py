@@ -153,4 +153,4 @@ def test_the_statements_with_which_the_first_release_grants_still_work(box, agen
             role,
         )
     box.sql("DELETE FROM oncebox.kind_grant WHERE role = %s::regrole AND kind = 'charge'", role)
-    assert box.sql("TABLE oncebox.role_grant") == [(role, "refund")]
+    assert box.sql("SELECT role, kind FROM oncebox.role_grant") == [(role, "refund")]

@@ -9,7 +9,7 @@ from oncebox._postgres.transactions import Transaction
 from oncebox._tenants import checked_tenant
 from oncebox.errors import NotFound
 from oncebox.states import CANCELLABLE, ENDED, State
-from oncebox_core.operations import bulk, interventions, pausing, retention
+from oncebox_core.operations import bulk, credentials, interventions, pausing, retention
 from oncebox_core.operations.orders import Order
 from oncebox_core.store.access import confinement, grants, tokens
 from oncebox_core.store.effects import erasure, search
@@ -25,7 +25,7 @@ _MOST_ROUNDS = 10
 class Offboarded:
     """`unsettled` may have been sent, and `still_needed` belong to events that have such an effect.
 
-    `tokens` and `roles` still have access to the tenant.
+    The tokens in `revoked` were for this tenant alone. `tokens` and `roles` still have access to it.
     """
 
     tenant: str
@@ -33,6 +33,7 @@ class Offboarded:
     erased: int
     unsettled: list[int]
     still_needed: list[int]
+    revoked: list[str]
     tokens: list[str]
     roles: list[str]
 
@@ -45,17 +46,21 @@ def offboard(whole: Database, tenant: str, order: Order, *, dry_run: bool = Fals
         )
     database = confinement.confine(whole, [tenant])
     order = replace(order, reason=order.reason or "the tenant is offboarded")
+    live = [each for each in whole.run(tokens.list_all) if each.status == "active"]
+    own = [each.name for each in live if each.tenants == [tenant]]
+    for name in () if dry_run else own:  # Otherwise one of these could resume the tenant.
+        whole.run(credentials.revoke_token, name)
     cancelled, erased = (_count if dry_run else _carry_out)(database, tenant, order)
     unsettled = database.run(search.matching_ids, Filter(states=(State.RUNNING, State.IN_DOUBT)))
     kept = [] if dry_run else database.run(search.matching_ids, Filter(is_erased=False))
-    live = [each for each in whole.run(tokens.list_all) if each.status == "active"]
     return Offboarded(
         tenant,
         cancelled,
         erased,
         unsettled,
         sorted({*kept} - {*unsettled}),
-        [each.name for each in live if tenant in (each.tenants or ())],
+        own,
+        [each.name for each in live if tenant in (each.tenants or ()) and each.name not in own],
         whole.run(grants.roles_of_tenant, tenant),
     )
 

@@ -97,9 +97,12 @@ def _reverse(tx: Transaction, job: Job, order: Order, previous: int | None) -> i
     if job.erased:
         raise InvalidInput("Its payload and result were erased.")
     made = make_payload(tx, kind.undo.payload, job, kind)
-    reversal = record_for(tx, job, kind.undo.kind, f"undo-{job.id}", made, order.actor)
+    reversal = record_for(tx, job, kind.undo.kind, links.reversal_suffix(job.id), made, order.actor)
     if not reversal.created:
         raise InvalidInput(f"The key of its reversal is taken, by effect {reversal.id}.")
+    # The ids in its result would name something else in another account.
+    if job.account and catalogs.newest_kind(tx, kind.undo.kind).connection == kind.connection:
+        links.tie_to_account(tx, reversal.id, job.account)
     links.mark_reversed(tx, job.id, reversal.id, waits_for=previous)
     note(
         tx,

@@ -18,6 +18,7 @@ from oncebox_core.operations.moving import move
 from oncebox_core.operations.pacing import Allowance
 from oncebox_core.operations.scopes import job_scope
 from oncebox_core.store.catalogs import UnreadableKind
+from oncebox_core.store.effects import links
 from oncebox_core.store.effects.jobs import Job
 from oncebox_core.store.effects.moves import Move, Started
 from oncebox_core.store.guards import guard_transaction
@@ -140,7 +141,14 @@ def _prepare_or_stop(
         return Move(**job.standing(), to_state=State.IN_DOUBT, event="window_closed", reason=reason)
     if isinstance(secrets, NoAnswer):
         return held(job, secrets.reason)
-    if job.doubt_since and job.account not in (None, secrets.account_digest):
+    has_moved = job.account not in (None, secrets.account_digest)
+    if has_moved and not job.doubt_since and job.is_follow_up and links.is_reversal_key(job.key):
+        return held(
+            job,
+            "Its connection names another account than the one in which its original was made. "
+            "Restore that, or cancel this.",
+        )
+    if has_moved and job.doubt_since:
         reason = f"{EARLIER_DOUBT} Its connection has changed since, and that account has never seen the key."
         return Move(
             **job.standing(), to_state=State.IN_DOUBT, event="account_changed", reason=reason

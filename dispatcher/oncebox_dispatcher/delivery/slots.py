@@ -5,11 +5,10 @@ from enum import Enum, auto
 
 from oncebox_core.store.effects.jobs import Job
 from oncebox_dispatcher.definitions import Definition
+from oncebox_dispatcher.tenants.turns import MOST_BYTES
 
 # With a backlog, a claim waits this long for more slots to come free, since batches are cheaper.
 _GATHER_SECONDS = 0.005
-# No more is claimed while the payloads under way take this much, so that large ones fit in memory.
-_MOST_BYTES = 8 * 2**20
 
 
 class Phase(Enum):
@@ -64,7 +63,7 @@ class Slots:
         await self._changed.wait()
 
     def _free(self, definition: Definition) -> int:
-        if self._bytes >= _MOST_BYTES:
+        if self._bytes >= MOST_BYTES:
             return 0
         slots, unsettled = definition.slots, self._counts[Phase.SETTLING]
         # A crash leaves every unsettled at_most_once effect in doubt, so each keeps its slot.

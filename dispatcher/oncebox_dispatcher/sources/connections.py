@@ -96,6 +96,7 @@ class Connections:
                 f"It has no field {missing[0]}, which its `secret` names. Mend one of them."
             )
         return Account(
+            self._name,
             self._section,
             rows[0]
             | {

@@ -1,12 +1,13 @@
 """Ask a Python function."""
 
 import asyncio
-from collections.abc import Iterator, Mapping, Set
-from contextlib import nullcontext
+from collections.abc import Awaitable, Iterator, Mapping, Set
 from itertools import islice
 from numbers import Number
+from operator import countOf
 from types import NoneType
 from typing import Any
+from weakref import WeakValueDictionary
 
 from oncebox._jsontext import dumps, loads
 from oncebox_core.catalog.expressions.scope import Scope
@@ -22,6 +23,8 @@ from oncebox_dispatcher.telemetry.logs import where_raised
 
 # A thread cannot be stopped, so there may be as many again whose calls have timed out.
 _CALLS_AT_ONCE, _MOST_THREADS = 16, 32
+# One tenant's share is small, and tenants get more threads, so that a few who hang stop no others.
+_CALLS_A_TENANT, _MOST_THREADS_FOR_TENANTS = 4, 256
 _MOST_ITEMS = MAX_STORED_BYTES  # No more could fit in an answer, so a longer one is still refused.
 
 
@@ -31,6 +34,8 @@ class PythonAsker(Asker):
         target = source.python or ""
         self._function = UserFunction(target, ("params",), resources.threads(name, target))
         self._turns = asyncio.Semaphore(_CALLS_AT_ONCE)
+        self._tenants_turns: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
+        self._hanging: dict[asyncio.Task[Answer | NoAnswer], str] = {}
 
     @property
     def at_once(self) -> int | None:
@@ -44,25 +49,44 @@ class PythonAsker(Asker):
         self._function.load()
         given = self._source.params
         params = loads(dumps(scope.values["payload"] if given is None else render(given, scope)))
-        async with nullcontext() if self._function.is_async else self._turns:
-            return await self._call(params)
+        if self._function.is_async:
+            return await self._in_time(self._call(params))
+        share = asyncio.Semaphore(_CALLS_A_TENANT if secrets.tenant else _CALLS_AT_ONCE)
+        async with self._tenants_turns.setdefault(secrets.tenant, share), self._turns:
+            return await self._in_a_thread(params, secrets.tenant)
 
-    async def _call(self, params: Any) -> Answer | NoAnswer:
-        target, timeout = self._function.target, self._source.timeout
-        if self._function.threads.busy >= _MOST_THREADS:
+    async def _in_a_thread(self, params: Any, tenant: str) -> Answer | NoAnswer:
+        most = _MOST_THREADS_FOR_TENANTS if tenant else _MOST_THREADS
+        own = countOf(self._hanging.values(), tenant) if tenant else 0
+        if self._function.threads.busy >= most or own >= _CALLS_A_TENANT:
             return NoAnswer(
-                f"{_MOST_THREADS} earlier calls of {target} hang. "
+                f"{own or most} earlier calls of {self._function.target} hang. "
                 "Give it a timeout of its own, and restart the dispatcher."
             )
+        call = asyncio.create_task(self._call(params))
         try:
-            async with asyncio.timeout(timeout):
-                return Answer(plain(_listed(await self._function(params)), str))
+            return await self._in_time(asyncio.shield(call))
+        finally:
+            if not call.done():
+                self._hanging[call] = tenant
+                call.add_done_callback(self._hanging.pop)
+
+    async def _in_time(self, call: Awaitable[Answer | NoAnswer]) -> Answer | NoAnswer:
+        try:
+            async with asyncio.timeout(timeout := self._source.timeout):
+                return await call
         except TimeoutError:
-            return NoAnswer(f"{target} did not return within {format_duration(timeout)}.")
+            return NoAnswer(
+                f"{self._function.target} did not return within {format_duration(timeout)}."
+            )
+
+    async def _call(self, params: Any) -> Answer | NoAnswer:
+        try:
+            return Answer(plain(_listed(await self._function(params)), str))
         except BaseException as error:  # The function may raise a cancellation of its own.
             if (task := asyncio.current_task()) and task.cancelling():
                 raise
-            return NoAnswer(f"{target} raised {where_raised(error)}.")
+            return NoAnswer(f"{self._function.target} raised {where_raised(error)}.")
 
 
 def _listed(answer: Any) -> Any:

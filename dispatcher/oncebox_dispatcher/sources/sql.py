@@ -1,9 +1,12 @@
 """Ask a database, by read-only SQL."""
 
 import asyncio
-from collections import deque
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import psycopg
 
@@ -15,11 +18,13 @@ from oncebox_core.catalog.expressions.scope import Scope
 from oncebox_core.catalog.expressions.templates import render
 from oncebox_core.catalog.model.gate import Connection, Source
 from oncebox_dispatcher.outbound.hosts import database_url
+from oncebox_dispatcher.outbound.resources import Resources
 from oncebox_dispatcher.secrets import Secrets
 from oncebox_dispatcher.sources import sql_queries
 from oncebox_dispatcher.sources.base import Answer, Ask, Asker, NoAnswer
 
 _CONNECTIONS_A_BATCH, _CONNECTIONS_A_KIND = 3, 8
+_CONNECTIONS_A_TENANT = 2
 _SLOW_SECONDS = 0.25
 # The connection, the login, the server's resources or the query's text is at fault, not a value.
 _EVERYONES = ("08", "28", "3D", "42", "53", "57P")
@@ -27,12 +32,40 @@ _NO_SUCH_OPERATOR = "42883"  # This depends on the type of a value.
 _Reply = asyncio.Future[Answer | NoAnswer]
 
 
+class _Question(NamedTuple):
+    tenant: str
+    params: dict[str, Any]
+    reply: _Reply
+
+
+@dataclass(slots=True)
+class _Load:
+    """Each tenant's queries under way, and the batches that wait for one of those to end."""
+
+    queries: Counter[str] = field(default_factory=Counter)
+    waiting: set["_Batch"] = field(default_factory=set)
+
+    @contextmanager
+    def counting(self, tenant: str) -> Iterator[None]:
+        self.queries[tenant] += 1
+        try:
+            yield
+        finally:
+            self.queries -= Counter([tenant])
+            while self.waiting:
+                self.waiting.pop().wake()
+
+
 class SqlAsker(Asker):
+    def __init__(self, name: str, source: Source, resources: Resources) -> None:
+        super().__init__(name, source, resources)
+        self._load = _Load()
+
     def _begin(self) -> Ask:
         return partial(self._ask, {})
 
     async def _ask(
-        self, batches: dict[str | None, "_Batch"], scope: Scope, _: Secrets
+        self, batches: dict[str | None, "_Batch"], scope: Scope, secrets: Secrets
     ) -> Answer | NoAnswer:
         """Tenants may each have a database of their own, so there is a batch for each URL."""
         source = self._source
@@ -40,62 +73,89 @@ class SqlAsker(Asker):
             url = database_url(source.database, scope) if source.database else None
             if url not in batches:
                 batches[url] = _Batch(
-                    source, self._resources.database(self._name, _CONNECTIONS_A_KIND, url)
+                    source,
+                    self._resources.database(self._name, _CONNECTIONS_A_KIND, url),
+                    self._load,
                 )
         except InvalidInput as error:
             return NoAnswer(str(error))
-        return await batches[url].ask(render(source.params or {}, scope))
+        return await batches[url].ask(secrets.tenant, render(source.params or {}, scope))
 
 
 class _Batch:
     """Its questions share a transaction. Behind a slow one, the rest move to another connection."""
 
-    def __init__(self, source: Source, database: Database) -> None:
+    def __init__(self, source: Source, database: Database, load: _Load) -> None:
         self._source = source
         self._database = database
+        self._load = load
         self._replies: dict[str, _Reply] = {}
-        self._unasked: deque[tuple[dict[str, Any], _Reply]] = deque()
+        self._unasked: list[_Question] = []
         self._workers: set[asyncio.Task[None]] = set()
 
-    async def ask(self, params: dict[str, Any]) -> Answer | NoAnswer:
-        if (question := dumps(params)) not in self._replies:
+    async def ask(self, tenant: str, params: dict[str, Any]) -> Answer | NoAnswer:
+        if (question := dumps([tenant, params])) not in self._replies:
             self._replies[question] = asyncio.get_running_loop().create_future()
-            self._unasked.append((params, self._replies[question]))
-            if all(worker.done() for worker in self._workers):
-                self._add_worker()
+            self._unasked.append(_Question(tenant, params, self._replies[question]))
+            self.wake()
         return await self._replies[question]
+
+    def wake(self) -> None:
+        if all(worker.done() for worker in self._workers):
+            self._add_worker()
 
     def _add_worker(self) -> None:
         self._workers = {worker for worker in self._workers if not worker.done()}
-        if self._unasked and len(self._workers) < _CONNECTIONS_A_BATCH:
-            self._workers.add(asyncio.create_task(self._work()))
+        if (at := self._next_place()) is not None:
+            most = _CONNECTIONS_A_KIND if self._unasked[at].tenant else _CONNECTIONS_A_BATCH
+            if len(self._workers) < most:
+                self._workers.add(asyncio.create_task(self._work()))
+
+    def _next_place(self) -> int | None:
+        """A tenant whose queries hang must leave connections for the others."""
+        for at, each in enumerate(self._unasked):
+            if not each.tenant or self._load.queries[each.tenant] < _CONNECTIONS_A_TENANT:
+                return at
+        if self._unasked:
+            self._load.waiting.add(self)
+        return None
 
     async def _work(self) -> None:
-        while self._unasked:
+        while self._next_place() is not None:
             try:
                 await self._database.run_async(self._ask_in_turn)
             except _OneFailed:
                 continue
             except Exception as error:
-                while self._unasked:
-                    _give(self._unasked.popleft()[1], _failure(error))
+                self._fail(self._unasked, error)
 
     def _ask_in_turn(self, tx: Transaction) -> None:
         query = sql_queries.prepare(tx, self._source)
-        while self._unasked:
-            params, reply = self._unasked.popleft()
-            if reply.cancelled():
+        while (at := self._next_place()) is not None:
+            asked = self._unasked.pop(at)
+            if asked.reply.cancelled():
                 continue
             alarm = asyncio.get_running_loop().call_later(_SLOW_SECONDS, self._add_worker)
             try:
-                _give(reply, self._shaped(sql_queries.rows(tx, query, params)))
+                with self._load.counting(asked.tenant):
+                    _give(asked.reply, self._shaped(sql_queries.rows(tx, query, asked.params)))
             except Exception as error:
-                _give(reply, _failure(error))
-                if _is_own(error):
-                    raise _OneFailed from None
-                raise
+                # The query may read each tenant's own schema, so its error is never another's.
+                alike = [each for each in self._unasked if each.tenant == asked.tenant]
+                self._fail([asked, *([] if _is_own(error) else alike)], error)
+                raise _OneFailed from None
             finally:
                 alarm.cancel()
+
+    def _fail(self, questions: list[_Question], error: Exception) -> None:
+        cause = describe(error) if isinstance(error, DATABASE_ERRORS) else type(error).__name__
+        if isinstance(self._source, Connection) and sqlstate(error) and _is_own(error):
+            cause = (
+                f"SQLSTATE {sqlstate(error)}. Its message is left out, since it may quote a secret"
+            )
+        for each in questions:
+            _give(each.reply, NoAnswer(f"The query failed: {cause}."))
+        self._unasked = [each for each in self._unasked if not each.reply.done()]
 
     def _shaped(self, rows: list[Any]) -> Answer | NoAnswer:
         if len(rows) > (sql_queries.MAX_ROWS if self._source.many else 1):
@@ -107,18 +167,13 @@ class _Batch:
 
 
 class _OneFailed(Exception):
-    """A question has failed by itself. Raising this ends the transaction that it spoilt."""
+    """A question has failed. Raising this ends the transaction that it spoilt."""
 
 
 def _is_own(error: Exception) -> bool:
     if code := sqlstate(error):
         return code == _NO_SUCH_OPERATOR or not code.startswith(_EVERYONES)
     return not isinstance(error, psycopg.OperationalError)
-
-
-def _failure(error: Exception) -> NoAnswer:
-    cause = describe(error) if isinstance(error, DATABASE_ERRORS) else type(error).__name__
-    return NoAnswer(f"The query failed: {cause}.")
 
 
 def _give(reply: _Reply, answer: Answer | NoAnswer) -> None:

@@ -10,13 +10,11 @@ from oncebox_core.store.effects.jobs import Job
 from oncebox_dispatcher.accounts import Account
 from oncebox_dispatcher.definitions import Definition
 from oncebox_dispatcher.sources.base import NoAnswer
-from oncebox_dispatcher.tenants.turns import Taken, Turn, fair_share
+from oncebox_dispatcher.tenants.turns import MOST_BYTES, Taken, Turn, fair_share
 from oncebox_dispatcher.worker import Worker
 
 _STEPS = 500  # One look at the queue passes this many tenants.
 _LONGEST_LINE = 2000
-# This is half of what a kind's calls may hold in all, so that one tenant's leave room for others.
-_MOST_BYTES = 4 * 2**20
 
 
 class Rota:
@@ -35,6 +33,7 @@ class Rota:
         self._resting: dict[str, float] = {}
         self._under_way: Counter[str] = Counter()
         self._bytes: Counter[str] = Counter()
+        self._free_bytes = MOST_BYTES
         self._peaks: dict[str, int] = {}
 
     @property
@@ -45,6 +44,7 @@ class Rota:
         if tenant := job.tenant:
             self._under_way[tenant] += 1
             self._bytes[tenant] += job.size
+            self._free_bytes -= job.size
             self._peaks[tenant] = self._under_way[tenant]
 
     def leave(self, job: Job) -> None:
@@ -52,6 +52,7 @@ class Rota:
             return
         self._under_way[tenant] -= 1
         self._bytes[tenant] -= job.size
+        self._free_bytes += job.size
         # It waits until a quarter of its slots are free again, since batches are cheaper.
         if tenant in self._returning and self._under_way[tenant] <= self._peaks[tenant] * 3 // 4:
             self._wake()
@@ -108,5 +109,7 @@ class Rota:
     def _may_go_on(self, tenant: str, free: int) -> bool:
         if tenant not in self._under_way:
             return tenant not in self._resting
-        has_room = fair_share(self._under_way[tenant], free) and self._bytes[tenant] < _MOST_BYTES
+        has_room = fair_share(self._under_way[tenant], free) and fair_share(
+            self._bytes[tenant], self._free_bytes
+        )
         return bool(has_room) and tenant not in self._resting

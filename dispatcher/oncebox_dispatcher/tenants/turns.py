@@ -15,6 +15,8 @@ from oncebox_dispatcher.sources.base import NoAnswer
 
 # In a large batch a tenant gets at least this many, so that a small one is done in one turn.
 _HANDFUL = 4
+# No more is claimed while the payloads under way take this much, so that large ones fit in memory.
+MOST_BYTES = 8 * 2**20
 
 
 @dataclass(frozen=True, slots=True)

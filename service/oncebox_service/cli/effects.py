@@ -12,7 +12,7 @@ from oncebox.models import Effect, Intent
 from oncebox.outbox import Outbox
 from oncebox_core.moments import moment
 from oncebox_core.store.effects import search
-from oncebox_core.store.kinds import require_kind
+from oncebox_core.store.kinds import any_per_tenant, require_kind
 from oncebox_service.cli.options import (
     AsJson,
     DatabaseUrl,
@@ -90,6 +90,7 @@ def list_effects(
             size = min(limit - len(effects), search.MAX_PAGE)
             page = search.search(tx, wanted, size, page.cursor)
             effects += page.effects
+        may_lack_tenant = tenant is None and (key or run or conversation) and any_per_tenant(tx)
     if as_json:
         print_json(effects)
     elif effects:
@@ -98,7 +99,8 @@ def list_effects(
             ((e.id, e.kind, e.idempotency_key, e.state, e.created_at, e.reason) for e in effects),
         )
     else:
-        say("No effects match.")
+        advice = " For a tenant's, add --tenant, and give the key without the tenant."
+        say(f"No effects match.{advice if may_lack_tenant else ''}")
     if page.has_more:
         complain(f"There are more than these {limit}. Raise --limit, or narrow the filters.")
 

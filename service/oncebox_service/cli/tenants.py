@@ -89,6 +89,10 @@ def _report(done: offboarding.Offboarded, *, dry_run: bool) -> None:
             f"Cancelled {cancelled}, and erased {erased}. Keys, run ids and who decided what are kept."
         )
         say(f"{done.tenant} stays paused, until `oncebox resume --tenant {done.tenant}`.")
+    if done.revoked:
+        say(
+            f"{'Would revoke' if dry_run else 'Revoked'} its own tokens: {', '.join(done.revoked)}."
+        )
     left: list[tuple[str, Sequence[object], str]] = [
         ("These effects may have been sent", done.unsettled, "Resolve them, then offboard again."),
         ("These are kept until their events end", done.still_needed, "Offboard again then."),

@@ -3,7 +3,6 @@
 import re
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 from urllib.parse import quote
 
@@ -66,7 +65,10 @@ def _request(kind: Kind, scope: Scope) -> tuple[str, Any]:
     if http := kind.http:
         credentials = Secrets()
         credentials.hide(http.url.source)  # A URL that is written out may hold a credential.
-        place = http.url.text(scope, partial(quote, safe=""))
+        place = "".join(
+            quote(text, safe="") if by and not by.is_of_account else text
+            for text, by in http.url.pieces(scope)
+        )
         place = place if http.url.source.startswith("${") else credentials.scrub(place)
         body = render(http.json_body if http.form is None else http.form, scope)
         if http.query is not None:

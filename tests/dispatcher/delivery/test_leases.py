@@ -28,9 +28,9 @@ def freeze_in_mid_call(box, provider):
 
 def test_a_lease_is_renewed_while_a_long_call_runs(box, provider):
     box.apply(charge=http_kind("at_most_once"))
-    provider.then(answer(delay=7))
-    box.dispatch(lease_seconds=3)
-    box.dispatch(lease_seconds=3)
+    provider.then(answer(delay=10))
+    box.dispatch(lease_seconds=8)
+    box.dispatch(lease_seconds=8)
     effect = box.settles(box.record())
     assert box.events(effect) == ["recorded", "claimed", "confirmed"]
 

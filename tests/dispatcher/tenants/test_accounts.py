@@ -311,3 +311,74 @@ def test_the_documented_recipe_reads_vault(box, provider, monkeypatch):
 def test_check_refuses_what_could_cross_tenants(box, connection, reply, said):
     with pytest.raises(CatalogError, match=re.escape(said)):
         apply(box, HELPDESK | connection, reply=reply, shared=http_kind())
+
+
+@pytest.mark.parametrize(
+    ("secret", "echo"),
+    [
+        ("https://hooks.example/T01/B02/s3cr3t", "https://hooks.example/T01/B02/s3cr3t"),
+        ("s3cr3t&key", "<p>s3cr3t&amp;key</p>"),
+        ("s3cr3t/key", "x({'t': 's3cr3t\\/key'})"),
+    ],
+)
+def test_a_secret_is_masked_as_a_url_and_when_escaped(box, provider, secret, echo):
+    open_accounts(box, provider, "a")
+    box.sql("UPDATE accounts SET token = %s", secret)
+    apply(box, reply=connected_kind())
+    provider.then(answer(400, echo.encode()))
+    effect = box.record("reply", tenant="a")
+    box.drain()
+    assert "[secret]" in box.get(effect).reply["body"]
+    assert "s3cr3t" not in box.everything_stored()
+
+
+def test_a_repeat_never_takes_another_connections_credentials(box, provider):
+    def own(token):
+        return {
+            "sql": f"select '{token}' as token, :t as t",
+            "params": {"t": "{{ tenant }}"},
+            "secret": ["token"],
+        }
+
+    def use(name):
+        http = {"headers": {"Authorization": "{{ connection.token }}"}}
+        box.apply(
+            connections={name: own(f"token-{name}")}, reply=tenant_kind(http=http, connection=name)
+        )
+
+    use("old")
+    provider.then(answer(500, headers={"Retry-After": 600}))
+    effect = box.record("reply", tenant="a")
+    box.drain()
+    use("new")
+    box.make_due()
+    box.drain()
+    assert (box.get(effect).state, len(provider.requests)) == ("in_doubt", 1)
+
+
+def test_a_reversal_waits_for_its_originals_account(box, provider):
+    open_accounts(box, provider, "a")
+    apply(
+        box,
+        reply=connected_kind(undo={"kind": "delete", "payload": {"id": 1}}),
+        delete=connected_kind(),
+    )
+    box.record("reply", tenant="a")
+    box.drain()
+    box.sql("UPDATE accounts SET account = 'moved'")
+    box.cli("undo", "ORD-1", "--tenant", "a")
+    box.drain()
+    assert "another account" in box.get(2).reason
+    box.sql("UPDATE accounts SET account = 'a'")
+    box.make_due()
+    box.drain()
+    assert [each.target for each in provider.effects] == ["/a/replies"] * 2
+
+
+def test_getting_by_id_minds_the_tenant(box, provider):
+    box.apply(reply=tenant_kind())
+    receipt = box.record("reply", tenant="a")
+    found = [
+        box.outbox.get(each, tenant=tenant) for each in (receipt, receipt.id) for tenant in "ab"
+    ]
+    assert [each and each.id for each in found] == [receipt.id, None] * 2

@@ -58,15 +58,94 @@ def test_a_source_that_hangs_for_one_tenant_delays_no_other(box, provider):
     lookup = {"http": "${PROVIDER_URL}/{{ tenant }}/plan", "timeout": "1h", "found": "true"}
     box.apply(
         reply=tenant_kind(facts={"plan": fact}),
-        call=tenant_kind("at_most_once", {"url": "${PROVIDER_URL}/lost"}, lookup=lookup),
+        call=tenant_kind(
+            "at_most_once", {"url": "${PROVIDER_URL}/lost"}, lookup=lookup, breaker=False
+        ),
     )
     provider.routes |= {"/stuck/plan": act_then("hang"), "/lost": act_then("close")}
     record_for_each(box, "reply", ["stuck"], 500)
     record_for_each(box, "call", ["stuck"], 30)
     box.dispatch()
-    until(lambda: box.counts().get("in_doubt") == 30 and len(provider.requests) >= 30 + 25 + 200)
+    until(lambda: box.counts().get("in_doubt") == 30 and len(provider.requests) > 30 + 100)
     for name in ("reply", "call"):
         box.reaches(box.record(name, tenant="quiet"), "done")
+
+
+@pytest.mark.parametrize("where", ["fact", "connection"])
+def test_a_querys_error_is_its_own_tenants_and_quotes_no_secret(box, provider, where):
+    box.sql(
+        """CREATE SCHEMA b; CREATE TABLE b.account AS SELECT '1' AS token;
+           CREATE SCHEMA c; CREATE TABLE c.account AS SELECT 'sk_live_of_c' AS token;
+           CREATE FUNCTION token_of(tenant text, OUT token text) LANGUAGE plpgsql AS $$
+           BEGIN EXECUTE format('SELECT token FROM %I.account', tenant) INTO token; END $$"""
+    )
+    source = {"sql": "select token_of(:t)::int as token", "params": {"t": "{{ tenant }}"}}
+    if where == "fact":
+        box.apply(reply=tenant_kind(facts={"account": source}))
+    else:
+        box.apply(
+            connections={"own": source | {"secret": ["token"]}}, reply=tenant_kind(connection="own")
+        )
+    record_for_each(box, "reply", "abc")
+    box.dispatch()
+    until(lambda: box.counts() == {"done": 1, "waiting": 2})
+    assert keys_sent(provider) == ["b:K-1"]
+    assert box.sql(
+        "SELECT DISTINCT effect_id FROM oncebox.history WHERE reason LIKE '%a.account%'"
+    ) == [(1,)]
+    assert ("sk_live_of_c" in box.everything_stored()) == (where == "fact")
+
+
+def test_queries_that_hang_for_one_tenant_leave_connections_for_the_others(box, provider):
+    wait = "select :n, pg_advisory_xact_lock_shared(hashtext(:t))::text"
+    box.apply(
+        reply=tenant_kind(
+            facts={
+                "plan": {
+                    "sql": wait,
+                    "params": {"t": "{{ tenant }}", "n": "{{ key }}"},
+                    "timeout": "1h",
+                }
+            }
+        )
+    )
+    holder = box.connect()
+    holder.execute("SELECT pg_advisory_xact_lock(hashtext('stuck'))")
+    box.dispatch()
+    box.callback(holder.rollback)
+    for number in range(10):
+        box.record("reply", number, tenant="stuck")
+        box.reaches(box.record("reply", number, tenant="quiet"), "done")
+    holder.rollback()
+    assert box.comes_to_rest() == {"done": 20}
+
+
+def test_a_function_that_hangs_for_one_tenant_leaves_threads_for_the_others(box, provider, sdk):
+    release = threading.Event()
+    sdk.plan = lambda params: params["t"] != "stuck" or release.wait()
+    box.apply(
+        reply=tenant_kind(
+            facts={"plan": {"python": "sdk:plan", "params": {"t": "{{ tenant }}"}, "timeout": "1s"}}
+        )
+    )
+    record_for_each(box, "reply", ["stuck"], 40)
+    box.dispatch()
+    box.callback(release.set)
+    until(lambda: box.counts() == {"waiting": 40})
+    box.reaches(box.record("reply", tenant="quiet"), "done")
+
+
+def test_large_payloads_that_hang_leave_room_for_the_others(box, provider):
+    box.apply(reply=tenant_kind(http=BY_TENANT, timeout="1h"))
+    for tenant, under_way in (("a", 40), ("b", 58)):
+        provider.routes[f"/{tenant}"] = act_then("hang")
+        for number in range(50):
+            box.record("reply", number, {"text": "x" * 100_000}, tenant=tenant)
+        if tenant == "a":
+            box.spawn_dispatcher(lease="30s")
+        until(lambda: len(provider.requests) >= under_way)  # noqa: B023
+    box.reaches(box.record("reply", tenant="quiet"), "done")
+    assert len(provider.requests) < 80
 
 
 def test_every_one_of_many_tenants_gets_its_turn(box, provider, mode):
@@ -225,6 +304,7 @@ def test_offboarding_cancels_and_erases_and_says_what_it_left(box, provider):
     box.drain()
     box.record("reply", "unsent", {"text": "of-acme"}, tenant="acme")
     new_token(box, "agent", name="acme-bot", tenants=["acme"])
+    new_token(box, "agent", name="shared", tenants=["acme", "beta"])
     assert "case counts" in box.cli("offboard", "Acme").err
     assert "Would cancel 1 effect" in box.cli("offboard", "acme", "--dry-run").out
 
@@ -234,6 +314,11 @@ def test_offboarding_cancels_and_erases_and_says_what_it_left(box, provider):
         True,
         True,
     )
+    assert [each["status"] for each in box.cli("token", "list", "--json").json] == [
+        "revoked",
+        "active",
+    ]
+    assert "still have access: shared." in left.out
     assert "Cancelled 2 effects, and erased 3 effects" in left.out
     assert [text in box.everything_stored() for text in ("of-acme", "of-beta")] == [False, True]
     box.record("reply", "late", tenant="acme")

@@ -111,7 +111,7 @@ def test_prometheus_scrapes_a_stack_and_every_query_has_data(box, provider, redi
     redis = {"ONCEBOX_REDIS_URL": redis_server.url}
     box.spawn("serve", "--port", 0, "--metrics-port", ports[0])
     box.spawn("relay", "--metrics-port", ports[1], **redis)
-    busy_day.play(box, provider, **TROUBLED, own=http_kind())
+    busy_day.play(box, provider, **TROUBLED, own=http_kind(), reply=http_kind(per_tenant=True))
     box.spawn_dispatcher("--metrics-port", ports[2], **redis)
     cause_trouble(box, provider)
     config = box.folder / "prometheus.yaml"

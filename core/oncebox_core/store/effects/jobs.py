@@ -52,6 +52,7 @@ class Job(msgspec.Struct):
     waits_for: int | None
     subject: str | None
     erased: bool
+    is_follow_up: bool  # Oncebox recorded it, in answer to another effect.
     is_being_undone: bool
     is_called_off: bool  # The agent asked to cancel it while an attempt was under way.
     result: Any
@@ -124,6 +125,7 @@ def read_jobs(tx: Transaction, effects: str, **params: Any) -> list[Job]:
                        coalesce(e.correction, i.payload) AS payload, i.run, i.created_at,
                        e.facts, e.results, e.verdict, e.approvals, e.gated_at, e.result,
                        e.waiting_since, e.waits_for, e.subject, e.erased,
+                       e.follows_key IS NOT NULL AS is_follow_up,
                        e.tenant, e.account, (i.event_key, e.tenant) IN (
                            SELECT event_key, tenant FROM oncebox.undo_request) AS is_being_undone,
                        CASE WHEN e.attempt = 0 THEN false ELSE (

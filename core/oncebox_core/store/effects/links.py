@@ -1,5 +1,6 @@
 """What ties a notification or a reversal to the effect that it follows from."""
 
+import re
 from collections.abc import Collection
 
 from oncebox._postgres.transactions import Transaction
@@ -17,6 +18,20 @@ def mark_following(tx: Transaction, effect_id: int, source_id: int, source_key: 
         id=effect_id,
         source=source_id,
         key=source_key,
+    )
+
+
+def reversal_suffix(effect_id: int) -> str:
+    return f"undo-{effect_id}"
+
+
+def is_reversal_key(key: str) -> bool:
+    return re.search(r"#undo-[0-9]+(/|\Z)", key) is not None
+
+
+def tie_to_account(tx: Transaction, effect_id: int, account: str) -> None:
+    tx.values(
+        "UPDATE oncebox.effect SET account = :account WHERE id = :id", id=effect_id, account=account
     )
 
 

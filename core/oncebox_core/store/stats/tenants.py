@@ -93,7 +93,7 @@ def succeeding(tx: Transaction) -> dict[str, int]:
 
 
 @dataclass(frozen=True, slots=True)
-class Pause:
+class Stoppage:
     """An empty kind stands for all."""
 
     tenant: str
@@ -113,7 +113,7 @@ class Standing:
     breakers: list[str]
     held: dict[str, str]
     failing: dict[str, str]
-    paused: list[Pause] = field(default_factory=list)
+    paused: list[Stoppage] = field(default_factory=list)
 
     @property
     def is_troubled(self) -> bool:
@@ -131,17 +131,17 @@ def troubled(tx: Transaction, kinds: tuple[str, ...] | None = None) -> list[Stan
 
 def _standings(tx: Transaction, kinds: tuple[str, ...] | None, also: list[str]) -> list[Standing]:
     by_tenant: dict[str, list[Queue]] = defaultdict(list)
-    pauses: dict[str, list[Pause]] = defaultdict(list)
+    pauses: dict[str, list[Stoppage]] = defaultdict(list)
     for queue in queues(tx, kinds):
         by_tenant[queue.tenant].append(queue)
-    for pause in tx.objects(Pause, "SELECT * FROM oncebox.tenant_pause ORDER BY kind"):
+    for pause in tx.objects(Stoppage, "SELECT * FROM oncebox.tenant_pause ORDER BY kind"):
         if kinds is None or pause.kind in ("", *kinds):
             pauses[pause.tenant].append(pause)
     found = [_standing(t, by_tenant[t], pauses[t]) for t in {*also, *by_tenant, *pauses}]
     return sorted(found, key=lambda each: (not each.is_troubled, each.tenant))
 
 
-def _standing(tenant: str, own: list[Queue], pauses: list[Pause]) -> Standing:
+def _standing(tenant: str, own: list[Queue], pauses: list[Stoppage]) -> Standing:
     counts: Counter[str] = Counter()
     for queue in own:
         counts[queue.state] += queue.count
