@@ -52,8 +52,10 @@ class _Load:
             yield
         finally:
             self.queries -= Counter([tenant])
-            while self.waiting:
-                self.waiting.pop().wake()
+            # A batch that still cannot go on joins the set again, so the set is replaced first.
+            woken, self.waiting = self.waiting, set()
+            for batch in woken:
+                batch.wake()
 
 
 class SqlAsker(Asker):
