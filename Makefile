@@ -32,7 +32,8 @@ test-installs: .venv/.dev
 	$(BIN)/pytest tests/installs $(ARGS)
 
 test-programs:
-	@scripts/need-programs pgbouncer faketime tinyproxy redis-server promtool chromium postfix saslpasswd2 git
+	@scripts/need-programs pgbouncer faketime tinyproxy redis-server promtool chromium postfix saslpasswd2 git \
+		caddy glewlwyd
 
 test-libraries: .venv/.dev .venv/apart/.done .venv/adk/.done .venv/crewai/.done .venv/node/.done
 

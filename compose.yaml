@@ -57,6 +57,8 @@ services:
   service:
     <<: *process
     command: [serve]
+    env_file:  # These are for signing in, webhooks and approval links.
+      - {path: service.env, required: false}
     ports: ["127.0.0.1:8477:8477"]
 
   relay:

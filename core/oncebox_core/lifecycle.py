@@ -1,8 +1,8 @@
 """The states of an effect, and every move between them that is legal.
 
 `State` is defined in the library, which agents import without this package. The store refuses any
-move that is not in `MOVES`. Recording happens in SQL, so an agent's moves are made there, and the
-tests hold the history of every effect to this table.
+move that is not in `MOVES`. Recording and settling by a report happen in SQL, so the tests hold
+the history of every effect to this table.
 """
 
 from collections.abc import Collection
@@ -17,6 +17,7 @@ AWAITING_APPROVAL = State.AWAITING_APPROVAL  # It waits for a person.
 READY = State.READY  # It waits for a slot, or for its next try.
 RUNNING = State.RUNNING  # A dispatcher has claimed it, under a lease.
 IN_DOUBT = State.IN_DOUBT  # It may have happened, and a repeat is not safe.
+ACCEPTED = State.ACCEPTED  # The provider has the request, and will say how it ended.
 DONE = State.DONE  # The provider confirmed it.
 FAILED = State.FAILED  # It certainly did not happen.
 REJECTED = State.REJECTED  # The gate or an approver stopped it.
@@ -49,6 +50,7 @@ MOVES = (
     LegalMove("held", CLAIMABLE, [WAITING], "Something that it needs is missing."),
     LegalMove("held", [READY], [READY], "It may have been sent, so it is held past the gate."),
     LegalMove("rejected", CLAIMABLE, [REJECTED], "Its schema, a check or a rule stopped it."),
+    LegalMove("sent_back", UNGATED, [AWAITING_APPROVAL, FAILED], "A person's correction did not pass."),
     LegalMove("sent_to_review", UNGATED, [AWAITING_APPROVAL], "A rule or a budget needs a person."),
     LegalMove("allowed", UNGATED, [READY], "It passed the gate."),
     LegalMove("unmasked", CLAIMABLE, [PROPOSED], "A value in it turned out to be no secret."),
@@ -60,19 +62,29 @@ MOVES = (
     LegalMove("window_closed", [READY], [IN_DOUBT], "The provider may have forgotten its key."),
     LegalMove("account_changed", [READY], [IN_DOUBT], "Its connection now names another account."),
     LegalMove("confirmed", [RUNNING], [DONE], "The provider confirmed the call."),
+    LegalMove("accepted", [RUNNING], [ACCEPTED, DONE], "The provider will answer later."),
     LegalMove("not_sent", [RUNNING], [READY, FAILED, IN_DOUBT, DONE], "The call did nothing."),
     LegalMove("refused", [RUNNING], [FAILED, IN_DOUBT, DONE], "The provider said no."),
     LegalMove("unknown", [RUNNING], [READY, IN_DOUBT, DONE], "The call may have acted."),
     LegalMove("lease_lost", [RUNNING], [READY, FAILED, IN_DOUBT, DONE], "Its dispatcher fell silent."),
     LegalMove("late_confirmed", {*State} - {RUNNING, DONE}, [DONE], "An old attempt was confirmed."),
 
+    LegalMove("late_accepted", [*CANCELLABLE, IN_DOUBT], [ACCEPTED], "An old attempt was accepted."),
+    LegalMove("overdue", [ACCEPTED], [IN_DOUBT], "No report came by its deadline."),
+    # A provider's report makes these moves.
+    LegalMove("reported", {*State} - {RUNNING, DONE}, [DONE], "It says that it happened."),
+    LegalMove("reported", [ACCEPTED, IN_DOUBT, READY], [FAILED], "It says that it failed."),
     # A lookup makes these moves.
     LegalMove("looked_up", [IN_DOUBT], [IN_DOUBT], "The answer proved nothing."),
-    LegalMove("found", [IN_DOUBT], [DONE], "The provider has it."),
+    LegalMove("looked_up", [ACCEPTED], [ACCEPTED], "It has not ended yet."),
+    LegalMove("found", [IN_DOUBT, ACCEPTED], [DONE], "The provider has it."),
+    LegalMove("found_failed", [IN_DOUBT, ACCEPTED], [FAILED], "The provider shows it as failed."),
     LegalMove("found_absent", [IN_DOUBT], [PROPOSED, FAILED, CANCELLED], "The provider lacks it."),
 
     # A person makes these moves.
     LegalMove("approved", [AWAITING_APPROVAL], [PROPOSED, AWAITING_APPROVAL], "An approver said yes."),
+    LegalMove("approved", [PROPOSED], [PROPOSED], "Another said yes before a correction was judged."),
+    LegalMove("voided", CANCELLABLE, [PROPOSED], "An approval by a stolen token was taken back."),
     LegalMove("declined", [AWAITING_APPROVAL], [REJECTED], "An approver said no."),
     LegalMove("cancelled", CANCELLABLE, [CANCELLED], "It was cancelled, or its event was undone."),
     LegalMove("cancelled", [READY], [IN_DOUBT], "It was cancelled, but may have been sent."),

@@ -3,17 +3,19 @@
 import asyncio
 import time
 from collections.abc import Collection, Coroutine, Iterator
+from datetime import UTC, datetime
 from functools import partial
 from typing import Any
 
 from oncebox import _tracing
 from oncebox._postgres.database import Database, connect_async
-from oncebox_core.store.effects import tenant_queue
+from oncebox_core.store.effects import holds, tenant_queue
 from oncebox_core.store.effects.workloads import Workload
 from oncebox_core.store.kinds import require_kind
 from oncebox_core.store.stats import tally
 from oncebox_dispatcher.background import presence
 from oncebox_dispatcher.background.housekeeping import Housekeeper
+from oncebox_dispatcher.background.indexer import Indexer
 from oncebox_dispatcher.background.recovery import recover
 from oncebox_dispatcher.background.sealer import Sealer
 from oncebox_dispatcher.definitions import Definitions
@@ -79,6 +81,7 @@ class Dispatcher:
         self._kinds_to_recover: set[str] = set()
         self._catalog_version: int | None = None
         self._idle_polls = 0
+        self._hastened_at = datetime.fromtimestamp(0, UTC)
 
     @property
     def is_ready(self) -> bool:
@@ -129,19 +132,24 @@ class Dispatcher:
                     if not awaits_ticket or -seconds >= SLOW_POLL_SECONDS:
                         lane.wake(state)
         if self._until_idle:
-            self._stop_if_idle(has_work)
+            await self._stop_if_idle(has_work)
 
     async def _is_all_paused(self, workload: Workload) -> bool:
         """A paused tenant's effects stay due, and would keep `until_idle` from ever ending."""
         run, states = self._worker.database.run_async, list(workload.due_in)
         return workload.per_tenant and not await run(tenant_queue.has_due, workload.kind, states)
 
-    def _stop_if_idle(self, has_work: bool) -> None:
+    async def _stop_if_idle(self, has_work: bool) -> None:
         """It takes several idle polls in a row, since what ends during one can make more due."""
         is_busy = has_work or self._tidying.is_busy
         is_idle = not is_busy and self._roster.is_idle
         self._idle_polls = self._idle_polls + 1 if is_idle else 0
-        if self._idle_polls > 2:
+        if self._idle_polls <= 2:
+            return
+        # A hold that was written just as its cause ended is only found out by a second look.
+        if hastened := await self._worker.database.run_async(holds.hasten_fresh, self._hastened_at):
+            self._hastened_at, self._idle_polls = hastened, 0
+        else:
             self.stop()
 
     async def _follow_catalog(self, group: asyncio.TaskGroup, poll: Poll) -> None:
@@ -163,6 +171,7 @@ class Dispatcher:
         yield every(self._worker.lease_seconds / 4, "renew", renew)
         yield every(_HEARTBEAT_SECONDS, "announce", self._announce)
         yield every(_HEARTBEAT_SECONDS, "seal", Sealer(self._worker.database).run_once)
+        yield every(_HEARTBEAT_SECONDS, "index", Indexer(self._worker.database).run_once)
         yield every(_HEARTBEAT_SECONDS, "count", self._count)
         if self._tickets is None and not self._until_idle:
             yield listen(self._url, self._watch.nudge)
@@ -174,7 +183,8 @@ class Dispatcher:
 
     async def _tidy(self) -> float:
         with surviving("tidy"):
-            await self._housekeeper.run_once()
+            if await self._housekeeper.run_once():
+                return 0
         return _TIDY_SECONDS
 
     async def _announce(self) -> None:

@@ -31,7 +31,7 @@ class Lane:
             "lookup",
             worker,
             lambda: self.definition,
-            [State.IN_DOUBT],
+            lookups.STATES,
             lookups.batch_size,
             partial(lookups.begin, worker),
         )
@@ -54,7 +54,7 @@ class Lane:
 
     def wake(self, state: str) -> None:
         """An effect in this state is due."""
-        if state == State.IN_DOUBT:
+        if state in lookups.STATES:
             (self._tenants_lookups if self.definition.kind.per_tenant else self._lookups).wake()
         elif state != State.READY and self.definition.kind.is_gated:
             self._gate.wake(state)

@@ -18,6 +18,14 @@ class Committed(Confirmed):
 
 
 @dataclass(frozen=True, slots=True)
+class Pending(Confirmed):
+    """The provider confirms only that it has the request. A function may give its `reference`."""
+
+    event: ClassVar[str] = "accepted"
+    reference: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
 class NotSent:
     """The provider certainly did not act, except on the part named in `progress`."""
 

@@ -43,6 +43,29 @@ groups:
         annotations:
           summary: "The provider of {{ $labels.kind }} is failing, so only probes are sent."
           runbook_url: docs/runbook.md#an-open-breaker
+      # A provider that turns calls away, as it does a revoked token, opens no breaker.
+      - alert: OnceboxCallsFailing
+        expr: |
+          max by (namespace, kind) (oncebox_failing) > 0
+          unless max by (namespace, kind) (oncebox_paused + oncebox_breaker_open) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} effects of {{ $labels.kind }} cannot get through to the provider."
+          runbook_url: docs/runbook.md#calls-that-do-not-get-through
+      - alert: OnceboxBehindAFailure
+        expr: max by (namespace, kind) (oncebox_stuck) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} effects of {{ $labels.kind }} wait for one that failed or was stopped."
+          runbook_url: docs/runbook.md#behind-a-failure
+      - alert: OnceboxReportFlagged
+        expr: max by (namespace, kind) (oncebox_flagged_reports) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} reports on {{ $labels.kind }} contradict an effect, or do not single one out."
+          runbook_url: docs/runbook.md#a-flagged-report
       # A provider counts as failing once it fails for several tenants, and for more than it serves.
       - alert: OnceboxProviderFailing
         expr: |

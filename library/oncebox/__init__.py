@@ -2,6 +2,7 @@
 
 from oncebox.async_outbox import AsyncOutbox
 from oncebox.errors import (
+    Accepted,
     CatalogError,
     Conflict,
     Forbidden,
@@ -29,6 +30,7 @@ from oncebox.states import State
 from oncebox.tools import Plan, ToolResult, Tools
 
 __all__ = [
+    "Accepted",
     "AsyncOutbox",
     "Call",
     "CatalogError",

@@ -90,7 +90,7 @@ class BaseOutbox(ABC):
     ) -> Decision: ...
 
     def wait(self, effect: EffectRef, timeout: float = 30.0) -> Effect:
-        """Wait until a committed effect has ended or is in doubt. It holds no connection between looks.
+        """Wait until a committed effect has ended, is accepted or is in doubt. It holds no connection.
 
         Raises `WaitTimeout` after `timeout` seconds. The effect carries on regardless.
         """

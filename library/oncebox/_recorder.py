@@ -11,6 +11,7 @@ from oncebox._payload_schema import PayloadSchema, describe_faults
 from oncebox._postgres import reading, recording
 from oncebox._postgres.recording import Entry, Refusal
 from oncebox._postgres.revision import require_schema
+from oncebox._postgres.settling import ProviderReport, settle
 from oncebox._postgres.transactions import Transaction
 from oncebox._tenants import checked_tenant
 from oncebox.errors import (
@@ -23,7 +24,7 @@ from oncebox.errors import (
     UnknownKind,
     suggest,
 )
-from oncebox.models import Amendment, Decision, Intent, Key, KindInfo, Receipt
+from oncebox.models import Amendment, Decision, Intent, Key, KindInfo, Receipt, Settled
 
 T = TypeVar("T")
 
@@ -116,6 +117,10 @@ class Recorder:
         tenant: Key | None = None,
     ) -> Amendment:
         return self._amend(tx, "reschedule", kind, key, checked_run_at(run_at), actor, tenant)
+
+    def settle(self, tx: Transaction, report: ProviderReport, actor: str | None = None) -> Settled:
+        self.require_schema(tx)
+        return settle(tx, report, actor).outcome
 
     def _amend(
         self,

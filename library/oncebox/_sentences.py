@@ -79,6 +79,8 @@ def _standing(receipt: "Receipt") -> str:
             said = "" if error is None else f" (the server said {brief(error, _LONGEST_REPLY)})"
             advice = "a lookup or a person must settle that, so do not call it again"
             return f"may or may not have happened{said}; {advice}"
+        case State.ACCEPTED:
+            return "is accepted by the provider, which will finish it later; do not call it again"
         case State.AWAITING_APPROVAL:
             return "waits for a person's approval; do not call it again"
         case _:

@@ -15,7 +15,18 @@ from oncebox._entries import IntentLike
 from oncebox._postgres.bridge import await_from_bridge, run_bridged
 from oncebox._postgres.database import connect_async, find_url
 from oncebox._postgres.handles import AsyncHandle, adapt_async
-from oncebox.models import Amendment, Decision, Effect, Intent, Key, KindInfo, Receipt
+from oncebox._postgres.settling import ProviderReport
+from oncebox.models import (
+    Amendment,
+    Decision,
+    Effect,
+    Intent,
+    Key,
+    KindInfo,
+    Receipt,
+    ReportedOutcome,
+    Settled,
+)
 from oncebox.outbox import Outbox
 from oncebox.tools import Plan, Tools
 
@@ -154,6 +165,21 @@ class AsyncOutbox:
         return await run_bridged(
             lambda: self.bridged.reschedule(adapt_async(session), kind, key, run_at, tenant=tenant)
         )
+
+    async def settle(
+        self,
+        session: AsyncHandle,
+        kind: str,
+        reference: Key | None,
+        outcome: ReportedOutcome,
+        *,
+        result: Any = None,
+        provider_key: Key | None = None,
+        reason: str | None = None,
+        tenant: Key | None = None,
+    ) -> Settled:
+        report = ProviderReport(kind, reference, outcome, result, provider_key, reason, tenant)
+        return await run_bridged(lambda: self.bridged.recorder.settle(adapt_async(session), report))
 
     async def wait(self, effect: EffectRef, timeout: float = 30.0) -> Effect:
         return await run_bridged(self.bridged.wait, effect, timeout)

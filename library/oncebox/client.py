@@ -17,9 +17,20 @@ from oncebox._entries import IntentLike, checked_run, checked_run_at, to_entries
 from oncebox._event_keys import checked_event_key
 from oncebox._jsontext import encode, loads
 from oncebox._limits import checked_json, checked_name
+from oncebox._postgres.settling import Heard
 from oncebox._tenants import checked_tenant, plain_key
 from oncebox.errors import InvalidInput, NotFound, Unavailable
-from oncebox.models import Amendment, Decision, Effect, Intent, Key, KindInfo, Receipt
+from oncebox.models import (
+    Amendment,
+    Decision,
+    Effect,
+    Intent,
+    Key,
+    KindInfo,
+    Receipt,
+    ReportedOutcome,
+    Settled,
+)
 
 T = TypeVar("T")
 _PASSING = frozenset({408, 429, 500, 502, 503, 504})
@@ -151,6 +162,23 @@ class Client(BaseOutbox):
         return self._amend(
             "reschedule", kind, tenant, key=checked_name("key", key), run_at=checked_run_at(run_at)
         )
+
+    def settle(
+        self,
+        kind: str,
+        reference: Key | None,
+        outcome: ReportedOutcome,
+        *,
+        result: Any = None,
+        provider_key: Key | None = None,
+        reason: str | None = None,
+        tenant: Key | None = None,
+    ) -> Settled:
+        """Pass on a provider's report. The token needs the role `reporter`."""
+        body = {"reference": reference, "provider_key": provider_key, "outcome": outcome}
+        content = encode(checked_json("report", body | {"result": result, "reason": reason}))
+        path = f"/v1/kinds/{quote(checked_name('kind', kind), safe='')}/settle"
+        return self._request(Heard, "POST", path, tenant, content=content).outcome
 
     def _amend(self, verb: str, kind: str, tenant: Key | None, **body: Any) -> Amendment:
         path = f"/v1/tools/{quote(checked_name('kind', kind), safe='')}/{verb}"

@@ -12,10 +12,11 @@ from django.db import DEFAULT_DB_ALIAS, connections, transaction
 from oncebox._base import DEFAULT_DECISION
 from oncebox._entries import IntentLike
 from oncebox._postgres.drivers import DjangoTransaction
+from oncebox._postgres.settling import ProviderReport
 from oncebox._postgres.transactions import Transaction
 from oncebox._recorder import Recorder
 from oncebox.errors import OnceboxError
-from oncebox.models import Amendment, Decision, Intent, Key, Receipt
+from oncebox.models import Amendment, Decision, Intent, Key, Receipt, ReportedOutcome, Settled
 from oncebox.outbox import DatabaseOutbox
 
 
@@ -82,6 +83,20 @@ class DjangoOutbox(DatabaseOutbox):
             DjangoTransaction(connections[self._alias]), kind, key, run_at, tenant=tenant
         )
 
+    def settle(
+        self,
+        kind: str,
+        reference: Key | None,
+        outcome: ReportedOutcome,
+        *,
+        result: Any = None,
+        provider_key: Key | None = None,
+        reason: str | None = None,
+        tenant: Key | None = None,
+    ) -> Settled:
+        report = ProviderReport(kind, reference, outcome, result, provider_key, reason, tenant)
+        return self.recorder.settle(DjangoTransaction(connections[self._alias]), report)
+
     async def _run_async(self, call: Callable[..., Any], *arguments: Any) -> Any:
         return await sync_to_async(call)(*arguments)
 
@@ -99,6 +114,7 @@ decide = outbox.decide
 decision = outbox.decision
 cancel = outbox.cancel
 reschedule = outbox.reschedule
+settle = outbox.settle
 get = outbox.get
 effects = outbox.effects
 wait = outbox.wait

@@ -1,4 +1,4 @@
-"""Every error that Oncebox raises, and the two that a `python` sender raises."""
+"""Every error that Oncebox raises, and the three that a `python` sender raises."""
 
 from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
@@ -108,6 +108,15 @@ class Refused(Exception):
 
     def __init__(self, reason: str = "", *, reply: Any = None) -> None:
         super().__init__(reason)
+        self.reply = reply
+
+
+class Accepted(Exception):
+    """Raise this in a `python` sender when the provider has the request, and will say how it ended."""
+
+    def __init__(self, reference: object = None, *, reply: Any = None) -> None:
+        super().__init__(reference)
+        self.reference = reference
         self.reply = reply
 
 

@@ -11,6 +11,8 @@ from oncebox.states import STATES, UNSUCCESSFUL, AnyState
 
 Key = str | int | UUID
 Amendment = Literal["changed", "too_late", "not_found"]
+ReportedOutcome = Literal["done", "failed"]
+Settled = Literal["settled", "duplicate", "kept", "flagged"]
 
 
 def as_dict(model: Any) -> dict[str, Any]:
@@ -129,6 +131,7 @@ class Effect(_InState):
     correctable: bool
     conversation: str | None = None
     tenant: str | None = None
+    reference: str | None = None
 
     @property
     def ok(self) -> bool:

@@ -15,11 +15,22 @@ from oncebox._limits import checked_name
 from oncebox._postgres import reading, recording
 from oncebox._postgres.database import Database, connect, find_url
 from oncebox._postgres.handles import SyncHandle, adapt
+from oncebox._postgres.settling import ProviderReport
 from oncebox._postgres.transactions import Transaction
 from oncebox._recorder import Recorder
 from oncebox._tenants import checked_tenant, tenants_key
 from oncebox.errors import Conflict
-from oncebox.models import Amendment, Decision, Effect, Intent, Key, KindInfo, Receipt
+from oncebox.models import (
+    Amendment,
+    Decision,
+    Effect,
+    Intent,
+    Key,
+    KindInfo,
+    Receipt,
+    ReportedOutcome,
+    Settled,
+)
 
 T = TypeVar("T")
 # Most calls end this soon. Only one at a time waits for that on a connection, so no pool runs dry.
@@ -229,3 +240,19 @@ class Outbox(DatabaseOutbox):
     ) -> Amendment:
         """Give an event's unsent effects of one kind a new time. Their approvals are void."""
         return self.recorder.reschedule(adapt(session), kind, key, run_at, tenant=tenant)
+
+    def settle(
+        self,
+        session: SyncHandle | Transaction,
+        kind: str,
+        reference: Key | None,
+        outcome: ReportedOutcome,
+        *,
+        result: Any = None,
+        provider_key: Key | None = None,
+        reason: str | None = None,
+        tenant: Key | None = None,
+    ) -> Settled:
+        """Pass on a provider's report of how an effect ended. Commit before you answer the provider."""
+        report = ProviderReport(kind, reference, outcome, result, provider_key, reason, tenant)
+        return self.recorder.settle(adapt(session), report)

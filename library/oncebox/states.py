@@ -15,6 +15,7 @@ class State(StrEnum):
     REJECTED = "rejected"
     CANCELLED = "cancelled"
     IN_DOUBT = "in_doubt"
+    ACCEPTED = "accepted"
 
 
 if TYPE_CHECKING:
@@ -27,5 +28,5 @@ STATES = {state.value: state for state in State}
 UNSUCCESSFUL = frozenset({State.FAILED, State.REJECTED, State.CANCELLED})
 ENDED = UNSUCCESSFUL | {State.DONE}
 # No dispatcher will send these again by itself.
-AT_REST = ENDED | {State.IN_DOUBT}
+AT_REST = ENDED | {State.IN_DOUBT, State.ACCEPTED}
 CANCELLABLE = frozenset({State.PROPOSED, State.WAITING, State.AWAITING_APPROVAL, State.READY})

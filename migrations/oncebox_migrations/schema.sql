@@ -151,7 +151,8 @@ BEGIN
             WHEN state = 'done' THEN finished_at IS NOT NULL AND doubt_since IS NULL
             WHEN reason IS NULL THEN false
             WHEN state = 'waiting' THEN finished_at IS NULL
-            WHEN state = 'awaiting_approval' THEN finished_at IS NULL AND doubt_since IS NULL
+            WHEN state = ANY ('{awaiting_approval,accepted}')
+                THEN finished_at IS NULL AND doubt_since IS NULL
             WHEN state = 'in_doubt' THEN finished_at IS NULL AND doubt_since IS NOT NULL
             WHEN state = ANY ('{failed,rejected,cancelled}')
                 THEN finished_at IS NOT NULL AND doubt_since IS NULL
@@ -222,6 +223,11 @@ CREATE TABLE oncebox.effect (
     tenant             text COLLATE "C" NOT NULL DEFAULT '',
     -- A digest of the connection's fields, other than its secrets, as the last attempt had them.
     account            text,
+    -- The provider has accepted this generation, and may have said what it calls it.
+    was_accepted       boolean NOT NULL DEFAULT false,
+    reference          text,
+    -- If it asks someone to approve another effect: what its link is made of, and where that goes.
+    ask                jsonb,
     CONSTRAINT state_is_consistent CHECK (oncebox.is_consistent(
         state, reason, lease_id, finished_at, doubt_since, correctable, reached))
 ) WITH (
@@ -251,6 +257,8 @@ CREATE INDEX effect_holds ON oncebox.effect (held_by, due_at) WHERE state = 'wai
 CREATE INDEX effect_unsent ON oncebox.effect (kind, waiting_since)
     WHERE state IN ('waiting', 'awaiting_approval', 'ready')
       AND doubt_since IS NULL AND progress IS NULL;
+
+CREATE INDEX effect_accepted ON oncebox.effect (kind, state_since) WHERE state = 'accepted';
 
 -- An effect has reached this state, and what that sets off is not all done. Dispatchers finish it.
 CREATE TABLE oncebox.loose_end (
@@ -365,6 +373,98 @@ CREATE TRIGGER keep_identity BEFORE DELETE OR TRUNCATE ON oncebox.intent
     FOR EACH STATEMENT EXECUTE FUNCTION oncebox.refuse_change();
 CREATE TRIGGER keep_identity BEFORE DELETE OR TRUNCATE ON oncebox.effect
     FOR EACH STATEMENT EXECUTE FUNCTION oncebox.refuse_change();
+
+
+-- ================================================================================================
+-- Providers that answer later
+-- ================================================================================================
+
+-- A name under which a provider may report on one generation of an effect: the provider key that it
+-- was sent, or the reference that it gave. Only a digest is kept, so it outlasts an erasure.
+CREATE TABLE oncebox.handle (
+    effect_id  bigint NOT NULL,
+    generation integer NOT NULL,
+    digest     bytea NOT NULL,
+    -- The claim of the first attempt that can have led to this name.
+    since      timestamptz NOT NULL,
+    -- The outcomes that were reported for this generation, by which a repeat is recognised.
+    heard      text[] NOT NULL DEFAULT '{}',
+    PRIMARY KEY (effect_id, generation, digest)
+);
+CREATE INDEX handle_by_digest ON oncebox.handle (digest);
+
+-- A report that has settled nothing. It is looked at again at look_at, or else has a flag that says
+-- why a person should see it. Either sort is dropped after seven days.
+CREATE TABLE oncebox.report (
+    digest       bytea PRIMARY KEY,
+    at           timestamptz NOT NULL,
+    kind         text NOT NULL,
+    tenant       text COLLATE "C" NOT NULL,
+    reference    text,
+    provider_key text,
+    outcome      text NOT NULL,
+    result       jsonb,
+    reason       text,
+    actor        text NOT NULL,
+    look_at      timestamptz,
+    flag         text,
+    effect_id    bigint,
+    CHECK ((look_at IS NULL) <> (flag IS NULL))
+);
+CREATE INDEX report_by_reference ON oncebox.report (reference);
+CREATE INDEX report_by_time ON oncebox.report (at);
+CREATE INDEX report_due ON oncebox.report (look_at) WHERE look_at IS NOT NULL;
+CREATE INDEX report_flagged ON oncebox.report (effect_id) WHERE flag IS NOT NULL;
+
+-- `sort` is key or reference. The answer is null where the name is.
+CREATE FUNCTION oncebox.handle_of(kind text, tenant text, sort text, name text) RETURNS bytea
+LANGUAGE sql STABLE
+RETURN sha256(convert_to(kind || ' ' || tenant || ' ' || sort || ' ' || name, 'UTF8'));
+
+
+-- ================================================================================================
+-- Search by a bound or subject value
+-- ================================================================================================
+
+-- A hash of each value that an effect's payload has had in one of the fields below.
+CREATE TABLE oncebox.term (
+    hash      bigint NOT NULL,
+    effect_id bigint NOT NULL,
+    PRIMARY KEY (hash, effect_id)
+);
+CREATE INDEX term_by_effect ON oncebox.term (effect_id);
+
+-- One row: each kind's fields that are indexed, and the history id up to which they are.
+-- Dispatchers do this in the background, so that recording does not pay for it.
+CREATE TABLE oncebox.term_cursor (
+    is_only boolean PRIMARY KEY DEFAULT true CHECK (is_only),
+    fields  jsonb NOT NULL DEFAULT '{}',
+    upto    bigint NOT NULL DEFAULT 0
+);
+INSERT INTO oncebox.term_cursor DEFAULT VALUES;
+
+-- Each kind's bound fields are indexed, and those that its subject is made of.
+-- A field that is new to a kind with effects starts the index afresh.
+CREATE FUNCTION oncebox.choose_searched_fields() RETURNS void LANGUAGE sql AS $$
+    WITH chosen AS (
+        SELECT k.name, jsonb_agg(DISTINCT field) AS fields
+        FROM oncebox.kind k JOIN oncebox.kind_version v ON (v.kind, v.version) = (k.name, k.version), LATERAL (
+            SELECT json_array_elements_text(v.definition -> 'bound')
+            UNION SELECT (regexp_matches(v.definition ->> 'subject', 'payload\.\??(\w+)', 'g'))[1]) own (field)
+        GROUP BY k.name)
+    UPDATE oncebox.term_cursor c
+    SET fields = (SELECT coalesce(jsonb_object_agg(name, fields), '{}') FROM chosen),
+        upto = CASE WHEN EXISTS (
+            SELECT FROM chosen WHERE (c.fields -> name @> chosen.fields) IS NOT TRUE AND (
+                SELECT true FROM oncebox.intent WHERE kind COLLATE "C" = name ORDER BY id LIMIT 1))
+            THEN 0 ELSE upto END
+$$;
+
+CREATE FUNCTION oncebox.term_of(value jsonb) RETURNS bigint LANGUAGE sql IMMUTABLE
+RETURN CASE jsonb_typeof(value)
+    WHEN 'string' THEN hashtextextended(value ->> 0, 0)
+    WHEN 'number' THEN hashtextextended(trim_scale(value::numeric)::text, 0)
+END;
 
 
 -- ================================================================================================
@@ -551,7 +651,8 @@ CREATE TABLE oncebox.run_tally (
 CREATE TABLE oncebox.token (
     digest     text PRIMARY KEY,
     name       text NOT NULL,
-    roles      text[] NOT NULL CHECK (roles <> '{}' AND roles <@ '{agent,approver,operator,viewer}'),
+    roles      text[] NOT NULL CHECK (
+        roles <> '{}' AND roles <@ '{agent,approver,operator,viewer,reporter,delegate}'),
     -- Null means every kind.
     kinds      text[],
     created_at timestamptz NOT NULL DEFAULT clock_timestamp(),
@@ -583,9 +684,10 @@ CREATE TABLE oncebox.session (
 -- A null kind means every kind, and a null tenant every tenant and none. The role is held by name,
 -- so that a dump can be restored without it.
 CREATE TABLE oncebox.role_grant (
-    role   name NOT NULL,
-    kind   text,
-    tenant text
+    role    name NOT NULL,
+    kind    text,
+    tenant  text,
+    settles boolean NOT NULL DEFAULT false
 );
 
 CREATE UNIQUE INDEX role_grant_once
@@ -602,7 +704,8 @@ BEGIN
              oncebox.reschedule, oncebox.try_record, oncebox.try_record_all, oncebox.try_decide,
              oncebox.try_note, oncebox.try_amend, oncebox.try_tenant, oncebox.is_open_refusal,
              oncebox.effect_at_rest, oncebox.effect_soon_at_rest, oncebox.gateway_for,
-             oncebox.window_key, oncebox.may_use, oncebox.tenants_for, oncebox.schema_revision
+             oncebox.window_key, oncebox.may_use, oncebox.tenants_for, oncebox.schema_revision,
+             oncebox.settle, oncebox.try_settle
          TO %1$s', grantee);
 END $$;
 
@@ -791,9 +894,10 @@ SELECT e.id,
        e.verdict,
        e.approvals,
        CASE WHEN e.state = 'failed' AND k.may_correct THEN oncebox.is_open_refusal(e.id)
-            ELSE e.correctable AND i.replacements < 5 END AS correctable,
+            ELSE e.correctable AND i.replacements < 5 AND e.ask IS NULL END AS correctable,
        i.run ->> 'conversation' AS conversation,
-       nullif(e.tenant, '') AS tenant
+       nullif(e.tenant, '') AS tenant,
+       e.reference
 FROM oncebox.effect e
 JOIN oncebox.intent i ON i.id = e.id
 JOIN oncebox.kind k ON k.name = e.kind;
@@ -853,6 +957,12 @@ WHERE oncebox.is_own(tenant) WITH CHECK OPTION;
 
 CREATE VIEW oncebox.own_kind_history AS SELECT * FROM oncebox.kind_history
 WHERE oncebox.is_own(tenant) WITH CHECK OPTION;
+
+CREATE VIEW oncebox.own_report AS SELECT * FROM oncebox.report
+WHERE oncebox.is_own(tenant) WITH CHECK OPTION;
+
+CREATE VIEW oncebox.own_term AS SELECT * FROM oncebox.term
+WHERE EXISTS (SELECT FROM oncebox.own_effect WHERE id = effect_id) WITH CHECK OPTION;
 
 CREATE VIEW oncebox.own_history AS SELECT * FROM oncebox.history
 WHERE EXISTS (SELECT FROM oncebox.own_effect WHERE id = effect_id) WITH CHECK OPTION;
@@ -989,7 +1099,7 @@ CREATE TYPE oncebox.receipt AS (
     tenant          text
 );
 
--- The effect, without its facts, once it has ended or is in doubt. Callers that wait ask this, since
+-- The effect, without its facts, once no dispatcher will send it. Callers that wait ask this, since
 -- it costs far less than planning a query on the view.
 CREATE FUNCTION oncebox.effect_at_rest(kind text, key text) RETURNS text
 LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
@@ -997,7 +1107,7 @@ LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp A
 DECLARE
     effect_id constant bigint := (
         SELECT (SELECT e.id FROM oncebox.effect e
-                WHERE e.id = i.id AND (e.finished_at IS NOT NULL OR e.state = 'in_doubt')
+                WHERE e.id = i.id AND (e.finished_at IS NOT NULL OR e.state IN ('in_doubt', 'accepted'))
                   AND oncebox.may_see(e.kind, e.tenant))
         FROM oncebox.intent i WHERE i.idempotency_key = key AND i.kind = kind);
     seen record;
@@ -1308,7 +1418,7 @@ CREATE FUNCTION oncebox.rule_for(
 DECLARE
     m oncebox.match := oncebox.compare(k, i, e.correction, payload);
     is_own constant boolean := (i.run ->> 'execution' = execution) IS TRUE;
-    is_correctable boolean := e.correctable AND i.replacements < 5;
+    is_correctable boolean := e.correctable AND i.replacements < 5 AND e.ask IS NULL;
     is_unclaimed boolean;
     answered_in smallint;
 BEGIN
@@ -2076,6 +2186,201 @@ RETURNS text LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_
 BEGIN
     RETURN (oncebox.raise_refusal(
         oncebox.try_amend('reschedule', kind, key, run_at, NULL, tenant))).outcome;
+END $$;
+
+
+-- ================================================================================================
+-- Settling by a provider's report
+-- ================================================================================================
+
+-- The effect's row is locked. Dispatchers do what its end sets off.
+CREATE FUNCTION oncebox.end_as_reported(e oncebox.effect, r oncebox.report, said text) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    UPDATE oncebox.effect own
+    SET state = r.outcome, state_since = clock_timestamp(), finished_at = clock_timestamp(),
+        reason = said, doubt_since = NULL, correctable = false, reached = true,
+        result = CASE r.outcome WHEN 'done' THEN coalesce(r.result, own.result) END,
+        reply = CASE WHEN r.outcome = 'failed' AND r.result IS NOT NULL
+                     THEN jsonb_build_object('body', r.result)
+                     WHEN r.outcome = 'failed' OR own.was_accepted THEN own.reply END
+    WHERE own.id = e.id;
+    IF r.outcome = 'failed' THEN
+        DELETE FROM oncebox.spending WHERE effect_id = e.id;
+    END IF;
+    INSERT INTO oncebox.loose_end (effect_id, kind, state, attempt, task)
+    SELECT e.id, e.kind, r.outcome, e.attempt, task
+    FROM oncebox.kind k, unnest(ARRAY['wake', 'notify', 'undo']) task
+    WHERE k.name = e.kind AND CASE task
+        WHEN 'undo' THEN EXISTS (SELECT FROM oncebox.intent i JOIN oncebox.undo_request USING (event_key, tenant)
+                                 WHERE i.id = e.id)
+        ELSE r.outcome = ANY (k.followed_on) OR task = 'wake' AND e.follows_key IS NOT NULL END;
+END $$;
+
+-- What a report means for the one generation that it fits. The effect's row is locked.
+-- The answer's `outcome` is settled, duplicate, kept or flagged, and its `reason` is the flag.
+CREATE FUNCTION oncebox.hear_report(e oncebox.effect, h oncebox.handle, r oncebox.report)
+RETURNS oncebox.receipt LANGUAGE plpgsql AS $$
+DECLARE
+    is_current constant boolean := h.generation = e.generation AND (
+        r.reference IS NULL OR e.reference = r.reference OR e.reference IS NULL AND e.provider_key = r.provider_key);
+    is_open constant boolean := e.state = 'accepted' OR e.doubt_since IS NOT NULL;
+    said text := format('%s reported it as %s%s.', r.actor, r.outcome, ': ' || rtrim(r.reason, '.'));
+    answer oncebox.receipt := oncebox.refusal('duplicate', NULL);
+    ends_it boolean := false;
+BEGIN
+    IF r.outcome = ANY (h.heard) THEN
+        RETURN answer;
+    ELSIF r.outcome = 'done' THEN
+        ends_it := e.state NOT IN ('running', 'done');
+        answer.outcome := CASE e.state WHEN 'done' THEN 'duplicate' ELSE 'settled' END;
+        IF e.state = 'running' THEN
+            UPDATE oncebox.effect SET late_confirmation = jsonb_build_object('reply', NULL, 'result', r.result)
+            WHERE id = e.id;
+        END IF;
+        IF (h.generation <> e.generation OR e.reference <> r.reference)
+            AND (is_open OR e.state IN ('running', 'done') AND e.provider_key IS NOT NULL)
+        THEN
+            -- The tally finds possible duplicates by this sentence.
+            said := said || ' It had been declared not to have happened, so this is a possible duplicate.';
+            UPDATE oncebox.effect SET possible_duplicate = true WHERE id = e.id;
+        END IF;
+    ELSIF e.state = 'running' AND h.generation = e.generation THEN
+        RETURN oncebox.refusal('kept', NULL);
+    ELSIF e.state = 'done' AND (is_current OR 'done' = ANY (h.heard)) THEN
+        answer := oncebox.refusal('flagged', format(
+            'It says failed, but effect %s is done, and stays so. Check at the provider.', e.id));
+        said := said || ' It stays done.';
+    ELSIF is_current AND is_open THEN
+        ends_it := true;
+        answer.outcome := 'settled';
+    ELSIF e.state <> 'failed' THEN
+        said := said || ' That was about an earlier attempt.';
+    END IF;
+
+    UPDATE oncebox.handle SET heard = heard || r.outcome WHERE effect_id = e.id AND generation = h.generation;
+    IF ends_it THEN
+        PERFORM oncebox.end_as_reported(e, r, said);
+    END IF;
+    INSERT INTO oncebox.history (effect_id, revision, attempt, event, state, actor, reason)
+    VALUES (e.id, e.revision, e.attempt, 'reported', CASE WHEN ends_it THEN r.outcome END, r.actor, said);
+    RETURN answer;
+END $$;
+
+-- The one implementation of settling, for a report that has just come or that was kept.
+-- With `may_wait`, it waits for the effect's row. Otherwise a locked row keeps the report for later.
+CREATE FUNCTION oncebox.apply_report(r oncebox.report, may_wait boolean) RETURNS oncebox.receipt
+LANGUAGE plpgsql AS $$
+DECLARE
+    fitting constant oncebox.handle[] := ARRAY(
+        SELECT DISTINCT ON (effect_id, generation) own FROM oncebox.handle own
+        WHERE since <= r.at AND digest IN (oncebox.handle_of(r.kind, r.tenant, 'reference', r.reference),
+                                           oncebox.handle_of(r.kind, r.tenant, 'key', r.provider_key)));
+    h oncebox.handle := fitting[1];
+    e oncebox.effect;
+    answer oncebox.receipt := oncebox.refusal('kept', NULL);
+BEGIN
+    IF r.reference IS NULL AND r.provider_key IS NULL THEN
+        answer := oncebox.refusal('flagged', 'It gives neither a reference nor a provider key.');
+    ELSIF cardinality(fitting) > 1 THEN
+        answer := oncebox.refusal('flagged', format(
+            'It fits more than one request, of effect %s. Check each at the provider.',
+            array_to_string(ARRAY(SELECT DISTINCT effect_id FROM unnest(fitting) ORDER BY 1 LIMIT 10),
+                            ' and effect ')));
+    ELSIF may_wait THEN
+        SELECT * INTO e FROM oncebox.effect WHERE id = h.effect_id FOR NO KEY UPDATE;
+    ELSE
+        SELECT * INTO e FROM oncebox.effect WHERE id = h.effect_id FOR NO KEY UPDATE SKIP LOCKED;
+    END IF;
+    IF e.id IS NOT NULL THEN
+        IF e.erased THEN
+            r.reason := NULL;
+            r.result := NULL;
+        END IF;
+        -- It is read again under the lock, since a repeat of this report may have held that.
+        h.heard := ARRAY(SELECT unnest(heard) FROM oncebox.handle
+                         WHERE effect_id = h.effect_id AND generation = h.generation);
+        answer := oncebox.hear_report(e, h, r);
+        answer.id := e.id;
+    END IF;
+
+    IF answer.outcome = 'kept' THEN
+        r.look_at := clock_timestamp() + least(greatest((clock_timestamp() - r.at) / 4, '0.2s'), '1h');
+    ELSIF answer.outcome = 'flagged' THEN
+        SELECT NULL, NULL, answer.reason, e.id INTO r.look_at, r.result, r.flag, r.effect_id;
+        IF e.erased THEN
+            r.reference := NULL;
+            r.provider_key := NULL;
+        END IF;
+    ELSE
+        -- The copy that was kept is left to its holder if it is locked, who then finds it a duplicate.
+        DELETE FROM oncebox.report WHERE digest = (
+            SELECT digest FROM oncebox.report WHERE digest = r.digest AND flag IS NULL FOR UPDATE SKIP LOCKED);
+        RETURN answer;
+    END IF;
+    INSERT INTO oncebox.report SELECT (r).* ON CONFLICT (digest) DO UPDATE
+    SET (at, look_at, flag, effect_id, result)
+        = (excluded.at, excluded.look_at, excluded.flag, excluded.effect_id, excluded.result);
+    RETURN answer;
+END $$;
+
+CREATE FUNCTION oncebox.try_settle(
+    kind text, reference text, outcome text, result jsonb, provider_key text, reason text, actor text,
+    tenant text
+) RETURNS oncebox.receipt LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+#variable_conflict use_variable
+DECLARE
+    whose constant oncebox.receipt := oncebox.try_tenant(kind, tenant);
+    problem text;
+    r oncebox.report;
+BEGIN
+    IF NOT EXISTS (SELECT FROM oncebox.kind k WHERE k.name = kind) THEN
+        RETURN oncebox.refusal('unknown_kind', format(
+            'The catalog has no kind %s. Check its name.', to_json(left(kind, 80))), kind);
+    ELSIF NOT pg_has_role(oncebox.caller(), current_user, 'USAGE') AND NOT EXISTS (
+        SELECT FROM oncebox.role_grant g
+        WHERE g.settles AND (g.kind = kind) IS NOT FALSE AND (g.tenant = whose.tenant) IS NOT FALSE
+          AND pg_has_role(oncebox.caller(), to_regrole(quote_ident(g.role))::oid, 'USAGE'))
+    THEN
+        RETURN oncebox.refusal('forbidden', format(
+            'The role %1$I may not settle %2$s. Unless it is an agent''s, run `oncebox grant %1$I --settle`.',
+            oncebox.caller(), kind), kind);
+    ELSIF whose.outcome IS NOT NULL THEN
+        RETURN whose;
+    END IF;
+    problem := CASE
+        WHEN (outcome IN ('done', 'failed')) IS NOT TRUE THEN 'A report''s outcome is done or failed.'
+        WHEN greatest(length(reference), length(provider_key)) > 255
+            THEN 'A reference or a provider key has at most 255 characters.'
+        WHEN length(reason) > 1000 THEN 'A report''s reason has at most 1,000 characters. Shorten it.'
+        WHEN NOT EXISTS (SELECT FROM oncebox.kind_version v
+                         WHERE v.kind = kind AND json_typeof(v.definition -> 'accepted') = 'object')
+            THEN format('%s takes no reports. Give the kind `accepted`, then run `oncebox apply`.', kind)
+        WHEN result IS NOT NULL THEN oncebox.json_problem('result', jsonb_build_object('', result), 64)
+    END;
+    IF problem IS NOT NULL THEN
+        RETURN oncebox.refusal('invalid', problem, kind);
+    END IF;
+    SELECT clock_timestamp(), kind, whose.tenant, nullif(btrim(reference), ''), nullif(btrim(provider_key), ''),
+           outcome, nullif(result, 'null'), nullif(reason, ''), oncebox.actor(actor)
+    INTO r.at, r.kind, r.tenant, r.reference, r.provider_key, r.outcome, r.result, r.reason, r.actor;
+    r.digest := oncebox.digest(jsonb_build_array(kind, r.tenant, r.reference, r.provider_key, outcome));
+    RETURN oncebox.apply_report(r, true);
+END $$;
+
+-- The answer is settled, duplicate, kept or flagged.
+CREATE FUNCTION oncebox.settle(
+    kind text, reference text, outcome text, result jsonb DEFAULT NULL, provider_key text DEFAULT NULL,
+    reason text DEFAULT NULL, tenant text DEFAULT NULL
+) RETURNS text LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    answer constant oncebox.receipt :=
+        oncebox.try_settle(kind, reference, outcome, result, provider_key, reason, NULL, tenant);
+BEGIN
+    IF answer.outcome NOT IN ('settled', 'duplicate', 'kept', 'flagged') THEN
+        PERFORM oncebox.raise_refusal(answer);
+    END IF;
+    RETURN answer.outcome;
 END $$;
 
 

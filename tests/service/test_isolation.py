@@ -14,7 +14,8 @@ from oncebox_service.api.app import create_app
 from oncebox_service.console import add_console
 from oncebox_service.runtime.backend import Backend
 from oncebox_service.runtime.settings import load_settings
-from tests.support.api import new_token
+from tests.support.api import Api, new_token
+from tests.support.bank import settle
 from tests.support.http_provider import act_then, answer
 from tests.support.kinds import http_kind
 from tests.support.tenants import tenant_kind
@@ -23,6 +24,7 @@ from tests.support.tenants import tenant_kind
 MARK = "private-to-b"
 KEY, RUN, CONVERSATION = "done", "run-1", "T-1"
 ROLES = ("agent", "approver", "operator")
+PROVIDER_KEY = "SELECT provider_key FROM oncebox.effect WHERE state = 'in_doubt'"
 REVIEW = [
     {"name": "big", "when": "payload.big", "then": "review"},
     {"name": "rest", "then": "allow"},
@@ -36,6 +38,7 @@ OF_OTHERS = """SELECT array_agg(row ORDER BY row) FROM (
     UNION ALL SELECT n.note::text FROM oncebox.run_note n WHERE tenant <> 'a'
     UNION ALL SELECT p::text FROM oncebox.tenant_pause p WHERE tenant <> 'a'
     UNION ALL SELECT u::text FROM oncebox.undo_request u WHERE tenant <> 'a'
+    UNION ALL SELECT r::text FROM oncebox.report r WHERE tenant <> 'a'
     UNION ALL SELECT k::text FROM oncebox.kind k) rows"""
 
 
@@ -43,7 +46,14 @@ OF_OTHERS = """SELECT array_agg(row ORDER BY row) FROM (
 def others(box, provider):
     """B has an effect in each state that a person can act on. Nothing may change any of that."""
     box.apply(
-        reply=tenant_kind("at_most_once", policy=REVIEW, may_correct=True), charge=http_kind()
+        reply=tenant_kind(
+            "at_most_once",
+            policy=REVIEW,
+            may_correct=True,
+            accepted={},
+            subject="{{ payload.?n.orValue(key) }}",
+        ),
+        charge=http_kind(),
     )
     provider.default = answer(body={"id": MARK})
     run = {"id": RUN, "conversation": CONVERSATION, "workflow": MARK, "cost": 987654}
@@ -55,13 +65,23 @@ def others(box, provider):
     ):
         provider.then(*filter(None, [behaviour]))
         box.outbox.commit_decision(
-            key, [Intent("reply", {"text": MARK, "big": key == "big"})], "default", run, "b"
+            key,
+            [
+                Intent(
+                    "reply", {"text": MARK, "big": key == "big"} | ({"n": 5} if key == KEY else {})
+                )
+            ],
+            "default",
+            run,
+            "b",
         )
         box.drain()
     box.record("reply", "unsent", {"text": MARK}, run=run, tenant="b")
     box.outbox.commit_decision(KEY, [Intent("charge", {"text": MARK})], "default", run)
     box.outbox.note(RUN, outcome=MARK, tenant="b")
     box.cli("pause", "reply", "--tenant", "b", "--reason", MARK)
+    settle(box, "ref-1", kind="reply", tenant="b", reason=MARK)
+    box.sql("UPDATE oncebox.report SET look_at = 'infinity'")
     assert box.counts() == {
         "done": 1,
         "in_doubt": 1,
@@ -98,7 +118,8 @@ def filled(path, ids):
         "run_id": [RUN],
         "tenant": ["b"],
         "name": ["any"],
-        "verb": ["approve", "reject", "retry", "cancel", "resolve", "pause", "resume"],
+        "token": [f"1-1-{'0' * 16}-YQ-{'0' * 32}"],
+        "verb": ["approve", "reject", "retry", "dismiss", "cancel", "resolve", "pause", "resume"],
     }
     names = re.findall(r"{(\w+)", path)
     for chosen in itertools.product(*(values[name] for name in names)):
@@ -112,8 +133,17 @@ def signed_in(api, token):
     return client, re.search(r'name="proof" value="(\w+)"', client.get("/").text)[1]
 
 
-def test_no_route_or_page_shows_or_changes_anothers(box, api, others):
+def test_no_route_or_page_shows_or_changes_anothers(box, others):
+    api = Api(box, link_secret="x" * 32)
     client, proof = signed_in(api, new_token(box, *ROLES, tenants=["a"]))
+    reporter = api.client("reporter", tenants=["a"])
+    for named, name in itertools.product(
+        ({}, {"tenant": "b"}), ({"reference": "ref-1"}, {"provider_key": box.value(PROVIDER_KEY)})
+    ):
+        heard = reporter.post(
+            "/v1/kinds/reply/settle", params=named, json={"outcome": "done"} | name
+        )
+        assert heard.status_code == 403 if named else heard.json()["outcome"] == "kept"
     cursor = api.client("viewer").get("/v1/effects?limit=1").json()["cursor"]
     queries = [
         {},
@@ -132,6 +162,7 @@ def test_no_route_or_page_shows_or_changes_anothers(box, api, others):
     ]
     queries += [
         {"state": "failed"},
+        {"about": "5"},
         *({"q": each} for each in (KEY, f"b:{KEY}", RUN, CONVERSATION, "#1")),
     ]
     form = {
@@ -218,7 +249,7 @@ def test_no_mcp_tool_shows_or_changes_anothers(box, api, others):
 
 def test_no_sql_function_or_view_shows_or_changes_anothers(box, others):
     role, url = box.new_role()
-    box.cli("grant", role, "--tenant", "a")
+    box.cli("grant", role, "--tenant", "a", "--settle")
     agent = box.connect(url, autocommit=True)
     agent.execute("SET oncebox.tenants = '{b}'")
     relations = box.sql(
@@ -245,8 +276,14 @@ def test_no_sql_function_or_view_shows_or_changes_anothers(box, others):
         "verb": ["cancel", "reschedule"],
         "run_at": ["2031-01-01Z"],
         "seconds": [0],
+        "reference": ["ref-1"],
+        "provider_key": [box.value(PROVIDER_KEY)],
+        "outcome": ["done"],
         "actor": ["someone"],
-        **{name: [None] for name in ("run", "checked_version", "fault", "server", "caller")},
+        **{
+            name: [None]
+            for name in ("run", "checked_version", "fault", "server", "caller", "result", "reason")
+        },
     }
     seen = [agent.execute(f"TABLE oncebox.{name}").fetchall() for (name,) in relations]
     for name, arguments, types in functions:
@@ -269,7 +306,7 @@ def test_a_query_on_a_table_without_a_tenants_view_is_refused(box, others):
     ):
         with suppress(Forbidden):
             rows = database.run(lambda tx: tx.values(f"SELECT t::text FROM oncebox.{table} t"))  # noqa: B023
-            assert rows == [] or table in ("kind", "kinds", "kind_version"), table
+            assert rows == [] or table in ("kind", "kinds", "kind_version", "term_cursor"), table
 
 
 def test_a_customers_manager_approves_that_customers_effect(box, api, provider, others):

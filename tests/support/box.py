@@ -100,10 +100,11 @@ class Box(ExitStack):
         self.engine = self.outbox.engine
         self.callback(self.engine.dispose)
 
-    def apply(self, namespace="", limits=(), plain=(), connections=(), **kinds):
+    def apply(self, namespace="", limits=(), plain=(), connections=(), webhooks=(), **kinds):
         path = self.folder / "catalog.yaml"
         top = {"namespace": namespace, "limits": dict(limits), "plain": list(plain)}
         top |= {"connections": connections} if connections else {}
+        top |= {"webhooks": webhooks} if webhooks else {}
         path.write_text(json.dumps(top | {"kinds": kinds}))
         return self.outbox.database.run(publishing.apply, load_catalog(path), "test")
 

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from typing import Any
 
+from oncebox_core.catalog.model.later import Webhook
 from oncebox_core.catalog.model.mcp import McpServer
 
 Definitions = dict[str, dict[str, Any]]
@@ -61,3 +62,16 @@ def server_definitions(kinds: Definitions, top: dict[str, Any]) -> Definitions:
         | {"tools": {k: call["tool"] for k, call in calls.items() if call["server"] == name}}
         for name, server in top.get("mcp_servers", {}).items()
     }
+
+
+def webhook_definitions(top: dict[str, Any]) -> Definitions:
+    """Each webhook with its connection, which is that of its kinds unless it names one."""
+    found = {}
+    for name, webhook in top.get("webhooks", {}).items():
+        found[name] = dict(webhook)
+        if Webhook.model_validate(webhook).is_tenants_own:
+            own = (
+                webhook.get("connection") or top["kinds"][webhook["rules"][0]["kind"]]["connection"]
+            )
+            found[name] |= {"connection": own, "connections": {own: top["connections"][own]}}
+    return found

@@ -12,6 +12,7 @@ from oncebox.errors import CatalogError, suggest
 from oncebox_core.catalog.check.functions import function_problems
 from oncebox_core.catalog.check.gate import catalog_problems
 from oncebox_core.catalog.check.kind import review
+from oncebox_core.catalog.check.later import webhook_problems
 from oncebox_core.catalog.check.literals import unexpanded
 from oncebox_core.catalog.check.mcp import call_problems, server_problems
 from oncebox_core.catalog.check.tenants import connection_problems, mixed_problems, tenant_problems
@@ -77,7 +78,11 @@ def load_catalog(path: Path | str) -> Catalog:
 
 def _problems(outline: Outline, content: dict[str, Any], folder: Path) -> Iterator[Problem]:
     kinds = {}
-    parsed = {"mcp_servers": outline.mcp_servers, "connections": outline.connections}
+    parsed = {
+        "mcp_servers": outline.mcp_servers,
+        "connections": outline.connections,
+        "webhooks": outline.webhooks,
+    }
     yield from unexpanded(content | parsed | {"kinds": None})
     for name, connection in outline.connections.items():
         yield from (
@@ -106,6 +111,10 @@ def _problems(outline: Outline, content: dict[str, Any], folder: Path) -> Iterat
         except ValidationError as error:
             found = list(validation_problems(error))
         yield from (problem.under("kinds", name) for problem in found)
+    for name, webhook in outline.webhooks.items():
+        yield from (
+            each.under("webhooks", name) for each in webhook_problems(webhook, kinds, outline)
+        )
     together = [*catalog_problems(kinds, outline.kinds.keys()), *mixed_problems(kinds)]
     yield from (problem.under("kinds") for problem in together)
 

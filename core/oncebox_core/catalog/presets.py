@@ -22,10 +22,12 @@ def with_preset(definition: Any) -> Any:
     name = str(definition["preset"])
     if name not in _presets():
         raise Misplaced([Problem(("preset",), f"Unknown preset. {suggest(name, _presets())}")])
-    preset = _for_url(_presets()[name], definition.get("http"))
+    preset = _for_url(_presets()[name], definition.get("http"), "accepted" in definition)
     merged = preset | definition
     if isinstance(repeat := definition.get("repeat"), dict) and isinstance(preset["repeat"], dict):
         merged["repeat"] = preset["repeat"] | repeat
+    if isinstance(accepted := definition.get("accepted"), dict):
+        merged["accepted"] = _presets()[name].get("accepted", {}) | accepted
     if isinstance(http := definition.get("http"), dict) and "http" in preset:
         merged["http"] = preset["http"] | http
         if isinstance(http.get("replies"), list):
@@ -33,8 +35,9 @@ def with_preset(definition: Any) -> Any:
     return merged
 
 
-def _for_url(preset: dict[str, Any], http: Any) -> dict[str, Any]:
+def _for_url(preset: dict[str, Any], http: Any, takes_reports: bool) -> dict[str, Any]:
     """Leaves out each rule whose `unless_url` matches, as "canceled" is no failure of a cancel."""
+    preset = {key: value for key, value in preset.items() if key != "accepted"}
     if "replies" not in preset.get("http", {}):
         return preset
     url = str(http.get("url", "")) if isinstance(http, dict) else ""
@@ -42,5 +45,6 @@ def _for_url(preset: dict[str, Any], http: Any) -> dict[str, Any]:
         {"when": rule["when"], "then": rule["then"]}
         for rule in preset["http"]["replies"]
         if not ("unless_url" in rule and re.search(rule["unless_url"], url))
+        and (takes_reports or rule["then"] != "accepted")
     ]
     return preset | {"http": preset["http"] | {"replies": replies}}

@@ -1,9 +1,11 @@
 # What each provider's documentation says of repeats, replies and encoding.
 # A kind's own keys win, and its own `replies` come first.
 # A rule with `unless_url` is left out for a kind whose URL matches that.
+# `accepted`, and the rules that lead to it, are only for a kind that has `accepted` itself.
 
 stripe:  # API v1
   repeat: {key_header: Idempotency-Key, remembered_for: 24h}
+  accepted: {reference: "{{ reply.body.id }}"}
   http:
     form: "{{ payload }}"
     replies:
@@ -40,6 +42,12 @@ stripe:  # API v1
           && reply.body.status in ['requires_payment_method', 'requires_confirmation']
           && reply.body.?last_setup_error.orValue(null) == null
         then: done
+      - when: >-
+          reply.status == 200 && reply.body.?object.orValue('')
+          in ['charge', 'refund', 'payout', 'topup', 'payment_intent', 'setup_intent',
+          'treasury.outbound_payment', 'treasury.outbound_transfer', 'treasury.inbound_transfer']
+          && reply.body.status in ['pending', 'processing', 'in_transit']
+        then: accepted
       # Any other status is pending or needs action. A repeat would only replay this answer, so a
       # lookup or a person must see it through.
       - when: >-
@@ -51,6 +59,7 @@ stripe:  # API v1
 
 paypal:  # Orders remembers for 6h, the shortest of its APIs.
   repeat: {key_header: PayPal-Request-Id, remembered_for: 6h}
+  accepted: {reference: "{{ reply.body.?id.or(reply.body.?batch_header.payout_batch_id).orValue('') }}"}
   http:
     replies:
       - when: >-
@@ -84,6 +93,15 @@ paypal:  # Orders remembers for 6h, the shortest of its APIs.
           .map(u, u.?payments.captures.orValue([]) + u.?payments.authorizations.orValue([])).flatten()]
           .exists(made, size(made) > 0 && made.all(p, p.status in ['DECLINED', 'DENIED', 'FAILED', 'VOIDED']))
         then: failed
+      - when: >-
+          reply.status < 300 && type(reply.body) == map && [reply.body.?purchase_units.orValue([])
+          .map(u, u.?payments.captures.orValue([]) + u.?payments.authorizations.orValue([])).flatten()]
+          .exists(made, size(made) == 1 && made[0].status == 'PENDING')
+        then: accepted
+      - when: >-
+          reply.status < 300 && type(reply.body) == map
+          && reply.body.?status.or(reply.body.?batch_header.batch_status).orValue('') in ['PENDING', 'PROCESSING']
+        then: accepted
       - when: >-
           reply.status < 300 && type(reply.body) == map && reply.body.?purchase_units.orValue([])
           .map(u, u.?payments.captures.orValue([]) + u.?payments.authorizations.orValue([])).flatten()

@@ -16,6 +16,7 @@ ELIGIBLE: dict[str, Iterable[State]] = {
     "approve": [State.AWAITING_APPROVAL],
     "reject": [State.AWAITING_APPROVAL],
     "retry": [State.FAILED],
+    "dismiss": [State.FAILED],
     "cancel": sorted(CANCELLABLE),
     "resolve": [State.IN_DOUBT],
 }
@@ -42,6 +43,8 @@ def select(tx: Transaction, operation: str, wanted: Filter, limit: int = MAX_ID)
     wanted = replace(wanted, states=wanted.states or eligible)
     if operation == "retry":
         wanted = replace(wanted, is_spared=False)
+    if operation == "dismiss":
+        wanted = replace(wanted, is_dismissed=False)
     return search.matching_ids(tx, wanted, limit)
 
 

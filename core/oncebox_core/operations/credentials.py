@@ -26,6 +26,8 @@ def create_token(
     """Returns the token, which cannot be had again."""
     if not re.fullmatch(r"[\w.@+-]{1,64}", name):
         raise InvalidInput("A token's name has up to 64 letters, digits or any of _ . @ + -")
+    for role in {Role.DELEGATE, Role.REPORTER} & {*roles} if Role.AGENT in roles else ():
+        raise InvalidInput(f"An agent cannot also be a {role}. Make a token for each role.")
     if expires_at and not (expires_at.year < 9999 and expires_at > datetime.now(UTC)):
         raise InvalidInput("A token must expire in the future, and before the year 9999.")
     secret = f"obx_{secrets.token_urlsafe(32)}"

@@ -17,6 +17,7 @@ from oncebox_core.catalog.model.kind import Kind
 from oncebox_core.operations import waits
 from oncebox_core.operations.masks import stored_masks
 from oncebox_core.operations.scopes import job_scope
+from oncebox_core.public_url import public_url
 from oncebox_core.store import catalogs, kinds
 from oncebox_core.store.audit.history import note
 from oncebox_core.store.effects import holds, links, loose_ends, ordering
@@ -71,6 +72,8 @@ def _ended_scope(tx: Transaction, job: Job, kind: Kind) -> Scope:
         "state": job.state,
         "reason": job.reason or "",
         "revision": job.revision,
+        # Without the variable it is only a path, since a notification is worth more than its link.
+        "url": f"{public_url()}/effects/{job.id}",
     }
     scope = job_scope(job, kind).plus(effect=standing, result=job.result)
     return scope.masked(scope.masks | _result_masks(tx, job))
@@ -104,8 +107,8 @@ class Made:
     masks: frozenset[str] = frozenset()
 
 
-def make_payload(tx: Transaction, template: Any, job: Job, kind: Kind) -> Made:
-    scope = _ended_scope(tx, job, kind)
+def make_payload(tx: Transaction, template: Any, job: Job, kind: Kind, **more: str) -> Made:
+    scope = _ended_scope(tx, job, kind).plus(**more)
     try:
         return Made(render(template, scope))
     except MaskedValue:

@@ -1,4 +1,4 @@
-"""Retry, cancel or resolve one effect. Each stores who decided, and why."""
+"""Retry, dismiss, cancel or resolve one effect. Each stores who decided, and why."""
 
 from collections.abc import Mapping
 from typing import Any, Literal
@@ -42,6 +42,16 @@ def retry(
         detail=detail,
     )
     move(tx, [retried], order.actor)
+    return reading.get_effect(tx, effect_id)
+
+
+def dismiss(tx: Transaction, effect_id: int, order: Order) -> Effect:
+    """Say that a failure needs nothing more. It can still be retried, by its id."""
+    job = lock(tx, effect_id, order)
+    if job.state != State.FAILED:
+        raise wrong_state(job, "Only a failed effect can be dismissed")
+    if not any(entry.event == "dismissed" for entry in history.of_attempt(tx, job.id, job.attempt)):
+        history.note(tx, job.id, "dismissed", order.actor, order.says("Dismissed"))
     return reading.get_effect(tx, effect_id)
 
 

@@ -12,7 +12,7 @@ from oncebox.states import CANCELLABLE, ENDED, State
 from oncebox_core.operations import bulk, credentials, interventions, pausing, retention
 from oncebox_core.operations.orders import Order
 from oncebox_core.store.access import confinement, grants, tokens
-from oncebox_core.store.effects import erasure, search
+from oncebox_core.store.effects import erasure, provider_reports, search
 from oncebox_core.store.effects.search import Filter
 from oncebox_core.store.guards import guard_order
 from oncebox_core.store.stats import tenants
@@ -51,7 +51,9 @@ def offboard(whole: Database, tenant: str, order: Order, *, dry_run: bool = Fals
     for name in () if dry_run else own:  # Otherwise one of these could resume the tenant.
         whole.run(credentials.revoke_token, name)
     cancelled, erased = (_count if dry_run else _carry_out)(database, tenant, order)
-    unsettled = database.run(search.matching_ids, Filter(states=(State.RUNNING, State.IN_DOUBT)))
+    unsettled = database.run(
+        search.matching_ids, Filter(states=(State.RUNNING, State.ACCEPTED, State.IN_DOUBT))
+    )
     kept = [] if dry_run else database.run(search.matching_ids, Filter(is_erased=False))
     return Offboarded(
         tenant,
@@ -83,6 +85,7 @@ def _carry_out(database: Database, tenant: str, order: Order) -> tuple[int, int]
     for start in range(0, len(kept), retention.BATCH):
         erased += database.run(_erase, kept[start : start + retention.BATCH], order)
     database.run(erasure.erase_tenants_decisions, tenant)
+    database.run(provider_reports.drop_of_tenant, tenant)
     return cancelled, erased
 
 

@@ -14,12 +14,16 @@ MAX_REASON_CHARACTERS = 2000
 
 @dataclass(frozen=True, slots=True)
 class Order:
-    """Who decides, and why. With `revision` or `attempt`, only if the effect is as they saw it."""
+    """Who decides, and why. With `revision` or `attempt`, only if the effect is as they saw it.
+
+    `through` is the delegate that speaks for them.
+    """
 
     actor: str
     reason: str | None = None
     revision: int | None = None
     attempt: int | None = None
+    through: str | None = None
 
     def __post_init__(self) -> None:
         checked_name("actor", self.actor)
@@ -31,7 +35,8 @@ class Order:
 
     def says(self, what: str) -> str:
         why = f": {self.reason.strip().rstrip('.')}" if self.reason else ""
-        return f"{what} by {self.actor}{why}."
+        through = f" through {self.through}" if self.through else ""
+        return f"{what} by {self.actor}{through}{why}."
 
 
 def lock(tx: Transaction, effect_id: int, order: Order) -> Job:
@@ -47,6 +52,7 @@ def lock(tx: Transaction, effect_id: int, order: Order) -> Job:
 def wrong_state(job: Job, rule: str) -> WrongState:
     advice = {
         "in_doubt": " Ask the provider what happened, then resolve it.",
+        "accepted": " The provider has it, and will say how it ended.",
         "running": " Wait for its attempt to end.",
     }
     return WrongState(f"{rule}, and effect {job.id} is {job.state}.{advice.get(job.state, '')}")

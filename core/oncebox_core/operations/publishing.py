@@ -8,17 +8,18 @@ from oncebox._jsontext import differing, dumps, loads
 from oncebox._postgres.transactions import Transaction
 from oncebox.errors import CatalogError
 from oncebox_core.catalog import levels
+from oncebox_core.catalog.definitions import webhook_definitions
 from oncebox_core.catalog.loading import Catalog
 from oncebox_core.catalog.model.gate import Similar
 from oncebox_core.store import catalogs, mcp_servers
 from oncebox_core.store.catalogs import Published
-from oncebox_core.store.effects import twins
+from oncebox_core.store.effects import provider_reports, terms, twins
 from oncebox_core.store.stats import dispatchers
 from oncebox_core.store.stats.dispatchers import Presence
 
 # Without one of these, an effect would go out that was stopped before, or under another key.
 _GUARDS = """facts checks policy budgets similar after subject notify limits lookup undo expires_after
-    keep_for namespace per_tenant connection""".split()  # noqa: SIM905
+    accepted keep_for namespace per_tenant connection""".split()  # noqa: SIM905
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,10 +30,11 @@ class Applied:
     removed: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     servers: list[str] = field(default_factory=list)  # These MCP servers are new, changed or gone.
+    webhooks: list[str] = field(default_factory=list)  # So are these webhooks.
 
     @property
     def is_new(self) -> bool:
-        return bool(self.added or self.changed or self.removed or self.servers)
+        return bool(self.added or self.changed or self.removed or self.servers or self.webhooks)
 
 
 def apply(tx: Transaction, catalog: Catalog, actor: str, *, may_loosen: bool = False) -> Applied:
@@ -49,6 +51,12 @@ def apply(tx: Transaction, catalog: Catalog, actor: str, *, may_loosen: bool = F
         changed=[name for name in wanted if name in live and live[name] != dumps(wanted[name])],
         removed=[name for name in live if name not in wanted],
         servers=sorted(differing(servers, catalog.servers)),
+        webhooks=sorted(
+            differing(
+                webhook_definitions(catalogs.newest_document(tx)),
+                webhook_definitions(catalog.document),
+            )
+        ),
     )
     if not applied.is_new:
         return Applied(newest)
@@ -57,13 +65,21 @@ def apply(tx: Transaction, catalog: Catalog, actor: str, *, may_loosen: bool = F
         if name in stored:
             _require_keys_kept(tx, stored[name], wanted[name])
         catalogs.store_kind(tx, name, applied.version, wanted[name])
-        was = loads(live[name]).get("similar") if name in live else None
-        if (similar := wanted[name].get("similar")) and similar != was:
-            twins.index(tx, name, Similar.model_validate(similar))
+        _take_in_older_effects(tx, name, loads(live.get(name, "{}")), wanted[name])
+    terms.choose_fields(tx)
     mcp_servers.replace_all(tx, catalog.servers)
     catalogs.mark_removed(tx, applied.removed)
     stored_now = {name: wanted[name] for name in applied.added + applied.changed}
     return replace(applied, warnings=list(_unreadable(dispatchers.live(tx), stored_now)))
+
+
+def _take_in_older_effects(
+    tx: Transaction, name: str, was: dict[str, Any], wanted: dict[str, Any]
+) -> None:
+    if (similar := wanted.get("similar")) and similar != was.get("similar"):
+        twins.index(tx, name, Similar.model_validate(similar))
+    if wanted.get("accepted") is not None and was.get("accepted") is None:
+        provider_reports.add_keys_of_unsettled(tx, name)
 
 
 def _require_keys_kept(tx: Transaction, stored: Published, wanted: dict[str, Any]) -> None:

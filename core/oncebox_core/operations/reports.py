@@ -64,6 +64,7 @@ class Report:
     workflows: list[Cost]
     business_outcomes: list[BusinessOutcome]
     is_up_to_date: bool
+    business_outcome_count: int  # This also counts the rarest labels, which are not listed.
 
 
 def report(
@@ -112,6 +113,7 @@ def report(
             for name in commonest("outcome")
         ],
         is_up_to_date,
+        total("outcome"),
     )
 
 

@@ -1,12 +1,14 @@
 """Checks and policy: what the rules make of a payload and its facts. Nothing here does I/O."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Any, Literal
 
 from oncebox_core.catalog.expressions.errors import ExpressionError
 from oncebox_core.catalog.expressions.scope import Scope
 from oncebox_core.catalog.model.gate import Rule
 from oncebox_core.catalog.model.kind import Kind
+from oncebox_core.people import person
 
 Decision = Literal["allow", "review", "deny", "reject", "hold"]
 
@@ -29,6 +31,7 @@ class Verdict:
     rule: str | None = None
     approvals: int = 1
     approvers: list[str] = field(default_factory=list)
+    delegates: list[str] = field(default_factory=list)
     tested: list[Tested] = field(default_factory=list)
 
 
@@ -64,9 +67,10 @@ def _approvers(rule: Rule, scope: Scope) -> list[str]:
         raise _NoApprovers(f"{opening} {error}") from None
     if not isinstance(names, list) or not all(isinstance(n, str) and n.strip() for n in names):
         raise _NoApprovers(f"{opening} `{rule.approvers_from.source}` gave no list of names.")
-    if len(names := list(dict.fromkeys(names))) < rule.approvals:
+    names = list(dict.fromkeys(names))
+    if (count := len(set(map(person, names)))) < rule.approvals:
         raise _NoApprovers(
-            f"{opening} it needs {rule.approvals}, and `{rule.approvers_from.source}` gave {len(names)}."
+            f"{opening} it needs {rule.approvals}, and `{rule.approvers_from.source}` gave {count}."
         )
     return names
 
@@ -101,9 +105,18 @@ def _ruling(rule: Rule, scope: Scope) -> Verdict:
     said = {"allow": "allows it", "review": "asks for review", "deny": "denies it"}[rule.then]
     why = f": {rule.reason.rstrip('.')}" if rule.reason else ""
     reason = f"The rule {rule.name} {said}{why}."
-    return Verdict(rule.then, reason, rule.name, rule.approvals, _approvers(rule, scope))
+    return Verdict(
+        rule.then, reason, rule.name, rule.approvals, _approvers(rule, scope), rule.delegates
+    )
 
 
 def may_approve(actor: str, approvers: list[str]) -> bool:
     """A rule names an approver in full, as token:ops, or by the name alone. No names admit anyone."""
     return not approvers or actor in approvers or actor.partition(":")[2] in approvers
+
+
+def may_delegate(token: str, verdict: Mapping[str, Any]) -> bool:
+    """A delegate speaks only for approvers whom the rule names, and only if it is named too."""
+    return bool(verdict.get("approvers") and verdict.get("delegates")) and may_approve(
+        token, verdict["delegates"]
+    )

@@ -5,12 +5,12 @@ from enum import Enum, auto
 from msgspec.structs import replace
 
 from oncebox._postgres.transactions import Transaction
-from oncebox.states import State
+from oncebox.states import CANCELLABLE, State
 from oncebox_core.operations.moving import move
 from oncebox_core.store.audit import history
-from oncebox_core.store.effects import jobs, leases
+from oncebox_core.store.effects import jobs, leases, provider_reports
 from oncebox_core.store.effects.jobs import Job
-from oncebox_core.store.effects.moves import ConfirmedLate, Settlement
+from oncebox_core.store.effects.moves import Accepted, AcceptedLate, ConfirmedLate, Settlement
 
 
 class Fate(Enum):
@@ -50,8 +50,12 @@ def settle_alone(
     was_declared_unsent = any(
         entry.event in ("resolved", "found_absent") and entry.state != State.DONE for entry in since
     )
-    may_be_duplicate = was_declared_unsent and report.event in ("confirmed", "unknown")
-    _keep_late_report(tx, job, report, actor, may_be_duplicate)
+    may_be_duplicate = was_declared_unsent and report.event in ("confirmed", "accepted", "unknown")
+    _keep_late_report(
+        tx, job, report, actor, may_be_duplicate, job.generation == claimed.generation
+    )
+    if isinstance(report, Accepted) and report.naming:
+        provider_reports.add_references(tx, [report.naming])
     return Fate.POSSIBLE_DUPLICATE if may_be_duplicate else Fate.LATE
 
 
@@ -59,14 +63,19 @@ def with_late_confirmation(job: Job, settlement: Settlement) -> Settlement:
     """However this attempt ended, the effect is done if an older attempt has been confirmed."""
     if job.late_confirmation is None or settlement.to_state == State.DONE:
         return settlement
-    reason = "An earlier attempt was confirmed while this one ran."
-    return replace(
-        settlement, to_state=State.DONE, doubt=False, reason=reason, **job.late_confirmation
-    )
+    reason, late = "It was confirmed while this attempt ran.", job.late_confirmation
+    if isinstance(settlement, Accepted):  # A report has no reply, and may have no result.
+        late = {name: value for name, value in late.items() if value is not None}
+    return replace(settlement, to_state=State.DONE, doubt=False, reason=reason, **late)
 
 
 def _keep_late_report(
-    tx: Transaction, job: Job, report: Settlement, actor: str, may_be_duplicate: bool
+    tx: Transaction,
+    job: Job,
+    report: Settlement,
+    actor: str,
+    may_be_duplicate: bool,
+    is_same_generation: bool,
 ) -> None:
     """A confirmation means that the effect has happened, so it must not be sent again."""
     event, is_confirmed = f"late_{report.event}", report.event == "confirmed"
@@ -86,6 +95,19 @@ def _keep_late_report(
             result=report.result,
         )
         move(tx, [confirmed], actor)
+        return
+    is_stoppable = job.state in (*CANCELLABLE, State.IN_DOUBT)
+    if isinstance(report, Accepted) and is_stoppable and is_same_generation:
+        accepted = AcceptedLate(
+            **job.standing(),
+            to_state=State.ACCEPTED,
+            event=event,
+            reason=reason,
+            reference=report.reference,
+            reply=report.reply,
+            result=report.result,
+        )
+        move(tx, [accepted], actor)
         return
     if is_confirmed and job.state == State.RUNNING:
         leases.keep_late_confirmation(tx, job.id, report.reply, report.result)

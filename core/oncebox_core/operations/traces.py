@@ -9,9 +9,9 @@ from oncebox._postgres.transactions import Transaction
 from oncebox.errors import NotFound
 from oncebox.models import Effect, HistoryEntry
 from oncebox_core.store.access.callers import Caller
-from oncebox_core.store.audit import runs
+from oncebox_core.store.audit import history, runs
 from oncebox_core.store.audit.runs import RunNote, RunStanding
-from oncebox_core.store.effects import search
+from oncebox_core.store.effects import jobs, search
 
 
 def trace(tx: Transaction, run_id: str, caller: Caller | None = None) -> dict[str, Any]:
@@ -40,7 +40,7 @@ def trace(tx: Transaction, run_id: str, caller: Caller | None = None) -> dict[st
         "tools_used": list(dict.fromkeys(t for each in said for t in each.get("tools_used") or [])),
         "cost": standing.cost,
         "notes": [{"at": note.at, "by": note.actor, **note.note} for note in notes],
-        "effects": [_step(effects[id_], first_links[id_], claims[id_]) for id_ in effects],
+        "effects": [_step(tx, effects[id_], first_links[id_], claims[id_]) for id_ in effects],
     }
 
 
@@ -62,7 +62,26 @@ def _claims(link: HistoryEntry, effect: Effect) -> dict[str, Any]:
     return run if run.get("id") == link.run_id else {}
 
 
-def _step(effect: Effect, link: HistoryEntry, claims: dict[str, Any]) -> dict[str, Any]:
+def _asked(tx: Transaction, effect: Effect, link: HistoryEntry) -> Any:
+    """The payload that the run itself gave. A repeat is stored as its differences from the caller's."""
+    if effect.erased:
+        return None
+    entries = history.read(tx, effect.id) if effect.revision > 1 else []
+    replaced = [e.detail or {} for e in entries if e.id > link.id and e.event == "replaced"]
+    if replaced:
+        standing = replaced[0].get("previous_payload")
+    else:
+        standing = jobs.recorded_payload(tx, effect.id) if entries else None
+    differs = (link.detail or {}).get("differs") or {}
+    asked = (standing or effect.payload) | differs
+    return {
+        name: value for name, value in asked.items() if value is not None or name not in differs
+    }
+
+
+def _step(
+    tx: Transaction, effect: Effect, link: HistoryEntry, claims: dict[str, Any]
+) -> dict[str, Any]:
     verdict, approvals = effect.verdict, effect.approvals or []
     policy = verdict and {
         "decision": verdict["decision"],
@@ -84,6 +103,7 @@ def _step(effect: Effect, link: HistoryEntry, claims: dict[str, Any]) -> dict[st
             "outcome": "created" if link.event == "recorded" else link.event,
             "step": claims.get("step"),
             "payload": effect.payload,
+            "asked": _asked(tx, effect, link),
             "recommendations": claims.get("recommendations") or [],
             "recorded_by": link.actor,
             "recorded_at": link.at,
@@ -103,6 +123,8 @@ def _step(effect: Effect, link: HistoryEntry, claims: dict[str, Any]) -> dict[st
 
 def _reference(effect: Effect) -> Any:
     """The provider's own id for what it did: `reference` in the result, else what most call it."""
+    if effect.reference:
+        return effect.reference
     for found in (effect.result, (effect.reply or {}).get("body")):
         for name in ("reference", "id", "sid", "message_id"):
             if isinstance(found, dict) and name in found:

@@ -18,7 +18,7 @@ from oncebox_core.store.effects.jobs import Job, read_job
 from oncebox_core.store.effects.undo_requests import Member
 from oncebox_core.store.guards import guard_order
 
-_UNDECIDED = (State.RUNNING, State.IN_DOUBT)
+_UNDECIDED = (State.RUNNING, State.ACCEPTED, State.IN_DOUBT)
 
 
 @dataclass(slots=True)

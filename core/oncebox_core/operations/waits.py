@@ -26,6 +26,12 @@ def success_of(effect_id: int) -> str:
     return f"done {effect_id}"
 
 
+def awaited_success(job: Job) -> int | None:
+    """The effect that has ended undone, and that this one waits for."""
+    found = re.fullmatch("done ([0-9]+)", job.held_by or "") if job.state == State.WAITING else None
+    return int(found[1]) if found else None
+
+
 def arrival_of(event: Event, kind: str, values: Mapping[str, str]) -> str:
     """For an effect that is not recorded yet, and has these among its `one_per` values."""
     return _digest([scoped(event.tenant, event.key), kind, sorted(values.items())])

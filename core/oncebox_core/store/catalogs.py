@@ -25,7 +25,7 @@ class Published:
 def lock_newest(tx: Transaction) -> int:
     """Returns the newest version, or 0. No other can be stored until this transaction ends."""
     tx.values("LOCK TABLE oncebox.catalog IN EXCLUSIVE MODE")
-    return int(tx.value("SELECT coalesce(max(version), 0) FROM oncebox.catalog"))
+    return newest_version(tx)
 
 
 def published(tx: Transaction) -> dict[str, Published]:
@@ -35,6 +35,15 @@ def published(tx: Transaction) -> dict[str, Published]:
            JOIN oncebox.kind_version v ON (v.kind, v.version) = (k.name, k.version)""",
     )
     return {kind.name: kind for kind in kinds}
+
+
+def newest_version(tx: Transaction) -> int:
+    return int(tx.value("SELECT coalesce(max(version), 0) FROM oncebox.catalog"))
+
+
+def newest_document(tx: Transaction) -> dict[str, Any]:
+    found = tx.value("SELECT document::text FROM oncebox.catalog ORDER BY version DESC LIMIT 1")
+    return dict(json.loads(found or "{}"))
 
 
 def store_document(tx: Transaction, version: int, document: dict[str, Any], actor: str) -> None:

@@ -81,6 +81,19 @@ def set_tenant_paused(
     return bool(switched)
 
 
+@dataclass(frozen=True, slots=True)
+class Switch:
+    event: str
+    actor: str
+    reason: str | None
+
+
+def last_switch(tx: Transaction, kind: str | None, tenant: str) -> Switch | None:
+    sql = """SELECT * FROM oncebox.kind_history
+             WHERE kind IS NOT DISTINCT FROM :kind AND tenant = :tenant ORDER BY id DESC LIMIT 1"""
+    return tx.object(Switch, sql, kind=kind, tenant=tenant)
+
+
 def paused_kinds(tx: Transaction, tenant: str) -> list[str]:
     """An empty name among them stands for all of the tenant's kinds."""
     return tx.values("SELECT kind FROM oncebox.tenant_pause WHERE tenant = :tenant", tenant=tenant)

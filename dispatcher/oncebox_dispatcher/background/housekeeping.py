@@ -2,12 +2,14 @@
 
 import math
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime
 
 from oncebox._postgres.transactions import Transaction
 from oncebox_core.catalog.model.kind import Kind
-from oncebox_core.operations import retention, undoing
+from oncebox_core.catalog.model.later import DEFAULT_DEADLINE_SECONDS
+from oncebox_core.operations import awaiting, retention, undoing
 from oncebox_core.operations.tying_up import tie_up
 from oncebox_core.store import kinds
 from oncebox_core.store.catalogs import UnreadableKind
@@ -30,12 +32,14 @@ class Housekeeper:
         self._kinds: dict[str, Kind] = {}
         self._kept_for: dict[str, float] = {}
         self._unreadable: list[str] = []
+        self._takes_reports = False
         self._due: dict[tuple[str, ...], float] = {}
         self._pruned_until: dict[str, datetime | None] = {}
 
     async def follow_catalog(self) -> None:
         self._kinds, self._unreadable = await self._run(self._read_kinds)
         self._kept_for = {n: kind.keep_for for n, kind in self._kinds.items() if kind.keep_for}
+        self._takes_reports = any(kind.accepted for kind in self._kinds.values())
         self._due.clear()
 
     def _read_kinds(self, tx: Transaction) -> tuple[dict[str, Kind], list[str]]:
@@ -49,15 +53,27 @@ class Housekeeper:
     def can_read(self, kind: str) -> bool:
         return kind in self._kinds
 
-    async def run_once(self) -> None:
-        for end in await self._run(loose_ends.oldest, retention.BATCH, self._unreadable):
+    async def run_once(self) -> bool:
+        """Returns whether more is waiting."""
+        has_more = False
+        if self._takes_reports or self._is_due("reports", limit_seconds=math.inf):
+            with surviving("tidy"):
+                has_more = await self._run(awaiting.review_kept_reports)
+        ends = await self._run(loose_ends.oldest, retention.BATCH, self._unreadable)
+        tied = 0
+        for end in ends:
             with surviving("tidy"), suppress(UnreadableKind):
                 await self._run(tie_up, end)
+                tied += 1
         for name in self._kinds.keys() & self.unfinished_kinds:
+            kind = self._kinds[name]
+            deadline = kind.accepted.deadline if kind.accepted else DEFAULT_DEADLINE_SECONDS
             with surviving("tidy"):
-                await self._expire(name, self._kinds[name].expires_after)
+                await self._enforce(retention.expire, name, kind.expires_after)
+                await self._enforce(awaiting.doubt_overdue, name, deadline)
         await self._prune()
         await self._resume_undos()
+        return has_more or tied == retention.BATCH
 
     def _is_due(self, *task: str, limit_seconds: float) -> bool:
         """A time limit is checked ten times over its length, and at least once a minute."""
@@ -66,12 +82,14 @@ class Housekeeper:
         self._due[task] = time.monotonic() + min(limit_seconds / 10, _RAREST_SECONDS)
         return True
 
-    async def _expire(self, name: str, seconds: float) -> None:
-        if self._is_due("expire", name, limit_seconds=seconds):
+    async def _enforce(
+        self, limit: Callable[[Transaction, str, float, str], bool], name: str, seconds: float
+    ) -> None:
+        if self._is_due(limit.__name__, name, limit_seconds=seconds):
             for _ in range(_BATCHES_A_ROUND):
-                if not await self._run(retention.expire, name, seconds, self._worker.name):
+                if not await self._run(limit, name, seconds, self._worker.name):
                     return
-            self._due.pop(("expire", name), None)
+            self._due.pop((limit.__name__, name), None)
 
     async def _prune(self) -> None:
         kept_for = self._kept_for

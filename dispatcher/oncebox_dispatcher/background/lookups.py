@@ -1,4 +1,4 @@
-"""Settle doubt by asking the provider whether the effect happened."""
+"""Ask the provider how an effect ended that is in doubt, or that it has only accepted."""
 
 from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing
@@ -25,6 +25,7 @@ from oncebox_dispatcher.definitions import Definition
 from oncebox_dispatcher.outbound.replies import cut, plain
 from oncebox_dispatcher.sources.answers import (
     holds_anything,
+    lists_nothing,
     says_failure,
     says_more,
     wraps_nothing,
@@ -35,6 +36,7 @@ from oncebox_dispatcher.tenants.rounds import Begun
 from oncebox_dispatcher.tenants.turns import Taken, Turn
 from oncebox_dispatcher.worker import Worker
 
+STATES = (State.IN_DOUBT, State.ACCEPTED)
 _BATCH = 50
 _SOONEST_SECONDS, _LATEST_SECONDS = 1, 3600
 _PROVES_NOTHING = "A lookup did not find it, which proves nothing"
@@ -53,7 +55,7 @@ def _take(tx: Transaction, worker: Worker, turn: Turn, limit: int) -> Taken:
     if (lookup := turn.definition.kind.lookup) is None:
         return Taken()
     guard_transaction(tx, worker.lease_seconds)
-    taken = turn.take(tx, [State.IN_DOUBT], limit)
+    taken = turn.take(tx, STATES, limit)
     queue.postpone(tx, [job.id for job in taken.jobs], lookup.timeout + worker.lease_seconds)
     return taken
 
@@ -74,9 +76,7 @@ async def _look_up(worker: Worker, turn: Turn, jobs: list[Job]) -> AsyncIterator
                 for place, each in come.items()
             ]
             findings = await worker.database.run_async(_store, worker, kind, readings)
-            log_moves(
-                definition.name, [each for each in findings if each.to_state != State.IN_DOUBT]
-            )
+            log_moves(definition.name, [each for each in findings if each.to_state not in STATES])
             yield [each.job for each in readings]
 
 
@@ -89,6 +89,8 @@ async def _read(turn: Turn, lookup: Lookup, ask: Ask, job: Job) -> "_Reading | N
             "Its connection has changed since it was sent, so another account would be asked."
         )
     scope = job_scope(job, kind, secrets.reveal).plus(provider_key=job.provider_key)
+    if job.reference:
+        scope = scope.plus(reference=job.reference)
     scope = secrets.connect(
         scope.unmasked(secrets.unmasked(scope.masks)), kind.connection_expressions
     )
@@ -109,8 +111,18 @@ def _store(
     guard_transaction(tx, worker.lease_seconds)
     unmoved = lock_unmoved(tx, [each.job for each in readings])
     findings = [e.finding(tx, kind) for e in readings if e.job.id in unmoved]
-    move(tx, findings, worker.name)
-    return findings
+    # Polling is routine for an accepted effect, so only a new answer enters its history.
+    before = {each.job.id: each.job.reason for each in readings}
+    news = [
+        each
+        for each in findings
+        if each.to_state != State.ACCEPTED or each.reason != before[each.id]
+    ]
+    for each in findings:
+        if each not in news:
+            queue.postpone(tx, [each.id], each.delay)
+    move(tx, news, worker.name)
+    return news
 
 
 @dataclass(frozen=True, slots=True)
@@ -132,8 +144,13 @@ class _Reading:
         in_doubt_for = (self.job.now - self.job.state_since).total_seconds()
         delay = min(max(in_doubt_for, _SOONEST_SECONDS), within, _LATEST_SECONDS)
         answer = self.answer.value if isinstance(self.answer, Answer) else None
-        reason, detail = f"It may have happened. {why}", {"answer": plain(answer, self.scrub)}
-        return self._to(State.IN_DOUBT, "looked_up", reason, delay=delay, detail=detail)
+        opening = (
+            "The provider has accepted it." if self.job.was_accepted else "It may have happened."
+        )
+        detail = {"answer": plain(answer, self.scrub)}
+        return self._to(
+            State(self.job.state), "looked_up", f"{opening} {why}", delay=delay, detail=detail
+        )
 
     def finding(self, tx: Transaction, kind: Kind) -> Finding:
         answer, lookup = self.answer, self.lookup
@@ -141,13 +158,23 @@ class _Reading:
             return self._unsettled(f"The lookup got no answer. {answer.reason}")
         scope = self.scope.plus(answer=answer.value)
         try:
+            if lookup.failed and lookup.failed.holds(scope):
+                detail = {"answer": plain(answer.value, self.scrub)}
+                return self._to(
+                    State.FAILED,
+                    "found_failed",
+                    "A lookup found that it has failed.",
+                    detail=detail,
+                )
             if self._shows_it(answer.value, scope):
                 result = answer.value if lookup.result is None else render(lookup.result, scope)
                 result = cut(plain(result, self.scrub))[0]
                 return self._to(
                     State.DONE, "found", "A lookup found it at the provider.", result=result
                 )
-            flaw = self._flaw(answer, scope)
+            if self.job.was_accepted:
+                return self._unsettled("A lookup does not show it as ended yet.")
+            flaw = self._flaw(answer, scope, kind)
         except ExpressionError as error:
             return self._unsettled(f"The lookup's answer could not be read: {error}")
         return self._unsettled(f"{_PROVES_NOTHING}: {flaw}.") if flaw else self._absence(tx, kind)
@@ -159,7 +186,7 @@ class _Reading:
             return holds_anything(answer)
         return holds_anything(answer) and not (says_failure(answer) or wraps_nothing(answer))
 
-    def _flaw(self, answer: Answer, scope: Scope) -> str | None:
+    def _flaw(self, answer: Answer, scope: Scope, kind: Kind) -> str | None:
         """Why an answer that does not show the effect cannot show its absence either."""
         lookup = self.lookup
         if not lookup.sql and says_failure(answer.value):
@@ -168,6 +195,13 @@ class _Reading:
             return "its answer says that there is more. Narrow the search"
         if lookup.found is None and answer.value:
             return "the lookup has no `found` by which to read its answer"
+        # For such a kind `found` means "has ended well", so a pending request also fails that test.
+        if (
+            (kind.accepted or lookup.failed)
+            and holds_anything(answer.value)
+            and not lists_nothing(answer.value)
+        ):
+            return "its answer is not empty, so the request may be pending"
         if lookup.complete and not lookup.complete.holds(scope):
             return "its answer is not `complete`"
         return None

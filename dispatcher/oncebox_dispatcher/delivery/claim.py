@@ -18,7 +18,7 @@ from oncebox_core.operations.moving import move
 from oncebox_core.operations.pacing import Allowance
 from oncebox_core.operations.scopes import job_scope
 from oncebox_core.store.catalogs import UnreadableKind
-from oncebox_core.store.effects import links
+from oncebox_core.store.effects import links, provider_reports
 from oncebox_core.store.effects.jobs import Job
 from oncebox_core.store.effects.moves import Move, Started
 from oncebox_core.store.guards import guard_transaction
@@ -95,6 +95,8 @@ def _take(tx: Transaction, worker: Worker, turn: Turn, limit: int) -> Claim:
     news = write_stops(tx, newest.name, stops, worker.name)
     started = move(tx, starts, worker.name)
     calls = [each for each in calls if each.attempt.job.id in started]
+    if newest.kind.accepted:
+        provider_reports.add_keys(tx, list(started))
     pacing.spend(tx, allowances, [each.attempt.job for each in calls], lease.id)
     hasten_fellows(tx, (each.attempt.job for each in calls))
     ask_again_in: float | None = 0 if taken.is_full else None

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from oncebox.states import State
 from oncebox_core.catalog.model.kind import Kind, Retry
 from oncebox_core.durations import format_duration
-from oncebox_dispatcher.outcomes import Confirmed, NotSent, Outcome, Refused, Unknown
+from oncebox_dispatcher.outcomes import Confirmed, NotSent, Outcome, Pending, Refused, Unknown
 
 EARLIER_DOUBT = "An earlier attempt may have reached the provider."
+ACCEPTED = "The provider has accepted it, and will say how it ended."
 WINDOW_CLOSED = "The provider may forget the key before another attempt could end."
 
 
@@ -32,6 +33,8 @@ class Step:
 
 def next_step(kind: Kind, course: Course, outcome: Outcome, lease_seconds: float) -> Step:
     match outcome:
+        case Pending():
+            return Step(State.ACCEPTED, f"{ACCEPTED} {outcome.reason or ''}".strip(), delay=1)
         case Confirmed():
             return Step(State.DONE, outcome.reason)
         case Refused() if course.in_doubt_for is None or outcome.ends_doubt:

@@ -4,16 +4,20 @@ import time
 from dataclasses import replace
 from typing import Any
 
+import msgspec
+
+from oncebox._limits import MAX_NAME_CHARACTERS, storable
 from oncebox.states import State
 from oncebox_core.catalog.expressions.errors import ExpressionError
 from oncebox_core.catalog.expressions.templates import render
 from oncebox_core.catalog.model.kind import Kind
 from oncebox_core.store.effects.jobs import Job
-from oncebox_core.store.effects.moves import Settlement
+from oncebox_core.store.effects.moves import Accepted, Settlement
+from oncebox_core.store.effects.provider_reports import Naming
 from oncebox_dispatcher.attempt import Attempt, Lease
 from oncebox_dispatcher.delivery.next_step import Course, next_step
 from oncebox_dispatcher.outbound.replies import MAX_REASON_CHARACTERS, cut, plain, stored_reply
-from oncebox_dispatcher.outcomes import Confirmed, NotSent, Outcome, Unknown
+from oncebox_dispatcher.outcomes import Confirmed, NotSent, Outcome, Pending, Unknown
 from oncebox_dispatcher.telemetry.logs import log, where_raised
 
 
@@ -33,14 +37,39 @@ def _settlement_of(attempt: Attempt, outcome: Outcome, said: dict[str, Any] | No
         try:
             result = _result(attempt, outcome, reply)
         except ExpressionError as error:  # The effect has happened, so this costs only the result.
-            reason = f"Done, but its result could not be made: {error} See its reply."
+            opening = "Its" if isinstance(outcome, Pending) else "Done, but its"
+            reason = f"{opening} result could not be made: {error} See its reply."
+    reference = None
+    if isinstance(outcome, Pending):
+        try:
+            reference = _reference(attempt, outcome)
+        except ExpressionError as error:  # A report by its provider key can still settle it.
+            reason = f"Its reference could not be read: {error} See its reply."
     if reason:
         outcome = replace(outcome, reason=scrub(reason)[:MAX_REASON_CHARACTERS])
     lasted = time.monotonic() - attempt.lease.began
     course = Course(job.tries + 1, job.retried_for + lasted, lasted, job.in_doubt_for(lasted))
-    return make_settlement(
+    settlement = make_settlement(
         job, attempt.number, attempt.lease, attempt.kind, course, outcome, reply, result
     )
+    if not isinstance(outcome, Pending):
+        return settlement
+    naming = (
+        Naming(job.id, job.generation, reference, job.doubt_since or job.now) if reference else None
+    )
+    return Accepted(**msgspec.structs.asdict(settlement), reference=reference, naming=naming)
+
+
+def _reference(attempt: Attempt, outcome: Pending) -> str | None:
+    given, section = outcome.reference, attempt.kind.accepted
+    if given is None and section and section.reference:
+        given = section.reference.text(attempt.scope.plus(reply=outcome.reply))
+    if given is None:
+        return None
+    given = storable(given).strip()
+    if not 0 < len(given) <= MAX_NAME_CHARACTERS or attempt.secrets.scrub(given) != given:
+        raise ExpressionError("It is empty, is longer than 255 characters, or holds a secret.")
+    return given
 
 
 def _result(attempt: Attempt, outcome: Confirmed, stored: dict[str, Any]) -> Any:

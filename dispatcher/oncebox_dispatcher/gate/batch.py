@@ -14,6 +14,8 @@ from oncebox.states import State
 from oncebox_core.catalog.expressions.errors import ExpressionError
 from oncebox_core.catalog.expressions.scope import Scope
 from oncebox_core.operations import budgets, rules
+from oncebox_core.operations.asking import ask_approvers
+from oncebox_core.operations.corrections import sent_back
 from oncebox_core.operations.masks import masks_in
 from oncebox_core.operations.moving import move
 from oncebox_core.store.effects.jobs import Job, lock_unmoved
@@ -121,8 +123,10 @@ def _store(
     unmoved, judged = lock_unmoved(tx, [job for job, _ in part]), [each for _, each in part]
     cases = [each for each in judged if isinstance(each, Case) and each.job.id in unmoved]
     stops = [each for each in judged if isinstance(each, Move) and each.id in unmoved]
-    verdicts = _conclude_in_turn(tx, definition, cases)
+    verdicts = sent_back(tx, _conclude_in_turn(tx, definition, cases))
     move(tx, verdicts, worker.name)
+    if definition.kind.askings:
+        ask_approvers(tx, verdicts)
     hasten_fellows(tx, (case.job for case in cases))
     return [*verdicts, *write_stops(tx, definition.name, stops, worker.name)]
 

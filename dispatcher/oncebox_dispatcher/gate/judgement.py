@@ -1,18 +1,21 @@
 """From a verdict, the budgets and the approvals so far, to an effect's next state."""
 
 from dataclasses import dataclass, field
+from decimal import Decimal
 from typing import Any
 
 from msgspec.structs import replace
 
+from oncebox._jsontext import shortest
 from oncebox._limits import storable
 from oncebox.states import State
 from oncebox_core.catalog.expressions.scope import Scope
 from oncebox_core.catalog.model.kind import Kind
 from oncebox_core.operations.budgets import Ledger, Share
 from oncebox_core.operations.concerns import Concern
-from oncebox_core.operations.rules import Verdict, may_approve
+from oncebox_core.operations.rules import Verdict, may_approve, may_delegate
 from oncebox_core.operations.scopes import request_digest
+from oncebox_core.people import person
 from oncebox_core.store.effects.jobs import Job
 from oncebox_core.store.effects.moves import Judged
 from oncebox_dispatcher.outbound.replies import MAX_REASON_CHARACTERS
@@ -53,6 +56,7 @@ def conclude(case: Case, kind: Kind, version: int, ledger: Ledger) -> Judged:
         stored["budgets"] = standings
     if concerns:
         stored |= {"approvals": verdict.approvals, "approvers": verdict.approvers, "over": over}
+        stored |= {"delegates": verdict.delegates} if verdict.delegates else {}
         stored["request"] = request_digest(kind, case.scope)
         return _review(case, version, stored, " ".join(filter(None, concerns)))
     return _move(case, version, stored, State.READY, "allowed", verdict.reason)
@@ -65,9 +69,9 @@ def _review(case: Case, version: int, stored: dict[str, Any], why: str) -> Judge
     still_stands = is_same_request and all(
         set(stored.get(key, [])) <= set(asked.get(key, [])) for key in ("over", "named")
     )
-    valid = [
-        each for each in approvals if still_stands and may_approve(each["by"], stored["approvers"])
-    ]
+    dearer = _dearer(asked, stored)
+    counting = (each for each in approvals if still_stands and not dearer and _counts(each, stored))
+    valid = list({person(each["by"]): each for each in counting}.values())
     if len(valid) >= stored["approvals"]:
         reason = f"Approved by {' and '.join(each['by'] for each in valid)}, and checked again."
         return _move(case, version, stored, State.READY, "allowed", reason)
@@ -75,9 +79,28 @@ def _review(case: Case, version: int, stored: dict[str, Any], why: str) -> Judge
         why += f" It needs {stored['approvals']} different approvers."
     if len(valid) < len(approvals):
         change = "its terms have changed" if is_same_request else "the request would now differ"
-        why = f"The approval has lapsed, because {change}. {why}"
+        why = f"The approval has lapsed, because {dearer or change}. {why}"
     move = _move(case, version, stored, State.AWAITING_APPROVAL, "sent_to_review", why)
-    return replace(move, approvals=valid, is_new_request=bool(approvals))
+    # A correction that still lacks approvals has raised the revision already.
+    is_as_shown = len(valid) == len(approvals) < asked.get("approvals", 1)
+    return replace(move, approvals=valid, is_new_request=bool(approvals) and not is_as_shown)
+
+
+def _counts(approval: dict[str, Any], verdict: dict[str, Any]) -> bool:
+    is_direct = "through" not in approval
+    return may_approve(approval["by"], verdict["approvers"]) and (
+        is_direct or may_delegate(approval["through"], verdict)
+    )
+
+
+def _dearer(asked: dict[str, Any], now: dict[str, Any]) -> str | None:
+    """Says so if it would take more of a budget than its approvers were shown."""
+    shown = {each["name"]: Decimal(str(each["amount"])) for each in asked.get("budgets", [])}
+    for each in now.get("budgets", []):
+        if each["amount"] > (before := shown.get(each["name"], each["amount"])):
+            rise = f"from {shortest(before)} to {shortest(each['amount'])}"
+            return f"its share of {each['name']} has risen {rise}"
+    return None
 
 
 def _move(

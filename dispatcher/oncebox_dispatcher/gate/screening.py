@@ -15,6 +15,7 @@ from oncebox_core.store.effects.jobs import Job
 from oncebox_core.store.effects.moves import Move, Regated, Unmasked
 from oncebox_dispatcher.attempt import Attempt, Lease
 from oncebox_dispatcher.definitions import Definition
+from oncebox_dispatcher.gate.linking import with_link
 from oncebox_dispatcher.gate.stops import held, rejected, soon
 from oncebox_dispatcher.outcomes import Hold
 from oncebox_dispatcher.secrets import Secrets
@@ -86,7 +87,7 @@ def prepare(
 ) -> Prepared | Move:
     """Render the call, or say why that cannot be done."""
     try:
-        attempt = Attempt.begin(job, definition.kind, lease, secrets, scope)
+        attempt = with_link(Attempt.begin(job, definition.kind, lease, secrets, scope))
         call = definition.sender.prepare(attempt)
         if job.size > _PACKED_ABOVE_BYTES:
             attempt.scope.pack()

@@ -9,6 +9,8 @@ from oncebox._limits import storable
 from oncebox._postgres.transactions import Transaction
 from oncebox.states import State
 from oncebox_core.operations import waits
+from oncebox_core.operations.asking import ask_approvers
+from oncebox_core.operations.corrections import sent_back
 from oncebox_core.operations.moving import move
 from oncebox_core.store.effects import holds
 from oncebox_core.store.effects.jobs import Job
@@ -67,10 +69,11 @@ def _recheck_delay(job: Job) -> float:
 def write_stops(tx: Transaction, kind: str, stops: list[Move], actor: str) -> list[Move]:
     """Returns those that were news. An effect that is held as before only gets its next look."""
     paced = _paced(tx, kind, [stop for stop in stops if isinstance(stop, Held)])
-    news = [stop for stop in stops if not isinstance(stop, Held)]
+    news = sent_back(tx, (stop for stop in stops if not isinstance(stop, Held)))
     news += [hold for hold in paced if hold.is_news]
     holds.prolong(tx, [hold for hold in paced if not hold.is_news])
     move(tx, news, actor)
+    ask_approvers(tx, news)
     return news
 
 

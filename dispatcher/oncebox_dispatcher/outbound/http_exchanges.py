@@ -66,22 +66,24 @@ def sign(
     request: Request, signers: list[Template], scope: Scope, message_id: str, now: int
 ) -> None:
     """Sign by Standard Webhooks. While a secret is being rotated, the old and the new one both sign."""
-    signed = f"{message_id}.{now}.".encode() + (request.body or b"")
-    signatures = []
-    for signer in signers:
-        try:
-            key = base64.b64decode(signer.text(scope).removeprefix("whsec_") + "==")
-        except ValueError:
-            key = b""
-        if len(key) < 16:
-            raise Hold(
-                f"{signer.source} is not a signing secret: whsec_ and 24 bytes or more in base64."
-            )
-        signatures.append(
-            f"v1,{base64.b64encode(hmac.digest(key, signed, hashlib.sha256)).decode()}"
-        )
+    signatures = [
+        signature(signer, scope, message_id, str(now), request.body or b"") for signer in signers
+    ]
     request.headers |= {
         "webhook-id": message_id,
         "webhook-timestamp": str(now),
         "webhook-signature": " ".join(signatures),
     }
+
+
+def signature(signer: Template, scope: Scope, message_id: str, timestamp: str, body: bytes) -> str:
+    try:
+        key = base64.b64decode(signer.text(scope).removeprefix("whsec_") + "==")
+    except ValueError:
+        key = b""
+    if len(key) < 16:
+        raise Hold(
+            f"{signer.source} is not a signing secret: whsec_ and 24 bytes or more in base64."
+        )
+    signed = f"{message_id}.{timestamp}.".encode() + body
+    return f"v1,{base64.b64encode(hmac.digest(key, signed, hashlib.sha256)).decode()}"

@@ -10,7 +10,7 @@ from contextvars import ContextVar
 from queue import SimpleQueue
 from typing import Any
 
-from oncebox.errors import NotSent, Refused
+from oncebox.errors import Accepted, NotSent, Refused
 
 _Ending = Future[tuple[Any, BaseException | None]]
 _Inbox = SimpleQueue[tuple[Callable[[], Any], _Ending] | None]
@@ -62,7 +62,7 @@ def _outcome(call: Callable[[], Any]) -> tuple[Any, BaseException | None]:
     try:
         return call(), None
     except BaseException as error:
-        if not isinstance(error, NotSent | Refused):
+        if not isinstance(error, NotSent | Refused | Accepted):
             _close_djangos_connections()
         return None, error
 

@@ -89,7 +89,7 @@ class FunctionSender(PythonSender):
         declaration = self._declared.declaration
         try:
             returned = await self._function(*arguments.args, **arguments.kwargs)
-        except (oncebox.Refused, oncebox.NotSent):
+        except (oncebox.Refused, oncebox.NotSent, oncebox.Accepted):
             raise
         except (*declaration.refused, *declaration.not_sent) as error:
             raise _translated(error, declaration) from None

@@ -13,7 +13,7 @@ from oncebox_dispatcher.outbound.http_requests import build_request
 from oncebox_dispatcher.outbound.http_transports import Response, describe_status, reply_of, text_of
 from oncebox_dispatcher.outbound.rate_limits import asked_wait
 from oncebox_dispatcher.outbound.resources import Resources
-from oncebox_dispatcher.outcomes import Confirmed, NotSent, Outcome, Refused, Unknown
+from oncebox_dispatcher.outcomes import Confirmed, NotSent, Outcome, Pending, Refused, Unknown
 from oncebox_dispatcher.senders.base import Call, Sender
 from oncebox_dispatcher.senders.rulings import ruling
 
@@ -56,6 +56,8 @@ class HttpSender(Sender):
             reply |= {"body": text_of(response), "truncated": True}
         if verdict == "done" or (verdict is None and 200 <= status < 300):
             return Confirmed(reply)
+        if verdict == "accepted":
+            return Pending(reply)
         said = f"The provider answered {describe_status(response, url)}{why}"
         # This is the database's clock, since this machine's may be wrong.
         now = attempt.job.now + timedelta(seconds=monotonic() - attempt.lease.began)

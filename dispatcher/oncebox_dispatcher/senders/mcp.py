@@ -9,7 +9,7 @@ from oncebox_dispatcher.attempt import Attempt
 from oncebox_dispatcher.outbound.mcp.replies import REFUSALS, arguments_of, reply_of, within_bounds
 from oncebox_dispatcher.outbound.mcp.sdk import load_sdk
 from oncebox_dispatcher.outbound.resources import Resources
-from oncebox_dispatcher.outcomes import Confirmed, Hold, NotSent, Outcome, Refused, Unknown
+from oncebox_dispatcher.outcomes import Confirmed, Hold, NotSent, Outcome, Pending, Refused, Unknown
 from oncebox_dispatcher.senders.base import Call, Sender
 from oncebox_dispatcher.senders.rulings import ruling
 
@@ -62,6 +62,8 @@ class McpSender(Sender):
         match verdict or self._default_verdict(reply):
             case "done":
                 return Confirmed(kept)
+            case "accepted":
+                return Pending(kept)
             case "retry":
                 return NotSent(said, kept)
             case "failed":

@@ -10,13 +10,14 @@ from typing import Any
 import oncebox
 from oncebox._jsontext import dumps, loads
 from oncebox._limits import storable
+from oncebox_core.catalog.model.kind import Kind
 from oncebox_core.durations import format_duration
 from oncebox_dispatcher.attempt import Attempt
 from oncebox_dispatcher.outbound.rate_limits import asked_wait
 from oncebox_dispatcher.outbound.replies import plain
 from oncebox_dispatcher.outbound.threads import outlasting_its_threads
 from oncebox_dispatcher.outbound.user_code import UserFunction
-from oncebox_dispatcher.outcomes import Confirmed, NotSent, Outcome, Refused, Unknown
+from oncebox_dispatcher.outcomes import Confirmed, NotSent, Outcome, Pending, Refused, Unknown
 from oncebox_dispatcher.senders.base import Call, Sender
 from oncebox_dispatcher.telemetry.logs import where_raised
 
@@ -41,15 +42,15 @@ class PythonSender(Sender):
     def prepare(self, attempt: Attempt) -> Call:
         self._function.load()
         attempt.secrets.hide_environment()
-        return partial(self._send, self._invocation(attempt), attempt.kind.timeout)
+        return partial(self._send, self._invocation(attempt), attempt.kind)
 
     def _invocation(self, attempt: Attempt) -> Invocation:
         offered = dict(zip(OFFERED, account_of(attempt), strict=True))
         taken = {name: offered[name] for name in self._function.keywords}
         return lambda: self._function(loads(attempt.payload), attempt.provider_key, **taken)
 
-    async def _send(self, invoke: Invocation, timeout: float) -> Outcome:
-        call = asyncio.create_task(self._call(invoke))
+    async def _send(self, invoke: Invocation, kind: Kind) -> Outcome:
+        call, timeout = asyncio.create_task(self._call(invoke, kind)), kind.timeout
         await asyncio.wait([call], timeout=timeout)
         if call.done():
             return call.result()
@@ -58,12 +59,20 @@ class PythonSender(Sender):
         reason = f"{self._function.target} did not return within {format_duration(timeout)}."
         return Unknown(reason, lingering=call)
 
-    async def _call(self, invoke: Invocation) -> Outcome:
+    async def _call(self, invoke: Invocation, kind: Kind) -> Outcome:
         try:
             async with outlasting_its_threads():
                 returned = await invoke()
         except oncebox.NotSent as error:
             return NotSent(_sentence(error, "Not sent"), retry_after=_seconds(error.retry_after))
+        except oncebox.Accepted as news:
+            reference = None if news.reference is None else str(news.reference)
+            if kind.accepted:
+                return Pending(_reply(news.reply), reference=reference)
+            reason = (
+                f"The provider accepted it as {reference}, but the kind lacks `accepted`. Add that."
+            )
+            return Unknown(reason, _reply(news.reply), is_final=True, is_outage=False)
         except oncebox.Refused as error:
             return Refused(_sentence(error, "Refused"), _reply(error.reply))
         except BaseException as error:  # sys.exit() in an SDK must not end the dispatcher.

@@ -1,8 +1,11 @@
 """Ask systems of record, for facts and lookups."""
 
+from functools import partial
+
 from oncebox_core.catalog.model.gate import Source
 from oncebox_core.catalog.model.kind import StoredKind
 from oncebox_dispatcher.outbound.resources import Resources
+from oncebox_dispatcher.secrets import Secrets
 from oncebox_dispatcher.sources.base import Asker
 from oncebox_dispatcher.sources.connections import Connections
 from oncebox_dispatcher.sources.http import HttpAsker
@@ -14,6 +17,11 @@ from oncebox_dispatcher.sources.sql import SqlAsker
 def make_asker(name: str, kind: StoredKind, source: Source, resources: Resources) -> Asker:
     if source.mcp:
         return McpAsker(name, source, kind.mcp_servers[source.mcp.server], resources)
+    return plain_asker(name, source, resources)
+
+
+def plain_asker(name: str, source: Source, resources: Resources) -> Asker:
+    """The asker for any source but an MCP server."""
     way = SqlAsker if source.sql else HttpAsker if source.http else PythonAsker
     return way(name, source, resources)
 
@@ -23,4 +31,6 @@ def make_connections(name: str, kind: StoredKind, resources: Resources) -> Conne
         return None
     # It gets a pool and threads of its own, so that slow facts cannot hold it up.
     asker = make_asker(f"{name} connection", kind, kind.connections[kind.connection], resources)
-    return Connections(kind, kind.connection, asker)
+    return Connections(
+        kind.connection, kind.connections[kind.connection], asker, partial(Secrets.of, kind)
+    )

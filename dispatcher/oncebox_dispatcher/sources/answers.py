@@ -90,6 +90,12 @@ def wraps_nothing(answer: Any) -> bool:
     return is_told or not all(said) or not holds_anything([value for _, value in own])
 
 
+def lists_nothing(answer: Any) -> bool:
+    """Whether its list of hits is there and empty. One object that has some empty list is no such answer."""
+    hits = [value for name, value in _fields(answer, depth=1) if _HITS.fullmatch(name)]
+    return [] in hits and not any(hits) and wraps_nothing(answer)
+
+
 def _fields(answer: Any, depth: int, *, until_identity: bool = False) -> Iterator[tuple[str, Any]]:
     """The fields of the envelope. Those of the hits that it lists are left out."""
     for name, value in answer.items() if isinstance(answer, dict) and depth else ():

@@ -10,7 +10,6 @@ from oncebox_core.catalog.expressions.errors import ExpressionError
 from oncebox_core.catalog.expressions.scope import Scope
 from oncebox_core.catalog.expressions.templates import render
 from oncebox_core.catalog.model.gate import Connection
-from oncebox_core.catalog.model.kind import StoredKind
 from oncebox_dispatcher.accounts import Account, texts_in
 from oncebox_dispatcher.secrets import Secrets
 from oncebox_dispatcher.sources.base import Answer, Ask, Asker, NoAnswer
@@ -22,9 +21,10 @@ _FAILURE_SECONDS = 1
 class Connections:
     """Reads run in the background, so that one which hangs keeps no other tenant waiting."""
 
-    def __init__(self, kind: StoredKind, name: str, asker: Asker) -> None:
-        self._kind, self._name, self._asker = kind, name, asker
-        self._section: Connection = kind.connections[name]
+    def __init__(
+        self, name: str, section: Connection, asker: Asker, secrets: Callable[[], Secrets]
+    ) -> None:
+        self._name, self._section, self._asker, self._secrets = name, section, asker, secrets
         self._kept: dict[str, tuple[float, Account | NoAnswer]] = {}
         self._reading: dict[str, asyncio.Task[None]] = {}
 
@@ -38,13 +38,24 @@ class Connections:
                 found[tenant] = kept[1]
             else:
                 missing.append(tenant)
-        ask, secrets = self._asker.begin(), Secrets.of(self._kind) if missing else Secrets()
+        ask, secrets = self._asker.begin(), self._secrets() if missing else Secrets()
         for tenant in missing:
             if tenant not in self._reading and len(self._reading) < _MOST_READING:
                 self._reading[tenant] = asyncio.create_task(self._keep(tenant, ask, secrets))
             if tenant in self._reading:
                 self._reading[tenant].add_done_callback(lambda _: arrived())
         return found
+
+    async def get(self, tenant: str) -> Account | NoAnswer:
+        """As `at_hand`, for one tenant whose caller can wait."""
+        if tenant not in self.at_hand([tenant], lambda: None) and tenant in self._reading:
+            await asyncio.shield(self._reading[tenant])
+        until, found = self._kept.get(tenant, (0, None))
+        return (
+            found
+            if found and until > time.monotonic() - 1
+            else NoAnswer("Too many are being read.")
+        )
 
     def forget(self, secrets: Secrets) -> None:
         """A call with these has failed, perhaps since its token was rotated. So read it again."""

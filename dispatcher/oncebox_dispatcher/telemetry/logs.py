@@ -64,12 +64,18 @@ def configure_logs(level: str) -> None:
 
 
 def log_moves(kind: str, moves: Sequence[Move]) -> None:
-    if done := [move.id for move in moves if move.to_state == State.DONE]:
-        log.info("done", kind=kind, effects=done)
+    usual = (State.DONE, State.ACCEPTED)
+    for state in usual:
+        if ids := [move.id for move in moves if move.to_state == state]:
+            log.info(str(state), kind=kind, effects=ids)
     for move in moves:
-        if move.to_state != State.DONE:
+        if move.to_state not in usual:
             # The gate's reasons may quote the payload.
-            reason = None if move.event in ("rejected", "sent_to_review", "held") else move.reason
+            reason = (
+                None
+                if move.event in ("rejected", "sent_back", "sent_to_review", "held")
+                else move.reason
+            )
             (log.error if move.to_state == State.IN_DOUBT else log.warning)(
                 move.event,
                 kind=kind,

@@ -29,7 +29,7 @@ class Meter:
     """One kind's series. They start at zero, so that Prometheus sees their first increase."""
 
     def __init__(self, kind: str) -> None:
-        outcomes = ("confirmed", "not_sent", "refused", "unknown")
+        outcomes = ("confirmed", "accepted", "not_sent", "refused", "unknown")
         self._attempts = {outcome: _ATTEMPTS.labels(kind, outcome) for outcome in outcomes}
         self._to_done = _TO_DONE.labels(kind)
         self.leases_lost = _LEASES_LOST.labels(kind)

@@ -10,6 +10,7 @@ CREATE INDEX IF NOT EXISTS effect_holds ON oncebox.effect (held_by, due_at) WHER
 CREATE INDEX IF NOT EXISTS effect_unsent ON oncebox.effect (kind, waiting_since)
     WHERE state IN ('waiting', 'awaiting_approval', 'ready')
       AND doubt_since IS NULL AND progress IS NULL;
+CREATE INDEX IF NOT EXISTS effect_accepted ON oncebox.effect (kind, state_since) WHERE state = 'accepted';
 CREATE INDEX IF NOT EXISTS history_of_run ON oncebox.history (run_id, run_tenant) WHERE run_id IS NOT NULL;
 CREATE INDEX IF NOT EXISTS run_note_of_run ON oncebox.run_note (run_id, tenant);
 CREATE UNIQUE INDEX IF NOT EXISTS decision_of_tenant ON oncebox.decision (key, name, tenant);

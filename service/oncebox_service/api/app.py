@@ -8,7 +8,7 @@ from fastapi.staticfiles import StaticFiles
 
 from oncebox._version import VERSION
 from oncebox.errors import NotFound
-from oncebox_service.api import deciding, effects, openapi, recording, runs, tenants
+from oncebox_service.api import deciding, effects, openapi, recording, reporting, runs, tenants
 from oncebox_service.api.mcp import McpEndpoint
 from oncebox_service.api.responses import answer_errors_with_problems
 from oncebox_service.mcp.tools import OwnTools
@@ -23,7 +23,7 @@ def create_app(
     app = mcp_app(
         backend, {"/mcp": own, **{f"/mcp/{name}": each for name, each in gateways.items()}}
     )
-    for module in (recording, effects, deciding, runs, tenants, openapi):
+    for module in (recording, effects, deciding, reporting, runs, tenants, openapi):
         app.include_router(module.router)
     app.add_route("/mcp/{name}", _no_gateway, methods=["GET", "POST"], include_in_schema=False)
     app.mount("/docs/static", StaticFiles(directory=openapi.STATIC))

@@ -1,18 +1,20 @@
 """Routes for what people decide."""
 
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from functools import partial
 
 from fastapi import APIRouter, Request, Response
 
 from oncebox import Effect
 from oncebox._postgres.transactions import Transaction
+from oncebox.errors import InvalidInput
 from oncebox_core.operations import approvals, interventions, pausing, undoing
 from oncebox_core.operations.orders import Order
 from oncebox_core.operations.undoing import Undone
-from oncebox_core.store.access.callers import Caller
+from oncebox_core.store.access.callers import Caller, Role
 from oncebox_service.api import schemas
-from oncebox_service.api.requests import Decider, backend_of, model_body
+from oncebox_service.api.requests import Approver, Decider, backend_of, model_body
 from oncebox_service.api.responses import json_response
 from oncebox_service.runtime.backend import visible_effect
 
@@ -32,25 +34,40 @@ async def _rule(
     body: schemas.Ruling,
     operation: Callable[[Transaction, int, Order], Effect],
 ) -> Response:
+    order = body.order(caller.actor)
+    if isinstance(body, schemas.Deciding):
+        order = _for_whom(caller, order, body.on_behalf_of)
+
     def rule(tx: Transaction) -> Effect:
         visible_effect(tx, caller, effect_id)
-        return operation(tx, effect_id, body.order(caller.actor))
+        return operation(tx, effect_id, order)
 
     return json_response(await backend_of(request).run(rule))
 
 
-@_on_effect("approve", schemas.Correction)
-async def approve(request: Request, caller: Decider, effect_id: int) -> Response:
+def _for_whom(caller: Caller, order: Order, on_behalf_of: str | None) -> Order:
+    if on_behalf_of is not None:
+        caller.require(Role.DELEGATE)
+        return replace(order, actor=f"delegate:{on_behalf_of}", through=caller.actor)
+    if Role.APPROVER not in caller.roles:
+        raise InvalidInput(
+            "A delegate must say who decided, in on_behalf_of.", {"on_behalf_of": "is required"}
+        )
+    return order
+
+
+@_on_effect("approve", schemas.Approving)
+async def approve(request: Request, caller: Approver, effect_id: int) -> Response:
     """Approve an effect. Its checks run again, on fresh facts, before it is sent."""
-    body = await model_body(request, schemas.Correction)
+    body = await model_body(request, schemas.Approving)
     operation = partial(approvals.approve, changes=body.changes)
     return await _rule(request, caller, effect_id, body, operation)
 
 
-@_on_effect("reject", schemas.Ruling)
-async def reject(request: Request, caller: Decider, effect_id: int) -> Response:
+@_on_effect("reject", schemas.Deciding)
+async def reject(request: Request, caller: Approver, effect_id: int) -> Response:
     """Reject an effect that awaits approval."""
-    body = await model_body(request, schemas.Ruling)
+    body = await model_body(request, schemas.Deciding)
     return await _rule(request, caller, effect_id, body, approvals.reject)
 
 
@@ -60,6 +77,13 @@ async def retry(request: Request, caller: Decider, effect_id: int) -> Response:
     body = await model_body(request, schemas.Correction)
     operation = partial(interventions.retry, changes=body.changes)
     return await _rule(request, caller, effect_id, body, operation)
+
+
+@_on_effect("dismiss", schemas.Ruling)
+async def dismiss(request: Request, caller: Decider, effect_id: int) -> Response:
+    """Say that a failure needs nothing more, so that no bulk retry takes it."""
+    body = await model_body(request, schemas.Ruling)
+    return await _rule(request, caller, effect_id, body, interventions.dismiss)
 
 
 @_on_effect("cancel", schemas.Ruling)

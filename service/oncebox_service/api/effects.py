@@ -8,18 +8,19 @@ from pydantic import AwareDatetime, Field
 from oncebox import State
 from oncebox._postgres import reading
 from oncebox._postgres.transactions import Transaction
+from oncebox_core.store.access.callers import Caller
 from oncebox_core.store.effects import search
 from oncebox_core.store.effects.search import MAX_PAGE, Filter, Page
 from oncebox_service.api import schemas
 from oncebox_service.api.requests import Reader, backend_of
-from oncebox_service.api.responses import json_response
+from oncebox_service.api.responses import csv_response, json_response
 from oncebox_service.presenting import timeline
 from oncebox_service.runtime.backend import visible_effect
 
 router = APIRouter(prefix="/v1", tags=["Read"])
 
 
-class Search(schemas.Query):
+class Filters(schemas.Query):
     """A misspelt filter is refused, since ignoring it would match everything."""
 
     kind: list[str] = []
@@ -29,6 +30,22 @@ class Search(schemas.Query):
     conversation: str | None = None
     since: AwareDatetime | None = None
     until: AwareDatetime | None = None
+    about: str | None = Field(None, description="The value of a bound or subject field.")
+
+    def filter(self, caller: Caller) -> Filter:
+        return Filter(
+            kinds=caller.narrow(self.kind),
+            states=tuple(self.state) or None,
+            key=self.key,
+            run_id=self.run_id,
+            conversation=self.conversation,
+            since=self.since,
+            until=self.until,
+            about=self.about,
+        )
+
+
+class Search(Filters):
     limit: int = Field(50, ge=1, le=MAX_PAGE)
     cursor: str | None = None
 
@@ -38,15 +55,7 @@ async def search_effects(
     request: Request, caller: Reader, query: Annotated[Search, Query()]
 ) -> Response:
     """Newest first. The last page's cursor goes on to whatever commits later."""
-    wanted = Filter(
-        kinds=caller.narrow(query.kind),
-        states=tuple(query.state) or None,
-        key=query.key,
-        run_id=query.run_id,
-        conversation=query.conversation,
-        since=query.since,
-        until=query.until,
-    )
+    wanted = query.filter(caller)
 
     def find(tx: Transaction) -> Page:
         if len(query.kind) == 1 and (query.key or query.conversation):
@@ -54,6 +63,14 @@ async def search_effects(
         return search.search(tx, wanted, query.limit, query.cursor)
 
     return json_response(await backend_of(request).run(find))
+
+
+@router.get("/effects.csv", response_class=Response, responses={200: {"content": {"text/csv": {}}}})
+async def export_effects(
+    request: Request, caller: Reader, query: Annotated[Filters, Query()]
+) -> Response:
+    """Every effect that matches, oldest first, streamed as CSV."""
+    return await csv_response(backend_of(request), query.filter(caller))
 
 
 @router.get("/effects/{effect_id}", response_model=schemas.StoryAnswer)

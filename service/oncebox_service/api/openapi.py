@@ -48,6 +48,8 @@ async def openapi_document(request: Request) -> Response:
     """Without a token it holds only what is the same in every outbox."""
     document = copy.deepcopy(request.app.openapi())
     _describe_errors_and_tokens(document)
+    if root := request.app.state.settings.root:
+        document["servers"] = [{"url": root}]
     if "authorization" in request.headers:
         caller = await authenticate(request)
         for kind in await backend_of(request).run(reading.kinds):

@@ -86,6 +86,14 @@ async def _decider(request: Request) -> Caller:
     return caller
 
 
+async def _approver(request: Request) -> Caller:
+    caller = await authenticate(request)
+    if Role.DELEGATE not in caller.roles:
+        caller.require(Role.APPROVER)
+    return caller
+
+
+Approver = Annotated[Caller, Depends(_approver)]
 Reader = Annotated[Caller, Depends(authenticate)]
 Agent = Annotated[Caller, Depends(_agent)]
 Decider = Annotated[Caller, Depends(_decider)]
@@ -136,19 +144,17 @@ def preferred_wait(request: Request, default: float = 0) -> float:
     return min(int(asked[1]), MAX_WAIT_SECONDS) if asked else default
 
 
-async def limited_body(request: Request) -> bytes:
+async def limited_body(request: Request, limit_kib: int = MAX_BODY_KIB) -> bytes:
     """Stops reading as soon as the body is past its limit."""
     body = bytearray()
     declared = int(request.headers.get("content-length", 0))
-    if declared <= MAX_BODY_KIB * 1024:
+    if declared <= limit_kib * 1024:
         async for chunk in request.stream():
             body += chunk
-            if len(body) > MAX_BODY_KIB * 1024:
+            if len(body) > limit_kib * 1024:
                 break
-    if max(declared, len(body)) > MAX_BODY_KIB * 1024:
-        raise TooLarge(
-            f"The request's body is larger than {MAX_BODY_KIB} KiB. Send less at a time."
-        )
+    if max(declared, len(body)) > limit_kib * 1024:
+        raise TooLarge(f"The request's body is larger than {limit_kib} KiB. Send less at a time.")
     return bytes(body)
 
 

@@ -1,15 +1,25 @@
 """The bodies of requests, and how OpenAPI describes requests and answers."""
 
 from dataclasses import fields, make_dataclass
-from typing import Any
+from typing import Any, Literal
 
 import jsonschema_rs
 from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, StrictInt, create_model
 
 from oncebox._base import DEFAULT_DECISION
-from oncebox.models import Amendment, Decision, Effect, HistoryEntry, KindInfo, Receipt
+from oncebox.models import (
+    Amendment,
+    Decision,
+    Effect,
+    HistoryEntry,
+    KindInfo,
+    Receipt,
+    ReportedOutcome,
+    Settled,
+)
 from oncebox_core.operations.interventions import Resolution
 from oncebox_core.operations.orders import MAX_REASON_CHARACTERS, Order
+from oncebox_core.store.effects.provider_reports import Unapplied
 from oncebox_core.store.stats.tenants import Standing
 
 
@@ -78,6 +88,22 @@ class Resolving(Ruling):
     result: dict[str, Any] | None = None
 
 
+class Deciding(Ruling):
+    on_behalf_of: str | None = Field(None, description="For a delegate: the approver who decided.")
+
+
+class Approving(Correction, Deciding):
+    pass
+
+
+class Settling(Body):
+    reference: str | StrictInt | None = None
+    provider_key: str | None = None
+    outcome: ReportedOutcome
+    result: Any = None
+    reason: str | None = None
+
+
 def _extended(name: str, base: Any, **more: Any) -> type:
     own = {field.name: field.type for field in fields(base) if field.name != "advice"}
     return make_dataclass(name, (own | more).items())
@@ -89,6 +115,10 @@ StoryAnswer = _extended("Story", Effect, waiting_for=str | None, history=list[Hi
 ToolAnswer = _extended("Tool", KindInfo, parameters=dict[str, Any])
 ToolsAnswer = create_model("Tools", tools=list[ToolAnswer])  # type: ignore[valid-type]
 AmendmentAnswer = create_model("Amendment", outcome=Amendment)
+HeardAnswer = create_model(
+    "Heard", outcome=Literal[Settled, "ignored"], id=int | None, reason=str | None
+)
+ReportsAnswer = create_model("Reports", reports=list[Unapplied])
 PauseAnswer = create_model("Pause", kind=str, paused=bool, changed=bool)
 TenantPauseAnswer = create_model("TenantPause", tenant=str, paused=bool, changed=bool)
 TenantsAnswer = create_model("Tenants", tenants=list[Standing])

@@ -87,6 +87,10 @@ PANELS = {
             "deciding:reject", "Reject an effect that awaits approval. The rejection stands."
         ),
         "retry": Command("deciding:retry", "Try a failed effect again, under a new provider key."),
+        "dismiss": Command(
+            "deciding:dismiss",
+            "Say that a failure needs nothing more, so that no bulk retry takes it.",
+        ),
         "cancel": Command(
             "deciding:cancel",
             "Stop an effect that is waiting. If it may have been sent, it ends up in doubt.",
@@ -128,6 +132,9 @@ PANELS = {
         ),
         "tenants": Command(
             "tenants:list_tenants", "List tenants, with their backlog, doubts and breakers."
+        ),
+        "reports": Command(
+            "effects:reports", "List providers' reports that are flagged, or fit no effect so far."
         ),
         "offboard": Command(
             "tenants:offboard", "Pause a tenant, cancel what is unsent, and erase the rest."

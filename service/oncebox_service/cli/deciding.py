@@ -156,6 +156,11 @@ def retry(chosen: Selection, changes: Changes = None) -> None:
 
 
 @options_of(_selection)
+def dismiss(chosen: Selection) -> None:
+    chosen.apply("dismiss", partial(interventions.dismiss, order=chosen.order))
+
+
+@options_of(_selection)
 def cancel(chosen: Selection) -> None:
     chosen.apply("cancel", partial(interventions.cancel, order=chosen.order))
 

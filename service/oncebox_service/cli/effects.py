@@ -1,5 +1,6 @@
 """Commands that record an effect and look at effects."""
 
+import sys
 from dataclasses import replace
 from typing import Annotated
 
@@ -7,11 +8,13 @@ import typer
 
 from oncebox._jsontext import brief, dumps
 from oncebox._postgres import reading
+from oncebox._postgres.transactions import Transaction
 from oncebox.errors import Conflict
 from oncebox.models import Effect, Intent
 from oncebox.outbox import Outbox
 from oncebox_core.moments import moment
-from oncebox_core.store.effects import search
+from oncebox_core.store.effects import provider_reports, search
+from oncebox_core.store.effects.search import Filter
 from oncebox_core.store.kinds import any_per_tenant, require_kind
 from oncebox_service.cli.options import (
     AsJson,
@@ -26,7 +29,7 @@ from oncebox_service.cli.options import (
     make_filter,
     open_database,
 )
-from oncebox_service.presenting import timeline
+from oncebox_service.presenting import spreadsheet, timeline
 from oncebox_service.presenting.terminal import complain, print_json, print_table, say
 
 _JSON_HELP = "JSON, @FILE, or - for standard input."
@@ -74,17 +77,25 @@ def list_effects(
     conversation: Annotated[
         str | None, typer.Option(help="Only those of this conversation.")
     ] = None,
+    about: Annotated[
+        str | None, typer.Option(help="Only those with this value in a bound or subject field.")
+    ] = None,
     since: Since = None,
     limit: Annotated[int, typer.Option(min=1, help="At most this many.")] = 50,
+    as_csv: Annotated[bool, typer.Option("--csv", help="Print all that match, as CSV.")] = False,
     as_json: AsJson = False,
     tenant: Tenant = None,
     database_url: DatabaseUrl = None,
 ) -> None:
-    wanted = replace(make_filter(kind, state, key, since, run), conversation=conversation)
+    wanted = replace(
+        make_filter(kind, state, key, since, run), conversation=conversation, about=about
+    )
     effects: list[Effect] = []
     with open_database(database_url, tenant) as database, database.transaction() as tx:
         for name in kind or ():
             require_kind(tx, name)
+        if as_csv:
+            return _print_csv(tx, wanted)
         page = search.Page([], "", has_more=True)
         while page.has_more and len(effects) < limit:
             size = min(limit - len(effects), search.MAX_PAGE)
@@ -103,6 +114,42 @@ def list_effects(
         say(f"No effects match.{advice if may_lack_tenant else ''}")
     if page.has_more:
         complain(f"There are more than these {limit}. Raise --limit, or narrow the filters.")
+
+
+def _print_csv(tx: Transaction, wanted: Filter) -> None:
+    part = spreadsheet.Part(spreadsheet.HEADING, 0)
+    while part.last_id is not None:
+        sys.stdout.buffer.write(part.text.encode())
+        part = spreadsheet.next_part(tx, wanted, part.last_id)
+
+
+def reports(
+    kind: Kinds = None,
+    as_json: AsJson = False,
+    tenant: Tenant = None,
+    database_url: DatabaseUrl = None,
+) -> None:
+    with open_database(database_url, tenant) as database:
+        found = database.run(provider_reports.unapplied, kind or None, search.MAX_PAGE)
+    if as_json:
+        print_json(found)
+    elif found:
+        print_table(
+            ("CAME (UTC)", "KIND", "TENANT", "REFERENCE OR KEY", "SAYS", "WHY IT SETTLED NOTHING"),
+            (
+                (
+                    r.at,
+                    r.kind,
+                    r.tenant,
+                    r.reference or r.provider_key,
+                    r.outcome,
+                    r.flag or "It fits no effect so far.",
+                )
+                for r in found
+            ),
+        )
+    else:
+        say("Every report of the last seven days has found its effect.")
 
 
 def show(
@@ -130,6 +177,7 @@ def show(
         "Warning": "This may have happened twice." if effect.possible_duplicate else None,
         "Safe to repeat until": effect.window_closes_at,
         "Provider key": effect.provider_key,
+        "Reference": effect.reference,
         "Payload": _json(effect.payload),
         "Revision": effect.revision if effect.state == "awaiting_approval" else None,
         "Facts": _json(effect.facts or None),

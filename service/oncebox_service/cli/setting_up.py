@@ -73,7 +73,7 @@ def publish(catalog: Catalog, database_url: str | None, *, may_loosen: bool) -> 
         say(f"The catalog is unchanged, at version {applied.version}.")
         return
     lists = {"Added": applied.added, "Changed": applied.changed, "Removed": applied.removed}
-    lists["MCP servers"] = applied.servers
+    lists |= {"MCP servers": applied.servers, "Webhooks": applied.webhooks}
     changes = " ".join(f"{verb}: {', '.join(names)}." for verb, names in lists.items() if names)
     say(f"Applied catalog version {applied.version}. {changes}")
     for warning in applied.warnings:
@@ -83,10 +83,17 @@ def publish(catalog: Catalog, database_url: str | None, *, may_loosen: bool) -> 
 
 
 def grant(
-    role: Role, kind: Kinds = None, tenant: Tenants = None, database_url: DatabaseUrl = None
+    role: Role,
+    kind: Kinds = None,
+    tenant: Tenants = None,
+    settle: Annotated[
+        bool,
+        typer.Option("--settle", help="It may pass on providers' reports too. Not for an agent."),
+    ] = False,
+    database_url: DatabaseUrl = None,
 ) -> None:
     with open_database(database_url) as database, database.transaction() as tx:
-        grants.grant(tx, role, kind or (), tenant or ())
+        grants.grant(tx, role, kind or (), tenant or (), settles=settle)
         rights = _rights(tx, role)
         if grants.can_bypass(tx, role):
             complain(
@@ -96,21 +103,32 @@ def grant(
 
 
 def revoke(
-    role: Role, kind: Kinds = None, tenant: Tenants = None, database_url: DatabaseUrl = None
+    role: Role,
+    kind: Kinds = None,
+    tenant: Tenants = None,
+    settle: Annotated[bool, typer.Option("--settle", help="Only the right to settle.")] = False,
+    database_url: DatabaseUrl = None,
 ) -> None:
     with open_database(database_url) as database, database.transaction() as tx:
-        grants.revoke(tx, role, kind or (), tenant or ())
+        grants.revoke(tx, role, kind or (), tenant or (), only_settling=settle)
         rights = _rights(tx, role)
     say(rights)
 
 
 def _rights(tx: Transaction, role: str) -> str:
+    given = grants.grants_of(tx, role)
+    settled = _covered([each for each in given if each.settles])
+    more = f" It may settle {settled}." if settled else ""
+    return f"{role} may record and read {_covered(given) or 'no kind'}.{more}"
+
+
+def _covered(given: list[grants.Grant]) -> str:
     by_tenant: dict[str | None, list[str | None]] = defaultdict(list)
-    for each in grants.grants_of(tx, role):
+    for each in given:
         by_tenant[each.tenant].append(each.kind)
     parts = []
     for tenant, kinds in by_tenant.items():
         every = "every per_tenant kind" if tenant else "every kind"
         listed = every if None in kinds else ", ".join(filter(None, kinds))
         parts.append(f"{listed} for {tenant}" if tenant else listed)
-    return f"{role} may record and read {'; '.join(parts) or 'no kind'}."
+    return "; ".join(parts)

@@ -6,10 +6,12 @@ import typer
 
 from oncebox_core.moments import moment
 from oncebox_core.operations import credentials
+from oncebox_core.operations.voiding import void_approvals
 from oncebox_core.store.access import tokens
 from oncebox_core.store.access.callers import Role
 from oncebox_service.cli.options import AsJson, DatabaseUrl, Kinds, Tenants, actor, open_database
 from oncebox_service.presenting.terminal import print_json, print_table, say
+from oncebox_service.presenting.words import counted
 
 commands = typer.Typer(no_args_is_help=True)
 
@@ -58,8 +60,22 @@ def list_tokens(as_json: AsJson = False, database_url: DatabaseUrl = None) -> No
 
 
 @commands.command()
-def revoke(name: str, database_url: DatabaseUrl = None) -> None:
+def revoke(
+    name: str,
+    void: Annotated[
+        bool, typer.Option("--void-approvals", help="Take back its approvals of what is unsent.")
+    ] = False,
+    database_url: DatabaseUrl = None,
+) -> None:
     """End a token at once."""
     with open_database(database_url) as database:
         database.run(credentials.revoke_token, name)
-    say(f"The token {name} is revoked.")
+        say(f"The token {name} is revoked.")
+        if void:
+            voiding = void_approvals(database, name, actor())
+            say(f"Voided its approval of {counted(len(voiding.voided), 'effect')}.")
+            if voiding.too_late:
+                say(
+                    f"It approved these too, which were or may have been sent: "
+                    f"{', '.join(map(str, voiding.too_late))}."
+                )

@@ -45,8 +45,8 @@ def throughput(flow: list[Step]) -> Chart:
 
 def backlog(flow: list[Step]) -> Chart:
     bars = [
-        Bar(step.start, [("open", step.backlog)], f"{step.backlog:,} unfinished") for step in flow
+        Bar(step.start, [("open", step.peak)], f"at most {step.peak:,} unfinished") for step in flow
     ]
     return Chart(
-        bars, f"{flow[-1].backlog:,} unfinished now, at most {max(s.backlog for s in flow):,}"
+        bars, f"{flow[-1].backlog:,} unfinished now, at most {max(s.peak for s in flow):,}"
     )

@@ -1,6 +1,7 @@
-"""The browser's cookie, and the proof that a form came from one of our pages."""
+"""The browser's cookies, and the proof that a form came from one of our pages."""
 
 import hmac
+import re
 import secrets
 
 from fastapi import Request, Response
@@ -9,6 +10,8 @@ from oncebox.errors import Forbidden
 from oncebox_service.runtime.settings import Settings
 
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
+_LEFT = "_left"
+_LONGEST_SECONDS = 400 * 86400  # Browsers keep no cookie longer.
 
 
 def is_secure(request: Request) -> bool:
@@ -20,7 +23,9 @@ def is_secure(request: Request) -> bool:
 
 
 def _name(request: Request) -> str:
-    return "__Host-oncebox" if is_secure(request) else "oncebox"
+    """`__Host-` keeps other hosts from setting it, but forbids a path, so the name holds that."""
+    path = re.sub(r"[^\w-]", ".", request.app.state.settings.root)
+    return ("__Host-oncebox" if is_secure(request) else "oncebox") + path
 
 
 def read(request: Request) -> str:
@@ -36,8 +41,22 @@ def write(request: Request, response: Response, secret: str, seconds: float | No
     response.set_cookie(_name(request), secret, lasts, secure=is_secure(request), httponly=True)
 
 
+def someone_left(request: Request) -> bool:
+    """Whether the person whom the identity provider last saw at this browser may have gone."""
+    return _name(request) + _LEFT in request.cookies
+
+
+def note_leaving(request: Request, response: Response, has_left: bool = True) -> None:
+    name, lasts = _name(request) + _LEFT, _LONGEST_SECONDS if has_left else 0
+    response.set_cookie(name, "1", lasts, secure=is_secure(request), httponly=True)
+
+
 def proof(secret: str) -> str:
     return hmac.digest(secret.encode(errors="replace"), b"form", "sha256").hex()
+
+
+def is_from_our_page(request: Request) -> bool:
+    return request.headers.get("sec-fetch-site") == "same-origin"
 
 
 def require_own_form(request: Request, given: str) -> None:

@@ -1,18 +1,30 @@
 """The inputs with which a person corrects a payload, and the changes that they come to."""
 
-import copy
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from decimal import Decimal
-from itertools import islice
 from typing import Any
 
+from oncebox._shapes import Shape
 from oncebox.errors import InvalidInput
 from oncebox_core.catalog.model.kind import Kind
-from oncebox_service.console.fields import Field, as_words, describe, leaves, title, visible
+from oncebox_core.operations.corrections import REMOVED
+from oncebox_service.console.fields import Field, Path, as_words, describe, title, visible
+from oncebox_service.console.fields import label as label_of
 
 _MOST_INPUTS = 200
+_WORDS = {
+    "is required": "This is required.",
+    '.* is not of type "integer"': "This must be a whole number.",
+    ".* is less than the minimum of (.*)": r"This must be at least \1.",
+    ".* is less than or equal to the minimum of (.*)": r"This must be more than \1.",
+    ".* is greater than the maximum of (.*)": r"This must be at most \1.",
+    ".* is greater than or equal to the maximum of (.*)": r"This must be less than \1.",
+    ".* has less than (.*) items?": r"At least \1 must be left.",
+    '.* is not a "date"': "This must be a date such as 2027-01-31.",
+    '.* is not a "email"': "This must be an email address.",
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,6 +32,7 @@ class Input:
     name: str
     label: str
     field: Field
+    is_required: bool
 
     @property
     def text(self) -> str:
@@ -35,7 +48,8 @@ class Input:
             listed = [True, False]
         if not listed:
             return {}
-        return {self.text: self.field.value} | {visible(as_words(each)): each for each in listed}
+        offered = {self.text: self.field.value} | {visible(as_words(each)): each for each in listed}
+        return offered if self.is_required else offered | {"": None}
 
     @property
     def is_number(self) -> bool:
@@ -44,45 +58,129 @@ class Input:
         return isinstance(self.field.value, int | float | Decimal)
 
     def read(self, typed: str) -> Any:
+        """Raises `ValueError`, with words for the person who typed it."""
+        if not typed.strip() and not self.is_required:
+            return REMOVED
         if typed in self.choices:
             return self.choices[typed]
         if not self.is_number:
             return typed
         # 1,500 is fifteen hundred to some, and one and a half to others.
         if not re.fullmatch(r"-?[0-9]{1,300}(\.[0-9]{1,300})?", typed := typed.strip()):
-            raise InvalidInput(
-                f"{self.label} must be a number such as 1500 or 19.99, with no commas or spaces."
+            raise ValueError(
+                "This must be a number such as 1500 or 19.99, with no commas or spaces."
             )
         return Decimal(typed) if "." in typed else int(typed)
 
 
-def inputs(payload: dict[str, Any], kind: Kind) -> list[Input]:
-    """One for each value, and for each plain field that was left out. The key's fields are fixed."""
-    shape = kind.payload.shape
-    absent = [
-        Field((name,), title(name, shape), None, own, [])
-        for name, own in shape.fields.items()
-        if name not in payload and own.types.isdisjoint({"object", "array"})
-    ]
-    fields = [
-        each for each in describe(payload, shape) + absent if each.path[0] not in kind.one_per
-    ]
-    plain = (leaf for leaf in leaves(fields) if not isinstance(leaf[1].value, dict | list))
-    # An input is named by its place in the payload, so that a form outlasts a change of the schema.
-    return [
-        Input(f"field{field.path!a}", label, field) for label, field in islice(plain, _MOST_INPUTS)
-    ]
+@dataclass(frozen=True, slots=True)
+class Line:
+    """An item of a list, which can be taken out."""
+
+    name: str
+    label: str
+    path: Path
 
 
-def changes(payload: dict[str, Any], kind: Kind, form: Mapping[str, str]) -> dict[str, Any]:
-    """The top-level fields in which something was typed over."""
-    corrected, touched = copy.deepcopy(payload), []
-    for each in inputs(payload, kind):
-        if (typed := form.get(each.name, each.text)) != each.text:
-            *parents, last = each.field.path
-            container: Any = corrected
-            for step in parents:
-                container = container[step]
-            container[last] = each.read(typed)
-            touched.append(str(each.field.path[0]))
-    return {name: corrected[name] for name in touched}
+class Faulty(InvalidInput):
+    """`fields` has each fault under the name of its input."""
+
+
+class Editor:
+    """Each value has an input, and so has each plain field that was left out. The key's are fixed."""
+
+    def __init__(self, payload: dict[str, Any], kind: Kind) -> None:
+        self._payload, self._schema = payload, kind.payload
+        self.inputs: list[Input] = []
+        self.lines: list[Line] = []
+        self._add(payload, kind.payload.shape, (), "", kind.one_per)
+
+    def _add(
+        self, value: Any, shape: Shape, path: Path, above: str, fixed: Collection[str] = ()
+    ) -> None:
+        absent = [
+            Field((*path, name), title(name, shape), None, own, [])
+            for name, own in (shape.fields.items() if isinstance(value, dict) else ())
+            if name not in value and own.types.isdisjoint({"object", "array"})
+        ]
+        for field in describe(value, shape, path) + absent:
+            step, label = field.path[-1], above + field.label
+            if step in fixed or len(self.inputs) >= _MOST_INPUTS:
+                continue
+            # An input is named by its place in the payload, so that a form outlasts a change of the schema.
+            if isinstance(step, int):
+                self.lines.append(Line(f"remove{field.path!a}", label.rstrip("."), field.path))
+            if isinstance(field.value, dict | list):
+                self._add(field.value, field.shape, field.path, f"{label} ")
+            else:
+                is_required = isinstance(step, int) or step in shape.required
+                self.inputs.append(Input(f"field{field.path!a}", label, field, is_required))
+
+    def changes(self, form: Mapping[str, str]) -> dict[str, Any]:
+        """The top-level fields that were typed over, emptied or shortened."""
+        edits: dict[Path, Any] = {each.path: REMOVED for each in self.lines if each.name in form}
+        faults: dict[str, str] = {}
+        for each in self.inputs:
+            is_gone = any(
+                each.field.path[:depth] in edits for depth in range(len(each.field.path) + 1)
+            )
+            if not is_gone and (typed := form.get(each.name, each.text)) != each.text:
+                try:
+                    edits[each.field.path] = each.read(typed)
+                except ValueError as error:
+                    faults[each.name] = str(error)
+        origins: dict[str, Path] = {}
+        after = _edited(self._payload, (), (), edits, origins)
+        if faults := faults or (self._misfits(after, origins) if edits else {}):
+            labels = {each.name: each.label for each in self.inputs}
+            listed = " ".join(
+                f"{labels.get(name, name)}: {fault}" for name, fault in faults.items()
+            )
+            raise Faulty(f"Nothing was changed. {listed}", faults)
+        return {str(path[0]): after.get(path[0], REMOVED) for path in edits}
+
+    def _misfits(self, after: dict[str, Any], origins: dict[str, Path]) -> dict[str, str]:
+        """The schema numbers the lines that are left from 0, and the form numbers all of them from 1."""
+        found = {}
+        for place, fault in self._schema.faults(after).items():
+            parent, _, last = place.rpartition(".")
+            path = origins.get(place) or (*origins.get(parent, ()), last)
+            name = f"field{path!a}"
+            if name not in (each.name for each in self.inputs):
+                name = " ".join(
+                    f"{step + 1}." if isinstance(step, int) else label_of(step) for step in path
+                )
+            found[name] = _reworded(fault)
+        return found
+
+
+def _reworded(fault: str) -> str:
+    """The schema's messages are written for programmers."""
+    for pattern, words in _WORDS.items():
+        if found := re.fullmatch(pattern, fault, re.DOTALL):
+            return found.expand(words)
+    return f"{fault.rstrip('.')}."
+
+
+def _edited(
+    value: Any, path: Path, now_at: Path, edits: dict[Path, Any], origins: dict[str, Path]
+) -> Any:
+    """A copy with the edits made. `origins` gets the place that each value had before."""
+    origins[".".join(map(str, now_at))] = path
+    if path in edits or not isinstance(value, dict | list):
+        return edits.get(path, value)
+    steps: Iterable[Any] = (
+        [*value, *(p[-1] for p in edits if p[:-1] == path)]
+        if isinstance(value, dict)
+        else range(len(value))
+    )
+    kept = [step for step in dict.fromkeys(steps) if edits.get((*path, step)) is not REMOVED]
+    if isinstance(value, list):
+        return [
+            _edited(value[at], (*path, at), (*now_at, new), edits, origins)
+            for new, at in enumerate(kept)
+        ]
+    return {
+        name: _edited(value.get(name), (*path, name), (*now_at, name), edits, origins)
+        for name in kept
+    }

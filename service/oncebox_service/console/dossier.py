@@ -3,6 +3,7 @@
 import re
 from contextlib import suppress
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Any
 from urllib.parse import quote
 
@@ -13,13 +14,17 @@ from oncebox_core.catalog.expressions.errors import ExpressionError, UnfitValue
 from oncebox_core.catalog.expressions.scope import Scope
 from oncebox_core.catalog.expressions.templates import render
 from oncebox_core.catalog.model.kind import Kind
-from oncebox_core.operations import budgets
+from oncebox_core.operations import budgets, waits
 from oncebox_core.operations.scopes import job_scope
 from oncebox_core.store import catalogs
+from oncebox_core.store.access.callers import Caller
 from oncebox_core.store.audit import history
-from oncebox_core.store.effects import jobs
+from oncebox_core.store.effects import holds, jobs, search
+from oncebox_core.store.stats import dispatchers
 from oncebox_dispatcher.secrets import Secrets
 from oncebox_dispatcher.senders.mail import message_token
+
+_MOST_BEHIND = 20
 
 
 @dataclass(slots=True)
@@ -34,6 +39,12 @@ class Dossier:
     reference: tuple[str, str] | None = None
     budgets: list[dict[str, Any]] = field(default_factory=list)
 
+    judged_at: datetime | None = None
+    # It has a lease, but its dispatcher shows no sign of life.
+    is_abandoned: bool = False
+    blocker: Effect | None = None
+    behind: list[Effect] = field(default_factory=list)
+
     def entries(self, *events: str) -> list[HistoryEntry]:
         return [entry for entry in self.history if entry.event in events]
 
@@ -46,11 +57,27 @@ def readable_kind(tx: Transaction, name: str, version: int | None = None) -> Kin
     return None
 
 
-def compile_dossier(tx: Transaction, effect: Effect) -> Dossier:
+def compile_dossier(tx: Transaction, effect: Effect, caller: Caller) -> Dossier:
     kind = readable_kind(tx, effect.kind, effect.catalog_version)
     dossier = Dossier(effect, kind, history.read(tx, effect.id))
+    job = jobs.read_job(tx, effect.id)
+    dossier.judged_at = job.gated_at
+    if effect.state == State.RUNNING:
+        dossier.is_abandoned = not dispatchers.is_answering(
+            tx, dossier.entries("claimed")[-1].actor
+        )
+    awaited = waits.awaited_success(job)
+    behind = holds.held_by(
+        tx, [waits.success_of(effect.id), waits.ending_of(effect.id)], _MOST_BEHIND
+    )
+    for other in filter(
+        lambda each: caller.sees(each.kind), search.by_ids(tx, [*behind, awaited or 0])
+    ):
+        if other.id == awaited:
+            dossier.blocker = other
+        else:
+            dossier.behind.insert(0, other)
     if kind and not effect.erased:
-        job = jobs.read_job(tx, effect.id)
         scope = job_scope(job, kind).plus(provider_key=effect.provider_key or "")
         with suppress(ExpressionError, UnfitValue):  # A new effect may not render yet.
             dossier.reference = _reference(kind, effect)
@@ -108,7 +135,9 @@ def _budgets(tx: Transaction, kind: Kind, scope: Scope, effect: Effect) -> list[
     except ExpressionError:
         return []
     ledger = budgets.read_ledger(tx, shares, [effect.id], lock=False)
-    return [ledger.standing(share) | {"budget": share.budget} for share in shares]
+    return [
+        ledger.standing(share) | {"budget": share.budget, "limit": share.limit} for share in shares
+    ]
 
 
 def result_fields(tx: Transaction, name: str) -> dict[str, bool]:

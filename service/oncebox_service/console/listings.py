@@ -1,4 +1,4 @@
-"""Pages that list effects: the two queues, the search, an event and a run."""
+"""Pages that list effects: the search, an event, a conversation, a run, and providers' reports."""
 
 import re
 from collections.abc import Iterable
@@ -14,23 +14,26 @@ from oncebox._postgres.transactions import Transaction
 from oncebox.errors import Forbidden, InvalidInput, NotFound
 from oncebox.models import Effect
 from oncebox.states import State
+from oncebox_core.catalog.model.kind import Kind
 from oncebox_core.moments import moment
 from oncebox_core.operations import bulk, traces
 from oncebox_core.store import kinds
 from oncebox_core.store.access.callers import Caller
 from oncebox_core.store.access.confinement import the_tenant
 from oncebox_core.store.audit import history
-from oncebox_core.store.effects import search
+from oncebox_core.store.effects import links, provider_reports, search
 from oncebox_core.store.effects.search import Filter
 from oncebox_core.store.stats import tenants
 from oncebox_service.api.requests import backend_of
+from oncebox_service.api.responses import csv_response
 from oncebox_service.console.dossier import readable_kind
-from oncebox_service.console.pages import Context, SignedIn, go_to, page_router, status_of
+from oncebox_service.console.pages import HEADERS, Context, SignedIn, go_to, page_router, status_of
 from oncebox_service.console.templating import MOST_COUNTED
 from oncebox_service.presenting import timeline
 
 router = page_router()
 PAGE_SIZE = 50
+_MOST_REPORTS = 200
 
 
 class Search(BaseModel):
@@ -39,6 +42,7 @@ class Search(BaseModel):
     key: str = ""
     run: str = ""
     conversation: str = ""
+    about: str = ""
     value: str = ""
     kind: str = ""
     state: str = ""
@@ -46,6 +50,7 @@ class Search(BaseModel):
     until: str = ""
     ended: str = ""
     duplicates: str = ""
+    open: str = ""
 
     def filter(self, caller: Caller) -> Filter:
         if self.state and self.state not in list(State):
@@ -60,6 +65,8 @@ class Search(BaseModel):
             run_id=self.run.strip() or None,
             conversation=self.conversation.strip() or None,
             value=self.value.strip() or None,
+            about=self.about.strip() or None,
+            is_dismissed=False if self.open else None,
             possible_duplicate=bool(self.duplicates),
             since=_moment("From", self.since),
             until=until,
@@ -73,26 +80,34 @@ def _moment(what: str, text: str) -> datetime | None:
     return moment(what, zoned, direction=-1) if zoned else None
 
 
-def listed(tx: Transaction, effects: Iterable[Effect]) -> Context:
-    """What the list of effects needs: them, and their kinds."""
+def listed(tx: Transaction, effects: Iterable[Effect], caller: Caller) -> Context:
+    """What the list of effects needs: them, their kinds, and the reversals of those that were undone."""
     effects = list(effects)
     definitions = {name: readable_kind(tx, name) for name in {effect.kind for effect in effects}}
-    return {"effects": effects, "definitions": definitions}
+    undone = links.reversals(tx, [effect.id for effect in effects])
+    seen = {
+        each.id: each for each in search.by_ids(tx, list(undone.values())) if caller.sees(each.kind)
+    }
+    reversals = {
+        original: seen[reversal] for original, reversal in undone.items() if reversal in seen
+    }
+    return {"effects": effects, "definitions": definitions, "reversals": reversals}
 
 
-@router.get("/approvals")
-async def approvals(visit: SignedIn) -> Response:
-    return await visit.page("queue", lambda tx: _queue(tx, visit.caller, State.AWAITING_APPROVAL))
+@router.get("/effects.csv")
+async def export(visit: SignedIn, query: Annotated[Search, Query()]) -> Response:
+    return await csv_response(backend_of(visit.request), query.filter(visit.caller), HEADERS)
 
 
-@router.get("/doubts")
-async def doubts(visit: SignedIn) -> Response:
-    return await visit.page("queue", lambda tx: _queue(tx, visit.caller, State.IN_DOUBT))
+@router.get("/reports")
+async def reports(visit: SignedIn) -> Response:
+    def read(tx: Transaction) -> Context:
+        return {
+            "reports": provider_reports.unapplied(tx, visit.caller.kinds, _MOST_REPORTS),
+            "most": _MOST_REPORTS,
+        }
 
-
-def _queue(tx: Transaction, caller: Caller, state: State) -> Context:
-    oldest = search.matching_ids(tx, Filter(caller.kinds, (state,)), PAGE_SIZE)
-    return {"state": state, **listed(tx, reversed(search.by_ids(tx, oldest)))}
+    return await visit.page("reports", read)
 
 
 class _Page(Search):
@@ -108,8 +123,10 @@ async def find(visit: SignedIn, query: Annotated[_Page, Query()]) -> Response:
     def results(tx: Transaction) -> Context:
         page = search.search(tx, query.filter(visit.caller), PAGE_SIZE, query.cursor or None)
         states = {effect.state for effect in page.effects}
-        verbs = [verb for verb in ("retry", "cancel") if states & set(bulk.ELIGIBLE[verb])]
-        return form(tx) | listed(tx, page.effects) | {"page": page, "verbs": verbs}
+        verbs = [
+            verb for verb in ("retry", "dismiss", "cancel") if states & set(bulk.ELIGIBLE[verb])
+        ]
+        return form(tx) | listed(tx, page.effects, visit.caller) | {"page": page, "verbs": verbs}
 
     try:
         return await visit.page("search", results)
@@ -144,6 +161,8 @@ async def find_anything(visit: SignedIn, q: str = "") -> Response:
             return go_to("/effects", tenant=tenant, key=key)
         if number := re.fullmatch(r"#([0-9]{1,18})", text):
             return visit.go_to(f"/effects/{number[1]}")
+        if search.count(tx, Filter(seen, about=text), 1):
+            return visit.go_to("/effects", about=text)
         return visit.go_to("/effects", value=text)
 
     return await backend_of(visit.request).run(place) if text else visit.go_to("/effects")
@@ -155,9 +174,42 @@ async def event(visit: SignedIn, key: str) -> Response:
         found = reading.for_event(tx, checked_name("key", key), the_tenant(tx))
         if not (effects := [effect for effect in found if visit.caller.sees(effect.kind)]):
             raise NotFound(f"Nothing is recorded for the event {key}. Check its key.")
-        return {"key": key, **listed(tx, effects)}
+        context = listed(tx, effects, visit.caller)
+        return {"key": key, "earlier": _predecessors(effects, context["definitions"]), **context}
 
     return await visit.page("event", read)
+
+
+def _predecessors(
+    effects: list[Effect], kinds: dict[str, Kind | None]
+) -> dict[tuple[int, str], list[Effect]]:
+    """For each effect and each kind that it comes after, those that share its `one_per` values."""
+
+    def values(effect: Effect) -> dict[str, str]:
+        kind = kinds[effect.kind]
+        key = (
+            re.sub(r"#[0-9]+\Z", "", effect.idempotency_key)
+            if kind and kind.several
+            else effect.idempotency_key
+        )
+        names = kind.one_per if kind else []
+        return dict(zip(names[::-1], key.split("/")[::-1], strict=False))
+
+    known = {effect.id: values(effect) for effect in effects}
+    return {
+        (effect.id, name): [
+            other
+            for other in effects
+            if other.kind == name
+            and all(
+                known[effect.id].get(field, value) == value
+                for field, value in known[other.id].items()
+            )
+        ]
+        for effect in effects
+        if (kind := kinds[effect.kind])
+        for name in kind.after
+    }
 
 
 @router.get("/conversation")
@@ -171,7 +223,12 @@ async def conversation(visit: SignedIn, id: str) -> Response:
             if effect.revision > 1
         }
         total = search.count(tx, Filter(visit.caller.kinds, conversation=id), MOST_COUNTED)
-        return {"id": id, "total": total, "corrections": corrections, **listed(tx, effects)}
+        return {
+            "id": id,
+            "total": total,
+            "corrections": corrections,
+            **listed(tx, effects, visit.caller),
+        }
 
     return await visit.page("conversation", read)
 

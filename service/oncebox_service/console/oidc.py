@@ -10,8 +10,9 @@ from oncebox._limits import checked_name
 from oncebox.errors import Forbidden
 from oncebox_core.store.access.callers import Caller
 from oncebox_dispatcher.telemetry.logs import log, where_raised
-from oncebox_service.console.pages import page_router
-from oncebox_service.console.signing_in import begin_session, own_path, sign_in_page
+from oncebox_service.console import cookies
+from oncebox_service.console.pages import own_path, page_router, sign_in_page
+from oncebox_service.console.signing_in import begin_session
 from oncebox_service.runtime.settings import Settings
 
 _CALLBACK = "/sign-in/callback"
@@ -39,23 +40,32 @@ def add_oidc(app: FastAPI, settings: Settings) -> None:
     @router.get("/sign-in/oidc")
     async def leave(request: Request, next: str = "/") -> Response:
         request.session["next"] = own_path(next[:1000])
+        # The provider's own session outlives ours, and would let the next person in as the last.
+        asked = {"prompt": "login"} if cookies.someone_left(request) else {}
         try:
-            redirect: Response = await provider.authorize_redirect(request, callback)
+            redirect: Response = await provider.authorize_redirect(request, callback, **asked)
         except Exception as error:
             return _failed(request, error)
         return redirect
 
     @router.get(_CALLBACK)
     async def come_back(request: Request) -> Response:
+        # Authlib would keep the keys, and miss a new one that has the name of the old.
+        provider.server_metadata.pop("jwks", None)
         try:
             claims = (await provider.authorize_access_token(request))["userinfo"]
         except Exception as error:
             return _failed(request, error)
+        next = request.session.pop("next", "/")
         try:
             caller = _caller(claims, settings)
         except Forbidden as error:
-            return sign_in_page(request, "/", str(error), 403)
-        return await begin_session(request, caller, request.session.pop("next", "/"))
+            response = sign_in_page(request, next, str(error), 403)
+            cookies.note_leaving(request, response)  # They may have another account to try.
+            return response
+        response = await begin_session(request, caller, next)
+        cookies.note_leaving(request, response, has_left=False)
+        return response
 
     app.include_router(router)
     # It holds only a flow's state and nonce. Every replica has the secret that signs it.
@@ -64,7 +74,7 @@ def add_oidc(app: FastAPI, settings: Settings) -> None:
         secret_key=f"oncebox flow {settings.oidc_client_secret}",
         session_cookie="oncebox_flow",
         max_age=_FLOW_SECONDS,
-        path="/sign-in",
+        path=f"{settings.root}/sign-in",
         https_only=settings.public_url.scheme == "https",
     )
 
@@ -80,6 +90,21 @@ def _failed(request: Request, error: Exception) -> Response:
     return sign_in_page(request, "/", message, 403)
 
 
+def _require_own_address(claims: Mapping[str, Any]) -> None:
+    """Rules and roles go by it, so it must not be an address that anyone could claim."""
+    address = claims.get("email")
+    if claims.get("email_verified") in (False, "false"):
+        raise Forbidden(
+            f"Your identity provider has not verified {address}. Verify it there first."
+        )
+    is_entra = "tid" in claims and "oid" in claims
+    if is_entra and claims.get("xms_edov") not in (True, "true", "1"):
+        raise Forbidden(
+            f"Microsoft Entra lets an address be edited, and does not vouch for {address}. "
+            "Have the optional claim xms_edov added to the ID token, or ONCEBOX_OIDC_NAME_CLAIM set to oid."
+        )
+
+
 def _caller(claims: Mapping[str, Any], settings: Settings) -> Caller:
     name = claims.get(settings.oidc_name_claim)
     if not isinstance(name, str) or not name:
@@ -87,10 +112,21 @@ def _caller(claims: Mapping[str, Any], settings: Settings) -> Caller:
             f"Your identity provider sent no {settings.oidc_name_claim}. "
             "Have ONCEBOX_OIDC_SCOPE or ONCEBOX_OIDC_NAME_CLAIM corrected."
         )
-    # Rules name approvers by this, so it must not be an address that anyone could claim.
-    if settings.oidc_name_claim == "email" and claims.get("email_verified") in (False, "false"):
-        raise Forbidden(f"Your identity provider has not verified {name}. Verify it there first.")
-    groups = claims.get(settings.oidc_groups_claim) or []
+    if "email" in (settings.oidc_name_claim, settings.oidc_groups_claim):
+        _require_own_address(claims)
+    is_left_out = "groups" in (claims.get("_claim_names") or ()) or claims.get("hasgroups")
+    if is_left_out and settings.oidc_groups_claim not in claims:
+        raise Forbidden(
+            f"{name} is in too many groups for the identity provider to list them. "
+            "Have it assign app roles, and ONCEBOX_OIDC_GROUPS_CLAIM set to roles."
+        )
+    if settings.oidc_groups_claim not in claims:
+        raise Forbidden(
+            f"Your identity provider sent no {settings.oidc_groups_claim} claim, so {name} is in "
+            "no group that has a role here. "
+            "Have ONCEBOX_OIDC_GROUPS_CLAIM checked. Google sends no groups, so use email or hd there."
+        )
+    groups = claims[settings.oidc_groups_claim] or []
     groups = groups if isinstance(groups, list) else [groups]
     held = [
         found for group in groups for each in settings.oidc_roles if (found := each.given_to(group))

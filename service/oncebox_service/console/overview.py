@@ -7,11 +7,14 @@ from typing import Literal
 from fastapi import Response
 
 from oncebox._postgres.transactions import Transaction
+from oncebox.errors import WrongState
 from oncebox.states import State
 from oncebox_core.operations import pausing
 from oncebox_core.operations.orders import Order
 from oncebox_core.operations.reports import fresh_report
-from oncebox_core.store.effects import search
+from oncebox_core.store import kinds
+from oncebox_core.store.access.confinement import the_tenant
+from oncebox_core.store.effects import provider_reports, search
 from oncebox_core.store.effects.search import Filter
 from oncebox_core.store.stats import health, measures, tenants
 from oncebox_service.api.requests import backend_of
@@ -56,8 +59,11 @@ async def overview(visit: SignedIn, period: Literal["1h", "24h", "7d"] = "24h") 
             "report": report,
             "scores": scorecard.scores(report),
             "failed": search.count(
-                tx, Filter(seen, (State.FAILED,), ended_since=since), MOST_COUNTED
+                tx,
+                Filter(seen, (State.FAILED,), ended_since=since, is_dismissed=False),
+                MOST_COUNTED,
             ),
+            "flagged": sum(provider_reports.flagged_by_kind(tx, seen, since).values()),
             "throughput": charts.throughput(flow),
             "backlog": charts.backlog(flow),
             "kinds": [
@@ -70,6 +76,16 @@ async def overview(visit: SignedIn, period: Literal["1h", "24h", "7d"] = "24h") 
     return await visit.page("overview", read)
 
 
+def switch_or_say_why(tx: Transaction, verb: str, kind: str | None, order: Order) -> None:
+    """A second click is let through. Someone else's earlier order is not passed off as this one."""
+    if (pausing.pause if verb == "pause" else pausing.resume)(tx, kind, order):
+        return
+    last = kinds.last_switch(tx, kind, the_tenant(tx))
+    if last and (last.actor, last.reason) != (order.actor, order.reason):
+        first = Order(last.actor, last.reason).says(f"It was already {last.event}")
+        raise WrongState(f"{first} Nothing of yours was saved.")
+
+
 @router.post("/kinds/{kind}/{verb}")
 async def switch(
     visit: SignedIn, form: Form, kind: str, verb: Literal["pause", "resume"]
@@ -77,7 +93,5 @@ async def switch(
     visit.caller.require_right(verb)
     visit.caller.require_kind(kind)
     order = Order(visit.caller.actor, form.get("reason", "").strip() or None)
-    await backend_of(visit.request).run(
-        pausing.pause if verb == "pause" else pausing.resume, kind, order
-    )
+    await backend_of(visit.request).run(switch_or_say_why, verb, kind, order)
     return visit.go_to("/#kinds")

@@ -1,9 +1,10 @@
 """What every page shares: who is looking, the frame around it, its headers and its errors."""
 
+import re
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from typing import Annotated, Any
-from urllib.parse import parse_qsl, urlencode
+from urllib.parse import parse_qsl, quote, urlencode
 
 from fastapi import APIRouter, Depends, Request, Response
 from fastapi.exceptions import RequestValidationError
@@ -11,6 +12,7 @@ from fastapi.responses import HTMLResponse, RedirectResponse
 from fastapi.routing import APIRoute
 
 from oncebox import _http_errors
+from oncebox._jsontext import dumps
 from oncebox._postgres.database import DATABASE_ERRORS, sqlstate
 from oncebox._postgres.transactions import Transaction
 from oncebox.errors import InvalidInput, NotFound, OnceboxError, Unauthenticated
@@ -26,7 +28,7 @@ from oncebox_service.console import cookies
 from oncebox_service.console.templating import MOST_COUNTED, templates
 
 Context = dict[str, Any]
-_HEADERS = {
+HEADERS = {
     "Content-Security-Policy": "default-src 'none'; style-src 'self'; img-src 'self'; "
     "form-action 'self'; frame-ancestors 'none'; base-uri 'none'",
     "X-Content-Type-Options": "nosniff",
@@ -76,7 +78,7 @@ async def _visit(request: Request) -> Visit:
     return Visit(request, admit(request, caller, tenant, verb if verb in RIGHTS else None))
 
 
-async def _form(request: Request) -> dict[str, str]:
+async def read_form(request: Request) -> dict[str, str]:
     try:
         text = (await limited_body(request)).decode()
         form = dict(parse_qsl(text, keep_blank_values=True, errors="strict", max_num_fields=1000))
@@ -84,8 +86,13 @@ async def _form(request: Request) -> dict[str, str]:
         if isinstance(error, OnceboxError):
             raise
         raise InvalidInput("The form could not be read. Reload the page and try again.") from None
-    cookies.require_own_form(request, form.get("proof", ""))
     return {name: value.replace("\r\n", "\n") for name, value in form.items()}
+
+
+async def _form(request: Request) -> dict[str, str]:
+    form = await read_form(request)
+    cookies.require_own_form(request, form.get("proof", ""))
+    return form
 
 
 SignedIn = Annotated[Visit, Depends(_visit)]
@@ -98,19 +105,33 @@ def render(request: Request, name: str, context: Context, status: int = 200) -> 
         "tenant": getattr(request.state, "tenant", None),
         "has_tenants": False,
         "path": request.url.path,
+        "root": request.app.state.settings.root,
+        "filters": [
+            each
+            for each in request.query_params.multi_items()
+            if each[0] not in ("tenant", "cursor", "page", "did")
+        ],
         "proof": cookies.proof(cookies.read(request)),
         "waiting": {},
         "error": None,
     }
     return HTMLResponse(
-        templates.get_template(f"{name}.html").render(frame | context), status, _HEADERS
+        templates.get_template(f"{name}.html").render(frame | context),
+        status,
+        _headers_for(request),
     )
+
+
+def _headers_for(request: Request) -> dict[str, str]:
+    """The address of an approver's link is its secret."""
+    is_link = request.url.path.startswith("/approve/")
+    return HEADERS | ({"Referrer-Policy": "no-referrer"} if is_link else {})
 
 
 def go_to(path: str, **query: object) -> Response:
     path, mark, place = path.partition("#")
     return RedirectResponse(
-        (f"{path}?{urlencode(query)}" if query else path) + mark + place, 303, _HEADERS
+        (f"{path}?{urlencode(query)}" if query else path) + mark + place, 303, HEADERS
     )
 
 
@@ -139,13 +160,48 @@ def error_page(request: Request, error: Exception) -> Response:
     return render(request, "error", {"message": message, "status": status}, status)
 
 
+async def _keeping_the_form(request: Request) -> Response:
+    """The session ended while a form was open. What was typed waits in the page for the sign-in."""
+    form = {name: value for name, value in (await read_form(request)).items() if name != "proof"}
+    kept = {"to": f"{request.url.path}?{request.url.query}".removesuffix("?"), "form": form}
+    error = "Your session had ended, so nothing was changed. Sign in again, and what you typed comes back."
+    return sign_in_page(request, "/", error, 403, dumps(kept))
+
+
+def own_path(given: str) -> str:
+    """Where to go after signing in: never to another site."""
+    return given if re.fullmatch(r"/(?![/\\])[!-~]{0,2000}", given) else "/"
+
+
+def sign_in_page(
+    request: Request, next: str, error: str | None, status: int = 200, kept: str = ""
+) -> Response:
+    secret = cookies.read(request) or cookies.fresh()
+    context = {
+        "next": own_path(next),
+        "error": error,
+        "kept": quote(kept),
+        "proof": cookies.proof(secret),
+        "has_oidc": bool(request.app.state.settings.oidc_issuer),
+    }
+    response = render(request, "sign_in", context, status)
+    if not cookies.read(request):
+        cookies.write(request, response, secret)
+    return response
+
+
 class _PageRoute(APIRoute):
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
 
         async def with_error_page(request: Request) -> Response:
             try:
-                return await handle(request)
+                try:
+                    return await handle(request)
+                except Unauthenticated:
+                    if request.method != "POST" or not cookies.is_from_our_page(request):
+                        raise
+                    return await _keeping_the_form(request)
             except (OnceboxError, RequestValidationError, *DATABASE_ERRORS) as error:
                 return error_page(request, error)
 

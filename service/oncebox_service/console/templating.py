@@ -35,10 +35,12 @@ def ago(moment: datetime) -> str:
     )
 
 
-def linked(reason: str) -> Markup:
+@pass_context
+def linked(context: Context, reason: str) -> Markup:
     """A reason, with each effect that it names as a link."""
     text = str(escape(fields.visible(reason)))
-    return Markup(re.sub(r"\beffect ([0-9]{1,18})\b", r'<a href="/effects/\1">\g<0></a>', text))
+    link = rf'<a href="{escape(context["root"])}/effects/\1">\g<0></a>'
+    return Markup(re.sub(r"\b[Ee]ffect ([0-9]{1,18})\b", link, text))
 
 
 @pass_context
@@ -47,7 +49,7 @@ def url(context: Context, path: str, **query: Any) -> str:
     given = {
         name: value for name, value in ({"tenant": context.get("tenant")} | query).items() if value
     }
-    return f"{path}?{urlencode(given, doseq=True)}" if given else path
+    return str(context["root"]) + (f"{path}?{urlencode(given, doseq=True)}" if given else path)
 
 
 def _shown(value: Any) -> Any:
@@ -72,6 +74,9 @@ templates.filters |= {
     "amount": lambda number: words.amount(float(number)),
     "capped": lambda count: f"{MOST_COUNTED:,}+" if count >= MOST_COUNTED else f"{count:,}",
     "fields": fields.describe,
+    "input_label": lambda name: fields.label(
+        " ".join(re.findall(r"\w+", name.removeprefix("field")))
+    ),
     "label": fields.label,
     "linked": linked,
     "summary": fields.summary,

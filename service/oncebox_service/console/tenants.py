@@ -5,10 +5,10 @@ from typing import Annotated, Literal
 from fastapi import Query, Response
 
 from oncebox._postgres.transactions import Transaction
-from oncebox_core.operations import pausing
 from oncebox_core.operations.orders import Order
 from oncebox_core.store.stats import tenants
 from oncebox_service.api.requests import backend_of
+from oncebox_service.console.overview import switch_or_say_why
 from oncebox_service.console.pages import Context, Form, SignedIn, go_to, page_router
 
 router = page_router()
@@ -33,7 +33,5 @@ async def switch(visit: SignedIn, form: Form, verb: Literal["pause", "resume"]) 
     visit.caller.require_right(verb)
     visit.caller.require_every_kind()
     order = Order(visit.caller.actor, form.get("reason", "").strip() or None)
-    await backend_of(visit.request).run(
-        pausing.pause if verb == "pause" else pausing.resume, None, order
-    )
+    await backend_of(visit.request).run(switch_or_say_why, verb, None, order)
     return go_to("/tenants")

@@ -40,7 +40,7 @@ def scores(report: Report) -> list[Score]:
         Score("Cost per complete workflow", amount(cost.cost_per_complete_workflow), spent),
         Score(
             "Business outcomes",
-            f"{sum(each.count for each in report.business_outcomes):,}",
+            f"{report.business_outcome_count:,}",
             ", ".join(outcomes) or "None reported in notes",
         ),
     ]

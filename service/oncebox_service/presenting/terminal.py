@@ -25,6 +25,7 @@ _COLOURS = {
     "in_doubt": "bold magenta",
     "awaiting_approval": "bold yellow",
     "waiting": "yellow",
+    "accepted": "cyan",
     "cancelled": "dim",
 }
 

@@ -21,6 +21,10 @@ _HEADLINES = {
     "replaced": "Corrected by {actor}",
     "claimed": "Attempt {attempt} started by {actor}",
     "confirmed": "Attempt {attempt} confirmed",
+    "accepted": "Attempt {attempt} accepted",
+    "late_accepted": "Accepted, late",
+    "overdue": "Overdue",
+    "sent_back": "Sent back",
     "not_sent": "Attempt {attempt} not sent",
     "refused": "Attempt {attempt} refused",
     "unknown": "Attempt {attempt} has an unknown outcome",
@@ -105,6 +109,8 @@ def _waiting_for(effect: Effect, served_kinds: list[str]) -> str | None:
             )
         case State.AWAITING_APPROVAL:
             return f"A person: `oncebox approve {effect.id} --revision {effect.revision}`, or `reject`."
+        case State.ACCEPTED:
+            return "The provider's report, or a lookup. At the kind's deadline it is put in doubt."
         case State.RUNNING:
             return f"The provider's answer to attempt {effect.attempt}."
         case State.PROPOSED | State.WAITING | State.READY if effect.kind not in served_kinds:

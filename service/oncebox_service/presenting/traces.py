@@ -20,7 +20,8 @@ def print_trace(found: dict[str, Any]) -> None:
         execution = effect["execution"]
         rows += [
             (f"Effect {effect['id']}", f"{decision['action']}, {effect['state']}"),
-            ("  decision", dumps(decision["payload"])),
+            ("  decision", dumps(decision["asked"])),
+            ("  stands", decision["payload"] != decision["asked"] and dumps(decision["payload"])),
             *(("  recommended", dumps(each)) for each in decision["recommendations"]),
         ]
         if policy:

@@ -15,6 +15,7 @@ from oncebox_core.store.access import tokens
 from oncebox_core.store.access.callers import Caller
 from oncebox_core.store.access.confinement import confine
 from oncebox_service.runtime.contention import SharedOutbox
+from oncebox_service.webhooks.receivers import Receivers
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -26,6 +27,7 @@ class Backend:
     def __init__(self, database_url: str) -> None:
         self._outbox = SharedOutbox(connect_async(database_url, _CONNECTIONS).sync_engine)
         self._outbox.database = Database(self._outbox.engine, _PATIENCE_SECONDS)
+        self.webhooks = Receivers(database_url)
         self._lookups: dict[str, asyncio.Task[Caller | None]] = {}
 
     def confined(self, tenants: tuple[str, ...] | None) -> "Backend":
@@ -75,6 +77,7 @@ class Backend:
         return caller
 
     async def close(self) -> None:
+        await self.webhooks.close()
         await self._outbox.database.close_async()
 
 

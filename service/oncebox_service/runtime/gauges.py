@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from datetime import UTC, datetime, timedelta
 
 from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
@@ -12,6 +13,7 @@ from oncebox._postgres.revision import require_schema
 from oncebox._postgres.transactions import Transaction
 from oncebox.errors import OnceboxError
 from oncebox_core.store import guards
+from oncebox_core.store.effects import provider_reports
 from oncebox_core.store.stats import health, measures, server, tenants
 from oncebox_core.store.stats.health import KindHealth
 from oncebox_core.store.stats.measures import Sums
@@ -67,6 +69,9 @@ def read_metrics(tx: Transaction) -> Iterator[Metric]:
     kinds = health.kinds(tx)
     queues = tenants.queues(tx)
     yield from _operations([_of_sound_tenants(kind, queues) for kind in kinds])
+    yield _flagged(
+        provider_reports.flagged_by_kind(tx, None, datetime.now(UTC) - timedelta(hours=1)), kinds
+    )
     yield _tenants(queues, tenants.succeeding(tx))
     yield from _agents(measures.all_time(tx), [kind.name for kind in kinds])
 
@@ -84,6 +89,17 @@ def _of_sound_tenants(kind: KindHealth, queues: list[Queue]) -> KindHealth:
         backlog[state] = replace(backlog[state], oldest_seconds=oldest)
     due = sum(each.due for each in sound if each.state in ("proposed", "ready"))
     return replace(kind, backlog=backlog, due=min(kind.due, due))
+
+
+def _flagged(counts: dict[str, int], kinds: list[KindHealth]) -> Metric:
+    family = GaugeMetricFamily(
+        "oncebox_flagged_reports",
+        "Providers' reports that were flagged in the last hour.",
+        labels=["kind"],
+    )
+    for kind in kinds:
+        family.add_metric([kind.name], counts.get(kind.name, 0))
+    return family
 
 
 def _tenants(queues: list[Queue], succeeding: dict[str, int]) -> Metric:
@@ -120,7 +136,13 @@ def _operations(kinds: list[KindHealth]) -> Iterator[Metric]:
         "secret_missing", "Whether a live dispatcher lacks a secret that the kind needs."
     )
     window = gauge("key_window_seconds", "The least time left to repeat an unknown outcome safely.")
+    failing = gauge("failing", "Unfinished effects that have been tried three times or more.")
+    stuck = gauge(
+        "stuck", "Effects that wait for one which has failed, or was rejected or cancelled."
+    )
     for kind in kinds:
+        failing.add_metric([kind.name], kind.failing)
+        stuck.add_metric([kind.name], kind.stuck)
         for state, waiting in kind.backlog.items():
             backlog.add_metric([kind.name, state], waiting.count)
             age.add_metric([kind.name, state], waiting.oldest_seconds)

@@ -10,7 +10,11 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 from oncebox._tenants import checked_tenant
 from oncebox.errors import InvalidInput
 from oncebox_core.durations import Seconds
+from oncebox_core.operations.approval_links import SHORTEST_SECRET
 from oncebox_core.store.access.callers import Role
+
+# Only a token can be a delegate or a reporter.
+_PEOPLES_ROLES = [role for role in Role if role not in (Role.DELEGATE, Role.REPORTER)]
 
 
 class GroupRole(NamedTuple):
@@ -34,9 +38,9 @@ def _group_roles(text: str) -> list[GroupRole]:
     for pair in filter(str.strip, text.split(",")):
         group, _, given = map(str.strip, pair.rpartition("="))
         role, colon, tenant = map(str.strip, given.partition(":"))
-        if not group or role not in list(Role) or (tenant == "*" and group.count("*") != 1):
+        if not group or role not in _PEOPLES_ROLES or (tenant == "*" and group.count("*") != 1):
             raise ValueError(
-                f"Write GROUP=ROLE,GROUP=ROLE, with roles among {', '.join(Role)}. "
+                f"Write GROUP=ROLE,GROUP=ROLE, with roles among {', '.join(_PEOPLES_ROLES)}. "
                 "For one tenant write GROUP=ROLE:TENANT, and for each its own customer-*=ROLE:*."
             )
         if colon and tenant != "*":
@@ -58,6 +62,7 @@ class Settings(BaseSettings):
     metrics_port: int | None = Field(None, ge=1, le=65535)
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     public_url: AnyHttpUrl | None = None
+    link_secret: str | None = Field(None, repr=False, min_length=SHORTEST_SECRET)
     mcp_origins: str = ""
     session: Seconds = 8 * 3600.0
     oidc_issuer: AnyHttpUrl | None = None
@@ -67,6 +72,11 @@ class Settings(BaseSettings):
     oidc_scope: str = "openid email profile"
     oidc_groups_claim: str = "groups"
     oidc_name_claim: str = "email"
+
+    @property
+    def root(self) -> str:
+        """The path under which a proxy serves us, or an empty string."""
+        return (self.public_url.path or "").rstrip("/") if self.public_url else ""
 
     def allowed_origins(self) -> list[str]:
         own = re.findall(r"^\w+://[^/]+", str(self.public_url or ""))

@@ -70,7 +70,7 @@ MISTAKES = [
     (GOOD + "      headers: {idempotency-key: x}\n", 14, "repeat sets this header"),
     (GOOD + "      replies: [{when: reply.stauts == 1, then: done}]\n", 14, "Did you mean status?"),
     (GOOD + "      replies: [{when: '1 + 1', then: done}]\n", 14, "true or false"),
-    (GOOD + "      replies: [{when: 'true', then: ok}]\n", 14, "'done', 'retry'"),
+    (GOOD + "      replies: [{when: 'true', then: ok}]\n", 14, "'done', 'accepted'"),
     (changed(URL, '"https://{{ payload.amount }}/x"'), 13, "never chooses a host"),
     (changed(URL, '"${BASE}{{ payload.amount }}"'), 13, "never chooses a host"),
     (changed(URL, '"https://example.com{{ key }}"'), 13, "never chooses a host"),

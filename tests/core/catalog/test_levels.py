@@ -21,9 +21,11 @@ def test_every_key_that_the_first_release_lacks_has_a_level():
     released = set((ROOT / "tests/release/0.1.0/surface.txt").read_text().splitlines())
     added = {line.split()[0] for line in set(catalog_keys()) - released} - {"expression"}
     listed = [key for keys in levels.ADDED.values() for key in keys]
-    # `include` is gone by the time a kind is stored, and a new value is listed under its key.
+    # No dispatcher reads `include` or `webhooks`, and a new value is listed under its key.
     listed += [
         "include",
+        "webhooks",
+        "replies.then",  # Its new value needs the kind's `accepted`, which has a level.
         *(key.rpartition(".")[0] for key in listed if key.startswith("notify.on")),
     ]
     assert added

@@ -4,7 +4,7 @@ from tests.support.api import Api, post
 from tests.support.http_provider import answer
 from tests.support.kinds import charge_kind, http_kind
 
-EVERYONE = {"agent", "approver", "operator", "viewer"}
+EVERYONE = {"agent", "approver", "operator", "viewer", "reporter", "delegate"}
 ALLOWED = {
     "POST /v1/tools/{kind}": {"agent"},
     "POST /v1/tools/{kind}/cancel": {"agent"},
@@ -19,8 +19,12 @@ ALLOWED = {
     "GET /v1/effects/{effect_id}": EVERYONE,
     "GET /v1/runs/{run_id}": EVERYONE,
     "POST /v1/runs/{run_id}/notes": {"agent"},
-    "POST /v1/effects/{effect_id}/approve": {"approver"},
-    "POST /v1/effects/{effect_id}/reject": {"approver"},
+    "GET /v1/effects.csv": EVERYONE,
+    "GET /v1/reports": EVERYONE,
+    "POST /v1/kinds/{kind}/settle": {"reporter"},
+    "POST /v1/effects/{effect_id}/approve": {"approver", "delegate"},
+    "POST /v1/effects/{effect_id}/reject": {"approver", "delegate"},
+    "POST /v1/effects/{effect_id}/dismiss": {"operator"},
     "POST /v1/effects/{effect_id}/retry": {"operator"},
     "POST /v1/effects/{effect_id}/cancel": {"operator"},
     "POST /v1/effects/{effect_id}/resolve": {"operator"},
@@ -41,7 +45,8 @@ def test_every_route_with_every_role_and_with_none(box, api):
     box.record()
     paths = api.client().get("/openapi.json").json()["paths"]
     routes = {f"{method.upper()} {path}" for path, methods in paths.items() for method in methods}
-    assert routes | {"POST /mcp"} == set(ALLOWED)
+    signed = {"POST /v1/webhooks/{name}", "POST /v1/webhooks/{name}/{tenant}"}
+    assert routes | {"POST /mcp"} == set(ALLOWED) | signed
     clients = {role: api.client(role) for role in EVERYONE}
     clients |= {"none": api.client(), "forged": api.client(token="obx_forged")}
     for route, allowed in ALLOWED.items():

@@ -28,8 +28,8 @@ def open_page(browser, api):
         if "Content Security Policy" in message.text:
             blocked.append(message.text)
 
-    def open_page(url=api.url):
-        contexts.append(browser.new_context(base_url=url))
+    def open_page(url=api.url, **options):
+        contexts.append(browser.new_context(base_url=url, **options))
         page = contexts[-1].new_page()
         page.set_default_timeout(PATIENCE_SECONDS * 1000)
         page.on("console", note)

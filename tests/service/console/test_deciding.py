@@ -4,21 +4,13 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.support import shop
+from tests.support.browsing import press, shown
 from tests.support.http_provider import answer
 
 
 @pytest.fixture(autouse=True)
 def catalog(box, provider):
     shop.open_shop(box, provider)
-
-
-def press(page, name):
-    with page.expect_navigation():
-        page.get_by_role("button", name=name, exact=True).click()
-
-
-def shown(page, label):
-    return page.locator(f".fields > div:has(> dt:text('{label}')) > dd").first.inner_text()
 
 
 def test_a_manager_judges_an_order_on_a_phone(box, provider, sign_in):
@@ -51,7 +43,7 @@ def test_correct_and_approve_changes_only_what_was_typed_over(box, provider, sig
     box.dispatch()
     page = sign_in("approver", at=f"/effects/{effect.id}")
     page.get_by_text("Correct it first").click()
-    for typed, complaint in (("1,500", "with no commas"), ("0", "minimum of 1")):
+    for typed, complaint in (("1,500", "with no commas"), ("0", "at least 1")):
         page.get_by_label("Quantity").fill(typed)
         page.get_by_label("Lines 2. Count").fill("40")
         page.keyboard.press("Enter")  # It decides nothing.
@@ -102,6 +94,7 @@ def test_a_stale_page_cannot_approve_a_changed_effect(box, provider, sign_in):
     press(page, "Approve")
     expect(page.get_by_role("alert")).to_contain_text("has changed since you saw it")
     box.drain()
+    page.goto(f"/effects/{effect.id}")
     assert (shown(page, "Quantity"), provider.requests) == ("9000", [])
     press(page, "Approve")
     box.drain()
@@ -143,8 +136,9 @@ def test_bulk_changes_touch_only_what_was_counted(box, provider, sign_in):
     press(page, "Retry 3 effects")
     box.drain()
     page.reload()  # Sends the form again.
-    expect(page.get_by_role("heading", name="Retried 0 effects")).to_be_visible()
-    assert (len(provider.effects), box.get(latecomer).attempt) == (2, 1)
+    expect(page.get_by_role("heading", name="Retried 3 effects")).to_be_visible()
+    box.drain()
+    assert (len(provider.requests), len(provider.effects), box.get(latecomer).attempt) == (7, 2, 1)
 
     page.goto("/")
     page.get_by_label("Pause Charge").click()
@@ -221,4 +215,6 @@ def test_an_approver_sees_the_path_and_query_and_hears_when_it_is_too_late(box, 
     assert shown(page, "Hard") == "Yes"
     box.cli("approve", effect.id)
     press(page, "Approve")
-    expect(page.get_by_role("alert")).to_contain_text("Someone else has decided")
+    expect(page.get_by_role("alert")).to_contain_text(
+        "Nothing of yours was saved. The last decision: Approved by"
+    )

@@ -1,15 +1,12 @@
-"""Set SCREENSHOTS to a folder to keep a picture of every page."""
-
-import os
 import re
 from datetime import UTC
 from urllib.parse import urlencode
 
 import pytest
-from axe_playwright_python.sync_playwright import Axe
 from playwright.sync_api import expect
 
 from tests.support import shop
+from tests.support.browsing import examine
 from tests.support.http_provider import answer
 
 MARKUP = "<img id=x src=x onerror=alert(1)>\"'><b id=x>{{7*7}}&amp;/../?#"
@@ -26,26 +23,6 @@ def pages(effects, text):
         f"/run?{urlencode({'id': text})}",
         f"/effects?{urlencode({'key': text})}",
     ]
-
-
-def examine(page, name):
-    """Desktop in the light and a phone in the dark cover every rule of the style sheet."""
-    folder = os.environ.get("SCREENSHOTS")
-    looks = [(1280, "light"), (360, "dark"), *[(1280, "dark"), (360, "light")] * bool(folder)]
-    for width, scheme in looks:
-        page.set_viewport_size({"width": width, "height": 600})
-        page.emulate_media(color_scheme=scheme)
-        if folder:
-            page.screenshot(path=f"{folder}/{name}-{width}-{scheme}.png", full_page=True)
-    page.evaluate("for (const each of document.querySelectorAll('details')) each.open = true")
-    page.evaluate(Axe().axe_script)
-    for width, scheme in looks:
-        page.set_viewport_size({"width": width, "height": 600})
-        page.emulate_media(color_scheme=scheme)
-        assert page.evaluate("document.documentElement.scrollWidth") <= width, name
-        found = page.evaluate("axe.run({preload: false, resultTypes: ['violations']})")
-        assert found["passes"]
-        assert [(name, v["id"], v["nodes"][0]["html"]) for v in found["violations"]] == []
 
 
 def test_empty_pages_are_accessible_and_fit_a_phone(box, provider, open_page, sign_in):

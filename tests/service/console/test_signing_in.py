@@ -6,7 +6,10 @@ import httpx
 import pytest
 from playwright.sync_api import expect
 
+from oncebox.errors import Forbidden
+from oncebox_service.console.oidc import _caller
 from oncebox_service.postgres.cluster import free_port
+from oncebox_service.runtime.settings import load_settings
 from tests.support import shop
 from tests.support.api import Api, new_token
 from tests.support.processes import Process
@@ -185,6 +188,42 @@ def test_openid_connect_maps_groups_to_roles(box, provider, open_page, issuer):
     box.dispatch()
     assert box.reaches(effect, "done").approvals[0]["by"] == "user:buyer@example.com"
     assert len(provider.effects) == 1
+
+
+def admitted(claims, roles, **settings):
+    caller = _caller(claims, load_settings(oidc_roles=roles, **settings))
+    return caller.actor, sorted(caller.roles)
+
+
+def test_google_sends_no_groups_so_roles_go_by_address_or_domain():
+    private = {"sub": "1", "email": "ann@example.com", "email_verified": True}
+    staff, ann = private | {"hd": "example.com"}, "user:ann@example.com"
+    roles = "ann@example.com=approver, example.com=viewer"
+    assert admitted(staff, roles, oidc_groups_claim="email") == (ann, ["approver"])
+    assert admitted(staff, roles, oidc_groups_claim="hd") == (ann, ["viewer"])
+    for claims, groups, refusal in (
+        (staff, "groups", "use email or hd"),
+        (private, "hd", "sent no hd claim"),
+        (staff | {"hd": "example.org"}, "hd", "in no group"),
+        (private | {"email_verified": False}, "email", "has not verified"),
+    ):
+        with pytest.raises(Forbidden, match=refusal):
+            admitted(claims, roles, oidc_groups_claim=groups, oidc_name_claim="sub")
+
+
+def test_entra_must_vouch_for_an_address_and_may_leave_groups_out():
+    person = {"tid": "t-1", "oid": "o-1", "email": "ann@example.com", "roles": ["Buyer"]}
+    roles, by_role = "Buyer=approver, g-1=viewer", {"oidc_groups_claim": "roles"}
+    vouched, ann = person | {"xms_edov": True}, "user:ann@example.com"
+    assert admitted(vouched | {"groups": ["g-1"]}, roles) == (ann, ["viewer"])
+    assert admitted(person, roles, **by_role, oidc_name_claim="oid") == ("user:o-1", ["approver"])
+    for claims in (person, person | {"xms_edov": False}):
+        with pytest.raises(Forbidden, match="does not vouch"):
+            admitted(claims, roles, **by_role)
+    for overage in ({"_claim_names": {"groups": "src1"}}, {"hasgroups": True}):
+        with pytest.raises(Forbidden, match="too many groups"):
+            admitted(vouched | overage, roles)
+        assert admitted(vouched | overage, roles, **by_role) == (ann, ["approver"])
 
 
 def test_partial_or_mistyped_settings_name_the_fix(box, monkeypatch):

@@ -129,3 +129,22 @@ tests:
       - expr: count by (alertname, severity, kind) (ALERTS{alertstate="firing"})
         eval_time: 10m
         exp_samples: [{labels: '{alertname="OnceboxSecretMissing", severity="warning", kind="charge"}', value: 1}]
+  - name: Calls are turned away, effects are stuck and a report is flagged, while accepted ones raise nothing
+    interval: 1m
+    input_series:
+      - {series: 'oncebox_failing{kind="charge"}', values: 280x20}
+      - {series: 'oncebox_failing{kind="sms"}', values: 280x20}
+      - {series: 'oncebox_paused{kind="sms"}', values: 1x20}
+      - {series: 'oncebox_breaker_open{kind="sms"}', values: 0x20}
+      - {series: 'oncebox_stuck{kind="mail"}', values: 1x20}
+      - {series: 'oncebox_flagged_reports{kind="refund"}', values: 0x15 1x5}
+      - {series: 'oncebox_backlog{kind="payout",state="accepted"}', values: 900x20}
+      - {series: 'oncebox_oldest_age_seconds{kind="payout",state="accepted"}', values: 200000+60x20}
+      - {series: 'oncebox_database_up', values: 1x20}
+    promql_expr_test:
+      - expr: count by (alertname, severity, kind) (ALERTS{alertstate="firing"})
+        eval_time: 18m
+        exp_samples:
+          - {labels: '{alertname="OnceboxCallsFailing", severity="warning", kind="charge"}', value: 1}
+          - {labels: '{alertname="OnceboxBehindAFailure", severity="warning", kind="mail"}', value: 1}
+          - {labels: '{alertname="OnceboxReportFlagged", severity="warning", kind="refund"}', value: 1}

@@ -10,6 +10,7 @@ from ruamel.yaml import YAML
 from oncebox_service.postgres.cluster import free_port
 from oncebox_service.runtime.gauges import OutboxCollector, read_metrics
 from tests.support import busy_day
+from tests.support.bank import ACCEPTS, payout_kind, settle
 from tests.support.http_provider import answer
 from tests.support.kinds import http_kind
 from tests.support.paths import ROOT
@@ -86,6 +87,24 @@ def test_gauges_say_how_each_kind_stands(box, provider):
     names = "recorded needed_a_person rejected first_attempts_confirmed reworded_repeats conflicts"
     assert [found[f"{name}_total", "charge"] for name in names.split()] == [6, 2, 2, 3, 1, 1]
     assert (found["run_cost",], found["complete_workflows",]) == (2, 2)
+
+
+def test_gauges_show_an_outage_that_opens_no_breaker_and_what_is_accepted(box, provider):
+    provider.default = ACCEPTS
+    provider.routes |= {"/401": answer(401), "/402": answer(402)}
+    urls = {"revoked": "${PROVIDER_URL}/401", "declined": "${PROVIDER_URL}/402"}
+    urls["unreachable"] = f"http://127.0.0.1:{free_port()}"
+    kinds = {name: http_kind(http={"url": url}) for name, url in urls.items()}
+    box.apply(**kinds, payout=payout_kind(), mail=http_kind(after=["declined"]))
+    for name in (*kinds, "payout", "mail"):
+        box.record(name)
+    settle(box, None)
+    box.dispatch()
+    raised = {("failing", "revoked"), ("failing", "unreachable"), ("stuck", "mail")}
+    raised |= {("flagged_reports", "payout"), ("backlog", "payout", "accepted")}
+    until(
+        lambda: raised <= {key for key, value in gauges(box).items() if value}, lambda: gauges(box)
+    )
 
 
 def test_a_scrape_reads_no_ended_effect_and_no_history(box, provider):

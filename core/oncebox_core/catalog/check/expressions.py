@@ -29,9 +29,10 @@ _GATED = frozenset({"facts", "results"})
 _ALSO = {
     **dict.fromkeys(SENDERS, _GATED | {"provider_key"}),
     "result": _GATED | {"provider_key", "reply"},
+    "accepted": _GATED | {"provider_key", "reply"},
     "notify": _GATED | {"effect", "result"},
     "undo": _GATED | {"effect", "result"},
-    "lookup": _GATED | {"provider_key"},
+    "lookup": _GATED | {"provider_key", "reference"},
     "subject": frozenset({"results"}),
 }
 _READS_SECRETS = (*SENDERS, "facts", "lookup")
@@ -41,7 +42,9 @@ _BEYOND_THE_AGENT = (("budgets", "limit"), ("policy", "approvers_from"))
 
 def expression_problems(kind: Kind) -> Iterator[Problem]:
     for place, found in walk(kind):
-        reads_answer = place[:2] in [("lookup", key) for key in ("found", "complete", "result")]
+        reads_answer = place[:2] in [
+            ("lookup", key) for key in ("found", "failed", "complete", "result")
+        ]
         is_stored = reads_answer or place[0] not in _READS_SECRETS
         if isinstance(found, Template) and found.references and is_stored:
             yield Problem(place, "This value is stored, so it cannot hold a ${...} reference.")
@@ -50,6 +53,8 @@ def expression_problems(kind: Kind) -> Iterator[Problem]:
             available |= {"reply"}
         if reads_answer:
             available |= {"answer"}
+        if place[0] == "policy" and place[2] == "ask":
+            available |= {"effect", "approver", "link"}
         if is_fixed := (place[0], place[-1]) in _BEYOND_THE_AGENT:
             available = frozenset({"facts"})
         if kind.per_tenant:
@@ -70,15 +75,15 @@ def _shapes(kind: Kind, place: Place) -> dict[str, Shape]:
         facts = facts[: facts.index(str(place[1]))]
     return {
         "payload": kind.payload.shape,
-        "facts": _record_of(facts),
-        "results": _record_of(kind.after),
-        "run": _record_of(_RUN_FIELDS),
-        "reply": _record_of(_MCP_REPLY if kind.mcp else ("status", "headers", "body")),
-        "effect": _record_of(("id", "state", "reason", "revision")),
+        "facts": record_of(facts),
+        "results": record_of(kind.after),
+        "run": record_of(_RUN_FIELDS),
+        "reply": record_of(_MCP_REPLY if kind.mcp else ("status", "headers", "body")),
+        "effect": record_of(("id", "state", "reason", "revision", "url")),
     }
 
 
-def _record_of(names: Iterable[str]) -> Shape:
+def record_of(names: Iterable[str]) -> Shape:
     schema: dict[str, Any] = {
         "properties": {name: {} for name in names},
         "additionalProperties": False,

@@ -7,9 +7,12 @@ from typing import Any
 
 from oncebox.errors import suggest
 from oncebox_core.catalog.check.senders import endpoint_problems, host_problems
-from oncebox_core.catalog.model.gate import Source
+from oncebox_core.catalog.expressions.templates import Template
+from oncebox_core.catalog.model.gate import Asking, Source
 from oncebox_core.catalog.model.kind import Kind
+from oncebox_core.catalog.model.walking import walk
 from oncebox_core.catalog.problems import Problem
+from oncebox_core.people import person
 
 SQL_PARAMETER = re.compile(r"""'[^']*'|"[^"]*"|--.*|(?<![:\w]):([A-Za-z_]\w*)""")
 DEFAULT_NOTIFICATION_FIELDS = ("effect_id", "kind", "key", "state", "reason", "result")
@@ -35,11 +38,17 @@ def gate_problems(kind: Kind) -> Iterator[Problem]:
             "approvals",
             "approvers",
             "approvers_from",
+            "ask",
+            "delegates",
         }:
             yield Problem(("policy", place, "then"), "Only a review has approvers. Write review.")
         if rule.approvers and rule.approvers_from:
             yield Problem(("policy", place, "approvers_from"), "Keep this or approvers, not both.")
-        if rule.approvers and len(set(rule.approvers)) < rule.approvals:
+        for key in ("ask", "delegates"):
+            if getattr(rule, key) and not (rule.approvers or rule.approvers_from):
+                fault = "This is only for approvers whom the rule names. Add approvers."
+                yield Problem(("policy", place, key), fault)
+        if rule.approvers and len(set(map(person, rule.approvers))) < rule.approvals:
             yield Problem(("policy", place, "approvers"), "Name as many as must approve, or more.")
 
 
@@ -78,6 +87,9 @@ def catalog_problems(kinds: Mapping[str, Kind], names: Iterable[str]) -> Iterato
         for place, notification in enumerate(kind.notify):
             found = record_problems(notification.kind, notification.payload, kinds, names)
             yield from (problem.under(name, "notify", place) for problem in found)
+        for place, asking in kind.askings.items():
+            found = _asking_problems(asking, kinds, names)
+            yield from (problem.under(name, "policy", place, "ask") for problem in found)
         if kind.undo:
             found = record_problems(kind.undo.kind, kind.undo.payload, kinds, names)
             yield from (problem.under(name, "undo") for problem in found)
@@ -87,7 +99,28 @@ def catalog_problems(kinds: Mapping[str, Kind], names: Iterable[str]) -> Iterato
                     (name, "after", place), f"There is no kind {earlier}. {suggest(earlier, names)}"
                 )
     yield from cycles(kinds, "after", lambda kind: kind.after)
-    yield from cycles(kinds, "notify", lambda kind: [each.kind for each in kind.notify])
+    yield from cycles(
+        kinds,
+        "notify",
+        lambda kind: (
+            [each.kind for each in kind.notify] + [each.kind for each in kind.askings.values()]
+        ),
+    )
+
+
+def _asking_problems(
+    asking: Asking, kinds: Mapping[str, Kind], names: Iterable[str]
+) -> Iterator[Problem]:
+    yield from record_problems(asking.kind, asking.payload, kinds, names)
+    if asking.payload is None:
+        yield Problem(("payload",), "This must be a mapping.")
+    if asking.kind in kinds and kinds[asking.kind].sql:
+        yield Problem(("kind",), f"{asking.kind} would store each link in a table. Use another.")
+    for place, found in walk(asking.payload):
+        expressions = found.expressions if isinstance(found, Template) else []
+        if any("link" in each.roots and each.source != "link" for each in expressions):
+            fault = "The link is filled in only when sending. Write {{ link }} alone, with text around it."
+            yield Problem(("payload", *place), fault)
 
 
 def record_problems(

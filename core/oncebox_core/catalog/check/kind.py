@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from oncebox.errors import suggest
 from oncebox_core.catalog.check.expressions import expression_problems
 from oncebox_core.catalog.check.gate import gate_problems
+from oncebox_core.catalog.check.later import acceptance_problems
 from oncebox_core.catalog.check.literals import unexpanded
 from oncebox_core.catalog.check.schema_keywords import unknown_keywords
 from oncebox_core.catalog.check.senders import sender_problems
@@ -22,6 +23,7 @@ def review(kind: Kind) -> Iterator[Problem]:
     yield from _field_lists(kind)
     yield from sender_problems(kind)
     yield from gate_problems(kind)
+    yield from acceptance_problems(kind)
     yield from _repeat(kind)
     yield from _similar(kind)
     yield from expression_problems(kind)

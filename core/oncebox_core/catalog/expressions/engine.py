@@ -45,6 +45,10 @@ VARIABLES = {
     "effect": _MAP,
     "result": _Type.DYN,
     "answer": _Type.DYN,
+    "reference": _Type.STRING,
+    "webhook": _MAP,
+    "approver": _Type.STRING,
+    "link": _Type.STRING,
 }
 _INEXACT = "cannot be written in minor units"
 
@@ -59,6 +63,10 @@ def _minor_units(amount: float | int | str, digits: int) -> int:
     except InvalidOperation:
         pass
     raise ValueError(f"{amount} {_INEXACT} with {digits} decimal places")
+
+
+def loop_variables(source: str) -> set[str]:
+    return {token[2] for token in _TOKEN.finditer(source) if token[2]}
 
 
 def compile_errors(error: RuntimeError) -> list[str]:

@@ -9,13 +9,21 @@ from typing import Any
 
 from oncebox._jsontext import shortest
 from oncebox_core.catalog.expressions import numbers
-from oncebox_core.catalog.expressions.engine import CEL_STRING, VARIABLES, Program, compile_errors
+from oncebox_core.catalog.expressions.engine import (
+    CEL_STRING,
+    VARIABLES,
+    Program,
+    compile_errors,
+    loop_variables,
+)
 from oncebox_core.catalog.expressions.errors import ExpressionError, MaskedValue, UnfitValue
 from oncebox_core.catalog.expressions.scope import Scope
 
 _FIELD_PATH = re.compile(
-    r"(?:payload|key|event_key|kind|provider_key|reply|results?|answer|tenant|connection)(?:\.[A-Za-z_]\w*)*"
+    r"(?:payload|key|event_key|kind|provider_key|reply|results?|answer|webhook|tenant|connection)(?:\.[A-Za-z_]\w*)*"
 )
+# Catalogs that are older than these variables may use their names in loops.
+_COMMON_WORDS = frozenset({"tenant", "connection", "reference", "webhook", "approver", "link"})
 _OPTIONAL = re.compile(r"[.[]\?|\bhas\(")
 _WORD = re.compile(rf"{CEL_STRING}|(?<![\w.?])([a-z_]+)\b")
 _ACCOUNTS_FIELD = re.compile(r"""(?<![\w.])connection\b(?:\.\??(\w+)|\[\??["'](\w+)["']\])?""")
@@ -41,7 +49,9 @@ class Expression:
         self.path = self.source.split(".") if _FIELD_PATH.fullmatch(self.source) else None
         self.is_optional = bool(_OPTIONAL.search(self.source))
         self._variables = VARIABLES.keys() & re.findall(r"\w+", self.source)
-        self.roots = VARIABLES.keys() & _WORD.findall(self.source)
+        self.roots = (VARIABLES.keys() & _WORD.findall(self.source)) - (
+            _COMMON_WORDS & loop_variables(self.source)
+        )
         # It reads only the tenant and its connection, so nothing that an agent says bears on it.
         self.is_of_account = bool(self.roots) and self.roots <= {"tenant", "connection"}
 

@@ -14,7 +14,7 @@ from oncebox_core.durations import Seconds
 
 Label = Annotated[str, Field(min_length=1, max_length=100)]
 NotifiedState = Literal[
-    "awaiting_approval", "in_doubt", "done", "failed", "rejected", "cancelled", "ended"
+    "awaiting_approval", "accepted", "in_doubt", "done", "failed", "rejected", "cancelled", "ended"
 ]
 
 
@@ -41,6 +41,7 @@ class Source(Section):
 
 class Lookup(Source):
     found: Condition | None = None
+    failed: Condition | None = None
     complete: Condition | None = None
     result: Tree = None
     absent_after: Seconds | None = None
@@ -65,6 +66,11 @@ class Check(Section):
     otherwise: Text = Field(alias="else")
 
 
+class Asking(Section):
+    kind: KindName
+    payload: Tree
+
+
 class Rule(Section):
     name: Label
     when: Condition | None = None
@@ -73,6 +79,8 @@ class Rule(Section):
     approvals: int = Field(1, ge=1, le=10)
     approvers: list[str] = Field(default_factory=list)
     approvers_from: Condition | None = None
+    ask: Asking | None = None
+    delegates: list[str] = Field(default_factory=list)
 
 
 def _limit(value: object) -> float | Expression:

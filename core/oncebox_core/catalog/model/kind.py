@@ -17,6 +17,7 @@ from oncebox.states import ENDED
 from oncebox_core.catalog.expressions.language import Expression
 from oncebox_core.catalog.expressions.templates import Template
 from oncebox_core.catalog.model.gate import (
+    Asking,
     Budget,
     Check,
     Connection,
@@ -27,6 +28,7 @@ from oncebox_core.catalog.model.gate import (
     Source,
     Undo,
 )
+from oncebox_core.catalog.model.later import Acceptance, Webhook
 from oncebox_core.catalog.model.mcp import Mcp, McpCall, McpServer, ServerName
 from oncebox_core.catalog.model.names import (
     field_name,
@@ -34,6 +36,7 @@ from oncebox_core.catalog.model.names import (
     module_name,
     python_target,
     variable_name,
+    webhook_name,
 )
 from oncebox_core.catalog.model.pacing import Breaker, Limit, SharedLimit
 from oncebox_core.catalog.model.sections import HeaderName, KindName, Schema, Section, Text, Tree
@@ -97,6 +100,7 @@ class Kind(Section):
     python: Annotated[str, AfterValidator(python_target)] | None = None
     function: Annotated[str, AfterValidator(function_target)] | None = None
     result: Tree = None
+    accepted: Acceptance | None = None
     timeout: Seconds = 30.0
     retry: Retry = Retry.model_construct()
     given_slots: int | None = Field(None, alias="slots", ge=1, le=10_000)
@@ -152,7 +156,13 @@ class Kind(Section):
         """The kinds that it comes after or sets off, by where each is named."""
         links: dict[Place, str] = {("after", at): name for at, name in enumerate(self.after)}
         links |= {("notify", at, "kind"): each.kind for at, each in enumerate(self.notify)}
+        links |= {("policy", at, "ask", "kind"): each.kind for at, each in self.askings.items()}
         return links | ({("undo", "kind"): self.undo.kind} if self.undo else {})
+
+    @cached_property
+    def askings(self) -> dict[int, Asking]:
+        """Each rule's `ask`, by the rule's place."""
+        return {at: rule.ask for at, rule in enumerate(self.policy or []) if rule.ask}
 
     @cached_property
     def references(self) -> frozenset[str]:
@@ -246,5 +256,6 @@ class Outline(Section):
     limits: dict[str, Limit] = {}
     mcp_servers: dict[ServerName, McpServer] = {}
     connections: dict[str, Connection] = {}
+    webhooks: dict[Annotated[str, AfterValidator(webhook_name)], Webhook] = {}
     include: list[Annotated[str, AfterValidator(module_name)]] = []
     kinds: dict[KindName, Any]

@@ -99,3 +99,8 @@ def host_pattern(value: str) -> str:
         value.lower(),
         "Write a host alone, as api.example.com or *.example.com, perhaps with :PORT.",
     )
+
+
+def webhook_name(value: str) -> str:
+    advice = "A webhook's name is part of its address: up to 64 letters, digits, _ or -."
+    return _matching(r"[A-Za-z0-9_-]{1,64}", value, advice)

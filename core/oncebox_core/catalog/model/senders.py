@@ -10,7 +10,7 @@ from oncebox_core.catalog.model.sections import Condition, HeaderName, Section, 
 
 class ReplyRule(Section):
     when: Condition
-    then: Literal["done", "retry", "failed", "unknown", "in_doubt"]
+    then: Literal["done", "accepted", "retry", "failed", "unknown", "in_doubt"]
 
 
 class Basic(Section):

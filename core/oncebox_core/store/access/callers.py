@@ -14,11 +14,16 @@ class Role(StrEnum):
     APPROVER = "approver"
     OPERATOR = "operator"
     VIEWER = "viewer"
+    REPORTER = "reporter"
+    DELEGATE = "delegate"
 
 
 RIGHTS = {
     **dict.fromkeys(("approve", "reject"), Role.APPROVER),
-    **dict.fromkeys(("retry", "cancel", "resolve", "undo", "pause", "resume"), Role.OPERATOR),
+    **dict.fromkeys(
+        ("retry", "cancel", "dismiss", "resolve", "undo", "pause", "resume"), Role.OPERATOR
+    ),
+    "settle": Role.REPORTER,
 }
 
 

@@ -19,11 +19,11 @@ from oncebox.errors import Forbidden, InvalidInput
 _VIEWS = {
     name: f"own_{name}"
     for name in """intent effect effect_detail history decision run_note spending likeness loose_end
-        breaker undo_request tenant_pause kind kind_history tally""".split()  # noqa: SIM905
+        breaker undo_request tenant_pause kind kind_history tally report term""".split()  # noqa: SIM905
 }
 _VIEWS["effects"] = "own_effect_detail"
 # These hold nothing of any tenant, or mind the setting themselves.
-_VIEWS |= {name: name for name in ("kinds", "kind_version", "dispatcher")}
+_VIEWS |= {name: name for name in ("kinds", "kind_version", "dispatcher", "term_cursor")}
 # A name before a bracket is a function's, and one after a quote or a colon is not being read.
 _RELATION = re.compile(r"(?<![':])\boncebox\.(\w+)\b(?!\()")
 

@@ -16,17 +16,26 @@ class Grant:
 
     kind: str | None
     tenant: str | None
+    settles: bool
 
 
 def grant(
-    tx: Transaction, role: str, kinds: Sequence[str] = (), tenants: Sequence[str] = ()
+    tx: Transaction,
+    role: str,
+    kinds: Sequence[str] = (),
+    tenants: Sequence[str] = (),
+    *,
+    settles: bool = False,
 ) -> None:
     """With no kinds, the grant covers every kind, now and later. Likewise with no tenants."""
     tx.values("SELECT oncebox.admit(CAST(:role AS regrole))::text", role=_quoted_role(tx, role))
     known, limited_to = require_limits(tx, kinds, tenants)
     for kind, tenant in product(known or (None,), limited_to or (None,)):
         tx.values(
-            "INSERT INTO oncebox.role_grant VALUES (:role, :kind, :tenant) ON CONFLICT DO NOTHING",
+            """INSERT INTO oncebox.role_grant AS given VALUES (:role, :kind, :tenant, :settles)
+               ON CONFLICT (role, coalesce(kind, ''), coalesce(tenant, ''))
+               DO UPDATE SET settles = given.settles OR excluded.settles""",
+            settles=settles,
             role=role,
             kind=kind,
             tenant=tenant,
@@ -34,16 +43,26 @@ def grant(
 
 
 def revoke(
-    tx: Transaction, role: str, kinds: Sequence[str] = (), tenants: Sequence[str] = ()
+    tx: Transaction,
+    role: str,
+    kinds: Sequence[str] = (),
+    tenants: Sequence[str] = (),
+    *,
+    only_settling: bool = False,
 ) -> None:
     """With no kinds and no tenants, every grant of the role goes."""
     if not grants_of(tx, role):  # A role that has been dropped may still have grants.
         _quoted_role(tx, role)
     known, limited_to = require_limits(tx, kinds, tenants)
+    change = (
+        "UPDATE oncebox.role_grant SET settles = false"
+        if only_settling
+        else "DELETE FROM oncebox.role_grant"
+    )
     tx.values(
-        """DELETE FROM oncebox.role_grant WHERE role = :role
-           AND (CAST(:kinds AS text[]) = '{}' OR kind = ANY (CAST(:kinds AS text[])))
-           AND (CAST(:tenants AS text[]) = '{}' OR tenant = ANY (CAST(:tenants AS text[])))""",
+        f"""{change} WHERE role = :role
+            AND (CAST(:kinds AS text[]) = '{{}}' OR kind = ANY (CAST(:kinds AS text[])))
+            AND (CAST(:tenants AS text[]) = '{{}}' OR tenant = ANY (CAST(:tenants AS text[])))""",
         role=role,
         kinds=known,
         tenants=limited_to,

@@ -3,7 +3,7 @@
 from typing import Any
 
 from oncebox._jsontext import dumps
-from oncebox._postgres.transactions import Transaction
+from oncebox._postgres.transactions import Transaction, id_array
 from oncebox.models import HistoryEntry
 
 
@@ -73,3 +73,36 @@ def of_attempt(tx: Transaction, effect_id: int, attempt: int) -> list[HistoryEnt
 
 # The tally finds possible duplicates by this sentence, so it must never be reworded.
 POSSIBLE_DUPLICATE = "It had been declared not to have happened, so this is a possible duplicate."
+
+
+def unjudged_corrections(tx: Transaction, effect_ids: list[int]) -> dict[int, HistoryEntry]:
+    """For each of these whose payload is a person's that has never passed, the entry that set it."""
+    if not effect_ids:
+        return {}
+    entries = tx.objects(
+        HistoryEntry,
+        """SELECT * FROM (
+               SELECT DISTINCT ON (effect_id) * FROM oncebox.history
+               WHERE effect_id = ANY (CAST(:ids AS bigint[]))
+                 AND (event IN ('allowed', 'sent_to_review', 'claimed', 'replaced', 'rescheduled', 'voided')
+                      OR event IN ('approved', 'retried') AND payload_digest IS NOT NULL)
+               ORDER BY effect_id, id DESC) latest
+           WHERE event IN ('approved', 'retried')""",
+        ids=id_array(effect_ids),
+    )
+    return {entry.effect_id: entry for entry in entries}
+
+
+# A person's decisions about an effect.
+DECISIONS = ("approved", "declined", "retried", "cancelled", "resolved", "dismissed")
+
+
+def last_decisions(tx: Transaction, effect_ids: list[int]) -> dict[int, HistoryEntry]:
+    entries = tx.objects(
+        HistoryEntry,
+        f"""SELECT DISTINCT ON (effect_id) * FROM oncebox.history
+            WHERE effect_id = ANY (CAST(:ids AS bigint[])) AND event IN {DECISIONS}
+            ORDER BY effect_id, id DESC""",
+        ids=id_array(effect_ids),
+    )
+    return {entry.effect_id: entry for entry in entries}

@@ -8,6 +8,7 @@ from oncebox._jsontext import dumps
 from oncebox._postgres.reading import of_event
 from oncebox._postgres.transactions import Transaction, id_array
 from oncebox_core.store.audit.seals import KEPT_REASON
+from oncebox_core.store.effects import terms
 from oncebox_core.store.effects.events import Event
 
 # Another effect of the event may yet read this one's result, and an undo may need its payload.
@@ -22,6 +23,7 @@ def erase(tx: Transaction, ids: list[int], actor: str, reason: str) -> None:
     """The key stays, and a digest of each field, so that a repeat is still told from a conflict."""
     if not ids:
         return
+    terms.hold_off_indexing(tx)
     # This comes first, in a statement of its own. It waits for repeats that are committing, so that
     # the next one sees what they wrote. Any later repeat finds the digests and drops its own text.
     tx.values(
@@ -43,6 +45,11 @@ def erase(tx: Transaction, ids: list[int], actor: str, reason: str) -> None:
                   AND i.id = ANY (d.effect_ids) AND d.run ? 'recommendations'
             ), likenesses AS (
                 DELETE FROM oncebox.likeness WHERE effect_id = ANY (CAST(:ids AS bigint[]))
+            ), terms AS (
+                DELETE FROM oncebox.term WHERE effect_id = ANY (CAST(:ids AS bigint[]))
+            ), reports AS (
+                DELETE FROM oncebox.report
+                WHERE effect_id = ANY (CAST(:ids AS bigint[])) AND flag IS NOT NULL
             ), entries AS (
                 UPDATE oncebox.history h
                 SET detail = NULL, reason = CASE WHEN {KEPT_REASON} THEN h.reason END
@@ -53,7 +60,7 @@ def erase(tx: Transaction, ids: list[int], actor: str, reason: str) -> None:
                 SET erased = true, correctable = false, reason = :reason, correction = NULL,
                     facts = NULL, results = NULL, progress = NULL, reply = NULL, result = NULL,
                     provider_key = substring(provider_key FROM '^[0-9a-f-]{{36}}$'),
-                    subject = NULL, held_by = NULL, account = NULL,
+                    subject = NULL, held_by = NULL, account = NULL, reference = NULL, ask = NULL,
                     verdict = verdict - 'budgets' - 'request' - 'account'
                 WHERE id = ANY (CAST(:ids AS bigint[])) RETURNING id, revision, attempt
             )

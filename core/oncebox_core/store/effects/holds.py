@@ -59,6 +59,15 @@ def hasten(tx: Transaction, token: str, count: int) -> None:
     wake(tx, held, "held_by", token=token, count=count)
 
 
+def hasten_fresh(tx: Transaction, since: datetime) -> datetime | None:
+    """Make those due that have been held for another effect since then. Returns the time, if any were."""
+    held = f"""SELECT id FROM oncebox.effect
+               WHERE state = 'waiting' AND held_by NOT LIKE 'cause %' AND state_since > :since
+                 AND due_at BETWEEN now() AND now() + interval '2s' LIMIT {MOST_WOKEN}"""
+    found, _ = wake(tx, held, "held_by", since=since)
+    return tx.value("SELECT now()") if found else None
+
+
 def wake(tx: Transaction, ids: str, held_by: str, **params: object) -> tuple[int, int]:
     """`ids` is a query. Returns how many it found, and how many of those were not locked."""
     found, woken = tx.value(
@@ -92,3 +101,9 @@ def sweep(tx: Transaction, kind: str, version: int, after: datetime | None) -> d
     stale = f"SELECT id FROM ({batch}) batch WHERE :is_first OR catalog_version IS DISTINCT FROM :version"
     wake(tx, stale, "held_by", kind=kind, after=after, version=version, is_first=after is None)
     return last
+
+
+def held_by(tx: Transaction, tokens: list[str], limit: int) -> list[int]:
+    sql = """SELECT id FROM oncebox.effect
+             WHERE state = 'waiting' AND held_by = ANY (CAST(:tokens AS text[])) LIMIT :limit"""
+    return tx.values(sql, tokens=tokens, limit=limit)

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from oncebox._jsontext import dumps
+from oncebox._jsontext import dumps, loads, loads_exact
 from oncebox._limits import MAX_PAYLOAD_KIB
 from oncebox._postgres.transactions import Transaction, decode, id_array
 from oncebox._tenants import plain_key
@@ -64,6 +64,9 @@ class Job(msgspec.Struct):
     alive_until: datetime | None
     held_by: str | None
     masks: list[str] | None
+    was_accepted: bool
+    reference: str | None
+    ask: dict[str, Any] | None
     size: int
     now: datetime
 
@@ -132,7 +135,7 @@ def read_jobs(tx: Transaction, effects: str, **params: Any) -> list[Job]:
                            SELECT count(*) > 0 FROM oncebox.history
                            WHERE effect_id = e.id AND event = 'called_off') END AS is_called_off,
                        e.late_confirmation, e.state_since, e.doubt_since, e.alive_until,
-                       e.held_by, e.masks, {SIZE} AS size,
+                       e.held_by, e.masks, e.was_accepted, e.reference, e.ask, {SIZE} AS size,
                        statement_timestamp() AS now
                 FROM ({effects}) e,
                 LATERAL (SELECT * FROM oncebox.intent WHERE id = e.id OFFSET 0) i
@@ -203,6 +206,16 @@ def payload_problem(tx: Transaction, payload: dict[str, Any]) -> str | None:
         limit=MAX_PAYLOAD_KIB,
     )
     return problem
+
+
+def recorded_payload(tx: Transaction, effect_id: int) -> Any:
+    """The caller's own, whatever a person has made of it."""
+    return loads(tx.value("SELECT payload::text FROM oncebox.intent WHERE id = :id", id=effect_id))
+
+
+def as_stored(tx: Transaction, payload: dict[str, Any]) -> Any:
+    """The payload as it will be read back, which has its fields in another order."""
+    return loads_exact(tx.value("SELECT CAST(:payload AS jsonb)::text", payload=dumps(payload)))
 
 
 def is_open_refusal(tx: Transaction, effect_id: int) -> bool:

@@ -2,8 +2,10 @@
 
 import re
 from collections.abc import Collection
+from typing import Any
 
-from oncebox._postgres.transactions import Transaction
+from oncebox._jsontext import dumps
+from oncebox._postgres.transactions import Transaction, decode, id_array
 
 # A follow-up's key starts with this much of its source's key, which leaves room for a suffix.
 KEY_STEM_CHARACTERS = 120
@@ -52,3 +54,21 @@ def mark_reversed(tx: Transaction, effect_id: int, reversal: int, waits_for: int
 def mark_masked(tx: Transaction, effect_id: int, masks: Collection[str]) -> None:
     sql = "UPDATE oncebox.effect SET masks = CAST(:masks AS text[]) WHERE id = :id"
     tx.values(sql, id=effect_id, masks=sorted(masks))
+
+
+def mark_asking(tx: Transaction, effect_id: int, ask: dict[str, Any]) -> None:
+    tx.values(
+        "UPDATE oncebox.effect SET ask = CAST(:ask AS jsonb) WHERE id = :id",
+        id=effect_id,
+        ask=dumps(ask),
+    )
+
+
+def reversals(tx: Transaction, effect_ids: list[int]) -> dict[int, int]:
+    """For each of these that was undone, its reversal."""
+    found = tx.value(
+        """SELECT coalesce(json_object_agg(id, reversed_by), '{}')::text FROM oncebox.effect
+           WHERE id = ANY (CAST(:ids AS bigint[])) AND reversed_by IS NOT NULL""",
+        ids=id_array(effect_ids),
+    )
+    return decode(dict[int, int], found)

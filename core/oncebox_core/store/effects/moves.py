@@ -8,6 +8,8 @@ from typing import Any, ClassVar
 
 import msgspec
 
+from oncebox_core.store.effects.provider_reports import Naming
+
 _DUE_NOW = "due_at = clock_timestamp()"
 _DUE_AFTER_DELAY = "due_at = clock_timestamp() + make_interval(secs => coalesce(m.delay, 0))"
 _FRESH_START = f"{_DUE_NOW}, waiting_since = clock_timestamp(), tries = 0, retried_for = 0"
@@ -118,7 +120,7 @@ class Settlement(Move, kw_only=True):
     CHANGES = f"""{_DUE_AFTER_DELAY}, lease_id = NULL, late_confirmation = NULL,
         doubt_since = CASE WHEN m.doubt THEN coalesce(e.doubt_since, e.state_since) END,
         reached = e.reached OR m.doubt IS TRUE OR m.progress IS NOT NULL
-                  OR m.event IN ('confirmed', 'refused'),
+                  OR m.event IN ('confirmed', 'accepted', 'refused'),
         retried_for = coalesce(m.retried_for, e.retried_for),
         reply = coalesce(m.reply, CASE WHEN m.to_state <> 'done' THEN e.reply END),
         alive_until = coalesce(clock_timestamp() + make_interval(secs => m.lingers_for), e.alive_until),
@@ -136,6 +138,30 @@ class Settlement(Move, kw_only=True):
     progress: Any = None
 
 
+class Accepted(Settlement, kw_only=True):
+    """The end of an attempt that the provider accepted."""
+
+    CHANGES = f"{Settlement.CHANGES}, was_accepted = true, reference = m.reference"
+
+    reference: str | None = None
+    naming: Naming | None = None
+
+
+class AcceptedLate(Move, kw_only=True):
+    """An attempt that had lost its lease turns out to have been accepted."""
+
+    CHANGES = f"""{_DUE_NOW}, doubt_since = NULL, reached = true, was_accepted = true,
+                  reference = m.reference, reply = m.reply, result = m.result"""
+
+    reference: str | None
+    reply: Any
+    result: Any
+
+
+class Overdue(Move, kw_only=True):
+    CHANGES = f"{_DUE_NOW}, doubt_since = clock_timestamp()"
+
+
 class ConfirmedLate(Move, kw_only=True):
     """An attempt that had lost its lease turns out to have succeeded."""
 
@@ -147,12 +173,13 @@ class ConfirmedLate(Move, kw_only=True):
 
 
 class Finding(Move, kw_only=True):
-    """A lookup's answer. If it leaves the effect in doubt, the provider is asked after `delay`.
+    """A lookup's answer. If it settles nothing, the provider is asked after `delay`.
 
     `waited` is the time that counts towards `give_up_after`.
     """
 
-    CHANGES = f"""{_DUE_AFTER_DELAY}, result = m.result,
+    CHANGES = f"""{_DUE_AFTER_DELAY},
+        result = CASE WHEN m.to_state <> 'failed' THEN coalesce(m.result, e.result) END,
         doubt_since = CASE WHEN m.to_state = 'in_doubt' THEN e.doubt_since END,
         retried_for = e.retried_for + coalesce(m.waited, 0)"""
 
@@ -169,16 +196,35 @@ class Approved(Move, kw_only=True):
     correction: dict[str, Any] | None
 
 
+class ApprovedAtTheGate(Approved, kw_only=True):
+    """The revision rises, so that a verdict which did not count the approval is dropped."""
+
+    CHANGES = f"""{_DUE_NOW}, revision = e.revision + 1, approvals = m.approvals, verdict = m.verdict,
+                  correction = coalesce(m.correction, e.correction)"""
+
+
+class Voided(Move, kw_only=True):
+    """The revision rises, so that a verdict which counted the approval is dropped."""
+
+    CHANGES = f"""{_DUE_NOW}, revision = e.revision + 1, approvals = m.approvals,
+                  correction = coalesce(m.correction, e.correction)"""
+
+    approvals: list[dict[str, Any]]
+    correction: dict[str, Any] | None
+
+
 class Retried(Move, kw_only=True):
     """The generation rises, since the provider would replay its stored error under the old key."""
 
     CHANGES = f"""{_FRESH_START}, {_CORRECT}, generation = e.generation + 1, provider_key = NULL,
-                  subject = NULL, has_turn = false"""
+                  subject = NULL, has_turn = false, was_accepted = false, reference = NULL"""
 
     correction: dict[str, Any] | None
 
 
 class Resolved(Move, kw_only=True):
-    CHANGES = f"{_FRESH_START}, doubt_since = NULL, result = m.result"
+    CHANGES = f"""{_FRESH_START}, doubt_since = NULL,
+        result = CASE m.to_state WHEN 'done' THEN coalesce(m.result, e.result) END,
+        reference = CASE WHEN m.to_state <> 'proposed' THEN e.reference END"""
 
     result: Any

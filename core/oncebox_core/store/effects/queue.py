@@ -75,3 +75,15 @@ def lock_waiting_longer(tx: Transaction, kind: str, seconds: float, limit: int) 
         seconds=seconds,
         limit=limit,
     )
+
+
+def lock_accepted_longer(tx: Transaction, kind: str, seconds: float, limit: int) -> list[Job]:
+    return read_batch(
+        tx,
+        """SELECT * FROM oncebox.effect
+           WHERE kind = :kind AND state = 'accepted' AND state_since < now() - make_interval(secs => :seconds)
+           ORDER BY state_since LIMIT :limit FOR NO KEY UPDATE SKIP LOCKED""",
+        kind=kind,
+        seconds=seconds,
+        limit=limit,
+    )

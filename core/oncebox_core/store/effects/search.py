@@ -25,6 +25,7 @@ from oncebox.models import Effect
 from oncebox.states import ENDED, State
 from oncebox_core.store.access.confinement import the_tenant
 from oncebox_core.store.audit.history import WITHDRAWALS
+from oncebox_core.store.effects import terms
 from oncebox_core.store.effects.events import Event
 from oncebox_core.store.effects.jobs import SIZE
 
@@ -39,7 +40,8 @@ class Filter:
 
     A key, a run and a conversation are those of the transaction's tenant, or else of none.
     `value` matches a whole string or number anywhere in the payload. No index serves it.
-    `is_spared` picks the failures that a person ended, or that were the agent's to correct.
+    `about` matches the value of a bound field, or of one that a subject is made of, by an index.
+    `is_spared` picks the failures that a person ended or dismissed, or that were the agent's to correct.
     """
 
     kinds: tuple[str, ...] | None = None
@@ -54,6 +56,8 @@ class Filter:
     is_spared: bool | None = None
     conversation: str | None = None
     is_erased: bool | None = None
+    is_dismissed: bool | None = None
+    about: str | None = None
 
     def where(self, tx: Transaction) -> tuple[str, dict[str, Any]]:
         """A condition over `effect e` and `intent i`, with its parameters."""
@@ -108,9 +112,16 @@ class Filter:
                 """jsonb_path_exists(coalesce(e.correction, i.payload),
                        'strict $.** ? (@ == $text || @ == $number)', CAST(:value AS jsonb))"""
             )
-            text = checked_name("value", self.value)
-            is_number = re.fullmatch(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?", text)
-            params["value"] = dumps({"text": text, "number": Decimal(text) if is_number else text})
+            params["value"] = dumps(_readings(self.value))
+        if self.about is not None:
+            conditions.append(terms.IS_ABOUT)
+            params |= terms.parameters(tx, list(_readings(self.about).values()))
+        if self.is_dismissed is not None:
+            conditions.append(
+                f"""{"" if self.is_dismissed else "NOT"} (e.state = 'failed' AND EXISTS (
+                        SELECT FROM oncebox.history h
+                        WHERE h.effect_id = e.id AND h.event = 'dismissed' AND h.attempt = e.attempt))"""
+            )
         if self.possible_duplicate:
             conditions.append("e.possible_duplicate")
         if self.is_erased is not None:
@@ -125,9 +136,16 @@ class Filter:
                     OR EXISTS (
                         SELECT FROM oncebox.history h WHERE h.effect_id = e.id AND (
                             h.event IN {WITHDRAWALS}
-                            OR h.event = 'resolved' AND h.state = e.state AND h.attempt = e.attempt)))"""
+                            OR h.attempt = e.attempt
+                               AND (h.event = 'resolved' AND h.state = e.state OR h.event = 'dismissed'))))"""
             )
         return " AND ".join(conditions), params
+
+
+def _readings(typed: str) -> dict[str, str | Decimal]:
+    text = checked_name("value", typed)
+    is_number = re.fullmatch(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?", text)
+    return {"text": text, "number": Decimal(text) if is_number else text}
 
 
 @dataclass(frozen=True, slots=True)
@@ -185,7 +203,7 @@ def search(tx: Transaction, wanted: Filter, limit: int = 50, cursor: str | None 
         sweep = position.sweep or now
         room = limit - len(effects)
         ids = _sweep(tx, wanted, position, sweep, room + 1)
-        room = _fitting(tx, ids[:room])
+        room = _fitting(tx, ids[:room], "DESC")
         effects += by_ids(tx, ids[:room])
         if len(ids) > room:
             below = ids[room - 1] if room else MAX_ID
@@ -218,11 +236,11 @@ def _sweep(tx: Transaction, wanted: Filter, position: _Cursor, sweep: str, limit
     )
 
 
-def _fitting(tx: Transaction, ids: list[int]) -> int:
+def _fitting(tx: Transaction, ids: list[int], order: str) -> int:
     """How many of these, from the first, make a page. Large payloads make it shorter than asked."""
     if len(ids) * MAX_PAYLOAD_KIB * 1024 <= _PAGE_BYTES:
         return len(ids)
-    sql = f"SELECT {SIZE} FROM oncebox.effect e WHERE id = ANY (CAST(:ids AS bigint[])) ORDER BY id DESC"
+    sql = f"SELECT {SIZE} FROM oncebox.effect e WHERE id = ANY (CAST(:ids AS bigint[])) ORDER BY id {order}"
     return bisect_right(list(accumulate(tx.values(sql, ids=id_array(ids)))), _PAGE_BYTES)
 
 
@@ -235,14 +253,22 @@ def by_ids(tx: Transaction, ids: list[int]) -> list[Effect]:
     )
 
 
-def matching_ids(tx: Transaction, wanted: Filter, limit: int = MAX_ID) -> list[int]:
+def oldest_above(
+    tx: Transaction, wanted: Filter, above: int, limit: int = MAX_PAGE
+) -> list[Effect]:
+    """A page of the oldest that match, after the one with this id."""
+    ids = matching_ids(tx, wanted, limit, above)
+    return by_ids(tx, ids[: _fitting(tx, ids, "ASC")])[::-1]
+
+
+def matching_ids(tx: Transaction, wanted: Filter, limit: int = MAX_ID, above: int = 0) -> list[int]:
     """Returns the ids that match, oldest first. Each statement reads a bounded number."""
     where, params = wanted.where(tx)
     sql = f"SELECT e.id FROM {_TABLES} WHERE e.id > :above AND {where} ORDER BY e.id LIMIT :limit"
     ids: list[int] = []
     while len(ids) < limit:
         asked = min(limit - len(ids), 10 * MAX_PAGE)
-        ids += (found := tx.values(sql, **params, above=ids[-1] if ids else 0, limit=asked))
+        ids += (found := tx.values(sql, **params, above=ids[-1] if ids else above, limit=asked))
         if len(found) < asked:
             break
     return ids
@@ -254,6 +280,25 @@ def count(tx: Transaction, wanted: Filter, cap: int) -> int:
     tables = _TABLES.replace("JOIN", "LEFT JOIN")
     sql = f"SELECT count(*) FROM (SELECT FROM {tables} WHERE {where} LIMIT :cap) found"
     return int(tx.value(sql, **params, cap=cap))
+
+
+@dataclass(frozen=True, slots=True)
+class Group:
+    kind: str
+    state: str
+    reason: str | None
+    count: int
+    oldest: datetime
+
+
+def groups(tx: Transaction, ids: list[int]) -> list[Group]:
+    """These effects by kind and reason, the largest group first."""
+    return tx.objects(
+        Group,
+        """SELECT kind, state, reason, count(*), min(state_since) AS oldest FROM oncebox.effect
+           WHERE id = ANY (CAST(:ids AS bigint[])) GROUP BY 1, 2, 3 ORDER BY 4 DESC, 1""",
+        ids=id_array(ids),
+    )
 
 
 def attempts(tx: Transaction, ids: list[int], kinds: tuple[str, ...] | None) -> dict[int, int]:

@@ -19,7 +19,8 @@ FENCE = "(e.state, e.revision, e.attempt) = (m.from_state, m.revision, m.attempt
 _IS_FOLLOWED = """e.state <> 'running' AND (
     (SELECT e.state = ANY (followed_on) FROM oncebox.kind WHERE name = e.kind)
     OR e.follows_key IS NOT NULL AND e.finished_at IS NOT NULL
-    OR m.from_state IN ('running', 'in_doubt') AND (SELECT EXISTS (SELECT FROM oncebox.undo_request))
+    OR m.from_state IN ('running', 'accepted', 'in_doubt')
+       AND (SELECT EXISTS (SELECT FROM oncebox.undo_request))
        AND (SELECT true FROM oncebox.intent JOIN oncebox.undo_request USING (event_key, tenant)
             WHERE id = e.id))"""
 

@@ -56,7 +56,7 @@ def unblocked(tx: Transaction, after: Event, limit: int) -> tuple[list[Event], E
             WHERE NOT EXISTS (
                 SELECT FROM oncebox.intent i JOIN oncebox.effect e ON e.id = i.id
                 WHERE {of_event("asked.key", "asked.tenant")}
-                  AND e.state IN ('running', 'in_doubt') OFFSET 0)""",
+                  AND e.state IN ('running', 'accepted', 'in_doubt') OFFSET 0)""",
         events=dumps(events),
     )
     return free, events[-1] if len(events) == limit else None

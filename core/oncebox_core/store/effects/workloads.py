@@ -9,7 +9,7 @@ from oncebox._postgres.transactions import Transaction, decode
 class Workload:
     """`due_in` has, for each state that holds work, the seconds until the first is due.
 
-    A paused or removed kind has no work, and doubt is work only for a kind with a lookup.
+    A paused or removed kind has no work, and what has been sent is work only for a lookup.
     """
 
     kind: str
@@ -41,7 +41,7 @@ _SURVEY = """
                bool_or(state = 'running' AND due_at < clock_timestamp()) AS has_lost_lease,
                coalesce(json_object_agg(state, date_part('epoch', due_at - clock_timestamp())) FILTER (
                    WHERE k.paused_by IS NULL AND NOT k.removed AND CASE
-                       WHEN state = 'in_doubt' THEN (
+                       WHEN state IN ('in_doubt', 'accepted') THEN (
                            SELECT json_typeof(definition -> 'lookup') = 'object' FROM oncebox.kind_version
                            WHERE kind = k.name AND version = k.version)
                        ELSE state IN ('ready', 'waiting', 'proposed') END), '{}') AS due_in

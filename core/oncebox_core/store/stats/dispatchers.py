@@ -60,3 +60,9 @@ def live(tx: Transaction) -> list[Presence]:
 
 def served_kinds(tx: Transaction) -> list[str]:
     return sorted({kind for each in live(tx) for kind in each.kinds})
+
+
+def is_answering(tx: Transaction, name: str) -> bool:
+    """Whether it has missed no more than one heartbeat."""
+    sql = "SELECT seen_at > clock_timestamp() - interval '11s' FROM oncebox.dispatcher WHERE name = :name"
+    return bool(tx.value(sql, name=name))

@@ -6,6 +6,9 @@ from oncebox._postgres.transactions import Transaction
 from oncebox_core.store.stats.dispatchers import IS_LIVE
 
 NO_CAP = 2**62
+# A breaker does not open for a provider that turns calls away, as it does a revoked token.
+IS_FAILING = "tries >= 3 AND state IN ('ready', 'running')"
+IS_HELD = "held_by LIKE 'cause %' AND state = 'waiting'"
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,7 +21,11 @@ class Backlog:
 
 @dataclass(frozen=True, slots=True)
 class KindHealth:
-    """`window_seconds` is the least time left in which an unknown outcome can be repeated safely."""
+    """`window_seconds` is the least time left in which an unknown outcome can be repeated safely.
+
+    `failing` have been tried three times or more, which a provider that turns calls away leads to.
+    `held` wait for someone to mend something, and `stuck` for an effect that has ended undone.
+    """
 
     name: str
     removed: bool
@@ -31,6 +38,9 @@ class KindHealth:
     backlog: dict[str, Backlog]
     due: int
     window_seconds: float | None
+    failing: int
+    held: int
+    stuck: int
 
     @property
     def unfinished(self) -> int:
@@ -63,23 +73,31 @@ def kinds(tx: Transaction, cap: int = NO_CAP) -> list[KindHealth]:
                                                  AND k.paused_by IS NULL AND NOT k.removed), 0)::bigint AS due,
                        sum(CASE state WHEN 'proposed' THEN due ELSE count END)
                            FILTER (WHERE state IN ('proposed', 'ready', 'running')) AS moving,
-                       date_part('epoch', min(window_closes_at) - now()) AS window_seconds
+                       date_part('epoch', min(window_closes_at) - now()) AS window_seconds,
+                       -- A tenant's troubles are counted as that tenant's.
+                       CASE WHEN k.per_tenant THEN 0 ELSE sum(failing)::bigint END AS failing,
+                       CASE WHEN k.per_tenant THEN 0 ELSE sum(held)::bigint END AS held,
+                       sum(stuck)::bigint AS stuck
                 FROM (
                     -- This queue is the longest, as it holds what is scheduled, so only its index is read.
                     SELECT 'proposed' AS state, count(*), count(*) FILTER (WHERE due_at <= now()) AS due,
-                           min(due_at) AS since, NULL::timestamptz AS window_closes_at
+                           min(due_at) AS since, NULL::timestamptz AS window_closes_at,
+                           0 AS failing, 0 AS held, 0 AS stuck
                     FROM (SELECT due_at {unfinished} AND e.state = 'proposed'
                           ORDER BY due_at LIMIT :cap) e
                     UNION ALL
                     SELECT queue.state, found.*
-                    FROM unnest(ARRAY['waiting', 'awaiting_approval', 'ready', 'running', 'in_doubt'])
+                    FROM unnest(ARRAY['waiting', 'awaiting_approval', 'ready', 'running',
+                                      'accepted', 'in_doubt'])
                         AS queue (state), LATERAL (
                         SELECT count(*), count(*) FILTER (WHERE due_at <= now()),
-                               min(CASE WHEN state IN ('awaiting_approval', 'in_doubt')
+                               min(CASE WHEN state IN ('awaiting_approval', 'accepted', 'in_doubt')
                                         THEN state_since ELSE waiting_since END),
                                min(doubt_since + (SELECT remembered_for FROM oncebox.kind_version
                                                   WHERE kind = k.name AND version = e.catalog_version))
-                                   FILTER (WHERE doubt_since IS NOT NULL AND state <> 'in_doubt')
+                                   FILTER (WHERE doubt_since IS NOT NULL AND state <> 'in_doubt'),
+                               count(*) FILTER (WHERE {IS_FAILING}), count(*) FILTER (WHERE {IS_HELD}),
+                               count(*) FILTER (WHERE held_by LIKE 'done %' AND state = 'waiting')
                         FROM (SELECT e.* {unfinished} AND e.state = queue.state
                               ORDER BY due_at LIMIT :cap) e) found
                 ) by_state) states

@@ -10,7 +10,7 @@ from oncebox_core.store.audit.history import POSSIBLE_DUPLICATE
 
 BATCH = 5000
 _BY_A_PERSON = "('sent_to_review', 'resolved', 'retried', 'cancelled')"
-_OUTCOMES = frozenset({"confirmed", "not_sent", "refused", "unknown", "lease_lost"})
+_OUTCOMES = frozenset({"confirmed", "accepted", "not_sent", "refused", "unknown", "lease_lost"})
 _EARLIER = "FROM oncebox.history e WHERE e.effect_id = h.effect_id AND e.id < h.id"
 
 # These are the tenant, the minute, the measure, the label and the amount.
@@ -49,7 +49,7 @@ class _Group:
             then.append(self.mark)
         if self.is_first_attempt and self.event in _OUTCOMES:
             then.append("first_attempt")
-        if self.is_first_attempt and self.event == "confirmed":
+        if self.is_first_attempt and self.event in ("confirmed", "accepted"):
             then.append("first_attempt_confirmed")
         for minute, measures in ((self.minute, now), (self.recorded_in, then)):
             yield from (
@@ -63,6 +63,9 @@ class Batch:
     last_id: int | None
     ids: str
     groups: list[_Group]
+    rises: list[
+        tuple[int, int]
+    ]  # Each is a minute, and how far the backlog rose in it above the batch's start.
     runs: list[tuple[str, str]]  # Each is a tenant and a run's id.
 
 
@@ -76,12 +79,13 @@ _NEXT_BATCH = f"""
     ), marked AS (
         SELECT floor(date_part('epoch', h.at) / 60)::bigint AS minute,
                floor(date_part('epoch', i.created_at) / 60)::bigint AS recorded_in,
-               i.kind, i.tenant, h.event, h.state, h.attempt = 1 AS is_first_attempt,
+               h.id, i.kind, i.tenant, h.event, h.state, h.attempt = 1 AS is_first_attempt,
                coalesce(h.run_id, i.run ->> 'id') AS run_id,
                CASE WHEN h.event IN ('recorded', 'confirmed') THEN NULL
                     WHEN jsonb_typeof(h.detail -> 'differs') = 'object' AND h.event = 'duplicate'
                         THEN 'reworded'
-                    WHEN h.event LIKE 'late%' AND strpos(h.reason, :possible_duplicate) > 0
+                    WHEN (h.event LIKE 'late%' OR h.event = 'reported')
+                         AND strpos(h.reason, :possible_duplicate) > 0
                         THEN 'possible_duplicate'
                     WHEN h.event IN {_BY_A_PERSON}
                          AND NOT EXISTS (SELECT {_EARLIER} AND e.event IN {_BY_A_PERSON})
@@ -89,7 +93,7 @@ _NEXT_BATCH = f"""
                     WHEN h.state = 'rejected' AND NOT EXISTS (SELECT {_EARLIER} AND e.state = 'rejected')
                         THEN 'ever_rejected'
                END AS mark,
-               h.event = 'late_confirmed' AND (
+               h.event IN ('late_confirmed', 'reported') AND (
                    SELECT e.state {_EARLIER} AND e.state IS NOT NULL ORDER BY e.id + 0 DESC LIMIT 1
                ) IN ('failed', 'rejected', 'cancelled') AS had_ended
         FROM taken h JOIN oncebox.intent i ON i.id = h.effect_id
@@ -103,6 +107,12 @@ _NEXT_BATCH = f"""
                 SELECT minute, recorded_in, kind, tenant, event, state, is_first_attempt, mark,
                        had_ended, count(*) AS rows
                 FROM marked GROUP BY 1, 2, 3, 4, 5, 6, 7, 8, 9) alike) AS groups,
+           ARRAY(SELECT ARRAY[minute, max(rise)] FROM (
+                     SELECT minute, sum(CASE
+                         WHEN event IN ('recorded', 'retried', 'replaced') THEN 1
+                         WHEN state IN ('done', 'failed', 'rejected', 'cancelled') AND had_ended IS NOT TRUE
+                         THEN -1 ELSE 0 END) OVER (ORDER BY id ROWS UNBOUNDED PRECEDING) AS rise
+                     FROM marked) running GROUP BY minute) AS rises,
            ARRAY(SELECT DISTINCT ARRAY[tenant, run_id] FROM marked WHERE run_id IS NOT NULL) AS runs
     FROM taken"""
 

@@ -50,12 +50,16 @@ def epoch_now(tx: Transaction) -> float:
 
 @dataclass(frozen=True, slots=True)
 class Step:
-    """What ended within a step of time, and what was unfinished at its end."""
+    """What ended within a step of time, and what was unfinished at its end.
+
+    `peak` is the most that was unfinished in it. For some kinds or tenants alone, it is an upper bound.
+    """
 
     start: datetime
     done: int
     not_done: int
     backlog: int
+    peak: int
 
 
 def flow(tx: Transaction, steps: int, seconds: int, kinds: tuple[str, ...] | None) -> list[Step]:
@@ -64,12 +68,12 @@ def flow(tx: Transaction, steps: int, seconds: int, kinds: tuple[str, ...] | Non
     sums: Sums = defaultdict(lambda: defaultdict(Decimal))
     for row in tx.objects(
         _Sum,
-        f"""SELECT measure, sum(value)::text AS value,
+        f"""SELECT measure, (CASE measure WHEN 'peak' THEN max(value) ELSE sum(value) END)::text AS value,
                    CASE WHEN span > 0 THEN floor((date_part('epoch', at) - :first) / :seconds)::text
                         ELSE 'ever' END AS label
             FROM oncebox.tally
             WHERE (span = :span AND at >= to_timestamp(:first) OR span = {tally.ALL_TIME})
-              AND measure IN ('opened', 'closed', 'done') AND {_OF_KINDS} GROUP BY 1, 3""",
+              AND measure IN ('opened', 'closed', 'done', 'peak') AND {_OF_KINDS} GROUP BY 1, 3""",
         first=first,
         seconds=seconds,
         span=tally.MINUTE if seconds < tally.HOUR else tally.HOUR,
@@ -79,8 +83,9 @@ def flow(tx: Transaction, steps: int, seconds: int, kinds: tuple[str, ...] | Non
     backlog, found = sums["ever"]["opened"] - sums["ever"]["closed"], []
     for place in reversed(range(steps)):
         opened, closed, done = (sums[str(place)][name] for name in ("opened", "closed", "done"))
-        found.append(
-            Step(epoch_moment(first + place * seconds), int(done), int(closed - done), int(backlog))
-        )
-        backlog -= opened - closed
+        before = backlog - opened + closed
+        peak = max(before, backlog, sums[str(place)].get("peak", before + opened))
+        start = epoch_moment(first + place * seconds)
+        found.append(Step(start, int(done), int(closed - done), int(backlog), int(peak)))
+        backlog = before
     return found[::-1]

@@ -38,6 +38,7 @@ def count_batch(tx: Transaction, *, wait: bool = False) -> bool:
     counts = [count for group in batch.groups for count in group.counts()]
     counts += count_notes(tx, notes)
     counts += count_runs(tx, {*batch.runs, *((note.tenant, note.run_id) for note in notes)})
+    _raise_peaks(tx, batch.rises)
     _add(tx, counts)
     _add_for_tenants(tx, counts)
     is_full = batch.rows == BATCH
@@ -55,6 +56,21 @@ def count_batch(tx: Transaction, *, wait: bool = False) -> bool:
         writers=list(upcoming.writers),
     )
     return is_full or len(notes) == BATCH
+
+
+def _raise_peaks(tx: Transaction, rises: list[tuple[int, int]]) -> None:
+    """The highest backlog of all kinds together. This must come before the batch is added."""
+    tx.values(
+        f"""INSERT INTO oncebox.tally AS t
+            SELECT span, to_timestamp((rise ->> 0)::bigint * {MINUTE} / span * span), 'peak', '',
+                   max((rise ->> 1)::numeric) + (
+                       SELECT coalesce(sum(CASE measure WHEN 'opened' THEN value ELSE -value END), 0)
+                       FROM oncebox.tally WHERE span = {ALL_TIME} AND measure IN ('opened', 'closed'))
+            FROM jsonb_array_elements(CAST(:rises AS jsonb)) rise, unnest(ARRAY[{MINUTE}, {HOUR}]) span
+            GROUP BY 1, 2
+            ON CONFLICT (span, at, measure, label) DO UPDATE SET value = greatest(t.value, excluded.value)""",
+        rises=dumps(rises),
+    )
 
 
 def _add(tx: Transaction, counts: list[Count]) -> None:

@@ -5,10 +5,9 @@ from dataclasses import dataclass, field
 
 from oncebox._postgres.transactions import Transaction, decode
 from oncebox_core.store.effects.tenant_queue import IN_TENANT_QUEUE
+from oncebox_core.store.stats.health import IS_FAILING, IS_HELD
 
 _RECENT_EFFECTS, _RECENT_SECONDS = 1000, 600
-# A breaker does not open for a provider that turns calls away, as it does a revoked token.
-_FAILING_AFTER_TRIES = 3
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,8 +38,7 @@ class Queue:
 
 
 def queues(tx: Transaction, kinds: tuple[str, ...] | None = None) -> list[Queue]:
-    held = "held_by LIKE 'cause %' AND state = 'waiting'"
-    retried = f"tries >= {_FAILING_AFTER_TRIES} AND state IN ('ready', 'running')"
+    held, retried = IS_HELD, IS_FAILING
     return tx.objects(
         Queue,
         f"""SELECT q.*, EXISTS (SELECT FROM oncebox.tenant_pause p

@@ -1,0 +1,153 @@
+"""Carry out what a person has decided in a form, and say truly what came of it."""
+
+import asyncio
+import re
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Literal, cast, get_args
+
+from oncebox._jsontext import loads_exact
+from oncebox._postgres import reading
+from oncebox._postgres.transactions import Transaction
+from oncebox.errors import InvalidInput, WrongState
+from oncebox.models import Effect, HistoryEntry
+from oncebox.states import State
+from oncebox_core.operations import approvals, interventions, orders
+from oncebox_core.operations.interventions import Resolution
+from oncebox_core.operations.orders import Order
+from oncebox_core.store.access.callers import Caller
+from oncebox_core.store.audit import history
+from oncebox_core.store.effects import search
+from oncebox_core.store.effects.search import Filter
+from oncebox_core.store.stats import dispatchers
+from oncebox_service.console.corrections import Editor
+from oncebox_service.console.dossier import readable_kind, result_fields
+from oncebox_service.console.fields import label
+from oncebox_service.runtime.backend import Backend, visible_effect
+
+Verb = Literal["approve", "reject", "retry", "dismiss", "cancel", "resolve"]
+_NEEDS = {
+    "approve": State.AWAITING_APPROVAL,
+    "reject": State.AWAITING_APPROVAL,
+    "resolve": State.IN_DOUBT,
+}
+_EVENTS = dict(
+    zip(
+        get_args(Verb),
+        ("approved", "declined", "retried", "dismissed", "cancelled", "resolved"),
+        strict=True,
+    )
+)
+_JUDGING_SECONDS, _RESULT_SECONDS = 3, 1.5
+_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,14})(\.[0-9]{1,15})?")
+
+
+def decide(
+    tx: Transaction, caller: Caller, effect_id: int, verb: Verb, form: dict[str, str]
+) -> HistoryEntry:
+    """Returns the decision as the history has it. A second click on the same button gets the first's."""
+    try:
+        seen = int(form["revision"]), int(form["attempt"])
+    except (KeyError, ValueError):
+        raise InvalidInput("The form is incomplete. Reload the page and try again.") from None
+    order = Order(caller.actor, form.get("reason", "").strip() or None, *seen)
+    visible_effect(tx, caller, effect_id)
+    job = orders.lock(tx, effect_id, Order(caller.actor))
+    effect, before = visible_effect(tx, caller, effect_id), _last_decision(tx, effect_id)
+    try:
+        order.require_as_seen(job)
+        if verb in _NEEDS and effect.state != _NEEDS[verb]:
+            raise WrongState("It no longer waits for that.")
+        if verb in ("reject", "resolve") and not order.reason:
+            raise InvalidInput(
+                "Give a reason. It is kept in the history.", {"reason": "This is required."}
+            )
+        _operation(tx, effect, verb, form)(tx, effect_id, order)
+        if (after := _last_decision(tx, effect_id)) and after != before:
+            return after
+        raise WrongState("That was decided already.")
+    except WrongState as error:
+        if before is None or before.revision < seen[0] or before.attempt < seen[1]:
+            raise
+        if _is_a_second_click(before, verb, order, form):
+            return before
+        raise WrongState(
+            f"{error} Nothing of yours was saved. The last decision: {before.reason}"
+        ) from None
+
+
+def _last_decision(tx: Transaction, effect_id: int) -> HistoryEntry | None:
+    return history.last_decisions(tx, [effect_id]).get(effect_id)
+
+
+def _is_a_second_click(first: HistoryEntry, verb: Verb, order: Order, form: dict[str, str]) -> bool:
+    """A corrected payload or a result is not compared, so a form that has one never counts."""
+    is_plain = not any(
+        value for name, value in form.items() if name.startswith(("field", "remove", "result."))
+    )
+    opening = (
+        f"Resolved as {form.get('as')}"
+        if verb == "resolve"
+        else (first.reason or "").partition(" ")[0]
+    )
+    is_same = first.event == _EVENTS[verb] and (first.reason or "").startswith(order.says(opening))
+    return is_plain and is_same and not first.detail
+
+
+async def await_outcome(backend: Backend, effect_id: int) -> None:
+    """The next page then usually shows what came of it, such as a correction that was sent back."""
+    began, moving = (
+        time.monotonic(),
+        {
+            State.PROPOSED: _JUDGING_SECONDS,
+            State.READY: _RESULT_SECONDS,
+            State.RUNNING: _RESULT_SECONDS,
+        },
+    )
+    effect = await backend.run(reading.get_effect, effect_id)
+    if effect.kind in await backend.run(dispatchers.served_kinds):
+        while time.monotonic() - began < moving.get(effect.state, 0):
+            await asyncio.sleep(0.05)
+            effect = await backend.run(reading.get_effect, effect_id)
+
+
+def _operation(
+    tx: Transaction, effect: Effect, verb: Verb, form: dict[str, str]
+) -> Callable[[Transaction, int, Order], Effect]:
+    if verb in ("approve", "retry"):
+        kind = None if effect.erased else readable_kind(tx, effect.kind)
+        changes = Editor(effect.payload, kind).changes(form) if kind else None
+        return partial(
+            approvals.approve if verb == "approve" else interventions.retry, changes=changes
+        )
+    if verb != "resolve":
+        return {
+            "reject": approvals.reject,
+            "dismiss": interventions.dismiss,
+            "cancel": interventions.cancel,
+        }[verb]
+    if form.get("as") not in get_args(Resolution):
+        raise InvalidInput("Choose what happened.")
+    result = _result(tx, effect, form) if form["as"] == "done" else None
+    return partial(interventions.resolve, as_=cast(Resolution, form["as"]), result=result)
+
+
+def _result(tx: Transaction, effect: Effect, form: dict[str, str]) -> dict[str, Any] | None:
+    done = search.search(tx, Filter((effect.kind,), (State.DONE,), is_erased=False), 1).effects
+    usual = done[0].result if done and isinstance(done[0].result, dict) else {}
+    result = dict(effect.result) if isinstance(effect.result, dict) else {}
+    for name, is_needed in result_fields(tx, effect.kind).items():
+        if typed := form.get(f"result.{name}", "").strip():
+            result[name] = _typed_value(typed, usual.get(name))
+        elif is_needed and name not in result:
+            raise InvalidInput(f"Fill in the provider's {label(name)}. Other effects need it.")
+    return result or None
+
+
+def _typed_value(typed: str, usual: Any) -> Any:
+    """It is what it looks like, unless it is in quotes or the provider gives that field as text."""
+    if quoted := re.fullmatch('"(.*)"', typed):
+        return quoted[1]
+    is_json = _NUMBER.fullmatch(typed) or typed in ("true", "false")
+    return loads_exact(typed) if is_json and not isinstance(usual, str) else typed

@@ -1,0 +1,1 @@
+"""Take providers' webhooks: check who signed one, and read the report in it."""
