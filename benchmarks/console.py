@@ -10,7 +10,7 @@ import httpx
 from benchmarks import history
 from benchmarks.api import await_port
 from benchmarks.contenders import charge_kind
-from benchmarks.rig import ONCEBOX, running, spread
+from benchmarks.rig import ONCEBOX, peak_megabytes, running, spread, sql
 from oncebox_service.postgres.cluster import free_port
 
 PAGES = {
@@ -31,6 +31,7 @@ PAGES = {
     "A run": "/run?id=run-RUN-50",
     "Bulk retry": "/bulk/retry?kind=refused",
     "A scrape": "/metrics",
+    "Search: a bound value": "/effects?about=CUST-500",
     "Search: a value in the payload": "/effects?value=CUST-5",
 }
 
@@ -40,7 +41,7 @@ def serve(rig, stack, total):
     url, target = stack.enter_context(rig.database()), rig.provider_url
     rig.outbox(
         url,
-        charge=charge_kind(f"{target}/instant"),
+        charge=charge_kind(f"{target}/instant", bound=["customer_id"]),
         order=charge_kind(f"{target}/instant", policy=[]),
         doubted=charge_kind(f"{target}/broken", repeat="at_most_once"),
         refused=charge_kind(f"{target}/missing"),
@@ -55,14 +56,28 @@ def serve(rig, stack, total):
     history.multiply(url, done, total - 282, "ORD", days=30)
     history.multiply(url, with_run, 100, "RUN")
     history.settle_down(url)
+    with running([*ONCEBOX, "dispatch", "--log-level", "error"], ONCEBOX_DATABASE_URL=url):
+        while sql(
+            url, "SELECT upto < (SELECT max(id) FROM oncebox.history) FROM oncebox.term_cursor"
+        ):
+            time.sleep(0.5)
+    sql(url, "VACUUM ANALYZE")
     ports = free_port(), free_port()
     flags = ["--port", str(ports[0]), "--metrics-port", str(ports[1]), "--log-level", "error"]
-    stack.enter_context(running([*ONCEBOX, "serve", *flags], ONCEBOX_DATABASE_URL=url))
+    server = stack.enter_context(running([*ONCEBOX, "serve", *flags], ONCEBOX_DATABASE_URL=url))
     token = history.command(url, "token", "create", "bench", "--role", "operator")
     await_port(ports[1])
     client = stack.enter_context(httpx.Client(base_url=f"http://127.0.0.1:{ports[0]}", timeout=60))
     proof = re.search(r'name="proof" value="(\w+)"', client.get("/sign-in").text)[1]
     client.post("/sign-in", data={"proof": proof, "token": token})
+
+    began = time.perf_counter()
+    with client.stream("GET", "/effects.csv") as download:
+        assert sum(chunk.count(b"\n") for chunk in download.iter_bytes()) == total + 1
+    print(
+        f"Exporting {total:,} effects: {time.perf_counter() - began:.1f} s, and "
+        f"{peak_megabytes(server):.0f} MB at most"
+    )
 
     def milliseconds(path):
         address = f"http://127.0.0.1:{ports[1]}{path}" if path == "/metrics" else path

@@ -59,12 +59,11 @@ class Rig(ExitStack):
     def database(self):
         return provision.throwaway_database(self.cluster.url)
 
-    def outbox(self, url, limits=(), connections=(), **kinds):
+    def outbox(self, url, limits=(), connections=(), webhooks=(), **kinds):
         provision.migrate(url)
         path = self.folder / "catalog.yaml"
-        path.write_text(
-            json.dumps({"limits": dict(limits), "connections": dict(connections), "kinds": kinds})
-        )
+        top = {"limits": dict(limits), "connections": dict(connections), "webhooks": dict(webhooks)}
+        path.write_text(json.dumps(top | {"kinds": kinds}))
         database = Database(connect(url))
         database.run(publishing.apply, load_catalog(path), "benchmark")
         database.engine.dispose()

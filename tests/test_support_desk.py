@@ -1,6 +1,8 @@
 import re
 import runpy
 
+from oncebox_service.postgres.cluster import free_port
+from tests.support.api import Api
 from tests.support.paths import EXAMPLES
 
 FOLDER = EXAMPLES / "support_desk"
@@ -8,6 +10,7 @@ LEDGER = [
     "teapots-desk: message to CUST-118: Let me look.",
     "teapots-desk: refund to CUST-118: 2500 USD of ch_1",
     "teapots-desk: message to CUST-118: I have refunded 25.00.",
+    "teapots-desk: refund to CUST-118: 2500 USD of ch_2",
     "lamps-desk: refund to CUST-118: 2500 USD of ch_1",
 ]
 
@@ -15,6 +18,11 @@ LEDGER = [
 def test_the_story_sends_each_thing_once_however_often_it_is_played(box, monkeypatch, capsys):
     monkeypatch.chdir(box.folder)
     monkeypatch.setenv("ONCEBOX_DATABASE_URL", box.url)
+    port = free_port()
+    monkeypatch.setenv("ONCEBOX_PUBLIC_URL", f"http://127.0.0.1:{port}")
+    monkeypatch.setenv("ONCEBOX_LINK_SECRET", "x" * 32)
+    monkeypatch.setenv("SMTP_URL", f"smtp://127.0.0.1:{free_port()}")
+    browser = Api(box, port=port).client()
     assert box.cli("apply", FOLDER / "oncebox.yaml").err == ""
     box.dispatch()
     for _ in range(2):
@@ -26,15 +34,28 @@ def test_the_story_sends_each_thing_once_however_often_it_is_played(box, monkeyp
         'text = "Let me look."',
         "a person's approval",
         "reminder: changed",
+        "is accepted by the provider",
+        "has arrived: settled",
+        "has arrived: duplicate",
     ):
         assert said in printed
-    assert box.counts() == {"done": 4, "cancelled": 1, "awaiting_approval": 3}
+    assert box.counts() == {"done": 6, "cancelled": 1, "awaiting_approval": 3}
     conversation = box.cli("show", 1).out.partition("CONVERSATION")[2]
-    assert re.findall(r"MSG-\S+", conversation) == ["MSG-1", "MSG-1", "MSG-1#2", "MSG-1", "MSG-2"]
+    assert re.findall(r"MSG-\S+", conversation) == [
+        "MSG-1",
+        "MSG-1",
+        "MSG-1#2",
+        "MSG-1",
+        "MSG-2",
+        "MSG-3",
+    ]
 
     large = box.outbox.get(kind="refund", key="MSG-2", tenant="lamps")
-    assert "by lamps-manager" in box.cli("approve", large.id, "--by", "teapots-manager").err
-    assert box.cli("approve", large.id, "--by", "lamps-manager").code == 0
+    assert "by manager@lamps" in box.cli("approve", large.id, "--by", "manager@teapots.example").err
+    (link,) = set(
+        re.findall(r"To manager@lamps.example: Refund 6000 cents\? Decide at (\S+)", printed)
+    )
+    browser.post(f"{link}/approve", data={"revision": 1, "attempt": 0}).raise_for_status()
     assert box.settles(large).state == "done"
     assert (
         (box.folder / "ledger.txt")

@@ -15,7 +15,10 @@ SAFE |= {"per_tenant": True, "connection": "helpdesk"}
 @oncebox.effect(**SAFE, may_correct=True, refused=[helpdesk.Declined])
 def refund(call: Call, customer_id: str, charge: str, cents: int, currency: str = "EUR") -> dict:
     """Refund part of a charge."""
-    return helpdesk.refund(call.connection, customer_id, charge, cents, currency)
+    made = helpdesk.refund(call.connection, customer_id, charge, cents, currency)
+    if made["pending"]:
+        raise oncebox.Accepted(made["id"], reply=made)
+    return made
 
 
 @oncebox.effect(**SAFE, several=3, may_differ=["text"])
