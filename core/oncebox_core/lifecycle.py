@@ -9,7 +9,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from oncebox.errors import WrongState
-from oncebox.states import CANCELLABLE, State
+from oncebox.states import CANCELLABLE, UNSUCCESSFUL, State
 
 PROPOSED = State.PROPOSED  # It is recorded, and has not been through the gate.
 WAITING = State.WAITING  # It is held for a reason, and is looked at again by itself.
@@ -71,6 +71,9 @@ MOVES = (
 
     LegalMove("late_accepted", [*CANCELLABLE, IN_DOUBT], [ACCEPTED], "An old attempt was accepted."),
     LegalMove("overdue", [ACCEPTED], [IN_DOUBT], "No report came by its deadline."),
+    LegalMove("rewound", CLAIMABLE, [READY], "It may have been sent in a gap, and has a key."),
+    LegalMove("rewound", CANCELLABLE | UNSUCCESSFUL, [IN_DOUBT], "It may have been sent in a gap."),
+
     # A provider's report makes these moves.
     LegalMove("reported", {*State} - {RUNNING, DONE}, [DONE], "It says that it happened."),
     LegalMove("reported", [ACCEPTED, IN_DOUBT, READY], [FAILED], "It says that it failed."),

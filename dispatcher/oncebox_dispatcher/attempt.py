@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from oncebox._jsontext import encode, loads_exact
 from oncebox_core.catalog.expressions.scope import Scope
 from oncebox_core.catalog.model.kind import StoredKind
+from oncebox_core.operations.provider_keys import choose_provider_key
 from oncebox_core.store.effects.jobs import Job
-from oncebox_dispatcher.provider_keys import choose_provider_key
 from oncebox_dispatcher.secrets import Secrets
 
 

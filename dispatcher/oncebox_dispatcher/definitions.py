@@ -55,6 +55,9 @@ class Definitions:
         for definition in list(self._known[name].values()):
             await definition.sender.warm_up()
 
+    def forget(self) -> None:
+        self._known.clear()
+
     def get(self, tx: Transaction, name: str, version: int) -> Definition:
         """Raises `UnreadableKind` for a version that needs a newer release."""
         if version not in self._known[name]:

@@ -5,22 +5,24 @@ import time
 from collections.abc import Collection, Coroutine, Iterator
 from datetime import UTC, datetime
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 from oncebox import _tracing
 from oncebox._postgres.database import Database, connect_async
-from oncebox_core.store.effects import holds, tenant_queue
+from oncebox_core.operations import audit
+from oncebox_core.store.effects import holds, tenant_queue, terms
 from oncebox_core.store.effects.workloads import Workload
 from oncebox_core.store.kinds import require_kind
 from oncebox_core.store.stats import tally
 from oncebox_dispatcher.background import presence
+from oncebox_dispatcher.background.follower import Follower
+from oncebox_dispatcher.background.heartbeat import Heartbeat
 from oncebox_dispatcher.background.housekeeping import Housekeeper
-from oncebox_dispatcher.background.indexer import Indexer
 from oncebox_dispatcher.background.recovery import recover
-from oncebox_dispatcher.background.sealer import Sealer
 from oncebox_dispatcher.definitions import Definitions
 from oncebox_dispatcher.delivery.settler import Settler
 from oncebox_dispatcher.lane import Lane
+from oncebox_dispatcher.memory import Memory
 from oncebox_dispatcher.outbound.resources import Resources
 from oncebox_dispatcher.outbound.threads import WatchedExecutor
 from oncebox_dispatcher.roster import KindChoice, Roster
@@ -53,6 +55,7 @@ class Dispatcher:
         redis_url: str | None = None,
         kinds: Collection[str] = (),
         except_kinds: Collection[str] = (),
+        on_rewind: Literal["hold", "continue"] = "hold",
     ) -> None:
         self._url = database_url
         self._until_idle = until_idle
@@ -65,12 +68,21 @@ class Dispatcher:
             self._tickets = Tickets(redis_url)
         _tracing.tracer()  # Setting it up can be slow, so that is done before any lease runs.
         database = Database(connect_async(database_url, _CONNECTIONS), PATIENCE_SECONDS)
-        # Renewals have a connection of their own, so that busy lanes cannot cost a lease.
-        self._renewals = Database(connect_async(database_url, 1), PATIENCE_SECONDS)
+        # Renewals and heartbeats have connections of their own, so that busy lanes cannot delay them.
+        self._renewals = Database(connect_async(database_url, 2), PATIENCE_SECONDS)
         pause = SLOW_POLL_SECONDS if redis_url else POLL_SECONDS
         self._watch = Watch(database, _IDLE_POLL_SECONDS if until_idle else pause)
         self._resources = Resources(database_url)
-        self._worker = Worker(worker_name(), lease_seconds, database, Definitions(self._resources))
+        name = worker_name()
+        self._worker = Worker(
+            name, lease_seconds, database, Definitions(self._resources), Memory(name)
+        )
+        self._heartbeat = Heartbeat(
+            self._worker,
+            self._renewals,
+            self._forget_the_catalog,
+            goes_on_regardless=on_rewind == "continue",
+        )
         self._settler = Settler(self._worker)
         make_lane = partial(Lane, worker=self._worker, settler=self._settler, watch=self._watch)
         self._roster = Roster(self._worker, KindChoice(kinds, except_kinds), make_lane)
@@ -101,11 +113,15 @@ class Dispatcher:
                 await self._worker.database.run_async(require_kind, kind)
             async with asyncio.TaskGroup() as group:
                 log.info("dispatcher started", name=self._worker.name)
+                with surviving("heartbeat"):
+                    await self._heartbeat.beat()
                 helpers = list(map(group.create_task, self._background()))
                 await self._watch.run(partial(self._wake_lanes, group))
                 await self._finish_calls()
                 for helper in helpers:
                     helper.cancel()
+                await asyncio.wait(helpers)
+                await self._heartbeat.retire()
                 await presence.retire(self._worker)
                 log.info("dispatcher stopped")
         finally:
@@ -163,15 +179,26 @@ class Dispatcher:
             self._tickets.take(list(self._roster.lanes), nudge)
             self._watch.nudge_every_kind()  # No ticket may come for work that was already waiting.
 
+    def _forget_the_catalog(self) -> None:
+        """A database that has gone back in time gives its version numbers to other definitions."""
+        self._worker.definitions.forget()
+        self._roster.forget()
+        self._catalog_version = None
+
     def _background(self) -> Iterator[Coroutine[Any, Any, None]]:
         renew = partial(self._settler.leases.renew, self._renewals)
         yield self._settler.run()
+        yield self._heartbeat.run()
         yield self._recovery.run()
         yield self._tidying.run()
         yield every(self._worker.lease_seconds / 4, "renew", renew)
         yield every(_HEARTBEAT_SECONDS, "announce", self._announce)
-        yield every(_HEARTBEAT_SECONDS, "seal", Sealer(self._worker.database).run_once)
-        yield every(_HEARTBEAT_SECONDS, "index", Indexer(self._worker.database).run_once)
+        yield every(
+            _HEARTBEAT_SECONDS, "seal", Follower(self._worker.database, audit.seal_block).run_once
+        )
+        yield every(
+            _HEARTBEAT_SECONDS, "index", Follower(self._worker.database, terms.index_batch).run_once
+        )
         yield every(_HEARTBEAT_SECONDS, "count", self._count)
         if self._tickets is None and not self._until_idle:
             yield listen(self._url, self._watch.nudge)

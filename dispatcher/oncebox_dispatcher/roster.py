@@ -46,6 +46,10 @@ class Roster:
         for lane in self.lanes.values():
             lane.stop()
 
+    def forget(self) -> None:
+        """The next update reads every kind afresh."""
+        self._seen = dict.fromkeys(self._seen, 0)
+
     async def finish(self) -> None:
         await asyncio.gather(*self._tasks)
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from oncebox._postgres.database import Database
 from oncebox_dispatcher.definitions import Definitions
+from oncebox_dispatcher.memory import Memory
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,6 +17,7 @@ class Worker:
     lease_seconds: float
     database: Database
     definitions: Definitions
+    memory: Memory
     stopping: asyncio.Event = field(default_factory=asyncio.Event)
 
 

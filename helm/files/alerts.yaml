@@ -9,6 +9,14 @@ groups:
         annotations:
           summary: "{{ $value }} effects of {{ $labels.kind }} may or may not have happened."
           runbook_url: docs/runbook.md#doubt
+      # After a failover that lost nothing, dispatchers end the hold within seconds.
+      - alert: OnceboxRewound
+        expr: max by (namespace) (oncebox_rewound) == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: The database may have gone back in time, so kinds hold.
+          runbook_url: docs/runbook.md#a-database-that-has-gone-back-in-time
       - alert: OnceboxBacklogStuck
         expr: |
           (

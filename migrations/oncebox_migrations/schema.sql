@@ -780,6 +780,124 @@ AS 'SELECT version_num::text FROM oncebox.alembic_version';
 
 
 -- ================================================================================================
+-- A database that has gone back in time
+-- ================================================================================================
+
+-- The cluster, its timeline and the identity of the tables. A restart or a crash changes none of them.
+-- Where a host keeps the first two to itself, the tables and the dispatchers' last commits must tell.
+CREATE FUNCTION oncebox.lineage_now() RETURNS text LANGUAGE plpgsql AS $$
+DECLARE
+    tables constant text := concat((SELECT oid FROM pg_database WHERE datname = current_database()),
+                                   '/', 'oncebox.effect'::regclass::oid);
+BEGIN
+    RETURN concat_ws(' ', (pg_control_system()).system_identifier,
+                     left(pg_walfile_name(pg_current_wal_insert_lsn()), 8), tables);
+EXCEPTION WHEN insufficient_privilege OR feature_not_supported OR object_not_in_prerequisite_state THEN
+    RETURN concat_ws(' ', '?', '?', tables);
+END $$;
+
+-- One row: lineage_now() as dispatchers last knew it, and when one of them last stopped.
+CREATE TABLE oncebox.lineage (
+    is_only     boolean PRIMARY KEY DEFAULT true CHECK (is_only),
+    identity    text,
+    quiet_since timestamptz NOT NULL
+);
+INSERT INTO oncebox.lineage (quiet_since)
+VALUES (coalesce((SELECT at FROM oncebox.history ORDER BY id DESC LIMIT 1), clock_timestamp()));
+
+CREATE FUNCTION oncebox.has_moved() RETURNS boolean LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN NOT pg_is_in_recovery()
+        AND (SELECT identity <> oncebox.lineage_now() FROM oncebox.lineage WHERE is_only) IS TRUE;
+END $$;
+
+-- Each dispatcher's heartbeat. After a rewind, those that were alive owe an account of what is lost.
+CREATE TABLE oncebox.witness (
+    name      text PRIMARY KEY,
+    beat      bigint NOT NULL DEFAULT 0,
+    at        timestamptz,
+    joined_at timestamptz,
+    -- It has seen every other that had joined by then, and so would miss them.
+    saw_upto  timestamptz,
+    owes      boolean NOT NULL DEFAULT false,
+    -- The last rewind of which it gave its account.
+    told_of   bigint
+) WITH (fillfactor = 20);
+
+-- Whatever happened between `since` and `noticed_at` may be forgotten. Kinds hold until the verdict.
+CREATE TABLE oncebox.rewind (
+    id              bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    cause           text NOT NULL,
+    since           timestamptz NOT NULL,
+    noticed_at      timestamptz NOT NULL DEFAULT clock_timestamp(),
+    is_loss_seen    boolean NOT NULL DEFAULT false,
+    -- A dispatcher that was alive from before the gap has given its account.
+    is_witnessed    boolean NOT NULL DEFAULT false,
+    -- Some account does not reach back far enough.
+    is_partial      boolean NOT NULL DEFAULT false,
+    -- Until when each kind goes on whose repeat is surely harmless, under this version of the catalog.
+    goes_on         jsonb NOT NULL DEFAULT '{}',
+    catalog_version integer,
+    verdict         text CHECK (verdict IN ('vouched', 'continued', 'doubt', 'nothing_lost')),
+    ended_at        timestamptz,
+    ended_by        text
+);
+CREATE UNIQUE INDEX rewind_open ON oncebox.rewind ((true)) WHERE verdict IS NULL;
+
+CREATE VIEW oncebox.rewound_kind AS
+SELECT k.name FROM oncebox.rewind r, oncebox.kind k
+WHERE r.verdict IS NULL AND (
+    r.catalog_version = (SELECT max(version) FROM oncebox.catalog)
+    AND (r.goes_on ->> k.name)::timestamptz > clock_timestamp()) IS NOT TRUE;
+
+CREATE FUNCTION oncebox.is_held(of_kind text) RETURNS boolean LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN EXISTS (SELECT FROM oncebox.rewound_kind WHERE name = of_kind);
+END $$;
+
+-- What may have been sent in a gap. It goes by key, since ids are handed out again, and stays until
+-- its effect is next about to be sent. With no generation, it is only presumed.
+CREATE TABLE oncebox.lost_claim (
+    kind            text NOT NULL,
+    key             text COLLATE "C" NOT NULL,
+    tenant          text COLLATE "C" NOT NULL,
+    since           timestamptz NOT NULL,
+    generation      integer,
+    catalog_version integer,
+    account         text,
+    is_harmless     boolean NOT NULL,
+    PRIMARY KEY (kind, key)
+);
+
+CREATE FUNCTION oncebox.has_claim(who text, effect bigint, number integer) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN effect IS NULL OR EXISTS (
+        SELECT FROM oncebox.history
+        WHERE effect_id = effect AND attempt = number AND event = 'claimed' AND actor = who);
+END $$;
+
+-- Whether the database lacks a dispatcher's last heartbeat or its last claim.
+CREATE FUNCTION oncebox.has_forgotten(who text, last_beat bigint, effect bigint, number integer)
+RETURNS boolean LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN coalesce((SELECT beat FROM oncebox.witness WHERE name = who), 0) < last_beat
+        OR NOT oncebox.has_claim(who, effect, number);
+END $$;
+
+-- Each claim asks this in its own transaction, since a pooler hides reconnections.
+CREATE FUNCTION oncebox.may_claim(of_kind text, who text, last_beat bigint, effect bigint, number integer)
+RETURNS boolean LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN NOT (oncebox.has_moved() OR oncebox.has_forgotten(who, last_beat, effect, number)
+                OR oncebox.is_held(of_kind));
+END $$;
+
+CREATE FUNCTION oncebox.is_rewound() RETURNS boolean LANGUAGE sql
+RETURN oncebox.has_moved() OR EXISTS (SELECT FROM oncebox.rewind WHERE verdict IS NULL);
+
+
+-- ================================================================================================
 -- Which refusals an agent may correct
 -- ================================================================================================
 
@@ -836,6 +954,9 @@ SELECT e.id,
            WHEN k.removed
                THEN format('The kind %s is no longer in the catalog. Apply a catalog that has it.',
                            k.name)
+           WHEN e.kind IN (SELECT name FROM oncebox.rewound_kind)
+               THEN 'The database may have gone back in time, and forgotten that this was sent. '
+                    'It is held until an operator has run `oncebox recover`.'
            WHEN k.paused_by IS NOT NULL
                THEN format('The kind %s is paused by %s%s.', k.name, k.paused_by,
                            ': ' || rtrim(k.pause_reason, '.'))
@@ -959,6 +1080,9 @@ CREATE VIEW oncebox.own_kind_history AS SELECT * FROM oncebox.kind_history
 WHERE oncebox.is_own(tenant) WITH CHECK OPTION;
 
 CREATE VIEW oncebox.own_report AS SELECT * FROM oncebox.report
+WHERE oncebox.is_own(tenant) WITH CHECK OPTION;
+
+CREATE VIEW oncebox.own_lost_claim AS SELECT * FROM oncebox.lost_claim
 WHERE oncebox.is_own(tenant) WITH CHECK OPTION;
 
 CREATE VIEW oncebox.own_term AS SELECT * FROM oncebox.term

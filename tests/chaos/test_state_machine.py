@@ -27,6 +27,7 @@ from oncebox_dispatcher.delivery.claim import claim_batch
 from oncebox_dispatcher.delivery.settlement import settlement_of
 from oncebox_dispatcher.gate.admission import Entrance, admit
 from oncebox_dispatcher.gate.batch import judge_batch
+from oncebox_dispatcher.memory import Memory
 from oncebox_dispatcher.outbound.resources import Resources
 from oncebox_dispatcher.outcomes import Confirmed, NotSent, Refused, Unknown
 from oncebox_dispatcher.tenants.turns import Turn
@@ -108,7 +109,7 @@ class Model:
 
 def machine_for(box, seen):
     database, numbers = box.outbox.database, itertools.count()
-    worker = Worker("worker", 30, database, Definitions(Resources(box.url)))
+    worker = Worker("worker", 30, database, Definitions(Resources(box.url)), Memory("worker"))
 
     async def gate(definition):
         admission = database.run(

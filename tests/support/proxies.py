@@ -35,6 +35,7 @@ auth_type = any
 pool_mode = transaction
 default_pool_size = 3
 server_round_robin = 1
+server_login_retry = 1
 """
         )
         as_user = ["-u", "nobody"] if os.geteuid() == 0 else []
@@ -71,11 +72,19 @@ class Link:
         self._marker, self._ack = marker, ack
         return self
 
+    def lead_to(self, url):
+        """As a managed database's address does in a failover."""
+        self._target = ("127.0.0.1", make_url(url).port)
+        self.cut()
+
     def cut(self, seconds=0):
         self._down_until = max(self._down_until, time.monotonic() + seconds)
         for client in self._clients.copy():
             with suppress(OSError):
                 client.shutdown(socket.SHUT_RDWR)
+
+    def mend(self):
+        self._down_until = 0
 
     @property
     def is_down_for(self):

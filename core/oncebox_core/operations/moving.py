@@ -6,7 +6,8 @@ from collections.abc import Iterable
 from oncebox._postgres.transactions import Transaction
 from oncebox_core.operations.follow_ups import follow_up
 from oncebox_core.store.effects import provider_reports, transitions
-from oncebox_core.store.effects.moves import Accepted, Move
+from oncebox_core.store.effects.moves import Accepted, Move, Rewound
+from oncebox_core.store.rewinds import lost_claims
 
 
 def move(tx: Transaction, moves: Iterable[Move], actor: str) -> set[int]:
@@ -26,4 +27,7 @@ def move(tx: Transaction, moves: Iterable[Move], actor: str) -> set[int]:
         if isinstance(alike[0], Accepted):
             named = (e.naming for e in alike if isinstance(e, Accepted) and e.id in written.moved)
             provider_reports.add_references(tx, list(filter(None, named)))
+        if isinstance(alike[0], Rewound):
+            lost_claims.use_up(tx, list(written.moved))
+            provider_reports.add_keys(tx, list(written.moved))
     return moved

@@ -41,6 +41,14 @@ def newest_version(tx: Transaction) -> int:
     return int(tx.value("SELECT coalesce(max(version), 0) FROM oncebox.catalog"))
 
 
+def newest_stamp(tx: Transaction) -> str | None:
+    """Unlike a version number, this is not used again by a database that has gone back in time."""
+    stamp: str | None = tx.value(
+        "SELECT applied_at::text FROM oncebox.catalog ORDER BY version DESC LIMIT 1"
+    )
+    return stamp
+
+
 def newest_document(tx: Transaction) -> dict[str, Any]:
     found = tx.value("SELECT document::text FROM oncebox.catalog ORDER BY version DESC LIMIT 1")
     return dict(json.loads(found or "{}"))

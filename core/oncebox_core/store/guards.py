@@ -1,5 +1,7 @@
 """Settings that protect one transaction, and end with it."""
 
+from typing import Any
+
 from oncebox._postgres.transactions import Transaction
 
 # With `local`, a commit would not wait for a synchronous standby, and a failover would forget it.
@@ -7,13 +9,17 @@ _DURABLE = """CASE WHEN current_setting('synchronous_commit') IN ('off', 'local'
                    THEN set_config('synchronous_commit', 'on', true) END"""
 
 
-def guard_transaction(tx: Transaction, lease_seconds: float) -> None:
+def guard_transaction(
+    tx: Transaction, lease_seconds: float, question: str = "NULL", **params: Any
+) -> Any:
     """Make the commit durable, and free the locked rows should this process freeze.
 
     A queue's statistics are always out of date, so the planner is held to index lookups.
+    It returns the answer to `question`, which is SQL.
     """
-    tx.values(
-        f"""SELECT set_config('idle_in_transaction_session_timeout', :lease_ms, true),
+    return tx.value(
+        f"""SELECT {question},
+                  set_config('idle_in_transaction_session_timeout', :lease_ms, true),
                   set_config('enable_seqscan', 'off', true),
                   set_config('enable_bitmapscan', 'off', true),
                   set_config('enable_hashjoin', 'off', true),
@@ -21,6 +27,7 @@ def guard_transaction(tx: Transaction, lease_seconds: float) -> None:
                   set_config('jit', 'off', true),
                   {_DURABLE}""",
         lease_ms=str(int(max(lease_seconds, 5) * 1000)),
+        **params,
     )
 
 

@@ -16,13 +16,15 @@ from oncebox_core.catalog.model.kind import Kind
 from oncebox_core.operations import pacing
 from oncebox_core.operations.moving import move
 from oncebox_core.operations.pacing import Allowance
+from oncebox_core.operations.recovering import taken_as_sent
 from oncebox_core.operations.scopes import job_scope
 from oncebox_core.store.catalogs import UnreadableKind
 from oncebox_core.store.effects import links, provider_reports
 from oncebox_core.store.effects.jobs import Job
 from oncebox_core.store.effects.moves import Move, Started
-from oncebox_core.store.guards import guard_transaction
+from oncebox_core.store.rewinds import witnesses
 from oncebox_dispatcher.attempt import Attempt, Lease
+from oncebox_dispatcher.definitions import Definition
 from oncebox_dispatcher.delivery.next_step import EARLIER_DOUBT, WINDOW_CLOSED, may_repeat
 from oncebox_dispatcher.gate.screening import Prepared, obstacle, prepare, stale_verdict
 from oncebox_dispatcher.gate.stops import hasten_fellows, held, write_stops
@@ -45,6 +47,7 @@ class Claim:
     """
 
     calls: list[Prepared] = field(default_factory=list)
+    starts: list[Started] = field(default_factory=list)
     stops: list[Move] = field(default_factory=list)
     ask_again_in: float | None = None
     is_confirmed: bool = True
@@ -65,13 +68,16 @@ def claim_batch(worker: Worker, turn: Turn, limit: int) -> Claim:
     except DATABASE_ERRORS as error:
         log_outage("claim", error)
         return Claim(claim.calls, is_confirmed=False)
+    if claim.calls:
+        worker.memory.note_claim(claim.starts, [each.attempt for each in claim.calls])
     return claim
 
 
 def _take(tx: Transaction, worker: Worker, turn: Turn, limit: int) -> Claim:
     # The lease starts here and not earlier, since under load the wait for a connection is long.
     lease = Lease(_random.getrandbits(63), worker.lease_seconds, time.monotonic())
-    guard_transaction(tx, lease.seconds)
+    if not witnesses.may_claim(tx, turn.definition.name, worker.memory.last, lease.seconds):
+        return Claim()
     newest, allowances = turn.definition, _allowances(tx, turn, limit)
     allowance = allowances[""]
     lease = replace(lease, may_be_probe=any(each.probing for each in allowances.values()))
@@ -86,7 +92,7 @@ def _take(tx: Transaction, worker: Worker, turn: Turn, limit: int) -> Claim:
     for job in takewhile(lambda job: job is jobs[0] or time.monotonic() < deadline, jobs):
         # An effect that may have been sent keeps its version, so that it renders the same bytes.
         version = job.catalog_version if job.frozen and job.catalog_version else newest.version
-        found = _prepare_or_stop(tx, worker, job, version, lease, turn.secrets(job.tenant))
+        found = _prepare_or_stop(tx, worker, job, newest, version, lease, turn.secrets(job.tenant))
         if isinstance(found, Move):
             stops.append(found)
         else:
@@ -105,7 +111,7 @@ def _take(tx: Transaction, worker: Worker, turn: Turn, limit: int) -> Claim:
     elif len(taken.jobs) == looked_for:
         ask_again_in = allowance.ask_again_in
     rests = {t: seconds for t in taken.cut_short if (seconds := allowances[t].ask_again_in)}
-    return Claim(calls, news, ask_again_in, taken=taken, rests=rests)
+    return Claim(calls, starts, news, ask_again_in, taken=taken, rests=rests)
 
 
 def _allowances(tx: Transaction, turn: Turn, limit: int) -> dict[str, Allowance]:
@@ -124,10 +130,13 @@ def _prepare_or_stop(
     tx: Transaction,
     worker: Worker,
     job: Job,
+    newest: Definition,
     version: int,
     lease: Lease,
     secrets: Secrets | NoAnswer,
 ) -> Prepared | Move:
+    if job.lost_claim and not job.lost_claim.is_harmless:
+        return taken_as_sent(job, newest.kind, newest.version)
     if job.is_being_undone:
         return _undone(job)
     if job.is_called_off and not job.frozen:
@@ -163,6 +172,8 @@ def _prepare_or_stop(
         or obstacle(tx, job, definition, scope, secrets)
     ):
         return stop
+    if job.lost_claim:
+        return taken_as_sent(job, definition.kind, version)
     return prepare(job, definition, lease, secrets, scope)
 
 

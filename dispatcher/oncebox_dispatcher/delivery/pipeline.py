@@ -30,6 +30,7 @@ from oncebox_dispatcher.wakeup.watch import Watch
 from oncebox_dispatcher.worker import Worker
 
 _SMALLEST_BATCH, _LARGEST_BATCH = 100, 500
+_INTRODUCTION_SECONDS = 0.05
 _UNCONFIRMED_CLAIM = NotSent("The database did not confirm the claim, so nothing was sent.")
 
 
@@ -75,6 +76,8 @@ class Pipeline:
         free = await self._slots.await_free(self.definition)
         if not free:
             return None
+        if self.definition.kind.at_most_once and not self._worker.memory.would_be_missed:
+            return _INTRODUCTION_SECONDS
         # A claim takes half the slots, so that the database and the network work side by side.
         half = min(max(self.definition.slots // 2, _SMALLEST_BATCH), _LARGEST_BATCH)
         definition, limit = self.definition, min(free, half)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from oncebox._postgres.transactions import Transaction
 from oncebox_core.catalog.expressions.scope import Scope
 from oncebox_core.operations.concerns import Concern
+from oncebox_core.operations.recovering import taken_as_sent
 from oncebox_core.operations.scopes import job_scope
 from oncebox_core.store.catalogs import UnreadableKind
 from oncebox_core.store.effects.jobs import Job
@@ -42,6 +43,8 @@ def sift(tx: Transaction, definition: Definition, jobs: list[Job], secrets: Secr
 def _sift_one(
     tx: Transaction, definition: Definition, job: Job, earlier: list[Predecessors], secrets: Secrets
 ) -> Candidate | Move:
+    if job.lost_claim and not job.lost_claim.is_harmless:
+        return taken_as_sent(job, definition.kind, definition.version)
     scope = job_scope(job, definition.kind, secrets.reveal)
     if stop := obstacle(tx, job, definition, scope, secrets):
         return stop

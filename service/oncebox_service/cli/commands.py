@@ -130,6 +130,10 @@ PANELS = {
             "operating:doctor",
             "Check the database, the dispatchers and their secrets. Exits with 1 on a problem.",
         ),
+        "recover": Command(
+            "recovering:recover",
+            "After a failover or a restore, see what may be lost, and release the kinds.",
+        ),
         "tenants": Command(
             "tenants:list_tenants", "List tenants, with their backlog, doubts and breakers."
         ),

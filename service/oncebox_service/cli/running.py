@@ -101,7 +101,10 @@ def up(
         for name in catalog.servers:
             say(f"The gateway to {name} is at {server.url}/mcp/{name}.")
         _print_first_token(url)
-        run_parts([server, Dispatcher(url, lease_seconds=settings.lease)], settings)
+        run_parts(
+            [server, Dispatcher(url, lease_seconds=settings.lease, on_rewind=settings.on_rewind)],
+            settings,
+        )
 
 
 def _print_first_token(url: str) -> None:
@@ -149,6 +152,7 @@ def dispatch(
         redis_url=settings.redis_url,
         kinds=kind or (),
         except_kinds=except_kind or (),
+        on_rewind=settings.on_rewind,
     )
     dispatcher = make()  # One is made even for a supervisor, so that a bad URL is refused once.
     if processes == 1:

@@ -22,6 +22,7 @@ from oncebox_core.store.access import sessions, tokens
 from oncebox_core.store.access.callers import RIGHTS, Caller
 from oncebox_core.store.effects import search
 from oncebox_core.store.effects.search import Filter
+from oncebox_core.store.rewinds import gaps
 from oncebox_dispatcher.telemetry.logs import log_outage
 from oncebox_service.api.requests import admit, backend_for_signing_in, backend_of, limited_body
 from oncebox_service.console import cookies
@@ -59,7 +60,8 @@ class Visit:
                 state: search.count(tx, Filter(self.caller.kinds, (state,)), MOST_COUNTED)
                 for state in (State.AWAITING_APPROVAL, State.IN_DOUBT)
             }
-            return {"waiting": waiting, "has_tenants": kinds.any_per_tenant(tx), **read(tx)}
+            frame = {"has_tenants": kinds.any_per_tenant(tx), "is_rewound": gaps.is_rewound(tx)}
+            return {"waiting": waiting, **frame, **read(tx)}
 
         return render(self.request, name, await backend_of(self.request).run(with_frame), status)
 
@@ -104,6 +106,7 @@ def render(request: Request, name: str, context: Context, status: int = 200) -> 
         "me": getattr(request.state, "caller", None),
         "tenant": getattr(request.state, "tenant", None),
         "has_tenants": False,
+        "is_rewound": False,
         "path": request.url.path,
         "root": request.app.state.settings.root,
         "filters": [

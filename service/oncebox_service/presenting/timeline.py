@@ -24,6 +24,7 @@ _HEADLINES = {
     "accepted": "Attempt {attempt} accepted",
     "late_accepted": "Accepted, late",
     "overdue": "Overdue",
+    "rewound": "Taken as sent",
     "sent_back": "Sent back",
     "not_sent": "Attempt {attempt} not sent",
     "refused": "Attempt {attempt} refused",

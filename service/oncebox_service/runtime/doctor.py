@@ -17,6 +17,7 @@ from oncebox_core.catalog.model.mcp import StoredServer
 from oncebox_core.durations import format_duration
 from oncebox_core.store import catalogs, mcp_servers
 from oncebox_core.store.kinds import require_kind
+from oncebox_core.store.rewinds import gaps
 from oncebox_core.store.stats import dispatchers, health, server, tenants
 from oncebox_core.store.stats.dispatchers import Presence
 from oncebox_core.store.stats.tenants import Standing
@@ -98,6 +99,9 @@ def _database(tx: Transaction, only: list[str], long_seconds: float) -> Iterator
         fix = "Run this as the outbox's owner, as the dispatchers do."
         yield Finding("dispatchers", "warning", "This role may not look at them.", fix)
         return
+    if gaps.is_rewound(tx):
+        detail = "The database may have gone back in time, so kinds hold."
+        yield Finding("memory", "problem", detail, "Run `oncebox recover`.")
     wanted = [require_kind(tx, kind) for kind in only]
     kinds = [
         k.name for k in health.kinds(tx, cap=1) if not k.removed and k.name in (wanted or [k.name])
@@ -132,8 +136,8 @@ def _durability(tx: Transaction, settings: dict[str, str]) -> Iterator[_Fault]:
     if server.has_only_asynchronous_replicas(tx):
         yield (
             "warning",
-            "Its replicas are asynchronous: a failover forgets the latest sends.",
-            "Set synchronous_standby_names, or treat a failover as a restore from backup.",
+            "Its replicas are asynchronous: a failover can lose effects, and then needs `oncebox recover`.",
+            "Set synchronous_standby_names, or have your events delivered again after a failover.",
         )
 
 

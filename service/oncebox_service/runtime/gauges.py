@@ -14,6 +14,7 @@ from oncebox._postgres.transactions import Transaction
 from oncebox.errors import OnceboxError
 from oncebox_core.store import guards
 from oncebox_core.store.effects import provider_reports
+from oncebox_core.store.rewinds import gaps
 from oncebox_core.store.stats import health, measures, server, tenants
 from oncebox_core.store.stats.health import KindHealth
 from oncebox_core.store.stats.measures import Sums
@@ -65,6 +66,11 @@ def read_metrics(tx: Transaction) -> Iterator[Metric]:
         "oncebox_oldest_transaction_seconds",
         "Age of the oldest open transaction in the database. Claims slow down as it grows.",
         oldest.seconds if oldest else 0,
+    )
+    yield GaugeMetricFamily(
+        "oncebox_rewound",
+        "Whether kinds hold because the database may have gone back in time.",
+        gaps.is_rewound(tx),
     )
     kinds = health.kinds(tx)
     queues = tenants.queues(tx)

@@ -57,6 +57,7 @@ class Settings(BaseSettings):
     database_url: str | None = Field(None, repr=False)
     redis_url: str | None = Field(None, repr=False)
     lease: Seconds = Field(30.0, ge=0.5, le=3600)
+    on_rewind: Literal["hold", "continue"] = "hold"
     host: str = "127.0.0.1"
     port: int = Field(8477, ge=0, le=65535)
     metrics_port: int | None = Field(None, ge=1, le=65535)

@@ -68,11 +68,11 @@ def _secrets_for_a_connection() -> Secrets:
 class Receivers:
     def __init__(self, database_url: str) -> None:
         self._resources = Resources(database_url)
-        self._version = 0
+        self._stamp: str | None = None
         self._by_name: dict[str, Receiver] = {}
 
     def named(self, tx: Transaction, name: str) -> Receiver:
-        if (version := catalogs.newest_version(tx)) != self._version:
+        if (stamp := catalogs.newest_stamp(tx)) != self._stamp:
             try:
                 self._by_name = {
                     own: Receiver(own, StoredWebhook.model_validate(definition), self._resources)
@@ -82,7 +82,7 @@ class Receivers:
                 raise Unavailable(
                     "The catalog's webhooks need a newer Oncebox. Upgrade it."
                 ) from None
-            self._version = version
+            self._stamp = stamp
         if name not in self._by_name:
             raise NotFound(
                 "The catalog has no webhook of that name. Check the address, and `oncebox apply`."

@@ -6,7 +6,7 @@ from uuid import UUID
 
 import pytest
 
-from oncebox_dispatcher.provider_keys import provider_key
+from oncebox_core.operations.provider_keys import provider_key
 from oncebox_service.postgres.cluster import free_port
 from tests.support.http_provider import act_then, answer
 from tests.support.kinds import KEYED, QUICK, http_kind

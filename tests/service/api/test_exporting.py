@@ -4,7 +4,8 @@ import io
 import json
 
 from oncebox._postgres.database import Database, connect_async
-from oncebox_dispatcher.background.indexer import Indexer
+from oncebox_core.store.effects import terms
+from oncebox_dispatcher.background.follower import Follower
 from tests.support.kinds import charge_kind, http_kind
 
 RISKY = ["=1+1", "+1", "-1", "@SUM(A1)", " =1", "007", "12345678901234567", "1E5", "'quoted"]
@@ -39,7 +40,7 @@ def test_a_bound_or_subject_value_is_found_before_and_after_it_is_indexed(box, p
         return [each["id"] for each in box.cli("list", "--about", value, "--json").json]
 
     async def index():
-        indexer = Indexer(database := Database(connect_async(box.url, 1).sync_engine))
+        indexer = Follower(database := Database(connect_async(box.url, 1)), terms.index_batch)
         while box.value(
             "SELECT upto < (SELECT max(id) FROM oncebox.history) FROM oncebox.term_cursor"
         ):

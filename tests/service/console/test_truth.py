@@ -211,6 +211,15 @@ def test_a_killed_dispatchers_effect_is_not_said_to_be_on_its_way(box, provider,
     assert "Its dispatcher has gone silent" in words(sign_in("viewer", at=f"/effects/{effect.id}"))
 
 
+def test_a_database_that_went_back_in_time_is_announced_on_every_page(box, provider, sign_in):
+    box.cli("recover", "--rewound")
+    page = sign_in("viewer")
+    assert "Payout Held for recovery" in words(page) and "Nothing needs" not in words(page)
+    examine(page, "rewound")
+    page.goto("/approvals")
+    assert "oncebox recover" in words(page)
+
+
 def test_peaks_and_totals_are_true(box, provider, sign_in):
     box.record_numbered("payout", 45)
     for label in range(57):

@@ -148,3 +148,12 @@ tests:
           - {labels: '{alertname="OnceboxCallsFailing", severity="warning", kind="charge"}', value: 1}
           - {labels: '{alertname="OnceboxBehindAFailure", severity="warning", kind="mail"}', value: 1}
           - {labels: '{alertname="OnceboxReportFlagged", severity="warning", kind="refund"}', value: 1}
+  - name: The database has gone back in time
+    interval: 1m
+    input_series:
+      - {series: 'oncebox_rewound', values: 0x5 1x15}
+      - {series: 'oncebox_database_up', values: 1x20}
+    promql_expr_test:
+      - expr: count by (alertname, severity, kind) (ALERTS{alertstate="firing"})
+        eval_time: 10m
+        exp_samples: [{labels: '{alertname="OnceboxRewound", severity="critical"}', value: 1}]

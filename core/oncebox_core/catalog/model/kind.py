@@ -210,6 +210,23 @@ class Kind(Section):
         return self.repeat == "at_most_once"
 
     @cached_property
+    def can_happen_twice(self) -> bool:
+        """A second upsert changes nothing, and a `sql` row goes back in time with the outbox."""
+        return self.repeat != "upsert" and not self.sql
+
+    @cached_property
+    def replays_alike(self) -> bool:
+        """Whether an effect that is recorded again leads to the same request under the same key."""
+        rules = self.policy or []
+        may_be_reviewed = (
+            (self.policy is not None and all(rule.when for rule in rules))
+            or any(rule.then == "review" for rule in rules)
+            or self.budgets
+            or self.similar
+        )
+        return not (self.at_most_once or may_be_reviewed or self.may_correct or self.several)
+
+    @cached_property
     def slots(self) -> int:
         """Each `sql` call takes a database connection, so those get few by default.
 

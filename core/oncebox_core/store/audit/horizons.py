@@ -31,3 +31,8 @@ def horizon(tx: Transaction) -> Horizon:
 
 def has_passed(tx: Transaction, awaited: Horizon) -> bool:
     return not awaited.writers or (awaited.writers | {"prepared"}).isdisjoint(_writers(tx))
+
+
+def server(tx: Transaction) -> str:
+    """A horizon holds only for as long as this stays the same."""
+    return str(tx.value("SELECT oncebox.lineage_now() || pg_postmaster_start_time()::text"))

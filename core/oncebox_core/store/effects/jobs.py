@@ -18,6 +18,16 @@ SIZE = """coalesce(e.bytes, (SELECT octet_length(concat(payload, run)) FROM once
     + 4 * (coalesce(pg_column_size(e.facts), 0) + coalesce(pg_column_size(e.results), 0))"""
 
 
+class LostClaim(msgspec.Struct):
+    """The database went back to `since`, and may have forgotten an attempt at this effect."""
+
+    since: datetime
+    generation: int | None
+    catalog_version: int | None
+    account: str | None
+    is_harmless: bool
+
+
 class Job(msgspec.Struct):
     """An effect's row as it was read, in order to decide its next move.
 
@@ -67,6 +77,7 @@ class Job(msgspec.Struct):
     was_accepted: bool
     reference: str | None
     ask: dict[str, Any] | None
+    lost_claim: LostClaim | None
     size: int
     now: datetime
 
@@ -136,6 +147,9 @@ def read_jobs(tx: Transaction, effects: str, **params: Any) -> list[Job]:
                            WHERE effect_id = e.id AND event = 'called_off') END AS is_called_off,
                        e.late_confirmation, e.state_since, e.doubt_since, e.alive_until,
                        e.held_by, e.masks, e.was_accepted, e.reference, e.ask, {SIZE} AS size,
+                       CASE WHEN (SELECT EXISTS (SELECT FROM oncebox.lost_claim)) THEN (
+                           SELECT to_json(l) FROM oncebox.lost_claim l
+                           WHERE (l.kind, l.key) = (e.kind, i.idempotency_key)) END AS lost_claim,
                        statement_timestamp() AS now
                 FROM ({effects}) e,
                 LATERAL (SELECT * FROM oncebox.intent WHERE id = e.id OFFSET 0) i

@@ -162,6 +162,20 @@ class Overdue(Move, kw_only=True):
     CHANGES = f"{_DUE_NOW}, doubt_since = clock_timestamp()"
 
 
+class Rewound(Move, kw_only=True):
+    """It takes on the attempt that the database may have forgotten, with an unknown outcome."""
+
+    CHANGES = f"""{_DUE_NOW}, doubt_since = least(e.doubt_since, m.since::timestamptz), reached = true,
+        correctable = false, has_turn = e.has_turn AND e.finished_at IS NULL, generation = m.generation,
+        provider_key = m.provider_key, catalog_version = m.catalog_version, account = m.account"""
+
+    since: str
+    generation: int
+    provider_key: str | None
+    catalog_version: int | None
+    account: str | None
+
+
 class ConfirmedLate(Move, kw_only=True):
     """An attempt that had lost its lease turns out to have succeeded."""
 

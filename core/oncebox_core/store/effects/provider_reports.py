@@ -11,7 +11,11 @@ from oncebox._postgres.transactions import Transaction, decode, id_array
 KEPT_DAYS = 7
 _ADD = """INSERT INTO oncebox.handle (effect_id, generation, digest, since)
           SELECT e.id, {generation}, oncebox.handle_of(e.kind, e.tenant, {name}), {since}"""
-_ADD_KEYS = _ADD.format(generation="e.generation", name="'key', e.provider_key", since="{since}")
+_ADD_KEYS = _ADD.format(
+    generation="e.generation",
+    name="'key', e.provider_key",
+    since="coalesce(e.doubt_since, e.state_since)",
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,11 +29,12 @@ class Naming:
 
 
 def add_keys(tx: Transaction, ids: list[int]) -> None:
-    """These have just been claimed."""
+    """These have just been claimed, or are taken to have been."""
     if ids:
         tx.values(
-            f"""{_ADD_KEYS.format(since="e.state_since")} FROM oncebox.effect e
-                WHERE e.id = ANY (CAST(:ids AS bigint[])) ON CONFLICT DO NOTHING""",
+            f"""{_ADD_KEYS} FROM oncebox.effect e
+                WHERE e.id = ANY (CAST(:ids AS bigint[])) AND e.provider_key IS NOT NULL
+                ON CONFLICT DO NOTHING""",
             ids=id_array(ids),
         )
 
@@ -37,7 +42,7 @@ def add_keys(tx: Transaction, ids: list[int]) -> None:
 def add_keys_of_unsettled(tx: Transaction, kind: str) -> None:
     """Take in the effects that were sent before the kind took reports."""
     tx.values(
-        f"""{_ADD_KEYS.format(since="coalesce(e.doubt_since, e.state_since)")} FROM oncebox.effect e
+        f"""{_ADD_KEYS} FROM oncebox.effect e
             WHERE e.kind = :kind AND e.finished_at IS NULL AND e.provider_key IS NOT NULL
             ON CONFLICT DO NOTHING""",
         kind=kind,

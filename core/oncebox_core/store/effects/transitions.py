@@ -11,7 +11,14 @@ from oncebox._postgres.transactions import Transaction, id_array
 from oncebox_core import lifecycle
 from oncebox_core.store.effects.moves import Move
 
-_SQL_TYPES = {int: "bigint", float: "float8", bool: "boolean", str: "text", str | None: "text"}
+_SQL_TYPES = {
+    int: "bigint",
+    float: "float8",
+    bool: "boolean",
+    str: "text",
+    str | None: "text",
+    int | None: "bigint",
+}
 # The fence. Judged on a row that has changed since, a move matches nothing and is dropped.
 FENCE = "(e.state, e.revision, e.attempt) = (m.from_state, m.revision, m.attempt)"
 

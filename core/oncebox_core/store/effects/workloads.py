@@ -9,7 +9,7 @@ from oncebox._postgres.transactions import Transaction, decode
 class Workload:
     """`due_in` has, for each state that holds work, the seconds until the first is due.
 
-    A paused or removed kind has no work, and what has been sent is work only for a lookup.
+    A paused, removed or rewound kind has no work, and what has been sent is work only for a lookup.
     """
 
     kind: str
@@ -40,7 +40,8 @@ _SURVEY = """
         SELECT queue.kind, k.version, k.per_tenant, bool_or(state = 'waiting') AS has_held,
                bool_or(state = 'running' AND due_at < clock_timestamp()) AS has_lost_lease,
                coalesce(json_object_agg(state, date_part('epoch', due_at - clock_timestamp())) FILTER (
-                   WHERE k.paused_by IS NULL AND NOT k.removed AND CASE
+                   WHERE k.paused_by IS NULL AND NOT k.removed
+                     AND NOT oncebox.is_held(k.name) AND CASE
                        WHEN state IN ('in_doubt', 'accepted') THEN (
                            SELECT json_typeof(definition -> 'lookup') = 'object' FROM oncebox.kind_version
                            WHERE kind = k.name AND version = k.version)

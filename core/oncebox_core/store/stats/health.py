@@ -32,6 +32,7 @@ class KindHealth:
     per_tenant: bool
     paused_by: str | None
     pause_reason: str | None
+    is_rewound: bool
     is_breaker_open: bool
     dispatchers: int
     lacks_secret: bool
@@ -57,6 +58,7 @@ def kinds(tx: Transaction, cap: int = NO_CAP) -> list[KindHealth]:
     return tx.objects(
         KindHealth,
         f"""SELECT k.name, k.removed, k.per_tenant, k.paused_by, k.pause_reason,
+                   oncebox.is_held(k.name) AS is_rewound,
                    -- A breaker stays open while no effect can probe it, but then it blocks nothing.
                    EXISTS (SELECT FROM oncebox.breaker WHERE name = k.breaker
                            AND (open_until > now() OR open_until IS NOT NULL AND states.moving > 0))

@@ -1,0 +1,191 @@
+"""Each way in which a database goes back in time, on real servers. Effects are counted at the provider."""
+
+import signal
+from collections import Counter
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+from tests.support.kinds import KEYED, REFERENCE, http_kind, ledger_lookup
+from tests.support.replicas import Standby
+from tests.support.waiting import until
+
+NAMED = {"json": {"what": "{{ kind }} {{ key }}"}}
+
+
+def sent(provider):
+    return Counter(each.json["what"] for each in provider.effects)
+
+
+def shop(box, provider, **more):
+    lookup = ledger_lookup(provider, absent_after="100ms")
+    box.apply(
+        mail=http_kind("at_most_once", NAMED),
+        payout=http_kind("at_most_once", NAMED | REFERENCE, lookup=lookup),
+        charge=http_kind(KEYED, NAMED),
+        **more,
+    )
+
+
+def record(box, *keys):
+    return [box.record(kind, key) for key in keys for kind in ("mail", "payout", "charge")]
+
+
+def situation(box):
+    return box.cli("recover", "--json").json
+
+
+def await_accounts(box):
+    return until(lambda: (found := situation(box)) and not found["gap"]["owing"] and found)
+
+
+@pytest.mark.parametrize("is_pooled", [False, True], ids=["direct", "pgbouncer"])
+@pytest.mark.parametrize("way", ["standby", "point_in_time", "dump"])
+def test_what_the_gap_sent_is_not_sent_again(site, provider, tmp_path, way, is_pooled):
+    box = site.open(tmp_path, is_pooled=is_pooled)
+    shop(box, provider)
+    box.dispatch()
+    box.cli("pause", "mail")
+    record(box, "before")
+    until(lambda: box.counts() == {"done": 2, "proposed": 1})
+    go_back = getattr(site, way)()
+    box.cli("resume", "mail")
+    record(box, "within")
+    until(lambda: box.counts() == {"done": 6})
+    provider.holding = True
+    record(box, "in flight")
+    until(lambda: len(provider.effects) == 9)
+    go_back()
+    provider.holding = False
+    box.cli("resume", "mail")
+    mail, _, charge = record(box, "within", "new")[3:]
+
+    box.reaches(charge, "done")
+    found = await_accounts(box)
+    assert {"kind": "mail", "key": "in flight"} in found["lost"] and len(found["lost"]) < 8
+    assert {each["kind"]: each["is_held"] for each in found["stakes"]} == {
+        "mail": True,
+        "payout": True,
+        "charge": False,
+    }
+    assert "oncebox recover" in box.get(mail).reason and "oncebox recover" in box.cli("doctor").out
+    assert "Use --doubt" in box.cli("recover", "--nothing-lost").err
+    assert "Put 3 effects in doubt" in box.cli("recover", "--doubt").out
+    record(box, "in flight")
+    until(lambda: box.counts() == {"done": 9, "in_doubt": 3}, box.counts)
+    assert {each["kind"] for each in box.cli("list", "--state", "in_doubt", "--json").json} == {
+        "mail"
+    }
+    assert (len(sent(provider)), set(sent(provider).values())) == (12, {1})
+    assert (situation(box), box.cli("audit", "verify").code) == (None, 0)
+
+
+@pytest.mark.parametrize("is_pooled", [False, True], ids=["direct", "pgbouncer"])
+def test_a_restart_a_crash_and_a_caught_up_switchover_need_no_person(
+    site, provider, tmp_path, is_pooled
+):
+    box = site.open(tmp_path, is_pooled=is_pooled)
+    shop(box, provider)
+    box.dispatch(), box.dispatch()
+    for how in (signal.SIGINT, signal.SIGQUIT):
+        box.reaches(record(box, how.name)[0], "done")
+        site.switch(lambda: site.cluster.start() or site.cluster, how)
+    box.reaches(record(box, "restarted")[0], "done")
+    assert box.sql("SELECT verdict FROM oncebox.rewind") == []
+    standby = Standby(site.replicas, site.cluster)
+    standby.catch_up()
+    site.switch(standby.promote, signal.SIGINT)
+    record(box, "switched")
+    until(lambda: box.counts() == {"done": 12}, box.counts)
+    assert box.sql("SELECT verdict FROM oncebox.rewind") == [("vouched",)]
+    assert list(sent(provider).values()) == [1] * 12
+
+
+def test_without_a_dispatchers_account_everything_unfinished_is_taken_for_sent(
+    site, provider, tmp_path
+):
+    box = site.open(tmp_path)
+    shop(box, provider)
+    box.drain()
+    record(box, "before")
+    later = box.record("mail", "later", run_at=datetime.now(UTC) + timedelta(days=1))
+    go_back = site.standby()
+    record(box, "within")
+    box.drain()
+    go_back()
+    assert "oncebox recover" in box.cli("doctor").out
+    record(box, "within", "new")
+    box.drain()
+    assert "delivered again first" in box.cli("recover").out
+    assert "Put 6 effects in doubt" in box.cli("recover", "--doubt").out
+    box.dispatch()
+    until(lambda: box.counts() == {"done": 6, "in_doubt": 3, "proposed": 1}, box.counts)
+    assert (box.get(later).state, len(sent(provider)), set(sent(provider).values())) == (
+        "proposed",
+        8,
+        {1},
+    )
+
+
+def test_a_dispatcher_that_came_and_went_within_the_gap_is_missed(site, provider, tmp_path):
+    box = site.open(tmp_path)
+    shop(box, provider)
+    box.dispatch(kinds=["charge"])
+    box.reaches(record(box, "before")[2], "done")
+    go_back = site.standby()
+    box.drain()
+    go_back()
+    until(lambda: (found := situation(box)) and found["gap"]["is_witnessed"])
+    assert len(situation(box)["gap"]["owing"]) == 1
+    box.cli("recover", "--doubt")
+    box.drain()
+    assert (box.get(1).state, list(sent(provider).values())) == ("in_doubt", [1, 1, 1])
+
+
+def test_a_snapshot_is_noticed_by_a_running_dispatcher_and_its_catalog_is_read_afresh(
+    site, provider, tmp_path
+):
+    box = site.open(tmp_path)
+    shop(box, provider)
+    box.dispatch()
+    box.reaches(record(box, "before")[0], "done")
+    go_back = site.snapshot()
+    shop(box, provider, other=http_kind(KEYED, {"json": {"what": "lost version"}}))
+    box.reaches(box.record("other"), "done"), box.reaches(box.record("mail", "within"), "done")
+    go_back()
+    shop(box, provider, other=http_kind(KEYED, {"json": {"what": "new version"}}))
+    again = box.record("mail", "within")
+    assert "lacks what a dispatcher had committed" in await_accounts(box)["gap"]["cause"]
+    box.reaches(box.record("other", "next"), "done")
+    box.cli("recover", "--doubt")
+    assert (box.get(again).state, sent(provider)["mail within"], sent(provider)["new version"]) == (
+        "in_doubt",
+        1,
+        1,
+    )
+
+
+@pytest.mark.parametrize("are_ids_reused", [True, False])
+def test_calls_in_flight_settle_nothing_on_a_database_that_forgot_them(
+    site, provider, tmp_path, are_ids_reused
+):
+    box = site.open(tmp_path)
+    box.apply(charge=http_kind("at_most_once"), payout=http_kind(policy=[]))
+    go_back = site.dump()
+    provider.holding = True
+    lost = [box.record(key=f"lost-{n}", payload={"n": n}) for n in range(10)]
+    dispatcher = box.spawn_dispatcher(lease="30s")
+    until(lambda: len(provider.requests) == 10)
+    go_back()
+    if not are_ids_reused:
+        box.sql("SELECT setval('oncebox.intent_id_seq', 100)")
+    other = box.record("payout", 0)
+    assert (other.id == lost[0].id) == are_ids_reused
+    provider.holding = False
+    until(lambda: dispatcher.log.count("no longer has this effect") == 10, lambda: dispatcher.log)
+    assert (len(await_accounts(box)["lost"]), box.get(other).attempt, box.get(other).result) == (
+        10,
+        0,
+        None,
+    )
+    assert (provider.numbers(), dispatcher.stop()) == (list(range(10)), 0)

@@ -1,0 +1,116 @@
+"""What holds after a rewind, and what a person can do about it."""
+
+from oncebox_dispatcher import memory
+from oncebox_service.runtime.gauges import OutboxCollector
+from tests.support.http_provider import answer
+from tests.support.kinds import KEYED, http_kind
+from tests.support.waiting import until
+
+
+def move_to_another_cluster(box):
+    box.sql("UPDATE oncebox.lineage SET identity = '1' || identity")
+
+
+def test_only_kinds_whose_repeat_is_surely_harmless_go_on(box, provider, api):
+    allow = {"name": "rest", "then": "allow"}
+    review = {"name": "large", "when": "payload.amount > 100", "then": "review"}
+    going = {
+        "keyed": http_kind(
+            undo={"kind": "reversal", "payload": {}}, notify=[{"on": "failed", "kind": "told"}]
+        ),
+        "upsert": http_kind("upsert"),
+        "allowed": http_kind(policy=[allow]),
+    }
+    held = {
+        "keyless": http_kind("at_most_once"),
+        "forgetful": http_kind(KEYED | {"remembered_for": "1h"}),
+        "reviewed": http_kind(policy=[review, allow]),
+        "corrected": http_kind(may_correct=True),
+        "several": http_kind(several=2),
+        "reversal": http_kind(),
+        "told": http_kind(),
+    }
+    box.apply(**going, **held)
+    box.drain()
+    box.sql("UPDATE oncebox.lineage SET quiet_since = now() - interval '2h'")
+    move_to_another_cluster(box)
+    for name in going | held:
+        box.record(name)
+    box.drain()
+    assert {
+        kind for (kind,) in box.sql("SELECT kind FROM oncebox.effects WHERE state = 'done'")
+    } == set(going)
+    assert "oncebox_rewound" in [
+        f.name for f in OutboxCollector(box.url).collect() if f.samples[:1] and f.samples[0].value
+    ]
+    assert "another cluster" in box.cli("recover").out
+    assert box.cli("recover", "--nothing-lost").code == 0
+    box.drain()
+    assert (box.counts(), len(provider.effects)) == ({"done": 10}, 10)
+    assert "no sign" in box.cli("recover", "--doubt").err
+
+
+def test_a_restore_that_cannot_be_noticed_is_declared_and_a_retry_is_doubted_too(box, provider):
+    box.apply(charge=http_kind("at_most_once"), keyed=http_kind(KEYED | {"remembered_for": "1h"}))
+    provider.then(answer(402))
+    failed = box.record(key="failed")
+    box.drain()
+    box.record(), box.record("keyed")
+    box.sql("UPDATE oncebox.lineage SET quiet_since = now() - interval '2h'")
+    assert "held" in box.cli("recover", "--rewound").out
+    box.drain(on_rewind="continue")
+    assert "Put 1 effect in doubt" in box.cli("recover", "--doubt").out
+    assert box.get(failed).state == "failed"
+    box.cli("retry", failed.id)
+    box.drain()
+    assert (box.counts(), provider.effects) == ({"in_doubt": 3}, [])
+    box.cli("resolve", failed.id, "--as", "not-sent")
+    box.drain()
+    assert (box.get(failed).state, len(provider.effects)) == ("done", 1)
+
+
+def test_continue_holds_nothing(box, provider):
+    box.apply(charge=http_kind("at_most_once"))
+    box.drain()
+    move_to_another_cluster(box)
+    effect = box.record()
+    box.spawn("dispatch", ONCEBOX_ON_REWIND="continue")
+    box.reaches(effect, "done")
+
+
+def test_a_retry_that_was_lost_keeps_its_provider_key(site, provider, tmp_path):
+    box = site.open(tmp_path)
+    box.apply(charge=http_kind())
+    provider.then(answer(402))
+    effect = box.record()
+    box.dispatch()
+    box.reaches(effect, "failed")
+    go_back = site.dump()
+    box.cli("retry", effect.id)
+    box.reaches(effect, "done")
+    go_back()
+    until(lambda: box.cli("recover", "--json").json["lost"])
+    box.cli("recover", "--doubt")
+    assert (box.get(effect).state, box.get(effect).provider_key) == (
+        "in_doubt",
+        provider.effects[0].key,
+    )
+    box.cli("resolve", effect.id, "--as", "not-sent")
+    box.reaches(effect, "done")
+    assert len(provider.effects) == 1
+
+
+def test_past_the_bound_of_its_memory_an_account_is_partial(site, provider, tmp_path, monkeypatch):
+    monkeypatch.setattr(memory, "MOST_CALLS", 3)
+    box = site.open(tmp_path)
+    box.apply(charge=http_kind("at_most_once", slots=2))
+    box.dispatch()
+    box.reaches(box.record(payload={"n": 0}), "done")
+    go_back = site.dump()
+    box.record_numbered("charge", 8)
+    until(lambda: len(provider.effects) == 9)
+    go_back()
+    until(lambda: box.cli("recover", "--json").json["gap"]["is_partial"])
+    box.record_numbered("charge", 8)
+    box.cli("recover", "--doubt")
+    assert (box.counts(), provider.numbers()) == ({"done": 1, "in_doubt": 8}, list(range(9)))
