@@ -5,7 +5,7 @@ from pathlib import Path
 from benchmarks import airline
 from benchmarks.rig import Rig
 
-NAMES = ["drain", "fleet", "keyless", "gate", "crowded", "footprint"]
+NAMES = ["drain", "tls", "function", "fleet", "keyless", "gate", "crowded", "footprint"]
 NAMES += ["latency", "call", "gateway", "record", "kills", "api", "rate", "console", "growth"]
 NAMES += ["tenants", "later", "upgrade"]
 

@@ -3,13 +3,11 @@
 import asyncio
 import random
 import statistics
-import subprocess
 import time
 
 import oncebox
 from benchmarks import contenders, latency, tools
 from benchmarks.rig import ONCEBOX, running, spread
-from oncebox_service.postgres import provision
 
 
 def pause():
@@ -41,23 +39,55 @@ async def async_calls(url):
 
 def median_milliseconds(rig):
     with rig.database() as url:
-        provision.migrate(url)
-        catalog = rig.folder / "functions.yaml"
-        catalog.write_text("include: [benchmarks.tools]")
-        command = [*ONCEBOX, "apply", catalog, "--database-url", url]
-        subprocess.run(command, check=True, capture_output=True)
+        rig.functions(url)
         with running([*ONCEBOX, "dispatch", "--database-url", url, "--log-level", "warning"]):
             both = list(sync_calls(url)), asyncio.run(async_calls(url))
     return [statistics.median(taken[latency.WARM_UP :]) * 1000 for taken in both]
 
 
+def dbos_milliseconds(rig):
+    """A step within a workflow runs in the caller's own process, and is stored once it has returned."""
+    from dbos import DBOS
+
+    with rig.database() as url:
+        DBOS(config={"name": "bench", "system_database_url": url, "log_level": "ERROR"})
+
+        @DBOS.step()
+        def charge(amount):
+            return {"amount": amount}
+
+        @DBOS.workflow()
+        def agent():
+            taken = []
+            for number in range(latency.WARM_UP + latency.SAMPLES):
+                began = time.perf_counter()
+                assert charge(number) == {"amount": number}
+                taken.append(time.perf_counter() - began)
+                time.sleep(pause())
+            return taken
+
+        DBOS.launch()
+        taken = agent()
+        DBOS.destroy(destroy_registry=True)
+    return statistics.median(taken[latency.WARM_UP :]) * 1000
+
+
 def run(rig, repeats, count):
     runs = [
-        (latency.median_milliseconds(rig, contenders.oncebox), *median_milliseconds(rig))
+        (
+            latency.median_milliseconds(rig, contenders.oncebox),
+            dbos_milliseconds(rig),
+            *median_milliseconds(rig),
+        )
         for _ in range(repeats)
     ]
-    idle, *calls = zip(*runs, strict=True)
+    idle, steps, *calls = zip(*runs, strict=True)
     print(f"From a call to its result, where the idle latency is {spread(idle, 1)} ms")
+    print(f"  A DBOS step: {spread(steps, 1)} ms")
     for name, taken in zip(("A sync function", "An async function"), calls, strict=True):
-        ratios = [a / b for a, b in zip(taken, idle, strict=True)]
-        print(f"  {name}: {spread(taken, 1)} ms, {spread(ratios, 2)} times that")
+        to_idle, to_step = (
+            spread([a / b for a, b in zip(taken, other, strict=True)], 2) for other in (idle, steps)
+        )
+        print(
+            f"  {name}: {spread(taken, 1)} ms, {to_idle} times the idle latency, {to_step} times the step"
+        )

@@ -15,11 +15,10 @@ class Drained:
     database_cpu_us: float
 
 
-def drain(rig, contender, path, count, **options):
+def drain(rig, contender, path, count, *, tls=False, **options):
     with rig.database() as url:
-        return timed(
-            rig, url, contender(rig, url, f"{rig.provider_url}/{path}", count), count, **options
-        )
+        target = f"{rig.tls_url if tls else rig.provider_url}/{path}"
+        return timed(rig, url, contender(rig, url, target, count), count, **options)
 
 
 def timed(rig, url, command, count, *, keyed=True, beside=nullcontext):

@@ -1,4 +1,4 @@
-"""An at_most_once kind, which takes a fresh connection for each call."""
+"""An at_most_once kind, which takes a fresh connection for each call, against a keyed one."""
 
 from functools import partial
 
@@ -7,12 +7,11 @@ from benchmarks.drain import compare, drain
 
 
 def run(rig, repeats, count):
-    def keyless(slots):
-        contender = partial(contenders.oncebox, repeat="at_most_once", slots=slots)
-        return partial(drain, rig, contender, "instant", count // 10, keyed=False)
-
-    compare(
-        f"Drain {count // 10:,} at_most_once effects",
-        repeats,
-        **{f"{slots} slots": keyless(slots) for slots in (10, 100)},
-    )
+    for slots in (contenders.IN_FLIGHT, 100, 10):
+        keyless = partial(contenders.oncebox, repeat="at_most_once", slots=slots)
+        compare(
+            f"Drain {count // 2:,} at_most_once effects with {slots} slots",
+            repeats,
+            Keyless=partial(drain, rig, keyless, "instant", count // 2, keyed=False),
+            Keyed=partial(drain, rig, contenders.oncebox, "instant", count // 2),
+        )

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import psutil
 import psycopg
+import trustme
 
 from oncebox._postgres.database import Database, connect
 from oncebox_core.catalog.loading import load_catalog
@@ -33,6 +34,8 @@ http {{
     keepalive_requests 10000000; default_type application/json;
     server {{
         listen 127.0.0.1:{port} backlog=4096;
+        listen 127.0.0.1:{tls_port} ssl backlog=4096;
+        ssl_certificate {folder}/server.pem; ssl_certificate_key {folder}/server.pem;
         location /instant {{ return 200 '{{"id": "ch_1"}}'; }}
         location /broken {{ return 503; }}
         location /missing {{ return 404; }}
@@ -48,11 +51,17 @@ class Rig(ExitStack):
         self.folder = Path(self.enter_context(tempfile.TemporaryDirectory()))
         settings = {"shared_buffers": "512MB", "max_wal_size": "8GB", "max_connections": "200"}
         self.cluster = self.enter_context(Cluster(self.folder / "postgres", settings))
-        port = free_port()
+        port, tls_port, authority = free_port(), free_port(), trustme.CA()
+        authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(
+            self.folder / "server.pem"
+        )
+        authority.cert_pem.write_to_path(self.folder / "ca.pem")
+        os.environ["SSL_CERT_FILE"] = str(self.folder / "ca.pem")
         config = self.folder / "nginx.conf"
-        config.write_text(NGINX.format(folder=self.folder, port=port))
+        config.write_text(NGINX.format(folder=self.folder, port=port, tls_port=tls_port))
         self.enter_context(running(["nginx", "-e", "stderr", "-c", config]))
         self.provider_url = f"http://127.0.0.1:{port}"
+        self.tls_url = f"https://127.0.0.1:{tls_port}"
         self._ledger = self.folder / "ledger"
         return self
 
@@ -67,6 +76,14 @@ class Rig(ExitStack):
         database = Database(connect(url))
         database.run(publishing.apply, load_catalog(path), "benchmark")
         database.engine.dispose()
+
+    def functions(self, url):
+        provision.migrate(url)
+        path = self.folder / "functions.yaml"
+        path.write_text("include: [benchmarks.tools]")
+        subprocess.run(
+            [*ONCEBOX, "apply", path, "--database-url", url], check=True, capture_output=True
+        )
 
     def clear_ledger(self):
         time.sleep(0.2)

@@ -1,6 +1,12 @@
-"""The decorated functions that `call` measures. Each returns at once."""
+"""The decorated functions that `call` and `function` measure."""
+
+import os
+from functools import cache
+
+import aiohttp
 
 import oncebox
+from benchmarks.peers import send
 
 
 @oncebox.effect(repeat="at_most_once")
@@ -11,3 +17,14 @@ def charge(amount: int) -> dict:
 @oncebox.effect(repeat="at_most_once")
 async def charge_async(amount: int) -> dict:
     return {"amount": amount}
+
+
+@cache
+def _session():
+    return aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
+
+
+@oncebox.effect(repeat="at_most_once", slots=500)
+async def pay(call: oncebox.Call, customer_id: str, amount: int, currency: str) -> dict:
+    body = {"customer_id": customer_id, "amount": amount, "currency": currency}
+    return await send(_session(), os.environ["PROVIDER_URL"], call.provider_key, body)

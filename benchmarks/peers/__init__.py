@@ -2,6 +2,7 @@
 
 import json
 from contextlib import asynccontextmanager
+from functools import partial
 
 import aiohttp
 
@@ -10,15 +11,15 @@ def payload(number):
     return {"customer_id": f"CUST-{number}", "amount": 1780, "currency": "MXN"}
 
 
+async def send(session, target, key, body):
+    headers = {"Idempotency-Key": str(key), "Content-Type": "application/json"}
+    data = body if isinstance(body, bytes) else json.dumps(body).encode()
+    async with session.post(target, data=data, headers=headers) as reply:
+        reply.raise_for_status()
+        return await reply.json()
+
+
 @asynccontextmanager
 async def provider(target):
     async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
-
-        async def charge(key, body):
-            headers = {"Idempotency-Key": str(key), "Content-Type": "application/json"}
-            data = body if isinstance(body, bytes) else json.dumps(body).encode()
-            async with session.post(target, data=data, headers=headers) as reply:
-                reply.raise_for_status()
-                return await reply.json()
-
-        yield charge
+        yield partial(send, session, target)
