@@ -17,12 +17,14 @@ from oncebox_core.catalog.expressions.language import Expression
 from oncebox_core.catalog.expressions.scope import Scope
 from oncebox_core.catalog.model.kind import Kind, StoredKind
 from oncebox_core.catalog.model.names import SENSITIVE_NAME
+from oncebox_core.operations.approval_links import LINK_TOKEN
 from oncebox_core.operations.masks import UNNAMED, label_of
 from oncebox_dispatcher.accounts import Account
 from oncebox_dispatcher.outcomes import Hold
 
 # Replacing a shorter value wherever it occurs would damage ids in results.
 SHORTEST_SECRET = 6
+_SHORTEST_LINK = 55
 _URL = re.compile(r"[\w+]+://(?:[^:/@]*:?(?P<password>[^/]*)@)?[^/?#]*(?P<rest>.*)", re.DOTALL)
 
 
@@ -123,7 +125,8 @@ class Secrets:
         if found := [form for form in self._hidden if form in text]:
             for form in sorted(found, key=len, reverse=True):
                 text = text.replace(form, self._hidden[form])
-        return storable(text)
+        # A lookup, a fact or a webhook may show an approver's link, where no secret of its own is known.
+        return storable(LINK_TOKEN.sub(UNNAMED, text) if len(text) > _SHORTEST_LINK else text)
 
 
 def _read(name: str) -> str:

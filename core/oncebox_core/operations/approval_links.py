@@ -5,6 +5,7 @@ import hmac
 import re
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 from oncebox._jsontext import encode
 from oncebox._postgres import reading
@@ -21,7 +22,7 @@ from oncebox_core.store.effects import jobs
 from oncebox_core.store.effects.jobs import Job
 
 SECRET_VARIABLE, SHORTEST_SECRET = "ONCEBOX_LINK_SECRET", 32
-_TOKEN = re.compile(
+LINK_TOKEN = re.compile(
     r"([1-9][0-9]{0,17})-([0-9]{1,9})-([0-9a-f]{16})-([A-Za-z0-9_-]{1,400})-([0-9a-f]{32})"
 )
 
@@ -63,7 +64,9 @@ class Terms:
 
 def genuine_terms(tx: Transaction, token: str, secret: str) -> Terms:
     """An altered link learns nothing, not even whether there is such an effect."""
-    if (parts := _TOKEN.fullmatch(token)) and (effect := reading.find_effect(tx, int(parts[1]))):
+    if (parts := LINK_TOKEN.fullmatch(token)) and (
+        effect := reading.find_effect(tx, int(parts[1]))
+    ):
         with suppress(ValueError):
             approver = base64.urlsafe_b64decode(parts[4] + "==").decode()
             terms = Terms(
@@ -74,6 +77,12 @@ def genuine_terms(tx: Transaction, token: str, secret: str) -> Terms:
     raise Forbidden(
         "This link is not one of ours, or a part of it was altered or cut off. Open it from the message again."
     )
+
+
+def is_moot(tx: Transaction, ask: dict[str, Any]) -> bool:
+    """Whether the request that an unsent link is for has been decided, or has changed."""
+    job = jobs.read_job(tx, ask["terms"]["id"])
+    return job.state != State.AWAITING_APPROVAL or job.revision != ask["terms"]["revision"]
 
 
 def require_open(tx: Transaction, terms: Terms) -> None:

@@ -4,6 +4,7 @@ from enum import Enum, auto
 
 from msgspec.structs import replace
 
+from oncebox._jsontext import loads_exact
 from oncebox._postgres.transactions import Transaction
 from oncebox.states import CANCELLABLE, State
 from oncebox_core.operations.moving import move
@@ -51,9 +52,7 @@ def settle_alone(
         entry.event in ("resolved", "found_absent") and entry.state != State.DONE for entry in since
     )
     may_be_duplicate = was_declared_unsent and report.event in ("confirmed", "accepted", "unknown")
-    _keep_late_report(
-        tx, job, report, actor, may_be_duplicate, job.generation == claimed.generation
-    )
+    _keep_late_report(tx, job, claimed, report, actor, may_be_duplicate)
     if isinstance(report, Accepted) and report.naming:
         provider_reports.add_references(tx, [report.naming])
     return Fate.POSSIBLE_DUPLICATE if may_be_duplicate else Fate.LATE
@@ -72,21 +71,24 @@ def with_late_confirmation(job: Job, settlement: Settlement) -> Settlement:
 def _keep_late_report(
     tx: Transaction,
     job: Job,
+    claimed: Job,
     report: Settlement,
     actor: str,
     may_be_duplicate: bool,
-    is_same_generation: bool,
 ) -> None:
     """A confirmation means that the effect has happened, so it must not be sent again."""
     event, is_confirmed = f"late_{report.event}", report.event == "confirmed"
     if job.erased:
-        report = replace(report, reply=None, result=None, reason=None)
+        report = replace(report, reply=None, result=None, reason=None, detail=None)
     reason = f"Attempt {report.attempt} reported after it had lost its lease."
     if may_be_duplicate:
         reason += f" {history.POSSIBLE_DUPLICATE}"
         leases.flag_possible_duplicate(tx, job.id)
     if is_confirmed and job.state not in (State.RUNNING, State.DONE):
+        # If it has been corrected since, what happened is still what this attempt sent.
+        is_corrected = not job.erased and job.payload != claimed.payload
         confirmed = ConfirmedLate(
+            correction=loads_exact(claimed.payload) if is_corrected else None,
             **job.standing(),
             to_state=State.DONE,
             event=event,
@@ -97,13 +99,14 @@ def _keep_late_report(
         move(tx, [confirmed], actor)
         return
     is_stoppable = job.state in (*CANCELLABLE, State.IN_DOUBT)
-    if isinstance(report, Accepted) and is_stoppable and is_same_generation:
+    if isinstance(report, Accepted) and is_stoppable and job.generation == claimed.generation:
         accepted = AcceptedLate(
             **job.standing(),
             to_state=State.ACCEPTED,
             event=event,
             reason=reason,
             reference=report.reference,
+            detail=report.detail,
             reply=report.reply,
             result=report.result,
         )

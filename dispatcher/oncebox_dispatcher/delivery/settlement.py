@@ -40,11 +40,15 @@ def _settlement_of(attempt: Attempt, outcome: Outcome, said: dict[str, Any] | No
             opening = "Its" if isinstance(outcome, Pending) else "Done, but its"
             reason = f"{opening} result could not be made: {error} See its reply."
     reference = None
-    if isinstance(outcome, Pending):
+    # One that is done at once needs its reference too, since a report may yet contradict it.
+    if (
+        isinstance(outcome, Confirmed) and attempt.kind.accepted and said is not None
+    ) or isinstance(outcome, Pending):
         try:
             reference = _reference(attempt, outcome)
         except ExpressionError as error:  # A report by its provider key can still settle it.
-            reason = f"Its reference could not be read: {error} See its reply."
+            if isinstance(outcome, Pending):
+                reason = f"Its reference could not be read: {error} See its reply."
     if reason:
         outcome = replace(outcome, reason=scrub(reason)[:MAX_REASON_CHARACTERS])
     lasted = time.monotonic() - attempt.lease.began
@@ -52,16 +56,21 @@ def _settlement_of(attempt: Attempt, outcome: Outcome, said: dict[str, Any] | No
     settlement = make_settlement(
         job, attempt.number, attempt.lease, attempt.kind, course, outcome, reply, result
     )
-    if not isinstance(outcome, Pending):
+    if not (reference or isinstance(outcome, Pending)):
         return settlement
+    if isinstance(outcome, Pending):
+        settlement.detail = {"reference": reference, "result": result}
     naming = (
         Naming(job.id, job.generation, reference, job.doubt_since or job.now) if reference else None
     )
     return Accepted(**msgspec.structs.asdict(settlement), reference=reference, naming=naming)
 
 
-def _reference(attempt: Attempt, outcome: Pending) -> str | None:
-    given, section = outcome.reference, attempt.kind.accepted
+def _reference(attempt: Attempt, outcome: Confirmed) -> str | None:
+    given, section = (
+        outcome.reference if isinstance(outcome, Pending) else None,
+        attempt.kind.accepted,
+    )
     if given is None and section and section.reference:
         given = section.reference.text(attempt.scope.plus(reply=outcome.reply))
     if given is None:

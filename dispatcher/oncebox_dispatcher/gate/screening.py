@@ -10,6 +10,7 @@ from oncebox_core.catalog.expressions.errors import ExpressionError, MaskedValue
 from oncebox_core.catalog.expressions.language import mask_advice
 from oncebox_core.catalog.expressions.scope import Scope, replaced
 from oncebox_core.operations import retention, waits
+from oncebox_core.operations.approval_links import is_moot
 from oncebox_core.store.effects import ordering
 from oncebox_core.store.effects.jobs import Job
 from oncebox_core.store.effects.moves import Move, Regated, Unmasked
@@ -38,6 +39,9 @@ def obstacle(
     kind = definition.kind
     if expired := retention.expiry(job, kind.expires_after):
         return expired
+    if job.ask and is_moot(tx, job.ask):
+        reason = "The request that it asks about no longer needs this decision."
+        return Move(**job.standing(), to_state=State.CANCELLED, event="expired", reason=reason)
     if job.masks:
         return _unmasked(job, frozenset(job.masks), secrets)
     recorded = loads_exact(job.payload) if kind.fill_defaults else scope.values["payload"]

@@ -274,17 +274,37 @@ BEGIN
     RETURN m;
 END $$;
 
-CREATE FUNCTION oncebox.end_as_reported(e oncebox.effect, r oncebox.report, said text) RETURNS void
-LANGUAGE plpgsql AS $$
+CREATE FUNCTION oncebox.request_meant(e oncebox.effect, h oncebox.handle, r oncebox.report) RETURNS text
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN CASE
+        WHEN h.generation <> e.generation OR e.reference <> r.reference THEN 'earlier'
+        WHEN e.reference = r.reference THEN 'current'
+        WHEN EXISTS (SELECT FROM oncebox.history WHERE effect_id = e.id AND at > h.since AND attempt < e.attempt
+                       AND event IN ('resolved', 'found_absent') AND state = 'proposed') THEN 'either'
+        ELSE 'current' END;
+END $$;
+
+CREATE FUNCTION oncebox.end_as_reported(e oncebox.effect, r oncebox.report, said text, sent jsonb)
+RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     UPDATE oncebox.effect own
     SET state = r.outcome, state_since = clock_timestamp(), finished_at = clock_timestamp(),
         reason = said, doubt_since = NULL, correctable = false, reached = true,
-        result = CASE r.outcome WHEN 'done' THEN coalesce(r.result, own.result) END,
+        correction = coalesce(sent, own.correction), revision = own.revision + (sent IS NOT NULL)::integer,
+        reference = CASE WHEN NOT own.erased THEN coalesce(r.reference, own.reference) END,
+        -- A failure or a retry has cleared the result of the acceptance, which the history still has.
+        result = CASE r.outcome WHEN 'done' THEN coalesce(r.result, own.result, (
+            SELECT detail -> 'result' FROM oncebox.history
+            WHERE effect_id = e.id AND event IN ('accepted', 'late_accepted')
+              AND (detail ->> 'reference' = r.reference) IS NOT FALSE ORDER BY id DESC LIMIT 1)) END,
         reply = CASE WHEN r.outcome = 'failed' AND r.result IS NOT NULL
                      THEN jsonb_build_object('body', r.result)
                      WHEN r.outcome = 'failed' OR own.was_accepted THEN own.reply END
     WHERE own.id = e.id;
+    INSERT INTO oncebox.history (effect_id, revision, attempt, event, state, actor, reason, payload_digest)
+    VALUES (e.id, e.revision + (sent IS NOT NULL)::integer, e.attempt, 'reported', r.outcome, r.actor, said,
+            CASE WHEN sent IS NOT NULL THEN oncebox.digest(sent) END);
     IF r.outcome = 'failed' THEN
         DELETE FROM oncebox.spending WHERE effect_id = e.id;
     END IF;
@@ -300,12 +320,12 @@ END $$;
 CREATE FUNCTION oncebox.hear_report(e oncebox.effect, h oncebox.handle, r oncebox.report)
 RETURNS oncebox.receipt LANGUAGE plpgsql AS $$
 DECLARE
-    is_current constant boolean := h.generation = e.generation AND (
-        r.reference IS NULL OR e.reference = r.reference OR e.reference IS NULL AND e.provider_key = r.provider_key);
+    meant constant text := oncebox.request_meant(e, h, r);
     is_open constant boolean := e.state = 'accepted' OR e.doubt_since IS NOT NULL;
     said text := format('%s reported it as %s%s.', r.actor, r.outcome, ': ' || rtrim(r.reason, '.'));
     answer oncebox.receipt := oncebox.refusal('duplicate', NULL);
     ends_it boolean := false;
+    sent jsonb;
 BEGIN
     IF r.outcome = ANY (h.heard) THEN
         RETURN answer;
@@ -316,32 +336,43 @@ BEGIN
             UPDATE oncebox.effect SET late_confirmation = jsonb_build_object('reply', NULL, 'result', r.result)
             WHERE id = e.id;
         END IF;
-        IF (h.generation <> e.generation OR e.reference <> r.reference)
-            AND (is_open OR e.state IN ('running', 'done') AND e.provider_key IS NOT NULL)
-        THEN
+        IF meant = 'earlier' AND (is_open OR e.state IN ('running', 'done') AND e.provider_key IS NOT NULL) THEN
             -- The tally finds possible duplicates by this sentence.
             said := said || ' It had been declared not to have happened, so this is a possible duplicate.';
             UPDATE oncebox.effect SET possible_duplicate = true WHERE id = e.id;
+        ELSIF meant = 'earlier' THEN
+            sent := (SELECT detail -> 'previous_payload' FROM oncebox.history
+                     WHERE effect_id = e.id AND at > h.since AND detail ? 'previous_payload' ORDER BY id LIMIT 1);
         END IF;
-    ELSIF e.state = 'running' AND h.generation = e.generation THEN
+        -- Reports come in any order, so this may be a payout that was paid and then returned.
+        IF 'failed' = ANY (h.heard) OR e.state = 'failed' AND e.was_accepted THEN
+            answer.reason := format(
+                'It says done after a failure, so effect %s counts as done. Check which came last.', e.id);
+        END IF;
+    ELSIF e.state = 'running' AND meant <> 'earlier' THEN
         RETURN oncebox.refusal('kept', NULL);
-    ELSIF e.state = 'done' AND (is_current OR 'done' = ANY (h.heard)) THEN
+    ELSIF e.state = 'done' AND (meant <> 'earlier' OR 'done' = ANY (h.heard)) THEN
         answer := oncebox.refusal('flagged', format(
             'It says failed, but effect %s is done, and stays so. Check at the provider.', e.id));
         said := said || ' It stays done.';
-    ELSIF is_current AND is_open THEN
+    ELSIF is_open AND meant = 'either' THEN
+        RETURN oncebox.refusal('flagged', format(
+            'Effect %s was sent again under its key, and this may be about either request.', e.id));
+    ELSIF is_open AND meant = 'current' THEN
         ends_it := true;
         answer.outcome := 'settled';
     ELSIF e.state <> 'failed' THEN
         said := said || ' That was about an earlier attempt.';
     END IF;
 
-    UPDATE oncebox.handle SET heard = heard || r.outcome WHERE effect_id = e.id AND generation = h.generation;
+    INSERT INTO oncebox.handle VALUES (e.id, h.generation, h.digest, h.since, h.heard || r.outcome)
+    ON CONFLICT (effect_id, generation, digest) DO UPDATE SET heard = excluded.heard;
     IF ends_it THEN
-        PERFORM oncebox.end_as_reported(e, r, said);
+        PERFORM oncebox.end_as_reported(e, r, said, sent);
+    ELSE
+        INSERT INTO oncebox.history (effect_id, revision, attempt, event, actor, reason)
+        VALUES (e.id, e.revision, e.attempt, 'reported', r.actor, said);
     END IF;
-    INSERT INTO oncebox.history (effect_id, revision, attempt, event, state, actor, reason)
-    VALUES (e.id, e.revision, e.attempt, 'reported', CASE WHEN ends_it THEN r.outcome END, r.actor, said);
     RETURN answer;
 END $$;
 
@@ -351,7 +382,8 @@ DECLARE
     fitting constant oncebox.handle[] := ARRAY(
         SELECT DISTINCT ON (effect_id, generation) own FROM oncebox.handle own
         WHERE since <= r.at AND digest IN (oncebox.handle_of(r.kind, r.tenant, 'reference', r.reference),
-                                           oncebox.handle_of(r.kind, r.tenant, 'key', r.provider_key)));
+                                           oncebox.handle_of(r.kind, r.tenant, 'key', r.provider_key))
+        ORDER BY effect_id, generation, since);
     h oncebox.handle := fitting[1];
     e oncebox.effect;
     answer oncebox.receipt := oncebox.refusal('kept', NULL);
@@ -373,16 +405,18 @@ BEGIN
             r.reason := NULL;
             r.result := NULL;
         END IF;
-        -- It is read again under the lock, since a repeat of this report may have held that.
+        -- A reference tells two requests with one key apart, so what was heard goes by that.
+        -- It is read under the lock, since a repeat of this report may have held that.
+        h.digest := coalesce(oncebox.handle_of(r.kind, r.tenant, 'reference', r.reference), h.digest);
         h.heard := ARRAY(SELECT unnest(heard) FROM oncebox.handle
-                         WHERE effect_id = h.effect_id AND generation = h.generation);
+                         WHERE (effect_id, generation, digest) = (h.effect_id, h.generation, h.digest));
         answer := oncebox.hear_report(e, h, r);
         answer.id := e.id;
     END IF;
 
     IF answer.outcome = 'kept' THEN
         r.look_at := clock_timestamp() + least(greatest((clock_timestamp() - r.at) / 4, '0.2s'), '1h');
-    ELSIF answer.outcome = 'flagged' THEN
+    ELSIF answer.reason IS NOT NULL THEN
         SELECT NULL, NULL, answer.reason, e.id INTO r.look_at, r.result, r.flag, r.effect_id;
         IF e.erased THEN
             r.reference := NULL;

@@ -8,7 +8,7 @@ from fastapi import APIRouter, Request, Response
 
 from oncebox import Effect
 from oncebox._postgres.transactions import Transaction
-from oncebox.errors import InvalidInput
+from oncebox.errors import Forbidden, InvalidInput
 from oncebox_core.operations import approvals, interventions, pausing, undoing
 from oncebox_core.operations.orders import Order
 from oncebox_core.operations.undoing import Undone
@@ -60,6 +60,8 @@ def _for_whom(caller: Caller, order: Order, on_behalf_of: str | None) -> Order:
 async def approve(request: Request, caller: Approver, effect_id: int) -> Response:
     """Approve an effect. Its checks run again, on fresh facts, before it is sent."""
     body = await model_body(request, schemas.Approving)
+    if body.changes and body.on_behalf_of is not None:
+        raise Forbidden("A delegate approves or rejects, and cannot correct. Leave `set` out.")
     operation = partial(approvals.approve, changes=body.changes)
     return await _rule(request, caller, effect_id, body, operation)
 

@@ -18,7 +18,11 @@ def scores(report: Report) -> list[Score]:
     found = [
         _rate("Human intervention rate", report.human_intervention, "effects needed a person"),
         _rate("Rejection rate", report.rejection, "effects were rejected"),
-        _rate("First-attempt success rate", report.first_attempt_success, "were confirmed at once"),
+        _rate(
+            "First-attempt success rate",
+            report.first_attempt_success,
+            "were taken by the provider at once",
+        ),
         Score(
             "Duplicates absorbed",
             f"{repeats.absorbed:,}",

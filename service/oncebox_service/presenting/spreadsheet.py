@@ -16,9 +16,9 @@ _COLUMNS = """id kind tenant idempotency_key state reason reference provider_key
     finished_at payload result""".split()  # noqa: SIM905
 # The byte order mark tells Excel that this is UTF-8.
 HEADING = "\ufeff" + ",".join(_COLUMNS) + "\r\n"
-# A spreadsheet would run these as formulas, or read them as numbers and drop zeros or digits.
+# A spreadsheet would run these as formulas, or read them as numbers or dates and so change them.
 _NOT_TAKEN_AS_TEXT = re.compile(
-    r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r\n']|(0[0-9]+|[0-9]{16,}|[0-9.]+[eE][0-9]+)\Z"
+    r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r\n']|(?!(0|[1-9][0-9]{0,14})\Z)[0-9.][0-9.,:/eE+% -]*\Z"
 )
 
 

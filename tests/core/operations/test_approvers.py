@@ -64,6 +64,10 @@ def test_a_delegate_counts_only_where_it_is_listed_and_for_a_named_approver(
         for client, who in tries
     ]
     assert (statuses, box.get(1).state) == ([403, 400, 403, 403], "awaiting_approval")
+    assert (
+        bot.post(f"{path}/approve", json={"on_behalf_of": "ann", "set": {"amount": 9}}).status_code
+        == 403
+    )
     decided = bot.post(f"{path}/{verb}", json={"on_behalf_of": "ann"}).json()
     assert decided["reason"].endswith("by delegate:ann through token:bot.")
     assert (

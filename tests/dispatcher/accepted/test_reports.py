@@ -95,6 +95,45 @@ def test_done_overturns_failed_and_stops_an_unsent_retry(box, provider):
     assert (settle(box, "po_A", "failed"), box.get(first).state) == ("duplicate", "done")
 
 
+def test_done_after_failed_ends_with_what_was_sent_and_is_flagged(box):
+    effect = box.record("payout", "A", {"amount": 500})
+    box.drain()
+    settle(box, "po_A", "failed", result="Returned")
+    box.cli("retry", effect.id, "--set", "amount=900")
+    assert (settle(box, "po_A"), unapplied(box)) == ("settled", [("po_A", True)])
+    done = box.get(effect)
+    assert (done.payload, done.result, done.reference) == ({"amount": 500}, {"id": "po_A"}, "po_A")
+    assert [each["id"] for each in box.cli("list", "--about", "po_A", "--json").json] == [effect.id]
+    assert box.cli("audit", "verify").code == 0
+
+
+@pytest.mark.parametrize(
+    ("reports", "answers", "state", "is_doubled"),
+    [
+        ([("po_2", "done"), ("po_1", "done")], ["settled", "duplicate"], "done", True),
+        ([("po_1", "failed"), ("po_2", "failed")], ["duplicate", "settled"], "failed", False),
+        ([(None, "failed")], ["flagged"], "accepted", False),
+    ],
+)
+def test_two_requests_under_one_key_are_told_apart(
+    box, provider, reports, answers, state, is_doubled
+):
+    box.apply(payout=payout_kind("at_most_once"))
+    provider.then(act_then("close"), answer(202, {"id": "po_2"}))
+    effect = box.record("payout")
+    box.drain(), box.cli("resolve", effect.id, "--as", "not-sent"), box.drain()
+    key = box.get(effect).provider_key
+    assert [settle(box, *report, provider_key=key) for report in reports] == answers
+    assert (box.get(effect).state, box.get(effect).possible_duplicate) == (state, is_doubled)
+
+
+def test_failed_against_one_that_was_done_at_once_is_flagged(box, provider):
+    provider.then(answer(200, {"id": "po_1"}))
+    effect = box.record("payout")
+    box.drain()
+    assert (settle(box, "po_1", "failed"), box.get(effect).state) == ("flagged", "done")
+
+
 def test_failed_against_done_changes_nothing_and_is_flagged(box):
     effect = box.record("payout", "A")
     box.drain()

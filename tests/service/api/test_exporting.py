@@ -8,7 +8,19 @@ from oncebox_core.store.effects import terms
 from oncebox_dispatcher.background.follower import Follower
 from tests.support.kinds import charge_kind, http_kind
 
-RISKY = ["=1+1", "+1", "-1", "@SUM(A1)", " =1", "007", "12345678901234567", "1E5", "'quoted"]
+RISKY = [
+    "=1+1",
+    "+1",
+    "-1",
+    "@SUM(A1)",
+    " =1",
+    "007",
+    "12345678901234567",
+    "1E-5",
+    "1.10",
+    "3-4",
+    "'quoted",
+]
 
 
 def rows(content):

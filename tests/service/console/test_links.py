@@ -11,7 +11,7 @@ from oncebox_service.postgres.cluster import free_port
 from tests.support.api import Api
 from tests.support.browsing import examine, press, shown, words
 from tests.support.dumps import dump
-from tests.support.http_provider import answer
+from tests.support.http_provider import act_then, answer
 from tests.support.kinds import charge_kind, http_kind, kind
 from tests.support.mail_server import MailServer
 from tests.support.postfix import postfix
@@ -163,6 +163,22 @@ def test_without_its_secret_the_mail_is_held_and_the_console_still_decides(box, 
     box.cli("approve", effect.id, "--by", ANN)
     box.drain()
     assert desk.charges() == [5]
+    monkeypatch.setenv("ONCEBOX_LINK_SECRET", SECRET)
+    box.drain()
+    assert (desk.links(BOB), box.counts()) == ([], {"done": 1, "cancelled": 2})
+
+
+def test_a_lookup_that_shows_the_mail_stores_no_link(box, provider, desk):
+    provider.routes["/mail"] = act_then("close")
+    provider.routes["/sent"] = answer(
+        body=lambda _: [each.json for each in provider.effects], acts=False
+    )
+    lookup = {"http": "${PROVIDER_URL}/sent", "found": "size(answer) > 0"}
+    desk.apply(http_kind("at_most_once", {"url": "${PROVIDER_URL}/mail"}, lookup=lookup))
+    box.record()
+    box.dispatch()
+    assert "Decide at" in str(box.reaches(until(lambda: box.get(2)), "done").result)
+    assert desk.links(ANN)[0][-32:] not in box.everything_stored()
 
 
 @pytest.mark.parametrize(

@@ -132,6 +132,7 @@ def test_a_tenants_secret_settles_only_its_own(box, client, provider):
         (payout_kind(), webhook("payuot"), "Did you mean payout"),
         (payout_kind(), webhook(verify={"stripe": []}), "exactly one of"),
         (payout_kind(), webhook(reference="{{ payload.id }}"), "payload"),
+        (payout_kind(), webhook() | {"rules": webhook()["rules"] * 2}, "Tell them apart"),
         (payout_kind(), webhook(reference=None), "reference or provider_key"),
         (payout_kind(per_tenant=True), webhook(), "per_tenant"),
         (payout_kind() | {"accepted": None}, webhook(), "lacks `accepted`"),

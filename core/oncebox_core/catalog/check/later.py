@@ -45,6 +45,12 @@ def webhook_problems(
             yield from (Problem(place[:2] if is_secret else place, fault) for fault in faults)
     yield from _connection(webhook, kinds, outline)
     for at, rule in enumerate(webhook.rules):
+        earlier = [each.when and each.when.source for each in webhook.rules[:at]]
+        if None in earlier or (rule.when and rule.when.source in earlier):
+            fault = (
+                "An earlier rule takes every event that this one would. Tell them apart in `when`."
+            )
+            yield Problem(("rules", at), fault)
         if rule.kind not in outline.kinds:
             fault = f"There is no kind {rule.kind}. {suggest(rule.kind, outline.kinds)}"
             yield Problem(("rules", at, "kind"), fault)

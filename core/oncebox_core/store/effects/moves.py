@@ -139,7 +139,7 @@ class Settlement(Move, kw_only=True):
 
 
 class Accepted(Settlement, kw_only=True):
-    """The end of an attempt that the provider accepted."""
+    """The end of an attempt that the provider accepted, or that it gave a reference."""
 
     CHANGES = f"{Settlement.CHANGES}, was_accepted = true, reference = m.reference"
 
@@ -179,8 +179,10 @@ class Rewound(Move, kw_only=True):
 class ConfirmedLate(Move, kw_only=True):
     """An attempt that had lost its lease turns out to have succeeded."""
 
-    CHANGES = """doubt_since = NULL, correctable = false, reached = true,
-                 reply = m.reply, result = m.result"""
+    CHANGES = f"""doubt_since = NULL, correctable = false, reached = true,
+                  reply = m.reply, result = m.result, {_CORRECT}"""
+
+    correction: dict[str, Any] | None
 
     reply: Any
     result: Any

@@ -55,9 +55,13 @@ def add_references(tx: Transaction, namings: list[Naming]) -> None:
         return
     add = _ADD.format(generation="n.generation", name="'reference', n.reference", since="n.since")
     tx.values(
-        f"""{add} FROM jsonb_to_recordset(CAST(:namings AS jsonb))
-                AS n (id bigint, generation integer, reference text, since timestamptz)
-            JOIN oncebox.effect e ON e.id = n.id ON CONFLICT DO NOTHING""",
+        f"""WITH n AS (
+                SELECT * FROM jsonb_to_recordset(CAST(:namings AS jsonb))
+                    AS n (id bigint, generation integer, reference text, since timestamptz)
+            ), searched AS (
+                INSERT INTO oncebox.term SELECT oncebox.term_of(to_jsonb(reference)), n.id
+                FROM n JOIN oncebox.intent i ON i.id = n.id AND i.digests IS NULL ON CONFLICT DO NOTHING)
+            {add} FROM n JOIN oncebox.effect e ON e.id = n.id ON CONFLICT DO NOTHING""",
         namings=dumps(namings),
     )
     names = [each.reference for each in namings]

@@ -1,4 +1,4 @@
-"""The index by which effects are found by a bound or subject value, such as a customer's id."""
+"""The index by which effects are found by a bound or subject value, or by the provider's reference."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -16,8 +16,9 @@ IS_ABOUT = f"""e.id = ANY (ARRAY(
         SELECT effect_id FROM oncebox.term WHERE hash = ANY (ARRAY(
             SELECT oncebox.term_of(each) FROM jsonb_array_elements(CAST(:about AS jsonb)) each))
         UNION SELECT effect_id FROM oncebox.history WHERE id > :indexed AND payload_digest IS NOT NULL))
-    AND (SELECT bool_or({_PAYLOAD} -> field IN (SELECT jsonb_array_elements(CAST(:about AS jsonb))))
-         FROM jsonb_array_elements_text(CAST(:searched AS jsonb) -> e.kind) field)"""
+    AND (e.reference = CAST(:about AS jsonb) ->> 0 OR (
+        SELECT bool_or({_PAYLOAD} -> field IN (SELECT jsonb_array_elements(CAST(:about AS jsonb))))
+        FROM jsonb_array_elements_text(CAST(:searched AS jsonb) -> e.kind) field))"""
 
 
 @dataclass(frozen=True, slots=True)
