@@ -3,6 +3,8 @@
 import time
 from dataclasses import dataclass
 
+from msgspec import Struct
+
 from oncebox._jsontext import encode, loads_exact
 from oncebox_core.catalog.expressions.scope import Scope
 from oncebox_core.catalog.model.kind import StoredKind
@@ -24,8 +26,7 @@ class Lease:
         return time.monotonic() - self.began < self.seconds * 0.8
 
 
-@dataclass(frozen=True, slots=True)
-class Attempt:
+class Attempt(Struct, frozen=True):
     """`job` is the effect as it stood before its claim."""
 
     job: Job

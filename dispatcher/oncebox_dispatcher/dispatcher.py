@@ -9,6 +9,8 @@ from typing import Any, Literal
 
 from oncebox import _tracing
 from oncebox._postgres.database import Database, connect_async
+from oncebox._postgres.nudge import QUIET_SECONDS
+from oncebox.states import State
 from oncebox_core.operations import audit
 from oncebox_core.store.effects import holds, tenant_queue, terms
 from oncebox_core.store.effects.workloads import Workload
@@ -67,7 +69,9 @@ class Dispatcher:
 
             self._tickets = Tickets(redis_url)
         _tracing.tracer()  # Setting it up can be slow, so that is done before any lease runs.
-        database = Database(connect_async(database_url, _CONNECTIONS), PATIENCE_SECONDS)
+        database = Database(
+            connect_async(database_url, _CONNECTIONS, prepares=True), PATIENCE_SECONDS
+        )
         # Renewals and heartbeats have connections of their own, so that busy lanes cannot delay them.
         self._renewals = Database(connect_async(database_url, 2), PATIENCE_SECONDS)
         pause = SLOW_POLL_SECONDS if redis_url else POLL_SECONDS
@@ -201,7 +205,14 @@ class Dispatcher:
         )
         yield every(_HEARTBEAT_SECONDS, "count", self._count)
         if self._tickets is None and not self._until_idle:
-            yield listen(self._url, self._watch.nudge)
+            yield listen(self._url, self._hear)
+
+    def _hear(self, kinds: list[str]) -> None:
+        """The poll comes after the kinds that were named have had their start, so as not to delay them."""
+        lanes = [lane for lane in self._roster.served() if lane.definition.name in kinds]
+        for lane in lanes:
+            lane.wake(State.PROPOSED)
+        asyncio.get_running_loop().call_later(QUIET_SECONDS if lanes else 0, self._watch.nudge)
 
     async def _recover(self) -> None:
         for kind in self._kinds_to_recover:

@@ -39,6 +39,7 @@ class Secrets:
         self.tenant = ""
         self.account: Account | None = None
         self._plain = plain
+        self._hides_environment = False
         self._values: dict[str, str] = {}
         self._hidden: dict[str, str] = {}
 
@@ -118,6 +119,9 @@ class Secrets:
             self._hidden.setdefault(form, label)
 
     def hide_environment(self) -> None:
+        if self._hides_environment:
+            return
+        self._hides_environment = True
         for name in filter(SENSITIVE_NAME.search, os.environ):
             self._hide_variable(name, os.environ[name])
 

@@ -154,7 +154,7 @@ class Recorder:
                     raise self._error(refusal, faults) from None
                 self.kinds(tx)
             else:
-                tx.nudge_after_commit()
+                tx.nudge_after_commit(entry.kind for entry in entries)
                 return answer
 
     def _validate(self, entries: list[Entry]) -> dict[str, dict[str, str]]:

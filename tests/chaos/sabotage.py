@@ -4,7 +4,8 @@ Usage: python -m tests.chaos.sabotage SAFEGUARD dispatch ...
 """
 
 import sys
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from oncebox_core.store.effects import transitions
 from oncebox_core.store.effects.moves import Settlement

@@ -86,7 +86,7 @@ def _by_policy(kind: Kind, scope: Scope, tested: list[Tested]) -> Verdict:
             return replace(_unapplied(kind.policy[place:], scope, error), tested=tested)
         tested.append(Tested("rule", rule.name, matches))
         if matches:
-            return replace(_ruling(rule, scope), tested=tested)
+            return _ruling(rule, scope, tested)
     return Verdict("review", "No rule allows it, so a person must review it.", tested=tested)
 
 
@@ -101,12 +101,18 @@ def _unapplied(remaining: list[Rule], scope: Scope, error: ExpressionError) -> V
     return Verdict("review", reason, remaining[0].name, approvals, approvers)
 
 
-def _ruling(rule: Rule, scope: Scope) -> Verdict:
+def _ruling(rule: Rule, scope: Scope, tested: list[Tested]) -> Verdict:
     said = {"allow": "allows it", "review": "asks for review", "deny": "denies it"}[rule.then]
     why = f": {rule.reason.rstrip('.')}" if rule.reason else ""
     reason = f"The rule {rule.name} {said}{why}."
     return Verdict(
-        rule.then, reason, rule.name, rule.approvals, _approvers(rule, scope), rule.delegates
+        rule.then,
+        reason,
+        rule.name,
+        rule.approvals,
+        _approvers(rule, scope),
+        rule.delegates,
+        tested,
     )
 
 

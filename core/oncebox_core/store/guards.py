@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from oncebox._postgres.transactions import Transaction
+from oncebox._postgres.transactions import Hot, Transaction
 
 # With `local`, a commit would not wait for a synchronous standby, and a failover would forget it.
 _DURABLE = """CASE WHEN current_setting('synchronous_commit') IN ('off', 'local')
@@ -18,14 +18,14 @@ def guard_transaction(
     It returns the answer to `question`, which is SQL.
     """
     return tx.value(
-        f"""SELECT {question},
+        Hot(f"""SELECT {question},
                   set_config('idle_in_transaction_session_timeout', :lease_ms, true),
                   set_config('enable_seqscan', 'off', true),
                   set_config('enable_bitmapscan', 'off', true),
                   set_config('enable_hashjoin', 'off', true),
                   set_config('enable_mergejoin', 'off', true),
                   set_config('jit', 'off', true),
-                  {_DURABLE}""",
+                  {_DURABLE}"""),
         lease_ms=str(int(max(lease_seconds, 5) * 1000)),
         **params,
     )

@@ -76,9 +76,13 @@ def claim_batch(worker: Worker, turn: Turn, limit: int) -> Claim:
 def _take(tx: Transaction, worker: Worker, turn: Turn, limit: int) -> Claim:
     # The lease starts here and not earlier, since under load the wait for a connection is long.
     lease = Lease(_random.getrandbits(63), worker.lease_seconds, time.monotonic())
-    if not witnesses.may_claim(tx, turn.definition.name, worker.memory.last, lease.seconds):
+    outlook = witnesses.begin_claim(tx, turn.definition.name, worker.memory.last, lease.seconds)
+    if not outlook.may_claim:
         return Claim()
-    newest, allowances = turn.definition, _allowances(tx, turn, limit)
+    newest, allowances = (
+        turn.definition,
+        _allowances(tx, turn, limit, has_trouble=outlook.has_trouble),
+    )
     allowance = allowances[""]
     lease = replace(lease, may_be_probe=any(each.probing for each in allowances.values()))
     quotas = {tenant: each.calls for tenant, each in allowances.items() if tenant}
@@ -114,9 +118,12 @@ def _take(tx: Transaction, worker: Worker, turn: Turn, limit: int) -> Claim:
     return Claim(calls, starts, news, ask_again_in, taken=taken, rests=rests)
 
 
-def _allowances(tx: Transaction, turn: Turn, limit: int) -> dict[str, Allowance]:
+def _allowances(
+    tx: Transaction, turn: Turn, limit: int, *, has_trouble: bool
+) -> dict[str, Allowance]:
     """The whole batch's, under the empty tenant, and then each tenant's within that."""
-    kind, breaker = turn.definition.kind, turn.definition.kind.breaker_name(turn.definition.name)
+    kind = turn.definition.kind
+    breaker = kind.breaker_name(turn.definition.name) if has_trouble else None
     if not kind.per_tenant:
         return pacing.allow(tx, {"": limit}, kind.shared_limits, breaker)
     own = {name: each for name, each in kind.shared_limits.items() if each.per}

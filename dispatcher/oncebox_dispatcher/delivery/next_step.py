@@ -1,7 +1,8 @@
 """What follows an attempt. The promise of no guessing is kept here."""
 
 import random
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from oncebox.states import State
 from oncebox_core.catalog.model.kind import Kind, Retry
@@ -13,8 +14,7 @@ ACCEPTED = "The provider has accepted it, and will say how it ended."
 WINDOW_CLOSED = "The provider may forget the key before another attempt could end."
 
 
-@dataclass(frozen=True, slots=True)
-class Course:
+class Course(Struct, frozen=True):
     """The attempts so far, in seconds, counting the one that has just ended."""
 
     tries: int
@@ -23,8 +23,7 @@ class Course:
     in_doubt_for: float | None  # This is None unless an earlier outcome is unknown.
 
 
-@dataclass(frozen=True, slots=True)
-class Step:
+class Step(Struct, frozen=True):
     state: State
     reason: str | None
     doubt: bool = False

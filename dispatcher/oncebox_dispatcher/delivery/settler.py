@@ -2,7 +2,6 @@
 
 import asyncio
 from collections import defaultdict
-from dataclasses import dataclass, replace
 
 import msgspec
 
@@ -31,8 +30,7 @@ _RETRY_SECONDS = 0.2
 _MANY_CALLS, _GATHER_SECONDS = 100, 0.02
 
 
-@dataclass(frozen=True, slots=True)
-class _Report:
+class _Report(msgspec.Struct, frozen=True):
     """`stored` gets whether the settlement still had its lease."""
 
     claimed: Job
@@ -155,7 +153,7 @@ class Settler:
 def _without_reply(report: _Report) -> _Report:
     """The database refuses something in this reply, and the outcome matters more than the reply."""
     bare = msgspec.structs.replace(report.settlement, reply=None, result=None, detail=None)
-    return replace(report, settlement=bare)
+    return msgspec.structs.replace(report, settlement=bare)
 
 
 def _answer(reports: list[_Report], *, had_lease: bool) -> None:

@@ -1,7 +1,7 @@
 """Count what occupies a kind's slots, which bound its calls in this process."""
 
 import asyncio
-from enum import Enum, auto
+from enum import IntEnum, auto
 
 from oncebox_core.store.effects.jobs import Job
 from oncebox_dispatcher.definitions import Definition
@@ -11,7 +11,7 @@ from oncebox_dispatcher.tenants.turns import MOST_BYTES
 _GATHER_SECONDS = 0.005
 
 
-class Phase(Enum):
+class Phase(IntEnum):
     CALLING = auto()
     LINGERING = auto()  # The call has outlived its timeout, and could not be stopped.
     SETTLING = auto()

@@ -94,7 +94,8 @@ def _judge(
         return held(job, read.reason)
     kind, (scope, secrets) = definition.kind, read
     verdict = rules.judge(kind, scope)
-    verdict = replace(verdict, reason=verdict.reason and secrets.scrub(verdict.reason))
+    if verdict.reason and (scrubbed := secrets.scrub(verdict.reason)) != verdict.reason:
+        verdict = replace(verdict, reason=scrubbed)
     # Rules judge the facts as they came. What is stored, and so what is sent, is scrubbed.
     facts = plain(scope.values["facts"], secrets.scrub)
     stored = scope
@@ -107,13 +108,16 @@ def _judge(
     # The call is rendered as a trial, so that nobody is asked to approve one that cannot be made.
     if isinstance(trial := prepare(job, definition, _NO_LEASE, secrets, stored), Move):
         return trial
-    case = Case(job, stored, verdict, concerns=candidate.concerns, account=secrets.account_digest)
+    shares, share_error = [], None
     try:
-        return replace(case, shares=budgets.shares(kind, scope))
+        shares = budgets.shares(kind, scope)
     except budgets.NoLimit as error:
         return held(job, secrets.scrub(str(error)))
     except ExpressionError as error:
-        return replace(case, share_error=secrets.scrub(str(error)))
+        share_error = secrets.scrub(str(error))
+    return Case(
+        job, stored, verdict, shares, share_error, candidate.concerns, secrets.account_digest
+    )
 
 
 def _store(
@@ -143,7 +147,8 @@ def _conclude_in_turn(tx: Transaction, definition: Definition, cases: list[Case]
         verdicts.append(verdict)
         lookalikes = lookalikes.after(verdict)
         taken[case.job.id] = case.shares if verdict.to_state == State.READY else []
-        ledger = ledger.less(taken[case.job.id])
+        if taken[case.job.id]:
+            ledger = ledger.less(taken[case.job.id])
     if definition.kind.budgets:
         budgets.reserve(tx, taken)
     return verdicts

@@ -1,9 +1,9 @@
 """From a verdict, the budgets and the approvals so far, to an effect's next state."""
 
-from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Any
 
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from oncebox._jsontext import shortest
@@ -21,8 +21,7 @@ from oncebox_core.store.effects.moves import Judged
 from oncebox_dispatcher.outbound.replies import MAX_REASON_CHARACTERS
 
 
-@dataclass(frozen=True, slots=True)
-class Case:
+class Case(Struct, frozen=True):
     job: Job
     scope: Scope
     verdict: Verdict

@@ -19,6 +19,9 @@ _NEW, _HELD = 0, 1
 # While every batch before it is slow, each of these takes the effects that have fallen due last.
 _OVERTAKING = [Entrance((State.PROPOSED, State.WAITING), newest=True, share=0.25)] * 4
 _ENTRANCES = [Entrance((State.PROPOSED,)), Entrance((State.WAITING,)), *_OVERTAKING]
+# With a backlog, a second batch is judged while the first waits for the database.
+_ALONGSIDE = len(_ENTRANCES)
+_ENTRANCES.append(_ENTRANCES[_NEW])
 _SLOW_SECONDS = 1
 # Tenants need no overtaking, since their batches run side by side.
 _TENANTS = Entrance((State.WAITING, State.PROPOSED))
@@ -28,6 +31,12 @@ def _slots(definition: Definition) -> int:
     return min(
         [2 * batch_size(definition), *filter(None, (a.at_once for a in definition.askers.values()))]
     )
+
+
+def _may_overlap(definition: Definition) -> bool:
+    """It may not where one verdict bears on the next, or where `slots` bounds a source's load."""
+    kind = definition.kind
+    return not (definition.calls_out or kind.budgets or kind.similar or kind.is_ordered)
 
 
 class Keeper:
@@ -52,7 +61,7 @@ class Keeper:
         if self._definition().kind.per_tenant:
             self._rounds.wake()
             return
-        for way in (_HELD if state == State.WAITING else _NEW, *range(_HELD + 1, len(_ENTRANCES))):
+        for way in (_HELD if state == State.WAITING else _NEW, *range(_HELD + 1, _ALONGSIDE)):
             self._ways[way].wake()
             if time.monotonic() - self._began.get(way, math.inf) <= _SLOW_SECONDS:
                 return
@@ -68,6 +77,8 @@ class Keeper:
             admission = await self._worker.database.run_async(
                 admit, self._worker, turn, entrance, limit
             )
+            if admission.has_more and way == _NEW and _may_overlap(definition):
+                self._ways[_ALONGSIDE].wake()
             async for _ in self._judge(turn, admission):
                 pass
         finally:

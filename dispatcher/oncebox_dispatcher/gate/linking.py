@@ -1,7 +1,5 @@
 """Put an approver's link in the call that asks them. It exists only in that call."""
 
-from dataclasses import replace
-
 import msgspec
 
 from oncebox._jsontext import encode, loads_exact
@@ -35,4 +33,6 @@ def with_link(attempt: Attempt) -> Attempt:
     texts = {job.ask["marker"]: f"{base}/approve/{terms.token(secret)}"}
     payload = msgspec.Raw(encode(replaced(loads_exact(job.payload), texts)))
     scope = attempt.scope.plus(payload=replaced(attempt.scope.values["payload"], texts))
-    return replace(attempt, job=msgspec.structs.replace(job, payload=payload), scope=scope)
+    return msgspec.structs.replace(
+        attempt, job=msgspec.structs.replace(job, payload=payload), scope=scope
+    )

@@ -1,6 +1,6 @@
 """The checks that every effect meets, whether or not its kind has rules."""
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 from oncebox._jsontext import dumps, loads_exact
 from oncebox._payload_schema import describe_faults
@@ -26,8 +26,7 @@ from oncebox_dispatcher.telemetry.logs import log, where_raised
 _PACKED_ABOVE_BYTES = 8192
 
 
-@dataclass(frozen=True, slots=True)
-class Prepared:
+class Prepared(Struct, frozen=True):
     attempt: Attempt
     call: Call
 

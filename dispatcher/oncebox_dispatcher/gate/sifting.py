@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from msgspec import Struct
+
 from oncebox._postgres.transactions import Transaction
 from oncebox_core.catalog.expressions.scope import Scope
 from oncebox_core.operations.concerns import Concern
@@ -17,8 +19,7 @@ from oncebox_dispatcher.gate.stops import held
 from oncebox_dispatcher.secrets import Secrets
 
 
-@dataclass(frozen=True, slots=True)
-class Candidate:
+class Candidate(Struct, frozen=True):
     """An effect on its way through the gate, with what its expressions see so far."""
 
     job: Job

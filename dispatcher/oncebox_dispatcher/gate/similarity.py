@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, replace
 
+from msgspec import structs
+
 from oncebox._postgres.transactions import Transaction
 from oncebox.states import State
 from oncebox_core.catalog.model.gate import Similar
@@ -35,8 +37,8 @@ class Lookalikes:
         if (concern := about_twins(self.similar, twins_of(case.job, alike))) is None:
             return case
         if self.similar.then == "deny":
-            return replace(case, verdict=Verdict("deny", concern.sentence))
-        return replace(case, concerns=[*case.concerns, concern])
+            return structs.replace(case, verdict=Verdict("deny", concern.sentence))
+        return structs.replace(case, concerns=[*case.concerns, concern])
 
     def after(self, verdict: Judged) -> "Lookalikes":
         """As it stands for the rest of the batch, once this verdict is in."""

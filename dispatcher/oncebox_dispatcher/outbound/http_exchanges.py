@@ -10,7 +10,7 @@ from oncebox_core.catalog.expressions.scope import Scope
 from oncebox_core.catalog.expressions.templates import Template
 from oncebox_core.catalog.model.senders import Endpoint
 from oncebox_dispatcher.outbound.http_requests import Request
-from oncebox_dispatcher.outbound.http_transports import Response, exchange_fresh, exchange_pooled
+from oncebox_dispatcher.outbound.http_transports import Response, exchange
 from oncebox_dispatcher.outbound.oauth import Grant
 from oncebox_dispatcher.outbound.resources import Resources
 from oncebox_dispatcher.outbound.routes import route_for
@@ -33,17 +33,16 @@ def prepare_exchange(
 ) -> Exchange:
     has_tls = request.url.startswith("https:") or endpoint.oauth2 is not None
     route = route_for(endpoint.tls, endpoint.proxy, scope, has_tls=has_tls)
-    tls = resources.tls(route)
-    if fresh:
-        send: Exchange = partial(exchange_fresh, request, timeout, tls, route.proxy)
-    else:
-        send = partial(exchange_pooled, request, timeout, resources.pool(timeout, route))
+    send: Exchange = partial(
+        exchange, request, timeout, resources.client(timeout, route, fresh=fresh)
+    )
     if endpoint.basic:
         login = f"{endpoint.basic.username.text(scope)}:{endpoint.basic.password.text(scope)}"
         secrets.hide(credentials := base64.b64encode(login.encode()).decode())
         request.headers["Authorization"] = f"Basic {credentials}"
     if endpoint.oauth2 is None:
         return send
+    tls = resources.tls(route)
     access_token = resources.access_token(Grant.of(endpoint.oauth2, scope))
 
     async def send_with_token() -> Response | NotSent | Unknown:

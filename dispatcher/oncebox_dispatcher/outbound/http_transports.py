@@ -1,6 +1,5 @@
-"""Two ways to make one HTTP exchange. Each claims "not sent" only on proof."""
+"""Make one HTTP exchange, and claim "not sent" only on proof."""
 
-import asyncio
 import os
 import re
 import ssl
@@ -19,7 +18,7 @@ from pyreqwest.proxy import ProxyBuilder
 from oncebox_core.durations import format_duration
 from oncebox_dispatcher.outbound.http_requests import Request
 from oncebox_dispatcher.outbound.replies import read_body
-from oncebox_dispatcher.outbound.routes import Route, proxy_for
+from oncebox_dispatcher.outbound.routes import Route
 from oncebox_dispatcher.outbound.trust import authorities
 from oncebox_dispatcher.outcomes import Hold, NotSent, Unknown
 
@@ -57,49 +56,11 @@ class Response:
             self.is_whole = True
 
 
-async def exchange_fresh(
-    request: Request, timeout: float, tls: ssl.SSLContext, proxy: str | None
-) -> Response | NotSent | Unknown:
-    """Uses httpx on a connection of its own, for calls that must never be repeated.
+def open_client(timeout: float, route: Route, *, fresh: bool) -> Client:
+    """With `fresh`, each call has a connection of its own, as one that must never be repeated needs.
 
     On a reused connection, a reset would not tell an idle close from a lost reply.
     """
-    response = None
-    has_begun = False
-
-    async def trace(event: str, _: dict[str, Any]) -> None:
-        nonlocal has_begun
-        has_begun = has_begun or not event.startswith("connection.")
-
-    headers = [(name.encode(), value.encode()) for name, value in request.headers.items()]
-    outgoing = httpx.Request(
-        request.method,
-        request.url,
-        headers=headers,
-        content=request.body,
-        extensions={"trace": trace},
-    )
-    try:
-        async with (
-            httpx.AsyncHTTPTransport(verify=tls, proxy=proxy_for(proxy, tls)) as transport,
-            asyncio.timeout(timeout),
-        ):
-            incoming = await transport.handle_async_request(outgoing)
-            readable = {name: text for name, text in incoming.headers.items() if text.isascii()}
-            response = Response(incoming.status_code, readable)
-            async for chunk in incoming.aiter_raw():
-                if not response.add(chunk):
-                    return response
-            response.finish()
-    except Exception as error:
-        # Asking a proxy for a tunnel looks like the start of the request.
-        has_begun = has_begun and not isinstance(error, httpx.ProxyError | httpx.ConnectError)
-        return response or _failure(error, network_cause(error), timeout, has_begun=has_begun)
-    return response
-
-
-def open_pool(timeout: float, route: Route) -> Client:
-    """Connections that are kept alive, for calls with this timeout."""
     builder = (
         ClientBuilder()
         .timeout(timedelta(seconds=timeout))
@@ -114,6 +75,8 @@ def open_pool(timeout: float, route: Route) -> Client:
         .brotli(False)
         .zstd(False)
     )
+    if fresh:  # HTTP/2 would share a connection, and resend a request whose stream was refused.
+        builder = builder.pool_max_idle_per_host(0).http1_only()
     try:
         for pem in authorities(route.ca) if route.has_tls else ():
             builder = builder.add_root_certificate_pem(pem.encode())
@@ -125,12 +88,11 @@ def open_pool(timeout: float, route: Route) -> Client:
         raise Hold("Its tls files or its proxy's URL cannot be used. Check them.") from None
 
 
-async def exchange_pooled(
-    request: Request, timeout: float, pool: Client
+async def exchange(
+    request: Request, timeout: float, client: Client
 ) -> Response | NotSent | Unknown:
-    """Uses pyreqwest, which is many times faster, for calls that are safe to repeat."""
     response = None
-    outgoing = pool.request(request.method, request.url).headers(request.headers)
+    outgoing = client.request(request.method, request.url).headers(request.headers)
     if request.body is not None:
         outgoing = outgoing.body_bytes(request.body)
     try:
@@ -157,10 +119,13 @@ async def exchange_pooled(
 
 
 def _readable_headers(headers: HeaderMap) -> dict[str, str]:
-    """A header that comes several times is joined by commas, as httpx does it."""
+    """A header that comes several times is joined by commas."""
     with suppress(ValueError):
-        if len(readable := dict(pairs := list(headers.items()))) == len(pairs):
-            return readable
+        values = headers.dict_multi_value()
+        return {
+            name: each if isinstance(each, str) else ", ".join(each)
+            for name, each in values.items()
+        }
     readable = {}
     for name in headers:
         with suppress(ValueError):  # The value is not ASCII.

@@ -10,7 +10,7 @@ from pyreqwest.client import Client
 
 from oncebox._postgres.database import Database, connect_async
 from oncebox_core.catalog.model.mcp import McpServer
-from oncebox_dispatcher.outbound.http_transports import open_pool
+from oncebox_dispatcher.outbound.http_transports import open_client
 from oncebox_dispatcher.outbound.mcp.addresses import Site, address_of
 from oncebox_dispatcher.outbound.oauth import AccessToken, Grant
 from oncebox_dispatcher.outbound.routes import Route
@@ -54,7 +54,7 @@ class Resources:
             _MOST_SESSIONS, lambda each: self._close_later(each.retire())
         )
         self._database_url = database_url
-        self._pools: dict[tuple[float, Route], Client] = {}
+        self._clients: dict[tuple[float, Route, bool], Client] = {}
         self._contexts: dict[Route, ssl.SSLContext] = {}
         self._tokens: _Recent[Grant, AccessToken] = _Recent(_MOST_TOKENS)
         self._databases: dict[tuple[str, int], Database] = {}
@@ -69,10 +69,11 @@ class Resources:
             self._contexts[route] = route.context()
         return self._contexts[route]
 
-    def pool(self, timeout: float, route: Route) -> Client:
-        if (timeout, route) not in self._pools:
-            self._pools[timeout, route] = open_pool(timeout, route)
-        return self._pools[timeout, route]
+    def client(self, timeout: float, route: Route, *, fresh: bool) -> Client:
+        if (client := self._clients.get(key := (timeout, route, fresh))) is None:
+            self.tls(route)  # This says best what is wrong with its files.
+            client = self._clients[key] = open_client(timeout, route, fresh=fresh)
+        return client
 
     def access_token(self, grant: Grant) -> AccessToken:
         return self._tokens.get(grant, lambda: AccessToken(grant))
@@ -81,10 +82,12 @@ class Resources:
         """A pool for one kind alone, so that a locked table holds up no other."""
         if url:
             return self._other_databases.get(
-                (kind, url), lambda: Database(connect_async(url, size))
+                (kind, url), lambda: Database(connect_async(url, size, prepares=True))
             )
         if (kind, size) not in self._databases:
-            self._databases[kind, size] = Database(connect_async(self._database_url, size))
+            self._databases[kind, size] = Database(
+                connect_async(self._database_url, size, prepares=True)
+            )
         return self._databases[kind, size]
 
     def threads(self, kind: str, function: str) -> Threads:
@@ -120,7 +123,7 @@ class Resources:
         )
         for threads in self._threads.values():
             threads.close()
-        for pool in self._pools.values():
-            await pool.close()
+        for client in self._clients.values():
+            await client.close()
         for database in (*self._databases.values(), *self._other_databases.kept.values()):
             await database.close_async()

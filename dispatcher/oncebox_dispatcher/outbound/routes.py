@@ -1,8 +1,8 @@
 """How a provider is reached: whose certificates are trusted and shown, and through which proxy."""
 
 import ssl
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import httpx
 
@@ -13,8 +13,7 @@ from oncebox_dispatcher.outbound.trust import authorities
 from oncebox_dispatcher.outcomes import Hold
 
 
-@dataclass(frozen=True, slots=True)
-class Route:
+class Route(NamedTuple):
     """`changed` makes a route new when its files are, so that a renewed certificate is used.
 
     Loading the authorities is slow, so it is left out for a route that has no TLS in it.

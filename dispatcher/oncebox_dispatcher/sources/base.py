@@ -3,7 +3,7 @@
 import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from oncebox._jsontext import encode, loads
@@ -76,7 +76,7 @@ def _storable(answer: Answer) -> Answer | NoAnswer:
     if len(encoded) > MAX_STORED_BYTES:
         return NoAnswer("Its answer is larger than 64 KiB. Ask for less.")
     # The answer is read back from JSON, so that rules see it just as they will once it is stored.
-    return replace(answer, value=loads(encoded))
+    return Answer(loads(encoded), answer.has_more)
 
 
 async def as_they_come(

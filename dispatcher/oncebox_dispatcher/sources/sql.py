@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import psycopg
@@ -26,6 +27,7 @@ from oncebox_dispatcher.sources.base import Answer, Ask, Asker, NoAnswer
 _CONNECTIONS_A_BATCH, _CONNECTIONS_A_KIND = 3, 8
 _CONNECTIONS_A_TENANT = 2
 _SLOW_SECONDS = 0.25
+_QUESTIONS_A_TRIP = 200
 # The connection, the login, the server's resources or the query's text is at fault, not a value.
 _EVERYONES = ("08", "28", "3D", "42", "53", "57P")
 _NO_SUCH_OPERATOR = "42883"  # This depends on the type of a value.
@@ -94,6 +96,8 @@ class _Batch:
         self._replies: dict[str, _Reply] = {}
         self._unasked: list[_Question] = []
         self._workers: set[asyncio.Task[None]] = set()
+        # While answers come quickly, more questions go in each trip.
+        self._at_once, self._most_at_once = 1, _QUESTIONS_A_TRIP
 
     async def ask(self, tenant: str, params: dict[str, Any]) -> Answer | NoAnswer:
         if (question := dumps([tenant, params])) not in self._replies:
@@ -134,20 +138,44 @@ class _Batch:
     def _ask_in_turn(self, tx: Transaction) -> None:
         query = sql_queries.prepare(tx, self._source)
         while (at := self._next_place()) is not None:
-            asked = self._unasked.pop(at)
-            if asked.reply.cancelled():
+            if not (asked := self._take_from(at)):
                 continue
-            alarm = asyncio.get_running_loop().call_later(_SLOW_SECONDS, self._add_worker)
+            alarm = asyncio.get_running_loop().call_later(_SLOW_SECONDS, self._overtake, asked)
             try:
-                with self._load.counting(asked.tenant):
-                    _give(asked.reply, self._shaped(sql_queries.rows(tx, query, asked.params)))
+                with self._load.counting(asked[0].tenant):
+                    found = sql_queries.rows(tx, query, [each.params for each in asked])
             except Exception as error:
-                # The query may read each tenant's own schema, so its error is never another's.
-                alike = [each for each in self._unasked if each.tenant == asked.tenant]
-                self._fail([asked, *([] if _is_own(error) else alike)], error)
+                self._blame(asked, error)
                 raise _OneFailed from None
             finally:
                 alarm.cancel()
+            for each, rows in zip(asked, found, strict=True):
+                _give(each.reply, self._shaped(rows))
+            self._at_once = min(self._at_once * 8, self._most_at_once)
+
+    def _take_from(self, at: int) -> list[_Question]:
+        tenant = self._unasked[at].tenant
+        next_up = self._unasked[at : at + self._at_once]
+        taken = list(takewhile(lambda each: each.tenant == tenant, next_up))
+        del self._unasked[at : at + len(taken)]
+        return [each for each in taken if not each.reply.done()]
+
+    def _overtake(self, asked: list[_Question]) -> None:
+        self._ask_singly(asked)
+        self._add_worker()
+
+    def _ask_singly(self, asked: list[_Question]) -> None:
+        """A trip does not show which of its questions was slow or failed, so each is asked again."""
+        self._at_once = self._most_at_once = 1
+        if asked[1:]:
+            self._unasked[:0] = [each for each in asked if each not in self._unasked]
+
+    def _blame(self, asked: list[_Question], error: Exception) -> None:
+        self._ask_singly(asked)
+        if len(asked) == 1:
+            # The query may read each tenant's own schema, so its error is never another's.
+            alike = [each for each in self._unasked if each.tenant == asked[0].tenant]
+            self._fail([*asked, *([] if _is_own(error) else alike)], error)
 
     def _fail(self, questions: list[_Question], error: Exception) -> None:
         cause = describe(error) if isinstance(error, DATABASE_ERRORS) else type(error).__name__

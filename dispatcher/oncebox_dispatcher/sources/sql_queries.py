@@ -1,5 +1,6 @@
 """Run a catalog's own SQL, read-only."""
 
+from contextlib import nullcontext
 from datetime import date, time, timedelta
 from decimal import Decimal
 from typing import Any
@@ -34,18 +35,29 @@ def prepare(tx: Transaction, source: Source) -> str:
     return f"SELECT * FROM (\n{query}\n) found LIMIT {MAX_ROWS + 1 if source.many else 2}"
 
 
-def rows(tx: Transaction, query: str, params: dict[str, Any]) -> list[Any]:
-    """This is for async engines. It goes to the driver, since it needs whole rows."""
+def rows(tx: Transaction, query: str, questions: list[dict[str, Any]]) -> list[list[Any]]:
+    """The rows for each set of parameters, all in one trip.
+
+    This is for async engines. It goes to the driver, since it needs whole rows.
+    """
     assert isinstance(tx, AlchemyTransaction)
-    bound = {name: _parameter(value) for name, value in params.items()}
-    return await_from_bridge(_fetch(tx.connection.connection.driver_connection, query, bound))
+    bound = [{name: _parameter(value) for name, value in each.items()} for each in questions]
+    # A lone question is never prepared, so that one asked again after a failure starts afresh.
+    with tx.preparing() if questions[1:] else nullcontext():
+        return await_from_bridge(_fetch(tx.connection.connection.driver_connection, query, bound))
 
 
-async def _fetch(connection: Any, query: str, bound: dict[str, Any]) -> list[Any]:
+async def _fetch(connection: Any, query: str, bound: list[dict[str, Any]]) -> list[list[Any]]:
     async with psycopg.AsyncCursor(connection, row_factory=dict_row) as cursor:
         set_json_loads(loads, cursor)  # The default would round long numbers in a json column.
-        await cursor.execute(query, bound)
-        return list(map(_for_rules, await cursor.fetchall()))
+        if bound[1:]:
+            await cursor.executemany(query, bound, returning=True)
+        else:
+            await cursor.execute(query, bound[0])
+        found = [_for_rules(await cursor.fetchall())]
+        while cursor.nextset():
+            found.append(_for_rules(await cursor.fetchall()))
+        return found
 
 
 def _parameter(value: Any) -> Any:

@@ -7,28 +7,27 @@ from contextlib import suppress
 import psycopg
 
 from oncebox._postgres import deadlines
-from oncebox._postgres.database import connection_arguments
+from oncebox._postgres.database import connection_arguments, is_direct
 from oncebox._postgres.nudge import CHANNEL
 from oncebox_dispatcher.telemetry.logs import log
 
 _RECONNECT_SECONDS = 1
 
 
-async def listen(database_url: str, nudged: Callable[[], None]) -> None:
+async def listen(database_url: str, nudged: Callable[[list[str]], None]) -> None:
+    """`nudged` gets the kinds that each nudge names, which may be none."""
     arguments = connection_arguments(database_url)
     while True:
         with suppress(psycopg.Error):  # Polling carries on, and reports the outage.
             async with await deadlines.AsyncConnection.connect(
                 **arguments, autocommit=True
             ) as connection:
-                backend = await (await connection.execute("SELECT pg_backend_pid()")).fetchone()
-                # A pooler makes up the process id, and would hand our nudges to its other clients.
-                if backend != (connection.info.backend_pid,):
+                if not await is_direct(connection):  # It would hand our nudges to other clients.
                     log.info("behind a connection pooler, so polling only")
                     return
                 await connection.execute(f"LISTEN {CHANNEL}")
                 # Silence is normal from here on. Should the server freeze, polling reports that.
                 connection.patience_seconds = None
-                async for _ in connection.notifies():
-                    nudged()
+                async for nudge in connection.notifies():
+                    nudged(nudge.payload.split())
         await asyncio.sleep(_RECONNECT_SECONDS)

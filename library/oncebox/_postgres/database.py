@@ -17,8 +17,8 @@ from sqlalchemy.ext.asyncio import AsyncEngine, create_async_engine
 from sqlalchemy.pool import ConnectionPoolEntry
 
 from oncebox._postgres import deadlines
-from oncebox._postgres.bridge import run_bridged
-from oncebox._postgres.drivers import AlchemyTransaction
+from oncebox._postgres.bridge import await_from_bridge, run_bridged
+from oncebox._postgres.drivers import IS_DIRECT, AlchemyTransaction
 from oncebox._postgres.transactions import Transaction
 from oncebox._postgres.urls import parse_url, render_url
 from oncebox.errors import InvalidInput
@@ -69,12 +69,26 @@ def connect(url: str, pool_size: int = 5) -> Engine:
     )
 
 
-def connect_async(url: str, pool_size: int = 5) -> AsyncEngine:
+def connect_async(url: str, pool_size: int = 5, *, prepares: bool = False) -> AsyncEngine:
+    """With `prepares`, connections that no pooler shares keep the plans of `Hot` queries."""
     creator = partial(deadlines.AsyncConnection.connect, **connection_arguments(url))
     options = _engine_options(pool_size)
     engine = create_async_engine(_engine_url(url), async_creator=creator, **options)
     _hardened(engine.sync_engine)
+    if prepares:
+        event.listen(engine.sync_engine, "connect", _mark_if_direct)
     return engine
+
+
+def _mark_if_direct(connection: Any, entry: ConnectionPoolEntry) -> None:
+    entry.info[IS_DIRECT] = await_from_bridge(is_direct(connection.driver_connection))
+    connection.rollback()
+
+
+async def is_direct(connection: psycopg.AsyncConnection[Any]) -> bool:
+    """A pooler makes up the process id that it gives a client."""
+    backend = await (await connection.execute("SELECT pg_backend_pid()")).fetchone()
+    return backend == (connection.info.backend_pid,)
 
 
 def _engine_url(url: str) -> URL:

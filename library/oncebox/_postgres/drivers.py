@@ -1,5 +1,8 @@
 """A `Transaction` for each database driver."""
 
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any
 
@@ -12,8 +15,13 @@ from sqlalchemy.pool import ConnectionPoolEntry
 from oncebox._postgres import nudge
 from oncebox._postgres.bridge import await_from_bridge
 from oncebox._postgres.deadlines import set_patience
-from oncebox._postgres.transactions import Transaction, numbered, percent_style
+from oncebox._postgres.transactions import Hot, Transaction, numbered, percent_style
 from oncebox.errors import InvalidInput
+
+# A pooled connection has this mark if no pooler stands between it and the server.
+IS_DIRECT = "oncebox_is_direct"
+_TO_NUDGE = "oncebox_kinds_to_nudge"
+_SUSPECT_PLAN_SECONDS = 0.1
 
 
 @lru_cache(maxsize=1024)
@@ -31,6 +39,33 @@ class AlchemyTransaction(Transaction):
         if self.connection.dialect.paramstyle != "pyformat":
             result = self.connection.execute(_clause(sql), params)
             return [row[0] for row in result.all()] if result.returns_rows else []
+        if type(sql) is Hot and self.connection.info.get(IS_DIRECT):
+            return self._run_prepared(sql, params)
+        return self._run(sql, params)
+
+    @contextmanager
+    def preparing(self) -> Iterator[None]:
+        """Within this, statements are prepared if the connection is marked as direct."""
+        driver = self.connection.connection.driver_connection
+        if not (driver and self.connection.info.get(IS_DIRECT)):
+            yield
+            return
+        driver.prepare_threshold = 0
+        try:
+            yield
+        finally:
+            driver.prepare_threshold = None
+
+    def _run_prepared(self, sql: str, params: dict[str, Any]) -> list[Any]:
+        began = time.monotonic()
+        with self.preparing():
+            values = self._run(sql, params)
+        # A plan that was made for empty tables can be a poor one once they have filled.
+        if time.monotonic() - began > _SUSPECT_PLAN_SECONDS:
+            self._run("DISCARD PLANS", {})
+        return values
+
+    def _run(self, sql: str, params: dict[str, Any]) -> list[Any]:
         # Compiling the statement and wrapping its rows would add a tenth to the time of a record.
         with self.connection.exec_driver_sql(percent_style(sql), params) as result:
             return [row[0] for row in result.cursor.fetchall()] if result.returns_rows else []
@@ -46,45 +81,46 @@ class AlchemyTransaction(Transaction):
     def allow(self, seconds: float) -> None:
         set_patience(self.connection.connection.driver_connection, seconds)
 
-    def nudge_after_commit(self) -> None:
+    def nudge_after_commit(self, kinds: Iterable[str]) -> None:
         """The connection is marked, and sends the nudge on its way back to the pool."""
         marks, pool = self.connection.info, self.connection.engine.pool
-        if nudge.STATEMENT not in marks and not event.contains(pool, "checkin", _nudge_if_marked):
+        if _TO_NUDGE not in marks and not event.contains(pool, "checkin", _nudge_if_marked):
             event.listen(pool, "checkin", _nudge_if_marked)
-        marks[nudge.STATEMENT] = True
+        marks.setdefault(_TO_NUDGE, set()).update(kinds)
 
 
 def _nudge_if_marked(connection: Any, entry: ConnectionPoolEntry) -> None:
-    if not entry.info.get(nudge.STATEMENT) or connection is None:
+    if not (kinds := entry.info.get(_TO_NUDGE)) or connection is None:
         return
-    entry.info[nudge.STATEMENT] = False
+    entry.info[_TO_NUDGE] = set()
     # The caller's work is committed. Nothing that goes wrong here may look as if it were not.
     try:
         if not (is_idle(driver := entry.driver_connection) and nudge.is_due()):
             return
+        statement = nudge.statement(kinds)
         if type(driver) is psycopg.Connection:  # This is the quickest way, and has no deadline.
-            if driver.pgconn.exec_(nudge.STATEMENT.encode()).status != ExecStatus.COMMAND_OK:
+            if driver.pgconn.exec_(statement.encode()).status != ExecStatus.COMMAND_OK:
                 entry.invalidate(soft=True)
         elif isinstance(driver, psycopg.Connection):  # This takes one round trip, not three.
             was_autocommit, driver.autocommit = driver.autocommit, True
-            driver.execute(nudge.STATEMENT, prepare=False)
+            driver.execute(statement, prepare=False)
             driver.autocommit = was_autocommit
         elif isinstance(driver, psycopg.AsyncConnection):
-            await_from_bridge(_nudge_async(driver))
+            await_from_bridge(_nudge_async(driver, statement))
         else:
             cursor = connection.cursor()
-            cursor.execute(nudge.STATEMENT)
+            cursor.execute(statement)
             cursor.close()
             connection.commit()
     except Exception as error:
         entry.invalidate(error, soft=True)
 
 
-async def _nudge_async(driver: psycopg.AsyncConnection[Any]) -> None:
+async def _nudge_async(driver: psycopg.AsyncConnection[Any], statement: str) -> None:
     was_autocommit = driver.autocommit
     await driver.set_autocommit(True)
     try:
-        await driver.execute(nudge.STATEMENT, prepare=False)
+        await driver.execute(statement, prepare=False)
     finally:  # A task can be cancelled here, and the pool must not get it back in autocommit.
         await driver.set_autocommit(was_autocommit)
 
@@ -177,13 +213,14 @@ class DjangoTransaction(Transaction):
     def commits_each_statement(self) -> bool:
         return bool(self._connection.get_autocommit())
 
-    def nudge_after_commit(self) -> None:
+    def nudge_after_commit(self, kinds: Iterable[str]) -> None:
         if self._connection.in_atomic_block:
-            self._connection.on_commit(self._nudge, robust=True)
+            named = set(kinds)
+            self._connection.on_commit(lambda: self._nudge(named), robust=True)
 
-    def _nudge(self) -> None:
+    def _nudge(self, kinds: set[str]) -> None:
         if self.commits_each_statement() and nudge.is_due():
-            self.values(nudge.STATEMENT)
+            self.values(nudge.statement(kinds))
 
 
 def is_idle(driver_connection: Any) -> bool:

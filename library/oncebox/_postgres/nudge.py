@@ -4,13 +4,22 @@ NOTIFY inside that transaction would make commits queue up across the whole clus
 A lost nudge costs one poll.
 """
 
+import re
 import time
+from collections.abc import Collection
 
 CHANNEL = "oncebox"
-STATEMENT = f"NOTIFY {CHANNEL}"
+# NOTIFY takes no parameters, so kinds are named only if that needs no quoting.
+_NAMES = re.compile(r"[A-Za-z0-9_. -]{1,1000}")
 # A nudged dispatcher looks again after this long, so nudges in between add nothing.
 QUIET_SECONDS = 0.02
 _last_sent = 0.0
+
+
+def statement(kinds: Collection[str]) -> str:
+    """A dispatcher claims the kinds that it names at once, without first looking for what is due."""
+    names = " ".join(kinds)
+    return f"NOTIFY {CHANNEL}, '{names if _NAMES.fullmatch(names) else ''}'"
 
 
 def is_due() -> bool:

@@ -14,6 +14,15 @@ T = TypeVar("T")
 PARAMETER = re.compile(r"(?<![:\w\\]):([a-z_]\w*)")
 
 
+class Hot(str):
+    """A query that a dispatcher runs for every batch, and that takes longer to plan than to run.
+
+    Its plan is kept where the connection allows. So it must have one good plan for any values.
+    """
+
+    __slots__ = ()
+
+
 class Transaction(ABC):
     """An open transaction. Its queries take `:name` parameters and return one column."""
 
@@ -27,7 +36,7 @@ class Transaction(ABC):
     @abstractmethod
     def commits_each_statement(self) -> bool: ...
 
-    def nudge_after_commit(self) -> None:  # noqa: B027
+    def nudge_after_commit(self, kinds: Iterable[str]) -> None:  # noqa: B027
         """Where the driver has no hook for that, dispatchers find the work by polling."""
 
     def allow(self, seconds: float) -> None:  # noqa: B027
@@ -38,7 +47,8 @@ class Transaction(ABC):
 
     def objects(self, shape: type[T], select: str, /, **params: Any) -> list[T]:
         """The rows of a SELECT. They travel as JSON text, which every driver leaves alone."""
-        rows = self.values(f"SELECT to_json(found)::text FROM ({select}) found", **params)
+        query = type(select)(f"SELECT to_json(found)::text FROM ({select}) found")
+        rows = self.values(query, **params)
         return [decode(shape, row) for row in rows]
 
     def object(self, shape: type[T], select: str, /, **params: Any) -> T | None:

@@ -6,7 +6,7 @@ setting as the views do.
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any
@@ -51,8 +51,8 @@ class _ConfinedTransaction(Transaction):
     def commits_each_statement(self) -> bool:
         return self.whole.commits_each_statement()
 
-    def nudge_after_commit(self) -> None:
-        self.whole.nudge_after_commit()
+    def nudge_after_commit(self, kinds: Iterable[str]) -> None:
+        self.whole.nudge_after_commit(kinds)
 
     def allow(self, seconds: float) -> None:
         self.whole.allow(seconds)

@@ -124,15 +124,15 @@ def read_batch(tx: Transaction, effects: str, **params: Any) -> list[Job]:
     bounded = f"""SELECT * FROM (
         SELECT e.*, sum({SIZE}) OVER (ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING) AS before
         FROM ({effects}) e) sized WHERE coalesce(before, 0) < {BATCH_BYTES}"""
-    return read_jobs(tx, bounded, **params)
+    return read_jobs(tx, type(effects)(bounded), **params)
 
 
 def read_jobs(tx: Transaction, effects: str, **params: Any) -> list[Job]:
-    """`effects` selects whole rows of `oncebox.effect`."""
+    """`effects` selects whole rows of `oncebox.effect`. If it is `Hot`, the whole query is."""
     # OFFSET 0 keeps the intent a lookup by id for each effect. Without it, the planner may join
     # the two tables by walking all the intents.
     jobs = tx.value(
-        f"""SELECT json_agg(job)::text FROM (
+        type(effects)(f"""SELECT json_agg(job)::text FROM (
                 SELECT e.id, e.kind, i.idempotency_key AS key, i.event_key, e.state, e.reason,
                        e.revision, e.generation, e.attempt, e.tries, e.retried_for,
                        e.catalog_version, e.provider_key, e.reached, e.lease_id, e.progress,
@@ -153,7 +153,7 @@ def read_jobs(tx: Transaction, effects: str, **params: Any) -> list[Job]:
                        statement_timestamp() AS now
                 FROM ({effects}) e,
                 LATERAL (SELECT * FROM oncebox.intent WHERE id = e.id OFFSET 0) i
-            ) job""",
+            ) job"""),
         **params,
     )
     return decode(list[Job], jobs) if jobs else []

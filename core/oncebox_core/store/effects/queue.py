@@ -2,8 +2,11 @@
 
 from collections.abc import Sequence
 
-from oncebox._postgres.transactions import Transaction, id_array
+from oncebox._postgres.transactions import Hot, Transaction, id_array
 from oncebox_core.store.effects.jobs import Job, read_batch
+
+# Rows are locked only as the outer limit asks for them. This one tells the planner to expect few.
+MOST_AT_ONCE = 1000
 
 
 def lock_due(
@@ -18,21 +21,22 @@ def lock_due(
     """The oldest due effects of each state in turn. There are none if the kind is paused or changed."""
     if not limit:
         return []
+    # The kind and the limit are subqueries, so that one plan serves all of them and can be kept.
     queues = " UNION ALL ".join(
         f"""SELECT * FROM (
                 SELECT * FROM oncebox.effect
-                WHERE kind = :kind AND state = '{state}' AND finished_at IS NULL
+                WHERE kind = (SELECT CAST(:kind AS text)) AND state = '{state}' AND finished_at IS NULL
                   AND due_at <= statement_timestamp()
                 ORDER BY due_at {"DESC" if newest else ""}
-                LIMIT :limit FOR NO KEY UPDATE SKIP LOCKED) {state}"""
+                LIMIT {MOST_AT_ONCE} FOR NO KEY UPDATE SKIP LOCKED) {state}"""
         for state in states
     )
     return read_batch(
         tx,
-        f"""SELECT * FROM ({queues}) due
+        Hot(f"""SELECT * FROM ({queues}) due
             WHERE EXISTS (SELECT FROM oncebox.kind WHERE name = :kind AND version = :version
                           AND paused_by IS NULL AND NOT removed)
-            LIMIT :limit""",
+            LIMIT (SELECT CAST(:limit AS integer))"""),
         kind=kind,
         version=version,
         limit=limit,

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from oncebox._jsontext import dumps
-from oncebox._postgres.transactions import Transaction, decode
+from oncebox._postgres.transactions import Hot, Transaction, decode
 
 _LOCK_CLASS = 0x6F627803
 BreakerChange = Literal["opened", "closed"]
@@ -74,18 +74,24 @@ class BreakerState:
         return self.probe_in is not None and self.probe_in <= 0 and not self.is_probing
 
 
+ANY_TROUBLED_BREAKER = (
+    "EXISTS (SELECT FROM oncebox.breaker WHERE failures > 0 OR open_until IS NOT NULL)"
+)
+
+
 def read_breakers(tx: Transaction, names: list[str]) -> dict[str, BreakerState]:
     """Those that are closed and have counted no failure are left out."""
     if not names:
         return {}
     states = tx.objects(
         BreakerState,
-        """SELECT name, failures, openings, probe_lease,
+        Hot("""SELECT name, failures, openings, probe_lease,
                   date_part('epoch', open_until - clock_timestamp()) AS probe_in,
                   EXISTS (SELECT FROM oncebox.effect WHERE id = probe_effect AND lease_id = probe_lease)
                       AS is_probing
            FROM oncebox.breaker
-           WHERE name = ANY (CAST(:names AS text[])) AND (failures > 0 OR open_until IS NOT NULL)""",
+           WHERE name = ANY ((SELECT CAST(:names AS text[]))::text[])
+             AND (failures > 0 OR open_until IS NOT NULL)"""),
         names=names,
     )
     return {state.name: state for state in states}

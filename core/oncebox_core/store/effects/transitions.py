@@ -7,7 +7,7 @@ from functools import cache
 import msgspec
 
 from oncebox._jsontext import dumps, loads
-from oncebox._postgres.transactions import Transaction, id_array
+from oncebox._postgres.transactions import Hot, Transaction, id_array
 from oncebox_core import lifecycle
 from oncebox_core.store.effects.moves import Move
 
@@ -58,9 +58,10 @@ def _statement(shape: type[Move]) -> str:
     )
     # IS TRUE hides a condition from the planner. It then finds each row by its id, and cannot
     # choose to scan the queue's index for the state.
-    return f"""
+    # The ids are a subquery, so that one plan serves batches of any size and can be kept.
+    return Hot(f"""
         WITH free AS MATERIALIZED (
-            SELECT id FROM oncebox.effect WHERE id = ANY (CAST(:ids AS bigint[]))
+            SELECT id FROM oncebox.effect WHERE id = ANY ((SELECT CAST(:ids AS bigint[]))::bigint[])
             FOR NO KEY UPDATE SKIP LOCKED
         ), moved AS (
             UPDATE oncebox.effect e
@@ -88,4 +89,4 @@ def _statement(shape: type[Move]) -> str:
                 SELECT id FROM moved WHERE state IN ('failed', 'rejected', 'cancelled')))
         )
         SELECT json_build_array(array_agg(id), array_agg(id) FILTER (WHERE is_followed))::text
-        FROM moved"""
+        FROM moved""")

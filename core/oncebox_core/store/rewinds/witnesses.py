@@ -5,6 +5,7 @@ from datetime import datetime
 
 from oncebox._postgres.transactions import Transaction, decode
 from oncebox.models import as_dict
+from oncebox_core.store.effects.throttles import ANY_TROUBLED_BREAKER
 from oncebox_core.store.guards import guard_transaction
 from oncebox_core.store.rewinds.gaps import Gap
 
@@ -43,10 +44,18 @@ class Beaten:
     is_known: bool
 
 
-def may_claim(tx: Transaction, kind: str, last: LastCommits, lease_seconds: float) -> bool:
-    """It guards the transaction too, which saves a claim one trip to the database."""
-    question = f"oncebox.may_claim(:kind, {_MARKS})"
-    return bool(guard_transaction(tx, lease_seconds, question, kind=kind, **as_dict(last)))
+@dataclass(frozen=True, slots=True)
+class Outlook:
+    """Without `has_trouble`, every breaker is closed and has counted no failure."""
+
+    may_claim: bool
+    has_trouble: bool
+
+
+def begin_claim(tx: Transaction, kind: str, last: LastCommits, lease_seconds: float) -> Outlook:
+    """It guards the transaction too. Each trip to the database adds to the wait of an idle outbox."""
+    question = f"ARRAY[oncebox.may_claim(:kind, {_MARKS}), {ANY_TROUBLED_BREAKER}]"
+    return Outlook(*guard_transaction(tx, lease_seconds, question, kind=kind, **as_dict(last)))
 
 
 def standing(tx: Transaction, last: LastCommits) -> Standing:
