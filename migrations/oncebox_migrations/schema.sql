@@ -921,7 +921,7 @@ BEGIN
         AND (SELECT may_correct FROM oncebox.kind WHERE name = e.kind)
         AND (SELECT bool_or(h.event = 'refused' AND h.attempt = e.attempt) AND NOT bool_or(
                         h.event IN ('unknown', 'lease_lost', 'retried', 'resolved', 'cancelled',
-                                    'called_off', 'undone')
+                                    'called_off', 'undone', 'rewound')
                         OR h.event = 'approved' AND h.payload_digest IS NOT NULL)
              FROM oncebox.history h WHERE h.effect_id = e.id);
 END $$;
@@ -2276,7 +2276,9 @@ BEGIN
     LOOP
         is_unsent := e.state IN ('proposed', 'waiting', 'awaiting_approval', 'ready', 'cancelled')
             AND e.doubt_since IS NULL AND e.progress IS NULL
-            AND (verb = 'cancel' OR e.state <> 'cancelled');
+            AND (verb = 'cancel' OR e.state <> 'cancelled')
+            AND NOT EXISTS (SELECT FROM oncebox.lost_claim l, oncebox.intent i
+                            WHERE i.id = e.id AND (l.kind, l.key) = (i.kind, i.idempotency_key));
         outcome := CASE WHEN is_unsent AND outcome <> 'too_late' THEN 'changed' ELSE 'too_late' END;
         IF verb IS DISTINCT FROM 'cancel' THEN
             IF is_unsent AND run_at IS DISTINCT FROM (

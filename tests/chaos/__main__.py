@@ -11,8 +11,8 @@ from tests.chaos.sabotage import SAFEGUARDS
 
 parser = argparse.ArgumentParser(prog="make chaos")
 parser.add_argument("--seed", type=int, default=1)
-parser.add_argument("--effects", type=int, default=50_000, help="in each mode")
-parser.add_argument("--faults", type=int, default=100, help="in each mode")
+parser.add_argument("--effects", type=int, default=125_000, help="in each mode")
+parser.add_argument("--faults", type=int, default=250, help="in each mode")
 parser.add_argument("--only", nargs="+", choices=[*faults.BY_MODE, *SAFEGUARDS])
 arguments = parser.parse_args()
 
@@ -25,7 +25,9 @@ def passes(name):
     """A mode passes with no violation. A run without a safeguard passes if the checker objects."""
     folder, began = Path(tempfile.mkdtemp(prefix=f"oncebox-chaos-{name}-")), time.monotonic()
     if is_sabotaged := name in SAFEGUARDS:
-        result = campaign.run(folder, "postgres", arguments.seed, 5000, 30, without=name)
+        result = campaign.run(
+            folder, "postgres", arguments.seed, 1500, 10, name, SAFEGUARDS[name].deck
+        )
     else:
         result = campaign.run(folder, name, arguments.seed, arguments.effects, arguments.faults)
     names = Counter(violation for violation, _ in result.violations)
@@ -33,6 +35,7 @@ def passes(name):
     print(f", seed {arguments.seed}, {time.monotonic() - began:.0f} s")
     print(f"  {result.states.total():,} effects: {listed(result.states)}")
     print(f"  {result.faults.total()} faults: {listed(result.faults)}")
+    print(f"  Failovers, by how they ended: {listed(result.gaps)}")
     print(f"  Commit acknowledgements lost: {result.lost_acks}")
     print(f"  Sent before the last fault ended: {result.share_amid_faults:.0%}")
     print(f"  History: {listed(result.events)}")
@@ -40,7 +43,11 @@ def passes(name):
     if is_right := bool(names["duplicate"]) if is_sabotaged else not names:
         shutil.rmtree(folder)
     else:
-        print(*result.violations[:20], f"The logs and the database are kept in {folder}", sep="\n")
+        print(
+            *result.violations[:40],
+            f"The logs, the ledger and a dump are kept in {folder}",
+            sep="\n",
+        )
     return is_right
 
 

@@ -1,5 +1,6 @@
 """Run agents through faults, stop the faults, wait for everything to settle, and check."""
 
+import json
 import random
 import time
 from collections import Counter
@@ -8,8 +9,9 @@ from dataclasses import dataclass
 
 from tests.chaos import checker, faults
 from tests.chaos.agent import EFFECTS_PER_EVENT
-from tests.chaos.fleet import Fleet
-from tests.chaos.people import People
+from tests.chaos.fleet import Agent, Fleet
+from tests.chaos.people import name_of
+from tests.support.dumps import dump
 
 AGENTS = ("a", "b")
 SECONDS_PER_FAULT = 1.0
@@ -22,26 +24,26 @@ class Result:
     states: Counter
     faults: Counter
     events: Counter
+    gaps: Counter
     lost_acks: int
     share_amid_faults: float
 
 
-def run(folder, mode, seed, effects, fault_count, without=None):
+def run(folder, mode, seed, effects, fault_count, without=None, deck=None):
     dice, each = random.Random(seed), -(-effects // EFFECTS_PER_EVENT // len(AGENTS))
-    planned = faults.schedule(mode, fault_count, dice)
-    diaries = [folder / f"{name}.diary" for name in AGENTS]
+    planned = faults.schedule(deck or faults.BY_MODE[mode], fault_count, dice)
 
     def acknowledged():
-        return [key for diary in diaries if diary.exists() for key in diary.read_text().split()]
+        return [key for agent in fleet.agents for key in agent.acknowledged()]
 
     with Fleet(folder) as fleet:
         fleet.start(mode, seed, without)
-        box, people = fleet.box, People(fleet.box.outbox.database, fleet.provider)
+        box, people = fleet.box, fleet.people
         people.start()
         fleet.callback(people.leaving.set)
         _await(lambda: box.value("SELECT 3 - count(*) FROM oncebox.dispatcher"))
-        for name, diary in zip(AGENTS, diaries, strict=True):
-            fleet.add_agent(name, seed, each, fault_count * SECONDS_PER_FAULT / each, diary)
+        gap = fault_count * SECONDS_PER_FAULT / each
+        fleet.agents += [Agent(fleet, name, seed, each, gap) for name in AGENTS]
         with ThreadPoolExecutor(16) as pool:
             struck = []
             for place, fault in enumerate(planned, 1):
@@ -54,9 +56,9 @@ def run(folder, mode, seed, effects, fault_count, without=None):
         for fault in struck:
             fault.result()
         _await(lambda: each * len(AGENTS) - len(acknowledged()))
-        unsettled = (
-            "SELECT count(*) FROM oncebox.effect WHERE finished_at IS NULL OR state = 'failed'"
-        )
+        unsettled = """SELECT count(*) + (SELECT count(*) FROM to_undo)
+                              + (SELECT count(*) FROM oncebox.undo_request) FROM oncebox.effect
+                       WHERE finished_at IS NULL OR state = 'failed' AND kind <> 'credit'"""
         # A dispatcher that was cut off has yet to hand in its old reports.
         _await(lambda: sum(member.link.is_down_for > -3 for member in fleet.members))
         _await(lambda: box.value(unsettled), pause=1)
@@ -79,7 +81,7 @@ def _await(left, pause=0.2, patience=STALLED_SECONDS):
 
 def _judge(fleet, people, acknowledged, crashes, planned, amid_faults):
     box = fleet.box
-    rows = box.sql("SELECT kind, idempotency_key, state FROM oncebox.effects")
+    rows = box.sql("SELECT kind, payload, state FROM oncebox.effects")
     bookings = [
         {"kind": "booking", "key": key, "amount": amount}
         for key, amount, writes in box.sql("SELECT key, amount, writes FROM bookings")
@@ -87,12 +89,16 @@ def _judge(fleet, people, acknowledged, crashes, planned, amid_faults):
     ]
     violations = checker.check(
         committed=dict(box.sql("SELECT key, effects FROM decisions")),
+        corrected={key for (key,) in box.sql("SELECT key FROM corrections")},
         acknowledged=acknowledged,
         notes=people.notes,
         ledger=fleet.provider.ledger + bookings,
         changed_requests=fleet.provider.changed_requests,
-        states={(kind, key): state for kind, key, state in rows},
+        states={name_of(kind, payload): state for kind, payload, state in rows},
     )
+    (fleet.folder / "evidence.json").write_text(json.dumps([fleet.provider.ledger, people.notes]))
+    if violations:
+        (fleet.folder / "outbox.sql").write_text(dump(fleet.cluster.url))
     if (audit := box.cli("audit", "verify")).code:
         violations.append(("broken seal", audit.err))
     violations += [("illegal move", each) for each in box.illegal_moves()]
@@ -103,6 +109,7 @@ def _judge(fleet, people, acknowledged, crashes, planned, amid_faults):
         Counter(state for *_, state in rows),
         Counter(fault.__name__.replace("_", " ") for fault in planned),
         Counter(dict(box.sql("SELECT event, count(*) FROM oncebox.history GROUP BY 1"))),
+        Counter(dict(box.sql("SELECT verdict, count(*) FROM oncebox.rewind GROUP BY 1"))),
         sum(member.link.dropped for member in fleet.members),
         amid_faults / len(fleet.provider.ledger),
     )

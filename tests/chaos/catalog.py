@@ -7,16 +7,28 @@ LONGEST_FREEZE = 4
 # effect not sent, and no provider forgets a key, until it must have thawed.
 MARGIN = LONGEST_FREEZE + 5
 KEYED = {"key_header": "Idempotency-Key", "remembered_for": f"{WINDOW}s"}
+SEARCH = {"url": "${PROVIDER_URL}/search", "query": {"id": "{{ kind }}:{{ payload.event }}"}}
 LOOKUP = {
-    "http": {"url": "${PROVIDER_URL}/search", "query": {"id": "{{ kind }}:{{ key }}"}},
-    "found": "answer.found",
+    "http": SEARCH,
+    "found": "answer.hits.exists(hit, hit.ended)",
     "absent_after": f"{MARGIN}s",
+}
+WITH_LOOKUP = ("text", "payout", "ticket", "coupon", "credit")
+TENANTS = ("acme", "birch", "cedar")
+HELPDESK = {
+    "sql": "select account, 'token-of-' || tenant as token from accounts where tenant = :tenant",
+    "params": {"tenant": "{{ tenant }}"},
+    "secret": ["token"],
+    "valid_for": "1s",
 }
 POLICY = [
     {"name": "absurd", "when": "payload.amount > facts.caps.deny_above", "then": "deny"},
     {"name": "small", "when": "payload.amount <= facts.caps.review_above", "then": "allow"},
 ]
-TABLES = """
+TABLES = f"""
+    CREATE TABLE accounts AS SELECT unnest(ARRAY{list(TENANTS)}) AS tenant, 1 AS account;
+    CREATE TABLE corrections (key text NOT NULL);
+    CREATE TABLE to_undo (key text PRIMARY KEY);
     CREATE TABLE decisions (key text PRIMARY KEY, effects jsonb NOT NULL);
     CREATE TABLE caps AS SELECT 900.0 AS review_above, 990.0 AS deny_above;
     CREATE TABLE bookings (key text PRIMARY KEY, amount numeric, writes integer DEFAULT 1);
@@ -25,24 +37,39 @@ TABLES = """
     CREATE TRIGGER counted BEFORE UPDATE ON bookings FOR EACH ROW EXECUTE FUNCTION count_write()"""
 
 
-def kinds(edition):
-    """Each edition changes the bytes of every request."""
-    shared = {
-        "schema": {
-            "type": "object",
-            "properties": {"amount": {"type": "number"}, "wording": {}, "account": {}},
-        },
+def make(edition):
+    """Each edition changes the bytes of the requests."""
+    server = {"url": "${TRACKER_URL}"}
+    return {
+        "include": ["tests.chaos.tools"],
+        "connections": {"helpdesk": HELPDESK},
+        "mcp_servers": {"tracker": server},
+        "kinds": _kinds(edition),
+    }
+
+
+def _kinds(edition):
+    timing = {
         "may_differ": ["wording"],
         "timeout": "1500ms",
         "retry": {"first": "200ms", "max": "1s"},
     }
-    body = {"kind": "{{ kind }}", "key": "{{ key }}", "amount": "{{ payload.amount }}"}
+    fields = {"amount": {"type": "number"}, "wording": {}, "account": {}, "event": {}, "line": {}}
+    shared = timing | {"schema": {"type": "object", "properties": fields}}
+    breaker = {"breaker": {"pause": "200ms", "max_pause": "1s"}}
+    body = {"kind": "{{ kind }}", "key": "{{ payload.event }}", "amount": "{{ payload.amount }}"}
 
-    def http(repeat, **keys):
-        request = {"url": "${PROVIDER_URL}/act", "json": body | {"edition": edition}}
-        breaker = {"pause": "200ms", "max_pause": "1s"}
-        return shared | {"repeat": repeat, "http": request, "breaker": breaker} | keys
+    def http(repeat, request=(), **keys):
+        whole = {"url": "${PROVIDER_URL}/act", "json": body | {"edition": edition}} | dict(request)
+        return shared | breaker | {"repeat": repeat, "http": whole} | keys
 
+    reply = {
+        "json": body | {"kind": "reply{{ payload.line }}", "edition": edition},
+        "headers": {"X-Token": "{{ connection.token }}", "X-Account": "{{ connection.account }}"},
+    }
+    payout = {"json": body, "replies": [{"when": "reply.status == 202", "then": "accepted"}]}
+    arguments = {"event": "{{ payload.event }}", "amount": "{{ payload.amount }}"}
+    ticket = {"server": "tracker", "tool": "ticket", "arguments": arguments}
     booking = {
         "table": "bookings",
         "key_column": "key",
@@ -57,4 +84,13 @@ def kinds(edition):
         "purchase": http(KEYED, facts={"caps": {"sql": "select * from caps"}}, policy=POLICY),
         "refund": http(KEYED, subject="{{ payload.account }}"),
         "text": http("at_most_once", lookup=LOOKUP),
+        "payout": http(
+            "at_most_once", payout, lookup=LOOKUP, accepted={"reference": "{{ reply.body.id }}"}
+        ),
+        "ticket": shared | breaker | {"repeat": "at_most_once", "mcp": ticket, "lookup": LOOKUP},
+        "coupon": timing | breaker | {"lookup": LOOKUP},
+        "credit": http(KEYED, may_correct=True, lookup=LOOKUP),
+        "reply": http(KEYED, reply, per_tenant=True, connection="helpdesk", several=4),
+        "seat": http(KEYED, undo={"kind": "release", "payload": arguments}),
+        "release": http(KEYED),
     }

@@ -4,14 +4,24 @@ It imports nothing, so it can share no mistake with the product.
 """
 
 REVIEW_ABOVE, DENY_ABOVE = 900, 990
+REFUSED_ABOVE, CORRECTED_CREDIT = 5000, 901
 ENDED = ("done", "rejected", "cancelled")
+# Where the provider has a key or a lookup, only these stated limits may leave doubt to a person.
+STATED_LIMITS = (
+    "may forget the key",
+    "answered 403",
+    "Its connection has changed",
+    "its request has changed",
+    "The database went back",
+)
 
 
-def check(*, committed, acknowledged, notes, ledger, changed_requests, states):
+def check(*, committed, corrected, acknowledged, notes, ledger, changed_requests, states):
     """Returns the violations, each as a name and what it is about.
 
-    `committed` maps each event to its payloads by kind, from the agents' own table. `ledger` has the
-    providers' entries in order. `states` has what the outbox itself says, by kind and key.
+    `committed` maps each event to its payloads by kind, from the agents' own table. `corrected` has the
+    events whose credit an agent corrected. `ledger` has the providers'
+    entries in order. `states` has what the outbox itself says, by kind and key.
     """
     found = [
         ("acknowledged but not committed", key) for key in acknowledged if key not in committed
@@ -23,6 +33,14 @@ def check(*, committed, acknowledged, notes, ledger, changed_requests, states):
         for kind, payload in effects.items()
     }
     entries, decided = _by_effect(ledger), _by_effect(notes)
+    for kind, key in decided.keys() & entries.keys():
+        if any(note["verb"] == "undo" for note in decided[kind, key]):
+            wanted["release", key] = wanted.get((kind, key), {"amount": None})
+    for (kind, key), payload in wanted.items():
+        # A failover can forget a correction that was sent.
+        is_put_right = key in corrected or (kind, key) in entries
+        if payload["amount"] and payload["amount"] > REFUSED_ABOVE and is_put_right:
+            wanted[kind, key] = payload | {"amount": CORRECTED_CREDIT}
     found += [("sent but never committed", effect) for effect in entries if effect not in wanted]
     found += [("stored but never committed", effect) for effect in states if effect not in wanted]
     for effect, payload in wanted.items():
@@ -45,16 +63,26 @@ def _faults(kind, payload, entries, notes, state):
     approvals = [note for note in notes if note["verb"] == "approve"]
     amount = approvals[-1]["amount"] if approvals else payload["amount"]
     is_refused = kind == "purchase" and (payload["amount"] > DENY_ABOVE or "reject" in verbs)
+    if payload["amount"] and payload["amount"] > REFUSED_ABOVE:
+        yield from ["unsettled"] * (state != "failed")
+        return
     if len(entries) > 1 and kind != "profile":  # Which is an upsert.
         yield "duplicate"
     if any(entry["amount"] != amount for entry in entries):
         yield "wrong amount"
+    if "tenant" in payload and any(e["token"] != f"token-of-{payload['tenant']}" for e in entries):
+        yield "sent as another tenant"
+    # A receipt has neither key nor lookup, and an effect that was undone may not be repeated.
+    is_excused = kind == "receipt" or "undo" in verbs
+    reasons = [note["why"] for note in notes if note["verb"] == "resolve" and not is_excused]
+    if any(not any(limit in why for limit in STATED_LIMITS) for why in reasons):
+        yield "left to a person"
     if entries and is_refused:
         yield "sent though rejected"
     needs_approval = kind == "purchase" and payload["amount"] > REVIEW_ABOVE
     if entries and needs_approval and not any(note["at"] < entries[0]["at"] for note in approvals):
         yield "sent unapproved"
-    if not (entries or is_refused or ("cancel" in verbs and state == "cancelled")):
+    if not (entries or is_refused or (verbs & {"cancel", "undo"} and state == "cancelled")):
         yield "lost"
     if state not in ENDED:
         yield "unsettled"

@@ -4,6 +4,7 @@ import signal
 import time
 
 from tests.chaos import catalog
+from tests.chaos.failovers import fail_over_with_loss, switch_over_without_loss
 from tests.chaos.provider import REMEMBERS_FOR
 
 
@@ -61,6 +62,18 @@ def change_the_catalog(fleet, dice):
         fleet.apply(edition=dice.randrange(10**6))
 
 
+def kill_the_mcp_server(fleet, dice):
+    fleet.tracker.kill_one(dice)
+
+
+def move_the_tenants_accounts(fleet, dice):
+    """It happens while calls are being repeated, under keys that the new accounts have never seen."""
+    drop_replies(fleet, dice)
+    time.sleep(0.3)
+    with fleet.one_at_a_time:
+        fleet.box.sql("UPDATE accounts SET account = account + 1")
+
+
 def hang_the_provider(fleet, dice):
     fleet.provider.misbehave("hang", dice.uniform(0.3, 1))
 
@@ -95,13 +108,17 @@ IN_EITHER_MODE = [
     fail_the_provider,
     forget_keys,
     refuse_repeats,
+    kill_the_mcp_server,
+    move_the_tenants_accounts,
+    switch_over_without_loss,
+    fail_over_with_loss,
 ]
 BY_MODE = {"postgres": IN_EITHER_MODE, "dramatiq": [*IN_EITHER_MODE, wipe_redis, kill_a_relay]}
 
 
-def schedule(mode, count, dice):
+def schedule(deck, count, dice):
     """Shuffled decks, so that even a short run has every fault."""
-    deck = BY_MODE[mode]
+
     return [fault for _ in range(0, count, len(deck)) for fault in dice.sample(deck, len(deck))][
         :count
     ]

@@ -1,5 +1,6 @@
 """The campaign's servers and processes."""
 
+import json
 import os
 import signal
 import sys
@@ -9,9 +10,12 @@ from contextlib import ExitStack, suppress
 
 import psutil
 
+from oncebox_core.catalog.loading import load_catalog
+from oncebox_core.operations import publishing
 from oncebox_service.postgres import provision
-from oncebox_service.postgres.cluster import Cluster
-from tests.chaos import catalog
+from oncebox_service.postgres.cluster import Cluster, free_port
+from tests.chaos import catalog, sabotage
+from tests.chaos.people import People
 from tests.chaos.provider import Provider
 from tests.support.box import COMMAND, Box
 from tests.support.paths import ROOT
@@ -30,6 +34,7 @@ class Member:
         self._folder, self._command = fleet.folder, [*map(str, command)]
         self._variables = os.environ | {"ONCEBOX_DATABASE_URL": self.link.url} | variables
         self._busy = threading.Lock()
+        fleet.links.append(self.link)
         self._start()
         fleet.callback(lambda: self.lives[-1].destroy())
 
@@ -66,22 +71,51 @@ class Member:
         return any("Traceback" in life.log for life in self.lives)
 
 
+class Agent(Member):
+    def __init__(self, fleet, name, seed, events, gap):
+        self.events, self._diary = events, fleet.folder / f"{name}.diary"
+        self._diary.touch()
+        command = [sys.executable, "-m", "tests.chaos.agent", name, seed, events, gap, self._diary]
+        super().__init__(fleet, name, command)
+
+    def acknowledged(self):
+        return self._diary.read_text().split()
+
+    def redeliver_after(self, keys):
+        """Its source delivers every later event again, as the runbook asks after a failover."""
+        with self._busy:
+            self.lives[-1].destroy()
+            self._diary.write_text("".join(f"{key}\n" for key in keys))
+            self._start()
+
+
 class Fleet(ExitStack):
     def __init__(self, folder):
         super().__init__()
         self.folder = folder
         self.one_at_a_time = threading.Lock()
-        self.agents, self.relays = [], []
+        self.agents, self.relays, self.links = [], [], []
 
     def start(self, mode, seed, without):
-        self.cluster = self.enter_context(Cluster(self.folder / "postgres"))
+        self._servers = ExitStack()
+        self.callback(lambda: self._servers.close())
+        first = Cluster(self.folder / "postgres", {"wal_keep_size": "256MB"})
+        self.cluster = self._servers.enter_context(first)
         self.provider = self.enter_context(Provider(seed))
         provision.migrate(self.cluster.url)
-        self.box = self.enter_context(Box(self.cluster.url, self.folder))
+        self.links.append(self.enter_context(Link(self.cluster.url)))
+        self.box = self.enter_context(Box(self.links[0].url, self.folder))
         self.box.sql(catalog.TABLES)
         self.apply(edition=0)
-        command = [sys.executable, "-m", "tests.chaos.sabotage", without] if without else COMMAND
+        self.people = People(self.box.outbox, self.provider)
+        command = COMMAND
+        if without:
+            sabotage.weaken_the_database(self.box, without)
+            command = [sys.executable, "-m", "tests.chaos.sabotage", without]
         variables = {"PROVIDER_URL": self.provider.url, "ONCEBOX_LOG_LEVEL": "warning"}
+        tracker = [sys.executable, "-m", "tests.chaos.mcp_server", port := free_port()]
+        self.tracker = Member(self, "tracker", tracker, **variables)
+        variables["TRACKER_URL"] = f"http://127.0.0.1:{port}/mcp"
         sizes = [1, 1, 1]
         if mode == "dramatiq":
             self.redis = self.enter_context(RedisServer())
@@ -96,12 +130,16 @@ class Fleet(ExitStack):
             for n, size in enumerate(sizes)
         ]
 
-    def add_agent(self, *arguments):
-        command = [sys.executable, "-m", "tests.chaos.agent", *arguments]
-        self.agents.append(Member(self, arguments[0], command))
-
     def apply(self, edition):
-        self.box.apply(**catalog.kinds(edition))
+        (path := self.folder / "catalog.yaml").write_text(json.dumps(catalog.make(edition)))
+        self.box.outbox.database.run(publishing.apply, load_catalog(path), "test")
+
+    def move_to(self, cluster, servers):
+        """`servers` is what closes the new cluster."""
+        for link in self.links:
+            link.lead_to(cluster.url)
+        former, self._servers, self.cluster = self._servers, servers, cluster
+        former.close()
 
     @property
     def connected_dispatchers(self):

@@ -1,4 +1,4 @@
-"""An approver and an operator. Each notes what they mean to do before they do it."""
+"""An approver, an operator and a bank's webhook handler. Each notes what they mean to do before they do it."""
 
 import threading
 import time
@@ -8,39 +8,57 @@ from datetime import UTC, datetime, timedelta
 
 from oncebox import State, WrongState
 from oncebox._postgres.database import DATABASE_ERRORS
-from oncebox_core.operations import approvals, interventions
+from oncebox_core.operations import approvals, interventions, recovering, undoing
 from oncebox_core.operations.orders import Order
 from oncebox_core.store.effects import search
 from oncebox_core.store.effects.search import Filter
-from tests.chaos.catalog import MARGIN
+from tests.chaos.catalog import MARGIN, WITH_LOOKUP
+from tests.chaos.failovers import ON_CALL
+from tests.chaos.provider import DECLINED
 
 CORRECTED_AMOUNT = 950
+_WITHOUT_LOOKUP = ("charge", "receipt", "points", "purchase", "refund", "reply", "seat", "release")
+_AT_ONCE = 500
 
 
 class People(threading.Thread):
-    def __init__(self, database, provider):
+    """Whoever holds `desk` keeps them from deciding anything."""
+
+    def __init__(self, outbox, provider):
         super().__init__(daemon=True)
         self.notes = []
         self.leaving = threading.Event()
-        self._database = database
+        self.desk = threading.Lock()
+        self._outbox, self._database = outbox, outbox.database
         self._provider = provider
 
     def run(self):
         while not self.leaving.wait(0.5):
-            with suppress(*DATABASE_ERRORS):
-                for effect in self._find(State.AWAITING_APPROVAL):
-                    self._judge(effect)
-                for effect in self._find(State.FAILED):
-                    self._do("retry", effect, interventions.retry)
-                for effect in self._find(State.IN_DOUBT):
-                    self._settle(effect)
-                for effect in self._find(State.PROPOSED, State.READY, kind="text"):
-                    if _lot(effect) == 0:
-                        self._do("cancel", effect, interventions.cancel)
+            with self.desk, suppress(*DATABASE_ERRORS, WrongState):
+                # A dispatcher that was cut off can report a loss long after a failover.
+                if self._database.run(recovering.look):
+                    recovering.doubt(self._database, ON_CALL)
+                self._do_a_round()
 
-    def _find(self, *states, kind=None):
+    def _do_a_round(self):
+        for effect in self._find(State.AWAITING_APPROVAL):
+            self._judge(effect)
+        for effect in self._find(State.FAILED, kinds=DECLINED):
+            self._do("retry", effect, interventions.retry)
+        for kinds in (_WITHOUT_LOOKUP, *((kind,) for kind in WITH_LOOKUP)):
+            for effect in self._find(State.IN_DOUBT, kinds=kinds):
+                self._settle(effect)
+        for effect in self._find(State.PROPOSED, State.READY, kinds=("text",)):
+            if _lot(effect) == 0:
+                self._do("cancel", effect, interventions.cancel)
+        for key in self._database.run(lambda tx: tx.values("SELECT key FROM to_undo")):
+            self.notes.append({"verb": "undo", "kind": "seat", "key": key, "at": time.monotonic()})
+            self._database.run(_undo, key)
+        self._report_payouts()
+
+    def _find(self, *states, kinds=None):
         with self._database.transaction() as tx:
-            return search.by_ids(tx, search.matching_ids(tx, Filter(kind and (kind,), states), 300))
+            return search.by_ids(tx, search.matching_ids(tx, Filter(kinds, states), _AT_ONCE))
 
     def _judge(self, effect):
         if _lot(effect) < 3:
@@ -50,20 +68,42 @@ class People(threading.Thread):
             self._do("approve", effect, approvals.approve, {"amount": amount}, amount=amount)
 
     def _settle(self, effect):
-        """Truthfully, by the provider's own records. A text is left to its lookup, if that can tell."""
-        if effect.kind == "text" and "its request has changed" not in effect.reason:
+        """Truthfully, by the provider's own records. An effect is left to its lookup, if that can tell."""
+        if effect.kind in WITH_LOOKUP and "its request has changed" not in effect.reason:
             return
-        if (effect.kind, effect.idempotency_key) in self._provider.happened:
-            self._do("resolve", effect, interventions.resolve, "done")
+        if name_of(effect.kind, effect.payload) in self._provider.happened:
+            self._do("resolve", effect, interventions.resolve, "done", why=effect.reason)
         elif datetime.now(UTC) - effect.state_since > timedelta(seconds=MARGIN):
-            self._do("resolve", effect, interventions.resolve, "not-sent")
+            self._do("resolve", effect, interventions.resolve, "not-sent", why=effect.reason)
+
+    def _report_payouts(self):
+        """Reports come early, late and twice. Those that a fault swallows are left to the lookup."""
+        waiting, now = self._provider.to_report, time.monotonic()
+        for key in [waiting.popleft() for _ in range(len(waiting))]:
+            if self._provider.happened["payout", key] > now:
+                waiting.append(key)
+                continue
+            with self._outbox.engine.begin() as connection:
+                for _ in range(1 + (zlib.crc32(key.encode()) % 5 == 0)):
+                    self._outbox.settle(connection, "payout", key, "done")
 
     def _do(self, verb, effect, operation, *arguments, **more):
-        what = {"verb": verb, "kind": effect.kind, "key": effect.idempotency_key}
-        self.notes.append(what | {"at": time.monotonic(), **more})
+        kind, key = name_of(effect.kind, effect.payload)
+        self.notes.append({"verb": verb, "kind": kind, "key": key, "at": time.monotonic(), **more})
         with suppress(WrongState):
-            order = Order("user:on-call", None, effect.revision, effect.attempt)
+            order = Order(ON_CALL, None, effect.revision, effect.attempt)
             self._database.run(operation, effect.id, order, *arguments)
+
+
+def name_of(kind, payload):
+    """As the provider knows an effect. The two replies of one event count as two kinds."""
+    return f"{kind}{payload.get('line', '')}", payload["event"]
+
+
+def _undo(tx, key):
+    """The request is struck off in the same transaction, so a failover that forgets one forgets both."""
+    undoing.undo(tx, key, Order(ON_CALL, None))
+    tx.values("DELETE FROM to_undo WHERE key = :key", key=key)
 
 
 def _lot(effect):

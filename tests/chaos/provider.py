@@ -4,13 +4,16 @@ import asyncio
 import json
 import random
 import time
-from collections import Counter
+from collections import Counter, deque
 from urllib.parse import unquote
 
 from tests.chaos.catalog import MARGIN, WINDOW
+from tests.chaos.checker import REFUSED_ABOVE
 from tests.support.http_provider import HttpProvider
 
 REMEMBERS_FOR = WINDOW + MARGIN
+# Only these are declined by chance. A failed refund would leave its line, and lose its place.
+DECLINED = ("charge", "receipt", "points", "profile", "purchase", "text", "coupon", "payout")
 
 
 class Provider(HttpProvider):
@@ -18,7 +21,8 @@ class Provider(HttpProvider):
         super().__init__()
         self.ledger = []
         self.changed_requests = []
-        self.happened = set()
+        self.happened = {}  # When each effect ended, or will. Only a payout takes time.
+        self.to_report = deque()
         self.routes = {"/act": Provider._act, "/search": Provider._search}
         self._dice = random.Random(seed)
         self._keys = {}
@@ -38,11 +42,13 @@ class Provider(HttpProvider):
 
     async def _search(self, request, writer):
         wanted = tuple(unquote(request.target.partition("=")[2]).split(":"))
-        return await _reply(writer, 200, found=wanted in self.happened)
+        ends = self.happened.get(wanted)
+        return await _reply(writer, 200, hits=[{"ended": ends < time.monotonic()}] if ends else [])
 
     async def _act(self, request, writer):
         self.requests.clear()  # The ledger has all that is needed.
         now, body, key = time.monotonic(), request.json, request.key
+        key = key and (request.headers.get("x-account"), key)  # Each account has its own keys.
         mood = self._mood if now < self._mood_until else None
         if mood == "throttle":
             await asyncio.sleep(0.5)
@@ -56,20 +62,29 @@ class Provider(HttpProvider):
             if curse == "refuse":
                 del self._cursed[key]
             return await _reply(writer, {"forget": 429, "refuse": 403}.get(curse, status))
-        # A failed refund leaves its line, and a person's retry puts it at the back.
-        status = 402 if body["kind"] != "refund" and self._dice.random() < 0.002 else 200
+        is_declined = body["kind"] in DECLINED and self._dice.random() < 0.002
+        status = 402 if is_declined or body["amount"] > REFUSED_ABOVE else 200
         if key:
             self._keys[key] = now, request.body, status
             self._cursed.pop(key, None)
         if status == 200:
-            self.ledger.append(body | {"at": now})
-            self.happened.add((body["kind"], body["key"]))
+            self.ledger.append(body | {"at": now, "token": request.headers.get("x-token")})
+            self.happened[body["kind"], body["key"]] = now
+            if body["kind"] == "payout":
+                status = 202
+                self._pay_out_later(body["key"], is_slow=mood is not None)
             if key and (curse := next(iter(+self._curses_left), None)):
                 self._curses_left[curse] -= 1
                 self._cursed[key], mood = curse, "drop"
         if mood == "hang":
             await asyncio.sleep(3)
-        return mood != "drop" and await _reply(writer, status)
+        return mood != "drop" and await _reply(writer, status, id=body["key"])
+
+    def _pay_out_later(self, key, *, is_slow):
+        """A slow one is pending for longer than a lookup's absence takes to count. Some are never reported."""
+        self.happened["payout", key] += MARGIN + 4 if is_slow else self._dice.choice([0, 2])
+        if not is_slow and self._dice.random() < 0.9:
+            self.to_report.append(key)
 
 
 async def _reply(writer, status, **fields):

@@ -3,15 +3,22 @@
 Usage: python -m tests.chaos.sabotage SAFEGUARD dispatch ...
 """
 
+import os
 import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from msgspec.structs import replace
 
 from oncebox_core.store.effects import transitions
 from oncebox_core.store.effects.moves import Settlement
+from oncebox_dispatcher.background import lookups
 from oncebox_dispatcher.delivery import claim, next_step, settlement
-from oncebox_dispatcher.outcomes import Refused
+from oncebox_dispatcher.outcomes import NotSent, Refused, Unknown
+from oncebox_dispatcher.secrets import Secrets
+from oncebox_dispatcher.senders import mcp, python
 from oncebox_service import cli
+from tests.chaos import faults
 
 
 def remove_fence():
@@ -44,12 +51,79 @@ def remove_key_window():
     claim.may_repeat = next_step.may_repeat = lambda kind, *_: not kind.at_most_once
 
 
+def remove_the_hold_after_a_failover():
+    os.environ["ONCEBOX_ON_REWIND"] = "continue"
+
+
+def remove_the_account_check():
+    Secrets.account_digest = None
+
+
+def take_pending_for_absent():
+    lookups._Reading._flaw = lambda *_: None
+
+
+def take_unknown_for_not_sent(sender, method):
+    """An exception or an error is taken to mean that nothing was done."""
+    careful = getattr(sender, method)
+
+    async def careless(*arguments):
+        outcome = await careful(*arguments)
+        return NotSent(outcome.reason) if isinstance(outcome, Unknown) else outcome
+
+    return lambda: setattr(sender, method, careless)
+
+
+@dataclass
+class Safeguard:
+    """It is removed from dispatchers by `remove`, or by `sql`, which replaces text in SQL functions.
+
+    `deck` has the faults that it is there for, where a run with all of them would rarely need it.
+    """
+
+    remove: Callable = lambda: None
+    sql: Sequence = ()
+    deck: tuple = ()
+
+
+_LOST_REPLIES = (faults.drop_replies, faults.hang_the_provider)
 SAFEGUARDS = {
-    "fence": remove_fence,
-    "sticky-doubt": remove_sticky_doubt,
-    "key-window": remove_key_window,
+    "fence": Safeguard(
+        remove_fence, deck=(faults.cut_a_dispatcher_off, *[faults.cut_connections] * 9)
+    ),
+    "sticky-doubt": Safeguard(remove_sticky_doubt, deck=(faults.refuse_repeats,)),
+    "key-window": Safeguard(remove_key_window, deck=(faults.forget_keys,)),
+    "failover-hold": Safeguard(
+        remove_the_hold_after_a_failover,
+        deck=(faults.fail_over_with_loss, *[faults.cut_connections] * 4),
+    ),
+    "account-check": Safeguard(remove_the_account_check, deck=(faults.move_the_tenants_accounts,)),
+    "pending-check": Safeguard(take_pending_for_absent, deck=_LOST_REPLIES),
+    "function-doubt": Safeguard(
+        take_unknown_for_not_sent(python.PythonSender, "_call"), deck=_LOST_REPLIES
+    ),
+    "mcp-doubt": Safeguard(take_unknown_for_not_sent(mcp.McpSender, "_send"), deck=_LOST_REPLIES),
+    "rerun-matching": Safeguard(
+        sql=[("rule_for", "is_unclaimed := NOT", "is_unclaimed := k.several IS NULL AND NOT")],
+        deck=(faults.kill_an_agent,),
+    ),
+    "correction-rule": Safeguard(
+        sql=[
+            ("rule_for", "IF e.state = 'failed' AND k.may_correct", "IF k.may_correct"),
+            ("is_agents_refusal", "RETURN ", "RETURN e.state = 'done' OR "),
+        ],
+        deck=(faults.kill_an_agent,),
+    ),
 }
 
+
+def weaken_the_database(box, name):
+    for function, old, new in SAFEGUARDS[name].sql:
+        source = box.value("SELECT pg_get_functiondef(%s::regproc)", f"oncebox.{function}")
+        assert old in source
+        box.sql(source.replace(old, new))
+
+
 if __name__ == "__main__":
-    SAFEGUARDS[sys.argv.pop(1)]()
+    SAFEGUARDS[sys.argv.pop(1)].remove()
     cli.main()

@@ -8,7 +8,8 @@ from tests.chaos import campaign, checker, faults
 def test_a_short_campaign_with_every_fault_finds_nothing(tmp_path, mode):
     result = campaign.run(tmp_path, mode, 7, 1500, len(faults.BY_MODE[mode]))
     assert result.violations == []
-    assert result.states.total() == 1500
+    assert result.states.total() >= 1500
+    assert result.gaps["doubt"]
     assert all(result.events[name] for name in ("duplicate", "unknown", "approved", "resolved"))
 
 
@@ -21,18 +22,31 @@ def clean_run():
     committed = {
         "1": {"charge": {"amount": 5}, "receipt": {"amount": 5}, "refund": refund | {"number": 1}},
         "2": {"purchase": {"amount": 950}, "refund": refund | {"number": 2}},
+        "3": {
+            "reply1": {"amount": 5, "tenant": "acme"},
+            "credit": {"amount": 5001},
+            "seat": {"amount": 5},
+        },
     }
     ledger = [
         entry("charge", "1"),
         entry("receipt", "1"),
         entry("refund", "1"),
         entry("refund", "2"),
+        entry("reply1", "3") | {"token": "token-of-acme"},
+        entry("credit", "3", checker.CORRECTED_CREDIT),
+        entry("seat", "3"),
+        entry("release", "3"),
     ]
     ledger.append(entry("purchase", "2", 950))
     return {
         "committed": committed,
+        "corrected": {"3"},
         "acknowledged": ["1", "2"],
-        "notes": [entry("purchase", "2", 950, at=1) | {"verb": "approve"}],
+        "notes": [
+            entry("purchase", "2", 950, at=1) | {"verb": "approve"},
+            entry("seat", "3") | {"verb": "undo"},
+        ],
         "ledger": ledger,
         "changed_requests": [],
         "states": {(each["kind"], each["key"]): "done" for each in ledger},
@@ -42,10 +56,17 @@ def clean_run():
 SPOILERS = {
     "duplicate": lambda run: run["ledger"].append(entry("charge", "1")),
     "lost": lambda run: run["ledger"].pop(),
+    "lost (a reversal)": lambda run: run["ledger"].remove(entry("release", "3")),
+    "lost (a correction)": lambda run: run["ledger"].pop(5),
+    "sent but never committed (a reversal)": lambda run: run["notes"].pop(),
+    "sent as another tenant": lambda run: run["ledger"][4].update(token="token-of-birch"),
+    "left to a person": lambda run: run["notes"].append(
+        entry("charge", "1") | {"verb": "resolve", "why": "It timed out."}
+    ),
     "wrong amount": lambda run: run["ledger"][0].update(amount=6),
     "sent but never committed": lambda run: run["ledger"].append(entry("charge", "3")),
     "stored but never committed": lambda run: run["states"].update({("charge", "3"): "proposed"}),
-    "acknowledged but not committed": lambda run: run["acknowledged"].append("3"),
+    "acknowledged but not committed": lambda run: run["acknowledged"].append("4"),
     "sent though rejected": lambda run: run["notes"][0].update(verb="reject"),
     "sent unapproved": lambda run: run["notes"][0].update(at=3),
     "sent before its predecessor": lambda run: run["ledger"].reverse(),
@@ -61,4 +82,4 @@ def test_the_checker_notices(violation):
     run = clean_run()
     assert checker.check(**run) == []
     SPOILERS[violation](run)
-    assert violation in dict(checker.check(**run))
+    assert violation.partition(" (")[0] in dict(checker.check(**run))

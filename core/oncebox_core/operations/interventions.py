@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, Literal
 
+from msgspec.structs import replace
+
 from oncebox._limits import checked_json
 from oncebox._postgres import reading
 from oncebox._postgres.transactions import Transaction
@@ -12,7 +14,11 @@ from oncebox.states import CANCELLABLE, State
 from oncebox_core.operations.corrections import corrected
 from oncebox_core.operations.moving import move
 from oncebox_core.operations.orders import Order, lock, wrong_state
+from oncebox_core.operations.recovering import taken_as_sent
+from oncebox_core.store import catalogs
 from oncebox_core.store.audit import history
+from oncebox_core.store.audit.history import note
+from oncebox_core.store.effects.jobs import Job
 from oncebox_core.store.effects.moves import Move, Resolved, Retried
 
 Resolution = Literal["done", "not-sent", "failed"]
@@ -61,6 +67,8 @@ def cancel(tx: Transaction, effect_id: int, order: Order) -> Effect:
     if job.state != State.CANCELLED:
         if job.state not in CANCELLABLE:
             raise wrong_state(job, "Only an effect that is waiting to be sent can be cancelled")
+        if job.lost_claim:
+            return _cancel_a_forgotten_call(tx, job, order)
         state, reason = State.CANCELLED, order.says("Cancelled")
         if job.doubt_since:
             state = State.IN_DOUBT
@@ -70,6 +78,14 @@ def cancel(tx: Transaction, effect_id: int, order: Order) -> Effect:
         cancelled = Move(**job.standing(), to_state=state, event="cancelled", reason=reason)
         move(tx, [cancelled], order.actor)
     return reading.get_effect(tx, effect_id)
+
+
+def _cancel_a_forgotten_call(tx: Transaction, job: Job, order: Order) -> Effect:
+    """The database has gone back in time, and only a lost claim shows that this may have been sent."""
+    taken = taken_as_sent(job, catalogs.newest_kind(tx, job.kind), 0)
+    move(tx, [replace(taken, to_state=State.IN_DOUBT)], order.actor)
+    note(tx, job.id, "cancelled", order.actor, f"{order.says('Cancelled')} It is not tried again.")
+    return reading.get_effect(tx, job.id)
 
 
 def resolve(

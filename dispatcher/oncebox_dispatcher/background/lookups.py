@@ -25,7 +25,7 @@ from oncebox_dispatcher.definitions import Definition
 from oncebox_dispatcher.outbound.replies import cut, plain
 from oncebox_dispatcher.sources.answers import (
     holds_anything,
-    lists_nothing,
+    is_empty,
     says_failure,
     says_more,
     wraps_nothing,
@@ -196,11 +196,7 @@ class _Reading:
         if lookup.found is None and answer.value:
             return "the lookup has no `found` by which to read its answer"
         # For such a kind `found` means "has ended well", so a pending request also fails that test.
-        if (
-            (kind.accepted or lookup.failed)
-            and holds_anything(answer.value)
-            and not lists_nothing(answer.value)
-        ):
+        if (kind.accepted or lookup.failed) and not is_empty(answer.value):
             return "its answer is not empty, so the request may be pending"
         if lookup.complete and not lookup.complete.holds(scope):
             return "its answer is not `complete`"

@@ -27,7 +27,7 @@ _BAD_STATUS = re.compile(
 )
 _NOT_FOUND = re.compile(r"not.?found|^no[ _]|zero.?results|does not exist|^404$", re.IGNORECASE)
 _IDENTITY = re.compile(r"id|sid|uuid|ref(erence)?")
-_HITS = re.compile(r"data|results?|items?|records?|rows|found|exists|match(es)?")
+_HITS = re.compile(r"data|results?|items?|records?|rows|found|exists|match(es)?|hits")
 _ABOUT_THE_ANSWER = re.compile(
     r"links|errors|warnings|included|columns|meta(data)?|ok|(is)?success(ful)?|message|detail|time(stamp)?"
     r"|took|(request|trace)id|jsonrpc|page|perpage|limit"
@@ -90,7 +90,18 @@ def wraps_nothing(answer: Any) -> bool:
     return is_told or not all(said) or not holds_anything([value for _, value in own])
 
 
-def lists_nothing(answer: Any) -> bool:
+def is_empty(answer: Any) -> bool:
+    """Whether it has no hit at all. A hit such as {"paid": false} or {"paid_at": null} is still one."""
+    if not isinstance(answer, dict):
+        return not answer
+    return _lists_nothing(answer) or all(
+        is_empty(value)
+        and (isinstance(value, list | dict) or _HITS.fullmatch(name) or _TOTAL.fullmatch(name))
+        for name, value in _fields(answer, depth=1)
+    )
+
+
+def _lists_nothing(answer: Any) -> bool:
     """Whether its list of hits is there and empty. One object that has some empty list is no such answer."""
     hits = [value for name, value in _fields(answer, depth=1) if _HITS.fullmatch(name)]
     return [] in hits and not any(hits) and wraps_nothing(answer)

@@ -182,3 +182,74 @@ JOIN oncebox.intent i ON i.id = e.id
 JOIN oncebox.kind k ON k.name = e.kind;
 
 REVOKE ALL ON ALL FUNCTIONS IN SCHEMA oncebox FROM PUBLIC;
+
+CREATE OR REPLACE FUNCTION oncebox.is_agents_refusal(e oncebox.effect) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN e.state = 'failed' AND e.progress IS NULL AND e.follows_key IS NULL
+        AND (SELECT may_correct FROM oncebox.kind WHERE name = e.kind)
+        AND (SELECT bool_or(h.event = 'refused' AND h.attempt = e.attempt) AND NOT bool_or(
+                        h.event IN ('unknown', 'lease_lost', 'retried', 'resolved', 'cancelled',
+                                    'called_off', 'undone', 'rewound')
+                        OR h.event = 'approved' AND h.payload_digest IS NOT NULL)
+             FROM oncebox.history h WHERE h.effect_id = e.id);
+END $$;
+
+CREATE OR REPLACE FUNCTION oncebox.try_amend(
+    verb text, kind text, key text, run_at timestamptz, actor text, tenant text
+) RETURNS oncebox.receipt LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+#variable_conflict use_variable
+DECLARE
+    k oncebox.kind;
+    e oncebox.effect;
+    answer oncebox.receipt;
+    is_unsent boolean;
+    full_key text;
+    outcome text := 'not_found';
+BEGIN
+    SELECT * INTO k FROM oncebox.kind WHERE name = kind;
+    k.one_per := '{}';
+    k.several := NULL;
+    answer := oncebox.input_refusal(k, kind, key, '{}', NULL, run_at, NULL, NULL, tenant);
+    IF answer.outcome IS NOT NULL THEN
+        RETURN answer;
+    ELSIF verb IS DISTINCT FROM 'cancel' AND run_at IS NULL THEN
+        RETURN oncebox.refusal('invalid', 'Give run_at, the new time. For at once, give now.', kind);
+    END IF;
+    actor := oncebox.actor(actor);
+    full_key := oncebox.tenants_key(answer.tenant, key);
+    -- Notifications and reversals are not the agent's, even if it may record their kind.
+    FOR e IN
+        SELECT * FROM oncebox.effect own
+        WHERE own.follows_key IS NULL AND own.id = ANY (ARRAY(
+            SELECT i.id FROM oncebox.intent i
+            WHERE i.idempotency_key >= full_key AND i.idempotency_key < full_key || '0' AND i.kind = kind
+              AND (i.event_key = key OR i.idempotency_key = full_key)))
+        ORDER BY own.id FOR NO KEY UPDATE
+    LOOP
+        is_unsent := e.state IN ('proposed', 'waiting', 'awaiting_approval', 'ready', 'cancelled')
+            AND e.doubt_since IS NULL AND e.progress IS NULL
+            AND (verb = 'cancel' OR e.state <> 'cancelled')
+            AND NOT EXISTS (SELECT FROM oncebox.lost_claim l, oncebox.intent i
+                            WHERE i.id = e.id AND (l.kind, l.key) = (i.kind, i.idempotency_key));
+        outcome := CASE WHEN is_unsent AND outcome <> 'too_late' THEN 'changed' ELSE 'too_late' END;
+        IF verb IS DISTINCT FROM 'cancel' THEN
+            IF is_unsent AND run_at IS DISTINCT FROM (
+                SELECT i.run_at FROM oncebox.intent i WHERE i.id = e.id)
+            THEN
+                PERFORM oncebox.take_back(e, 'rescheduled', run_at, actor);
+            END IF;
+        ELSIF is_unsent AND e.state <> 'cancelled' THEN
+            PERFORM oncebox.take_back(e, 'called_off', NULL, actor);
+        ELSIF e.state NOT IN ('done', 'cancelled') AND NOT EXISTS (
+            SELECT FROM oncebox.history h WHERE h.effect_id = e.id AND h.event = 'called_off')
+        THEN
+            -- It cannot be stopped, but no correction, lookup or retry may start it afresh.
+            UPDATE oncebox.effect own SET correctable = false WHERE own.id = e.id;
+            INSERT INTO oncebox.history (effect_id, revision, attempt, event, actor, reason)
+            VALUES (e.id, e.revision, e.attempt, 'called_off', actor,
+                    format('%s asked to cancel it, too late.', actor));
+        END IF;
+    END LOOP;
+    RETURN oncebox.refusal(outcome, NULL, kind);
+END $$;

@@ -189,3 +189,25 @@ def test_calls_in_flight_settle_nothing_on_a_database_that_forgot_them(
         None,
     )
     assert (provider.numbers(), dispatcher.stop()) == (list(range(10)), 0)
+
+
+@pytest.mark.parametrize("who", ["operator", "agent"])
+def test_cancelling_what_the_gap_sent_does_not_pass_for_unsent(site, provider, tmp_path, who):
+    box = site.open(tmp_path)
+    shop(box, provider)
+    box.dispatch()
+    box.cli("pause", "charge")
+    charge = box.record("charge", "sent")
+    go_back = site.standby()
+    box.cli("resume", "charge")
+    box.reaches(charge, "done")
+    go_back()
+    until(lambda: (found := situation(box)) and found["lost"])
+    assert box.cli("recover", "--doubt").code == 0
+    if who == "agent":
+        assert box.value("SELECT oncebox.cancel('charge', 'sent')") == "too_late"
+    else:
+        assert box.cli("cancel", charge.id).code == 0
+        assert box.get(charge).state == "in_doubt"
+        assert box.cli("resolve", charge.id, "--as", "not-sent").code == 0
+        assert box.get(charge).state == "cancelled"

@@ -1,0 +1,56 @@
+"""Faults that replace the database with its standby, and what the runbook says to do then."""
+
+import signal
+import time
+from contextlib import ExitStack, suppress
+
+from oncebox import WrongState
+from oncebox_core.operations import recovering
+from tests.support.replicas import Standby
+from tests.support.waiting import until
+
+ON_CALL = "user:on-call"
+_ACCOUNTS_SECONDS = 6
+
+
+def switch_over_without_loss(fleet, dice):
+    """A person is needed only if a dispatcher is not there to vouch for the standby."""
+    with fleet.one_at_a_time, ExitStack() as servers:
+        standby = Standby(servers, fleet.cluster)
+        standby.catch_up()
+        fleet.cluster.stop(signal.SIGINT)
+        with fleet.people.desk:
+            fleet.move_to(standby.promote(), servers.pop_all())
+            if _await_gap(fleet, lambda gap: False):
+                with suppress(WrongState):
+                    fleet.box.outbox.database.run(recovering.release, ON_CALL)
+
+
+def fail_over_with_loss(fleet, dice):
+    """The events of the gap are delivered again, and nobody decides anything until it is recovered."""
+    with fleet.one_at_a_time, ExitStack() as servers:
+        standby = Standby(servers, fleet.cluster)
+        safe = [agent.acknowledged() for agent in fleet.agents]
+        standby.fall_behind()
+        time.sleep(dice.uniform(0.3, 1.5))
+        fleet.cluster.stop(signal.SIGQUIT)
+        reached = [len(agent.acknowledged()) + 1 for agent in fleet.agents]
+        for agent, keys in zip(fleet.agents, safe, strict=True):
+            agent.redeliver_after(keys)
+        with fleet.people.desk:
+            fleet.move_to(standby.promote(), servers.pop_all())
+            for agent, count in zip(fleet.agents, reached, strict=True):
+                until(lambda a=agent, n=count: len(a.acknowledged()) >= min(n, a.events))
+            if _await_gap(fleet, lambda gap: gap.is_accounted_for and gap.is_loss_seen):
+                with suppress(WrongState):
+                    recovering.doubt(fleet.box.outbox.database, ON_CALL)
+
+
+def _await_gap(fleet, is_enough):
+    """Returns whether a gap is still open."""
+    deadline = time.monotonic() + _ACCOUNTS_SECONDS
+    while situation := fleet.box.outbox.database.run(recovering.look):
+        if is_enough(situation.gap) or time.monotonic() > deadline:
+            return True
+        time.sleep(0.3)
+    return False
