@@ -16,6 +16,9 @@ from tests.support.dumps import dump
 AGENTS = ("a", "b")
 SECONDS_PER_FAULT = 1.0
 STALLED_SECONDS = 90
+_HURRY = """UPDATE oncebox.effect SET due_at = now() WHERE id IN (
+    SELECT id FROM oncebox.effect WHERE state IN ('in_doubt', 'accepted') AND finished_at IS NULL
+    AND due_at > now() + interval '5s' FOR NO KEY UPDATE SKIP LOCKED)"""
 
 
 @dataclass
@@ -61,7 +64,8 @@ def run(folder, mode, seed, effects, fault_count, without=None, deck=None):
                        WHERE finished_at IS NULL OR state = 'failed' AND kind <> 'credit'"""
         # A dispatcher that was cut off has yet to hand in its old reports.
         _await(lambda: sum(member.link.is_down_for > -3 for member in fleet.members))
-        _await(lambda: box.value(unsettled), pause=1)
+        # Lookups back off, and waiting for that would only make the run longer.
+        _await(lambda: box.sql(_HURRY) or box.value(unsettled), pause=1)
         people.leaving.set()
         people.join()
         crashes = [("crashed", member.name) for member in fleet.members if member.has_crashed()]

@@ -9,6 +9,7 @@ ENDED = ("done", "rejected", "cancelled")
 # Where the provider has a key or a lookup, only these stated limits may leave doubt to a person.
 STATED_LIMITS = (
     "may forget the key",
+    "answered 402",
     "answered 403",
     "Its connection has changed",
     "its request has changed",
