@@ -12,12 +12,12 @@ from oncebox_core.operations import approvals, interventions, recovering, undoin
 from oncebox_core.operations.orders import Order
 from oncebox_core.store.effects import search
 from oncebox_core.store.effects.search import Filter
-from tests.chaos.catalog import MARGIN, WITH_LOOKUP
+from tests.chaos.catalog import MARGIN, WITH_LOOKUP, make
 from tests.chaos.failovers import ON_CALL
 from tests.chaos.provider import DECLINED
 
 CORRECTED_AMOUNT = 950
-_WITHOUT_LOOKUP = ("charge", "receipt", "points", "purchase", "refund", "reply", "seat", "release")
+_WITHOUT_LOOKUP = tuple(set(make(0)["kinds"]) - set(WITH_LOOKUP))
 _AT_ONCE = 500
 
 

@@ -34,7 +34,7 @@ class Relay:
         self._watch.stop()
 
     async def run(self) -> None:
-        listening = asyncio.create_task(listen(self._url, self._watch.nudge))
+        listening = asyncio.create_task(listen(self._url, lambda _: self._watch.nudge()))
         try:
             await self._watch.await_database()
             log.info("relay started")
