@@ -74,7 +74,7 @@ class Stage:
     def idle_cost(self):
         """Sealing and counting are let finish first, and so is PostgreSQL's own vacuum."""
         history.settle_down(self.url)
-        time.sleep(5)
+        time.sleep(12)  # What follows the history does so in two rounds, five seconds apart.
         commits, cpu = sql(self.url, COMMITS), self.cpu_seconds()
         time.sleep(IDLE_SECONDS)
         return {

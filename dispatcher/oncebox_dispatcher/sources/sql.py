@@ -143,7 +143,8 @@ class _Batch:
             alarm = asyncio.get_running_loop().call_later(_SLOW_SECONDS, self._overtake, asked)
             try:
                 with self._load.counting(asked[0].tenant):
-                    found = sql_queries.rows(tx, query, [each.params for each in asked])
+                    params = [each.params for each in asked]
+                    found = sql_queries.rows(tx, query, params, prepared=self._at_once > 1)
             except Exception as error:
                 self._blame(asked, error)
                 raise _OneFailed from None
@@ -161,18 +162,21 @@ class _Batch:
         return [each for each in taken if not each.reply.done()]
 
     def _overtake(self, asked: list[_Question]) -> None:
-        self._ask_singly(asked)
+        self._at_once = self._most_at_once = 1
+        if asked[1:]:
+            self._ask_singly(asked)
         self._add_worker()
 
     def _ask_singly(self, asked: list[_Question]) -> None:
         """A trip does not show which of its questions was slow or failed, so each is asked again."""
         self._at_once = self._most_at_once = 1
-        if asked[1:]:
-            self._unasked[:0] = [each for each in asked if each not in self._unasked]
+        self._unasked[:0] = [each for each in asked if each not in self._unasked]
 
     def _blame(self, asked: list[_Question], error: Exception) -> None:
-        self._ask_singly(asked)
-        if len(asked) == 1:
+        # A prepared query also fails once its table has changed, which is no question's fault.
+        if asked[1:] or self._at_once > 1:
+            self._ask_singly(asked)
+        else:
             # The query may read each tenant's own schema, so its error is never another's.
             alike = [each for each in self._unasked if each.tenant == asked[0].tenant]
             self._fail([*asked, *([] if _is_own(error) else alike)], error)

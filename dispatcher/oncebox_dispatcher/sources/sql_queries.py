@@ -35,15 +35,16 @@ def prepare(tx: Transaction, source: Source) -> str:
     return f"SELECT * FROM (\n{query}\n) found LIMIT {MAX_ROWS + 1 if source.many else 2}"
 
 
-def rows(tx: Transaction, query: str, questions: list[dict[str, Any]]) -> list[list[Any]]:
+def rows(
+    tx: Transaction, query: str, questions: list[dict[str, Any]], *, prepared: bool
+) -> list[list[Any]]:
     """The rows for each set of parameters, all in one trip.
 
     This is for async engines. It goes to the driver, since it needs whole rows.
     """
     assert isinstance(tx, AlchemyTransaction)
     bound = [{name: _parameter(value) for name, value in each.items()} for each in questions]
-    # A lone question is never prepared, so that one asked again after a failure starts afresh.
-    with tx.preparing() if questions[1:] else nullcontext():
+    with tx.preparing() if prepared else nullcontext():
         return await_from_bridge(_fetch(tx.connection.connection.driver_connection, query, bound))
 
 

@@ -15,6 +15,8 @@ from oncebox_dispatcher.sources.base import NoAnswer
 
 # In a large batch a tenant gets at least this many, so that a small one is done in one turn.
 _HANDFUL = 4
+# Nor does it get more than this, since a newcomer waits for as long as the batch before it takes.
+_ARMFUL = 64
 # No more is claimed while the payloads under way take this much, so that large ones fit in memory.
 MOST_BYTES = 8 * 2**20
 
@@ -61,7 +63,10 @@ class Turn:
         """An even share of the batch each. `room` is what is free under a shared limit on concurrency."""
         even = max(math.ceil(limit / max(1, len(self.under_way))), min(_HANDFUL, limit // 16))
         free = int(min(self._free, room))
-        return {tenant: min(even, fair_share(own, free)) for tenant, own in self.under_way.items()}
+        return {
+            tenant: min(even, _ARMFUL, fair_share(own, free))
+            for tenant, own in self.under_way.items()
+        }
 
     def take(
         self,
