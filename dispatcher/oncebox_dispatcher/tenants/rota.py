@@ -15,6 +15,7 @@ from oncebox_dispatcher.worker import Worker
 
 _STEPS = 500  # One look at the queue passes this many tenants.
 _LONGEST_LINE = 2000
+_COMPANY_SECONDS = 1
 
 
 class Rota:
@@ -35,6 +36,7 @@ class Rota:
         self._bytes: Counter[str] = Counter()
         self._free_bytes = MOST_BYTES
         self._peaks: dict[str, int] = {}
+        self._company_until = 0.0
 
     @property
     def under_way(self) -> int:
@@ -78,7 +80,12 @@ class Rota:
             ready = self._ready(definition, free)
         under_way = {tenant: self._under_way[tenant] for tenant in islice(ready, limit)}
         accounts = {tenant: account for tenant in under_way if (account := ready[tenant])}
-        return Turn(definition, under_way, free, accounts) if under_way else None
+        has_company = time.monotonic() < self._company_until
+        return (
+            Turn(definition, under_way, free, accounts, has_company=has_company)
+            if under_way
+            else None
+        )
 
     def note(self, taken: Taken, rests: Mapping[str, float] = {}) -> bool:
         """`rests` has the seconds for which a tenant's own limits bar it. Returns whether to go on at once."""
@@ -86,6 +93,8 @@ class Rota:
             self._line.pop(tenant, None)
         self._returning |= dict.fromkeys(taken.cut_short)
         self._resting |= {tenant: time.monotonic() + seconds for tenant, seconds in rests.items()}
+        if {job.tenant for job in taken.jobs} - {"", *taken.cut_short}:
+            self._company_until = time.monotonic() + _COMPANY_SECONDS
         if not taken.jobs:
             return bool(taken.reached and self._line)
         return bool(self._line or self._after or any(t not in rests for t in taken.cut_short))

@@ -15,8 +15,9 @@ from oncebox_dispatcher.sources.base import NoAnswer
 
 # In a large batch a tenant gets at least this many, so that a small one is done in one turn.
 _HANDFUL = 4
-# Nor does it get more than this, since a newcomer waits for as long as the batch before it takes.
-_ARMFUL = 64
+# A newcomer waits for as long as the batch before it takes. So while others are about, a backlog
+# gets only this many in each.
+_ARMFUL = 16
 # No more is claimed while the payloads under way take this much, so that large ones fit in memory.
 MOST_BYTES = 8 * 2**20
 
@@ -35,7 +36,7 @@ class Turn:
     """For a kind without tenants, it is simply the head of the queue.
 
     `under_way` has the tenants in the order of their turn, each with the slots that it has now.
-    `free` is how many slots nobody has.
+    `free` is how many slots nobody has. With `has_company`, some tenant with no backlog has just had work.
     """
 
     def __init__(
@@ -44,7 +45,10 @@ class Turn:
         under_way: Mapping[str, int] | None = None,
         free: int = 0,
         accounts: Mapping[str, Account | NoAnswer] | None = None,
+        *,
+        has_company: bool = False,
     ) -> None:
+        self._has_company = has_company
         self.definition = definition
         self.shared_secrets = Secrets.of(definition.kind)
         self.under_way = under_way or {}
@@ -62,11 +66,9 @@ class Turn:
     def quotas(self, limit: int, room: float = math.inf) -> dict[str, int]:
         """An even share of the batch each. `room` is what is free under a shared limit on concurrency."""
         even = max(math.ceil(limit / max(1, len(self.under_way))), min(_HANDFUL, limit // 16))
+        even = min(even, _ARMFUL) if self._has_company else even
         free = int(min(self._free, room))
-        return {
-            tenant: min(even, _ARMFUL, fair_share(own, free))
-            for tenant, own in self.under_way.items()
-        }
+        return {tenant: min(even, fair_share(own, free)) for tenant, own in self.under_way.items()}
 
     def take(
         self,
