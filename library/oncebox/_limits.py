@@ -34,7 +34,7 @@ UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 
 def storable(text: str) -> str:
     """Mend text that must be stored whatever it holds."""
-    return UNSTORABLE.sub("\ufffd", text)
+    return text if text.isascii() and "\0" not in text else UNSTORABLE.sub("\ufffd", text)
 
 
 def checked_text(what: str, text: str, limit: int) -> str:

@@ -789,11 +789,17 @@ CREATE FUNCTION oncebox.lineage_now() RETURNS text LANGUAGE plpgsql AS $$
 DECLARE
     tables constant text := concat((SELECT oid FROM pg_database WHERE datname = current_database()),
                                    '/', 'oncebox.effect'::regclass::oid);
+    cluster text := '?';
+    timeline text := '?';
 BEGIN
-    RETURN concat_ws(' ', (pg_control_system()).system_identifier,
-                     left(pg_walfile_name(pg_current_wal_insert_lsn()), 8), tables);
+    -- A server may deny either function, and the other then still tells something.
+    IF has_function_privilege('pg_control_system()'::regprocedure, 'EXECUTE') THEN
+        cluster := (pg_control_system()).system_identifier;
+    END IF;
+    timeline := left(pg_walfile_name(pg_current_wal_insert_lsn()), 8);
+    RETURN concat_ws(' ', cluster, timeline, tables);
 EXCEPTION WHEN insufficient_privilege OR feature_not_supported OR object_not_in_prerequisite_state THEN
-    RETURN concat_ws(' ', '?', '?', tables);
+    RETURN concat_ws(' ', cluster, timeline, tables);
 END $$;
 
 -- One row: lineage_now() as dispatchers last knew it, and when one of them last stopped.
@@ -833,7 +839,7 @@ CREATE TABLE oncebox.rewind (
     is_loss_seen    boolean NOT NULL DEFAULT false,
     -- A dispatcher that was alive from before the gap has given its account.
     is_witnessed    boolean NOT NULL DEFAULT false,
-    -- Some account does not reach back far enough.
+    -- The accounts do not cover all of the gap.
     is_partial      boolean NOT NULL DEFAULT false,
     -- Until when each kind goes on whose repeat is surely harmless, under this version of the catalog.
     goes_on         jsonb NOT NULL DEFAULT '{}',
@@ -866,6 +872,7 @@ CREATE TABLE oncebox.lost_claim (
     catalog_version integer,
     account         text,
     is_harmless     boolean NOT NULL,
+    rewind          bigint NOT NULL,
     PRIMARY KEY (kind, key)
 );
 

@@ -8,7 +8,9 @@ import json
 import random
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from sqlalchemy import text
@@ -20,9 +22,11 @@ from tests.chaos.checker import CORRECTED_CREDIT, REFUSED_ABOVE
 from tests.chaos.tools import coupon
 
 REMEMBER = text("INSERT INTO decisions VALUES (:key, CAST(:effects AS jsonb))")
-EFFECTS_PER_EVENT = 6
+EFFECTS_PER_EVENT = 6.5
 # The agent comes back to a credit this many events later, and asks for another amount.
 SECOND_THOUGHTS = (5, 30, 300)
+# Events that are handled side by side. None may be the one that another comes back to.
+AT_ONCE = min(SECOND_THOUGHTS)
 
 
 class RollBack(Exception):
@@ -137,38 +141,36 @@ def correct_a_credit(outbox, key):
     commit(outbox, work)
 
 
+def deliver(outbox, agent, seed, number):
+    dice, key = random.Random(f"{seed}/{agent}/{number}"), f"{agent}-{number}"
+    effects, as_decision = choose(dice, agent, number), dice.random() < 0.5
+    if dice.random() < 0.1:
+        regretted = key if dice.random() < 0.5 else f"{key}-abandoned"
+        wrong = {kind: payload | {"amount": -1} for kind, payload in effects.items()}
+        handle(outbox, regretted, wrong, as_decision=as_decision, rolls_back=True)
+    handle(outbox, key, effects, as_decision=as_decision)
+    run_an_errand(outbox, f"{key}-errand", number, seed, "first")
+    for earlier in (number - lag for lag in SECOND_THOUGHTS if lag <= number):
+        if ERRANDS[earlier % len(ERRANDS)] is give_credit:
+            correct_a_credit(outbox, f"{agent}-{earlier}-errand")
+    if dice.random() < 0.2:
+        run_an_errand(outbox, f"{key}-errand", number, seed, "second")
+        again = {kind: payload | {"wording": "second"} for kind, payload in effects.items()}
+        rerun = dice.choice([effects, again, choose(dice, agent, number)])
+        rerun = rerun if as_decision else {kind: rerun.get(kind, effects[kind]) for kind in effects}
+        handle(outbox, key, rerun, as_decision=as_decision)
+    return key
+
+
 def run(agent, seed, events, gap, diary):
-    outbox = oncebox.Outbox()
+    deliver_event = partial(deliver, oncebox.Outbox(), agent, seed)
     done = diary.read_text().count("\n") if diary.exists() else 0
-    with diary.open("a", buffering=1) as acknowledged:
-        for number in range(done, events):
-            began, dice, key = (
-                time.monotonic(),
-                random.Random(f"{seed}/{agent}/{number}"),
-                f"{agent}-{number}",
-            )
-            effects, as_decision = choose(dice, agent, number), dice.random() < 0.5
-            if dice.random() < 0.1:
-                regretted = key if dice.random() < 0.5 else f"{key}-abandoned"
-                wrong = {kind: payload | {"amount": -1} for kind, payload in effects.items()}
-                handle(outbox, regretted, wrong, as_decision=as_decision, rolls_back=True)
-            handle(outbox, key, effects, as_decision=as_decision)
-            run_an_errand(outbox, f"{key}-errand", number, seed, "first")
-            for earlier in (number - lag for lag in SECOND_THOUGHTS if lag <= number):
-                if ERRANDS[earlier % len(ERRANDS)] is give_credit:
-                    correct_a_credit(outbox, f"{agent}-{earlier}-errand")
-            if dice.random() < 0.2:
-                run_an_errand(outbox, f"{key}-errand", number, seed, "second")
-                again = {kind: payload | {"wording": "second"} for kind, payload in effects.items()}
-                rerun = dice.choice([effects, again, choose(dice, agent, number)])
-                rerun = (
-                    rerun
-                    if as_decision
-                    else {kind: rerun.get(kind, effects[kind]) for kind in effects}
-                )
-                handle(outbox, key, rerun, as_decision=as_decision)
-            print(key, file=acknowledged)
-            time.sleep(max(0, began + gap - time.monotonic()))
+    with diary.open("a", buffering=1) as acknowledged, ThreadPoolExecutor(AT_ONCE) as pool:
+        for first in range(done, events, AT_ONCE):
+            began = time.monotonic()
+            for key in pool.map(deliver_event, range(events)[first : first + AT_ONCE]):
+                print(key, file=acknowledged)
+            time.sleep(max(0, began + gap * AT_ONCE - time.monotonic()))
 
 
 if __name__ == "__main__":

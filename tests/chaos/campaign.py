@@ -1,6 +1,7 @@
 """Run agents through faults, stop the faults, wait for everything to settle, and check."""
 
 import json
+import math
 import random
 import time
 from collections import Counter
@@ -33,7 +34,7 @@ class Result:
 
 
 def run(folder, mode, seed, effects, fault_count, without=None, deck=None):
-    dice, each = random.Random(seed), -(-effects // EFFECTS_PER_EVENT // len(AGENTS))
+    dice, each = random.Random(seed), math.ceil(effects / EFFECTS_PER_EVENT / len(AGENTS))
     planned = faults.schedule(deck or faults.BY_MODE[mode], fault_count, dice)
 
     def acknowledged():

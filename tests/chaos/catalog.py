@@ -70,6 +70,7 @@ def _kinds(edition):
     payout = {"json": body, "replies": [{"when": "reply.status == 202", "then": "accepted"}]}
     arguments = {"event": "{{ payload.event }}", "amount": "{{ payload.amount }}"}
     ticket = {"server": "tracker", "tool": "ticket", "arguments": arguments}
+    notice = {"on": "done", "kind": "notice", "payload": arguments}
     booking = {
         "table": "bookings",
         "key_column": "key",
@@ -91,6 +92,7 @@ def _kinds(edition):
         "coupon": timing | breaker | {"lookup": LOOKUP},
         "credit": http(KEYED, may_correct=True, lookup=LOOKUP),
         "reply": http(KEYED, reply, per_tenant=True, connection="helpdesk", several=4),
-        "seat": http(KEYED, undo={"kind": "release", "payload": arguments}),
+        "seat": http(KEYED, undo={"kind": "release", "payload": arguments}, notify=[notice]),
+        "notice": http(KEYED),
         "release": http(KEYED),
     }

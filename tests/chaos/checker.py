@@ -37,6 +37,9 @@ def check(*, committed, corrected, acknowledged, notes, ledger, changed_requests
     for kind, key in decided.keys() & entries.keys():
         if any(note["verb"] == "undo" for note in decided[kind, key]):
             wanted["release", key] = wanted.get((kind, key), {"amount": None})
+    for kind, key in entries:
+        if kind == "seat":
+            wanted["notice", key] = wanted.get((kind, key), {"amount": None})
     for (kind, key), payload in wanted.items():
         # A failover can forget a correction that was sent.
         is_put_right = key in corrected or (kind, key) in entries
@@ -80,6 +83,8 @@ def _faults(kind, payload, entries, notes, state):
         yield "left to a person"
     if entries and is_refused:
         yield "sent though rejected"
+    if entries and "stopped" in verbs:
+        yield "sent though cancelled"
     needs_approval = kind == "purchase" and payload["amount"] > REVIEW_ABOVE
     if entries and needs_approval and not any(note["at"] < entries[0]["at"] for note in approvals):
         yield "sent unapproved"

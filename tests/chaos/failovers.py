@@ -6,6 +6,7 @@ from contextlib import ExitStack, suppress
 
 from oncebox import WrongState
 from oncebox_core.operations import recovering
+from tests.chaos.agent import AT_ONCE
 from tests.support.replicas import Standby
 from tests.support.waiting import until
 
@@ -31,13 +32,15 @@ def fail_over_with_loss(fleet, dice):
     with fleet.one_at_a_time, ExitStack() as servers:
         standby = Standby(servers, fleet.cluster)
         safe = [agent.acknowledged() for agent in fleet.agents]
+        last_safe = time.monotonic()
         standby.fall_behind()
         time.sleep(dice.uniform(0.3, 1.5))
         fleet.cluster.stop(signal.SIGQUIT)
-        reached = [len(agent.acknowledged()) + 1 for agent in fleet.agents]
+        reached = [len(agent.acknowledged()) + AT_ONCE for agent in fleet.agents]
         for agent, keys in zip(fleet.agents, safe, strict=True):
             agent.redeliver_after(keys)
         with fleet.people.desk:
+            fleet.people.forget_since(last_safe)
             fleet.move_to(standby.promote(), servers.pop_all())
             for agent, count in zip(fleet.agents, reached, strict=True):
                 until(lambda a=agent, n=count: len(a.acknowledged()) >= min(n, a.events))

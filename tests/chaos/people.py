@@ -49,8 +49,9 @@ class People(threading.Thread):
             for effect in self._find(State.IN_DOUBT, kinds=kinds):
                 self._settle(effect)
         for effect in self._find(State.PROPOSED, State.READY, kinds=("text",)):
-            if _lot(effect) == 0:
-                self._do("cancel", effect, interventions.cancel)
+            cancelled = _lot(effect) == 0 and self._do("cancel", effect, interventions.cancel)
+            if cancelled and cancelled.state == State.CANCELLED:
+                self._note("stopped", effect)
         for key in self._database.run(lambda tx: tx.values("SELECT key FROM to_undo")):
             self.notes.append({"verb": "undo", "kind": "seat", "key": key, "at": time.monotonic()})
             self._database.run(_undo, key)
@@ -87,12 +88,19 @@ class People(threading.Thread):
                 for _ in range(1 + (zlib.crc32(key.encode()) % 5 == 0)):
                     self._outbox.settle(connection, "payout", key, "done")
 
-    def _do(self, verb, effect, operation, *arguments, **more):
+    def forget_since(self, moment):
+        """A failover forgets the cancellations of its gap, which is a stated limit."""
+        self.notes = [n for n in self.notes if n["verb"] != "stopped" or n["at"] < moment]
+
+    def _note(self, verb, effect, **more):
         kind, key = name_of(effect.kind, effect.payload)
         self.notes.append({"verb": verb, "kind": kind, "key": key, "at": time.monotonic(), **more})
+
+    def _do(self, verb, effect, operation, *arguments, **more):
+        self._note(verb, effect, **more)
         with suppress(WrongState):
             order = Order(ON_CALL, None, effect.revision, effect.attempt)
-            self._database.run(operation, effect.id, order, *arguments)
+            return self._database.run(operation, effect.id, order, *arguments)
 
 
 def name_of(kind, payload):

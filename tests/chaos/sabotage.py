@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from oncebox_core.store.effects import transitions
 from oncebox_core.store.effects.moves import Settlement
+from oncebox_core.store.rewinds import lost_claims
 from oncebox_dispatcher.background import lookups
 from oncebox_dispatcher.delivery import claim, next_step, settlement
 from oncebox_dispatcher.outcomes import NotSent, Refused, Unknown
@@ -55,6 +56,11 @@ def remove_the_hold_after_a_failover():
     os.environ["ONCEBOX_ON_REWIND"] = "continue"
 
 
+def remove_the_lost_claims():
+    """Kinds hold after a failover, but dispatchers say nothing of what they sent in the gap."""
+    lost_claims.write_down = lambda *_: None
+
+
 def remove_the_account_check():
     Secrets.account_digest = None
 
@@ -87,16 +93,15 @@ class Safeguard:
 
 
 _LOST_REPLIES = (faults.drop_replies, faults.hang_the_provider)
+_FAILOVERS = (faults.fail_over_with_loss, *[faults.refuse_repeats] * 4)
 SAFEGUARDS = {
     "fence": Safeguard(
         remove_fence, deck=(faults.cut_a_dispatcher_off, *[faults.cut_connections] * 9)
     ),
     "sticky-doubt": Safeguard(remove_sticky_doubt, deck=(faults.refuse_repeats,)),
     "key-window": Safeguard(remove_key_window, deck=(faults.forget_keys,)),
-    "failover-hold": Safeguard(
-        remove_the_hold_after_a_failover,
-        deck=(faults.fail_over_with_loss, *[faults.cut_connections] * 4),
-    ),
+    "failover-hold": Safeguard(remove_the_hold_after_a_failover, deck=_FAILOVERS),
+    "lost-claims": Safeguard(remove_the_lost_claims, deck=_FAILOVERS),
     "account-check": Safeguard(remove_the_account_check, deck=(faults.move_the_tenants_accounts,)),
     "pending-check": Safeguard(take_pending_for_absent, deck=_LOST_REPLIES),
     "function-doubt": Safeguard(

@@ -37,6 +37,7 @@ def clean_run():
         entry("credit", "3", checker.CORRECTED_CREDIT),
         entry("seat", "3"),
         entry("release", "3"),
+        entry("notice", "3"),
     ]
     ledger.append(entry("purchase", "2", 950))
     return {
@@ -57,6 +58,10 @@ SPOILERS = {
     "duplicate": lambda run: run["ledger"].append(entry("charge", "1")),
     "lost": lambda run: run["ledger"].pop(),
     "lost (a reversal)": lambda run: run["ledger"].remove(entry("release", "3")),
+    "lost (a notification)": lambda run: run["ledger"].remove(entry("notice", "3")),
+    "sent though cancelled": lambda run: run["notes"].append(
+        entry("charge", "1") | {"verb": "stopped"}
+    ),
     "lost (a correction)": lambda run: run["ledger"].pop(5),
     "sent but never committed (a reversal)": lambda run: run["notes"].pop(),
     "sent as another tenant": lambda run: run["ledger"][4].update(token="token-of-birch"),

@@ -14,7 +14,7 @@ from oncebox_core.catalog.expressions.errors import ExpressionError, MaskedValue
 from oncebox_core.catalog.expressions.scope import Scope
 from oncebox_core.catalog.expressions.templates import render
 from oncebox_core.catalog.model.kind import Kind
-from oncebox_core.operations import waits
+from oncebox_core.operations import rewinding, waits
 from oncebox_core.operations.masks import stored_masks
 from oncebox_core.operations.scopes import job_scope
 from oncebox_core.public_url import public_url
@@ -87,16 +87,26 @@ def _notify(tx: Transaction, job: Job, kind: Kind) -> None:
     for place, notification in enumerate(kind.notify):
         if job.state not in notification.states:
             continue
-        occasion = f"{job.id}.{job.revision}.{job.generation}.{job.attempt}.{place}"
         try:
             if notification.payload is None:
                 made = _default(tx, job)
             else:
                 made = make_payload(tx, notification.payload, job, kind)
-            record_for(tx, job, notification.kind, f"{job.state}-{occasion}", made, NOTIFIER)
+            suffix = f"{job.state}-{_occasion(job)}.{place}"
+            receipt = record_for(tx, job, notification.kind, suffix, made, NOTIFIER)
+            if receipt.created and job.state in ENDED:
+                rewinding.doubt_follow_up(tx, receipt, job, is_reversal=False)
         except (ExpressionError, InvalidInput) as error:  # The change of state must stand.
             reason = storable(f"Could not record {notification.kind}: {error}")
             note(tx, job.id, "notify_failed", NOTIFIER, reason)
+
+
+def _occasion(job: Job) -> str:
+    """An ending keeps its name through a failover. A call for a person links to the id, so it is made anew."""
+    if job.state not in ENDED:
+        return f"{job.id}.{job.revision}.{job.generation}.{job.attempt}"
+    name = links.lasting_name(job.kind, job.key)
+    return name if job.state == State.DONE else f"{name}.{job.revision}.{job.generation}"
 
 
 @dataclass(frozen=True, slots=True)

@@ -44,10 +44,10 @@ def look(tx: Transaction) -> Situation | None:
 
 
 def declare(tx: Transaction) -> None:
-    """For a restore that left no trace, such as that of a disk's snapshot."""
+    """For a loss that no dispatcher saw, as when a disk's snapshot is restored. No account covers it."""
     if _lock(tx) is None:
         rewinding.begin(tx, rewinding.DECLARED, None, _USUAL_LEASE_SECONDS)
-    gaps.learn(tx, is_loss_seen=True)
+    gaps.learn(tx, is_loss_seen=True, is_partial=True)
 
 
 def release(tx: Transaction, actor: str) -> None:
@@ -78,6 +78,7 @@ def _end_in_doubt(tx: Transaction, actor: str) -> None:
             name for name in kinds.read(tx) if name not in known or known[name].can_happen_twice
         ]
         lost_claims.presume(tx, gap, exposed, harmless)
+        gaps.learn(tx, is_partial=True)
     lost_claims.drop_settled(tx)
     gaps.end(tx, "doubt", actor)
 

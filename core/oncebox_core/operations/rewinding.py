@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 
 from oncebox._postgres.transactions import Transaction
+from oncebox.models import Receipt
 from oncebox_core.catalog.model.kind import StoredKind
 from oncebox_core.store import catalogs, kinds
+from oncebox_core.store.effects.jobs import Job
 from oncebox_core.store.guards import guard_transaction
 from oncebox_core.store.rewinds import gaps, lost_claims, witnesses
 from oncebox_core.store.rewinds.gaps import Gap
@@ -102,7 +104,7 @@ def _give_account(tx: Transaction, pulse: Pulse, standing: Standing) -> None:
     recalled = pulse.recall(standing.beat)
     if not pulse.goes_on_regardless:
         since = min(gap.since, standing.at or gap.since)
-        lost_claims.write_down(tx, name, recalled.claims, since, harmless_kinds(tx))
+        lost_claims.write_down(tx, gap, name, recalled.claims, since, harmless_kinds(tx))
     if gap.verdict is None:
         witnesses.call_on(tx, gap, recalled.peers)
         witnesses.mark_told(tx, gap, name)
@@ -139,6 +141,15 @@ def _let_the_harmless_go_on(tx: Transaction, gap: Gap, lease_seconds: float) -> 
         for name, kind in harmless_kinds(tx).items()
     }
     gaps.let_go_on(tx, until, version)
+
+
+def doubt_follow_up(tx: Transaction, recorded: Receipt, source: Job, *, is_reversal: bool) -> None:
+    """A gap that nobody could account for may have sent this already, along with its source."""
+    if gap_id := gaps.hiding_follow_ups_of(tx, source.id, is_reversal=is_reversal):
+        with suppress(catalogs.UnreadableKind):
+            if not catalogs.newest_kind(tx, recorded.kind).can_happen_twice:
+                return
+        lost_claims.presume_one(tx, gap_id, recorded.id)
 
 
 def readable_kinds(tx: Transaction) -> dict[str, StoredKind]:

@@ -1,8 +1,10 @@
 """Checks and policy: what the rules make of a payload and its facts. Nothing here does I/O."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
 from typing import Any, Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from oncebox_core.catalog.expressions.errors import ExpressionError
 from oncebox_core.catalog.expressions.scope import Scope
@@ -13,8 +15,7 @@ from oncebox_core.people import person
 Decision = Literal["allow", "review", "deny", "reject", "hold"]
 
 
-@dataclass(frozen=True, slots=True)
-class Tested:
+class Tested(Struct, frozen=True):
     """One expression, and what it gave: true, false or an error."""
 
     stage: Literal["check", "rule"]
@@ -22,17 +23,16 @@ class Tested:
     gave: bool | str
 
 
-@dataclass(frozen=True, slots=True)
-class Verdict:
+class Verdict(Struct, frozen=True):
     """`reject` is a failed check, which a corrected payload may pass. `deny` stands."""
 
     decision: Decision
     reason: str | None = None
     rule: str | None = None
     approvals: int = 1
-    approvers: list[str] = field(default_factory=list)
-    delegates: list[str] = field(default_factory=list)
-    tested: list[Tested] = field(default_factory=list)
+    approvers: list[str] = []
+    delegates: list[str] = []
+    tested: list[Tested] = []
 
 
 def judge(kind: Kind, scope: Scope) -> Verdict:

@@ -7,7 +7,7 @@ from oncebox._postgres.transactions import Transaction
 from oncebox.errors import InvalidInput, NotFound
 from oncebox.states import CANCELLABLE, State
 from oncebox_core.catalog.expressions.errors import ExpressionError
-from oncebox_core.operations import interventions
+from oncebox_core.operations import interventions, rewinding
 from oncebox_core.operations.follow_ups import NOTIFIER, make_payload, record_for
 from oncebox_core.operations.orders import Order
 from oncebox_core.store import catalogs
@@ -97,9 +97,11 @@ def _reverse(tx: Transaction, job: Job, order: Order, previous: int | None) -> i
     if job.erased:
         raise InvalidInput("Its payload and result were erased.")
     made = make_payload(tx, kind.undo.payload, job, kind)
-    reversal = record_for(tx, job, kind.undo.kind, links.reversal_suffix(job.id), made, order.actor)
+    suffix = links.reversal_suffix(job.kind, job.key)
+    reversal = record_for(tx, job, kind.undo.kind, suffix, made, order.actor)
     if not reversal.created:
         raise InvalidInput(f"The key of its reversal is taken, by effect {reversal.id}.")
+    rewinding.doubt_follow_up(tx, reversal, job, is_reversal=True)
     # The ids in its result would name something else in another account.
     if job.account and catalogs.newest_kind(tx, kind.undo.kind).connection == kind.connection:
         links.tie_to_account(tx, reversal.id, job.account)

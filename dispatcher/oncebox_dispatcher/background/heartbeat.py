@@ -60,7 +60,14 @@ class Heartbeat:
         self._is_holding = echo.is_holding
 
     async def retire(self) -> None:
-        """The last beat gives any account that is owed, since the memory ends with this process."""
+        """The last beat gives any account that is owed, since the memory ends with this process.
+
+        One that has claimed stays until its peers have seen it, so that they would miss it.
+        """
+        memory, deadline = self._worker.memory, time.monotonic() + witnesses.LIVE_SECONDS
         with suppress(*DATABASE_ERRORS):
             await self.beat()
+            while memory.last.effect and not memory.would_be_missed and time.monotonic() < deadline:
+                await asyncio.sleep(_HASTY_SECONDS)
+                await self.beat()
             await self._database.run_async(witnesses.retire, self._worker.name)

@@ -76,7 +76,7 @@ class Pipeline:
         free = await self._slots.await_free(self.definition)
         if not free:
             return None
-        if self.definition.kind.at_most_once and not self._worker.memory.would_be_missed:
+        if self.definition.kind.needs_a_witness and not self._worker.memory.would_be_missed:
             return _INTRODUCTION_SECONDS
         # A claim takes half the slots, so that the database and the network work side by side.
         half = min(max(self.definition.slots // 2, _SMALLEST_BATCH), _LARGEST_BATCH)

@@ -7,7 +7,8 @@ and is dropped if the effect has moved on meanwhile.
 import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import aclosing
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from oncebox._postgres.transactions import Transaction
 from oncebox.states import State

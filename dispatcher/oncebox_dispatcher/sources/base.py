@@ -6,6 +6,8 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from msgspec import Struct
+
 from oncebox._jsontext import encode, loads
 from oncebox._limits import storable
 from oncebox_core.catalog.expressions.errors import ExpressionError
@@ -21,8 +23,7 @@ T = TypeVar("T")
 _GATHER_SECONDS, _PROMPT_SECONDS = 0.5, 0.02
 
 
-@dataclass(frozen=True, slots=True)
-class Answer:
+class Answer(Struct, frozen=True):
     """With `has_more`, the way in which it came says that this is only a part."""
 
     value: Any

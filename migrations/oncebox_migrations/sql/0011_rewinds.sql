@@ -4,11 +4,17 @@ CREATE FUNCTION oncebox.lineage_now() RETURNS text LANGUAGE plpgsql AS $$
 DECLARE
     tables constant text := concat((SELECT oid FROM pg_database WHERE datname = current_database()),
                                    '/', 'oncebox.effect'::regclass::oid);
+    cluster text := '?';
+    timeline text := '?';
 BEGIN
-    RETURN concat_ws(' ', (pg_control_system()).system_identifier,
-                     left(pg_walfile_name(pg_current_wal_insert_lsn()), 8), tables);
+    -- A server may deny either function, and the other then still tells something.
+    IF has_function_privilege('pg_control_system()'::regprocedure, 'EXECUTE') THEN
+        cluster := (pg_control_system()).system_identifier;
+    END IF;
+    timeline := left(pg_walfile_name(pg_current_wal_insert_lsn()), 8);
+    RETURN concat_ws(' ', cluster, timeline, tables);
 EXCEPTION WHEN insufficient_privilege OR feature_not_supported OR object_not_in_prerequisite_state THEN
-    RETURN concat_ws(' ', '?', '?', tables);
+    RETURN concat_ws(' ', cluster, timeline, tables);
 END $$;
 
 CREATE TABLE oncebox.lineage (
@@ -71,6 +77,7 @@ CREATE TABLE oncebox.lost_claim (
     catalog_version integer,
     account         text,
     is_harmless     boolean NOT NULL,
+    rewind          bigint NOT NULL,
     PRIMARY KEY (kind, key)
 );
 

@@ -7,6 +7,8 @@ import typer
 from oncebox.errors import InvalidInput
 from oncebox_core.operations import recovering
 from oncebox_core.operations.recovering import Situation
+from oncebox_core.store.rewinds import lost_claims
+from oncebox_core.store.rewinds.lost_claims import Lost
 from oncebox_service.cli.options import AsJson, DatabaseUrl, actor, open_database
 from oncebox_service.presenting.terminal import complain, print_json, print_table, say
 from oncebox_service.presenting.words import counted
@@ -49,12 +51,19 @@ def recover(
         elif nothing_lost:
             database.run(recovering.release, actor())
             tell("Released every kind.")
+        elif situation and not as_json:
+            say(_advice(situation))
         elif not as_json:
-            say(
-                _advice(situation)
-                if situation
-                else "The database shows no sign of having gone back in time."
-            )
+            say("The database shows no sign of having gone back in time.")
+            _show_unrecorded(database.run(lost_claims.unrecorded))
+
+
+def _show_unrecorded(calls: list[Lost]) -> None:
+    if calls:
+        say(
+            "An earlier gap made these calls. Have their events delivered again, to get them on record."
+        )
+        print_table(("KIND", "KEY"), ((each.kind, each.key) for each in calls))
 
 
 def _show(situation: Situation) -> None:
@@ -80,9 +89,10 @@ def _advice(situation: Situation) -> str:
             "--doubt puts only those in doubt, also if they are recorded again later."
         )
     silent = f" These have not: {', '.join(gap.owing)}." if gap.owing else ""
+    planned = " If this was a planned move that lost nothing, use --nothing-lost."
     return (
         f"Not every dispatcher of that time has written down all that it sent.{silent} So --doubt "
-        f"takes every unfinished "
-        "effect for sent, and cannot know those that are recorded again afterwards. Have the events of the gap "
-        "delivered again first. If this was a planned move that lost nothing, use --nothing-lost."
+        "takes every unfinished effect for sent, and cannot know those that are recorded again "
+        "afterwards. Have the events of the gap delivered again first."
+        f"{'' if situation.lost else planned}"
     )

@@ -102,6 +102,12 @@ def _database(tx: Transaction, only: list[str], long_seconds: float) -> Iterator
     if gaps.is_rewound(tx):
         detail = "The database may have gone back in time, so kinds hold."
         yield Finding("memory", "problem", detail, "Run `oncebox recover`.")
+    if gaps.is_timeline_hidden(tx):
+        detail = (
+            "The server hides its timeline, so only a running dispatcher can notice a failover."
+        )
+        fix = "After each one, run `oncebox recover --rewound` before you start a dispatcher."
+        yield Finding("memory", "warning", detail, fix)
     wanted = [require_kind(tx, kind) for kind in only]
     kinds = [
         k.name for k in health.kinds(tx, cap=1) if not k.removed and k.name in (wanted or [k.name])

@@ -4,8 +4,10 @@ import signal
 from collections import Counter
 from datetime import UTC, datetime, timedelta
 
+import psycopg
 import pytest
 
+from tests.support.box import with_url
 from tests.support.kinds import KEYED, REFERENCE, http_kind, ledger_lookup
 from tests.support.replicas import Standby
 from tests.support.waiting import until
@@ -125,6 +127,85 @@ def test_without_a_dispatchers_account_everything_unfinished_is_taken_for_sent(
         8,
         {1},
     )
+
+
+def test_a_short_lived_dispatcher_that_sent_only_keyed_calls_is_missed(site, provider, tmp_path):
+    box = site.open(tmp_path)
+    shop(box, provider)
+    box.dispatch(kinds=["mail"])
+    box.reaches(box.record("mail"), "done")
+    go_back = site.standby()
+    box.record("charge")
+    box.drain()
+    go_back()
+    until(lambda: (found := situation(box)) and found["gap"]["is_witnessed"])
+    assert (len(situation(box)["gap"]["owing"]), len(provider.effects)) == (1, 2)
+
+
+@pytest.mark.parametrize("is_witnessed", [True, False], ids=["witnessed", "presumed"])
+def test_reversals_and_notifications_of_the_gap_are_not_sent_again(
+    site, provider, tmp_path, is_witnessed
+):
+    box = site.open(tmp_path)
+    undo, notify = {"kind": "mail", "payload": {}}, [{"on": "done", "kind": "mail", "payload": {}}]
+    shop(box, provider, order=http_kind("at_most_once", NAMED, undo=undo, notify=notify))
+    work = (lambda: None) if is_witnessed else box.drain
+
+    def ends_with(counts):
+        work()
+        until(lambda: box.counts() == counts, box.counts)
+
+    if is_witnessed:
+        box.dispatch()
+    box.record("order", "before")
+    ends_with({"done": 2})
+    go_back = site.standby()
+    box.record("order", "within")
+    ends_with({"done": 4})
+    box.cli("undo", "before"), box.cli("undo", "within")
+    ends_with({"done": 6})
+    go_back()
+    box.record("charge", "takes the id")
+    again = box.record("order", "within")
+    if is_witnessed:
+        await_accounts(box)
+    box.cli("recover", "--doubt")
+    assert box.cli("resolve", again.id, "--as", "done").code == 0
+    box.cli("undo", "before"), box.cli("undo", "within")
+    box.record("order", "new")
+    ends_with({"done": 6, "in_doubt": 3})
+    assert (len(sent(provider)), set(sent(provider).values())) == (9, {1})
+
+
+def test_the_lost_claims_of_every_dispatcher_are_shown_until_their_events_come_back(
+    site, provider, tmp_path
+):
+    box = site.open(tmp_path)
+    shop(box, provider)
+    box.dispatch(kinds=["mail"]), box.dispatch(kinds=["payout"])
+    box.reaches(box.record("mail"), "done"), box.reaches(box.record("payout"), "done")
+    go_back = site.standby()
+    record(box, "within")
+    until(lambda: len(provider.effects) == 4)
+    go_back()
+    assert [each["kind"] for each in await_accounts(box)["lost"]] == ["mail", "payout"]
+    box.cli("recover", "--doubt")
+    box.record("mail", "within")
+    assert box.cli("recover").out.split()[-4:] == ["KIND", "KEY", "payout", "within"]
+
+
+def test_a_failover_is_noticed_where_the_clusters_identity_is_denied(site, provider, tmp_path):
+    box = site.open(tmp_path)
+    shop(box, provider)
+    with psycopg.connect(with_url(site.cluster.url, database="shop"), autocommit=True) as admin:
+        admin.execute("REVOKE EXECUTE ON FUNCTION pg_control_system FROM PUBLIC")
+    box.drain()
+    site.standby()()
+    assert "new timeline" in situation(box)["gap"]["cause"]
+    assert "hides its timeline" not in box.cli("doctor").out
+    with psycopg.connect(with_url(site.cluster.url, database="shop"), autocommit=True) as admin:
+        admin.execute("REVOKE EXECUTE ON FUNCTION pg_walfile_name FROM PUBLIC")
+    assert "hides its timeline" in box.cli("doctor").out
 
 
 def test_a_dispatcher_that_came_and_went_within_the_gap_is_missed(site, provider, tmp_path):

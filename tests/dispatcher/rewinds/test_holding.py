@@ -114,3 +114,27 @@ def test_past_the_bound_of_its_memory_an_account_is_partial(site, provider, tmp_
     box.record_numbered("charge", 8)
     box.cli("recover", "--doubt")
     assert (box.counts(), provider.numbers()) == ({"done": 1, "in_doubt": 8}, list(range(9)))
+
+
+def test_a_dispatcher_that_started_after_a_restore_is_no_witness_of_it(box, provider):
+    box.apply(charge=http_kind("at_most_once"), other=http_kind())
+    box.dispatch(kinds=["other"])
+    box.reaches(box.record("other"), "done")
+    effect = box.record()
+    box.cli("recover", "--rewound")
+    until(lambda: not box.cli("recover", "--json").json["gap"]["owing"])
+    box.cli("recover", "--doubt")
+    assert box.get(effect).state == "in_doubt"
+
+
+def test_an_accepted_effect_may_have_failed_and_been_retried_in_the_gap(box, provider):
+    later = {"replies": [{"when": "true", "then": "accepted"}]}
+    box.apply(charge=http_kind("at_most_once", later, accepted={"reference": "{{ key }}"}))
+    effect = box.record(key="P-1")
+    box.drain()
+    box.cli("recover", "--rewound", "--doubt")
+    box.sql("SELECT oncebox.settle('charge', 'P-1', 'failed')")
+    box.drain()
+    assert box.cli("retry", effect.id).code == 0
+    box.drain()
+    assert (box.get(effect).state, len(provider.effects)) == ("in_doubt", 1)

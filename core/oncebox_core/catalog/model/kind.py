@@ -227,6 +227,11 @@ class Kind(Section):
         return not (self.at_most_once or may_be_reviewed or self.may_correct or self.several)
 
     @cached_property
+    def needs_a_witness(self) -> bool:
+        """Whether no key would save a call that was lost in a failover, and that nobody remembers."""
+        return self.can_happen_twice and not self.replays_alike
+
+    @cached_property
     def slots(self) -> int:
         """Each `sql` call takes a database connection, so those get few by default.
 

@@ -23,7 +23,7 @@ _VIEWS = {
 }
 _VIEWS["effects"] = "own_effect_detail"
 # These hold nothing of any tenant, or mind the setting themselves.
-_VIEWS |= {name: name for name in ("kinds", "kind_version", "dispatcher", "term_cursor")}
+_VIEWS |= {name: name for name in ("kinds", "kind_version", "dispatcher", "term_cursor", "rewind")}
 # A name before a bracket is a function's, and one after a quote or a colon is not being read.
 _RELATION = re.compile(r"(?<![':])\boncebox\.(\w+)\b(?!\()")
 

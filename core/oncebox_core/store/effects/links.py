@@ -1,5 +1,6 @@
 """What ties a notification or a reversal to the effect that it follows from."""
 
+import hashlib
 import re
 from collections.abc import Collection
 from typing import Any
@@ -23,12 +24,17 @@ def mark_following(tx: Transaction, effect_id: int, source_id: int, source_key: 
     )
 
 
-def reversal_suffix(effect_id: int) -> str:
-    return f"undo-{effect_id}"
+def lasting_name(kind: str, key: str) -> str:
+    """Stands for an effect in its follow-ups' keys. Its id would change if a failover forgot it."""
+    return hashlib.sha256(dumps([kind, key]).encode()).hexdigest()[:16]
+
+
+def reversal_suffix(kind: str, key: str) -> str:
+    return f"undo-{lasting_name(kind, key)}"
 
 
 def is_reversal_key(key: str) -> bool:
-    return re.search(r"#undo-[0-9]+(/|\Z)", key) is not None
+    return re.search(r"#undo-[0-9a-f]+(/|\Z)", key) is not None
 
 
 def tie_to_account(tx: Transaction, effect_id: int, account: str) -> None:

@@ -51,6 +51,31 @@ def is_rewound(tx: Transaction) -> bool:
     return bool(tx.value("SELECT oncebox.is_rewound()"))
 
 
+def is_timeline_hidden(tx: Transaction) -> bool:
+    sql = "SELECT NOT pg_is_in_recovery() AND split_part(oncebox.lineage_now(), ' ', 2) = '?'"
+    return bool(tx.value(sql))
+
+
+def hiding_follow_ups_of(tx: Transaction, effect_id: int, *, is_reversal: bool) -> int | None:
+    """The gap that ended without whole accounts, and may have sent a follow-up of this effect.
+
+    That holds if the effect itself was taken for sent, and has not been found absent since. Nothing
+    shows which events were undone in the gap, so for a day it also holds for any reversal.
+    """
+    gap_id: int | None = tx.value(
+        """SELECT min(r.id) FROM oncebox.rewind r
+           WHERE r.verdict = 'doubt' AND r.is_partial
+             AND r.ended_at > (SELECT created_at FROM oncebox.intent WHERE id = :id)
+             AND (:is_reversal AND r.ended_at > now() - interval '1 day' OR (
+                 SELECT event = 'rewound' AND at >= r.ended_at FROM oncebox.history
+                 WHERE effect_id = :id AND (event = 'rewound' OR state = 'proposed')
+                 ORDER BY id DESC LIMIT 1))""",
+        id=effect_id,
+        is_reversal=is_reversal,
+    )
+    return gap_id
+
+
 def lock_and_adopt(tx: Transaction) -> tuple[str | None, str]:
     """Take the database as it is now for the known one. Returns its lineage before and after."""
     before = tx.value("SELECT identity FROM oncebox.lineage FOR UPDATE")

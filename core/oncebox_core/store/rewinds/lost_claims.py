@@ -30,54 +30,65 @@ class Claimed(msgspec.Struct):
 
 
 def write_down(
-    tx: Transaction, name: str, claims: list[Claimed], since: datetime, harmless: Collection[str]
-) -> int:
-    """Of one dispatcher's claims, those that the database lacks. Returns how many effects that is."""
-    return sum(
-        tx.value(
-            """WITH written AS (
-                   INSERT INTO oncebox.lost_claim AS l
-                   SELECT DISTINCT ON (1, 2) kind, call ->> 0, call ->> 1, CAST(:since AS timestamptz),
-                          (call ->> 2)::integer,
-                          (SELECT version FROM oncebox.kind_version v
-                           WHERE (v.kind, v.version) = (claim.kind, (call ->> 3)::integer) LIMIT 1),
-                          call ->> 4, kind = ANY (CAST(:harmless AS text[]))
-                   FROM json_to_recordset(CAST(:claims AS json))
-                            AS claim (kind text, effect bigint, attempt integer, calls json),
-                        json_array_elements(calls) call
-                   WHERE NOT oncebox.has_claim(:name, effect, attempt) ORDER BY 1, 2, 5 DESC
-                   ON CONFLICT (kind, key) DO UPDATE
-                   SET (generation, catalog_version, account)
-                       = (excluded.generation, excluded.catalog_version, excluded.account)
-                   WHERE (l.generation >= excluded.generation) IS NOT TRUE RETURNING 1)
-               SELECT count(*) FROM written""",
+    tx: Transaction,
+    gap: Gap,
+    name: str,
+    claims: list[Claimed],
+    since: datetime,
+    harmless: Collection[str],
+) -> None:
+    """Of one dispatcher's claims, those that the database lacks."""
+    for start in range(0, len(claims), _AT_ONCE):
+        tx.values(
+            """INSERT INTO oncebox.lost_claim AS l
+               SELECT DISTINCT ON (1, 2) kind, call ->> 0, call ->> 1, CAST(:since AS timestamptz),
+                      (call ->> 2)::integer,
+                      (SELECT version FROM oncebox.kind_version v
+                       WHERE (v.kind, v.version) = (claim.kind, (call ->> 3)::integer) LIMIT 1),
+                      call ->> 4, kind = ANY (CAST(:harmless AS text[])), :gap
+               FROM json_to_recordset(CAST(:claims AS json))
+                        AS claim (kind text, effect bigint, attempt integer, calls json),
+                    json_array_elements(calls) call
+               WHERE NOT oncebox.has_claim(:name, effect, attempt) ORDER BY 1, 2, 5 DESC
+               ON CONFLICT (kind, key) DO UPDATE
+               SET (generation, catalog_version, account, rewind)
+                   = (excluded.generation, excluded.catalog_version, excluded.account, excluded.rewind)
+               WHERE (l.generation, l.rewind) < (excluded.generation, excluded.rewind) IS NOT FALSE""",
             claims=dumps(claims[start : start + _AT_ONCE]),
+            gap=gap.id,
             name=name,
             since=since,
             harmless=list(harmless),
         )
-        for start in range(0, len(claims), _AT_ONCE)
-    )
 
 
-# A failed effect may have been retried in the gap. One that was scheduled for later was not due.
+# A failed or accepted effect may have been retried in the gap. One scheduled for later was not due.
 _MAY_HAVE_BEEN_SENT = """FROM oncebox.effect e JOIN oncebox.intent i ON i.id = e.id
     WHERE e.kind = ANY (CAST(:kinds AS text[])) AND coalesce(i.run_at <= :until, true)
-      AND (e.finished_at IS NULL AND e.state <> 'accepted' OR e.state = 'failed' OR e.correctable)"""
+      AND (e.finished_at IS NULL OR e.state = 'failed' OR e.correctable)"""
+_PRESUME = """INSERT INTO oncebox.lost_claim (kind, key, tenant, catalog_version, since, rewind, is_harmless)
+    SELECT e.kind, i.idempotency_key, e.tenant, (SELECT version FROM oncebox.kind WHERE name = e.kind),
+           (SELECT since FROM oncebox.rewind WHERE id = :gap), :gap"""
 
 
 def presume(tx: Transaction, gap: Gap, kinds: Collection[str], harmless: Collection[str]) -> None:
     """Take every effect of these kinds for sent that the gap could have sent."""
     tx.values(
-        f"""INSERT INTO oncebox.lost_claim (kind, key, tenant, since, catalog_version, is_harmless)
-            SELECT e.kind, i.idempotency_key, e.tenant, :since,
-                   (SELECT version FROM oncebox.kind WHERE name = e.kind),
-                   e.kind = ANY (CAST(:harmless AS text[]))
+        f"""{_PRESUME}, e.kind = ANY (CAST(:harmless AS text[]))
             {_MAY_HAVE_BEEN_SENT} ON CONFLICT DO NOTHING""",
         kinds=list(kinds),
         harmless=list(harmless),
-        since=gap.since,
+        gap=gap.id,
         until=gap.noticed_at,
+    )
+
+
+def presume_one(tx: Transaction, gap_id: int, effect_id: int) -> None:
+    tx.values(
+        f"""{_PRESUME}, false FROM oncebox.effect e JOIN oncebox.intent i ON i.id = e.id
+            WHERE e.id = :id ON CONFLICT DO NOTHING""",
+        gap=gap_id,
+        id=effect_id,
     )
 
 
@@ -96,13 +107,13 @@ def stakes(tx: Transaction, gap: Gap) -> list[Stake]:
     return tx.objects(
         Stake,
         f"""SELECT k.name AS kind, k.name IN (SELECT name FROM oncebox.rewound_kind) AS is_held,
-                   (SELECT count(*) FROM oncebox.lost_claim WHERE kind = k.name AND since >= :since) AS lost,
+                   (SELECT count(*) FROM oncebox.lost_claim WHERE kind = k.name AND rewind = :gap) AS lost,
                    (SELECT count(*) FROM {_WITH_ITS_EFFECT}
-                    WHERE l.kind = k.name AND l.since >= :since) AS recorded,
+                    WHERE l.kind = k.name AND l.rewind = :gap) AS recorded,
                    (SELECT count(*) FROM oncebox.effect
                     WHERE kind = k.name AND finished_at IS NULL) AS unfinished
             FROM oncebox.kind k WHERE NOT k.removed ORDER BY 1""",
-        since=gap.since,
+        gap=gap.id,
     )
 
 
@@ -113,10 +124,17 @@ class Lost:
 
 
 def keys(tx: Transaction, gap: Gap) -> list[Lost]:
+    sql = "SELECT * FROM oncebox.lost_claim WHERE rewind = :gap ORDER BY 1, 2"
+    return tx.objects(Lost, sql, gap=gap.id)
+
+
+def unrecorded(tx: Transaction) -> list[Lost]:
+    """Calls that were made in some gap, and whose event has not come back."""
     return tx.objects(
         Lost,
-        "SELECT * FROM oncebox.lost_claim WHERE since >= :since ORDER BY 1, 2",
-        since=gap.since,
+        """SELECT * FROM oncebox.lost_claim l WHERE NOT EXISTS (
+               SELECT FROM oncebox.intent i WHERE (i.kind, i.idempotency_key) = (l.kind, l.key))
+           ORDER BY 1, 2""",
     )
 
 
