@@ -15,11 +15,14 @@ from oncebox_dispatcher.telemetry.logs import log_moves
 from oncebox_dispatcher.tenants.turns import Taken, Turn
 from oncebox_dispatcher.worker import Worker
 
-_BATCH = 200
+_BATCH, _LARGE_BATCH = 200, 500
 
 
 def batch_size(definition: Definition) -> int:
-    return min(definition.kind.slots, _BATCH) if definition.calls_out else _BATCH
+    """Large batches are cheaper, but a tenant would have to wait behind another's."""
+    if definition.calls_out:
+        return min(definition.kind.slots, _BATCH)
+    return _BATCH if definition.kind.per_tenant else _LARGE_BATCH
 
 
 @dataclass(frozen=True, slots=True)

@@ -14,6 +14,7 @@ from oncebox._postgres.transactions import Transaction
 from oncebox.states import State
 from oncebox_core.catalog.expressions.errors import ExpressionError
 from oncebox_core.catalog.expressions.scope import Scope
+from oncebox_core.catalog.model.kind import Kind
 from oncebox_core.operations import budgets, rules
 from oncebox_core.operations.asking import ask_approvers
 from oncebox_core.operations.corrections import sent_back
@@ -106,8 +107,9 @@ def _judge(
         return held(job, verdict.reason or "")
     if verdict.decision in ("reject", "deny"):
         return Case(job, stored, verdict)
-    # The call is rendered as a trial, so that nobody is asked to approve one that cannot be made.
-    if isinstance(trial := prepare(job, definition, _NO_LEASE, secrets, stored), Move):
+    if _needs_a_trial(kind, candidate, verdict) and isinstance(
+        trial := prepare(job, definition, _NO_LEASE, secrets, stored), Move
+    ):
         return trial
     shares, share_error = [], None
     try:
@@ -118,6 +120,19 @@ def _judge(
         share_error = secrets.scrub(str(error))
     return Case(
         job, stored, verdict, shares, share_error, candidate.concerns, secrets.account_digest
+    )
+
+
+def _needs_a_trial(kind: Kind, candidate: Candidate, verdict: rules.Verdict) -> bool:
+    """A call that cannot be rendered must not reach an approver, take a budget or stop its twin.
+
+    Where none of that can happen, its first claim finds out soon enough.
+    """
+    is_plain = verdict.decision == "allow" and not (
+        kind.budgets or kind.similar or candidate.concerns
+    )
+    return not (
+        is_plain and candidate.job.gated_at is None and candidate.job.state == State.PROPOSED
     )
 
 

@@ -161,7 +161,7 @@ def reply_of(response: Response) -> dict[str, Any]:
 
 
 def text_of(response: Response) -> str:
-    return response.content.decode("utf-8-sig", errors="replace")
+    return response.content.decode(errors="replace").removeprefix("\ufeff")
 
 
 def describe_status(response: Response, request_url: str) -> str:

@@ -612,14 +612,16 @@ BEGIN
 END $$;
 
 CREATE FUNCTION oncebox.spelt_out(kind text, payload jsonb) RETURNS jsonb
-LANGUAGE sql STABLE STRICT AS $$
-    SELECT CASE WHEN schema @? 'strict $.**.default'
-                THEN oncebox.with_defaults($2, oncebox.sure_parts(ARRAY[schema], schema), schema)
-                ELSE $2 END
-    FROM oncebox.kind k JOIN oncebox.kind_version v ON (v.kind, v.version) = (k.name, k.version),
-         CAST(v.definition -> 'schema' AS jsonb) schema
-    WHERE k.name = $1
-$$;
+LANGUAGE plpgsql STABLE STRICT AS $$
+BEGIN
+    RETURN (
+        SELECT CASE WHEN schema @? 'strict $.**.default'
+                    THEN oncebox.with_defaults($2, oncebox.sure_parts(ARRAY[schema], schema), schema)
+                    ELSE $2 END
+        FROM oncebox.kind k JOIN oncebox.kind_version v ON (v.kind, v.version) = (k.name, k.version),
+             CAST(v.definition -> 'schema' AS jsonb) schema
+        WHERE k.name = $1);
+END $$;
 
 CREATE FUNCTION oncebox.in_utc(value jsonb) RETURNS jsonb LANGUAGE plpgsql STABLE AS $$
 BEGIN
@@ -641,8 +643,10 @@ LANGUAGE sql STABLE STRICT AS $$
 $$;
 
 CREATE FUNCTION oncebox.call_digest(id bigint, kind text, payload jsonb) RETURNS bytea
-LANGUAGE sql STABLE
-RETURN oncebox.digest(oncebox.field_digests(id, oncebox.spelt_out(kind, payload)));
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN oncebox.digest(oncebox.field_digests(id, oncebox.spelt_out(kind, payload)));
+END $$;
 
 CREATE FUNCTION oncebox.note_repeat(
     id bigint, event text, actor text, run jsonb, differs text[] DEFAULT '{}',
