@@ -8,15 +8,17 @@ QUICK := tests/library/test_record.py tests/library/test_batches.py tests/core/c
 unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/.tools/bin:/usr/sbin
 
-.PHONY: demo test test-quick test-deploy test-installs test-programs test-libraries lint chaos bench
+.PHONY: demo test test-thorough test-quick test-deploy test-installs test-programs test-libraries lint chaos bench
 
 demo: .venv/.product
 	@scripts/need-programs postgres
 	@$(BIN)/oncebox demo
 
-test: test-programs test-libraries
+test: VARIANTS = not thorough
+test-thorough: VARIANTS = thorough
+test test-thorough: test-programs test-libraries
 	@scripts/need-programs postgres
-	$(BIN)/pytest -n 4 --dist worksteal --ignore tests/deploy --ignore tests/installs $(ARGS)
+	$(BIN)/pytest -n 4 --dist worksteal -m "$(VARIANTS)" --ignore tests/deploy --ignore tests/installs $(ARGS)
 
 test-quick: .venv/.dev
 	@scripts/need-programs postgres

@@ -138,6 +138,16 @@ def mail(box, provider, monkeypatch):
 @pytest.fixture(params=["postgres", "dramatiq"])
 def mode(request, clean_environment, monkeypatch):
     """Runs a test in both dispatch modes. With Redis, a box starts a relay beside its dispatcher."""
+    return _enter_mode(request, monkeypatch)
+
+
+@pytest.fixture(params=["postgres", pytest.param("dramatiq", marks=pytest.mark.thorough)])
+def mode_if_thorough(request, clean_environment, monkeypatch):
+    """The modes differ only in how work is found, so most tests of a call need Redis only now and then."""
+    return _enter_mode(request, monkeypatch)
+
+
+def _enter_mode(request, monkeypatch):
     if request.param == "dramatiq":
         monkeypatch.setenv("ONCEBOX_REDIS_URL", request.getfixturevalue("redis_server").url)
     return request.param

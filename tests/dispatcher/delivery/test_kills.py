@@ -10,7 +10,7 @@ from tests.support.http_provider import answer
 from tests.support.kinds import KEYED, REFERENCE, http_kind, ledger_lookup
 from tests.support.waiting import until
 
-pytestmark = pytest.mark.usefixtures("mode")
+pytestmark = pytest.mark.usefixtures("mode_if_thorough")
 
 ALL = list(range(1, 601))
 

@@ -12,7 +12,7 @@ from tests.support.http_provider import act_then, answer
 from tests.support.kinds import KEYED, QUICK, http_kind
 from tests.support.waiting import until
 
-pytestmark = pytest.mark.usefixtures("mode")
+pytestmark = pytest.mark.usefixtures("mode_if_thorough")
 
 REPEATS = {"keyed": KEYED, "upsert": "upsert", "once": "at_most_once"}
 NEVER_AGAIN = {"first": "1h", "max": "1h"}

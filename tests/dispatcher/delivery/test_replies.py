@@ -12,7 +12,7 @@ from oncebox_dispatcher.outbound.replies import MAX_STORED_BYTES, read_body, sto
 from tests.support.http_provider import answer, stream
 from tests.support.kinds import KEYED, http_kind
 
-pytestmark = pytest.mark.usefixtures("mode")
+pytestmark = pytest.mark.usefixtures("mode_if_thorough")
 
 OK = b"HTTP/1.1 200 OK\r\n"
 GZIP = {"Content-Encoding": "gzip"}
