@@ -15,6 +15,8 @@ parser.add_argument("--effects", type=int, default=125_000, help="in each mode")
 parser.add_argument("--faults", type=int, default=250, help="in each mode")
 parser.add_argument("--only", nargs="+", choices=[*faults.BY_MODE, *SAFEGUARDS])
 arguments = parser.parse_args()
+# Every statement and every call passes through a thread of this process, and leases are short.
+sys.setswitchinterval(0.0005)
 
 
 def listed(counts):

@@ -22,7 +22,10 @@ from tests.chaos.checker import CORRECTED_CREDIT, REFUSED_ABOVE
 from tests.chaos.tools import coupon
 
 REMEMBER = text("INSERT INTO decisions VALUES (:key, CAST(:effects AS jsonb))")
-EFFECTS_PER_EVENT = 6.5
+EFFECTS_PER_EVENT = 6.4
+MOST_UNFINISHED, _LONGEST_WAIT = 1500, 5
+_IS_FAR_AHEAD = f"""SELECT count(*) = {MOST_UNFINISHED} AND NOT oncebox.is_rewound()
+    FROM (SELECT FROM oncebox.effect WHERE finished_at IS NULL LIMIT {MOST_UNFINISHED}) unfinished"""
 # The agent comes back to a credit this many events later, and asks for another amount.
 SECOND_THOUGHTS = (5, 30, 300)
 # Events that are handled side by side. None may be the one that another comes back to.
@@ -162,12 +165,23 @@ def deliver(outbox, agent, seed, number):
     return key
 
 
+def let_the_others_catch_up(outbox):
+    """Otherwise the faults would strike a backlog that is sent only once they are over."""
+    deadline = time.monotonic() + _LONGEST_WAIT
+    with suppress(DBAPIError):
+        while time.monotonic() < deadline and outbox.database.run(
+            lambda tx: tx.value(_IS_FAR_AHEAD)
+        ):
+            time.sleep(0.3)
+
+
 def run(agent, seed, events, gap, diary):
-    deliver_event = partial(deliver, oncebox.Outbox(), agent, seed)
+    deliver_event = partial(deliver, outbox := oncebox.Outbox(), agent, seed)
     done = diary.read_text().count("\n") if diary.exists() else 0
     with diary.open("a", buffering=1) as acknowledged, ThreadPoolExecutor(AT_ONCE) as pool:
         for first in range(done, events, AT_ONCE):
             began = time.monotonic()
+            let_the_others_catch_up(outbox)
             for key in pool.map(deliver_event, range(events)[first : first + AT_ONCE]):
                 print(key, file=acknowledged)
             time.sleep(max(0, began + gap * AT_ONCE - time.monotonic()))

@@ -53,8 +53,8 @@ def run(folder, mode, seed, effects, fault_count, without=None, deck=None):
             for place, fault in enumerate(planned, 1):
                 due = each * len(AGENTS) * place // (fault_count + 1)
                 _await(lambda due=due: max(0, due - len(acknowledged())))
-                # So that most effects are sent amid the faults, and not after them.
-                _await(lambda due=due: max(0, due * 3 - len(fleet.provider.ledger)), patience=2)
+                # So that each fault meets calls, also where the dispatchers are slow to start.
+                _await(lambda due=due: max(0, due * 3 - len(fleet.provider.ledger)), patience=5)
                 struck.append(pool.submit(fault, fleet, random.Random(dice.random())))
         amid_faults = len(fleet.provider.ledger)
         for fault in struck:

@@ -3,6 +3,7 @@
 import threading
 import time
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 
@@ -12,6 +13,7 @@ from oncebox_core.operations import approvals, interventions, recovering, undoin
 from oncebox_core.operations.orders import Order
 from oncebox_core.store.effects import search
 from oncebox_core.store.effects.search import Filter
+from oncebox_core.store.rewinds import gaps
 from tests.chaos.catalog import MARGIN, WITH_LOOKUP, make
 from tests.chaos.failovers import ON_CALL
 from tests.chaos.provider import DECLINED
@@ -33,29 +35,34 @@ class People(threading.Thread):
         self._provider = provider
 
     def run(self):
-        while not self.leaving.wait(0.5):
-            with self.desk, suppress(*DATABASE_ERRORS, WrongState):
-                # A dispatcher that was cut off can report a loss long after a failover.
-                if self._database.run(recovering.look):
-                    recovering.doubt(self._database, ON_CALL)
-                self._do_a_round()
+        duties = [self._settle_doubts, self._undo_events, self._decide, self._report_payouts]
+        with ThreadPoolExecutor(3) as pool:
+            while not self.leaving.wait(0.3):
+                with self.desk, suppress(*DATABASE_ERRORS, WrongState):
+                    # A dispatcher that was cut off can report a loss long after a failover.
+                    if self._database.run(gaps.is_rewound):
+                        recovering.doubt(self._database, ON_CALL)
+                    list(pool.map(_try_to, duties))
 
-    def _do_a_round(self):
+    def _settle_doubts(self):
+        for kinds in (_WITHOUT_LOOKUP, WITH_LOOKUP):
+            for effect in self._find(State.IN_DOUBT, kinds=kinds):
+                self._settle(effect)
+
+    def _decide(self):
         for effect in self._find(State.AWAITING_APPROVAL):
             self._judge(effect)
         for effect in self._find(State.FAILED, kinds=DECLINED):
             self._do("retry", effect, interventions.retry)
-        for kinds in (_WITHOUT_LOOKUP, *((kind,) for kind in WITH_LOOKUP)):
-            for effect in self._find(State.IN_DOUBT, kinds=kinds):
-                self._settle(effect)
         for effect in self._find(State.PROPOSED, State.READY, kinds=("text",)):
             cancelled = _lot(effect) == 0 and self._do("cancel", effect, interventions.cancel)
             if cancelled and cancelled.state == State.CANCELLED:
                 self._note("stopped", effect)
+
+    def _undo_events(self):
         for key in self._database.run(lambda tx: tx.values("SELECT key FROM to_undo")):
             self.notes.append({"verb": "undo", "kind": "seat", "key": key, "at": time.monotonic()})
             self._database.run(_undo, key)
-        self._report_payouts()
 
     def _find(self, *states, kinds=None):
         with self._database.transaction() as tx:
@@ -106,6 +113,11 @@ class People(threading.Thread):
 def name_of(kind, payload):
     """As the provider knows an effect. The two replies of one event count as two kinds."""
     return f"{kind}{payload.get('line', '')}", payload["event"]
+
+
+def _try_to(duty):
+    with suppress(*DATABASE_ERRORS, WrongState):
+        duty()
 
 
 def _undo(tx, key):
