@@ -66,7 +66,9 @@ class People(threading.Thread):
 
     def _find(self, *states, kinds=None):
         with self._database.transaction() as tx:
-            return search.by_ids(tx, search.matching_ids(tx, Filter(kinds, states), _AT_ONCE))
+            found = search.by_ids(tx, search.matching_ids(tx, Filter(kinds, states), _AT_ONCE))
+        # An effect can move between those two reads, as when a late confirmation ends its doubt.
+        return [effect for effect in found if effect.state in states]
 
     def _judge(self, effect):
         if _lot(effect) < 3:
