@@ -39,7 +39,8 @@ http {{
         location /instant {{ return 200 '{{"id": "ch_1"}}'; }}
         location /broken {{ return 503; }}
         location /missing {{ return 404; }}
-        location /hanging {{ echo_sleep 60; }}
+        # These end a minute later, and would then enter the ledger of another measurement.
+        location /hanging {{ access_log off; echo_sleep 60; }}
         location /100ms {{ echo_sleep 0.1; echo '{{"id": "ch_1"}}'; }}
     }}
 }}
