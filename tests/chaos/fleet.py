@@ -15,7 +15,7 @@ from oncebox_core.operations import publishing
 from oncebox_service.postgres import provision
 from oncebox_service.postgres.cluster import Cluster, free_port
 from tests.chaos import catalog, sabotage
-from tests.chaos.people import People
+from tests.chaos.people import People, insist
 from tests.chaos.provider import Provider
 from tests.support.box import COMMAND, Box
 from tests.support.paths import ROOT
@@ -132,7 +132,7 @@ class Fleet(ExitStack):
 
     def apply(self, edition):
         (path := self.folder / "catalog.yaml").write_text(json.dumps(catalog.make(edition)))
-        self.box.outbox.database.run(publishing.apply, load_catalog(path), "test")
+        insist(self.box.outbox.database.run, publishing.apply, load_catalog(path), "test")
 
     def move_to(self, cluster, servers):
         """`servers` is what closes the new cluster."""

@@ -7,17 +7,19 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 
+from psycopg.errors import LockNotAvailable
+
 from oncebox import State, WrongState
-from oncebox._postgres.database import DATABASE_ERRORS
+from oncebox._postgres.database import DATABASE_ERRORS, sqlstate
 from oncebox_core.operations import approvals, interventions, recovering, undoing
 from oncebox_core.operations.orders import Order
 from oncebox_core.store.effects import search
 from oncebox_core.store.effects.search import Filter
 from oncebox_core.store.rewinds import gaps
 from tests.chaos.catalog import MARGIN, WITH_LOOKUP, make
-from tests.chaos.failovers import ON_CALL
 from tests.chaos.provider import DECLINED
 
+ON_CALL = "user:on-call"
 CORRECTED_AMOUNT = 950
 _WITHOUT_LOOKUP = tuple(set(make(0)["kinds"]) - set(WITH_LOOKUP))
 _AT_ONCE = 500
@@ -115,6 +117,17 @@ class People(threading.Thread):
 def name_of(kind, payload):
     """As the provider knows an effect. The two replies of one event count as two kinds."""
     return f"{kind}{payload.get('line', '')}", payload["event"]
+
+
+def insist(order, *arguments):
+    """An order waits 5 s for a lock and is then repeated, since a frozen dispatcher can hold one longer."""
+    for _ in range(5):
+        try:
+            return order(*arguments)
+        except DATABASE_ERRORS as error:
+            if sqlstate(error) != LockNotAvailable.sqlstate:
+                raise
+    return order(*arguments)
 
 
 def _try_to(duty):
