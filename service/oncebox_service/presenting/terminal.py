@@ -6,12 +6,13 @@ from datetime import UTC, datetime
 from typing import Any
 
 import msgspec
+from psycopg.errors import LockNotAvailable
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
 from oncebox._jsontext import encode
-from oncebox._postgres.database import describe
+from oncebox._postgres.database import describe, sqlstate
 from oncebox.errors import OnceboxError
 from oncebox_service.presenting.words import printable
 
@@ -40,12 +41,15 @@ def complain(text: str) -> None:
 
 def complain_of(error: Exception) -> None:
     """Print an error of Oncebox's own, or one of the database's."""
-    complain(
-        str(error)
-        if isinstance(error, OnceboxError)
-        else f"The database failed: {describe(error)}\n"
-        "Check that it is running (`oncebox up` runs the private one), and that its URL is right."
-    )
+    if isinstance(error, OnceboxError):
+        complain(str(error))
+    elif sqlstate(error) == LockNotAvailable.sqlstate:
+        complain("Another transaction holds a lock that this needs. Run the command again.")
+    else:
+        complain(
+            f"The database failed: {describe(error)}\n"
+            "Check that it is running (`oncebox up` runs the private one), and that its URL is right."
+        )
 
 
 def print_json(value: Any) -> None:

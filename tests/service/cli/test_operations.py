@@ -198,3 +198,12 @@ def test_a_bad_setting_names_its_flag(box):
         "--lease or ONCEBOX_LEASE is not valid. Write a number with"
         in box.cli("dispatch", "--lease", "30").err
     )
+
+
+def test_an_order_that_meets_a_lock_says_to_repeat_it(box):
+    locker = box.connect()
+    locker.execute("SELECT FROM oncebox.lineage FOR UPDATE")
+    refused = box.cli("recover")
+    assert (refused.code, "Run the command again" in refused.err) == (1, True)
+    locker.rollback()
+    assert box.cli("recover").code == 0
