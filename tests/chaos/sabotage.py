@@ -95,8 +95,9 @@ class Safeguard:
 _LOST_REPLIES = (faults.drop_replies, faults.hang_the_provider)
 _FAILOVERS = (faults.fail_over_with_loss, *[faults.refuse_repeats] * 4)
 SAFEGUARDS = {
+    # Two of the three dispatchers are cut off, since one may hold only calls that are safe to repeat.
     "fence": Safeguard(
-        remove_fence, deck=(faults.cut_a_dispatcher_off, *[faults.cut_connections] * 9)
+        remove_fence, deck=(faults.cut_a_dispatcher_off, *[faults.cut_connections] * 4)
     ),
     "sticky-doubt": Safeguard(remove_sticky_doubt, deck=(faults.refuse_repeats,)),
     "key-window": Safeguard(remove_key_window, deck=(faults.forget_keys,)),
