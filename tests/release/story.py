@@ -8,6 +8,7 @@ import sys
 from datetime import UTC, datetime
 from decimal import Decimal
 
+from tests.release import conversations
 from tests.support.http_provider import answer
 from tests.support.kinds import http_kind, kind, order, purchase_kind
 from tests.support.processes import Process
@@ -56,7 +57,7 @@ def begin(box, provider):
         f"""CREATE TABLE suppliers AS SELECT 'SUP-42' AS id, true AS active, 38.0 AS price;
             CREATE ROLE {AGENT_ROLE}"""
     )
-    box.apply("released", **KINDS)
+    box.apply("released", **KINDS, **conversations.KINDS)
     _run(box, "grant", AGENT_ROLE, "--kind", "charge")
     tokens = {
         "bot": _run(box, "token", "create", "bot", "--role", "agent", "--kind", "charge"),
@@ -64,6 +65,7 @@ def begin(box, provider):
     }
     _run(box, "token", "revoke", "gone")
     dispatcher = _dispatcher(box)
+    conversations.begin(box, provider)
 
     def leave(state, *effect, reply=None, **options):
         provider.then(*filter(None, [reply]))
