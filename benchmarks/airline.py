@@ -13,7 +13,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import groupby
 
 import oncebox
-from benchmarks.rig import ONCEBOX, running
+from benchmarks.rig import ONCEBOX, running, sql
 
 
 class Airline(ThreadingHTTPServer):
@@ -66,7 +66,7 @@ def afterwards(messages):
     return messages * 2
 
 
-def replay(rig, recording, deliveries, **keys):
+def replay(rig, recording, deliveries):
     conversations = recording["conversations"]
     with rig.database() as url, Airline(conversations) as airline:
         body = {"conversation": "run.conversation", "event": "event_key"}
@@ -76,7 +76,7 @@ def replay(rig, recording, deliveries, **keys):
             "json": {name: f"{{{{ {value} }}}}" for name, value in body.items()},
         }
         kinds = {
-            name: {"schema": tool["parameters"], "repeat": "at_most_once", "http": http} | keys
+            name: {"schema": tool["parameters"], "repeat": "at_most_once", "http": http}
             for name, tool in recording["tools"].items()
         }
         rig.outbox(url, **kinds)
@@ -93,6 +93,7 @@ def replay(rig, recording, deliveries, **keys):
         dispatch = [*ONCEBOX, "dispatch", "--database-url", url]
         with running(dispatch, quiet=True), ThreadPoolExecutor(4) as threads:
             list(threads.map(converse, conversations))
+        stops = sql(url, "SELECT count(*) FROM oncebox.stopped_call")
         outbox.engine.dispose()
         airline.shutdown()
     real = {
@@ -103,15 +104,13 @@ def replay(rig, recording, deliveries, **keys):
     sent, meant = (sum(map(len, each.values())) for each in (airline.ledger, real))
     return (
         f"{len(real) - len(wrong)} of {len(real)} end as they really did, with {sent} actions for {meant}"
-        + (f"; not {', '.join(wrong[:10])}" if wrong else "")
+        f" and {stops} calls stopped" + (f"; not {', '.join(wrong[:10])}" if wrong else "")
     )
 
 
 def run(rig, path):
     recording = json.loads(path.read_bytes())
     logging.getLogger("oncebox").setLevel(logging.ERROR)  # Each conflict would log its advice.
-    safe = {"several": 10, "may_correct": True}
-    print("Recorded conversations, with each message delivered twice")
-    print("  Again at once:", replay(rig, recording, at_once, **safe), flush=True)
-    print("  Again after the last message:", replay(rig, recording, afterwards, **safe), flush=True)
-    print("  Without `several` and `may_correct`:", replay(rig, recording, at_once))
+    print("Recorded conversations, with each message delivered twice and no option on any kind")
+    print("  Again at once:", replay(rig, recording, at_once), flush=True)
+    print("  Again after the last message:", replay(rig, recording, afterwards))

@@ -1,4 +1,4 @@
-"""Migrate a million effects from 0.1.0, while its own library records and its own dispatcher sends."""
+"""Migrate a million effects from the last release, while a caller records by SQL."""
 
 import json
 import os
@@ -13,14 +13,20 @@ from benchmarks.history import multiply, record
 from benchmarks.rig import ONCEBOX, running, sql
 from oncebox_service.postgres import provision
 
-RELEASE, EFFECTS = "95fd6e2", 1_000_000
+RELEASE, EFFECTS = "d2a3f1d", 1_000_000
 CALLER = """
-import itertools, sys, time, oncebox
-outbox = oncebox.Outbox(sys.argv[1])
+import itertools, sys, time, psycopg
+connection = psycopg.connect(sys.argv[1], autocommit=True, prepare_threshold=None)
+payload = '{"customer_id": "C", "amount": 1, "currency": "MXN"}'
 for number in itertools.count():
     began = time.monotonic()
-    with outbox.engine.begin() as connection:
-        outbox.record(connection, "charge", number, {"customer_id": "C", "amount": 1, "currency": "MXN"})
+    for tries_left in (2, 1, 0):
+        try:
+            connection.execute("SELECT id FROM oncebox.record('charge', %s, %s)", [str(number), payload])
+            break
+        except psycopg.ProgrammingError:
+            print("  A record failed, and was made again", flush=True)
+            assert tries_left
     with open(sys.argv[2], "a") as log:
         print(began, time.monotonic() - began, file=log)
     time.sleep(0.01)
@@ -32,7 +38,9 @@ def released_source(folder):
     folder.mkdir(exist_ok=True)
     archive = subprocess.check_output(["git", "archive", RELEASE], cwd=Path(__file__).parent.parent)
     subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
-    parts = (str(folder / each) for each in ("library", "dispatcher", "service", "migrations"))
+    parts = (
+        str(folder / each) for each in ("library", "core", "dispatcher", "service", "migrations")
+    )
     return {"PYTHONPATH": os.pathsep.join(parts)}
 
 
@@ -65,17 +73,15 @@ def run(rig, repeats, count):
         sql(url, "VACUUM ANALYZE", "CHECKPOINT")
         rig.clear_ledger()
         log.write_text("")
-        with running([*ONCEBOX, "dispatch", "--log-level", "error"], **old) as dispatcher:
-            with running([sys.executable, "-c", CALLER, url, log], **old) as caller:
-                rig.await_requests(200, dispatcher, caller)
-                began = time.monotonic()
-                provision.migrate(url)
-                ended = time.monotonic()
-                time.sleep(2)
-                assert caller.poll() is None, "a record failed"
-            while sql(url, "SELECT count(*) FROM oncebox.effect WHERE finished_at IS NULL"):
-                assert dispatcher.poll() is None, "the dispatcher has died"
-                time.sleep(0.2)
+        with running([sys.executable, "-c", CALLER, url, log]) as caller:
+            time.sleep(2)
+            began = time.monotonic()
+            provision.migrate(url)
+            ended = time.monotonic()
+            time.sleep(2)
+            assert caller.poll() is None, "a record failed"
+        drain = [*ONCEBOX, "dispatch", "--until-idle", "--database-url", url]
+        subprocess.run(drain, check=True, capture_output=True)
         time.sleep(0.2)
         keys = [key for *_, key in rig.ledger()]
         assert (
@@ -85,6 +91,6 @@ def run(rig, repeats, count):
         )
     records = [tuple(map(float, line.split())) for line in log.read_text().splitlines()]
     during = sorted(took * 1000 for at, took in records if at <= ended and at + took >= began)
-    print(f"Migrating {EFFECTS:,} effects from 0.1.0 took {ended - began:.1f} s")
+    print(f"Migrating {EFFECTS:,} effects took {ended - began:.1f} s")
     print(f"  {len(during):,} records: median {median(during):.1f} ms, longest {during[-1]:.0f} ms")
-    print(f"  None failed, and each of {len(keys):,} was sent once")
+    print(f"  Each of {len(keys):,} was sent once")

@@ -2,6 +2,6 @@ apiVersion: v2
 name: oncebox
 description: A transactional outbox and effect dispatcher for AI agents.
 type: application
-version: 0.2.0
-appVersion: 0.2.0
+version: 0.3.0
+appVersion: 0.3.0
 kubeVersion: ">=1.27.0-0"

@@ -33,20 +33,21 @@ def test_the_story_sends_each_thing_once_however_often_it_is_played(box, monkeyp
         "ch_1 was paid in USD",
         'text = "Let me look."',
         "a person's approval",
+        "the same request has been made before",
         "reminder: changed",
         "is accepted by the provider",
         "has arrived: settled",
         "has arrived: duplicate",
     ):
         assert said in printed
-    assert box.counts() == {"done": 6, "cancelled": 1, "awaiting_approval": 3}
+    assert box.counts() == {"done": 6, "cancelled": 1, "failed": 1, "awaiting_approval": 2}
     conversation = box.cli("show", 1).out.partition("CONVERSATION")[2]
     assert re.findall(r"MSG-\S+", conversation) == [
         "MSG-1",
         "MSG-1",
         "MSG-1#2",
+        "MSG-1#2",
         "MSG-1",
-        "MSG-2",
         "MSG-3",
     ]
 

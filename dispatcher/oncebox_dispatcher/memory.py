@@ -9,7 +9,7 @@ from datetime import datetime
 import msgspec
 
 from oncebox._jsontext import encode
-from oncebox_core.operations.rewinding import Recollection
+from oncebox_core.operations.rewinding import Recollection, may_change_key
 from oncebox_core.store.effects.moves import Started
 from oncebox_core.store.rewinds.lost_claims import Claimed
 from oncebox_core.store.rewinds.witnesses import LIVE_SECONDS, Beaten, LastCommits
@@ -81,18 +81,12 @@ class Memory:
         self.last = replace(self.last, effect=first.job.id, attempt=first.number)
         if first.kind.can_happen_twice:
             by_id = {each.id: each for each in started}
-            calls = [
-                (
-                    job.key,
-                    job.tenant,
-                    job.generation,
-                    by_id[job.id].catalog_version,
-                    by_id[job.id].account,
-                )
-                for job in (each.job for each in attempts)
-            ]
+            calls = [_remembered(each, by_id[each.job.id]) for each in attempts]
             claim = Claimed(first.job.kind, first.job.id, first.number, msgspec.Raw(encode(calls)))
-            self._claims[first.kind.replays_alike].add(self._begun, len(calls), claim)
+            is_safe = first.kind.replays_alike and not any(
+                may_change_key(each.job, each.kind) for each in attempts
+            )
+            self._claims[is_safe].add(self._begun, len(calls), claim)
 
     def recall(self, beat: int) -> Recollection:
         """What may have committed after this heartbeat."""
@@ -108,3 +102,10 @@ class Memory:
         return Recollection(
             claims, [name for name, seen in self._peers.items() if seen > beat], dropped_upto < beat
         )
+
+
+def _remembered(attempt: Attempt, started: Started) -> tuple[object, ...]:
+    """One call, as `Claimed` describes it."""
+    job = attempt.job
+    call = job.key, job.tenant, job.generation, started.catalog_version, started.account
+    return (*call, job.event_key, job.payload_digest) if may_change_key(job, attempt.kind) else call

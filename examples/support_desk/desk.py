@@ -12,7 +12,7 @@ SAFE = {"repeat": "at_most_once", "bound": ["customer_id"]}
 SAFE |= {"per_tenant": True, "connection": "helpdesk"}
 
 
-@oncebox.effect(**SAFE, may_correct=True, refused=[helpdesk.Declined])
+@oncebox.effect(**SAFE, refused=[helpdesk.Declined])
 def refund(call: Call, customer_id: str, charge: str, cents: int, currency: str = "EUR") -> dict:
     """Refund part of a charge."""
     made = helpdesk.refund(call.connection, customer_id, charge, cents, currency)
@@ -21,7 +21,7 @@ def refund(call: Call, customer_id: str, charge: str, cents: int, currency: str 
     return made
 
 
-@oncebox.effect(**SAFE, several=3, may_differ=["text"])
+@oncebox.effect(**SAFE, each_call=True, may_differ=["text"])
 def reply(call: Call, customer_id: str, text: str) -> dict:
     """Write to the customer."""
     return helpdesk.send(call.connection, customer_id, text)

@@ -24,7 +24,7 @@ from oncebox.errors import (
     WrongState,
 )
 from oncebox.functions import effect
-from oncebox.models import Call, Decision, Effect, Intent, Receipt
+from oncebox.models import Call, Decision, Effect, Intent, Receipt, Sentence
 from oncebox.outbox import Outbox
 from oncebox.states import State
 from oncebox.tools import Plan, ToolResult, Tools
@@ -52,6 +52,7 @@ __all__ = [
     "Receipt",
     "Refused",
     "SchemaOutdated",
+    "Sentence",
     "State",
     "TooLarge",
     "ToolResult",

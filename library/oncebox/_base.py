@@ -5,22 +5,25 @@ import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 
 from oncebox._bindings import BoundKind, bind
-from oncebox._event_keys import event_key
+from oncebox._event_keys import event_key, found
+from oncebox._frameworks import framework_claims
 from oncebox._jsontext import differing, dumps, loads
-from oncebox._limits import checked_json
+from oncebox._limits import checked_json, checked_name
 from oncebox._postgres.reading import no_such_effect
+from oncebox._postgres.recording import PlannedCall, PlanVerdict
 from oncebox._tenants import checked_tenant
-from oncebox.errors import InvalidInput, WaitTimeout
+from oncebox.errors import InvalidInput, NotFound, WaitTimeout
 from oncebox.models import Decision, Effect, Intent, Key, KindInfo, Receipt
-from oncebox.states import AT_REST
-from oncebox.tools import FunctionCall, Plan, Tools
+from oncebox.states import ANSWERABLE, AT_REST, State
+from oncebox.tools import CheckedCall, Plan, Tools
 
 EffectRef = int | Receipt | Effect
 DEFAULT_DECISION = "default"
@@ -46,6 +49,12 @@ class _Run(msgspec.Struct, forbid_unknown_fields=True):
     traceparent: str | None = None
     conversation: _Name | None = None
     execution: _Name | None = None
+    agent: _Name | None = None
+    resumed: bool | None = None
+    kinds: list[str] | None = None
+    bound: list[str] | None = None
+    on_doubt: Literal["stop", "review"] | None = None
+    call_id: _Name | None = None
 
 
 class BaseOutbox(ABC):
@@ -62,7 +71,7 @@ class BaseOutbox(ABC):
         key: Key | None = None,
         tenant: Key | None = None,
     ) -> Effect | None:
-        """A committed effect, by its id or receipt, or by its kind and key."""
+        """A committed effect, by its id or receipt. By kind and key, it is the one that stands."""
 
     @abstractmethod
     def effects(
@@ -89,27 +98,67 @@ class BaseOutbox(ABC):
         tenant: str | None,
     ) -> Decision: ...
 
-    def wait(self, effect: EffectRef, timeout: float = 30.0) -> Effect:
+    @abstractmethod
+    def _judge_planned(
+        self, kind: str, payload: dict[str, Any], earlier: list[PlannedCall], run: Mapping[str, Any]
+    ) -> PlanVerdict: ...
+
+    def wait(
+        self,
+        effect: EffectRef | None = None,
+        timeout: float = 30.0,
+        *,
+        kind: str | None = None,
+        key: Key | None = None,
+        tenant: Key | None = None,
+    ) -> Effect:
         """Wait until a committed effect has ended, is accepted or is in doubt. It holds no connection.
 
         Raises `WaitTimeout` after `timeout` seconds. The effect carries on regardless.
         """
-        if (
-            current := self._poll(partial(self._at_rest, effect), timeout, time.monotonic())
-        ) is None:
-            current = self._existing(effect)
-        if current.state not in AT_REST:
-            raise WaitTimeout(current)
-        return current
+
+        def current() -> Effect:
+            if effect is not None:
+                return self._existing(effect)
+            if (standing := self.get(kind=kind, key=key, tenant=tenant)) is None:
+                raise NotFound(
+                    f"No {kind} has that key. Check it, and that its transaction has committed."
+                )
+            return standing
+
+        last = (
+            self._poll(lambda: _if_in(AT_REST, current()), timeout, time.monotonic()) or current()
+        )
+        if last.state not in AT_REST:
+            raise WaitTimeout(last)
+        return last
+
+    def commit_and_wait(self, intent: Intent, seconds: float, *, each_call: bool = True) -> Receipt:
+        """Record one effect, and wait for its result. `each_call` is false if the kind is known to lack it.
+
+        Under `each_call`, the database must learn that a result has reached the model. Asking again
+        under the call's id tells it so.
+        """
+        run = intent.run or {}
+        asks_again = each_call and seconds > 0 and run.get("execution") is not None
+        if asks_again and run.get("call_id") is None:
+            intent = replace(intent, run={**run, "call_id": fresh_id()})
+        first = self.commit(intent)
+        receipt = self.await_receipt(first, seconds, intent.payload)
+        if asks_again and first.state != receipt.state in (State.DONE, State.FAILED):
+            # The result must reach the model regardless. An equal call is then taken for a loop once.
+            with suppress(Exception):
+                self.commit(intent)
+        return receipt
 
     def await_receipt(
         self, receipt: Receipt, seconds: float, payload: Mapping[str, Any] | None = None
     ) -> Receipt:
-        """The receipt as it stands once its effect has ended, or once the time is up.
+        """The receipt as it stands once its effect has ended or needs a person, or the time is up.
 
         `payload` is the call's own. A person or another run may replace it during the wait.
         """
-        if seconds <= 0 or receipt.state in AT_REST:
+        if seconds <= 0 or receipt.state in ANSWERABLE:
             return receipt
         began = time.monotonic()
         effect = (
@@ -117,8 +166,10 @@ class BaseOutbox(ABC):
             or self._poll(partial(self._receipt_at_rest, receipt), seconds, began)
             or self._existing(receipt)
         )
-        standing = ("state", "result", "reason", "reply", "correctable")
-        receipt = replace(receipt, **{name: getattr(effect, name) for name in standing})
+        standing = {name: getattr(effect, name) for name in ("state", "result", "reason", "reply")}
+        # A racing delivery may have corrected it already. This one must hear the refusal all the same.
+        is_refusal = effect.correctable or effect.followed_by is not None
+        receipt = replace(receipt, **standing, correctable=is_refusal)
         if payload is None or effect.revision == 1 or effect.erased:
             return receipt
         fields = {
@@ -133,22 +184,18 @@ class BaseOutbox(ABC):
         self, look: Callable[[], Effect | None], seconds: float, began: float
     ) -> Effect | None:
         """It looks less often as time passes, and so adds at most a sixth to the wait."""
-        while (found := look()) is None and (waited := time.monotonic() - began) < seconds:
+        while (seen := look()) is None and (waited := time.monotonic() - began) < seconds:
             pause = min(max(waited / 6, _QUICKEST_POLL_SECONDS), _SLOWEST_POLL_SECONDS)
             self._sleep(min(pause, seconds - waited))
-        return found
+        return seen
 
     def _existing(self, effect: EffectRef) -> Effect:
         if (current := self.get(effect)) is None:
             raise no_such_effect(effect_id(effect))
         return current
 
-    def _at_rest(self, effect: EffectRef) -> Effect | None:
-        current = self._existing(effect)
-        return current if current.state in AT_REST else None
-
     def _receipt_at_rest(self, receipt: Receipt) -> Effect | None:
-        return self._at_rest(receipt)
+        return _if_in(ANSWERABLE, self._existing(receipt))
 
     def _receipt_soon_at_rest(self, receipt: Receipt, seconds: float) -> Effect | None:
         return None
@@ -162,16 +209,23 @@ class BaseOutbox(ABC):
         name: str = DEFAULT_DECISION,
         run: Mapping[str, Any] | None = None,
         tenant: Key | None = None,
+        resumed: bool = False,
     ) -> Plan[Decision]:
         """Tools that validate and collect. `plan.record(session)` then records the decision."""
-        event, owner = self._event(key, run), checked_tenant(tenant)
+        event, owner, known = self._event(key, run), checked_tenant(tenant), self.kinds()
+        offered = bind(known, bound, kinds, owner)
+        claims = _of_block(run, offered, known, name, resumed)
 
         def decide(session: Any, effects: list[Intent], more: Mapping[str, Any]) -> Decision:
-            return self._decide_plan(
-                session, event, effects, name, {**(run or {}), **more} or None, owner
-            )
+            # By now the model has finished, and cannot be asked whether a doubtful call is meant.
+            whole = {**claims, "on_doubt": "review", **more}
+            return self._decide_plan(session, event, effects, name, whole, owner)
 
-        return Plan(bind(self.kinds(), bound, kinds, owner), event, decide)
+        def judge(kind: str, payload: dict[str, Any], earlier: list[PlannedCall]) -> PlanVerdict:
+            outbox = self._for_functions()
+            return outbox._judge_planned(kind, payload, earlier, {"bound": claims.get("bound")})  # noqa: SLF001
+
+        return Plan(offered, event, decide, judge, self._run_async)
 
     def tools(
         self,
@@ -182,11 +236,18 @@ class BaseOutbox(ABC):
         run: Mapping[str, Any] | None = None,
         wait: float = DEFAULT_TOOL_WAIT_SECONDS,
         tenant: Key | None = None,
+        name: str = DEFAULT_DECISION,
+        resumed: bool = False,
     ) -> Tools:
-        """Tools that commit each call, and wait up to `wait` seconds for its result."""
-        owner = checked_tenant(tenant)
-        offered = bind(self.kinds(), bound, kinds, owner)
-        return self.tools_for(offered, key, run, wait, new_execution(), owner)
+        """Tools that commit each call, and wait up to `wait` seconds for its result.
+
+        Two agents on one event each give a `name`. With `resumed`, the run knows its event's earlier answers.
+        """
+        owner, known = checked_tenant(tenant), self.kinds()
+        offered = bind(known, bound, kinds, owner)
+        return self.tools_for(
+            offered, key, _of_block(run, offered, known, name, resumed), wait, owner
+        )
 
     def tools_for(
         self,
@@ -194,22 +255,22 @@ class BaseOutbox(ABC):
         key: Key,
         run: Mapping[str, Any] | None,
         wait: float,
-        execution: str | None = None,
         tenant: str | None = None,
     ) -> Tools:
-        """`execution` is used unless `run` has one. A kind with no use for it keeps its run as given."""
+        """Their calls are a model's if `run` has an execution."""
         event = self._event(key, run)
-        marked = {**(run or {}), "execution": (run or {}).get("execution") or execution}
-        uses_it = {each.kind.name for each in kinds if each.kind.several or each.kind.may_correct}
 
-        def commit(
-            kind: str, payload: dict[str, Any], function: FunctionCall | None = None
-        ) -> Receipt:
-            outbox, run_at = (self._for_functions(), function.run_at) if function else (self, None)
-            claims = marked if execution and (function or kind in uses_it) else run
-            receipt = outbox.commit(Intent(kind, payload, event, claims, run_at, tenant))
-            is_for_later = run_at is not None and run_at.timestamp() > time.time() + wait
-            return outbox.await_receipt(receipt, 0 if is_for_later else wait, payload)
+        def commit(call: CheckedCall) -> Receipt:
+            kind, claims = call.kind.kind, run
+            if run and run.get("execution"):
+                own = {} if call.call_id is None else {"call_id": call.call_id}
+                claims = {**run, **framework_claims(kind.name), **own}
+            is_for_later = call.run_at is not None and call.run_at.timestamp() > time.time() + wait
+            return (self._for_functions() if call.function else self).commit_and_wait(
+                Intent(kind.name, call.payload, event, claims, call.run_at, tenant),
+                0 if is_for_later else wait,
+                each_call=kind.each_call,
+            )
 
         return Tools(kinds, event, commit, self._run_async)
 
@@ -223,6 +284,8 @@ class BaseOutbox(ABC):
             msgspec.convert(loads(dumps(checked_json("run", run or {}))), _Run)
         except msgspec.ValidationError as error:
             raise InvalidInput(f"Correct `run`: {error}.") from None
+        for field in ("execution", "agent"):
+            found(f"run.{field}", (run or {}).get(field) or "")
         return event_key(key)
 
     async def _run_async(self, call: Callable[..., Any], *arguments: Any) -> Any:
@@ -243,5 +306,29 @@ def effect_id(effect: EffectRef) -> int:
         ) from None
 
 
-def new_execution() -> str:
+def _if_in(states: frozenset[State], effect: Effect) -> Effect | None:
+    return effect if effect.state in states else None
+
+
+def _of_block(
+    run: Mapping[str, Any] | None,
+    offered: list[BoundKind],
+    known: list[KindInfo],
+    name: str,
+    resumed: bool,
+) -> dict[str, Any]:
+    """The run of a block's calls. It leaves out what the database assumes anyway."""
+    if not checked_name("name", name).strip():
+        raise InvalidInput("The name is empty. Name the agent, or leave the name out.")
+    claims = {
+        "agent": None if name == DEFAULT_DECISION else str(name),
+        "resumed": resumed,
+        "kinds": [each.kind.name for each in offered] if len(offered) < len(known) else None,
+        "bound": [field for each in offered for field in each.fixed_by_caller],
+    }
+    given = {field: value for field, value in (run or {}).items() if value is not None}
+    return {"execution": fresh_id(), **{f: v for f, v in claims.items() if v}, **given}
+
+
+def fresh_id() -> str:
     return str(uuid.uuid4())

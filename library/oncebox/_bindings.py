@@ -50,6 +50,11 @@ class BoundKind:
     def description(self) -> str:
         return self.kind.description or f"{self.kind.name.replace('_', ' ').capitalize()}."
 
+    @property
+    def fixed_by_caller(self) -> list[str]:
+        """The fields that are bound only here, and not in the catalog, each as KIND.FIELD."""
+        return [f"{self.kind.name}.{name}" for name in self.values if name not in self.kind.bound]
+
     @cached_property
     def parameters(self) -> dict[str, Any]:
         """The kind's schema as a model gets it, without the bound fields."""
@@ -76,7 +81,7 @@ class BoundKind:
 
     def without_bound(self, stands: dict[str, Any] | None) -> dict[str, Any] | None:
         """What a model may be told of the version that stands."""
-        if not stands or "payload" not in stands:
+        if not stands or not stands.get("payload"):
             return stands
         return stands | {
             "payload": {n: v for n, v in stands["payload"].items() if n not in self.hidden}

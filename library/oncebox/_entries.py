@@ -11,7 +11,7 @@ from oncebox._jsontext import encode
 from oncebox._postgres.recording import Entry
 from oncebox._tenants import checked_tenant
 from oncebox.errors import InvalidInput, TooLarge
-from oncebox.models import Intent
+from oncebox.models import Intent, StoppedIntent
 
 IntentLike = Intent | Mapping[str, Any]
 
@@ -53,6 +53,7 @@ def to_entry(intent: Intent, *, keyed: bool) -> Entry:
         run=checked_run(intent.run),
         run_at=None if intent.run_at is None else checked_run_at(intent.run_at),
         tenant=checked_tenant(intent.tenant),
+        stopped=isinstance(intent, StoppedIntent),
     )
 
 

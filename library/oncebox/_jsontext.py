@@ -99,7 +99,18 @@ def as_text(value: Any) -> str:
 def differing(first: Mapping[str, Any], second: Mapping[str, Any]) -> set[str]:
     """The fields in which two payloads differ."""
     first, second = loads(dumps([first, second]))  # This makes 19.99 equal Decimal("19.99").
-    return {name for name in {*first, *second} if first.get(name, ...) != second.get(name, ...)}
+    return {
+        name for name in {*first, *second} if not _same(first.get(name, ...), second.get(name, ...))
+    }
+
+
+def _same(first: Any, second: Any) -> bool:
+    """Python takes true for 1, and JSON does not."""
+    if isinstance(first, dict) and isinstance(second, dict):
+        return first.keys() == second.keys() and all(_same(first[n], second[n]) for n in first)
+    if isinstance(first, list) and isinstance(second, list):
+        return len(first) == len(second) and all(map(_same, first, second))
+    return bool(first == second) and isinstance(first, bool) == isinstance(second, bool)
 
 
 def brief(value: object, limit: int) -> str:

@@ -1,4 +1,7 @@
-"""A receipt in words that a model or a person can act on. None of them holds the key."""
+"""Every sentence that a model is told. Each says what happened, what did not, and what to do next.
+
+None of them holds the key.
+"""
 
 from typing import TYPE_CHECKING, Any
 
@@ -11,15 +14,80 @@ if TYPE_CHECKING:
 _LONGEST_VALUE, _LONGEST_REPLY = 300, 1000
 
 
+_NOT_CARRIED_OUT = "This call was not carried out"
+_NOTHING_AGAIN = "Nothing was done again, because this call repeats an earlier one."
+DOUBTS = {
+    "other_choice": "an earlier run for this event chose otherwise",
+    "same_things": "it names the same things as an earlier call",
+    "same_request": "the same request has been made before",
+    "late_correction": "it follows a refusal that may have been dealt with in another way by now",
+}
+_TWIN_STATES = {
+    State.DONE: "is done",
+    State.FAILED: "has failed",
+    State.REJECTED: "was rejected",
+    State.CANCELLED: "was cancelled",
+    State.IN_DOUBT: "may or may not have happened",
+    State.ACCEPTED: "is accepted by the provider",
+    State.AWAITING_APPROVAL: "waits for a person's approval",
+    "planned": "is planned",
+}
+
+
 def message_of(receipt: "Receipt") -> str:
+    kind, twins = receipt.kind, receipt.twins or []
+    if receipt.conflict_cause in DOUBTS:
+        return stopped(receipt.conflict_cause, twins)
     if receipt.outcome == "conflict":
-        return _conflict(receipt)
+        return _conflict(receipt) + _listed("What stands", twins)
+    standing = f"(effect {receipt.id}) and {_standing(receipt)}.{what_stands(receipt.stands)}"
+    if receipt.repeat in ("loop", "reworded"):
+        later = _listed("A later call may have changed what it did", twins)
+        return f"{_NOTHING_AGAIN} That {kind} was already recorded {standing}{later}"
     opening = {
-        "created": f"{receipt.kind} is recorded",
-        "replaced": f"The corrected {receipt.kind} is recorded",
-        "duplicate": f"{receipt.kind} was already recorded for this event",
+        "created": f"{kind} is recorded",
+        "replaced": f"The corrected {kind} is recorded",
+        "duplicate": f"{kind} was already recorded for this event",
     }[receipt.outcome]
-    return f"{opening} (effect {receipt.id}) and {_standing(receipt)}.{what_stands(receipt.stands)}"
+    return f"{opening} {standing}"
+
+
+def stopped(cause: str, twins: list[dict[str, Any]]) -> str:
+    return (
+        f"{_NOT_CARRIED_OUT}, because {DOUBTS[cause]}.{_listed('What there is already', twins)} "
+        "If that settles the request, go on without this call. Only if it is needed as well, "
+        "make it again; a person may then have to approve it."
+    )
+
+
+def _listed(opening: str, twins: list[dict[str, Any]]) -> str:
+    return f" {opening}: {'; '.join(map(_described, twins))}." if twins else ""
+
+
+def _described(twin: dict[str, Any]) -> str:
+    number = f" (effect {twin['id']})" if "id" in twin else ""
+    asked = f" with {brief(twin['payload'], _LONGEST_REPLY)}" if twin["payload"] else ""
+    why = f" ({twin['reason'].rstrip('.')})" if twin.get("reason") else ""
+    result = twin.get("result")
+    gave = "" if result is None else f", and its result is {brief(result, _LONGEST_REPLY)}"
+    state = _TWIN_STATES.get(twin["state"], "is not done yet")
+    return f"{twin['kind']}{number}{asked} {state}{why}{gave}"
+
+
+def planned(kind: str, *, needs_approval: bool) -> str:
+    when = "if a person approves it" if needs_approval else "once you finish"
+    return f"{kind} is planned, to run {when}; do not call it again."
+
+
+def already_planned(kind: str, stands: dict[str, Any] | None) -> str:
+    return (
+        f"Nothing more was planned, because {kind} is already planned; do not call it again."
+        f"{what_stands(stands)}"
+    )
+
+
+def planned_otherwise(kind: str, differs: list[str]) -> str:
+    return _no_room(f"{kind} is already planned", differs, "")
 
 
 def what_stands(stands: dict[str, Any] | None) -> str:
@@ -38,7 +106,7 @@ def what_stands(stands: dict[str, Any] | None) -> str:
 
 def too_many(kind: str) -> str:
     return (
-        f"{kind} has been called as often as one event allows, so this call was not recorded; "
+        f"{_NOT_CARRIED_OUT}, because {kind} has been called as often as one event allows; "
         "do not call it again, and tell a person if it is needed."
     )
 
@@ -46,16 +114,27 @@ def too_many(kind: str) -> str:
 def _conflict(receipt: "Receipt") -> str:
     if receipt.conflict_cause == "too_many":
         return too_many(receipt.kind)
-    opening = (
-        f"{receipt.kind} was already recorded for this event with a different "
-        f"{', '.join(receipt.differs)}, and that request stands (effect {receipt.id}, {receipt.state})"
-    )
+    earlier = f"{receipt.kind} was already recorded"
+    effect = f" (effect {receipt.id}, {receipt.state})"
     if receipt.conflict_cause == "no_execution":
-        return (
-            f"{opening}; to tell a further call from a rerun, the integrator must pass "
-            "run.execution, or the header X-Agent-Execution."
+        advice = (
+            "to tell a further call from a rerun, the integrator must pass run.execution, "
+            "or the header X-Agent-Execution"
         )
-    return f"{opening}; do not call it again, and tell a person if it is wrong."
+        return _no_room(earlier, receipt.differs, effect, advice)
+    return _no_room(earlier, receipt.differs, effect)
+
+
+def _no_room(
+    earlier: str,
+    differs: list[str],
+    effect: str,
+    advice: str = "do not call it again, and tell a person if it is wrong",
+) -> str:
+    return (
+        f"{earlier} for this event with a different {', '.join(differs)}, and that request "
+        f"stands{effect}. {_NOT_CARRIED_OUT}; {advice}."
+    )
 
 
 def _standing(receipt: "Receipt") -> str:
@@ -82,7 +161,9 @@ def _standing(receipt: "Receipt") -> str:
         case State.ACCEPTED:
             return "is accepted by the provider, which will finish it later; do not call it again"
         case State.AWAITING_APPROVAL:
-            return "waits for a person's approval; do not call it again"
+            return "waits for a person's approval, so it has not happened yet; do not call it again"
+        case _ if receipt.twins and receipt.repeat in (None, "rerun"):
+            return "is not carried out unless a person approves it; do not call it again"
         case _:
             return "is not done yet, but needs nothing more; do not call it again"
 

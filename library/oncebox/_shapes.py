@@ -88,7 +88,7 @@ class Shape:
 
     @cached_property
     def _sure_parts(self) -> list[dict[str, Any]]:
-        """The schemas that apply whatever the value. A choice counts if its only other is null."""
+        """The schemas that apply whatever the value. An `anyOf` of one schema and null is that schema."""
         parts: list[dict[str, Any]] = []
         waiting = list(self._given)
         while waiting:
@@ -122,5 +122,7 @@ def target_of(schema: dict[str, Any], root: dict[str, Any]) -> Any:
     found: Any = root
     for step in unquote(reference).split("/")[1:]:
         name = step.replace("~1", "/").replace("~0", "~")
+        if isinstance(found, list):
+            found = {str(place): item for place, item in enumerate(found)}
         found = found.get(name) if isinstance(found, dict) else None
     return found

@@ -57,6 +57,10 @@ class BridgedOutbox(Outbox):
         self._loop = asyncio.get_running_loop()
         return super().tools(*args, **kwargs)
 
+    def plan(self, *args: Any, **kwargs: Any) -> Plan[Decision]:
+        self._loop = asyncio.get_running_loop()
+        return super().plan(*args, **kwargs)
+
     def _for_functions(self) -> Outbox:
         """Some frameworks run an async tool on a loop of its own, where our connections cannot go."""
         is_at_home = self._is_bridged() and asyncio.get_running_loop() is self._loop
@@ -181,8 +185,18 @@ class AsyncOutbox:
         report = ProviderReport(kind, reference, outcome, result, provider_key, reason, tenant)
         return await run_bridged(lambda: self.bridged.recorder.settle(adapt_async(session), report))
 
-    async def wait(self, effect: EffectRef, timeout: float = 30.0) -> Effect:
-        return await run_bridged(self.bridged.wait, effect, timeout)
+    async def wait(
+        self,
+        effect: EffectRef | None = None,
+        timeout: float = 30.0,
+        *,
+        kind: str | None = None,
+        key: Key | None = None,
+        tenant: Key | None = None,
+    ) -> Effect:
+        return await run_bridged(
+            self.bridged.wait, effect, timeout, kind=kind, key=key, tenant=tenant
+        )
 
     async def kinds(self) -> list[KindInfo]:
         return await run_bridged(self.bridged.kinds)
@@ -197,10 +211,18 @@ class AsyncOutbox:
         name: str = DEFAULT_DECISION,
         run: Mapping[str, Any] | None = None,
         tenant: Key | None = None,
+        resumed: bool = False,
     ) -> Plan[Awaitable[Decision]]:
         """Await it, or enter it with `async with`. Its `record` is awaited too."""
         plan = await run_bridged(
-            self.bridged.plan, key, bound, kinds=kinds, name=name, run=run, tenant=tenant
+            self.bridged.plan,
+            key,
+            bound,
+            kinds=kinds,
+            name=name,
+            run=run,
+            tenant=tenant,
+            resumed=resumed,
         )
         return plan.recording_with(_decide_async)
 
@@ -214,10 +236,20 @@ class AsyncOutbox:
         run: Mapping[str, Any] | None = None,
         wait: float = DEFAULT_TOOL_WAIT_SECONDS,
         tenant: Key | None = None,
+        name: str = DEFAULT_DECISION,
+        resumed: bool = False,
     ) -> Tools:
         """Await them, or enter them with `async with`. Use `acall`, or a framework's async way."""
         return await run_bridged(
-            self.bridged.tools, key, bound, kinds=kinds, run=run, wait=wait, tenant=tenant
+            self.bridged.tools,
+            key,
+            bound,
+            kinds=kinds,
+            run=run,
+            wait=wait,
+            tenant=tenant,
+            name=name,
+            resumed=resumed,
         )
 
     async def note(self, run_id: Key, *, tenant: Key | None = None, **note: Any) -> None:

@@ -12,11 +12,12 @@ import httpx
 import msgspec
 
 from oncebox import _http_errors, _tracing
-from oncebox._base import DEFAULT_DECISION, BaseOutbox, EffectRef, effect_id
+from oncebox._base import DEFAULT_DECISION, BaseOutbox, EffectRef, effect_id, fresh_id
 from oncebox._entries import IntentLike, checked_run, checked_run_at, to_entries
 from oncebox._event_keys import checked_event_key
 from oncebox._jsontext import encode, loads
 from oncebox._limits import checked_json, checked_name
+from oncebox._postgres.recording import PlannedCall, PlanVerdict
 from oncebox._postgres.settling import Heard
 from oncebox._tenants import checked_tenant, plain_key
 from oncebox.errors import InvalidInput, NotFound, Unavailable
@@ -40,7 +41,8 @@ _LONGEST_PAUSE_SECONDS = 10
 class Client(BaseOutbox):
     """Every request is safe to repeat, so each is tried up to `tries` times.
 
-    When a reply is lost, the repeat finds the effect recorded and says `duplicate`.
+    When a reply is lost, the repeat finds the effect recorded and says `duplicate`. A model's call
+    carries an id, so its repeat gets the first answer.
     """
 
     def __init__(self, url: str, token: str, *, timeout: float = 30.0, tries: int = 6) -> None:
@@ -73,15 +75,15 @@ class Client(BaseOutbox):
         tenant: Key | None = None,
     ) -> Receipt:
         """Record one effect, and wait up to `wait` seconds for its result."""
-        return self.await_receipt(
-            self.commit(Intent(kind, payload, key, run, run_at, tenant)), wait, payload
-        )
+        return self.commit_and_wait(Intent(kind, payload, key, run, run_at, tenant), wait)
 
     def commit(self, intent: Intent) -> Receipt:
         (entry,) = to_entries([intent], keyed=True)
         self._event(entry.key or "", None)
         headers = {"Idempotency-Key": json.dumps(entry.key, ensure_ascii=False).encode()}
         if entry.run:
+            if entry.run.get("execution") is not None and entry.run.get("call_id") is None:
+                entry.run["call_id"] = fresh_id()
             headers["X-Agent-Claims"] = json.dumps(entry.run, default=float).encode()
         return self._request(
             Receipt,
@@ -124,18 +126,19 @@ class Client(BaseOutbox):
         tenant: Key | None = None,
     ) -> Effect | None:
         if isinstance(effect, Receipt | Effect):
-            # After a failover, its id may have been given to another effect.
             if checked_tenant(tenant) not in (None, effect.tenant):
                 return None
+            same = self.get(effect.id, tenant=effect.tenant)
+            if same and (same.kind, same.idempotency_key) == (effect.kind, effect.idempotency_key):
+                return same
+            # After a failover, its id may have been given to another effect.
             plain = plain_key(effect.tenant, effect.idempotency_key)
             return self.get(kind=effect.kind, key=plain, tenant=effect.tenant)
-        if effect is None:
-            wanted = {"kind": checked_name("kind", kind), "key": checked_name("key", key)}
-            found = self._request(_Effects, "GET", "/v1/effects", tenant, params=wanted).effects
-            by_key = {plain_key(each.tenant, each.idempotency_key): each for each in found}
-            return by_key.get(wanted["key"])
         try:
-            return self._request(Effect, "GET", f"/v1/effects/{effect_id(effect)}", tenant)
+            if effect is not None:
+                return self._request(Effect, "GET", f"/v1/effects/{effect_id(effect)}", tenant)
+            wanted = {"key": checked_name("key", key)}
+            return self._request(Effect, "GET", _tool_path(kind, "effect"), tenant, params=wanted)
         except NotFound:
             return None
 
@@ -181,7 +184,7 @@ class Client(BaseOutbox):
         return self._request(Heard, "POST", path, tenant, content=content).outcome
 
     def _amend(self, verb: str, kind: str, tenant: Key | None, **body: Any) -> Amendment:
-        path = f"/v1/tools/{quote(checked_name('kind', kind), safe='')}/{verb}"
+        path = _tool_path(kind, verb)
         return self._request(_Amended, "POST", path, tenant, content=encode(body)).outcome
 
     def note(self, run_id: Key, *, tenant: Key | None = None, **note: Any) -> None:
@@ -196,6 +199,12 @@ class Client(BaseOutbox):
         if re.search(r"[\0-\x1f\x7f]", event):
             raise InvalidInput("A key with a control character cannot travel in a header.")
         return event
+
+    def _judge_planned(
+        self, kind: str, payload: dict[str, Any], earlier: list[PlannedCall], run: Mapping[str, Any]
+    ) -> PlanVerdict:
+        content = encode({"payload": payload, "earlier": earlier, "run": run})
+        return self._request(PlanVerdict, "POST", _tool_path(kind, "plan"), content=content)
 
     def _decide_plan(
         self,
@@ -247,6 +256,10 @@ class _Amended(msgspec.Struct):
 
 class _Tools(msgspec.Struct):
     tools: list[KindInfo]
+
+
+def _tool_path(kind: str | None, verb: str) -> str:
+    return f"/v1/tools/{quote(checked_name('kind', kind), safe='')}/{verb}"
 
 
 def _answer(shape: type[T], response: httpx.Response) -> T:

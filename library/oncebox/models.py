@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from datetime import datetime
-from typing import Any, Literal
+from typing import Any, Literal, Self
 from uuid import UUID
 
 from oncebox._sentences import message_of
@@ -40,10 +40,17 @@ class Intent:
 
 
 @dataclass(frozen=True, slots=True)
+class StoppedIntent(Intent):
+    """A call that a plan has stopped. Its decision remembers it, and does not record it."""
+
+
+@dataclass(frozen=True, slots=True)
 class Receipt(_InState):
     """The answer to recording an effect.
 
-    `stands` has what stands where this call asked otherwise: fields of `payload`, and `run_at`.
+    `stands` gives the stored values that differ from this call's: fields of `payload`, and `run_at`.
+    `repeat` says how a model's call repeats the effect. `twins` describes the effects that make the
+    call doubtful, and any later one of its kind.
     `advice` is for the developer, and names the catalog key that would have let the call in.
     """
 
@@ -61,6 +68,8 @@ class Receipt(_InState):
     conflict_cause: str | None = None
     advice: str | None = None
     tenant: str | None = None
+    repeat: Literal["rerun", "loop", "reworded"] | None = None
+    twins: list[dict[str, Any]] | None = None
 
     @property
     def created(self) -> bool:
@@ -71,6 +80,11 @@ class Receipt(_InState):
         return self.outcome != "conflict" and self.state not in UNSUCCESSFUL
 
     @property
+    def answers_this_call(self) -> bool:
+        """Whether the effect's result can be given as this very call's, with no word of explanation."""
+        return self.outcome != "conflict" and not self.stands and self.repeat in (None, "rerun")
+
+    @property
     def message(self) -> str:
         """What a model or a person needs to hear in order to act."""
         return message_of(self)
@@ -79,6 +93,20 @@ class Receipt(_InState):
         """`advice` is left out, since workflow tools hand this whole object to a model."""
         shown = {name: value for name, value in as_dict(self).items() if name != "advice"}
         return shown | {"created": self.created, "ok": self.ok, "message": self.message}
+
+
+class Sentence(str):
+    """What a decorated function returns for the model in place of a result.
+
+    `receipt` is for your code. It is None if nothing was recorded, as for a wrong argument or in a plan.
+    """
+
+    receipt: Receipt | None
+
+    def __new__(cls, text: str, receipt: Receipt | None = None) -> Self:
+        sentence = super().__new__(cls, text)
+        sentence.receipt = receipt
+        return sentence
 
 
 @dataclass(frozen=True, slots=True)
@@ -132,6 +160,8 @@ class Effect(_InState):
     conversation: str | None = None
     tenant: str | None = None
     reference: str | None = None
+    followed_by: int | None = None
+    twins: list[int] | None = None
 
     @property
     def ok(self) -> bool:
@@ -171,6 +201,7 @@ class KindInfo:
     may_correct: bool = False
     per_tenant: bool = False
     tenants: list[str] | None = None
+    each_call: bool = False
 
 
 @dataclass(frozen=True, slots=True)

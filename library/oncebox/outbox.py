@@ -15,10 +15,11 @@ from oncebox._limits import checked_name
 from oncebox._postgres import reading, recording
 from oncebox._postgres.database import Database, connect, find_url
 from oncebox._postgres.handles import SyncHandle, adapt
+from oncebox._postgres.recording import PlannedCall, PlanVerdict
 from oncebox._postgres.settling import ProviderReport
 from oncebox._postgres.transactions import Transaction
 from oncebox._recorder import Recorder
-from oncebox._tenants import checked_tenant, tenants_key
+from oncebox._tenants import checked_tenant
 from oncebox.errors import Conflict
 from oncebox.models import (
     Amendment,
@@ -67,8 +68,7 @@ class DatabaseOutbox(BaseOutbox):
             if effect is not None:
                 return _if_of(tenant, reading.find_effect(tx, effect_id(effect)))
             name, plain = checked_name("kind", kind), checked_name("key", key)
-            stored = tenants_key(reading.whose(tx, name, tenant), plain)
-            return reading.find_by_key(tx, name, stored)
+            return reading.find_standing(tx, name, plain, reading.whose(tx, name, tenant))
 
     def effects(
         self, *, conversation: Key, kind: str | None = None, tenant: Key | None = None
@@ -147,6 +147,12 @@ class DatabaseOutbox(BaseOutbox):
                 # The transaction still commits, which keeps the conflict in the history.
                 receipt = conflict.receipt
         raise Conflict(receipt)
+
+    def _judge_planned(
+        self, kind: str, payload: dict[str, Any], earlier: list[PlannedCall], run: Mapping[str, Any]
+    ) -> PlanVerdict:
+        with self.transaction() as tx:
+            return recording.judge_planned(tx, kind, payload, earlier, run)
 
     def _decide_plan(
         self,

@@ -29,4 +29,6 @@ UNSUCCESSFUL = frozenset({State.FAILED, State.REJECTED, State.CANCELLED})
 ENDED = UNSUCCESSFUL | {State.DONE}
 # No dispatcher will send these again by itself.
 AT_REST = ENDED | {State.IN_DOUBT, State.ACCEPTED}
+# A call that waits for its result is answered in these, since a person may take days.
+ANSWERABLE = AT_REST | {State.AWAITING_APPROVAL}
 CANCELLABLE = frozenset({State.PROPOSED, State.WAITING, State.AWAITING_APPROVAL, State.READY})

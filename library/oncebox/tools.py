@@ -9,11 +9,13 @@ from datetime import datetime
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
+from oncebox import _sentences
 from oncebox._bindings import BoundKind
 from oncebox._blocks import Block
-from oncebox._jsontext import differing, dumps, parse_input
+from oncebox._jsontext import dumps, parse_input
+from oncebox._limits import checked_name
 from oncebox._payload_schema import describe_faults
-from oncebox._sentences import correctable, too_many, what_stands
+from oncebox._postgres.recording import PlannedCall, PlanVerdict
 from oncebox.adapters import CallableTool
 from oncebox.errors import (
     Conflict,
@@ -23,7 +25,7 @@ from oncebox.errors import (
     UnknownKind,
     suggest,
 )
-from oncebox.models import Intent, Receipt
+from oncebox.models import Intent, Receipt, StoppedIntent
 
 if TYPE_CHECKING:
     import agents
@@ -31,7 +33,7 @@ if TYPE_CHECKING:
     import pydantic_ai
 
 Arguments = Mapping[str, Any] | str
-Commit = Callable[..., Receipt]
+RunAsync = Callable[..., Awaitable[Any]]
 Recorded = TypeVar("Recorded")
 Other = TypeVar("Other")
 
@@ -66,11 +68,29 @@ class FunctionCall:
     run_at: datetime | None = None
 
 
-class Toolset(Block, ABC):
-    """Inside `with` it, the functions that have `@oncebox.effect` record through it too."""
+@dataclass(frozen=True, slots=True)
+class CheckedCall:
+    """A model's call, once its arguments have become a payload."""
 
-    def __init__(self, kinds: list[BoundKind], event_key: str) -> None:
+    kind: BoundKind
+    payload: dict[str, Any]
+    call_id: str | None = None
+    function: FunctionCall | None = None
+
+    @property
+    def run_at(self) -> datetime | None:
+        return self.function.run_at if self.function else None
+
+
+class Toolset(Block, ABC):
+    """Inside `with` it, the functions that have `@oncebox.effect` record through it too.
+
+    `run_async` runs a blocking call from a coroutine.
+    """
+
+    def __init__(self, kinds: list[BoundKind], event_key: str, run_async: RunAsync) -> None:
         self._event_key = event_key
+        self._run_async = run_async
         self._kinds = {each.kind.name: each for each in kinds}
         for kind in kinds:
             kind.require_fit_key(event_key)
@@ -78,8 +98,11 @@ class Toolset(Block, ABC):
     def __iter__(self) -> Iterator[Tool]:
         return (Tool(name, k.description, k.parameters) for name, k in self._kinds.items())
 
-    def call(self, name: str, arguments: Arguments) -> ToolResult:
-        """Run the model's call. Its mistakes come back as a result that it can act on."""
+    def call(self, name: str, arguments: Arguments, call_id: str | None = None) -> ToolResult:
+        """Run the model's call. Its mistakes come back as a result that it can act on.
+
+        With the model's `call_id`, running that same call again gives the same answer.
+        """
         if name not in self._kinds:
             return ToolResult(False, f"There is no tool named {name}. {suggest(name, self._kinds)}")
         kind = self._kinds[name]
@@ -88,11 +111,13 @@ class Toolset(Block, ABC):
                 arguments = parse_input(arguments or "{}", "payload")
             payload = kind.payload(arguments, self._event_key)
         except InvalidInput as error:
-            return ToolResult(False, correctable(error))
-        return self._answer(kind, payload, None)
+            return ToolResult(False, _sentences.correctable(error))
+        return self._answer(CheckedCall(kind, payload, call_id))
 
-    async def acall(self, name: str, arguments: Arguments) -> ToolResult:
-        return await self._off_the_loop(self.call, name, arguments)
+    async def acall(
+        self, name: str, arguments: Arguments, call_id: str | None = None
+    ) -> ToolResult:
+        return await self._off_the_loop(self.call, name, arguments, call_id)
 
     def call_function(self, call: FunctionCall) -> ToolResult:
         if (kind := self._kinds.get(call.name)) is None:
@@ -103,29 +128,24 @@ class Toolset(Block, ABC):
         try:
             payload = kind.keyable(call.read(kind), self._event_key)
         except InvalidInput as error:
-            return ToolResult(False, correctable(error))
-        return self._answer(kind, payload, call)
+            return ToolResult(False, _sentences.correctable(error))
+        return self._answer(CheckedCall(kind, payload, function=call))
 
     async def acall_function(self, call: FunctionCall) -> ToolResult:
         return await self._off_the_loop(self.call_function, call)
 
     async def _off_the_loop(self, call: Callable[..., ToolResult], *arguments: Any) -> ToolResult:
-        return call(*arguments)
+        result: ToolResult = await self._run_async(call, *arguments)
+        return result
 
-    def _answer(
-        self, kind: BoundKind, payload: dict[str, Any], function: FunctionCall | None
-    ) -> ToolResult:
+    def _answer(self, call: CheckedCall) -> ToolResult:
         try:  # Any other error here is not the model's to mend, so it is raised.
-            return self._take(kind, payload, function)
-        except Conflict as conflict:
-            return ToolResult(False, conflict.receipt.message, conflict.receipt)
+            return self._take(call)
         except InvalidPayload as error:
-            return ToolResult(False, correctable(error))
+            return ToolResult(False, _sentences.correctable(error))
 
     @abstractmethod
-    def _take(
-        self, kind: BoundKind, payload: dict[str, Any], function: FunctionCall | None
-    ) -> ToolResult: ...
+    def _take(self, call: CheckedCall) -> ToolResult: ...
 
     def openai(self) -> list[dict[str, Any]]:
         """For `tools=` of OpenAI's Chat Completions API."""
@@ -170,97 +190,125 @@ def _function(tool: Tool) -> dict[str, Any]:
 
 
 class Tools(Toolset):
-    """Tools that commit each call. `run_async` runs the blocking `commit` from a coroutine."""
+    """Tools that commit each call."""
 
     def __init__(
         self,
         kinds: list[BoundKind],
         event_key: str,
-        commit: Commit,
-        run_async: Callable[..., Awaitable[Any]],
+        commit: Callable[[CheckedCall], Receipt],
+        run_async: RunAsync,
     ) -> None:
-        super().__init__(kinds, event_key)
+        super().__init__(kinds, event_key, run_async)
         self._commit = commit
-        self._run_async = run_async
 
-    async def _off_the_loop(self, call: Callable[..., ToolResult], *arguments: Any) -> ToolResult:
-        result: ToolResult = await self._run_async(call, *arguments)
-        return result
-
-    def _take(
-        self, kind: BoundKind, payload: dict[str, Any], function: FunctionCall | None
-    ) -> ToolResult:
-        receipt = self._commit(kind.kind.name, payload, *filter(None, [function]))
-        told = replace(receipt, stands=kind.without_bound(receipt.stands))
+    def _take(self, call: CheckedCall) -> ToolResult:
+        try:
+            receipt = self._commit(call)
+        except Conflict as conflict:
+            receipt = conflict.receipt
+        told = replace(
+            receipt,
+            stands=call.kind.without_bound(receipt.stands),
+            twins=receipt.twins and list(map(self._without_bound, receipt.twins)),
+        )
         return ToolResult(receipt.ok, told.message, receipt)
+
+    def _without_bound(self, twin: dict[str, Any]) -> dict[str, Any]:
+        kind = self._kinds.get(twin["kind"])
+        return kind.without_bound(twin) or {} if kind else twin
 
 
 class Plan(Toolset, Generic[Recorded]):
-    """Tools that only validate and collect, so that no transaction is open while a model thinks."""
+    """Tools that only validate and collect, so that no transaction is open while a model thinks.
+
+    `judge` asks the database how a call stands to the plan's earlier calls of its kind.
+    """
 
     def __init__(
         self,
         kinds: list[BoundKind],
         event_key: str,
         decide: Callable[[Any, list[Intent], Mapping[str, Any]], Recorded],
+        judge: Callable[[str, dict[str, Any], list[PlannedCall]], PlanVerdict],
+        run_async: RunAsync,
     ) -> None:
-        super().__init__(kinds, event_key)
+        super().__init__(kinds, event_key, run_async)
         self.effects: list[Intent] = []
+        self._stopped: list[Intent] = []
+        # Each intent by its id, as it was judged. Holding it keeps that id from being used again.
+        self._judged: dict[int, tuple[Intent, PlannedCall]] = {}
+        self._answers: dict[str, ToolResult] = {}
         self._decide = decide
+        self._judge = judge
         self._is_closed = False
         self._lock = threading.Lock()  # Frameworks run a turn's tool calls side by side.
 
     def record(self, session: Any = None, *, run: Mapping[str, Any] | None = None) -> Recorded:
         """Record the collected effects as the event's decision. `run` adds to the plan's."""
         self._is_closed = True
-        return self._decide(session, self.effects, run or {})
+        return self._decide(session, [*self.effects, *self._stopped], run or {})
 
     def recording_with(self, wrap: "Callable[..., Other]") -> "Plan[Other]":
         """The same tools, whose `record` runs through `wrap(decide, *arguments)`."""
-        return Plan(list(self._kinds.values()), self._event_key, partial(wrap, self._decide))
+        kinds, decide = list(self._kinds.values()), partial(wrap, self._decide)
+        return Plan(kinds, self._event_key, decide, self._judge, self._run_async)
 
-    def _take(
-        self, kind: BoundKind, payload: dict[str, Any], function: FunctionCall | None
-    ) -> ToolResult:
-        name = kind.kind.name
+    def _take(self, call: CheckedCall) -> ToolResult:
+        name = call.kind.kind.name
         if self._is_closed:
             raise OnceboxError("This plan is recorded, so it can take no more calls. Make another.")
-        if faults := kind.schema.faults(payload):
+        if faults := call.kind.schema.faults(call.payload):
             raise InvalidPayload(describe_faults(name, faults), faults)
-        intent = Intent(name, payload, run_at=function.run_at if function else None)
         with self._lock:
-            if answer := _already_planned(kind, intent, self.effects):
-                return answer
-            self.effects.append(intent)
-        return ToolResult(True, f"{name} is planned, to run once you finish; do not call it again.")
+            if call.call_id is None:
+                return self._plan(call)
+            asked = dumps([name, checked_name("call id", call.call_id), call.payload])
+            if asked not in self._answers:
+                self._answers[asked] = self._plan(call)
+            return self._answers[asked]
+
+    def _plan(self, call: CheckedCall) -> ToolResult:
+        name, shown = call.kind.kind.name, call.kind.without_bound
+        earlier = [each for each in [*self.effects, *self._stopped] if each.kind == name]
+        verdict = PlanVerdict("create")
+        if earlier:
+            verdict = self._judge(name, call.payload, list(map(self._as_judged, earlier)))
+        if verdict.action == "repeat":
+            stands: dict[str, Any] = {"payload": verdict.stands} if verdict.stands else {}
+            if call.run_at not in (None, run_at := earlier[verdict.place - 1].run_at):
+                stands["run_at"] = run_at and run_at.isoformat()
+            return ToolResult(True, _sentences.already_planned(name, shown(stands)))
+        if verdict.action == "refuse":
+            return ToolResult(False, _no_room_for(name, verdict))
+        is_stopped = verdict.action == "stop"
+        intent = (StoppedIntent if is_stopped else Intent)(name, call.payload, run_at=call.run_at)
+        action = "review" if verdict.twins and not is_stopped else verdict.action
+        self._judged[id(intent)] = intent, PlannedCall(call.payload, verdict.names, action)
+        if is_stopped:
+            self._stopped.append(intent)
+            twins = [
+                {"kind": name, "state": "planned", "payload": earlier[place - 1].payload}
+                for place in verdict.twins or ()
+            ]
+            told = [shown(each) or each for each in twins]
+            return ToolResult(False, _sentences.stopped(verdict.cause or "", told))
+        self.effects.append(intent)
+        taken_up = [earlier[place - 1] for place in verdict.takes_up]
+        self._stopped = [each for each in self._stopped if each not in taken_up]
+        return ToolResult(True, _sentences.planned(name, needs_approval=action == "review"))
+
+    def _as_judged(self, intent: Intent) -> PlannedCall:
+        """The program may have added to `effects` itself."""
+        return self._judged.get(id(intent), (intent, PlannedCall(dict(intent.payload))))[1]
 
 
-def _already_planned(kind: BoundKind, intent: Intent, planned: list[Intent]) -> ToolResult | None:
-    """A plan is one execution in which nothing is refused, so its calls need only be compared."""
-    name, info, spelt = kind.kind.name, kind.kind, kind.schema.shape.with_defaults
-    identity = kind.identity(intent.payload)
-    earlier = [each for each in planned if each.kind == name]
-    earlier = [each for each in earlier if kind.identity(each.payload) == identity]
-    for each in earlier:
-        differs = sorted(differing(spelt(each.payload), spelt(intent.payload)))
-        if differs and info.several:
-            continue
-        if conflicts := [field for field in differs if field not in info.may_differ]:
-            logging.getLogger("oncebox").warning(
-                "%s was planned again for one event, with a different %s. If both calls are meant, "
-                "give the kind `several`, or `one_per` with the field that tells them apart.",
-                *(name, ", ".join(conflicts)),
-            )
-            return ToolResult(
-                False,
-                f"{name} is already planned for this event with a different "
-                f"{', '.join(conflicts)}, and that request stands; do not call it again.",
-            )
-        stands: dict[str, Any] = {}
-        if differs:
-            stands["payload"] = {field: each.payload.get(field) for field in differs}
-        if intent.run_at not in (None, each.run_at):
-            stands["run_at"] = each.run_at and each.run_at.isoformat()
-        more = what_stands(kind.without_bound(stands))
-        return ToolResult(True, f"{name} is already planned; do not call it again.{more}")
-    return ToolResult(False, too_many(name)) if len(earlier) >= (info.several or 1) else None
+def _no_room_for(kind: str, verdict: PlanVerdict) -> str:
+    logging.getLogger("oncebox").warning(
+        "%s was planned more often than one event allows. If every call is meant, give the kind a "
+        "larger `several`, or `one_per` with the field that tells them apart.",
+        kind,
+    )
+    if verdict.cause == "too_many":
+        return _sentences.too_many(kind)
+    return _sentences.planned_otherwise(kind, verdict.conflicts)

@@ -46,6 +46,10 @@ CREATE TABLE oncebox.kind (
     several      integer,
     may_correct  boolean NOT NULL DEFAULT false,
     per_tenant   boolean NOT NULL DEFAULT false,
+    -- How many standing effects a model's calls may make under one key: `several`, or its default.
+    most_effects integer NOT NULL DEFAULT 1000,
+    each_call    boolean NOT NULL DEFAULT false,
+    has_dependants boolean NOT NULL DEFAULT false,
     FOREIGN KEY (name, version) REFERENCES oncebox.kind_version
 );
 
@@ -106,6 +110,8 @@ CREATE TABLE oncebox.intent (
     run             jsonb,
     -- In every table, an empty tenant means none. With one, idempotency_key is TENANT:KEY.
     tenant          text COLLATE "C" NOT NULL DEFAULT '',
+    -- For a model's call, what `names_in` found in its payload.
+    names           jsonb,
     UNIQUE (idempotency_key, kind)
 );
 CREATE INDEX intent_by_transaction ON oncebox.intent (transaction_id);
@@ -118,8 +124,8 @@ CREATE INDEX intent_by_conversation ON oncebox.intent ((run ->> 'conversation'),
     WHERE run ->> 'conversation' IS NOT NULL;
 CREATE INDEX intent_by_tenant ON oncebox.intent (tenant, id) WHERE tenant <> '';
 
--- The calls that an effect has answered, other than the one that stands, for kinds with `several`
--- or `may_correct`. `round` is how often the effect had been corrected by then.
+-- The calls that an effect has answered, other than the one that stands. `round` is how often the
+-- effect had been corrected by then.
 CREATE TABLE oncebox.answered_call (
     effect_id bigint NOT NULL,
     digest    bytea NOT NULL,
@@ -127,6 +133,67 @@ CREATE TABLE oncebox.answered_call (
     round     smallint NOT NULL,
     PRIMARY KEY (effect_id, digest, execution)
 );
+
+-- A model's calls are judged one at a time, by writing this row for their conversation and their event.
+CREATE TABLE oncebox.turn (
+    digest   bytea PRIMARY KEY,
+    began_at timestamptz NOT NULL DEFAULT clock_timestamp()
+) WITH (fillfactor = 90);
+
+-- What one pass of an agent over an event has been answered, as sets of effects' ids.
+CREATE TABLE oncebox.execution (
+    tenant        text COLLATE "C",
+    event_key     text COLLATE "C",
+    name          text COLLATE "C",
+    -- The effects that have answered one of its calls. Those that it recorded itself need not be here.
+    matched       int8multirange NOT NULL,
+    -- For kinds with each_call, the effects whose result or error it has been given.
+    heard         int8multirange NOT NULL,
+    -- The effects that it has been told it left unmatched, and the kinds of the calls stopped for that.
+    told          int8multirange NOT NULL,
+    stopped_kinds text[] NOT NULL,
+    -- For each kind, the earlier effect that answered its last call, if one did.
+    latest        jsonb NOT NULL,
+    PRIMARY KEY (tenant, event_key, name)
+);
+
+-- The answer to a call that came with an id, under a digest of its event, kind, id and arguments.
+CREATE TABLE oncebox.call_id (
+    digest    bytea PRIMARY KEY,
+    execution text NOT NULL,
+    outcome   text NOT NULL,
+    effect_id bigint,
+    cause     text,
+    twins     bigint[],
+    differs   text[] NOT NULL
+);
+
+-- A model's call that was not recorded, since it may repeat one of `twins`. Its id is that of the
+-- entry in the history of the first twin.
+CREATE TABLE oncebox.stopped_call (
+    id        bigint PRIMARY KEY,
+    at        timestamptz NOT NULL DEFAULT clock_timestamp(),
+    tenant    text COLLATE "C" NOT NULL,
+    event_key text COLLATE "C" NOT NULL,
+    kind      text NOT NULL,
+    first_key text COLLATE "C" NOT NULL,
+    run       jsonb NOT NULL,
+    run_at    timestamptz,
+    actor     text NOT NULL,
+    cause     text NOT NULL,
+    twins     bigint[] NOT NULL,
+    -- These two are null once it is erased.
+    payload   jsonb,
+    names     jsonb,
+    -- When dispatchers will see whether it needs a person. Null once they have, or nobody need.
+    review_at timestamptz,
+    -- The effect that has since taken it up.
+    effect_id bigint
+);
+CREATE INDEX stopped_call_of_event ON oncebox.stopped_call (event_key, tenant);
+CREATE INDEX stopped_call_by_twin ON oncebox.stopped_call USING gin (twins) WITH (fastupdate = off);
+CREATE INDEX stopped_call_due ON oncebox.stopped_call (review_at) WHERE review_at IS NOT NULL;
+CREATE INDEX stopped_call_kept ON oncebox.stopped_call (kind, at) WHERE payload IS NOT NULL;
 
 -- For kinds with `similar`, a digest of the fields by which an effect's twins are found.
 CREATE TABLE oncebox.likeness (
@@ -228,6 +295,11 @@ CREATE TABLE oncebox.effect (
     reference          text,
     -- If it asks someone to approve another effect: what its link is made of, and where that goes.
     ask                jsonb,
+    -- It is a refusal, and the agent's next call about the same things became that effect.
+    followed_by        bigint,
+    -- The call may repeat these effects, for this reason, so only a person can let it through.
+    twins              bigint[],
+    doubt_cause        text,
     CONSTRAINT state_is_consistent CHECK (oncebox.is_consistent(
         state, reason, lease_id, finished_at, doubt_since, correctable, reached))
 ) WITH (
@@ -701,7 +773,8 @@ BEGIN
          GRANT SELECT ON oncebox.effects, oncebox.kinds TO %1$s;
          GRANT EXECUTE ON FUNCTION
              oncebox.record, oncebox.record_many, oncebox.decide, oncebox.decision, oncebox.cancel,
-             oncebox.reschedule, oncebox.try_record, oncebox.try_record_all, oncebox.try_decide,
+             oncebox.reschedule, oncebox.try_call, oncebox.try_record_all, oncebox.try_decide,
+             oncebox.try_plan, oncebox.standing_effect, oncebox.revision_for, oncebox.try_record,
              oncebox.try_note, oncebox.try_amend, oncebox.try_tenant, oncebox.is_open_refusal,
              oncebox.effect_at_rest, oncebox.effect_soon_at_rest, oncebox.gateway_for,
              oncebox.window_key, oncebox.may_use, oncebox.tenants_for, oncebox.schema_revision,
@@ -774,7 +847,8 @@ CREATE FUNCTION oncebox.rights_problem() RETURNS text LANGUAGE sql STABLE
 RETURN CASE WHEN NOT oncebox.may_use(NULL) THEN format(
     'The role %1$I may not use the outbox. Run `oncebox grant %1$I`.', oncebox.caller()) END;
 
-CREATE FUNCTION oncebox.schema_revision() RETURNS text
+-- A process names the newest revision that it knows, so that a later schema can turn it away.
+CREATE FUNCTION oncebox.revision_for(known text) RETURNS text
 LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp
 AS 'SELECT version_num::text FROM oncebox.alembic_version';
 
@@ -873,8 +947,32 @@ CREATE TABLE oncebox.lost_claim (
     account         text,
     is_harmless     boolean NOT NULL,
     rewind          bigint NOT NULL,
+    -- Where a redelivery may give this key to another call, a digest of the payload that was sent.
+    payload_digest  text,
     PRIMARY KEY (kind, key)
 );
+
+-- An event that had a lost claim on such a key. Any of its effects of that kind may be the lost call.
+CREATE TABLE oncebox.lost_event (
+    kind      text NOT NULL,
+    tenant    text COLLATE "C" NOT NULL,
+    event_key text COLLATE "C" NOT NULL,
+    since     timestamptz NOT NULL,
+    PRIMARY KEY (kind, tenant, event_key)
+);
+
+-- The lost claim that an effect must take on before it is sent, as JSON, if there is one.
+CREATE FUNCTION oncebox.lost_claim_on(effect_id bigint) RETURNS json
+LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    RETURN (
+        SELECT coalesce(
+            (SELECT to_json(l) FROM oncebox.lost_claim l WHERE (l.kind, l.key) = (i.kind, i.idempotency_key)),
+            (SELECT json_build_object('since', l.since) FROM oncebox.lost_event l
+             WHERE (l.kind, l.tenant, l.event_key) = (i.kind, i.tenant, i.event_key)
+               AND NOT (SELECT reached FROM oncebox.effect WHERE id = effect_id)))
+        FROM oncebox.intent i WHERE i.id = effect_id);
+END $$;
 
 CREATE FUNCTION oncebox.has_claim(who text, effect bigint, number integer) RETURNS boolean
 LANGUAGE plpgsql STABLE AS $$
@@ -893,7 +991,7 @@ BEGIN
 END $$;
 
 -- Each claim asks this in its own transaction, since a pooler hides reconnections.
-CREATE FUNCTION oncebox.may_claim(of_kind text, who text, last_beat bigint, effect bigint, number integer)
+CREATE FUNCTION oncebox.may_send(of_kind text, who text, last_beat bigint, effect bigint, number integer)
 RETURNS boolean LANGUAGE plpgsql AS $$
 BEGIN
     RETURN NOT (oncebox.has_moved() OR oncebox.has_forgotten(who, last_beat, effect, number)
@@ -925,7 +1023,6 @@ CREATE FUNCTION oncebox.is_agents_refusal(e oncebox.effect) RETURNS boolean
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN e.state = 'failed' AND e.progress IS NULL AND e.follows_key IS NULL
-        AND (SELECT may_correct FROM oncebox.kind WHERE name = e.kind)
         AND (SELECT bool_or(h.event = 'refused' AND h.attempt = e.attempt) AND NOT bool_or(
                         h.event IN ('unknown', 'lease_lost', 'retried', 'resolved', 'cancelled',
                                     'called_off', 'undone', 'rewound')
@@ -933,15 +1030,34 @@ BEGIN
              FROM oncebox.history h WHERE h.effect_id = e.id);
 END $$;
 
--- Whether a call could replace this refused effect now.
-CREATE FUNCTION oncebox.is_open_refusal(effect_id bigint) RETURNS boolean
+-- Whether its schema, a check or its provider refused it, in a way that an agent may correct. Such an
+-- effect did not happen. Every other effect stands.
+CREATE FUNCTION oncebox.is_refusal(i oncebox.intent, e oncebox.effect) RETURNS boolean LANGUAGE sql STABLE
+RETURN e.state IN ('failed', 'rejected') AND (e.followed_by IS NOT NULL
+    OR NOT e.erased AND i.replacements < 5 AND (e.correctable AND e.ask IS NULL OR oncebox.is_agents_refusal(e)));
+
+-- Whether a person or a later message has likely dealt with a refusal by now.
+CREATE FUNCTION oncebox.is_old_refusal(i oncebox.intent, e oncebox.effect) RETURNS boolean LANGUAGE sql STABLE
+RETURN e.finished_at <= clock_timestamp() - interval '10 minutes' OR oncebox.is_superseded(i);
+
+-- Whether this failure's caller was asked to correct it: it is a model, or the kind has may_correct.
+CREATE FUNCTION oncebox.was_left_to_agent(effect_id bigint) RETURNS boolean
 LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     RETURN EXISTS (
+        SELECT FROM oncebox.effect e, oncebox.intent i, oncebox.kind k
+        WHERE e.id = effect_id AND i.id = effect_id AND k.name = e.kind
+          AND (k.may_correct OR i.run ->> 'execution' IS NOT NULL) AND oncebox.is_agents_refusal(e));
+END $$;
+
+-- Whether the agent may still correct this failure.
+CREATE FUNCTION oncebox.is_open_refusal(effect_id bigint) RETURNS boolean
+LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    RETURN oncebox.was_left_to_agent(effect_id) AND EXISTS (
         SELECT FROM oncebox.effect e, oncebox.intent i
-        WHERE e.id = effect_id AND i.id = effect_id AND i.replacements < 5 AND NOT e.erased
-          AND e.finished_at > clock_timestamp() - interval '10 minutes'
-          AND oncebox.may_see(e.kind, e.tenant) AND oncebox.is_agents_refusal(e) AND NOT oncebox.is_superseded(i));
+        WHERE e.id = effect_id AND i.id = effect_id AND e.followed_by IS NULL AND oncebox.may_see(e.kind, e.tenant)
+          AND oncebox.is_refusal(i, e) AND NOT oncebox.is_old_refusal(i, e));
 END $$;
 
 
@@ -1021,11 +1137,13 @@ SELECT e.id,
        CASE WHEN has_table_privilege('oncebox.effect'::regclass, 'SELECT') THEN e.facts END AS facts,
        e.verdict,
        e.approvals,
-       CASE WHEN e.state = 'failed' AND k.may_correct THEN oncebox.is_open_refusal(e.id)
+       CASE WHEN e.state = 'failed' THEN oncebox.is_open_refusal(e.id)
             ELSE e.correctable AND i.replacements < 5 AND e.ask IS NULL END AS correctable,
        i.run ->> 'conversation' AS conversation,
        nullif(e.tenant, '') AS tenant,
-       e.reference
+       e.reference,
+       e.followed_by,
+       e.twins
 FROM oncebox.effect e
 JOIN oncebox.intent i ON i.id = e.id
 JOIN oncebox.kind k ON k.name = e.kind;
@@ -1049,7 +1167,8 @@ SELECT k.name,
        k.several,
        k.may_correct,
        k.per_tenant,
-       oncebox.tenants_for(k.name) AS tenants
+       oncebox.tenants_for(k.name) AS tenants,
+       k.each_call
 FROM oncebox.kind k
 JOIN oncebox.kind_version v ON (v.kind, v.version) = (k.name, k.version)
 WHERE NOT k.removed AND oncebox.may_use(k.name);
@@ -1090,6 +1209,12 @@ CREATE VIEW oncebox.own_report AS SELECT * FROM oncebox.report
 WHERE oncebox.is_own(tenant) WITH CHECK OPTION;
 
 CREATE VIEW oncebox.own_lost_claim AS SELECT * FROM oncebox.lost_claim
+WHERE oncebox.is_own(tenant) WITH CHECK OPTION;
+
+CREATE VIEW oncebox.own_lost_event AS SELECT * FROM oncebox.lost_event
+WHERE oncebox.is_own(tenant) WITH CHECK OPTION;
+
+CREATE VIEW oncebox.own_stopped_call AS SELECT * FROM oncebox.stopped_call
 WHERE oncebox.is_own(tenant) WITH CHECK OPTION;
 
 CREATE VIEW oncebox.own_term AS SELECT * FROM oncebox.term
@@ -1167,12 +1292,30 @@ BEGIN
     RETURN NULL;
 END $$;
 
+-- For the fields of a run that say how a model's call is judged.
+CREATE FUNCTION oncebox.call_problem(field text, value jsonb, run jsonb) RETURNS text
+LANGUAGE plpgsql STABLE STRICT AS $$
+BEGIN
+    RETURN CASE
+        WHEN run ->> 'execution' IS NULL THEN format(
+            'run.%s needs run.execution, a fresh id for each pass of the agent over the event. Pass that too.', field)
+        WHEN field = 'on_doubt' THEN CASE WHEN value ->> 0 NOT IN ('stop', 'review')
+            THEN 'run.on_doubt must be stop or review.' END
+        WHEN jsonb_typeof(value) = 'array' THEN CASE WHEN value @? 'strict $[*] ? (@.type() != "string")'
+            THEN format('run.%s must be a list of names.', field) END
+        WHEN value ->> 0 ~ '^(undefined|null|None|NaN|\[object Object\]|\[undefined\])$|\{\{' THEN format(
+            'run.%s is %s, which looks like an expression that found nothing. Check where it comes from.',
+            field, to_json(left(value ->> 0, 80)))
+        ELSE oncebox.name_problem('run ' || field, value ->> 0) END;
+END $$;
+
 CREATE FUNCTION oncebox.run_problem(run jsonb) RETURNS text LANGUAGE plpgsql STABLE AS $$
 DECLARE
     types constant jsonb := '{"id": ["string"], "step": ["string", "number"],
         "workflow": ["string"], "tools_used": ["array"], "recommendations": ["array"],
         "cost": ["number"], "traceparent": ["string"], "conversation": ["string"],
-        "execution": ["string"]}';
+        "execution": ["string"], "agent": ["string"], "call_id": ["string"], "resumed": ["boolean"],
+        "kinds": ["array"], "bound": ["array"], "on_doubt": ["string"]}';
     problem text := oncebox.json_problem('run', run, 64);
     field record;
 BEGIN
@@ -1182,13 +1325,16 @@ BEGIN
     FOR field IN SELECT * FROM jsonb_each(run) LOOP
         IF NOT types ? field.key THEN
             RETURN format('The run has no field %s. Its fields are id, step, workflow, tools_used, '
-                          'recommendations, cost, traceparent, conversation and execution.',
+                          'recommendations, cost, traceparent, conversation, execution, agent, call_id, '
+                          'resumed, kinds, bound and on_doubt.',
                           to_json(left(field.key, 80)));
         ELSIF field.value <> 'null' AND NOT types -> field.key ? jsonb_typeof(field.value) THEN
             RETURN format('run.%s must be a JSON %s, not %s.',
                           field.key, types -> field.key ->> 0, jsonb_typeof(field.value));
-        ELSIF field.key IN ('id', 'conversation', 'execution') AND field.value <> 'null' THEN
+        ELSIF field.key IN ('id', 'conversation') AND field.value <> 'null' THEN
             problem := coalesce(problem, oncebox.name_problem('run ' || field.key, field.value ->> 0));
+        ELSIF field.key IN ('execution', 'agent', 'call_id', 'resumed', 'kinds', 'bound', 'on_doubt') THEN
+            problem := coalesce(problem, oncebox.call_problem(field.key, nullif(field.value, 'null'), run));
         END IF;
     END LOOP;
     IF run @? 'strict $.tools_used[*] ? (@.type() != "string")' THEN
@@ -1207,7 +1353,7 @@ END $$;
 
 
 -- ================================================================================================
--- Recording one effect
+-- Receipts
 -- ================================================================================================
 
 CREATE TYPE oncebox.receipt AS (
@@ -1223,14 +1369,18 @@ CREATE TYPE oncebox.receipt AS (
     correctable     boolean,
     -- What stands where a repeat asked for something else: fields of `payload`, and `run_at`.
     stands          jsonb,
-    -- For a conflict that no differing field explains: no_execution or too_many.
+    -- Why a call is doubtful, or for a conflict that no differing field explains, no_execution or too_many.
     conflict_cause  text,
     -- For the developer, and never for a model: the catalog key that would have let the call in.
     advice          text,
-    tenant          text
+    tenant          text,
+    -- How a model's call repeats this effect: rerun, loop or reworded.
+    repeat          text,
+    -- The effects that a model must hear of: those that make its call doubtful, or a later one of the kind.
+    twins           jsonb
 );
 
--- The effect, without its facts, once no dispatcher will send it. Callers that wait ask this, since
+-- The effect, without its facts, once no dispatcher will send it by itself. Callers that wait ask this, since
 -- it costs far less than planning a query on the view.
 CREATE FUNCTION oncebox.effect_at_rest(kind text, key text) RETURNS text
 LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
@@ -1238,7 +1388,8 @@ LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp A
 DECLARE
     effect_id constant bigint := (
         SELECT (SELECT e.id FROM oncebox.effect e
-                WHERE e.id = i.id AND (e.finished_at IS NOT NULL OR e.state IN ('in_doubt', 'accepted'))
+                WHERE e.id = i.id
+                  AND (e.finished_at IS NOT NULL OR e.state IN ('in_doubt', 'accepted', 'awaiting_approval'))
                   AND oncebox.may_see(e.kind, e.tenant))
         FROM oncebox.intent i WHERE i.idempotency_key = key AND i.kind = kind);
     seen record;
@@ -1269,7 +1420,7 @@ END $$;
 CREATE FUNCTION oncebox.refusal(outcome text, reason text, kind text DEFAULT NULL)
 RETURNS oncebox.receipt LANGUAGE sql IMMUTABLE
 RETURN ROW(NULL, outcome, NULL, '{}', NULL, reason, NULL, kind, NULL, false, NULL, NULL,
-           NULL, NULL)::oncebox.receipt;
+           NULL, NULL, NULL, NULL)::oncebox.receipt;
 
 -- Whose a call is. The answer is a refusal, or else has only `tenant`, which is empty for none.
 -- A null kind is for what belongs to no one kind, such as a run.
@@ -1318,10 +1469,15 @@ RETURNS oncebox.receipt LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN (
         SELECT ROW(e.id, outcome, e.state, differs, e.result, e.reason, e.reply, e.kind,
-                   e.idempotency_key, e.correctable, NULL, NULL, NULL, e.tenant)::oncebox.receipt
+                   e.idempotency_key, e.correctable, NULL, NULL, NULL, e.tenant, NULL, NULL)::oncebox.receipt
         FROM oncebox.effect_detail e WHERE e.id = receipt_for.id
     );
 END $$;
+
+
+-- ================================================================================================
+-- Comparing calls
+-- ================================================================================================
 
 -- Null if a one_per field is missing or has no plain value.
 CREATE FUNCTION oncebox.effect_key(event_key text, one_per text[], payload jsonb) RETURNS text
@@ -1361,20 +1517,36 @@ LANGUAGE sql STABLE STRICT AS $$
     FROM jsonb_each(payload)
 $$;
 
--- The parts of a JSON Schema that apply whatever the value. A choice counts if its only other is null.
-CREATE FUNCTION oncebox.sure_parts(schemas jsonb[], root jsonb) RETURNS jsonb[]
-LANGUAGE sql IMMUTABLE AS $$
+-- What a schema's `$ref` points to. A reference is a JSON Pointer that is escaped as in a URL.
+CREATE FUNCTION oncebox.target_of(reference text, root jsonb) RETURNS jsonb
+LANGUAGE plpgsql IMMUTABLE STRICT AS $$
+BEGIN
+    IF strpos(reference, '%') > 0 THEN
+        SELECT convert_from(string_agg(
+                   CASE length(piece[1]) WHEN 3 THEN decode(substr(piece[1], 2), 'hex')
+                        ELSE convert_to(piece[1], 'UTF8') END, '' ORDER BY place), 'UTF8')
+        INTO reference
+        FROM regexp_matches(reference, '%[0-9A-Fa-f]{2}|.', 'g') WITH ORDINALITY AS pieces (piece, place);
+    END IF;
+    RETURN root #> ARRAY(SELECT replace(replace(step, '~1', '/'), '~0', '~')
+                         FROM unnest((string_to_array(reference, '/'))[2:]) step);
+END $$;
+
+-- These schemas, and those that they refer to or combine. An `anyOf` of one schema and null is treated
+-- as that schema. Any other choice is followed only `with_choices`, since it may not apply.
+CREATE FUNCTION oncebox.schema_parts(schemas jsonb[], root jsonb, with_choices boolean DEFAULT false)
+RETURNS jsonb[] LANGUAGE sql IMMUTABLE AS $$
     WITH RECURSIVE parts (part) AS (
         SELECT unnest(schemas)
         UNION
         SELECT further FROM parts, LATERAL (
-            SELECT root #> (string_to_array(part ->> '$ref', '/'))[2:]
+            SELECT oncebox.target_of(part ->> '$ref', root)
             UNION ALL
             SELECT jsonb_path_query(part, '$.allOf[*]')
             UNION ALL
-            SELECT (array_agg(choice))[1]
+            SELECT unnest(array_agg(choice))
             FROM jsonb_array_elements(coalesce(part -> 'anyOf', '[]') || coalesce(part -> 'oneOf', '[]')) choice
-            WHERE choice <> '{"type": "null"}' HAVING count(*) = 1
+            WHERE choice <> '{"type": "null"}' HAVING count(*) = 1 OR with_choices
         ) found (further)
         WHERE jsonb_typeof(further) = 'object'
     )
@@ -1389,13 +1561,13 @@ DECLARE
     field record;
 BEGIN
     IF jsonb_typeof(value) = 'array' THEN
-        parts := oncebox.sure_parts(ARRAY(SELECT part -> 'items' FROM unnest(parts) part), root);
+        parts := oncebox.schema_parts(ARRAY(SELECT part -> 'items' FROM unnest(parts) part), root);
         RETURN (
             SELECT coalesce(jsonb_agg(oncebox.with_defaults(item, parts, root) ORDER BY place), '[]')
             FROM jsonb_array_elements(value) WITH ORDINALITY AS listed (item, place));
     ELSIF jsonb_typeof(value) = 'object' THEN
         FOR field IN
-            SELECT name, oncebox.sure_parts(array_agg(schema), root) AS parts
+            SELECT name, oncebox.schema_parts(array_agg(schema), root) AS parts
             FROM unnest(parts) part, jsonb_each(part -> 'properties') AS declared (name, schema)
             WHERE NOT value ? name OR jsonb_typeof(value -> name) IN ('object', 'array')
             GROUP BY name
@@ -1417,7 +1589,7 @@ LANGUAGE plpgsql STABLE STRICT AS $$
 BEGIN
     RETURN (
         SELECT CASE WHEN schema @? 'strict $.**.default'
-                    THEN oncebox.with_defaults($2, oncebox.sure_parts(ARRAY[schema], schema), schema)
+                    THEN oncebox.with_defaults($2, oncebox.schema_parts(ARRAY[schema], schema), schema)
                     ELSE $2 END
         FROM oncebox.kind k JOIN oncebox.kind_version v ON (v.kind, v.version) = (k.name, k.version),
              CAST(v.definition -> 'schema' AS jsonb) schema
@@ -1451,54 +1623,90 @@ BEGIN
     RETURN oncebox.digest(oncebox.field_digests(id, oncebox.spelt_out(kind, payload)));
 END $$;
 
--- Links a repeating run to the effect. It reads the effect's row and takes no lock on it.
-CREATE FUNCTION oncebox.note_repeat(
-    id bigint, event text, actor text, run jsonb, differs text[] DEFAULT '{}',
-    payload jsonb DEFAULT NULL, advice text DEFAULT NULL
-) RETURNS void LANGUAGE plpgsql AS $$
+-- Whether the schema lists this value for the place that the path leads to. A null step is a list's item.
+CREATE FUNCTION oncebox.is_enum_value(value jsonb, path text[], schema jsonb) RETURNS boolean
+LANGUAGE plpgsql IMMUTABLE AS $$
+DECLARE
+    parts jsonb[] := oncebox.schema_parts(ARRAY[schema], schema, true);
+    step text;
 BEGIN
-    INSERT INTO oncebox.history
-        (effect_id, revision, attempt, event, actor, run_id, run_tenant, reason, detail)
-    SELECT e.id, e.revision, e.attempt, event, actor, run ->> 'id', e.tenant, advice,
-           CASE WHEN NOT e.erased THEN jsonb_build_object(
-               'run', run,
-               'differs', (SELECT jsonb_object_agg(field, payload -> field) FROM unnest(differs) field))
-           END
-    FROM oncebox.effect e WHERE e.id = note_repeat.id;
+    FOREACH step IN ARRAY path LOOP
+        parts := oncebox.schema_parts(ARRAY(
+            SELECT unnest(CASE WHEN step IS NULL
+                THEN ARRAY(SELECT jsonb_path_query(part, '$.prefixItems[*]')) || (part -> 'items')
+                ELSE ARRAY[coalesce(part -> 'properties' -> step, part -> 'additionalProperties')] END)
+            FROM unnest(parts) part), schema, true);
+    END LOOP;
+    RETURN EXISTS (SELECT FROM unnest(parts) part WHERE part -> 'enum' @> value OR part -> 'const' = value);
 END $$;
 
-CREATE FUNCTION oncebox.note_answer(first oncebox.intent, payload jsonb, run jsonb) RETURNS void
-LANGUAGE sql AS $$
-    INSERT INTO oncebox.answered_call
-    VALUES (first.id, oncebox.call_digest(first.id, first.kind, payload),
-            coalesce(run ->> 'execution', ''), first.replacements)
-    ON CONFLICT DO NOTHING
+-- A name is an argument that says which thing a call is about: an id, address, path, date or code.
+-- The answer maps each field's path to its names, sorted and with spaces between them, so that the order
+-- of a list does not count. Case, a closing full stop and a moment's time zone do not count either.
+-- The planner expects huge payloads here, and would spend half a second compiling the query.
+CREATE FUNCTION oncebox.names_in(payload jsonb, schema jsonb) RETURNS jsonb
+LANGUAGE plpgsql STABLE STRICT SET jit = off AS $$
+DECLARE
+    prose constant text[] := '{answer,body,caption,comment,content,desc,description,detail,explanation,
+        feedback,greeting,heading,headline,html,instruction,justification,markdown,memo,message,msg,note,
+        prompt,question,rationale,reason,remark,reply,response,subject,summary,text,title}';
+    listed constant jsonb := jsonb_path_query_array(schema, 'strict $.**.enum[*]', silent => true)
+                          || jsonb_path_query_array(schema, 'strict $.**.const', silent => true);
+BEGIN
+    RETURN (
+        WITH RECURSIVE argument (path, field, value) AS (
+            SELECT ARRAY[key], key, value FROM jsonb_each(payload)
+            UNION ALL
+            SELECT path || part.key, coalesce(part.key, field), part.value FROM argument, LATERAL (
+                SELECT * FROM jsonb_each(CASE jsonb_typeof(value) WHEN 'object' THEN value END)
+                UNION ALL
+                SELECT NULL, * FROM jsonb_array_elements(CASE jsonb_typeof(value) WHEN 'array' THEN value END)
+            ) part
+        ), worded AS (
+            SELECT path, value, rtrim(lower(substring(field FROM '([A-Z]?[a-z]+|[A-Z]+s?)[^A-Za-z]*$')), 's') AS word
+            FROM argument WHERE jsonb_typeof(value) IN ('string', 'number')
+        ), named AS (
+            SELECT array_to_string(path, '.') AS path, string_agg(DISTINCT name, ' ' ORDER BY name) AS names
+            FROM worded, LATERAL (SELECT CASE jsonb_typeof(value)
+                WHEN 'number' THEN trim_scale(value::numeric)::text
+                ELSE lower(rtrim(oncebox.in_utc(value) ->> 0, '.,;:!?')) END COLLATE "C") spelt (name)
+            WHERE name ~ '^[!-~]+$' AND name !~ '^[^a-z0-9]*[0-9,]*[.,][0-9]+$'
+              AND CASE jsonb_typeof(value)
+                  WHEN 'number' THEN word ~ '(id|number)$' AND word !~ '(paid|valid|^bid|^aid|^void|^grid)$'
+                  ELSE (word = ANY (prose)) IS NOT TRUE END
+              AND CASE WHEN listed @> value THEN NOT oncebox.is_enum_value(value, path, schema) ELSE true END
+            GROUP BY 1)
+        SELECT coalesce(jsonb_object_agg(path, names), '{}') FROM named);
+END $$;
+
+CREATE FUNCTION oncebox.each_name(names jsonb) RETURNS SETOF text LANGUAGE sql IMMUTABLE AS $$
+    SELECT string_to_table(value, ' ') FROM jsonb_each_text(names)
 $$;
 
--- How a call relates to one effect of its event. `line` is the first rule of `rule_for` that holds.
-CREATE TYPE oncebox.match AS (
-    intent        oncebox.intent,
-    revision      integer,
-    line          integer,
-    is_correction boolean,
-    is_equal      boolean,
-    -- The fields that differ from the caller's standing payload, and those outside may_differ.
-    differs       text[],
-    conflicts     text[],
-    stands        jsonb
+-- Whether two calls differ in no name that both have. Merging them then gives the same in either order.
+CREATE FUNCTION oncebox.name_the_same(first jsonb, second jsonb) RETURNS boolean LANGUAGE sql IMMUTABLE
+RETURN first || second = second || first;
+
+CREATE TYPE oncebox.comparison AS (
+    is_equal  boolean,
+    -- The fields that differ from the caller's standing payload, and those of them outside may_differ.
+    differs   text[],
+    conflicts text[],
+    -- The effect's values in the fields where this call has others.
+    stands    jsonb
 );
 
--- Fills in what comparing the payloads can tell. A person's correction counts as equal too.
+-- Compares a call with an effect's payload. A person's correction counts as equal too.
 CREATE FUNCTION oncebox.compare(k oncebox.kind, i oncebox.intent, correction jsonb, payload jsonb)
-RETURNS oncebox.match LANGUAGE plpgsql STABLE AS $$
+RETURNS oncebox.comparison LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    m oncebox.match;
+    m oncebox.comparison;
     spelt jsonb;
     first jsonb;
     standing jsonb;
 BEGIN
     IF i.payload = payload AND correction IS NULL THEN
-        RETURN ROW(i, NULL, NULL, NULL, true, '{}', '{}', NULL)::oncebox.match;
+        RETURN ROW(true, '{}', '{}', NULL)::oncebox.comparison;
     END IF;
     spelt := oncebox.spelt_out(k.name, payload);
     IF i.digests IS NULL THEN
@@ -1518,7 +1726,6 @@ BEGIN
             SELECT field FROM unnest(oncebox.differing_fields(i.digests -> 'payload', payload)) field
             WHERE first -> field IS DISTINCT FROM spelt -> field);
     END IF;
-    m.intent := i;
     m.is_equal := m.differs = '{}' OR (correction = payload) IS TRUE;
     m.conflicts := ARRAY(
         SELECT field FROM unnest(m.differs) field
@@ -1527,179 +1734,701 @@ BEGIN
     RETURN m;
 END $$;
 
--- Whether a failure was withdrawn, or has likely been redone in a later message.
-CREATE FUNCTION oncebox.is_let_go(i oncebox.intent, e oncebox.effect) RETURNS boolean
+
+-- ================================================================================================
+-- The rule for repeats
+-- ================================================================================================
+-- docs/conversations.md states the rule, and numbers its lines. `survey` finds the effects that bear on
+-- a call, `relate` says how each does, and `judge` decides from that alone.
+--
+-- A call with an execution is a model's. One without is called plain here: it comes from a program,
+-- which cannot be asked to think again, so it gets a conflict where a model's call would be doubtful.
+
+CREATE TYPE oncebox.call AS (
+    k           oncebox.kind,
+    tenant      text,
+    event_key   text,
+    -- The key of the event's first effect of this kind, with the tenant and any one_per values.
+    first_key   text,
+    payload     jsonb,
+    run         jsonb,
+    run_at      timestamptz,
+    actor       text,
+    execution   text,
+    -- The kind allows a number of effects, whatever they name.
+    has_several boolean,
+    -- Fields that any equal or reworded payload must contain. They spare most comparisons.
+    core        jsonb,
+    schema      jsonb,
+    bound       text[],
+    names       jsonb,
+    -- What its execution has been answered so far. A plain call has `matched` only, and only in a batch.
+    seen        oncebox.execution,
+    -- When its event's first call came.
+    began_at    timestamptz
+);
+
+CREATE FUNCTION oncebox.read_call(
+    k oncebox.kind, tenant text, key text, payload jsonb, run jsonb, run_at timestamptz, actor text
+) RETURNS oncebox.call LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    c oncebox.call := ROW(
+        k, coalesce(tenant, ''), key, oncebox.tenants_key(tenant, oncebox.effect_key(key, k.one_per, payload)),
+        payload, run, run_at, actor, run ->> 'execution', k.several IS NOT NULL, '{}',
+        NULL, NULL, NULL, NULL, NULL)::oncebox.call;
+    defaults jsonb;
+BEGIN
+    IF c.execution IS NULL AND NOT c.has_several THEN
+        RETURN c;
+    END IF;
+    SELECT (v.definition -> 'schema')::jsonb, ARRAY(SELECT json_array_elements_text(v.definition -> 'bound'))
+    INTO c.schema, c.bound FROM oncebox.kind_version v WHERE (v.kind, v.version) = (k.name, k.version);
+    defaults := jsonb_path_query_array(c.schema, 'strict $.**.default', silent => true);
+    c.core := CASE WHEN defaults = '[]' THEN payload - k.may_differ ELSE (
+        SELECT coalesce(jsonb_object_agg(field, value), '{}') FROM jsonb_each(payload - k.may_differ) f (field, value)
+        WHERE jsonb_typeof(value) NOT IN ('object', 'array') AND NOT defaults @> value) END;
+    IF c.execution IS NOT NULL THEN
+        c.has_several := (k.several > 1) IS TRUE;
+        c.names := oncebox.names_in(payload - k.may_differ, c.schema);
+        c.bound := c.bound || ARRAY(
+            SELECT substr(field, length(k.name) + 2) FROM jsonb_array_elements_text(nullif(run -> 'bound', 'null')) field
+            WHERE starts_with(field, k.name || '.'));
+    END IF;
+    RETURN c;
+END $$;
+
+-- A call's names without those that the model did not choose: bound fields, and defaults.
+CREATE FUNCTION oncebox.names_from_model(c oncebox.call) RETURNS SETOF text LANGUAGE sql STABLE AS $$
+    SELECT oncebox.each_name(oncebox.names_in(c.payload - (c.k).may_differ - c.bound, c.schema))
+    EXCEPT
+    SELECT lower(jsonb_path_query(c.schema, 'strict $.**.default', silent => true) #>> '{}')
+$$;
+
+-- How an earlier effect of the same kind bears on a call.
+CREATE TYPE oncebox.sibling AS (
+    id               bigint,
+    -- Otherwise it is of another event in the conversation.
+    is_of_event      boolean,
+    is_matched       boolean,
+    stands           boolean,
+    -- It is 0 if the call equals its payload, 1 if a call that it has answered, and 2 if that was before
+    -- its payload was replaced. It is null if the call equals none of these.
+    equality         integer,
+    is_reworded      boolean,
+    names_the_same   boolean,
+    shares_a_name    boolean,
+    -- It is in doubt, or awaits approval.
+    needs_a_person   boolean,
+    is_denied        boolean,
+    -- The kind has each_call, and its result or error has reached its caller.
+    is_heard         boolean,
+    -- It is a refusal in this event, and no call about the same things has followed it.
+    is_open_refusal  boolean,
+    -- This call would replace it, and not follow it under a further key.
+    is_replaceable   boolean,
+    -- Even an equal call replaces it.
+    is_tried_again   boolean,
+    -- It is a refusal that has likely been dealt with in another way by now.
+    is_old_refusal   boolean,
+    was_recorded_now boolean
+);
+
+-- Whether a plain call may replace this effect's payload.
+CREATE FUNCTION oncebox.is_correctable(k oncebox.kind, i oncebox.intent, e oncebox.effect) RETURNS boolean
+LANGUAGE sql STABLE
+RETURN e.followed_by IS NULL AND oncebox.is_refusal(i, e)
+    AND (e.state = 'rejected' OR k.may_correct AND NOT oncebox.is_old_refusal(i, e));
+
+-- Whether an effect counts against a call. With `several`, a plain call gets past a failure, unless that
+-- was withdrawn or has likely been redone. Its late correction would otherwise be a further effect.
+CREATE FUNCTION oncebox.stands(c oncebox.call, i oncebox.intent, e oncebox.effect) RETURNS boolean
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    RETURN oncebox.is_superseded(i)
-        OR e.finished_at <= clock_timestamp() - interval '10 minutes' AND oncebox.is_agents_refusal(e)
+    IF e.state NOT IN ('failed', 'rejected') THEN
+        RETURN true;
+    ELSIF c.execution IS NOT NULL OR e.followed_by IS NOT NULL THEN
+        RETURN NOT oncebox.is_refusal(i, e);
+    END IF;
+    RETURN NOT oncebox.is_correctable(c.k, i, e) AND (
+        NOT c.has_several OR e.state = 'rejected' OR e.progress IS NOT NULL OR oncebox.is_superseded(i)
+        OR (c.k).may_correct AND oncebox.is_agents_refusal(e) AND oncebox.is_old_refusal(i, e)
         OR EXISTS (SELECT FROM oncebox.history h
-                   WHERE h.effect_id = e.id AND h.event IN ('cancelled', 'called_off', 'undone'));
+                   WHERE h.effect_id = e.id AND h.event IN ('cancelled', 'called_off', 'undone')));
 END $$;
 
--- The rules for matching and correcting. Of an event's effects, the one with the lowest line answers:
---   1. The call equals its standing payload, or a call that it has answered.
---   2. The call equals a payload that has since been replaced.
---   3. It is unclaimed, and differs only in may_differ.
---   4. It is unclaimed, and differs otherwise.
---   5. It can be corrected.
---   6. None of these, so the call is a further effect.
--- With `several`, an effect is unclaimed unless it has failed or has answered this execution.
--- Without, the event has only one, which is unclaimed unless it can be corrected.
-CREATE FUNCTION oncebox.rule_for(
-    k oncebox.kind, i oncebox.intent, e oncebox.effect, payload jsonb, execution text
-) RETURNS oncebox.match LANGUAGE plpgsql STABLE AS $$
+CREATE FUNCTION oncebox.relate(c oncebox.call, i oncebox.intent, e oncebox.effect) RETURNS oncebox.sibling
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    k constant oncebox.kind := c.k;
+    m constant oncebox.comparison := oncebox.compare(k, i, e.correction, c.payload);
+    s oncebox.sibling;
+    names jsonb;
+    corrected jsonb;
+BEGIN
+    s.id := i.id;
+    s.is_of_event := i.event_key = c.event_key;
+    s.was_recorded_now := (i.run ->> 'execution' = c.execution) IS TRUE;
+    s.is_matched := s.was_recorded_now AND s.is_of_event OR ((c.seen).matched @> i.id) IS TRUE;
+    s.stands := oncebox.stands(c, i, e);
+    s.equality := CASE WHEN m.is_equal THEN 0 ELSE (
+        SELECT 1 + (min(a.round) < i.replacements)::integer FROM oncebox.answered_call a
+        WHERE a.effect_id = i.id AND a.digest = (SELECT oncebox.call_digest(i.id, k.name, c.payload))) END;
+    s.is_reworded := s.equality IS NULL AND m.conflicts = '{}';
+
+    IF c.execution IS NOT NULL THEN
+        -- An erased effect has no names left, so it may be about anything.
+        names := coalesce(i.names, oncebox.names_in(i.payload - k.may_differ, c.schema), '{}');
+        corrected := oncebox.names_in(e.correction - k.may_differ, c.schema);
+        s.names_the_same := k.one_per <> '{}' OR oncebox.name_the_same(names, c.names)
+            OR oncebox.name_the_same(corrected, c.names) IS TRUE;
+        s.needs_a_person := e.state = 'awaiting_approval' OR e.doubt_since IS NOT NULL
+            OR e.twins IS NOT NULL AND e.finished_at IS NULL AND e.approvals IS NULL;
+        s.is_denied := e.state = 'rejected' AND s.stands;
+        s.shares_a_name := s.names_the_same;
+        IF NOT s.names_the_same AND (s.needs_a_person OR s.is_denied OR NOT s.stands) THEN
+            s.shares_a_name := EXISTS (
+                SELECT oncebox.names_from_model(c)
+                INTERSECT (SELECT oncebox.each_name(names) UNION SELECT oncebox.each_name(corrected)));
+        END IF;
+        s.is_heard := k.each_call AND ((c.seen).heard @> i.id OR NOT s.is_matched AND EXISTS (
+            SELECT FROM oncebox.execution x
+            WHERE (x.tenant, x.event_key) = (c.tenant, i.event_key) AND x.heard @> i.id));
+    END IF;
+
+    s.is_open_refusal := NOT s.stands AND e.followed_by IS NULL AND s.is_of_event;
+    IF s.is_open_refusal THEN
+        -- A dependant waits for every predecessor of its event, so it would wait for a refusal for ever.
+        s.is_replaceable := CASE WHEN c.execution IS NULL THEN oncebox.is_correctable(k, i, e)
+                                 ELSE k.most_effects = 1 OR k.has_dependants AND s.names_the_same END;
+        -- The same payload gets another hearing from the gate only once the catalog has changed, and
+        -- from the provider only within the execution that it refused.
+        s.is_tried_again := s.is_replaceable AND s.equality < 2 AND CASE e.state
+            WHEN 'rejected' THEN i.payload <> c.payload OR e.catalog_version IS DISTINCT FROM k.version
+            ELSE s.equality = 1 OR s.was_recorded_now END;
+        -- After a failover, the provider may have refused only because it has seen this key before.
+        s.is_old_refusal := c.execution IS NOT NULL AND (
+            oncebox.is_old_refusal(i, e) OR s.is_replaceable AND e.state = 'failed' AND oncebox.is_rewound());
+    END IF;
+    RETURN s;
+END $$;
+
+-- False only where `relate` would find nothing equal, reworded or named the same in this payload.
+CREATE FUNCTION oncebox.may_resemble(payload jsonb, names jsonb, core jsonb, own_names jsonb) RETURNS boolean
+LANGUAGE sql IMMUTABLE
+RETURN (payload @> core OR own_names IS NOT NULL AND oncebox.name_the_same(names, own_names)) IS NOT FALSE;
+
+-- A one_per value may itself end in #2, so only the payload says for sure whose further effect this is.
+CREATE FUNCTION oncebox.is_under_key(i oncebox.intent, one_per text[], first_key text) RETURNS boolean
+LANGUAGE sql IMMUTABLE
+RETURN starts_with(i.idempotency_key, first_key) AND coalesce(
+    oncebox.tenants_key(i.tenant, oncebox.effect_key(i.event_key, one_per, i.payload)) = first_key,
+    substr(i.idempotency_key, length(first_key) + 1) ~ '^(#[0-9]+)?$');
+
+-- Whether leaving this effect unmatched suggests that a rerun has chosen otherwise. What a program has
+-- recorded of another kind does not, since no model chose it.
+CREATE FUNCTION oncebox.could_have_recorded(c oncebox.call, i oncebox.intent) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN i.run ->> 'agent' IS NOT DISTINCT FROM c.run ->> 'agent'
+        AND (i.kind = (c.k).name OR i.run ->> 'execution' IS NOT NULL
+             AND (nullif(c.run -> 'kinds', 'null') ? i.kind) IS NOT FALSE AND oncebox.may_see(i.kind, i.tenant)
+             AND (NOT (c.seen).told @> i.id OR (c.k).name = ANY ((c.seen).stopped_kinds)))
+        AND NOT EXISTS (
+            SELECT FROM oncebox.kind other, unnest(other.one_per) field
+            WHERE other.name = i.kind AND field = ANY (c.bound) AND i.payload -> field <> c.payload -> field);
+END $$;
+
+-- The stopped calls that this one names again. Only an execution that was told can be said to insist.
+CREATE FUNCTION oncebox.stops_repeated_by(c oncebox.call) RETURNS SETOF oncebox.stopped_call
+LANGUAGE sql STABLE AS $$
+    SELECT * FROM oncebox.stopped_call s
+    WHERE s.event_key = c.event_key AND s.tenant = c.tenant AND s.first_key = c.first_key
+      AND s.kind = (c.k).name AND s.effect_id IS NULL
+      AND (s.run ->> 'execution' = c.execution OR c.run -> 'resumed' = 'true')
+      AND ((c.k).one_per <> '{}' OR oncebox.name_the_same(s.names, c.names) IS NOT FALSE)
+$$;
+
+-- All that `judge` knows of a call's event and conversation.
+CREATE TYPE oncebox.survey AS (
+    siblings          oncebox.sibling[],
+    -- The first ten standing effects that the execution could have recorded, and has not matched.
+    unmatched         bigint[],
+    has_unmatched_own boolean,
+    -- Every effect that it has not matched, which it is told of if this call is stopped for one.
+    all_unmatched     bigint[],
+    -- The newest standing effect of the kind that it has matched.
+    latest            bigint,
+    -- These go by the effects under the call's first key.
+    count             integer,
+    newest            bigint,
+    is_full           boolean,
+    -- The execution has been told that a call naming these same things was stopped.
+    was_stopped       boolean
+);
+
+-- The planner is held to the key's index, since a table that grows fast has no useful statistics.
+CREATE FUNCTION oncebox.survey(c oncebox.call) RETURNS oncebox.survey LANGUAGE plpgsql STABLE
+SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 #variable_conflict use_variable
 DECLARE
-    m oncebox.match := oncebox.compare(k, i, e.correction, payload);
-    is_own constant boolean := (i.run ->> 'execution' = execution) IS TRUE;
-    is_correctable boolean := e.correctable AND i.replacements < 5 AND e.ask IS NULL;
-    is_unclaimed boolean;
-    answered_in smallint;
+    k constant oncebox.kind := c.k;
+    is_plain constant boolean := c.execution IS NULL;
+    -- A plain call looks only under its own first key. A model's looks at its whole event.
+    stem constant text := CASE WHEN is_plain THEN c.first_key ELSE oncebox.tenants_key(c.tenant, c.event_key) END;
+    core constant jsonb := c.core;
+    own_names constant jsonb := CASE WHEN NOT c.has_several THEN CASE k.one_per WHEN '{}' THEN c.names ELSE '{}' END END;
+    matched constant int8multirange := coalesce((c.seen).matched, '{}');
+    heard constant int8multirange := CASE WHEN k.each_call THEN coalesce((c.seen).heard, '{}') ELSE '{}' END;
+    s oncebox.survey;
+    series bigint[];
+    resembling bigint[];
+    matched_own bigint[];
+    unmatched_own bigint[];
+    unmatched_other bigint[];
 BEGIN
-    IF e.state = 'failed' AND k.may_correct THEN
-        is_correctable := oncebox.is_open_refusal(i.id);
+    SELECT array_agg(id) FILTER (WHERE is_in_series), max(id) FILTER (WHERE is_in_series),
+           array_agg(id) FILTER (WHERE is_in_series AND NOT heard @> id AND (
+               replacements > 0 OR oncebox.may_resemble(payload, names, core, own_names))),
+           array_agg(id) FILTER (WHERE is_in_series AND is_matched),
+           array_agg(id) FILTER (WHERE NOT is_matched AND kind = k.name AND (is_in_series OR NOT is_plain)),
+           array_agg(id) FILTER (WHERE NOT is_matched AND kind <> k.name AND NOT is_plain)
+    INTO series, s.newest, resembling, matched_own, unmatched_own, unmatched_other
+    -- A $ follows the # of a further effect's key, and a 0 follows the / that one_per adds.
+    FROM (VALUES (stem, stem || '$'), (stem || '/', stem || CASE WHEN is_plain THEN '/' ELSE '0' END)) keys (low, high),
+    LATERAL (
+        SELECT i.id, i.kind, i.payload, i.names, i.replacements,
+               i.kind = k.name AND (k.one_per = '{}' OR oncebox.is_under_key(i, k.one_per, c.first_key)) AS is_in_series,
+               matched @> i.id OR (i.run ->> 'execution' = c.execution) IS TRUE AS is_matched
+        FROM oncebox.intent i
+        WHERE i.idempotency_key >= low AND i.idempotency_key < high AND i.event_key = c.event_key OFFSET 0) of_event;
+
+    s.count := coalesce(cardinality(series), 0);
+    s.is_full := is_plain AND s.count >= coalesce(k.several, 1);
+    IF s.count > 0 THEN
+        s.siblings := ARRAY(
+            SELECT oncebox.relate(c, (SELECT i FROM oncebox.intent i WHERE i.id = e.id), e) FROM oncebox.effect e
+            WHERE e.id = ANY (resembling) ORDER BY e.id)
+        || ARRAY(
+            SELECT oncebox.relate(c, (SELECT i FROM oncebox.intent i WHERE i.id = e.id), e) FROM oncebox.effect e
+            WHERE e.id = ANY (series) AND (e.id = ANY (resembling)) IS NOT TRUE AND e.followed_by IS NULL
+              AND (e.state IN ('awaiting_approval', 'failed', 'rejected')
+                   OR num_nonnulls(e.doubt_since, e.correction, e.twins) > 0));
     END IF;
-    IF NOT m.is_equal AND (k.several IS NOT NULL OR k.may_correct) THEN
-        answered_in := (SELECT min(a.round) FROM oncebox.answered_call a WHERE a.effect_id = i.id
-                        AND a.digest = (SELECT oncebox.call_digest(i.id, k.name, payload)));
+    IF (c.run -> 'resumed' = 'true') IS NOT TRUE AND coalesce(unmatched_own, unmatched_other) IS NOT NULL THEN
+        s.all_unmatched := unmatched_own || unmatched_other;
+        s.unmatched := ARRAY(
+            SELECT i.id FROM unnest(s.all_unmatched) asked (id), LATERAL (
+                SELECT * FROM oncebox.intent WHERE id = asked.id OFFSET 0) i
+            WHERE (is_plain OR oncebox.could_have_recorded(c, i))
+              AND oncebox.stands(c, i, (SELECT e FROM oncebox.effect e WHERE e.id = i.id)) LIMIT 10);
+        s.has_unmatched_own := s.unmatched[1] = ANY (unmatched_own);
     END IF;
-    is_unclaimed := NOT is_correctable;
-    IF k.several IS NOT NULL AND is_unclaimed THEN
-        is_unclaimed := CASE
-            -- The call may be this failure's correction, which must not get in as a further effect.
-            WHEN e.state = 'failed' AND (k.may_correct OR NOT is_own) AND oncebox.is_let_go(i, e) THEN true
-            ELSE NOT is_own AND (e.state <> 'failed' OR e.progress IS NOT NULL) AND NOT EXISTS (
-                SELECT FROM oncebox.answered_call a WHERE a.effect_id = i.id AND a.execution = execution)
-            END;
+    IF is_plain THEN
+        RETURN s;
     END IF;
-    m.revision := e.revision;
-    m.line := CASE WHEN m.is_equal OR answered_in = i.replacements THEN 1
-                   WHEN answered_in IS NOT NULL THEN 2
-                   WHEN is_unclaimed AND m.conflicts = '{}' THEN 3
-                   WHEN is_unclaimed THEN 4
-                   WHEN is_correctable THEN 5
-                   ELSE 6 END;
-    -- The same payload gets another hearing from the gate only once the catalog has changed, and
-    -- from the provider only within the execution that it refused.
-    m.is_correction := is_correctable AND m.line <> 2 AND CASE e.state
-        WHEN 'rejected' THEN i.payload <> payload OR e.catalog_version IS DISTINCT FROM k.version
-        ELSE NOT m.is_equal OR is_own END;
-    RETURN m;
+
+    IF s.count > 0 THEN
+        s.latest := (
+            SELECT asked.id FROM (SELECT unnest(matched_own) ORDER BY 1 DESC) asked (id)
+            WHERE (SELECT NOT oncebox.is_refusal(i, e) FROM oncebox.intent i, oncebox.effect e
+                   WHERE i.id = asked.id AND e.id = asked.id) LIMIT 1);
+    END IF;
+    IF s.count >= k.most_effects THEN
+        -- Refusals do not use up `several`, but an agent cannot go on being refused for ever either.
+        SELECT count(*) >= k.most_effects OR s.count - count(*) >= 1000 INTO s.is_full
+        FROM oncebox.effect e WHERE e.id = ANY (series)
+          AND (e.state NOT IN ('failed', 'rejected')
+               OR NOT oncebox.is_refusal((SELECT i FROM oncebox.intent i WHERE i.id = e.id), e));
+    END IF;
+    -- The hour counts from the event's first call, so that a late redelivery is judged as the first was.
+    s.siblings := s.siblings || ARRAY(
+        SELECT oncebox.relate(c, i, e) FROM oncebox.intent i, LATERAL (
+            SELECT own FROM oncebox.effect own WHERE own.id = i.id OFFSET 0) found (e)
+        WHERE i.run ->> 'conversation' = c.run ->> 'conversation' AND i.tenant = c.tenant
+          AND i.event_key <> c.event_key AND i.kind = k.name AND (e).follows_key IS NULL
+          AND coalesce((e).finished_at > c.began_at - interval '1 hour', true)
+          AND (i.replacements > 0 OR (e).correction IS NOT NULL OR (i.payload @> core) IS NOT FALSE));
+    s.was_stopped := EXISTS (SELECT FROM oncebox.stops_repeated_by(c));
+    RETURN s;
 END $$;
 
--- The effect that answers a call, how many its event has, and the key that a further one would get.
--- Of equals, it is the oldest, except that the newest is corrected.
-CREATE FUNCTION oncebox.best_match(
-    k oncebox.kind, event_key text, first_key text, payload jsonb, execution text,
-    OUT best oncebox.match, OUT count integer, OUT next_key text
-) LANGUAGE plpgsql STABLE AS $$
+-- `action` is one of:
+--   repeat   That effect answers. For a model's call, `cause` is rerun, loop or reworded.
+--   create   A new effect is recorded. With `twins`, it goes to review.
+--   replace  The call corrects that effect in place. With `twins`, it goes to review.
+--   stop     The call is doubtful because of `twins`.
+--   refuse   There is no room for it beside that effect.
+CREATE TYPE oncebox.verdict AS (action text, effect_id bigint, cause text, twins bigint[]);
+
+-- Lines 2 to 8. Line 1 needs no judging, and is in `carry_out`.
+CREATE FUNCTION oncebox.judge(c oncebox.call, s oncebox.survey) RETURNS oncebox.verdict
+LANGUAGE plpgsql IMMUTABLE AS $$
 DECLARE
-    seen record;
-    m oncebox.match;
-    number integer := 1;
+    is_plain constant boolean := c.execution IS NULL;
+    is_in_a_run constant boolean := (c.seen).matched IS NOT NULL;
+    repeated record;
+    doubts record;
+    v oncebox.verdict;
 BEGIN
-    count := 0;
-    next_key := first_key;
-    LOOP
-        SELECT i AS intent, e AS effect INTO seen
-        FROM oncebox.intent i JOIN oncebox.effect e ON e.id = i.id
-        WHERE i.idempotency_key = next_key AND i.kind = k.name;
-        EXIT WHEN NOT FOUND;
-        -- Before the kind had `several`, another event's own key may have ended in #2.
-        IF number = 1 OR (seen.intent).event_key = event_key THEN
-            count := count + 1;
-            m := oncebox.rule_for(k, seen.intent, seen.effect, payload, execution);
-            IF count = 1 OR (m.line, best.is_equal) < (best.line, m.is_equal)
-                OR m.line = best.line AND m.line >= 5
-            THEN
-                best := m;
-            END IF;
+    SELECT id, line, is_tried_again INTO repeated FROM unnest(s.siblings) each, LATERAL (SELECT CASE
+        WHEN equality IS NULL THEN CASE WHEN is_reworded AND is_of_event AND stands AND CASE
+            WHEN is_matched OR NOT is_in_a_run THEN NOT c.has_several AND is_heard IS NOT TRUE ELSE true END
+            THEN 4 END
+        WHEN is_plain OR is_of_event AND NOT is_matched THEN 2
+        WHEN is_of_event AND ((c.k).most_effects = 1 OR is_replaceable) THEN 3
+        WHEN stands AND NOT is_heard AND (needs_a_person AND NOT is_of_event
+            OR id IN (s.latest, ((c.seen).latest ->> (c.k).name)::bigint)) THEN 3
+    END) rule (line)
+    WHERE line IS NOT NULL ORDER BY line, is_matched AND NOT is_plain, equality, id LIMIT 1;
+    IF FOUND AND repeated.is_tried_again IS NOT TRUE THEN
+        RETURN ROW('repeat', repeated.id,
+                   CASE WHEN NOT is_plain THEN (ARRAY['rerun', 'loop', 'reworded'])[repeated.line - 1] END,
+                   NULL)::oncebox.verdict;
+    END IF;
+
+    v.effect_id := coalesce(repeated.id, (SELECT max(id) FROM unnest(s.siblings) WHERE is_replaceable));
+    v.action := CASE WHEN v.effect_id IS NULL THEN 'create' ELSE 'replace' END;
+    IF is_plain THEN
+        IF repeated.id IS NULL AND s.unmatched <> '{}' THEN
+            v := ROW('refuse', s.unmatched[1], CASE WHEN c.has_several AND NOT is_in_a_run THEN 'no_execution' END, NULL);
+        ELSIF v.action = 'create' AND (s.is_full OR s.count > 0 AND NOT is_in_a_run) THEN
+            v := ROW('refuse', s.newest, CASE WHEN NOT c.has_several THEN NULL
+                                              WHEN s.is_full THEN 'too_many' ELSE 'no_execution' END, NULL);
         END IF;
-        EXIT WHEN k.several IS NULL;
-        number := number + 1;
-        next_key := first_key || '#' || number;
-    END LOOP;
+        RETURN v;
+    ELSIF s.is_full THEN
+        RETURN ROW('refuse', coalesce(s.latest, s.newest), CASE WHEN (c.k).most_effects > 1 THEN 'too_many' END,
+                   NULL)::oncebox.verdict;
+    END IF;
+
+    SELECT array_agg(id) FILTER (WHERE is_of_event AND stands AND NOT is_heard AND CASE
+               WHEN needs_a_person OR is_denied THEN shares_a_name
+               ELSE names_the_same AND NOT c.has_several END) AS line_6,
+           array_agg(id) FILTER (WHERE equality IS NOT NULL AND stands AND NOT is_heard) AS line_7,
+           -- A correction may change every name, so any call that comes next after a refusal may be one.
+           array_agg(id) FILTER (WHERE is_old_refusal AND (
+               names_the_same OR is_replaceable OR id = s.newest AND (shares_a_name OR NOT was_recorded_now))) AS late
+    INTO doubts FROM unnest(s.siblings);
+    v.cause := CASE WHEN s.unmatched <> '{}' THEN 'other_choice'
+                    WHEN doubts.line_7 IS NOT NULL THEN 'same_request'
+                    WHEN doubts.line_6 IS NOT NULL THEN 'same_things'
+                    WHEN doubts.late IS NOT NULL THEN 'late_correction' END;
+    IF v.cause IS NULL OR s.was_stopped AND s.has_unmatched_own IS NOT TRUE
+        AND coalesce(doubts.line_6, doubts.line_7, doubts.late) IS NULL
+    THEN
+        RETURN ROW(v.action, v.effect_id, NULL, NULL)::oncebox.verdict;
+    END IF;
+    v.twins := ARRAY(
+        SELECT id FROM unnest(doubts.line_7 || doubts.line_6 || s.unmatched || doubts.late)
+                       WITH ORDINALITY AS twin (id, place)
+        GROUP BY id ORDER BY min(place) LIMIT 10);
+    IF NOT s.was_stopped AND (c.run ->> 'on_doubt' = 'review') IS NOT TRUE THEN
+        v.action := 'stop';
+    END IF;
+    RETURN v;
 END $$;
 
--- False if the effect is no longer the correctable revision that the caller compared with.
-CREATE FUNCTION oncebox.replace_payload(
-    k oncebox.kind, first oncebox.intent, revision integer, payload jsonb, run jsonb,
-    run_at timestamptz, actor text
-) RETURNS boolean LANGUAGE plpgsql AS $$
+-- Judges a call of a plan, among the plan's earlier calls of that kind. It reads and writes no effect.
+-- Each of `earlier` has a `payload`, and the `names` and the `action` that it got here, if it came here.
+-- The answer names them by their places in that list, counted from 1. `takes_up` are the stopped ones
+-- that this call names again.
+CREATE FUNCTION oncebox.try_plan(kind text, payload jsonb, earlier jsonb, run jsonb) RETURNS jsonb
+LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off AS $$
+#variable_conflict use_variable
+DECLARE
+    k oncebox.kind;
+    c oncebox.call;
+    s oncebox.survey;
+    v oncebox.verdict;
+    i oncebox.intent;
+    e oncebox.effect;
+    planned record;
+    sibling oncebox.sibling;
+    takes_up bigint[] := '{}';
+    problem text;
+BEGIN
+    SELECT * INTO k FROM oncebox.kind WHERE name = kind AND oncebox.may_use(name);
+    problem := coalesce(
+        CASE WHEN k.name IS NULL THEN format('You may record no kind named %s.', to_json(left(kind, 80))) END,
+        oncebox.json_problem('payload', payload, 256), oncebox.run_problem(run || '{"execution": "plan"}'),
+        oncebox.batch_problem(earlier, '{payload,names,action}'));
+    IF problem IS NOT NULL THEN
+        RETURN jsonb_build_object('problem', problem);
+    END IF;
+    c := oncebox.read_call(k, NULL, '', payload, (run - 'on_doubt') || '{"execution": "plan"}', NULL, NULL);
+    c.seen := oncebox.new_execution(c);
+    SELECT '', c.run, 0, 0 INTO i.event_key, i.run, i.replacements, s.count;
+    FOR planned IN
+        SELECT * FROM ROWS FROM (jsonb_to_recordset(earlier) AS (payload jsonb, names jsonb, action text))
+            WITH ORDINALITY AS listed (payload, names, action, place)
+        WHERE jsonb_typeof(listed.payload) = 'object' AND (jsonb_typeof(listed.names) = 'object') IS NOT FALSE
+          AND oncebox.effect_key('', k.one_per, listed.payload) = c.first_key
+    LOOP
+        IF planned.action = 'stop' THEN
+            IF k.one_per <> '{}' OR oncebox.name_the_same(planned.names, c.names) THEN
+                takes_up := takes_up || planned.place;
+            END IF;
+            CONTINUE;
+        END IF;
+        SELECT s.count + 1, planned.place INTO s.count, s.latest;
+        IF k.one_per <> '{}' OR planned.action = 'review'
+            OR oncebox.may_resemble(planned.payload, planned.names, c.core, c.names)
+        THEN
+            -- No stored effect has a negative id, so `relate` finds nothing of one.
+            SELECT -planned.place, planned.payload, planned.names,
+                   CASE planned.action WHEN 'review' THEN 'awaiting_approval' ELSE 'proposed' END
+            INTO i.id, i.payload, i.names, e.state;
+            sibling := oncebox.relate(c, i, e);
+            sibling.id := planned.place;
+            s.siblings := s.siblings || sibling;
+        END IF;
+    END LOOP;
+    s.is_full := s.count >= k.most_effects;
+    s.was_stopped := takes_up <> '{}';
+    v := oncebox.judge(c, s);
+    i.payload := earlier -> (coalesce(v.effect_id, v.twins[1])::integer - 1) -> 'payload';
+    RETURN jsonb_strip_nulls(to_jsonb(v)) || jsonb_build_object('names', c.names, 'takes_up', takes_up)
+        || CASE WHEN i.payload IS NULL THEN '{}' ELSE to_jsonb(oncebox.compare(k, i, NULL, payload)) END;
+END $$;
+
+
+-- ================================================================================================
+-- Carrying out a verdict
+-- ================================================================================================
+
+-- What is stored of a run. The rest speaks of one call only.
+CREATE FUNCTION oncebox.lasting(run jsonb) RETURNS jsonb LANGUAGE sql IMMUTABLE
+RETURN run - '{call_id,resumed,kinds,bound,on_doubt}'::text[];
+
+CREATE FUNCTION oncebox.new_execution(c oncebox.call) RETURNS oncebox.execution LANGUAGE sql IMMUTABLE
+RETURN ROW(c.tenant, c.event_key, c.execution, '{}', '{}', '{}', '{}', '{}')::oncebox.execution;
+
+-- Waits until no other model's call of this event or conversation is being judged, and then reads what
+-- the execution has seen. The row is written and not just locked, so that a caller whose snapshot lacks
+-- another's call gets 40001.
+CREATE FUNCTION oncebox.take_turn(c oncebox.call) RETURNS oncebox.call LANGUAGE plpgsql AS $$
+DECLARE
+    scope jsonb;
+BEGIN
+    FOREACH scope IN ARRAY array_remove(ARRAY[
+        CASE WHEN c.run ->> 'conversation' IS NOT NULL
+             THEN jsonb_build_array('conversation', c.tenant, c.run -> 'conversation') END,
+        jsonb_build_array('event', c.tenant, c.event_key)], NULL)
+    LOOP
+        INSERT INTO oncebox.turn AS t VALUES (oncebox.digest(scope))
+        ON CONFLICT (digest) DO UPDATE SET began_at = t.began_at RETURNING t.began_at INTO c.began_at;
+    END LOOP;
+    c.seen := coalesce((SELECT x FROM oncebox.execution x
+                        WHERE (x.tenant, x.event_key, x.name) = (c.tenant, c.event_key, c.execution)),
+                       oncebox.new_execution(c));
+    RETURN c;
+END $$;
+
+CREATE FUNCTION oncebox.store_execution(x oncebox.execution) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    INSERT INTO oncebox.execution SELECT (x).* ON CONFLICT (tenant, event_key, name) DO UPDATE
+    SET (matched, heard, told, stopped_kinds, latest) = (x.matched, x.heard, x.told, x.stopped_kinds, x.latest);
+END $$;
+
+CREATE FUNCTION oncebox.id_set(ids bigint[]) RETURNS int8multirange LANGUAGE sql IMMUTABLE AS $$
+    SELECT coalesce(range_agg(int8range(id, id + 1)), '{}') FROM unnest(ids) id
+$$;
+
+-- Links a repeating run to the effect, and returns the history's id. It takes no lock on the effect.
+CREATE FUNCTION oncebox.note_repeat(
+    id bigint, event text, actor text, run jsonb, differs text[] DEFAULT '{}',
+    payload jsonb DEFAULT NULL, advice text DEFAULT NULL, more jsonb DEFAULT '{}'
+) RETURNS bigint LANGUAGE plpgsql AS $$
+DECLARE
+    entry bigint;
+BEGIN
+    INSERT INTO oncebox.history AS h
+        (effect_id, revision, attempt, event, actor, run_id, run_tenant, reason, detail)
+    SELECT e.id, e.revision, e.attempt, event, actor, run ->> 'id', e.tenant, advice,
+           CASE WHEN NOT e.erased THEN more || jsonb_build_object(
+               'run', oncebox.lasting(run),
+               'differs', (SELECT jsonb_object_agg(field, payload -> field) FROM unnest(differs) field))
+           END
+    FROM oncebox.effect e WHERE e.id = note_repeat.id RETURNING h.id INTO entry;
+    RETURN entry;
+END $$;
+
+CREATE FUNCTION oncebox.keeps_answers(c oncebox.call) RETURNS boolean LANGUAGE sql IMMUTABLE
+RETURN c.execution IS NOT NULL OR c.has_several OR (c.k).may_correct;
+
+CREATE FUNCTION oncebox.note_answer(first oncebox.intent, payload jsonb, run jsonb) RETURNS void
+LANGUAGE sql AS $$
+    INSERT INTO oncebox.answered_call
+    VALUES (first.id, oncebox.call_digest(first.id, first.kind, payload),
+            coalesce(run ->> 'execution', ''), first.replacements)
+    ON CONFLICT DO NOTHING
+$$;
+
+-- What a model is told of these effects. Their keys and bound fields stay out.
+CREATE FUNCTION oncebox.describe(ids bigint[]) RETURNS jsonb LANGUAGE plpgsql STABLE STRICT AS $$
+BEGIN
+    RETURN (
+        SELECT jsonb_agg(jsonb_build_object(
+                   'id', e.id, 'kind', e.kind, 'state', e.state, 'result', e.result,
+                   'reason', CASE WHEN e.state IN ('failed', 'rejected') THEN e.reason END,
+                   'payload', coalesce(e.correction, i.payload)
+                              - ARRAY(SELECT json_array_elements_text(v.definition -> 'bound')))
+               ORDER BY e.id)
+        FROM oncebox.effect e JOIN oncebox.intent i ON i.id = e.id JOIN oncebox.kind k ON k.name = e.kind
+        JOIN oncebox.kind_version v ON (v.kind, v.version) = (k.name, k.version)
+        WHERE e.id = ANY (ids) AND i.id = ANY (ids));
+END $$;
+
+-- Null if the key is taken. It waits for a transaction that is recording that key.
+CREATE FUNCTION oncebox.insert_effect(
+    kind text, full_key text, event_key text, payload jsonb, run jsonb, run_at timestamptz, actor text,
+    tenant text, names jsonb
+) RETURNS bigint LANGUAGE plpgsql AS $$
+#variable_conflict use_variable
+DECLARE
+    new_id bigint;
+BEGIN
+    WITH intended AS (
+        INSERT INTO oncebox.intent AS i
+            (idempotency_key, kind, event_key, payload, run, run_at, recorded_by, tenant, names)
+        VALUES (full_key, kind, event_key, payload, run, run_at, actor, tenant, names)
+        ON CONFLICT ON CONSTRAINT intent_idempotency_key_kind_key DO NOTHING
+        RETURNING i.id, greatest(run_at, clock_timestamp()) AS due
+    ), queued AS (
+        INSERT INTO oncebox.effect (id, kind, due_at, waiting_since, bytes, tenant)
+        SELECT id, kind, due, due, octet_length(concat(payload, run)), tenant FROM intended
+    )
+    INSERT INTO oncebox.history
+        (effect_id, revision, attempt, event, state, actor, run_id, run_tenant, payload_digest)
+    SELECT id, 1, 0, 'recorded', 'proposed', actor, run ->> 'id', tenant, oncebox.digest(payload)
+    FROM intended RETURNING effect_id INTO new_id;
+    RETURN new_id;
+END $$;
+
+-- Null if another caller came first, or a person has taken up a refusal that this call corrects.
+CREATE FUNCTION oncebox.add_effect(c oncebox.call, s oncebox.survey) RETURNS bigint LANGUAGE plpgsql AS $$
+DECLARE
+    refusals constant bigint[] := ARRAY(
+        SELECT id FROM unnest(s.siblings) WHERE is_open_refusal AND names_the_same);
+    number integer := s.count;
+    key text := c.first_key;
+    holder oncebox.intent;
+    new_id bigint;
+BEGIN
+    IF refusals <> '{}' THEN
+        PERFORM FROM oncebox.effect WHERE id = ANY (refusals) ORDER BY id FOR NO KEY UPDATE;
+        IF EXISTS (SELECT FROM oncebox.effect e JOIN oncebox.intent i ON i.id = e.id
+                   WHERE e.id = ANY (refusals) AND i.id = ANY (refusals) AND NOT oncebox.is_refusal(i, e)) THEN
+            RETURN NULL;
+        END IF;
+    END IF;
+    -- Another event's own key may end in #2, and its further effect may have this event's key. A taken
+    -- number is passed over, and a first effect whose key is taken gets #1.
+    LOOP
+        key := c.first_key || CASE WHEN number > 0 OR holder.id IS NOT NULL THEN '#' || number + 1 ELSE '' END;
+        SELECT * INTO holder FROM oncebox.intent i WHERE i.idempotency_key = key AND i.kind = (c.k).name;
+        EXIT WHEN NOT FOUND;
+        IF holder.event_key = c.event_key AND holder.id > coalesce(s.newest, 0)
+            AND oncebox.is_under_key(holder, (c.k).one_per, c.first_key)
+        THEN
+            RETURN NULL;
+        END IF;
+        number := number + (key <> c.first_key)::integer;
+    END LOOP;
+    new_id := oncebox.insert_effect((c.k).name, key, c.event_key, c.payload, oncebox.lasting(c.run), c.run_at,
+                                    c.actor, c.tenant, c.names);
+    IF refusals <> '{}' AND new_id IS NOT NULL THEN
+        WITH followed AS (
+            UPDATE oncebox.effect SET followed_by = new_id, correctable = false WHERE id = ANY (refusals)
+            RETURNING id, revision, attempt)
+        INSERT INTO oncebox.history (effect_id, revision, attempt, event, actor, reason)
+        SELECT *, 'followed', c.actor, format('The agent called again, as effect %s.', new_id) FROM followed;
+    END IF;
+    RETURN new_id;
+END $$;
+
+-- Returns the fields that have changed, or null if the effect is no longer the refusal that was judged.
+CREATE FUNCTION oncebox.replace_payload(c oncebox.call, effect_id bigint) RETURNS text[]
+LANGUAGE plpgsql AS $$
 #variable_conflict use_variable
 DECLARE
     old oncebox.effect;
-    was_refused boolean;
-    kept_run constant jsonb := coalesce(
-        jsonb_strip_nulls(jsonb_build_object('conversation', first.run -> 'conversation')) || run,
-        first.run - 'execution');
+    first oncebox.intent;
+    kept_run jsonb;
+    run_at timestamptz := c.run_at;
+    changed text[];
 BEGIN
-    SELECT * INTO old FROM oncebox.effect e WHERE e.id = first.id FOR NO KEY UPDATE;
-    was_refused := oncebox.is_open_refusal(first.id);
-    IF old.revision <> revision OR NOT (old.correctable OR was_refused) THEN
-        RETURN false;
+    SELECT * INTO old FROM oncebox.effect e WHERE e.id = effect_id FOR NO KEY UPDATE;
+    SELECT * INTO first FROM oncebox.intent i WHERE i.id = effect_id;
+    -- Another caller may have replaced it meanwhile, so the verdict is reached again under the lock.
+    IF (SELECT (action, v.effect_id) IS DISTINCT FROM ('replace', effect_id) FROM oncebox.judge(c, oncebox.survey(c)) v) THEN
+        RETURN NULL;
     END IF;
+    changed := oncebox.differing_fields(first.payload, c.payload);
+    kept_run := coalesce(
+        jsonb_strip_nulls(jsonb_build_object('conversation', first.run -> 'conversation')) || oncebox.lasting(c.run),
+        first.run - 'execution');
     IF run_at IS NULL OR EXISTS (
         SELECT FROM oncebox.history h WHERE h.effect_id = first.id AND h.event = 'rescheduled')
     THEN
         run_at := first.run_at;
     END IF;
     UPDATE oncebox.effect e
-    SET state = 'proposed', revision = revision + 1, correctable = false, correction = NULL,
-        approvals = NULL, subject = NULL, has_turn = false, masks = NULL,
-        bytes = octet_length(concat(payload, kept_run)),
+    SET state = 'proposed', revision = e.revision + 1, correctable = false, correction = NULL,
+        approvals = NULL, subject = NULL, has_turn = false, masks = NULL, twins = NULL, doubt_cause = NULL,
+        bytes = octet_length(concat(c.payload, kept_run)),
         waiting_since = greatest(run_at, clock_timestamp()), due_at = greatest(run_at, clock_timestamp()),
         reason = NULL, finished_at = NULL, state_since = clock_timestamp()
     WHERE e.id = first.id;
-    IF was_refused THEN
+    IF old.state = 'failed' THEN
         -- The generation rises, since the provider would replay its refusal under the old key.
         UPDATE oncebox.effect e
         SET generation = e.generation + 1, provider_key = NULL, reached = false, reply = NULL,
             tries = 0, retried_for = 0, facts = NULL, results = NULL, verdict = NULL, gated_at = NULL
         WHERE e.id = first.id;
     END IF;
-    IF k.several IS NOT NULL OR k.may_correct THEN
+    IF oncebox.keeps_answers(c) THEN
         PERFORM oncebox.note_answer(first, first.payload, first.run);
     END IF;
     UPDATE oncebox.intent i
-    SET payload = payload, run = kept_run, run_at = run_at, recorded_by = actor,
+    SET payload = c.payload, names = c.names, run = kept_run, run_at = run_at, recorded_by = c.actor,
         replacements = i.replacements + 1
     WHERE i.id = first.id;
     INSERT INTO oncebox.history (effect_id, revision, attempt, event, state, actor, run_id, run_tenant,
                                  detail, payload_digest)
-    VALUES (first.id, revision + 1, old.attempt, 'replaced', 'proposed', actor, run ->> 'id', old.tenant,
+    VALUES (first.id, old.revision + 1, old.attempt, 'replaced', 'proposed', c.actor, c.run ->> 'id', old.tenant,
             jsonb_build_object(
-                'previous_payload', first.payload, 'previous_run', first.run, 'run', run,
-                'changed', (SELECT jsonb_object_agg(field, payload -> field)
-                            FROM unnest(oncebox.differing_fields(first.payload, payload)) field),
+                'previous_payload', first.payload, 'previous_run', first.run, 'run', oncebox.lasting(c.run),
+                'changed', (SELECT jsonb_object_agg(field, c.payload -> field) FROM unnest(changed) field),
                 'refusal', old.reason, 'reply', old.reply,
                 'transaction', pg_current_xact_id()::text),
-            oncebox.digest(payload));
-    RETURN true;
+            oncebox.digest(c.payload));
+    RETURN changed;
 END $$;
 
--- Null where the call is known to come from a rerun, since then it was right to stop it.
+-- For the developer: the catalog key that would have let the call in. It is null where the call is known
+-- to come from a rerun, since then it was right to stop it.
 CREATE FUNCTION oncebox.advice_on(
-    k oncebox.kind, m oncebox.match, payload jsonb, run jsonb, conflict_cause text
+    c oncebox.call, i oncebox.intent, e oncebox.effect, m oncebox.comparison, v oncebox.verdict
 ) RETURNS text LANGUAGE plpgsql STABLE AS $$
 DECLARE
+    k constant oncebox.kind := c.k;
     is_same_pass constant boolean := coalesce(
-        (m.intent).run ->> 'execution' = run ->> 'execution', (m.intent).run ->> 'id' = run ->> 'id');
+        i.run ->> 'execution' = c.execution, i.run ->> 'id' = c.run ->> 'id', v.action = 'refuse');
     -- An amount or a wording is no identity. With one in the key, a rerun could send twice.
     identity constant text := (
         SELECT min(field) FROM unnest(m.conflicts) field
-        WHERE jsonb_typeof(payload -> field) = 'string' AND payload ->> field ~ '^\S{1,100}$'
-           OR jsonb_typeof(payload -> field) = 'number' AND field ~ '(^id|_id|Id)$'
+        WHERE oncebox.names_in(jsonb_build_object(field, c.payload -> field), '{}') ? field
         GROUP BY field ~* 'id$' HAVING count(*) = 1 ORDER BY field ~* 'id$' DESC LIMIT 1);
 BEGIN
-    IF conflict_cause = 'too_many' THEN
-        RETURN format('%s has `several: %s`, and this event asked for more. Raise it if that is meant.',
-                      k.name, k.several);
-    ELSIF k.several IS NOT NULL OR m.line = 2 OR NOT coalesce(is_same_pass, m.line = 4) THEN
+    IF v.cause = 'too_many' THEN
+        RETURN format('%s has `several: %s`, and this event asked for more.%s', k.name,
+                      coalesce(k.several, k.most_effects),
+                      CASE WHEN k.several < 1000 THEN ' Raise it if that is meant.' END);
+    ELSIF k.several IS NOT NULL OR NOT is_same_pass OR v.action = 'repeat' AND m.conflicts <> '{}' THEN
         RETURN NULL;
-    ELSIF (SELECT state = 'failed' FROM oncebox.effect WHERE id = (m.intent).id) THEN
-        RETURN CASE WHEN NOT k.may_correct THEN format(
+    ELSIF e.state = 'failed' THEN
+        RETURN CASE WHEN NOT k.may_correct AND c.execution IS NULL THEN format(
             '%s was called again after it had failed. To let the agent correct a refusal, give the '
             'kind `may_correct: true`.', k.name) END;
     END IF;
@@ -1709,78 +2438,276 @@ BEGIN
                   || CASE WHEN identity IS NOT NULL THEN ']` or ' END);
 END $$;
 
--- Answers a call for an event that has an effect of this kind: duplicate, conflict or replaced.
--- The outcome `further` tells `try_record` to record another effect, under the receipt's key.
-CREATE FUNCTION oncebox.record_again(
-    k oncebox.kind, event_key text, first_key text, payload jsonb, run jsonb, run_at timestamptz,
-    actor text, refusal oncebox.receipt
-) RETURNS oncebox.receipt LANGUAGE plpgsql AS $$
+-- The receipt with which an earlier effect answers a call, or refuses it. A call that is only asked
+-- again under its call id has been through here before, so it adds nothing to the history.
+CREATE FUNCTION oncebox.answer_with(c oncebox.call, v oncebox.verdict, outcome text, is_asked_again boolean)
+RETURNS oncebox.receipt LANGUAGE plpgsql AS $$
 DECLARE
-    execution constant text := run ->> 'execution';
-    keeps_answers constant boolean := k.several IS NOT NULL OR k.may_correct;
-    found_now record;
-    m oncebox.match;
-    cause text;
-    receipt oncebox.receipt;
+    i constant oncebox.intent := (SELECT own FROM oncebox.intent own WHERE own.id = v.effect_id);
+    e constant oncebox.effect := (SELECT own FROM oncebox.effect own WHERE own.id = v.effect_id);
+    m constant oncebox.comparison := oncebox.compare(c.k, i, e.correction, c.payload);
+    receipt oncebox.receipt := oncebox.receipt_for(i.id, outcome, m.differs);
+    x oncebox.execution := c.seen;
 BEGIN
-    IF keeps_answers THEN
-        -- Calls take turns on the first effect's row. It is written and not just locked, so that a
-        -- caller whose snapshot lacks another's answer gets 40001.
-        UPDATE oncebox.intent i SET replacements = i.replacements
-        WHERE i.idempotency_key = first_key AND i.kind = k.name;
+    IF NOT m.is_equal AND NOT is_asked_again THEN
+        receipt.advice := oncebox.advice_on(c, i, e, m, v);
     END IF;
-    LOOP
-        found_now := oncebox.best_match(k, event_key, first_key, payload, execution);
-        m := found_now.best;
-        IF refusal.outcome IS NOT NULL
-            AND (m.line IS NULL OR m.line > 3 OR m.is_correction AND NOT m.is_equal)
-        THEN
-            RETURN refusal;
-        ELSIF (m.intent).event_key <> event_key AND k.one_per = '{}' THEN
-            RETURN oncebox.refusal('invalid', format(
-                'That key names another event''s %s, from when the kind had `several`. Use another.',
-                k.name), k.name);
+    IF NOT is_asked_again THEN
+        PERFORM oncebox.note_repeat(i.id, outcome, c.actor, c.run, m.differs, c.payload, receipt.advice);
+    END IF;
+    IF outcome = 'conflict' THEN
+        receipt.differs := coalesce(nullif(m.conflicts, '{}'), m.differs);
+        receipt.conflict_cause := v.cause;
+        receipt.twins := CASE WHEN c.execution IS NOT NULL THEN oncebox.describe(ARRAY[i.id]) END;
+        RETURN receipt;
+    END IF;
+    IF m.stands IS NOT NULL THEN
+        receipt.stands := jsonb_build_object('payload', m.stands);
+    END IF;
+    IF c.run_at IS NOT NULL AND c.run_at IS DISTINCT FROM i.run_at THEN
+        receipt.stands := coalesce(receipt.stands, '{}') || jsonb_build_object('run_at', i.run_at);
+    END IF;
+    IF NOT m.is_equal AND oncebox.keeps_answers(c) THEN
+        PERFORM oncebox.note_answer(i, c.payload, c.run);
+    END IF;
+    IF c.execution IS NOT NULL THEN
+        receipt.repeat := v.cause;
+        receipt.twins := oncebox.describe(v.twins);
+        -- A rerun must hear a refusal as the first run did, or it would not repeat the correction.
+        receipt.correctable := oncebox.is_refusal(i, e);
+        x.matched := x.matched + oncebox.id_set(ARRAY[i.id]);
+        x.latest := x.latest || jsonb_build_object(i.kind, i.id);
+        IF (c.k).each_call AND receipt.state IN ('done', 'failed') THEN
+            x.heard := x.heard + oncebox.id_set(ARRAY[i.id]);
         END IF;
-        EXIT WHEN NOT m.is_correction OR refusal.outcome IS NOT NULL;
-        IF oncebox.replace_payload(k, m.intent, m.revision, payload, run, run_at, actor) THEN
-            RETURN oncebox.receipt_for(
-                (m.intent).id, 'replaced', oncebox.differing_fields((m.intent).payload, payload));
+        IF x <> c.seen THEN
+            PERFORM oncebox.store_execution(x);
+        END IF;
+    END IF;
+    RETURN receipt;
+END $$;
+
+-- The receipt of a doubtful call is its first twin's. It describes them all.
+CREATE FUNCTION oncebox.receipt_for_stop(v oncebox.verdict, latest bigint, differs text[]) RETURNS oncebox.receipt
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    receipt oncebox.receipt := oncebox.receipt_for(v.twins[1], 'conflict', differs);
+BEGIN
+    receipt.conflict_cause := v.cause;
+    -- A later call may have changed what a twin did, as a second change of seat does.
+    receipt.twins := oncebox.describe(v.twins || CASE WHEN latest > v.twins[1] THEN latest END);
+    RETURN receipt;
+END $$;
+
+CREATE FUNCTION oncebox.stop_call(c oncebox.call, s oncebox.survey, v oncebox.verdict) RETURNS oncebox.receipt
+LANGUAGE plpgsql AS $$
+DECLARE
+    i constant oncebox.intent := (SELECT own FROM oncebox.intent own WHERE own.id = v.twins[1]);
+    differs constant text[] := CASE i.kind WHEN (c.k).name THEN (oncebox.compare(c.k, i, NULL, c.payload)).differs
+                               ELSE '{}' END;
+    x oncebox.execution := c.seen;
+    -- The words of an event that has been erased are not stored again.
+    is_kept constant boolean := i.digests IS NULL OR i.event_key <> c.event_key;
+BEGIN
+    INSERT INTO oncebox.stopped_call
+        (id, tenant, event_key, kind, first_key, run, run_at, actor, cause, twins, payload, names, review_at)
+    VALUES (oncebox.note_repeat(i.id, 'conflict', c.actor, c.run, differs, c.payload,
+                                more => jsonb_build_object('stopped', v.cause)),
+            c.tenant, c.event_key, (c.k).name, c.first_key,
+            CASE WHEN is_kept THEN oncebox.lasting(c.run) ELSE oncebox.lasting(c.run) - 'recommendations' END,
+            c.run_at, c.actor, v.cause, v.twins, CASE WHEN is_kept THEN c.payload END, CASE WHEN is_kept THEN c.names END,
+            CASE WHEN is_kept THEN clock_timestamp() + interval '10 minutes' END);
+    IF v.cause = 'other_choice' THEN
+        x.told := x.told + oncebox.id_set(s.all_unmatched);
+        x.stopped_kinds := array_remove(x.stopped_kinds, (c.k).name) || (c.k).name;
+    ELSIF (c.k).each_call THEN
+        x.heard := x.heard + oncebox.id_set(ARRAY(
+            SELECT id FROM oncebox.effect WHERE id = ANY (v.twins) AND state IN ('done', 'failed')));
+    END IF;
+    IF x <> c.seen THEN
+        PERFORM oncebox.store_execution(x);
+    END IF;
+    RETURN oncebox.receipt_for_stop(v, s.latest, differs);
+END $$;
+
+-- The receipt of a call that has become an effect, or has corrected one with these `changed` fields.
+CREATE FUNCTION oncebox.note_recorded(c oncebox.call, s oncebox.survey, v oncebox.verdict, changed text[])
+RETURNS oncebox.receipt LANGUAGE plpgsql AS $$
+DECLARE
+    receipt oncebox.receipt := ROW(
+        v.effect_id, 'created', 'proposed', '{}', NULL, NULL, NULL, (c.k).name,
+        (SELECT idempotency_key FROM oncebox.intent WHERE id = v.effect_id), false, NULL, NULL, NULL,
+        nullif(c.tenant, ''), NULL, NULL)::oncebox.receipt;
+    x oncebox.execution := c.seen;
+BEGIN
+    IF v.action = 'replace' THEN
+        receipt := oncebox.receipt_for(v.effect_id, 'replaced', changed);
+    END IF;
+    IF v.twins IS NOT NULL THEN
+        UPDATE oncebox.effect SET twins = v.twins, doubt_cause = v.cause WHERE id = v.effect_id;
+        receipt.twins := oncebox.describe(v.twins);
+    END IF;
+    IF s.was_stopped THEN
+        UPDATE oncebox.stopped_call SET effect_id = v.effect_id, review_at = NULL
+        WHERE id = ANY (ARRAY(SELECT id FROM oncebox.stops_repeated_by(c)));
+    END IF;
+    -- Its own effects count as matched and as its latest without a row, so most executions need none.
+    IF x.latest ? (c.k).name THEN
+        x.latest := x.latest - (c.k).name;
+        x.heard := x.heard - oncebox.id_set(ARRAY[v.effect_id]);
+        PERFORM oncebox.store_execution(x);
+    END IF;
+    RETURN receipt;
+END $$;
+
+-- Judges a call, and does what the verdict says. With a `refusal`, only an earlier effect can answer it.
+CREATE FUNCTION oncebox.carry_out(c oncebox.call, refusal oncebox.receipt) RETURNS oncebox.receipt
+LANGUAGE plpgsql AS $$
+DECLARE
+    s oncebox.survey;
+    v oncebox.verdict;
+    receipt oncebox.receipt;
+    asked oncebox.call_id;
+    call_digest bytea;
+    changed text[];
+BEGIN
+    IF c.execution IS NOT NULL THEN
+        c := oncebox.take_turn(c);
+    END IF;
+    IF c.run ->> 'call_id' IS NOT NULL THEN
+        call_digest := oncebox.digest(jsonb_build_array(
+            c.tenant, c.event_key, (c.k).name, c.run -> 'call_id', oncebox.call_digest(0, (c.k).name, c.payload)));
+        SELECT * INTO asked FROM oncebox.call_id WHERE digest = call_digest;
+        v := ROW('repeat', asked.effect_id, asked.cause, asked.twins);
+        -- This is line 1. Another execution has not heard of a stop, unless it has resumed, so it is judged.
+        IF asked.outcome <> 'conflict' THEN
+            IF asked.execution <> c.execution AND asked.outcome <> 'duplicate' THEN
+                RETURN oncebox.answer_with(c, ROW('repeat', v.effect_id, 'rerun', v.twins), 'duplicate', false);
+            END IF;
+            RETURN oncebox.answer_with(c, v, asked.outcome, asked.execution = c.execution);
+        ELSIF (asked.execution = c.execution OR c.run -> 'resumed' = 'true')
+            AND EXISTS (SELECT FROM oncebox.stops_repeated_by(c))
+        THEN
+            RETURN oncebox.receipt_for_stop(v, asked.effect_id, asked.differs);
+        END IF;
+    END IF;
+
+    LOOP
+        s := oncebox.survey(c);
+        v := oncebox.judge(c, s);
+        IF refusal.outcome IS NOT NULL AND v.action <> 'repeat' THEN
+            IF NOT EXISTS (SELECT FROM unnest(s.siblings) WHERE id = v.effect_id AND equality = 0) THEN
+                RETURN refusal;
+            END IF;
+            v := ROW('repeat', v.effect_id, NULL, NULL);
+        END IF;
+        IF v.action = 'create' THEN
+            v.effect_id := oncebox.add_effect(c, s);
+            EXIT WHEN v.effect_id IS NOT NULL;
+        ELSIF v.action = 'replace' THEN
+            changed := oncebox.replace_payload(c, v.effect_id);
+            EXIT WHEN changed IS NOT NULL;
+        ELSE
+            EXIT;
         END IF;
     END LOOP;
 
-    IF k.several IS NOT NULL AND m.line > 2 THEN
-        cause := CASE WHEN m.line = 6 AND found_now.count >= k.several THEN 'too_many'
-                      WHEN execution IS NULL THEN 'no_execution' END;
-        IF m.line = 6 AND cause IS NULL THEN
-            receipt.outcome := 'further';
-            receipt.idempotency_key := found_now.next_key;
-            RETURN receipt;
-        END IF;
-    END IF;
-    IF m.line <= 3 AND cause IS NULL THEN
-        receipt := oncebox.receipt_for((m.intent).id, 'duplicate', m.differs);
-        IF m.stands IS NOT NULL THEN
-            receipt.stands := jsonb_build_object('payload', m.stands);
-        END IF;
-        IF run_at IS NOT NULL AND run_at IS DISTINCT FROM (m.intent).run_at THEN
-            receipt.stands := coalesce(receipt.stands, '{}')
-                || jsonb_build_object('run_at', (m.intent).run_at);
-        END IF;
-        IF keeps_answers THEN
-            PERFORM oncebox.note_answer(m.intent, payload, run);
-        END IF;
+    CASE v.action
+    WHEN 'refuse' THEN
+        RETURN oncebox.answer_with(c, v, 'conflict', false);
+    WHEN 'repeat' THEN
+        v.twins := CASE WHEN v.cause <> 'rerun' AND s.latest > v.effect_id THEN ARRAY[s.latest] END;
+        receipt := oncebox.answer_with(c, v, 'duplicate', false);
+    WHEN 'stop' THEN
+        receipt := oncebox.stop_call(c, s, v);
+        v.effect_id := s.latest;
     ELSE
-        receipt := oncebox.receipt_for(
-            (m.intent).id, 'conflict', coalesce(nullif(m.conflicts, '{}'), m.differs));
-        receipt.conflict_cause := cause;
+        receipt := oncebox.note_recorded(c, s, v, changed);
+        v.cause := NULL;
+    END CASE;
+    IF call_digest IS NOT NULL THEN
+        INSERT INTO oncebox.call_id
+        VALUES (call_digest, c.execution, receipt.outcome, v.effect_id, v.cause, v.twins, receipt.differs)
+        ON CONFLICT (digest) DO UPDATE SET (execution, outcome, effect_id, cause, twins, differs)
+            = (c.execution, receipt.outcome, v.effect_id, v.cause, v.twins, receipt.differs);
     END IF;
-    IF NOT m.is_equal THEN
-        receipt.advice := oncebox.advice_on(k, m, payload, run, cause);
-    END IF;
-    PERFORM oncebox.note_repeat(
-        receipt.id, receipt.outcome, actor, run, m.differs, payload, receipt.advice);
     RETURN receipt;
 END $$;
+
+-- Remembers a doubtful call whose caller has been told of it already, and records nothing.
+CREATE FUNCTION oncebox.remember_stop(item jsonb, actor text) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    k constant oncebox.kind := (SELECT own FROM oncebox.kind own WHERE name = item ->> 'kind');
+    run constant jsonb := (item -> 'run') - 'on_doubt';
+    whose constant oncebox.receipt := oncebox.input_refusal(
+        k, item ->> 'kind', item ->> 'key', item -> 'payload', run, (item ->> 'run_at')::timestamptz, NULL, NULL,
+        item ->> 'tenant');
+    c oncebox.call;
+    s oncebox.survey;
+    v oncebox.verdict;
+BEGIN
+    IF whose.outcome IS NULL AND run ->> 'execution' IS NOT NULL AND item ->> 'fault' IS NULL THEN
+        c := oncebox.take_turn(oncebox.read_call(k, whose.tenant, item ->> 'key', item -> 'payload', run,
+                                                 (item ->> 'run_at')::timestamptz, oncebox.actor(actor)));
+        s := oncebox.survey(c);
+        v := oncebox.judge(c, s);
+        IF v.twins IS NOT NULL THEN
+            PERFORM oncebox.stop_call(c, s, v);
+        END IF;
+    END IF;
+END $$;
+
+-- A model may not call again, so a stopped call that names something new is not left to it. Ten minutes
+-- on, dispatchers call this, and the call goes to review. It returns the effect that now answers it.
+CREATE FUNCTION oncebox.review_stopped_call(stop_id bigint) RETURNS bigint LANGUAGE plpgsql AS $$
+DECLARE
+    stop oncebox.stopped_call;
+    c oncebox.call;
+    s oncebox.survey;
+    v oncebox.verdict;
+    answered bigint;
+BEGIN
+    LOCK TABLE oncebox.intent IN ROW EXCLUSIVE MODE;
+    SELECT * INTO stop FROM oncebox.stopped_call WHERE id = stop_id AND review_at IS NOT NULL;
+    IF NOT FOUND THEN
+        RETURN NULL;
+    END IF;
+    c := oncebox.take_turn(oncebox.read_call(
+        (SELECT k FROM oncebox.kind k WHERE name = stop.kind), stop.tenant, stop.event_key, stop.payload,
+        stop.run || '{"on_doubt": "review"}', stop.run_at, stop.actor));
+    UPDATE oncebox.stopped_call SET review_at = NULL WHERE id = stop_id AND review_at IS NOT NULL;
+    IF NOT FOUND THEN
+        RETURN NULL;
+    END IF;
+    s := oncebox.survey(c);
+    v := oncebox.judge(c, s);
+    IF v.action = 'repeat' THEN
+        answered := v.effect_id;
+    ELSIF v.action <> 'refuse' AND EXISTS (
+        SELECT oncebox.each_name(c.names)
+        EXCEPT
+        SELECT oncebox.each_name(coalesce(i.names, oncebox.names_in(i.payload, '{}')))
+        FROM oncebox.intent i JOIN oncebox.effect e ON e.id = i.id, oncebox.tenants_key(c.tenant, c.event_key) stem
+        WHERE i.idempotency_key >= stem AND i.idempotency_key < stem || '0' AND i.event_key = c.event_key
+          AND i.tenant = c.tenant AND (stop.cause = 'late_correction' OR NOT oncebox.is_refusal(i, e)))
+    THEN
+        answered := (oncebox.carry_out(c, NULL)).id;
+        -- Its model was told that it was not carried out, so it needs a person even if no doubt is left.
+        UPDATE oncebox.effect SET twins = stop.twins, doubt_cause = stop.cause
+        WHERE id = answered AND twins IS NULL AND state = 'proposed' AND attempt = 0 AND v.twins IS NULL;
+        INSERT INTO oncebox.history (effect_id, revision, attempt, event, actor, reason)
+        SELECT id, revision, attempt, 'taken_up', 'oncebox:review',
+               'This call was stopped ten minutes ago, and names something that nothing else of its event does.'
+        FROM oncebox.effect WHERE id = answered;
+    END IF;
+    UPDATE oncebox.stopped_call SET effect_id = answered WHERE id = stop_id;
+    RETURN answered;
+END $$;
+
+
+-- ================================================================================================
+-- Recording one effect
+-- ================================================================================================
 
 -- Why nothing at all can be recorded from this input. If something can, it answers as try_tenant does.
 CREATE FUNCTION oncebox.input_refusal(
@@ -1839,18 +2766,20 @@ END $$;
 --
 -- A client that validates first passes the kind's version that it used and any fault that it
 -- found. A fault refuses a new effect, but a repeat of an older effect still gets its receipt.
+-- A batch passes the effects that have answered its earlier calls as `matched`.
 --
 -- Each transaction pays to set up every expression that it reaches, so the usual way has few.
-CREATE FUNCTION oncebox.try_record(
+CREATE FUNCTION oncebox.try_call(
     kind text, key text, payload jsonb, run jsonb, run_at timestamptz,
-    actor text, checked_version integer, fault text, tenant text DEFAULT NULL
+    actor text, checked_version integer, fault text, tenant text, matched int8multirange DEFAULT NULL
 ) RETURNS oncebox.receipt
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off AS $$
 #variable_conflict use_variable
 DECLARE
     k oncebox.kind;
-    full_key text := key;
+    c oncebox.call;
     answer oncebox.receipt;
+    full_key text := key;
     new_id bigint;
 BEGIN
     -- Taken before reading one_per and per_tenant: `apply` locks this table to change those.
@@ -1884,47 +2813,58 @@ BEGIN
         ELSIF fault IS NOT NULL THEN
             answer := oncebox.refusal('invalid_payload', fault, kind);
         END IF;
-        -- Looked for first: an insert would raise 40001 on a row erased since the caller's snapshot.
-        IF answer.outcome IS NOT NULL OR current_setting('transaction_isolation') <> 'read committed'
-            AND EXISTS (SELECT FROM oncebox.intent i WHERE i.idempotency_key = full_key AND i.kind = kind)
-        THEN
-            answer := oncebox.record_again(k, key, full_key, payload, run, run_at, actor, answer);
-            IF answer.outcome <> 'further' THEN
-                RETURN answer;
-            END IF;
-            full_key := answer.idempotency_key;
+        IF full_key IS NULL THEN
+            RETURN answer;
+        END IF;
+        -- Under an older snapshot, an insert would raise 40001 on a row that has been erased since.
+        IF answer.outcome IS NOT NULL OR current_setting('transaction_isolation') <> 'read committed' THEN
+            full_key := NULL;
         END IF;
     END IF;
 
-    LOOP
-        WITH intended AS (
-            INSERT INTO oncebox.intent AS i
-                (idempotency_key, kind, event_key, payload, run, run_at, recorded_by, tenant)
-            VALUES (full_key, kind, key, payload, run, run_at, actor, coalesce(tenant, ''))
-            ON CONFLICT ON CONSTRAINT intent_idempotency_key_kind_key DO NOTHING
-            RETURNING i.id, i.tenant, greatest(run_at, clock_timestamp()) AS due
-        ), queued AS (
-            INSERT INTO oncebox.effect (id, kind, due_at, waiting_since, bytes, tenant)
-            SELECT id, kind, due, due, octet_length(concat(payload, run)), intended.tenant FROM intended
-        )
-        INSERT INTO oncebox.history
-            (effect_id, revision, attempt, event, state, actor, run_id, run_tenant, payload_digest)
-        SELECT id, 1, 0, 'recorded', 'proposed', actor, run ->> 'id', intended.tenant,
-               oncebox.digest(payload)
-        FROM intended RETURNING effect_id INTO new_id;
-        IF FOUND THEN
+    -- A plain call whose key is free has nothing to be judged against.
+    IF full_key IS NOT NULL AND run ->> 'execution' IS NULL THEN
+        new_id := oncebox.insert_effect(kind, full_key, key, payload, run, run_at, actor, coalesce(tenant, ''), NULL);
+        IF new_id IS NOT NULL THEN
             RETURN ROW(new_id, 'created', 'proposed', '{}', NULL, NULL, NULL, kind, full_key, false,
-                       NULL, NULL, NULL, tenant)::oncebox.receipt;
+                       NULL, NULL, NULL, tenant, NULL, NULL)::oncebox.receipt;
         END IF;
-        -- A statement of its own: the insert's snapshot may not show a winner that it waited for.
-        answer := oncebox.record_again(
-            k, key, oncebox.tenants_key(tenant, oncebox.effect_key(key, k.one_per, payload)),
-            payload, run, run_at, actor, NULL);
-        IF answer.outcome IS DISTINCT FROM 'further' THEN
-            RETURN answer;
+    END IF;
+    c := oncebox.read_call(k, tenant, key, payload, run, run_at, actor);
+    c.seen := ROW(NULL, NULL, NULL, matched, NULL, NULL, NULL, NULL)::oncebox.execution;
+    RETURN oncebox.carry_out(c, answer);
+END $$;
+
+-- The effect that stands for a key: the first under it, or what followed if that was refused. An event's
+-- own effect comes before another event's further effect whose key is spelt the same.
+CREATE FUNCTION oncebox.standing_effect(kind text, key text, tenant text) RETURNS bigint
+LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+#variable_conflict use_variable
+DECLARE
+    stored constant text := oncebox.tenants_key(tenant, key);
+    one_per constant text[] := (SELECT k.one_per FROM oncebox.kind k WHERE k.name = kind);
+    series constant bigint[] := ARRAY(
+        SELECT i.id FROM oncebox.intent i
+        WHERE i.idempotency_key >= stored AND i.idempotency_key < stored || '$' AND i.kind = kind
+          AND CASE one_per WHEN '{}' THEN i.event_key = key ELSE oncebox.is_under_key(i, one_per, stored) END
+        ORDER BY i.id + 0);
+    found_id bigint := coalesce(
+        series[1], (SELECT i.id FROM oncebox.intent i WHERE i.idempotency_key = stored AND i.kind = kind));
+    seen record;
+BEGIN
+    LOOP
+        SELECT e.followed_by, oncebox.is_refusal(i, e) AND i.run ->> 'execution' IS NOT NULL AS is_models_refusal
+        INTO seen FROM oncebox.intent i, oncebox.effect e
+        WHERE i.id = found_id AND e.id = found_id AND oncebox.may_see(e.kind, e.tenant);
+        IF NOT FOUND THEN
+            RETURN NULL;
         END IF;
-        full_key := answer.idempotency_key;
+        EXIT WHEN seen.followed_by IS NULL;
+        found_id := seen.followed_by;
     END LOOP;
+    RETURN coalesce(CASE WHEN seen.is_models_refusal THEN (
+        SELECT min(e.id) FROM oncebox.intent i JOIN oncebox.effect e ON e.id = i.id
+        WHERE i.id = ANY (series) AND e.id = ANY (series) AND NOT oncebox.is_refusal(i, e)) END, found_id);
 END $$;
 
 CREATE FUNCTION oncebox.raise_refusal(receipt oncebox.receipt) RETURNS oncebox.receipt
@@ -1945,7 +2885,7 @@ CREATE FUNCTION oncebox.record(
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     RETURN NEXT oncebox.raise_refusal(
-        oncebox.try_record(kind, key, payload, run, run_at, NULL, NULL, NULL, tenant));
+        oncebox.try_call(kind, key, payload, run, run_at, NULL, NULL, NULL, tenant));
 END $$;
 
 
@@ -1971,32 +2911,33 @@ BEGIN
     );
 END $$;
 
--- Records in the order of identity, so that two batches cannot deadlock,
--- and answers in the order given. The batch is one execution, for kinds that tell those apart.
+-- Records in the order of identity, so that two batches cannot deadlock, and answers in the order given.
+-- A model's calls keep their own order within an event, since that bears on how they are judged.
 CREATE FUNCTION oncebox.record_sorted(effects jsonb, actor text) RETURNS oncebox.receipt[]
 LANGUAGE plpgsql AS $$
 DECLARE
     receipts oncebox.receipt[] := array_fill(NULL::oncebox.receipt, ARRAY[jsonb_array_length(effects)]);
-    execution constant jsonb := jsonb_build_object('execution', gen_random_uuid());
+    receipt oncebox.receipt;
+    matched int8multirange := '{}';
     next record;
 BEGIN
     LOCK TABLE oncebox.intent IN ROW EXCLUSIVE MODE;
     FOR next IN
-        SELECT item, place, CASE
-            WHEN k.several IS NULL AND NOT k.may_correct OR item -> 'run' ->> 'execution' IS NOT NULL
-                THEN item -> 'run'
-            ELSE coalesce(nullif(item -> 'run', 'null'), '{}') || execution END AS run
-        FROM jsonb_array_elements(effects) WITH ORDINALITY AS listed (item, place)
-        LEFT JOIN oncebox.kind k ON k.name = item ->> 'kind'
+        SELECT item, place, k.several FROM jsonb_array_elements(effects) WITH ORDINALITY AS listed (item, place)
+        LEFT JOIN oncebox.kind k ON k.name = item ->> 'kind' AND item -> 'run' ->> 'execution' IS NULL
         ORDER BY item ->> 'tenant' COLLATE "C",
                  oncebox.effect_key(item ->> 'key', coalesce(k.one_per, '{}'), item -> 'payload')
                      COLLATE "C",
                  k.name COLLATE "C", place
     LOOP
-        receipts[next.place] := oncebox.try_record(
-            next.item ->> 'kind', next.item ->> 'key', next.item -> 'payload', next.run,
+        receipt := oncebox.try_call(
+            next.item ->> 'kind', next.item ->> 'key', next.item -> 'payload', next.item -> 'run',
             (next.item ->> 'run_at')::timestamptz, actor,
-            (next.item ->> 'checked_version')::integer, next.item ->> 'fault', next.item ->> 'tenant');
+            (next.item ->> 'checked_version')::integer, next.item ->> 'fault', next.item ->> 'tenant', matched);
+        receipts[next.place] := receipt;
+        IF next.several IS NOT NULL AND receipt.id IS NOT NULL AND receipt.outcome <> 'conflict' THEN
+            matched := matched + int8multirange(int8range(receipt.id, receipt.id + 1));
+        END IF;
     END LOOP;
     RETURN receipts;
 END $$;
@@ -2040,12 +2981,17 @@ BEGIN
 EXCEPTION WHEN SQLSTATE 'OB001' THEN
     item := effects -> place;
     IF receipt.outcome = 'conflict' THEN
-        PERFORM oncebox.note_repeat(
-            receipt.id, 'conflict', oncebox.actor(actor), nullif(item -> 'run', 'null'),
-            receipt.differs, item -> 'payload', receipt.advice);
+        IF receipt.conflict_cause NOT IN ('too_many', 'no_execution') THEN
+            PERFORM oncebox.remember_stop(item, actor);
+        ELSE
+            PERFORM oncebox.note_repeat(
+                receipt.id, 'conflict', oncebox.actor(actor), nullif(item -> 'run', 'null'),
+                receipt.differs, item -> 'payload', receipt.advice);
+        END IF;
         IF NOT EXISTS (SELECT FROM oncebox.intent WHERE id = receipt.id) THEN
             receipt := oncebox.refusal('invalid', CASE receipt.conflict_cause
                 WHEN 'too_many' THEN receipt.advice
+                WHEN 'same_request' THEN format('This call holds the same %s twice. Keep one of them.', receipt.kind)
                 ELSE format('This call holds %s twice for one key, with a different %s. Keep one of them.',
                             receipt.kind, array_to_string(receipt.differs, ', ')) END, receipt.kind);
         END IF;
@@ -2081,7 +3027,8 @@ LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
       AND oncebox.may_use(NULL)
 $$;
 
--- A refusal comes back as the only receipt, with `created` null.
+-- A refusal comes back as the only receipt, with `created` null. A plan lists the calls that it has
+-- stopped among its effects, with `stopped`, so that the event remembers them.
 CREATE FUNCTION oncebox.try_decide(
     key text, name text, effects jsonb, run jsonb, actor text, tenant text DEFAULT NULL
 ) RETURNS oncebox.decision_receipt
@@ -2102,7 +3049,7 @@ BEGIN
     problem := coalesce(
         oncebox.name_problem('key', key),
         oncebox.name_problem('decision''s name', name),
-        oncebox.batch_problem(effects, '{kind,payload,run_at,checked_version,fault}'),
+        oncebox.batch_problem(effects, '{kind,payload,run_at,checked_version,fault,stopped}'),
         CASE WHEN run IS NOT NULL THEN oncebox.run_problem(run) END);
     IF problem IS NOT NULL THEN
         answer.effects := ARRAY[oncebox.refusal('invalid', problem)];
@@ -2123,8 +3070,10 @@ BEGIN
         RETURN answer;
     END IF;
     tenant := nullif(whose.tenant, '');
-    INSERT INTO oncebox.decision AS d (key, name, recorded_by, run, tenant)
-    VALUES (key, name, oncebox.actor(actor), run, whose.tenant)
+    -- A plan adds the execution and the agent itself, and they matter only to its effects.
+    INSERT INTO oncebox.decision AS d (key, name, recorded_by, tenant, run)
+    VALUES (key, name, oncebox.actor(actor), whose.tenant, CASE WHEN run ? 'on_doubt'
+            THEN nullif(oncebox.lasting(run) - 'execution' - 'agent', '{}') ELSE oncebox.lasting(run) END)
     ON CONFLICT ON CONSTRAINT decision_pkey DO NOTHING
     RETURNING d.key, d.name, true, d.created_at, d.run, NULL INTO answer;
     IF NOT FOUND THEN
@@ -2143,11 +3092,12 @@ BEGIN
         RETURN answer;
     END IF;
 
-    answer.effects := oncebox.try_record_all((
+    effects := (
         SELECT coalesce(jsonb_agg(
             item || jsonb_build_object('key', key, 'run', run, 'tenant', tenant) ORDER BY place), '[]')
-        FROM jsonb_array_elements(effects) WITH ORDINALITY AS listed (item, place)
-    ), actor);
+        FROM jsonb_array_elements(effects) WITH ORDINALITY AS listed (item, place));
+    answer.effects := oncebox.try_record_all(
+        jsonb_path_query_array(effects, '$[*] ? (!exists(@.stopped))'), actor);
     IF (answer.effects[1]).outcome NOT IN ('created', 'duplicate', 'replaced') THEN
         DELETE FROM oncebox.decision d WHERE (d.key, d.name, d.tenant) = (key, name, whose.tenant);
         answer.created := NULL;
@@ -2157,6 +3107,7 @@ BEGIN
             SELECT e.id FROM unnest(answer.effects) WITH ORDINALITY e
             GROUP BY e.id ORDER BY min(e.ordinality))
         WHERE (d.key, d.name, d.tenant) = (key, name, whose.tenant);
+        PERFORM oncebox.remember_stop(item, actor) FROM jsonb_array_elements(effects) item WHERE item ? 'stopped';
     END IF;
     RETURN answer;
 END $$;
@@ -2172,8 +3123,9 @@ DECLARE
 BEGIN
     IF answer.created IS NULL THEN
         PERFORM oncebox.raise_refusal(refusal);
-        RAISE EXCEPTION '% was already recorded for this key, with a different %.',
-            refusal.kind, array_to_string(refusal.differs, ', ') USING ERRCODE = 'unique_violation';
+        RAISE EXCEPTION '% was already recorded %.', refusal.kind,
+            coalesce('for this key, with a different ' || nullif(array_to_string(refusal.differs, ', '), ''),
+                     format('as effect %s, which this decision may repeat', refusal.id)) USING ERRCODE = 'unique_violation';
     END IF;
     RETURN NEXT answer;
 END $$;
@@ -2276,20 +3228,25 @@ BEGIN
     END IF;
     actor := oncebox.actor(actor);
     full_key := oncebox.tenants_key(answer.tenant, key);
-    -- Notifications and reversals are not the agent's, even if it may record their kind.
+    IF verb = 'cancel' THEN
+        UPDATE oncebox.stopped_call s SET review_at = NULL
+        WHERE (s.event_key, s.tenant, s.kind) = (key, answer.tenant, kind) AND s.review_at IS NOT NULL;
+    END IF;
+    -- Notifications and reversals are not the agent's, even if it may record their kind. A key names
+    -- an event if there is one, and only otherwise one effect, such as another event's second.
     FOR e IN
         SELECT * FROM oncebox.effect own
-        WHERE own.follows_key IS NULL AND own.id = ANY (ARRAY(
-            SELECT i.id FROM oncebox.intent i
-            WHERE i.idempotency_key >= full_key AND i.idempotency_key < full_key || '0' AND i.kind = kind
-              AND (i.event_key = key OR i.idempotency_key = full_key)))
+        WHERE own.follows_key IS NULL AND own.followed_by IS NULL AND own.id = ANY (coalesce(
+            (SELECT array_agg(i.id) FROM oncebox.intent i
+             WHERE i.idempotency_key >= full_key AND i.idempotency_key < full_key || '0' AND i.kind = kind
+               AND i.event_key = key),
+            ARRAY[oncebox.standing_effect(kind, key, answer.tenant)]))
         ORDER BY own.id FOR NO KEY UPDATE
     LOOP
         is_unsent := e.state IN ('proposed', 'waiting', 'awaiting_approval', 'ready', 'cancelled')
             AND e.doubt_since IS NULL AND e.progress IS NULL
             AND (verb = 'cancel' OR e.state <> 'cancelled')
-            AND NOT EXISTS (SELECT FROM oncebox.lost_claim l, oncebox.intent i
-                            WHERE i.id = e.id AND (l.kind, l.key) = (i.kind, i.idempotency_key));
+            AND oncebox.lost_claim_on(e.id) IS NULL;
         outcome := CASE WHEN is_unsent AND outcome <> 'too_late' THEN 'changed' ELSE 'too_late' END;
         IF verb IS DISTINCT FROM 'cancel' THEN
             IF is_unsent AND run_at IS DISTINCT FROM (
@@ -2603,6 +3560,40 @@ BEGIN
               ORDER BY own.idempotency_key DESC LIMIT 100) i
         JOIN oncebox.effect e ON e.id = i.id);
 END $$;
+
+
+-- ================================================================================================
+-- Older releases
+-- ================================================================================================
+
+-- They would answer a model by another rule, and send a doubtful call unreviewed. So the functions with
+-- which they start, record and claim say what to do, and so does any attempt to send such a call.
+CREATE FUNCTION oncebox.turn_away() RETURNS text LANGUAGE plpgsql AS $$
+BEGIN
+    RAISE EXCEPTION 'This process is of an older release of Oncebox than the database. Upgrade it to 0.3 or later.'
+        USING ERRCODE = 'feature_not_supported';
+END $$;
+
+CREATE FUNCTION oncebox.schema_revision() RETURNS text
+LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'SELECT oncebox.turn_away()';
+
+CREATE FUNCTION oncebox.try_record(
+    kind text, key text, payload jsonb, run jsonb, run_at timestamptz,
+    actor text, checked_version integer, fault text, tenant text DEFAULT NULL
+) RETURNS oncebox.receipt
+LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'SELECT oncebox.refusal(NULL, oncebox.turn_away())';
+
+CREATE FUNCTION oncebox.may_claim(of_kind text, who text, last_beat bigint, effect bigint, number integer)
+RETURNS boolean LANGUAGE sql AS 'SELECT oncebox.turn_away() IS NULL';
+
+CREATE FUNCTION oncebox.refuse_unreviewed() RETURNS trigger LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN oncebox.turn_away();
+END $$;
+
+CREATE TRIGGER doubtful_call_is_reviewed AFTER UPDATE ON oncebox.effect FOR EACH ROW
+    WHEN (NEW.twins IS NOT NULL AND NEW.state IN ('ready', 'running') AND coalesce(NEW.approvals, '[]') = '[]')
+    EXECUTE FUNCTION oncebox.refuse_unreviewed();
 
 -- `oncebox grant` gives a role the functions that it needs.
 REVOKE ALL ON ALL FUNCTIONS IN SCHEMA oncebox FROM PUBLIC;

@@ -7,7 +7,7 @@ class Declined(Exception):
     """The provider said no, and did nothing."""
 
 
-@oncebox.effect(repeat="at_most_once", bound=["customer_id"], may_correct=True, refused=[Declined])
+@oncebox.effect(repeat="at_most_once", bound=["customer_id"], refused=[Declined])
 def refund(customer_id: str, charge: str, cents: int) -> dict[str, int]:
     """Refund part of a charge."""
     if cents > 5000:

@@ -67,15 +67,16 @@ class ThrowawayOutbox(Outbox):
     def run_conversation(
         self, handler: Callable[[Any], Any], messages: Iterable[Any]
     ) -> list[Effect]:
-        """Hand each message to the handler twice, with a dispatcher running. Returns every effect.
+        """Hand each message to the handler twice, with a dispatcher running.
 
-        It fails if a second delivery adds an effect.
+        It fails if a second delivery adds an effect. It returns every effect, except the refusals
+        that the agent has corrected.
         """
         __tracebackhide__ = True
         with self.dispatching():
             for number, message in enumerate(messages, 1):
                 self._deliver_twice(partial(handler, message), f"For message {number}, the")
-        return self.drain()
+        return [effect for effect in self.drain() if effect.followed_by is None]
 
     def _deliver_twice(self, handle: Callable[[], Any], opening: str) -> list[Effect]:
         """Returns what the first run added."""

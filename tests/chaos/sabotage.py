@@ -110,12 +110,16 @@ SAFEGUARDS = {
     ),
     "mcp-doubt": Safeguard(take_unknown_for_not_sent(mcp.McpSender, "_send"), deck=_LOST_REPLIES),
     "rerun-matching": Safeguard(
-        sql=[("rule_for", "is_unclaimed := NOT", "is_unclaimed := k.several IS NULL AND NOT")],
+        sql=[
+            ("judge", "WHEN is_reworded AND", "WHEN is_reworded AND NOT c.has_several AND"),
+            ("judge", "AND s.unmatched <> '{}'", "AND s.unmatched <> '{}' AND NOT c.has_several"),
+        ],
         deck=(faults.kill_an_agent,),
     ),
     "correction-rule": Safeguard(
         sql=[
-            ("rule_for", "IF e.state = 'failed' AND k.may_correct", "IF k.may_correct"),
+            ("stands", "IF e.state NOT IN (", "IF e.state NOT IN ('done', "),
+            ("is_refusal", "ARRAY['failed'::text", "ARRAY['done'::text, 'failed'::text"),
             ("is_agents_refusal", "RETURN ", "RETURN e.state = 'done' OR "),
         ],
         deck=(faults.kill_an_agent,),
@@ -124,10 +128,8 @@ SAFEGUARDS = {
 
 
 def weaken_the_database(box, name):
-    for function, old, new in SAFEGUARDS[name].sql:
-        source = box.value("SELECT pg_get_functiondef(%s::regproc)", f"oncebox.{function}")
-        assert old in source
-        box.sql(source.replace(old, new))
+    for change in SAFEGUARDS[name].sql:
+        box.rewrite_function(*change)
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ def _post(path, **fields):
     return {"took": fields}
 
 
-@oncebox.effect(repeat="at_most_once", bound=["customer_id"], may_correct=True, refused=[Declined])
+@oncebox.effect(repeat="at_most_once", bound=["customer_id"], refused=[Declined])
 def refund(
     customer_id: str, charge: str, cents: int, currency: str = "EUR", *, call: oncebox.Call
 ) -> dict:
@@ -33,7 +33,7 @@ def refund(
     return _post("/refunds", to=customer_id, charge=charge, cents=cents, currency=currency)
 
 
-@oncebox.effect(repeat="at_most_once", bound=["customer_id"], several=3, may_differ=["text"])
+@oncebox.effect(repeat="at_most_once", bound=["customer_id"], each_call=True, may_differ=["text"])
 async def reply(customer_id: str, text: str) -> dict:
     """Write to the customer."""
     return _post("/replies", to=customer_id, text=text)

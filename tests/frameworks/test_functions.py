@@ -60,6 +60,6 @@ def test_each_customer_gets_one_refund_and_two_replies(box, provider, monkeypatc
     assert sorted((each.json for each in provider.effects), key=str) == sorted(expected, key=str)
     assert len(provider.requests) == len(expected) + len(CUSTOMERS)
     for place, (heard, shown) in enumerate(runs):
-        assert ("Only 600 are left" if place < 4 else "stands instead: cents = 500") in heard
+        assert "Only 600 are left" in heard
         assert [name for name in CUSTOMERS if name in heard] == [CUSTOMERS[place % 4]]
         assert ("cents" in shown, "customer_id" in shown, "M-" in heard) == (True, False, False)

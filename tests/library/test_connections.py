@@ -116,7 +116,7 @@ def test_echo_shows_the_outboxs_queries(box, caplog):
     with engine.begin() as connection:
         Outbox(engine).record(connection, "charge", "K", {"amount": 1})
     engine.dispose()
-    assert "oncebox.try_record(" in caplog.text
+    assert "oncebox.try_call(" in caplog.text
 
 
 class Base(DeclarativeBase):

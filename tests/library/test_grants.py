@@ -66,9 +66,7 @@ def test_a_granted_role_changes_no_state_payload_or_catalog(box, agent):
 
 def test_a_role_cannot_record_in_another_name_or_skip_the_schema(box, agent, provider):
     role, url = agent
-    query = (
-        "SELECT id FROM oncebox.try_record('charge', 'K', '{}', NULL, NULL, 'user:boss', 1, NULL)"
-    )
+    query = "SELECT id FROM oncebox.try_call('charge', 'K', '{}', NULL, NULL, 'user:boss', 1, NULL, NULL)"
     (effect,) = box.connect(url, autocommit=True).execute(query).fetchone()
     box.drain()
     assert (box.get(effect).recorded_by, box.get(effect).state) == (f"role:{role}", "rejected")

@@ -1,8 +1,9 @@
-"""An upgrade goes on beside callers, who may run the release before it."""
+"""An upgrade goes on beside callers who record by SQL, and turns older releases away."""
 
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from itertools import count
 
 import psycopg
@@ -14,12 +15,9 @@ from oncebox_service.postgres import provision
 from tests.support.box import Box
 from tests.support.waiting import until
 
-# These are the statements of the library of 0.1.0.
-RECORD = (
-    "SELECT to_json(oncebox.try_record('charge', %s, '{}', NULL, NULL, NULL, NULL, NULL))::text"
-)
-DECIDE = """SELECT to_json(oncebox.try_decide(
-    %s, 'default', '[{"kind": "charge", "payload": {}}]', NULL, NULL)) -> 'effects' ->> 0"""
+RECORD = "SELECT to_json(oncebox.record('charge', %s, '{}'))::text"
+DECIDE = """SELECT to_json(oncebox.decide(%s, '[{"kind": "charge", "payload": {}}]'))
+    -> 'effects' ->> 0"""
 
 
 @pytest.fixture
@@ -34,15 +32,21 @@ def box(empty_url, tmp_path):
         yield box
 
 
-def test_callers_of_the_first_release_record_throughout_two_upgrades_at_once(box):
+def test_callers_record_throughout_two_upgrades_at_once(box):
     finished = threading.Event()
+
+    def record(connection, statement, key):
+        """A call that is waiting for the lock while its function is replaced may fail."""
+        for _ in range(3):
+            with suppress(psycopg.ProgrammingError):
+                return json.loads(connection.execute(statement, [key]).fetchone()[0])["outcome"]
+        return None
 
     def keep_recording(statement, prefix):
         with psycopg.connect(box.url, autocommit=True, prepare_threshold=None) as connection:
             for number in count():
                 for outcome in ("created", "duplicate"):
-                    answer = connection.execute(statement, [f"{prefix}-{number}"]).fetchone()[0]
-                    assert json.loads(answer)["outcome"] == outcome
+                    assert record(connection, statement, f"{prefix}-{number}") == outcome
                 if finished.wait(0.005):
                     return number + 1
 

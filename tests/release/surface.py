@@ -16,6 +16,7 @@ from prometheus_client import REGISTRY
 from pydantic import BaseModel
 
 import oncebox
+from oncebox.tools import Toolset
 from oncebox_core.catalog.expressions.engine import VARIABLES
 from oncebox_core.catalog.model.kind import Kind, Outline
 from oncebox_dispatcher.telemetry import metrics
@@ -35,8 +36,6 @@ DOCUMENTED_MODULES = [
     "oncebox_service.testing",
 ]
 RECORDING_FUNCTIONS = ["record", "record_many", "decide", "decision"]
-# A released library calls these, and it runs beside a newer schema during an upgrade.
-LIBRARY_FUNCTIONS = ["try_record", "try_record_all", "try_decide", "try_note", "schema_revision"]
 
 
 def surface(box):
@@ -73,7 +72,8 @@ def _class(path, cls):
     if issubclass(cls, Enum):
         yield from (f"{path}.{each.name} is {each.value}" for each in cls)
         return
-    if inspect.isfunction(cls.__init__):
+    # Only an outbox makes a block.
+    if inspect.isfunction(cls.__init__) and not issubclass(cls, Toolset):
         yield from _signature(path, cls.__init__)
     if dataclasses.is_dataclass(cls):
         yield from (f"{path}.{field.name}" for field in dataclasses.fields(cls))
@@ -182,7 +182,7 @@ def sql(box):
         """SELECT proname, pg_get_function_result(oid), coalesce(proargnames, '{}'),
                   proargtypes::regtype[]::text[], pronargs - pronargdefaults
            FROM pg_proc WHERE pronamespace = 'oncebox'::regnamespace AND proname = ANY (%s)""",
-        RECORDING_FUNCTIONS + LIBRARY_FUNCTIONS,
+        RECORDING_FUNCTIONS,
     )
     for name, result, arguments, types, required in functions:
         path = f"sql oncebox.{name}()"

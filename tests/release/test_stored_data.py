@@ -7,7 +7,7 @@ import psycopg
 import pytest
 
 import oncebox
-from tests.release import story
+from tests.release import conversations, story
 from tests.release.revisions import revision_digests
 from tests.support.api import Api, post
 from tests.support.box import Box
@@ -79,11 +79,24 @@ def test_tokens_grants_and_budgets_hold(box, expected):
 
 
 def test_open_effects_are_sent_under_the_same_keys_and_bytes(box, expected, provider, monkeypatch):
+    box.cli("recover", "--nothing-lost")  # A dump has been restored, so its kinds hold.
     with MailServer() as mail:
         monkeypatch.setenv("SMTP_URL", f"smtp://127.0.0.1:{mail.port}")
         assert story.finish(box, provider, mail) == expected["sent"]
     box.cli("audit", "head")
     assert "intact" in box.cli("audit", "verify", "--head", expected["head"]).out
+
+
+@pytest.mark.parametrize("release", RELEASES[1:], ids=lambda folder: folder.name)
+def test_corrected_numbered_and_erased_calls_are_recognised_in_any_order(box, provider):
+    before = box.value("SELECT count(*) FROM oncebox.effect")
+    for event in conversations.EVENTS:
+        for calls in (conversations.CALLS, conversations.CALLS[::-1]):
+            answers = conversations.deliver(box, event, calls)
+            assert {each.receipt.outcome for each in answers} == {"duplicate"}
+    assert box.value("SELECT count(*) FROM oncebox.effect") == before
+    most = dict(box.sql("SELECT name, most_effects FROM oncebox.kind"))
+    assert [most[name] for name in conversations.KINDS] == [5, 1000, 1000, 2, 1]
 
 
 def test_no_released_revision_was_edited(release):

@@ -280,9 +280,13 @@ def test_no_sql_function_or_view_shows_or_changes_anothers(box, others):
         "provider_key": [box.value(PROVIDER_KEY)],
         "outcome": ["done"],
         "actor": ["someone"],
+        "matched": [None],
+        "known": ["0012"],
+        "earlier": ['[{"payload": {}}]'],
+        "run": [None, '{"execution": "x"}'],
         **{
             name: [None]
-            for name in ("run", "checked_version", "fault", "server", "caller", "result", "reason")
+            for name in ("checked_version", "fault", "server", "caller", "result", "reason")
         },
     }
     seen = [agent.execute(f"TABLE oncebox.{name}").fetchall() for (name,) in relations]

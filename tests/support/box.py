@@ -140,6 +140,12 @@ class Box(ExitStack):
     def value(self, statement, *params):
         return self.sql(statement, *params)[0][0]
 
+    def rewrite_function(self, name, old, new):
+        """Take a safeguard out of an SQL function, to show that a test would notice."""
+        source = self.value("SELECT pg_get_functiondef(%s::regproc)", f"oncebox.{name}")
+        assert old in source
+        self.sql(source.replace(old, new))
+
     def new_role(self):
         """A login with no rights, and its URL."""
         name = f"agent_{secrets.token_hex(4)}"

@@ -7,6 +7,10 @@ from oncebox_core.catalog.model.later import Webhook
 from oncebox_core.catalog.model.mcp import McpServer
 
 Definitions = dict[str, dict[str, Any]]
+_OF_PREDECESSORS = {
+    "after_several": ("several", "each_call"),
+    "after_may_correct": ("may_correct",),
+}
 
 
 def kind_definitions(kinds: Definitions, top: dict[str, Any]) -> Definitions:
@@ -18,9 +22,9 @@ def kind_definitions(kinds: Definitions, top: dict[str, Any]) -> Definitions:
         kind |= {key: top[key] for key in ("namespace", "plain") if top.get(key)}
         if name in awaited:
             kind["has_dependants"] = True
-        for key in ("several", "may_correct"):
-            if earlier := [each for each in kind.get("after", []) if kinds[each].get(key)]:
-                kind[f"after_{key}"] = earlier
+        for stored, keys in _OF_PREDECESSORS.items():
+            if earlier := [e for e in kind.get("after", []) if any(map(kinds[e].get, keys))]:
+                kind[stored] = earlier
         limits = {limit: top["limits"][limit] for limit in kind.get("limits", [])}
         if servers := _servers_of(kind, top):
             kind["mcp_servers"] = servers

@@ -37,6 +37,7 @@ ADDED = {
         "notify.on.cancelled",
         "notify.on.ended",
     ),
+    3: ("each_call",),
 }
 LEVEL = max(ADDED)
 _USERS_OWN = (

@@ -1,8 +1,9 @@
-"""What sends an effect to review because of other effects: a twin, or a corrected predecessor."""
+"""What sends an effect to review because of other effects: a doubt, a twin, or a corrected predecessor."""
 
 from dataclasses import dataclass
 
 from oncebox._jsontext import brief, differing
+from oncebox._sentences import DOUBTS
 from oncebox.states import State
 from oncebox_core.catalog.model.gate import Similar
 from oncebox_core.store.effects.jobs import Job
@@ -16,6 +17,15 @@ class Concern:
 
     names: list[str]
     sentence: str
+
+
+def about_doubt(job: Job) -> list[Concern]:
+    """The rule for repeats found this call doubtful, so a person decides."""
+    if not (job.twins and job.doubt_cause):
+        return []
+    listed = " or ".join(f"effect {twin}" for twin in job.twins)
+    sentence = f"It may repeat {listed}, because {DOUBTS[job.doubt_cause]}."
+    return [Concern(list(map(_name_of, job.twins)), sentence)]
 
 
 def about_correction(kind: str, correction: Correction) -> Concern | None:

@@ -58,7 +58,9 @@ def notify(tx: Transaction, name: str, jobs: list[Job]) -> None:
     for job in jobs:
         if not any(job.state in each.states for each in kind.notify):
             continue
-        if job.state == State.FAILED and kind.may_correct and is_open_refusal(tx, job.id):
+        if job.state == State.FAILED and job.followed_by:
+            continue
+        if job.state == State.FAILED and is_open_refusal(tx, job.id):
             # Time or a later event ends the chance to correct it, and nothing announces either.
             age = (job.now - job.state_since).total_seconds()
             loose_ends.add(tx, "notify", [job], min(age / 10, _RAREST_LOOK_SECONDS))

@@ -33,6 +33,11 @@ def retry(
         raise wrong_state(job, "Only a failed effect can be retried")
     if job.erased:
         raise WrongState(f"The payload of effect {job.id} was erased, so it cannot be retried.")
+    if job.followed_by:
+        raise WrongState(
+            f"The agent corrected effect {job.id} with effect {job.followed_by}, so a retry would "
+            "do it twice. Look at that one instead."
+        )
     if actor := history.withdrawn_by(tx, job.id):
         raise WrongState(
             f"{actor} cancelled or undid effect {job.id}, so it cannot be retried. "

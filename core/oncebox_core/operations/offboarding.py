@@ -12,7 +12,7 @@ from oncebox.states import CANCELLABLE, ENDED, State
 from oncebox_core.operations import bulk, credentials, interventions, pausing, retention
 from oncebox_core.operations.orders import Order
 from oncebox_core.store.access import confinement, grants, tokens
-from oncebox_core.store.effects import erasure, provider_reports, search
+from oncebox_core.store.effects import erasure, provider_reports, search, stopped_calls
 from oncebox_core.store.effects.search import Filter
 from oncebox_core.store.guards import guard_order
 from oncebox_core.store.stats import tenants
@@ -75,6 +75,7 @@ def _count(database: Database, tenant: str, order: Order) -> tuple[int, int]:
 
 def _carry_out(database: Database, tenant: str, order: Order) -> tuple[int, int]:
     database.run(pausing.pause, None, order)
+    database.run(stopped_calls.erase_of_tenant, tenant)
     cancelled = erased = 0
     for _ in range(_MOST_ROUNDS):  # Cancelling an effect may record a notification of that.
         if unsent := database.run(search.matching_ids, _UNSENT):

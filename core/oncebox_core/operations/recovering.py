@@ -18,7 +18,7 @@ from oncebox_core.operations.moving import move
 from oncebox_core.operations.provider_keys import choose_provider_key
 from oncebox_core.operations.scopes import job_scope
 from oncebox_core.store import catalogs, kinds
-from oncebox_core.store.effects.jobs import Job
+from oncebox_core.store.effects.jobs import Job, LostClaim
 from oncebox_core.store.effects.moves import Rewound
 from oncebox_core.store.guards import guard_order
 from oncebox_core.store.rewinds import gaps, lost_claims
@@ -94,14 +94,22 @@ def taken_as_sent(job: Job, kind: StoredKind, version: int) -> Rewound:
     """A harmless one is then repeated under its key, if that is still safe. Any other is in doubt."""
     lost = job.lost_claim
     assert lost
-    if lost.generation is not None and lost.generation > job.generation:
+    may_change_key = rewinding.may_change_key(job, kind)
+    if may_change_key and job.created_at > lost.since and lost.payload_digest != job.payload_digest:
+        # Its key may have been another call's. A lookup must not find that call under it, and the
+        # provider must not take this one for a repeat of it.
+        generation = max(job.generation, lost.generation or 0) + 1
+        job, lost = replace(job, generation=generation, reached=False), LostClaim(lost.since)
+    elif lost.generation is not None and lost.generation > job.generation:
         job = replace(job, generation=lost.generation, reached=False)
     key = None
     with suppress(ExpressionError):  # A key that is made of facts cannot be had before the gate.
         key = choose_provider_key(job, kind, job_scope(job, kind))
     what = "may have forgotten" if lost.generation is None else "has forgotten"
     when = f"{lost.since.astimezone(UTC):%Y-%m-%d %H:%M:%S} UTC"
-    is_repeated = lost.is_harmless and kind.replays_alike and job.state in CLAIMABLE
+    is_repeated = (
+        lost.is_harmless and kind.replays_alike and not may_change_key and job.state in CLAIMABLE
+    )
     return Rewound(
         **job.standing(),
         to_state=State.READY if is_repeated else State.IN_DOUBT,

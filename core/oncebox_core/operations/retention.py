@@ -9,7 +9,7 @@ from oncebox.states import State
 from oncebox_core.durations import format_duration
 from oncebox_core.operations.moving import move
 from oncebox_core.operations.orders import Order
-from oncebox_core.store.effects import erasure, queue
+from oncebox_core.store.effects import erasure, queue, stopped_calls
 from oncebox_core.store.effects.events import KEY_ADVICE, Event
 from oncebox_core.store.effects.jobs import Job, is_full
 from oncebox_core.store.effects.moves import Move
@@ -56,7 +56,8 @@ def erase(tx: Transaction, key: str, order: Order) -> Erased:
     """`key` is an effect's or an event's. Notifications and reversals go too, as they quote it."""
     guard_order(tx)
     ids = erasure.lock_under_key(tx, event := Event.named(tx, key))
-    if not (erasure.erase_decisions(tx, event) or ids):
+    had_stops = stopped_calls.erase_of_event(tx, event, ids)
+    if not (erasure.erase_decisions(tx, event) or ids or had_stops):
         raise NotFound(f"No effect has the key {key}. {KEY_ADVICE}")
     erasure.erase(tx, erasure.lock_no_longer_needed(tx, ids), order.actor, order.says("Erased"))
     erased = erasure.already_erased(tx, ids)

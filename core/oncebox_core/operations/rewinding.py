@@ -131,7 +131,10 @@ def _is_still_holding(tx: Transaction, pulse: Pulse) -> bool:
 
 
 def _let_the_harmless_go_on(tx: Transaction, gap: Gap, lease_seconds: float) -> None:
-    """A call may start as late as the end of its lease, and then take its whole timeout."""
+    """A call may start as late as the end of its lease, and then take its whole timeout.
+
+    A kind that can have further effects holds, since a redelivery in another order would swap their keys.
+    """
     version = catalogs.newest_version(tx)
     until = {
         name: gap.since
@@ -139,6 +142,7 @@ def _let_the_harmless_go_on(tx: Transaction, gap: Gap, lease_seconds: float) -> 
         if kind.keyed and kind.can_happen_twice
         else "infinity"
         for name, kind in harmless_kinds(tx).items()
+        if kind.most_effects == 1
     }
     gaps.let_go_on(tx, until, version)
 
@@ -150,6 +154,11 @@ def doubt_follow_up(tx: Transaction, recorded: Receipt, source: Job, *, is_rever
             if not catalogs.newest_kind(tx, recorded.kind).can_happen_twice:
                 return
         lost_claims.presume_one(tx, gap_id, recorded.id)
+
+
+def may_change_key(job: Job, kind: StoredKind) -> bool:
+    """Whether its key goes by the order of its event's calls, which a redelivery may change."""
+    return kind.most_effects > 1 and (job.is_from_a_model or kind.several is not None)
 
 
 def readable_kinds(tx: Transaction) -> dict[str, StoredKind]:

@@ -12,7 +12,7 @@ from oncebox_core.operations.follow_ups import NOTIFIER, make_payload, record_fo
 from oncebox_core.operations.orders import Order
 from oncebox_core.store import catalogs
 from oncebox_core.store.audit.history import note, withdrawn_by
-from oncebox_core.store.effects import links, undo_requests
+from oncebox_core.store.effects import links, stopped_calls, undo_requests
 from oncebox_core.store.effects.events import KEY_ADVICE, Event
 from oncebox_core.store.effects.jobs import Job, read_job
 from oncebox_core.store.effects.undo_requests import Member
@@ -52,6 +52,7 @@ def resume(tx: Transaction, event: Event) -> None:
 
 
 def _advance(tx: Transaction, event: Event, order: Order) -> Undone:
+    stopped_calls.withdraw(tx, event)
     for member in undo_requests.lock_event(tx, event):
         _withdraw(tx, member, order)
     for notification in undo_requests.lock_failed_followers(tx, event, NOTIFIER):

@@ -88,16 +88,17 @@ def store_kind(tx: Transaction, name: str, version: int, definition: dict[str, A
                    :name, :version, CAST(:definition AS json), make_interval(secs => :remembered_for)))
            INSERT INTO oncebox.kind
                (name, version, one_per, may_differ, followed_on, has_subject, limits, breaker,
-                several, may_correct, per_tenant)
+                several, may_correct, per_tenant, most_effects, each_call, has_dependants)
            VALUES (:name, :version, CAST(:one_per AS text[]), CAST(:may_differ AS text[]),
                    CAST(:followed_on AS text[]), :has_subject, CAST(:limits AS text[]), :breaker,
-                   :several, :may_correct, :per_tenant)
+                   :several, :may_correct, :per_tenant, :most_effects, :each_call, :has_dependants)
            ON CONFLICT (name) DO UPDATE
            SET (version, one_per, may_differ, followed_on, has_subject, limits, breaker, several,
-                may_correct, per_tenant, removed)
+                may_correct, per_tenant, most_effects, each_call, has_dependants, removed)
                = (excluded.version, excluded.one_per, excluded.may_differ, excluded.followed_on,
                   excluded.has_subject, excluded.limits, excluded.breaker, excluded.several,
-                  excluded.may_correct, excluded.per_tenant, false)""",
+                  excluded.may_correct, excluded.per_tenant, excluded.most_effects,
+                  excluded.each_call, excluded.has_dependants, false)""",
         name=name,
         version=version,
         definition=dumps(definition),
@@ -111,6 +112,9 @@ def store_kind(tx: Transaction, name: str, version: int, definition: dict[str, A
         several=kind.several,
         may_correct=kind.may_correct,
         per_tenant=kind.per_tenant,
+        most_effects=kind.most_effects,
+        each_call=kind.means_each_call,
+        has_dependants=kind.has_dependants,
     )
 
 

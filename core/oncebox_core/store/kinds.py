@@ -24,13 +24,13 @@ class KindRow:
     name: str
     version: int
     one_per: list[str]
-    several: int | None
+    most_effects: int
     removed: bool
     per_tenant: bool
 
     def first_key(self, key: str) -> str:
-        """An effect's key without the number that `several` gives to all but the first."""
-        return re.sub(r"#[0-9]+\Z", "", key) if self.several else key
+        """An effect's key without the number that all but the first of its event have."""
+        return re.sub(r"#[0-9]+\Z", "", key) if self.most_effects > 1 else key
 
 
 def read(tx: Transaction, names: Collection[str] | None = None) -> dict[str, KindRow]:

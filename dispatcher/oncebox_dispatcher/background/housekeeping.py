@@ -1,4 +1,7 @@
-"""Expiry, erasure, and what changes of state have left to do. Each works in small transactions."""
+"""Expiry, erasure, stopped calls, and what changes of state have left to do.
+
+Each works in small transactions.
+"""
 
 import math
 import time
@@ -13,13 +16,15 @@ from oncebox_core.operations import awaiting, retention, undoing
 from oncebox_core.operations.tying_up import tie_up
 from oncebox_core.store import kinds
 from oncebox_core.store.catalogs import UnreadableKind
-from oncebox_core.store.effects import erasure, loose_ends, undo_requests
+from oncebox_core.store.effects import erasure, loose_ends, stopped_calls, undo_requests
 from oncebox_core.store.effects.events import Event
+from oncebox_core.store.guards import limit_lock_waits
 from oncebox_dispatcher.wakeup.chores import surviving
 from oncebox_dispatcher.worker import Worker
 
 _RAREST_SECONDS = 60
 _BATCHES_A_ROUND = 10
+_LOCK_MILLISECONDS = 100
 
 
 class Housekeeper:
@@ -71,6 +76,9 @@ class Housekeeper:
             with surviving("tidy"):
                 await self._enforce(retention.expire, name, kind.expires_after)
                 await self._enforce(awaiting.doubt_overdue, name, deadline)
+        for stop_id in await self._run(stopped_calls.due, retention.BATCH):
+            with surviving("tidy"):
+                await self._run(_review_stopped_call, stop_id)
         await self._prune()
         await self._resume_undos()
         return has_more or tied == retention.BATCH
@@ -94,6 +102,7 @@ class Housekeeper:
     async def _prune(self) -> None:
         kept_for = self._kept_for
         if kept_for and self._is_due("prune", limit_seconds=min(kept_for.values())):
+            await self._run(stopped_calls.erase_kept_longer, kept_for)
             for name in await self._run(erasure.kinds_kept_longer, kept_for):
                 self._pruned_until.setdefault(name, None)
         for name in kept_for.keys() & self._pruned_until.keys():
@@ -114,3 +123,9 @@ class Housekeeper:
             for event in events:
                 with surviving("tidy"), suppress(UnreadableKind):
                     await self._run(undoing.resume, event)
+
+
+def _review_stopped_call(tx: Transaction, stop_id: int) -> None:
+    """An agent's open transaction may hold its event. The next round then tries again."""
+    limit_lock_waits(tx, _LOCK_MILLISECONDS)
+    stopped_calls.review(tx, stop_id)

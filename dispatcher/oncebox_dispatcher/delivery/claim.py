@@ -1,7 +1,7 @@
 """Claim a batch: lock due effects, prepare their calls, and mark them running.
 
 All of it is one short transaction. An effect that cannot be prepared never counts as attempted.
-A kind with only a schema is gated here too.
+A kind with only a schema is gated here too, which sends a doubtful call to review.
 """
 
 import random
@@ -14,9 +14,12 @@ from oncebox._postgres.transactions import Transaction
 from oncebox.states import State
 from oncebox_core.catalog.model.kind import Kind
 from oncebox_core.operations import pacing
+from oncebox_core.operations.budgets import Ledger
+from oncebox_core.operations.concerns import about_doubt
 from oncebox_core.operations.moving import move
 from oncebox_core.operations.pacing import Allowance
 from oncebox_core.operations.recovering import taken_as_sent
+from oncebox_core.operations.rules import Verdict
 from oncebox_core.operations.scopes import job_scope
 from oncebox_core.store.catalogs import UnreadableKind
 from oncebox_core.store.effects import links, provider_reports
@@ -26,6 +29,7 @@ from oncebox_core.store.rewinds import witnesses
 from oncebox_dispatcher.attempt import Attempt, Lease
 from oncebox_dispatcher.definitions import Definition
 from oncebox_dispatcher.delivery.next_step import EARLIER_DOUBT, WINDOW_CLOSED, may_repeat
+from oncebox_dispatcher.gate.judgement import Case, conclude
 from oncebox_dispatcher.gate.screening import Prepared, obstacle, prepare, stale_verdict
 from oncebox_dispatcher.gate.stops import hasten_fellows, held, write_stops
 from oncebox_dispatcher.secrets import Secrets
@@ -110,7 +114,7 @@ def _take(tx: Transaction, worker: Worker, turn: Turn, limit: int) -> Claim:
     pacing.spend(tx, allowances, [each.attempt.job for each in calls], lease.id)
     hasten_fellows(tx, (each.attempt.job for each in calls))
     ask_again_in: float | None = 0 if taken.is_full else None
-    if len(starts) + len(stops) < len(jobs):
+    if len(starts) + len(stops) < len(jobs) or any(each.event == "allowed" for each in stops):
         ask_again_in = 0
     elif len(taken.jobs) == looked_for:
         ask_again_in = allowance.ask_again_in
@@ -181,7 +185,12 @@ def _prepare_or_stop(
         return stop
     if job.lost_claim:
         return taken_as_sent(job, definition.kind, version)
-    return prepare(job, definition, lease, secrets, scope)
+    prepared = prepare(job, definition, lease, secrets, scope)
+    if job.twins and job.state != State.READY and isinstance(prepared, Prepared):
+        scope, account = job_scope(job, definition.kind), secrets.account_digest
+        case = Case(job, scope, Verdict("allow"), concerns=about_doubt(job), account=account)
+        return conclude(case, definition.kind, version, Ledger({}))
+    return prepared
 
 
 def _undone(job: Job) -> Move:

@@ -76,9 +76,8 @@ class Predecessors:
 
     def corrections(self, job: Job) -> list[Concern]:
         """It may repeat what its predecessor said before, as a mail repeats a refund's amount."""
-        if not self._may_correct:
-            return []
-        found = ordering.corrected_since(self._tx, [each.id for each in self._of(job)], job.id)
+        corrected = [e.id for e in self._of(job) if self._may_correct or e.was_corrected_by_model]
+        found = ordering.corrected_since(self._tx, corrected, job.id) if corrected else []
         return [concern for each in found if (concern := about_correction(self._name, each))]
 
     def _of(self, job: Job) -> list[Relative]:

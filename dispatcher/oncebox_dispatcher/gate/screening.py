@@ -71,7 +71,7 @@ def _unmasked(job: Job, masks: frozenset[str], secrets: Secrets) -> Move:
 def stale_verdict(job: Job, definition: Definition, secrets: Secrets) -> Regated | None:
     """Sends an effect back to the gate if what it was judged on no longer holds."""
     kind = definition.kind
-    if not kind.is_gated:
+    if not (kind.is_gated or (job.twins and job.state == State.READY)):
         return None
     if job.gated_at is None or job.catalog_version != definition.version:
         why = "The kind has changed since this passed the gate."

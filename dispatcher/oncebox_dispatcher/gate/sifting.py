@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from oncebox._postgres.transactions import Transaction
 from oncebox_core.catalog.expressions.scope import Scope
-from oncebox_core.operations.concerns import Concern
+from oncebox_core.operations.concerns import Concern, about_doubt
 from oncebox_core.operations.recovering import taken_as_sent
 from oncebox_core.operations.scopes import job_scope
 from oncebox_core.store.catalogs import UnreadableKind
@@ -57,4 +57,5 @@ def _sift_one(
             scope = each.with_results(job, scope, secrets)
     except UnreadableKind as error:
         return held(job, str(error))
-    return Candidate(job, scope, [concern for each in earlier for concern in each.corrections(job)])
+    corrections = [concern for each in earlier for concern in each.corrections(job)]
+    return Candidate(job, scope, about_doubt(job) + corrections)

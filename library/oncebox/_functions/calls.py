@@ -13,6 +13,7 @@ from oncebox._blocks import current_block
 from oncebox._entries import checked_run_at
 from oncebox._functions.declarations import Declaration
 from oncebox.errors import CatalogError, InvalidInput, OnceboxError
+from oncebox.models import Sentence
 from oncebox.states import State
 from oncebox.tools import FunctionCall, ToolResult, Toolset
 
@@ -78,6 +79,7 @@ class Caller:
 def _for_the_model(answer: ToolResult) -> Any:
     """The bare result says that this very call was carried out, so anything less gets a sentence."""
     receipt = answer.receipt
-    if receipt is None or not answer.ok or receipt.state != State.DONE or receipt.stands:
-        return str(answer)
-    return str(answer) if receipt.result is None and receipt.reason else receipt.result
+    is_done = receipt and receipt.answers_this_call and receipt.state == State.DONE
+    if receipt and is_done and not (receipt.result is None and receipt.reason):
+        return receipt.result
+    return Sentence(str(answer), receipt)

@@ -56,6 +56,12 @@ def find_by_key(tx: Transaction, kind: str, key: str) -> Effect | None:
     )
 
 
+def find_standing(tx: Transaction, kind: str, key: str, tenant: str | None) -> Effect | None:
+    """The effect under a caller's key or, if that was refused, the one that followed it."""
+    sql = "SELECT oncebox.standing_effect(:kind, :key, :tenant)"
+    return find_effect(tx, tx.value(sql, kind=kind, key=key, tenant=tenant) or 0)
+
+
 def kinds(tx: Transaction) -> list[KindInfo]:
     """The kinds that the connection's role may record."""
     return tx.objects(KindInfo, "SELECT * FROM oncebox.kinds ORDER BY name")
@@ -73,7 +79,7 @@ def find_kind(tx: Transaction, name: str) -> KindInfo | None:
 
 
 def at_rest(tx: Transaction, kind: str, key: str, seconds: float = 0) -> Effect | None:
-    """The effect, if it has ended or is in doubt, or comes to that within these seconds."""
+    """The effect, if it has ended or needs a person, or comes to that within these seconds."""
     sql = "SELECT oncebox.effect_soon_at_rest(:kind, :key, :seconds)"
     found = tx.value(sql, kind=kind, key=key, seconds=float(seconds))
     return decode(Effect, found) if found else None

@@ -29,6 +29,28 @@ class Entry(msgspec.Struct, omit_defaults=True):
     checked_version: int | None = None
     fault: str | None = None
     tenant: str | None = None
+    stopped: bool = False
+
+
+class PlannedCall(msgspec.Struct, omit_defaults=True):
+    """An earlier call of a plan, with what its verdict said of it."""
+
+    payload: dict[str, Any]
+    names: dict[str, str] | None = None
+    action: str = "create"
+
+
+class PlanVerdict(msgspec.Struct):
+    """The answer of `try_plan` in the schema, which says what each field means."""
+
+    action: str
+    place: int = msgspec.field(default=0, name="effect_id")
+    cause: str | None = None
+    twins: list[int] | None = None
+    takes_up: list[int] = []
+    names: dict[str, str] | None = None
+    conflicts: list[str] = []
+    stands: dict[str, Any] | None = None
 
 
 @dataclass
@@ -42,7 +64,7 @@ class Refusal(Exception):
 
 def record(tx: Transaction, entry: Entry, actor: str | None) -> Receipt:
     answer = tx.value(
-        """SELECT to_json(oncebox.try_record(
+        """SELECT to_json(oncebox.try_call(
                :kind, :key, CAST(:payload AS jsonb), CAST(:run AS jsonb), :run_at,
                :actor, :checked_version, :fault, :tenant))::text""",
         kind=entry.kind,
@@ -97,6 +119,26 @@ def decide(
     if answer["created"] is None:
         return _receipt(answer["effects"][0])
     return msgspec.convert(answer, Decision)
+
+
+def judge_planned(
+    tx: Transaction,
+    kind: str,
+    payload: dict[str, Any],
+    earlier: list[PlannedCall],
+    run: Mapping[str, Any],
+) -> PlanVerdict:
+    answer = tx.value(
+        """SELECT oncebox.try_plan(
+               :kind, CAST(:payload AS jsonb), CAST(:earlier AS jsonb), CAST(:run AS jsonb))::text""",
+        kind=kind,
+        payload=dumps(payload),
+        earlier=dumps(earlier),
+        run=dumps(run),
+    )
+    if problem := (fields := loads(answer)).get("problem"):
+        raise InvalidInput(problem)
+    return msgspec.convert(fields, PlanVerdict)
 
 
 def find_decision(tx: Transaction, key: str, name: str, tenant: Key | None) -> Decision | None:

@@ -1,11 +1,16 @@
 import warnings
+from contextvars import ContextVar
 from typing import Any
 
 from langchain_core.runnables import ensure_config
 from langchain_core.tools import BaseTool
 from pydantic import InstanceOf
 
+from oncebox._frameworks import call_id_of
 from oncebox.adapters import CallableTool
+
+# LangChain gives a call's id to `run`, and does not pass it on to `_run`.
+_call_id: ContextVar[str | None] = ContextVar("oncebox_call_id", default=None)
 
 
 class _OnceboxTool(BaseTool):
@@ -16,13 +21,21 @@ class _OnceboxTool(BaseTool):
 
     tool: InstanceOf[CallableTool]
 
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        _call_id.set(call_id_of(kwargs.get("tool_call_id")))
+        return super().run(*args, **kwargs)
+
+    async def arun(self, *args: Any, **kwargs: Any) -> Any:
+        _call_id.set(call_id_of(kwargs.get("tool_call_id")))
+        return await super().arun(*args, **kwargs)
+
     def _run(self, /, **arguments: Any) -> str:
         self._warn_if_resumable()
-        return str(self.tool.call(arguments))
+        return str(self.tool.call(arguments, _call_id.get()))
 
     async def _arun(self, /, **arguments: Any) -> str:
         self._warn_if_resumable()
-        return str(await self.tool.acall(arguments))
+        return str(await self.tool.acall(arguments, _call_id.get()))
 
     def _warn_if_resumable(self) -> None:
         """A graph is given a thread's id so that it can be resumed from that thread's checkpoint."""

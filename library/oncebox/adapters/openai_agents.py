@@ -1,11 +1,13 @@
 import agents
 
+from oncebox._frameworks import call_id_of
 from oncebox.adapters import CallableTool
 
 
 def adapt(tool: CallableTool) -> agents.Tool:
-    async def call(_context: object, arguments: str) -> str:
-        return str(await tool.acall(arguments))
+    async def call(context: object, arguments: str) -> str:
+        call_id = call_id_of(getattr(context, "tool_call_id", None))
+        return str(await tool.acall(arguments, call_id))
 
     # Strict mode would rewrite the schema so that every optional field is required.
     return agents.FunctionTool(

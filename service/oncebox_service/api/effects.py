@@ -77,6 +77,6 @@ async def export_effects(
 async def get_effect(request: Request, caller: Reader, effect_id: int) -> Response:
     """One effect, with its history."""
     story = await backend_of(request).run(
-        lambda tx: timeline.read_story(tx, visible_effect(tx, caller, effect_id))
+        lambda tx: timeline.read_story(tx, visible_effect(tx, caller, effect_id), caller.kinds)
     )
     return json_response(story.as_json())

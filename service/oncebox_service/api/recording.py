@@ -1,23 +1,23 @@
 """Routes for agents: tools and decisions."""
 
-from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
 
 from fastapi import APIRouter, Request, Response
 from pydantic import AwareDatetime
 
-from oncebox import Decision, Forbidden, Intent, InvalidInput, NotFound, Outbox, Receipt
+from oncebox import Decision, Effect, Forbidden, Intent, InvalidInput, NotFound
 from oncebox._base import DEFAULT_DECISION
 from oncebox._bindings import BoundKind
 from oncebox._event_keys import checked_event_key
-from oncebox._postgres import reading
+from oncebox._limits import checked_json, checked_name
+from oncebox._postgres import reading, recording
 from oncebox._postgres.bridge import run_bridged
-from oncebox._postgres.database import DATABASE_ERRORS
-from oncebox.models import as_dict
+from oncebox._postgres.recording import PlannedCall
+from oncebox.models import StoppedIntent, as_dict
 from oncebox_core.store.access.callers import Caller
 from oncebox_service.api import requests, schemas
-from oncebox_service.api.requests import Agent, Reader, backend_of
+from oncebox_service.api.requests import MAX_BODY_KIB, Agent, Reader, backend_of
 from oncebox_service.api.responses import json_response
 
 router = APIRouter(prefix="/v1", tags=["Record"])
@@ -28,6 +28,8 @@ _HEADERS = {
     "X-Agent-Step": "The step within the run.",
     "X-Agent-Conversation": "The conversation that the event belongs to.",
     "X-Agent-Execution": "A fresh id for each pass of the agent over the event.",
+    "X-Agent-Call-Id": "The model's id for this call. Sending it again gives the same answer.",
+    "X-Agent-Name": "The agent's name, where two agents answer one event.",
     "X-Agent-Claims": "Any other fields of `run`, as JSON.",
 }
 _RECORD_EXTRA = {
@@ -72,18 +74,46 @@ async def record(
             {"Idempotency-Key": "is required"},
         )
     payload = await requests.json_body(request, "payload")
-    intent = Intent(kind, payload, key, requests.run_claims(request), run_at, request.state.tenant)
+    run = requests.within_kinds(requests.run_claims(request), caller.kinds)
+    intent = Intent(kind, payload, key, run, run_at, request.state.tenant)
     outbox = backend_of(request).outbox_for(caller.actor, request.is_disconnected)
-    receipt = await run_bridged(_record, outbox, intent, requests.preferred_wait(request))
+    receipt = await run_bridged(outbox.commit_and_wait, intent, requests.preferred_wait(request))
     status = 200 if receipt.outcome == "duplicate" else 201
     return json_response(receipt.as_json(), status, Location=f"/v1/effects/{receipt.id}")
 
 
-def _record(outbox: Outbox, intent: Intent, wait: float) -> Receipt:
-    receipt = outbox.commit(intent)
-    with suppress(*DATABASE_ERRORS):  # It is recorded, and that is what the caller must hear.
-        return outbox.await_receipt(receipt, wait, intent.payload)
-    return receipt
+@router.get("/tools/{kind}/effect", response_model=Effect)
+async def get_standing(request: Request, caller: Reader, kind: str, key: str) -> Response:
+    """The effect that stands for a key. If the first was refused, that is the one that followed it."""
+    outbox, effect = backend_of(request).outbox_for(None), None
+    if caller.sees(kind):
+        effect = await run_bridged(outbox.get, kind=kind, key=key, tenant=request.state.tenant)
+    if effect is None:
+        raise NotFound("No effect has that kind and key.")
+    return json_response(effect)
+
+
+@router.post("/tools/{kind}/plan", openapi_extra=schemas.takes(schemas.Planning))
+async def judge_planned(request: Request, caller: Agent, kind: str) -> Response:
+    """For a client's plan: how a call stands to the plan's earlier calls. It records nothing."""
+    caller.require_kind(kind)
+    body = await requests.model_body(request, schemas.Planning)
+    earlier = [
+        PlannedCall(
+            checked_json("payload", each.payload),
+            each.names and checked_json("names", each.names, MAX_BODY_KIB),
+            each.action,
+        )
+        for each in body.earlier
+    ]
+    verdict = await backend_of(request).run(
+        recording.judge_planned,
+        checked_name("kind", kind),
+        checked_json("payload", body.payload),
+        earlier,
+        checked_json("run", body.run),
+    )
+    return json_response(verdict)
 
 
 @router.post(
@@ -145,12 +175,16 @@ async def decide(request: Request, caller: Agent) -> Response:
     body = await requests.model_body(request, schemas.DecisionRequest)
     for effect in body.effects:
         caller.require_kind(effect.kind)
+    run = {**(requests.run_claims(request) or {}), **(body.run or {})}
     decision = await run_bridged(
         backend_of(request).outbox_for(caller.actor, request.is_disconnected).commit_decision,
         checked_event_key(str(body.key)),
-        [Intent(effect.kind, effect.payload, run_at=effect.run_at) for effect in body.effects],
+        [
+            (StoppedIntent if each.stopped else Intent)(each.kind, each.payload, run_at=each.run_at)
+            for each in body.effects
+        ],
         body.name,
-        {**(requests.run_claims(request) or {}), **(body.run or {})} or None,
+        requests.within_kinds(run or None, caller.kinds),
         request.state.tenant,
     )
     if not all(caller.sees(receipt.kind) for receipt in decision.effects):

@@ -1,6 +1,7 @@
 """Read what a request carries: its caller, its headers and its body."""
 
 import re
+from collections.abc import Collection
 from typing import Annotated, Any, TypeVar
 
 from fastapi import Depends, Request
@@ -22,9 +23,12 @@ _RUN_HEADERS = {
     "step": "X-Agent-Step",
     "conversation": "X-Agent-Conversation",
     "execution": "X-Agent-Execution",
+    "agent": "X-Agent-Name",
+    "call_id": "X-Agent-Call-Id",
 }
-# An expression that found nothing would make all conversations one, and all executions.
-_IDENTITIES = ("conversation", "execution")
+# An expression that found nothing would make all conversations one, and all executions or calls.
+_IDENTITIES = ("conversation", "execution", "agent", "call_id")
+_NEVER_EMPTY = ("execution", "call_id")
 _TRACEPARENT = re.compile(r"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
 
 
@@ -131,11 +135,23 @@ def json_header(request: Request, name: str) -> dict[str, Any]:
 def run_claims(request: Request) -> dict[str, Any] | None:
     run = json_header(request, "X-Agent-Claims")
     for field, name in _RUN_HEADERS.items():
-        if value := header(request, name):
+        if (value := header(request, name)) or (value == "" and field in _NEVER_EMPTY):
             run[field] = found(name, value) if field in _IDENTITIES else value
     if _TRACEPARENT.fullmatch(traceparent := request.headers.get("traceparent", "")):
         run.setdefault("traceparent", traceparent)
     return run or None
+
+
+def within_kinds(
+    run: dict[str, Any] | None, kinds: Collection[str] | None
+) -> dict[str, Any] | None:
+    """A stopped call is told of effects of its run's `kinds`, so a token's limit must narrow those."""
+    if run is None or kinds is None or run.get("execution") is None:
+        return run
+    asked = kinds if run.get("kinds") is None else run["kinds"]
+    if not isinstance(asked, list | tuple):
+        raise InvalidInput("run.kinds must be a list of names.")
+    return run | {"kinds": [name for name in kinds if name in asked]}
 
 
 def preferred_wait(request: Request, default: float = 0) -> float:

@@ -20,6 +20,7 @@ from oncebox.models import (
 from oncebox_core.operations.interventions import Resolution
 from oncebox_core.operations.orders import MAX_REASON_CHARACTERS, Order
 from oncebox_core.store.effects.provider_reports import Unapplied
+from oncebox_core.store.effects.stopped_calls import StoppedCall
 from oncebox_core.store.stats.tenants import Standing
 
 
@@ -35,6 +36,21 @@ class ChosenEffect(Body):
     kind: str
     payload: dict[str, Any]
     run_at: AwareDatetime | None = None
+    stopped: bool = Field(
+        False, description="A plan has stopped this call, so it is only remembered."
+    )
+
+
+class PlannedCall(Body):
+    payload: dict[str, Any]
+    names: dict[str, str] | None = None
+    action: Literal["create", "review", "stop"] = "create"
+
+
+class Planning(Body):
+    payload: dict[str, Any]
+    earlier: list[PlannedCall]
+    run: dict[str, Any] = {}
 
 
 class OfEvent(Body):
@@ -111,7 +127,13 @@ def _extended(name: str, base: Any, **more: Any) -> type:
 
 ReceiptAnswer = _extended("Receipt", Receipt, created=bool, ok=bool, message=str)
 DecisionAnswer = _extended("Decision", Decision, effects=list[ReceiptAnswer])  # type: ignore[valid-type]
-StoryAnswer = _extended("Story", Effect, waiting_for=str | None, history=list[HistoryEntry])
+StoryAnswer = _extended(
+    "Story",
+    Effect,
+    waiting_for=str | None,
+    history=list[HistoryEntry],
+    stopped_calls=list[StoppedCall],
+)
 ToolAnswer = _extended("Tool", KindInfo, parameters=dict[str, Any])
 ToolsAnswer = create_model("Tools", tools=list[ToolAnswer])  # type: ignore[valid-type]
 AmendmentAnswer = create_model("Amendment", outcome=Amendment)

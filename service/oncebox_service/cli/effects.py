@@ -161,6 +161,7 @@ def show(
     with open_database(database_url, tenant) as database, database.transaction() as tx:
         story = timeline.read_story(tx, reading.get_effect(tx, effect_id))
         conversation = timeline.read_conversation(tx, story.effect.conversation, of=story.effect)
+        twins = search.by_ids(tx, story.effect.twins or [])[::-1]
     if as_json:
         print_json(story.as_json() | {"conversation_effects": [e.id for e in conversation]})
         return
@@ -173,6 +174,7 @@ def show(
         "State": effect.state,
         "Reason": None if effect.reason == waiting_for else effect.reason,
         "Waiting for": waiting_for,
+        "Corrected by": effect.followed_by and f"Effect {effect.followed_by}",
         "Next look (UTC)": effect.due_at if effect.attempt or effect.state == "waiting" else None,
         "Warning": "This may have happened twice." if effect.possible_duplicate else None,
         "Safe to repeat until": effect.window_closes_at,
@@ -192,15 +194,27 @@ def show(
         ("TIME (UTC)", "STATE", "WHAT HAPPENED"),
         ((entry.at, entry.state, timeline.tell(entry)) for entry in history),
     )
-    if len(conversation) > 1:
+    if twins:
+        _print_others("MAY REPEAT", twins)
+    if story.stopped_calls:
         print()
         print_table(
-            ("CONVERSATION", "KIND", "KEY", "STATE", "PAYLOAD"),
+            ("STOPPED (UTC)", "KIND", "PAYLOAD", "WHY"),
             (
-                (e.id, e.kind, e.idempotency_key, e.state, brief(e.payload, 100))
-                for e in conversation
+                (each.at, each.kind, brief(each.payload, 100), timeline.tell_stop(each))
+                for each in story.stopped_calls
             ),
         )
+    if len(conversation) > 1:
+        _print_others("CONVERSATION", conversation)
+
+
+def _print_others(heading: str, effects: list[Effect]) -> None:
+    print()
+    print_table(
+        (heading, "KIND", "KEY", "STATE", "PAYLOAD"),
+        ((e.id, e.kind, e.idempotency_key, e.state, brief(e.payload, 100)) for e in effects),
+    )
 
 
 def _json(value: object) -> str | None:

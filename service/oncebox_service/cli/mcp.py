@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from oncebox import AsyncOutbox
-from oncebox._base import DEFAULT_TOOL_WAIT_SECONDS, new_execution
+from oncebox._base import DEFAULT_TOOL_WAIT_SECONDS, fresh_id
 from oncebox._limits import checked_name
 from oncebox._postgres.database import find_url
 from oncebox._tenants import checked_tenant
@@ -50,7 +50,7 @@ def _fixed(
 
 
 def _of_this_process(fixed: Fixed, database_url: str | None) -> Binding:
-    return replace(fixed, execution=new_execution()).on(AsyncOutbox(database_url).bridged)
+    return replace(fixed, execution=fresh_id()).on(AsyncOutbox(database_url).bridged)
 
 
 @options_of(_fixed)

@@ -12,6 +12,7 @@ from oncebox_core.operations import approval_links, orders
 from oncebox_core.operations.approval_links import SECRET_VARIABLE, Terms
 from oncebox_core.operations.orders import Order
 from oncebox_core.store.access.callers import Caller, Role
+from oncebox_core.store.effects import search
 from oncebox_service.api.requests import backend_for_signing_in, backend_of
 from oncebox_service.console import decisions
 from oncebox_service.console.effect import after_a_refusal, read_effect
@@ -26,13 +27,16 @@ async def _admit(request: Request, token: str) -> tuple[Terms, Caller]:
             f"Links cannot be checked here. Have {SECRET_VARIABLE} set where `oncebox serve` runs."
         )
 
-    def read(tx: Transaction) -> tuple[Terms, str | None]:
+    def read(tx: Transaction) -> tuple[Terms, str | None, set[str]]:
         terms = approval_links.genuine_terms(tx, token, secret.strip())
-        return terms, reading.get_effect(tx, terms.id).tenant
+        effect = reading.get_effect(tx, terms.id)
+        # Its approver cannot judge a doubtful call without seeing what it may repeat.
+        kinds = {terms.kind, *(twin.kind for twin in search.by_ids(tx, effect.twins or []))}
+        return terms, effect.tenant, kinds
 
-    terms, tenant = await backend_for_signing_in(request).run(read)
+    terms, tenant, kinds = await backend_for_signing_in(request).run(read)
     request.state.backend = backend_for_signing_in(request).confined((tenant,) if tenant else None)
-    return terms, Caller(terms.actor, frozenset({Role.APPROVER}), (terms.kind,))
+    return terms, Caller(terms.actor, frozenset({Role.APPROVER}), tuple(kinds))
 
 
 async def _page(request: Request, token: str, status: int = 200, **more: Any) -> Response:

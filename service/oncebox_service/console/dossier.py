@@ -20,9 +20,11 @@ from oncebox_core.store import catalogs
 from oncebox_core.store.access.callers import Caller
 from oncebox_core.store.audit import history
 from oncebox_core.store.effects import holds, jobs, search
+from oncebox_core.store.effects.stopped_calls import StoppedCall
 from oncebox_core.store.stats import dispatchers
 from oncebox_dispatcher.secrets import Secrets
 from oncebox_dispatcher.senders.mail import message_token
+from oncebox_service.presenting import timeline
 
 _MOST_BEHIND = 20
 
@@ -44,6 +46,9 @@ class Dossier:
     is_abandoned: bool = False
     blocker: Effect | None = None
     behind: list[Effect] = field(default_factory=list)
+    # These are the effects that it may repeat, less any that the reader may not see.
+    twins: list[Effect] = field(default_factory=list)
+    stops: list[StoppedCall] = field(default_factory=list)
 
     def entries(self, *events: str) -> list[HistoryEntry]:
         return [entry for entry in self.history if entry.event in events]
@@ -62,6 +67,9 @@ def compile_dossier(tx: Transaction, effect: Effect, caller: Caller) -> Dossier:
     dossier = Dossier(effect, kind, history.read(tx, effect.id))
     job = jobs.read_job(tx, effect.id)
     dossier.judged_at = job.gated_at
+    twins = search.by_ids(tx, effect.twins)[::-1] if effect.twins else []
+    dossier.twins = [each for each in twins if caller.sees(each.kind)]
+    dossier.stops = timeline.stops_around(tx, effect, caller.kinds)
     if effect.state == State.RUNNING:
         dossier.is_abandoned = not dispatchers.is_answering(
             tx, dossier.entries("claimed")[-1].actor

@@ -21,7 +21,8 @@ from oncebox_core.store import kinds
 from oncebox_core.store.access.callers import Caller
 from oncebox_core.store.access.confinement import the_tenant
 from oncebox_core.store.audit import history
-from oncebox_core.store.effects import links, provider_reports, search
+from oncebox_core.store.effects import links, provider_reports, search, stopped_calls
+from oncebox_core.store.effects.events import Event
 from oncebox_core.store.effects.search import Filter
 from oncebox_core.store.stats import tenants
 from oncebox_service.api.requests import backend_of
@@ -172,10 +173,14 @@ async def find_anything(visit: SignedIn, q: str = "") -> Response:
 async def event(visit: SignedIn, key: str) -> Response:
     def read(tx: Transaction) -> Context:
         found = reading.for_event(tx, checked_name("key", key), the_tenant(tx))
-        if not (effects := [effect for effect in found if visit.caller.sees(effect.kind)]):
+        effects = [effect for effect in found if visit.caller.sees(effect.kind)]
+        stopped = stopped_calls.of_event(tx, Event.named(tx, key))
+        stops = [each for each in stopped if visit.caller.sees(each.kind)]
+        if not (effects or stops):
             raise NotFound(f"Nothing is recorded for the event {key}. Check its key.")
         context = listed(tx, effects, visit.caller)
-        return {"key": key, "earlier": _predecessors(effects, context["definitions"]), **context}
+        earlier = _predecessors(effects, context["definitions"])
+        return {"key": key, "earlier": earlier, "stops": stops, **context}
 
     return await visit.page("event", read)
 
@@ -189,7 +194,7 @@ def _predecessors(
         kind = kinds[effect.kind]
         key = (
             re.sub(r"#[0-9]+\Z", "", effect.idempotency_key)
-            if kind and kind.several
+            if kind and (kind.several or kind.each_call)
             else effect.idempotency_key
         )
         names = kind.one_per if kind else []

@@ -81,6 +81,7 @@ templates.filters |= {
     "linked": linked,
     "summary": fields.summary,
     "tell": timeline.tell,
+    "tell_stop": timeline.tell_stop,
     "troubles": troubles,
     "utc": lambda moment: f"{moment.astimezone(UTC):%Y-%m-%d %H:%M:%S} UTC",
     "words": fields.as_words,

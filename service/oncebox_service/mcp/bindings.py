@@ -12,6 +12,8 @@ from oncebox._tenants import checked_tenant
 from oncebox.errors import InvalidInput, UnknownKind, suggest
 from oncebox.models import KindInfo
 
+_LASTING = ("conversation", "execution", "agent")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Fixed:
@@ -59,7 +61,7 @@ class Binding(Fixed):
         tenant = checked_tenant(meta.get("oncebox/tenant", self.tenant))
         if self.tenant not in (None, tenant):
             raise InvalidInput("This call has two different tenants. Bind one.")
-        kept = {n: v for n, v in (self.run or {}).items() if n in ("conversation", "execution")}
+        kept = {n: v for n, v in (self.run or {}).items() if n in _LASTING}
         return replace(
             self,
             keys=[*self.keys, *([meta["oncebox/key"]] if "oncebox/key" in meta else [])],
@@ -67,6 +69,13 @@ class Binding(Fixed):
             tenant=tenant,
             run={**kept, **(run or {})} or None,
         )
+
+    def run_of(self, kind: BoundKind, offered: Iterable[str]) -> Mapping[str, Any] | None:
+        """The run of a call under a key. A stopped call is told only of kinds that it is offered."""
+        run = {name: value for name, value in (self.run or {}).items() if value is not None}
+        if (execution := run.get("execution", self.execution)) is None:
+            return self.run
+        return run | {"execution": execution, "kinds": [*offered], "bound": kind.fixed_by_caller}
 
     def key(self) -> str | None:
         keys = {checked_event_key(key) for key in self.keys}

@@ -1,5 +1,6 @@
 """Record a tool call under its key. `/mcp` and gateways both do it here."""
 
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +17,7 @@ NO_KEY = (
     '_meta["oncebox/key"], or --key, from the input event.'
 )
 _ANY_WINDOW_KEY = "x" * 46  # It is as long as those that the database gives.
+_OF_A_MODEL = ("execution", "agent", "call_id", "resumed", "kinds", "bound", "on_doubt")
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,11 +28,14 @@ class Recorded:
     remark: str | None = None
 
 
-def record_call(binding: Binding, kind: BoundKind, arguments: dict[str, Any]) -> Recorded:
+def record_call(
+    binding: Binding, kind: BoundKind, arguments: dict[str, Any], offered: Iterable[str]
+) -> Recorded:
+    """`offered` are all the kinds that this caller has tools for."""
     kind.require_values()
     of_tenant([kind.kind], binding.tenant)
     if (key := binding.key()) is not None:
-        return Recorded(_record(binding, kind, key, arguments))
+        return Recorded(_record(binding, kind, key, arguments, binding.run_of(kind, offered)))
     if binding.repeat_window is None:
         raise InvalidInput(
             f"{NO_KEY} For a host that can pass none, a gateway takes --repeat-window."
@@ -49,7 +54,9 @@ def record_call(binding: Binding, kind: BoundKind, arguments: dict[str, Any]) ->
         outbox.actor,
         binding.tenant,
     )
-    result = _record(binding, kind, key, arguments)
+    # The window alone says what is a repeat here, since its key stands for no event.
+    run = {name: value for name, value in (binding.run or {}).items() if name not in _OF_A_MODEL}
+    result = _record(binding, kind, key, arguments, run or None)
     if result.receipt is None or result.receipt.outcome != "duplicate":
         return Recorded(result)
     return Recorded(
@@ -59,8 +66,12 @@ def record_call(binding: Binding, kind: BoundKind, arguments: dict[str, Any]) ->
     )
 
 
-def _record(binding: Binding, kind: BoundKind, key: str, arguments: dict[str, Any]) -> ToolResult:
-    tools = binding.outbox.tools_for(
-        [kind], key, binding.run, binding.wait, binding.execution, binding.tenant
-    )
+def _record(
+    binding: Binding,
+    kind: BoundKind,
+    key: str,
+    arguments: dict[str, Any],
+    run: Mapping[str, Any] | None,
+) -> ToolResult:
+    tools = binding.outbox.tools_for([kind], key, run, binding.wait, binding.tenant)
     return tools.call(kind.kind.name, arguments)

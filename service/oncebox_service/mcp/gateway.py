@@ -75,7 +75,7 @@ class Gateway(Offer):
 
     instructions = (
         "A tool that changes something is carried out once, perhaps after a person has approved it. "
-        "Repeating its call is harmless, and returns how the first one stands."
+        "If a call was not carried out, its answer says so, and what to do next."
     )
 
     def __init__(self, name: str, outbox: Outbox) -> None:
@@ -116,7 +116,8 @@ class Gateway(Offer):
                 f"There is no tool named {tool}. {suggest(tool, [*reads, *writes])}"
             )
         kind = BoundKind(writes[tool], binding.bound)
-        return result_of(await run_bridged(record_call, binding, kind, arguments))
+        offered = [each.name for each in writes.values()]
+        return result_of(await run_bridged(record_call, binding, kind, arguments, offered))
 
     async def _listed(self, applied: _Applied, binding: Binding) -> Tools:
         """Listing must not fail, since a client may list after a write, and would report that as failed."""

@@ -20,7 +20,7 @@ def result_of(recorded: Recorded) -> types.CallToolResult:
             content=_sentences(recorded.remark, str(result)), is_error=is_error
         )
     # The bare result would say that this very call was carried out, and carried out now.
-    remarks = _sentences(recorded.remark, result.message if receipt.stands else None)
+    remarks = _sentences(recorded.remark, None if receipt.answers_this_call else result.message)
     return own.model_copy(update={"content": [*own.content, *remarks]})
 
 

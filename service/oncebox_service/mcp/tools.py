@@ -54,7 +54,7 @@ class OwnTools(Offer):
     name = "oncebox"
     instructions = (
         "Each tool records an action that is then carried out once. "
-        "Repeating a call is harmless, and returns how the first one stands."
+        "The answer says whether a call was carried out, and if it was not, what to do next."
     )
 
     async def list_tools(self, binding: Binding) -> list[types.Tool]:
@@ -81,7 +81,7 @@ class OwnTools(Offer):
         if tool not in kinds:
             return self.refusal(f"There is no tool named {tool}. {suggest(tool, kinds)}")
         kind = BoundKind(kinds[tool], binding.bound)
-        result = record_call(binding, kind, arguments).result
+        result = record_call(binding, kind, arguments, kinds).result
         structured: dict[str, Any] = {"ok": result.ok, "message": result.message}
         if result.receipt:
             structured |= {"outcome": result.receipt.outcome, **_standing(result.receipt)}

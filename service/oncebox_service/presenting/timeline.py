@@ -5,12 +5,15 @@ from typing import Any
 
 from oncebox._jsontext import brief
 from oncebox._postgres.transactions import Transaction
+from oncebox._sentences import DOUBTS
 from oncebox.models import Effect, HistoryEntry, as_dict
 from oncebox.states import State
 from oncebox_core.store.access.confinement import confine_transaction
 from oncebox_core.store.audit import history
-from oncebox_core.store.effects import search
+from oncebox_core.store.effects import search, stopped_calls
+from oncebox_core.store.effects.events import Event
 from oncebox_core.store.effects.search import Filter
+from oncebox_core.store.effects.stopped_calls import StoppedCall
 from oncebox_core.store.stats import dispatchers
 
 MOST_SHOWN = 200
@@ -18,6 +21,7 @@ _HEADLINES = {
     "recorded": "Recorded by {actor}",
     "duplicate": "Repeated by {actor}; absorbed",
     "conflict": "Repeated by {actor} with another payload; refused",
+    "stopped": "A call by {actor} may repeat this; stopped",
     "replaced": "Corrected by {actor}",
     "claimed": "Attempt {attempt} started by {actor}",
     "confirmed": "Attempt {attempt} confirmed",
@@ -50,14 +54,37 @@ class Story:
     effect: Effect
     waiting_for: str | None
     history: list[HistoryEntry]
+    stopped_calls: list[StoppedCall]
 
     def as_json(self) -> dict[str, Any]:
-        return as_dict(self.effect) | {"waiting_for": self.waiting_for, "history": self.history}
+        told = {name: part for name, part in as_dict(self).items() if name != "effect"}
+        return as_dict(self.effect) | told
 
 
-def read_story(tx: Transaction, effect: Effect) -> Story:
+def read_story(tx: Transaction, effect: Effect, kinds: tuple[str, ...] | None = None) -> Story:
+    """`kinds` are those that the reader is limited to."""
     waiting_for = _waiting_for(effect, dispatchers.served_kinds(tx))
-    return Story(effect, waiting_for, history.read(tx, effect.id))
+    return Story(effect, waiting_for, history.read(tx, effect.id), stops_around(tx, effect, kinds))
+
+
+def stops_around(
+    tx: Transaction, effect: Effect, kinds: tuple[str, ...] | None
+) -> list[StoppedCall]:
+    """The stopped calls of its event, and those of other events that it is a twin of."""
+    found = stopped_calls.of_event(tx, Event(effect.event_key, effect.tenant or ""), effect.id)
+    return [each for each in found if kinds is None or each.kind in kinds]
+
+
+def tell_stop(stop: StoppedCall) -> str:
+    """Why a call was stopped, and what has become of it."""
+    twins = " or ".join(f"effect {twin}" for twin in stop.twins)
+    if stop.effect_id:
+        since = f"It has since been taken up as effect {stop.effect_id}."
+    elif stop.review_at:
+        since = "If it names something new, it goes to review ten minutes after it was stopped."
+    else:
+        since = "It was not carried out."
+    return f"It may repeat {twins}, because {DOUBTS[stop.cause]}. {since}"
 
 
 def read_conversation(
@@ -77,12 +104,12 @@ def read_conversation(
 def tell(entry: HistoryEntry) -> str:
     """What people decide needs no headline: its reason says who did what."""
     sentences = []
-    if headline := _HEADLINES.get(entry.event):
+    detail = entry.detail or {}
+    if headline := _HEADLINES.get("stopped" if "stopped" in detail else entry.event):
         run = f" (run {entry.run_id})" if entry.run_id else ""
         sentences.append(f"{headline.format(actor=entry.actor, attempt=entry.attempt)}{run}.")
     if entry.reason:
         sentences.append(entry.reason)
-    detail = entry.detail or {}
     if entry.event == "replaced" and (refusal := detail.get("refusal")):
         body = (detail.get("reply") or {}).get("body")
         said = "" if body is None else f" Its reply: {brief(body, 200)}."

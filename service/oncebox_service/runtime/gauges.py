@@ -33,7 +33,8 @@ _BY_KIND = {
     "first_attempt_confirmed": ("first_attempts_confirmed", "First attempts that were confirmed."),
     "duplicate": ("duplicates_absorbed", "Repeats that were absorbed."),
     "reworded": ("reworded_repeats", "Absorbed repeats that differed in a may_differ field."),
-    "conflict": ("conflicts", "Repeats that were refused for another payload."),
+    "conflict": ("conflicts", "Calls that were refused or stopped beside an effect of the kind."),
+    "stopped": ("stopped_calls", "A model's calls that were stopped, since they may be repeats."),
     "possible_duplicate": ("possible_duplicates", "Late reports of what was declared not sent."),
 }
 

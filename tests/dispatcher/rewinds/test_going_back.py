@@ -234,7 +234,7 @@ def test_a_snapshot_is_noticed_by_a_running_dispatcher_and_its_catalog_is_read_a
     shop(box, provider, other=http_kind(KEYED, {"json": {"what": "lost version"}}))
     box.reaches(box.record("other"), "done"), box.reaches(box.record("mail", "within"), "done")
     go_back()
-    shop(box, provider, other=http_kind(KEYED, {"json": {"what": "new version"}}))
+    shop(box, provider, other=http_kind(KEYED, {"json": {"what": "new version"}}, several=1))
     again = box.record("mail", "within")
     assert "lacks what a dispatcher had committed" in await_accounts(box)["gap"]["cause"]
     box.reaches(box.record("other", "next"), "done")
@@ -292,3 +292,21 @@ def test_cancelling_what_the_gap_sent_does_not_pass_for_unsent(site, provider, t
         assert box.get(charge).state == "in_doubt"
         assert box.cli("resolve", charge.id, "--as", "not-sent").code == 0
         assert box.get(charge).state == "cancelled"
+
+
+def test_a_redelivery_in_another_order_does_not_swap_keys(site, provider, tmp_path):
+    def deliver(*numbers):
+        tools = box.outbox.tools("M-1", wait=0)
+        return [tools.call("refund", {"order": f"O-{n}", "n": n}).receipt for n in numbers]
+
+    box = site.open(tmp_path)
+    box.apply(refund=http_kind())
+    box.dispatch()
+    go_back = site.dump()
+    box.reaches(deliver(1)[0], "done")
+    go_back()
+    await_accounts(box)
+    again = deliver(2, 1)
+    box.cli("recover", "--doubt")
+    assert [box.reaches(each, "in_doubt").payload["n"] for each in again] == [2, 1]
+    assert len(provider.requests) == 1

@@ -16,19 +16,22 @@ def test_only_kinds_whose_repeat_is_surely_harmless_go_on(box, provider, api):
     review = {"name": "large", "when": "payload.amount > 100", "then": "review"}
     going = {
         "keyed": http_kind(
-            undo={"kind": "reversal", "payload": {}}, notify=[{"on": "failed", "kind": "told"}]
+            several=1,
+            undo={"kind": "reversal", "payload": {}},
+            notify=[{"on": "failed", "kind": "told"}],
         ),
-        "upsert": http_kind("upsert"),
-        "allowed": http_kind(policy=[allow]),
+        "upsert": http_kind("upsert", several=1),
+        "allowed": http_kind(policy=[allow], several=1),
     }
     held = {
-        "keyless": http_kind("at_most_once"),
-        "forgetful": http_kind(KEYED | {"remembered_for": "1h"}),
-        "reviewed": http_kind(policy=[review, allow]),
-        "corrected": http_kind(may_correct=True),
+        "keyless": http_kind("at_most_once", several=1),
+        "forgetful": http_kind(KEYED | {"remembered_for": "1h"}, several=1),
+        "reviewed": http_kind(policy=[review, allow], several=1),
+        "corrected": http_kind(may_correct=True, several=1),
         "several": http_kind(several=2),
-        "reversal": http_kind(),
-        "told": http_kind(),
+        "further": http_kind(),
+        "reversal": http_kind(several=1),
+        "told": http_kind(several=1),
     }
     box.apply(**going, **held)
     box.drain()
@@ -46,7 +49,7 @@ def test_only_kinds_whose_repeat_is_surely_harmless_go_on(box, provider, api):
     assert "another cluster" in box.cli("recover").out
     assert box.cli("recover", "--nothing-lost").code == 0
     box.drain()
-    assert (box.counts(), len(provider.effects)) == ({"done": 10}, 10)
+    assert (box.counts(), len(provider.effects)) == ({"done": 11}, 11)
     assert "no sign" in box.cli("recover", "--doubt").err
 
 

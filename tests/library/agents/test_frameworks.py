@@ -64,7 +64,7 @@ def test_mistakes_and_repeats_come_back_as_sentences(box, provider, mail, framew
     assert "customer_id: is set for you" in overriding
     assert first.endswith('do not call it again. Result: {"id":1}')
     assert ("already recorded" in twice, twice.endswith('{"id":1}')) == (True, True)
-    assert "different amount, and that request stands" in conflict
+    assert "not carried out, because it names the same things" in conflict
     heard = " ".join([invalid, overriding, first, twice, conflict, mailed])
     assert ("key" in heard.lower(), "ORD-2041" in heard) == (False, False)
     assert [request.json for request in provider.requests] == CHARGED
@@ -101,3 +101,41 @@ def test_a_langgraph_node_that_resumes_in_a_new_process_sends_once(box, provider
     box.dispatch()
     assert [run("start"), run("resume")] == [[1, "created"], [1, "duplicate"]]
     assert (box.comes_to_rest(), len(provider.requests)) == ({"done": 1}, 1)
+
+
+def test_a_pydantic_ai_run_that_resumes_in_a_new_block_is_no_rerun(box, provider, mail):
+    from pydantic_ai import Agent, DeferredToolRequests, DeferredToolResults, Tool
+
+    model = import_module("with_pydantic_ai").scripted_model(
+        [shop.CHARGE, ("ask", {}), shop.CONFIRM]
+    )
+
+    def run(*prompt, **options):
+        tools = box.outbox.tools("ORD-2041", shop.bound(shop.ORDER), wait=60).pydantic_ai()
+        tools.append(Tool(lambda: "Yes", name="ask", requires_approval=True))
+        agent = Agent(model, tools=tools, output_type=[str, DeferredToolRequests])
+        return agent.run_sync(*prompt, **options)
+
+    box.dispatch()
+    paused = run("Go")
+    approved = DeferredToolResults(approvals={paused.output.approvals[0].tool_call_id: True})
+    run(message_history=paused.all_messages(), deferred_tool_results=approved)
+    assert (len(provider.effects), mail.copies()) == (1, {"cust-118@example.com": 1})
+
+
+def test_a_langgraph_that_resumes_at_its_next_node_is_no_rerun(box, provider, mail):
+    from langgraph.checkpoint.memory import InMemorySaver
+    from langgraph.graph import START, StateGraph
+
+    def calling(call):
+        return lambda state: {
+            "ok": box.outbox.tools("ORD-2041", shop.bound(shop.ORDER), wait=60).call(*call).ok
+        }
+
+    nodes = [("charge", calling(shop.CHARGE)), ("confirm", calling(shop.CONFIRM))]
+    graph = StateGraph(dict).add_sequence(nodes).add_edge(START, "charge")
+    graph = graph.compile(InMemorySaver(), interrupt_before=["confirm"])
+    box.dispatch()
+    thread = {"configurable": {"thread_id": "1"}}
+    assert [graph.invoke(each, thread) for each in ({}, None)] == [{"ok": True}] * 2
+    assert (len(provider.effects), mail.copies()) == (1, {"cust-118@example.com": 1})

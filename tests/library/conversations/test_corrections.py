@@ -1,3 +1,5 @@
+"""Corrections in place: those of plain calls, and a model's on a kind that stays at one effect."""
+
 import psycopg
 import pytest
 
@@ -9,7 +11,7 @@ NOTIFY = {"url": "${PROVIDER_URL}/notify"}
 
 
 def correctable(**keys):
-    return http_kind(may_correct=True, may_differ=["note"], **keys)
+    return http_kind(**{"may_correct": True, "several": 1, "may_differ": ["note"]} | keys)
 
 
 def age(box, minutes):
@@ -148,7 +150,7 @@ def test_notifications_wait_until_no_correction_is_possible(box, provider, call)
         refund=correctable(notify=[{"on": "ended", "kind": "tell"}]), tell=http_kind(http=NOTIFY)
     )
     call(500), call(501), call(50)
-    call(500, key="M-2")
+    call(500, key="M-2", conversation="T-2")
     until(lambda: notified() == [("M-1", "done")])
     until(
         lambda: (
@@ -164,7 +166,7 @@ def test_notifications_wait_until_no_correction_is_possible(box, provider, call)
 def test_a_dependant_from_before_the_correction_goes_to_review(box, provider, call):
     box.apply(refund=correctable(), mail=http_kind(after=["refund"]))
     early = box.record("mail", "M-1", {"n": 1})
-    call(500), call(50), call(500, key="M-2"), call(50, key="M-2")
+    call(500), call(50), call(501, key="M-2"), call(51, key="M-2")
     assert call(2, key="M-2", kind="mail").state == "done"
     reason = box.reaches(early, "awaiting_approval").reason
     assert reason == "After this was recorded, refund (effect 2) was corrected: n from 500 to 50."
@@ -185,6 +187,6 @@ def test_a_replaced_payload_is_still_known_once_it_is_erased(box, provider, call
 
 def test_a_developer_is_told_of_may_correct_and_not_of_a_key_that_would_let_a_rerun_send(box, call):
     box.apply(refund=http_kind())
-    call(500, card_id="a")
-    advice = call(50, card_id="b").advice
+    call(500, None, card_id="a")
+    advice = call(50, None, card_id="b").advice
     assert ("`may_correct: true`" in advice, "one_per" in advice) == (True, False)

@@ -1,126 +1,187 @@
-"""Reruns that reword, reorder, drop and add calls, against an independent model of the rules."""
+"""The rule holds in a model, the database follows that model, and it holds there under real races."""
 
-import copy
-import itertools
 import random
+import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
 
 import pytest
 
-import oncebox
-from oncebox_core.operations import interventions
-from oncebox_core.operations.orders import Order
-from tests.library.conversations.model import Event
+from oncebox_core.store.effects import stopped_calls
+from oncebox_core.store.effects.events import Event
+from tests.library.conversations.agents import KINDS, conversation, fate_of, violations
+from tests.library.conversations.model import Answer, Call, Conversation, Execution
 from tests.support.http_provider import act_then, answer
 from tests.support.kinds import http_kind
-
-KINDS = {"both": (3, True), "several": (3, False), "correct": (None, True)}
-EVENTS, ROUNDS, LOST = 24, 8, 4
+from tests.support.waiting import PATIENCE_SECONDS, until
 
 
-def rerun(script, dice):
-    calls = [(n, dice.choice("abc") if dice.random() < 0.3 else note) for n, note in script]
-    calls = [each for each in calls if dice.random() < 0.85]
-    calls.insert(dice.randrange(len(calls) + 1), (dice.randrange(7), dice.choice("abc")))
-    return dice.sample(calls, len(calls)) if dice.random() < 0.3 else calls
+def interleave(deliveries, dice, ask):
+    """`ask(delivery, call)` answers. Each step lets one delivery make one call."""
+    running = {id(each): (each, each.calls(), None) for each in deliveries}
+    while running:
+        each, calls, told = running.pop(dice.choice(list(running)))
+        with suppress(StopIteration):
+            running[id(each)] = each, calls, ask(each, calls.send(told))
 
 
-class Story:
-    """One event. Its three executions take turns at random, and a fourth caller names none."""
+class Modelled:
+    def __init__(self, off=()):
+        self.ledger, self._runs = [], {}
+        self.rule = Conversation(KINDS, self._send, frozenset(off))
 
-    def __init__(self, box, number, dice):
-        self.box, self.dice, self.key = box, dice, f"E-{number}"
-        self.kind = list(KINDS)[number % 3]
-        self.model = Event(*KINDS[self.kind])
-        script = [(dice.randrange(7), dice.choice("abc")) for _ in range(4)]
-        self.runs = {"x": script * 2, **{name: rerun(script, dice) for name in ("y", "z", None)}}
+    def _send(self, event, call):
+        if fate_of(call.cents) != "failed":
+            self.ledger.append((event, call))
+        return fate_of(call.cents)
 
-    def key_of(self, place):
-        return f"{self.key}#{place + 1}" if place else self.key
+    def ask(self, delivery, call):
+        run = self._runs.setdefault(id(delivery), Execution(delivery.event))
+        return self.rule.answer(run, call)
 
-    def record(self, call):
-        (n, note), execution = call
-        payload = {"event": self.key, "n": n, "note": note}
-        try:
-            receipt = self.box.outbox.commit(
-                oncebox.Intent(self.kind, payload, self.key, {"execution": execution})
-            )
-        except oncebox.Conflict:
-            return "conflict", None, None
-        return receipt.outcome, receipt.idempotency_key, (receipt.stands or {}).get("payload", {})
 
-    def expected(self, model, call):
-        """A call that is not what stands must be told so, field by field."""
-        outcome, place = model.call(*call)
-        if place is None:
-            return outcome, None, None
-        fields = zip(("n", "note"), model.effects[place].payload, call[0], strict=True)
-        return (
-            outcome,
-            self.key_of(place),
-            {name: own for name, own, given in fields if own != given},
+def broken_in_the_model(off):
+    found = []
+    for seed in range(1500):
+        dice, model = random.Random(seed), Modelled(off)
+        deliveries = [each for message in conversation("C", dice) for each in message]
+        interleave(deliveries, dice, model.ask)
+        found += violations(deliveries, model.ledger)
+    return found
+
+
+def test_in_the_model_nothing_is_sent_twice_and_each_line_is_needed():
+    assert broken_in_the_model(off=()) == []
+    assert any("two ways" in each for each in broken_in_the_model(off=[5]))
+    assert any("too often" in each for each in broken_in_the_model(off=[6]))
+
+
+def test_in_the_model_an_agent_that_does_not_repeat_itself_is_never_stopped():
+    for seed in range(300):
+        dice, model = random.Random(seed), Modelled()
+        for (delivery,) in conversation("C", dice, deliveries=1):
+            delivery.is_faithful = True
+            interleave([delivery], dice, model.ask)
+            assert {told.how for _, told in delivery.told} == {"new"}
+
+
+class Real:
+    """The same agents' calls, through `tools` blocks."""
+
+    def __init__(self, box, provider):
+        async def behave(provider, request, writer):
+            ways = {"in_doubt": act_then("close"), "failed": answer(422), "done": answer()}
+            return await ways[fate_of(request.json["call"]["cents"])](provider, request, writer)
+
+        body = {"event": "{{ event_key }}", "kind": "{{ kind }}", "call": "{{ payload }}"}
+        box.apply(
+            **{
+                name: http_kind(
+                    "at_most_once",
+                    {"json": body},
+                    several=kind.several,
+                    each_call=kind.each_call,
+                    may_differ=["note"] * kind.note_may_differ,
+                )
+                for name, kind in KINDS.items()
+            }
+        )
+        provider.default = behave
+        box.dispatch()
+        self._box, self._provider, self._blocks = box, provider, {}
+
+    @property
+    def ledger(self):
+        sent = (each.json for each in self._provider.effects)
+        return [(each["event"], Call(each["kind"], **each["call"])) for each in sent]
+
+    def ask(self, delivery, call):
+        if id(delivery) not in self._blocks:
+            run = {"conversation": delivery.event.partition("-")[0]}
+            block = self._box.outbox.tools(delivery.event, run=run, wait=PATIENCE_SECONDS)
+            self._blocks[id(delivery)] = block, delivery
+        arguments = {name: value for name, value in call._asdict().items() if name != "kind"}
+        receipt = self._blocks[id(delivery)][0].call(call.kind, arguments).receipt
+        if receipt.outcome == "conflict":
+            return Answer("no_room" if receipt.conflict_cause == "too_many" else "stopped")
+        how = receipt.repeat or ("review" if receipt.twins else "new")
+        return Answer(
+            how, receipt.state, call._replace(**(receipt.stands or {}).get("payload", {}))
         )
 
-    def step(self, pool):
-        failed = [n for n, each in enumerate(self.model.effects) if each.state == "failed"]
-        if failed and self.dice.random() < 0.15:
-            self.model.retry(place := self.dice.choice(failed))
-            effect = self.box.outbox.get(kind=self.kind, key=self.key_of(place))
-            self.box.outbox.database.run(interventions.retry, effect.id, Order("operator"))
-            return ["retried"]
-        left = [name for name, calls in self.runs.items() if calls]
-        racing = self.dice.sample(left, min(len(left), self.dice.choice([1, 1, 2])))
-        calls = [(self.runs[name].pop(0), name) for name in racing]
-        got = dict(zip(calls, pool.map(self.record, calls), strict=True))
-        # Calls that race must be answered as if one had come first.
-        for order in itertools.permutations(calls):
-            model = copy.deepcopy(self.model)
-            if all(self.expected(model, call) == got[call] for call in order):
-                self.model = model
-                return [outcome for outcome, *_ in got.values()]
-        pytest.fail(f"{self.kind} answered {got} after {self.model}")
+    def race(self, deliveries):
+        def deliver(start, delivery):
+            start.wait()
+            interleave([delivery], random.Random(0), self.ask)
+
+        with ThreadPoolExecutor(len(deliveries)) as pool:
+            list(pool.map(partial(deliver, threading.Barrier(len(deliveries))), deliveries))
 
 
-@pytest.mark.parametrize("seed", [1, 2])
-def test_no_call_is_sent_twice_and_none_is_dropped_in_silence(box, provider, seed):
-    dice, refused, seen = random.Random(seed), set(), Counter()
+def test_the_database_answers_as_the_model_does(box, provider):
+    real, seen = Real(box, provider), Counter()
+    for seed in range(20):
+        dice, model = random.Random(seed), Modelled()
 
-    def fate_of(n):
-        return "in_doubt" if n == LOST else "failed" if n in refused else "done"
+        def ask(delivery, call, model=model):
+            told = real.ask(delivery, call)
+            assert told == model.ask(delivery, call), (delivery.event, call)
+            seen[told.how] += 1
+            return told
 
-    async def behave(provider, request, writer):
-        await provider.released()
-        ways = {"in_doubt": act_then("close"), "failed": answer(422), "done": answer()}
-        return await ways[fate_of(request.json["n"])](provider, request, writer)
+        first, second = conversation(f"C{seed}", dice)
+        second[0].script = [first[0].script[0], *second[0].script]  # The customer asks again.
+        interleave(first + second, dice, ask)
+    assert min(seen[how] for how in ("new", "review", "rerun", "loop", "reworded", "stopped")) >= 3
 
-    provider.default = behave
-    keys = {"may_differ": ["note"], "slots": 100}
-    box.apply(
-        **{
-            name: http_kind("at_most_once", several=several, may_correct=may_correct, **keys)
-            for name, (several, may_correct) in KINDS.items()
-        }
+
+LINES = {
+    5: ("survey", "IF (c.run -> 'resumed' = 'true') IS NOT TRUE", "IF is_plain"),
+    6: ("judge", "FILTER (WHERE is_of_event AND stands", "FILTER (WHERE false AND stands"),
+}
+
+
+def raced(real, seeds):
+    for seed in seeds:
+        messages = conversation(f"C{seed}", random.Random(seed))
+        for number, each in enumerate(messages[0] + messages[1]):
+            each.dice = random.Random(f"{seed} {number}")
+        real.race(deliveries := messages[0] + messages[1])
+        yield deliveries
+
+
+def test_racing_executions_send_nothing_twice_lose_no_stopped_call_and_hear_the_truth(
+    box, provider
+):
+    real = Real(box, provider)
+    deliveries = [each for some in raced(real, range(20)) for each in some]
+    assert list(violations(deliveries, real.ledger)) == []
+
+    stops = Counter(
+        (each.event, call)
+        for each in deliveries
+        for call, told in each.told
+        if told.how == "stopped"
     )
-    stories = [Story(box, n, random.Random(dice.random())) for n in range(EVENTS)]
-    box.dispatch()
-    with ThreadPoolExecutor(2) as pool:
-        for _ in range(ROUNDS):
-            provider.holding, refused = True, set(dice.sample(range(7), 4))
-            for story in stories * 2:
-                seen.update(story.step(pool))
-            provider.holding = False
-            box.comes_to_rest()
-            for story in stories:
-                story.model.settle(fate_of)
-
-    def listed(requests):
-        return Counter((each.json["event"], each.json["n"], each.json["note"]) for each in requests)
-
-    assert listed(provider.requests) == Counter(
-        (s.key, *each) for s in stories for each in s.model.requests
+    remembered = Counter(
+        (event, Call(stop.kind, **stop.payload))
+        for event in {event for event, _ in stops}
+        for stop in box.outbox.database.run(stopped_calls.of_event, Event(event, ""))
     )
-    assert set(listed(provider.effects).values()) == {1}
-    assert (
-        min(seen[each] for each in ("created", "duplicate", "conflict", "replaced", "retried")) >= 5
-    )
+    assert (stops.total() > 20, remembered) == (True, stops)
+    sent = real.ledger
+    box.sql("UPDATE oncebox.stopped_call SET review_at = now() WHERE review_at IS NOT NULL")
+    until(lambda: not box.outbox.database.run(stopped_calls.due, 1))
+    box.comes_to_rest()
+    standing = box.sql("SELECT payload ->> 'order' FROM oncebox.effects WHERE state <> 'failed'")
+    assert {call.order for _, call in stops} <= {order for (order,) in standing}
+    assert real.ledger == sent
+
+
+@pytest.mark.parametrize("line", LINES)
+def test_the_races_break_with_a_line_switched_off(box, provider, line):
+    box.rewrite_function(*LINES[line])
+    real = Real(box, provider)
+    assert any(any(violations(some, real.ledger)) for some in raced(real, range(60)))

@@ -26,7 +26,7 @@ def test_each_call_of_one_execution_is_an_effect_up_to_the_limit(box, provider, 
 
 def test_a_rerun_is_matched_before_it_may_add(box, provider, call):
     call(1, note="a"), call(2, note="b")
-    assert (call(3, "y").outcome, call(3, "y").outcome) == ("conflict", "conflict")
+    assert call(3, "y").conflict_cause == "other_choice"
     reworded = call(2, "y", note="B")
     assert (reworded.idempotency_key, reworded.stands) == ("M-1#2", {"payload": {"note": "b"}})
     assert [call(n, "y", note=note).id for n, note in ((2, "B"), (1, "a"))] == [reworded.id, 1]
@@ -41,22 +41,17 @@ def test_without_an_execution_only_the_first_call_and_its_repeats_pass(box, prov
 
 
 @pytest.mark.parametrize("execution", ["x", "y"])
-@pytest.mark.parametrize("since", ["redone", "cancelled", "lapsed"])
-def test_a_refusal_that_was_let_go_is_not_revived_as_a_further_effect(
+@pytest.mark.parametrize("since", ["redone", "lapsed"])
+def test_a_refusal_that_was_let_go_is_revived_only_by_a_person(
     box, provider, call, since, execution
 ):
     call(500)
     if since == "redone":
         call(50, key="M-2")
-    elif since == "cancelled":
-        box.sql("SELECT oncebox.cancel('refund', 'M-1')")
     else:
         box.sql("UPDATE oncebox.effect SET finished_at = now() - interval '11 minutes'")
-    assert [call(n, execution).outcome for n in (50, 500, 50)] == [
-        "conflict",
-        "duplicate",
-        "conflict",
-    ]
+    stopped, again = call(51, execution), call(51, execution)
+    assert (stopped.conflict_cause, again.state) == ("late_correction", "awaiting_approval")
     assert provider.numbers() == [50] * (since == "redone")
 
 
@@ -78,8 +73,8 @@ def test_adding_or_dropping_several_mixes_up_no_events(box, provider, call):
     box.apply(refund=http_kind(several=2))
     assert [call(n, key="T").idempotency_key for n in (2, 3)] == ["T", "T#3"]
     box.apply(refund=http_kind())
-    with pytest.raises(oncebox.InvalidInput, match="another event's refund"):
-        call(3, key="T#3")
+    assert call(4, key="T#3").idempotency_key == "T#3#1"
+    assert provider.numbers() == [1, 2, 3, 4]
 
 
 def test_a_batch_a_decision_and_a_plan_are_each_one_execution(box):
@@ -123,5 +118,5 @@ def test_a_dependant_gets_the_results_as_a_list(box, provider, call, one_per):
     box.apply(refund=http_kind(several=2, one_per=one_per), mail=mail)
     call(1, sku="A"), call(2, sku="A"), call(3, key="M-2", sku="A")
     provider.default = answer()
-    call(0, kind="mail", sku="A"), call(0, key="M-2", kind="mail", sku="A")
+    call(0, kind="mail", sku="A"), call(9, key="M-2", kind="mail", sku="A")
     assert [each.json for each in provider.effects[3:]] == [[{"id": 1}, {"id": 2}], [{"id": 3}]]

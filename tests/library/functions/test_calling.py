@@ -14,14 +14,14 @@ import oncebox
 from oncebox.client import Client
 from tests.support.api import new_token
 from tests.support.tools_files import apply_tools
-from tests.support.waiting import PATIENCE_SECONDS, until
+from tests.support.waiting import PATIENCE_SECONDS
 
 TOOLS = '''
 sent = []
 
 class CardError(Exception): ...
 
-@oncebox.effect(repeat="at_most_once", bound=["customer_id"], may_correct=True, refused=[CardError])
+@oncebox.effect(repeat="at_most_once", bound=["customer_id"], refused=[CardError])
 def refund(customer_id: str, charge: str, cents: int, currency: str = "EUR", *, call: oncebox.Call) -> dict:
     """Refund part of a charge.
 
@@ -69,13 +69,13 @@ def test_a_refusal_is_corrected_and_a_redelivery_sends_nothing(box, tools):
     with block(box.outbox):
         refused, corrected = tools.refund("ch_1", 9000), tools.refund(charge="ch_1", cents="500")
     with block(box.outbox):
-        replaced, same = tools.refund("ch_1", 9000), tools.refund("ch_1", 500, "EUR")
+        refused_again, same = tools.refund("ch_1", 9000), tools.refund("ch_1", 500, "EUR")
         other = tools.refund("ch_1", 600)
-    assert "Only 1000 cents are left); you may correct the fields" in refused
+    for each in (refused, refused_again):
+        assert "Only 1000 cents are left); you may correct the fields" in each
     assert corrected == same == {"id": "re_1"}
-    assert 'stands instead: cents = 500. Result: {"id":"re_1"}' in replaced
-    assert "a different cents, and that request stands" in other
-    assert "M-1" not in refused + replaced + other
+    assert ("not carried out" in other, 'its result is {"id":"re_1"}' in other) == (True, True)
+    assert [word for word in ("M-1", "ANA") if word in refused + refused_again + other] == []
     assert tools.sent == [("ANA", "ch_1", 500, "EUR")]
 
 
@@ -119,9 +119,8 @@ def test_an_async_outbox_serves_sync_and_async_functions_of_two_events_at_once(b
     async def handle(outbox, name):
         async with block(outbox, f"M-{name}", {"customer_id": name}):
             on_the_loop = tools.refund("ch_1", 5)
-            return on_the_loop == await asyncio.to_thread(
-                tools.refund, "ch_1", 5
-            ), await tools.reply(name)
+            in_a_thread = await asyncio.to_thread(tools.refund, "ch_1", 5)
+            return on_the_loop == in_a_thread.receipt.result, await tools.reply(name)
 
     async def both():
         outbox = oncebox.AsyncOutbox(box.url)
@@ -148,7 +147,8 @@ def test_it_works_through_the_client(box, api, tools):
         assert tools.reply.record(
             client, "M-2", text="Hi", run={"conversation": "T-1"}, **ANA
         ).created
-        assert [each.kind for each in client.effects(conversation="T-1")] == ["refund", "reply"]
+        kinds = [each.kind for each in client.effects(conversation="T-1")]
+        assert kinds == ["refund", "refund", "reply"]
 
 
 def test_record_needs_no_block_and_shares_its_callers_transaction(box, tools):
@@ -192,11 +192,8 @@ def test_a_persons_correction_is_not_passed_off_as_the_calls_result(box):
             return tools.pay(500)
 
     box.dispatch()
-    with ThreadPoolExecutor(1) as thread:
-        waiting = thread.submit(pay)
-        until(lambda: box.counts() == {"awaiting_approval": 1})
-        box.cli("approve", 1, "--set", "cents=300")
-        assert "stands instead: cents = 300. Result: 300" in waiting.result()
+    assert "waits for a person's approval" in pay()
+    box.cli("approve", 1, "--set", "cents=300")
     assert "stands instead: cents = 300. Result: 300" in pay()
 
 
@@ -251,15 +248,21 @@ def test_a_function_that_has_changed_since_it_was_applied_says_so_to_the_integra
 def test_a_conflict_that_a_catalog_key_would_avoid_says_so_only_to_the_developer(
     box, tools, caplog
 ):
-    with box.outbox.tools("M-1", ANA, wait=0):
-        tools.refund("ch_1", 5)
-        said = tools.refund("ch_2", 6)
+    def record(charge, run):
+        payload = ANA | {"charge": charge, "cents": 5}
+        try:
+            box.outbox.commit(oncebox.Intent("refund", payload, "M-1", {"id": run}))
+        except oncebox.Conflict as conflict:
+            return conflict.receipt.message
+        return None
+
+    record("ch_1", "first")
+    said = record("ch_2", "first")
     advice = "give the kind `one_per: [charge]` or `several: 2`"
     assert (advice in caplog.text, advice in box.cli("show", 1).out) == (True, True)
     assert "several" not in said
     caplog.clear()
-    with box.outbox.tools("M-1", ANA, wait=0):
-        assert "that request stands" in tools.refund("ch_2", 6)
+    assert "that request stands" in record("ch_2", "rerun")
     assert caplog.text == ""
 
 

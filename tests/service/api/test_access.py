@@ -12,6 +12,8 @@ ALLOWED = {
     "POST /v1/decisions": {"agent"},
     "POST /mcp": {"agent"},
     "GET /v1/tools": EVERYONE,
+    "GET /v1/tools/{kind}/effect": EVERYONE,
+    "POST /v1/tools/{kind}/plan": {"agent"},
     "GET /v1/decisions": EVERYONE,
     "GET /v1/report": EVERYONE,
     "GET /v1/tenants": EVERYONE,

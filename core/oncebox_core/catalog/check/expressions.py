@@ -21,6 +21,7 @@ _RUN_FIELDS = (
     "traceparent",
     "conversation",
     "execution",
+    "agent",
 )
 _MCP_REPLY = ("is_error", "text", "structured", "code", "body")
 _ALWAYS = frozenset({"key", "event_key", "kind", "generation", "payload", "run"})

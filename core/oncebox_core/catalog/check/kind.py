@@ -115,7 +115,7 @@ def _key_value(template: Template, kind: Kind) -> Iterator[Problem]:
         yield Problem((), "Every effect would get the same provider key. Include {{ key }}.")
     elif kind.per_tenant and not used & {"key", "tenant"}:
         yield Problem((), "Two tenants' effects would share a provider key. Include {{ key }}.")
-    elif "key" not in used and kind.several:
+    elif "key" not in used and (kind.several or kind.each_call):
         yield Problem((), "The `several` effects of an event would share a key. Include {{ key }}.")
     elif "key" not in used:
         yield Problem((), "Without {{ key }}, two effects may share a provider key.", warning=True)

@@ -1,5 +1,6 @@
 """The keys of a catalog, and the form of each value."""
 
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 
@@ -46,6 +47,7 @@ from oncebox_core.catalog.problems import Place
 from oncebox_core.durations import Seconds
 
 SENDERS = ("http", "smtp", "sql", "mcp", "python", "function")
+MOST_EFFECTS = 1000
 
 
 class Keyed(Section):
@@ -74,6 +76,11 @@ def _breaker(value: object) -> Breaker | None:
     return Breaker.model_validate(value)
 
 
+def _expressions(section: object) -> Iterator[Expression]:
+    for _, found in walk(section):
+        yield from found.expressions if isinstance(found, Template) else [found]
+
+
 class Retry(Section):
     first: Seconds = 1.0
     max: Seconds = 600.0
@@ -86,7 +93,8 @@ class Kind(Section):
     bound: list[str] = []
     may_differ: list[str] = []
     one_per: list[str] = []
-    several: int | None = Field(None, ge=1, le=100)
+    several: int | None = Field(None, ge=1, le=MOST_EFFECTS)
+    each_call: bool | None = None
     may_correct: bool = False
     similar: Similar | None = None
     per_tenant: bool = False
@@ -172,12 +180,7 @@ class Kind(Section):
 
     @cached_property
     def connection_expressions(self) -> list[Expression]:
-        found = (
-            e
-            for _, at in walk(self)
-            for e in (at.expressions if isinstance(at, Template) else [at])
-        )
-        return [each for each in found if "connection" in each.roots]
+        return [each for each in _expressions(self) if "connection" in each.roots]
 
     @cached_property
     def runs_python(self) -> bool:
@@ -216,7 +219,7 @@ class Kind(Section):
 
     @cached_property
     def replays_alike(self) -> bool:
-        """Whether an effect that is recorded again leads to the same request under the same key."""
+        """Whether an effect that a program records again leads to the same request under the same key."""
         rules = self.policy or []
         may_be_reviewed = (
             (self.policy is not None and all(rule.when for rule in rules))
@@ -224,12 +227,22 @@ class Kind(Section):
             or self.budgets
             or self.similar
         )
-        return not (self.at_most_once or may_be_reviewed or self.may_correct or self.several)
+        has_several = (self.several or 1) > 1
+        return not (self.at_most_once or may_be_reviewed or self.may_correct or has_several)
 
     @cached_property
-    def needs_a_witness(self) -> bool:
-        """Whether no key would save a call that was lost in a failover, and that nobody remembers."""
-        return self.can_happen_twice and not self.replays_alike
+    def uses_its_key(self) -> bool:
+        """Whether the key says which order or row is meant, so that another key would mean another.
+
+        It is the same if the provider's key is made without it, since further effects would share that.
+        """
+
+        def reads_key(section: object) -> bool:
+            return any("key" in each.roots for each in _expressions(section))
+
+        own_key = self.keyed and self.keyed.key_value
+        is_shared = bool(own_key and not reads_key(own_key))
+        return bool(self.sql) or is_shared or reads_key([self.sender, self.facts])
 
     @cached_property
     def slots(self) -> int:
@@ -250,13 +263,29 @@ class StoredKind(Kind):
     mcp_servers: dict[str, McpServer] = {}
     connections: dict[str, Connection] = {}
     has_dependants: bool = False
-    # These are the kinds in `after` that have `several`, and those that have `may_correct`.
+    # These are the kinds in `after` that may have further effects, and those that have `may_correct`.
     after_several: list[str] = []
     after_may_correct: list[str] = []
 
     @cached_property
     def runs_python(self) -> bool:
         return super().runs_python or any(each.python for each in self.connections.values())
+
+    @cached_property
+    def most_effects(self) -> int:
+        """How many standing effects a model's calls may make for one event."""
+        stays_at_one = self.uses_its_key or self.after or self.has_dependants
+        return self.several or (1 if stays_at_one and not self.each_call else MOST_EFFECTS)
+
+    @cached_property
+    def means_each_call(self) -> bool:
+        is_meant = self.repeat == "upsert" if self.each_call is None else self.each_call
+        return is_meant and self.most_effects > 1
+
+    @cached_property
+    def needs_a_witness(self) -> bool:
+        """Whether no key would save a call that was lost in a failover, and that nobody remembers."""
+        return self.can_happen_twice and not (self.replays_alike and self.most_effects == 1)
 
     @cached_property
     def is_ordered(self) -> bool:

@@ -19,7 +19,8 @@ from oncebox.errors import Forbidden, InvalidInput
 _VIEWS = {
     name: f"own_{name}"
     for name in """intent effect effect_detail history decision run_note spending likeness loose_end
-        breaker undo_request tenant_pause kind kind_history tally report term lost_claim""".split()  # noqa: SIM905
+        breaker undo_request tenant_pause kind kind_history tally report term lost_claim lost_event
+        stopped_call""".split()  # noqa: SIM905
 }
 _VIEWS["effects"] = "own_effect_detail"
 # These hold nothing of any tenant, or mind the setting themselves.

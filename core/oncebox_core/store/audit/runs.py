@@ -11,10 +11,9 @@ from oncebox_core.store.access.confinement import the_tenant
 
 MAX_TRACE_ROWS = 10_000
 _OF_RUN = f"WHERE run_id = :run_id AND {{}} = :tenant ORDER BY id LIMIT {MAX_TRACE_ROWS}"
-# This sums up the run in the outer columns `run.id` and `run.tenant`.
-# An effect's `run.cost` is the
-# run's cost so far, so the highest counts, while each note's cost is added.
-# A run is complete if it has effects of its own, not only repeats, and all of those are done.
+# This sums up the run in the outer columns `run.id` and `run.tenant`. An effect's `run.cost` is the
+# run's cost so far, so the highest counts, while each note's cost is added. A run is complete if it has
+# effects of its own, not only repeats, and all of those are done or were refusals that it corrected.
 STANDING = f"""
     SELECT least(links.began, notes.began) AS began,
            coalesce(links.workflow, notes.workflow) AS workflow,
@@ -23,7 +22,8 @@ STANDING = f"""
     FROM (SELECT min(h.at) AS began, max((claims ->> 'cost')::numeric) AS cost,
                  (array_agg(claims ->> 'workflow' ORDER BY h.id)
                       FILTER (WHERE claims ->> 'workflow' <> ''))[1] AS workflow,
-                 bool_and(e.state = 'done') FILTER (WHERE i.run ->> 'id' = run.id) AS is_complete
+                 bool_and(e.state = 'done')
+                     FILTER (WHERE i.run ->> 'id' = run.id AND e.followed_by IS NULL) AS is_complete
           FROM (SELECT * FROM oncebox.history WHERE run_id = run.id AND run_tenant = run.tenant
                 LIMIT {MAX_TRACE_ROWS}) h
           JOIN oncebox.intent i ON i.id = h.effect_id JOIN oncebox.effect e ON e.id = i.id,

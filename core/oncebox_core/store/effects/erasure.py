@@ -8,8 +8,8 @@ from oncebox._jsontext import dumps
 from oncebox._postgres.reading import of_event
 from oncebox._postgres.transactions import Transaction, id_array
 from oncebox_core.store.audit.seals import KEPT_REASON
-from oncebox_core.store.effects import terms
-from oncebox_core.store.effects.events import Event
+from oncebox_core.store.effects import stopped_calls, terms
+from oncebox_core.store.effects.events import OF_THE_EVENT, Event
 
 # Another effect of the event may yet read this one's result, and an undo may need its payload.
 _NO_LONGER_NEEDED = f"""e.finished_at IS NOT NULL AND NOT e.erased
@@ -33,7 +33,7 @@ def erase(tx: Transaction, ids: list[int], actor: str, reason: str) -> None:
                    'correction', oncebox.field_digests(i.id, e.correction))
                    || jsonb_strip_nulls(jsonb_build_object('spelt_out', oncebox.field_digests(
                           i.id, nullif(oncebox.spelt_out(i.kind, i.payload), i.payload)))),
-               payload = NULL, run = i.run - 'recommendations'
+               payload = NULL, names = NULL, run = i.run - 'recommendations'
            FROM oncebox.effect e WHERE e.id = i.id AND i.id = ANY (CAST(:ids AS bigint[]))""",
         ids=id_array(ids),
     )
@@ -70,6 +70,7 @@ def erase(tx: Transaction, ids: list[int], actor: str, reason: str) -> None:
         actor=actor,
         reason=reason,
     )
+    stopped_calls.erase_beside(tx, ids)
 
 
 def erase_decisions(tx: Transaction, event: Event) -> bool:
@@ -125,7 +126,9 @@ def lock_under_key(tx: Transaction, event: Event) -> list[int]:
     # A follow-up's key starts with the same stem, so one range of the key's index holds them all.
     in_range = "{0}.idempotency_key >= :stem AND {0}.idempotency_key < :stem || chr(1114111)"
     in_range += " AND {0}.tenant = :tenant"
-    is_named = "({0}.idempotency_key = :stored OR {0}.event_key = :key)"
+    # A key names an event if there is one, and only otherwise one effect, such as another event's second.
+    is_event = f"EXISTS (SELECT FROM oncebox.intent i WHERE {OF_THE_EVENT})"
+    is_named = f"({{0}}.event_key = :key OR {{0}}.idempotency_key = :stored AND NOT {is_event})"
     return tx.values(
         f"""SELECT e.id FROM oncebox.effect e JOIN oncebox.intent own ON own.id = e.id
             WHERE {in_range.format("own")} AND ({is_named.format("own")} OR e.follows_key IN (

@@ -1,5 +1,6 @@
 """Read effects as jobs, and lock their rows."""
 
+import hashlib
 from datetime import datetime
 from typing import Any
 
@@ -22,10 +23,11 @@ class LostClaim(msgspec.Struct):
     """The database went back to `since`, and may have forgotten an attempt at this effect."""
 
     since: datetime
-    generation: int | None
-    catalog_version: int | None
-    account: str | None
-    is_harmless: bool
+    generation: int | None = None
+    catalog_version: int | None = None
+    account: str | None = None
+    is_harmless: bool = False
+    payload_digest: str | None = None
 
 
 class Job(msgspec.Struct):
@@ -80,6 +82,17 @@ class Job(msgspec.Struct):
     lost_claim: LostClaim | None
     size: int
     now: datetime
+    followed_by: int | None = None
+    twins: list[int] | None = None
+    doubt_cause: str | None = None
+
+    @property
+    def is_from_a_model(self) -> bool:
+        return self.run is not None and self.run.get("execution") is not None
+
+    @property
+    def payload_digest(self) -> str:
+        return hashlib.blake2b(self.payload, digest_size=8).hexdigest()
 
     @property
     def plain_key(self) -> str:
@@ -147,9 +160,10 @@ def read_jobs(tx: Transaction, effects: str, **params: Any) -> list[Job]:
                            WHERE effect_id = e.id AND event = 'called_off') END AS is_called_off,
                        e.late_confirmation, e.state_since, e.doubt_since, e.alive_until,
                        e.held_by, e.masks, e.was_accepted, e.reference, e.ask, {SIZE} AS size,
-                       CASE WHEN (SELECT EXISTS (SELECT FROM oncebox.lost_claim)) THEN (
-                           SELECT to_json(l) FROM oncebox.lost_claim l
-                           WHERE (l.kind, l.key) = (e.kind, i.idempotency_key)) END AS lost_claim,
+                       e.followed_by, e.twins, e.doubt_cause,
+                       CASE WHEN (SELECT EXISTS (SELECT FROM oncebox.lost_claim)
+                                      OR EXISTS (SELECT FROM oncebox.lost_event))
+                            THEN oncebox.lost_claim_on(e.id) END AS lost_claim,
                        statement_timestamp() AS now
                 FROM ({effects}) e,
                 LATERAL (SELECT * FROM oncebox.intent WHERE id = e.id OFFSET 0) i

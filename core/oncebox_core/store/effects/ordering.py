@@ -23,6 +23,7 @@ class Relative:
     state: str
     erased: bool
     catalog_version: int | None
+    was_corrected_by_model: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,10 +43,13 @@ def relatives(tx: Transaction, ranges: Collection[KeyRange]) -> list[Relative]:
     return tx.objects(
         Relative,
         """SELECT DISTINCT ON (e.id) e.id, e.kind, i.event_key, i.idempotency_key AS key, e.state,
+                  i.was_corrected_by_model,
                   e.erased, e.catalog_version, e.tenant
            FROM jsonb_to_recordset(CAST(:ranges AS jsonb))
                AS r (kind text, event_key text, low text, high text), LATERAL (
-               SELECT id, event_key, idempotency_key FROM oncebox.intent
+               SELECT id, event_key, idempotency_key,
+                      replacements > 0 AND run ->> 'execution' IS NOT NULL AS was_corrected_by_model
+               FROM oncebox.intent
                WHERE idempotency_key >= r.low AND idempotency_key < r.high
                  AND kind = r.kind AND event_key = r.event_key OFFSET 0) i
            JOIN oncebox.effect e ON e.id = i.id ORDER BY e.id""",

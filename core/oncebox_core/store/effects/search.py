@@ -42,6 +42,7 @@ class Filter:
     `value` matches a whole string or number anywhere in the payload. No index serves it.
     `about` matches the value of a bound field, or of one that a subject is made of, by an index.
     `is_spared` picks the failures that a person ended or dismissed, or that were the agent's to correct.
+    `is_dismissed` picks those that a person dismissed, or that the agent has corrected.
     """
 
     kinds: tuple[str, ...] | None = None
@@ -118,9 +119,10 @@ class Filter:
             params |= terms.parameters(tx, list(_readings(self.about).values()))
         if self.is_dismissed is not None:
             conditions.append(
-                f"""{"" if self.is_dismissed else "NOT"} (e.state = 'failed' AND EXISTS (
-                        SELECT FROM oncebox.history h
-                        WHERE h.effect_id = e.id AND h.event = 'dismissed' AND h.attempt = e.attempt))"""
+                f"""{"" if self.is_dismissed else "NOT"} (e.state = 'failed' AND (
+                        e.followed_by IS NOT NULL OR EXISTS (
+                            SELECT FROM oncebox.history h
+                            WHERE h.effect_id = e.id AND h.event = 'dismissed' AND h.attempt = e.attempt)))"""
             )
         if self.possible_duplicate:
             conditions.append("e.possible_duplicate")
@@ -132,8 +134,8 @@ class Filter:
         if self.is_spared is not None:
             # A person's verdict on an earlier attempt does not count once the effect was retried.
             conditions.append(
-                f"""{"" if self.is_spared else "NOT"} (oncebox.is_agents_refusal(ROW(e.*)::oncebox.effect)
-                    OR EXISTS (
+                f"""{"" if self.is_spared else "NOT"} (e.followed_by IS NOT NULL
+                    OR oncebox.was_left_to_agent(e.id) OR EXISTS (
                         SELECT FROM oncebox.history h WHERE h.effect_id = e.id AND (
                             h.event IN {WITHDRAWALS}
                             OR h.attempt = e.attempt

@@ -20,7 +20,8 @@ _WITH_ITS_EFFECT = """oncebox.lost_claim l
 class Claimed(msgspec.Struct):
     """One claim, as its dispatcher remembers it. It is lost if the history lacks this `attempt` of `effect`.
 
-    `calls` is JSON, with each call's key, tenant, generation, catalog version and account.
+    `calls` is JSON, with each call's key, tenant, generation, catalog version and account. Where a
+    redelivery may give its key to another call, its event's key and its payload's digest follow.
     """
 
     kind: str
@@ -40,19 +41,28 @@ def write_down(
     """Of one dispatcher's claims, those that the database lacks."""
     for start in range(0, len(claims), _AT_ONCE):
         tx.values(
-            """INSERT INTO oncebox.lost_claim AS l
+            """WITH lost AS (
+                   SELECT claim.kind, call
+                   FROM json_to_recordset(CAST(:claims AS json))
+                            AS claim (kind text, effect bigint, attempt integer, calls json),
+                        json_array_elements(calls) call
+                   WHERE NOT oncebox.has_claim(:name, effect, attempt)
+               ), events AS (
+                   INSERT INTO oncebox.lost_event
+                   SELECT kind, call ->> 1, call ->> 5, CAST(:since AS timestamptz) FROM lost
+                   WHERE call ->> 5 IS NOT NULL ON CONFLICT DO NOTHING)
+               INSERT INTO oncebox.lost_claim AS l
                SELECT DISTINCT ON (1, 2) kind, call ->> 0, call ->> 1, CAST(:since AS timestamptz),
                       (call ->> 2)::integer,
                       (SELECT version FROM oncebox.kind_version v
-                       WHERE (v.kind, v.version) = (claim.kind, (call ->> 3)::integer) LIMIT 1),
-                      call ->> 4, kind = ANY (CAST(:harmless AS text[])), :gap
-               FROM json_to_recordset(CAST(:claims AS json))
-                        AS claim (kind text, effect bigint, attempt integer, calls json),
-                    json_array_elements(calls) call
-               WHERE NOT oncebox.has_claim(:name, effect, attempt) ORDER BY 1, 2, 5 DESC
+                       WHERE (v.kind, v.version) = (lost.kind, (call ->> 3)::integer) LIMIT 1),
+                      call ->> 4, kind = ANY (CAST(:harmless AS text[])) AND call ->> 5 IS NULL, :gap,
+                      call ->> 6
+               FROM lost ORDER BY 1, 2, 5 DESC
                ON CONFLICT (kind, key) DO UPDATE
-               SET (generation, catalog_version, account, rewind)
-                   = (excluded.generation, excluded.catalog_version, excluded.account, excluded.rewind)
+               SET (generation, catalog_version, account, rewind, payload_digest)
+                   = (excluded.generation, excluded.catalog_version, excluded.account, excluded.rewind,
+                      excluded.payload_digest)
                WHERE (l.generation, l.rewind) < (excluded.generation, excluded.rewind) IS NOT FALSE""",
             claims=dumps(claims[start : start + _AT_ONCE]),
             gap=gap.id,

@@ -54,7 +54,7 @@ class Outlook:
 
 def begin_claim(tx: Transaction, kind: str, last: LastCommits, lease_seconds: float) -> Outlook:
     """It guards the transaction too. Each trip to the database adds to the wait of an idle outbox."""
-    question = f"ARRAY[oncebox.may_claim(:kind, {_MARKS}), {ANY_TROUBLED_BREAKER}]"
+    question = f"ARRAY[oncebox.may_send(:kind, {_MARKS}), {ANY_TROUBLED_BREAKER}]"
     return Outlook(*guard_transaction(tx, lease_seconds, question, kind=kind, **as_dict(last)))
 
 

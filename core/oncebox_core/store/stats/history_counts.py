@@ -30,6 +30,7 @@ class _Group:
     is_first_attempt: bool
     mark: str | None
     had_ended: bool | None
+    stopped_kind: str | None
     rows: int
 
     def counts(self) -> Iterator[Count]:
@@ -51,6 +52,8 @@ class _Group:
             then.append("first_attempt")
         if self.is_first_attempt and self.event in ("confirmed", "accepted"):
             then.append("first_attempt_confirmed")
+        if self.stopped_kind:
+            yield self.tenant, self.minute, "stopped", self.stopped_kind, self.rows
         for minute, measures in ((self.minute, now), (self.recorded_in, then)):
             yield from (
                 (self.tenant, minute, measure, self.kind, self.rows) for measure in measures
@@ -95,7 +98,9 @@ _NEXT_BATCH = f"""
                END AS mark,
                h.event IN ('late_confirmed', 'reported') AND (
                    SELECT e.state {_EARLIER} AND e.state IS NOT NULL ORDER BY e.id + 0 DESC LIMIT 1
-               ) IN ('failed', 'rejected', 'cancelled') AS had_ended
+               ) IN ('failed', 'rejected', 'cancelled') AS had_ended,
+               CASE h.event WHEN 'conflict'
+                   THEN (SELECT kind FROM oncebox.stopped_call WHERE id = h.id) END AS stopped_kind
         FROM taken h JOIN oncebox.intent i ON i.id = h.effect_id
         WHERE h.event NOT IN ('claimed', 'allowed', 'held')
     )
@@ -105,8 +110,8 @@ _NEXT_BATCH = f"""
                          ELSE (SELECT range_agg(int8range(id, id + 1)) FROM taken) END, '{{}}')::text AS ids,
            (SELECT coalesce(json_agg(alike), '[]') FROM (
                 SELECT minute, recorded_in, kind, tenant, event, state, is_first_attempt, mark,
-                       had_ended, count(*) AS rows
-                FROM marked GROUP BY 1, 2, 3, 4, 5, 6, 7, 8, 9) alike) AS groups,
+                       had_ended, stopped_kind, count(*) AS rows
+                FROM marked GROUP BY 1, 2, 3, 4, 5, 6, 7, 8, 9, 10) alike) AS groups,
            ARRAY(SELECT ARRAY[minute, max(rise)] FROM (
                      SELECT minute, sum(CASE
                          WHEN event IN ('recorded', 'retried', 'replaced') THEN 1
