@@ -47,7 +47,7 @@ def test_older_processes_stop_with_a_clear_error_and_nothing_is_sent_twice(
             each.await_log(TURNED_AWAY)
         assert box.get(last).attempt == 0
         dispatcher.stop()
-        for words in (["dispatch"], ["list"], ["apply", catalog]):
+        for words in (["dispatch", "--until-idle"], ["list"], ["apply", catalog]):
             late = subprocess.run(
                 [*COMMAND, *words], env=old, capture_output=True, text=True, timeout=60
             )
