@@ -2562,7 +2562,7 @@ END $$;
 
 -- Judges a call, and does what the verdict says. With a `refusal`, only an earlier effect can answer it.
 CREATE FUNCTION oncebox.carry_out(c oncebox.call, refusal oncebox.receipt) RETURNS oncebox.receipt
-LANGUAGE plpgsql AS $$
+LANGUAGE plpgsql SET jit = off AS $$
 DECLARE
     s oncebox.survey;
     v oncebox.verdict;
@@ -2773,7 +2773,7 @@ CREATE FUNCTION oncebox.try_call(
     kind text, key text, payload jsonb, run jsonb, run_at timestamptz,
     actor text, checked_version integer, fault text, tenant text, matched int8multirange DEFAULT NULL
 ) RETURNS oncebox.receipt
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 #variable_conflict use_variable
 DECLARE
     k oncebox.kind;
