@@ -1,13 +1,18 @@
 """What every outbox can do once it can record and read, be it over SQL, HTTP or Django."""
 
 import asyncio
+import contextvars
+import logging
+import math
+import os
 import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -20,7 +25,7 @@ from oncebox._limits import checked_json, checked_name
 from oncebox._postgres.reading import no_such_effect
 from oncebox._postgres.recording import PlannedCall, PlanVerdict
 from oncebox._tenants import checked_tenant
-from oncebox.errors import InvalidInput, NotFound, WaitTimeout
+from oncebox.errors import InvalidInput, NotFound, OnceboxError, Unavailable, WaitTimeout
 from oncebox.models import Decision, Effect, Intent, Key, KindInfo, Receipt
 from oncebox.states import ANSWERABLE, AT_REST, State
 from oncebox.tools import CheckedCall, Plan, Tools
@@ -28,6 +33,7 @@ from oncebox.tools import CheckedCall, Plan, Tools
 EffectRef = int | Receipt | Effect
 DEFAULT_DECISION = "default"
 DEFAULT_TOOL_WAIT_SECONDS = 5.0
+_MOST_WAITING_CALLS = 1000
 _QUICKEST_POLL_SECONDS, _SLOWEST_POLL_SECONDS = 0.002, 0.5
 _Name = Annotated[str, msgspec.Meta(max_length=255, pattern=r"\S")]
 
@@ -55,6 +61,7 @@ class _Run(msgspec.Struct, forbid_unknown_fields=True):
     bound: list[str] | None = None
     on_doubt: Literal["stop", "review"] | None = None
     call_id: _Name | None = None
+    retry_id: _Name | None = None
 
 
 class BaseOutbox(ABC):
@@ -133,52 +140,75 @@ class BaseOutbox(ABC):
             raise WaitTimeout(last)
         return last
 
-    def commit_and_wait(self, intent: Intent, seconds: float, *, each_call: bool = True) -> Receipt:
+    def commit_and_wait(
+        self, intent: Intent, seconds: float | None, *, each_call: bool = True
+    ) -> Receipt:
         """Record one effect, and wait for its result. `each_call` is false if the kind is known to lack it.
 
         Under `each_call`, the database must learn that a result has reached the model. Asking again
-        under the call's id tells it so.
+        under the same id tells it so.
         """
-        run = intent.run or {}
-        asks_again = each_call and seconds > 0 and run.get("execution") is not None
-        if asks_again and run.get("call_id") is None:
-            intent = replace(intent, run={**run, "call_id": fresh_id()})
+        asks_again = each_call and seconds != 0 and _is_a_models(intent)
+        if asks_again:
+            intent = replace(intent, run={"retry_id": fresh_id(), **(intent.run or {})})
         first = self.commit(intent)
-        receipt = self.await_receipt(first, seconds, intent.payload)
+        receipt = self.await_receipt(first, seconds, intent)
         if asks_again and first.state != receipt.state in (State.DONE, State.FAILED):
             # The result must reach the model regardless. An equal call is then taken for a loop once.
-            with suppress(Exception):
+            with suppress(OnceboxError):
                 self.commit(intent)
         return receipt
 
-    def await_receipt(
-        self, receipt: Receipt, seconds: float, payload: Mapping[str, Any] | None = None
-    ) -> Receipt:
-        """The receipt as it stands once its effect has ended or needs a person, or the time is up.
+    def await_receipt(self, receipt: Receipt, seconds: float | None, intent: Intent) -> Receipt:
+        """The receipt as it stands once its effect has ended, or the time is up.
 
-        `payload` is the call's own. A person or another run may replace it during the wait.
+        With None, that is after five seconds, or once the attempt that is running then has ended.
         """
-        if seconds <= 0 or receipt.state in ANSWERABLE:
+        states = ANSWERABLE if _is_a_models(intent) else AT_REST
+        if (seconds is not None and seconds <= 0) or receipt.state in states:
             return receipt
-        began = time.monotonic()
-        effect = (
-            self._receipt_soon_at_rest(receipt, seconds)
-            or self._poll(partial(self._receipt_at_rest, receipt), seconds, began)
-            or self._existing(receipt)
-        )
+        if (effect := self._await_effect(receipt, states, seconds)) is None:
+            return receipt
+        if effect.state == State.PROPOSED and effect.run_at is None:
+            logging.getLogger("oncebox").warning("Effect %s: %s", effect.id, effect.reason)
         standing = {name: getattr(effect, name) for name in ("state", "result", "reason", "reply")}
         # A racing delivery may have corrected it already. This one must hear the refusal all the same.
         is_refusal = effect.correctable or effect.followed_by is not None
         receipt = replace(receipt, **standing, correctable=is_refusal)
-        if payload is None or effect.revision == 1 or effect.erased:
+        if effect.revision == 1 or effect.erased:
             return receipt
-        fields = {
-            name: effect.payload.get(name) for name in sorted(differing(effect.payload, payload))
-        }
+        # A person or another run has replaced the payload during the wait.
+        changed = sorted(differing(effect.payload, intent.payload))
+        fields = {name: effect.payload.get(name) for name in changed}
         stands = {
             name: value for name, value in (receipt.stands or {}).items() if name != "payload"
         }
         return replace(receipt, stands=stands | ({"payload": fields} if fields else {}) or None)
+
+    def _await_effect(
+        self, receipt: Receipt, states: frozenset[State], seconds: float | None
+    ) -> Effect | None:
+        """The effect is recorded, so an outage must not look like a failure. It then returns None."""
+        began, limit = time.monotonic(), DEFAULT_TOOL_WAIT_SECONDS if seconds is None else seconds
+
+        def ended(look: Callable[[], Effect | None]) -> Effect | None:
+            with suppress(Unavailable, NotFound):
+                return _if_in(states, look())
+            return None
+
+        def past_its_attempt() -> Effect | None:
+            effect = self._existing(receipt)
+            is_alive = effect.state == State.RUNNING and effect.due_at is not None
+            return None if is_alive and seconds is None else effect
+
+        at_rest = partial(ended, partial(self._receipt_at_rest, receipt))
+        with suppress(Unavailable, NotFound):
+            return (
+                ended(partial(self._receipt_soon_at_rest, receipt, limit))
+                or self._poll(at_rest, limit, began)
+                or self._poll(past_its_attempt, math.inf, began)
+            )
+        return None
 
     def _poll(
         self, look: Callable[[], Effect | None], seconds: float, began: float
@@ -195,7 +225,7 @@ class BaseOutbox(ABC):
         return current
 
     def _receipt_at_rest(self, receipt: Receipt) -> Effect | None:
-        return _if_in(ANSWERABLE, self._existing(receipt))
+        return self._existing(receipt)
 
     def _receipt_soon_at_rest(self, receipt: Receipt, seconds: float) -> Effect | None:
         return None
@@ -234,13 +264,14 @@ class BaseOutbox(ABC):
         *,
         kinds: Iterable[str] | None = None,
         run: Mapping[str, Any] | None = None,
-        wait: float = DEFAULT_TOOL_WAIT_SECONDS,
+        wait: float | None = None,
         tenant: Key | None = None,
         name: str = DEFAULT_DECISION,
         resumed: bool = False,
     ) -> Tools:
         """Tools that commit each call, and wait up to `wait` seconds for its result.
 
+        By default they wait five seconds, and then for as long as an attempt is running.
         Two agents on one event each give a `name`. With `resumed`, the run knows its event's earlier answers.
         """
         owner, known = checked_tenant(tenant), self.kinds()
@@ -254,7 +285,7 @@ class BaseOutbox(ABC):
         kinds: list[BoundKind],
         key: Key,
         run: Mapping[str, Any] | None,
-        wait: float,
+        wait: float | None,
         tenant: str | None = None,
     ) -> Tools:
         """Their calls are a model's if `run` has an execution."""
@@ -265,7 +296,8 @@ class BaseOutbox(ABC):
             if run and run.get("execution"):
                 own = {} if call.call_id is None else {"call_id": call.call_id}
                 claims = {**run, **framework_claims(kind.name), **own}
-            is_for_later = call.run_at is not None and call.run_at.timestamp() > time.time() + wait
+            soon = time.time() + (DEFAULT_TOOL_WAIT_SECONDS if wait is None else wait)
+            is_for_later = call.run_at is not None and call.run_at.timestamp() > soon
             return (self._for_functions() if call.function else self).commit_and_wait(
                 Intent(kind.name, call.payload, event, claims, call.run_at, tenant),
                 0 if is_for_later else wait,
@@ -289,10 +321,20 @@ class BaseOutbox(ABC):
         return event_key(key)
 
     async def _run_async(self, call: Callable[..., Any], *arguments: Any) -> Any:
-        return await asyncio.to_thread(call, *arguments)
+        run = contextvars.copy_context().run
+        return await asyncio.wrap_future(_waiting_threads(os.getpid()).submit(run, call, *arguments))
 
     def _sleep(self, seconds: float) -> None:
         time.sleep(seconds)
+
+
+@cache
+def _waiting_threads(process_id: int) -> ThreadPoolExecutor:
+    """Calls wait here, since the application needs its loop's few threads, as for DNS lookups.
+
+    A forked process lacks its parent's threads, so each has a pool of its own.
+    """
+    return ThreadPoolExecutor(_MOST_WAITING_CALLS, "oncebox")
 
 
 def effect_id(effect: EffectRef) -> int:
@@ -306,8 +348,12 @@ def effect_id(effect: EffectRef) -> int:
         ) from None
 
 
-def _if_in(states: frozenset[State], effect: Effect) -> Effect | None:
-    return effect if effect.state in states else None
+def _if_in(states: frozenset[State], effect: Effect | None) -> Effect | None:
+    return effect if effect and effect.state in states else None
+
+
+def _is_a_models(intent: Intent) -> bool:
+    return (intent.run or {}).get("execution") is not None
 
 
 def _of_block(

@@ -6,7 +6,7 @@ None of them holds the key.
 from typing import TYPE_CHECKING, Any
 
 from oncebox._jsontext import brief
-from oncebox.states import State
+from oncebox.states import UNSUCCESSFUL, State
 
 if TYPE_CHECKING:
     from oncebox.models import Receipt
@@ -17,7 +17,7 @@ _LONGEST_VALUE, _LONGEST_REPLY = 300, 1000
 _NOT_CARRIED_OUT = "This call was not carried out"
 _NOTHING_AGAIN = "Nothing was done again, because this call repeats an earlier one."
 DOUBTS = {
-    "other_choice": "an earlier run for this event chose otherwise",
+    "other_choice": "something else has been chosen for this event already",
     "same_things": "it names the same things as an earlier call",
     "same_request": "the same request has been made before",
     "late_correction": "it follows a refusal that may have been dealt with in another way by now",
@@ -53,10 +53,15 @@ def message_of(receipt: "Receipt") -> str:
 
 
 def stopped(cause: str, twins: list[dict[str, Any]]) -> str:
+    has_happened = any(each["state"] not in UNSUCCESSFUL for each in twins)
+    advice = (
+        "If that settles the request, go on without this call. Only if it is needed as well,"
+        if has_happened
+        else "Only if you are sure that it is still needed,"
+    )
     return (
-        f"{_NOT_CARRIED_OUT}, because {DOUBTS[cause]}.{_listed('What there is already', twins)} "
-        "If that settles the request, go on without this call. Only if it is needed as well, "
-        "make it again; a person may then have to approve it."
+        f"{_NOT_CARRIED_OUT}, because {DOUBTS[cause]}.{_listed('Earlier calls, oldest first', twins)} "
+        f"{advice} make it again. A person may be asked to approve it."
     )
 
 

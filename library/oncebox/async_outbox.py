@@ -234,7 +234,7 @@ class AsyncOutbox:
         *,
         kinds: Iterable[str] | None = None,
         run: Mapping[str, Any] | None = None,
-        wait: float = DEFAULT_TOOL_WAIT_SECONDS,
+        wait: float | None = None,
         tenant: Key | None = None,
         name: str = DEFAULT_DECISION,
         resumed: bool = False,

@@ -82,8 +82,8 @@ class Client(BaseOutbox):
         self._event(entry.key or "", None)
         headers = {"Idempotency-Key": json.dumps(entry.key, ensure_ascii=False).encode()}
         if entry.run:
-            if entry.run.get("execution") is not None and entry.run.get("call_id") is None:
-                entry.run["call_id"] = fresh_id()
+            if entry.run.get("execution") is not None :
+                entry.run.setdefault("retry_id", fresh_id())
             headers["X-Agent-Claims"] = json.dumps(entry.run, default=float).encode()
         return self._request(
             Receipt,

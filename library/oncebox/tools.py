@@ -289,7 +289,7 @@ class Plan(Toolset, Generic[Recorded]):
             self._stopped.append(intent)
             twins = [
                 {"kind": name, "state": "planned", "payload": earlier[place - 1].payload}
-                for place in verdict.twins or ()
+                for place in sorted(verdict.twins or ())
             ]
             told = [shown(each) or each for each in twins]
             return ToolResult(False, _sentences.stopped(verdict.cause or "", told))

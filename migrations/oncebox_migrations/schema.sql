@@ -1110,6 +1110,9 @@ SELECT e.id,
                            k.breaker)
            WHEN e.state <> 'waiting' AND e.attempt = 0 AND k.limits <> '{}'
                THEN format('Waiting for its turn under the limit %s.', array_to_string(k.limits, ', '))
+           WHEN e.reason IS NULL AND NOT EXISTS (
+               SELECT FROM oncebox.dispatcher WHERE k.name = ANY (kinds) AND seen_at > clock_timestamp() - interval '30s')
+               THEN 'Waiting for a dispatcher. None is running for this kind, so start `oncebox dispatch`.'
            ELSE coalesce(e.reason, 'Waiting for a dispatcher.')
        END AS reason,
        e.attempt,
@@ -1127,7 +1130,8 @@ SELECT e.id,
        i.run_at,
        i.recorded_by,
        e.state_since,
-       CASE WHEN e.state IN ('proposed', 'waiting', 'ready') THEN e.due_at END AS due_at,
+       CASE WHEN e.state IN ('proposed', 'waiting', 'ready') OR e.state = 'running' AND e.due_at > clock_timestamp()
+            THEN e.due_at END AS due_at,
        e.doubt_since,
        CASE WHEN e.doubt_since IS NOT NULL THEN e.doubt_since + (
            SELECT remembered_for FROM oncebox.kind_version
@@ -1314,7 +1318,7 @@ DECLARE
     types constant jsonb := '{"id": ["string"], "step": ["string", "number"],
         "workflow": ["string"], "tools_used": ["array"], "recommendations": ["array"],
         "cost": ["number"], "traceparent": ["string"], "conversation": ["string"],
-        "execution": ["string"], "agent": ["string"], "call_id": ["string"], "resumed": ["boolean"],
+        "execution": ["string"], "agent": ["string"], "call_id": ["string"], "retry_id": ["string"], "resumed": ["boolean"],
         "kinds": ["array"], "bound": ["array"], "on_doubt": ["string"]}';
     problem text := oncebox.json_problem('run', run, 64);
     field record;
@@ -1326,14 +1330,14 @@ BEGIN
         IF NOT types ? field.key THEN
             RETURN format('The run has no field %s. Its fields are id, step, workflow, tools_used, '
                           'recommendations, cost, traceparent, conversation, execution, agent, call_id, '
-                          'resumed, kinds, bound and on_doubt.',
+                          'retry_id, resumed, kinds, bound and on_doubt.',
                           to_json(left(field.key, 80)));
         ELSIF field.value <> 'null' AND NOT types -> field.key ? jsonb_typeof(field.value) THEN
             RETURN format('run.%s must be a JSON %s, not %s.',
                           field.key, types -> field.key ->> 0, jsonb_typeof(field.value));
         ELSIF field.key IN ('id', 'conversation') AND field.value <> 'null' THEN
             problem := coalesce(problem, oncebox.name_problem('run ' || field.key, field.value ->> 0));
-        ELSIF field.key IN ('execution', 'agent', 'call_id', 'resumed', 'kinds', 'bound', 'on_doubt') THEN
+        ELSIF field.key IN ('execution', 'agent', 'call_id', 'retry_id', 'resumed', 'kinds', 'bound', 'on_doubt') THEN
             problem := coalesce(problem, oncebox.call_problem(field.key, nullif(field.value, 'null'), run));
         END IF;
     END LOOP;
@@ -1642,7 +1646,8 @@ END $$;
 
 -- A name is an argument that says which thing a call is about: an id, address, path, date or code.
 -- The answer maps each field's path to its names, sorted and with spaces between them, so that the order
--- of a list does not count. Case, a closing full stop and a moment's time zone do not count either.
+-- of a list does not count. Nor do an opening #, a closing full stop, a moment's time zone, or case
+-- outside an opaque id.
 -- The planner expects huge payloads here, and would spend half a second compiling the query.
 CREATE FUNCTION oncebox.names_in(payload jsonb, schema jsonb) RETURNS jsonb
 LANGUAGE plpgsql STABLE STRICT SET jit = off AS $$
@@ -1657,7 +1662,7 @@ BEGIN
         WITH RECURSIVE argument (path, field, value) AS (
             SELECT ARRAY[key], key, value FROM jsonb_each(payload)
             UNION ALL
-            SELECT path || part.key, coalesce(part.key, field), part.value FROM argument, LATERAL (
+            SELECT path || part.key, coalesce(nullif(part.key, 'value'), field), part.value FROM argument, LATERAL (
                 SELECT * FROM jsonb_each(CASE jsonb_typeof(value) WHEN 'object' THEN value END)
                 UNION ALL
                 SELECT NULL, * FROM jsonb_array_elements(CASE jsonb_typeof(value) WHEN 'array' THEN value END)
@@ -1669,8 +1674,11 @@ BEGIN
             SELECT array_to_string(path, '.') AS path, string_agg(DISTINCT name, ' ' ORDER BY name) AS names
             FROM worded, LATERAL (SELECT CASE jsonb_typeof(value)
                 WHEN 'number' THEN trim_scale(value::numeric)::text
-                ELSE lower(rtrim(oncebox.in_utc(value) ->> 0, '.,;:!?')) END COLLATE "C") spelt (name)
+                ELSE ltrim(rtrim(oncebox.in_utc(value) ->> 0, '.,;:!?'), '#') END COLLATE "C") trimmed (written),
+            LATERAL (SELECT CASE WHEN written ~ '^(?=.*[a-z])(?=.*[A-Z])(?=.*[0-9])\w{12,}$' THEN written
+                                 ELSE lower(written) END) spelt (name)
             WHERE name ~ '^[!-~]+$' AND name !~ '^[^a-z0-9]*[0-9,]*[.,][0-9]+$'
+              AND (word ~ '^(amount|cent|cost|count|fee|price|qty|quantity|total)$' AND name ~ '^\W*[0-9,]+$') IS NOT TRUE
               AND CASE jsonb_typeof(value)
                   WHEN 'number' THEN word ~ '(id|number)$' AND word !~ '(paid|valid|^bid|^aid|^void|^grid)$'
                   ELSE (word = ANY (prose)) IS NOT TRUE END
@@ -1801,7 +1809,14 @@ END $$;
 CREATE FUNCTION oncebox.names_from_model(c oncebox.call) RETURNS SETOF text LANGUAGE sql STABLE AS $$
     SELECT oncebox.each_name(oncebox.names_in(c.payload - (c.k).may_differ - c.bound, c.schema))
     EXCEPT
-    SELECT lower(jsonb_path_query(c.schema, 'strict $.**.default', silent => true) #>> '{}')
+    SELECT unnest(ARRAY[given #>> '{}', lower(given #>> '{}')])
+    FROM jsonb_path_query(c.schema, 'strict $.**.default', silent => true) given
+$$;
+
+-- The fields that only say why a call is made.
+CREATE FUNCTION oncebox.remarks_in(payload jsonb) RETURNS text[] LANGUAGE sql IMMUTABLE AS $$
+    SELECT ARRAY(SELECT field FROM jsonb_object_keys(payload) field
+                 WHERE field ~* '(comment|description|explanation|justification|memo|note|rationale|reason|remark)s?$')
 $$;
 
 -- How an earlier effect of the same kind bears on a call.
@@ -1815,6 +1830,9 @@ CREATE TYPE oncebox.sibling AS (
     -- its payload was replaced. It is null if the call equals none of these.
     equality         integer,
     is_reworded      boolean,
+    -- It is another event's, and the call asks for it again with another note or reason.
+    is_restated      boolean,
+    is_done          boolean,
     names_the_same   boolean,
     shares_a_name    boolean,
     -- It is in doubt, or awaits approval.
@@ -1890,7 +1908,16 @@ BEGIN
                 SELECT oncebox.names_from_model(c)
                 INTERSECT (SELECT oncebox.each_name(names) UNION SELECT oncebox.each_name(corrected)));
         END IF;
-        s.is_heard := k.each_call AND ((c.seen).heard @> i.id OR NOT s.is_matched AND EXISTS (
+        s.is_done := e.state = 'done';
+        -- Without an amount, as for two replies on one ticket, the words may be all that is asked for.
+        IF NOT s.is_of_event AND m.conflicts <@ oncebox.remarks_in(c.payload || coalesce(i.payload, '{}')) THEN
+            s.is_restated := EXISTS (SELECT FROM oncebox.names_from_model(c)) AND (s.needs_a_person OR EXISTS (
+                SELECT FROM jsonb_each(c.payload) WHERE jsonb_typeof(value) = 'number' AND NOT c.names ? key));
+        END IF;
+        -- Calls in one transaction, as a plan's are, cannot be retries of each other.
+        s.is_heard := k.each_call AND ((c.seen).heard @> i.id
+            OR s.was_recorded_now AND (i.transaction_id = pg_current_xact_id_if_assigned()) IS TRUE
+            OR NOT s.is_matched AND EXISTS (
             SELECT FROM oncebox.execution x
             WHERE (x.tenant, x.event_key) = (c.tenant, i.event_key) AND x.heard @> i.id));
     END IF;
@@ -1932,7 +1959,11 @@ BEGIN
     RETURN i.run ->> 'agent' IS NOT DISTINCT FROM c.run ->> 'agent'
         AND (i.kind = (c.k).name OR i.run ->> 'execution' IS NOT NULL
              AND (nullif(c.run -> 'kinds', 'null') ? i.kind) IS NOT FALSE AND oncebox.may_see(i.kind, i.tenant)
-             AND (NOT (c.seen).told @> i.id OR (c.k).name = ANY ((c.seen).stopped_kinds)))
+             AND (NOT (c.seen).told @> i.id OR (c.k).name = ANY ((c.seen).stopped_kinds) OR EXISTS (
+                 -- A stop about something else has not made the model think about this effect.
+                 SELECT oncebox.names_from_model(c) INTERSECT SELECT oncebox.each_name(i.names)
+                 EXCEPT SELECT oncebox.each_name(s.names) FROM oncebox.stopped_call s
+                        WHERE (s.event_key, s.tenant, s.run ->> 'execution') = (c.event_key, c.tenant, c.execution))))
         AND NOT EXISTS (
             SELECT FROM oncebox.kind other, unnest(other.one_per) field
             WHERE other.name = i.kind AND field = ANY (c.bound) AND i.payload -> field <> c.payload -> field);
@@ -1945,7 +1976,7 @@ LANGUAGE sql STABLE AS $$
     WHERE s.event_key = c.event_key AND s.tenant = c.tenant AND s.first_key = c.first_key
       AND s.kind = (c.k).name AND s.effect_id IS NULL
       AND (s.run ->> 'execution' = c.execution OR c.run -> 'resumed' = 'true')
-      AND ((c.k).one_per <> '{}' OR oncebox.name_the_same(s.names, c.names) IS NOT FALSE)
+      AND ((c.k).one_per <> '{}' OR (c.names @> s.names) IS NOT FALSE)
 $$;
 
 -- All that `judge` knows of a call's event and conversation.
@@ -1958,6 +1989,8 @@ CREATE TYPE oncebox.survey AS (
     all_unmatched     bigint[],
     -- The newest standing effect of the kind that it has matched.
     latest            bigint,
+    -- A later effect of another kind about the same thing, which may have reversed that, as unlock does lock.
+    countered_by      bigint,
     -- These go by the effects under the call's first key.
     count             integer,
     newest            bigint,
@@ -2047,7 +2080,16 @@ BEGIN
         WHERE i.run ->> 'conversation' = c.run ->> 'conversation' AND i.tenant = c.tenant
           AND i.event_key <> c.event_key AND i.kind = k.name AND (e).follows_key IS NULL
           AND coalesce((e).finished_at > c.began_at - interval '1 hour', true)
-          AND (i.replacements > 0 OR (e).correction IS NOT NULL OR (i.payload @> core) IS NOT FALSE));
+          AND (i.replacements > 0 OR (e).correction IS NOT NULL
+               OR (i.payload @> (SELECT core - oncebox.remarks_in(core))) IS NOT FALSE));
+    IF EXISTS (SELECT FROM unnest(s.siblings) WHERE equality IS NOT NULL AND is_done AND id = s.latest) THEN
+        s.countered_by := (
+            SELECT max(i.id) FROM oncebox.intent i JOIN oncebox.effect e ON e.id = i.id
+            WHERE i.idempotency_key >= stem AND i.idempotency_key < stem || '0' AND i.event_key = c.event_key
+              AND i.id > s.latest AND i.kind <> k.name AND e.state = 'done'
+              AND (matched @> i.id OR i.run ->> 'execution' = c.execution)
+              AND EXISTS (SELECT oncebox.names_from_model(c) INTERSECT SELECT oncebox.each_name(i.names)));
+    END IF;
     s.was_stopped := EXISTS (SELECT FROM oncebox.stops_repeated_by(c));
     RETURN s;
 END $$;
@@ -2066,6 +2108,8 @@ LANGUAGE plpgsql IMMUTABLE AS $$
 DECLARE
     is_plain constant boolean := c.execution IS NULL;
     is_in_a_run constant boolean := (c.seen).matched IS NOT NULL;
+    -- It may then mean a further effect, so it is asked, and not told that it has looped.
+    is_resumed constant boolean := (c.k).each_call AND (c.run -> 'resumed' = 'true') IS TRUE;
     repeated record;
     doubts record;
     v oncebox.verdict;
@@ -2077,7 +2121,8 @@ BEGIN
         WHEN is_plain OR is_of_event AND NOT is_matched THEN 2
         WHEN is_of_event AND ((c.k).most_effects = 1 OR is_replaceable) THEN 3
         WHEN stands AND NOT is_heard AND (needs_a_person AND NOT is_of_event
-            OR id IN (s.latest, ((c.seen).latest ->> (c.k).name)::bigint)) THEN 3
+            OR id = ((c.seen).latest ->> (c.k).name)::bigint AND s.countered_by IS NULL
+            OR id = s.latest AND s.countered_by IS NULL AND NOT (is_done AND is_resumed AND NOT was_recorded_now)) THEN 3
     END) rule (line)
     WHERE line IS NOT NULL ORDER BY line, is_matched AND NOT is_plain, equality, id LIMIT 1;
     IF FOUND AND repeated.is_tried_again IS NOT TRUE THEN
@@ -2104,7 +2149,7 @@ BEGIN
     SELECT array_agg(id) FILTER (WHERE is_of_event AND stands AND NOT is_heard AND CASE
                WHEN needs_a_person OR is_denied THEN shares_a_name
                ELSE names_the_same AND NOT c.has_several END) AS line_6,
-           array_agg(id) FILTER (WHERE equality IS NOT NULL AND stands AND NOT is_heard) AS line_7,
+           array_agg(id) FILTER (WHERE (equality IS NOT NULL OR is_restated) AND stands AND NOT is_heard) AS line_7,
            -- A correction may change every name, so any call that comes next after a refusal may be one.
            array_agg(id) FILTER (WHERE is_old_refusal AND (
                names_the_same OR is_replaceable OR id = s.newest AND (shares_a_name OR NOT was_recorded_now))) AS late
@@ -2157,7 +2202,7 @@ BEGIN
     END IF;
     c := oncebox.read_call(k, NULL, '', payload, (run - 'on_doubt') || '{"execution": "plan"}', NULL, NULL);
     c.seen := oncebox.new_execution(c);
-    SELECT '', c.run, 0, 0 INTO i.event_key, i.run, i.replacements, s.count;
+    SELECT '', c.run, 0, 0, false INTO i.event_key, i.run, i.replacements, s.count, s.was_stopped;
     FOR planned IN
         SELECT * FROM ROWS FROM (jsonb_to_recordset(earlier) AS (payload jsonb, names jsonb, action text))
             WITH ORDINALITY AS listed (payload, names, action, place)
@@ -2165,7 +2210,8 @@ BEGIN
           AND oncebox.effect_key('', k.one_per, listed.payload) = c.first_key
     LOOP
         IF planned.action = 'stop' THEN
-            IF k.one_per <> '{}' OR oncebox.name_the_same(planned.names, c.names) THEN
+            s.was_stopped := s.was_stopped OR k.one_per <> '{}' OR c.names @> planned.names;
+            IF planned.payload - k.may_differ = payload - k.may_differ THEN
                 takes_up := takes_up || planned.place;
             END IF;
             CONTINUE;
@@ -2180,12 +2226,15 @@ BEGIN
             INTO i.id, i.payload, i.names, e.state;
             sibling := oncebox.relate(c, i, e);
             sibling.id := planned.place;
+            sibling.is_heard := k.each_call AND planned.action IS DISTINCT FROM 'review';
             s.siblings := s.siblings || sibling;
         END IF;
     END LOOP;
     s.is_full := s.count >= k.most_effects;
-    s.was_stopped := takes_up <> '{}';
     v := oncebox.judge(c, s);
+    IF v.action = 'stop' AND s.latest <> ALL (v.twins) THEN
+        v.twins := v.twins || s.latest;
+    END IF;
     i.payload := earlier -> (coalesce(v.effect_id, v.twins[1])::integer - 1) -> 'payload';
     RETURN jsonb_strip_nulls(to_jsonb(v)) || jsonb_build_object('names', c.names, 'takes_up', takes_up)
         || CASE WHEN i.payload IS NULL THEN '{}' ELSE to_jsonb(oncebox.compare(k, i, NULL, payload)) END;
@@ -2198,7 +2247,7 @@ END $$;
 
 -- What is stored of a run. The rest speaks of one call only.
 CREATE FUNCTION oncebox.lasting(run jsonb) RETURNS jsonb LANGUAGE sql IMMUTABLE
-RETURN run - '{call_id,resumed,kinds,bound,on_doubt}'::text[];
+RETURN run - '{call_id,retry_id,resumed,kinds,bound,on_doubt}'::text[];
 
 CREATE FUNCTION oncebox.new_execution(c oncebox.call) RETURNS oncebox.execution LANGUAGE sql IMMUTABLE
 RETURN ROW(c.tenant, c.event_key, c.execution, '{}', '{}', '{}', '{}', '{}')::oncebox.execution;
@@ -2209,6 +2258,7 @@ RETURN ROW(c.tenant, c.event_key, c.execution, '{}', '{}', '{}', '{}', '{}')::on
 CREATE FUNCTION oncebox.take_turn(c oncebox.call) RETURNS oncebox.call LANGUAGE plpgsql AS $$
 DECLARE
     scope jsonb;
+    x oncebox.execution;
 BEGIN
     FOREACH scope IN ARRAY array_remove(ARRAY[
         CASE WHEN c.run ->> 'conversation' IS NOT NULL
@@ -2218,9 +2268,17 @@ BEGIN
         INSERT INTO oncebox.turn AS t VALUES (oncebox.digest(scope))
         ON CONFLICT (digest) DO UPDATE SET began_at = t.began_at RETURNING t.began_at INTO c.began_at;
     END LOOP;
-    c.seen := coalesce((SELECT x FROM oncebox.execution x
-                        WHERE (x.tenant, x.event_key, x.name) = (c.tenant, c.event_key, c.execution)),
+    c.seen := coalesce((SELECT own FROM oncebox.execution own
+                        WHERE (own.tenant, own.event_key, own.name) = (c.tenant, c.event_key, c.execution)),
                        oncebox.new_execution(c));
+    -- A resumed model has had its event's earlier answers, so a call under a new id is no rerun of one.
+    IF c.run -> 'resumed' = 'true' AND c.run ->> 'call_id' IS NOT NULL THEN
+        x := c.seen;
+        x.matched := x.matched + oncebox.id_set(ARRAY(
+            SELECT i.id FROM oncebox.intent i, oncebox.tenants_key(c.tenant, c.event_key) stem
+            WHERE i.idempotency_key >= stem AND i.idempotency_key < stem || '0' AND i.event_key = c.event_key));
+        c.seen := x;
+    END IF;
     RETURN c;
 END $$;
 
@@ -2547,9 +2605,11 @@ BEGIN
         UPDATE oncebox.effect SET twins = v.twins, doubt_cause = v.cause WHERE id = v.effect_id;
         receipt.twins := oncebox.describe(v.twins);
     END IF;
+    -- A stopped call with other words or amounts may be another request, so it stays as it is.
     IF s.was_stopped THEN
-        UPDATE oncebox.stopped_call SET effect_id = v.effect_id, review_at = NULL
-        WHERE id = ANY (ARRAY(SELECT id FROM oncebox.stops_repeated_by(c)));
+        UPDATE oncebox.stopped_call SET effect_id = v.effect_id, review_at = NULL WHERE id = ANY (ARRAY(
+            SELECT id FROM oncebox.stops_repeated_by(c)
+            WHERE payload - (c.k).may_differ = c.payload - (c.k).may_differ));
     END IF;
     -- Its own effects count as matched and as its latest without a row, so most executions need none.
     IF x.latest ? (c.k).name THEN
@@ -2567,6 +2627,7 @@ DECLARE
     s oncebox.survey;
     v oncebox.verdict;
     receipt oncebox.receipt;
+    call_id constant text := coalesce(c.run ->> 'call_id', c.run ->> 'retry_id');
     asked oncebox.call_id;
     call_digest bytea;
     changed text[];
@@ -2574,9 +2635,9 @@ BEGIN
     IF c.execution IS NOT NULL THEN
         c := oncebox.take_turn(c);
     END IF;
-    IF c.run ->> 'call_id' IS NOT NULL THEN
+    IF call_id IS NOT NULL THEN
         call_digest := oncebox.digest(jsonb_build_array(
-            c.tenant, c.event_key, (c.k).name, c.run -> 'call_id', oncebox.call_digest(0, (c.k).name, c.payload)));
+            c.tenant, c.event_key, (c.k).name, call_id, oncebox.call_digest(0, (c.k).name, c.payload)));
         SELECT * INTO asked FROM oncebox.call_id WHERE digest = call_digest;
         v := ROW('repeat', asked.effect_id, asked.cause, asked.twins);
         -- This is line 1. Another execution has not heard of a stop, unless it has resumed, so it is judged.
@@ -2619,6 +2680,10 @@ BEGIN
         v.twins := CASE WHEN v.cause <> 'rerun' AND s.latest > v.effect_id THEN ARRAY[s.latest] END;
         receipt := oncebox.answer_with(c, v, 'duplicate', false);
     WHEN 'stop' THEN
+        s.latest := greatest(s.latest, s.countered_by, (
+            SELECT max(i.id) FROM oncebox.intent i JOIN oncebox.effect e ON e.id = i.id
+            WHERE i.run ->> 'conversation' = c.run ->> 'conversation' AND i.tenant = c.tenant
+              AND i.kind = (c.k).name AND i.event_key <> c.event_key AND NOT oncebox.is_refusal(i, e)));
         receipt := oncebox.stop_call(c, s, v);
         v.effect_id := s.latest;
     ELSE

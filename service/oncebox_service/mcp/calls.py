@@ -17,7 +17,7 @@ NO_KEY = (
     '_meta["oncebox/key"], or --key, from the input event.'
 )
 _ANY_WINDOW_KEY = "x" * 46  # It is as long as those that the database gives.
-_OF_A_MODEL = ("execution", "agent", "call_id", "resumed", "kinds", "bound", "on_doubt")
+_OF_A_MODEL = ("execution", "agent", "call_id", "retry_id", "resumed", "kinds", "bound", "on_doubt")
 
 
 @dataclass(frozen=True, slots=True)

@@ -17,11 +17,11 @@ def call(box, provider):
 
     def call(n, execution="x", key="M-1", kind="refund", conversation="T-1", **more):
         run = {"execution": execution, "conversation": conversation}
+        intent = oncebox.Intent(kind, {"n": n, **more}, key, run)
         try:
-            receipt = box.outbox.commit(oncebox.Intent(kind, {"n": n, **more}, key, run))
+            return box.outbox.commit_and_wait(intent, PATIENCE_SECONDS)
         except oncebox.Conflict as conflict:
             return conflict.receipt
-        return box.outbox.await_receipt(receipt, PATIENCE_SECONDS)
 
     provider.default = judge
     box.dispatch()

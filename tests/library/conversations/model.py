@@ -46,6 +46,7 @@ class Execution:
     last: dict = field(default_factory=dict)
     told_of: list = field(default_factory=list)
     stopped_kinds: set = field(default_factory=set)
+    stopped_orders: set = field(default_factory=set)
     stopped: list = field(default_factory=list)
 
 
@@ -85,7 +86,8 @@ class Conversation:
             each
             for each in unmatched
             if each.stands
-            and (each not in run.told_of or call.kind in {each.call.kind, *run.stopped_kinds})
+            and (each not in run.told_of or call.kind in {each.call.kind, *run.stopped_kinds}
+ or (each.call.order == call.order and call.order not in run.stopped_orders))
             and 5 not in self.off
         ]
         line_6 = [
@@ -96,13 +98,16 @@ class Conversation:
             and (not kind.several or each.state != "done")
             and 6 not in self.off
         ]
-        line_7 = [each for each in counting if each.equals(call)]
+        line_7 = [
+            each for each in counting if each.equals(call) or (each not in own and each.call[:3] == call[:3])
+        ]
         named_again = [each for each in run.stopped if each[:2] == call[:2]]
         is_doubtful = line_6 or line_7 or self._is_late_correction(run, call, own)
         is_doubtful = is_doubtful or any(each in own or not named_again for each in line_5)
         if is_doubtful and not named_again:
             return self._stop(run, call, unmatched if line_5 else [], line_6 + line_7)
-        run.stopped = [each for each in run.stopped if each not in named_again]
+        compared = 3 if kind.note_may_differ else 4
+        run.stopped = [each for each in run.stopped if each[:compared] != call[:compared]]
         effect = Effect(run.event, call, "awaiting_approval", run)
         if not is_doubtful:
             effect.state = self.send(run.event, call)
@@ -156,6 +161,7 @@ class Conversation:
 
     def _stop(self, run, call, unmatched, twins):
         run.stopped.append(call)
+        run.stopped_orders.add(call.order)
         if unmatched:
             run.told_of += unmatched
             run.stopped_kinds.add(call.kind)

@@ -259,7 +259,11 @@ NAMED = {
         ({"flight_number": 1}, {"flight_number": 2}, True),
         ({"skus": ["a", "b"], "n": 1}, {"skus": ["b", "a"], "n": 2}, False),
         ({"order": "A"}, {"order": "A", "coupon": "X1"}, False),
+        ({"id": "003A0000001abcD"}, {"id": "003A0000001abcd"}, True),
+        ({"order": "#W1", "n": 1}, {"order": "w1", "n": 2}, False),
         ({"cents": 1}, {"cents": 2}, False),
+        ({"amount": "50"}, {"amount": "45"}, False),
+        ({"message": {"value": "Hi"}}, {"message": {"value": "Hello"}}, False),
         ({"amount": "12.50"}, {"amount": "12.00"}, False),
         ({"amount_paid": 1}, {"amount_paid": 2}, False),
         ({"to": "Ana Ruiz"}, {"to": "A. Ruiz"}, False),
@@ -346,6 +350,67 @@ def test_a_reruns_own_correction_is_doubtful_once_the_refusal_is_old(desk, since
     call, before = desk.block(), desk.sent()
     assert [how(call(TOO_MUCH)), how(call(A))] == ["rerun", "late_correction"]
     assert desk.sent() == before
+
+
+@pytest.mark.parametrize("again", [SEATS[0], SEATS[1]])
+def test_a_resumed_model_is_asked_whether_it_means_an_earlier_call_again(desk, again):
+    desk.box.apply(seat=kind(each_call=True))
+    first, resumed = desk.block(), desk.block(resumed=True)
+    first(SEATS[0], "seat", "c1"), first(SEATS[1], "seat", "c2")
+    made = [resumed(again, "seat", call_id) for call_id in ("c3", "c4")]
+    assert list(map(how, made)) == ["same_request", "done"]
+    assert how(desk.block(resumed=True)(SEATS[0], "seat")) == "rerun"  # A node runs from its start.
+    assert desk.sent("seat") == [*SEATS[:2], again]
+
+
+def test_a_stopped_call_is_taken_up_only_by_itself(desk):
+    call = desk.block()
+    for title in ("Login", "Typo", "Slow"):
+        call({"repo": "acme/web", "title": title})
+    open_stops = "SELECT payload ->> 'title' FROM oncebox.stopped_call WHERE effect_id IS NULL"
+    assert desk.box.sql(open_stops) == [("Typo",)]
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "answer"),
+    [
+        (A | {"reason": "Damaged"}, A | {"reason": "It was damaged"}, "same_request"),
+        (A | {"reason": "Damaged"}, A | {"reason": "Late", "cents": 100}, "done"),
+        ({"ticket_id": 7, "note": "Called"}, {"ticket_id": 7, "note": "Called back"}, "done"),
+    ],
+)
+def test_the_next_message_may_give_the_same_request_another_reason(desk, first, second, answer):
+    desk.block()(first)
+    assert how(desk.block("M-2")(second)) == answer
+
+
+def test_a_stop_names_the_seat_that_a_later_message_chose(desk):
+    *_, last = [desk.block(f"M-{n}")(seat) for n, seat in enumerate(SEATS)]
+    assert (how(last), '"14C"' in str(last)) == ("same_request", True)
+
+
+def test_a_plan_means_each_call_of_such_a_kind(desk):
+    desk.box.apply(seat=kind("upsert"))
+    plan = desk.box.outbox.plan("M-1")
+    assert [plan.call("seat", each).ok for each in SEATS] == [True] * 3
+    plan.record()
+    assert (len(desk.sent("seat")), desk.box.counts()) == (3, {"done": 3})
+
+
+def test_a_stop_about_something_else_does_not_let_a_rerun_give_credit(desk):
+    desk.box.apply(refund=kind(), credit=kind(), mail=kind())
+    desk.block()(A)
+    call = desk.block()
+    made = [call({}, "mail"), call(A, "credit"), call({"order": "A-1"}, "mail")]
+    assert (list(map(how, made[:2])), desk.sent("credit")) == (["other_choice"] * 2, [])
+
+
+def test_locking_again_after_an_unlock_is_no_loop(desk):
+    desk.box.apply(lock=kind(), unlock=kind())
+    call = desk.block()
+    made = [call({"door": "front"}, each) for each in ("lock", "unlock", "lock", "lock")]
+    assert list(map(how, made)) == ["done", "done", "same_request", "awaiting_approval"]
+    assert "unlock (effect 2)" in str(made[2])
 
 
 def test_a_call_id_gets_its_answer_again_and_only_with_equal_arguments(desk):
