@@ -37,13 +37,14 @@ def few_authorities(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def clean_environment(monkeypatch, few_authorities):
+def clean_environment(monkeypatch, few_authorities, tmp_path):
     monkeypatch.setenv("SSL_CERT_FILE", few_authorities)
     monkeypatch.delenv("SSL_CERT_DIR", raising=False)
     monkeypatch.setattr(sys, "path", list(sys.path))  # Loading a catalog may add its folder.
     for name in [name for name in os.environ if name.startswith(("ONCEBOX_", "OTEL_"))]:
         if name != "ONCEBOX_POSTGRES_BIN":
             monkeypatch.delenv(name)
+    monkeypatch.setenv("ONCEBOX_STATE_DIR", str(tmp_path / ".state"))
 
 
 @pytest.fixture(scope="session")

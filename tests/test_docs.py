@@ -32,9 +32,8 @@ def test_examples_run(page, box, provider, monkeypatch, tmp_path):
     def add_to_catalog(text, name="example.yaml"):
         (tmp_path / name).write_text(text)
         catalog = load_catalog(tmp_path / name)
-        assert catalog.warnings == []
         definitions.update(catalog.definitions)
-        box.outbox.database.run(publishing.apply, Catalog({}, definitions, []), "docs")
+        box.outbox.database.run(publishing.apply, Catalog({}, definitions), "docs", may_loosen=True)
 
     add_to_catalog((ROOT / "service/oncebox_service/starter.yaml").read_text())
     box.dispatch()

@@ -54,6 +54,7 @@ MOVES = (
     LegalMove("sent_to_review", UNGATED, [AWAITING_APPROVAL], "A rule or a budget needs a person."),
     LegalMove("allowed", UNGATED, [READY], "It passed the gate."),
     LegalMove("unmasked", CLAIMABLE, [PROPOSED], "A value in it turned out to be no secret."),
+    LegalMove("mended", CLAIMABLE, [PROPOSED], "The template of its payload works now."),
     LegalMove("regated", [READY], [PROPOSED], "Its kind or connection changed, or its facts grew old."),
     LegalMove("expired", CANCELLABLE, [CANCELLED], "It was not sent within expires_after."),
 
@@ -76,7 +77,7 @@ MOVES = (
 
     # A provider's report makes these moves.
     LegalMove("reported", {*State} - {RUNNING, DONE}, [DONE], "It says that it happened."),
-    LegalMove("reported", [ACCEPTED, IN_DOUBT, READY], [FAILED], "It says that it failed."),
+    LegalMove("reported", [ACCEPTED, IN_DOUBT, READY, DONE], [FAILED], "It failed, or was returned."),
     # A lookup makes these moves.
     LegalMove("looked_up", [IN_DOUBT], [IN_DOUBT], "The answer proved nothing."),
     LegalMove("looked_up", [ACCEPTED], [ACCEPTED], "It has not ended yet."),

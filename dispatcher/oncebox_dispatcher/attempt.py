@@ -20,7 +20,7 @@ class Lease:
     id: int
     seconds: float
     began: float
-    may_be_probe: bool = True  # Its claim may have been let through an open breaker.
+    may_be_probe: bool = True  # Its claim found a breaker that is open, or has counted a failure.
 
     def is_surely_held(self) -> bool:
         return time.monotonic() - self.began < self.seconds * 0.8
@@ -51,7 +51,7 @@ class Attempt(Struct, frozen=True):
     def payload(self) -> bytes:
         """As it was recorded, digit for digit, with any defaults that the kind fills in."""
         recorded = bytes(self.job.payload)
-        if self.kind.fill_defaults and (filled := self.scope.values["payload"]) != loads_exact(
+        if self.kind.fills_defaults and (filled := self.scope.values["payload"]) != loads_exact(
             recorded
         ):
             return encode(filled)

@@ -5,6 +5,7 @@ import time
 from collections.abc import Collection, Coroutine, Iterator
 from datetime import UTC, datetime
 from functools import partial
+from pathlib import Path
 from typing import Any, Literal
 
 from oncebox import _tracing
@@ -45,7 +46,8 @@ _CONNECTIONS = 4
 class Dispatcher:
     """With `until_idle`, it stops by itself once nothing is due and nothing is under way.
 
-    With `redis_url`, a relay's tickets tell it when to look for work.
+    With `redis_url`, a relay's tickets tell it when to look for work. It keeps its last commit in
+    `state_folder`.
     """
 
     def __init__(
@@ -58,6 +60,7 @@ class Dispatcher:
         kinds: Collection[str] = (),
         except_kinds: Collection[str] = (),
         on_rewind: Literal["hold", "continue"] = "hold",
+        state_folder: Path | None = None,
     ) -> None:
         self._url = database_url
         self._until_idle = until_idle
@@ -79,7 +82,7 @@ class Dispatcher:
         self._resources = Resources(database_url)
         name = worker_name()
         self._worker = Worker(
-            name, lease_seconds, database, Definitions(self._resources), Memory(name)
+            name, lease_seconds, database, Definitions(self._resources), Memory(name, state_folder)
         )
         self._heartbeat = Heartbeat(
             self._worker,
@@ -129,6 +132,7 @@ class Dispatcher:
                 await presence.retire(self._worker)
                 log.info("dispatcher stopped")
         finally:
+            self._worker.memory.file.close()
             await self._resources.close()
             await self._worker.database.close_async()
             await self._renewals.close_async()

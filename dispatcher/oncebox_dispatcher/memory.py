@@ -5,15 +5,17 @@ import time
 from collections import deque
 from dataclasses import replace
 from datetime import datetime
+from pathlib import Path
 
 import msgspec
 
 from oncebox._jsontext import encode
-from oncebox_core.operations.rewinding import Recollection, may_change_key
+from oncebox_core.operations.rewinding import LastWord, Recollection, may_change_key
 from oncebox_core.store.effects.moves import Started
 from oncebox_core.store.rewinds.lost_claims import Claimed
 from oncebox_core.store.rewinds.witnesses import LIVE_SECONDS, Beaten, LastCommits
 from oncebox_dispatcher.attempt import Attempt
+from oncebox_dispatcher.last_commits import CommitFile
 
 MOST_CALLS = 100_000
 _MOST_PEERS = 10_000
@@ -36,7 +38,8 @@ class _Claims:
 
 
 class Memory:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, state_folder: Path | None = None) -> None:
+        self.file = CommitFile(state_folder)
         self.last = LastCommits(name)
         self.last_at: datetime | None = None
         self._begun = 0
@@ -69,6 +72,7 @@ class Memory:
         )
         self._is_known = beaten.is_known or self.would_be_missed
         self.last_at, self._fresh_until = beaten.at, began + LIVE_SECONDS
+        self.write_down()
         self._peers |= dict.fromkeys(beaten.peers, self._begun)
         while len(self._peers) > _MOST_PEERS:
             self._peers_dropped_upto = self._peers.pop(
@@ -79,6 +83,7 @@ class Memory:
         """It has committed. `attempts` are those of its calls, and are of one kind."""
         first = attempts[0]
         self.last = replace(self.last, effect=first.job.id, attempt=first.number)
+        self.write_down()
         if first.kind.can_happen_twice:
             by_id = {each.id: each for each in started}
             calls = [_remembered(each, by_id[each.job.id]) for each in attempts]
@@ -87,6 +92,10 @@ class Memory:
                 may_change_key(each.job, each.kind) for each in attempts
             )
             self._claims[is_safe].add(self._begun, len(calls), claim)
+
+    def write_down(self, *, has_stopped: bool = False) -> None:
+        if self.last_at:
+            self.file.write(LastWord(self.last, self.last_at, has_stopped))
 
     def recall(self, beat: int) -> Recollection:
         """What may have committed after this heartbeat."""

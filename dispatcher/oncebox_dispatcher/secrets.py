@@ -1,34 +1,30 @@
 """Read what `${...}` refers to, and keep it out of everything that is stored or logged."""
 
 import copy
-import html
+import hashlib
 import os
-import re
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote, quote_plus, unquote
 
+from oncebox._jsontext import encode
 from oncebox._limits import storable
+from oncebox._secrets import UNNAMED, URL, Scrubber, forms_of, label_of
 from oncebox_core.catalog.expressions.errors import ExpressionError
 from oncebox_core.catalog.expressions.language import Expression
 from oncebox_core.catalog.expressions.scope import Scope
 from oncebox_core.catalog.model.kind import Kind, StoredKind
-from oncebox_core.catalog.model.names import SENSITIVE_NAME
 from oncebox_core.operations.approval_links import LINK_TOKEN
-from oncebox_core.operations.masks import UNNAMED, label_of
+from oncebox_core.store.effects.jobs import Job
 from oncebox_dispatcher.accounts import Account
 from oncebox_dispatcher.outcomes import Hold
 
-# Replacing a shorter value wherever it occurs would damage ids in results.
-SHORTEST_SECRET = 6
 _SHORTEST_LINK = 55
-_URL = re.compile(r"[\w+]+://(?:[^:/@]*:?(?P<password>[^/]*)@)?[^/?#]*(?P<rest>.*)", re.DOTALL)
 
 
-class Secrets:
+class Secrets(Scrubber):
     """One of these lives for one batch, so that the next batch reads a rotated secret afresh.
 
     The variables in `plain` are no secrets, and so are never masked. Each tenant gets a copy
@@ -36,12 +32,12 @@ class Secrets:
     """
 
     def __init__(self, plain: Collection[str] = ()) -> None:
+        super().__init__()
         self.tenant = ""
         self.account: Account | None = None
         self._plain = plain
         self._hides_environment = False
         self._values: dict[str, str] = {}
-        self._hidden: dict[str, str] = {}
 
     @classmethod
     def of(cls, kind: StoredKind) -> "Secrets":
@@ -59,9 +55,11 @@ class Secrets:
         own.tenant, own.account = tenant, account
         own._values, own._hidden = dict(self._values), dict(self._hidden)  # noqa: SLF001
         for secret in account.secrets if account else ():
-            own.hide(secret)
-            if url := _URL.fullmatch(secret):  # It is declared a secret, so all of its path is one.
+            if url := URL.fullmatch(secret):  # It is declared a secret, so all of its path is one.
                 own.hide(url["rest"].strip("/"))
+        for text in account.hidden if account else ():
+            if text != tenant:
+                own.hide(text)
         return own
 
     @property
@@ -80,7 +78,10 @@ class Secrets:
         """The scope with the tenant's connection. What these expressions make of a secret is one too."""
         if self.account is None:
             return scope
-        scope, secret = scope.plus(**self.variables), {"", *self.account.connection.secret}
+        scope, secret = (
+            scope.plus(**self.variables),
+            {"", *self.account.fields} - {*self.account.connection.plain},
+        )
         for each in expressions:
             if each.path is None and each.connection_fields & secret:
                 with suppress(ExpressionError):
@@ -106,7 +107,7 @@ class Secrets:
         found = {}
         for name in self._plain:
             with suppress(Hold):
-                if label_of(name) in masks and _forms(value := self.reveal(name)) == (value,):
+                if label_of(name) in masks and forms_of(value := self.reveal(name)) == (value,):
                     found[label_of(name)] = value
         return found
 
@@ -114,23 +115,34 @@ class Secrets:
         if name not in self._plain:
             self.hide(value, label_of(name))
 
-    def hide(self, value: str, label: str = UNNAMED) -> None:
-        for form in _forms(value):
-            self._hidden.setdefault(form, label)
-
-    def hide_environment(self) -> None:
-        if self._hides_environment:
-            return
-        self._hides_environment = True
-        for name in filter(SENSITIVE_NAME.search, os.environ):
-            self._hide_variable(name, os.environ[name])
+    def hide_environment(self, names: Iterable[str] = os.environ) -> None:
+        if not self._hides_environment:
+            self._hides_environment = True
+            super().hide_environment(name for name in names if name not in self._plain)
 
     def scrub(self, text: str) -> str:
-        if found := [form for form in self._hidden if form in text]:
-            for form in sorted(found, key=len, reverse=True):
-                text = text.replace(form, self._hidden[form])
+        text = super().scrub(text)
         # A lookup, a fact or a webhook may show an approver's link, where no secret of its own is known.
         return storable(LINK_TOKEN.sub(UNNAMED, text) if len(text) > _SHORTEST_LINK else text)
+
+    def fingerprint(self, kind: Kind) -> str | None:
+        """It changes with any credential that could be another account's. It is too short to reveal one."""
+        if self.account:
+            used = [] if self.account.is_named else self.account.secrets
+        else:
+            used = [self._values.get(name, "") for name in kind.account_references]
+        return _fingerprint(*used) if used and all(used) and kind.can_happen_twice else None
+
+
+def may_have_moved(job: Job, kind: Kind, secrets: Secrets) -> bool:
+    """Whether a call now may reach another account than its last attempt did."""
+    now = secrets.fingerprint(kind)
+    return None not in (job.credentials, now) and job.credentials != now
+
+
+@lru_cache(maxsize=1024)
+def _fingerprint(*values: str) -> str:
+    return hashlib.sha256(encode(values)).hexdigest()[:6]
 
 
 def _read(name: str) -> str:
@@ -148,25 +160,6 @@ def _read(name: str) -> str:
             f"${{{name}}} is not set, or is empty. Set it where dispatchers and gateways run."
         )
     return value.strip()
-
-
-@lru_cache(maxsize=256)
-def _forms(value: str) -> tuple[str, ...]:
-    """The ways in which a provider might echo a value."""
-    parts = [value, value.rpartition(" ")[2]]  # A provider may echo only the end of "Bearer TOKEN".
-    if url := _URL.fullmatch(value):
-        # Results often link to the provider, so only what can be a credential is hidden.
-        parts = [url["password"] or "", *re.findall(r"[^/?&=#]{16,}", url["rest"])]
-        parts += re.findall(r"(?:key|token|secret|pass|sig|auth)\w*=([^&#]+)", url["rest"], re.I)
-        parts += [unquote(part) for part in parts]
-    if "\n" in value:  # A key may be echoed in part, or with its line breaks escaped.
-        parts += map(str.strip, value.splitlines())
-    parts = [part for part in parts if len(part) >= SHORTEST_SECRET]
-    encoded = [
-        escape(os.fsencode(part), safe="") for part in parts for escape in (quote, quote_plus)
-    ]
-    escaped = [form for part in parts for form in (html.escape(part), part.replace("/", "\\/"))]
-    return tuple({*parts, *encoded, *escaped})
 
 
 def lacking(kinds: Mapping[str, Kind]) -> dict[str, list[str]]:

@@ -9,22 +9,22 @@ import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
-from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from typing import Annotated, Any, Literal
 
 import msgspec
 
 from oncebox._bindings import BoundKind, bind
-from oncebox._event_keys import event_key, found
+from oncebox._event_keys import checked_event_key, found
 from oncebox._frameworks import framework_claims
 from oncebox._jsontext import differing, dumps, loads
 from oncebox._limits import checked_json, checked_name
 from oncebox._postgres.reading import no_such_effect
 from oncebox._postgres.recording import PlannedCall, PlanVerdict
-from oncebox._tenants import checked_tenant
+from oncebox._tenants import checked_tenant, without_tenant
 from oncebox.errors import InvalidInput, NotFound, OnceboxError, Unavailable, WaitTimeout
 from oncebox.models import Decision, Effect, Intent, Key, KindInfo, Receipt
 from oncebox.states import ANSWERABLE, AT_REST, State
@@ -249,7 +249,15 @@ class BaseOutbox(ABC):
         def decide(session: Any, effects: list[Intent], more: Mapping[str, Any]) -> Decision:
             # By now the model has finished, and cannot be asked whether a doubtful call is meant.
             whole = {**claims, "on_doubt": "review", **more}
-            return self._decide_plan(session, event, effects, name, whole, owner)
+            decision = self._decide_plan(session, event, effects, name, whole, owner)
+            if effects and not decision.created:
+                logging.getLogger("oncebox").warning(
+                    "A plan with %s was not recorded, since its event has a decision named %s already. "
+                    "That is right for a rerun. Another agent's plan needs a `name` of its own.",
+                    ", ".join(each.kind for each in effects),
+                    name,
+                )
+            return decision
 
         def judge(kind: str, payload: dict[str, Any], earlier: list[PlannedCall]) -> PlanVerdict:
             outbox = self._for_functions()
@@ -298,8 +306,9 @@ class BaseOutbox(ABC):
                 claims = {**run, **framework_claims(kind.name), **own}
             soon = time.time() + (DEFAULT_TOOL_WAIT_SECONDS if wait is None else wait)
             is_for_later = call.run_at is not None and call.run_at.timestamp() > soon
+            intent = Intent(kind.name, call.payload, event, claims, call.run_at, tenant)
             return (self._for_functions() if call.function else self).commit_and_wait(
-                Intent(kind.name, call.payload, event, claims, call.run_at, tenant),
+                intent if kind.per_tenant else without_tenant(intent),
                 0 if is_for_later else wait,
                 each_call=kind.each_call,
             )
@@ -316,13 +325,15 @@ class BaseOutbox(ABC):
             msgspec.convert(loads(dumps(checked_json("run", run or {}))), _Run)
         except msgspec.ValidationError as error:
             raise InvalidInput(f"Correct `run`: {error}.") from None
-        for field in ("execution", "agent"):
+        for field in ("execution", "agent", "conversation"):
             found(f"run.{field}", (run or {}).get(field) or "")
-        return event_key(key)
+        return checked_event_key(key)
 
     async def _run_async(self, call: Callable[..., Any], *arguments: Any) -> Any:
         run = contextvars.copy_context().run
-        return await asyncio.wrap_future(_waiting_threads(os.getpid()).submit(run, call, *arguments))
+        return await asyncio.wrap_future(
+            _waiting_threads(os.getpid()).submit(run, call, *arguments)
+        )
 
     def _sleep(self, seconds: float) -> None:
         time.sleep(seconds)
@@ -366,10 +377,11 @@ def _of_block(
     """The run of a block's calls. It leaves out what the database assumes anyway."""
     if not checked_name("name", name).strip():
         raise InvalidInput("The name is empty. Name the agent, or leave the name out.")
+    is_narrowed = len(offered) < len(known) or any(each.is_follow_up for each in known)
     claims = {
         "agent": None if name == DEFAULT_DECISION else str(name),
         "resumed": resumed,
-        "kinds": [each.kind.name for each in offered] if len(offered) < len(known) else None,
+        "kinds": [each.kind.name for each in offered] if is_narrowed else None,
         "bound": [field for each in offered for field in each.fixed_by_caller],
     }
     given = {field: value for field, value in (run or {}).items() if value is not None}

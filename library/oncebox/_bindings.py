@@ -134,8 +134,11 @@ def bind(
     bound = bound or {}
     by_name = {kind.name: BoundKind(kind, bound) for kind in kinds}
     require_bindable(by_name.values(), bound)
+    # A tenant's block may call a kind that has no tenants, if its caller is not limited to tenants.
+    shared = [kind for kind in kinds if tenant and not kind.per_tenant]
     if only is None:
-        fitting = [kind.name for kind in of_tenant(kinds, tenant)]
+        usable = {kind.name for kind in (*of_tenant(kinds, tenant), *shared)}
+        fitting = [kind.name for kind in kinds if kind.name in usable and not kind.is_follow_up]
         names = [name for name in fitting if not by_name[name].missing] or fitting
         if left_out := [f"{n} ({by_name[n].missing[0]})" for n in fitting if n not in names]:
             message = f"No tool for {', '.join(left_out)}: give that bound field, or pass kinds=."
@@ -145,7 +148,7 @@ def bind(
     for name in names:
         if name not in by_name:
             raise UnknownKind(f"You may record no kind named {name}. {suggest(name, by_name)}")
-        of_tenant([by_name[name].kind], tenant)
+        of_tenant([by_name[name].kind], None if by_name[name].kind in shared else tenant)
         by_name[name].require_values()
     return [by_name[name] for name in names]
 

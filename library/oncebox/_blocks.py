@@ -1,6 +1,8 @@
 """The block of `tools` or `plan` that the running code is inside, for decorated functions to find."""
 
+import dis
 import inspect
+import time
 from collections.abc import Callable, Coroutine, Generator, Iterator
 from contextvars import ContextVar
 from functools import WRAPPER_ASSIGNMENTS, update_wrapper
@@ -10,14 +12,33 @@ from typing import Any, Generic, NamedTuple, ParamSpec, Self, TypeVar
 from oncebox.errors import NoBlock
 
 _GENERATOR = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
+_AFTER_AWAIT = 3
+_READER_PATIENCE_SECONDS, _LOOK_SECONDS = 3, 0.005
+# A generator that one of these drives only passes the block on to other code.
+_PASSING_ON = ("contextlib", "_pytest.fixtures")
 
 
 class _Entry(NamedTuple):
-    """`frame` is the id of the frame that entered the block. A generator's can be left in mid-block."""
+    """`frame` is the one that entered the block. A generator's can be left in mid-block."""
 
     block: "Block"
-    frame: int
-    is_in_generator: bool
+    frame: FrameType
+
+    @property
+    def is_in_generator(self) -> bool:
+        return bool(self.frame.f_code.co_flags & _GENERATOR)
+
+    @property
+    def is_paused(self) -> bool:
+        """Whether its generator stands at a `yield`, and so is neither running nor awaiting."""
+        frame = self.frame
+        if not self.is_in_generator or frame.f_back or not self.block.is_open:
+            return False
+        # The instruction that resumes a frame says whether it was left by `yield` or by `await`.
+        ahead = (
+            each for each in dis.get_instructions(frame.f_code) if each.offset >= frame.f_lasti
+        )
+        return next(each.arg or 0 for each in ahead if each.opname == "RESUME") & 3 != _AFTER_AWAIT
 
 
 # Innermost last. Each thread and task has its own, but generators share that of whoever reads them.
@@ -29,9 +50,7 @@ class Block:
 
     def __enter__(self) -> Self:
         self._times_open += 1
-        frame = _entering_frame()
-        entry = _Entry(self, id(frame), bool(frame.f_code.co_flags & _GENERATOR))
-        _entered.set((*_entered.get(), entry))
+        _entered.set((*_entered.get(), _Entry(self, _entering_frame())))
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -52,6 +71,26 @@ class Block:
         return self._times_open > 0
 
 
+def is_in_a_block() -> bool:
+    return bool(_entered.get())
+
+
+def pauses_for_reader(function: str) -> Iterator[float]:
+    """Yields seconds to sleep, while the block is a generator's that stands at a `yield`.
+
+    A generator's block stays set for whoever reads it, so this call may be for another event. If it is
+    the generator's own, made in the background, then its reader will soon go on reading.
+    """
+    entered, deadline = _entered.get(), time.monotonic() + _READER_PATIENCE_SECONDS
+    while entered and all(each.is_paused for each in entered):
+        if time.monotonic() > deadline:
+            raise NoBlock(
+                f"{function} was called while the only open block was that of a generator which nobody "
+                "is reading, so nothing was recorded. Give this call a block of its own."
+            )
+        yield _LOOK_SECONDS
+
+
 def current_block(function: str) -> Block:
     if not (entered := _entered.get()):
         raise NoBlock(
@@ -70,7 +109,7 @@ def current_block(function: str) -> Block:
 
 
 def _block_on_the_stack(function: str, entered: tuple[_Entry, ...]) -> Block:
-    by_frame = {each.frame: each.block for each in entered}
+    by_frame = {id(each.frame): each.block for each in entered}
     for frame in _callers(inspect.currentframe()):
         if _module_of(frame).startswith("asyncio."):  # Frames beyond this are another task's.
             break
@@ -92,7 +131,7 @@ def _entering_frame() -> FrameType:
     return next(
         frame
         for frame in frames
-        if not (frame.f_code.co_flags & _GENERATOR and _module_of(frame.f_back) == "contextlib")
+        if not (frame.f_code.co_flags & _GENERATOR and _module_of(frame.f_back) in _PASSING_ON)
     )
 
 

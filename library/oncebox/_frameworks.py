@@ -5,14 +5,33 @@ A decorated function gets no context from its framework, so this asks those that
 
 import hashlib
 import sys
+from functools import cache
 from typing import Any
 
+from oncebox._blocks import is_in_a_block
 from oncebox._limits import MAX_NAME_CHARACTERS
 
 
 def framework_claims(tool: str) -> dict[str, Any]:
     """The fields to add to the call's `run`."""
     return _of_langgraph() | _of_pydantic_ai(tool)
+
+
+def keep_out_of_caches() -> None:
+    """CrewAI may answer a call with the result of an equal one, which was another customer's.
+
+    It offers no hook that a plain function could use, so its cache is made to keep nothing inside a block.
+    """
+    if handler := getattr(
+        sys.modules.get("crewai.agents.cache.cache_handler"), "CacheHandler", None
+    ):
+        _cache_only_outside_blocks(handler)
+
+
+@cache
+def _cache_only_outside_blocks(handler: Any) -> None:
+    add = handler.add
+    handler.add = lambda *args, **kwargs: None if is_in_a_block() else add(*args, **kwargs)
 
 
 def call_id_of(given: str | None) -> str | None:

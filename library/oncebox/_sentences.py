@@ -160,7 +160,8 @@ def _standing(receipt: "Receipt") -> str:
         case State.FAILED:
             return f"has failed ({why}); only a person can retry it, so tell one"
         case State.IN_DOUBT:
-            said = "" if error is None else f" (the server said {brief(error, _LONGEST_REPLY)})"
+            error = error or body
+            said = "" if error is None else f" (its answer was {brief(error, _LONGEST_REPLY)})"
             advice = "a lookup or a person must settle that, so do not call it again"
             return f"may or may not have happened{said}; {advice}"
         case State.ACCEPTED:
@@ -169,13 +170,18 @@ def _standing(receipt: "Receipt") -> str:
             return "waits for a person's approval, so it has not happened yet; do not call it again"
         case _ if receipt.twins and receipt.repeat in (None, "rerun"):
             return "is not carried out unless a person approves it; do not call it again"
+        case State.READY | State.RUNNING if error is not None:
+            said = brief(error, _LONGEST_REPLY)
+            return f"is not done yet (the last error was {said}), and is tried again; do not call it again"
         case _:
             return "is not done yet, but needs nothing more; do not call it again"
 
 
 def _tools_error(body: Any) -> str | None:
-    """The text of an MCP server's error, which a model needs however the effect stands."""
+    """The text of a function's or an MCP server's error, which a model needs however the effect stands."""
     match body:
+        case {"raised": str(message)}:
+            return message
         case {"isError": True, "content": list(blocks)}:
             return " ".join(str(each.get("text", "")) for each in blocks if isinstance(each, dict))
     return None

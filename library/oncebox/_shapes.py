@@ -1,5 +1,6 @@
 """What a JSON Schema says about each place in a payload."""
 
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 from urllib.parse import unquote
@@ -20,6 +21,7 @@ class Shape:
                     target_of(schema, root),
                     schema.get("then"),
                     schema.get("else"),
+                    *schema.get("dependentSchemas", {}).values(),
                 ]
                 schemas += [s for word in ("allOf", "anyOf", "oneOf") for s in schema.get(word, [])]
 
@@ -50,13 +52,33 @@ class Shape:
 
     @cached_property
     def names_every_field(self) -> bool:
-        """Whether a field that it does not name is likely a slip."""
+        """A schema that lists properties is closed, unless it says otherwise."""
         is_closed = any(schema.get("additionalProperties") is False for schema in self.schemas)
-        return (is_closed or bool(self.fields)) and not any(
-            schema.get("patternProperties")
-            or schema.get("additionalProperties", False) is not False
-            for schema in self.schemas
+        choices = (c for s in self.schemas for word in ("anyOf", "oneOf") for c in s.get(word, []))
+        return (
+            (is_closed or bool(self.fields))
+            and not any(choice in (True, {}, {"type": "object"}) for choice in choices)
+            and not any(
+                schema.get("patternProperties")
+                or schema.get("additionalProperties", False) is not False
+                or schema.get("unevaluatedProperties", False) is not False
+                for schema in self.schemas
+            )
         )
+
+    def undeclared(self, value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]]:
+        """The paths of the fields that nobody declared, which no rule would have looked at."""
+        if not self.schemas:
+            return
+        if isinstance(value, list):
+            for place, item in enumerate(value):
+                yield from self.items.undeclared(item, (*path, str(place)))
+        for name, item in value.items() if isinstance(value, dict) else ():
+            shape = self.fields.get(name)
+            if shape is None and self.names_every_field and name not in self.required:
+                yield (*path, name)
+            elif isinstance(item, dict | list):
+                yield from (shape or self.other_fields).undeclared(item, (*path, name))
 
     @cached_property
     def other_fields(self) -> "Shape":
@@ -69,21 +91,21 @@ class Shape:
         leading = [s for schema in self.schemas for s in schema.get("prefixItems", [])]
         return Shape(self._root, [schema.get("items") for schema in self.schemas] + leading)
 
-    def with_defaults(self, value: Any) -> Any:
+    def with_defaults(self, value: Any, *, nulls: bool = True) -> Any:
         """The value with each field that it leaves out, and that has a default, filled in.
 
         The SQL function of this name does the same, in order to recognise a repeat.
         """
         if isinstance(value, list):
-            return [self._sure_items.with_defaults(item) for item in value]
+            return [self._sure_items.with_defaults(item, nulls=nulls) for item in value]
         if not isinstance(value, dict):
             return value
         filled = dict(value)
         for name, field in self._sure_fields.items():
             if name in value:
-                filled[name] = field.with_defaults(value[name])
+                filled[name] = field.with_defaults(value[name], nulls=nulls)
             elif defaults := [part["default"] for part in field._sure_parts if "default" in part]:  # noqa: SLF001
-                filled[name] = defaults[0]
+                filled |= {name: defaults[0]} if nulls or defaults[0] is not None else {}
         return filled
 
     @cached_property

@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 
 from oncebox._limits import checked_name
 from oncebox.errors import Forbidden, InvalidInput
-from oncebox.models import Key
+from oncebox.models import Intent, Key
 
 _TENANT = re.compile(r"(?!(undefined|null|None|NaN|\.+)\Z)[A-Za-z0-9._-]{1,64}")
 
@@ -26,6 +27,16 @@ def checked_tenant(given: Key | None) -> str | None:
 def tenants_key(tenant: str | None, key: str) -> str:
     """A key as `idempotency_key` holds it."""
     return f"{tenant}:{key}" if tenant else key
+
+
+def without_tenant(intent: Intent) -> Intent:
+    """A tenant's call of a kind that has no tenants. Its names get the tenant's, to keep two apart."""
+    if intent.tenant is None:
+        return intent
+    tenant, run = str(intent.tenant), dict(intent.run or {})
+    if conversation := run.get("conversation"):
+        run["conversation"] = tenants_key(tenant, conversation)
+    return replace(intent, key=tenants_key(tenant, str(intent.key)), run=run or None, tenant=None)
 
 
 def plain_key(tenant: str | None, idempotency_key: str) -> str:

@@ -9,11 +9,11 @@ from typing import Any
 from sqlalchemy.exc import MissingGreenlet
 from sqlalchemy.ext.asyncio import AsyncEngine
 
-from oncebox._base import DEFAULT_DECISION, DEFAULT_TOOL_WAIT_SECONDS, EffectRef
+from oncebox._base import DEFAULT_DECISION, EffectRef
 from oncebox._blocks import opening
 from oncebox._entries import IntentLike
 from oncebox._postgres.bridge import await_from_bridge, run_bridged
-from oncebox._postgres.database import connect_async, find_url
+from oncebox._postgres.database import connect_async, find_url, url_of
 from oncebox._postgres.handles import AsyncHandle, adapt_async
 from oncebox._postgres.settling import ProviderReport
 from oncebox.models import (
@@ -69,7 +69,7 @@ class BridgedOutbox(Outbox):
     @cached_property
     def _blocking(self) -> Outbox:
         """A sync function cannot await, and some frameworks run it on the very loop that it would need."""
-        return Outbox(self.engine.url.render_as_string(hide_password=False))
+        return Outbox(url_of(self.engine))
 
     async def _run_async(self, call: Callable[..., Any], *arguments: Any) -> Any:
         return await run_bridged(call, *arguments)
@@ -181,8 +181,11 @@ class AsyncOutbox:
         provider_key: Key | None = None,
         reason: str | None = None,
         tenant: Key | None = None,
+        occurred_at: datetime | None = None,
     ) -> Settled:
-        report = ProviderReport(kind, reference, outcome, result, provider_key, reason, tenant)
+        report = ProviderReport(
+            kind, reference, outcome, result, provider_key, reason, tenant, occurred_at
+        )
         return await run_bridged(lambda: self.bridged.recorder.settle(adapt_async(session), report))
 
     async def wait(

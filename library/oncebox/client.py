@@ -14,7 +14,6 @@ import msgspec
 from oncebox import _http_errors, _tracing
 from oncebox._base import DEFAULT_DECISION, BaseOutbox, EffectRef, effect_id, fresh_id
 from oncebox._entries import IntentLike, checked_run, checked_run_at, to_entries
-from oncebox._event_keys import checked_event_key
 from oncebox._jsontext import encode, loads
 from oncebox._limits import checked_json, checked_name
 from oncebox._postgres.recording import PlannedCall, PlanVerdict
@@ -82,7 +81,7 @@ class Client(BaseOutbox):
         self._event(entry.key or "", None)
         headers = {"Idempotency-Key": json.dumps(entry.key, ensure_ascii=False).encode()}
         if entry.run:
-            if entry.run.get("execution") is not None :
+            if entry.run.get("execution") is not None:
                 entry.run.setdefault("retry_id", fresh_id())
             headers["X-Agent-Claims"] = json.dumps(entry.run, default=float).encode()
         return self._request(
@@ -176,9 +175,11 @@ class Client(BaseOutbox):
         provider_key: Key | None = None,
         reason: str | None = None,
         tenant: Key | None = None,
+        occurred_at: datetime | None = None,
     ) -> Settled:
         """Pass on a provider's report. The token needs the role `reporter`."""
         body = {"reference": reference, "provider_key": provider_key, "outcome": outcome}
+        body |= {"occurred_at": occurred_at.isoformat()} if occurred_at else {}
         content = encode(checked_json("report", body | {"result": result, "reason": reason}))
         path = f"/v1/kinds/{quote(checked_name('kind', kind), safe='')}/settle"
         return self._request(Heard, "POST", path, tenant, content=content).outcome
@@ -195,7 +196,7 @@ class Client(BaseOutbox):
         return self._request(_Tools, "GET", "/v1/tools").tools
 
     def _event(self, key: Key, run: Mapping[str, Any] | None) -> str:
-        event = checked_event_key(super()._event(key, run))
+        event = super()._event(key, run)
         if re.search(r"[\0-\x1f\x7f]", event):
             raise InvalidInput("A key with a control character cannot travel in a header.")
         return event

@@ -6,7 +6,6 @@ from datetime import datetime
 from functools import cache
 from typing import Any
 
-from asgiref.sync import sync_to_async
 from django.db import DEFAULT_DB_ALIAS, connections, transaction
 
 from oncebox._base import DEFAULT_DECISION
@@ -29,8 +28,12 @@ class DjangoOutbox(DatabaseOutbox):
 
     @contextmanager
     def transaction(self) -> Iterator[Transaction]:
+        connection = connections[self._alias]
+        # Django replaces a lost connection only between requests.
+        if connection.errors_occurred and not connection.in_atomic_block:
+            connection.close_if_unusable_or_obsolete()
         with transaction.atomic(self._alias):
-            yield DjangoTransaction(connections[self._alias])
+            yield DjangoTransaction(connection)
 
     def commit(self, intent: Intent) -> Receipt:
         if connections[self._alias].in_atomic_block:
@@ -93,12 +96,23 @@ class DjangoOutbox(DatabaseOutbox):
         provider_key: Key | None = None,
         reason: str | None = None,
         tenant: Key | None = None,
+        occurred_at: datetime | None = None,
     ) -> Settled:
-        report = ProviderReport(kind, reference, outcome, result, provider_key, reason, tenant)
+        report = ProviderReport(
+            kind, reference, outcome, result, provider_key, reason, tenant, occurred_at
+        )
         return self.recorder.settle(DjangoTransaction(connections[self._alias]), report)
 
     async def _run_async(self, call: Callable[..., Any], *arguments: Any) -> Any:
-        return await sync_to_async(call)(*arguments)
+        """Django's own thread is shared, so a call that waited there would stall the application."""
+
+        def closing() -> Any:
+            try:
+                return call(*arguments)
+            finally:
+                connections[self._alias].close()
+
+        return await super()._run_async(closing)
 
 
 @cache

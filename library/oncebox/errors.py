@@ -41,7 +41,7 @@ class Unauthenticated(Forbidden):
 
 
 class Unavailable(OnceboxError):
-    """The service cannot be reached now. Repeat the call later, under the same key."""
+    """The service or the database cannot be reached now. Repeat the call later, under the same key."""
 
 
 class NotFound(OnceboxError, LookupError):

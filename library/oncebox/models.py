@@ -202,6 +202,8 @@ class KindInfo:
     per_tenant: bool = False
     tenants: list[str] | None = None
     each_call: bool = False
+    # Oncebox records it after other effects, so agents must be given it by name.
+    is_follow_up: bool = False
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,14 +13,14 @@ from oncebox._base import DEFAULT_DECISION, BaseOutbox, EffectRef, effect_id
 from oncebox._entries import IntentLike
 from oncebox._limits import checked_name
 from oncebox._postgres import reading, recording
-from oncebox._postgres.database import Database, connect, find_url
+from oncebox._postgres.database import Database, cause_of, connect, find_url, is_outage
 from oncebox._postgres.handles import SyncHandle, adapt
 from oncebox._postgres.recording import PlannedCall, PlanVerdict
 from oncebox._postgres.settling import ProviderReport
 from oncebox._postgres.transactions import Transaction
 from oncebox._recorder import Recorder
 from oncebox._tenants import checked_tenant
-from oncebox.errors import Conflict
+from oncebox.errors import Conflict, Unavailable
 from oncebox.models import (
     Amendment,
     Decision,
@@ -48,9 +48,29 @@ class DatabaseOutbox(BaseOutbox):
     @abstractmethod
     def transaction(self) -> AbstractContextManager[Transaction]: ...
 
+    def _run(self, work: Callable[[Transaction], T], *, may_retry: bool = True) -> T:
+        """Run it in a transaction of its own. An outage is raised as `Unavailable`."""
+        stage = "connecting"
+        try:
+            with self.transaction() as tx:
+                stage = "working"
+                self.recorder.require_schema(tx)
+                result = work(tx)
+                stage = "committing"
+        except Exception as error:
+            if not is_outage(error):
+                raise
+            # A pooled connection may have been lost long ago, and the next one is then new.
+            if may_retry and stage == "working" and getattr(error, "connection_invalidated", True):
+                return self._run(work, may_retry=False)
+            what = "This may have been saved" if stage == "committing" else "Nothing was saved"
+            raise Unavailable(
+                f"{cause_of(error)} {what}. Repeat the call later, under the same key."
+            ) from error
+        return result
+
     def kinds(self) -> list[KindInfo]:
-        with self.transaction() as tx:
-            return self.recorder.kinds(tx)
+        return self._run(self.recorder.kinds)
 
     def get(
         self,
@@ -60,8 +80,7 @@ class DatabaseOutbox(BaseOutbox):
         key: Key | None = None,
         tenant: Key | None = None,
     ) -> Effect | None:
-        with self.transaction() as tx:
-            self.recorder.require_schema(tx)
+        def find(tx: Transaction) -> Effect | None:
             if isinstance(effect, Receipt | Effect):
                 # After a failover, its id may have been given to another effect.
                 return _if_of(tenant, reading.find_by_key(tx, effect.kind, effect.idempotency_key))
@@ -70,30 +89,26 @@ class DatabaseOutbox(BaseOutbox):
             name, plain = checked_name("kind", kind), checked_name("key", key)
             return reading.find_standing(tx, name, plain, reading.whose(tx, name, tenant))
 
+        return self._run(find)
+
     def effects(
         self, *, conversation: Key, kind: str | None = None, tenant: Key | None = None
     ) -> list[Effect]:
         name = None if kind is None else checked_name("kind", kind)
-        with self.transaction() as tx:
-            self.recorder.require_schema(tx)
-            return reading.of_conversation(
-                tx,
-                checked_name("conversation", conversation),
-                name,
-                reading.whose(tx, name, tenant),
-            )
+        asked = checked_name("conversation", conversation)
+        return self._run(
+            lambda tx: reading.of_conversation(tx, asked, name, reading.whose(tx, name, tenant))
+        )
 
     def _receipt_at_rest(self, receipt: Receipt) -> Effect | None:
-        with self.transaction() as tx:
-            return reading.at_rest(tx, receipt.kind, receipt.idempotency_key)
+        return self._run(lambda tx: reading.at_rest(tx, receipt.kind, receipt.idempotency_key))
 
     def _receipt_soon_at_rest(self, receipt: Receipt, seconds: float) -> Effect | None:
         if not _waiting_briefly.acquire(blocking=False):
             return None
         try:
-            with self.transaction() as tx:
-                seconds = min(seconds, _BRIEF_WAIT_SECONDS)
-                return reading.at_rest(tx, receipt.kind, receipt.idempotency_key, seconds)
+            key, seconds = receipt.idempotency_key, min(seconds, _BRIEF_WAIT_SECONDS)
+            return self._run(lambda tx: reading.at_rest(tx, receipt.kind, key, seconds))
         finally:
             _waiting_briefly.release()
 
@@ -102,14 +117,10 @@ class DatabaseOutbox(BaseOutbox):
     ) -> Decision | None:
         """The committed decision for an event, if there is one."""
         identity = checked_name("key", key), checked_name("decision's name", name)
-        with self.transaction() as tx:
-            self.recorder.require_schema(tx)
-            return recording.find_decision(tx, *identity, tenant)
+        return self._run(lambda tx: recording.find_decision(tx, *identity, tenant))
 
     def note(self, run_id: Key, *, tenant: Key | None = None, **note: Any) -> None:
-        with self.transaction() as tx:
-            self.recorder.require_schema(tx)
-            recording.add_note(tx, run_id, note, self.actor, tenant)
+        self._run(lambda tx: recording.add_note(tx, run_id, note, self.actor, tenant))
 
     def commit(self, intent: Intent) -> Receipt:
         return self._committed(lambda tx: self.recorder.record(tx, intent, self.actor))
@@ -123,6 +134,7 @@ class DatabaseOutbox(BaseOutbox):
         tenant: Key | None = None,
     ) -> Decision:
         """Record a decision in a transaction of its own."""
+        effects = list(effects)
         return self._committed(
             lambda tx: self.recorder.decide(tx, key, effects, name, run, self.actor, tenant)
         )
@@ -140,19 +152,20 @@ class DatabaseOutbox(BaseOutbox):
         )
 
     def _committed(self, record: Callable[[Transaction], T]) -> T:
-        with self.transaction() as tx:
+        def keeping_a_conflict(tx: Transaction) -> T | Conflict:
             try:
                 return record(tx)
-            except Conflict as conflict:
-                # The transaction still commits, which keeps the conflict in the history.
-                receipt = conflict.receipt
-        raise Conflict(receipt)
+            except Conflict as conflict:  # The commit keeps it in the history.
+                return conflict
+
+        if isinstance(answer := self._run(keeping_a_conflict), Conflict):
+            raise answer
+        return answer
 
     def _judge_planned(
         self, kind: str, payload: dict[str, Any], earlier: list[PlannedCall], run: Mapping[str, Any]
     ) -> PlanVerdict:
-        with self.transaction() as tx:
-            return recording.judge_planned(tx, kind, payload, earlier, run)
+        return self._run(lambda tx: recording.judge_planned(tx, kind, payload, earlier, run))
 
     def _decide_plan(
         self,
@@ -171,9 +184,6 @@ class DatabaseOutbox(BaseOutbox):
 def _if_of(tenant: Key | None, effect: Effect | None) -> Effect | None:
     named = checked_tenant(tenant)
     return effect if effect and named in (None, effect.tenant) else None
-
-
-DatabaseSource = DatabaseOutbox  # Programs written for 0.1.0 know the class by this name.
 
 
 class Outbox(DatabaseOutbox):
@@ -258,7 +268,10 @@ class Outbox(DatabaseOutbox):
         provider_key: Key | None = None,
         reason: str | None = None,
         tenant: Key | None = None,
+        occurred_at: datetime | None = None,
     ) -> Settled:
         """Pass on a provider's report of how an effect ended. Commit before you answer the provider."""
-        report = ProviderReport(kind, reference, outcome, result, provider_key, reason, tenant)
+        report = ProviderReport(
+            kind, reference, outcome, result, provider_key, reason, tenant, occurred_at
+        )
         return self.recorder.settle(adapt(session), report)

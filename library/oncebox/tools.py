@@ -123,7 +123,8 @@ class Toolset(Block, ABC):
         if (kind := self._kinds.get(call.name)) is None:
             raise UnknownKind(
                 f"This block has no tool {call.name}. Apply its file with `oncebox apply`, give the "
-                "block its bound fields, and a tenant only if it is per_tenant, and list it if you pass kinds=."
+                "block its bound fields and any tenant, and list it in kinds= if you pass that, or if "
+                "`undo`, `notify` or `ask` names it."
             )
         try:
             payload = kind.keyable(call.read(kind), self._event_key)
@@ -243,6 +244,14 @@ class Plan(Toolset, Generic[Recorded]):
         self._judge = judge
         self._is_closed = False
         self._lock = threading.Lock()  # Frameworks run a turn's tool calls side by side.
+
+    def __del__(self) -> None:
+        if getattr(self, "effects", None) and not self._is_closed:
+            logging.getLogger("oncebox").error(
+                "A plan was never recorded, so %s will not happen, although the model was told that "
+                "it is planned. Call plan.record() after the run.",
+                ", ".join(each.kind for each in self.effects),
+            )
 
     def record(self, session: Any = None, *, run: Mapping[str, Any] | None = None) -> Recorded:
         """Record the collected effects as the event's decision. `run` adds to the plan's."""

@@ -20,6 +20,14 @@ CREATE TABLE oncebox.catalog (
     applied_by text NOT NULL
 );
 
+-- One row. `namespace` goes into the provider keys of a catalog that names none, so that two
+-- installations which share a provider never share a key.
+CREATE TABLE oncebox.installation (
+    id        uuid PRIMARY KEY DEFAULT gen_random_uuid(),
+    namespace text NOT NULL
+);
+INSERT INTO oncebox.installation (namespace) VALUES (gen_random_uuid());
+
 -- A kind's definition, under the catalog version that changed it.
 -- json, not jsonb: the order of fields decides the bytes of a request.
 CREATE TABLE oncebox.kind_version (
@@ -50,6 +58,10 @@ CREATE TABLE oncebox.kind (
     most_effects integer NOT NULL DEFAULT 1000,
     each_call    boolean NOT NULL DEFAULT false,
     has_dependants boolean NOT NULL DEFAULT false,
+    -- For an upsert, its bound fields.
+    ordered_by   text[],
+    -- Another kind's `undo`, `notify` or `ask` names it.
+    is_follow_up boolean NOT NULL DEFAULT false,
     FOREIGN KEY (name, version) REFERENCES oncebox.kind_version
 );
 
@@ -300,6 +312,12 @@ CREATE TABLE oncebox.effect (
     -- The call may repeat these effects, for this reason, so only a person can let it through.
     twins              bigint[],
     doubt_cause        text,
+    -- Effects with one value here are sent in the order of their ids. See `line_of`.
+    line               bigint,
+    -- A short digest of the credentials that the last attempt had, unless they name their account.
+    credentials        text,
+    -- For a notification whose payload could not be made yet: the effect and template that it is from.
+    unmade             jsonb,
     CONSTRAINT state_is_consistent CHECK (oncebox.is_consistent(
         state, reason, lease_id, finished_at, doubt_since, correctable, reached))
 ) WITH (
@@ -330,7 +348,16 @@ CREATE INDEX effect_unsent ON oncebox.effect (kind, waiting_since)
     WHERE state IN ('waiting', 'awaiting_approval', 'ready')
       AND doubt_since IS NULL AND progress IS NULL;
 
+CREATE INDEX effect_in_line ON oncebox.effect (line, id) WHERE line IS NOT NULL AND finished_at IS NULL;
+CREATE INDEX effect_sent_in_line ON oncebox.effect (line, id) WHERE line IS NOT NULL AND attempt > 0;
 CREATE INDEX effect_accepted ON oncebox.effect (kind, state_since) WHERE state = 'accepted';
+
+-- The last effect that passed the gate on a fact with these parameters. Until it has ended, the fact
+-- may not show what it does, so no other passes on that fact.
+CREATE TABLE oncebox.fact_turn (
+    digest    text PRIMARY KEY,
+    effect_id bigint NOT NULL
+);
 
 -- An effect has reached this state, and what that sets off is not all done. Dispatchers finish it.
 CREATE TABLE oncebox.loose_end (
@@ -461,6 +488,8 @@ CREATE TABLE oncebox.handle (
     since      timestamptz NOT NULL,
     -- The outcomes that were reported under this name, by which a repeat is recognised.
     heard      text[] NOT NULL DEFAULT '{}',
+    -- When the latest of those happened, by the provider's own clock.
+    heard_at   timestamptz,
     PRIMARY KEY (effect_id, generation, digest)
 );
 CREATE INDEX handle_by_digest ON oncebox.handle (digest);
@@ -481,6 +510,7 @@ CREATE TABLE oncebox.report (
     look_at      timestamptz,
     flag         text,
     effect_id    bigint,
+    occurred_at  timestamptz,
     CHECK ((look_at IS NULL) <> (flag IS NULL))
 );
 CREATE INDEX report_by_reference ON oncebox.report (reference);
@@ -559,22 +589,18 @@ BEGIN
             WHERE kind = ANY (kinds) AND state = 'running' AND finished_at IS NULL);
 END $$;
 
--- A row stays until its event has nothing running or in doubt, and its reversals are recorded.
+-- An event stays undone for ever. The request is open until nothing of the event is running or in
+-- doubt, and its reversals are recorded.
 CREATE TABLE oncebox.undo_request (
     event_key text COLLATE "C" NOT NULL,
     actor     text NOT NULL,
     reason    text,
     tenant    text COLLATE "C" NOT NULL DEFAULT '',
+    is_open   boolean NOT NULL DEFAULT true,
     PRIMARY KEY (event_key, tenant)
 );
 
--- The requests that have no tenant. 0.1.0 knows only this table, and would misread the others.
-CREATE TABLE oncebox.undo (
-    event_key text COLLATE "C" PRIMARY KEY,
-    actor     text NOT NULL,
-    reason    text,
-    tenant    text COLLATE "C" NOT NULL DEFAULT ''
-) INHERITS (oncebox.undo_request);
+CREATE INDEX undo_request_open ON oncebox.undo_request (event_key, tenant) WHERE is_open;
 
 -- The tenants that have due effects of a kind in these states, and are not paused. Under a backlog,
 -- those are the tenants of its two ends, and of a walk that goes on from `after` for so many steps.
@@ -625,13 +651,15 @@ END $$;
 -- Budgets, notes and seals
 -- ================================================================================================
 
--- An effect's share of a budget. The row goes when the effect ends without having happened.
+-- An effect's share of a budget. When the effect ends without having happened, its amount moves to
+-- `returned`, and back again if it turns out to have happened after all.
 CREATE TABLE oncebox.spending (
     effect_id  bigint NOT NULL,
     budget     text NOT NULL,
     scope      text NOT NULL,
     amount     numeric NOT NULL CHECK (amount >= 0),
     at         timestamptz NOT NULL DEFAULT clock_timestamp(),
+    returned   numeric NOT NULL DEFAULT 0,
     PRIMARY KEY (effect_id, budget)
 );
 CREATE INDEX spending_by_budget ON oncebox.spending (budget, scope, at) INCLUDE (amount, effect_id);
@@ -759,11 +787,22 @@ CREATE TABLE oncebox.role_grant (
     role    name NOT NULL,
     kind    text,
     tenant  text,
-    settles boolean NOT NULL DEFAULT false
+    settles boolean NOT NULL DEFAULT false,
+    id      bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY
 );
 
 CREATE UNIQUE INDEX role_grant_once
     ON oncebox.role_grant (role, coalesce(kind, ''), coalesce(tenant, ''));
+
+-- Only a process that has the grant's credentials can work out a name, or unseal its tokens.
+CREATE TABLE oncebox.oauth_tokens (name text PRIMARY KEY, sealed text);
+
+-- Locks the row, and stores `sealed` unless that is null. It answers with what is stored then.
+CREATE FUNCTION oncebox.keep_oauth_tokens(name text, sealed text) RETURNS text
+LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+    INSERT INTO oncebox.oauth_tokens AS kept VALUES ($1, $2)
+    ON CONFLICT (name) DO UPDATE SET sealed = coalesce($2, kept.sealed) RETURNING kept.sealed
+$$;
 
 -- All that a role with a grant may call and read.
 CREATE FUNCTION oncebox.admit(grantee regrole) RETURNS void LANGUAGE plpgsql AS $$
@@ -778,7 +817,7 @@ BEGIN
              oncebox.try_note, oncebox.try_amend, oncebox.try_tenant, oncebox.is_open_refusal,
              oncebox.effect_at_rest, oncebox.effect_soon_at_rest, oncebox.gateway_for,
              oncebox.window_key, oncebox.may_use, oncebox.tenants_for, oncebox.schema_revision,
-             oncebox.settle, oncebox.try_settle
+             oncebox.settle, oncebox.try_settle, oncebox.keep_oauth_tokens, oncebox.is_granted_by_name
          TO %1$s', grantee);
 END $$;
 
@@ -822,6 +861,15 @@ BEGIN
         FROM oncebox.role_grant g
         WHERE (g.kind = tenants_for.kind) IS NOT FALSE
           AND pg_has_role(oncebox.caller(), to_regrole(quote_ident(g.role))::oid, 'USAGE'));
+END $$;
+
+CREATE FUNCTION oncebox.is_granted_by_name(kind text) RETURNS boolean
+LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    RETURN EXISTS (
+        SELECT FROM oncebox.role_grant g
+        WHERE g.kind = $1 AND pg_has_role(oncebox.caller(), to_regrole(quote_ident(g.role))::oid, 'USAGE')
+          AND NOT pg_has_role(oncebox.caller(), current_user, 'USAGE'));
 END $$;
 
 -- With a null kind, it says whether the caller may use any.
@@ -870,9 +918,12 @@ BEGIN
     IF has_function_privilege('pg_control_system()'::regprocedure, 'EXECUTE') THEN
         cluster := (pg_control_system()).system_identifier;
     END IF;
-    timeline := left(pg_walfile_name(pg_current_wal_insert_lsn()), 8);
+    -- Neon stays on PostgreSQL's first timeline through a restore, and has timelines of its own.
+    timeline := coalesce(nullif(current_setting('neon.timeline_id', true), ''),
+                         left(pg_walfile_name(pg_current_wal_insert_lsn()), 8));
     RETURN concat_ws(' ', cluster, timeline, tables);
-EXCEPTION WHEN insufficient_privilege OR feature_not_supported OR object_not_in_prerequisite_state THEN
+EXCEPTION WHEN insufficient_privilege OR feature_not_supported OR object_not_in_prerequisite_state
+    OR internal_error OR undefined_function OR raise_exception THEN
     RETURN concat_ws(' ', cluster, timeline, tables);
 END $$;
 
@@ -901,7 +952,8 @@ CREATE TABLE oncebox.witness (
     saw_upto  timestamptz,
     owes      boolean NOT NULL DEFAULT false,
     -- The last rewind of which it gave its account.
-    told_of   bigint
+    told_of   bigint,
+    is_retired boolean NOT NULL DEFAULT false
 ) WITH (fillfactor = 20);
 
 -- Whatever happened between `since` and `noticed_at` may be forgotten. Kinds hold until the verdict.
@@ -1080,6 +1132,8 @@ SELECT e.id,
            WHEN e.kind IN (SELECT name FROM oncebox.rewound_kind)
                THEN 'The database may have gone back in time, and forgotten that this was sent. '
                     'It is held until an operator has run `oncebox recover`.'
+           WHEN k.paused_by IS NOT NULL AND (e.tenant <> '' AND oncebox.tenants_for(k.name) IS NOT NULL)
+               THEN format('The kind %s is paused.', k.name)
            WHEN k.paused_by IS NOT NULL
                THEN format('The kind %s is paused by %s%s.', k.name, k.paused_by,
                            ': ' || rtrim(k.pause_reason, '.'))
@@ -1098,6 +1152,10 @@ SELECT e.id,
                    (SELECT min(id) FROM oncebox.effect
                     WHERE subject = e.subject AND finished_at IS NULL)), e.id)
                || ', which has the same subject.', 'Its turn has come.')
+           WHEN e.state <> 'waiting' AND EXISTS (
+               SELECT FROM oncebox.effect o WHERE o.line = e.line AND o.id < e.id AND o.finished_at IS NULL
+                 AND o.state IN ('ready', 'running'))
+               THEN 'Waiting for an earlier effect of its kind, which is sent first.'
            WHEN e.state <> 'waiting' AND (
                SELECT bool_and(k.name = ANY (hung)) FROM oncebox.dispatcher
                WHERE k.name = ANY (kinds) AND seen_at > clock_timestamp() - interval '30s')
@@ -1172,7 +1230,8 @@ SELECT k.name,
        k.may_correct,
        k.per_tenant,
        oncebox.tenants_for(k.name) AS tenants,
-       k.each_call
+       k.each_call,
+       k.is_follow_up AND NOT oncebox.is_granted_by_name(k.name) AS is_follow_up
 FROM oncebox.kind k
 JOIN oncebox.kind_version v ON (v.kind, v.version) = (k.name, k.version)
 WHERE NOT k.removed AND oncebox.may_use(k.name);
@@ -1238,8 +1297,13 @@ WHERE EXISTS (SELECT FROM oncebox.own_effect WHERE id = effect_id) WITH CHECK OP
 
 CREATE VIEW oncebox.own_effect_detail AS SELECT * FROM oncebox.effect_detail WHERE oncebox.is_own(tenant);
 
--- OFFSET 0 makes it read-only, since a kind is not any one tenant's to change.
-CREATE VIEW oncebox.own_kind AS SELECT * FROM oncebox.kind WHERE per_tenant OFFSET 0;
+-- OFFSET 0 makes it read-only, since a kind is not any one tenant's to change. Who paused it, and why,
+-- may concern other tenants.
+CREATE VIEW oncebox.own_kind AS
+SELECT name, version, one_per, may_differ, followed_on, has_subject, limits, breaker, removed,
+       CASE WHEN paused_by IS NOT NULL THEN 'an operator' END AS paused_by, NULL::text AS pause_reason,
+       several, may_correct, per_tenant, most_effects, each_call, has_dependants, ordered_by, is_follow_up
+FROM oncebox.kind WHERE per_tenant OFFSET 0;
 
 -- The hours together stand in for the tally's rows of all time.
 CREATE VIEW oncebox.own_tally AS
@@ -1265,6 +1329,15 @@ RETURN CASE
     WHEN length(value) > 255
         THEN format('The %s has %s characters; the limit is 255. Use a shorter one.',
                     what, length(value))
+END;
+
+-- An expression that found nothing would give every event the same key, and all but the first would be lost.
+CREATE FUNCTION oncebox.key_problem(what text, value text) RETURNS text LANGUAGE sql STABLE
+RETURN CASE
+    WHEN value ~ '^\s*(null|NULL|NaN|nan|<?nil>?|\[undefined\])\s*$|(^|[-_:/ ])(None|undefined|\[object Object\])\s*$|\{\{[^#]*$'
+        THEN format('The %s is %s, which looks like an expression that found nothing. Check that it reads the input event.',
+                    what, to_json(left(value, 80)))
+    ELSE oncebox.name_problem(what, value)
 END;
 
 CREATE FUNCTION oncebox.json_problem(what text, value jsonb, limit_kib integer) RETURNS text
@@ -1307,10 +1380,7 @@ BEGIN
             THEN 'run.on_doubt must be stop or review.' END
         WHEN jsonb_typeof(value) = 'array' THEN CASE WHEN value @? 'strict $[*] ? (@.type() != "string")'
             THEN format('run.%s must be a list of names.', field) END
-        WHEN value ->> 0 ~ '^(undefined|null|None|NaN|\[object Object\]|\[undefined\])$|\{\{' THEN format(
-            'run.%s is %s, which looks like an expression that found nothing. Check where it comes from.',
-            field, to_json(left(value ->> 0, 80)))
-        ELSE oncebox.name_problem('run ' || field, value ->> 0) END;
+        ELSE oncebox.key_problem('run ' || field, value ->> 0) END;
 END $$;
 
 CREATE FUNCTION oncebox.run_problem(run jsonb) RETURNS text LANGUAGE plpgsql STABLE AS $$
@@ -1335,8 +1405,10 @@ BEGIN
         ELSIF field.value <> 'null' AND NOT types -> field.key ? jsonb_typeof(field.value) THEN
             RETURN format('run.%s must be a JSON %s, not %s.',
                           field.key, types -> field.key ->> 0, jsonb_typeof(field.value));
-        ELSIF field.key IN ('id', 'conversation') AND field.value <> 'null' THEN
-            problem := coalesce(problem, oncebox.name_problem('run ' || field.key, field.value ->> 0));
+        ELSIF field.key = 'id' AND field.value <> 'null' THEN
+            problem := coalesce(problem, oncebox.name_problem('run id', field.value ->> 0));
+        ELSIF field.key = 'conversation' AND field.value <> 'null' THEN
+            problem := coalesce(problem, oncebox.key_problem('run conversation', field.value ->> 0));
         ELSIF field.key IN ('execution', 'agent', 'call_id', 'retry_id', 'resumed', 'kinds', 'bound', 'on_doubt') THEN
             problem := coalesce(problem, oncebox.call_problem(field.key, nullif(field.value, 'null'), run));
         END IF;
@@ -2337,10 +2409,25 @@ BEGIN
         WHERE e.id = ANY (ids) AND i.id = ANY (ids));
 END $$;
 
+-- A later write must not be overtaken by an earlier one. So an upsert's effects with equal bound values
+-- form a line, or else those of one event that a model made. Any other kind's form one in a conversation.
+CREATE FUNCTION oncebox.line_of(k oncebox.kind, tenant text, event_key text, payload jsonb, run jsonb)
+RETURNS bigint LANGUAGE plpgsql IMMUTABLE AS $$
+DECLARE
+    shared jsonb := nullif(run -> 'conversation', 'null');
+BEGIN
+    IF payload ?| k.ordered_by THEN
+        shared := (SELECT jsonb_object_agg(field, payload -> field) FROM unnest(k.ordered_by) field);
+    ELSIF shared IS NULL AND k.ordered_by IS NOT NULL AND run ->> 'execution' IS NOT NULL THEN
+        shared := jsonb_build_array(event_key);
+    END IF;
+    RETURN hashtextextended(k.name || ' ' || tenant || ' ' || shared::text, 0);
+END $$;
+
 -- Null if the key is taken. It waits for a transaction that is recording that key.
 CREATE FUNCTION oncebox.insert_effect(
     kind text, full_key text, event_key text, payload jsonb, run jsonb, run_at timestamptz, actor text,
-    tenant text, names jsonb
+    tenant text, names jsonb, line bigint
 ) RETURNS bigint LANGUAGE plpgsql AS $$
 #variable_conflict use_variable
 DECLARE
@@ -2353,8 +2440,8 @@ BEGIN
         ON CONFLICT ON CONSTRAINT intent_idempotency_key_kind_key DO NOTHING
         RETURNING i.id, greatest(run_at, clock_timestamp()) AS due
     ), queued AS (
-        INSERT INTO oncebox.effect (id, kind, due_at, waiting_since, bytes, tenant)
-        SELECT id, kind, due, due, octet_length(concat(payload, run)), tenant FROM intended
+        INSERT INTO oncebox.effect (id, kind, due_at, waiting_since, bytes, tenant, line)
+        SELECT id, kind, due, due, octet_length(concat(payload, run)), tenant, line FROM intended
     )
     INSERT INTO oncebox.history
         (effect_id, revision, attempt, event, state, actor, run_id, run_tenant, payload_digest)
@@ -2394,7 +2481,8 @@ BEGIN
         number := number + (key <> c.first_key)::integer;
     END LOOP;
     new_id := oncebox.insert_effect((c.k).name, key, c.event_key, c.payload, oncebox.lasting(c.run), c.run_at,
-                                    c.actor, c.tenant, c.names);
+                                    c.actor, c.tenant, c.names,
+                                    oncebox.line_of(c.k, c.tenant, c.event_key, c.payload, c.run));
     IF refusals <> '{}' AND new_id IS NOT NULL THEN
         WITH followed AS (
             UPDATE oncebox.effect SET followed_by = new_id, correctable = false WHERE id = ANY (refusals)
@@ -2435,6 +2523,7 @@ BEGIN
     SET state = 'proposed', revision = e.revision + 1, correctable = false, correction = NULL,
         approvals = NULL, subject = NULL, has_turn = false, masks = NULL, twins = NULL, doubt_cause = NULL,
         bytes = octet_length(concat(c.payload, kept_run)),
+        line = oncebox.line_of(c.k, c.tenant, c.event_key, c.payload, kept_run),
         waiting_since = greatest(run_at, clock_timestamp()), due_at = greatest(run_at, clock_timestamp()),
         reason = NULL, finished_at = NULL, state_since = clock_timestamp()
     WHERE e.id = first.id;
@@ -2792,13 +2881,19 @@ BEGIN
         RETURN oncebox.refusal('forbidden', format(
             'The role %1$I may not record %2$s. Run `oncebox grant %1$I --kind %2$s`.',
             oncebox.caller(), kind), kind);
+    ELSIF k.is_follow_up AND (run -> 'kinds' ? kind) IS NOT TRUE AND NOT oncebox.is_granted_by_name(kind)
+        AND NOT pg_has_role(oncebox.caller(), current_user, 'USAGE')
+    THEN
+        RETURN oncebox.refusal('forbidden', format(
+            'Oncebox itself records %2$s, after other effects. If %1$I may too, run `oncebox grant %1$I --kind %2$s`.',
+            oncebox.caller(), kind), kind);
     ELSIF whose.outcome IS NOT NULL THEN
         RETURN whose;
     ELSIF checked_version <> k.version THEN
         RETURN oncebox.refusal('stale', 'The kind has changed. Validate again.', kind);
     END IF;
     problem := coalesce(
-        oncebox.name_problem('key', key),
+        oncebox.key_problem('key', key),
         oncebox.json_problem('payload', payload, 256),
         CASE WHEN run IS NOT NULL THEN oncebox.run_problem(run) END,
         CASE WHEN run_at NOT BETWEEN '1970-01-01Z' AND '9999-01-01Z'
@@ -2852,9 +2947,9 @@ BEGIN
     SELECT * INTO k FROM oncebox.kind WHERE name = kind;
     actor := oncebox.actor(actor);
     IF (current_setting('transaction_isolation') = 'read committed'
-        AND NOT k.removed AND k.one_per = '{}' AND k.several IS NULL
+        AND NOT k.removed AND k.one_per = '{}' AND k.several IS NULL AND NOT k.is_follow_up
         AND NOT k.per_tenant AND tenant IS NULL AND (checked_version <> k.version) IS NOT TRUE
-        AND fault IS NULL AND run_at IS NULL AND key ~ '^[!-~]' AND length(key) < 256
+        AND fault IS NULL AND run_at IS NULL AND oncebox.key_problem('key', key) IS NULL
         AND (pg_has_role(oncebox.caller(), current_user, 'USAGE')
              AND (current_setting('oncebox.tenants', true) <> '') IS NOT TRUE
              OR oncebox.tenants_for(kind) IS NULL)
@@ -2889,7 +2984,10 @@ BEGIN
 
     -- A plain call whose key is free has nothing to be judged against.
     IF full_key IS NOT NULL AND run ->> 'execution' IS NULL THEN
-        new_id := oncebox.insert_effect(kind, full_key, key, payload, run, run_at, actor, coalesce(tenant, ''), NULL);
+        new_id := oncebox.insert_effect(
+            kind, full_key, key, payload, run, run_at, actor, coalesce(tenant, ''), NULL,
+            CASE WHEN run IS NOT NULL OR k.ordered_by IS NOT NULL
+                 THEN oncebox.line_of(k, coalesce(tenant, ''), key, payload, run) END);
         IF new_id IS NOT NULL THEN
             RETURN ROW(new_id, 'created', 'proposed', '{}', NULL, NULL, NULL, kind, full_key, false,
                        NULL, NULL, NULL, tenant, NULL, NULL)::oncebox.receipt;
@@ -3112,7 +3210,7 @@ BEGIN
     END IF;
     run := nullif(run, 'null');
     problem := coalesce(
-        oncebox.name_problem('key', key),
+        oncebox.key_problem('key', key),
         oncebox.name_problem('decision''s name', name),
         oncebox.batch_problem(effects, '{kind,payload,run_at,checked_version,fault,stopped}'),
         CASE WHEN run IS NOT NULL THEN oncebox.run_problem(run) END);
@@ -3159,8 +3257,14 @@ BEGIN
 
     effects := (
         SELECT coalesce(jsonb_agg(
-            item || jsonb_build_object('key', key, 'run', run, 'tenant', tenant) ORDER BY place), '[]')
-        FROM jsonb_array_elements(effects) WITH ORDINALITY AS listed (item, place));
+            item || CASE WHEN tenant IS NULL OR k.per_tenant IS NOT FALSE
+                THEN jsonb_build_object('key', key, 'run', run, 'tenant', tenant)
+                -- The kind has no tenants, so its names get the tenant's, to keep two tenants' apart.
+                ELSE jsonb_build_object('key', oncebox.tenants_key(tenant, key), 'run', run || jsonb_strip_nulls(
+                    jsonb_build_object('conversation', oncebox.tenants_key(tenant, run ->> 'conversation')))) END
+            ORDER BY place), '[]')
+        FROM jsonb_array_elements(effects) WITH ORDINALITY AS listed (item, place)
+        LEFT JOIN oncebox.kind k ON k.name = item ->> 'kind');
     answer.effects := oncebox.try_record_all(
         jsonb_path_query_array(effects, '$[*] ? (!exists(@.stopped))'), actor);
     IF (answer.effects[1]).outcome NOT IN ('created', 'duplicate', 'replaced') THEN
@@ -3285,6 +3389,7 @@ BEGIN
     SELECT * INTO k FROM oncebox.kind WHERE name = kind;
     k.one_per := '{}';
     k.several := NULL;
+    k.is_follow_up := false;
     answer := oncebox.input_refusal(k, kind, key, '{}', NULL, run_at, NULL, NULL, tenant);
     IF answer.outcome IS NOT NULL THEN
         RETURN answer;
@@ -3311,7 +3416,7 @@ BEGIN
         is_unsent := e.state IN ('proposed', 'waiting', 'awaiting_approval', 'ready', 'cancelled')
             AND e.doubt_since IS NULL AND e.progress IS NULL
             AND (verb = 'cancel' OR e.state <> 'cancelled')
-            AND oncebox.lost_claim_on(e.id) IS NULL;
+            AND oncebox.lost_claim_on(e.id) IS NULL AND (e.state = 'cancelled' OR NOT oncebox.is_rewound());
         outcome := CASE WHEN is_unsent AND outcome <> 'too_late' THEN 'changed' ELSE 'too_late' END;
         IF verb IS DISTINCT FROM 'cancel' THEN
             IF is_unsent AND run_at IS DISTINCT FROM (
@@ -3387,9 +3492,10 @@ BEGIN
     INSERT INTO oncebox.history (effect_id, revision, attempt, event, state, actor, reason, payload_digest)
     VALUES (e.id, e.revision + (sent IS NOT NULL)::integer, e.attempt, 'reported', r.outcome, r.actor, said,
             CASE WHEN sent IS NOT NULL THEN oncebox.digest(sent) END);
-    IF r.outcome = 'failed' THEN
-        DELETE FROM oncebox.spending WHERE effect_id = e.id;
-    END IF;
+    UPDATE oncebox.spending
+    SET amount = (amount + returned) * (r.outcome = 'done')::integer,
+        returned = (amount + returned) * (r.outcome = 'failed')::integer
+    WHERE effect_id = e.id;
     INSERT INTO oncebox.loose_end (effect_id, kind, state, attempt, task)
     SELECT e.id, e.kind, r.outcome, e.attempt, task
     FROM oncebox.kind k, unnest(ARRAY['wake', 'notify', 'undo']) task
@@ -3411,8 +3517,16 @@ DECLARE
     ends_it boolean := false;
     sent jsonb;
 BEGIN
-    IF r.outcome = ANY (h.heard) THEN
+    IF r.outcome = ANY (h.heard) AND (r.occurred_at > h.heard_at) IS NOT TRUE THEN
         RETURN answer;
+    ELSIF r.occurred_at < h.heard_at THEN
+        said := said || ' The provider has said otherwise since.';
+    ELSIF r.outcome = 'failed' AND e.state = 'done' AND meant = 'current'
+        AND r.occurred_at > coalesce(h.heard_at, e.finished_at)
+    THEN
+        said := said || ' It had been done, and was returned.';
+        ends_it := true;
+        answer.outcome := 'settled';
     ELSIF r.outcome = 'done' THEN
         ends_it := e.state NOT IN ('running', 'done');
         answer.outcome := CASE e.state WHEN 'done' THEN 'duplicate' ELSE 'settled' END;
@@ -3428,8 +3542,10 @@ BEGIN
             sent := (SELECT detail -> 'previous_payload' FROM oncebox.history
                      WHERE effect_id = e.id AND at > h.since AND detail ? 'previous_payload' ORDER BY id LIMIT 1);
         END IF;
-        -- Reports come in any order, so this may be a payout that was paid and then returned.
-        IF 'failed' = ANY (h.heard) OR e.state = 'failed' AND e.was_accepted THEN
+        -- Without the provider's own times, this may be a payout that was paid and then returned.
+        IF ('failed' = ANY (h.heard) OR e.state = 'failed' AND e.was_accepted)
+            AND (r.occurred_at > h.heard_at) IS NOT TRUE
+        THEN
             answer.reason := format(
                 'It says done after a failure, so effect %s counts as done. Check which came last.', e.id);
         END IF;
@@ -3449,8 +3565,9 @@ BEGIN
         said := said || ' That was about an earlier attempt.';
     END IF;
 
-    INSERT INTO oncebox.handle VALUES (e.id, h.generation, h.digest, h.since, h.heard || r.outcome)
-    ON CONFLICT (effect_id, generation, digest) DO UPDATE SET heard = excluded.heard;
+    INSERT INTO oncebox.handle VALUES (e.id, h.generation, h.digest, h.since,
+                                       array_remove(h.heard, r.outcome) || r.outcome, greatest(h.heard_at, r.occurred_at))
+    ON CONFLICT (effect_id, generation, digest) DO UPDATE SET heard = excluded.heard, heard_at = excluded.heard_at;
     IF ends_it THEN
         PERFORM oncebox.end_as_reported(e, r, said, sent);
     ELSE
@@ -3494,8 +3611,9 @@ BEGIN
         -- A reference tells two requests with one key apart, so what was heard goes by that.
         -- It is read under the lock, since a repeat of this report may have held that.
         h.digest := coalesce(oncebox.handle_of(r.kind, r.tenant, 'reference', r.reference), h.digest);
-        h.heard := ARRAY(SELECT unnest(heard) FROM oncebox.handle
-                         WHERE (effect_id, generation, digest) = (h.effect_id, h.generation, h.digest));
+        SELECT heard, heard_at INTO h.heard, h.heard_at FROM oncebox.handle
+        WHERE (effect_id, generation, digest) = (h.effect_id, h.generation, h.digest);
+        h.heard := coalesce(h.heard, '{}');
         answer := oncebox.hear_report(e, h, r);
         answer.id := e.id;
     END IF;
@@ -3520,9 +3638,25 @@ BEGIN
     RETURN answer;
 END $$;
 
+-- Whoever passes a report on may not know which values are secrets, so fields go by their names too.
+CREATE FUNCTION oncebox.without_credentials(value jsonb) RETURNS jsonb LANGUAGE plpgsql IMMUTABLE STRICT AS $$
+BEGIN
+    RETURN CASE jsonb_typeof(value)
+        WHEN 'object' THEN (
+            SELECT coalesce(jsonb_object_agg(name, CASE
+                WHEN jsonb_typeof(item) = 'string'
+                     AND name ~* '(token|secret|password|(api|private|secret)[-_]?key|^authorization|credentials?)$'
+                THEN '"[secret]"' ELSE oncebox.without_credentials(item) END), '{}')
+            FROM jsonb_each($1) AS fields (name, item))
+        WHEN 'array' THEN (
+            SELECT coalesce(jsonb_agg(oncebox.without_credentials(item) ORDER BY place), '[]')
+            FROM jsonb_array_elements($1) WITH ORDINALITY AS listed (item, place))
+        ELSE value END;
+END $$;
+
 CREATE FUNCTION oncebox.try_settle(
     kind text, reference text, outcome text, result jsonb, provider_key text, reason text, actor text,
-    tenant text
+    tenant text, occurred_at timestamptz
 ) RETURNS oncebox.receipt LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 #variable_conflict use_variable
 DECLARE
@@ -3558,8 +3692,9 @@ BEGIN
         RETURN oncebox.refusal('invalid', problem, kind);
     END IF;
     SELECT clock_timestamp(), kind, whose.tenant, nullif(btrim(reference), ''), nullif(btrim(provider_key), ''),
-           outcome, nullif(result, 'null'), nullif(reason, ''), oncebox.actor(actor)
-    INTO r.at, r.kind, r.tenant, r.reference, r.provider_key, r.outcome, r.result, r.reason, r.actor;
+           outcome, oncebox.without_credentials(nullif(result, 'null')), nullif(reason, ''), oncebox.actor(actor),
+           occurred_at
+    INTO r.at, r.kind, r.tenant, r.reference, r.provider_key, r.outcome, r.result, r.reason, r.actor, r.occurred_at;
     r.digest := oncebox.digest(jsonb_build_array(kind, r.tenant, r.reference, r.provider_key, outcome));
     RETURN oncebox.apply_report(r, true);
 END $$;
@@ -3567,11 +3702,11 @@ END $$;
 -- The answer is settled, duplicate, kept or flagged.
 CREATE FUNCTION oncebox.settle(
     kind text, reference text, outcome text, result jsonb DEFAULT NULL, provider_key text DEFAULT NULL,
-    reason text DEFAULT NULL, tenant text DEFAULT NULL
+    reason text DEFAULT NULL, tenant text DEFAULT NULL, occurred_at timestamptz DEFAULT NULL
 ) RETURNS text LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     answer constant oncebox.receipt :=
-        oncebox.try_settle(kind, reference, outcome, result, provider_key, reason, NULL, tenant);
+        oncebox.try_settle(kind, reference, outcome, result, provider_key, reason, NULL, tenant, occurred_at);
 BEGIN
     IF answer.outcome NOT IN ('settled', 'duplicate', 'kept', 'flagged') THEN
         PERFORM oncebox.raise_refusal(answer);

@@ -106,7 +106,9 @@ class Box(ExitStack):
         top |= {"connections": connections} if connections else {}
         top |= {"webhooks": webhooks} if webhooks else {}
         path.write_text(json.dumps(top | {"kinds": kinds}))
-        return self.outbox.database.run(publishing.apply, load_catalog(path), "test")
+        return self.outbox.database.run(
+            publishing.apply, load_catalog(path), "test", may_loosen=True
+        )
 
     def record(self, kind="charge", key="ORD-1", payload=None, **options):
         with self.engine.begin() as connection:

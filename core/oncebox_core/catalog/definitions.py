@@ -3,6 +3,7 @@
 from collections import defaultdict
 from typing import Any
 
+from oncebox_core.catalog.model.kind import LANGUAGE
 from oncebox_core.catalog.model.later import Webhook
 from oncebox_core.catalog.model.mcp import McpServer
 
@@ -20,6 +21,7 @@ def kind_definitions(kinds: Definitions, top: dict[str, Any]) -> Definitions:
     sharers: dict[str, list[str]] = defaultdict(list)
     for name, kind in kinds.items():
         kind |= {key: top[key] for key in ("namespace", "plain") if top.get(key)}
+        kind["language"] = LANGUAGE
         if name in awaited:
             kind["has_dependants"] = True
         for stored, keys in _OF_PREDECESSORS.items():

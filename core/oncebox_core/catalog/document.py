@@ -46,8 +46,7 @@ class Document:
 
     def describe(self, problem: Problem) -> str:
         where = ".".join(map(str, problem.place))
-        severity = "warning" if problem.warning else ""
-        parts = ["{}:{}".format(*self.position(problem.place)), severity, where]
+        parts = ["{}:{}".format(*self.position(problem.place)), where]
         return ": ".join([*filter(None, parts), problem.message])
 
     def plain(self, node: Any, place: Place) -> Any:

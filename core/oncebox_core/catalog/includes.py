@@ -80,12 +80,12 @@ def _merge(document: Document, declaration: Declaration, module: str) -> Iterato
                     f"{error.__name__} can also be raised after the write, which would then be made "
                     f"again. In `{key}`, list only a class that means just that."
                 )
-                yield Problem(("kinds", name), fault, warning=True)
+                yield Problem(("kinds", name), fault)
     if isinstance(kind.get("repeat"), dict) and not declaration.parameters.call:
         fault = (
             "The function never sees the key. Add `call: oncebox.Call`, and send call.provider_key."
         )
-        yield Problem(("kinds", name, "repeat"), fault, warning=True)
+        yield Problem(("kinds", name, "repeat"), fault)
 
 
 def _place_in_source(document: Document, declaration: Declaration, keys: set[str]) -> None:

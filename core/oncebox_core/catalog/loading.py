@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from oncebox._jsontext import dumps
+from oncebox._secrets import CREDENTIAL_NAME
 from oncebox.errors import CatalogError, suggest
 from oncebox_core.catalog.check.functions import function_problems
 from oncebox_core.catalog.check.gate import catalog_problems
@@ -20,7 +20,6 @@ from oncebox_core.catalog.definitions import kind_definitions, server_definition
 from oncebox_core.catalog.document import read_document
 from oncebox_core.catalog.includes import include_functions, python_document
 from oncebox_core.catalog.model.kind import Kind, Outline
-from oncebox_core.catalog.model.names import CREDENTIAL_NAME
 from oncebox_core.catalog.presets import with_preset
 from oncebox_core.catalog.problems import Misplaced, Problem, problems_of
 from oncebox_core.catalog.schemas import standard_schema
@@ -35,23 +34,17 @@ _REQUIRED = {
 
 @dataclass(frozen=True, slots=True)
 class Catalog:
-    """A catalog that passed its checks. `definitions` is what `apply` stores for each kind.
-
-    With `is_python`, it is a Python file alone, and so lacks whatever a YAML file adds to that.
-    """
+    """A catalog that passed its checks. `definitions` is what `apply` stores for each kind."""
 
     document: dict[str, Any]
     definitions: dict[str, dict[str, Any]]
-    warnings: list[str]
-    is_python: bool = False
     servers: dict[str, dict[str, Any]] = field(default_factory=dict)
 
 
 def load_catalog(path: Path | str) -> Catalog:
     """Raises `CatalogError` with a line for each problem."""
     path = Path(path)
-    is_python = path.suffix == ".py"
-    document = python_document(path) if is_python else read_document(path)
+    document = python_document(path) if path.suffix == ".py" else read_document(path)
     if document.content is None:
         raise CatalogError(f"{path} is empty. `oncebox init` writes a starter catalog.")
     if isinstance(document.content, dict):
@@ -68,12 +61,11 @@ def load_catalog(path: Path | str) -> Catalog:
     except ValidationError as error:
         problems += validation_problems(error)
     problems.sort(key=lambda problem: document.position(problem.place))
-    lines = [document.describe(problem) for problem in problems]
-    if not all(problem.warning for problem in problems):
-        raise CatalogError("\n".join(lines))
+    if problems:
+        raise CatalogError("\n".join(map(document.describe, problems)))
     kinds = {name: _filled_in(kind, content) for name, kind in content["kinds"].items()}
     servers = server_definitions(kinds, content)
-    return Catalog(content, kind_definitions(kinds, content), lines, is_python, servers)
+    return Catalog(content, kind_definitions(kinds, content), servers)
 
 
 def _problems(outline: Outline, content: dict[str, Any], folder: Path) -> Iterator[Problem]:
@@ -91,11 +83,11 @@ def _problems(outline: Outline, content: dict[str, Any], folder: Path) -> Iterat
     for name, server in outline.mcp_servers.items():
         yield from (problem.under("mcp_servers", name) for problem in server_problems(server))
     for place, name in enumerate(outline.plain):
-        if CREDENTIAL_NAME.search(name):
-            message = (
-                f"{name} looks like a secret, and would be stored wherever a provider echoes it."
+        if CREDENTIAL_NAME.search(name.replace("KEY", "")):  # A project's key is often no secret.
+            fault = (
+                f"{name} is a secret, and would be stored wherever a provider echoes it. Remove it."
             )
-            yield Problem(("plain", place), message, warning=True)
+            yield Problem(("plain", place), fault)
     for name, definition in outline.kinds.items():
         try:
             kind = kinds[name] = Kind.model_validate(_filled_in(definition, content))
@@ -124,8 +116,7 @@ def _filled_in(definition: Any, content: dict[str, Any]) -> Any:
     if not isinstance(definition, dict) or "schema" not in definition:
         return with_preset(definition)
     kind = with_preset(definition) | {"schema": standard_schema(definition["schema"])}
-    # A kind with no defaults is stored without this key, so that older dispatchers can read it.
-    if "fill_defaults" in content and '"default":' in dumps(kind["schema"]):
+    if "fill_defaults" in content:
         kind.setdefault("fill_defaults", content["fill_defaults"])
     return kind
 

@@ -3,15 +3,14 @@
 import importlib
 import importlib.util
 import inspect
-import os
 import sys
 import traceback
 from pathlib import Path
 
 from oncebox._functions.declarations import Declaration, declared
 from oncebox._functions.source import shown
+from oncebox._secrets import Scrubber
 from oncebox.errors import CatalogError, InvalidFunction
-from oncebox_core.catalog.model.names import SENSITIVE_NAME
 
 # For each module, what was declared while it was imported. That includes the modules that it imports.
 _brought_by: dict[str, list[Declaration]] = {}
@@ -91,7 +90,6 @@ _DO_NOTHING_AT_IMPORT = (
 
 
 def _scrubbed(error: BaseException) -> str:
-    text = str(error).partition("\n")[0].rstrip(".")
-    for name in filter(SENSITIVE_NAME.search, os.environ):
-        text = text.replace(os.environ[name], f"${{{name}}}") if len(os.environ[name]) > 5 else text
-    return text[:300]
+    secrets = Scrubber()
+    secrets.hide_environment()
+    return secrets.scrub(str(error).partition("\n")[0].rstrip("."))[:300]

@@ -29,7 +29,12 @@ def with_preset(definition: Any) -> Any:
     if isinstance(accepted := definition.get("accepted"), dict):
         merged["accepted"] = _presets()[name].get("accepted", {}) | accepted
     if isinstance(http := definition.get("http"), dict) and "http" in preset:
-        merged["http"] = preset["http"] | http
+        # The preset's body is for a request that has one, and for which the kind gives none of its own.
+        has_none = "json" in http or str(http.get("method")).upper() in ("GET", "DELETE")
+        usual = {
+            key: each for key, each in preset["http"].items() if not (has_none and key == "form")
+        }
+        merged["http"] = usual | http
         if isinstance(http.get("replies"), list):
             merged["http"]["replies"] = http["replies"] + preset["http"].get("replies", [])
     return merged

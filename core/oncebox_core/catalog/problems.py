@@ -10,10 +10,9 @@ Place = tuple[str | int, ...]
 class Problem:
     place: Place
     message: str
-    warning: bool = False
 
     def under(self, *outer: str | int) -> "Problem":
-        return Problem((*outer, *self.place), self.message, self.warning)
+        return Problem((*outer, *self.place), self.message)
 
 
 class Misplaced(ValueError):

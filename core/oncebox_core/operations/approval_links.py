@@ -4,11 +4,10 @@ import base64
 import hmac
 import re
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from oncebox._jsontext import encode
-from oncebox._postgres import reading
 from oncebox._postgres.transactions import Transaction
 from oncebox.errors import Forbidden, WrongState
 from oncebox.states import State
@@ -18,7 +17,7 @@ from oncebox_core.operations.rules import may_approve
 from oncebox_core.people import person
 from oncebox_core.store import catalogs
 from oncebox_core.store.audit import history
-from oncebox_core.store.effects import jobs
+from oncebox_core.store.effects import jobs, links
 from oncebox_core.store.effects.jobs import Job
 
 SECRET_VARIABLE, SHORTEST_SECRET = "ONCEBOX_LINK_SECRET", 32
@@ -64,16 +63,13 @@ class Terms:
 
 def genuine_terms(tx: Transaction, token: str, secret: str) -> Terms:
     """An altered link learns nothing, not even whether there is such an effect."""
-    if (parts := LINK_TOKEN.fullmatch(token)) and (
-        effect := reading.find_effect(tx, int(parts[1]))
-    ):
+    if parts := LINK_TOKEN.fullmatch(token):
         with suppress(ValueError):
             approver = base64.urlsafe_b64decode(parts[4] + "==").decode()
-            terms = Terms(
-                effect.id, effect.kind, effect.idempotency_key, int(parts[2]), parts[3], approver
-            )
-            if hmac.compare_digest(terms.token(secret), token):
-                return terms
+            for effect_id, kind, key in links.once_numbered(tx, int(parts[1])):
+                terms = Terms(int(parts[1]), kind, key, int(parts[2]), parts[3], approver)
+                if hmac.compare_digest(terms.token(secret), token):
+                    return replace(terms, id=effect_id)
     raise Forbidden(
         "This link is not one of ours, or a part of it was altered or cut off. Open it from the message again."
     )

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from oncebox._jsontext import encode
 from oncebox._postgres import reading
 from oncebox._postgres.transactions import Transaction
-from oncebox.errors import Forbidden
+from oncebox.errors import Forbidden, WrongState
 from oncebox.models import Effect
 from oncebox.states import State
 from oncebox_core.catalog.expressions.errors import ExpressionError
@@ -49,6 +49,11 @@ def approve(
     if not is_waiting or job.verdict is None:
         raise wrong_state(job, "Only an effect that awaits approval can be approved")
     order.require_as_seen(job)
+    if order.revision is None and _was_shown_otherwise(tx, job):
+        raise WrongState(
+            f"Effect {job.id} has changed since it was first sent to review. Look at it again, and give "
+            f"the revision that you saw, which is now {job.revision}: --revision, or `revision` in the API."
+        )
     if is_recorder(tx, job.id, order.actor):
         raise Forbidden(f"{order.actor} recorded effect {job.id}, so someone else must approve it.")
     _require_named(job, order)
@@ -72,6 +77,14 @@ def approve(
     )
     move(tx, [approved], order.actor)
     return reading.get_effect(tx, effect_id)
+
+
+def _was_shown_otherwise(tx: Transaction, job: Job) -> bool:
+    """An approval that names no revision may then be a repeat, or be meant for the earlier request."""
+    return any(
+        entry.state == State.AWAITING_APPROVAL and entry.revision < job.revision
+        for entry in history.read(tx, job.id)
+    )
 
 
 def _as_corrected(tx: Transaction, job: Job, correction: dict[str, Any]) -> dict[str, Any]:

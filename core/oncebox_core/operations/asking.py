@@ -8,12 +8,11 @@ from oncebox._limits import storable
 from oncebox._postgres.transactions import Transaction
 from oncebox.errors import InvalidInput
 from oncebox.states import State
-from oncebox_core.catalog.expressions.errors import ExpressionError
 from oncebox_core.catalog.model.gate import Asking
 from oncebox_core.catalog.model.kind import Kind
 from oncebox_core.operations.approval_links import Terms
 from oncebox_core.operations.approvals import has_approved, is_recorder
-from oncebox_core.operations.follow_ups import make_payload, record_for
+from oncebox_core.operations.follow_ups import record_or_hold
 from oncebox_core.people import bare_name, person
 from oncebox_core.store import catalogs
 from oncebox_core.store.audit import history
@@ -42,21 +41,14 @@ def _ask(tx: Transaction, job: Job, kind: Kind, asking: Asking, approver: str) -
     # Nobody can have put this in a payload, so only the catalog says where the link will stand.
     marker = f"https://link.invalid/{secrets.token_hex(16)}"
     whom = hashlib.sha256(approver.encode()).hexdigest()[:12]
+    suffix = f"ask-{links.lasting_name(job.kind, job.key)}.{job.revision}.{job.generation}.{whom}"
     try:
-        made = make_payload(
-            tx, asking.payload, job, kind, approver=bare_name(approver), link=marker
-        )
-        receipt = record_for(
-            tx,
-            job,
-            asking.kind,
-            f"ask-{job.id}.{job.revision}.{job.generation}.{whom}",
-            made,
-            ASKER,
+        receipt = record_or_hold(
+            tx, job, kind, asking, suffix, ASKER, approver=bare_name(approver), link=marker
         )
         if not receipt.created:
             raise InvalidInput(f"Its key is taken, by effect {receipt.id}.")
-    except (ExpressionError, InvalidInput) as error:  # It can still be approved in the console.
+    except InvalidInput as error:  # It can still be approved in the console.
         history.note(
             tx, job.id, "ask_failed", ASKER, storable(f"Could not ask {approver}: {error}")
         )

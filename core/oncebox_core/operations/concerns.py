@@ -1,4 +1,4 @@
-"""What sends an effect to review because of other effects: a doubt, a twin, or a corrected predecessor."""
+"""What sends an effect to review because of other effects: a doubt, a twin, a correction or a later write."""
 
 from dataclasses import dataclass
 
@@ -6,6 +6,7 @@ from oncebox._jsontext import brief, differing
 from oncebox._sentences import DOUBTS
 from oncebox.states import State
 from oncebox_core.catalog.model.gate import Similar
+from oncebox_core.catalog.model.kind import Kind
 from oncebox_core.store.effects.jobs import Job
 from oncebox_core.store.effects.ordering import Correction
 from oncebox_core.store.effects.twins import MOST_NAMED, Twin
@@ -19,7 +20,17 @@ class Concern:
     sentence: str
 
 
-def about_doubt(job: Job) -> list[Concern]:
+def of_its_own(job: Job, kind: Kind) -> list[Concern]:
+    """Those that an effect of any kind can have, also of one with no rules."""
+    if not (job.overtaken_by and kind.repeat == "upsert"):
+        return _about_doubt(job)
+    sentence = (
+        f"The later effect {job.overtaken_by} has overtaken it, and this may write over that."
+    )
+    return [*_about_doubt(job), Concern([f"overtaken by {job.overtaken_by}"], sentence)]
+
+
+def _about_doubt(job: Job) -> list[Concern]:
     """The rule for repeats found this call doubtful, so a person decides."""
     if not (job.twins and job.doubt_cause):
         return []

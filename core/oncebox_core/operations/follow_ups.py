@@ -1,9 +1,11 @@
 """What a change of state sets off, in the same transaction."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from oncebox._limits import checked_json, storable
+from oncebox._payload_schema import describe_faults
 from oncebox._postgres import recording
 from oncebox._postgres.recording import Entry, Refusal
 from oncebox._postgres.transactions import Transaction
@@ -13,6 +15,7 @@ from oncebox.states import ENDED, State
 from oncebox_core.catalog.expressions.errors import ExpressionError, MaskedValue
 from oncebox_core.catalog.expressions.scope import Scope
 from oncebox_core.catalog.expressions.templates import render
+from oncebox_core.catalog.model.gate import Asking, Notification
 from oncebox_core.catalog.model.kind import Kind
 from oncebox_core.operations import rewinding, waits
 from oncebox_core.operations.masks import stored_masks
@@ -21,16 +24,24 @@ from oncebox_core.public_url import public_url
 from oncebox_core.store import catalogs, kinds
 from oncebox_core.store.audit.history import note
 from oncebox_core.store.effects import holds, links, loose_ends, ordering
-from oncebox_core.store.effects.jobs import Job, is_open_refusal, read_by_ids
+from oncebox_core.store.effects.jobs import Job, is_open_refusal, read_by_ids, read_job
 
 NOTIFIER = "oncebox:notify"
 _RAREST_LOOK_SECONDS = 15
 _INHERITED = ("id", "traceparent", "conversation")
 
 
+@dataclass(frozen=True, slots=True)
+class Made:
+    """A follow-up's payload. With masks in it, it is recorded all the same, and the gate holds it."""
+
+    payload: Any
+    masks: frozenset[str] = frozenset()
+
+
 def follow_up(tx: Transaction, effect_ids: list[int]) -> None:
     jobs = read_by_ids(tx, effect_ids)
-    wake_those_behind(tx, [job for job in jobs if job.state in ENDED])
+    wake_those_behind(tx, jobs)
     for name in {job.kind for job in jobs}:
         alike = [job for job in jobs if job.kind == name]
         try:
@@ -41,15 +52,16 @@ def follow_up(tx: Transaction, effect_ids: list[int]) -> None:
     loose_ends.add(tx, "undo", [job for job in jobs if job.is_being_undone])
 
 
-def wake_those_behind(tx: Transaction, ended: list[Job]) -> None:
-    if not ended:
-        return
-    rows = kinds.read(tx, {job.kind for job in ended})
+def wake_those_behind(tx: Transaction, moved: list[Job]) -> None:
+    ended = [job for job in moved if job.state in ENDED]
+    rows = kinds.read(tx, {job.kind for job in ended}) if ended else {}
     tokens = {token for job in ended for token in waits.released_by(job, rows[job.kind])}
-    is_done = holds.release(tx, tokens)
+    tokens |= {waits.ending_of(job.id) for job in moved if job.state == State.AWAITING_APPROVAL}
+    is_done = not tokens or holds.release(tx, tokens)
     is_done &= ordering.wake_heads(tx, {job.subject for job in ended if job.subject})
+    is_done &= ordering.wake_lines(tx, {job.line for job in moved if job.line})
     if not is_done:
-        loose_ends.add(tx, "wake", ended)
+        loose_ends.add(tx, "wake", moved)
 
 
 def notify(tx: Transaction, name: str, jobs: list[Job]) -> None:
@@ -59,6 +71,8 @@ def notify(tx: Transaction, name: str, jobs: list[Job]) -> None:
         if not any(job.state in each.states for each in kind.notify):
             continue
         if job.state == State.FAILED and job.followed_by:
+            continue
+        if job.is_being_undone and job.state in (State.DONE, State.ACCEPTED):
             continue
         if job.state == State.FAILED and is_open_refusal(tx, job.id):
             # Time or a later event ends the chance to correct it, and nothing announces either.
@@ -89,34 +103,84 @@ def _notify(tx: Transaction, job: Job, kind: Kind) -> None:
     for place, notification in enumerate(kind.notify):
         if job.state not in notification.states:
             continue
-        try:
-            if notification.payload is None:
-                made = _default(tx, job)
-            else:
-                made = make_payload(tx, notification.payload, job, kind)
-            suffix = f"{job.state}-{_occasion(job)}.{place}"
-            receipt = record_for(tx, job, notification.kind, suffix, made, NOTIFIER)
-            if receipt.created and job.state in ENDED:
-                rewinding.doubt_follow_up(tx, receipt, job, is_reversal=False)
-        except (ExpressionError, InvalidInput) as error:  # The change of state must stand.
+        suffix = f"{job.state}-{_occasion(job)}.{place}"
+        try:  # The change of state must stand, whatever becomes of its notification.
+            receipt = record_or_hold(tx, job, kind, notification, suffix, NOTIFIER)
+        except InvalidInput as error:
             reason = storable(f"Could not record {notification.kind}: {error}")
             note(tx, job.id, "notify_failed", NOTIFIER, reason)
+            continue
+        if receipt.created and job.state in ENDED:
+            rewinding.doubt_follow_up(tx, receipt, job, is_reversal=False)
+
+
+def record_or_hold(
+    tx: Transaction,
+    job: Job,
+    kind: Kind,
+    section: Notification | Asking,
+    suffix: str,
+    actor: str,
+    **more: str,
+) -> Receipt:
+    """If its payload cannot be made, it is recorded without one, and held until the catalog is mended."""
+    with suppress(ExpressionError, InvalidInput):
+        return record_for(
+            tx, job, section.kind, suffix, _made_to_fit(tx, job, kind, section, more), actor
+        )
+    empty = dict.fromkeys(catalogs.newest_kind(tx, section.kind).one_per, "unmade")
+    receipt = record_for(tx, job, section.kind, suffix, Made(empty), actor)
+    if receipt.created:
+        place = _sections(kind, job.state, section.kind, more).index(section)
+        links.mark_unmade(
+            tx, receipt.id, {"id": job.id, "state": job.state, "place": place, "more": more}
+        )
+    return receipt
+
+
+def make_again(tx: Transaction, held: Job) -> Made | None:
+    """Returns None if the news is out of date, or the catalog no longer asks for it."""
+    origin = held.unmade or {}
+    job = read_job(tx, origin["id"])
+    kind = catalogs.newest_kind(tx, job.kind)
+    sections = _sections(kind, job.state, held.kind, origin["more"])[origin["place"] :]
+    if job.state != origin["state"] or not sections:
+        return None
+    return _made_to_fit(tx, job, kind, sections[0], origin["more"])
+
+
+def _sections(
+    kind: Kind, state: str, target: str, more: dict[str, str]
+) -> list[Notification | Asking]:
+    sections = (
+        kind.askings.values() if "link" in more else (n for n in kind.notify if state in n.states)
+    )
+    return [each for each in sections if each.kind == target]
+
+
+def _made_to_fit(
+    tx: Transaction, job: Job, kind: Kind, section: Notification | Asking, more: dict[str, str]
+) -> Made:
+    if section.payload is None:
+        made = _default(tx, job)
+    else:
+        made = make_payload(tx, section.payload, job, kind, **more)
+    payload = checked_json("payload", made.payload)
+    if not made.masks and (
+        faults := catalogs.newest_kind(tx, section.kind).payload.faults(payload)
+    ):
+        raise InvalidInput(describe_faults(section.kind, faults))
+    return made
 
 
 def _occasion(job: Job) -> str:
-    """An ending keeps its name through a failover. A call for a person links to the id, so it is made anew."""
-    if job.state not in ENDED:
-        return f"{job.id}.{job.revision}.{job.generation}.{job.attempt}"
+    """It keeps its name through a failover, which may give the effect another id."""
     name = links.lasting_name(job.kind, job.key)
-    return name if job.state == State.DONE else f"{name}.{job.revision}.{job.generation}"
-
-
-@dataclass(frozen=True, slots=True)
-class Made:
-    """A follow-up's payload. With masks in it, it is recorded all the same, and the gate holds it."""
-
-    payload: Any
-    masks: frozenset[str] = frozenset()
+    if job.state == State.DONE:
+        return name
+    return f"{name}.{job.revision}.{job.generation}" + (
+        "" if job.state in ENDED else f".{job.attempt}"
+    )
 
 
 def make_payload(tx: Transaction, template: Any, job: Job, kind: Kind, **more: str) -> Made:

@@ -10,7 +10,7 @@ from oncebox._tenants import checked_tenant
 from oncebox.errors import NotFound
 from oncebox.states import CANCELLABLE, ENDED, State
 from oncebox_core.operations import bulk, credentials, interventions, pausing, retention
-from oncebox_core.operations.orders import Order
+from oncebox_core.operations.orders import Order, require_recovered
 from oncebox_core.store.access import confinement, grants, tokens
 from oncebox_core.store.effects import erasure, provider_reports, search, stopped_calls
 from oncebox_core.store.effects.search import Filter
@@ -44,6 +44,7 @@ def offboard(whole: Database, tenant: str, order: Order, *, dry_run: bool = Fals
         raise NotFound(
             f"No effect has the tenant {tenant}. `oncebox tenants` lists them, and case counts."
         )
+    whole.run(require_recovered)
     database = confinement.confine(whole, [tenant])
     order = replace(order, reason=order.reason or "the tenant is offboarded")
     live = [each for each in whole.run(tokens.list_all) if each.status == "active"]

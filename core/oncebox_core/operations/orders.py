@@ -8,6 +8,7 @@ from oncebox._postgres.transactions import Transaction
 from oncebox.errors import WrongState
 from oncebox_core.store.effects.jobs import Job, lock_row, read_job
 from oncebox_core.store.guards import guard_order
+from oncebox_core.store.rewinds import gaps
 
 MAX_REASON_CHARACTERS = 2000
 
@@ -39,8 +40,17 @@ class Order:
         return f"{what} by {self.actor}{through}{why}."
 
 
+def require_recovered(tx: Transaction) -> None:
+    if gaps.is_rewound(tx):
+        raise WrongState(
+            "The database may have gone back in time, and may have forgotten that this was sent or decided. "
+            "Nothing can be decided until an operator has run `oncebox recover`."
+        )
+
+
 def lock(tx: Transaction, effect_id: int, order: Order) -> Job:
     guard_order(tx)
+    require_recovered(tx)
     if not 0 < effect_id <= MAX_ID or not lock_row(tx, effect_id):
         raise reading.no_such_effect(effect_id)
     # Read after locking, so that the payload is the one that goes with the locked revision.

@@ -16,6 +16,8 @@ from oncebox_core.store.effects.throttles import BreakerChange
 # Calls reach a provider less evenly than they leave, so burst and refill together stay under 100%.
 _REFILL_SHARE, _BURST_SHARE = 0.95, 0.03
 _RECHECK_CONCURRENCY_SECONDS = 0.02
+# A function that raises this often in a row is taken to be broken, and not to have met bad payloads.
+_MOST_BUGS_IN_A_ROW = 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -135,7 +137,9 @@ class Outcomes:
     def may_be_news(self) -> bool:
         """One that opens at its first failure has no count to reset, so most outcomes are no news to it."""
         has_count = self.breaker.after != 1 or self.breaker.name is not None
-        return has_count or any(each.is_outage or each.may_be_probe for each in self.settled)
+        return has_count or any(
+            each.is_outage or each.is_a_bug or each.may_be_probe for each in self.settled
+        )
 
 
 def tell_breakers(
@@ -147,7 +151,7 @@ def tell_breakers(
     return [
         (outcomes, change)
         for name, outcomes in sorted(by_name.items())
-        if name in troubled or any(each.is_outage for each in outcomes.settled)
+        if name in troubled or any(each.is_outage or each.is_a_bug for each in outcomes.settled)
         if (change := _count_outcomes(tx, name, outcomes))
     ]
 
@@ -160,11 +164,11 @@ def _count_outcomes(tx: Transaction, name: str, outcomes: Outcomes) -> BreakerCh
     for each in outcomes.settled:
         # Only the probe can close it: a slow answer from before the outage says nothing about now.
         if is_open and each.lease_id == state.probe_lease:
-            is_open = each.is_outage or each.event == "not_sent"
+            is_open = each.is_outage or each.is_a_bug or each.event == "not_sent"
             failures, change = 0, "opened" if is_open else "closed"
         elif not is_open and each.event != "not_sent":
-            failures = failures + 1 if each.is_outage else 0
-            if failures >= (breaker.after or 1):
+            failures = failures + 1 if each.is_outage or each.is_a_bug else 0
+            if failures >= max(breaker.after or 1, _MOST_BUGS_IN_A_ROW if each.is_a_bug else 1):
                 is_open, change = True, "opened"
     pause = min(breaker.max_pause, breaker.pause * 2.0 ** min(state.openings, 30))
     throttles.write_breaker(tx, name, failures, change, pause)

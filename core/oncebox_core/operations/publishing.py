@@ -1,25 +1,22 @@
 """Publish a catalog as a new version."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from oncebox._jsontext import differing, dumps, loads
 from oncebox._postgres.transactions import Transaction
 from oncebox.errors import CatalogError
-from oncebox_core.catalog import levels
 from oncebox_core.catalog.definitions import webhook_definitions
 from oncebox_core.catalog.loading import Catalog
 from oncebox_core.catalog.model.gate import Similar
 from oncebox_core.store import catalogs, mcp_servers
 from oncebox_core.store.catalogs import Published
-from oncebox_core.store.effects import provider_reports, terms, twins
-from oncebox_core.store.stats import dispatchers
-from oncebox_core.store.stats.dispatchers import Presence
+from oncebox_core.store.effects import holds, provider_reports, terms, twins
 
 # Without one of these, an effect would go out that was stopped before, or under another key.
 _GUARDS = """facts checks policy budgets similar after subject notify limits lookup undo expires_after
-    accepted keep_for namespace per_tenant connection""".split()  # noqa: SIM905
+    accepted keep_for per_tenant connection bound""".split()  # noqa: SIM905
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,7 +25,6 @@ class Applied:
     added: list[str] = field(default_factory=list)
     changed: list[str] = field(default_factory=list)
     removed: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
     servers: list[str] = field(default_factory=list)  # These MCP servers are new, changed or gone.
     webhooks: list[str] = field(default_factory=list)  # So are these webhooks.
 
@@ -40,10 +36,16 @@ class Applied:
 def apply(tx: Transaction, catalog: Catalog, actor: str, *, may_loosen: bool = False) -> Applied:
     """Store the catalog as a new version, unless it says what the newest says."""
     newest, stored = catalogs.lock_newest(tx), catalogs.published(tx)
-    if catalog.is_python and not may_loosen:
-        _require_gates_kept(stored, catalog.definitions)
-    live = {name: kind.definition for name, kind in stored.items() if not kind.removed}
     wanted = catalog.definitions
+    if "namespace" not in catalog.document and (own := catalogs.own_namespace(tx)):
+        wanted = {name: kind | {"namespace": own} for name, kind in wanted.items()}
+    if not may_loosen and (lost := list(_losses(tx, stored, wanted))):
+        more = f", and {len(lost) - 10} more" if lost[10:] else ""
+        raise CatalogError(
+            f"Nothing was applied, since this file would lose {'; '.join(lost[:10])}{more}. "
+            "If a YAML catalog has that, apply it instead. If the loss is meant, add --replace."
+        )
+    live = {name: kind.definition for name, kind in stored.items() if not kind.removed}
     servers = mcp_servers.read_all(tx)
     applied = Applied(
         newest + 1,
@@ -69,8 +71,9 @@ def apply(tx: Transaction, catalog: Catalog, actor: str, *, may_loosen: bool = F
     terms.choose_fields(tx)
     mcp_servers.replace_all(tx, catalog.servers)
     catalogs.mark_removed(tx, applied.removed)
-    stored_now = {name: wanted[name] for name in applied.added + applied.changed}
-    return replace(applied, warnings=list(_unreadable(dispatchers.live(tx), stored_now)))
+    catalogs.mark_follow_ups(tx)
+    holds.hasten_unmade(tx)
+    return applied
 
 
 def _take_in_older_effects(
@@ -92,29 +95,27 @@ def _require_keys_kept(tx: Transaction, stored: Published, wanted: dict[str, Any
             )
 
 
-def _require_gates_kept(stored: dict[str, Published], wanted: dict[str, dict[str, Any]]) -> None:
-    """A Python file cannot know of the policy that a YAML file has added to its functions."""
-    lost = [
-        f"{name}.{key}"
-        for name, kind in stored.items()
-        if name in wanted or not kind.removed
-        for key, value in loads(kind.definition).items()
-        if key in _GUARDS and value is not None and wanted.get(name, {}).get(key) is None
+def _losses(
+    tx: Transaction, stored: dict[str, Published], wanted: dict[str, dict[str, Any]]
+) -> Iterator[str]:
+    for name, kind in stored.items():
+        was, now = loads(kind.definition), wanted.get(name)
+        if now is None:
+            if not kind.removed and catalogs.has_effects(tx, name):
+                yield f"the kind {name}, whose events a kind of another name would carry out again"
+            continue
+        for key in _GUARDS:
+            before, after = was.get(key), now.get(key)
+            if after is None and before is not None and (before or key == "policy"):
+                yield f"{name}.{key}"
+            elif isinstance(before, list) and len(_stopping(after or [])) < len(_stopping(before)):
+                yield f"a part of {name}.{key}"
+        if was.get("namespace", "") != now.get("namespace", "") and catalogs.has_effects(tx, name):
+            yield f"the namespace {was.get('namespace', '')!r} of {name}, and with it its provider keys"
+
+
+def _stopping(entries: list[Any]) -> list[Any]:
+    """Without a rule that allows, fewer effects go out."""
+    return [
+        each for each in entries if not (isinstance(each, dict) and each.get("then") == "allow")
     ]
-    if lost:
-        raise CatalogError(
-            f"This file lacks {', '.join(lost[:10])}, which the applied catalog has. Apply the YAML "
-            "catalog that includes it, or add --replace to remove what it lacks."
-        )
-
-
-def _unreadable(live: list[Presence], definitions: dict[str, dict[str, Any]]) -> Iterator[str]:
-    older = [each for each in live if each.catalog_level < levels.LEVEL]
-    for name, definition in definitions.items():
-        for dispatcher in older:
-            if keys := levels.keys_beyond(dispatcher.catalog_level, definition):
-                yield (
-                    f"The live dispatcher {dispatcher.name} is too old for {', '.join(keys)}, so it "
-                    f"leaves {name} to newer ones. Upgrade it."
-                )
-                break

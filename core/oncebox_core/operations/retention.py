@@ -3,13 +3,14 @@
 from dataclasses import dataclass
 from datetime import datetime
 
+from oncebox._limits import checked_name
 from oncebox._postgres.transactions import Transaction
-from oncebox.errors import NotFound
+from oncebox.errors import InvalidInput, NotFound
 from oncebox.states import State
 from oncebox_core.durations import format_duration
 from oncebox_core.operations.moving import move
 from oncebox_core.operations.orders import Order
-from oncebox_core.store.effects import erasure, queue, stopped_calls
+from oncebox_core.store.effects import erasure, provider_reports, queue, stopped_calls
 from oncebox_core.store.effects.events import KEY_ADVICE, Event
 from oncebox_core.store.effects.jobs import Job, is_full
 from oncebox_core.store.effects.moves import Move
@@ -53,12 +54,24 @@ class Erased:
 
 
 def erase(tx: Transaction, key: str, order: Order) -> Erased:
-    """`key` is an effect's or an event's. Notifications and reversals go too, as they quote it."""
+    """`key` is an effect's or an event's. Notifications and reversals go too, as they quote it.
+
+    So do the kept reports that have it as their reference or provider key.
+    """
     guard_order(tx)
     ids = erasure.lock_under_key(tx, event := Event.named(tx, key))
     had_stops = stopped_calls.erase_of_event(tx, event, ids)
-    if not (erasure.erase_decisions(tx, event) or ids or had_stops):
+    had_reports = provider_reports.drop_naming(tx, event.tenant, key)
+    if not (erasure.erase_decisions(tx, event) or ids or had_stops or had_reports):
         raise NotFound(f"No effect has the key {key}. {KEY_ADVICE}")
     erasure.erase(tx, erasure.lock_no_longer_needed(tx, ids), order.actor, order.says("Erased"))
     erased = erasure.already_erased(tx, ids)
     return Erased(erased, sorted({*ids} - {*erased}))
+
+
+def erase_reports(tx: Transaction, text: str) -> int:
+    """Reports that settled nothing belong to no effect, so they are found by any text in them."""
+    guard_order(tx)
+    if not checked_name("text", text).strip():
+        raise InvalidInput("Give a text that the reports hold, such as a name.")
+    return provider_reports.drop_holding(tx, text)

@@ -56,6 +56,35 @@ class Echo:
     is_holding: bool
 
 
+@dataclass(frozen=True, slots=True)
+class LastWord:
+    """What a dispatcher that has gone left in its file. With `has_stopped`, it committed nothing later."""
+
+    last: LastCommits
+    at: datetime
+    has_stopped: bool
+
+
+def take_over(tx: Transaction, words: list[LastWord], lease_seconds: float) -> None:
+    """A new dispatcher speaks for those that have gone, but cannot say what they sent."""
+    guard_transaction(tx, lease_seconds)
+    notice(tx, lease_seconds)
+    for word in words:
+        gap = gaps.latest(tx)
+        if (gap and gap.verdict and gap.noticed_at > word.at) or witnesses.is_pruned(tx, word.at):
+            continue
+        gap, standing = gaps.open_gap(tx), witnesses.standing(tx, word.last)
+        if standing.is_forgotten:
+            witnesses.mark_told(
+                tx, gap or begin(tx, _FORGOTTEN, word.at, lease_seconds), word.last.name
+            )
+            gaps.learn(tx, is_loss_seen=True, is_partial=True)
+        elif gap and word.has_stopped:
+            gaps.learn(
+                tx, is_witnessed=(gap.since - word.at).total_seconds() <= witnesses.LIVE_SECONDS
+            )
+
+
 def beat(tx: Transaction, pulse: Pulse) -> Echo:
     guard_transaction(tx, pulse.lease_seconds)
     standing, is_holding = witnesses.standing(tx, pulse.last), False
@@ -174,12 +203,7 @@ def harmless_kinds(tx: Transaction) -> dict[str, StoredKind]:
     known = readable_kinds(tx)
     if len(known) < len(kinds.read(tx)):  # One that cannot be read may set off any other.
         return {}
-    set_off = {
-        name
-        for kind in known.values()
-        for place, name in kind.linked_kinds.items()
-        if place[0] != "after"
-    }
+    set_off = {name for kind in known.values() for name in kind.follow_up_kinds}
     return {
         name: kind for name, kind in known.items() if kind.replays_alike and name not in set_off
     }

@@ -5,12 +5,13 @@ from collections.abc import Callable
 from typing import Any
 
 from oncebox._jsontext import encode, loads_exact
+from oncebox._secrets import label_of
 from oncebox_core.catalog.expressions.errors import ExpressionError
 from oncebox_core.catalog.expressions.scope import Scope
 from oncebox_core.catalog.expressions.templates import Template
 from oncebox_core.catalog.model.kind import Kind
 from oncebox_core.catalog.model.walking import walk
-from oncebox_core.operations.masks import label_of, masks_in
+from oncebox_core.operations.masks import masks_in
 from oncebox_core.store.effects.jobs import Job
 
 
@@ -44,9 +45,10 @@ def make_scope(
         "tenant": "",
         "connection": _stand_in(kind),
         "generation": 0,
-        "payload": kind.payload.shape.with_defaults(payload) if kind.fill_defaults else payload,
+        "payload": kind.filled_in(payload),
         "run": {"recommendations": [], "tools_used": [], **(run or {})},
         "facts": {},
+        "in_doubles": kind.is_first_language,
         "results": {},
     }
     return Scope(values | more, kind.payload.shape, reveal)
@@ -72,10 +74,15 @@ def job_scope(job: Job, kind: Kind, reveal: Callable[[str], str] = unexpanded) -
     return scope.masked(masks_in(job.facts, kind) | {*(job.verdict or {}).get("masks", ())})
 
 
+def without_secrets(kind: Kind, scope: Scope) -> Scope:
+    """The same scope, with stand-ins for all that differs between two attempts at one request."""
+    same = {"generation": 0, "provider_key": "", "connection": _stand_in(kind)}
+    return Scope(scope.values | same, scope.shape, unexpanded)
+
+
 def request_digest(kind: Kind, scope: Scope) -> str:
     """Changes when the request would, apart from its secrets, its connection and its provider key."""
-    same = {"generation": 0, "provider_key": "", "connection": _stand_in(kind)}
-    fixed = Scope(scope.values | same, scope.shape, unexpanded)
+    fixed = without_secrets(kind, scope)
 
     def rendered(template: Template) -> Any:
         try:

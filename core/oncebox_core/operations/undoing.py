@@ -9,14 +9,15 @@ from oncebox.states import CANCELLABLE, State
 from oncebox_core.catalog.expressions.errors import ExpressionError
 from oncebox_core.operations import interventions, rewinding
 from oncebox_core.operations.follow_ups import NOTIFIER, make_payload, record_for
-from oncebox_core.operations.orders import Order
+from oncebox_core.operations.orders import Order, require_recovered
 from oncebox_core.store import catalogs
-from oncebox_core.store.audit.history import note, withdrawn_by
+from oncebox_core.store.audit.history import actors, note, withdrawn_by
 from oncebox_core.store.effects import links, stopped_calls, undo_requests
 from oncebox_core.store.effects.events import KEY_ADVICE, Event
 from oncebox_core.store.effects.jobs import Job, read_job
 from oncebox_core.store.effects.undo_requests import Member
 from oncebox_core.store.guards import guard_order
+from oncebox_core.store.rewinds import gaps
 
 _UNDECIDED = (State.RUNNING, State.ACCEPTED, State.IN_DOUBT)
 
@@ -40,14 +41,24 @@ def undo(tx: Transaction, event_key: str, order: Order) -> Undone:
     if not kinds_of(tx, event_key):
         raise NotFound(f"No effect has the event key {event_key}. {KEY_ADVICE}")
     guard_order(tx)
-    undo_requests.add(tx, event := Event.named(tx, event_key), order.actor, order.reason)
+    require_recovered(tx)
+    event = Event.named(tx, event_key)
+    is_new = undo_requests.lock(tx, event) is None
+    undo_requests.add(tx, event, order.actor, order.reason)
+    undo_requests.lock_event(tx, event)
+    # What is recorded from here on tells of the undo itself, and is wanted.
+    for notification in undo_requests.pending_notifications(tx, event, NOTIFIER) if is_new else ():
+        undo_requests.add(tx, notification, order.actor, order.reason)
+        _advance(tx, notification, order)
     return _advance(tx, event, order)
 
 
 def resume(tx: Transaction, event: Event) -> None:
     """Carry on with an undo that had to wait, once any other process that is at it has finished."""
     guard_order(tx)
-    if request := undo_requests.lock(tx, event):
+    if (request := undo_requests.lock(tx, event)) and gaps.is_rewound(tx):
+        undo_requests.set_open(tx, event, is_open=True)
+    elif request:
         _advance(tx, event, Order(request.actor, request.reason))
 
 
@@ -55,14 +66,13 @@ def _advance(tx: Transaction, event: Event, order: Order) -> Undone:
     stopped_calls.withdraw(tx, event)
     for member in undo_requests.lock_event(tx, event):
         _withdraw(tx, member, order)
-    for notification in undo_requests.lock_failed_followers(tx, event, NOTIFIER):
-        _withdraw(tx, notification, order)
     undo_requests.forbid_corrections(tx, event)
     members = undo_requests.lock_event(tx, event)
     undone = Undone(
         cancelled=[each.id for each in members if each.state == State.CANCELLED],
         waiting_on=[each.id for each in members if each.state in _UNDECIDED],
     )
+    undo_requests.set_open(tx, event, is_open=bool(undone.waiting_on))
     if undone.waiting_on:
         return undone
     done = [each for each in members if each.state == State.DONE]
@@ -73,8 +83,8 @@ def _advance(tx: Transaction, event: Event, order: Order) -> Undone:
             previous = undone.reversals[job.id] = _reverse(tx, job, order, previous)
         except (ExpressionError, InvalidInput) as error:
             undone.irreversible[job.id] = why = storable(str(error))
-            note(tx, job.id, "undo_failed", order.actor, f"Could not be undone. {why}")
-    undo_requests.remove(tx, event)
+            if not actors(tx, job.id, "undo_failed"):
+                note(tx, job.id, "undo_failed", order.actor, f"Could not be undone. {why}")
     return undone
 
 

@@ -69,14 +69,33 @@ def mark_removed(tx: Transaction, kinds: list[str]) -> None:
     tx.values(sql, kinds=kinds)
 
 
+def mark_follow_ups(tx: Transaction) -> None:
+    """Note which kinds another kind's `undo`, `notify` or `ask` names."""
+    kinds = (_parsed(each.definition) for each in published(tx).values() if not each.removed)
+    named = {name for kind in kinds for name in kind.follow_up_kinds}
+    tx.values(
+        """UPDATE oncebox.kind SET is_follow_up = NOT is_follow_up
+           WHERE is_follow_up <> (name = ANY (CAST(:named AS text[])))""",
+        named=list(named),
+    )
+
+
+def own_namespace(tx: Transaction) -> str:
+    """It is empty for a database that had a catalog before databases made their own."""
+    return str(tx.value("SELECT namespace FROM oncebox.installation"))
+
+
+def has_effects(tx: Transaction, kind: str) -> bool:
+    sql = """SELECT true FROM oncebox.intent WHERE kind COLLATE "C" = :kind ORDER BY id LIMIT 1"""
+    return bool(tx.value(sql, kind=kind))
+
+
 def lock_and_find_effects(tx: Transaction, kind: str) -> bool:
     """Whether the kind has effects. It waits for open transactions that record, and bars new ones."""
     tx.values("SET LOCAL lock_timeout = '5s'")
     tx.values("LOCK TABLE oncebox.intent IN SHARE MODE")
     tx.values("SELECT name FROM oncebox.kind WHERE name = :kind FOR UPDATE", kind=kind)
-    return bool(
-        tx.value("SELECT EXISTS (SELECT FROM oncebox.intent WHERE kind = :kind)", kind=kind)
-    )
+    return has_effects(tx, kind)
 
 
 def store_kind(tx: Transaction, name: str, version: int, definition: dict[str, Any]) -> None:
@@ -88,17 +107,18 @@ def store_kind(tx: Transaction, name: str, version: int, definition: dict[str, A
                    :name, :version, CAST(:definition AS json), make_interval(secs => :remembered_for)))
            INSERT INTO oncebox.kind
                (name, version, one_per, may_differ, followed_on, has_subject, limits, breaker,
-                several, may_correct, per_tenant, most_effects, each_call, has_dependants)
+                several, may_correct, per_tenant, most_effects, each_call, has_dependants, ordered_by)
            VALUES (:name, :version, CAST(:one_per AS text[]), CAST(:may_differ AS text[]),
                    CAST(:followed_on AS text[]), :has_subject, CAST(:limits AS text[]), :breaker,
-                   :several, :may_correct, :per_tenant, :most_effects, :each_call, :has_dependants)
+                   :several, :may_correct, :per_tenant, :most_effects, :each_call, :has_dependants,
+                   CAST(:ordered_by AS text[]))
            ON CONFLICT (name) DO UPDATE
            SET (version, one_per, may_differ, followed_on, has_subject, limits, breaker, several,
-                may_correct, per_tenant, most_effects, each_call, has_dependants, removed)
+                may_correct, per_tenant, most_effects, each_call, has_dependants, ordered_by, removed)
                = (excluded.version, excluded.one_per, excluded.may_differ, excluded.followed_on,
                   excluded.has_subject, excluded.limits, excluded.breaker, excluded.several,
                   excluded.may_correct, excluded.per_tenant, excluded.most_effects,
-                  excluded.each_call, excluded.has_dependants, false)""",
+                  excluded.each_call, excluded.has_dependants, excluded.ordered_by, false)""",
         name=name,
         version=version,
         definition=dumps(definition),
@@ -115,6 +135,7 @@ def store_kind(tx: Transaction, name: str, version: int, definition: dict[str, A
         most_effects=kind.most_effects,
         each_call=kind.means_each_call,
         has_dependants=kind.has_dependants,
+        ordered_by=kind.bound if kind.repeat == "upsert" else None,
     )
 
 

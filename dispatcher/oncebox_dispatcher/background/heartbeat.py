@@ -38,7 +38,9 @@ class Heartbeat:
                 await self.beat()
 
     async def beat(self) -> None:
-        memory, began = self._worker.memory, time.monotonic()
+        memory = self._worker.memory
+        await memory.file.take_over(self._database, self._worker.name, self._worker.lease_seconds)
+        began = time.monotonic()
         pulse = Pulse(
             memory.last,
             memory.last_at,
@@ -71,3 +73,4 @@ class Heartbeat:
                 await asyncio.sleep(_HASTY_SECONDS)
                 await self.beat()
             await self._database.run_async(witnesses.retire, self._worker.name)
+            memory.write_down(has_stopped=True)

@@ -16,7 +16,7 @@ from oncebox_core.operations import awaiting, retention, undoing
 from oncebox_core.operations.tying_up import tie_up
 from oncebox_core.store import kinds
 from oncebox_core.store.catalogs import UnreadableKind
-from oncebox_core.store.effects import erasure, loose_ends, stopped_calls, undo_requests
+from oncebox_core.store.effects import erasure, loose_ends, ordering, stopped_calls, undo_requests
 from oncebox_core.store.effects.events import Event
 from oncebox_core.store.guards import limit_lock_waits
 from oncebox_dispatcher.wakeup.chores import surviving
@@ -79,6 +79,8 @@ class Housekeeper:
         for stop_id in await self._run(stopped_calls.due, retention.BATCH):
             with surviving("tidy"):
                 await self._run(_review_stopped_call, stop_id)
+        if self._is_due("fact turns", limit_seconds=math.inf):
+            await self._run(ordering.drop_old_fact_turns)
         await self._prune()
         await self._resume_undos()
         return has_more or tied == retention.BATCH

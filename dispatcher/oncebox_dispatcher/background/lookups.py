@@ -23,6 +23,7 @@ from oncebox_core.store.effects.moves import Finding
 from oncebox_core.store.guards import guard_transaction
 from oncebox_dispatcher.definitions import Definition
 from oncebox_dispatcher.outbound.replies import cut, plain
+from oncebox_dispatcher.secrets import may_have_moved
 from oncebox_dispatcher.sources.answers import (
     holds_anything,
     is_empty,
@@ -96,7 +97,7 @@ async def _read(turn: Turn, lookup: Lookup, ask: Ask, job: Job) -> "_Reading | N
     )
     if isinstance(answer := await ask(scope, secrets), NoAnswer):
         turn.definition.distrust(secrets)
-    return _Reading(job, lookup, scope, answer, secrets.scrub)
+    return _Reading(job, lookup, scope, answer, secrets.scrub, may_have_moved(job, kind, secrets))
 
 
 def _unread(turn: Turn, lookup: Lookup, job: Job, why: NoAnswer) -> "_Reading":
@@ -134,6 +135,7 @@ class _Reading:
     scope: Scope
     answer: Answer | NoAnswer
     scrub: Callable[[str], str]
+    may_be_elsewhere: bool = False
 
     def _to(self, state: State, event: str, reason: str, **more: Any) -> Finding:
         return Finding(
@@ -189,6 +191,8 @@ class _Reading:
     def _flaw(self, answer: Answer, scope: Scope, kind: Kind) -> str | None:
         """Why an answer that does not show the effect cannot show its absence either."""
         lookup = self.lookup
+        if self.may_be_elsewhere:
+            return "its credentials have changed since it was sent, and may be another account's"
         if not lookup.sql and says_failure(answer.value):
             return "its answer says that it failed"
         if not lookup.sql and (answer.has_more or says_more(answer.value)):

@@ -4,7 +4,6 @@ from contextlib import suppress
 
 from oncebox._postgres.database import DATABASE_ERRORS
 from oncebox._version import VERSION
-from oncebox_core.catalog.levels import LEVEL
 from oncebox_core.store.stats import dispatchers
 from oncebox_core.store.stats.dispatchers import Presence
 from oncebox_dispatcher.definitions import Definition
@@ -22,7 +21,7 @@ class Announcer:
 
     async def announce(self, served: list[Definition], hung: list[str]) -> None:
         kinds, run = {each.name: each.kind for each in served}, self._worker.database.run_async
-        presence = Presence(self._worker.name, list(kinds), lacking(kinds), VERSION, LEVEL, hung)
+        presence = Presence(self._worker.name, list(kinds), lacking(kinds), VERSION, hung)
         for kind in set(hung) - set(self._announced.hung if self._announced else ()):
             log.error("every slot is taken by a call that hangs", kind=kind)
         if presence != self._announced or not await run(dispatchers.touch, presence.name):

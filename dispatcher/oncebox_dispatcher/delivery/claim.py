@@ -15,14 +15,14 @@ from oncebox.states import State
 from oncebox_core.catalog.model.kind import Kind
 from oncebox_core.operations import pacing
 from oncebox_core.operations.budgets import Ledger
-from oncebox_core.operations.concerns import about_doubt
+from oncebox_core.operations.concerns import of_its_own
 from oncebox_core.operations.moving import move
 from oncebox_core.operations.pacing import Allowance
 from oncebox_core.operations.recovering import taken_as_sent
 from oncebox_core.operations.rules import Verdict
 from oncebox_core.operations.scopes import job_scope
 from oncebox_core.store.catalogs import UnreadableKind
-from oncebox_core.store.effects import links, provider_reports
+from oncebox_core.store.effects import links, provider_reports, queue
 from oncebox_core.store.effects.jobs import Job
 from oncebox_core.store.effects.moves import Move, Started
 from oncebox_core.store.rewinds import witnesses
@@ -30,9 +30,9 @@ from oncebox_dispatcher.attempt import Attempt, Lease
 from oncebox_dispatcher.definitions import Definition
 from oncebox_dispatcher.delivery.next_step import EARLIER_DOUBT, WINDOW_CLOSED, may_repeat
 from oncebox_dispatcher.gate.judgement import Case, conclude
-from oncebox_dispatcher.gate.screening import Prepared, obstacle, prepare, stale_verdict
+from oncebox_dispatcher.gate.screening import Prepared, obstacle, prepare, stale_verdict, undone
 from oncebox_dispatcher.gate.stops import hasten_fellows, held, write_stops
-from oncebox_dispatcher.secrets import Secrets
+from oncebox_dispatcher.secrets import Secrets, may_have_moved
 from oncebox_dispatcher.sources.base import NoAnswer
 from oncebox_dispatcher.telemetry.logs import log_outage
 from oncebox_dispatcher.tenants.turns import Taken, Turn
@@ -41,6 +41,7 @@ from oncebox_dispatcher.worker import Worker
 _random = random.SystemRandom()
 # Rendering holds up the event loop and the transaction, so a claim takes no more after this long.
 _RENDERING_SECONDS = 0.25
+_RAREST_LOOK_SECONDS = 15
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,13 +89,15 @@ def _take(tx: Transaction, worker: Worker, turn: Turn, limit: int) -> Claim:
         _allowances(tx, turn, limit, has_trouble=outlook.has_trouble),
     )
     allowance = allowances[""]
-    lease = replace(lease, may_be_probe=any(each.probing for each in allowances.values()))
+    lease = replace(lease, may_be_probe=outlook.has_trouble)
     quotas = {tenant: each.calls for tenant, each in allowances.items() if tenant}
     # Under a limit, one more is read than may start, which shows whether to ask again at all.
     # With tenants that would use up the next one's turn.
     looked_for = allowance.calls + (0 < allowance.calls < limit and not quotas)
     taken = turn.take(tx, claimable(newest.kind), looked_for, quotas)
-    jobs = taken.jobs[: allowance.calls]
+    jobs = [job for job in taken.jobs if not job.behind][: allowance.calls]
+    if in_line := [job for job in taken.jobs if job.behind]:
+        _put_off(tx, in_line)
     calls, starts, stops = [], [], []
     deadline = time.monotonic() + _RENDERING_SECONDS
     for job in takewhile(lambda job: job is jobs[0] or time.monotonic() < deadline, jobs):
@@ -114,12 +117,20 @@ def _take(tx: Transaction, worker: Worker, turn: Turn, limit: int) -> Claim:
     pacing.spend(tx, allowances, [each.attempt.job for each in calls], lease.id)
     hasten_fellows(tx, (each.attempt.job for each in calls))
     ask_again_in: float | None = 0 if taken.is_full else None
-    if len(starts) + len(stops) < len(jobs) or any(each.event == "allowed" for each in stops):
+    if len(starts) + len(stops) < len(jobs) or any(
+        each.event in ("allowed", "mended") for each in stops
+    ):
         ask_again_in = 0
     elif len(taken.jobs) == looked_for:
         ask_again_in = allowance.ask_again_in
     rests = {t: seconds for t in taken.cut_short if (seconds := allowances[t].ask_again_in)}
     return Claim(calls, starts, news, ask_again_in, taken=taken, rests=rests)
+
+
+def _put_off(tx: Transaction, jobs: list[Job]) -> None:
+    """The effect before it wakes each of these. Should that be missed, it is looked at again by itself."""
+    waited = min((job.now - job.waiting_since).total_seconds() for job in jobs)
+    queue.postpone(tx, [job.id for job in jobs], min(max(waited / 4, 0.25), _RAREST_LOOK_SECONDS))
 
 
 def _allowances(
@@ -149,7 +160,7 @@ def _prepare_or_stop(
     if job.lost_claim and not job.lost_claim.is_harmless:
         return taken_as_sent(job, newest.kind, newest.version)
     if job.is_being_undone:
-        return _undone(job)
+        return undone(job)
     if job.is_called_off and not job.frozen:
         reason = "Its agent cancelled it during an attempt that sent nothing."
         return Move(**job.standing(), to_state=State.CANCELLED, event="called_off", reason=reason)
@@ -170,8 +181,8 @@ def _prepare_or_stop(
             "Its connection names another account than the one in which its original was made. "
             "Restore that, or cancel this.",
         )
-    if has_moved and job.doubt_since:
-        reason = f"{EARLIER_DOUBT} Its connection has changed since, and that account has never seen the key."
+    if job.doubt_since and (has_moved or may_have_moved(job, definition.kind, secrets)):
+        reason = f"{EARLIER_DOUBT} Its credentials have changed, and another account would not know the key."
         return Move(
             **job.standing(), to_state=State.IN_DOUBT, event="account_changed", reason=reason
         )
@@ -186,18 +197,12 @@ def _prepare_or_stop(
     if job.lost_claim:
         return taken_as_sent(job, definition.kind, version)
     prepared = prepare(job, definition, lease, secrets, scope)
-    if job.twins and job.state != State.READY and isinstance(prepared, Prepared):
+    concerns = of_its_own(job, definition.kind) if job.state != State.READY else []
+    if concerns and isinstance(prepared, Prepared):
         scope, account = job_scope(job, definition.kind), secrets.account_digest
-        case = Case(job, scope, Verdict("allow"), concerns=about_doubt(job), account=account)
+        case = Case(job, scope, Verdict("allow"), concerns=concerns, account=account)
         return conclude(case, definition.kind, version, Ledger({}))
     return prepared
-
-
-def _undone(job: Job) -> Move:
-    state, reason = State.CANCELLED, "Its event is being undone."
-    if job.doubt_since:
-        state, reason = State.IN_DOUBT, f"{reason} {EARLIER_DOUBT}"
-    return Move(**job.standing(), to_state=state, event="cancelled", reason=reason)
 
 
 def _started(attempt: Attempt, version: int) -> Started:
@@ -210,4 +215,5 @@ def _started(attempt: Attempt, version: int) -> Started:
         catalog_version=version,
         provider_key=attempt.provider_key,
         account=attempt.secrets.account_digest if attempt.kind.connection else None,
+        credentials=attempt.secrets.fingerprint(attempt.kind),
     )

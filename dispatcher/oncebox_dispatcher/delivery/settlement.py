@@ -120,5 +120,6 @@ def make_settlement(
         progress=progress,
         lingers_for=lease.seconds if isinstance(outcome, Unknown) and outcome.lingering else 0,
         is_outage=isinstance(outcome, Unknown) and outcome.is_outage,
+        is_a_bug=isinstance(outcome, Unknown) and outcome.is_a_bug,
         may_be_probe=lease.may_be_probe,
     )

@@ -25,6 +25,7 @@ from oncebox_core.store.effects.moves import Judged, Move
 from oncebox_core.store.guards import guard_transaction
 from oncebox_dispatcher.attempt import Lease
 from oncebox_dispatcher.definitions import Definition
+from oncebox_dispatcher.gate.fact_turns import FactTurns, turns_of
 from oncebox_dispatcher.gate.judgement import Case, conclude
 from oncebox_dispatcher.gate.screening import prepare
 from oncebox_dispatcher.gate.sifting import Candidate
@@ -105,8 +106,9 @@ def _judge(
         stored = scope.plus(facts=facts).masked(scope.masks | masks_in(facts, kind))
     if verdict.decision == "hold":
         return held(job, verdict.reason or "")
+    turns = turns_of(kind, scope)
     if verdict.decision in ("reject", "deny"):
-        return Case(job, stored, verdict)
+        return Case(job, stored, verdict, turns=turns)
     if _needs_a_trial(kind, candidate, verdict) and isinstance(
         trial := prepare(job, definition, _NO_LEASE, secrets, stored), Move
     ):
@@ -119,7 +121,7 @@ def _judge(
     except ExpressionError as error:
         share_error = secrets.scrub(str(error))
     return Case(
-        job, stored, verdict, shares, share_error, candidate.concerns, secrets.account_digest
+        job, stored, verdict, shares, share_error, candidate.concerns, secrets.account_digest, turns
     )
 
 
@@ -143,7 +145,12 @@ def _store(
     unmoved, judged = lock_unmoved(tx, [job for job, _ in part]), [each for _, each in part]
     cases = [each for each in judged if isinstance(each, Case) and each.job.id in unmoved]
     stops = [each for each in judged if isinstance(each, Move) and each.id in unmoved]
-    verdicts = sent_back(tx, _conclude_in_turn(tx, definition, cases))
+    # Those that a person let past a budget go first, so that no newcomer takes their share.
+    cases.sort(key=lambda case: (not case.job.approvals, case.job.id))
+    turns = FactTurns(tx, definition.kind, cases)
+    verdicts = sent_back(tx, _conclude_in_turn(tx, definition, cases, turns))
+    turns.store(tx)
+    stops += turns.holds
     move(tx, verdicts, worker.name)
     if definition.kind.askings:
         ask_approvers(tx, verdicts)
@@ -151,15 +158,21 @@ def _store(
     return [*verdicts, *write_stops(tx, definition.name, stops, worker.name)]
 
 
-def _conclude_in_turn(tx: Transaction, definition: Definition, cases: list[Case]) -> list[Judged]:
-    """Each verdict bears on the next, by what it takes of a budget and by being its twin."""
+def _conclude_in_turn(
+    tx: Transaction, definition: Definition, cases: list[Case], turns: FactTurns
+) -> list[Judged]:
+    """Each verdict bears on the next, by what it takes of a budget or a fact, and by being its twin."""
     lookalikes = Lookalikes.read(tx, definition.kind.similar, cases)
     wanted = [share for case in cases for share in case.shares]
     ledger = budgets.read_ledger(tx, wanted, [case.job.id for case in cases], lock=True)
     verdicts, taken = [], {}
-    # Those that a person let past a budget go first, so that no newcomer takes their share.
-    for case in sorted(cases, key=lambda case: not case.job.approvals):
+    for case in cases:
         verdict = conclude(lookalikes.weigh(case), definition.kind, definition.version, ledger)
+        # One that goes to a person has its facts read again afterwards, so it needs no turn yet.
+        if verdict.to_state != State.AWAITING_APPROVAL and not turns.admits(case):
+            continue
+        if verdict.to_state == State.READY:
+            turns.take(case)
         verdicts.append(verdict)
         lookalikes = lookalikes.after(verdict)
         taken[case.job.id] = case.shares if verdict.to_state == State.READY else []

@@ -6,7 +6,7 @@ from typing import Any
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from oncebox._jsontext import shortest
+from oncebox._jsontext import brief, shortest
 from oncebox._limits import storable
 from oncebox.states import State
 from oncebox_core.catalog.expressions.scope import Scope
@@ -29,6 +29,7 @@ class Case(Struct, frozen=True):
     share_error: str | None = None
     concerns: list[Concern] = field(default_factory=list)
     account: str | None = None
+    turns: list[str] = field(default_factory=list)
 
 
 def conclude(case: Case, kind: Kind, version: int, ledger: Ledger) -> Judged:
@@ -57,18 +58,18 @@ def conclude(case: Case, kind: Kind, version: int, ledger: Ledger) -> Judged:
         stored |= {"approvals": verdict.approvals, "approvers": verdict.approvers, "over": over}
         stored |= {"delegates": verdict.delegates} if verdict.delegates else {}
         stored["request"] = request_digest(kind, case.scope)
-        return _review(case, version, stored, " ".join(filter(None, concerns)))
+        return _review(case, kind, version, stored, " ".join(filter(None, concerns)))
     return _move(case, version, stored, State.READY, "allowed", verdict.reason)
 
 
-def _review(case: Case, version: int, stored: dict[str, Any], why: str) -> Judged:
+def _review(case: Case, kind: Kind, version: int, stored: dict[str, Any], why: str) -> Judged:
     asked, approvals = case.job.verdict or {}, case.job.approvals or []
     # An approval covers one request, and only the concerns that its approver was told of.
     is_same_request = all(asked.get(key) == stored.get(key) for key in ("request", "account"))
     still_stands = is_same_request and all(
         set(stored.get(key, [])) <= set(asked.get(key, [])) for key in ("over", "named")
     )
-    dearer = _dearer(asked, stored)
+    dearer = _dearer(asked, stored) or (approvals and _changed_fact(case, kind))
     counting = (each for each in approvals if still_stands and not dearer and _counts(each, stored))
     valid = list({person(each["by"]): each for each in counting}.values())
     if len(valid) >= stored["approvals"]:
@@ -100,6 +101,24 @@ def _dearer(asked: dict[str, Any], now: dict[str, Any]) -> str | None:
             rise = f"from {shortest(before)} to {shortest(each['amount'])}"
             return f"its share of {each['name']} has risen {rise}"
     return None
+
+
+def _changed_fact(case: Case, kind: Kind) -> str | None:
+    """Says so if a rule has read a fact that is no longer what its approvers were shown."""
+    applied = {each.label for each in case.verdict.tested if each.stage == "rule"}
+    conditions = (rule.when for rule in kind.policy or [] if rule.name in applied and rule.when)
+    for path in sorted({path for each in conditions for path in each.fact_paths}):
+        before, now = (_part(facts, path) for facts in (case.job.facts, case.scope.values["facts"]))
+        if before != now:
+            name = ".".join(("facts", *path))
+            return f"{name} has changed from {brief(before, 60)} to {brief(now, 60)}"
+    return None
+
+
+def _part(value: Any, path: tuple[str, ...]) -> Any:
+    for name in path:
+        value = value.get(name) if isinstance(value, dict) else value
+    return value
 
 
 def _move(

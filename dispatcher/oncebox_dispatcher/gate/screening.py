@@ -5,15 +5,19 @@ from msgspec import Struct
 from oncebox._jsontext import dumps, loads_exact
 from oncebox._payload_schema import describe_faults
 from oncebox._postgres.transactions import Transaction
+from oncebox.errors import InvalidInput
 from oncebox.states import State
 from oncebox_core.catalog.expressions.errors import ExpressionError, MaskedValue, UnfitValue
 from oncebox_core.catalog.expressions.language import mask_advice
 from oncebox_core.catalog.expressions.scope import Scope, replaced
 from oncebox_core.operations import retention, waits
 from oncebox_core.operations.approval_links import is_moot
+from oncebox_core.operations.concerns import of_its_own
+from oncebox_core.operations.follow_ups import make_again
+from oncebox_core.operations.masks import copied_masks
 from oncebox_core.store.effects import ordering
 from oncebox_core.store.effects.jobs import Job
-from oncebox_core.store.effects.moves import Move, Regated, Unmasked
+from oncebox_core.store.effects.moves import Mended, Move, Regated, Unmasked
 from oncebox_dispatcher.attempt import Attempt, Lease
 from oncebox_dispatcher.definitions import Definition
 from oncebox_dispatcher.gate.linking import with_link
@@ -34,22 +38,63 @@ class Prepared(Struct, frozen=True):
 def obstacle(
     tx: Transaction, job: Job, definition: Definition, scope: Scope, secrets: Secrets
 ) -> Move | None:
-    """What stops an effect of any kind: its age, a mask, its schema, or the reversal before it."""
+    """What stops an effect of any kind: an undo, its age, a mask, its schema, or the reversal before it."""
     kind = definition.kind
+    if job.is_being_undone:
+        return undone(job)
     if expired := retention.expiry(job, kind.expires_after):
         return expired
     if job.ask and is_moot(tx, job.ask):
         reason = "The request that it asks about no longer needs this decision."
         return Move(**job.standing(), to_state=State.CANCELLED, event="expired", reason=reason)
+    if job.unmade:
+        return _mended(tx, job)
     if job.masks:
         return _unmasked(job, frozenset(job.masks), secrets)
-    recorded = loads_exact(job.payload) if kind.fill_defaults else scope.values["payload"]
+    recorded = loads_exact(job.payload) if kind.fills_defaults else scope.values["payload"]
     if faults := kind.payload.faults(recorded):
         return rejected(job, describe_faults(job.kind, faults), definition.version)
+    if copied := copied_masks(tx, job):
+        reason = (
+            f"It has {', '.join(copied)}, which only stands for a secret value. Leave that out."
+        )
+        return rejected(job, reason, definition.version)
     if job.waits_for and ordering.unended_state(tx, job.waits_for):
         reason = f"Waiting for effect {job.waits_for}, which undoes a later effect."
         return soon(held(job, reason, waits.ending_of(job.waits_for)))
     return None
+
+
+def undone(job: Job) -> Move:
+    state, reason = State.CANCELLED, "Its event is undone."
+    if job.doubt_since:
+        state, reason = (
+            State.IN_DOUBT,
+            f"{reason} An earlier attempt may have reached the provider.",
+        )
+    return Move(**job.standing(), to_state=state, event="cancelled", reason=reason)
+
+
+def _mended(tx: Transaction, job: Job) -> Move:
+    try:
+        made = make_again(tx, job)
+    except (ExpressionError, InvalidInput) as error:
+        source = (job.unmade or {})["id"]
+        return held(
+            job,
+            f"Its payload cannot be made from effect {source}: {error} Mend the catalog and apply it.",
+        )
+    if made is None:
+        reason = "What it would tell of is out of date, or the catalog no longer asks for it."
+        return Move(**job.standing(), to_state=State.CANCELLED, event="expired", reason=reason)
+    return Mended(
+        **job.standing(),
+        to_state=State.PROPOSED,
+        event="mended",
+        reason="Its payload could be made now.",
+        correction=made.payload,
+        masks=sorted(made.masks),
+    )
 
 
 def _unmasked(job: Job, masks: frozenset[str], secrets: Secrets) -> Move:
@@ -71,10 +116,13 @@ def _unmasked(job: Job, masks: frozenset[str], secrets: Secrets) -> Move:
 def stale_verdict(job: Job, definition: Definition, secrets: Secrets) -> Regated | None:
     """Sends an effect back to the gate if what it was judged on no longer holds."""
     kind = definition.kind
-    if not (kind.is_gated or (job.twins and job.state == State.READY)):
+    concerns = {name for each in of_its_own(job, kind) for name in each.names}
+    if not (kind.is_gated or (concerns and job.state == State.READY)):
         return None
     if job.gated_at is None or job.catalog_version != definition.version:
         why = "The kind has changed since this passed the gate."
+    elif not concerns <= {*(job.verdict or {}).get("named", ())}:
+        why = "A later effect has overtaken it since it passed the gate."
     elif (job.verdict or {}).get("account") != secrets.account_digest:
         why = "Its connection has changed since it passed the gate."
     else:

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from oncebox._postgres.transactions import Transaction
 from oncebox_core.catalog.expressions.scope import Scope
-from oncebox_core.operations.concerns import Concern, about_doubt
+from oncebox_core.operations.concerns import Concern, of_its_own
 from oncebox_core.operations.recovering import taken_as_sent
 from oncebox_core.operations.scopes import job_scope
 from oncebox_core.store.catalogs import UnreadableKind
@@ -58,4 +58,4 @@ def _sift_one(
     except UnreadableKind as error:
         return held(job, str(error))
     corrections = [concern for each in earlier for concern in each.corrections(job)]
-    return Candidate(job, scope, about_doubt(job) + corrections)
+    return Candidate(job, scope, of_its_own(job, definition.kind) + corrections)

@@ -44,6 +44,13 @@ def plain(value: Any, clean: Callable[[str], str], parents: tuple[int, ...] = ()
     return clean(str(value))
 
 
+def without_client_secrets(value: Any) -> Any:
+    """Stripe puts one in many an object. With it, whoever reads the reply could complete the payment."""
+    if isinstance(value, dict):
+        return {n: without_client_secrets(v) for n, v in value.items() if n != "client_secret"}
+    return list(map(without_client_secrets, value)) if isinstance(value, list) else value
+
+
 def cut(value: Any) -> tuple[Any, bool]:
     """A plain value, or the start of its text if it is too long; and whether it was cut."""
     encoded = encode(value)
@@ -57,6 +64,6 @@ def cut(value: Any) -> tuple[Any, bool]:
 
 def stored_reply(reply: dict[str, Any], scrub: Callable[[str], str]) -> dict[str, Any]:
     """Headers are left out: they carry cookies and tokens."""
-    body, was_cut = cut(plain(reply.get("body"), scrub))
+    body, was_cut = cut(without_client_secrets(plain(reply.get("body"), scrub)))
     stored = {"status": reply["status"], "body": body} if "status" in reply else {"body": body}
     return stored | {"truncated": True} if was_cut or reply.get("truncated") else stored

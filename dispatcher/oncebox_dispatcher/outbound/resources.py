@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 K = TypeVar("K")
 V = TypeVar("V")
+_REFRESHES_AT_ONCE = 8
 _MOST_TOKENS, _MOST_DATABASES, _MOST_SESSIONS = 20_000, 64, 64
 
 
@@ -76,7 +77,11 @@ class Resources:
         return client
 
     def access_token(self, grant: Grant) -> AccessToken:
-        return self._tokens.get(grant, lambda: AccessToken(grant))
+        shares = grant.refresh_token and self._database_url
+        return self._tokens.get(
+            grant,
+            lambda: AccessToken(grant, self.database("", _REFRESHES_AT_ONCE) if shares else None),
+        )
 
     def database(self, kind: str, size: int, url: str | None = None) -> Database:
         """A pool for one kind alone, so that a locked table holds up no other."""

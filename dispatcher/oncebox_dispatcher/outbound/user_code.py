@@ -4,18 +4,30 @@ import asyncio
 import inspect
 import pkgutil
 import time
+import traceback
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from oncebox._functions.declarations import Declaration
 from oncebox_dispatcher.outbound.threads import Threads
 from oncebox_dispatcher.outcomes import Hold
-from oncebox_dispatcher.telemetry.logs import where_raised
+from oncebox_dispatcher.telemetry.logs import log, where_raised
 
+_LONGEST_MESSAGE, _LONGEST_TRACEBACK = 500, 8000
 _IMPORT_AGAIN_SECONDS = 5
 _IMPORT_PATIENCE_SECONDS = 20
 _STILL_IMPORTING = f"importing it has taken over {_IMPORT_PATIENCE_SECONDS}s"
+
+
+@dataclass(frozen=True, slots=True)
+class Explained:
+    """An exception's `message`, and a `sentence` that also says where the user's own code raised it."""
+
+    message: str
+    sentence: str
 
 
 class UserFunction:
@@ -56,6 +68,23 @@ class UserFunction:
         if self._function is None:
             raise Hold(f"The dispatcher cannot use {self.target}: {self._failure}.")
         return self._function
+
+    def explain(self, error: BaseException, scrub: Callable[[str], str]) -> Explained:
+        """It logs the traceback too."""
+        text = "".join(traceback.format_exception(error))
+        log.error(
+            "a function raised", function=self.target, traceback=scrub(text)[-_LONGEST_TRACEBACK:]
+        )
+        module = getattr(self._function, "__module__", None) or self.target.partition(":")[0]
+        own = [
+            f" at {Path(frame.f_code.co_filename).name}:{line}"
+            for frame, line in traceback.walk_tb(error.__traceback__)
+            if frame.f_globals.get("__name__", "").partition(".")[0] == module.partition(".")[0]
+        ]
+        name = type(error).__name__
+        said = scrub(traceback.format_exception_only(error)[0].partition(":")[2]).strip()
+        said = said and f": {said[:_LONGEST_MESSAGE].rstrip('.')}"
+        return Explained(name + said, f"{self.target} raised {name}{''.join(own[-1:])}{said}.")
 
     def _import(self) -> str:
         """Returns why the import failed, or an empty string."""

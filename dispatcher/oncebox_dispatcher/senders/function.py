@@ -17,6 +17,7 @@ from oncebox_core.catalog.model.kind import Kind
 from oncebox_core.catalog.modules import functions_of
 from oncebox_core.catalog.schemas import standard_schema
 from oncebox_dispatcher.attempt import Attempt
+from oncebox_dispatcher.outbound.errors import has_lost_its_answer
 from oncebox_dispatcher.outbound.threads import Threads
 from oncebox_dispatcher.outbound.user_code import UserFunction
 from oncebox_dispatcher.outcomes import Hold
@@ -92,6 +93,8 @@ class FunctionSender(PythonSender):
         except (oncebox.Refused, oncebox.NotSent, oncebox.Accepted):
             raise
         except (*declaration.refused, *declaration.not_sent) as error:
+            if has_lost_its_answer(error):  # No list can promise that this call did nothing.
+                raise
             raise _translated(error, declaration) from None
         # The body has returned, so it is confirmed whatever its value is.
         with suppress(Exception):

@@ -7,6 +7,7 @@ from time import monotonic
 from oncebox_core.catalog.model.kind import Kind
 from oncebox_core.catalog.model.senders import Http
 from oncebox_dispatcher.attempt import Attempt
+from oncebox_dispatcher.outbound.errors import error_mark
 from oncebox_dispatcher.outbound.headers import key_header_value
 from oncebox_dispatcher.outbound.http_exchanges import Exchange, prepare_exchange, sign
 from oncebox_dispatcher.outbound.http_requests import build_request
@@ -15,7 +16,7 @@ from oncebox_dispatcher.outbound.rate_limits import asked_wait
 from oncebox_dispatcher.outbound.resources import Resources
 from oncebox_dispatcher.outcomes import Confirmed, NotSent, Outcome, Pending, Refused, Unknown
 from oncebox_dispatcher.senders.base import Call, Sender
-from oncebox_dispatcher.senders.rulings import ruling
+from oncebox_dispatcher.senders.rulings import marked_as_error, ruling
 
 
 class HttpSender(Sender):
@@ -54,7 +55,11 @@ class HttpSender(Sender):
         if not response.is_whole and response.content:
             # Rules never saw this part of a body, but it is worth keeping.
             reply |= {"body": text_of(response), "truncated": True}
-        if verdict == "done" or (verdict is None and 200 <= status < 300):
+        if verdict is None and 200 <= status < 300:
+            if mark := error_mark(reply.get("body"), attempt.scope.values["payload"]):
+                return marked_as_error(mark, reply)
+            verdict = "accepted" if status == 202 and self._kind.accepted else "done"
+        if verdict == "done":
             return Confirmed(reply)
         if verdict == "accepted":
             return Pending(reply)

@@ -2,7 +2,6 @@
 
 import hashlib
 import html
-from collections.abc import Callable
 from dataclasses import dataclass
 from email import policy
 from email.header import Header
@@ -11,7 +10,7 @@ from email.message import EmailMessage
 
 from oncebox_core.catalog.expressions.errors import UnfitValue
 from oncebox_core.catalog.expressions.scope import Scope
-from oncebox_core.catalog.expressions.templates import Template
+from oncebox_core.catalog.model.kind import Kind
 from oncebox_core.catalog.model.senders import Smtp
 from oncebox_dispatcher.attempt import Attempt
 from oncebox_dispatcher.outbound.headers import header_value, key_header_value
@@ -32,6 +31,7 @@ class Mail:
     content: bytes
     message_id: str
     needs_utf8: bool
+    addressed_to: frozenset[str]
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,9 +56,7 @@ def _build(smtp: Smtp, attempt: Attempt, people: dict[str, list[Address]]) -> Ma
     scope, job = attempt.scope, attempt.job
     recipients: dict[str, str] = {}
     for each in (*people["To"], *people["Cc"], *people["Bcc"]):
-        # A domain's case means nothing, while a mailbox's may.
-        same = f"{each.username}@{in_ascii(each).domain.lower()}"
-        recipients.setdefault(same, each.addr_spec)
+        recipients.setdefault(_mailbox(each), each.addr_spec)
     if not 1 <= len(recipients) <= MAX_RECIPIENTS or len(people["From"]) != 1:
         raise UnfitValue(f"A mail needs one sender and 1 to {MAX_RECIPIENTS} recipients.")
     (sender,) = people["From"]
@@ -77,10 +75,16 @@ def _build(smtp: Smtp, attempt: Attempt, people: dict[str, list[Address]]) -> Ma
             message.set_raw(name, _encoded(name, header_value(name, template, scope)))
     if (keyed := attempt.kind.keyed) and (name := keyed.key_header or ""):
         message.set_raw(name, key_header_value(name, attempt.provider_key))
-    _write_body(message, smtp, scope)
+    _write_body(message, smtp, scope, attempt.kind)
     if message.is_multipart():
         message.set_boundary(f"=_{token}")
-    return Mail(sender.addr_spec, recipients, message.as_bytes(), message_id, needs_utf8)
+    to = frozenset(recipients[_mailbox(each)] for each in people["To"])
+    return Mail(sender.addr_spec, recipients, message.as_bytes(), message_id, needs_utf8, to)
+
+
+def _mailbox(address: Address) -> str:
+    """A domain's case means nothing, while a mailbox's may."""
+    return f"{address.username}@{in_ascii(address).domain.lower()}"
 
 
 def message_token(kind: str, key: str, provider_key: str) -> str:
@@ -94,16 +98,17 @@ def _encoded(name: str, value: str) -> str:
     return value if is_plain else Header(value, "utf-8", header_name=name).encode()
 
 
-def _write_body(message: EmailMessage, smtp: Smtp, scope: Scope) -> None:
-    # A template that is one field and nothing else says that the field is the page.
-    only = smtp.html.only if smtp.html else None
-    escape = str if only and only.path else html.escape
-    text, page = _part(smtp.text, scope, str), _part(smtp.html, scope, escape)
+def _write_body(message: EmailMessage, smtp: Smtp, scope: Scope, kind: Kind) -> None:
+    text = page = None
+    if smtp.text and not smtp.text.is_left_out(scope):
+        text = smtp.text.text(scope)
+    if smtp.html and not smtp.html.is_left_out(scope):
+        is_raw = kind.is_first_language and smtp.html.only and smtp.html.only.path
+        page = "".join(
+            piece if by is None or by.is_html or is_raw else html.escape(piece)
+            for piece, by in smtp.html.pieces(scope)
+        )
     if text is not None or not page:
         message.set_content(text or "")
     if page:  # An empty page would hide the text from most readers.
         (message.set_content if text is None else message.add_alternative)(page, subtype="html")
-
-
-def _part(template: Template | None, scope: Scope, escape: Callable[[str], str]) -> str | None:
-    return None if template is None or template.is_left_out(scope) else template.text(scope, escape)

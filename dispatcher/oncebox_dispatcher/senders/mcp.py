@@ -6,18 +6,24 @@ from typing import TYPE_CHECKING, Any
 
 from oncebox_core.catalog.model.mcp import Mcp, McpServer
 from oncebox_dispatcher.attempt import Attempt
+from oncebox_dispatcher.outbound.errors import error_mark, says_lost_answer
 from oncebox_dispatcher.outbound.mcp.replies import REFUSALS, arguments_of, reply_of, within_bounds
 from oncebox_dispatcher.outbound.mcp.sdk import load_sdk
+from oncebox_dispatcher.outbound.replies import read_body
 from oncebox_dispatcher.outbound.resources import Resources
-from oncebox_dispatcher.outcomes import Confirmed, Hold, NotSent, Outcome, Pending, Refused, Unknown
+from oncebox_dispatcher.outcomes import Confirmed, Hold, NotSent, Outcome, Refused, Unknown
 from oncebox_dispatcher.senders.base import Call, Sender
-from oncebox_dispatcher.senders.rulings import ruling
+from oncebox_dispatcher.senders.rulings import as_ruled, marked_as_error, ruling
 
 if TYPE_CHECKING:
     from oncebox_dispatcher.outbound.mcp.upstream import Upstream
 
 # The official SDKs report that same check in these words, as a tool's error.
 _AFTER_THE_WRITE = re.compile(r"output validation|structured content|output ?schema", re.IGNORECASE)
+# The Python SDK and FastMCP say no more than this of an exception that the tool did not mean to raise.
+_CRASH = re.compile(
+    r"(Error (executing|calling) tool \S+:?|Internal (server )?error\.?)?", re.IGNORECASE
+)
 _RELISTING_SECONDS = 5
 
 
@@ -59,22 +65,27 @@ class McpSender(Sender):
         what = "an error" if reply["is_error"] else "a result"
         said = f"The server answered with {f'the error {code}' if (code := reply['code']) else what}.{why}"
         kept = within_bounds(reply, attempt.secrets.scrub)
-        match verdict or self._default_verdict(reply):
-            case "done":
-                return Confirmed(kept)
-            case "accepted":
-                return Pending(kept)
-            case "retry":
-                return NotSent(said, kept)
-            case "failed":
-                return Refused(said, kept, ends_doubt=verdict is not None)
-            case _:
-                return Unknown(said, kept, is_final=verdict == "in_doubt", is_outage=False)
+        if verdict:
+            return as_ruled(verdict, said, kept)
+        if reply["is_error"]:
+            return (
+                Refused(said, kept)
+                if self._is_refusal(reply)
+                else Unknown(said, kept, is_outage=False)
+            )
+        answers = (reply.get("structured"), read_body(reply.get("text", "")))
+        marks = (error_mark(each, arguments) for each in answers)
+        return (
+            marked_as_error(mark, kept)
+            if (mark := next(filter(None, marks), None))
+            else Confirmed(kept)
+        )
 
-    def _default_verdict(self, reply: dict[str, Any]) -> str:
-        if not reply["is_error"]:
-            return "done"
+    def _is_refusal(self, reply: dict[str, Any]) -> bool:
         if reply["code"] is not None:
-            return "failed" if reply["code"] in REFUSALS else "unknown"
-        is_plain = "text" in reply and not _AFTER_THE_WRITE.search(reply["text"])
-        return "failed" if is_plain and self._server.errors == "refused" else "unknown"
+            return reply["code"] in REFUSALS
+        text = reply.get("text", "").strip()
+        may_have_written = (
+            _AFTER_THE_WRITE.search(text) or _CRASH.fullmatch(text) or says_lost_answer(text)
+        )
+        return self._server.errors == "refused" and not may_have_written

@@ -10,16 +10,16 @@ from typing import Any
 import oncebox
 from oncebox._jsontext import dumps, loads
 from oncebox._limits import storable
-from oncebox_core.catalog.model.kind import Kind
 from oncebox_core.durations import format_duration
 from oncebox_dispatcher.attempt import Attempt
+from oncebox_dispatcher.outbound.errors import error_mark, has_lost_its_answer
 from oncebox_dispatcher.outbound.rate_limits import asked_wait
 from oncebox_dispatcher.outbound.replies import plain
 from oncebox_dispatcher.outbound.threads import outlasting_its_threads
 from oncebox_dispatcher.outbound.user_code import UserFunction
 from oncebox_dispatcher.outcomes import Confirmed, NotSent, Outcome, Pending, Refused, Unknown
 from oncebox_dispatcher.senders.base import Call, Sender
-from oncebox_dispatcher.telemetry.logs import where_raised
+from oncebox_dispatcher.senders.rulings import as_ruled, marked_as_error, ruling
 
 # Each thread may keep a database connection, and PostgreSQL allows 100 by default.
 _THREADS = 32
@@ -42,15 +42,15 @@ class PythonSender(Sender):
     def prepare(self, attempt: Attempt) -> Call:
         self._function.load()
         attempt.secrets.hide_environment()
-        return partial(self._send, self._invocation(attempt), attempt.kind)
+        return partial(self._send, self._invocation(attempt), attempt)
 
     def _invocation(self, attempt: Attempt) -> Invocation:
         offered = dict(zip(OFFERED, account_of(attempt), strict=True))
         taken = {name: offered[name] for name in self._function.keywords}
         return lambda: self._function(loads(attempt.payload), attempt.provider_key, **taken)
 
-    async def _send(self, invoke: Invocation, kind: Kind) -> Outcome:
-        call, timeout = asyncio.create_task(self._call(invoke, kind)), kind.timeout
+    async def _send(self, invoke: Invocation, attempt: Attempt) -> Outcome:
+        call, timeout = asyncio.create_task(self._call(invoke, attempt)), attempt.kind.timeout
         await asyncio.wait([call], timeout=timeout)
         if call.done():
             return call.result()
@@ -59,7 +59,7 @@ class PythonSender(Sender):
         reason = f"{self._function.target} did not return within {format_duration(timeout)}."
         return Unknown(reason, lingering=call)
 
-    async def _call(self, invoke: Invocation, kind: Kind) -> Outcome:
+    async def _call(self, invoke: Invocation, attempt: Attempt) -> Outcome:
         try:
             async with outlasting_its_threads():
                 returned = await invoke()
@@ -67,7 +67,7 @@ class PythonSender(Sender):
             return NotSent(_sentence(error, "Not sent"), retry_after=_seconds(error.retry_after))
         except oncebox.Accepted as news:
             reference = None if news.reference is None else str(news.reference)
-            if kind.accepted:
+            if attempt.kind.accepted:
                 return Pending(_reply(news.reply), reference=reference)
             reason = (
                 f"The provider accepted it as {reference}, but the kind lacks `accepted`. Add that."
@@ -76,8 +76,22 @@ class PythonSender(Sender):
         except oncebox.Refused as error:
             return Refused(_sentence(error, "Refused"), _reply(error.reply))
         except BaseException as error:  # sys.exit() in an SDK must not end the dispatcher.
-            return Unknown(f"{self._function.target} raised {where_raised(error)}.")
-        return Confirmed(_reply(returned))
+            return self._raised(error, attempt)
+        reply = _reply(returned)
+        verdict, why = ruling(attempt.kind.replies, attempt.scope, reply)
+        if verdict:
+            return as_ruled(verdict, f"{self._function.target} returned.{why}", reply)
+        mark = error_mark(reply["body"], attempt.scope.values["payload"])
+        return marked_as_error(mark, reply) if mark else Confirmed(reply)
+
+    def _raised(self, error: BaseException, attempt: Attempt) -> Unknown:
+        """Unless the provider is at fault, the next payload may well fare better."""
+        told = self._function.explain(error, attempt.secrets.scrub)
+        is_outage = has_lost_its_answer(error) or any(
+            "Connect" in each.__name__ for each in type(error).__mro__
+        )
+        reply = {"body": {"raised": told.message}}
+        return Unknown(told.sentence, reply, is_outage=is_outage, is_a_bug=not is_outage)
 
 
 def account_of(attempt: Attempt) -> tuple[str | None, dict[str, Any] | None]:

@@ -17,7 +17,7 @@ from oncebox_dispatcher.senders.base import Call, Sender
 from oncebox_dispatcher.senders.mail import Forms, build_mail
 from oncebox_dispatcher.senders.smtp_session import Server, Session
 
-_PORTS = {"smtp": 25, "smtp+starttls": 587, "smtps": 465}
+_PORTS = {"smtp": 25, "smtp+insecure": 25, "smtp+starttls": 587, "smtps": 465}
 
 
 class SmtpSender(Sender):
@@ -48,7 +48,7 @@ class SmtpSender(Sender):
             attempt.secrets.hide(base64.b64encode(login.encode()).decode())
         if self._smtp.oauth2 and not username:
             raise Hold(f"With oauth2, {self._smtp.url.source} must name the mailbox, as USER@HOST.")
-        has_tls = url.scheme != "smtp" or self._smtp.oauth2 is not None
+        has_tls = url.scheme != "smtp" or bool(username) or self._smtp.oauth2 is not None
         tls = self._resources.tls(route_for(self._smtp.tls, None, attempt.scope, has_tls=has_tls))
         ehlo = header_value("EHLO", self._smtp.ehlo, attempt.scope) if self._smtp.ehlo else None
         if ehlo is not None and not re.fullmatch(r"[!-~]+", ehlo):

@@ -90,7 +90,13 @@ class Session:
         client, server = self._client, self._server
         await client.connect()
         client.local_hostname = server.ehlo or _own_name(client.get_transport_info("sockname")[0])
-        if server.scheme == "smtp+starttls":
+        if server.scheme == "smtp" and server.username:
+            await client.ehlo()
+            if not client.supports_extension("starttls"):
+                raise aiosmtplib.SMTPException(
+                    "it offers no STARTTLS. To send the login in clear, write smtp+insecure://"
+                )
+        if server.scheme == "smtp+starttls" or (server.scheme == "smtp" and server.username):
             await client.starttls()
         self._stage = _Stage.LOGIN
         if self._token:
@@ -119,9 +125,16 @@ class Session:
             if written not in self._accepted
             and await self._offer(written, self._mail.recipients[same])
         ]
+        # A copy must not go out while the mail reaches none of the people whom it is for.
+        if not self._reaches_an_addressee([*self._accepted, *taken]):
+            taken = []
         answer = await self._send_content() if taken else None
         self._accepted += taken
         return self._outcome(answer)
+
+    def _reaches_an_addressee(self, recipients: list[str]) -> bool:
+        to = self._forms.written.addressed_to
+        return bool(to.intersection(recipients) if to else recipients)
 
     async def _offer(self, written: str, recipient: str) -> bool:
         try:
@@ -157,8 +170,10 @@ class Session:
             progress = {"accepted": self._accepted} if self._accepted else None
             reason = f"The mail server deferred {self._count(self._deferred)}."
             return NotSent(reason, reply, progress=progress)
-        if not self._accepted:
-            return Refused("The mail server refused every recipient.", reply)
+        if not self._reaches_an_addressee(self._accepted):
+            return Refused(
+                "The mail server refused every recipient that it is addressed to.", reply
+            )
         refusals = f"The mail server refused {self._count(self._refused)}; see the result."
         return Confirmed(reply, refusals if self._refused else None)
 

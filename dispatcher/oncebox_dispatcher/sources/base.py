@@ -1,6 +1,7 @@
 """What every way of asking a source has in common."""
 
 import asyncio
+import re
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from dataclasses import dataclass
@@ -12,14 +13,16 @@ from oncebox._jsontext import encode, loads
 from oncebox._limits import storable
 from oncebox_core.catalog.expressions.errors import ExpressionError
 from oncebox_core.catalog.expressions.scope import Scope
-from oncebox_core.catalog.model.gate import Source
-from oncebox_dispatcher.outbound.replies import MAX_STORED_BYTES, plain
+from oncebox_core.catalog.model.gate import Connection, Fact, Source
+from oncebox_dispatcher.outbound.errors import error_mark
+from oncebox_dispatcher.outbound.replies import MAX_STORED_BYTES, plain, without_client_secrets
 from oncebox_dispatcher.outbound.resources import Resources
 from oncebox_dispatcher.outcomes import Hold
 from oncebox_dispatcher.secrets import Secrets
 from oncebox_dispatcher.telemetry.logs import where_raised
 
 T = TypeVar("T")
+_WEB_PAGE = re.compile(r"\s*<(!doctype|html|head|body|title|h1)", re.IGNORECASE)
 _GATHER_SECONDS, _PROMPT_SECONDS = 0.5, 0.02
 
 
@@ -64,16 +67,32 @@ class Asker(ABC):
                 answer = NoAnswer(f"Asking failed unexpectedly: {where_raised(error)}.")
             if isinstance(answer, NoAnswer):
                 return NoAnswer(secrets.scrub(answer.reason))
-            return _storable(answer)
+            if isinstance(self._source, Fact) and (fault := self._fault_of(answer.value)):
+                return NoAnswer(f"It gave no answer, since {fault}.")
+            return _storable(answer, is_connection=isinstance(self._source, Connection))
 
         return guarded
+
+    def _fault_of(self, value: Any) -> str | None:
+        """A rule would read an error as a no. But a row, or an object with an id, may tell of a failure."""
+        match value:
+            case {"result": str(text)} | str(text) if _WEB_PAGE.match(text):
+                return "it is a web page, perhaps a proxy's"
+            case {"id": _} | bool():
+                return None
+            case dict():
+                value = {
+                    name: item for name, item in value.items() if name not in ("status", "result")
+                }
+        return None if self._source.sql else error_mark(value)
 
     @abstractmethod
     def _begin(self) -> Ask: ...
 
 
-def _storable(answer: Answer) -> Answer | NoAnswer:
-    encoded = encode(plain(answer.value, storable))
+def _storable(answer: Answer, *, is_connection: bool) -> Answer | NoAnswer:
+    value = plain(answer.value, storable)
+    encoded = encode(value if is_connection else without_client_secrets(value))
     if len(encoded) > MAX_STORED_BYTES:
         return NoAnswer("Its answer is larger than 64 KiB. Ask for less.")
     # The answer is read back from JSON, so that rules see it just as they will once it is stored.

@@ -29,7 +29,8 @@ class HttpAsker(Asker):
         response = await exchange()
         if not isinstance(response, Response):
             return NoAnswer(response.reason)
-        if response.status == 404:
+        # A proxy, or a route that has gone, answers 404 too, but not in JSON.
+        if response.status == 404 and isinstance(reply_of(response).get("body"), dict | list):
             return Answer(None)
         if not 200 <= response.status < 300:
             return NoAnswer(f"It answered {describe_status(response, request.url)}")

@@ -12,7 +12,7 @@ from weakref import WeakValueDictionary
 from oncebox._jsontext import dumps, loads
 from oncebox_core.catalog.expressions.scope import Scope
 from oncebox_core.catalog.expressions.templates import render
-from oncebox_core.catalog.model.gate import Source
+from oncebox_core.catalog.model.gate import Connection, Source
 from oncebox_core.durations import format_duration
 from oncebox_dispatcher.outbound.replies import MAX_STORED_BYTES, plain
 from oncebox_dispatcher.outbound.resources import Resources
@@ -50,12 +50,13 @@ class PythonAsker(Asker):
         given = self._source.params
         params = loads(dumps(scope.values["payload"] if given is None else render(given, scope)))
         if self._function.is_async:
-            return await self._in_time(self._call(params))
+            return await self._in_time(self._call(params, secrets))
         share = asyncio.Semaphore(_CALLS_A_TENANT if secrets.tenant else _CALLS_AT_ONCE)
         async with self._tenants_turns.setdefault(secrets.tenant, share), self._turns:
-            return await self._in_a_thread(params, secrets.tenant)
+            return await self._in_a_thread(params, secrets)
 
-    async def _in_a_thread(self, params: Any, tenant: str) -> Answer | NoAnswer:
+    async def _in_a_thread(self, params: Any, secrets: Secrets) -> Answer | NoAnswer:
+        tenant = secrets.tenant
         most = _MOST_THREADS_FOR_TENANTS if tenant else _MOST_THREADS
         own = countOf(self._hanging.values(), tenant) if tenant else 0
         if self._function.threads.busy >= most or own >= _CALLS_A_TENANT:
@@ -63,7 +64,7 @@ class PythonAsker(Asker):
                 f"{own or most} earlier calls of {self._function.target} hang. "
                 "Give it a timeout of its own, and restart the dispatcher."
             )
-        call = asyncio.create_task(self._call(params))
+        call = asyncio.create_task(self._call(params, secrets))
         try:
             return await self._in_time(asyncio.shield(call))
         finally:
@@ -80,13 +81,15 @@ class PythonAsker(Asker):
                 f"{self._function.target} did not return within {format_duration(timeout)}."
             )
 
-    async def _call(self, params: Any) -> Answer | NoAnswer:
+    async def _call(self, params: Any, secrets: Secrets) -> Answer | NoAnswer:
         try:
             return Answer(plain(_listed(await self._function(params)), str))
         except BaseException as error:  # The function may raise a cancellation of its own.
             if (task := asyncio.current_task()) and task.cancelling():
                 raise
-            return NoAnswer(f"{self._function.target} raised {where_raised(error)}.")
+            if isinstance(self._source, Connection):  # Its message may quote what it was reading.
+                return NoAnswer(f"{self._function.target} raised {where_raised(error)}.")
+            return NoAnswer(self._function.explain(error, secrets.scrub).sentence)
 
 
 def _listed(answer: Any) -> Any:

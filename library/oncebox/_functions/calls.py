@@ -1,7 +1,9 @@
 """What calling a decorated function does: it records, in the block that it is called in."""
 
+import asyncio
 import inspect
 import logging
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import datetime
@@ -9,8 +11,9 @@ from functools import partial
 from typing import Any
 
 from oncebox._bindings import BoundKind
-from oncebox._blocks import current_block
+from oncebox._blocks import current_block, pauses_for_reader
 from oncebox._entries import checked_run_at
+from oncebox._frameworks import keep_out_of_caches
 from oncebox._functions.declarations import Declaration
 from oncebox.errors import CatalogError, InvalidInput, OnceboxError
 from oncebox.models import Sentence
@@ -28,20 +31,37 @@ class Caller:
         self.signature = inspect.Signature(shown, return_annotation=Any)
 
     def call(self, run_at: datetime | None, /, *args: Any, **kwargs: Any) -> Any:
-        with self._block() as block:
-            return _for_the_model(block.call_function(self._as_call(run_at, args, kwargs)))
+        with self._logging():
+            for seconds in pauses_for_reader(self._name):
+                time.sleep(seconds)
+            return self._answer(self._block().call_function(self._as_call(run_at, args, kwargs)))
 
     async def acall(self, run_at: datetime | None, /, *args: Any, **kwargs: Any) -> Any:
-        with self._block() as block:
-            return _for_the_model(await block.acall_function(self._as_call(run_at, args, kwargs)))
+        with self._logging():
+            for seconds in pauses_for_reader(self._name):
+                await asyncio.sleep(seconds)
+            call = self._as_call(run_at, args, kwargs)
+            return self._answer(await self._block().acall_function(call))
+
+    def _block(self) -> Toolset:
+        keep_out_of_caches()
+        block = current_block(self._name)
+        assert isinstance(block, Toolset)
+        return block
+
+    def _answer(self, answer: ToolResult) -> Any:
+        """The bare result says that this very call was carried out, so anything less gets a sentence."""
+        receipt = answer.receipt
+        is_done = receipt and receipt.answers_this_call and receipt.state == State.DONE
+        if receipt and is_done and not (receipt.result is None and receipt.reason):
+            return self._parameters.as_declared(receipt.result)
+        return Sentence(str(answer), receipt)
 
     @contextmanager
-    def _block(self) -> Iterator[Toolset]:
+    def _logging(self) -> Iterator[None]:
         """Whatever goes wrong is also logged, since many frameworks swallow a tool's exception."""
         try:
-            block = current_block(self._name)
-            assert isinstance(block, Toolset)
-            yield block
+            yield
         except Exception as error:
             # The text of another library's error may quote the payload.
             cause = error if isinstance(error, OnceboxError) else type(error).__name__
@@ -74,12 +94,3 @@ class Caller:
                 f"The function {self._name} and its applied kind differ in {', '.join(sorted(unfit))}. "
                 "Run `oncebox apply` on its file, or restart `oncebox up`."
             )
-
-
-def _for_the_model(answer: ToolResult) -> Any:
-    """The bare result says that this very call was carried out, so anything less gets a sentence."""
-    receipt = answer.receipt
-    is_done = receipt and receipt.answers_this_call and receipt.state == State.DONE
-    if receipt and is_done and not (receipt.result is None and receipt.reason):
-        return receipt.result
-    return Sentence(str(answer), receipt)

@@ -2,8 +2,11 @@
 
 import inspect
 import re
+import sys
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from decimal import Decimal
+from functools import cached_property
 from types import NoneType
 from typing import Any, get_args, get_origin, get_type_hints
 
@@ -33,6 +36,15 @@ class _Schemas(GenerateJsonSchema):
         either = super().decimal_schema(schema)
         return next((each for each in either.get("anyOf", ()) if each["type"] == "number"), either)
 
+    def datetime_schema(self, schema: Any) -> dict[str, Any]:
+        """The format `date-time` demands a time zone, and pydantic does not."""
+        if schema.get("tz_constraint") == "aware":
+            return super().datetime_schema(schema)
+        return {"type": "string", "pattern": r"^\d{4}-\d\d-\d\d[T ]\d\d:\d\d"}
+
+    def time_schema(self, schema: Any) -> dict[str, Any]:
+        return {"type": "string", "pattern": r"^\d\d:\d\d"}
+
     def encode_default(self, dft: Any) -> Any:
         return float(dft) if isinstance(dft, Decimal) else super().encode_default(dft)
 
@@ -60,9 +72,7 @@ class Parameters:
         if fault:
             raise self._source.fault(fault, parameter=name)
         try:
-            holder = _stub([parameter])
-            scope = inspect.unwrap(self._source.function).__globals__
-            annotation = get_type_hints(holder, scope, include_extras=True)[name]
+            annotation = self._resolved(parameter)
         except Exception as error:
             fault = f"The type of {name} cannot be read: {error}. Import it at the top of the file."
             raise self._source.fault(fault, parameter=name) from None
@@ -73,6 +83,27 @@ class Parameters:
             )
             raise self._source.fault(fault, parameter=name)
         return parameter.replace(annotation=annotation)
+
+    def _resolved(self, parameter: inspect.Parameter) -> Any:
+        """Our own names are known even where the file imports them only for a type checker."""
+        ours = {"Call": Call, "oncebox": sys.modules["oncebox"]}
+        scope = ours | inspect.unwrap(self._source.function).__globals__
+        return get_type_hints(_stub([parameter]), scope, include_extras=True)[parameter.name]
+
+    @cached_property
+    def _returns(self) -> TypeAdapter[Any] | None:
+        declared = self._signature.return_annotation
+        with suppress(Exception):  # It may be a type of which no JSON can be made.
+            named = inspect.Parameter("result", inspect.Parameter.KEYWORD_ONLY, annotation=declared)
+            return TypeAdapter(self._resolved(named))
+        return None
+
+    def as_declared(self, result: Any) -> Any:
+        """A stored result as the function's return type. The effect is done, so this never fails."""
+        with suppress(Exception):
+            if self._returns:
+                return self._returns.validate_python(result, strict=False, by_name=True)
+        return result
 
     def _require_json(self, parameter: inspect.Parameter) -> None:
         name, fault = parameter.name, None

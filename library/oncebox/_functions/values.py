@@ -15,8 +15,8 @@ _ANYTHING: TypeAdapter[Any] = TypeAdapter(Any)
 
 
 def dumped(result: Any) -> Any:
-    """A function's result, with each model and dataclass in it as a dict."""
-    return _ANYTHING.dump_python(result)
+    """A function's result, as JSON from which its declared type can be made again."""
+    return _as_json(_ANYTHING.dump_python(result))
 
 
 def writings(values: dict[str, Any]) -> Iterator[dict[str, Any]]:

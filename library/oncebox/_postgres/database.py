@@ -96,6 +96,10 @@ def _engine_url(url: str) -> URL:
     return make_url(render_url(parse_url(url))).set(drivername="postgresql+psycopg")
 
 
+def url_of(engine: Engine) -> str:
+    return engine.url.render_as_string(hide_password=False)
+
+
 def _engine_options(pool_size: int) -> dict[str, Any]:
     return {
         "pool_size": pool_size,
@@ -135,13 +139,34 @@ def _leave_connections_to_parent() -> None:
         engine.dispose(close=False)
 
 
-os.register_at_fork(after_in_child=_leave_connections_to_parent)
+if hasattr(os, "register_at_fork"):  # Windows cannot fork.
+    os.register_at_fork(after_in_child=_leave_connections_to_parent)
 
 
 def sqlstate(error: BaseException) -> str:
     """Returns the error's SQLSTATE, or an empty string if the server gave none."""
     cause = error.orig if isinstance(error, DBAPIError) else error
-    return getattr(cause, "sqlstate", None) or ""
+    return getattr(cause, "sqlstate", None) or getattr(cause, "pgcode", None) or ""
+
+
+def is_outage(error: BaseException) -> bool:
+    """Whether the server is away, full, shutting down or demoted, or no connection is free."""
+    if code := sqlstate(error):
+        return code.startswith(("08", "53300", "57P", "25006"))
+    return isinstance(error, PoolTimeout) or any(
+        each.__name__ in ("OperationalError", "InterfaceError") for each in type(error).__mro__
+    )
+
+
+def cause_of(error: BaseException) -> str:
+    """A sentence on why the database did not do what was asked."""
+    if is_outage(error):
+        return "The database cannot be reached."
+    return {
+        "55P03": "Another transaction holds a lock that this needs, so nothing was changed.",
+        "57014": "That took too long, so nothing was changed.",
+        "40P01": "It clashed with another transaction, so nothing was changed.",
+    }.get(sqlstate(error), "The database failed. Its log says why.")
 
 
 def blames_a_row(error: BaseException) -> bool:

@@ -3,7 +3,7 @@
 from oncebox._postgres.transactions import Transaction
 from oncebox.errors import Forbidden, SchemaOutdated
 
-NEEDED_REVISION = "0012"
+NEEDED_REVISION = "0013"
 
 # Asks the system catalogs, since calling a missing function would abort the transaction.
 _MAY_ASK = """

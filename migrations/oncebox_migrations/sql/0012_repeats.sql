@@ -14,6 +14,38 @@ ALTER TABLE oncebox.effect ADD followed_by bigint, ADD twins bigint[], ADD doubt
 ALTER TABLE oncebox.lost_claim ADD payload_digest text;
 ALTER TYPE oncebox.receipt ADD ATTRIBUTE repeat text, ADD ATTRIBUTE twins jsonb;
 
+ALTER TABLE oncebox.kind ADD ordered_by text[], ADD is_follow_up boolean NOT NULL DEFAULT false;
+ALTER TABLE oncebox.effect ADD line bigint, ADD credentials text, ADD unmade jsonb;
+ALTER TABLE oncebox.spending ADD returned numeric NOT NULL DEFAULT 0;
+ALTER TABLE oncebox.handle ADD heard_at timestamptz;
+ALTER TABLE oncebox.report ADD occurred_at timestamptz;
+ALTER TABLE oncebox.witness ADD is_retired boolean NOT NULL DEFAULT false;
+ALTER TABLE oncebox.role_grant REPLICA IDENTITY FULL;
+ALTER TABLE oncebox.role_grant ADD id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY, REPLICA IDENTITY DEFAULT;
+
+ALTER TABLE oncebox.undo NO INHERIT oncebox.undo_request;
+INSERT INTO oncebox.undo_request SELECT * FROM oncebox.undo ON CONFLICT DO NOTHING;
+DROP TABLE oncebox.undo;
+ALTER TABLE oncebox.undo_request ADD is_open boolean NOT NULL DEFAULT true;
+-- A failed effect may yet be reported as done, so its event must still be known to be undone.
+INSERT INTO oncebox.undo_request
+SELECT i.event_key, h.actor, NULL, i.tenant, false
+FROM oncebox.effect e JOIN oncebox.intent i ON i.id = e.id JOIN oncebox.history h ON h.effect_id = e.id
+WHERE e.state = 'failed' AND h.event = 'undone' ON CONFLICT DO NOTHING;
+
+-- The lineage is read afresh at the end, unless it has changed already.
+UPDATE oncebox.lineage SET identity = '' WHERE identity IS NOT NULL AND NOT oncebox.has_moved();
+
+UPDATE oncebox.kind k
+SET ordered_by = CASE WHEN d ->> 'repeat' = 'upsert' THEN ARRAY(SELECT jsonb_array_elements_text(d -> 'bound')) END,
+    is_follow_up = EXISTS (
+        SELECT FROM oncebox.kind other
+        JOIN oncebox.kind_version o ON (o.kind, o.version) = (other.name, other.version), CAST(o.definition AS jsonb) theirs
+        WHERE NOT other.removed AND (jsonb_path_query_array(theirs, '$.undo.kind')
+            || jsonb_path_query_array(theirs, '$.notify[*].kind')
+            || jsonb_path_query_array(theirs, '$.policy[*].ask.kind')) ? k.name)
+FROM oncebox.kind_version v, CAST(v.definition AS jsonb) d WHERE (v.kind, v.version) = (k.name, k.version);
+
 -- `apply` works these out from a kind's parsed templates. For the kinds that are stored already, a
 -- template counts as reading `key` if it has that word outside quotes and not after a dot.
 UPDATE oncebox.kind k
@@ -36,9 +68,15 @@ WHERE (stored.kind, stored.version) = (k.name, k.version);
 
 DROP FUNCTION
     oncebox.sure_parts, oncebox.note_repeat, oncebox.compare, oncebox.is_let_go, oncebox.rule_for,
-    oncebox.best_match, oncebox.replace_payload, oncebox.advice_on, oncebox.record_again;
+    oncebox.best_match, oncebox.replace_payload, oncebox.advice_on, oncebox.record_again,
+    oncebox.try_settle, oncebox.settle;
 
 DROP TYPE oncebox.match;
+
+CREATE TABLE oncebox.installation (
+    id        uuid PRIMARY KEY DEFAULT gen_random_uuid(),
+    namespace text NOT NULL
+);
 
 CREATE TABLE oncebox.turn (
     digest   bytea PRIMARY KEY,
@@ -93,6 +131,21 @@ CREATE INDEX stopped_call_due ON oncebox.stopped_call (review_at) WHERE review_a
 
 CREATE INDEX stopped_call_kept ON oncebox.stopped_call (kind, at) WHERE payload IS NOT NULL;
 
+CREATE TABLE oncebox.fact_turn (
+    digest    text PRIMARY KEY,
+    effect_id bigint NOT NULL
+);
+
+CREATE INDEX undo_request_open ON oncebox.undo_request (event_key, tenant) WHERE is_open;
+
+CREATE TABLE oncebox.oauth_tokens (name text PRIMARY KEY, sealed text);
+
+CREATE FUNCTION oncebox.keep_oauth_tokens(name text, sealed text) RETURNS text
+LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+    INSERT INTO oncebox.oauth_tokens AS kept VALUES ($1, $2)
+    ON CONFLICT (name) DO UPDATE SET sealed = coalesce($2, kept.sealed) RETURNING kept.sealed
+$$;
+
 CREATE OR REPLACE FUNCTION oncebox.admit(grantee regrole) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     EXECUTE format(
@@ -105,13 +158,42 @@ BEGIN
              oncebox.try_note, oncebox.try_amend, oncebox.try_tenant, oncebox.is_open_refusal,
              oncebox.effect_at_rest, oncebox.effect_soon_at_rest, oncebox.gateway_for,
              oncebox.window_key, oncebox.may_use, oncebox.tenants_for, oncebox.schema_revision,
-             oncebox.settle, oncebox.try_settle
+             oncebox.settle, oncebox.try_settle, oncebox.keep_oauth_tokens, oncebox.is_granted_by_name
          TO %1$s', grantee);
+END $$;
+
+CREATE FUNCTION oncebox.is_granted_by_name(kind text) RETURNS boolean
+LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    RETURN EXISTS (
+        SELECT FROM oncebox.role_grant g
+        WHERE g.kind = $1 AND pg_has_role(oncebox.caller(), to_regrole(quote_ident(g.role))::oid, 'USAGE')
+          AND NOT pg_has_role(oncebox.caller(), current_user, 'USAGE'));
 END $$;
 
 CREATE FUNCTION oncebox.revision_for(known text) RETURNS text
 LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp
 AS 'SELECT version_num::text FROM oncebox.alembic_version';
+
+CREATE OR REPLACE FUNCTION oncebox.lineage_now() RETURNS text LANGUAGE plpgsql AS $$
+DECLARE
+    tables constant text := concat((SELECT oid FROM pg_database WHERE datname = current_database()),
+                                   '/', 'oncebox.effect'::regclass::oid);
+    cluster text := '?';
+    timeline text := '?';
+BEGIN
+    -- A server may deny either function, and the other then still tells something.
+    IF has_function_privilege('pg_control_system()'::regprocedure, 'EXECUTE') THEN
+        cluster := (pg_control_system()).system_identifier;
+    END IF;
+    -- Neon stays on PostgreSQL's first timeline through a restore, and has timelines of its own.
+    timeline := coalesce(nullif(current_setting('neon.timeline_id', true), ''),
+                         left(pg_walfile_name(pg_current_wal_insert_lsn()), 8));
+    RETURN concat_ws(' ', cluster, timeline, tables);
+EXCEPTION WHEN insufficient_privilege OR feature_not_supported OR object_not_in_prerequisite_state
+    OR internal_error OR undefined_function OR raise_exception THEN
+    RETURN concat_ws(' ', cluster, timeline, tables);
+END $$;
 
 CREATE TABLE oncebox.lost_event (
     kind      text NOT NULL,
@@ -189,6 +271,8 @@ SELECT e.id,
            WHEN e.kind IN (SELECT name FROM oncebox.rewound_kind)
                THEN 'The database may have gone back in time, and forgotten that this was sent. '
                     'It is held until an operator has run `oncebox recover`.'
+           WHEN k.paused_by IS NOT NULL AND (e.tenant <> '' AND oncebox.tenants_for(k.name) IS NOT NULL)
+               THEN format('The kind %s is paused.', k.name)
            WHEN k.paused_by IS NOT NULL
                THEN format('The kind %s is paused by %s%s.', k.name, k.paused_by,
                            ': ' || rtrim(k.pause_reason, '.'))
@@ -207,6 +291,10 @@ SELECT e.id,
                    (SELECT min(id) FROM oncebox.effect
                     WHERE subject = e.subject AND finished_at IS NULL)), e.id)
                || ', which has the same subject.', 'Its turn has come.')
+           WHEN e.state <> 'waiting' AND EXISTS (
+               SELECT FROM oncebox.effect o WHERE o.line = e.line AND o.id < e.id AND o.finished_at IS NULL
+                 AND o.state IN ('ready', 'running'))
+               THEN 'Waiting for an earlier effect of its kind, which is sent first.'
            WHEN e.state <> 'waiting' AND (
                SELECT bool_and(k.name = ANY (hung)) FROM oncebox.dispatcher
                WHERE k.name = ANY (kinds) AND seen_at > clock_timestamp() - interval '30s')
@@ -280,7 +368,8 @@ SELECT k.name,
        k.may_correct,
        k.per_tenant,
        oncebox.tenants_for(k.name) AS tenants,
-       k.each_call
+       k.each_call,
+       k.is_follow_up AND NOT oncebox.is_granted_by_name(k.name) AS is_follow_up
 FROM oncebox.kind k
 JOIN oncebox.kind_version v ON (v.kind, v.version) = (k.name, k.version)
 WHERE NOT k.removed AND oncebox.may_use(k.name);
@@ -289,6 +378,12 @@ CREATE OR REPLACE VIEW oncebox.own_intent AS SELECT * FROM oncebox.intent
 WHERE oncebox.is_own(tenant) WITH CHECK OPTION;
 
 CREATE OR REPLACE VIEW oncebox.own_effect AS SELECT * FROM oncebox.effect
+WHERE oncebox.is_own(tenant) WITH CHECK OPTION;
+
+CREATE OR REPLACE VIEW oncebox.own_undo_request AS SELECT * FROM oncebox.undo_request
+WHERE oncebox.is_own(tenant) WITH CHECK OPTION;
+
+CREATE OR REPLACE VIEW oncebox.own_report AS SELECT * FROM oncebox.report
 WHERE oncebox.is_own(tenant) WITH CHECK OPTION;
 
 CREATE OR REPLACE VIEW oncebox.own_lost_claim AS SELECT * FROM oncebox.lost_claim
@@ -300,9 +395,24 @@ WHERE oncebox.is_own(tenant) WITH CHECK OPTION;
 CREATE VIEW oncebox.own_stopped_call AS SELECT * FROM oncebox.stopped_call
 WHERE oncebox.is_own(tenant) WITH CHECK OPTION;
 
+CREATE OR REPLACE VIEW oncebox.own_spending AS SELECT * FROM oncebox.spending
+WHERE EXISTS (SELECT FROM oncebox.own_effect WHERE id = effect_id) WITH CHECK OPTION;
+
 CREATE OR REPLACE VIEW oncebox.own_effect_detail AS SELECT * FROM oncebox.effect_detail WHERE oncebox.is_own(tenant);
 
-CREATE OR REPLACE VIEW oncebox.own_kind AS SELECT * FROM oncebox.kind WHERE per_tenant OFFSET 0;
+CREATE OR REPLACE VIEW oncebox.own_kind AS
+SELECT name, version, one_per, may_differ, followed_on, has_subject, limits, breaker, removed,
+       CASE WHEN paused_by IS NOT NULL THEN 'an operator' END AS paused_by, NULL::text AS pause_reason,
+       several, may_correct, per_tenant, most_effects, each_call, has_dependants, ordered_by, is_follow_up
+FROM oncebox.kind WHERE per_tenant OFFSET 0;
+
+CREATE FUNCTION oncebox.key_problem(what text, value text) RETURNS text LANGUAGE sql STABLE
+RETURN CASE
+    WHEN value ~ '^\s*(null|NULL|NaN|nan|<?nil>?|\[undefined\])\s*$|(^|[-_:/ ])(None|undefined|\[object Object\])\s*$|\{\{[^#]*$'
+        THEN format('The %s is %s, which looks like an expression that found nothing. Check that it reads the input event.',
+                    what, to_json(left(value, 80)))
+    ELSE oncebox.name_problem(what, value)
+END;
 
 CREATE FUNCTION oncebox.call_problem(field text, value jsonb, run jsonb) RETURNS text
 LANGUAGE plpgsql STABLE STRICT AS $$
@@ -314,10 +424,7 @@ BEGIN
             THEN 'run.on_doubt must be stop or review.' END
         WHEN jsonb_typeof(value) = 'array' THEN CASE WHEN value @? 'strict $[*] ? (@.type() != "string")'
             THEN format('run.%s must be a list of names.', field) END
-        WHEN value ->> 0 ~ '^(undefined|null|None|NaN|\[object Object\]|\[undefined\])$|\{\{' THEN format(
-            'run.%s is %s, which looks like an expression that found nothing. Check where it comes from.',
-            field, to_json(left(value ->> 0, 80)))
-        ELSE oncebox.name_problem('run ' || field, value ->> 0) END;
+        ELSE oncebox.key_problem('run ' || field, value ->> 0) END;
 END $$;
 
 CREATE OR REPLACE FUNCTION oncebox.run_problem(run jsonb) RETURNS text LANGUAGE plpgsql STABLE AS $$
@@ -342,8 +449,10 @@ BEGIN
         ELSIF field.value <> 'null' AND NOT types -> field.key ? jsonb_typeof(field.value) THEN
             RETURN format('run.%s must be a JSON %s, not %s.',
                           field.key, types -> field.key ->> 0, jsonb_typeof(field.value));
-        ELSIF field.key IN ('id', 'conversation') AND field.value <> 'null' THEN
-            problem := coalesce(problem, oncebox.name_problem('run ' || field.key, field.value ->> 0));
+        ELSIF field.key = 'id' AND field.value <> 'null' THEN
+            problem := coalesce(problem, oncebox.name_problem('run id', field.value ->> 0));
+        ELSIF field.key = 'conversation' AND field.value <> 'null' THEN
+            problem := coalesce(problem, oncebox.key_problem('run conversation', field.value ->> 0));
         ELSIF field.key IN ('execution', 'agent', 'call_id', 'retry_id', 'resumed', 'kinds', 'bound', 'on_doubt') THEN
             problem := coalesce(problem, oncebox.call_problem(field.key, nullif(field.value, 'null'), run));
         END IF;
@@ -1097,9 +1206,22 @@ BEGIN
         WHERE e.id = ANY (ids) AND i.id = ANY (ids));
 END $$;
 
+CREATE FUNCTION oncebox.line_of(k oncebox.kind, tenant text, event_key text, payload jsonb, run jsonb)
+RETURNS bigint LANGUAGE plpgsql IMMUTABLE AS $$
+DECLARE
+    shared jsonb := nullif(run -> 'conversation', 'null');
+BEGIN
+    IF payload ?| k.ordered_by THEN
+        shared := (SELECT jsonb_object_agg(field, payload -> field) FROM unnest(k.ordered_by) field);
+    ELSIF shared IS NULL AND k.ordered_by IS NOT NULL AND run ->> 'execution' IS NOT NULL THEN
+        shared := jsonb_build_array(event_key);
+    END IF;
+    RETURN hashtextextended(k.name || ' ' || tenant || ' ' || shared::text, 0);
+END $$;
+
 CREATE FUNCTION oncebox.insert_effect(
     kind text, full_key text, event_key text, payload jsonb, run jsonb, run_at timestamptz, actor text,
-    tenant text, names jsonb
+    tenant text, names jsonb, line bigint
 ) RETURNS bigint LANGUAGE plpgsql AS $$
 #variable_conflict use_variable
 DECLARE
@@ -1112,8 +1234,8 @@ BEGIN
         ON CONFLICT ON CONSTRAINT intent_idempotency_key_kind_key DO NOTHING
         RETURNING i.id, greatest(run_at, clock_timestamp()) AS due
     ), queued AS (
-        INSERT INTO oncebox.effect (id, kind, due_at, waiting_since, bytes, tenant)
-        SELECT id, kind, due, due, octet_length(concat(payload, run)), tenant FROM intended
+        INSERT INTO oncebox.effect (id, kind, due_at, waiting_since, bytes, tenant, line)
+        SELECT id, kind, due, due, octet_length(concat(payload, run)), tenant, line FROM intended
     )
     INSERT INTO oncebox.history
         (effect_id, revision, attempt, event, state, actor, run_id, run_tenant, payload_digest)
@@ -1152,7 +1274,8 @@ BEGIN
         number := number + (key <> c.first_key)::integer;
     END LOOP;
     new_id := oncebox.insert_effect((c.k).name, key, c.event_key, c.payload, oncebox.lasting(c.run), c.run_at,
-                                    c.actor, c.tenant, c.names);
+                                    c.actor, c.tenant, c.names,
+                                    oncebox.line_of(c.k, c.tenant, c.event_key, c.payload, c.run));
     IF refusals <> '{}' AND new_id IS NOT NULL THEN
         WITH followed AS (
             UPDATE oncebox.effect SET followed_by = new_id, correctable = false WHERE id = ANY (refusals)
@@ -1192,6 +1315,7 @@ BEGIN
     SET state = 'proposed', revision = e.revision + 1, correctable = false, correction = NULL,
         approvals = NULL, subject = NULL, has_turn = false, masks = NULL, twins = NULL, doubt_cause = NULL,
         bytes = octet_length(concat(c.payload, kept_run)),
+        line = oncebox.line_of(c.k, c.tenant, c.event_key, c.payload, kept_run),
         waiting_since = greatest(run_at, clock_timestamp()), due_at = greatest(run_at, clock_timestamp()),
         reason = NULL, finished_at = NULL, state_since = clock_timestamp()
     WHERE e.id = first.id;
@@ -1516,6 +1640,62 @@ BEGIN
     RETURN answered;
 END $$;
 
+CREATE OR REPLACE FUNCTION oncebox.input_refusal(
+    k oncebox.kind, kind text, key text, payload jsonb, run jsonb, run_at timestamptz,
+    checked_version integer, fault text, tenant text
+) RETURNS oncebox.receipt LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    whose constant oncebox.receipt := oncebox.try_tenant(kind, tenant);
+    full_key text;
+    problem text;
+BEGIN
+    IF k.name IS NULL THEN
+        RETURN oncebox.refusal('unknown_kind', format(
+            'The catalog has no kind %s. Add it, then run `oncebox apply`.',
+            to_json(left(kind, 80))), kind);
+    ELSIF oncebox.tenants_for(kind) = '{}' THEN
+        RETURN oncebox.refusal('forbidden', format(
+            'The role %1$I may not record %2$s. Run `oncebox grant %1$I --kind %2$s`.',
+            oncebox.caller(), kind), kind);
+    ELSIF k.is_follow_up AND (run -> 'kinds' ? kind) IS NOT TRUE AND NOT oncebox.is_granted_by_name(kind)
+        AND NOT pg_has_role(oncebox.caller(), current_user, 'USAGE')
+    THEN
+        RETURN oncebox.refusal('forbidden', format(
+            'Oncebox itself records %2$s, after other effects. If %1$I may too, run `oncebox grant %1$I --kind %2$s`.',
+            oncebox.caller(), kind), kind);
+    ELSIF whose.outcome IS NOT NULL THEN
+        RETURN whose;
+    ELSIF checked_version <> k.version THEN
+        RETURN oncebox.refusal('stale', 'The kind has changed. Validate again.', kind);
+    END IF;
+    problem := coalesce(
+        oncebox.key_problem('key', key),
+        oncebox.json_problem('payload', payload, 256),
+        CASE WHEN run IS NOT NULL THEN oncebox.run_problem(run) END,
+        CASE WHEN run_at NOT BETWEEN '1970-01-01Z' AND '9999-01-01Z'
+             THEN 'run_at must lie between the years 1970 and 9999.' END);
+    IF problem IS NULL AND k.one_per <> '{}' THEN
+        full_key := oncebox.effect_key(key, k.one_per, payload);
+        problem := CASE
+            WHEN full_key IS NOT NULL
+                THEN oncebox.name_problem('key with its one_per fields', full_key)
+            WHEN fault IS NULL
+                THEN format('%s is recorded once per %s. Give each as a string, number or boolean.',
+                            kind, array_to_string(k.one_per, ' and '))
+        END;
+    END IF;
+    IF problem IS NULL AND k.several IS NOT NULL THEN
+        full_key := coalesce(full_key, key);
+        problem := CASE
+            WHEN key ~ '#[0-9]+$' OR full_key ~ '#[0-9]+$' THEN format(
+                'The key ends in # and a number, which is how %s names the further effects of an '
+                'event. Write it otherwise, such as with a hyphen.', kind)
+            ELSE oncebox.name_problem('key with its number', full_key || '#' || k.several)
+        END;
+    END IF;
+    RETURN CASE WHEN problem IS NOT NULL THEN oncebox.refusal('invalid', problem, kind) ELSE whose END;
+END $$;
+
 CREATE FUNCTION oncebox.try_call(
     kind text, key text, payload jsonb, run jsonb, run_at timestamptz,
     actor text, checked_version integer, fault text, tenant text, matched int8multirange DEFAULT NULL
@@ -1534,9 +1714,9 @@ BEGIN
     SELECT * INTO k FROM oncebox.kind WHERE name = kind;
     actor := oncebox.actor(actor);
     IF (current_setting('transaction_isolation') = 'read committed'
-        AND NOT k.removed AND k.one_per = '{}' AND k.several IS NULL
+        AND NOT k.removed AND k.one_per = '{}' AND k.several IS NULL AND NOT k.is_follow_up
         AND NOT k.per_tenant AND tenant IS NULL AND (checked_version <> k.version) IS NOT TRUE
-        AND fault IS NULL AND run_at IS NULL AND key ~ '^[!-~]' AND length(key) < 256
+        AND fault IS NULL AND run_at IS NULL AND oncebox.key_problem('key', key) IS NULL
         AND (pg_has_role(oncebox.caller(), current_user, 'USAGE')
              AND (current_setting('oncebox.tenants', true) <> '') IS NOT TRUE
              OR oncebox.tenants_for(kind) IS NULL)
@@ -1571,7 +1751,10 @@ BEGIN
 
     -- A plain call whose key is free has nothing to be judged against.
     IF full_key IS NOT NULL AND run ->> 'execution' IS NULL THEN
-        new_id := oncebox.insert_effect(kind, full_key, key, payload, run, run_at, actor, coalesce(tenant, ''), NULL);
+        new_id := oncebox.insert_effect(
+            kind, full_key, key, payload, run, run_at, actor, coalesce(tenant, ''), NULL,
+            CASE WHEN run IS NOT NULL OR k.ordered_by IS NOT NULL
+                 THEN oncebox.line_of(k, coalesce(tenant, ''), key, payload, run) END);
         IF new_id IS NOT NULL THEN
             RETURN ROW(new_id, 'created', 'proposed', '{}', NULL, NULL, NULL, kind, full_key, false,
                        NULL, NULL, NULL, tenant, NULL, NULL)::oncebox.receipt;
@@ -1711,7 +1894,7 @@ BEGIN
     END IF;
     run := nullif(run, 'null');
     problem := coalesce(
-        oncebox.name_problem('key', key),
+        oncebox.key_problem('key', key),
         oncebox.name_problem('decision''s name', name),
         oncebox.batch_problem(effects, '{kind,payload,run_at,checked_version,fault,stopped}'),
         CASE WHEN run IS NOT NULL THEN oncebox.run_problem(run) END);
@@ -1758,8 +1941,14 @@ BEGIN
 
     effects := (
         SELECT coalesce(jsonb_agg(
-            item || jsonb_build_object('key', key, 'run', run, 'tenant', tenant) ORDER BY place), '[]')
-        FROM jsonb_array_elements(effects) WITH ORDINALITY AS listed (item, place));
+            item || CASE WHEN tenant IS NULL OR k.per_tenant IS NOT FALSE
+                THEN jsonb_build_object('key', key, 'run', run, 'tenant', tenant)
+                -- The kind has no tenants, so its names get the tenant's, to keep two tenants' apart.
+                ELSE jsonb_build_object('key', oncebox.tenants_key(tenant, key), 'run', run || jsonb_strip_nulls(
+                    jsonb_build_object('conversation', oncebox.tenants_key(tenant, run ->> 'conversation')))) END
+            ORDER BY place), '[]')
+        FROM jsonb_array_elements(effects) WITH ORDINALITY AS listed (item, place)
+        LEFT JOIN oncebox.kind k ON k.name = item ->> 'kind');
     answer.effects := oncebox.try_record_all(
         jsonb_path_query_array(effects, '$[*] ? (!exists(@.stopped))'), actor);
     IF (answer.effects[1]).outcome NOT IN ('created', 'duplicate', 'replaced') THEN
@@ -1809,6 +1998,7 @@ BEGIN
     SELECT * INTO k FROM oncebox.kind WHERE name = kind;
     k.one_per := '{}';
     k.several := NULL;
+    k.is_follow_up := false;
     answer := oncebox.input_refusal(k, kind, key, '{}', NULL, run_at, NULL, NULL, tenant);
     IF answer.outcome IS NOT NULL THEN
         RETURN answer;
@@ -1835,7 +2025,7 @@ BEGIN
         is_unsent := e.state IN ('proposed', 'waiting', 'awaiting_approval', 'ready', 'cancelled')
             AND e.doubt_since IS NULL AND e.progress IS NULL
             AND (verb = 'cancel' OR e.state <> 'cancelled')
-            AND oncebox.lost_claim_on(e.id) IS NULL;
+            AND oncebox.lost_claim_on(e.id) IS NULL AND (e.state = 'cancelled' OR NOT oncebox.is_rewound());
         outcome := CASE WHEN is_unsent AND outcome <> 'too_late' THEN 'changed' ELSE 'too_late' END;
         IF verb IS DISTINCT FROM 'cancel' THEN
             IF is_unsent AND run_at IS DISTINCT FROM (
@@ -1856,6 +2046,242 @@ BEGIN
         END IF;
     END LOOP;
     RETURN oncebox.refusal(outcome, NULL, kind);
+END $$;
+
+CREATE OR REPLACE FUNCTION oncebox.end_as_reported(e oncebox.effect, r oncebox.report, said text, sent jsonb)
+RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    UPDATE oncebox.effect own
+    SET state = r.outcome, state_since = clock_timestamp(), finished_at = clock_timestamp(),
+        reason = said, doubt_since = NULL, correctable = false, reached = true,
+        correction = coalesce(sent, own.correction), revision = own.revision + (sent IS NOT NULL)::integer,
+        reference = CASE WHEN NOT own.erased THEN coalesce(r.reference, own.reference) END,
+        -- A failure or a retry has cleared the result of the acceptance, which the history still has.
+        result = CASE r.outcome WHEN 'done' THEN coalesce(r.result, own.result, (
+            SELECT detail -> 'result' FROM oncebox.history
+            WHERE effect_id = e.id AND event IN ('accepted', 'late_accepted')
+              AND (detail ->> 'reference' = r.reference) IS NOT FALSE ORDER BY id DESC LIMIT 1)) END,
+        reply = CASE WHEN r.outcome = 'failed' AND r.result IS NOT NULL
+                     THEN jsonb_build_object('body', r.result)
+                     WHEN r.outcome = 'failed' OR own.was_accepted THEN own.reply END
+    WHERE own.id = e.id;
+    INSERT INTO oncebox.history (effect_id, revision, attempt, event, state, actor, reason, payload_digest)
+    VALUES (e.id, e.revision + (sent IS NOT NULL)::integer, e.attempt, 'reported', r.outcome, r.actor, said,
+            CASE WHEN sent IS NOT NULL THEN oncebox.digest(sent) END);
+    UPDATE oncebox.spending
+    SET amount = (amount + returned) * (r.outcome = 'done')::integer,
+        returned = (amount + returned) * (r.outcome = 'failed')::integer
+    WHERE effect_id = e.id;
+    INSERT INTO oncebox.loose_end (effect_id, kind, state, attempt, task)
+    SELECT e.id, e.kind, r.outcome, e.attempt, task
+    FROM oncebox.kind k, unnest(ARRAY['wake', 'notify', 'undo']) task
+    WHERE k.name = e.kind AND CASE task
+        WHEN 'undo' THEN EXISTS (SELECT FROM oncebox.intent i JOIN oncebox.undo_request USING (event_key, tenant)
+                                 WHERE i.id = e.id)
+        ELSE r.outcome = ANY (k.followed_on) OR task = 'wake' AND e.follows_key IS NOT NULL END;
+END $$;
+
+CREATE OR REPLACE FUNCTION oncebox.hear_report(e oncebox.effect, h oncebox.handle, r oncebox.report)
+RETURNS oncebox.receipt LANGUAGE plpgsql AS $$
+DECLARE
+    meant constant text := oncebox.request_meant(e, h, r);
+    is_open constant boolean := e.state = 'accepted' OR e.doubt_since IS NOT NULL;
+    said text := format('%s reported it as %s%s.', r.actor, r.outcome, ': ' || rtrim(r.reason, '.'));
+    answer oncebox.receipt := oncebox.refusal('duplicate', NULL);
+    ends_it boolean := false;
+    sent jsonb;
+BEGIN
+    IF r.outcome = ANY (h.heard) AND (r.occurred_at > h.heard_at) IS NOT TRUE THEN
+        RETURN answer;
+    ELSIF r.occurred_at < h.heard_at THEN
+        said := said || ' The provider has said otherwise since.';
+    ELSIF r.outcome = 'failed' AND e.state = 'done' AND meant = 'current'
+        AND r.occurred_at > coalesce(h.heard_at, e.finished_at)
+    THEN
+        said := said || ' It had been done, and was returned.';
+        ends_it := true;
+        answer.outcome := 'settled';
+    ELSIF r.outcome = 'done' THEN
+        ends_it := e.state NOT IN ('running', 'done');
+        answer.outcome := CASE e.state WHEN 'done' THEN 'duplicate' ELSE 'settled' END;
+        IF e.state = 'running' THEN
+            UPDATE oncebox.effect SET late_confirmation = jsonb_build_object('reply', NULL, 'result', r.result)
+            WHERE id = e.id;
+        END IF;
+        IF meant = 'earlier' AND (is_open OR e.state IN ('running', 'done') AND e.provider_key IS NOT NULL) THEN
+            -- The tally finds possible duplicates by this sentence.
+            said := said || ' It had been declared not to have happened, so this is a possible duplicate.';
+            UPDATE oncebox.effect SET possible_duplicate = true WHERE id = e.id;
+        ELSIF meant = 'earlier' THEN
+            sent := (SELECT detail -> 'previous_payload' FROM oncebox.history
+                     WHERE effect_id = e.id AND at > h.since AND detail ? 'previous_payload' ORDER BY id LIMIT 1);
+        END IF;
+        -- Without the provider's own times, this may be a payout that was paid and then returned.
+        IF ('failed' = ANY (h.heard) OR e.state = 'failed' AND e.was_accepted)
+            AND (r.occurred_at > h.heard_at) IS NOT TRUE
+        THEN
+            answer.reason := format(
+                'It says done after a failure, so effect %s counts as done. Check which came last.', e.id);
+        END IF;
+    ELSIF e.state = 'running' AND meant <> 'earlier' THEN
+        RETURN oncebox.refusal('kept', NULL);
+    ELSIF e.state = 'done' AND (meant <> 'earlier' OR 'done' = ANY (h.heard)) THEN
+        answer := oncebox.refusal('flagged', format(
+            'It says failed, but effect %s is done, and stays so. Check at the provider.', e.id));
+        said := said || ' It stays done.';
+    ELSIF is_open AND meant = 'either' THEN
+        RETURN oncebox.refusal('flagged', format(
+            'Effect %s was sent again under its key, and this may be about either request.', e.id));
+    ELSIF is_open AND meant = 'current' THEN
+        ends_it := true;
+        answer.outcome := 'settled';
+    ELSIF e.state <> 'failed' THEN
+        said := said || ' That was about an earlier attempt.';
+    END IF;
+
+    INSERT INTO oncebox.handle VALUES (e.id, h.generation, h.digest, h.since,
+                                       array_remove(h.heard, r.outcome) || r.outcome, greatest(h.heard_at, r.occurred_at))
+    ON CONFLICT (effect_id, generation, digest) DO UPDATE SET heard = excluded.heard, heard_at = excluded.heard_at;
+    IF ends_it THEN
+        PERFORM oncebox.end_as_reported(e, r, said, sent);
+    ELSE
+        INSERT INTO oncebox.history (effect_id, revision, attempt, event, actor, reason)
+        VALUES (e.id, e.revision, e.attempt, 'reported', r.actor, said);
+    END IF;
+    RETURN answer;
+END $$;
+
+CREATE OR REPLACE FUNCTION oncebox.apply_report(r oncebox.report, may_wait boolean) RETURNS oncebox.receipt
+LANGUAGE plpgsql AS $$
+DECLARE
+    fitting constant oncebox.handle[] := ARRAY(
+        SELECT DISTINCT ON (effect_id, generation) own FROM oncebox.handle own
+        WHERE since <= r.at AND digest IN (oncebox.handle_of(r.kind, r.tenant, 'reference', r.reference),
+                                           oncebox.handle_of(r.kind, r.tenant, 'key', r.provider_key))
+        ORDER BY effect_id, generation, since);
+    h oncebox.handle := fitting[1];
+    e oncebox.effect;
+    answer oncebox.receipt := oncebox.refusal('kept', NULL);
+BEGIN
+    IF r.reference IS NULL AND r.provider_key IS NULL THEN
+        answer := oncebox.refusal('flagged', 'It gives neither a reference nor a provider key.');
+    ELSIF cardinality(fitting) > 1 THEN
+        answer := oncebox.refusal('flagged', format(
+            'It fits more than one request, of effect %s. Check each at the provider.',
+            array_to_string(ARRAY(SELECT DISTINCT effect_id FROM unnest(fitting) ORDER BY 1 LIMIT 10),
+                            ' and effect ')));
+    ELSIF may_wait THEN
+        SELECT * INTO e FROM oncebox.effect WHERE id = h.effect_id FOR NO KEY UPDATE;
+    ELSE
+        SELECT * INTO e FROM oncebox.effect WHERE id = h.effect_id FOR NO KEY UPDATE SKIP LOCKED;
+    END IF;
+    IF e.id IS NOT NULL THEN
+        IF e.erased THEN
+            r.reason := NULL;
+            r.result := NULL;
+        END IF;
+        -- A reference tells two requests with one key apart, so what was heard goes by that.
+        -- It is read under the lock, since a repeat of this report may have held that.
+        h.digest := coalesce(oncebox.handle_of(r.kind, r.tenant, 'reference', r.reference), h.digest);
+        SELECT heard, heard_at INTO h.heard, h.heard_at FROM oncebox.handle
+        WHERE (effect_id, generation, digest) = (h.effect_id, h.generation, h.digest);
+        h.heard := coalesce(h.heard, '{}');
+        answer := oncebox.hear_report(e, h, r);
+        answer.id := e.id;
+    END IF;
+
+    IF answer.outcome = 'kept' THEN
+        r.look_at := clock_timestamp() + least(greatest((clock_timestamp() - r.at) / 4, '0.2s'), '1h');
+    ELSIF answer.reason IS NOT NULL THEN
+        SELECT NULL, NULL, answer.reason, e.id INTO r.look_at, r.result, r.flag, r.effect_id;
+        IF e.erased THEN
+            r.reference := NULL;
+            r.provider_key := NULL;
+        END IF;
+    ELSE
+        -- The copy that was kept is left to its holder if it is locked, who then finds it a duplicate.
+        DELETE FROM oncebox.report WHERE digest = (
+            SELECT digest FROM oncebox.report WHERE digest = r.digest AND flag IS NULL FOR UPDATE SKIP LOCKED);
+        RETURN answer;
+    END IF;
+    INSERT INTO oncebox.report SELECT (r).* ON CONFLICT (digest) DO UPDATE
+    SET (at, look_at, flag, effect_id, result)
+        = (excluded.at, excluded.look_at, excluded.flag, excluded.effect_id, excluded.result);
+    RETURN answer;
+END $$;
+
+CREATE FUNCTION oncebox.without_credentials(value jsonb) RETURNS jsonb LANGUAGE plpgsql IMMUTABLE STRICT AS $$
+BEGIN
+    RETURN CASE jsonb_typeof(value)
+        WHEN 'object' THEN (
+            SELECT coalesce(jsonb_object_agg(name, CASE
+                WHEN jsonb_typeof(item) = 'string'
+                     AND name ~* '(token|secret|password|(api|private|secret)[-_]?key|^authorization|credentials?)$'
+                THEN '"[secret]"' ELSE oncebox.without_credentials(item) END), '{}')
+            FROM jsonb_each($1) AS fields (name, item))
+        WHEN 'array' THEN (
+            SELECT coalesce(jsonb_agg(oncebox.without_credentials(item) ORDER BY place), '[]')
+            FROM jsonb_array_elements($1) WITH ORDINALITY AS listed (item, place))
+        ELSE value END;
+END $$;
+
+CREATE FUNCTION oncebox.try_settle(
+    kind text, reference text, outcome text, result jsonb, provider_key text, reason text, actor text,
+    tenant text, occurred_at timestamptz
+) RETURNS oncebox.receipt LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+#variable_conflict use_variable
+DECLARE
+    whose constant oncebox.receipt := oncebox.try_tenant(kind, tenant);
+    problem text;
+    r oncebox.report;
+BEGIN
+    IF NOT EXISTS (SELECT FROM oncebox.kind k WHERE k.name = kind) THEN
+        RETURN oncebox.refusal('unknown_kind', format(
+            'The catalog has no kind %s. Check its name.', to_json(left(kind, 80))), kind);
+    ELSIF NOT pg_has_role(oncebox.caller(), current_user, 'USAGE') AND NOT EXISTS (
+        SELECT FROM oncebox.role_grant g
+        WHERE g.settles AND (g.kind = kind) IS NOT FALSE AND (g.tenant = whose.tenant) IS NOT FALSE
+          AND pg_has_role(oncebox.caller(), to_regrole(quote_ident(g.role))::oid, 'USAGE'))
+    THEN
+        RETURN oncebox.refusal('forbidden', format(
+            'The role %1$I may not settle %2$s. Unless it is an agent''s, run `oncebox grant %1$I --settle`.',
+            oncebox.caller(), kind), kind);
+    ELSIF whose.outcome IS NOT NULL THEN
+        RETURN whose;
+    END IF;
+    problem := CASE
+        WHEN (outcome IN ('done', 'failed')) IS NOT TRUE THEN 'A report''s outcome is done or failed.'
+        WHEN greatest(length(reference), length(provider_key)) > 255
+            THEN 'A reference or a provider key has at most 255 characters.'
+        WHEN length(reason) > 1000 THEN 'A report''s reason has at most 1,000 characters. Shorten it.'
+        WHEN NOT EXISTS (SELECT FROM oncebox.kind_version v
+                         WHERE v.kind = kind AND json_typeof(v.definition -> 'accepted') = 'object')
+            THEN format('%s takes no reports. Give the kind `accepted`, then run `oncebox apply`.', kind)
+        WHEN result IS NOT NULL THEN oncebox.json_problem('result', jsonb_build_object('', result), 64)
+    END;
+    IF problem IS NOT NULL THEN
+        RETURN oncebox.refusal('invalid', problem, kind);
+    END IF;
+    SELECT clock_timestamp(), kind, whose.tenant, nullif(btrim(reference), ''), nullif(btrim(provider_key), ''),
+           outcome, oncebox.without_credentials(nullif(result, 'null')), nullif(reason, ''), oncebox.actor(actor),
+           occurred_at
+    INTO r.at, r.kind, r.tenant, r.reference, r.provider_key, r.outcome, r.result, r.reason, r.actor, r.occurred_at;
+    r.digest := oncebox.digest(jsonb_build_array(kind, r.tenant, r.reference, r.provider_key, outcome));
+    RETURN oncebox.apply_report(r, true);
+END $$;
+
+CREATE FUNCTION oncebox.settle(
+    kind text, reference text, outcome text, result jsonb DEFAULT NULL, provider_key text DEFAULT NULL,
+    reason text DEFAULT NULL, tenant text DEFAULT NULL, occurred_at timestamptz DEFAULT NULL
+) RETURNS text LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    answer constant oncebox.receipt :=
+        oncebox.try_settle(kind, reference, outcome, result, provider_key, reason, NULL, tenant, occurred_at);
+BEGIN
+    IF answer.outcome NOT IN ('settled', 'duplicate', 'kept', 'flagged') THEN
+        PERFORM oncebox.raise_refusal(answer);
+    END IF;
+    RETURN answer.outcome;
 END $$;
 
 CREATE FUNCTION oncebox.turn_away() RETURNS text LANGUAGE plpgsql AS $$
@@ -1884,6 +2310,11 @@ END $$;
 CREATE TRIGGER doubtful_call_is_reviewed AFTER UPDATE ON oncebox.effect FOR EACH ROW
     WHEN (NEW.twins IS NOT NULL AND NEW.state IN ('ready', 'running') AND coalesce(NEW.approvals, '[]') = '[]')
     EXECUTE FUNCTION oncebox.refuse_unreviewed();
+
+-- A database that has had a catalog keeps the provider keys that it has been sending.
+INSERT INTO oncebox.installation (namespace)
+SELECT CASE WHEN EXISTS (SELECT FROM oncebox.catalog) THEN '' ELSE gen_random_uuid()::text END;
+UPDATE oncebox.lineage SET identity = oncebox.lineage_now() WHERE identity = '';
 
 REVOKE ALL ON ALL FUNCTIONS IN SCHEMA oncebox FROM PUBLIC;
 

@@ -1,5 +1,6 @@
 """Routes that read effects."""
 
+from dataclasses import replace
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
@@ -15,7 +16,7 @@ from oncebox_service.api import schemas
 from oncebox_service.api.requests import Reader, backend_of
 from oncebox_service.api.responses import csv_response, json_response
 from oncebox_service.presenting import timeline
-from oncebox_service.runtime.backend import visible_effect
+from oncebox_service.runtime.backend import as_seen_by, visible_effect
 
 router = APIRouter(prefix="/v1", tags=["Read"])
 
@@ -42,6 +43,7 @@ class Filters(schemas.Query):
             since=self.since,
             until=self.until,
             about=self.about,
+            asked_by=caller.only_actor,
         )
 
 
@@ -60,7 +62,8 @@ async def search_effects(
     def find(tx: Transaction) -> Page:
         if len(query.kind) == 1 and (query.key or query.conversation):
             reading.whose(tx, query.kind[0], request.state.tenant)  # This refuses a missing tenant.
-        return search.search(tx, wanted, query.limit, query.cursor)
+        page = search.search(tx, wanted, query.limit, query.cursor)
+        return replace(page, effects=[as_seen_by(caller, each) for each in page.effects])
 
     return json_response(await backend_of(request).run(find))
 
@@ -79,4 +82,8 @@ async def get_effect(request: Request, caller: Reader, effect_id: int) -> Respon
     story = await backend_of(request).run(
         lambda tx: timeline.read_story(tx, visible_effect(tx, caller, effect_id), caller.kinds)
     )
+    if caller.only_actor:  # The details of its history hold facts, and what lookups found.
+        own_stops = [each for each in story.stopped_calls if each.actor == caller.actor]
+        entries = [replace(each, detail=None) for each in story.history]
+        story = replace(story, history=entries, stopped_calls=own_stops)
     return json_response(story.as_json())

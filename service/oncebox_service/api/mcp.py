@@ -81,7 +81,10 @@ def _binding(fixed: Fixed, context: Context) -> Binding:
         tenant=request.state.tenant,
     )
     return asked.on(
-        requests.backend_of(request).outbox_for(caller.actor), caller.kinds, caller.tenants
+        requests.backend_of(request).outbox_for(caller.actor),
+        caller.kinds,
+        caller.tenants,
+        caller.only_actor,
     )
 
 

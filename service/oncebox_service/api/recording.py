@@ -14,11 +14,15 @@ from oncebox._limits import checked_json, checked_name
 from oncebox._postgres import reading, recording
 from oncebox._postgres.bridge import run_bridged
 from oncebox._postgres.recording import PlannedCall
+from oncebox._postgres.transactions import Transaction
 from oncebox.models import StoppedIntent, as_dict
 from oncebox_core.store.access.callers import Caller
+from oncebox_core.store.audit.history import is_own
+from oncebox_core.store.effects import search
 from oncebox_service.api import requests, schemas
 from oncebox_service.api.requests import MAX_BODY_KIB, Agent, Reader, backend_of
 from oncebox_service.api.responses import json_response
+from oncebox_service.runtime.backend import as_seen_by
 
 router = APIRouter(prefix="/v1", tags=["Record"])
 _HEADERS = {
@@ -75,6 +79,7 @@ async def record(
         )
     payload = await requests.json_body(request, "payload")
     run = requests.within_kinds(requests.run_claims(request), caller.kinds)
+    caller.require_recordable(kind, run)
     intent = Intent(kind, payload, key, run, run_at, request.state.tenant)
     outbox = backend_of(request).outbox_for(caller.actor, request.is_disconnected)
     receipt = await run_bridged(outbox.commit_and_wait, intent, requests.preferred_wait(request))
@@ -88,9 +93,9 @@ async def get_standing(request: Request, caller: Reader, kind: str, key: str) ->
     outbox, effect = backend_of(request).outbox_for(None), None
     if caller.sees(kind):
         effect = await run_bridged(outbox.get, kind=kind, key=key, tenant=request.state.tenant)
-    if effect is None:
+    if effect is None or not await backend_of(request).run(is_own, caller.only_actor, effect.id):
         raise NotFound("No effect has that kind and key.")
-    return json_response(effect)
+    return json_response(as_seen_by(caller, effect))
 
 
 @router.post("/tools/{kind}/plan", openapi_extra=schemas.takes(schemas.Planning))
@@ -144,6 +149,15 @@ async def _amend(
     caller.require_kind(kind)
     outbox = backend_of(request).outbox_for(caller.actor, request.is_disconnected)
     key = checked_event_key(str(body.key))
+
+    def has_anothers(tx: Transaction) -> bool:
+        wanted = search.Filter((kind,), key=key)
+        own = replace(wanted, asked_by=caller.only_actor)
+        return search.matching_ids(tx, wanted) != search.matching_ids(tx, own)
+
+    is_anothers = bool(caller.only_actor) and await backend_of(request).run(has_anothers)
+    if is_anothers:
+        return json_response({"outcome": "not_found"})
     return json_response(
         {
             "outcome": await run_bridged(
@@ -159,7 +173,14 @@ async def list_tools(request: Request, caller: Reader) -> Response:
     kinds = [
         kind for kind in await backend_of(request).run(reading.kinds) if caller.sees(kind.name)
     ]
-    tools = [as_dict(kind) | {"parameters": BoundKind(kind, {}).parameters} for kind in kinds]
+    tools = [
+        as_dict(kind)
+        | {
+            "parameters": BoundKind(kind, {}).parameters,
+            "is_follow_up": kind.name in caller.follow_up_kinds,
+        }
+        for kind in kinds
+    ]
     return json_response({"tools": tools})
 
 
@@ -173,11 +194,13 @@ async def list_tools(request: Request, caller: Reader) -> Response:
 async def decide(request: Request, caller: Agent) -> Response:
     """Record an event's effects once, all or none."""
     body = await requests.model_body(request, schemas.DecisionRequest)
-    for effect in body.effects:
-        caller.require_kind(effect.kind)
     run = {**(requests.run_claims(request) or {}), **(body.run or {})}
+    for effect in body.effects:
+        caller.require_recordable(effect.kind, run)
+    # A tenant's decision may hold kinds that have no tenants, if its caller may use those.
+    backend = backend_of(request) if caller.tenants else requests.backend_for_signing_in(request)
     decision = await run_bridged(
-        backend_of(request).outbox_for(caller.actor, request.is_disconnected).commit_decision,
+        backend.outbox_for(caller.actor, request.is_disconnected).commit_decision,
         checked_event_key(str(body.key)),
         [
             (StoppedIntent if each.stopped else Intent)(each.kind, each.payload, run_at=each.run_at)
@@ -202,6 +225,12 @@ async def get_decision(
     decision = await run_bridged(backend_of(request).outbox_for(None).decision, key, name)
     if decision is None:
         raise NotFound("No decision has that key and name yet.")
+    effects = decision.effects
+    own = await backend_of(request).run(
+        lambda tx: [each for each in effects if is_own(tx, caller.only_actor, each.id)]
+    )
+    if own != effects:
+        decision = replace(decision, effects=own, run=None)
     return _decision_response(decision, caller)
 
 

@@ -9,11 +9,13 @@ from oncebox._postgres import settling
 from oncebox._postgres.settling import Heard, ProviderReport
 from oncebox._postgres.transactions import Transaction
 from oncebox._tenants import checked_tenant
+from oncebox_core.store import catalogs, kinds
 from oncebox_core.store.effects import provider_reports
 from oncebox_core.store.effects.search import MAX_PAGE
 from oncebox_core.store.guards import guard_order
+from oncebox_dispatcher.secrets import Secrets
 from oncebox_service.api import requests, schemas
-from oncebox_service.api.requests import Decider, Reader, backend_of
+from oncebox_service.api.requests import Decider, Viewer, backend_of
 from oncebox_service.api.responses import json_response
 from oncebox_service.runtime.backend import Backend
 
@@ -32,8 +34,17 @@ async def settle(request: Request, caller: Decider, kind: str) -> Response:
     """Pass on a provider's report, which gives `reference` or `provider_key`."""
     caller.require_kind(kind)
     body = await requests.model_body(request, schemas.Settling)
+    secrets = await backend_of(request).run(_secrets_of, kind)
+    result, reason = secrets.scrub_json(body.result), secrets.scrub_json(body.reason)
     report = ProviderReport(
-        kind, body.reference, body.outcome, body.result, body.provider_key, body.reason
+        kind,
+        body.reference,
+        body.outcome,
+        result,
+        body.provider_key,
+        reason,
+        None,
+        body.occurred_at,
     )
     return await _store(backend_of(request), report, caller.actor)
 
@@ -51,10 +62,15 @@ async def tenants_webhook(request: Request, name: str, tenant: str) -> Response:
 
 
 @router.get("/reports", response_model=schemas.ReportsAnswer)
-async def list_reports(request: Request, caller: Reader) -> Response:
+async def list_reports(request: Request, caller: Viewer) -> Response:
     """Up to 1,000 reports of the last seven days that settled nothing. Flagged ones come first."""
     found = await backend_of(request).run(provider_reports.unapplied, caller.kinds, MAX_PAGE)
     return json_response({"reports": found})
+
+
+def _secrets_of(tx: Transaction, kind: str) -> Secrets:
+    """Those of the kind's secrets that this process has."""
+    return Secrets.of(catalogs.newest_kind(tx, kinds.require_kind(tx, kind)))
 
 
 async def _receive(request: Request, name: str, tenant: str | None) -> Response:

@@ -97,6 +97,13 @@ async def _approver(request: Request) -> Caller:
     return caller
 
 
+async def _viewer(request: Request) -> Caller:
+    caller = await authenticate(request)
+    caller.require_overview()
+    return caller
+
+
+Viewer = Annotated[Caller, Depends(_viewer)]
 Approver = Annotated[Caller, Depends(_approver)]
 Reader = Annotated[Caller, Depends(authenticate)]
 Agent = Annotated[Caller, Depends(_agent)]
@@ -154,7 +161,7 @@ def within_kinds(
     return run | {"kinds": [name for name in kinds if name in asked]}
 
 
-def preferred_wait(request: Request, default: float = 0) -> float:
+def preferred_wait(request: Request, default: float | None = 0) -> float | None:
     preferences = ",".join(request.headers.getlist("prefer"))
     asked = re.search(r'(?:^|[,;])\s*wait\s*=\s*"?([0-9]{1,9})', preferences, re.IGNORECASE)
     return min(int(asked[1]), MAX_WAIT_SECONDS) if asked else default

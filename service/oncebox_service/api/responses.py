@@ -11,7 +11,7 @@ from starlette.requests import ClientDisconnect
 
 from oncebox import _http_errors
 from oncebox._jsontext import encode
-from oncebox._postgres.database import DATABASE_ERRORS
+from oncebox._postgres.database import DATABASE_ERRORS, cause_of
 from oncebox.errors import OnceboxError, Unavailable
 from oncebox_core.store.effects.search import Filter
 from oncebox_dispatcher.telemetry.logs import log_outage
@@ -36,11 +36,13 @@ def problem_response(_: Request, error: Exception) -> Response:
     elif isinstance(error, RequestValidationError):
         problem = _http_errors.from_error(invalid_request(error.errors()))
     elif isinstance(error, OnceboxError):
+        if isinstance(error, Unavailable) and error.__cause__:
+            log_outage("serve", error.__cause__)
         problem = _http_errors.from_error(error)
     else:
         log_outage("serve", error)
         problem = _http_errors.from_error(
-            Unavailable("The database cannot be reached. Repeat the request under the same key.")
+            Unavailable(f"{cause_of(error)} Repeat the request under the same key.")
         )
     status = problem["status"]
     return Response(

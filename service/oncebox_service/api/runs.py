@@ -10,7 +10,7 @@ from oncebox_core.moments import moment
 from oncebox_core.operations import traces
 from oncebox_core.operations.reports import Report, fresh_report
 from oncebox_service.api import schemas
-from oncebox_service.api.requests import Agent, Reader, backend_of, json_body
+from oncebox_service.api.requests import Agent, Viewer, backend_of, json_body
 from oncebox_service.api.responses import json_response
 
 router = APIRouter(prefix="/v1", tags=["Runs"])
@@ -27,7 +27,7 @@ async def add_note(request: Request, caller: Agent, run_id: str) -> Response:
 
 
 @router.get("/runs/{run_id:path}")
-async def get_run(request: Request, caller: Reader, run_id: str) -> Response:
+async def get_run(request: Request, caller: Viewer, run_id: str) -> Response:
     """What the run intended, what ruled on it, and what came of it."""
     return json_response(await backend_of(request).run(traces.trace, run_id, caller))
 
@@ -38,7 +38,7 @@ class Period(schemas.Query):
 
 
 @router.get("/report", response_model=Report)
-async def report(request: Request, caller: Reader, query: Annotated[Period, Query()]) -> Response:
+async def report(request: Request, caller: Viewer, query: Annotated[Period, Query()]) -> Response:
     """The six measures by which to judge an agent."""
     since, kinds = moment("since", query.since, direction=-1), caller.narrow(query.kind)
     found = await backend_of(request).with_database(fresh_report, since, kinds, patience_seconds=5)

@@ -118,6 +118,7 @@ class Settling(Body):
     outcome: ReportedOutcome
     result: Any = None
     reason: str | None = None
+    occurred_at: AwareDatetime | None = Field(None, strict=False)
 
 
 def _extended(name: str, base: Any, **more: Any) -> type:

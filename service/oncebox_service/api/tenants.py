@@ -8,7 +8,7 @@ from oncebox_core.operations import pausing
 from oncebox_core.store.access.callers import Caller
 from oncebox_core.store.stats import tenants
 from oncebox_service.api import schemas
-from oncebox_service.api.requests import Decider, Reader, backend_of, model_body
+from oncebox_service.api.requests import Decider, Viewer, backend_of, model_body
 from oncebox_service.api.responses import json_response
 
 router = APIRouter(prefix="/v1/tenants", tags=["Tenants"])
@@ -19,7 +19,7 @@ _SWITCH: dict[str, Any] = {
 
 
 @router.get("", response_model=schemas.TenantsAnswer)
-async def list_tenants(request: Request, caller: Reader) -> Response:
+async def list_tenants(request: Request, caller: Viewer) -> Response:
     """Each tenant's backlog, doubts and breakers, with those in trouble first."""
     return json_response(
         {"tenants": await backend_of(request).run(tenants.standings, caller.kinds)}

@@ -244,9 +244,18 @@ def erase(
     reason: Reason = None,
     by: By = None,
     tenant: Tenant = None,
+    reports: Annotated[
+        bool,
+        typer.Option(
+            "--reports", help="Take KEY as any text, and erase the kept reports that hold it."
+        ),
+    ] = False,
     database_url: DatabaseUrl = None,
 ) -> None:
     with open_database(database_url, tenant) as database:
+        if reports:
+            say(f"Erased {counted(database.run(retention.erase_reports, key), 'report')}.")
+            return
         result = database.run(retention.erase, key, Order(actor(by), reason))
     say(f"Erased {counted(len(result.erased), 'effect')}.")
     if result.still_needed:

@@ -175,7 +175,9 @@ def show(
         "Reason": None if effect.reason == waiting_for else effect.reason,
         "Waiting for": waiting_for,
         "Corrected by": effect.followed_by and f"Effect {effect.followed_by}",
-        "Next look (UTC)": effect.due_at if effect.attempt or effect.state == "waiting" else None,
+        "Next look (UTC)": effect.due_at
+        if effect.state == "waiting" or (effect.attempt and effect.state != "running")
+        else None,
         "Warning": "This may have happened twice." if effect.possible_duplicate else None,
         "Safe to repeat until": effect.window_closes_at,
         "Provider key": effect.provider_key,

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from oncebox import AsyncOutbox
-from oncebox._base import DEFAULT_TOOL_WAIT_SECONDS, fresh_id
+from oncebox._base import fresh_id
 from oncebox._limits import checked_name
 from oncebox._postgres.database import find_url
 from oncebox._tenants import checked_tenant
@@ -36,8 +36,11 @@ def _fixed(
     conversation: Annotated[str | None, typer.Option(help="The event's conversation.")] = None,
     tenant: Tenant = None,
     wait: Annotated[
-        float, typer.Option(min=0, help="Seconds that a call waits for its result.")
-    ] = DEFAULT_TOOL_WAIT_SECONDS,
+        float | None,
+        typer.Option(
+            min=0, help="Seconds that a call waits for its result. Default: 5, or while it runs."
+        ),
+    ] = None,
 ) -> Fixed:
     return Fixed(
         kinds=kind or (),

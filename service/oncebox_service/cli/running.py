@@ -9,6 +9,7 @@ import typer
 
 from oncebox import InvalidInput
 from oncebox._postgres.database import PRIVATE_FOLDER, PRIVATE_URL_FILE, find_url
+from oncebox_core.catalog.loading import load_catalog
 from oncebox_core.operations import credentials
 from oncebox_core.store.access import tokens
 from oncebox_core.store.access.callers import Role
@@ -27,7 +28,7 @@ from oncebox_service.cli.options import (
     open_database,
     options_of,
 )
-from oncebox_service.cli.setting_up import checked_catalog, publish
+from oncebox_service.cli.setting_up import publish
 from oncebox_service.presenting.terminal import say
 from oncebox_service.runtime.settings import Settings, load_settings
 
@@ -81,7 +82,7 @@ def up(
     fixed = Fixed(
         repeat_window=duration("--repeat-window", repeat_window) if repeat_window else None
     )
-    catalog = checked_catalog(file)
+    catalog = load_catalog(file)
     import_from(Path.cwd(), file.parent)
     exit_on_sigterm()
     with ExitStack() as stack:
@@ -102,7 +103,15 @@ def up(
             say(f"The gateway to {name} is at {server.url}/mcp/{name}.")
         _print_first_token(url)
         run_parts(
-            [server, Dispatcher(url, lease_seconds=settings.lease, on_rewind=settings.on_rewind)],
+            [
+                server,
+                Dispatcher(
+                    url,
+                    lease_seconds=settings.lease,
+                    on_rewind=settings.on_rewind,
+                    state_folder=settings.state_folder,
+                ),
+            ],
             settings,
         )
 
@@ -153,6 +162,7 @@ def dispatch(
         kinds=kind or (),
         except_kinds=except_kind or (),
         on_rewind=settings.on_rewind,
+        state_folder=settings.state_folder,
     )
     dispatcher = make()  # One is made even for a supervisor, so that a bad URL is refused once.
     if processes == 1:

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from importlib.resources import files
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -12,6 +11,7 @@ from oncebox._postgres.transactions import Transaction
 from oncebox.errors import InvalidInput
 from oncebox_core.catalog.loading import Catalog, load_catalog
 from oncebox_core.operations import publishing
+from oncebox_core.store import catalogs
 from oncebox_core.store.access import grants
 from oncebox_service.cli.options import (
     DEFAULT_CATALOG,
@@ -39,15 +39,8 @@ def init(file: CatalogFile = DEFAULT_CATALOG) -> None:
 
 
 def check(file: CatalogFile = DEFAULT_CATALOG) -> None:
-    catalog = checked_catalog(file)
-    say(f"{file} is valid. Its kinds: {', '.join(catalog.definitions) or 'none'}.")
-
-
-def checked_catalog(file: Path) -> Catalog:
     catalog = load_catalog(file)
-    for warning in catalog.warnings:
-        complain(warning)
-    return catalog
+    say(f"{file} is valid. Its kinds: {', '.join(catalog.definitions) or 'none'}.")
 
 
 def migrate(database_url: DatabaseUrl = None) -> None:
@@ -58,12 +51,18 @@ def migrate(database_url: DatabaseUrl = None) -> None:
         say(f"The schema is up to date, at revision {after}.")
     else:
         say(f"The schema is now at revision {after}.")
+    if before is None:
+        with open_database(database_url) as database:
+            pin = f"namespace: {database.run(catalogs.own_namespace)}"
+        say(
+            f"Its provider keys are its own. To keep them through a rebuild, put `{pin}` in its catalog."
+        )
 
 
 def apply(
     file: CatalogFile = DEFAULT_CATALOG, replace: Replace = False, database_url: DatabaseUrl = None
 ) -> None:
-    publish(checked_catalog(file), database_url, may_loosen=replace)
+    publish(load_catalog(file), database_url, may_loosen=replace)
 
 
 def publish(catalog: Catalog, database_url: str | None, *, may_loosen: bool) -> None:
@@ -76,8 +75,6 @@ def publish(catalog: Catalog, database_url: str | None, *, may_loosen: bool) -> 
     lists |= {"MCP servers": applied.servers, "Webhooks": applied.webhooks}
     changes = " ".join(f"{verb}: {', '.join(names)}." for verb, names in lists.items() if names)
     say(f"Applied catalog version {applied.version}. {changes}")
-    for warning in applied.warnings:
-        complain(f"warning: {warning}")
     if applied.removed:
         say("Unfinished effects of a removed kind wait until a catalog has it again.")
 

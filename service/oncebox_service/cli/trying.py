@@ -11,6 +11,7 @@ from oncebox._limits import checked_json
 from oncebox._postgres.database import find_url
 from oncebox._tenants import checked_tenant, tenants_key
 from oncebox.errors import InvalidInput, UnknownKind, suggest
+from oncebox_core.catalog.loading import load_catalog
 from oncebox_core.catalog.model.kind import StoredKind
 from oncebox_core.operations import simulation
 from oncebox_core.operations.scopes import make_scope
@@ -28,7 +29,6 @@ from oncebox_service.cli.options import (
     make_filter,
     open_database,
 )
-from oncebox_service.cli.setting_up import checked_catalog
 from oncebox_service.presenting.terminal import print_json, print_table, say
 
 _SHOWN_CHANGES = 50
@@ -94,7 +94,7 @@ def _kind(name: str, file: Path | None, database_url: str | None) -> StoredKind:
     if file is None:
         with open_database(database_url) as database, database.transaction() as tx:
             return catalogs.newest_kind(tx, require_kind(tx, name))
-    definitions = checked_catalog(file).definitions
+    definitions = load_catalog(file).definitions
     if name not in definitions:
         raise UnknownKind(f"{file} has no kind {name}. {suggest(name, definitions)}")
     return StoredKind.model_validate(definitions[name])
@@ -108,7 +108,7 @@ def simulate(
     tenant: Tenant = None,
     database_url: DatabaseUrl = None,
 ) -> None:
-    catalog, wanted = checked_catalog(file), make_filter(kind, None, None, since)
+    catalog, wanted = load_catalog(file), make_filter(kind, None, None, since)
     with open_database(database_url, tenant) as database:
         report = database.run(simulation.simulate, catalog, wanted).as_json()
     if as_json:

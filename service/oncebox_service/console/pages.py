@@ -13,7 +13,7 @@ from fastapi.routing import APIRoute
 
 from oncebox import _http_errors
 from oncebox._jsontext import dumps
-from oncebox._postgres.database import DATABASE_ERRORS, sqlstate
+from oncebox._postgres.database import DATABASE_ERRORS, cause_of, sqlstate
 from oncebox._postgres.transactions import Transaction
 from oncebox.errors import InvalidInput, NotFound, OnceboxError, Unauthenticated
 from oncebox.states import State
@@ -72,6 +72,7 @@ async def _visit(request: Request) -> Visit:
     if caller is None:
         raise Unauthenticated("Sign in first.")
     request.state.caller = caller
+    caller.require_overview()
     # An empty filter is none, since that is what a form sends.
     tenant = (
         request.path_params.get("tenant") or request.query_params.get("tenant", "").strip() or None
@@ -156,10 +157,7 @@ def error_page(request: Request, error: Exception) -> Response:
         message, status = "That took too long. Narrow it down, by kind or by time.", 503
     else:
         log_outage("serve", error)
-        message, status = (
-            "The database cannot be reached. Check where things stand once it is back.",
-            503,
-        )
+        message, status = f"{cause_of(error)} Check where things stand, then try again.", 503
     return render(request, "error", {"message": message, "status": status}, status)
 
 

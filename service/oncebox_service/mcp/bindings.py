@@ -5,7 +5,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from oncebox import Outbox
-from oncebox._base import DEFAULT_TOOL_WAIT_SECONDS
 from oncebox._bindings import BoundKind, of_tenant, require_bindable
 from oncebox._event_keys import checked_event_key
 from oncebox._tenants import checked_tenant
@@ -27,7 +26,7 @@ class Fixed:
     keys: Sequence[Any] = ()
     bound: Mapping[str, Any] = field(default_factory=dict)
     run: Mapping[str, Any] | None = None
-    wait: float = DEFAULT_TOOL_WAIT_SECONDS
+    wait: float | None = None
     execution: str | None = None
     repeat_window: float | None = None
     caller: str = ""
@@ -38,9 +37,14 @@ class Fixed:
         outbox: Outbox,
         token_kinds: tuple[str, ...] | None = None,
         token_tenants: tuple[str, ...] | None = None,
+        only_actor: str | None = None,
     ) -> "Binding":
         return Binding(
-            **vars(self), outbox=outbox, token_kinds=token_kinds, token_tenants=token_tenants
+            **vars(self),
+            outbox=outbox,
+            token_kinds=token_kinds,
+            token_tenants=token_tenants,
+            only_actor=only_actor,
         )
 
 
@@ -51,6 +55,7 @@ class Binding(Fixed):
     outbox: Outbox
     token_kinds: tuple[str, ...] | None
     token_tenants: tuple[str, ...] | None
+    only_actor: str | None
 
     def with_meta(self, meta: Mapping[str, Any]) -> "Binding":
         """A call's own run replaces the connection's, but stays in its conversation and execution."""
@@ -90,7 +95,8 @@ class Binding(Fixed):
             require_bindable([BoundKind(kind, self.bound) for kind in seen.values()], self.bound)
         for name in set(self.kinds) - seen.keys():
             raise UnknownKind(f"There is no kind {name}. {suggest(name, seen)}")
-        chosen = [seen[name] for name in self.kinds or seen]
+        usual = [name for name, kind in seen.items() if self.token_kinds or not kind.is_follow_up]
+        chosen = [seen[name] for name in self.kinds or usual]
         if self.token_tenants is not None:
             chosen = [replace(k, tenants=list(self.token_tenants)) for k in chosen if k.per_tenant]
         # A list is made before any call could name its tenant in `_meta`.

@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from oncebox import Outbox
 from oncebox._bindings import BoundKind
 from oncebox._postgres.bridge import run_bridged
-from oncebox._postgres.database import DATABASE_ERRORS
+from oncebox._postgres.database import DATABASE_ERRORS, url_of
 from oncebox.errors import CatalogError, Forbidden, InvalidInput, NotFound, OnceboxError, suggest
 from oncebox.models import KindInfo
 from oncebox_core.catalog.model.mcp import StoredServer
@@ -81,7 +81,7 @@ class Gateway(Offer):
     def __init__(self, name: str, outbox: Outbox) -> None:
         self.name = name
         self._outbox = outbox
-        self._resources = Resources(mcp_message_bytes=_MESSAGE_BYTES)
+        self._resources = Resources(url_of(outbox.engine), _MESSAGE_BYTES)
         self._applied: _Applied | None = None
 
     async def load(self) -> _Applied:

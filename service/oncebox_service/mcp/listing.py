@@ -45,8 +45,10 @@ async def list_upstream(
     raise Unreachable(explained(name, tools.reason, secrets))
 
 
-async def list_once(name: str, server: McpServer, secrets: Secrets | None = None) -> Tools:
-    resources = Resources()
+async def list_once(
+    name: str, server: McpServer, secrets: Secrets | None = None, database_url: str = ""
+) -> Tools:
+    resources = Resources(database_url)
     try:
         return await list_upstream(name, server, resources, secrets)
     finally:

@@ -5,8 +5,8 @@ import re
 from pathlib import Path
 from typing import Any
 
+from oncebox._secrets import CREDENTIAL_NAME
 from oncebox.errors import InvalidInput
-from oncebox_core.catalog.model.names import CREDENTIAL_NAME
 
 INHERITED = ("PATH", "HOME")
 _TAKE_A_PAIR = ("--cookie", "--header", "-H")

@@ -12,7 +12,7 @@ from mcp.server.lowlevel import Server
 from mcp.server.stdio import stdio_server
 
 from oncebox._bindings import BoundKind
-from oncebox._postgres.database import DATABASE_ERRORS
+from oncebox._postgres.database import DATABASE_ERRORS, cause_of
 from oncebox._version import VERSION
 from oncebox.errors import OnceboxError, Unavailable
 from oncebox_service.mcp.bindings import Binding
@@ -60,9 +60,10 @@ def create_server(offer: Offer, binding_of: Callable[[Context], Binding]) -> Ser
         try:
             return types.ListToolsResult(tools=await offer.list_tools(binding_of(context)))
         except OnceboxError as error:
-            raise MCPError(types.INVALID_REQUEST, str(error)) from None
-        except DATABASE_ERRORS:
-            raise MCPError(types.INTERNAL_ERROR, "The database cannot be reached.") from None
+            code = types.INTERNAL_ERROR if isinstance(error, Unavailable) else types.INVALID_REQUEST
+            raise MCPError(code, str(error)) from None
+        except DATABASE_ERRORS as error:
+            raise MCPError(types.INTERNAL_ERROR, cause_of(error)) from None
 
     async def call_tool(
         context: Context, call: types.CallToolRequestParams
@@ -70,15 +71,13 @@ def create_server(offer: Offer, binding_of: Callable[[Context], Binding]) -> Ser
         try:
             binding = binding_of(context).with_meta(context.meta or {})
             return await offer.call(binding, call.name, call.arguments or {})
-        except Unavailable:
-            return offer.refusal("Nothing was recorded yet; make the same call again shortly.")
+        except (Unavailable, *DATABASE_ERRORS):
+            return offer.refusal(
+                "The outbox cannot take this now; make the same call again shortly."
+            )
         except OnceboxError as error:
             return offer.refusal(
                 f"Nothing was recorded, and no argument can mend this. For the integrator: {error}"
-            )
-        except DATABASE_ERRORS:
-            return offer.refusal(
-                "The outbox cannot be reached now; make the same call again shortly."
             )
 
     return Server(

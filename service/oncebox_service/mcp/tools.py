@@ -12,6 +12,7 @@ from oncebox._postgres import reading
 from oncebox._postgres.bridge import run_bridged
 from oncebox.errors import InvalidInput, suggest
 from oncebox.states import State
+from oncebox_core.store.audit.history import is_own
 from oncebox_service.mcp.bindings import Binding
 from oncebox_service.mcp.calls import NO_KEY, record_call
 from oncebox_service.mcp.serving import Offer, tool_of
@@ -76,7 +77,11 @@ class OwnTools(Offer):
         kinds = binding.offered(binding.outbox.kinds(), is_list=tool != STATUS_TOOL)
         if tool == STATUS_TOOL:
             so_far = _so_far(binding.outbox, key, binding.run, binding.whose(kinds.values()))
-            effects = [_standing(e) for e in so_far if e.kind in kinds]
+            with binding.outbox.transaction() as tx:
+                own = [
+                    e for e in so_far if e.kind in kinds and is_own(tx, binding.only_actor, e.id)
+                ]
+            effects = list(map(_standing, own))
             return _result(dumps({"effects": effects}), {"effects": effects})
         if tool not in kinds:
             return self.refusal(f"There is no tool named {tool}. {suggest(tool, kinds)}")

@@ -3,6 +3,7 @@
 import asyncio
 import copy
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from typing import Concatenate, ParamSpec, TypeVar
 
 from oncebox import Effect, Outbox
@@ -14,6 +15,7 @@ from oncebox.errors import Unauthenticated
 from oncebox_core.store.access import tokens
 from oncebox_core.store.access.callers import Caller
 from oncebox_core.store.access.confinement import confine
+from oncebox_core.store.audit.history import is_own
 from oncebox_service.runtime.contention import SharedOutbox
 from oncebox_service.webhooks.receivers import Receivers
 
@@ -82,8 +84,12 @@ class Backend:
 
 
 def visible_effect(tx: Transaction, caller: Caller, effect_id: int) -> Effect:
-    """An effect of another kind looks like none at all."""
+    """An effect of another kind, or another agent's, looks like none at all."""
     effect = reading.get_effect(tx, effect_id)
-    if not caller.sees(effect.kind):
+    if not caller.sees(effect.kind) or not is_own(tx, caller.only_actor, effect.id):
         raise reading.no_such_effect(effect_id)
-    return effect
+    return as_seen_by(caller, effect)
+
+
+def as_seen_by(caller: Caller, effect: Effect) -> Effect:
+    return replace(effect, facts=None) if caller.only_actor else effect

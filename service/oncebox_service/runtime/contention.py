@@ -2,9 +2,9 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from typing import Any, TypeVar
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import TypeVar
 
 from sqlalchemy import Engine
 
@@ -13,7 +13,6 @@ from oncebox._postgres.database import DATABASE_ERRORS, sqlstate
 from oncebox._postgres.transactions import Transaction
 from oncebox.async_outbox import BridgedOutbox
 from oncebox.errors import Unavailable
-from oncebox.models import Receipt
 from oncebox_core.store.guards import limit_lock_waits
 
 T = TypeVar("T")
@@ -34,13 +33,6 @@ class SharedOutbox(BridgedOutbox):
     def __init__(self, engine: Engine) -> None:
         super().__init__(engine)
         self._second_tries = asyncio.Semaphore(2)
-
-    def await_receipt(
-        self, receipt: Receipt, seconds: float, payload: Mapping[str, Any] | None = None
-    ) -> Receipt:
-        with suppress(*DATABASE_ERRORS):  # It is recorded, and that is what the caller must hear.
-            return super().await_receipt(receipt, seconds, payload)
-        return receipt
 
     def _committed(self, record: Callable[[Transaction], T]) -> T:
         def impatiently(tx: Transaction) -> T:

@@ -9,7 +9,14 @@ from typing import Any, Literal
 
 from pydantic import ValidationError
 
-from oncebox._postgres.database import DATABASE_ERRORS, Database, connect, describe, find_url
+from oncebox._postgres.database import (
+    DATABASE_ERRORS,
+    Database,
+    connect,
+    describe,
+    find_url,
+    url_of,
+)
 from oncebox._postgres.revision import NEEDED_REVISION, require_schema, schema_revision
 from oncebox._postgres.transactions import Transaction
 from oncebox.errors import OnceboxError
@@ -104,9 +111,10 @@ def _database(tx: Transaction, only: list[str], long_seconds: float) -> Iterator
         yield Finding("memory", "problem", detail, "Run `oncebox recover`.")
     if gaps.is_timeline_hidden(tx):
         detail = (
-            "The server hides its timeline, so only a running dispatcher can notice a failover."
+            "The server hides its timeline, as Aurora does. So a failover or restore is noticed only by a "
+            "dispatcher that is running, or that finds an earlier one's file."
         )
-        fix = "After each one, run `oncebox recover --rewound` before you start a dispatcher."
+        fix = "Keep ONCEBOX_STATE_DIR on lasting storage. If that is lost too, run `oncebox recover --rewound`."
         yield Finding("memory", "warning", detail, fix)
     wanted = [require_kind(tx, kind) for kind in only]
     kinds = [
@@ -129,7 +137,10 @@ def _or_ok(check: str, faults: Iterator[_Fault], fine: str) -> list[Finding]:
 
 def _durability(tx: Transaction, settings: dict[str, str]) -> Iterator[_Fault]:
     for name, harm in _UNSAFE_WHEN_OFF.items():
-        if settings[name] == "off":
+        # Neon's own servers keep what is committed, so its PostgreSQL needs neither of the first two.
+        if settings[name] == "off" and not (
+            name in ("fsync", "full_page_writes") and server.is_neon(tx)
+        ):
             fix = f"Set {name} = on, for the server and wherever a database or role overrides it."
             status: Status = "problem" if name in ("fsync", "synchronous_commit") else "warning"
             yield status, f"{name} is off: {harm}.", fix
@@ -218,11 +229,11 @@ def _mcp_servers(database: Database, only: list[str]) -> Iterator[Finding]:
     for name, stored in database.run(mcp_servers.read_all).items():
         if not only or stored["tools"].keys() & {*only}:
             with needing_extra("Checking an MCP server", "serve"):
-                faults = _drifts(name, stored, kinds)
+                faults = _drifts(name, stored, kinds, url_of(database.engine))
                 yield from _or_ok("mcp", faults, f"The tools of {name} match the catalog.")
 
 
-def _drifts(name: str, stored: dict[str, Any], kinds: dict[str, Any]) -> Iterator[_Fault]:
+def _drifts(name: str, stored: dict[str, Any], kinds: dict[str, Any], url: str) -> Iterator[_Fault]:
     # These are imported late, since the MCP SDK is optional.
     from oncebox_service.mcp.drift import drifts
     from oncebox_service.mcp.listing import NotSetUp, Unreachable, list_once
@@ -232,7 +243,7 @@ def _drifts(name: str, stored: dict[str, Any], kinds: dict[str, Any]) -> Iterato
         if definition.roots:
             yield "ok", f"{name} is each tenant's own, so its tools were not compared.", None
             return
-        tools = asyncio.run(list_once(name, definition))
+        tools = asyncio.run(list_once(name, definition, database_url=url))
     except ValidationError:
         yield "warning", f"Only a newer release can read the server {name}.", "Finish the upgrade."
     except NotSetUp as error:

@@ -1,7 +1,9 @@
 """Settings, from flags or else from ONCEBOX_ variables."""
 
+import os
 import re
 from contextlib import suppress
+from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import AnyHttpUrl, BeforeValidator, Field, ValidationError
@@ -58,6 +60,7 @@ class Settings(BaseSettings):
     redis_url: str | None = Field(None, repr=False)
     lease: Seconds = Field(30.0, ge=0.5, le=3600)
     on_rewind: Literal["hold", "continue"] = "hold"
+    state_dir: Path | None = None
     host: str = "127.0.0.1"
     port: int = Field(8477, ge=0, le=65535)
     metrics_port: int | None = Field(None, ge=1, le=65535)
@@ -78,6 +81,11 @@ class Settings(BaseSettings):
     def root(self) -> str:
         """The path under which a proxy serves us, or an empty string."""
         return (self.public_url.path or "").rstrip("/") if self.public_url else ""
+
+    @property
+    def state_folder(self) -> Path:
+        usual = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")  # noqa: PTH111
+        return self.state_dir or Path(usual, "oncebox")
 
     def allowed_origins(self) -> list[str]:
         own = re.findall(r"^\w+://[^/]+", str(self.public_url or ""))

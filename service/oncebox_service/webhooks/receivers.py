@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 
+from prometheus_client import Counter
 from pydantic import ValidationError
 from starlette.datastructures import Headers
 
@@ -24,10 +25,14 @@ from oncebox_dispatcher.telemetry.logs import log_outage
 from oncebox_service.webhooks.rules import report_in
 from oncebox_service.webhooks.signatures import NotGenuine, Signed
 
+_IGNORED = Counter("oncebox_webhooks_ignored", "Signed events that no rule fits.", ["webhook"])
+
 
 class Receiver:
-    def __init__(self, name: str, webhook: StoredWebhook, resources: Resources) -> None:
-        self._name, self._webhook = name, webhook
+    def __init__(
+        self, name: str, webhook: StoredWebhook, resources: Resources, plain: list[str]
+    ) -> None:
+        self._name, self._webhook, self._plain = name, webhook, plain
         self._connections = None
         for own, section in webhook.connections.items():
             asker = plain_asker(f"webhook {name}", section, resources)
@@ -40,7 +45,7 @@ class Receiver:
         verify, address = self._webhook.verify, f"/v1/webhooks/{self._name}"
         if (tenant is None) == (self._connections is not None):
             raise NotFound(f"This webhook's address is {address}{'' if tenant else '/TENANT'}.")
-        signed, content, secrets = Signed.read(verify, headers), await body(), Secrets()
+        signed, content, secrets = Signed.read(verify, headers), await body(), Secrets(self._plain)
         if self._connections and tenant:
             if isinstance(account := await self._connections.get(tenant), NoAnswer):
                 # A stranger must not learn which tenants there are. Providers repeat after any refusal.
@@ -56,7 +61,10 @@ class Receiver:
             raise Unavailable(
                 f"The secret of the webhook {self._name} is not set, or not valid. Give it to `oncebox serve`."
             ) from None
-        return report_in(self._webhook, content, tenant, secrets)
+        secrets.hide_environment()
+        if (report := report_in(self._webhook, content, tenant, secrets)) is None:
+            _IGNORED.labels(self._name).inc()
+        return report
 
 
 def _secrets_for_a_connection() -> Secrets:
@@ -74,9 +82,12 @@ class Receivers:
     def named(self, tx: Transaction, name: str) -> Receiver:
         if (stamp := catalogs.newest_stamp(tx)) != self._stamp:
             try:
+                plain = (document := catalogs.newest_document(tx)).get("plain", [])
                 self._by_name = {
-                    own: Receiver(own, StoredWebhook.model_validate(definition), self._resources)
-                    for own, definition in webhook_definitions(catalogs.newest_document(tx)).items()
+                    own: Receiver(
+                        own, StoredWebhook.model_validate(definition), self._resources, plain
+                    )
+                    for own, definition in webhook_definitions(document).items()
                 }
             except ValidationError:
                 raise Unavailable(

@@ -1,6 +1,9 @@
 """What a webhook's rules make of its body."""
 
 from contextlib import suppress
+from datetime import datetime
+
+from pydantic import AwareDatetime, TypeAdapter, ValidationError
 
 from oncebox._jsontext import parse_input
 from oncebox._limits import storable
@@ -10,10 +13,15 @@ from oncebox.errors import InvalidPayload
 from oncebox_core.catalog.expressions.errors import ExpressionError
 from oncebox_core.catalog.expressions.scope import Scope
 from oncebox_core.catalog.expressions.templates import Template, render
-from oncebox_core.catalog.model.later import Webhook
+from oncebox_core.catalog.model.later import Webhook, WebhookRule
 from oncebox_core.operations.scopes import unexpanded
-from oncebox_dispatcher.outbound.replies import cut, plain
+from oncebox_dispatcher.outbound.replies import cut, plain, without_client_secrets
 from oncebox_dispatcher.secrets import Secrets
+
+# Stripe, PayPal and Standard Webhooks say in these fields when an event happened.
+_USUAL_TIME = Template(
+    "{{ webhook.body.?created.or(webhook.body.?create_time).or(webhook.body.?timestamp).orValue('') }}"
+)
 
 
 def report_in(
@@ -22,12 +30,9 @@ def report_in(
     """The first rule that matches gives the report. With none, the event is of no interest."""
     parsed = plain(parse_input(body, "webhook's body"), storable)
     scope = Scope({"webhook": {"body": parsed}}, Shape({}, []), unexpanded)
+    if (rule := next((each for each in webhook.rules if _fits(each, scope)), None)) is None:
+        return None
     try:
-        rule = next(
-            (each for each in webhook.rules if each.when is None or each.when.holds(scope)), None
-        )
-        if rule is None:
-            return None
         tenant = rule.tenant.text(scope) if rule.tenant else tenant
     except ExpressionError as error:
         raise InvalidPayload(
@@ -41,10 +46,24 @@ def report_in(
 
     result, reason = None, text(rule.reason)
     try:
-        result = cut(plain(render(rule.result, scope), secrets.scrub))[0]
+        result = cut(without_client_secrets(plain(render(rule.result, scope), secrets.scrub)))[0]
     except ExpressionError as error:  # The outcome counts, even where its result cannot be made.
         reason = secrets.scrub(f"its result could not be made: {error}")
     reason = reason and reason[:MAX_REASON_CHARACTERS]
-    return ProviderReport(
-        rule.kind, text(rule.reference), rule.then, result, text(rule.provider_key), reason, tenant
-    )
+    at = _moment(text(rule.occurred_at or _USUAL_TIME))
+    reference, key = text(rule.reference), text(rule.provider_key)
+    return ProviderReport(rule.kind, reference, rule.then, result, key, reason, tenant, at)
+
+
+def _fits(rule: WebhookRule, scope: Scope) -> bool:
+    """A provider sends events of many shapes, and one that lacks what a rule reads is not that rule's."""
+    try:
+        return rule.when is None or rule.when.holds(scope)
+    except ExpressionError:
+        return False
+
+
+def _moment(text: str | None) -> datetime | None:
+    with suppress(ValidationError):
+        return TypeAdapter(AwareDatetime).validate_python(text)
+    return None

@@ -1,5 +1,6 @@
-"""Check a webhook's signature, by Standard Webhooks or by Stripe's scheme."""
+"""Check a webhook's signature, by Standard Webhooks, by Stripe's scheme, or as a plain HMAC of its body."""
 
+import base64
 import hmac
 import re
 import time
@@ -9,6 +10,7 @@ from starlette.datastructures import Headers
 
 from oncebox.errors import Unauthenticated
 from oncebox_core.catalog.expressions.scope import Scope
+from oncebox_core.catalog.expressions.templates import Template
 from oncebox_core.catalog.model.later import Verification
 from oncebox_dispatcher.outbound.http_exchanges import signature
 from oncebox_dispatcher.outcomes import Hold
@@ -26,6 +28,12 @@ class Signed:
 
     @classmethod
     def read(cls, verify: Verification, headers: Headers) -> "Signed":
+        if verify.hmac:
+            if not (given := headers.get(verify.hmac.header, "").strip()):
+                raise Unauthenticated(
+                    f"The webhook is not signed. It needs the header {verify.hmac.header}."
+                )
+            return cls("", "", [re.sub(r"^(sha\d+|v\d)=", "", given)])
         if verify.stripe:
             parts = [part.strip() for part in headers.get("stripe-signature", "").split(",")]
             timestamp = next((part[2:] for part in parts if part.startswith("t=")), "")
@@ -33,7 +41,8 @@ class Signed:
             needed = "a Stripe-Signature header with t and v1"
         else:
             message_id, timestamp, listed = (
-                headers.get(f"webhook-{name}", "") for name in ("id", "timestamp", "signature")
+                headers.get(f"webhook-{name}") or headers.get(f"svix-{name}", "")
+                for name in ("id", "timestamp", "signature")
             )
             signed = cls(message_id, timestamp, listed.split())
             needed = "the headers webhook-id, webhook-timestamp and webhook-signature"
@@ -52,15 +61,23 @@ class Signed:
             for each in verify.standard_webhooks
         ]
         for each in verify.stripe:
-            if not (key := each.text(scope).encode()):
-                raise Hold(f"{each.source} is empty.")
-            right.append(
-                "v1=" + hmac.digest(key, f"{self.timestamp}.".encode() + body, "sha256").hex()
-            )
+            signed = f"{self.timestamp}.".encode() + body
+            right.append("v1=" + hmac.digest(_key(each, scope), signed, "sha256").hex())
+        if plain := verify.hmac:
+            for digest in (
+                hmac.digest(_key(each, scope), body, plain.algorithm) for each in plain.secret
+            ):
+                right += [digest.hex(), digest.hex().upper(), base64.b64encode(digest).decode()]
         if not any(
             hmac.compare_digest(a.encode(), b.encode()) for a in right for b in self.signatures
         ):
             raise NotGenuine()
+
+
+def _key(secret: Template, scope: Scope) -> bytes:
+    if not (key := secret.text(scope).encode()):
+        raise Hold(f"{secret.source} is empty.")
+    return key
 
 
 class NotGenuine(Unauthenticated):

@@ -86,8 +86,11 @@ class Conversation:
             each
             for each in unmatched
             if each.stands
-            and (each not in run.told_of or call.kind in {each.call.kind, *run.stopped_kinds}
- or (each.call.order == call.order and call.order not in run.stopped_orders))
+            and (
+                each not in run.told_of
+                or call.kind in {each.call.kind, *run.stopped_kinds}
+                or (each.call.order == call.order and call.order not in run.stopped_orders)
+            )
             and 5 not in self.off
         ]
         line_6 = [
@@ -99,7 +102,9 @@ class Conversation:
             and 6 not in self.off
         ]
         line_7 = [
-            each for each in counting if each.equals(call) or (each not in own and each.call[:3] == call[:3])
+            each
+            for each in counting
+            if each.equals(call) or (each not in own and each.call[:3] == call[:3])
         ]
         named_again = [each for each in run.stopped if each[:2] == call[:2]]
         is_doubtful = line_6 or line_7 or self._is_late_correction(run, call, own)

@@ -30,6 +30,7 @@ _GATED = frozenset({"facts", "results"})
 _ALSO = {
     **dict.fromkeys(SENDERS, _GATED | {"provider_key"}),
     "result": _GATED | {"provider_key", "reply"},
+    "replies": _GATED | {"provider_key", "reply"},
     "accepted": _GATED | {"provider_key", "reply"},
     "notify": _GATED | {"effect", "result"},
     "undo": _GATED | {"effect", "result"},

@@ -1,4 +1,4 @@
-"""Warn of a `python:` function that expects the payload's fields, as an existing tool would.
+"""Refuse a `python:` function that expects the payload's fields, as an existing tool would.
 
 Its source is read and not imported, since `check` must run without the function's secrets.
 """
@@ -34,7 +34,7 @@ def _mistaken(
             f"{target} takes {', '.join(taken)}, but it is called with ({', '.join(given)}), where "
             f"{given[0]} is a dict of the fields. Wrap it in a function that takes those."
         )
-        yield Problem(place, message, warning=True)
+        yield Problem(place, message)
 
 
 def _parameters(target: str, folder: Path) -> list[str]:

@@ -25,7 +25,7 @@ def gate_problems(kind: Kind) -> Iterator[Problem]:
         yield from (problem.under("lookup") for problem in source_problems(kind.lookup))
     if kind.lookup and kind.lookup.http and kind.lookup.found is None:
         message = "Without `found`, any answer that is not empty counts as the effect. Add it."
-        yield Problem(("lookup",), message, warning=True)
+        yield Problem(("lookup",), message)
     for key in ("policy", "budgets"):
         names = [entry.name for entry in getattr(kind, key) or []]
         for place, name in enumerate(names):
@@ -98,6 +98,7 @@ def catalog_problems(kinds: Mapping[str, Kind], names: Iterable[str]) -> Iterato
                 yield Problem(
                     (name, "after", place), f"There is no kind {earlier}. {suggest(earlier, names)}"
                 )
+    yield from _shared_provider_keys(kinds)
     yield from cycles(kinds, "after", lambda kind: kind.after)
     yield from cycles(
         kinds,
@@ -106,6 +107,17 @@ def catalog_problems(kinds: Mapping[str, Kind], names: Iterable[str]) -> Iterato
             [each.kind for each in kind.notify] + [each.kind for each in kind.askings.values()]
         ),
     )
+
+
+def _shared_provider_keys(kinds: Mapping[str, Kind]) -> Iterator[Problem]:
+    first: dict[tuple[str, str], str] = {}
+    for name, kind in kinds.items():
+        key = kind.keyed and kind.keyed.key_value
+        if key and not any("kind" in each.roots for each in key.expressions):
+            provider = re.split(r"(?<![:/])/", kind.http.url.source)[0] if kind.http else ""
+            if (other := first.setdefault((provider, key.source), name)) != name:
+                fault = f"{other} would send the same provider key. Include {{{{ kind }}}}."
+                yield Problem((name, "repeat", "key_value"), fault)
 
 
 def _asking_problems(
@@ -139,8 +151,8 @@ def record_problems(
         given = set(DEFAULT_NOTIFICATION_FIELDS if payload is None else payload)
         for field in sorted(shape.required - given):
             yield Problem(("payload",), f"{target} requires {field}. Give it in payload.")
-        if any(part.get("additionalProperties") is False for part in shape.schemas):
-            for field in sorted(given - shape.fields.keys()):
+        if shape.names_every_field:
+            for field in sorted(given - shape.fields.keys() - shape.required):
                 fault = f"{target} has no field {field}. {suggest(field, shape.fields)}"
                 yield Problem(("payload", field), fault)
 

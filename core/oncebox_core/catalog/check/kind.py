@@ -15,7 +15,6 @@ from oncebox_core.catalog.check.senders import sender_problems
 from oncebox_core.catalog.expressions.templates import Template
 from oncebox_core.catalog.model.kind import Kind
 from oncebox_core.catalog.problems import Problem
-from oncebox_core.catalog.schemas import subschemas
 
 
 def review(kind: Kind) -> Iterator[Problem]:
@@ -28,7 +27,8 @@ def review(kind: Kind) -> Iterator[Problem]:
     yield from _similar(kind)
     yield from expression_problems(kind)
     yield from unexpanded(kind)
-    yield from _defaults(kind)
+    if kind.replies and not (kind.python or kind.function):
+        yield Problem(("replies",), "This is for a function. Put it under the kind's http or mcp.")
     if kind.retry.first > kind.retry.max:
         yield Problem(("retry", "first"), "This is longer than retry.max. Raise that too.")
 
@@ -67,19 +67,6 @@ def _similar(kind: Kind) -> Iterator[Problem]:
         yield Problem(("keep_for",), fault)
 
 
-def _defaults(kind: Kind) -> Iterator[Problem]:
-    if "fill_defaults" in kind.model_fields_set:
-        return
-    for place, schema in subschemas(kind.payload.document):
-        if schema.get("default") is not None:
-            message = (
-                "A field that is left out is sent without this default. Write `fill_defaults: true` "
-                "to use it, or `fill_defaults: false` if the provider fills it in."
-            )
-            yield Problem(("schema", *place, "default"), message, warning=True)
-            return
-
-
 def _repeat(kind: Kind) -> Iterator[Problem]:
     keyed = kind.keyed
     if keyed is None:
@@ -103,29 +90,20 @@ def _repeat(kind: Kind) -> Iterator[Problem]:
                 place = ("http" if kind.http else "smtp", "headers", name)
                 yield Problem(place, "repeat sets this header. Remove it, or set repeat.key_value.")
     if keyed.remembered_for <= kind.timeout:
-        message = "This is no longer than the timeout, so no repeat would ever start."
-        yield Problem(("repeat", "remembered_for"), message, warning=True)
+        message = (
+            "This is no longer than the timeout, so no repeat would ever start. Write at_most_once."
+        )
+        yield Problem(("repeat", "remembered_for"), message)
     if keyed.key_value:
         yield from (p.under("repeat", "key_value") for p in _key_value(keyed.key_value, kind))
 
 
 def _key_value(template: Template, kind: Kind) -> Iterator[Problem]:
     used = {name for expression in template.expressions for name in expression.roots}
-    if not used & {"key", "event_key", "payload"}:
-        yield Problem((), "Every effect would get the same provider key. Include {{ key }}.")
-    elif kind.per_tenant and not used & {"key", "tenant"}:
-        yield Problem((), "Two tenants' effects would share a provider key. Include {{ key }}.")
-    elif "key" not in used and (kind.several or kind.each_call):
-        yield Problem((), "The `several` effects of an event would share a key. Include {{ key }}.")
-    elif "key" not in used:
-        yield Problem((), "Without {{ key }}, two effects may share a provider key.", warning=True)
-    if "kind" not in used:
+    if "key" not in used:
         yield Problem(
-            (), "Without {{ kind }}, two kinds at one provider share a key.", warning=True
+            (), "Two effects could share a provider key, and one be lost. Include {{ key }}."
         )
     if "generation" not in used and kind.may_correct:
         message = "With may_correct, a correction would get the stored refusal again. Include {{ generation }}."
         yield Problem((), message)
-    elif "generation" not in used:
-        message = "Without {{ generation }}, a `retry` gets the provider's stored error again."
-        yield Problem((), message, warning=True)

@@ -14,13 +14,13 @@ from oncebox_core.catalog.problems import Problem
 
 
 def acceptance_problems(kind: Kind) -> Iterator[Problem]:
-    sender = kind.http or kind.mcp
-    for place, rule in enumerate(sender.replies if sender and not kind.accepted else ()):
+    sender = ("http",) if kind.http else ("mcp",) if kind.mcp else ()
+    for place, rule in enumerate(() if kind.accepted else (kind.http or kind.mcp or kind).replies):
         if rule.then == "accepted":
             fault = (
                 "The kind lacks `accepted`. Add it, with the provider's reference and a deadline."
             )
-            yield Problem(("http" if kind.http else "mcp", "replies", place, "then"), fault)
+            yield Problem((*sender, "replies", place, "then"), fault)
     if kind.accepted and (kind.smtp or kind.sql):
         yield Problem(("accepted",), "A mail server or a table answers at once. Remove this.")
     if kind.lookup and kind.lookup.found is None and (kind.accepted or kind.lookup.failed):
@@ -31,8 +31,9 @@ def acceptance_problems(kind: Kind) -> Iterator[Problem]:
 def webhook_problems(
     webhook: Webhook, kinds: Mapping[str, Kind], outline: Outline
 ) -> Iterator[Problem]:
-    if bool(webhook.verify.standard_webhooks) == bool(webhook.verify.stripe):
-        yield Problem(("verify",), "This needs exactly one of: standard_webhooks, stripe.")
+    verify = webhook.verify
+    if sum(map(bool, (verify.standard_webhooks, verify.stripe, verify.hmac))) != 1:
+        yield Problem(("verify",), "This needs exactly one of: standard_webhooks, stripe, hmac.")
     if not all(secret.references or secret.expressions for secret in webhook.verify.secrets):
         yield stored_credential("verify")
     for place, found in walk(webhook):
@@ -77,8 +78,8 @@ def _connection(webhook: Webhook, kinds: Mapping[str, Kind], outline: Outline) -
     read = {
         f for each in webhook.verify.secrets for e in each.expressions for f in e.connection_fields
     }
-    for field in sorted(read - {*outline.connections[name].secret}):
-        yield Problem(("verify",), f"{field} is a secret. List it in the `secret` of {name}.")
+    for field in sorted(read & {*outline.connections[name].plain}):
+        yield Problem(("verify",), f"{field} is a secret. Take it out of the `plain` of {name}.")
 
 
 def _rule(webhook: Webhook, rule: WebhookRule, kind: Kind) -> Iterator[Problem]:

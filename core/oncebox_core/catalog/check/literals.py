@@ -1,4 +1,4 @@
-"""Warn of a `${ }` or `{{ }}` that stands where nothing expands it."""
+"""Refuse a `${ }` or `{{ }}` that stands where nothing expands it."""
 
 import re
 from collections.abc import Iterator
@@ -11,6 +11,17 @@ from oncebox_core.catalog.model.walking import leaves
 from oncebox_core.catalog.problems import Place, Problem
 
 _PLACEHOLDER = re.compile(r"\$\{[^{}]+\}|\{\{.+?\}\}")
+# Nothing is sent or compared by these, and they may well quote a placeholder.
+_ONLY_READ = {
+    "description",
+    "title",
+    "example",
+    "examples",
+    "pattern",
+    "$comment",
+    "reason",
+    "components",
+}
 
 
 def unexpanded(value: Any) -> Iterator[Problem]:
@@ -22,10 +33,10 @@ def unexpanded(value: Any) -> Iterator[Problem]:
         places |= {place[: at + 1]: step for at, step in enumerate(place) if isinstance(step, str)}
         places[place] = f"{places.get(place, '')} {_literal_text(leaf)}"
     for place, text in places.items():
-        if found := _PLACEHOLDER.search(text):
+        if (found := _PLACEHOLDER.search(text)) and not _ONLY_READ & {*place}:
             advice = "Write the value itself, or fill it in before `apply`."
             message = f"{found[0]} is not expanded here, and is taken as it is written. {advice}"
-            yield Problem(place, message, warning=True)
+            yield Problem(place, message)
 
 
 def _literal_text(leaf: Any) -> str:

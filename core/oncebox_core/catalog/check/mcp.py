@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator, Mapping
 
+from oncebox._secrets import CREDENTIAL_NAME
 from oncebox.errors import suggest
 from oncebox_core.catalog.check.senders import endpoint_problems, fields_problems, stored_credential
 from oncebox_core.catalog.expressions.templates import Template
 from oncebox_core.catalog.model.kind import Kind
 from oncebox_core.catalog.model.mcp import McpServer
-from oncebox_core.catalog.model.names import CREDENTIAL_NAME
 from oncebox_core.catalog.model.walking import walk
 from oncebox_core.catalog.problems import Problem
 

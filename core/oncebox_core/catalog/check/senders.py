@@ -101,7 +101,7 @@ def fields_problems(key: str, tree: Any) -> Iterator[Problem]:
 
 
 def _smtp(smtp: Smtp) -> Iterator[Problem]:
-    yield from _url(smtp.url, ("smtp", "smtp+starttls", "smtps"))
+    yield from _url(smtp.url, ("smtp", "smtp+starttls", "smtps", "smtp+insecure"))
     yield from _connection(smtp)
     yield from host_problems(("url",), smtp.url)
     if smtp.ehlo and smtp.ehlo.expressions:
@@ -124,4 +124,4 @@ def _url(url: Template, schemes: tuple[str, ...]) -> Iterator[Problem]:
 
 def stored_credential(*place: str | int) -> Problem:
     message = "This looks like a credential, and `apply` stores the catalog. Write ${NAME}."
-    return Problem(place, message, warning=True)
+    return Problem(place, message)

@@ -10,7 +10,6 @@ from oncebox_core.catalog.expressions.language import Expression
 from oncebox_core.catalog.expressions.templates import Template
 from oncebox_core.catalog.model.gate import Connection
 from oncebox_core.catalog.model.kind import Kind, Outline
-from oncebox_core.catalog.model.names import CREDENTIAL_NAME
 from oncebox_core.catalog.model.walking import walk
 from oncebox_core.catalog.problems import Place, Problem
 
@@ -20,6 +19,8 @@ _URLS = ("url", "token_url", "database")
 def connection_problems(connection: Connection) -> Iterator[Problem]:
     for key in connection.model_fields_set & {"mcp", "many"}:
         yield Problem((key,), "A connection is one row, read by sql, http or python. Remove this.")
+    for field in sorted({*connection.plain} & {*connection.secret}):
+        yield Problem(("plain",), f"{field} is in `secret` too. Keep one.")
     yield from source_problems(connection)
     for place, found in walk(connection):
         assert isinstance(found, Template)
@@ -59,12 +60,11 @@ def tenant_problems(kind: Kind, outline: Outline) -> Iterator[Problem]:
             ("connection",), f"The top-level `connections` has no {kind.connection}. {advice}"
         )
         return
-    uses = [*walk(kind), *((at, found) for at, each in servers.items() for _, found in walk(each))]
     urls = [(at, found) for at, found in walk(kind) if _is_a_url(at)]
     urls += [
         (at, found) for at, each in servers.items() for own, found in walk(each) if _is_a_url(own)
     ]
-    yield from _use_problems(kind.connection, outline.connections[kind.connection], uses, urls)
+    yield from _use_problems(kind.connection, outline.connections[kind.connection], urls)
 
 
 def _is_a_url(place: Place) -> bool:
@@ -75,7 +75,6 @@ def _is_a_url(place: Place) -> bool:
 def _use_problems(
     name: str,
     connection: Connection,
-    uses: list[tuple[Place, Template | Expression]],
     urls: list[tuple[Place, Template | Expression]],
 ) -> Iterator[Problem]:
     for place, url in urls:
@@ -83,14 +82,6 @@ def _use_problems(
             yield Problem(
                 place, f"{name} chooses this host. List those that it may choose, in its `hosts`."
             )
-    for place, found in uses:
-        expressions = found.expressions if isinstance(found, Template) else [found]
-        for field in sorted(
-            {f for each in expressions for f in each.connection_fields} - {*connection.secret}
-        ):
-            if CREDENTIAL_NAME.search(field.upper()):
-                message = f"{field} looks like a credential. List it in the `secret` of {name}."
-                yield Problem(place, message, warning=True)
 
 
 def mixed_problems(kinds: Mapping[str, Kind]) -> Iterator[Problem]:

@@ -7,8 +7,8 @@ from cel_expr_python import cel
 
 from oncebox._shapes import Shape
 from oncebox.errors import suggest
+from oncebox_core.catalog.expressions.arithmetic import CEL_STRING
 from oncebox_core.catalog.expressions.engine import (
-    CEL_STRING,
     OPTIONAL_ADVICE,
     compile_errors,
     environment,

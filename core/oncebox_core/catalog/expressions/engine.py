@@ -11,9 +11,10 @@ from typing import Any
 from cel_expr_python import cel
 from cel_expr_python.ext import ext_encoders, ext_lists, ext_math, ext_optional, ext_strings
 
+from oncebox_core.catalog.expressions import arithmetic
+from oncebox_core.catalog.expressions.arithmetic import CEL_STRING
 from oncebox_core.catalog.expressions.errors import ExpressionError, UnfitValue
 
-CEL_STRING = r"""(?:"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')"""
 OPTIONAL_ADVICE = "End an optional field with .orValue(...), as in payload.?note.orValue(null)."
 _TOKEN = re.compile(rf"{CEL_STRING}|\.\s*(all|exists|exists_one|map|filter)\s*\(\s*(\w+)\s*,|[()]")
 # The library ends an evaluation after 10,000 steps. This many parts hold at least a million.
@@ -81,7 +82,9 @@ def environment(locals_: tuple[str, ...] | None = None) -> cel.Env:
         cel.Overload(f"minor_units_{n}", _Type.INT, [amount, _Type.INT], impl=_minor_units)
         for n, amount in enumerate((_Type.DOUBLE, _Type.INT, _Type.STRING))
     ]
-    functions, variables = [cel.FunctionDecl("minor_units", overloads)], VARIABLES
+    as_html = [cel.Overload("html_0", _Type.STRING, [_Type.STRING], impl=str)]
+    functions = [cel.FunctionDecl("minor_units", overloads), cel.FunctionDecl("html", as_html)]
+    functions, variables = [*functions, *arithmetic.functions()], VARIABLES
     if locals_ is not None:
         loops = [
             cel.Overload(f"_loop_{n}", _Type.DYN, [of, _Type.INT], is_member=True)

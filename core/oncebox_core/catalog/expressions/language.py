@@ -5,12 +5,13 @@ import re
 from contextlib import suppress
 from datetime import datetime
 from decimal import Decimal
+from functools import cached_property
 from typing import Any
 
 from oncebox._jsontext import shortest
 from oncebox_core.catalog.expressions import numbers
+from oncebox_core.catalog.expressions.arithmetic import CEL_STRING, with_decimals
 from oncebox_core.catalog.expressions.engine import (
-    CEL_STRING,
     VARIABLES,
     Program,
     compile_errors,
@@ -27,6 +28,7 @@ _COMMON_WORDS = frozenset({"tenant", "connection", "reference", "webhook", "appr
 _OPTIONAL = re.compile(r"[.[]\?|\bhas\(")
 _WORD = re.compile(rf"{CEL_STRING}|(?<![\w.?])([a-z_]+)\b")
 _ACCOUNTS_FIELD = re.compile(r"""(?<![\w.])connection\b(?:\.\??(\w+)|\[\??["'](\w+)["']\])?""")
+_FACTS_USE = re.compile(rf"{CEL_STRING}|(?<![\w.])facts\b((?:\.\??\w+\b(?!\s*\())*)")
 _ROUNDS = (
     "would round a number that has more digits than a double holds. "
     "Pass that number on as it is, or give it fewer digits."
@@ -46,6 +48,11 @@ class Expression:
             self._program = Program(self.source)
         except RuntimeError as error:
             raise ValueError(f"In `{self.source}`: {compile_errors(error)[0]}.") from None
+        self._in_decimals = None
+        if (rewritten := with_decimals(self.source)) != self.source:
+            with suppress(RuntimeError):  # Its operands are known to be moments, or the like.
+                self._in_decimals = Program(rewritten)
+        self.is_html = bool(re.fullmatch(r"html\((?:[^()]|\([^()]*\))*\)", self.source))
         self.path = self.source.split(".") if _FIELD_PATH.fullmatch(self.source) else None
         self.is_optional = bool(_OPTIONAL.search(self.source))
         self._variables = VARIABLES.keys() & re.findall(r"\w+", self.source)
@@ -60,6 +67,12 @@ class Expression:
         """The fields of `connection` that it reads. An empty name stands for all of them."""
         found = _ACCOUNTS_FIELD.findall(self.source) if "connection" in self.roots else []
         return {dotted or quoted for dotted, quoted in found}
+
+    @cached_property
+    def fact_paths(self) -> set[tuple[str, ...]]:
+        """The parts of `facts` that it reads. An empty path stands for all of them."""
+        uses = (use[1] for use in _FACTS_USE.finditer(self.source) if use[1] is not None)
+        return {tuple(re.findall(r"\w+", use)) for use in uses}
 
     def value(self, scope: Scope, *, needed: bool = False) -> Any:
         """The result as JSON, with numbers in their shortest form. `needed` says that null won't do."""
@@ -121,7 +134,7 @@ class Expression:
         typed = {name: scope.typed(name) for name in self._variables & values.keys()}
         long = {number for _, found in typed.values() for number in found}
         try:
-            result = self._run({name: value for name, (value, _) in typed.items()})
+            result = self._run(scope, {name: value for name, (value, _) in typed.items()})
             if long and self._is_marred(result, long):
                 raise _Rounded(_ROUNDS)
             return _as_json(result, sort=True)
@@ -133,8 +146,14 @@ class Expression:
             raise _Rounded(_ROUNDS)
         return self._on_doubles(scope, list(typed))
 
-    def _run(self, values: dict[str, Any]) -> Any:
-        result = self._program.run(values)
+    def _computed(self, scope: Scope, values: dict[str, Any]) -> Any:
+        if self._in_decimals and not scope.values.get("in_doubles"):
+            with suppress(ExpressionError):  # CEL's own operators then say what is wrong.
+                return self._in_decimals.run(values)
+        return self._program.run(values)
+
+    def _run(self, scope: Scope, values: dict[str, Any]) -> Any:
+        result = self._computed(scope, values)
         if "%s" in self.source and isinstance(result, str):
             for printed in numbers.shortened_by_format(values):
                 if re.search(rf"(?<![0-9.]){re.escape(printed)}(?![0-9])", result):
@@ -159,7 +178,7 @@ class Expression:
     def _on_doubles(self, scope: Scope, names: list[str]) -> Any:
         """The result counts if rounding down and rounding up agree, as in most comparisons."""
         low, high = (
-            _as_json(self._run({n: scope.typed_with(n, way) for n in names}), sort=True)
+            _as_json(self._run(scope, {n: scope.typed_with(n, way) for n in names}), sort=True)
             for way in (numbers.just_below, numbers.just_above)
         )
         if low != high:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from oncebox._jsontext import as_text
-from oncebox_core.catalog.expressions.engine import CEL_STRING
+from oncebox_core.catalog.expressions.arithmetic import CEL_STRING
 from oncebox_core.catalog.expressions.errors import ExpressionError, UnfitValue
 from oncebox_core.catalog.expressions.language import Expression
 from oncebox_core.catalog.expressions.scope import Scope

@@ -1,15 +1,18 @@
 """The keys that say whether an effect may go ahead, and who hears of it."""
 
+from functools import cached_property
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator
 
 from oncebox.states import ENDED
 from oncebox_core.catalog.expressions.language import Expression
+from oncebox_core.catalog.expressions.templates import Template
 from oncebox_core.catalog.model.mcp import McpCall
 from oncebox_core.catalog.model.names import host_pattern, python_target
 from oncebox_core.catalog.model.sections import Condition, KindName, Section, Text, Tree, expression
 from oncebox_core.catalog.model.senders import Endpoint
+from oncebox_core.catalog.model.walking import walk
 from oncebox_core.durations import Seconds
 
 Label = Annotated[str, Field(min_length=1, max_length=100)]
@@ -39,6 +42,16 @@ class Source(Section):
     timeout: Seconds = 5.0
 
 
+class Fact(Source):
+    """With `stable`, no effect changes its answer, so those that read it need not take turns."""
+
+    stable: bool = False
+
+    @cached_property
+    def has_parameters(self) -> bool:
+        return any(isinstance(found, Template) and found.expressions for _, found in walk(self))
+
+
 class Lookup(Source):
     found: Condition | None = None
     failed: Condition | None = None
@@ -51,6 +64,7 @@ class Connection(Source):
     """Where a tenant's own account and credentials are read from."""
 
     secret: list[str] = Field(default_factory=list)
+    plain: list[str] = Field(default_factory=list)
     hosts: list[Annotated[str, AfterValidator(host_pattern)]] = Field(default_factory=list)
     result: Tree = None
     valid_for: Seconds = 30.0

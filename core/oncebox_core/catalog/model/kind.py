@@ -13,6 +13,7 @@ from pydantic import (
     model_validator,
 )
 
+from oncebox._jsontext import dumps
 from oncebox.errors import suggest
 from oncebox.states import ENDED
 from oncebox_core.catalog.expressions.language import Expression
@@ -22,6 +23,7 @@ from oncebox_core.catalog.model.gate import (
     Budget,
     Check,
     Connection,
+    Fact,
     Lookup,
     Notification,
     Rule,
@@ -41,13 +43,16 @@ from oncebox_core.catalog.model.names import (
 )
 from oncebox_core.catalog.model.pacing import Breaker, Limit, SharedLimit
 from oncebox_core.catalog.model.sections import HeaderName, KindName, Schema, Section, Text, Tree
-from oncebox_core.catalog.model.senders import Http, Smtp, Sql
+from oncebox_core.catalog.model.senders import Http, ReplyRule, Smtp, Sql
 from oncebox_core.catalog.model.walking import walk
 from oncebox_core.catalog.problems import Place
 from oncebox_core.durations import Seconds
 
 SENDERS = ("http", "smtp", "sql", "mcp", "python", "function")
 MOST_EFFECTS = 1000
+# An effect that may have been sent must render the same bytes again, so a stored kind keeps the language
+# that it was applied in. The first computed in doubles, left defaults out, and took a lone field as HTML.
+LANGUAGE = 2
 
 
 class Keyed(Section):
@@ -99,7 +104,7 @@ class Kind(Section):
     similar: Similar | None = None
     per_tenant: bool = False
     connection: str | None = None
-    fill_defaults: bool = False
+    fill_defaults: bool | None = None
     repeat: Annotated[Keyed | Literal["upsert", "at_most_once"], PlainValidator(_repeat)]
     http: Http | None = None
     smtp: Smtp | None = None
@@ -107,12 +112,13 @@ class Kind(Section):
     mcp: Mcp | None = None
     python: Annotated[str, AfterValidator(python_target)] | None = None
     function: Annotated[str, AfterValidator(function_target)] | None = None
+    replies: list[ReplyRule] = []
     result: Tree = None
     accepted: Acceptance | None = None
     timeout: Seconds = 30.0
     retry: Retry = Retry.model_construct()
     given_slots: int | None = Field(None, alias="slots", ge=1, le=10_000)
-    facts: dict[Annotated[str, AfterValidator(field_name)], Source] = {}
+    facts: dict[Annotated[str, AfterValidator(field_name)], Fact] = {}
     facts_valid_for: Seconds = 300.0
     checks: list[Check] = []
     policy: list[Rule] | None = None
@@ -148,6 +154,29 @@ class Kind(Section):
         """The sender's section as written, less what has no bearing on the request."""
         return self._request_source
 
+    @property
+    def is_first_language(self) -> bool:
+        return False
+
+    @cached_property
+    def fills_defaults(self) -> bool:
+        is_wanted = not self.is_first_language if self.fill_defaults is None else self.fill_defaults
+        return is_wanted and '"default":' in dumps(self.payload.document)
+
+    def filled_in(self, payload: Any) -> Any:
+        """A default of null is sent only if asked for, since it would clear a field that was left alone."""
+        if not self.fills_defaults:
+            return payload
+        return self.payload.shape.with_defaults(payload, nulls=bool(self.fill_defaults))
+
+    @cached_property
+    def account_references(self) -> list[str]:
+        """The `${...}` that say where its requests go, and as whom."""
+        uses = (found for at, found in walk(self.sender) if at[0] not in ("sign", "tls", "proxy"))
+        return sorted(
+            {r.name for each in uses if isinstance(each, Template) for r in each.references}
+        )
+
     @cached_property
     def sender(self) -> Section | None:
         return self.http or self.smtp or self.sql or self.mcp
@@ -166,6 +195,23 @@ class Kind(Section):
         links |= {("notify", at, "kind"): each.kind for at, each in enumerate(self.notify)}
         links |= {("policy", at, "ask", "kind"): each.kind for at, each in self.askings.items()}
         return links | ({("undo", "kind"): self.undo.kind} if self.undo else {})
+
+    @cached_property
+    def follow_up_kinds(self) -> set[str]:
+        return {name for place, name in self.linked_kinds.items() if place[0] != "after"}
+
+    @cached_property
+    def facts_in_turn(self) -> dict[str, Fact]:
+        """Those that a check or a rule reads, and that its own effects may change."""
+        conditions = [check.that for check in self.checks] + [
+            rule.when for rule in self.policy or []
+        ]
+        read = {path[:1] for each in conditions if each for path in each.fact_paths}
+        return {
+            name: fact
+            for name, fact in self.facts.items()
+            if not fact.stable and read & {(), (name,)}
+        }
 
     @cached_property
     def askings(self) -> dict[int, Asking]:
@@ -257,6 +303,7 @@ class Kind(Section):
 class StoredKind(Kind):
     """A kind as `apply` stores it, with what it takes from the top of its catalog."""
 
+    language: int = Field(1, le=LANGUAGE)
     namespace: str = ""
     plain: list[str] = []
     shared_limits: dict[str, SharedLimit] = {}
@@ -270,6 +317,10 @@ class StoredKind(Kind):
     @cached_property
     def runs_python(self) -> bool:
         return super().runs_python or any(each.python for each in self.connections.values())
+
+    @property
+    def is_first_language(self) -> bool:
+        return self.language == 1
 
     @cached_property
     def most_effects(self) -> int:
@@ -303,7 +354,7 @@ class Outline(Section):
 
     namespace: str = ""
     plain: list[Annotated[str, AfterValidator(variable_name)]] = []
-    fill_defaults: bool = False
+    fill_defaults: bool | None = None
     limits: dict[str, Limit] = {}
     mcp_servers: dict[ServerName, McpServer] = {}
     connections: dict[str, Connection] = {}

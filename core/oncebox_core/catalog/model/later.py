@@ -6,7 +6,7 @@ from pydantic import BeforeValidator, Field
 
 from oncebox_core.catalog.expressions.templates import Template
 from oncebox_core.catalog.model.gate import Connection
-from oncebox_core.catalog.model.sections import Condition, KindName, Section, Text, Tree
+from oncebox_core.catalog.model.sections import Condition, HeaderName, KindName, Section, Text, Tree
 from oncebox_core.durations import Seconds
 
 DEFAULT_DEADLINE_SECONDS = 3 * 86400.0
@@ -24,15 +24,24 @@ class Acceptance(Section):
     deadline: Seconds = DEFAULT_DEADLINE_SECONDS
 
 
+class Hmac(Section):
+    """A header holds an HMAC of the body, in hex or base64, perhaps after `sha256=` or the like."""
+
+    secret: SigningSecrets = Field(min_length=1)
+    header: HeaderName
+    algorithm: Literal["sha1", "sha256", "sha512"] = "sha256"
+
+
 class Verification(Section):
     """While a secret is being rotated, both are listed."""
 
     standard_webhooks: SigningSecrets = []
     stripe: SigningSecrets = []
+    hmac: Hmac | None = None
 
     @property
     def secrets(self) -> list[Template]:
-        return self.standard_webhooks + self.stripe
+        return self.standard_webhooks + self.stripe + (self.hmac.secret if self.hmac else [])
 
 
 class WebhookRule(Section):
@@ -44,6 +53,7 @@ class WebhookRule(Section):
     then: Literal["done", "failed"]
     result: Tree = None
     reason: Text | None = None
+    occurred_at: Text | None = None
 
 
 class Webhook(Section):

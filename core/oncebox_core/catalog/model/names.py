@@ -4,9 +4,6 @@ import re
 
 from oncebox.errors import suggest
 
-CREDENTIAL_NAME = re.compile("KEY|TOKEN|SECRET|PASSWORD|CREDENTIAL")
-# Python code reads its own credentials, so they can be recognised only by their names.
-SENSITIVE_NAME = re.compile(f"{CREDENTIAL_NAME.pattern}|_URL$|_DSN$")
 _METHODS = ("POST", "PUT", "PATCH", "DELETE", "GET")
 _TRANSPORT_HEADERS = ("content-length", "transfer-encoding", "connection", "upgrade", "expect")
 

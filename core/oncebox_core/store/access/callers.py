@@ -1,14 +1,16 @@
 """Who may do what through the API, MCP and the console."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import Any
 
 from oncebox._tenants import checked_tenant, forbidden_tenant
 from oncebox.errors import Forbidden
 
 
 class Role(StrEnum):
-    """Every role may read."""
+    """Every role may read. An agent reads only its own effects, and no facts."""
 
     AGENT = "agent"
     APPROVER = "approver"
@@ -38,6 +40,26 @@ class Caller:
     roles: frozenset[Role]
     kinds: tuple[str, ...] | None = None
     limits: dict[Role, tuple[str, ...]] = field(default_factory=dict)
+    # Oncebox records these after other effects, and this caller was not given them by name.
+    follow_up_kinds: tuple[str, ...] = ()
+
+    @property
+    def only_actor(self) -> str | None:
+        """An agent with no other role sees the effects that it has recorded or repeated, under its name."""
+        return self.actor if self.roles == {Role.AGENT} else None
+
+    def require_overview(self) -> None:
+        if self.only_actor:
+            self.require(Role.VIEWER)
+
+    def require_recordable(self, kind: str, run: Mapping[str, Any] | None) -> None:
+        """A block that was given the kind by name lists it in its run."""
+        self.require_kind(kind)
+        if kind in self.follow_up_kinds and kind not in ((run or {}).get("kinds") or ()):
+            raise Forbidden(
+                f"Oncebox itself records {kind}, after other effects. If {self.actor} may too, "
+                f"make its token with --kind {kind}."
+            )
 
     @property
     def tenants(self) -> tuple[str, ...] | None:

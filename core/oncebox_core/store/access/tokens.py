@@ -46,7 +46,9 @@ def find_caller(tx: Transaction, token_digest: str) -> Caller | None:
         Caller,
         f"""SELECT 'token:' || name AS actor, roles, kinds, (
                        SELECT coalesce(json_object_agg(role, tenants), '{{}}') FROM unnest(roles) role
-                       WHERE tenants IS NOT NULL) AS limits
+                       WHERE tenants IS NOT NULL) AS limits,
+                   ARRAY(SELECT k.name FROM oncebox.kind k
+                         WHERE k.is_follow_up AND kinds IS NULL) AS follow_up_kinds
             FROM oncebox.token WHERE {HAS_DIGEST} AND {_IS_LIVE}""",
         digest=token_digest,
     )

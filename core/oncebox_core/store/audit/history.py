@@ -106,3 +106,8 @@ def last_decisions(tx: Transaction, effect_ids: list[int]) -> dict[int, HistoryE
         ids=id_array(effect_ids),
     )
     return {entry.effect_id: entry for entry in entries}
+
+
+def is_own(tx: Transaction, agent: str | None, effect_id: int) -> bool:
+    """Whether the agent has recorded or repeated the effect. With no agent to ask about, it is."""
+    return agent is None or agent in actors(tx, effect_id, "recorded", "replaced", "duplicate")

@@ -48,6 +48,8 @@ def release(tx: Transaction, tokens: Collection[str]) -> bool:
                    SELECT id FROM oncebox.effect WHERE state = 'waiting' AND held_by = token
                    LIMIT {MOST_WOKEN}) held LIMIT {MOST_WOKEN}"""
     found, woken = wake(tx, held, "NULL", tokens=list(tokens))
+    if woken:
+        tx.nudge_after_commit(())
     return found == woken < MOST_WOKEN
 
 
@@ -57,6 +59,12 @@ def hasten(tx: Transaction, token: str, count: int) -> None:
               WHERE state = 'waiting' AND held_by = :token AND due_at > now()
               ORDER BY due_at LIMIT :count"""
     wake(tx, held, "held_by", token=token, count=count)
+
+
+def hasten_unmade(tx: Transaction) -> None:
+    """A new catalog may have mended the templates of these notifications."""
+    held = f"SELECT id FROM oncebox.effect WHERE state = 'waiting' AND unmade IS NOT NULL LIMIT {MOST_WOKEN}"
+    wake(tx, held, "held_by")
 
 
 def hasten_fresh(tx: Transaction, since: datetime) -> datetime | None:

@@ -1,6 +1,7 @@
 """Read effects as jobs, and lock their rows."""
 
 import hashlib
+from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
@@ -14,9 +15,13 @@ from oncebox_core.store.effects.events import Event
 
 # A batch ends with the effect that takes it past this size. Parsed, it takes twenty times as much.
 BATCH_BYTES = 2**20
+_MOST_LOOKED_BACK = 5000
 # Effects that 0.1.0 recorded have no size stored. Facts are stored compressed.
 SIZE = """coalesce(e.bytes, (SELECT octet_length(concat(payload, run)) FROM oncebox.intent WHERE id = e.id))
     + 4 * (coalesce(pg_column_size(e.facts), 0) + coalesce(pg_column_size(e.results), 0))"""
+# One that waits for a person, a fact or its time holds up no other in its line.
+IN_LINE = """finished_at IS NULL AND (state IN ('proposed', 'ready', 'running')) IS TRUE
+    AND waiting_since <= statement_timestamp()"""
 
 
 class LostClaim(msgspec.Struct):
@@ -85,6 +90,11 @@ class Job(msgspec.Struct):
     followed_by: int | None = None
     twins: list[int] | None = None
     doubt_cause: str | None = None
+    line: int | None = None
+    behind: int | None = None  # This earlier effect of its line is being sent.
+    overtaken_by: int | None = None  # This later one may have been sent.
+    credentials: str | None = None
+    unmade: dict[str, Any] | None = None
 
     @property
     def is_from_a_model(self) -> bool:
@@ -153,8 +163,17 @@ def read_jobs(tx: Transaction, effects: str, **params: Any) -> list[Job]:
                        e.facts, e.results, e.verdict, e.approvals, e.gated_at, e.result,
                        e.waiting_since, e.waits_for, e.subject, e.erased,
                        e.follows_key IS NOT NULL AS is_follow_up,
-                       e.tenant, e.account, (i.event_key, e.tenant) IN (
-                           SELECT event_key, tenant FROM oncebox.undo_request) AS is_being_undone,
+                       e.tenant, e.account, e.credentials, e.unmade, e.line,
+                       (SELECT EXISTS (SELECT FROM oncebox.undo_request)) AND (
+                           SELECT true FROM oncebox.undo_request
+                           WHERE event_key = i.event_key AND tenant = e.tenant) IS TRUE AS is_being_undone,
+                       CASE WHEN e.line IS NOT NULL THEN (
+                           SELECT id FROM oncebox.effect WHERE line = e.line AND id < e.id AND {IN_LINE}
+                           ORDER BY line, id LIMIT 1) END AS behind,
+                       CASE WHEN e.line IS NOT NULL AND i.run_at IS NULL THEN (
+                           SELECT id FROM oncebox.effect WHERE line = e.line AND id > e.id AND attempt > 0
+                             AND (state IN ('running', 'accepted', 'done') OR doubt_since IS NOT NULL)
+                           ORDER BY line DESC, id DESC LIMIT 1) END AS overtaken_by,
                        CASE WHEN e.attempt = 0 THEN false ELSE (
                            SELECT count(*) > 0 FROM oncebox.history
                            WHERE effect_id = e.id AND event = 'called_off') END AS is_called_off,
@@ -244,6 +263,34 @@ def recorded_payload(tx: Transaction, effect_id: int) -> Any:
 def as_stored(tx: Transaction, payload: dict[str, Any]) -> Any:
     """The payload as it will be read back, which has its fields in another order."""
     return loads_exact(tx.value("SELECT CAST(:payload AS jsonb)::text", payload=dumps(payload)))
+
+
+@dataclass(frozen=True, slots=True)
+class Shown:
+    """What callers could read of an effect."""
+
+    kind: str
+    catalog_version: int | None
+    text: str
+
+
+def showing(tx: Transaction, job: Job, labels: list[str]) -> list[Shown]:
+    """The effects just before it, or in its conversation, whose result or error has one of these texts."""
+    return tx.objects(
+        Shown,
+        f"""SELECT kind, catalog_version, text FROM oncebox.effect, concat(result, reply, reason) text
+            WHERE id = ANY (ARRAY(
+                      SELECT generate_series(CAST(:id AS bigint) - {_MOST_LOOKED_BACK}, :id - 1)
+                      UNION ALL
+                      SELECT id FROM oncebox.intent WHERE run ->> 'conversation' = :conversation AND id < :id))
+              AND tenant = :tenant AND attempt > 0
+              AND EXISTS (SELECT FROM unnest(CAST(:labels AS text[])) label WHERE strpos(text, label) > 0)
+            LIMIT 20""",
+        id=job.id,
+        tenant=job.tenant,
+        conversation=(job.run or {}).get("conversation"),
+        labels=labels,
+    )
 
 
 def is_open_refusal(tx: Transaction, effect_id: int) -> bool:

@@ -29,6 +29,18 @@ def lasting_name(kind: str, key: str) -> str:
     return hashlib.sha256(dumps([kind, key]).encode()).hexdigest()[:16]
 
 
+def once_numbered(tx: Transaction, effect_id: int) -> list[tuple[int, str, str]]:
+    """The id, kind and key of the effect with this id, and of those that a failover may have renumbered."""
+    found = tx.value(
+        """SELECT coalesce(json_agg(json_build_array(id, kind, idempotency_key)), '[]')::text
+           FROM oncebox.intent WHERE id = :id OR id = ANY (ARRAY(
+               SELECT id FROM oncebox.effect WHERE state IN ('awaiting_approval', 'in_doubt')
+                 AND waiting_since > (SELECT min(since) FROM oncebox.rewind) ORDER BY id DESC LIMIT 1000))""",
+        id=effect_id,
+    )
+    return decode(list[tuple[int, str, str]], found)
+
+
 def reversal_suffix(kind: str, key: str) -> str:
     return f"undo-{lasting_name(kind, key)}"
 
@@ -60,6 +72,11 @@ def mark_reversed(tx: Transaction, effect_id: int, reversal: int, waits_for: int
 def mark_masked(tx: Transaction, effect_id: int, masks: Collection[str]) -> None:
     sql = "UPDATE oncebox.effect SET masks = CAST(:masks AS text[]) WHERE id = :id"
     tx.values(sql, id=effect_id, masks=sorted(masks))
+
+
+def mark_unmade(tx: Transaction, effect_id: int, origin: dict[str, Any]) -> None:
+    sql = "UPDATE oncebox.effect SET unmade = CAST(:origin AS jsonb) WHERE id = :id"
+    tx.values(sql, id=effect_id, origin=dumps(origin))
 
 
 def mark_asking(tx: Transaction, effect_id: int, ask: dict[str, Any]) -> None:

@@ -58,6 +58,16 @@ class Unmasked(Move, kw_only=True):
     correction: dict[str, Any]
 
 
+class Mended(Move, kw_only=True):
+    """It is a notification, and its payload could be made at last."""
+
+    CHANGES = f"""{_DUE_NOW}, {_CORRECT}, unmade = NULL,
+                  masks = nullif(ARRAY(SELECT jsonb_array_elements_text(m.masks)), '{{}}')"""
+
+    correction: dict[str, Any]
+    masks: list[str]
+
+
 class Rejected(Move, kw_only=True):
     """The payload is at fault, so the agent may replace it, unless it has reached the provider."""
 
@@ -100,13 +110,14 @@ class Started(Move, kw_only=True):
     CHANGES = """attempt = e.attempt + 1, tries = e.tries + 1, lease_id = m.lease_id,
                  due_at = clock_timestamp() + make_interval(secs => m.lease_seconds),
                  catalog_version = m.catalog_version, provider_key = m.provider_key,
-                 account = m.account"""
+                 account = m.account, credentials = m.credentials"""
 
     lease_id: int
     lease_seconds: float
     catalog_version: int
     provider_key: str
     account: str | None = None
+    credentials: str | None = None
 
 
 class Settlement(Move, kw_only=True):
@@ -132,6 +143,7 @@ class Settlement(Move, kw_only=True):
     retried_for: float = 0
     lingers_for: float = 0
     is_outage: bool = False
+    is_a_bug: bool = False
     may_be_probe: bool = True
     reply: Any = None
     result: Any = None

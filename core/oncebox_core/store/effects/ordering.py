@@ -1,13 +1,14 @@
-"""Effects that wait for each other: by event, and by subject."""
+"""Effects that wait for each other: by event, by subject, in a line, and for a fact."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any
 
 from oncebox._jsontext import dumps, loads
 from oncebox._postgres.transactions import Transaction, id_array
 from oncebox_core.store.effects import holds
-from oncebox_core.store.effects.jobs import Job, read_batch
+from oncebox_core.store.effects.jobs import IN_LINE, Job, read_batch
 from oncebox_core.store.effects.tenant_queue import IN_TENANT_QUEUE
 
 _LINE_LOCK = (0x6F627804, 0)
@@ -186,3 +187,75 @@ def wake_heads(tx: Transaction, subjects: set[str]) -> bool:
                    SELECT {_HEAD} FROM unnest(CAST(:subjects AS text[])) line (subject)))"""
     found, woken = holds.wake(tx, held, "held_by", subjects=list(subjects))
     return found == woken
+
+
+def wake_lines(tx: Transaction, lines: set[int]) -> bool:
+    """Make the next effect of each line due, unless it waits to be tried again. False if one was locked."""
+    if not lines:
+        return True
+    found, woken = tx.value(
+        f"""WITH next AS MATERIALIZED (
+                SELECT first.id FROM unnest(CAST(:lines AS bigint[])) asked (own), LATERAL (
+                    SELECT id, tries FROM oncebox.effect WHERE line = asked.own AND {IN_LINE}
+                    ORDER BY line, id LIMIT 1) first WHERE first.tries = 0
+            ), woken AS (
+                UPDATE oncebox.effect SET due_at = least(due_at, clock_timestamp()) WHERE id = ANY (ARRAY(
+                    SELECT id FROM oncebox.effect WHERE id = ANY (ARRAY(SELECT id FROM next)) AND tries = 0
+                    FOR NO KEY UPDATE SKIP LOCKED)) RETURNING id)
+            SELECT ARRAY[(SELECT count(*) FROM next), (SELECT count(*) FROM woken)]""",
+        lines=id_array(lines),
+    )
+    if woken:
+        tx.nudge_after_commit(())
+    return bool(found == woken)
+
+
+@dataclass(frozen=True, slots=True)
+class TurnHolder:
+    """The last effect that passed the gate on a fact."""
+
+    digest: str
+    id: int
+    state: str
+    attempt: int
+    state_since: datetime
+
+
+def lock_fact_turns(tx: Transaction, first_askers: dict[str, int]) -> list[TurnHolder]:
+    """A turn that nobody has had goes to its first asker. Returns the holders of the others."""
+    taken = tx.values(
+        """INSERT INTO oncebox.fact_turn AS t
+           SELECT key, value::bigint FROM jsonb_each_text(CAST(:askers AS jsonb)) ORDER BY 1
+           ON CONFLICT (digest) DO UPDATE SET effect_id = t.effect_id
+           RETURNING CASE WHEN effect_id <> (CAST(:askers AS jsonb) ->> digest)::bigint THEN digest END""",
+        askers=dumps(first_askers),
+    )
+    if not any(taken):
+        return []
+    return tx.objects(
+        TurnHolder,
+        """SELECT t.digest, e.id, e.state, e.attempt, e.state_since
+           FROM oncebox.fact_turn t JOIN oncebox.effect e ON e.id = t.effect_id
+           WHERE t.digest = ANY (CAST(:digests AS text[]))""",
+        digests=list(filter(None, taken)),
+    )
+
+
+def give_fact_turns(tx: Transaction, holders: dict[str, int]) -> None:
+    if holders:
+        tx.values(
+            """UPDATE oncebox.fact_turn t SET effect_id = given.value::bigint
+               FROM jsonb_each_text(CAST(:holders AS jsonb)) given WHERE t.digest = given.key""",
+            holders=dumps(holders),
+        )
+
+
+def drop_old_fact_turns(tx: Transaction) -> None:
+    """No fact that is being read now can be older than these effects' ends."""
+    tx.values(
+        """DELETE FROM oncebox.fact_turn WHERE digest = ANY (ARRAY(
+               SELECT digest FROM oncebox.fact_turn t
+               WHERE (SELECT finished_at FROM oncebox.effect WHERE id = t.effect_id)
+                     < now() - interval '10 minutes'
+               LIMIT 100000 FOR UPDATE SKIP LOCKED))"""
+    )

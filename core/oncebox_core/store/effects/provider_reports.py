@@ -86,6 +86,18 @@ def drop_old(tx: Transaction, limit: int) -> int:
     return len(tx.values(sql, limit=limit))
 
 
+def drop_naming(tx: Transaction, tenant: str, name: str) -> bool:
+    sql = "DELETE FROM oncebox.report WHERE tenant = :tenant AND :name IN (reference, provider_key) RETURNING 1"
+    return bool(tx.values(sql, tenant=tenant, name=name))
+
+
+def drop_holding(tx: Transaction, text: str) -> int:
+    sql = """DELETE FROM oncebox.report
+             WHERE strpos(lower(concat_ws(' ', reference, provider_key, reason, result)), lower(:text)) > 0
+             RETURNING 1"""
+    return len(tx.values(sql, text=text))
+
+
 def drop_of_tenant(tx: Transaction, tenant: str) -> None:
     tx.values("DELETE FROM oncebox.report WHERE tenant = :tenant", tenant=tenant)
 

@@ -32,6 +32,8 @@ from oncebox_core.store.effects.jobs import SIZE
 MAX_PAGE = 1000
 _PAGE_BYTES = 4 * 2**20
 _TABLES = "oncebox.effect e JOIN oncebox.intent i ON i.id = e.id"
+_WAS_ASKED_BY = """EXISTS (SELECT FROM oncebox.history h WHERE h.effect_id = e.id AND h.actor = :asked_by
+    AND h.event IN ('recorded', 'replaced', 'duplicate'))"""
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,6 +61,7 @@ class Filter:
     is_erased: bool | None = None
     is_dismissed: bool | None = None
     about: str | None = None
+    asked_by: str | None = None  # This actor has recorded or repeated it.
 
     def where(self, tx: Transaction) -> tuple[str, dict[str, Any]]:
         """A condition over `effect e` and `intent i`, with its parameters."""
@@ -124,6 +127,9 @@ class Filter:
                             SELECT FROM oncebox.history h
                             WHERE h.effect_id = e.id AND h.event = 'dismissed' AND h.attempt = e.attempt)))"""
             )
+        if self.asked_by is not None:
+            conditions.append(f"(i.recorded_by = :asked_by OR {_WAS_ASKED_BY})")
+            params["asked_by"] = self.asked_by
         if self.possible_duplicate:
             conditions.append("e.possible_duplicate")
         if self.is_erased is not None:

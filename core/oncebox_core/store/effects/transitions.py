@@ -22,11 +22,16 @@ _SQL_TYPES = {
 # The fence. Judged on a row that has changed since, a move matches nothing and is dropped.
 FENCE = "(e.state, e.revision, e.attempt) = (m.from_state, m.revision, m.attempt)"
 
-# Its kind notifies or orders, it is a reversal that the next may wait for, or an undo waits for it.
+# Its kind notifies or orders, another effect waits for it, or its event is undone.
 _IS_FOLLOWED = """e.state <> 'running' AND (
     (SELECT e.state = ANY (followed_on) FROM oncebox.kind WHERE name = e.kind)
     OR e.follows_key IS NOT NULL AND e.finished_at IS NOT NULL
-    OR m.from_state IN ('running', 'accepted', 'in_doubt')
+    OR e.line IS NOT NULL AND e.state NOT IN ('proposed', 'ready') AND (
+        SELECT true FROM oncebox.effect WHERE line = e.line AND id > e.id AND finished_at IS NULL LIMIT 1)
+    OR (e.gated_at IS NOT NULL OR m.from_state = 'waiting')
+       AND e.state NOT IN ('proposed', 'waiting', 'ready') AND (
+        SELECT true FROM oncebox.effect WHERE state = 'waiting' AND held_by = 'end ' || e.id LIMIT 1)
+    OR (m.from_state IN ('running', 'accepted', 'in_doubt') OR e.state = 'done')
        AND (SELECT EXISTS (SELECT FROM oncebox.undo_request))
        AND (SELECT true FROM oncebox.intent JOIN oncebox.undo_request USING (event_key, tenant)
             WHERE id = e.id))"""
@@ -85,8 +90,11 @@ def _statement(shape: type[Move]) -> str:
             SELECT id, revision, attempt, state, event, reason, detail, payload_digest, :actor
             FROM moved
         ), given_back AS (
-            DELETE FROM oncebox.spending WHERE effect_id = ANY (ARRAY(
+            UPDATE oncebox.spending SET amount = 0, returned = amount + returned WHERE effect_id = ANY (ARRAY(
                 SELECT id FROM moved WHERE state IN ('failed', 'rejected', 'cancelled')))
+        ), taken_again AS (
+            UPDATE oncebox.spending SET amount = amount + returned, returned = 0 WHERE effect_id = ANY (ARRAY(
+                SELECT id FROM moved WHERE event IN ('late_confirmed', 'late_accepted', 'rewound')))
         )
         SELECT json_build_array(array_agg(id), array_agg(id) FILTER (WHERE is_followed))::text
         FROM moved""")

@@ -1,4 +1,4 @@
-"""Requests to undo an event. Each stays until the event's reversals are recorded."""
+"""Requests to undo an event. Each stays for ever, and is open until the event's reversals are recorded."""
 
 from dataclasses import dataclass
 from datetime import datetime
@@ -29,12 +29,9 @@ class Member:
 
 def add(tx: Transaction, event: Event, actor: str, reason: str | None) -> None:
     """An earlier request for the event stands, and is locked."""
-    table, identity = (
-        ("undo_request", "event_key, tenant") if event.tenant else ("undo", "event_key")
-    )
     tx.values(
-        f"""INSERT INTO oncebox.{table} VALUES (:key, :actor, :reason, :tenant)
-            ON CONFLICT ({identity}) DO UPDATE SET event_key = excluded.event_key""",
+        """INSERT INTO oncebox.undo_request VALUES (:key, :actor, :reason, :tenant)
+           ON CONFLICT (event_key, tenant) DO UPDATE SET is_open = true""",
         **event.params,
         actor=actor,
         reason=reason,
@@ -46,7 +43,7 @@ def unblocked(tx: Transaction, after: Event, limit: int) -> tuple[list[Event], E
     events = tx.objects(
         Event,
         """SELECT event_key AS key, tenant FROM oncebox.undo_request
-           WHERE (event_key, tenant) > (:key, :tenant) ORDER BY 1, 2 LIMIT :limit""",
+           WHERE is_open AND (event_key, tenant) > (:key, :tenant) ORDER BY 1, 2 LIMIT :limit""",
         **after.params,
         limit=limit,
     )
@@ -70,8 +67,9 @@ def kinds_of(tx: Transaction, event: Event) -> set[str]:
     return set(tx.values(f"SELECT DISTINCT kind FROM ({_EFFECTS}) e", **event.params))
 
 
-def remove(tx: Transaction, event: Event) -> None:
-    tx.values(f"DELETE {_REQUEST}", **event.params)
+def set_open(tx: Transaction, event: Event, *, is_open: bool) -> None:
+    sql = "UPDATE oncebox.undo_request SET is_open = :is_open WHERE event_key = :key AND tenant = :tenant"
+    tx.values(sql, **event.params, is_open=is_open)
 
 
 def lock_event(tx: Transaction, event: Event) -> list[Member]:
@@ -79,16 +77,17 @@ def lock_event(tx: Transaction, event: Event) -> list[Member]:
     return tx.objects(Member, sql, **event.params)
 
 
-def lock_failed_followers(tx: Transaction, event: Event, recorded_by: str) -> list[Member]:
-    """The failed effects that `recorded_by` recorded in answer to this event's."""
+def pending_notifications(tx: Transaction, event: Event, recorded_by: str) -> list[Event]:
+    """Those that `recorded_by` recorded for this event's effects, and that could still be sent."""
     # A follow-up's key starts with the same stem as the event's, so one range holds them all.
     return tx.objects(
-        Member,
-        f"""SELECT e.id, e.state, e.state_since FROM oncebox.intent own JOIN oncebox.effect e USING (id)
+        Event,
+        f"""SELECT own.event_key AS key, own.tenant FROM oncebox.intent own JOIN oncebox.effect e USING (id)
             WHERE own.idempotency_key >= :stem AND own.idempotency_key < :stem || chr(1114111)
-              AND own.tenant = :tenant AND own.recorded_by = :recorded_by AND (e.state = 'failed') IS TRUE
+              AND own.tenant = :tenant AND own.recorded_by = :recorded_by
+              AND (e.state NOT IN ('done', 'rejected', 'cancelled')) IS TRUE
               AND e.follows_key IN (SELECT idempotency_key FROM oncebox.intent i WHERE {OF_THE_EVENT})
-            ORDER BY e.id FOR NO KEY UPDATE OF e""",
+            ORDER BY e.id""",
         **event.params,
         recorded_by=recorded_by,
     )

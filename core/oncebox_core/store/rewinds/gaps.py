@@ -33,6 +33,13 @@ class Gap:
         return self.is_witnessed and not (self.is_partial or self.owing)
 
 
+def database_name(tx: Transaction) -> str:
+    """It stays the same through a restore, and differs for a copy under another name."""
+    return str(
+        tx.value("SELECT id || '-' || left(md5(current_database()), 8) FROM oncebox.installation")
+    )
+
+
 def latest(tx: Transaction) -> Gap | None:
     return tx.object(
         Gap,

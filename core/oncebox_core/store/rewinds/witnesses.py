@@ -11,6 +11,7 @@ from oncebox_core.store.rewinds.gaps import Gap
 
 LIVE_SECONDS = 3
 _LIVE = f"interval '{LIVE_SECONDS}s'"
+_KEPT = "interval '7 days'"
 _MARKS = ":name, :beat, :effect, :attempt"
 
 
@@ -72,11 +73,12 @@ def standing(tx: Transaction, last: LastCommits) -> Standing:
 def write_beat(tx: Transaction, name: str, beat: int, *, joins: bool) -> Beaten:
     if joins:
         tx.values(
-            "DELETE FROM oncebox.witness WHERE coalesce(at < now() - interval '7 days', true) AND NOT owes"
+            f"DELETE FROM oncebox.witness WHERE coalesce(at < now() - {_KEPT}, true) AND NOT owes"
         )
     answer = tx.value(
         f"""WITH peer AS (
-                SELECT * FROM oncebox.witness WHERE name <> :name AND at > clock_timestamp() - {_LIVE}
+                SELECT * FROM oncebox.witness
+                WHERE name <> :name AND NOT is_retired AND at > clock_timestamp() - {_LIVE}
             ), own AS (
                 INSERT INTO oncebox.witness AS w (name, beat, at, joined_at, saw_upto)
                 SELECT :name, :beat, clock_timestamp(), clock_timestamp(), max(joined_at) FROM peer
@@ -94,11 +96,10 @@ def write_beat(tx: Transaction, name: str, beat: int, *, joins: bool) -> Beaten:
 
 
 def call_on_the_living(tx: Transaction, gap: Gap) -> None:
-    """Those that were alive when the gap began. One of 0.1.0 is among them, and never answers."""
+    """Those that were alive when the gap began."""
     names = tx.values(
-        f"""SELECT name FROM oncebox.witness WHERE at >= CAST(:since AS timestamptz) - {_LIVE}
-            UNION SELECT name FROM oncebox.dispatcher
-            WHERE catalog_level = 1 AND seen_at >= CAST(:since AS timestamptz) - interval '30s'""",
+        f"""SELECT name FROM oncebox.witness
+            WHERE NOT is_retired AND at >= CAST(:since AS timestamptz) - {_LIVE}""",
         since=gap.since,
     )
     call_on(tx, gap, names)
@@ -107,7 +108,8 @@ def call_on_the_living(tx: Transaction, gap: Gap) -> None:
 def call_on(tx: Transaction, gap: Gap, names: list[str]) -> None:
     tx.values(
         """INSERT INTO oncebox.witness AS w (name, owes) SELECT unnest(CAST(:names AS text[])), true
-           ON CONFLICT (name) DO UPDATE SET owes = true WHERE w.told_of IS DISTINCT FROM :gap""",
+           ON CONFLICT (name) DO UPDATE SET owes = true
+           WHERE w.told_of IS DISTINCT FROM :gap AND NOT w.is_retired""",
         names=names,
         gap=gap.id,
     )
@@ -124,4 +126,10 @@ def mark_told(tx: Transaction, gap: Gap, name: str) -> None:
 
 def retire(tx: Transaction, name: str) -> None:
     tx.values("UPDATE oncebox.lineage SET quiet_since = clock_timestamp()")
-    tx.values("DELETE FROM oncebox.witness WHERE name = :name AND NOT owes", name=name)
+    tx.values("UPDATE oncebox.witness SET is_retired = true WHERE name = :name", name=name)
+
+
+def is_pruned(tx: Transaction, at: datetime) -> bool:
+    """Whether a heartbeat of that time may have been dropped for its age."""
+    sql = f"SELECT max(joined_at) > CAST(:at AS timestamptz) + {_KEPT} FROM oncebox.witness"
+    return bool(tx.value(sql, at=at))

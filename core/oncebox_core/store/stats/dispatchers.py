@@ -19,7 +19,6 @@ class Presence:
     kinds: list[str]
     lacks: dict[str, list[str]]
     version: str | None
-    catalog_level: int
     hung: list[str]
 
 
@@ -29,13 +28,12 @@ def announce(tx: Transaction, presence: Presence) -> None:
                DELETE FROM oncebox.dispatcher WHERE name IN (
                    SELECT name FROM oncebox.dispatcher
                    WHERE name <> :name AND seen_at < now() - interval '1h' FOR UPDATE SKIP LOCKED))
-           INSERT INTO oncebox.dispatcher (name, kinds, seen_at, lacks, version, catalog_level, hung)
+           INSERT INTO oncebox.dispatcher (name, kinds, seen_at, lacks, version, hung)
            VALUES (:name, CAST(:kinds AS text[]), clock_timestamp(), CAST(:lacks AS jsonb), :version,
-                   :level, CAST(:hung AS text[]))
+                   CAST(:hung AS text[]))
            ON CONFLICT (name) DO UPDATE
            SET (kinds, seen_at, lacks, hung)
                = (excluded.kinds, excluded.seen_at, excluded.lacks, excluded.hung)""",
-        level=presence.catalog_level,
         hung=presence.hung,
         name=presence.name,
         kinds=presence.kinds,

@@ -58,5 +58,9 @@ def has_only_asynchronous_replicas(tx: Transaction) -> bool:
     )
 
 
+def is_neon(tx: Transaction) -> bool:
+    return bool(tx.value("SELECT current_setting('neon.timeline_id', true)"))
+
+
 def may_read_tables(tx: Transaction) -> bool:
     return bool(tx.value("SELECT has_table_privilege('oncebox.effect', 'SELECT')"))

@@ -1,0 +1,103 @@
+"""Keep secrets out of what is stored or logged, however a provider echoes them."""
+
+import html
+import os
+import re
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import Any
+from urllib.parse import quote, quote_plus, unquote
+
+UNNAMED = "[secret]"
+CREDENTIAL_NAME = re.compile(
+    r"KEY|TOKEN|SECRET|PASS|CREDENTIAL|(^|_)(SK|PAT|PW|PIN|AUTH|DSN)(_|$)|.PWD"
+)
+# These describe the machine, and results may well quote them.
+_SYSTEM_NAME = re.compile(
+    r"_|(OLD)?PWD|SHELL|(COLOR)?TERM.*|USER|LOGNAME|HOSTNAME|LANG.*|TZ|EDITOR|PAGER|DISPLAY"
+    r"|(LC|XDG|KUBERNETES|PYTEST|CONDA|VIRTUAL_ENV|DEBIAN)_.*|PY(THON|ENV).*"
+    r"|(.*_)?(PATH|HOME|(TMP)?DIR|FILE|PORT|HOST|REGION|ENV(IRONMENT)?|STAGE|MODE|VERSION|LEVEL|MODULE)"
+)
+# A shorter secret is replaced only as a whole word, since it would otherwise damage ids.
+_SHORTEST_ANYWHERE, _SHORTEST = 6, 4
+URL = re.compile(r"[\w+]+://(?:[^:/@]*:?(?P<password>[^/]*)@)?[^/?#]*(?P<rest>.*)", re.DOTALL)
+
+
+def label_of(name: str) -> str:
+    return f"${{{name}}}"
+
+
+def may_be_secret(name: str) -> bool:
+    """Python code reads its own credentials, under any name at all."""
+    return bool(CREDENTIAL_NAME.search(name)) or not _SYSTEM_NAME.fullmatch(name)
+
+
+@lru_cache(maxsize=1024)
+def _holds_a_secret(name: str, value: str) -> bool:
+    is_setting = len(value) < _SHORTEST_ANYWHERE or value.isdecimal()
+    return bool(CREDENTIAL_NAME.search(name)) or (may_be_secret(name) and not is_setting)
+
+
+class Scrubber:
+    """Replaces each hidden value with its label."""
+
+    def __init__(self) -> None:
+        self._hidden: dict[str, str] = {}
+        self._shortest_first: list[str] = []
+
+    def hide(self, value: str, label: str = UNNAMED) -> None:
+        for form in forms_of(value):
+            self._hidden.setdefault(form, label)
+
+    def hide_environment(self, names: Iterable[str] = os.environ) -> None:
+        for name in names:
+            if _holds_a_secret(name, value := os.environ[name]):
+                self.hide(value, label_of(name))
+
+    def scrub(self, text: str) -> str:
+        if len(self._shortest_first) != len(self._hidden):
+            self._shortest_first = sorted(self._hidden, key=len)
+        found = []
+        for form in self._shortest_first:
+            if len(form) > len(text):
+                break
+            if form in text:
+                found.append(form)
+        for form in reversed(found):
+            if len(form) >= _SHORTEST_ANYWHERE:
+                text = text.replace(form, self._hidden[form])
+            else:
+                text = self._hidden[form].join(
+                    re.split(rf"(?<![^\W_]){re.escape(form)}(?![^\W_])", text)
+                )
+        return text
+
+    def scrub_json(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {self.scrub(name): self.scrub_json(item) for name, item in value.items()}
+        if isinstance(value, list):
+            return list(map(self.scrub_json, value))
+        return self.scrub(value) if isinstance(value, str) else value
+
+
+@lru_cache(maxsize=1024)
+def forms_of(value: str) -> tuple[str, ...]:
+    """The ways in which a provider might echo a value."""
+    parts = [value]
+    if re.fullmatch(r"\w+ \S+", value):  # A provider may echo only the end of "Bearer TOKEN".
+        parts.append(value.partition(" ")[2])
+    if url := URL.fullmatch(value):
+        # Results often link to the provider, so only what can be a credential is hidden.
+        parts = [url["password"] or "", *re.findall(r"[^/?&=#]{16,}", url["rest"])]
+        parts += re.findall(r"(?:key|token|secret|pass|sig|auth)\w*=([^&#]+)", url["rest"], re.I)
+        parts += [unquote(part) for part in parts]
+    if "\n" in value:  # A key may be echoed in part, or with its line breaks escaped.
+        parts += [
+            line for line in map(str.strip, value.splitlines()) if len(line) >= _SHORTEST_ANYWHERE
+        ]
+    parts = [part for part in parts if len(part) >= _SHORTEST]
+    encoded = [
+        escape(os.fsencode(part), safe="") for part in parts for escape in (quote, quote_plus)
+    ]
+    escaped = [form for part in parts for form in (html.escape(part), part.replace("/", "\\/"))]
+    return tuple({*parts, *encoded, *escaped})
