@@ -70,6 +70,7 @@ services:
     command: [dispatch, --processes, "2"]
     env_file:  # Only this service gets the providers' secrets.
       - {path: providers.env, required: false}
+    volumes: ["dispatcher:/var/lib/oncebox"]  # Its last commit is kept apart from the database.
     stop_grace_period: 95s  # The longest timeout and two leases, and a little.
 
   prometheus:
@@ -99,5 +100,6 @@ configs:
     file: ${CATALOG:-service/oncebox_service/starter.yaml}
 
 volumes:
+  dispatcher:
   postgres:
   prometheus:

@@ -23,6 +23,12 @@ catalog:
 # The user and group of every pod. On OpenShift, which assigns its own, set this to null.
 uid: 10001
 
+# Each dispatcher keeps its last commit on a volume, and so notices a database that was restored while
+# none ran. On a cluster that has no volumes, set this to null, and see docs/failover.md.
+state:
+  size: 1Gi
+  storageClass: ""  # Default: the cluster's.
+
 lease: 30s
 logLevel: info
 metricsPort: 9477
@@ -42,6 +48,7 @@ defaults:
   tolerations: []
   affinity: {}
   serviceAccountName: ""
+  automountServiceAccountToken: false  # Vault's injector and its like need the token.
 
 service:
   replicas: 2
@@ -53,6 +60,7 @@ relay:
 
 setup:
   deadlineSeconds: 600
+  replace: false  # As `oncebox apply --replace`, for one upgrade that is meant to lose a kind or a rule.
 
 # A pool with no `kinds` serves every kind that no other pool names. Drop this one with
 # `default: null`. Resources are for a whole pod, so raise them with `processes`.
@@ -63,7 +71,7 @@ dispatchers:
   #   kinds: [charge_customer]
   #   existingSecrets: [gateway]
   #   processes: 1
-  #   graceSeconds: 120  # Default: the catalog's longest timeout and two leases, and 5.
+  #   graceSeconds: 120  # Default: the catalog's longest timeout and two leases, and 5. Needed with `include`.
   #   autoscaling: {minReplicas: 2, maxReplicas: 10, duePerPod: 1000}
 
 # Each stands in for one of the catalog's mcp_servers, at http://RELEASE-gateway-NAME/mcp. Its Secret

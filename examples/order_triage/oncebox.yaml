@@ -8,7 +8,6 @@ kinds:
         amount: {type: number, exclusiveMinimum: 0}
         currency: {enum: [MXN, USD]}
       required: [customer_id, amount, currency]
-      additionalProperties: false
     bound: [customer_id]  # Your code supplies this, not the model.
     # The gateway recognises a repeat by this header, for this long.
     repeat: {key_header: Idempotency-Key, remembered_for: 24h}
@@ -26,7 +25,6 @@ kinds:
         subject: {type: string, maxLength: 200}
         text: {type: string}
       required: [to, subject, text]
-      additionalProperties: false
     bound: [to]
     may_differ: [subject, text]  # A rerun that words these differently is the same mail.
     # A mail server cannot recognise a repeat. If its answer is lost, a person decides.

@@ -10,7 +10,7 @@ annotations: {{ toJson .own.podAnnotations }}
 {{- define "oncebox.pod" -}}
 # A Service named oncebox would otherwise set ONCEBOX_PORT.
 enableServiceLinks: false
-automountServiceAccountToken: false
+automountServiceAccountToken: {{ .own.automountServiceAccountToken | default false }}
 {{- with .own.serviceAccountName }}
 serviceAccountName: {{ . }}
 {{- end }}
@@ -52,6 +52,9 @@ securityContext:
 resources: {{ toJson .own.resources }}
 volumeMounts:
   - {name: tmp, mountPath: /tmp}
+  {{- if .state }}
+  - {name: state, mountPath: /var/lib/oncebox}
+  {{- end }}
   {{- range $place, $name := .own.secretFiles }}
   - {name: secret-{{ $place }}, mountPath: /run/secrets/{{ $name }}, readOnly: true}
   {{- end }}
@@ -77,24 +80,38 @@ env:
   {{- end }}
   {{- $settings := dict "ONCEBOX_HOST" "0.0.0.0" "ONCEBOX_LEASE" $values.lease "ONCEBOX_LOG_LEVEL" $values.logLevel }}
   {{- $_ := set $settings "ONCEBOX_METRICS_PORT" (toString $values.metricsPort) }}
+  {{- $_ := set $settings "ONCEBOX_STATE_DIR" (empty .state | ternary "/tmp" "/var/lib/oncebox") }}
   {{- range $name, $value := mergeOverwrite $settings .own.env }}
   - {name: {{ quote $name }}, value: {{ toJson $value }}}
   {{- end }}
 {{- end }}
 
-{{/* Also takes `args`, `graceSeconds` and, for the service, `port`. */}}
+{{/* Also takes `args`, `graceSeconds`, the service's `port` and a pool's `state`. */}}
 {{- define "oncebox.deployment" -}}
 {{- $who := list .root .component -}}
 apiVersion: apps/v1
-kind: Deployment
+kind: {{ empty .state | ternary "Deployment" "StatefulSet" }}
 metadata:
   {{- include "oncebox.metadata" $who | nindent 2 }}
 spec:
   {{- if not .own.autoscaling }}
   replicas: {{ hasKey .own "replicas" | ternary .own.replicas 1 }}
   {{- end }}
+  {{- with .state }}
+  serviceName: {{ include "oncebox.nameOf" (list $.root "metrics") }}
+  podManagementPolicy: Parallel
+  volumeClaimTemplates:
+    - metadata: {name: state}
+      spec:
+        accessModes: [ReadWriteOnce]
+        resources: {requests: {storage: {{ .size }}}}
+        {{- with .storageClass }}
+        storageClassName: {{ . }}
+        {{- end }}
+  {{- else }}
   strategy:
     rollingUpdate: {maxUnavailable: 0}
+  {{- end }}
   selector:
     matchLabels:
       {{- include "oncebox.selectorOf" $who | nindent 6 }}

@@ -8,7 +8,10 @@ kind: HorizontalPodAutoscaler
 metadata:
   {{- include "oncebox.metadata" $who | nindent 2 }}
 spec:
-  scaleTargetRef: {apiVersion: apps/v1, kind: Deployment, name: {{ include "oncebox.nameOf" $who }}}
+  scaleTargetRef:
+    apiVersion: apps/v1
+    kind: {{ empty $.Values.state | ternary "Deployment" "StatefulSet" }}
+    name: {{ include "oncebox.nameOf" $who }}
   minReplicas: {{ .minReplicas | default 1 }}
   maxReplicas: {{ .maxReplicas }}
   metrics:

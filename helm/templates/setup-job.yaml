@@ -2,7 +2,7 @@
 {{- $pod := dict "root" . "component" "setup" "own" $own "withCatalog" (not (empty .Values.catalog)) }}
 {{- $steps := list (list "migrate") }}
 {{- if .Values.catalog }}
-  {{- $steps = list (list "check" "/etc/oncebox/oncebox.yaml") (list "migrate") (list "apply" "/etc/oncebox/oncebox.yaml") }}
+  {{- $steps = list (list "check" "/etc/oncebox/oncebox.yaml") (list "migrate") (compact (list "apply" "/etc/oncebox/oncebox.yaml" ($own.replace | default false | ternary "--replace" ""))) }}
 {{- end }}
 apiVersion: batch/v1
 kind: Job

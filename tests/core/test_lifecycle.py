@@ -26,9 +26,11 @@ def test_the_diagram_shows_exactly_the_legal_moves():
     assert drawn == lifecycle.LEGAL
 
 
-def test_every_state_can_be_reached_and_only_done_is_final():
+def test_every_state_can_be_reached_and_only_the_provider_takes_back_done():
     assert {target for *_, target in lifecycle.LEGAL} == set(State)
-    assert set(State) - {source for source, *_ in lifecycle.LEGAL} == {State.DONE}
+    assert {source for source, *_ in lifecycle.LEGAL} >= set(State)
+    from_done = {move for move in lifecycle.LEGAL if move[0] == State.DONE}
+    assert from_done == {(State.DONE, "reported", State.FAILED)}
 
 
 def test_the_store_refuses_to_move_a_done_effect_anywhere(box, provider):

@@ -126,6 +126,10 @@ def test_the_chart_installs_upgrades_and_dispatches(tmp_path, provider, redis_se
             None,
             "Bearer sk_payments",
         ]
+        # The new pod has found the old one's last commit on the volume, and has put its own there.
+        (volume,) = tmp_path.glob("state-*-dispatcher-default-0")
+        (kept,) = until(lambda: len(found := [*volume.glob("*/*.json")]) == 1 and found)
+        assert json.loads(kept.read_text())["has_stopped"] is False
         holders = {
             pod.component for pod in kubelet.pods.values() if "GATEWAY_TOKEN" in pod.environment
         }
@@ -157,7 +161,7 @@ def test_the_grace_period_outlasts_the_longest_call(tmp_path, catalog, seconds):
     *_, pool = sorted(
         each["spec"]["template"]["spec"]["terminationGracePeriodSeconds"]
         for each in render(tmp_path, catalog=catalog)
-        if each["kind"] == "Deployment"
+        if each["kind"] in ("Deployment", "StatefulSet")
     )
     assert pool == seconds
 
@@ -169,6 +173,7 @@ def test_the_grace_period_outlasts_the_longest_call(tmp_path, catalog, seconds):
         ({"dispatchers": {"default": {"graceSeconds": 30}}}, "may take 95"),
         ({"dispatchers": {"default": {"replica": 3}}}, "replica"),
         ({"dispatchers": {"Payments": {}}}, "Payments"),
+        ({"catalog": "include: [tools]"}, "Set dispatchers.default.graceSeconds"),
         ({"lease": 30}, "lease"),
         ({"ingress": {"enabled": True}}, "Set ingress.host"),
     ],
@@ -211,9 +216,9 @@ def test_a_pools_secrets_add_to_the_shared_ones(tmp_path):
             for source in each["spec"]["template"]["spec"]["containers"][0]["envFrom"]
         ]
         for each in render(tmp_path, defaults=shared, dispatchers={"default": own})
-        if each["kind"] == "Deployment"
+        if each["kind"] in ("Deployment", "StatefulSet")
     ]
-    assert sources == [["shared", "own"], ["shared"]]
+    assert sources == [["shared"], ["shared", "own"]]
 
 
 def test_a_new_catalog_shows_outside_the_hooks_and_restarts_no_pod(tmp_path):
@@ -225,3 +230,19 @@ def test_the_uid_can_be_left_to_the_platform(tmp_path):
     assert "10001" in str(render(tmp_path))
     assert "10001" not in str(manifests := render(tmp_path, uid=None))
     assert "'runAsNonRoot': True" in str(manifests)
+
+
+def test_a_pool_can_have_its_service_accounts_token_and_no_other_pod_gets_it(tmp_path):
+    pool = {"automountServiceAccountToken": True, "graceSeconds": 700}
+    manifests = render(tmp_path, catalog="include: [tools]", dispatchers={"default": pool})
+    assert [
+        each["kind"]
+        for each in manifests
+        if "'automountServiceAccountToken': True" in str(each)
+    ] == ["StatefulSet"]
+
+
+def test_a_cluster_with_no_volumes_can_do_without_and_a_loss_can_be_meant(tmp_path):
+    manifests = str(render(tmp_path, state=None, catalog="kinds: {}", setup={"replace": True}))
+    assert ("StatefulSet" in manifests, "'--replace'" in manifests) == (False, True)
+    assert "--replace" not in str(render(tmp_path, catalog="kinds: {}"))

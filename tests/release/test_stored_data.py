@@ -1,6 +1,7 @@
 """A database that a release wrote opens whole, and its open effects go out as they would have."""
 
 import json
+import re
 from pathlib import Path
 
 import psycopg
@@ -51,7 +52,9 @@ def only_what_was_there(now, then):
 def test_everything_is_whole(box, expected):
     shown = expected["shown"]
     assert len({effect["state"] for effect in shown["effects"]}) >= 10
-    assert only_what_was_there(story.observe(box), shown) == shown
+    # The reason of an effect that waits says whether any dispatcher is running now.
+    seen = re.sub(r'(Waiting for a dispatcher\.)[^"]*', r"\1", json.dumps(story.observe(box)))
+    assert only_what_was_there(json.loads(seen), shown) == shown
     assert "intact" in box.cli("audit", "verify", "--head", expected["head"]).out
     assert len(box.outbox.decision("erased").effects) == 1
 
@@ -64,6 +67,7 @@ def test_repeats_are_still_told_from_conflicts_also_after_erasure(box):
 
 
 def test_tokens_grants_and_budgets_hold(box, expected):
+    box.cli("recover", "--nothing-lost")
     api = Api(box)
     bot, gone = (api.client(token=expected["secrets"][name]) for name in ("bot", "gone"))
     assert [post(bot).status_code, post(bot, "text").status_code] == [201, 403]

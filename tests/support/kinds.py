@@ -40,6 +40,7 @@ def purchase_kind(**keys):
     supplier = {
         "sql": "select active, price from suppliers where id = :id -- not :this",
         "params": {"id": "{{ payload.supplier }}"},
+        "stable": True,
     }
     active = {
         "that": "facts.supplier != null && facts.supplier.active",

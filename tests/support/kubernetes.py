@@ -19,7 +19,7 @@ from tests.support.processes import Process
 from tests.support.scraping import probe
 from tests.support.waiting import until
 
-CONTROLLERS = "deployment,replicaset,job,serviceaccount,garbagecollector"
+CONTROLLERS = "deployment,replicaset,statefulset,job,serviceaccount,garbagecollector"
 
 
 class ControlPlane(ExitStack):
@@ -225,6 +225,9 @@ class Pod:
         volumes = {volume["name"]: volume for volume in self.spec["volumes"]}
         for mount in container["volumeMounts"]:
             folder, volume = self._folder / mount["name"], volumes[mount["name"]]
+            if claim := volume.get("persistentVolumeClaim"):
+                folder = self._kubelet.plane.folder / claim["claimName"]
+                places[mount["mountPath"]] = str(folder)
             folder.mkdir(parents=True, exist_ok=True)
             if "configMap" in volume:
                 for name, text in read("configmaps", volume["configMap"]["name"]).items():
@@ -243,6 +246,7 @@ class Pod:
         command = [*container["command"], *container["args"]]
         for inside, outside in places.items():
             command = [word.replace(inside, outside) for word in command]
+            variables = {name: value.replace(inside, outside) for name, value in variables.items()}
         own = {"PATH": str(Path(sys.executable).parent), "TMPDIR": str(self._folder / "tmp")}
         self.process = Process(
             command,

@@ -8,7 +8,6 @@ kinds:
         amount: {type: number, exclusiveMinimum: 0}
         currency: {enum: [MXN, USD]}
       required: [customer_id, amount, currency]
-      additionalProperties: false
     bound: [customer_id]
     repeat: {key_header: Idempotency-Key, remembered_for: 24h}
     retry: {first: 200ms}
@@ -27,7 +26,6 @@ kinds:
         subject: {type: string}
         text: {type: string}
       required: [to, subject, text]
-      additionalProperties: false
     bound: [to]
     may_differ: [subject, text]
     repeat: at_most_once
@@ -46,7 +44,6 @@ kinds:
       properties:
         priority: {enum: [low, normal, high]}
       required: [priority]
-      additionalProperties: false
     may_differ: [priority]
     repeat: upsert
     sql:
@@ -64,7 +61,6 @@ kinds:
         supplierId: {type: string, title: Supplier}
         expectedDeliveryDate: {type: string, format: date}
       required: [sku, quantity, supplierId, expectedDeliveryDate]
-      additionalProperties: false
     one_per: [sku]
     repeat: {key_header: Idempotency-Key, remembered_for: 24h}
     retry: {first: 200ms}

@@ -59,7 +59,7 @@ MISTAKES = [
     (changed(REPEAT, "at-most-once"), 11, "Did you mean at_most_once?"),
     (changed(REPEAT, "{remembered_for: 24h}"), 11, "Say where the key goes"),
     (changed("24h", "24"), 11, "a number with its unit"),
-    (changed("24h}", "24h, key_value: fixed}"), 11, "the same provider key"),
+    (changed("24h}", "24h, key_value: fixed}"), 11, "could share a provider key"),
     (GOOD + "    slots: 0\n", 14, "greater than or equal to 1"),
     (GOOD + "    bound: [amout]\n", 14, "Did you mean amount?"),
     (GOOD + "    one_per: [count]\n    may_differ: [count]\n", 14, "part of the key"),
@@ -121,14 +121,15 @@ def test_a_sound_expression_passes(check, template):
     assert check(with_json(template)).err == ""
 
 
-def test_warnings_do_not_fail_the_check(check):
-    content = changed("24h}", '24h, key_value: "{{ key }}"}')
-    ran = check(content + "      headers: {Authorization: Bearer sk_live_1}\n")
-    assert ran.code == 0
-    assert [word in ran.err for word in ("{{ kind }}", "{{ generation }}", "credential")] == [
-        True
-    ] * 3
-    assert "sk_live" not in ran.err
+def test_a_credential_in_the_file_is_refused_and_not_repeated(check):
+    ran = check(GOOD + "      headers: {Authorization: Bearer sk_live_1}\n")
+    assert (ran.code, "credential" in ran.err, "sk_live" in ran.err) == (1, True, False)
+
+
+def test_two_kinds_at_one_provider_may_not_share_their_keys(check):
+    one = changed("24h}", '24h, key_value: "{{ key }}"}').replace("  charge:", "  charge: &base")
+    assert check(one).code == 0
+    assert "Include {{ kind }}" in check(one + "  refund: {<<: *base}\n").err
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -173,7 +174,7 @@ def test_init_writes_a_valid_catalog_and_overwrites_nothing(check, tmp_path):
     assert (run_cli("init").code, (tmp_path / "oncebox.yaml").read_text()) == (1, "mine")
 
 
-WARNINGS = [
+BROKEN_PROMISES = [
     ("namespace: support-${ENV}\n" + GOOD, 1, "${ENV} is not expanded"),
     (
         GOOD + '    policy: [{name: a, then: review, approvers: ["{{ payload.x }}"]}]\n',
@@ -187,8 +188,9 @@ WARNINGS = [
     ),
     (changed("[NO, SE]", "['${COUNTRY}']"), 9, "not expanded"),
     (GOOD + "    lookup: {http: '${GATEWAY_URL}/search'}\n", 14, "Without `found`"),
-    (changed("[NO, SE]", "[NO, SE], default: SE"), 9, "fill_defaults: true"),
-    ("plain: [GATEWAY_TOKEN]\n" + GOOD, 1, "looks like a secret"),
+    (changed("24h}", '24h, key_value: "{{ payload.country }}"}'), 11, "Include {{ key }}"),
+    (changed("24h}", "1s}"), 11, "no longer than the timeout"),
+    ("plain: [GATEWAY_TOKEN]\n" + GOOD, 1, "is a secret"),
     (
         changed(REPEAT, "upsert").partition("    http")[0] + "    python: tools:charge\n",
         12,
@@ -198,13 +200,9 @@ WARNINGS = [
 ]
 
 
-@pytest.mark.parametrize(("content", "line", "words"), WARNINGS)
-def test_what_is_legal_and_likely_not_meant_gets_a_warning(check, tmp_path, content, line, words):
+@pytest.mark.parametrize(("content", "line", "words"), BROKEN_PROMISES)
+def test_a_promise_that_cannot_be_kept_is_an_error(check, tmp_path, content, line, words):
     (tmp_path / "tools.py").write_text("raise SystemExit\ndef charge(tenant, amount): ...")
     ran = check(content)
-    (warning,) = ran.err.splitlines()
-    assert (ran.code, warning.startswith(f"c.yaml:{line}: warning"), words in warning) == (
-        0,
-        True,
-        True,
-    ), warning
+    (error,) = ran.err.splitlines()
+    assert (ran.code, error.startswith(f"c.yaml:{line}: "), words in error) == (1, True, True), error

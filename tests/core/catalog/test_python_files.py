@@ -96,7 +96,7 @@ def test_a_python_file_removes_no_stored_policy_unless_told_to(box):
     assert box.cli("apply", catalog(box.folder, tools, refund={"policy": REVIEW})).code == 0
     for command in ("apply", "up"):
         ran = box.cli(command, tools)
-        assert (ran.code, "lacks refund.policy" in ran.err, "--replace" in ran.err) == (
+        assert (ran.code, "lose refund.policy" in ran.err, "--replace" in ran.err) == (
             1,
             True,
             True,
@@ -128,7 +128,14 @@ def test_check_refuses_keys_that_would_undo_each_other(tmp_path, keys, said):
     assert (ran.code, said in ran.err) == (1, True)
 
 
-def test_check_warns_of_an_exception_that_can_follow_the_write(tmp_path):
-    source = '@oncebox.effect(repeat="at_most_once", refused=[ValueError])\ndef f(a: int): ...'
-    ran = run_cli("check", write_tools(tmp_path, source))
-    assert (ran.code, "ValueError can also be raised after the write" in ran.err) == (0, True)
+@pytest.mark.parametrize(
+    ("keys", "said"),
+    [
+        ('repeat="at_most_once", refused=[Exception]', "Exception can also be raised after"),
+        ('repeat="at_most_once", not_sent=[ValueError]', "ValueError can also be raised after"),
+        ('repeat={"remembered_for": "1d"}', "never sees the key"),
+    ],
+)
+def test_check_refuses_a_promise_that_a_function_cannot_keep(tmp_path, keys, said):
+    ran = run_cli("check", write_tools(tmp_path, f"@oncebox.effect({keys})\ndef f(a: int): ..."))
+    assert (ran.code, said in ran.err) == (1, True)

@@ -167,11 +167,16 @@ def test_each_state_is_notified_once_in_its_own_transaction(shop, provider):
     assert shop.value(same_transaction) == 5
 
 
-def test_a_notification_that_cannot_be_made_undoes_nothing(shop):
+def test_a_notification_that_cannot_be_made_is_held_and_goes_once_it_is_mended(shop, provider):
     shop.apply(**notified_kinds(payload={"text": "{{ result.missing }}"}))
     effect = shop.record("order", "K", order(1))
     shop.drain()
-    assert (shop.get(effect).state, shop.events(effect)[-1]) == ("done", "notify_failed")
+    held = shop.get(effect.id + 1)
+    assert (shop.get(effect).state, held.state, len(provider.effects)) == ("done", "waiting", 1)
+    assert "result.missing" in held.reason
+    shop.apply(**notified_kinds(payload={"text": "Order {{ result.id }}"}))
+    shop.drain()
+    assert [each.json for each in provider.effects[1:]] == [{"text": "Order 1"}]
 
 
 def test_a_langgraph_run_pauses_for_approval_and_resumes_in_a_new_process(

@@ -100,12 +100,13 @@ def test_a_stolen_tokens_approvals_and_corrections_are_taken_back(box, api, prov
 def test_an_approval_lapses_if_the_cost_has_risen_but_not_if_it_has_fallen(shop, provider):
     spend = "double(payload.quantity) * facts.supplier.price"
     budgets = [{"name": "buying", "limit": 10**6, "period": "1d", "amount": spend}]
-    shop.apply(order=purchase_kind(budgets=budgets))
+    shop.apply(order=purchase_kind(budgets=budgets, policy=[]))
     effect = shop.record("order", payload=order(500))
     shop.drain()
     for price in (90, 80):
         shop.sql("UPDATE suppliers SET price = %s", price)
-        assert (shop.cli("approve", effect.id).code, provider.effects) == (0, [])
+        seen = ("--revision", shop.get(effect).revision)
+        assert (shop.cli("approve", effect.id, *seen).code, provider.effects) == (0, [])
         shop.drain()
         assert price == 80 or "risen from 19000 to 45000" in shop.get(effect).reason
     assert len(provider.effects) == 1

@@ -29,7 +29,8 @@ def test_the_trace_of_a_run(shop, api, provider):
     note = {"tools_used": ["erp"], "cost": 0.2, "outcome": "restocked"}
     assert [agent.post("/v1/runs/a/1/notes", json=note).status_code for _ in range(2)] == [204, 204]
     assert agent.post("/v1/runs/a/1/notes", json={"thoughts": "..."}).status_code == 400
-    trace = agent.get("/v1/runs/a/1").json()
+    viewer = api.client("viewer")
+    trace = viewer.get("/v1/runs/a/1").json()
     assert trace == shop.cli("trace", "a/1", "--json").json
     assert (trace["workflow"], trace["tools_used"], trace["cost"], len(trace["notes"])) == (
         "restock",
@@ -51,7 +52,7 @@ def test_the_trace_of_a_run(shop, api, provider):
         1,
     )
     assert provider.requests[0].headers["x-agent-step"] == "buy"
-    assert agent.get("/v1/runs/unknown").status_code == 404
+    assert viewer.get("/v1/runs/unknown").status_code == 404
 
 
 def test_a_granted_role_adds_notes(shop):

@@ -82,7 +82,7 @@ def test_keep_for_erases_only_what_is_old_ended_and_no_longer_needed(box, provid
 
 
 def test_erasing_one_effect_takes_its_notification_and_its_provider_key_along(box, provider):
-    repeat = {"key_header": "K", "key_value": "{{ payload.who }}", "remembered_for": "1d"}
+    repeat = {"key_header": "K", "key_value": "{{ payload.who + key }}", "remembered_for": "1d"}
     notify = [{"on": "done", "kind": "tell", "payload": "{{ payload }}"}]
     box.apply(order=http_kind(repeat, one_per=["sku"], notify=notify), tell=http_kind())
     box.record("order", "E", {"sku": "A", "who": "PRIVATE"})

@@ -14,7 +14,7 @@ from oncebox_core.store.effects.events import OF_THE_EVENT, Event
 # Another effect of the event may yet read this one's result, and an undo may need its payload.
 _NO_LONGER_NEEDED = f"""e.finished_at IS NOT NULL AND NOT e.erased
     AND NOT EXISTS (SELECT FROM oncebox.undo_request
-                    WHERE event_key = own.event_key AND tenant = own.tenant)
+                    WHERE event_key = own.event_key AND tenant = own.tenant AND is_open)
     AND NOT EXISTS (SELECT FROM oncebox.intent i JOIN oncebox.effect other ON other.id = i.id
                     WHERE {of_event("own.event_key", "own.tenant")} AND other.finished_at IS NULL)"""
 
@@ -43,6 +43,9 @@ def erase(tx: Transaction, ids: list[int], actor: str, reason: str) -> None:
                 FROM oncebox.intent i
                 WHERE i.id = ANY (CAST(:ids AS bigint[])) AND (d.key, d.tenant) = (i.event_key, i.tenant)
                   AND i.id = ANY (d.effect_ids) AND d.run ? 'recommendations'
+            ), undos AS (
+                UPDATE oncebox.undo_request u SET reason = NULL FROM oncebox.intent i
+                WHERE i.id = ANY (CAST(:ids AS bigint[])) AND (u.event_key, u.tenant) = (i.event_key, i.tenant)
             ), likenesses AS (
                 DELETE FROM oncebox.likeness WHERE effect_id = ANY (CAST(:ids AS bigint[]))
             ), terms AS (
