@@ -236,9 +236,7 @@ def test_a_pool_can_have_its_service_accounts_token_and_no_other_pod_gets_it(tmp
     pool = {"automountServiceAccountToken": True, "graceSeconds": 700}
     manifests = render(tmp_path, catalog="include: [tools]", dispatchers={"default": pool})
     assert [
-        each["kind"]
-        for each in manifests
-        if "'automountServiceAccountToken': True" in str(each)
+        each["kind"] for each in manifests if "'automountServiceAccountToken': True" in str(each)
     ] == ["StatefulSet"]
 
 

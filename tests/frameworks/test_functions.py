@@ -18,24 +18,43 @@ OFFLINE = {
 }
 
 
-def play_apart(framework, box):
+ONE_CREW = """
+import oncebox
+from tests.frameworks import desk_tools, with_crewai
+
+blocks = [oncebox.Outbox().tools(name, {"customer_id": name}, wait=60) for name in ("ANA", "BOB")]
+with_crewai.run_one_crew([desk_tools.refund], [[("refund", {"charge": "ch_1", "cents": 5})]], blocks)
+print("{}")
+"""
+
+
+def play_apart(framework, box, *arguments):
     """These pin libraries that clash with the others', so `make test` gives each its own environment."""
-    command = [
-        ROOT / ".venv" / framework / "bin/python",
-        "-m",
-        "tests.frameworks.scenario",
-        framework,
-    ]
+    arguments = arguments or ("-m", "tests.frameworks.scenario", framework)
+    command = [ROOT / ".venv" / framework / "bin/python", *arguments]
     variables = os.environ | OFFLINE | {"HOME": str(box.folder)}
     ran = subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True)
     assert ran.returncode == 0, ran.stderr
     return json.loads(ran.stdout.splitlines()[-1])
 
 
+@pytest.fixture(autouse=True)
+def desk(box, provider, monkeypatch):
+    monkeypatch.setenv("ONCEBOX_DATABASE_URL", box.url)
+    (catalog := box.folder / "oncebox.yaml").write_text("include: [tests.frameworks.desk_tools]")
+    assert box.cli("apply", catalog).code == 0
+    box.dispatch()
+
+
+def test_a_crews_cache_does_not_answer_one_customer_with_anothers_result(box, provider):
+    play_apart("crewai", box, "-c", ONE_CREW)
+    assert [each.json["to"] for each in provider.effects] == ["ANA", "BOB"]
+
+
 @pytest.mark.parametrize(
     "framework", ["crewai", "adk", "langchain", "langgraph", "pydantic_ai", "openai_agents"]
 )
-def test_each_customer_gets_one_refund_and_two_replies(box, provider, monkeypatch, framework):
+def test_each_customer_gets_one_refund_and_two_replies(box, provider, framework):
     async def refund(provider, request, writer):
         behave = (
             answer(422, {"error": "Only 600 are left"}) if request.json["cents"] > 600 else answer()
@@ -43,10 +62,6 @@ def test_each_customer_gets_one_refund_and_two_replies(box, provider, monkeypatc
         return await behave(provider, request, writer)
 
     provider.routes["/refunds"] = refund
-    monkeypatch.setenv("ONCEBOX_DATABASE_URL", box.url)
-    (catalog := box.folder / "oncebox.yaml").write_text("include: [tests.frameworks.desk_tools]")
-    assert box.cli("apply", catalog).code == 0
-    box.dispatch()
     runs = (
         play_apart(framework, box) if framework in ("adk", "crewai") else scenario.play(framework)
     )

@@ -29,14 +29,16 @@ class _Model(BaseLLM):
         return True
 
 
-def _crew(tools, turns):
+def _crew(tools, turns, **options):
     model = _Model(model="scripted")
     model.turns = iter(turns)
     agent = Agent(
         role="Desk", goal="Help", backstory="None", llm=model, tools=list(map(tool, tools))
     )
     return Crew(
-        agents=[agent], tasks=[Task(description="Go", expected_output="A word", agent=agent)]
+        agents=[agent],
+        tasks=[Task(description="Go", expected_output="A word", agent=agent)],
+        **options,
     ), model
 
 
@@ -50,3 +52,12 @@ async def run_async(tools, turns):
     crew, model = _crew(tools, turns)
     await crew.akickoff()
     return model.heard, model.shown
+
+
+def run_one_crew(tools, turns, blocks):
+    """The crew and its cache outlive each block."""
+    crew, model = _crew(tools, turns, cache=True)
+    for block in blocks:
+        model.turns = iter(turns)
+        with block:
+            crew.kickoff()

@@ -71,15 +71,20 @@ def test_every_library_that_the_source_imports_is_declared():
     folders = ("library", "core", "migrations", "dispatcher", "service")
     source = "".join(path.read_text() for each in folders for path in (ROOT / each).rglob("*.py"))
     extras = FULL["optional-dependencies"]
-    listed = FULL["dependencies"] + [each for name in extras.keys() - {"dev", "bench"} for each in extras[name]]
+    listed = FULL["dependencies"] + [
+        each for name in extras.keys() - {"dev", "bench"} for each in extras[name]
+    ]
     declared = {re.match(r"[\w.-]+", each)[0].replace("_", "-") for each in listed}
     # These are imported only where the user's own program has brought them.
     declared |= {"oncebox", "pytest", "langchain-core"}
     providers = packages_distributions()
-    imported = set(re.findall(r"^\s*(?:from (\w+)[\w.]* import |import (\w+)[\w.]*$)", source, re.M))
+    imported = set(
+        re.findall(r"^\s*(?:from (\w+)[\w.]* import |import (\w+)[\w.]*$)", source, re.M)
+    )
     assert len(imported) > 50
     assert not {
         name
         for name in map("".join, imported)
-        if name in providers and not declared & {each.lower().replace("_", "-") for each in providers[name]}
+        if name in providers
+        and not declared & {each.lower().replace("_", "-") for each in providers[name]}
     }

@@ -205,4 +205,6 @@ def test_a_promise_that_cannot_be_kept_is_an_error(check, tmp_path, content, lin
     (tmp_path / "tools.py").write_text("raise SystemExit\ndef charge(tenant, amount): ...")
     ran = check(content)
     (error,) = ran.err.splitlines()
-    assert (ran.code, error.startswith(f"c.yaml:{line}: "), words in error) == (1, True, True), error
+    assert (ran.code, error.startswith(f"c.yaml:{line}: "), words in error) == (1, True, True), (
+        error
+    )

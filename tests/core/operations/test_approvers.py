@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.api import post
 from tests.support.http_provider import answer
-from tests.support.kinds import charge_kind, order, purchase_kind
+from tests.support.kinds import charge_kind, http_kind, order, purchase_kind
 
 
 def review(box, **keys):
@@ -110,3 +110,47 @@ def test_an_approval_lapses_if_the_cost_has_risen_but_not_if_it_has_fallen(shop,
         shop.drain()
         assert price == 80 or "risen from 19000 to 45000" in shop.get(effect).reason
     assert len(provider.effects) == 1
+
+
+def test_an_approval_lapses_when_a_fact_that_a_rule_read_changes(shop, provider):
+    shop.sql("UPDATE suppliers SET price = 10")
+    effect = shop.record("order", payload=order(2000))
+    shop.drain()
+    shop.cli("approve", effect.id)
+    shop.sql("UPDATE suppliers SET price = 1000")
+    shop.drain()
+    again = shop.get(effect)
+    assert (again.state, provider.requests) == ("awaiting_approval", [])
+    assert "facts.supplier.price has changed from 10 to 1000" in again.reason
+    assert "--revision" in shop.cli("approve", effect.id).err
+
+
+def test_a_repeated_approve_request_does_not_approve_another_payload(box, api, provider):
+    box.apply(charge=http_kind(policy=[], may_correct=True))
+    approver = api.client("approver")
+    provider.then(answer(422))
+    box.dispatch()
+    effect = box.reaches(box.record(payload={"amount": 10}), "awaiting_approval")
+    assert approver.post(f"/v1/effects/{effect.id}/approve").status_code == 200
+    box.reaches(effect, "failed")
+    corrected = box.reaches(box.record(payload={"amount": 99999}), "awaiting_approval")
+    assert approver.post(f"/v1/effects/{effect.id}/approve").status_code == 409
+    assert (box.get(corrected).state, provider.effects) == ("awaiting_approval", [])
+
+
+def test_nor_does_it_approve_the_payload_that_replaced_a_rejected_one(box, provider):
+    enough = [{"that": "payload.amount != 10 || facts.open.is_open", "else": "Closed."}]
+    box.sql("CREATE TABLE shop AS SELECT true AS is_open")
+    box.apply(
+        charge=http_kind(policy=[], checks=enough, facts={"open": {"sql": "select * from shop"}})
+    )
+    effect = box.record(payload={"amount": 10})
+    box.drain()
+    box.sql("UPDATE shop SET is_open = false")
+    assert box.cli("approve", effect.id).code == 0
+    box.drain()
+    assert box.record(payload={"amount": 99999}).id == effect.id
+    box.drain()
+    assert "has changed since" in box.cli("approve", effect.id).err
+    box.drain()
+    assert provider.requests == []

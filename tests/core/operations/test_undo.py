@@ -1,5 +1,6 @@
 import pytest
 
+from tests.support.bank import ACCEPTS, payout_kind, settle
 from tests.support.http_provider import act_then, answer
 from tests.support.kinds import http_kind
 from tests.support.waiting import until
@@ -86,3 +87,40 @@ def test_nothing_more_is_sent_once_an_undo_is_asked_for(box, provider):
         False,
         [],
     )
+
+
+def test_an_unsent_notice_of_an_undone_event_never_goes(box, provider):
+    box.apply(
+        charge=reversible(notify=[{"on": "done", "kind": "ship"}]),
+        ship=http_kind(),
+        reverse=http_kind(),
+    )
+    box.cli("pause", "ship")
+    box.record()
+    box.drain()
+    box.cli("undo", "ORD-1")
+    box.cli("resume", "ship")
+    box.drain()
+    assert [each.json for each in provider.effects] == [{"amount": 5}, {"of": 1}]
+
+
+def test_what_is_recorded_for_an_undone_event_later_is_stopped(box, provider):
+    box.record()
+    box.drain()
+    box.cli("undo", "ORD-1")
+    box.drain()
+    late = box.record("reserve")
+    box.drain()
+    assert (box.get(late).state, len(provider.effects)) == ("cancelled", 2)
+
+
+def test_a_failed_payout_that_is_undone_and_then_reported_paid_is_reversed(box, provider):
+    undo = {"kind": "reverse", "payload": {"of": "{{ key }}"}}
+    box.apply(payout=payout_kind(undo=undo), reverse=http_kind())
+    provider.then(ACCEPTS)
+    box.dispatch()
+    effect = box.reaches(box.record("payout"), "accepted")
+    settle(box, "po_ORD-1", "failed")
+    box.cli("undo", "ORD-1")
+    settle(box, "po_ORD-1", "done")
+    assert (until(lambda: reversed_ids(provider)), box.get(effect).state) == (["ORD-1"], "done")

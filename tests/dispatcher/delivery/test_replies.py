@@ -23,7 +23,10 @@ AWKWARD = {
     "surrogate": (answer(body=b'["\\ud800"]'), ["\ufffd"]),
     "not-utf8": (answer(body=b"caf\xe9"), "caf\ufffd"),
     "bom": (answer(body=b'\xef\xbb\xbf{"a": 1}'), {"a": 1}),
-    "not-a-number": (answer(body=b"[NaN, 1e999999, 0e-99999]"), ["NaN", *["(a number out of range)"] * 2]),
+    "not-a-number": (
+        answer(body=b"[NaN, 1e999999, 0e-99999]"),
+        ["NaN", *["(a number out of range)"] * 2],
+    ),
     "exponent": (answer(body=b"1e99999999999999999999"), "1e99999999999999999999"),
     "gzip": (answer(body=gzip.compress(b'{"a": 1}'), headers=GZIP), {"a": 1}),
     "bad-gzip": (answer(body=b"plain", headers=GZIP), "plain"),

@@ -1,3 +1,4 @@
+from tests.support.bank import ACCEPTS, payout_kind, settle
 from tests.support.http_provider import answer
 from tests.support.kinds import http_kind
 
@@ -68,3 +69,16 @@ def test_an_approval_does_not_cover_overspending_that_arose_later(box, provider)
     box.cli("approve", large.id)
     box.drain()
     assert ("exceed the budget" in box.get(large).reason, len(provider.effects)) == (True, 1)
+
+
+def test_a_share_is_taken_again_when_a_report_overturns_a_failure(box, provider):
+    budget = {"name": "payouts", "limit": 100, "period": "1d", "amount": "payload.amount"}
+    box.apply(payout=payout_kind(budgets=[budget]))
+    provider.default = ACCEPTS
+    box.record("payout", "A", {"amount": 100})
+    box.drain()
+    settle(box, "po_A", "failed")
+    settle(box, "po_A", "done")
+    second = box.record("payout", "B", {"amount": 100})
+    box.drain()
+    assert (box.get(second).state, len(provider.effects)) == ("awaiting_approval", 1)

@@ -310,3 +310,68 @@ def test_a_redelivery_in_another_order_does_not_swap_keys(site, provider, tmp_pa
     box.cli("recover", "--doubt")
     assert [box.reaches(each, "in_doubt").payload["n"] for each in again] == [2, 1]
     assert len(provider.requests) == 1
+
+
+def run_for_a_while(box):
+    box.drain(state_folder=box.folder / "state")
+
+
+def test_a_snapshot_restored_while_no_dispatcher_ran_is_noticed_by_the_next(
+    site, provider, tmp_path
+):
+    box = site.open(tmp_path)
+    shop(box, provider)
+    assert box.cli("dispatch", "--until-idle").code == 0
+    record(box, "before")
+    go_back = site.snapshot()
+    assert box.cli("dispatch", "--until-idle").code == 0
+    go_back()
+    assert box.cli("dispatch", "--until-idle").code == 0
+    assert "oncebox recover" in box.get(1).reason
+    assert box.cli("recover", "--doubt").code == 0
+    run_for_a_while(box)
+    assert list(sent(provider).values()) == [1] * 3
+
+
+@pytest.mark.parametrize("way", ["restart", "switchover", "upgrade"])
+def test_work_goes_on_where_nothing_was_lost_while_dispatchers_were_stopped(
+    site, provider, tmp_path, way
+):
+    box = site.open(tmp_path)
+    shop(box, provider)
+    record(box, "before")
+    run_for_a_while(box)
+    if way == "restart":
+        site.switch(lambda: site.cluster.start() or site.cluster, signal.SIGINT)
+    elif way == "switchover":
+        standby = Standby(site.replicas, site.cluster)
+        standby.catch_up()
+        site.switch(standby.promote, signal.SIGINT)
+    else:
+        site.dump()()  # Like pg_upgrade, this gives the same rows another identity.
+    record(box, "after")
+    box.dispatch(state_folder=box.folder / "state")
+    until(lambda: box.counts() == {"done": 6}, lambda: box.cli("recover").out)
+    assert list(sent(provider).values()) == [1] * 6
+
+
+def test_an_ask_and_a_notice_of_the_gap_are_not_sent_again(site, provider, tmp_path, monkeypatch):
+    monkeypatch.setenv("ONCEBOX_LINK_SECRET", "a secret of thirty-two characters")
+    monkeypatch.setenv("ONCEBOX_PUBLIC_URL", "https://oncebox.example")
+    box = site.open(tmp_path)
+    ask = {"kind": "mail", "payload": {"text": "{{ link }}"}}
+    policy = [{"name": "all", "then": "review", "approvers": ["ann@example.com"], "ask": ask}]
+    notify = [{"on": "awaiting_approval", "kind": "mail"}]
+    shop(box, provider, refund=http_kind(KEYED, NAMED, policy=policy, notify=notify))
+    box.dispatch()
+    box.reaches(box.record("mail", "before"), "done")
+    go_back = site.standby()
+    box.record("refund")
+    until(lambda: len(provider.effects) == 3)
+    go_back()
+    box.record("charge", "another id first")
+    box.record("refund")
+    await_accounts(box)
+    assert box.cli("recover", "--doubt").code == 0
+    until(lambda: box.counts() == {"done": 2, "awaiting_approval": 1, "in_doubt": 2}, box.counts)
+    assert len(provider.effects) == 4

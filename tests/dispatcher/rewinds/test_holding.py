@@ -2,6 +2,7 @@
 
 from oncebox_dispatcher import memory
 from oncebox_service.runtime.gauges import OutboxCollector
+from tests.support.box import Box
 from tests.support.http_provider import answer
 from tests.support.kinds import KEYED, http_kind
 from tests.support.waiting import until
@@ -141,3 +142,44 @@ def test_an_accepted_effect_may_have_failed_and_been_retried_in_the_gap(box, pro
     assert box.cli("retry", effect.id).code == 0
     box.drain()
     assert (box.get(effect).state, len(provider.effects)) == ("in_doubt", 1)
+
+
+def test_nothing_can_be_decided_during_a_hold_by_any_way_in(box, provider, api):
+    box.apply(refund=http_kind("at_most_once", policy=[]))
+    effect = box.record("refund")
+    box.drain()
+    move_to_another_cluster(box)
+    operator = api.client("operator", "approver")
+    for verb in ("approve", "reject", "cancel"):
+        assert "oncebox recover" in box.cli(verb, effect.id).err
+        assert operator.post(f"/v1/effects/{effect.id}/{verb}").status_code == 409
+    assert "oncebox recover" in box.cli("undo", "ORD-1").err
+    with box.engine.begin() as connection:
+        assert box.outbox.cancel(connection, "refund", "ORD-1") == "too_late"
+    assert box.get(effect).state == "awaiting_approval"
+    assert box.cli("recover", "--doubt").code == 0
+    assert box.get(effect).state == "in_doubt"
+
+
+def test_neons_own_timeline_shows_a_restore_and_its_settings_are_no_fault(
+    own_cluster, provider, tmp_path
+):
+    """Neon cannot run here. Its documented setting stands in for it."""
+    with Box(own_cluster.url, tmp_path) as box:
+
+        def on_timeline(name):
+            box.sql(
+                f"ALTER DATABASE {box.value('SELECT current_database()')} SET neon.timeline_id = '{name}'"
+            )
+            box.engine.dispose()
+
+        box.apply(mail=http_kind("at_most_once"))
+        assert "fsync" in box.cli("doctor").out
+        on_timeline("first")
+        box.drain()
+        box.cli("recover", "--nothing-lost")
+        assert "fsync" not in box.cli("doctor").out
+        on_timeline("restored")
+        effect = box.record("mail")
+        box.drain()
+        assert ("oncebox recover" in box.get(effect).reason, provider.requests) == (True, [])

@@ -162,3 +162,28 @@ def test_every_sender_trusts_the_systems_store_and_the_variable_together(
     effects = [box.record(name) for name in kinds]
     box.drain()
     assert [box.get(each).state for each in effects] == ["done"] * 6 + ["ready"] * 3
+
+
+def test_processes_share_a_refresh_token_that_works_only_once(box, provider, monkeypatch):
+    issued = ["refresh-0"]
+
+    async def rotate(provider, request, writer):
+        if f"refresh_token={issued[-1]}" not in request.body.decode():
+            return await answer(400, {"error": "invalid_grant"})(provider, request, writer)
+        issued.append(f"refresh-{len(issued)}")
+        tokens = {"access_token": f"access-{len(issued)}", "refresh_token": issued[-1]}
+        return await answer(body=tokens, acts=False, delay=0.2)(provider, request, writer)
+
+    provider.routes["/token"] = rotate
+    monkeypatch.setenv("REFRESH", issued[0])
+    monkeypatch.setenv("CLIENT_SECRET", "client-secret")
+    kind = http_kind(http={"oauth2": OAUTH2 | {"refresh_token": "${REFRESH}"}})
+    box.apply(a=kind, b=kind, later=kind)
+    effects = [box.record("a"), box.record("b")]
+    for name in "ab":
+        box.spawn("dispatch", "--kind", name)
+    assert [box.settles(each).attempt for each in effects] == [1, 1]
+    provider.then(answer(401))
+    box.dispatch(kinds=["later"])
+    assert (box.settles(box.record("later")).state, len(issued)) == ("done", 3)
+    assert "refresh-" not in box.everything_stored()

@@ -257,3 +257,12 @@ def test_cancelled_is_what_a_call_to_cancel_asks_for(box, provider):
         box.record(name)
     box.drain()
     assert box.counts() == {"done": 2}
+
+
+def test_a_delete_has_no_body(box, provider):
+    box.apply(release=preset("twilio", "${PROVIDER_URL}/{{ payload.sid }}", {"method": "DELETE"}))
+    box.record("release", payload={"sid": "PN1"})
+    box.drain()
+    assert [(each.method, each.target, each.body) for each in provider.effects] == [
+        ("DELETE", "/PN1", b"")
+    ]

@@ -255,3 +255,38 @@ def test_names_and_addresses_as_people_have_them_arrive_intact(box, monkeypatch)
             for _, a in expected
         )
     assert "lacks SMTPUTF8" in box.get(unsendable).reason
+
+
+def test_a_mail_that_only_its_bcc_would_get_is_not_sent(box, send, server):
+    server.recipient_answers[A] = ["550 No such user"]
+    assert (box.settles(send(smtp={"bcc": B})).state, server.copies()) == ("failed", {})
+
+
+def test_a_field_is_text_in_a_page_unless_the_template_marks_it(box, send, server):
+    for n, page in enumerate(("{{ payload.text }}", "{{ html(payload.text) }}")):
+        box.settles(send({"text": "<b>Hi</b>"}, {"html": page}, key=n))
+    pages = [mail.get_body("html").get_content().strip() for mail in server.delivered[A]]
+    assert pages == ["&lt;b&gt;Hi&lt;/b&gt;", "<b>Hi</b>"]
+
+
+@pytest.mark.parametrize(
+    ("scheme", "has_tls", "copies"),
+    [("smtp", True, 1), ("smtp", False, 0), ("smtp+insecure", False, 1)],
+)
+def test_a_password_goes_in_clear_only_if_that_is_asked_for(
+    box, tmp_path, monkeypatch, scheme, has_tls, copies
+):
+    authority, context = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    authority.cert_pem.write_to_path(tmp_path / "ca")
+    authority.issue_cert("127.0.0.1").configure_cert(context)
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca"))
+    options = {"tls_context": context} if has_tls else {"auth_require_tls": False}
+    with MailServer(("shop", "hunter22"), **options) as server:
+        monkeypatch.setenv("SMTP_URL", f"{scheme}://shop:hunter22@127.0.0.1:{server.port}")
+        box.apply(mail=kind("at_most_once", smtp=SMTP, retry={"first": "9m"}))
+        effect = box.record("mail", payload={"to": A, "subject": "Hi", "text": "Hello"})
+        box.drain()
+    assert (len(server.offered), "smtp+insecure" in (box.get(effect).reason or "")) == (
+        copies,
+        not copies,
+    )

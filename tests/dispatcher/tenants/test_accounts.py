@@ -382,3 +382,44 @@ def test_getting_by_id_minds_the_tenant(box, provider):
         box.outbox.get(each, tenant=tenant) for each in (receipt, receipt.id) for tenant in "ab"
     ]
     assert [each and each.id for each in found] == [receipt.id, None] * 2
+
+
+@pytest.mark.parametrize(
+    ("columns", "state", "tokens"),
+    [("host, token", "in_doubt", 1), ("host, account, token", "done", 2)],
+    ids=["unnamed", "named"],
+)
+def test_another_token_under_an_unknown_call_is_a_doubt_unless_the_account_is_named(
+    box, provider, columns, state, tokens
+):
+    connection = HELPDESK | {"sql": f"select {columns} from accounts where tenant = :tenant"}
+    kind = connected_kind(
+        http={"url": "http://{{ connection.host }}/replies"}, retry={"first": "9m"}
+    )
+    open_accounts(box, provider, "acme")
+    box.apply(reply=kind, connections={"helpdesk": connection})
+    provider.then(act_then("close"))
+    effect = box.record("reply", tenant="acme")
+    box.drain()
+    box.sql("UPDATE accounts SET token = 'token-of-another-account'")
+    box.make_due()
+    box.drain()
+    used = {each.headers["authorization"] for each in provider.requests}
+    assert (box.get(effect).state, len(used)) == (state, tokens)
+
+
+def test_another_token_in_the_environment_under_an_unknown_call_is_a_doubt_too(
+    box, provider, monkeypatch
+):
+    box.apply(
+        charge=http_kind(
+            http={"headers": {"Authorization": "Bearer ${TOKEN}"}}, retry={"first": "9m"}
+        )
+    )
+    provider.then(act_then("close"))
+    effect = box.record()
+    for token in ("one account's token", "another account's"):
+        monkeypatch.setenv("TOKEN", token)
+        box.make_due()
+        box.drain()
+    assert (box.get(effect).state, len(provider.requests)) == ("in_doubt", 1)

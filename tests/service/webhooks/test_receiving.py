@@ -1,10 +1,13 @@
 import base64
+import hmac
+import json
 import re
 import time
 from datetime import UTC, datetime, timedelta
 
 import pytest
 import stripe
+from prometheus_client import REGISTRY
 
 from oncebox.errors import CatalogError
 from tests.support.bank import ACCEPTS, SECRET, event, payout_kind, signed, webhook
@@ -142,3 +145,63 @@ def test_a_tenants_secret_settles_only_its_own(box, client, provider):
 def test_check_names_the_mistake(box, kind, hook, complaint):
     with pytest.raises(CatalogError, match=complaint):
         box.apply(payout=kind, webhooks={"bank": hook})
+
+
+@pytest.mark.parametrize("arrival", [1, -1], ids=["in order", "late"])
+def test_a_returned_payout_ends_by_the_providers_own_order(box, client, arrival):
+    box.apply(payout=payout_kind(), webhooks={"bank": webhook()})
+    (effect,) = accept(box, "A")
+    now = int(time.time())
+    bodies = [
+        json.dumps({"type": type, "created": now + later, "data": {"id": "po_A"}})
+        for type, later in (("payout.paid", 1), ("payout.failed", 2))
+    ]
+    for body in bodies[::arrival] * 2:
+        client.post(URL, **signed(body)).raise_for_status()
+    assert box.get(effect).state == "failed"
+    assert [each["id"] for each in box.cli("list", "--state", "failed", "--json").json] == [
+        effect.id
+    ]
+
+
+def test_a_rule_that_reads_what_the_event_lacks_is_passed_over(box, client):
+    hook = webhook()
+    hook["rules"].insert(0, hook["rules"][1] | {"when": "webhook.body.error.code == 'closed'"})
+    box.apply(payout=payout_kind(), webhooks={"bank": hook})
+    (effect,) = accept(box, "A")
+
+    def ignored():
+        return REGISTRY.get_sample_value("oncebox_webhooks_ignored_total", {"webhook": "bank"}) or 0
+
+    before = ignored()
+    answers = [client.post(URL, **signed(body)).json() for body in (event("po_A"), "{}", "[]")]
+    assert [each["outcome"] for each in answers] == ["settled", "ignored", "ignored"]
+    assert (box.get(effect).state, ignored() - before) == ("done", 2)
+
+
+def test_svixs_headers_are_verified(box, client):
+    box.apply(payout=payout_kind(), webhooks={"bank": webhook()})
+    accept(box, "A")
+    request = signed(event("po_A"))
+    request["headers"] = {n.replace("webhook", "svix"): v for n, v in request["headers"].items()}
+    assert client.post(URL, **request | {"content": event("po_B")}).status_code == 401
+    assert client.post(URL, **request).json()["outcome"] == "settled"
+
+
+@pytest.mark.parametrize(
+    ("header", "written"),
+    [
+        ("X-Hub-Signature-256", lambda digest: f"sha256={digest.hex()}"),
+        ("X-Shopify-Hmac-Sha256", lambda digest: base64.b64encode(digest).decode()),
+    ],
+    ids=["github", "shopify"],
+)
+def test_a_plain_hmac_of_the_body_is_verified(box, client, header, written):
+    verify = {"hmac": {"secret": "${BANK_WEBHOOK_SECRET}", "header": header}}
+    box.apply(payout=payout_kind(), webhooks={"bank": webhook(verify=verify)})
+    accept(box, "A")
+    body = event("po_A")
+    headers = {header: written(hmac.digest(SECRET.encode(), body.encode(), "sha256"))}
+    assert client.post(URL, content=body).status_code == 401
+    assert client.post(URL, content=event("po_B"), headers=headers).status_code == 401
+    assert client.post(URL, content=body, headers=headers).json()["outcome"] == "settled"
