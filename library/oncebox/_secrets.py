@@ -21,6 +21,16 @@ _SYSTEM_NAME = re.compile(
 # A shorter secret is replaced only as a whole word, since it would otherwise damage ids.
 _SHORTEST_ANYWHERE, _SHORTEST = 6, 4
 URL = re.compile(r"[\w+]+://(?:[^:/@]*:?(?P<password>[^/]*)@)?[^/?#]*(?P<rest>.*)", re.DOTALL)
+_CREDENTIAL_SHAPE = re.compile(
+    r"\b(?:[sr]k[_-]|whsec_|gh[opsur]_|github_pat_|glpat-|xox[a-z]-|shpat_|SG\.|AKIA|AIza|eyJ)[\w.-]{8,}"
+    r"|(?P<lead>\b(?:Bearer|Basic) (?=\S{8})|://[^:/@\s]*:(?=[^@\s]+@)"
+    r"|(?i:(?:api.?key|token|secret|password)[\"']?\s?[=:]\s?[\"']?))[^\s@&\"',]+"
+)
+
+
+def without_credential_shapes(text: str) -> str:
+    """Code may have a credential from a vault or a file, which can be known only by its looks."""
+    return _CREDENTIAL_SHAPE.sub(lambda found: (found["lead"] or "") + UNNAMED, text)
 
 
 def label_of(name: str) -> str:

@@ -2735,7 +2735,7 @@ BEGIN
                 RETURN oncebox.answer_with(c, ROW('repeat', v.effect_id, 'rerun', v.twins), 'duplicate', false);
             END IF;
             RETURN oncebox.answer_with(c, v, asked.outcome, asked.execution = c.execution);
-        ELSIF (asked.execution = c.execution OR c.run -> 'resumed' = 'true')
+        ELSIF asked.outcome = 'conflict' AND (asked.execution = c.execution OR c.run -> 'resumed' = 'true')
             AND EXISTS (SELECT FROM oncebox.stops_repeated_by(c))
         THEN
             RETURN oncebox.receipt_for_stop(v, asked.effect_id, asked.differs);

@@ -182,7 +182,7 @@ def test_a_state_of_a_later_release_can_be_read_and_repeated(box, api):
     effect = box.record()
     box.sql("ALTER TABLE oncebox.effect DROP CONSTRAINT state_is_consistent")
     box.sql("UPDATE oncebox.effect SET state = 'snoozed'")
-    client = box.enter_context(Client(api.url, new_token(box, "agent")))
+    client = box.enter_context(Client(api.url, new_token(box, "agent", "viewer")))
     found = [
         box.get(effect),
         box.record(),

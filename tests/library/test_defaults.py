@@ -39,7 +39,7 @@ def test_sql_and_python_fill_in_what_pydantic_does(box):
 def test_a_rerun_that_spells_them_out_is_a_duplicate_also_after_erasure(
     box, provider, first, again
 ):
-    box.apply(charge=http_kind(schema=SCHEMA))
+    box.apply(charge=http_kind(schema=SCHEMA, fill_defaults=False))
     box.record(payload=first)
     box.drain()
     for _ in ("kept", "erased"):
@@ -61,7 +61,7 @@ def test_fill_defaults_uses_them_for_every_way_in_and_frees_what_was_held(box, p
         "field": http_kind(schema=SCHEMA, http={"json": "{{ payload.currency }}"}),
         "function": kind("upsert", schema=SCHEMA, python="sdk:charge"),
     }
-    box.apply(**kinds)
+    box.apply(**{name: each | {"fill_defaults": False} for name, each in kinds.items()})
     held = box.record("field", payload=SHORT)
     box.drain()
     assert box.get(held).state == "waiting"

@@ -50,14 +50,18 @@ def test_one_key_is_an_effect_for_each_tenant(box, provider):
 )
 def test_a_wrong_tenant_is_refused_and_the_transaction_goes_on(box, name, tenant, said):
     with box.engine.begin() as connection:
-        for attempt in (
+        attempts = [
             lambda: box.outbox.record(connection, name, "1", {}, tenant=tenant),
             lambda: box.outbox.record_many(connection, [Intent(name, {}, "1", tenant=tenant)]),
-            lambda: box.outbox.decide(connection, "1", [Intent(name, {})], tenant=tenant),
             lambda: box.outbox.cancel(connection, name, "1", tenant=tenant),
             lambda: box.outbox.get(kind=name, key="1", tenant=tenant),
-            lambda: box.outbox.tools("1", kinds=[name], tenant=tenant),
-        ):
+        ]
+        if name == "reply":  # A tenant's block or decision may hold a kind that has no tenants.
+            attempts += [
+                lambda: box.outbox.decide(connection, "1", [Intent(name, {})], tenant=tenant),
+                lambda: box.outbox.tools("1", kinds=[name], tenant=tenant),
+            ]
+        for attempt in attempts:
             with pytest.raises(oncebox.InvalidInput, match=said):
                 attempt()
         box.outbox.record(connection, "charge", "after", {})
@@ -157,7 +161,7 @@ def test_follow_ups_inherit_the_tenant_and_are_told_the_plain_key(box, provider)
 def test_a_block_offers_only_the_kinds_that_fit_its_tenant(box):
     assert [tool.name for tool in box.outbox.tools("1")] == ["charge"]
     tools = box.outbox.tools("1", tenant="acme", wait=0)
-    assert [tool.name for tool in tools] == ["reply"]
+    assert [tool.name for tool in tools] == ["charge", "reply"]
     result = tools.call("reply", {"tenant": "beta"})
     assert (result.receipt.tenant, "acme" in str(result)) == ("acme", False)
 

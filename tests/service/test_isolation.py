@@ -281,6 +281,8 @@ def test_no_sql_function_or_view_shows_or_changes_anothers(box, others):
         "outcome": ["done"],
         "actor": ["someone"],
         "matched": [None],
+        "sealed": [None],
+        "occurred_at": [None],
         "known": ["0012"],
         "earlier": ['[{"payload": {}}]'],
         "run": [None, '{"execution": "x"}'],

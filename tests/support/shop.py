@@ -7,7 +7,8 @@ from oncebox import Conflict, Intent
 from tests.support.http_provider import answer
 from tests.support.kinds import REFERENCE, charge_kind, http_kind, ledger_lookup, purchase_kind
 
-LINES = {"type": "array", "items": {"properties": {"count": {"type": "integer"}}}}
+LINE = {"properties": {"count": {"type": "integer"}}, "additionalProperties": True}
+LINES = {"type": "array", "items": LINE}
 SCHEMA = {
     "type": "object",
     "properties": {
@@ -18,6 +19,7 @@ SCHEMA = {
         "lines": LINES,
         "note": {"type": "string"},
     },
+    "additionalProperties": True,
 }
 ADVICE = [
     {

@@ -105,13 +105,22 @@ def _losses(
                 yield f"the kind {name}, whose events a kind of another name would carry out again"
             continue
         for key in _GUARDS:
-            before, after = was.get(key), now.get(key)
+            before, after = _written(was, key), _written(now, key)
             if after is None and before is not None and (before or key == "policy"):
                 yield f"{name}.{key}"
             elif isinstance(before, list) and len(_stopping(after or [])) < len(_stopping(before)):
                 yield f"a part of {name}.{key}"
         if was.get("namespace", "") != now.get("namespace", "") and catalogs.has_effects(tx, name):
             yield f"the namespace {was.get('namespace', '')!r} of {name}, and with it its provider keys"
+
+
+def _written(kind: dict[str, Any], key: str) -> Any:
+    """An MCP server's own limit is stored with each of its kinds, though no kind asked for it."""
+    if key == "limits" and (limits := kind.get(key)):
+        return {
+            name: limit for name, limit in limits.items() if not name.startswith("mcp:")
+        } or None
+    return kind.get(key)
 
 
 def _stopping(entries: list[Any]) -> list[Any]:

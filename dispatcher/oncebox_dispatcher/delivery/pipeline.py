@@ -130,7 +130,7 @@ class Pipeline:
                 outcome = await write_row(attempt, call, self._worker.name)
             else:
                 outcome = await call()
-        except asyncio.CancelledError:
+        except (asyncio.CancelledError, GeneratorExit):
             raise
         except BaseException as error:  # A panic in a compiled library is no Exception.
             outcome = Unknown(f"The call failed unexpectedly: {where_raised(error)}.")

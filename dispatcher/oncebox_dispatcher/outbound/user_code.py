@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from oncebox._functions.declarations import Declaration
+from oncebox._secrets import without_credential_shapes
 from oncebox_dispatcher.outbound.threads import Threads
 from oncebox_dispatcher.outcomes import Hold
 from oncebox_dispatcher.telemetry.logs import log, where_raised
@@ -71,10 +72,8 @@ class UserFunction:
 
     def explain(self, error: BaseException, scrub: Callable[[str], str]) -> Explained:
         """It logs the traceback too."""
-        text = "".join(traceback.format_exception(error))
-        log.error(
-            "a function raised", function=self.target, traceback=scrub(text)[-_LONGEST_TRACEBACK:]
-        )
+        text = without_credential_shapes(scrub("".join(traceback.format_exception(error))))
+        log.error("a function raised", function=self.target, traceback=text[-_LONGEST_TRACEBACK:])
         module = getattr(self._function, "__module__", None) or self.target.partition(":")[0]
         own = [
             f" at {Path(frame.f_code.co_filename).name}:{line}"
@@ -82,7 +81,8 @@ class UserFunction:
             if frame.f_globals.get("__name__", "").partition(".")[0] == module.partition(".")[0]
         ]
         name = type(error).__name__
-        said = scrub(traceback.format_exception_only(error)[0].partition(":")[2]).strip()
+        said = traceback.format_exception_only(error)[0].partition(":")[2]
+        said = without_credential_shapes(scrub(said)).strip()
         said = said and f": {said[:_LONGEST_MESSAGE].rstrip('.')}"
         return Explained(name + said, f"{self.target} raised {name}{''.join(own[-1:])}{said}.")
 

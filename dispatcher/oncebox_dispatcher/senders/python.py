@@ -75,6 +75,8 @@ class PythonSender(Sender):
             return Unknown(reason, _reply(news.reply), is_final=True, is_outage=False)
         except oncebox.Refused as error:
             return Refused(_sentence(error, "Refused"), _reply(error.reply))
+        except GeneratorExit:  # The dispatcher has ended while the call hangs.
+            raise
         except BaseException as error:  # sys.exit() in an SDK must not end the dispatcher.
             return self._raised(error, attempt)
         reply = _reply(returned)

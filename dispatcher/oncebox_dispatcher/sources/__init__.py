@@ -15,9 +15,13 @@ from oncebox_dispatcher.sources.sql import SqlAsker
 
 
 def make_asker(name: str, kind: StoredKind, source: Source, resources: Resources) -> Asker:
-    if source.mcp:
-        return McpAsker(name, source, kind.mcp_servers[source.mcp.server], resources)
-    return plain_asker(name, source, resources)
+    asker = (
+        McpAsker(name, source, kind.mcp_servers[source.mcp.server], resources)
+        if source.mcp
+        else plain_asker(name, source, resources)
+    )
+    asker.fields_read = kind.fields_read_of(source)
+    return asker
 
 
 def plain_asker(name: str, source: Source, resources: Resources) -> Asker:

@@ -48,6 +48,8 @@ class Asker(ABC):
         self._name = name
         self._source = source
         self._resources = resources
+        # A kind that reads `ok` itself means something by it, so there it is no mark of an error.
+        self.fields_read: frozenset[str] = frozenset()
 
     @property
     def at_once(self) -> int | None:
@@ -81,9 +83,8 @@ class Asker(ABC):
             case {"id": _} | bool():
                 return None
             case dict():
-                value = {
-                    name: item for name, item in value.items() if name not in ("status", "result")
-                }
+                unmarked = self.fields_read | {"status", "result"}
+                value = {name: item for name, item in value.items() if name not in unmarked}
         return None if self._source.sql else error_mark(value)
 
     @abstractmethod

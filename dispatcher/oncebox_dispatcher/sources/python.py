@@ -84,6 +84,8 @@ class PythonAsker(Asker):
     async def _call(self, params: Any, secrets: Secrets) -> Answer | NoAnswer:
         try:
             return Answer(plain(_listed(await self._function(params)), str))
+        except GeneratorExit:  # The dispatcher has ended while the call hangs.
+            raise
         except BaseException as error:  # The function may raise a cancellation of its own.
             if (task := asyncio.current_task()) and task.cancelling():
                 raise

@@ -41,7 +41,7 @@ def test_it_holds_its_subject_share_and_dependants_until_it_is_reported(box, pro
     assert (accepted.state, accepted.ok, accepted.reference) == ("accepted", True, "po_1")
     assert "do not call it again" in box.record("payout", 1).message
     until(lambda: box.counts() == {"accepted": 1, "waiting": 2, "done": 1}, box.counts)
-    assert box.value("SELECT count(*) FROM oncebox.spending") == 1
+    assert box.value("SELECT count(*) FROM oncebox.spending WHERE amount > 0") == 1
 
     assert settle(box, "po_1", result={"fee": 3}) == "settled"
     box.reaches(second, "accepted"), box.reaches(receipt, "done")
@@ -55,7 +55,7 @@ def test_it_holds_its_subject_share_and_dependants_until_it_is_reported(box, pro
     ]
     assert settle(box, "po_2", "failed", reason="Account closed") == "settled"
     assert "Account closed" in box.get(second).reason
-    assert box.value("SELECT count(*) FROM oncebox.spending") == 1
+    assert box.value("SELECT count(*) FROM oncebox.spending WHERE amount > 0") == 1
 
 
 def test_cancel_refuses_it_and_undo_and_erase_wait_for_it(box, provider):

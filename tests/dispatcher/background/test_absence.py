@@ -50,7 +50,7 @@ WHOLES = [
 def looked_up(box, provider, replies, **lookup):
     """The state of an effect in doubt after each of these answers."""
     lookup = {"http": "${PROVIDER_URL}/search/{{ key }}", "absent_after": "1ms"} | lookup
-    box.apply(sms=http_kind("at_most_once", lookup=lookup))
+    box.apply(sms=http_kind("at_most_once", lookup={k: v for k, v in lookup.items() if v}))
     provider.then(*[answer(500)] * len(replies))
     provider.routes |= {f"/search/{n}": reply for n, reply in enumerate(replies)}
     effects = [box.record("sms", n) for n in range(len(replies))]
@@ -68,7 +68,7 @@ def test_a_part_of_an_answer_or_a_failed_one_is_no_absence(box, provider):
     assert len(provider.effects) <= len(WHOLES)
 
 
-def test_without_found_an_empty_envelope_proves_neither(box, provider):
+def test_without_found_an_empty_envelope_proves_neither(box, provider, sdk):
     neither = [{"data": [], "has_more": False}, {"hits": {"total": 0, "hits": []}}, {"count": 0}]
     neither += [
         {"data": None},
@@ -85,8 +85,10 @@ def test_without_found_an_empty_envelope_proves_neither(box, provider):
     ]
     found = [{"data": [{"id": 1}]}, {"id": "ch_1", "refunds": [], "error": None}, [{"id": 1}]]
     found += [{"id": "ch_1"}, {"amount": 5, "status": "paid"}]
-    replies = [answer(body=body, acts=False) for body in (*neither, *found, [])]
-    events = looked_up(box, provider, replies)
+    bodies = [*neither, *found, []]
+    sdk.search = lambda params: bodies[int(params["key"])]
+    search = {"http": None, "python": "sdk:search", "params": {"key": "{{ key }}"}}
+    events = looked_up(box, provider, [answer(500)] * len(bodies), **search)
     assert events == ["looked_up"] * len(neither) + ["found"] * len(found) + ["found_absent"]
 
 

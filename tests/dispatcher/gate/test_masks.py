@@ -44,13 +44,13 @@ def test_each_use_is_held_until_the_variable_is_declared_plain(box, provider, sd
     box.cli("undo", "undone")
     box.dispatch()
     reasons = "SELECT count(*) FROM oncebox.effects WHERE strpos(reason, 'plain: [SHOP]') > 0"
-    until(lambda: box.value(reasons) == 6, lambda: box.sql("SELECT reason FROM oncebox.effects"))
+    until(lambda: box.value(reasons) == 5, lambda: box.sql("SELECT reason FROM oncebox.effects"))
     assert (provider.effects, "acme-tea" in box.everything_stored()) == ([], False)
 
     box.apply(plain=["SHOP"], **kinds)
-    until(lambda: box.counts() == {"done": 8}, box.counts)
+    until(lambda: box.counts() == {"done": 7, "cancelled": 1}, box.counts)
     sent = [str(getattr(each, "body", each)).lower() for each in provider.effects]
-    assert [LINK in each for each in sent] == [True] * 5
+    assert [LINK in each for each in sent] == [True] * 4
     assert box.value("SELECT link FROM links") == LINK
     assert box.settles(box.record("order", "later")).result["link"] == LINK
     assert box.cli("audit", "verify").code == 0
@@ -60,14 +60,15 @@ def test_what_does_not_depend_on_a_mask_is_sent(box, provider):
     body = ["{{ results.order.id }}", "{{ results.order.text }}", "{{ payload.text }}"]
     box.apply(order=http_kind(http=ORDER), mail=http_kind(after=["order"], http={"json": body}))
     box.record("order")
-    box.record("mail", payload={"text": "${SHOP}"})
+    box.record("mail", payload={"text": "${TEA}"})
     box.drain()
-    assert [each.json for each in provider.effects] == [[7, "${HOME}", "${SHOP}"]]
+    assert [each.json for each in provider.effects] == [[7, "${HOME}", "${TEA}"]]
 
 
 def test_a_predecessors_mask_reaches_no_lookup_notification_reversal_or_mail(box, provider):
     link = {"link": "{{ results.order.link }}"}
-    lookup = {"http": {"url": "${PROVIDER_URL}/search", "query": link}, "absent_after": "1ms"}
+    lookup = {"http": {"url": "${PROVIDER_URL}/search", "query": link}, "found": "answer != null"}
+    lookup["absent_after"] = "1ms"
     mail = {"url": "smtp://127.0.0.1:1", "from": "a@example.com", "subject": "s", "text": "t"}
     kinds = {
         "order": http_kind(

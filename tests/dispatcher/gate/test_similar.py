@@ -61,7 +61,7 @@ def test_an_approval_covers_only_the_twins_that_it_named(box, provider):
         box.drain()
     assert "The approval has lapsed" in box.get(second).reason
     assert ("effect 3 (done)" in box.get(second).reason, len(provider.effects)) == (True, 2)
-    box.cli("approve", second.id)
+    box.cli("approve", second.id, "--revision", box.get(second).revision)
     box.drain()
     assert len(provider.effects) == 3
 

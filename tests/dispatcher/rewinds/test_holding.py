@@ -37,6 +37,7 @@ def test_only_kinds_whose_repeat_is_surely_harmless_go_on(box, provider, api):
     box.apply(**going, **held)
     box.drain()
     box.sql("UPDATE oncebox.lineage SET quiet_since = now() - interval '2h'")
+    box.sql("UPDATE oncebox.witness SET at = now() - interval '2h'")
     move_to_another_cluster(box)
     for name in going | held:
         box.record(name)
@@ -61,6 +62,7 @@ def test_a_restore_that_cannot_be_noticed_is_declared_and_a_retry_is_doubted_too
     box.drain()
     box.record(), box.record("keyed")
     box.sql("UPDATE oncebox.lineage SET quiet_since = now() - interval '2h'")
+    box.sql("UPDATE oncebox.witness SET at = now() - interval '2h'")
     assert "held" in box.cli("recover", "--rewound").out
     box.drain(on_rewind="continue")
     assert "Put 1 effect in doubt" in box.cli("recover", "--doubt").out

@@ -190,7 +190,9 @@ def test_a_login_by_oauth2(box, send, provider, monkeypatch):
     provider.default = answer(body=lambda _: {"access_token": next(tokens), "token_type": "Bearer"})
     with MailServer(login=("", ""), auth_require_tls=False) as server:
         server.mailbox, server.token = "shop@example.com", "fresh-token"
-        monkeypatch.setenv("SMTP_URL", f"smtp://shop%40example.com@127.0.0.1:{server.port}")
+        monkeypatch.setenv(
+            "SMTP_URL", f"smtp+insecure://shop%40example.com@127.0.0.1:{server.port}"
+        )
         oauth2 = {
             "token_url": "${PROVIDER_URL}",
             "client_id": "a",

@@ -295,7 +295,11 @@ def test_the_documented_recipe_reads_vault(box, provider, monkeypatch):
             "never chooses a host",
         ),
         ({}, connected_kind(result="{{ connection.token }}"), "connection is not known"),
-        ({}, connected_kind(KEYED | {"key_value": "{{ event_key }}"}), "Two tenants"),
+        (
+            {},
+            connected_kind(KEYED | {"key_value": "{{ event_key }}"}),
+            "could share a provider key",
+        ),
         ({"hosts": []}, connected_kind(), "in its `hosts`"),
         ({"hosts": ["https://x.example"]}, connected_kind(), "a host alone"),
         ({"params": {"tenant": "{{ payload.tenant }}"}}, connected_kind(), "payload is not known"),

@@ -112,7 +112,9 @@ def test_a_plan_refuses_at_the_call_what_it_could_not_record(box):
 
 
 def test_langchain_passes_on_fields_named_like_its_own_arguments(box):
-    box.apply(deploy=http_kind(schema={"properties": {"config": {}}}))
+    box.apply(
+        deploy=http_kind(schema={"properties": {"config": {}, "run_manager": {}, "self": {}}})
+    )
     plan = box.outbox.plan("K")
     arguments = {"config": {"replicas": 3}, "run_manager": "a", "self": 1}
     plan.langchain()[0].invoke(arguments)

@@ -94,6 +94,8 @@ def test_a_role_or_a_token_amends_only_the_kinds_that_it_may_record(box, api):
     with Client(api.url, new_token(box, "agent", kinds=["remind"])) as client:
         with pytest.raises(oncebox.Forbidden):
             client.cancel("charge", "M-1")
+        assert client.cancel("remind", "M-1") == "not_found"  # It is not this agent's yet.
+        client.record("remind", "M-1", {"amount": 5})
         assert (client.reschedule("remind", "M-1", LATEST), box.get(1).run_at) == (
             "changed",
             LATEST,

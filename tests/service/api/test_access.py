@@ -15,14 +15,14 @@ ALLOWED = {
     "GET /v1/tools/{kind}/effect": EVERYONE,
     "POST /v1/tools/{kind}/plan": {"agent"},
     "GET /v1/decisions": EVERYONE,
-    "GET /v1/report": EVERYONE,
-    "GET /v1/tenants": EVERYONE,
+    "GET /v1/report": EVERYONE - {"agent"},
+    "GET /v1/tenants": EVERYONE - {"agent"},
     "GET /v1/effects": EVERYONE,
     "GET /v1/effects/{effect_id}": EVERYONE,
-    "GET /v1/runs/{run_id}": EVERYONE,
+    "GET /v1/runs/{run_id}": EVERYONE - {"agent"},
     "POST /v1/runs/{run_id}/notes": {"agent"},
     "GET /v1/effects.csv": EVERYONE,
-    "GET /v1/reports": EVERYONE,
+    "GET /v1/reports": EVERYONE - {"agent"},
     "POST /v1/kinds/{kind}/settle": {"reporter"},
     "POST /v1/effects/{effect_id}/approve": {"approver", "delegate"},
     "POST /v1/effects/{effect_id}/reject": {"approver", "delegate"},
@@ -134,7 +134,7 @@ def test_operators_routes_do_what_the_commands_do(box, api, provider):
 
 def test_a_limited_token_reads_only_its_own_part_of_a_shared_run(box, api):
     box.apply(mine=http_kind(), theirs=http_kind())
-    clients = {name: api.client("agent", kinds=[name]) for name in ("mine", "theirs")}
+    clients = {name: api.client("agent", "viewer", kinds=[name]) for name in ("mine", "theirs")}
     for cost, (name, client) in enumerate(clients.items(), 1):
         post(client, name, X_Agent_Run="shared")
         client.post(

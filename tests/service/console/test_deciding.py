@@ -85,7 +85,7 @@ def test_rejecting_takes_a_reason_and_sends_nothing(box, provider, sign_in):
 def test_a_stale_page_cannot_approve_a_changed_effect(box, provider, sign_in):
     box.apply(
         purchase_order=shop.purchase_kind(
-            policy=[{"name": "two", "then": "review", "approvals": 2}]
+            schema=shop.SCHEMA, policy=[{"name": "two", "then": "review", "approvals": 2}]
         )
     )
     effect = shop.order(box)

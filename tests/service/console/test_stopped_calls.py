@@ -31,6 +31,6 @@ def test_stopped_calls_are_shown_counted_and_put_beside_their_twins(box, provide
     assert all(each in words(page) for each in ("2511", "2622", "names the same things"))
     examine(page, "twins")
     page.get_by_role("link", name="M-1", exact=True).first.click()
-    assert all(each in words(page) for each in ("2733", "chose otherwise"))
+    assert all(each in words(page) for each in ("2733", "something else has been chosen"))
     examine(page, "stopped-calls")
     assert len(provider.effects) == 1

@@ -213,6 +213,12 @@ class Kind(Section):
             if not fact.stable and read & {(), (name,)}
         }
 
+    def fields_read_of(self, source: Source) -> frozenset[str]:
+        """The top-level fields of a fact's answer that the kind's expressions name."""
+        names = {name for name, fact in self.facts.items() if fact is source}
+        paths = (path for each in _expressions(self) for path in each.fact_paths)
+        return frozenset(path[1] for path in paths if path[1:] and path[0] in names)
+
     @cached_property
     def askings(self) -> dict[int, Asking]:
         """Each rule's `ask`, by the rule's place."""
