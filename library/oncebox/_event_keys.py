@@ -8,8 +8,9 @@ from oncebox.models import Key
 
 # The SQL function `key_problem` has the same pattern, for callers that have no library.
 _NOTHING = re.compile(
-    r"^\s*(null|NULL|NaN|nan|<?nil>?|\[undefined\])\s*$"
-    r"|(^|[-_:/ ])(None|undefined|\[object Object\])\s*$|\{\{[^#]*$"
+    r"^\s*(nan|<?nil>?|\[undefined\]|[A-Za-z]+[-_:/])\s*$|(^|[-_:/ ])(null|NULL|NaN)\s*$"
+    r"|(^|[-_:/ ])(None|undefined|\[object Object\]|<no value>|\{[a-z_.]+\})([-_:/ ]|$)"
+    r"|\$\{|\{\{[^#]*$"
 )
 
 

@@ -1,5 +1,6 @@
 """Keep secrets out of what is stored or logged, however a provider echoes them."""
 
+import base64
 import html
 import os
 import re
@@ -106,8 +107,8 @@ def forms_of(value: str) -> tuple[str, ...]:
             line for line in map(str.strip, value.splitlines()) if len(line) >= _SHORTEST_ANYWHERE
         ]
     parts = [part for part in parts if len(part) >= _SHORTEST]
-    encoded = [
-        escape(os.fsencode(part), safe="") for part in parts for escape in (quote, quote_plus)
-    ]
+    raw = list(map(os.fsencode, parts))
+    encoded = [form for each in raw for form in (quote(each), quote(each, ""), quote_plus(each))]
+    encoded += [base64.b64encode(each).decode().rstrip("=") for each in raw]
     escaped = [form for part in parts for form in (html.escape(part), part.replace("/", "\\/"))]
     return tuple({*parts, *encoded, *escaped})

@@ -30,10 +30,10 @@ def tenants_key(tenant: str | None, key: str) -> str:
 
 
 def without_tenant(intent: Intent) -> Intent:
-    """A tenant's call of a kind that has no tenants. Its names get the tenant's, to keep two apart."""
+    """A tenant's call of a kind that has no tenants. Its key becomes `@tenant:key`, which no other has."""
     if intent.tenant is None:
         return intent
-    tenant, run = str(intent.tenant), dict(intent.run or {})
+    tenant, run = f"@{intent.tenant}", dict(intent.run or {})
     if conversation := run.get("conversation"):
         run["conversation"] = tenants_key(tenant, conversation)
     return replace(intent, key=tenants_key(tenant, str(intent.key)), run=run or None, tenant=None)

@@ -1334,7 +1334,8 @@ END;
 -- An expression that found nothing would give every event the same key, and all but the first would be lost.
 CREATE FUNCTION oncebox.key_problem(what text, value text) RETURNS text LANGUAGE sql STABLE
 RETURN CASE
-    WHEN value ~ '^\s*(null|NULL|NaN|nan|<?nil>?|\[undefined\])\s*$|(^|[-_:/ ])(None|undefined|\[object Object\])\s*$|\{\{[^#]*$'
+    WHEN value ~ ('^\s*(nan|<?nil>?|\[undefined\]|[A-Za-z]+[-_:/])\s*$|(^|[-_:/ ])(null|NULL|NaN)\s*$'
+                  '|(^|[-_:/ ])(None|undefined|\[object Object\]|<no value>|\{[a-z_.]+\})([-_:/ ]|$)|\$\{|\{\{[^#]*$')
         THEN format('The %s is %s, which looks like an expression that found nothing. Check that it reads the input event.',
                     what, to_json(left(value, 80)))
     ELSE oncebox.name_problem(what, value)
@@ -3250,7 +3251,7 @@ BEGIN
                 'Another agent has a decision of that key and name. Give yours its own name.')];
             RETURN answer;
         END IF;
-        PERFORM oncebox.note_repeat(e.id, 'duplicate', oncebox.actor(actor), run)
+        PERFORM oncebox.note_repeat(e.id, 'duplicate', oncebox.actor(actor), run, more => '{"by_decision": true}')
         FROM unnest(answer.effects) e;
         RETURN answer;
     END IF;

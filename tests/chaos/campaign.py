@@ -53,6 +53,7 @@ def run(folder, mode, seed, effects, fault_count, without=None, deck=None):
             for place, fault in enumerate(planned, 1):
                 due = each * len(AGENTS) * place // (fault_count + 1)
                 _await(lambda due=due: max(0, due - len(acknowledged())))
+                assert len(acknowledged()) >= due, f"The agents have stalled. See {folder}."
                 # So that each fault meets calls, also where the dispatchers are slow to start.
                 _await(lambda due=due: max(0, due * 3 - len(fleet.provider.ledger)), patience=5)
                 struck.append(pool.submit(fault, fleet, random.Random(dice.random())))
@@ -61,8 +62,8 @@ def run(folder, mode, seed, effects, fault_count, without=None, deck=None):
             fault.result()
         _await(lambda: each * len(AGENTS) - len(acknowledged()))
         unsettled = """SELECT count(*) + (SELECT count(*) FROM to_undo)
-                              + (SELECT count(*) FROM oncebox.undo_request) FROM oncebox.effect
-                       WHERE finished_at IS NULL OR state = 'failed' AND kind <> 'credit'"""
+                              + (SELECT count(*) FROM oncebox.undo_request WHERE is_open)
+                       FROM oncebox.effect WHERE finished_at IS NULL OR state = 'failed' AND kind <> 'credit'"""
         # A dispatcher that was cut off has yet to hand in its old reports.
         _await(lambda: sum(member.link.is_down_for > -3 for member in fleet.members))
         # Lookups back off, and waiting for that would only make the run longer.

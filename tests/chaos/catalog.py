@@ -55,7 +55,7 @@ def _kinds(edition):
         "retry": {"first": "200ms", "max": "1s"},
     }
     fields = {"amount": {"type": "number"}, "wording": {}, "account": {}, "event": {}, "line": {}}
-    shared = timing | {"schema": {"type": "object", "properties": fields}}
+    shared = timing | {"schema": {"properties": fields, "additionalProperties": True}}
     breaker = {"breaker": {"pause": "200ms", "max_pause": "1s"}}
     body = {"kind": "{{ kind }}", "key": "{{ payload.event }}", "amount": "{{ payload.amount }}"}
 

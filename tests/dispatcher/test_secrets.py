@@ -118,7 +118,12 @@ def test_an_agents_token_has_its_own_effects_and_no_facts(box, api, provider):
 
     box.cli("token", "revoke", "ana")
     ana = api.client("agent", name="ana")
-    paths = [f"/v1/effects/{own}", "/v1/effects", "/v1/effects.csv", "/v1/tools/charge/A"]
+    paths = [
+        f"/v1/effects/{own}",
+        "/v1/effects",
+        "/v1/effects.csv",
+        "/v1/tools/charge/effect?key=A",
+    ]
     for reply in map(ana.get, paths):
         assert (reply.status_code, "PRIVATE" in reply.text, "token:bob" in reply.text) == (
             200,
@@ -128,7 +133,7 @@ def test_an_agents_token_has_its_own_effects_and_no_facts(box, api, provider):
     assert [each["id"] for each in ana.get("/v1/effects").json()["effects"]] == [own]
     assert (
         ana.get(f"/v1/effects/{theirs}").status_code
-        == ana.get("/v1/tools/charge/B").status_code
+        == ana.get("/v1/tools/charge/effect?key=B").status_code
         == 404
     )
     assert [
@@ -140,6 +145,24 @@ def test_an_agents_token_has_its_own_effects_and_no_facts(box, api, provider):
     assert {ana.get(path).status_code for path in ("/v1/report", "/v1/tenants", "/v1/reports")} == {
         403
     }
+
+
+def test_neither_a_conflict_nor_a_decision_shows_an_agent_anothers_effect(box, api, provider):
+    box.apply(charge=http_kind())
+    provider.default = answer(body={"id": "PRIVATE"})
+    ana, bob = api.client("agent", name="ana"), api.client("agent", name="bob")
+    effects = [{"kind": "charge", "payload": {"to": "PRIVATE"}}]
+    ana.post("/v1/decisions", json={"key": "A", "effects": effects})
+    box.drain()
+    replies = [
+        post(bob, key="A"),
+        post(bob, key="A", X_Agent_Execution="x"),
+        bob.post("/v1/decisions", json={"key": "A", "effects": []}),
+        bob.get("/v1/effects"),
+    ]
+    assert [each.status_code for each in replies] == [422, 422, 200, 200]
+    assert ["PRIVATE" in each.text for each in replies] == [False] * 4
+    assert "PRIVATE" in post(ana, key="A").text
 
 
 def test_a_tenant_reads_only_that_a_kind_is_paused(box, api):
@@ -175,7 +198,7 @@ def test_access_can_be_revoked_where_every_table_is_published(box):
     box.cli("grant", role)
     box.sql("CREATE PUBLICATION everything FOR ALL TABLES")
     assert box.cli("revoke", role).code == 0
-    with pytest.raises(Exception, match="permission denied"):
+    with pytest.raises(Exception, match="may not record"):
         box.connect(url).execute("SELECT oncebox.record('charge', 'K', '{}')")
     keyless = """SELECT relname FROM pg_class c WHERE relnamespace = 'oncebox'::regnamespace AND relkind = 'r'
                  AND NOT EXISTS (SELECT FROM pg_index WHERE indrelid = c.oid AND indisprimary)"""

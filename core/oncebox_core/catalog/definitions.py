@@ -61,6 +61,11 @@ def _limit_of_server(kind: dict[str, Any]) -> Definitions:
     return {f"mcp:{name}": {"concurrency": most} | each_tenants} if most else {}
 
 
+def named_limits(kind: dict[str, Any]) -> list[str]:
+    """The limits that a stored kind asked for, without the one that its MCP server brings."""
+    return [name for name in kind.get("limits", []) if name not in _limit_of_server(kind)]
+
+
 def server_definitions(kinds: Definitions, top: dict[str, Any]) -> Definitions:
     calls = {name: kind["mcp"] for name, kind in kinds.items() if kind.get("mcp")}
     return {

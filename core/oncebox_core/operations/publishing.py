@@ -7,7 +7,7 @@ from typing import Any
 from oncebox._jsontext import differing, dumps, loads
 from oncebox._postgres.transactions import Transaction
 from oncebox.errors import CatalogError
-from oncebox_core.catalog.definitions import webhook_definitions
+from oncebox_core.catalog.definitions import named_limits, webhook_definitions
 from oncebox_core.catalog.loading import Catalog
 from oncebox_core.catalog.model.gate import Similar
 from oncebox_core.store import catalogs, mcp_servers
@@ -43,7 +43,7 @@ def apply(tx: Transaction, catalog: Catalog, actor: str, *, may_loosen: bool = F
         more = f", and {len(lost) - 10} more" if lost[10:] else ""
         raise CatalogError(
             f"Nothing was applied, since this file would lose {'; '.join(lost[:10])}{more}. "
-            "If a YAML catalog has that, apply it instead. If the loss is meant, add --replace."
+            "Apply a catalog that has it, or add --replace if the loss is meant."
         )
     live = {name: kind.definition for name, kind in stored.items() if not kind.removed}
     servers = mcp_servers.read_all(tx)
@@ -104,23 +104,26 @@ def _losses(
             if not kind.removed and catalogs.has_effects(tx, name):
                 yield f"the kind {name}, whose events a kind of another name would carry out again"
             continue
+        was["limits"] = named_limits(was)
         for key in _GUARDS:
-            before, after = _written(was, key), _written(now, key)
+            before, after = was.get(key), now.get(key)
             if after is None and before is not None and (before or key == "policy"):
                 yield f"{name}.{key}"
             elif isinstance(before, list) and len(_stopping(after or [])) < len(_stopping(before)):
                 yield f"a part of {name}.{key}"
+        rules = {rule["name"]: rule for rule in now.get("policy") or []}
+        for old in was.get("policy") or []:
+            if (new := rules.get(old["name"])) and _needs_less(old, new):
+                yield f"the approvers of the rule {old['name']} of {name}"
         if was.get("namespace", "") != now.get("namespace", "") and catalogs.has_effects(tx, name):
             yield f"the namespace {was.get('namespace', '')!r} of {name}, and with it its provider keys"
 
 
-def _written(kind: dict[str, Any], key: str) -> Any:
-    """An MCP server's own limit is stored with each of its kinds, though no kind asked for it."""
-    if key == "limits" and (limits := kind.get(key)):
-        return {
-            name: limit for name, limit in limits.items() if not name.startswith("mcp:")
-        } or None
-    return kind.get(key)
+def _needs_less(old: dict[str, Any], new: dict[str, Any]) -> bool:
+    old_named, new_named = (
+        each.get("approvers") or each.get("approvers_from") for each in (old, new)
+    )
+    return new.get("approvals", 1) < old.get("approvals", 1) or bool(old_named and not new_named)
 
 
 def _stopping(entries: list[Any]) -> list[Any]:

@@ -135,7 +135,7 @@ def store_kind(tx: Transaction, name: str, version: int, definition: dict[str, A
         most_effects=kind.most_effects,
         each_call=kind.means_each_call,
         has_dependants=kind.has_dependants,
-        ordered_by=kind.bound if kind.repeat == "upsert" else None,
+        ordered_by=kind.ordered_by,
     )
 
 

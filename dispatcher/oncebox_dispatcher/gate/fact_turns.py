@@ -6,6 +6,7 @@ if no effect on the same facts was under way meanwhile. All of an effect's turns
 
 import hashlib
 import json
+import re
 from datetime import timedelta
 from typing import Any
 
@@ -24,6 +25,7 @@ from oncebox_core.store.effects.moves import Held
 from oncebox_dispatcher.gate.judgement import Case
 from oncebox_dispatcher.gate.stops import held, soon
 
+_AMOUNT = re.compile(r"(amount|cents|price|total|sum|quantity|qty)$", re.IGNORECASE)
 _UNDER_WAY = (State.READY, State.RUNNING, State.ACCEPTED, State.IN_DOUBT)
 # A `sql` effect's row becomes visible a moment after the time at which it counts as done.
 _COMMITTING = timedelta(seconds=0.2)
@@ -54,9 +56,16 @@ def _question(fact: Fact, scope: Scope) -> Any:
     request = fact.http and [fact.http.url, fact.http.query]
     source = " ".join((fact.sql or fact.python or "").split())
     try:
-        return source, render([fact.database, fact.params, request, tool], scope)
+        return source, _without_amounts(render([fact.database, fact.params, request, tool], scope))
     except ExpressionError:  # It computes with a connection's fields, so the tenant must do.
         return source, None
+
+
+def _without_amounts(asked: Any) -> Any:
+    """To ask whether 80 is left, and whether 70 is, is to read the same balance."""
+    if isinstance(asked, dict):
+        return {n: _without_amounts(v) for n, v in asked.items() if not _AMOUNT.search(n)}
+    return list(map(_without_amounts, asked)) if isinstance(asked, list) else asked
 
 
 def _is_a_word(value: Any) -> bool:

@@ -4,11 +4,13 @@ import re
 from typing import Any
 
 _ERROR_TEXT = re.compile(
-    r"\W*(an? )?(\w*(error|exception)|fail(ed|ure)|fatal|traceback|unable to|could not|couldn't)\b",
+    r"\W*(an? )?(\w*(error|exception)|fail(ed|ure)|fatal|traceback|unable to|could not|couldn't)\b"
+    r"|(\w+ ){1,3}(failed|error):|\s*(<\?xml[^>]*>\s*)?<error"
+    r"|\s*<[\s\S]{0,2000}<title>[^<]*\b(sign.?in|log.?in|error|maintenance|denied)\b",
     re.IGNORECASE,
 )
 _ERROR_FIELD = re.compile(
-    r"(is_?|has_?)?errors?|error_?(code|messages?)|errcode|exception", re.IGNORECASE
+    r"(is_?|has_?|user_?)?errors?|error_?(code|messages?)|errcode|exception", re.IGNORECASE
 )
 _SUCCESS_FIELD = re.compile(r"ok|(is_?)?success(ful)?", re.IGNORECASE)
 _ERROR_STATUS = re.compile(r"error|fail(ed|ure)?", re.IGNORECASE)
@@ -25,17 +27,41 @@ def error_mark(body: Any, asked: Any = None) -> str | None:
     """What marks this as an error, though it came as a success. `asked` is the payload, which it may echo."""
     if isinstance(body, str):
         return "its text reports an error" if _ERROR_TEXT.match(body) else None
+    if isinstance(body, list) and body:
+        if body[0] is False and len(body) == 2 and isinstance(body[1], str):
+            return "it is false"
+        # One item among others may fail by itself, as in a batch.
+        marks = [error_mark(each, asked) for each in body if isinstance(each, dict)]
+        return marks[0] if len(marks) == len(body) and all(marks) else None
     if not isinstance(body, dict):
         return "it is false" if body is False else None
     for name, value in body.items():
         if isinstance(asked, dict) and asked.get(name, ...) == value:
             continue
-        if _SUCCESS_FIELD.fullmatch(name) and (value is False or value == "false"):
+        if _SUCCESS_FIELD.fullmatch(name) and value in (False, "false"):
             return f"its `{name}` is false"
         if _ERROR_FIELD.fullmatch(name) and value and value not in ("0", "false"):
             return f"it has `{name}`"
         if name in ("status", "result") and _ERROR_STATUS.fullmatch(str(value)):
             return f"its `{name}` is {value}"
+        if name in ("statusCode", "status_code") and isinstance(value, int) and value >= 400:
+            return f"its `{name}` is {value}"
+        if name == "data" and isinstance(
+            value, dict
+        ):  # GraphQL puts a mutation's errors within it.
+            inner = [value, *(each for each in value.values() if isinstance(each, dict))]
+            if any(each.get("userErrors") for each in inner):
+                return "it has `userErrors`"
+    return None
+
+
+def failure_in(returned: Any) -> dict[str, Any] | None:
+    """A function may return its exception, its HTTP response or its process unchecked. This says so in JSON."""
+    if isinstance(returned, BaseException):
+        return {"error": f"{type(returned).__name__}: {returned}"}
+    for name, lowest in (("status_code", 400), ("returncode", 1)):
+        if isinstance(code := getattr(returned, name, None), int) and abs(code) >= lowest:
+            return {"error": f"{name} {code}"}
     return None
 
 

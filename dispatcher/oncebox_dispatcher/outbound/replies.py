@@ -47,7 +47,11 @@ def plain(value: Any, clean: Callable[[str], str], parents: tuple[int, ...] = ()
 def without_client_secrets(value: Any) -> Any:
     """Stripe puts one in many an object. With it, whoever reads the reply could complete the payment."""
     if isinstance(value, dict):
-        return {n: without_client_secrets(v) for n, v in value.items() if n != "client_secret"}
+        return {
+            n: without_client_secrets(v)
+            for n, v in value.items()
+            if n not in ("client_secret", "clientSecret")
+        }
     return list(map(without_client_secrets, value)) if isinstance(value, list) else value
 
 

@@ -17,7 +17,7 @@ from oncebox_core.catalog.model.kind import Kind
 from oncebox_core.catalog.modules import functions_of
 from oncebox_core.catalog.schemas import standard_schema
 from oncebox_dispatcher.attempt import Attempt
-from oncebox_dispatcher.outbound.errors import has_lost_its_answer
+from oncebox_dispatcher.outbound.errors import failure_in, has_lost_its_answer
 from oncebox_dispatcher.outbound.threads import Threads
 from oncebox_dispatcher.outbound.user_code import UserFunction
 from oncebox_dispatcher.outcomes import Hold
@@ -96,9 +96,9 @@ class FunctionSender(PythonSender):
             if has_lost_its_answer(error):  # No list can promise that this call did nothing.
                 raise
             raise _translated(error, declaration) from None
-        # The body has returned, so it is confirmed whatever its value is.
+        # The body has returned, so a value that cannot be stored must not look like an exception.
         with suppress(Exception):
-            return dumped(returned)
+            return failure_in(returned) or dumped(returned)
         return returned
 
 

@@ -12,7 +12,7 @@ from oncebox._jsontext import dumps, loads
 from oncebox._limits import storable
 from oncebox_core.durations import format_duration
 from oncebox_dispatcher.attempt import Attempt
-from oncebox_dispatcher.outbound.errors import error_mark, has_lost_its_answer
+from oncebox_dispatcher.outbound.errors import error_mark, failure_in, has_lost_its_answer
 from oncebox_dispatcher.outbound.rate_limits import asked_wait
 from oncebox_dispatcher.outbound.replies import plain
 from oncebox_dispatcher.outbound.threads import outlasting_its_threads
@@ -79,7 +79,7 @@ class PythonSender(Sender):
             raise
         except BaseException as error:  # sys.exit() in an SDK must not end the dispatcher.
             return self._raised(error, attempt)
-        reply = _reply(returned)
+        reply = _reply(failure_in(returned) or returned)
         verdict, why = ruling(attempt.kind.replies, attempt.scope, reply)
         if verdict:
             return as_ruled(verdict, f"{self._function.target} returned.{why}", reply)

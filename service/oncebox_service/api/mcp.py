@@ -81,7 +81,7 @@ def _binding(fixed: Fixed, context: Context) -> Binding:
         tenant=request.state.tenant,
     )
     return asked.on(
-        requests.backend_of(request).outbox_for(caller.actor),
+        requests.backend_of(request).outbox_for(caller),
         caller.kinds,
         caller.tenants,
         caller.only_actor,

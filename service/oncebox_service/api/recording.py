@@ -81,7 +81,7 @@ async def record(
     run = requests.within_kinds(requests.run_claims(request), caller.kinds)
     caller.require_recordable(kind, run)
     intent = Intent(kind, payload, key, run, run_at, request.state.tenant)
-    outbox = backend_of(request).outbox_for(caller.actor, request.is_disconnected)
+    outbox = backend_of(request).outbox_for(caller, request.is_disconnected)
     receipt = await run_bridged(outbox.commit_and_wait, intent, requests.preferred_wait(request))
     status = 200 if receipt.outcome == "duplicate" else 201
     return json_response(receipt.as_json(), status, Location=f"/v1/effects/{receipt.id}")
@@ -147,7 +147,7 @@ async def _amend(
     request: Request, caller: Caller, kind: str, body: schemas.OfEvent, run_at: datetime | None
 ) -> Response:
     caller.require_kind(kind)
-    outbox = backend_of(request).outbox_for(caller.actor, request.is_disconnected)
+    outbox = backend_of(request).outbox_for(caller, request.is_disconnected)
     key = checked_event_key(str(body.key))
 
     def has_anothers(tx: Transaction) -> bool:
@@ -200,7 +200,7 @@ async def decide(request: Request, caller: Agent) -> Response:
     # A tenant's decision may hold kinds that have no tenants, if its caller may use those.
     backend = backend_of(request) if caller.tenants else requests.backend_for_signing_in(request)
     decision = await run_bridged(
-        backend.outbox_for(caller.actor, request.is_disconnected).commit_decision,
+        backend.outbox_for(caller, request.is_disconnected).commit_decision,
         checked_event_key(str(body.key)),
         [
             (StoppedIntent if each.stopped else Intent)(each.kind, each.payload, run_at=each.run_at)
@@ -214,6 +214,8 @@ async def decide(request: Request, caller: Agent) -> Response:
         raise Forbidden(
             "Another agent has a decision of that key and name. Give yours its own `name`."
         )
+    if caller.only_actor and not decision.created:
+        decision = await backend.run(_own_part, decision, caller)
     return _decision_response(decision, caller)
 
 
@@ -225,13 +227,13 @@ async def get_decision(
     decision = await run_bridged(backend_of(request).outbox_for(None).decision, key, name)
     if decision is None:
         raise NotFound("No decision has that key and name yet.")
-    effects = decision.effects
-    own = await backend_of(request).run(
-        lambda tx: [each for each in effects if is_own(tx, caller.only_actor, each.id)]
-    )
-    if own != effects:
-        decision = replace(decision, effects=own, run=None)
+    decision = await backend_of(request).run(_own_part, decision, caller)
     return _decision_response(decision, caller)
+
+
+def _own_part(tx: Transaction, decision: Decision, caller: Caller) -> Decision:
+    own = [each for each in decision.effects if is_own(tx, caller.only_actor, each.id)]
+    return decision if own == decision.effects else replace(decision, effects=own, run=None)
 
 
 def _decision_response(decision: Decision, caller: Caller) -> Response:

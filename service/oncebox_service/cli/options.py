@@ -33,7 +33,7 @@ _MAX_FILE_KIB = 8 * MAX_PAYLOAD_KIB  # This leaves room for indentation and esca
 
 CatalogFile = Annotated[Path, typer.Argument(metavar="FILE", help="The catalog, or a Python file.")]
 Replace = Annotated[
-    bool, typer.Option("--replace", help="Let a Python file remove policy that is applied now.")
+    bool, typer.Option("--replace", help="Let the file remove a rule, or a kind that has effects.")
 ]
 DatabaseUrl = Annotated[
     str | None, typer.Option(metavar="URL", help="Default: ONCEBOX_DATABASE_URL.")

@@ -57,11 +57,13 @@ class Backend:
         return await run_bridged(lambda: work(self._outbox.database, *args, **kwargs))
 
     def outbox_for(
-        self, actor: str | None, has_gone: Callable[[], Awaitable[bool]] | None = None
+        self, caller: Caller | None, has_gone: Callable[[], Awaitable[bool]] | None = None
     ) -> Outbox:
         """Call its methods through `run_bridged`."""
         outbox = copy.copy(self._outbox)
-        outbox.actor, outbox.has_gone = actor, has_gone
+        outbox.has_gone = has_gone
+        if caller:
+            outbox.actor, outbox.only_actor = caller.actor, caller.only_actor
         return outbox
 
     async def authenticate(self, token_digest: str) -> Caller:

@@ -121,7 +121,7 @@ def test_an_approval_lapses_when_a_fact_that_a_rule_read_changes(shop, provider)
     shop.drain()
     again = shop.get(effect)
     assert (again.state, provider.requests) == ("awaiting_approval", [])
-    assert "facts.supplier.price has changed from 10 to 1000" in again.reason
+    assert "facts.supplier.price has changed from 10.0 to 1000.0" in again.reason
     assert "--revision" in shop.cli("approve", effect.id).err
 
 

@@ -58,6 +58,13 @@ def test_apply_names_what_it_would_lose(box, provider, catalog, lost):
     assert apply(box, "--replace", **catalog).code == 0
 
 
+@pytest.mark.parametrize("terms", [{"approvals": 2}, {"approvers": ["ana"]}])
+def test_a_rule_cannot_lose_its_approvers_unnoticed(box, provider, terms):
+    assert apply(box, kinds={"charge": http_kind(policy=[LARGE | terms])}).code == 0
+    refused = apply(box, kinds={"charge": http_kind(policy=[LARGE])})
+    assert (refused.code, "the approvers of the rule large" in refused.err) == (1, True)
+
+
 def test_a_renamed_function_is_noticed_and_an_added_one_is_not_in_the_way(box):
     refund, pay_back = (
         f'@oncebox.effect(repeat="at_most_once")\ndef {name}(amount: int): ...\n'

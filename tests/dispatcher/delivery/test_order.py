@@ -28,10 +28,11 @@ def streets(provider):
     ("keys", "run"),
     [
         ({"repeat": "upsert", "bound": ["customer"]}, {}),
+        ({"repeat": "upsert", "http": {"url": "${PROVIDER_URL}/{{ payload.customer }}"}}, {}),
         ({"repeat": KEYED}, {"conversation": "C-1"}),
         ({"repeat": "at_most_once", "policy": FAR}, {"conversation": "C-1"}),
     ],
-    ids=["upsert", "conversation", "gated"],
+    ids=["upsert", "by its url", "conversation", "gated"],
 )
 def test_a_correction_waits_for_the_write_that_met_a_rate_limit(box, provider, keys, run, mode):
     box.apply(address=http_kind(schema=SCHEMA, **keys))

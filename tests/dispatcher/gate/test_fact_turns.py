@@ -48,14 +48,24 @@ def test_of_three_refunds_of_80_against_100_one_is_paid(box, provider, fact, mod
     assert left(provider, "ch_1") == 0
 
 
+def test_an_amount_among_a_facts_parameters_does_not_make_it_another_fact(box, provider):
+    query = {"cents": "{{ payload.cents }}"} | BALANCE["http"]["query"]
+    provider.routes["/left"] = answer(body=lambda _: {"left": left(provider, "ch_1")}, acts=False)
+    fact = {"http": BALANCE["http"] | {"query": query}}
+    box.apply(refund=http_kind(facts={"charge": fact}, checks=ENOUGH))
+    effects = [refund(box, cents, cents=cents) for cents in (80, 70, 60)]
+    box.dispatch()
+    assert ends(box, effects) == ["done", "rejected", "rejected"]
+
+
 def test_a_rule_and_a_table_take_turns_too(box):
-    box.sql("CREATE TABLE refunds (charge text, cents int)")
+    box.sql("CREATE TABLE refunds (key text PRIMARY KEY, charge text, cents int)")
     fields = {"charge": "{{ payload.charge }}", "cents": "{{ payload.cents }}"}
     asked = "select 100 - coalesce(sum(cents), 0) as left from refunds where charge = :charge"
     box.apply(
         refund=kind(
             "upsert",
-            sql={"statement": "insert into refunds values (:charge, :cents)", "params": fields},
+            sql={"table": "refunds", "key_column": "key", "columns": fields},
             facts={"charge": {"sql": asked, "params": {"charge": "{{ payload.charge }}"}}},
             policy=[
                 {"name": "fits", "when": ENOUGH[0]["that"], "then": "allow"},

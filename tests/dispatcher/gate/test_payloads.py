@@ -68,14 +68,16 @@ def test_money_is_computed_in_decimals(box, provider):
     assert provider.effects[0].body == b'{"total":3.3,"text":"Pay 22 now"}'
 
 
-@pytest.mark.parametrize("key", [str(None), f"order-{None}", "undefined", "{{ event.id }}"])
+@pytest.mark.parametrize(
+    "key", ["None", "None-refund", "order-null", "order-", "{{ id }}", "${id}"]
+)
 def test_a_key_that_is_no_key_is_refused_by_every_way_in(box, api, key):
     box.apply(charge=http_kind())
     client = Client(api.url, token := new_token(box, "agent"))
     for attempt in (
         lambda: box.record(key=key),
         lambda: box.record(run={"conversation": key}),
-        lambda: box.outbox.commit_decision(key, []),
+        lambda: box.outbox.commit_decision(key, [], "default", None),
         lambda: box.outbox.tools(key),
         lambda: box.outbox.plan(key),
         lambda: client.tools(key),
@@ -98,7 +100,7 @@ def test_a_kind_that_only_oncebox_should_record_is_offered_only_by_name(box, api
     token = new_token(box, "agent")
     for outbox in (box.outbox, Client(api.url, token)):
         with outbox.tools("M-1", wait=0) as tools:
-            assert [each["name"] for each in tools.schemas()] == ["charge"]
+            assert [each.name for each in tools] == ["charge"]
             assert tools.call("reverse", {}).receipt is None
     (listed,) = calls(over_http(f"{api.url}/mcp", token), None)
     assert {each.name for each in listed} == {"charge", "oncebox_status"}

@@ -2,7 +2,9 @@
 
 import json
 import sys
+from subprocess import CompletedProcess
 
+import httpx
 import pytest
 
 from tests.support.bank import payout_kind
@@ -18,12 +20,21 @@ ERRORS = [
     {"status": "error"},
     "Error sending SMS",
     "Failed to send",
+    "SMS failed: bad number",
+    "<!doctype html><title>Sign in</title>",
+    '<?xml version="1.0"?><Error><Code>InternalError</Code></Error>',
+    {"ok": 0},
+    [{"success": False}],
+    {"statusCode": 500},
+    {"data": {"refund": {"userErrors": [{"message": "No"}]}}},
 ]
 SUCCESSES = [
     {"ok": True},
     {"error": None, "errors": [], "error_code": 0},
     {"id": 1, "status": "sent"},
     "Sent the error report",
+    "<html><title>Thank you</title>",
+    [{"success": False}, {"success": True}],
     [],
 ]
 RECEIPT = [{"on": "done", "kind": "receipt"}]
@@ -71,6 +82,20 @@ def test_the_marks_of_an_error_are_not_done_and_no_receipt_goes_out(box, provide
     )
     assert sorted(asked) == list(range(len(answers)))
     assert sum(each.target == "/receipts" for each in provider.effects) == len(SUCCESSES)
+
+
+def test_a_failure_that_a_function_returns_unchecked_is_not_done(box, sdk):
+    returned = [
+        httpx.Response(500),
+        RuntimeError("declined"),
+        CompletedProcess([], 1),
+        (False, "No"),
+    ]
+    sdk.send = lambda payload, key: [*returned, httpx.Response(201)][payload["n"]]
+    box.apply(send=kind("at_most_once", python="sdk:send"))
+    effects = [box.record("send", n, {"n": n}) for n in range(5)]
+    box.drain()
+    assert [box.get(each).state for each in effects] == ["in_doubt"] * 4 + ["done"]
 
 
 def test_replies_overrides_the_marks_also_for_a_function(box, provider):

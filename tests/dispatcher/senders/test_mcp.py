@@ -134,7 +134,7 @@ def test_a_server_that_cannot_be_reached_gets_nothing_and_the_reason_says_why(
         ),
     ]:
         tracker.apply(server, create=create_kind(retry=ONCE))
-        effect = tracker.record(why)
+        effect = tracker.record(why.replace("$", ""))
         box.drain()
         assert (box.get(effect).doubt_since, why in box.get(effect).reason) == (None, True), (
             box.get(effect)
@@ -213,7 +213,7 @@ def test_oauth2_and_a_rejected_token(box, tracker, provider):
 
 def test_arguments_arrive_exactly_or_not_at_all(box, tracker):
     keyed = {"key_field": "request_id", "remembered_for": "1h"}
-    tracker.apply(create=create_kind() | {"repeat": keyed})
+    tracker.apply(create=create_kind(schema={"type": "object"}) | {"repeat": keyed})
     exact = {"title": "a\n\u2028é", "id": 12345678901234567890123, "price": 19.99, "note": None}
     box.record_raw("create", "a", exact)
     box.sql(

@@ -63,7 +63,7 @@ def test_a_call_after_a_half_read_generator_is_not_recorded_for_its_customer(
         tools.refund(900)
     assert len(list(left)) == 1
     box.drain()
-    assert sorted(tools.sent) == [("ana", 1), ("ana", 2)]
+    assert tools.sent == [("ana", 1)]  # The second names the same customer, and so is stopped.
 
 
 def test_a_result_has_its_declared_type_and_parameters_are_taken_as_pydantic_takes_them(box):
@@ -94,6 +94,8 @@ def test_a_result_has_its_declared_type_and_parameters_are_taken_as_pydantic_tak
     box.dispatch()
     with box.outbox.tools("M-1"):
         booking = tools.book("2027-01-05T14:00:00")
-        assert "guest.age: -1 is less than" in tools.book("2027-01-06T14:00:00", {"age": -1})
+        assert "guest.age: Input should be greater than" in tools.book(
+            "2027-01-06T14:00:00", {"age": -1}
+        )
     assert booking == tools.Booking(datetime.fromisoformat("2027-01-05T14:00"), Decimal("1.5"))
     assert isinstance(booking.price, Decimal)

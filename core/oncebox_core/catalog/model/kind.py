@@ -219,6 +219,14 @@ class Kind(Section):
         paths = (path for each in _expressions(self) for path in each.fact_paths)
         return frozenset(path[1] for path in paths if path[1:] and path[0] in names)
 
+    @property
+    def ordered_by(self) -> list[str] | None:
+        """For an `upsert`, the fields that say which record it writes."""
+        if self.repeat != "upsert":
+            return None
+        paths = (each.path or [] for each in (self.http.url.expressions if self.http else ()))
+        return self.bound or [p[1] for p in paths if p[:1] == ["payload"] and p[1:]] or self.one_per
+
     @cached_property
     def askings(self) -> dict[int, Asking]:
         """Each rule's `ask`, by the rule's place."""

@@ -108,6 +108,11 @@ def last_decisions(tx: Transaction, effect_ids: list[int]) -> dict[int, HistoryE
     return {entry.effect_id: entry for entry in entries}
 
 
+# Anyone can repeat a decision by its key alone, so that does not make its effects theirs.
+ASKED_FOR_IT = """h.event IN ('recorded', 'replaced', 'duplicate') AND (h.detail ? 'by_decision') IS NOT TRUE"""
+
+
 def is_own(tx: Transaction, agent: str | None, effect_id: int) -> bool:
     """Whether the agent has recorded or repeated the effect. With no agent to ask about, it is."""
-    return agent is None or agent in actors(tx, effect_id, "recorded", "replaced", "duplicate")
+    sql = f"SELECT true FROM oncebox.history h WHERE effect_id = :id AND actor = :agent AND {ASKED_FOR_IT}"
+    return agent is None or bool(tx.value(sql, id=effect_id, agent=agent))

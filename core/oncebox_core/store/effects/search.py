@@ -24,7 +24,7 @@ from oncebox.errors import InvalidInput
 from oncebox.models import Effect
 from oncebox.states import ENDED, State
 from oncebox_core.store.access.confinement import the_tenant
-from oncebox_core.store.audit.history import WITHDRAWALS
+from oncebox_core.store.audit.history import ASKED_FOR_IT, WITHDRAWALS
 from oncebox_core.store.effects import terms
 from oncebox_core.store.effects.events import Event
 from oncebox_core.store.effects.jobs import SIZE
@@ -32,8 +32,8 @@ from oncebox_core.store.effects.jobs import SIZE
 MAX_PAGE = 1000
 _PAGE_BYTES = 4 * 2**20
 _TABLES = "oncebox.effect e JOIN oncebox.intent i ON i.id = e.id"
-_WAS_ASKED_BY = """EXISTS (SELECT FROM oncebox.history h WHERE h.effect_id = e.id AND h.actor = :asked_by
-    AND h.event IN ('recorded', 'replaced', 'duplicate'))"""
+_WAS_ASKED_BY = f"""EXISTS (SELECT FROM oncebox.history h
+    WHERE h.effect_id = e.id AND h.actor = :asked_by AND {ASKED_FOR_IT})"""
 
 
 @dataclass(frozen=True, slots=True)
