@@ -42,7 +42,7 @@ services:
 
   migrate:
     <<: *oncebox
-    command: [migrate]
+    command: [migrate, --drain]
     depends_on:
       postgres: {condition: service_healthy}
 

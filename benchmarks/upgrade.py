@@ -76,7 +76,7 @@ def run(rig, repeats, count):
         with running([sys.executable, "-c", CALLER, url, log]) as caller:
             time.sleep(2)
             began = time.monotonic()
-            provision.migrate(url)
+            provision.migrate(url, drain=True)
             ended = time.monotonic()
             time.sleep(2)
             assert caller.poll() is None, "a record failed"

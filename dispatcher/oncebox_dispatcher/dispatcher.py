@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, Literal
 
 from oncebox import _tracing
-from oncebox._postgres.database import Database, connect_async
 from oncebox._postgres.nudge import QUIET_SECONDS
 from oncebox.states import State
 from oncebox_core.operations import audit
@@ -19,35 +18,29 @@ from oncebox_core.store.kinds import require_kind
 from oncebox_core.store.stats import tally
 from oncebox_dispatcher.background import presence
 from oncebox_dispatcher.background.follower import Follower
-from oncebox_dispatcher.background.heartbeat import Heartbeat
 from oncebox_dispatcher.background.housekeeping import Housekeeper
 from oncebox_dispatcher.background.recovery import recover
-from oncebox_dispatcher.definitions import Definitions
-from oncebox_dispatcher.delivery.settler import Settler
+from oncebox_dispatcher.delivery.executor import Executor
 from oncebox_dispatcher.lane import Lane
-from oncebox_dispatcher.memory import Memory
-from oncebox_dispatcher.outbound.resources import Resources
 from oncebox_dispatcher.outbound.threads import WatchedExecutor
 from oncebox_dispatcher.roster import KindChoice, Roster
 from oncebox_dispatcher.telemetry.logs import log
 from oncebox_dispatcher.wakeup.chores import Chore, every, surviving
 from oncebox_dispatcher.wakeup.listener import listen
-from oncebox_dispatcher.wakeup.watch import PATIENCE_SECONDS, POLL_SECONDS, Poll, Watch
-from oncebox_dispatcher.worker import Worker, worker_name
+from oncebox_dispatcher.wakeup.watch import POLL_SECONDS, Poll, Watch
 
 # With Redis, a dispatcher still polls this often, and takes work that has waited this long.
 SLOW_POLL_SECONDS = 2.0
 _IDLE_POLL_SECONDS = 0.02
 _HEARTBEAT_SECONDS = 5
 _TIDY_SECONDS = 1
-_CONNECTIONS = 4
 
 
 class Dispatcher:
     """With `until_idle`, it stops by itself once nothing is due and nothing is under way.
 
-    With `redis_url`, a relay's tickets tell it when to look for work. It keeps its last commit in
-    `state_folder`.
+    With `redis_url`, it is a Dramatiq worker, and a relay's messages tell it when to look for work.
+    It keeps its last commit in `state_folder`.
     """
 
     def __init__(
@@ -65,35 +58,23 @@ class Dispatcher:
         self._url = database_url
         self._until_idle = until_idle
         self._named_kinds = [*kinds, *except_kinds]
-        self._tickets = None
+        self._dramatiq = None
         if redis_url:
             # This is imported late, since Dramatiq is optional and takes memory.
-            from oncebox_dispatcher.wakeup.tickets import Tickets
+            from oncebox_dispatcher.wakeup.broker import DramatiqWorker
 
-            self._tickets = Tickets(redis_url)
+            self._dramatiq = DramatiqWorker(redis_url, kinds, except_kinds)
         _tracing.tracer()  # Setting it up can be slow, so that is done before any lease runs.
-        database = Database(
-            connect_async(database_url, _CONNECTIONS, prepares=True), PATIENCE_SECONDS
+        self._executor = Executor(
+            database_url, lease_seconds, on_rewind, state_folder, self._forget_the_catalog
         )
-        # Renewals and heartbeats have connections of their own, so that busy lanes cannot delay them.
-        self._renewals = Database(connect_async(database_url, 2), PATIENCE_SECONDS)
+        self._worker = self._executor.worker
         pause = SLOW_POLL_SECONDS if redis_url else POLL_SECONDS
-        self._watch = Watch(database, _IDLE_POLL_SECONDS if until_idle else pause)
-        self._resources = Resources(database_url)
-        name = worker_name()
-        self._worker = Worker(
-            name, lease_seconds, database, Definitions(self._resources), Memory(name, state_folder)
-        )
-        self._heartbeat = Heartbeat(
-            self._worker,
-            self._renewals,
-            self._forget_the_catalog,
-            goes_on_regardless=on_rewind == "continue",
-        )
-        self._settler = Settler(self._worker)
-        make_lane = partial(Lane, worker=self._worker, settler=self._settler, watch=self._watch)
+        self._watch = Watch(self._worker.database, _IDLE_POLL_SECONDS if until_idle else pause)
+        make_lane = partial(Lane, executor=self._executor, watch=self._watch)
         self._roster = Roster(self._worker, KindChoice(kinds, except_kinds), make_lane)
-        self._announcer = presence.Announcer(self._worker)
+        queue = self._dramatiq.queue if self._dramatiq else None
+        self._announcer = presence.Announcer(self._worker, queue)
         self._housekeeper = Housekeeper(self._worker)
         self._tidying = Chore("tidy", self._tidy)
         self._recovery = Chore("recover", self._recover)
@@ -118,24 +99,18 @@ class Dispatcher:
             await self._watch.await_database(patiently=not self._until_idle)
             for kind in () if self._watch.is_stopping else self._named_kinds:
                 await self._worker.database.run_async(require_kind, kind)
-            async with asyncio.TaskGroup() as group:
-                log.info("dispatcher started", name=self._worker.name)
-                with surviving("heartbeat"):
-                    await self._heartbeat.beat()
+            log.info("dispatcher started", name=self._worker.name)
+            async with self._executor, asyncio.TaskGroup() as group:
                 helpers = list(map(group.create_task, self._background()))
                 await self._watch.run(partial(self._wake_lanes, group))
                 await self._finish_calls()
                 for helper in helpers:
                     helper.cancel()
                 await asyncio.wait(helpers)
-                await self._heartbeat.retire()
                 await presence.retire(self._worker)
-                log.info("dispatcher stopped")
+            log.info("dispatcher stopped")
         finally:
-            self._worker.memory.file.close()
-            await self._resources.close()
-            await self._worker.database.close_async()
-            await self._renewals.close_async()
+            await self._executor.close()
 
     async def _wake_lanes(self, group: asyncio.TaskGroup, poll: Poll) -> None:
         if poll.catalog_version != self._catalog_version:
@@ -149,11 +124,11 @@ class Dispatcher:
             lane = self._roster.serving(workload)
             if self._until_idle and await self._is_all_paused(workload):
                 continue
-            awaits_ticket = self._tickets and not poll.was_nudged_for(workload.kind)
+            awaits_message = self._dramatiq and not poll.was_nudged_for(workload.kind)
             for state, seconds in workload.due_in.items():
                 if lane and seconds <= 0:
                     has_work = True
-                    if not awaits_ticket or -seconds >= SLOW_POLL_SECONDS:
+                    if not awaits_message or -seconds >= SLOW_POLL_SECONDS:
                         lane.wake(state)
         if self._until_idle:
             await self._stop_if_idle(has_work)
@@ -182,10 +157,8 @@ class Dispatcher:
         await self._announce()
         self._catalog_version = poll.catalog_version
         self._tidying.wake()
-        if self._tickets:
-            nudge = partial(asyncio.get_running_loop().call_soon_threadsafe, self._watch.nudge)
-            self._tickets.take(list(self._roster.lanes), nudge)
-            self._watch.nudge_every_kind()  # No ticket may come for work that was already waiting.
+        if self._dramatiq:  # No message may come for work that was already waiting.
+            self._watch.nudge_every_kind()
 
     def _forget_the_catalog(self) -> None:
         """A database that has gone back in time gives its version numbers to other definitions."""
@@ -194,12 +167,8 @@ class Dispatcher:
         self._catalog_version = None
 
     def _background(self) -> Iterator[Coroutine[Any, Any, None]]:
-        renew = partial(self._settler.leases.renew, self._renewals)
-        yield self._settler.run()
-        yield self._heartbeat.run()
         yield self._recovery.run()
         yield self._tidying.run()
-        yield every(self._worker.lease_seconds / 4, "renew", renew)
         yield every(_HEARTBEAT_SECONDS, "announce", self._announce)
         yield every(
             _HEARTBEAT_SECONDS, "seal", Follower(self._worker.database, audit.seal_block).run_once
@@ -208,7 +177,9 @@ class Dispatcher:
             _HEARTBEAT_SECONDS, "index", Follower(self._worker.database, terms.index_batch).run_once
         )
         yield every(_HEARTBEAT_SECONDS, "count", self._count)
-        if self._tickets is None and not self._until_idle:
+        if self._dramatiq:
+            yield self._dramatiq.run(lambda kinds: self._watch.nudge(*kinds))
+        elif not self._until_idle:
             yield listen(self._url, self._hear)
 
     def _hear(self, kinds: list[str]) -> None:
@@ -240,8 +211,6 @@ class Dispatcher:
 
     async def _finish_calls(self) -> None:
         log.info("stopping once the calls under way are settled")
-        if self._tickets:
-            self._tickets.close()
         await self._roster.finish()
         deadline = time.monotonic() + self._worker.lease_seconds
         while not self._roster.is_idle and time.monotonic() < deadline:

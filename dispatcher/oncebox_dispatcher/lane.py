@@ -8,23 +8,20 @@ from oncebox.states import State
 from oncebox_core.store.effects import holds
 from oncebox_dispatcher.background import lookups
 from oncebox_dispatcher.definitions import Definition
+from oncebox_dispatcher.delivery.executor import Executor
 from oncebox_dispatcher.delivery.pipeline import Pipeline
-from oncebox_dispatcher.delivery.settler import Settler
 from oncebox_dispatcher.gate.keeper import Keeper
 from oncebox_dispatcher.tenants.rounds import Rounds
 from oncebox_dispatcher.tenants.turns import Turn
 from oncebox_dispatcher.wakeup.chores import Chore
 from oncebox_dispatcher.wakeup.watch import Watch
-from oncebox_dispatcher.worker import Worker
 
 
 class Lane:
-    def __init__(
-        self, definition: Definition, worker: Worker, settler: Settler, watch: Watch
-    ) -> None:
-        self._worker = worker
+    def __init__(self, definition: Definition, executor: Executor, watch: Watch) -> None:
+        self._worker = worker = executor.worker
         self._watch = watch
-        self.pipeline = Pipeline(definition, worker, settler, watch)
+        self.pipeline = Pipeline(definition, executor, watch)
         self._gate = Keeper(worker, lambda: self.definition, self.pipeline.wake)
         self._lookups = Chore("lookup", self._look_up_a_batch)
         self._tenants_lookups = Rounds(

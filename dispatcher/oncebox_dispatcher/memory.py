@@ -12,7 +12,7 @@ import msgspec
 from oncebox._jsontext import encode
 from oncebox_core.operations.rewinding import LastWord, Recollection, may_change_key
 from oncebox_core.store.effects.moves import Started
-from oncebox_core.store.rewinds.lost_claims import Claimed
+from oncebox_core.store.rewinds.lost_claims import RememberedClaim
 from oncebox_core.store.rewinds.witnesses import LIVE_SECONDS, Beaten, LastCommits
 from oncebox_dispatcher.attempt import Attempt
 from oncebox_dispatcher.last_commits import CommitFile
@@ -25,11 +25,11 @@ class _Claims:
     """The newest claims, each with its number of calls and the heartbeat that it followed."""
 
     def __init__(self) -> None:
-        self.kept: deque[tuple[int, int, Claimed]] = deque()
+        self.kept: deque[tuple[int, int, RememberedClaim]] = deque()
         self.dropped_upto = -1
         self._calls = 0
 
-    def add(self, beat: int, calls: int, claim: Claimed) -> None:
+    def add(self, beat: int, calls: int, claim: RememberedClaim) -> None:
         self.kept.append((beat, calls, claim))
         self._calls += calls
         while self._calls > MOST_CALLS:
@@ -87,7 +87,9 @@ class Memory:
         if first.kind.can_happen_twice:
             by_id = {each.id: each for each in started}
             calls = [_remembered(each, by_id[each.job.id]) for each in attempts]
-            claim = Claimed(first.job.kind, first.job.id, first.number, msgspec.Raw(encode(calls)))
+            claim = RememberedClaim(
+                first.job.kind, first.job.id, first.number, msgspec.Raw(encode(calls))
+            )
             is_safe = first.kind.replays_alike and not any(
                 may_change_key(each.job, each.kind) for each in attempts
             )
@@ -114,7 +116,7 @@ class Memory:
 
 
 def _remembered(attempt: Attempt, started: Started) -> tuple[object, ...]:
-    """One call, as `Claimed` describes it."""
+    """One call, as `RememberedClaim` describes it."""
     job = attempt.job
     call = job.key, job.tenant, job.generation, started.catalog_version, started.account
     return (*call, job.event_key, job.payload_digest) if may_change_key(job, attempt.kind) else call

@@ -1,8 +1,8 @@
 {{- $own := include "oncebox.over" (list . .Values.setup) | fromJson }}
 {{- $pod := dict "root" . "component" "setup" "own" $own "withCatalog" (not (empty .Values.catalog)) }}
-{{- $steps := list (list "migrate") }}
+{{- $steps := list (list "migrate" "--drain") }}
 {{- if .Values.catalog }}
-  {{- $steps = list (list "check" "/etc/oncebox/oncebox.yaml") (list "migrate") (compact (list "apply" "/etc/oncebox/oncebox.yaml" ($own.replace | default false | ternary "--replace" ""))) }}
+  {{- $steps = list (list "check" "/etc/oncebox/oncebox.yaml") (list "migrate" "--drain") (compact (list "apply" "/etc/oncebox/oncebox.yaml" ($own.replace | default false | ternary "--replace" ""))) }}
 {{- end }}
 apiVersion: batch/v1
 kind: Job

@@ -260,7 +260,7 @@ class BaseOutbox(ABC):
             return decision
 
         def judge(kind: str, payload: dict[str, Any], earlier: list[PlannedCall]) -> PlanVerdict:
-            outbox = self._for_functions()
+            outbox = self._for_a_call()
             return outbox._judge_planned(kind, payload, earlier, {"bound": claims.get("bound")})  # noqa: SLF001
 
         return Plan(offered, event, decide, judge, self._run_async)
@@ -307,7 +307,7 @@ class BaseOutbox(ABC):
             soon = time.time() + (DEFAULT_TOOL_WAIT_SECONDS if wait is None else wait)
             is_for_later = call.run_at is not None and call.run_at.timestamp() > soon
             intent = Intent(kind.name, call.payload, event, claims, call.run_at, tenant)
-            return (self._for_functions() if call.function else self).commit_and_wait(
+            return self._for_a_call().commit_and_wait(
                 intent if kind.per_tenant else without_tenant(intent),
                 0 if is_for_later else wait,
                 each_call=kind.each_call,
@@ -315,8 +315,8 @@ class BaseOutbox(ABC):
 
         return Tools(kinds, event, commit, self._run_async)
 
-    def _for_functions(self) -> "BaseOutbox":
-        """The outbox on which a decorated function can record, wherever its framework runs it."""
+    def _for_a_call(self) -> "BaseOutbox":
+        """The outbox on which a tool's call can record, wherever its framework runs it."""
         return self
 
     def _event(self, key: Key, run: Mapping[str, Any] | None) -> str:

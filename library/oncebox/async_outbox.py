@@ -1,26 +1,29 @@
 """The outbox for asyncio: `Outbox`'s own code, run through SQLAlchemy's greenlet bridge."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+import os
+import threading
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping
+from contextvars import ContextVar
 from datetime import datetime
-from functools import cached_property
-from typing import Any
+from functools import cache, cached_property
+from typing import Any, TypeVar
 
-from sqlalchemy.exc import MissingGreenlet
+from sqlalchemy import Engine
 from sqlalchemy.ext.asyncio import AsyncEngine
 
 from oncebox._base import DEFAULT_DECISION, EffectRef
 from oncebox._blocks import opening
 from oncebox._entries import IntentLike
 from oncebox._postgres.bridge import await_from_bridge, run_bridged
-from oncebox._postgres.database import connect_async, find_url, url_of
+from oncebox._postgres.database import connect_async, find_url
 from oncebox._postgres.handles import AsyncHandle, adapt_async
 from oncebox._postgres.settling import ProviderReport
+from oncebox._postgres.transactions import Transaction
 from oncebox.models import (
     Amendment,
     Decision,
     Effect,
-    Intent,
     Key,
     KindInfo,
     Receipt,
@@ -29,6 +32,9 @@ from oncebox.models import (
 )
 from oncebox.outbox import Outbox
 from oncebox.tools import Plan, Tools
+
+T = TypeVar("T")
+_is_awaited = ContextVar("oncebox_is_awaited", default=False)
 
 
 class BridgedOutbox(Outbox):
@@ -39,20 +45,6 @@ class BridgedOutbox(Outbox):
     def _sleep(self, seconds: float) -> None:
         await_from_bridge(asyncio.sleep(seconds))
 
-    def commit(self, intent: Intent) -> Receipt:
-        if not self._is_bridged():
-            raise TypeError(
-                "Await `acall` on an AsyncOutbox's tools, or run the agent in its async way."
-            )
-        return super().commit(intent)
-
-    def _is_bridged(self) -> bool:
-        try:
-            self._sleep(0)
-        except MissingGreenlet:
-            return False
-        return True
-
     def tools(self, *args: Any, **kwargs: Any) -> Tools:
         self._loop = asyncio.get_running_loop()
         return super().tools(*args, **kwargs)
@@ -61,18 +53,46 @@ class BridgedOutbox(Outbox):
         self._loop = asyncio.get_running_loop()
         return super().plan(*args, **kwargs)
 
-    def _for_functions(self) -> Outbox:
+    async def _run_async(self, call: Callable[..., Any], *arguments: Any) -> Any:
         """Some frameworks run an async tool on a loop of its own, where our connections cannot go."""
-        is_at_home = self._is_bridged() and asyncio.get_running_loop() is self._loop
-        return self if is_at_home else self._blocking
+        if self._loop not in (None, asyncio.get_running_loop()):
+            return await super()._run_async(call, *arguments)
+        token = _is_awaited.set(True)
+        try:
+            return await run_bridged(call, *arguments)
+        finally:
+            _is_awaited.reset(token)
+
+    def _for_a_call(self) -> Outbox:
+        return self if self._loop is None or _is_awaited.get() else self._blocking
 
     @cached_property
     def _blocking(self) -> Outbox:
-        """A sync function cannot await, and some frameworks run it on the very loop that it would need."""
-        return Outbox(url_of(self.engine))
+        return _BlockingOutbox(self.engine)
 
-    async def _run_async(self, call: Callable[..., Any], *arguments: Any) -> Any:
-        return await run_bridged(call, *arguments)
+
+class _BlockingOutbox(Outbox):
+    """For a call that cannot await, and may be blocking the very loop that its outbox's connections need.
+
+    It has a pool like that of the user's engine, with the same way of connecting, on a loop of its own.
+    """
+
+    def __init__(self, engine: Engine) -> None:
+        super().__init__(
+            Engine(engine.pool.recreate(), engine.dialect, engine.url, hide_parameters=True)
+        )
+
+    def _run(self, work: Callable[[Transaction], T]) -> T:
+        running: Coroutine[Any, Any, T] = run_bridged(super()._run, work)
+        return asyncio.run_coroutine_threadsafe(running, _private_loop(os.getpid())).result()
+
+
+@cache
+def _private_loop(process_id: int) -> asyncio.AbstractEventLoop:
+    """A forked process lacks its parent's threads, so each has a loop of its own."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="oncebox", daemon=True).start()
+    return loop
 
 
 def _decide_async(decide: Callable[..., Decision], session: Any, *rest: Any) -> Awaitable[Decision]:

@@ -48,26 +48,30 @@ class DatabaseOutbox(BaseOutbox):
     @abstractmethod
     def transaction(self) -> AbstractContextManager[Transaction]: ...
 
-    def _run(self, work: Callable[[Transaction], T], *, may_retry: bool = True) -> T:
+    def _run(self, work: Callable[[Transaction], T]) -> T:
         """Run it in a transaction of its own. An outage is raised as `Unavailable`."""
-        stage = "connecting"
-        try:
-            with self.transaction() as tx:
-                stage = "working"
-                self.recorder.require_schema(tx)
-                result = work(tx)
-                stage = "committing"
-        except Exception as error:
-            if not is_outage(error):
-                raise
-            # A pooled connection may have been lost long ago, and the next one is then new.
-            if may_retry and stage == "working" and getattr(error, "connection_invalidated", True):
-                return self._run(work, may_retry=False)
-            what = "This may have been saved" if stage == "committing" else "Nothing was saved"
-            raise Unavailable(
-                f"{cause_of(error)} {what}. Repeat the call later, under the same key."
-            ) from error
-        return result
+        may_retry = True
+        while True:
+            stage = "connecting"
+            try:
+                with self.transaction() as tx:
+                    stage = "working"
+                    self.recorder.require_schema(tx)
+                    result = work(tx)
+                    stage = "committing"
+                return result
+            except Exception as error:
+                if not is_outage(error):
+                    raise
+                # A pooled connection may have been lost long ago, and the next one is then new.
+                is_stale = stage == "working" and getattr(error, "connection_invalidated", True)
+                if not (may_retry and is_stale):
+                    what = (
+                        "This may have been saved" if stage == "committing" else "Nothing was saved"
+                    )
+                    advice = "Repeat the call later, under the same key."
+                    raise Unavailable(f"{cause_of(error)} {what}. {advice}") from error
+                may_retry = False
 
     def kinds(self) -> list[KindInfo]:
         return self._run(self.recorder.kinds)

@@ -1,8 +1,9 @@
 """Alembic revisions for the `oncebox` schema."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from importlib.resources import files
 
 from alembic import command, op
@@ -18,17 +19,31 @@ SCHEMA = "oncebox"
 _MIGRATION_LOCK = 0x6F6E6365626F78  # "oncebox" in ASCII
 _LOCK_MILLISECONDS, _PAUSE_SECONDS, _PATIENCE_SECONDS = 150, 0.5, 300
 _LOCK_FAILURES = ("55P03", "40P01")  # These are a lock timeout and a deadlock.
+_LIVE_DISPATCHERS = """SELECT string_agg(name, ', ') FROM oncebox.dispatcher
+    WHERE seen_at > clock_timestamp() - interval '30s'"""
+_ANY_LIVE_CALL = """SELECT EXISTS (SELECT FROM oncebox.effect
+    WHERE state = 'running' AND finished_at IS NULL AND due_at > clock_timestamp())"""
+_REFUSE_CLAIMS = """
+    CREATE OR REPLACE FUNCTION oncebox.refuse_claims() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+        RAISE 'The database is being upgraded, so this dispatcher must be too. If not, run `oncebox migrate`.';
+    END $$;
+    CREATE OR REPLACE TRIGGER refuse_claims BEFORE UPDATE ON oncebox.effect FOR EACH ROW
+        WHEN (NEW.state = 'running' AND OLD.state <> 'running') EXECUTE FUNCTION oncebox.refuse_claims()"""
+_ALLOW_CLAIMS = "DROP FUNCTION IF EXISTS oncebox.refuse_claims CASCADE"
 
 
 class UnsuitableDatabase(Exception):
     """The database cannot hold an outbox, or cannot be upgraded now."""
 
 
-def upgrade(engine: Engine, target: str = "head") -> tuple[str | None, str | None]:
+def upgrade(
+    engine: Engine, target: str = "head", *, drain: bool = False
+) -> tuple[str | None, str | None]:
     """Upgrade the schema, and return its revision before and after.
 
     Concurrent runs take turns. A schema newer than this release is left alone. One that is in use
     gets a transaction for each revision, so that nothing stays locked for more than a moment.
+    With `drain`, older dispatchers are made to stop claiming. Without it, a live one is an error.
     """
     # Whoever waited for the lock must see what its holder committed.
     engine = engine.execution_options(isolation_level="READ COMMITTED")
@@ -37,31 +52,59 @@ def upgrade(engine: Engine, target: str = "head") -> tuple[str | None, str | Non
             command.upgrade(_config(connection), target)
             return None, _revision(connection)
     scripts = ScriptDirectory.from_config(_config(None))
-    if before in {script.revision for script in scripts.walk_revisions()}:
-        for script in reversed(list(scripts.iterate_revisions(target, before))):
-            if name := getattr(script.module, "prebuilt", None):
-                build_indexes(engine, _script(name))
-            _apply_impatiently(engine, script.revision, script.down_revision)
+    is_known = before in {script.revision for script in scripts.walk_revisions()}
+    if pending := list(scripts.iterate_revisions(target, before)) if is_known else []:
+        with _no_claims(engine, drain=drain):
+            for script in reversed(pending):
+                if name := getattr(script.module, "prebuilt", None):
+                    build_indexes(engine, _script(name))
+                _impatiently(engine, partial(_apply, script.revision, script.down_revision))
     with _turn(engine) as connection:
+        connection.exec_driver_sql(_ALLOW_CLAIMS)  # An earlier run may have been killed.
         return before, _revision(connection)
 
 
-def _apply_impatiently(engine: Engine, revision: str, previous: object) -> None:
+def _apply(revision: str, previous: object, connection: Connection) -> None:
+    if _revision(connection) == previous:
+        command.upgrade(_config(connection), revision)
+
+
+@contextmanager
+def _no_claims(engine: Engine, *, drain: bool) -> Iterator[None]:
+    """An older dispatcher could not store a call's outcome in the new schema, so none may be under way."""
+    with _turn(engine) as connection:
+        if not drain and (names := connection.exec_driver_sql(_LIVE_DISPATCHERS).scalar()):
+            raise UnsuitableDatabase(
+                f"Dispatchers of an older release are running: {names}. Stop them and migrate again, "
+                "or add --drain to make them stop sending. One that was killed counts for 30 seconds."
+            )
+    _impatiently(engine, lambda connection: connection.exec_driver_sql(_REFUSE_CLAIMS))
+    try:
+        while True:
+            with _turn(engine) as connection:
+                if not connection.exec_driver_sql(_ANY_LIVE_CALL).scalar():
+                    break
+            time.sleep(_PAUSE_SECONDS)
+        yield
+    finally:
+        _impatiently(engine, lambda connection: connection.exec_driver_sql(_ALLOW_CLAIMS))
+
+
+def _impatiently(engine: Engine, change: Callable[[Connection], object]) -> None:
     """While it waits for a lock, everyone else waits behind it. So it gives up soon, and tries again."""
     deadline = time.monotonic() + _PATIENCE_SECONDS
     while True:
         try:
             with _turn(engine) as connection:
-                if _revision(connection) == previous:
-                    connection.exec_driver_sql(f"SET LOCAL lock_timeout = {_LOCK_MILLISECONDS}")
-                    command.upgrade(_config(connection), revision)
+                connection.exec_driver_sql(f"SET LOCAL lock_timeout = {_LOCK_MILLISECONDS}")
+                change(connection)
             return
         except DBAPIError as error:
             if getattr(error.orig, "sqlstate", None) not in _LOCK_FAILURES:
                 raise
         if time.monotonic() > deadline:
             raise UnsuitableDatabase(
-                f"Revision {revision} could not get its locks, since some transaction that has used "
+                "The migration could not get its locks, since some transaction that has used "
                 "the outbox is still open. End it, which `oncebox doctor` helps with, and migrate again."
             )
         time.sleep(_PAUSE_SECONDS)

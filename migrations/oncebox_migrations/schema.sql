@@ -251,7 +251,7 @@ CREATE TABLE oncebox.effect (
     -- What expires_after counts from.
     waiting_since      timestamptz NOT NULL,
     -- A reversal waits until the one before it has ended.
-    waits_for          bigint,
+    previous_reversal  bigint,
     reversed_by        bigint,
     -- The start of the first attempt whose outcome is still unknown.
     doubt_since        timestamptz,
@@ -293,8 +293,8 @@ CREATE TABLE oncebox.effect (
     result             jsonb,
     -- The size of the payload and the run as text, by which batches are bounded.
     bytes              integer,
-    -- While it is waiting, a token for what holds it. Those with one token are woken together.
-    held_by            text,
+    -- While it is waiting, this names what holds it. Effects with the same key are woken together.
+    hold_key           text,
     -- A call that outlived its timeout may be running until then. Its dispatcher renews this.
     alive_until        timestamptz,
     -- For a notification or a reversal, the masks that stand in its payload for secrets.
@@ -318,6 +318,9 @@ CREATE TABLE oncebox.effect (
     credentials        text,
     -- For a notification whose payload could not be made yet: the effect and template that it is from.
     unmade             jsonb,
+    -- The sort of thing that hold_key names. `HoldType` in oncebox_core/effects/holds.py lists them.
+    hold_type          text,
+    is_reversal        boolean NOT NULL DEFAULT false,
     CONSTRAINT state_is_consistent CHECK (oncebox.is_consistent(
         state, reason, lease_id, finished_at, doubt_since, correctable, reached))
 ) WITH (
@@ -343,7 +346,7 @@ CREATE INDEX effect_exceptions ON oncebox.effect (state, id)
     WHERE state IN ('awaiting_approval', 'in_doubt', 'failed', 'rejected', 'cancelled');
 CREATE INDEX effect_possible_duplicates ON oncebox.effect (id) WHERE possible_duplicate;
 CREATE INDEX effect_failures ON oncebox.effect (finished_at) WHERE state = 'failed';
-CREATE INDEX effect_holds ON oncebox.effect (held_by, due_at) WHERE state = 'waiting';
+CREATE INDEX effect_holds ON oncebox.effect (hold_key, due_at) WHERE state = 'waiting';
 CREATE INDEX effect_unsent ON oncebox.effect (kind, waiting_since)
     WHERE state IN ('waiting', 'awaiting_approval', 'ready')
       AND doubt_since IS NULL AND progress IS NULL;
@@ -360,7 +363,7 @@ CREATE TABLE oncebox.fact_turn (
 );
 
 -- An effect has reached this state, and what that sets off is not all done. Dispatchers finish it.
-CREATE TABLE oncebox.loose_end (
+CREATE TABLE oncebox.pending_follow_up (
     id        bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
     effect_id bigint NOT NULL,
     kind      text NOT NULL,
@@ -369,7 +372,7 @@ CREATE TABLE oncebox.loose_end (
     attempt   integer,
     due_at    timestamptz NOT NULL DEFAULT now()
 );
-CREATE INDEX loose_end_by_time ON oncebox.loose_end (due_at, id);
+CREATE INDEX pending_follow_up_by_time ON oncebox.pending_follow_up (due_at, id);
 
 CREATE TABLE oncebox.history (
     id        bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
@@ -411,10 +414,10 @@ CREATE TABLE oncebox.dispatcher (
     -- For each kind, the ${...} references that the dispatcher cannot read.
     lacks   jsonb NOT NULL DEFAULT '{}',
     version text,
-    -- How much of the catalog's language it reads. See catalog/levels.py.
-    catalog_level integer NOT NULL DEFAULT 1,
     -- The kinds whose slots are all taken by calls that outlived their timeout.
-    hung    text[] NOT NULL DEFAULT '{}'
+    hung    text[] NOT NULL DEFAULT '{}',
+    -- With Redis, the Dramatiq queue that it takes messages from.
+    queue   text
 );
 
 CREATE FUNCTION oncebox.digest(value jsonb) RETURNS bytea LANGUAGE sql STABLE
@@ -746,8 +749,6 @@ CREATE TABLE oncebox.run_tally (
 -- ================================================================================================
 
 -- A token is 256 random bits, so a plain SHA-256 digest cannot be reversed by guessing.
--- With `tenants`, the digest of a token or of a session starts with `limited:`. So 0.1.0, which
--- would ignore the limit, does not find it.
 CREATE TABLE oncebox.token (
     digest     text PRIMARY KEY,
     name       text NOT NULL,
@@ -759,7 +760,7 @@ CREATE TABLE oncebox.token (
     created_by text NOT NULL,
     expires_at timestamptz,
     revoked_at timestamptz,
-    tenants    text[] CHECK ((tenants IS NOT NULL) = starts_with(digest, 'limited:'))
+    tenants    text[]
 );
 CREATE UNIQUE INDEX token_name_in_use ON oncebox.token (name) WHERE revoked_at IS NULL;
 
@@ -820,21 +821,6 @@ BEGIN
              oncebox.settle, oncebox.try_settle, oncebox.keep_oauth_tokens, oncebox.is_granted_by_name
          TO %1$s', grantee);
 END $$;
-
--- The `grant` and `revoke` of 0.1.0 write to this, and must work while it runs on this schema.
-CREATE VIEW oncebox.kind_grant AS
-SELECT to_regrole(quote_ident(role)) AS role, kind FROM oncebox.role_grant WHERE tenant IS NULL;
-
-CREATE FUNCTION oncebox.grant_by_name() RETURNS trigger LANGUAGE plpgsql AS $$
-BEGIN
-    INSERT INTO oncebox.role_grant VALUES (pg_get_userbyid(NEW.role), NEW.kind)
-    ON CONFLICT DO NOTHING;
-    -- That release grants only the functions that it knows, and the view needs one that it does not.
-    PERFORM oncebox.admit(NEW.role);
-    RETURN NEW;
-END $$;
-CREATE TRIGGER grant_by_name INSTEAD OF INSERT ON oncebox.kind_grant
-    FOR EACH ROW EXECUTE FUNCTION oncebox.grant_by_name();
 
 -- Inside SECURITY DEFINER, current_user is the owner. This is the role that made the call.
 CREATE FUNCTION oncebox.caller() RETURNS name LANGUAGE sql STABLE
@@ -1145,7 +1131,7 @@ SELECT e.id,
                      ORDER BY p.kind LIMIT 1)
            WHEN e.state = 'proposed' AND i.run_at > clock_timestamp()
                THEN to_char(i.run_at AT TIME ZONE 'UTC', '"Scheduled for "YYYY-MM-DD HH24:MI:SS" UTC."')
-           WHEN e.state = 'waiting' AND e.held_by = 'subject' THEN coalesce(
+           WHEN e.state = 'waiting' AND e.hold_type = 'subject' THEN coalesce(
                'Waiting for effect ' || nullif(coalesce(
                    (SELECT id FROM oncebox.effect
                     WHERE subject = e.subject AND has_turn AND finished_at IS NULL),
@@ -1212,7 +1198,8 @@ JOIN oncebox.kind k ON k.name = e.kind;
 
 CREATE VIEW oncebox.effects WITH (security_barrier) AS
 SELECT * FROM oncebox.effect_detail
-WHERE (SELECT has_table_privilege('oncebox.effect'::regclass, 'SELECT'))
+WHERE (SELECT has_table_privilege('oncebox.effect'::regclass, 'SELECT')
+              AND (current_setting('oncebox.tenants', true) <> '') IS NOT TRUE)
    OR kind = ANY (ARRAY(SELECT name FROM oncebox.kind WHERE oncebox.tenants_for(name) IS NULL))
    OR (kind, tenant) IN (SELECT name, unnest(oncebox.tenants_for(name)) FROM oncebox.kind);
 
@@ -1237,82 +1224,152 @@ JOIN oncebox.kind_version v ON (v.kind, v.version) = (k.name, k.version)
 WHERE NOT k.removed AND oncebox.may_use(k.name);
 
 -- ================================================================================================
--- What a transaction sees once it is confined to some tenants
+-- The state machine
 -- ================================================================================================
 
--- `store/access/confinement.py` turns every query of such a transaction to these views.
-CREATE FUNCTION oncebox.is_own(tenant text) RETURNS boolean LANGUAGE sql STABLE
-RETURN tenant <> '' AND tenant = ANY (current_setting('oncebox.tenants')::text[]);
+-- Every legal change of state. `event` is what the history calls it. Two statements write a state:
+-- `move` below, and the one for batches in oncebox_core/effects/moves.py. Both are held to this table.
+CREATE VIEW oncebox.transition (event, sources, targets, cause) AS VALUES
+    -- An agent makes these moves.
+    ('recorded', '{new}'::text[], '{proposed}'::text[], 'An agent recorded it.'),
+    ('replaced', '{rejected}', '{proposed}', 'The agent corrected a rejected payload.'),
+    ('replaced', '{failed}', '{proposed}', 'The agent corrected what the provider refused.'),
+    ('rescheduled', '{proposed,waiting,awaiting_approval,ready}', '{proposed}', 'The agent gave it a new time.'),
+    ('called_off', '{proposed,waiting,awaiting_approval,ready}', '{cancelled}', 'The agent cancelled it.'),
 
-CREATE VIEW oncebox.own_intent AS SELECT * FROM oncebox.intent
-WHERE oncebox.is_own(tenant) WITH CHECK OPTION;
+    -- The gate makes these moves.
+    ('held', '{proposed,waiting,ready}', '{waiting}', 'Something that it needs is missing.'),
+    ('held', '{ready}', '{ready}', 'It may have been sent, so it is held past the gate.'),
+    ('rejected', '{proposed,waiting,ready}', '{rejected}', 'Its schema, a check or a rule stopped it.'),
+    ('sent_back', '{proposed,waiting}', '{awaiting_approval,failed}', 'A person''s correction did not pass.'),
+    ('sent_to_review', '{proposed,waiting}', '{awaiting_approval}', 'A rule or a budget needs a person.'),
+    ('allowed', '{proposed,waiting}', '{ready}', 'It passed the gate.'),
+    ('unmasked', '{proposed,waiting,ready}', '{proposed}', 'A value in it turned out to be no secret.'),
+    ('mended', '{proposed,waiting,ready}', '{proposed}', 'The template of its payload works now.'),
+    ('regated', '{ready}', '{proposed}', 'Its kind or connection changed, or its facts grew old.'),
+    ('expired', '{proposed,waiting,awaiting_approval,ready}', '{cancelled}', 'It was not sent within expires_after.'),
 
-CREATE VIEW oncebox.own_effect AS SELECT * FROM oncebox.effect
-WHERE oncebox.is_own(tenant) WITH CHECK OPTION;
+    -- Attempts make these moves. Any attempt ends in done if an earlier one is confirmed meanwhile.
+    ('claimed', '{proposed,waiting,ready}', '{running}', 'A dispatcher took a lease on it.'),
+    ('window_closed', '{ready}', '{in_doubt}', 'The provider may have forgotten its key.'),
+    ('account_changed', '{ready}', '{in_doubt}', 'Its connection now names another account.'),
+    ('confirmed', '{running}', '{done}', 'The provider confirmed the call.'),
+    ('accepted', '{running}', '{done,accepted}', 'The provider will answer later.'),
+    ('not_sent', '{running}', '{ready,done,failed,in_doubt}', 'The call did nothing.'),
+    ('refused', '{running}', '{done,failed,in_doubt}', 'The provider said no.'),
+    ('unknown', '{running}', '{ready,done,in_doubt}', 'The call may have acted.'),
+    ('lease_lost', '{running}', '{ready,done,failed,in_doubt}', 'Its dispatcher fell silent.'),
+    ('late_confirmed', '{proposed,waiting,awaiting_approval,ready,failed,rejected,cancelled,in_doubt,accepted}', '{done}',
+     'An old attempt was confirmed.'),
+    ('late_accepted', '{proposed,waiting,awaiting_approval,ready,in_doubt}', '{accepted}',
+     'An old attempt was accepted.'),
+    ('overdue', '{accepted}', '{in_doubt}', 'No report came by its deadline.'),
+    ('rewound', '{proposed,waiting,ready}', '{ready}', 'It may have been sent in a gap, and has a key.'),
+    ('rewound', '{proposed,waiting,awaiting_approval,ready,failed,rejected,cancelled}', '{in_doubt}',
+     'It may have been sent in a gap.'),
 
-CREATE VIEW oncebox.own_decision AS SELECT * FROM oncebox.decision
-WHERE oncebox.is_own(tenant) WITH CHECK OPTION;
+    -- A provider's report or a lookup makes these moves.
+    ('reported', '{proposed,waiting,awaiting_approval,ready,failed,rejected,cancelled,in_doubt,accepted}', '{done}',
+     'It says that it happened.'),
+    ('reported', '{ready,done,in_doubt,accepted}', '{failed}', 'It failed, or was returned.'),
+    ('looked_up', '{in_doubt}', '{in_doubt}', 'The answer proved nothing.'),
+    ('looked_up', '{accepted}', '{accepted}', 'It has not ended yet.'),
+    ('found', '{in_doubt,accepted}', '{done}', 'The provider has it.'),
+    ('found_failed', '{in_doubt,accepted}', '{failed}', 'The provider shows it as failed.'),
+    ('found_absent', '{in_doubt}', '{proposed,failed,cancelled}', 'The provider lacks it.'),
 
-CREATE VIEW oncebox.own_run_note AS SELECT * FROM oncebox.run_note
-WHERE oncebox.is_own(tenant) WITH CHECK OPTION;
+    -- A person makes these moves.
+    ('approved', '{awaiting_approval}', '{proposed,awaiting_approval}', 'An approver said yes.'),
+    ('approved', '{proposed}', '{proposed}', 'Another said yes before a correction was judged.'),
+    ('voided', '{proposed,waiting,awaiting_approval,ready}', '{proposed}',
+     'An approval by a stolen token was taken back.'),
+    ('declined', '{awaiting_approval}', '{rejected}', 'An approver said no.'),
+    ('cancelled', '{proposed,waiting,awaiting_approval,ready}', '{cancelled}',
+     'It was cancelled, or its event was undone.'),
+    ('cancelled', '{ready}', '{in_doubt}', 'It was cancelled, but may have been sent.'),
+    ('retried', '{failed}', '{proposed}', 'An operator retried it.'),
+    ('resolved', '{in_doubt}', '{proposed,done,failed,cancelled}', 'An operator settled it.');
 
-CREATE VIEW oncebox.own_breaker AS SELECT * FROM oncebox.breaker
-WHERE oncebox.is_own(tenant) WITH CHECK OPTION;
+CREATE FUNCTION oncebox.require_transition(source text, event text, target text) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    IF NOT EXISTS (SELECT FROM oncebox.transition t
+                   WHERE t.event = $2 AND source = ANY (t.sources) AND target = ANY (t.targets)) THEN
+        RAISE EXCEPTION 'No effect goes from % to % by the event %. This is a fault in Oncebox. Please report it.',
+            source, target, event;
+    END IF;
+    RETURN true;
+END $$;
 
-CREATE VIEW oncebox.own_undo_request AS SELECT * FROM oncebox.undo_request
-WHERE oncebox.is_own(tenant) WITH CHECK OPTION;
+CREATE FUNCTION oncebox.has_ended(state text) RETURNS boolean LANGUAGE sql IMMUTABLE
+RETURN state IN ('done', 'failed', 'rejected', 'cancelled');
 
-CREATE VIEW oncebox.own_tenant_pause AS SELECT * FROM oncebox.tenant_pause
-WHERE oncebox.is_own(tenant) WITH CHECK OPTION;
+-- An effect that ends in one of these did not happen, and gives back its share of any budget.
+CREATE FUNCTION oncebox.did_not_happen(state text) RETURNS boolean LANGUAGE sql IMMUTABLE
+RETURN state IN ('failed', 'rejected', 'cancelled');
 
-CREATE VIEW oncebox.own_kind_history AS SELECT * FROM oncebox.kind_history
-WHERE oncebox.is_own(tenant) WITH CHECK OPTION;
+-- Whether a move sets anything off: a notification, another effect that waits for this one, or an undo.
+-- It returns a table, since the planner can then inline it in the statement for batches.
+CREATE FUNCTION oncebox.follow_up_rule(e oncebox.effect, from_state text) RETURNS TABLE (is_needed boolean)
+LANGUAGE sql STABLE AS $$
+    SELECT e.state NOT IN (from_state, 'running') AND (
+        (SELECT e.state = ANY (followed_on) FROM oncebox.kind WHERE name = e.kind)
+        OR e.follows_key IS NOT NULL AND e.finished_at IS NOT NULL
+        OR e.line IS NOT NULL AND e.state NOT IN ('proposed', 'ready') AND (
+            SELECT true FROM oncebox.effect WHERE line = e.line AND id > e.id AND finished_at IS NULL LIMIT 1)
+        OR (e.gated_at IS NOT NULL OR from_state = 'waiting') AND e.state NOT IN ('proposed', 'waiting', 'ready')
+           AND (SELECT true FROM oncebox.effect WHERE state = 'waiting' AND hold_key = e.id::text LIMIT 1)
+        OR (from_state IN ('running', 'accepted', 'in_doubt') OR e.state = 'done')
+           AND (SELECT EXISTS (SELECT FROM oncebox.undo_request))
+           AND (SELECT true FROM oncebox.intent JOIN oncebox.undo_request USING (event_key, tenant)
+                WHERE id = e.id))
+$$;
 
-CREATE VIEW oncebox.own_report AS SELECT * FROM oncebox.report
-WHERE oncebox.is_own(tenant) WITH CHECK OPTION;
+-- Moves one effect, whose row the caller has locked. `e` is that row with the changes made to it.
+-- Dispatchers do whatever the move sets off.
+CREATE FUNCTION oncebox.move(
+    e oncebox.effect, event text, actor text, said text,
+    detail jsonb DEFAULT NULL, payload jsonb DEFAULT NULL, run_id text DEFAULT NULL
+) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    from_state constant text := (SELECT own.state FROM oncebox.effect own WHERE own.id = e.id);
+BEGIN
+    PERFORM oncebox.require_transition(from_state, event, e.state);
+    e.finished_at := CASE WHEN oncebox.has_ended(e.state) THEN clock_timestamp() END;
+    UPDATE oncebox.effect own
+    SET (state, state_since, finished_at, reason, due_at, waiting_since, gated_at, doubt_since, revision,
+         generation, tries, retried_for, reached, correctable, correction, approvals, verdict, facts, results,
+         subject, has_turn, line, masks, twins, doubt_cause, bytes, provider_key, reference, reply, result)
+      = (e.state, clock_timestamp(), e.finished_at, e.reason, e.due_at, e.waiting_since, e.gated_at,
+         e.doubt_since, e.revision, e.generation, e.tries, e.retried_for, e.reached, e.correctable, e.correction,
+         e.approvals, e.verdict, e.facts, e.results, e.subject, e.has_turn, e.line, e.masks, e.twins,
+         e.doubt_cause, e.bytes, e.provider_key, e.reference, e.reply, e.result)
+    WHERE own.id = e.id;
+    INSERT INTO oncebox.history
+        (effect_id, revision, attempt, event, state, actor, reason, detail, payload_digest, run_id, run_tenant)
+    VALUES (e.id, e.revision, e.attempt, event, e.state, actor, said, detail,
+            CASE WHEN payload IS NOT NULL THEN oncebox.digest(payload) END, run_id,
+            CASE WHEN run_id IS NULL THEN '' ELSE e.tenant END);
+    -- One that is back at the gate takes its share afresh there.
+    UPDATE oncebox.spending s
+    SET amount = (s.amount + s.returned) * (NOT is_returned)::integer,
+        returned = (s.amount + s.returned) * is_returned::integer
+    FROM (SELECT oncebox.did_not_happen(e.state) OR e.state = 'proposed') share (is_returned)
+    WHERE s.effect_id = e.id;
+    INSERT INTO oncebox.pending_follow_up (effect_id, kind, state, attempt, task)
+    SELECT e.id, e.kind, e.state, e.attempt, task
+    FROM oncebox.follow_up_rule(e, from_state), unnest(ARRAY['wake', 'notify', 'undo']) task WHERE is_needed;
+END $$;
 
-CREATE VIEW oncebox.own_lost_claim AS SELECT * FROM oncebox.lost_claim
-WHERE oncebox.is_own(tenant) WITH CHECK OPTION;
-
-CREATE VIEW oncebox.own_lost_event AS SELECT * FROM oncebox.lost_event
-WHERE oncebox.is_own(tenant) WITH CHECK OPTION;
-
-CREATE VIEW oncebox.own_stopped_call AS SELECT * FROM oncebox.stopped_call
-WHERE oncebox.is_own(tenant) WITH CHECK OPTION;
-
-CREATE VIEW oncebox.own_term AS SELECT * FROM oncebox.term
-WHERE EXISTS (SELECT FROM oncebox.own_effect WHERE id = effect_id) WITH CHECK OPTION;
-
-CREATE VIEW oncebox.own_history AS SELECT * FROM oncebox.history
-WHERE EXISTS (SELECT FROM oncebox.own_effect WHERE id = effect_id) WITH CHECK OPTION;
-
-CREATE VIEW oncebox.own_spending AS SELECT * FROM oncebox.spending
-WHERE EXISTS (SELECT FROM oncebox.own_effect WHERE id = effect_id) WITH CHECK OPTION;
-
-CREATE VIEW oncebox.own_likeness AS SELECT * FROM oncebox.likeness
-WHERE EXISTS (SELECT FROM oncebox.own_effect WHERE id = effect_id) WITH CHECK OPTION;
-
-CREATE VIEW oncebox.own_loose_end AS SELECT * FROM oncebox.loose_end
-WHERE EXISTS (SELECT FROM oncebox.own_effect WHERE id = effect_id) WITH CHECK OPTION;
-
-CREATE VIEW oncebox.own_effect_detail AS SELECT * FROM oncebox.effect_detail WHERE oncebox.is_own(tenant);
-
--- OFFSET 0 makes it read-only, since a kind is not any one tenant's to change. Who paused it, and why,
--- may concern other tenants.
-CREATE VIEW oncebox.own_kind AS
-SELECT name, version, one_per, may_differ, followed_on, has_subject, limits, breaker, removed,
-       CASE WHEN paused_by IS NOT NULL THEN 'an operator' END AS paused_by, NULL::text AS pause_reason,
-       several, may_correct, per_tenant, most_effects, each_call, has_dependants, ordered_by, is_follow_up
-FROM oncebox.kind WHERE per_tenant OFFSET 0;
-
--- The hours together stand in for the tally's rows of all time.
-CREATE VIEW oncebox.own_tally AS
+-- The counts of the tenants in the setting oncebox.tenants, in the shape of `tally`. The hours together
+-- stand in for its rows of all time.
+CREATE VIEW oncebox.scoped_tally AS
 SELECT spans.span, CASE spans.span WHEN 0 THEN 'epoch' ELSE t.at END AS at,
        split_part(each.key, ' ', 1) AS measure, substr(each.key, strpos(each.key, ' ') + 1) AS label,
        each.value::numeric AS value
 FROM (VALUES (60, 60), (3600, 3600), (0, 3600)) spans (span, stored)
 JOIN oncebox.tenant_tally t ON t.span = spans.stored, jsonb_each(t.counts) each
-WHERE oncebox.is_own(t.tenant);
+WHERE t.tenant = ANY (current_setting('oncebox.tenants')::text[]);
 
 
 -- ================================================================================================
@@ -2500,6 +2557,7 @@ LANGUAGE plpgsql AS $$
 #variable_conflict use_variable
 DECLARE
     old oncebox.effect;
+    new oncebox.effect;
     first oncebox.intent;
     kept_run jsonb;
     run_at timestamptz := c.run_at;
@@ -2520,20 +2578,18 @@ BEGIN
     THEN
         run_at := first.run_at;
     END IF;
-    UPDATE oncebox.effect e
-    SET state = 'proposed', revision = e.revision + 1, correctable = false, correction = NULL,
-        approvals = NULL, subject = NULL, has_turn = false, masks = NULL, twins = NULL, doubt_cause = NULL,
-        bytes = octet_length(concat(c.payload, kept_run)),
-        line = oncebox.line_of(c.k, c.tenant, c.event_key, c.payload, kept_run),
-        waiting_since = greatest(run_at, clock_timestamp()), due_at = greatest(run_at, clock_timestamp()),
-        reason = NULL, finished_at = NULL, state_since = clock_timestamp()
-    WHERE e.id = first.id;
+    new := jsonb_populate_record(old, '{"state": "proposed", "reason": null, "correctable": false, "correction": null,
+        "approvals": null, "subject": null, "has_turn": false, "masks": null, "twins": null, "doubt_cause": null}');
+    new.revision := old.revision + 1;
+    new.bytes := octet_length(concat(c.payload, kept_run));
+    new.line := oncebox.line_of(c.k, c.tenant, c.event_key, c.payload, kept_run);
+    new.due_at := greatest(run_at, clock_timestamp());
+    new.waiting_since := new.due_at;
     IF old.state = 'failed' THEN
         -- The generation rises, since the provider would replay its refusal under the old key.
-        UPDATE oncebox.effect e
-        SET generation = e.generation + 1, provider_key = NULL, reached = false, reply = NULL,
-            tries = 0, retried_for = 0, facts = NULL, results = NULL, verdict = NULL, gated_at = NULL
-        WHERE e.id = first.id;
+        new.generation := old.generation + 1;
+        new := jsonb_populate_record(new, '{"provider_key": null, "reached": false, "reply": null, "tries": 0,
+            "retried_for": 0, "facts": null, "results": null, "verdict": null, "gated_at": null}');
     END IF;
     IF oncebox.keeps_answers(c) THEN
         PERFORM oncebox.note_answer(first, first.payload, first.run);
@@ -2542,15 +2598,11 @@ BEGIN
     SET payload = c.payload, names = c.names, run = kept_run, run_at = run_at, recorded_by = c.actor,
         replacements = i.replacements + 1
     WHERE i.id = first.id;
-    INSERT INTO oncebox.history (effect_id, revision, attempt, event, state, actor, run_id, run_tenant,
-                                 detail, payload_digest)
-    VALUES (first.id, old.revision + 1, old.attempt, 'replaced', 'proposed', c.actor, c.run ->> 'id', old.tenant,
-            jsonb_build_object(
-                'previous_payload', first.payload, 'previous_run', first.run, 'run', oncebox.lasting(c.run),
-                'changed', (SELECT jsonb_object_agg(field, c.payload -> field) FROM unnest(changed) field),
-                'refusal', old.reason, 'reply', old.reply,
-                'transaction', pg_current_xact_id()::text),
-            oncebox.digest(c.payload));
+    PERFORM oncebox.move(new, 'replaced', c.actor, NULL, jsonb_build_object(
+        'previous_payload', first.payload, 'previous_run', first.run, 'run', oncebox.lasting(c.run),
+        'changed', (SELECT jsonb_object_agg(field, c.payload -> field) FROM unnest(changed) field),
+        'refusal', old.reason, 'reply', old.reply, 'transaction', pg_current_xact_id()::text),
+        c.payload, c.run ->> 'id');
     RETURN changed;
 END $$;
 
@@ -3338,39 +3390,27 @@ CREATE FUNCTION oncebox.take_back(e oncebox.effect, event text, run_at timestamp
 RETURNS void LANGUAGE plpgsql AS $$
 #variable_conflict use_variable
 DECLARE
-    new_state constant text := CASE event WHEN 'rescheduled' THEN 'proposed' ELSE 'cancelled' END;
-    said constant text := CASE event
-        WHEN 'rescheduled' THEN format('Rescheduled by %s for %s UTC.', actor,
-                                       to_char(run_at AT TIME ZONE 'UTC', 'YYYY-MM-DD HH24:MI:SS'))
-        ELSE format('Cancelled by %s.', actor) END;
+    subject constant text := e.subject;
 BEGIN
-    IF event = 'rescheduled' THEN
-        UPDATE oncebox.intent i SET run_at = run_at WHERE i.id = e.id;
-        -- A verdict or an approval that is under way names the old revision, and so is dropped.
-        UPDATE oncebox.effect own
-        SET state = new_state, state_since = clock_timestamp(), reason = NULL,
-            revision = own.revision + 1, approvals = NULL, verdict = NULL, gated_at = NULL,
-            subject = NULL, has_turn = false, due_at = greatest(run_at, clock_timestamp()),
-            waiting_since = greatest(run_at, clock_timestamp())
-        WHERE own.id = e.id RETURNING own.revision INTO e.revision;
-        UPDATE oncebox.effect own SET due_at = least(own.due_at, clock_timestamp())
-        WHERE own.state = 'waiting' AND own.id = (
-            SELECT line.id FROM oncebox.effect line
-            WHERE line.subject = e.subject AND line.finished_at IS NULL
-            ORDER BY line.id LIMIT 1 FOR NO KEY UPDATE SKIP LOCKED);
-    ELSE
-        UPDATE oncebox.effect own
-        SET state = new_state, state_since = clock_timestamp(), reason = said,
-            finished_at = clock_timestamp()
-        WHERE own.id = e.id;
-        INSERT INTO oncebox.loose_end (effect_id, kind, state, attempt, task)
-        SELECT e.id, e.kind, new_state, e.attempt, task
-        FROM oncebox.kind k, unnest(ARRAY['wake', 'notify']) task
-        WHERE k.name = e.kind AND new_state = ANY (k.followed_on);
+    IF event <> 'rescheduled' THEN
+        e.state := 'cancelled';
+        e.reason := format('Cancelled by %s.', actor);
+        PERFORM oncebox.move(e, event, actor, e.reason);
+        RETURN;
     END IF;
-    DELETE FROM oncebox.spending WHERE effect_id = e.id;
-    INSERT INTO oncebox.history (effect_id, revision, attempt, event, state, actor, reason)
-    VALUES (e.id, e.revision, e.attempt, event, new_state, actor, said);
+    UPDATE oncebox.intent i SET run_at = run_at WHERE i.id = e.id;
+    e := jsonb_populate_record(e, '{"state": "proposed", "reason": null, "approvals": null, "verdict": null,
+        "gated_at": null, "subject": null, "has_turn": false}');
+    -- A verdict or an approval that is under way names the old revision, and so is dropped.
+    e.revision := e.revision + 1;
+    e.due_at := greatest(run_at, clock_timestamp());
+    e.waiting_since := e.due_at;
+    PERFORM oncebox.move(e, event, actor, format(
+        'Rescheduled by %s for %s UTC.', actor, to_char(run_at AT TIME ZONE 'UTC', 'YYYY-MM-DD HH24:MI:SS')));
+    UPDATE oncebox.effect own SET due_at = least(own.due_at, clock_timestamp())
+    WHERE own.state = 'waiting' AND own.id = (
+        SELECT line.id FROM oncebox.effect line WHERE line.subject = subject AND line.finished_at IS NULL
+        ORDER BY line.id LIMIT 1 FOR NO KEY UPDATE SKIP LOCKED);
 END $$;
 
 -- `verb` is cancel or reschedule. The receipt's outcome is changed, too_late, not_found or a refusal.
@@ -3473,37 +3513,23 @@ END $$;
 
 -- The effect's row is locked. Dispatchers do what its end sets off. `sent` is the payload of the
 -- request that is reported on, if the effect has been corrected since.
-CREATE FUNCTION oncebox.end_as_reported(e oncebox.effect, r oncebox.report, said text, sent jsonb)
+CREATE FUNCTION oncebox.end_as_reported(e oncebox.effect, r oncebox.report, said text, noted jsonb, sent jsonb)
 RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
-    UPDATE oncebox.effect own
-    SET state = r.outcome, state_since = clock_timestamp(), finished_at = clock_timestamp(),
-        reason = said, doubt_since = NULL, correctable = false, reached = true,
-        correction = coalesce(sent, own.correction), revision = own.revision + (sent IS NOT NULL)::integer,
-        reference = CASE WHEN NOT own.erased THEN coalesce(r.reference, own.reference) END,
-        -- A failure or a retry has cleared the result of the acceptance, which the history still has.
-        result = CASE r.outcome WHEN 'done' THEN coalesce(r.result, own.result, (
-            SELECT detail -> 'result' FROM oncebox.history
-            WHERE effect_id = e.id AND event IN ('accepted', 'late_accepted')
-              AND (detail ->> 'reference' = r.reference) IS NOT FALSE ORDER BY id DESC LIMIT 1)) END,
-        reply = CASE WHEN r.outcome = 'failed' AND r.result IS NOT NULL
-                     THEN jsonb_build_object('body', r.result)
-                     WHEN r.outcome = 'failed' OR own.was_accepted THEN own.reply END
-    WHERE own.id = e.id;
-    INSERT INTO oncebox.history (effect_id, revision, attempt, event, state, actor, reason, payload_digest)
-    VALUES (e.id, e.revision + (sent IS NOT NULL)::integer, e.attempt, 'reported', r.outcome, r.actor, said,
-            CASE WHEN sent IS NOT NULL THEN oncebox.digest(sent) END);
-    UPDATE oncebox.spending
-    SET amount = (amount + returned) * (r.outcome = 'done')::integer,
-        returned = (amount + returned) * (r.outcome = 'failed')::integer
-    WHERE effect_id = e.id;
-    INSERT INTO oncebox.loose_end (effect_id, kind, state, attempt, task)
-    SELECT e.id, e.kind, r.outcome, e.attempt, task
-    FROM oncebox.kind k, unnest(ARRAY['wake', 'notify', 'undo']) task
-    WHERE k.name = e.kind AND CASE task
-        WHEN 'undo' THEN EXISTS (SELECT FROM oncebox.intent i JOIN oncebox.undo_request USING (event_key, tenant)
-                                 WHERE i.id = e.id)
-        ELSE r.outcome = ANY (k.followed_on) OR task = 'wake' AND e.follows_key IS NOT NULL END;
+    e := jsonb_populate_record(e, '{"doubt_since": null, "correctable": false, "reached": true}');
+    e.state := r.outcome;
+    e.reason := said;
+    e.correction := coalesce(sent, e.correction);
+    e.revision := e.revision + (sent IS NOT NULL)::integer;
+    e.reference := CASE WHEN NOT e.erased THEN coalesce(r.reference, e.reference) END;
+    -- A failure or a retry has cleared the result of the acceptance, which the history still has.
+    e.result := CASE r.outcome WHEN 'done' THEN coalesce(r.result, e.result, (
+        SELECT detail -> 'result' FROM oncebox.history
+        WHERE effect_id = e.id AND event IN ('accepted', 'late_accepted')
+          AND (detail ->> 'reference' = r.reference) IS NOT FALSE ORDER BY id DESC LIMIT 1)) END;
+    e.reply := CASE WHEN r.outcome = 'failed' AND r.result IS NOT NULL THEN jsonb_build_object('body', r.result)
+                    WHEN r.outcome = 'failed' OR e.was_accepted THEN e.reply END;
+    PERFORM oncebox.move(e, 'reported', r.actor, said, noted, sent);
 END $$;
 
 -- What a report means for the one generation that it fits. The effect's row is locked.
@@ -3516,6 +3542,7 @@ DECLARE
     said text := format('%s reported it as %s%s.', r.actor, r.outcome, ': ' || rtrim(r.reason, '.'));
     answer oncebox.receipt := oncebox.refusal('duplicate', NULL);
     ends_it boolean := false;
+    noted jsonb;
     sent jsonb;
 BEGIN
     IF r.outcome = ANY (h.heard) AND (r.occurred_at > h.heard_at) IS NOT TRUE THEN
@@ -3536,7 +3563,7 @@ BEGIN
             WHERE id = e.id;
         END IF;
         IF meant = 'earlier' AND (is_open OR e.state IN ('running', 'done') AND e.provider_key IS NOT NULL) THEN
-            -- The tally finds possible duplicates by this sentence.
+            noted := '{"possible_duplicate": true}';
             said := said || ' It had been declared not to have happened, so this is a possible duplicate.';
             UPDATE oncebox.effect SET possible_duplicate = true WHERE id = e.id;
         ELSIF meant = 'earlier' THEN
@@ -3570,10 +3597,10 @@ BEGIN
                                        array_remove(h.heard, r.outcome) || r.outcome, greatest(h.heard_at, r.occurred_at))
     ON CONFLICT (effect_id, generation, digest) DO UPDATE SET heard = excluded.heard, heard_at = excluded.heard_at;
     IF ends_it THEN
-        PERFORM oncebox.end_as_reported(e, r, said, sent);
+        PERFORM oncebox.end_as_reported(e, r, said, noted, sent);
     ELSE
-        INSERT INTO oncebox.history (effect_id, revision, attempt, event, actor, reason)
-        VALUES (e.id, e.revision, e.attempt, 'reported', r.actor, said);
+        INSERT INTO oncebox.history (effect_id, revision, attempt, event, actor, reason, detail)
+        VALUES (e.id, e.revision, e.attempt, 'reported', r.actor, said, noted);
     END IF;
     RETURN answer;
 END $$;
@@ -3767,8 +3794,8 @@ END $$;
 -- Older releases
 -- ================================================================================================
 
--- They would answer a model by another rule, and send a doubtful call unreviewed. So the functions with
--- which they start, record and claim say what to do, and so does any attempt to send such a call.
+-- An older process must stop with a clear error. So the functions with which it starts, records and
+-- claims say what to do.
 CREATE FUNCTION oncebox.turn_away() RETURNS text LANGUAGE plpgsql AS $$
 BEGIN
     RAISE EXCEPTION 'This process is of an older release of Oncebox than the database. Upgrade it to 0.3 or later.'
@@ -3786,15 +3813,6 @@ LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS 'SELECT o
 
 CREATE FUNCTION oncebox.may_claim(of_kind text, who text, last_beat bigint, effect bigint, number integer)
 RETURNS boolean LANGUAGE sql AS 'SELECT oncebox.turn_away() IS NULL';
-
-CREATE FUNCTION oncebox.refuse_unreviewed() RETURNS trigger LANGUAGE plpgsql AS $$
-BEGIN
-    RETURN oncebox.turn_away();
-END $$;
-
-CREATE TRIGGER doubtful_call_is_reviewed AFTER UPDATE ON oncebox.effect FOR EACH ROW
-    WHEN (NEW.twins IS NOT NULL AND NEW.state IN ('ready', 'running') AND coalesce(NEW.approvals, '[]') = '[]')
-    EXECUTE FUNCTION oncebox.refuse_unreviewed();
 
 -- `oncebox grant` gives a role the functions that it needs.
 REVOKE ALL ON ALL FUNCTIONS IN SCHEMA oncebox FROM PUBLIC;

@@ -4,7 +4,7 @@ from tests.chaos import campaign, checker, faults
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("mode", [pytest.param("postgres", marks=pytest.mark.thorough), "dramatiq"])
+@pytest.mark.parametrize("mode", ["postgres", "dramatiq"])
 def test_a_short_campaign_with_every_fault_finds_nothing(tmp_path, mode):
     result = campaign.run(tmp_path, mode, 7, 1500, len(faults.BY_MODE[mode]))
     assert result.violations == []

@@ -41,7 +41,9 @@ def test_older_processes_stop_with_a_clear_error_and_nothing_is_sent_twice(
         box.callback(dispatcher.destroy)
         box.callback(caller.destroy)
         until(lambda: len(provider.effects) > 20)
-        assert box.cli("migrate").code == 0
+        refused = box.cli("migrate")
+        assert (refused.code, "older release are running" in refused.err) == (1, True)
+        assert box.cli("migrate", "--drain").code == 0
         last = box.record(key="last")
         for each in (caller, dispatcher):
             each.await_log(TURNED_AWAY)

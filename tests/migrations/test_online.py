@@ -88,3 +88,28 @@ def test_an_index_that_was_left_half_built_is_built_again(box):
     assert "(tenant, id)" in box.value(
         "SELECT pg_get_indexdef('oncebox.intent_by_tenant'::regclass)"
     )
+
+
+def test_a_live_dispatcher_is_refused_or_drained_and_its_call_ends_first(box):
+    for key in ("running", "next"):
+        box.value(RECORD, key)
+    claim = """UPDATE oncebox.effect SET state = 'running', lease_id = 1, due_at = now() + '1h'
+               WHERE id = %s"""
+    box.sql(claim, 1)
+    box.sql("INSERT INTO oncebox.dispatcher (name, kinds, seen_at) VALUES ('old', '{}', now())")
+    refused = box.cli("migrate")
+    assert (refused.code, "older release are running: old." in refused.err) == (1, True)
+    with ThreadPoolExecutor() as pool:
+        migration = pool.submit(provision.migrate, box.url, drain=True)
+        try:
+            until(
+                lambda: box.value("SELECT count(*) FROM pg_trigger WHERE tgname = 'refuse_claims'")
+            )
+            with pytest.raises(psycopg.Error, match="being upgraded"):
+                box.sql(claim, 2)
+            assert json.loads(box.value(RECORD, "meanwhile"))["outcome"] == "created"
+            assert box.value("TABLE oncebox.alembic_version") == "0006"
+        finally:
+            box.sql("UPDATE oncebox.effect SET due_at = now() WHERE id = 1")
+    assert migration.result() == ("0006", NEEDED_REVISION)
+    box.sql(claim, 2)

@@ -16,7 +16,6 @@ import psycopg
 from sqlalchemy import make_url
 
 from oncebox import Outbox
-from oncebox_core import lifecycle
 from oncebox_core.catalog.loading import load_catalog
 from oncebox_core.operations import publishing
 from oncebox_core.store.audit import history
@@ -230,13 +229,21 @@ class Box(ExitStack):
     def make_due(self):
         self.sql("UPDATE oncebox.effect SET due_at = now() WHERE state <> 'running'")
 
+    def legal_moves(self):
+        return set(
+            self.sql(
+                """SELECT nullif(source, 'new'), event, target
+                   FROM oncebox.transition, unnest(sources) source, unnest(targets) target"""
+            )
+        )
+
     def illegal_moves(self):
-        """Moves in the history that the lifecycle lacks. This also covers those made in SQL."""
+        """Moves in the history that the state machine lacks."""
         made = self.sql(
             """SELECT DISTINCT lag(state) OVER (PARTITION BY effect_id ORDER BY id), event, state
                FROM oncebox.history WHERE state IS NOT NULL"""
         )
-        return set(made) - lifecycle.LEGAL
+        return set(made) - self.legal_moves()
 
     def everything_stored(self):
         tables = self.sql("SELECT tablename FROM pg_tables WHERE schemaname = 'oncebox'")

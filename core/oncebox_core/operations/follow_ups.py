@@ -55,9 +55,9 @@ def follow_up(tx: Transaction, effect_ids: list[int]) -> None:
 def wake_those_behind(tx: Transaction, moved: list[Job]) -> None:
     ended = [job for job in moved if job.state in ENDED]
     rows = kinds.read(tx, {job.kind for job in ended}) if ended else {}
-    tokens = {token for job in ended for token in waits.released_by(job, rows[job.kind])}
-    tokens |= {waits.ending_of(job.id) for job in moved if job.state == State.AWAITING_APPROVAL}
-    is_done = not tokens or holds.release(tx, tokens)
+    keys = {key for job in ended for key in waits.released_by(job, rows[job.kind])}
+    keys |= {str(job.id) for job in moved if job.state == State.AWAITING_APPROVAL}
+    is_done = not keys or holds.release(tx, keys)
     is_done &= ordering.wake_heads(tx, {job.subject for job in ended if job.subject})
     is_done &= ordering.wake_lines(tx, {job.line for job in moved if job.line})
     if not is_done:

@@ -5,9 +5,8 @@ from collections.abc import Iterable
 
 from oncebox._postgres.transactions import Transaction
 from oncebox_core.operations.follow_ups import follow_up
-from oncebox_core.store.effects import provider_reports, transitions
-from oncebox_core.store.effects.moves import Accepted, Move, Rewound
-from oncebox_core.store.rewinds import lost_claims
+from oncebox_core.store.effects import transitions
+from oncebox_core.store.effects.moves import Move
 
 
 def move(tx: Transaction, moves: Iterable[Move], actor: str) -> set[int]:
@@ -24,10 +23,5 @@ def move(tx: Transaction, moves: Iterable[Move], actor: str) -> set[int]:
         moved |= written.moved
         if written.followed:
             follow_up(tx, written.followed)
-        if isinstance(alike[0], Accepted):
-            named = (e.naming for e in alike if isinstance(e, Accepted) and e.id in written.moved)
-            provider_reports.add_references(tx, list(filter(None, named)))
-        if isinstance(alike[0], Rewound):
-            lost_claims.use_up(tx, list(written.moved))
-            provider_reports.add_keys(tx, list(written.moved))
+        alike[0].after_writing(tx, [each for each in alike if each.id in written.moved])
     return moved

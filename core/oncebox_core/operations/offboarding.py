@@ -45,7 +45,7 @@ def offboard(whole: Database, tenant: str, order: Order, *, dry_run: bool = Fals
             f"No effect has the tenant {tenant}. `oncebox tenants` lists them, and case counts."
         )
     whole.run(require_recovered)
-    database = confinement.confine(whole, [tenant])
+    database = confinement.scoped_to(whole, [tenant])
     order = replace(order, reason=order.reason or "the tenant is offboarded")
     live = [each for each in whole.run(tokens.list_all) if each.status == "active"]
     own = [each.name for each in live if each.tenants == [tenant]]

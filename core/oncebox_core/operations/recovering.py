@@ -9,10 +9,9 @@ from msgspec.structs import replace
 from oncebox._postgres.database import Database
 from oncebox._postgres.transactions import Transaction
 from oncebox.errors import WrongState
-from oncebox.states import State
+from oncebox.states import CLAIMABLE, State
 from oncebox_core.catalog.expressions.errors import ExpressionError
 from oncebox_core.catalog.model.kind import StoredKind
-from oncebox_core.lifecycle import CLAIMABLE
 from oncebox_core.operations import rewinding
 from oncebox_core.operations.moving import move
 from oncebox_core.operations.provider_keys import choose_provider_key

@@ -123,7 +123,7 @@ def fresh_report(
     """Dispatchers keep the tally a few seconds behind. After an upgrade it may be far behind."""
     deadline = time.monotonic() + patience_seconds
     while (
-        is_behind := confinement.whole(database).run(tally.count_batch, wait=True)
+        is_behind := confinement.unscoped(database).run(tally.count_batch, wait=True)
     ) and time.monotonic() < deadline:
         pass
     return database.run(report, since, kinds, is_up_to_date=not is_behind)

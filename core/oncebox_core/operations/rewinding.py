@@ -13,7 +13,7 @@ from oncebox_core.store.effects.jobs import Job
 from oncebox_core.store.guards import guard_transaction
 from oncebox_core.store.rewinds import gaps, lost_claims, witnesses
 from oncebox_core.store.rewinds.gaps import Gap
-from oncebox_core.store.rewinds.lost_claims import Claimed
+from oncebox_core.store.rewinds.lost_claims import RememberedClaim
 from oncebox_core.store.rewinds.witnesses import Beaten, LastCommits, Standing
 
 # The database may not know of every dispatcher, so each gets this long to report a loss.
@@ -31,7 +31,7 @@ _FORGOTTEN = "It lacks what a dispatcher had committed."
 class Recollection:
     """What a dispatcher has claimed, and whom it has seen, since some heartbeat."""
 
-    claims: list[Claimed]
+    claims: list[RememberedClaim]
     peers: list[str]
     is_whole: bool
 

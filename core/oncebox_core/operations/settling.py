@@ -81,8 +81,9 @@ def _keep_late_report(
     if job.erased:
         report = replace(report, reply=None, result=None, reason=None, detail=None)
     reason = f"Attempt {report.attempt} reported after it had lost its lease."
+    flag = {"possible_duplicate": True} if may_be_duplicate else {}
     if may_be_duplicate:
-        reason += f" {history.POSSIBLE_DUPLICATE}"
+        reason += " It had been declared not to have happened, so this is a possible duplicate."
         leases.flag_possible_duplicate(tx, job.id)
     if is_confirmed and job.state not in (State.RUNNING, State.DONE):
         # If it has been corrected since, what happened is still what this attempt sent.
@@ -93,6 +94,7 @@ def _keep_late_report(
             to_state=State.DONE,
             event=event,
             reason=reason,
+            detail=flag or None,
             reply=report.reply,
             result=report.result,
         )
@@ -106,7 +108,7 @@ def _keep_late_report(
             event=event,
             reason=reason,
             reference=report.reference,
-            detail=report.detail,
+            detail=(report.detail or {}) | flag,
             reply=report.reply,
             result=report.result,
         )
@@ -114,5 +116,5 @@ def _keep_late_report(
         return
     if is_confirmed and job.state == State.RUNNING:
         leases.keep_late_confirmation(tx, job.id, report.reply, report.result)
-    detail = {"reply": report.reply, "reason": report.reason}
+    detail = {"reply": report.reply, "reason": report.reason} | flag
     history.note(tx, job.id, event, actor, reason, detail, attempt=report.attempt)

@@ -116,7 +116,7 @@ def _reverse(tx: Transaction, job: Job, order: Order, previous: int | None) -> i
     # The ids in its result would name something else in another account.
     if job.account and catalogs.newest_kind(tx, kind.undo.kind).connection == kind.connection:
         links.tie_to_account(tx, reversal.id, job.account)
-    links.mark_reversed(tx, job.id, reversal.id, waits_for=previous)
+    links.mark_reversed(tx, job.id, reversal.id, previous)
     note(
         tx,
         job.id,

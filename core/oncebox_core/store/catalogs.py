@@ -11,6 +11,7 @@ from oncebox._jsontext import dumps
 from oncebox._postgres.transactions import Transaction
 from oncebox.errors import CatalogError
 from oncebox_core.catalog.model.kind import StoredKind
+from oncebox_core.store.access.confinement import kinds_in_scope
 
 
 @dataclass(frozen=True, slots=True)
@@ -162,8 +163,9 @@ def newest_kind(tx: Transaction, kind: str) -> StoredKind:
 def newest_definitions(tx: Transaction) -> dict[str, dict[str, Any]]:
     """Returns the unparsed definition of each kind that the newest catalog has."""
     found = tx.value(
-        """SELECT coalesce(json_object_agg(k.name, v.definition), '{}')::text FROM oncebox.kind k
-           JOIN oncebox.kind_version v ON (v.kind, v.version) = (k.name, k.version) WHERE NOT k.removed"""
+        f"""SELECT coalesce(json_object_agg(k.name, v.definition), '{{}}')::text FROM oncebox.kind k
+            JOIN oncebox.kind_version v ON (v.kind, v.version) = (k.name, k.version)
+            WHERE NOT k.removed AND {kinds_in_scope(tx)}"""
     )
     return dict(json.loads(found))
 

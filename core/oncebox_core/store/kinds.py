@@ -8,12 +8,14 @@ from oncebox._limits import storable
 from oncebox._postgres.transactions import Transaction
 from oncebox._tenants import checked_tenant
 from oncebox.errors import InvalidInput, UnknownKind, suggest
+from oncebox_core.store.access.confinement import kinds_in_scope
 
 
 def require_kind(tx: Transaction, kind: str) -> str:
     """Removed kinds count, since their effects remain."""
-    if not tx.value("SELECT true FROM oncebox.kind WHERE name = :kind", kind=storable(kind)):
-        names = tx.values("SELECT name FROM oncebox.kind ORDER BY name")
+    known = f"SELECT name FROM oncebox.kind WHERE {kinds_in_scope(tx)}"
+    if not tx.value(f"{known} AND name = :kind", kind=storable(kind)):
+        names = tx.values(f"{known} ORDER BY name")
         sort = "per_tenant kind" if tx.tenants else "kind"
         raise UnknownKind(f"The catalog has no {sort} {storable(kind)}. {suggest(kind, names)}")
     return kind
@@ -35,8 +37,10 @@ class KindRow:
 
 def read(tx: Transaction, names: Collection[str] | None = None) -> dict[str, KindRow]:
     """These kinds, or else all. Removed ones are included."""
-    chosen = "" if names is None else "WHERE name = ANY (CAST(:names AS text[]))"
-    rows = tx.objects(KindRow, f"SELECT * FROM oncebox.kind {chosen}", names=list(names or ()))
+    chosen = kinds_in_scope(tx) if names is None else "name = ANY (CAST(:names AS text[]))"
+    rows = tx.objects(
+        KindRow, f"SELECT * FROM oncebox.kind WHERE {chosen}", names=list(names or ())
+    )
     return {row.name: row for row in rows}
 
 

@@ -9,9 +9,9 @@ from oncebox._postgres.database import DATABASE_ERRORS, Database
 from oncebox_core.operations import rewinding
 from oncebox_core.operations.rewinding import Pulse
 from oncebox_core.store.rewinds import witnesses
+from oncebox_dispatcher.memory import Memory
 from oncebox_dispatcher.telemetry.logs import log
 from oncebox_dispatcher.wakeup.chores import surviving
-from oncebox_dispatcher.worker import Worker
 
 _SECONDS, _HASTY_SECONDS = 0.9, 0.1
 
@@ -21,32 +21,34 @@ class Heartbeat:
 
     def __init__(
         self,
-        worker: Worker,
+        memory: Memory,
+        lease_seconds: float,
         database: Database,
         forgotten: Callable[[], None],
         *,
         goes_on_regardless: bool,
     ) -> None:
-        self._worker, self._database, self._forgotten = worker, database, forgotten
+        self._memory, self._lease_seconds = memory, lease_seconds
+        self._database, self._forgotten = database, forgotten
         self._goes_on_regardless = goes_on_regardless
         self._is_holding = False
 
     async def run(self) -> None:
         while True:
-            await asyncio.sleep(_SECONDS if self._worker.memory.would_be_missed else _HASTY_SECONDS)
+            await asyncio.sleep(_SECONDS if self._memory.would_be_missed else _HASTY_SECONDS)
             with surviving("heartbeat"):
                 await self.beat()
 
     async def beat(self) -> None:
-        memory = self._worker.memory
-        await memory.file.take_over(self._database, self._worker.name, self._worker.lease_seconds)
+        memory = self._memory
+        await memory.file.take_over(self._database, memory.last.name, self._lease_seconds)
         began = time.monotonic()
         pulse = Pulse(
             memory.last,
             memory.last_at,
             memory.begin_beat(),
             memory.has_lapsed,
-            self._worker.lease_seconds,
+            self._lease_seconds,
             memory.recall,
             self._goes_on_regardless,
         )
@@ -66,11 +68,11 @@ class Heartbeat:
 
         One that has claimed stays until its peers have seen it, so that they would miss it.
         """
-        memory, deadline = self._worker.memory, time.monotonic() + witnesses.LIVE_SECONDS
+        memory, deadline = self._memory, time.monotonic() + witnesses.LIVE_SECONDS
         with suppress(*DATABASE_ERRORS):
             await self.beat()
             while memory.last.effect and not memory.would_be_missed and time.monotonic() < deadline:
                 await asyncio.sleep(_HASTY_SECONDS)
                 await self.beat()
-            await self._database.run_async(witnesses.retire, self._worker.name)
+            await self._database.run_async(witnesses.retire, memory.last.name)
             memory.write_down(has_stopped=True)

@@ -118,7 +118,7 @@ class Housekeeper:
                 self._pruned_until[name] = since
 
     async def _resume_undos(self) -> None:
-        """A loose end resumes an undo at once. This finds any that an older release left waiting."""
+        """A pending follow-up resumes an undo at once. This finds any that waited out a failover."""
         after = Event("", "") if self._is_due("undo", limit_seconds=math.inf) else None
         while after is not None:
             events, after = await self._run(undo_requests.unblocked, after, retention.BATCH)

@@ -15,13 +15,16 @@ from oncebox_dispatcher.worker import Worker
 class Announcer:
     """The whole row is written only when it has changed, since it may list a thousand kinds."""
 
-    def __init__(self, worker: Worker) -> None:
+    def __init__(self, worker: Worker, queue: str | None) -> None:
+        self._queue = queue
         self._worker = worker
         self._announced: Presence | None = None
 
     async def announce(self, served: list[Definition], hung: list[str]) -> None:
         kinds, run = {each.name: each.kind for each in served}, self._worker.database.run_async
-        presence = Presence(self._worker.name, list(kinds), lacking(kinds), VERSION, hung)
+        presence = Presence(
+            self._worker.name, list(kinds), lacking(kinds), VERSION, hung, self._queue
+        )
         for kind in set(hung) - set(self._announced.hung if self._announced else ()):
             log.error("every slot is taken by a call that hangs", kind=kind)
         if presence != self._announced or not await run(dispatchers.touch, presence.name):

@@ -9,6 +9,8 @@ import time
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
 
+from msgspec import Struct
+
 from oncebox._postgres.database import DATABASE_ERRORS
 from oncebox._postgres.transactions import Transaction
 from oncebox.states import State
@@ -22,7 +24,7 @@ from oncebox_core.operations.recovering import taken_as_sent
 from oncebox_core.operations.rules import Verdict
 from oncebox_core.operations.scopes import job_scope
 from oncebox_core.store.catalogs import UnreadableKind
-from oncebox_core.store.effects import links, provider_reports, queue
+from oncebox_core.store.effects import provider_reports, queue
 from oncebox_core.store.effects.jobs import Job
 from oncebox_core.store.effects.moves import Move, Started
 from oncebox_core.store.rewinds import witnesses
@@ -33,6 +35,7 @@ from oncebox_dispatcher.gate.judgement import Case, conclude
 from oncebox_dispatcher.gate.screening import Prepared, obstacle, prepare, stale_verdict, undone
 from oncebox_dispatcher.gate.stops import hasten_fellows, held, write_stops
 from oncebox_dispatcher.secrets import Secrets, may_have_moved
+from oncebox_dispatcher.senders.base import Call
 from oncebox_dispatcher.sources.base import NoAnswer
 from oncebox_dispatcher.telemetry.logs import log_outage
 from oncebox_dispatcher.tenants.turns import Taken, Turn
@@ -44,18 +47,23 @@ _RENDERING_SECONDS = 0.25
 _RAREST_LOOK_SECONDS = 15
 
 
+class Claimed(Struct):
+    """Without `is_confirmed`, the commit failed or its answer was lost, so the call must not be made."""
+
+    attempt: Attempt
+    call: Call
+    newest: Definition
+    is_confirmed: bool = False
+
+
 @dataclass(frozen=True, slots=True)
 class Claim:
-    """`ask_again_in` is None if nothing more is due.
+    """`ask_again_in` is None if nothing more is due."""
 
-    Without `is_confirmed`, the commit failed or its answer was lost, so no call may be made.
-    """
-
-    calls: list[Prepared] = field(default_factory=list)
+    calls: list[Claimed] = field(default_factory=list)
     starts: list[Started] = field(default_factory=list)
     stops: list[Move] = field(default_factory=list)
     ask_again_in: float | None = None
-    is_confirmed: bool = True
     taken: Taken = field(default_factory=Taken)
     # For each tenant that its own limits or breaker hold back, the seconds until that may end.
     rests: dict[str, float] = field(default_factory=dict)
@@ -72,7 +80,9 @@ def claim_batch(worker: Worker, turn: Turn, limit: int) -> Claim:
             claim = _take(tx, worker, turn, limit)
     except DATABASE_ERRORS as error:
         log_outage("claim", error)
-        return Claim(claim.calls, is_confirmed=False)
+        return Claim(claim.calls)
+    for each in claim.calls:
+        each.is_confirmed = True
     if claim.calls:
         worker.memory.note_claim(claim.starts, [each.attempt for each in claim.calls])
     return claim
@@ -107,7 +117,7 @@ def _take(tx: Transaction, worker: Worker, turn: Turn, limit: int) -> Claim:
         if isinstance(found, Move):
             stops.append(found)
         else:
-            calls.append(found)
+            calls.append(Claimed(found.attempt, found.call, newest))
             starts.append(_started(found.attempt, version))
     news = write_stops(tx, newest.name, stops, worker.name)
     started = move(tx, starts, worker.name)
@@ -175,7 +185,7 @@ def _prepare_or_stop(
     if isinstance(secrets, NoAnswer):
         return held(job, secrets.reason)
     has_moved = job.account not in (None, secrets.account_digest)
-    if has_moved and not job.doubt_since and job.is_follow_up and links.is_reversal_key(job.key):
+    if has_moved and not job.doubt_since and job.is_reversal:
         return held(
             job,
             "Its connection names another account than the one in which its original was made. "

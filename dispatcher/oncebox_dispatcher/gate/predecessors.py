@@ -37,17 +37,17 @@ class Predecessors:
         self._may_correct = name in definition.kind.after_may_correct
         self._fields = self._kind.one_per
         self._shared = [field for field in self._fields if field in self._own_kind.one_per]
-        self._found: dict[str, list[Relative]] = defaultdict(list)
+        self._found: dict[waits.Wait, list[Relative]] = defaultdict(list)
         for each in ordering.relatives(tx, set(map(self._range, jobs))):
             self._found[
-                self._token(each.key, Event(each.event_key, each.tenant), self._kind)
+                self._arrival(each.key, Event(each.event_key, each.tenant), self._kind)
             ].append(each)
 
     def blocker(self, job: Job) -> Held | None:
         found = self._of(job)
         if not found:
             reason = f"Waiting for {self._name}, which is not recorded for this event."
-            return soon(held(job, reason, self._token(job.key, job.event, self._own_kind)))
+            return soon(held(job, reason, self._arrival(job.key, job.event, self._own_kind)))
         # Of those under way, the newest is likely to end last, so it is the one to wait for.
         unfinished = [each for each in reversed(found) if each.state != State.DONE]
         if not unfinished:
@@ -81,9 +81,9 @@ class Predecessors:
         return [concern for each in found if (concern := about_correction(self._name, each))]
 
     def _of(self, job: Job) -> list[Relative]:
-        return self._found.get(self._token(job.key, job.event, self._own_kind), [])
+        return self._found.get(self._arrival(job.key, job.event, self._own_kind), [])
 
-    def _token(self, key: str, event: Event, kind: KindRow) -> str:
+    def _arrival(self, key: str, event: Event, kind: KindRow) -> waits.Wait:
         values = waits.key_values(key, event, kind)
         return waits.arrival_of(event, self._name, {field: values[field] for field in self._shared})
 

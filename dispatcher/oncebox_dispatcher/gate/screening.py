@@ -59,9 +59,9 @@ def obstacle(
             f"It has {', '.join(copied)}, which only stands for a secret value. Leave that out."
         )
         return rejected(job, reason, definition.version)
-    if job.waits_for and ordering.unended_state(tx, job.waits_for):
-        reason = f"Waiting for effect {job.waits_for}, which undoes a later effect."
-        return soon(held(job, reason, waits.ending_of(job.waits_for)))
+    if job.previous_reversal and ordering.unended_state(tx, job.previous_reversal):
+        reason = f"Waiting for effect {job.previous_reversal}, which undoes a later effect."
+        return soon(held(job, reason, waits.ending_of(job.previous_reversal)))
     return None
 
 

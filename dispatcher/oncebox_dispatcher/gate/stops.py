@@ -30,21 +30,23 @@ def rejected(job: Job, reason: str, catalog_version: int) -> Rejected:
     )
 
 
-def held(job: Job, reason: str, until: str | None = None) -> Held:
-    """`until` is the token that will wake it. Without one, only a later look can tell.
+def held(job: Job, reason: str, until: waits.Wait | None = None) -> Held:
+    """`until` is what will wake it. Without that, only a later look can tell.
 
     An effect that may have been sent stays `ready`, where the gate cannot change its request.
     """
     state, reason = State.READY if job.frozen else State.WAITING, storable(reason)
     # The view names the head of a line as it is now, so a new head is no news.
-    is_same = reason == job.reason or job.held_by == until == waits.TURN
+    is_same = reason == job.reason or (until == waits.SUBJECT and job.hold_type == "subject")
+    until = until or waits.fault(job, reason)
     return Held(
         **job.standing(),
         to_state=state,
         event="held",
         reason=reason,
         delay=_recheck_delay(job) if job.state == state else _SOONEST_RECHECK_SECONDS,
-        held_by=until or waits.cause(job, reason),
+        hold_type=until.type,
+        hold_key=until.key,
         is_news=state != job.state or not is_same,
     )
 
@@ -86,7 +88,7 @@ def _paced(tx: Transaction, kind: str, stops: list[Held]) -> list[Held]:
     queues: dict[str | None, list[Held]] = defaultdict(list)
     for stop in stops:
         if stop.is_paced:
-            queues[stop.held_by if waits.is_cause(stop.held_by) else None].append(stop)
+            queues[stop.hold_key if stop.hold_type == "fault" else None].append(stop)
     lasts = holds.nth_last_looks(tx, kind, list(queues), _LOOKS)
     for last, queue in zip(lasts, queues.values(), strict=True):
         start = 0 if last is None else max(0, last + _LOOKS_SECONDS)
@@ -98,7 +100,6 @@ def _paced(tx: Transaction, kind: str, stops: list[Held]) -> list[Held]:
 
 def hasten_fellows(tx: Transaction, passed: Iterable[Job]) -> None:
     """Once a held effect gets through, the cause has likely passed for the others that it held."""
-    tokens = Counter(job.held_by for job in passed if job.state == State.WAITING)
-    for token, count in tokens.items():
-        if token and waits.is_cause(token):
-            holds.hasten(tx, token, min(count * 2 + _LOOKS, holds.MOST_WOKEN))
+    held = (job for job in passed if job.state == State.WAITING and job.hold_type == "fault")
+    for key, count in Counter(job.hold_key or "" for job in held).items():
+        holds.hasten(tx, key, min(count * 2 + _LOOKS, holds.MOST_WOKEN))

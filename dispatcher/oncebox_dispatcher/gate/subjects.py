@@ -62,7 +62,9 @@ def line_everyone_up(
     for name, each in joined.items():
         first, behind = _split(each, heads)
         later = first[room if name == kind else 0 :]
-        in_line = [soon(held(one.job, "In line for its subject.", waits.TURN), 0) for one in later]
+        in_line = [
+            soon(held(one.job, "In line for its subject.", waits.SUBJECT), 0) for one in later
+        ]
         news = write_stops(tx, name, [*each.sifted.stops, *behind, *in_line], worker.name)
         log_moves(name, [stop for stop in news if stop.to_state != State.WAITING])
     return until
@@ -97,7 +99,7 @@ def _split(joined: _Joined, heads: dict[str, int]) -> tuple[list[Candidate], lis
             first.append(each)
             continue
         reason = f"Waiting for effect {heads[subject]}, which has the same subject."
-        hold = held(each.job, reason, waits.TURN)
+        hold = held(each.job, reason, waits.SUBJECT)
         # Only the foremost can have its turn come before this transaction commits.
         behind.append(hold if subject in watched else soon(hold))
         watched.add(subject)

@@ -10,7 +10,7 @@ from oncebox_core.catalog.expressions.scope import Scope
 from oncebox_core.catalog.expressions.templates import Template
 from oncebox_core.catalog.model.senders import Endpoint
 from oncebox_dispatcher.outbound.http_requests import Request
-from oncebox_dispatcher.outbound.http_transports import Response, exchange
+from oncebox_dispatcher.outbound.http_transports import Response, exchange, exchange_without_body
 from oncebox_dispatcher.outbound.oauth import Grant
 from oncebox_dispatcher.outbound.resources import Resources
 from oncebox_dispatcher.outbound.routes import route_for
@@ -29,13 +29,17 @@ def prepare_exchange(
     timeout: float,
     *,
     fresh: bool = False,
+    with_proof: bool = True,
     may_start: Callable[[], bool] = lambda: True,
 ) -> Exchange:
     has_tls = request.url.startswith("https:") or endpoint.oauth2 is not None
     route = route_for(endpoint.tls, endpoint.proxy, scope, has_tls=has_tls)
-    send: Exchange = partial(
-        exchange, request, timeout, resources.client(timeout, route, fresh=fresh)
-    )
+    send: Exchange
+    if with_proof and not request.body:
+        send = partial(exchange_without_body, request, timeout, resources.tls(route), route.proxy)
+    else:
+        client = resources.client(timeout, route, fresh=fresh)
+        send = partial(exchange, request, timeout, client, with_proof=with_proof)
     if endpoint.basic:
         login = f"{endpoint.basic.username.text(scope)}:{endpoint.basic.password.text(scope)}"
         secrets.hide(credentials := base64.b64encode(login.encode()).decode())

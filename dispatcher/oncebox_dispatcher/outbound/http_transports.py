@@ -1,5 +1,10 @@
-"""Make one HTTP exchange, and claim "not sent" only on proof."""
+"""Make one HTTP exchange, and claim "not sent" only on proof.
 
+Requests go through pyreqwest, since httpx takes ten times the CPU for each. The benchmark `clients`
+compares the two.
+"""
+
+import asyncio
 import os
 import re
 import ssl
@@ -18,11 +23,13 @@ from pyreqwest.proxy import ProxyBuilder
 from oncebox_core.durations import format_duration
 from oncebox_dispatcher.outbound.http_requests import Request
 from oncebox_dispatcher.outbound.replies import read_body
-from oncebox_dispatcher.outbound.routes import Route
+from oncebox_dispatcher.outbound.routes import Route, proxy_for
 from oncebox_dispatcher.outbound.trust import authorities
 from oncebox_dispatcher.outcomes import Hold, NotSent, Unknown
 
 MAX_BODY_BYTES = 1024 * 1024
+# Connecting must time out before the whole call does, since only that proves that nothing was sent.
+_CONNECTING_SHARE = 0.8
 
 
 @dataclass(slots=True)
@@ -64,8 +71,7 @@ def open_client(timeout: float, route: Route, *, fresh: bool) -> Client:
     builder = (
         ClientBuilder()
         .timeout(timedelta(seconds=timeout))
-        # Connecting must time out first, or the overall deadline would hide that proof.
-        .connect_timeout(timedelta(seconds=timeout * 0.8))
+        .connect_timeout(timedelta(seconds=timeout * _CONNECTING_SHARE))
         # We close idle connections before most servers do, since their close looks like a lost reply.
         .pool_idle_timeout(timedelta(seconds=4))
         .follow_redirects(False)
@@ -89,11 +95,17 @@ def open_client(timeout: float, route: Route, *, fresh: bool) -> Client:
 
 
 async def exchange(
-    request: Request, timeout: float, client: Client
+    request: Request, timeout: float, client: Client, *, with_proof: bool = False
 ) -> Response | NotSent | Unknown:
-    response = None
+    """pyreqwest raises the same error before a request and after it. But it reads a streamed body only
+    once it has connected, so an unread one proves that nothing was sent. That costs a tenth more.
+    """
+    response, unread = None, [request.body] if with_proof and request.body else []
     outgoing = client.request(request.method, request.url).headers(request.headers)
-    if request.body is not None:
+    if unread:
+        outgoing = outgoing.header("content-length", str(len(unread[0])))
+        outgoing = outgoing.body_stream(unread.pop() for _ in range(1))
+    elif request.body is not None:
         outgoing = outgoing.body_bytes(request.body)
     try:
         # With no buffer, the status arrives before any fault in the body can hide it.
@@ -109,12 +121,35 @@ async def exchange(
             response.finish()
     except Exception as error:
         causes = [cause["message"] for cause in getattr(error, "details", {}).get("causes") or []]
-        # pyreqwest's ConnectError also covers a reset after the request was read. Only this cause
-        # proves that no connection was made.
-        has_begun = "client error (Connect)" not in causes
         # The first cause quotes the URL, secrets and all.
         cause = re.sub(r" \(os error \d+\)", "", causes[-1]) if causes[1:] else type(error).__name__
-        return response or _failure(error, cause, timeout, has_begun=has_begun)
+        return response or _failure(error, cause, timeout, has_begun=not unread)
+    return response
+
+
+async def exchange_without_body(
+    request: Request, timeout: float, tls: ssl.SSLContext, proxy: str | None
+) -> Response | NotSent | Unknown:
+    """With no body to stream, the proof is the class of httpx's error."""
+    response, limits = None, httpx.Timeout(None, connect=timeout * _CONNECTING_SHARE)
+    headers = {name.encode(): value.encode() for name, value in request.headers.items()}
+    client = httpx.AsyncClient(
+        verify=tls, proxy=proxy_for(proxy, tls), trust_env=False, timeout=limits
+    )
+    try:
+        async with (
+            asyncio.timeout(timeout),
+            client,
+            client.stream(request.method, request.url, headers=headers) as incoming,
+        ):
+            response = Response(incoming.status_code, dict(incoming.headers))
+            async for chunk in incoming.aiter_raw():
+                if not response.add(chunk):
+                    return response
+            response.finish()
+    except Exception as error:
+        is_unsent = isinstance(error, httpx.ConnectError | httpx.ConnectTimeout | httpx.ProxyError)
+        return response or _failure(error, network_cause(error), timeout, has_begun=not is_unsent)
     return response
 
 

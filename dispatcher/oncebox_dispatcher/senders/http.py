@@ -18,12 +18,15 @@ from oncebox_dispatcher.outcomes import Confirmed, NotSent, Outcome, Pending, Re
 from oncebox_dispatcher.senders.base import Call, Sender
 from oncebox_dispatcher.senders.rulings import marked_as_error, ruling
 
+_BUSY_SECONDS = 0.05
+
 
 class HttpSender(Sender):
     def __init__(self, kind: Kind, http: Http, resources: Resources) -> None:
         self._kind = kind
         self._http = http
         self._resources = resources
+        self._last_answer = ("", 0.0)  # These are a host, and when it answered.
 
     def prepare(self, attempt: Attempt) -> Call:
         keyed, key = self._kind.keyed, attempt.provider_key
@@ -41,13 +44,23 @@ class HttpSender(Sender):
             self._resources,
             self._kind.timeout,
             fresh=self._kind.at_most_once,
+            with_proof=self._kind.at_most_once or not self._is_busy(request.url),
             may_start=attempt.lease.is_surely_held,
         )
         return partial(self._send, attempt, exchange, request.url)
 
     async def _send(self, attempt: Attempt, exchange: Exchange, url: str) -> Outcome:
         response = await exchange()
-        return self._judge(attempt, response, url) if isinstance(response, Response) else response
+        if not isinstance(response, Response):
+            self._last_answer = ("", 0)
+            return response
+        self._last_answer = (_host_of(url), monotonic())
+        return self._judge(attempt, response, url)
+
+    def _is_busy(self, url: str) -> bool:
+        """A host that has just answered is reached over open connections, where no failure proves anything."""
+        host, at = self._last_answer
+        return host == _host_of(url) and monotonic() - at < _BUSY_SECONDS
 
     def _judge(self, attempt: Attempt, response: Response, url: str) -> Outcome:
         reply, status = reply_of(response), response.status
@@ -90,3 +103,7 @@ class HttpSender(Sender):
         if 400 <= status < 500:  # A refusal that says when to come back is only for now.
             return "failed" if wait is None else "retry"
         return "unknown"
+
+
+def _host_of(url: str) -> str:
+    return url.split("/", 3)[2]

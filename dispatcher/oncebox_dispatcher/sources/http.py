@@ -24,7 +24,13 @@ class HttpAsker(Asker):
         endpoint: Endpoint = self._source.http  # type: ignore[assignment]
         request = build_request(endpoint, scope, secrets)
         exchange = prepare_exchange(
-            endpoint, request, scope, secrets, self._resources, self._source.timeout
+            endpoint,
+            request,
+            scope,
+            secrets,
+            self._resources,
+            self._source.timeout,
+            with_proof=False,
         )
         response = await exchange()
         if not isinstance(response, Response):

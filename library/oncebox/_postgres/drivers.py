@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import Any
 
 import psycopg
-from psycopg.pq import ExecStatus, TransactionStatus
+from psycopg.pq import TransactionStatus
 from psycopg.rows import tuple_row
 from sqlalchemy import Connection, TextClause, event, text
 from sqlalchemy.pool import ConnectionPoolEntry
@@ -95,34 +95,10 @@ def _nudge_if_marked(connection: Any, entry: ConnectionPoolEntry) -> None:
     entry.info[_TO_NUDGE] = set()
     # The caller's work is committed. Nothing that goes wrong here may look as if it were not.
     try:
-        if not (is_idle(driver := entry.driver_connection) and nudge.is_due()):
-            return
-        statement = nudge.statement(kinds)
-        if type(driver) is psycopg.Connection:  # This is the quickest way, and has no deadline.
-            if driver.pgconn.exec_(statement.encode()).status != ExecStatus.COMMAND_OK:
-                entry.invalidate(soft=True)
-        elif isinstance(driver, psycopg.Connection):  # This takes one round trip, not three.
-            was_autocommit, driver.autocommit = driver.autocommit, True
-            driver.execute(statement, prepare=False)
-            driver.autocommit = was_autocommit
-        elif isinstance(driver, psycopg.AsyncConnection):
-            await_from_bridge(_nudge_async(driver, statement))
-        else:
-            cursor = connection.cursor()
-            cursor.execute(statement)
-            cursor.close()
-            connection.commit()
+        if is_idle(entry.driver_connection):
+            nudge.send(connection, kinds)
     except Exception as error:
         entry.invalidate(error, soft=True)
-
-
-async def _nudge_async(driver: psycopg.AsyncConnection[Any], statement: str) -> None:
-    was_autocommit = driver.autocommit
-    await driver.set_autocommit(True)
-    try:
-        await driver.execute(statement, prepare=False)
-    finally:  # A task can be cancelled here, and the pool must not get it back in autocommit.
-        await driver.set_autocommit(was_autocommit)
 
 
 class PsycopgTransaction(Transaction):
@@ -219,8 +195,8 @@ class DjangoTransaction(Transaction):
             self._connection.on_commit(lambda: self._nudge(named), robust=True)
 
     def _nudge(self, kinds: set[str]) -> None:
-        if self.commits_each_statement() and nudge.is_due():
-            self.values(nudge.statement(kinds))
+        if self.commits_each_statement():
+            nudge.send(self._connection.connection, kinds)
 
 
 def is_idle(driver_connection: Any) -> bool:

@@ -7,6 +7,8 @@ A lost nudge costs one poll.
 import re
 import time
 from collections.abc import Collection
+from contextlib import closing
+from typing import Any
 
 CHANNEL = "oncebox"
 # NOTIFY takes no parameters, so kinds are named only if that needs no quoting.
@@ -22,10 +24,15 @@ def statement(kinds: Collection[str]) -> str:
     return f"NOTIFY {CHANNEL}, '{names if _NAMES.fullmatch(names) else ''}'"
 
 
-def is_due() -> bool:
-    """Whether a nudge is worth sending now. A caller who gets True must send one."""
+def send(connection: Any, kinds: Collection[str]) -> None:
+    """`connection` is any DB-API connection with no transaction open. Autocommit saves two round trips."""
     global _last_sent
     if time.monotonic() - _last_sent < QUIET_SECONDS:
-        return False
+        return
     _last_sent = time.monotonic()
-    return True
+    was_autocommit, connection.autocommit = connection.autocommit, True
+    try:
+        with closing(connection.cursor()) as cursor:
+            cursor.execute(statement(kinds))
+    finally:
+        connection.autocommit = was_autocommit

@@ -27,7 +27,7 @@ class Transaction(ABC):
     """An open transaction. Its queries take `:name` parameters and return one column."""
 
     transaction_advice = "`with connection.transaction():`"
-    # If it is confined to some tenants, it finds nothing of any other.
+    # If it is limited to some tenants, these are they.
     tenants: tuple[str, ...] | None = None
 
     @abstractmethod

@@ -47,7 +47,7 @@ def admit(request: Request, caller: Caller, tenant: str | None, verb: str | None
     """Every route, page and tool passes through this before it can reach an effect."""
     tenants = caller.tenants_for(tenant, verb)
     request.state.caller, request.state.tenant = caller, tenant
-    request.state.backend = backend_for_signing_in(request).confined(tenants)
+    request.state.backend = backend_for_signing_in(request).scoped_to(tenants)
     return caller
 
 

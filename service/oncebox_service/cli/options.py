@@ -23,7 +23,7 @@ from oncebox.errors import InvalidInput
 from oncebox.states import State
 from oncebox_core.durations import parse_duration
 from oncebox_core.moments import moment
-from oncebox_core.store.access.confinement import confine
+from oncebox_core.store.access.confinement import scoped_to
 from oncebox_core.store.effects.search import Filter
 from oncebox_core.store.stats import tenants
 from oncebox_service.presenting.terminal import complain
@@ -93,7 +93,7 @@ def open_database(url: str | None, tenant: str | None = None) -> Iterator[Databa
             advice = get_close_matches(tenant or "", database.run(tenants.names), n=1)
             hint = f"Did you mean {advice[0]}?" if advice else "Case counts."
             complain(f"warning: No effect has the tenant {tenant}. {hint}")
-        yield confine(database, None if tenant is None else [tenant])
+        yield scoped_to(database, None if tenant is None else [tenant])
     finally:
         database.engine.dispose()
 

@@ -93,7 +93,8 @@ def up(
                 f"A private database is running. Its URL is in {PRIVATE_FOLDER / PRIVATE_URL_FILE},"
             )
             say("where `oncebox` commands and `oncebox.Outbox()` in this folder find it.")
-        provision.migrate(url)
+        # No other dispatcher uses a private database, but the last run's may have been killed just now.
+        provision.migrate(url, drain=settings.database_url is None)
         publish(catalog, url, may_loosen=replace)
         server = ApiServer(url, settings, catalog.servers, fixed)
         say(

@@ -43,10 +43,18 @@ def check(file: CatalogFile = DEFAULT_CATALOG) -> None:
     say(f"{file} is valid. Its kinds: {', '.join(catalog.definitions) or 'none'}.")
 
 
-def migrate(database_url: DatabaseUrl = None) -> None:
+def migrate(
+    drain: Annotated[
+        bool,
+        typer.Option(
+            "--drain", help="Make older dispatchers stop sending, and wait for their calls."
+        ),
+    ] = False,
+    database_url: DatabaseUrl = None,
+) -> None:
     from oncebox_service.postgres import provision
 
-    before, after = provision.migrate(find_url(database_url))
+    before, after = provision.migrate(find_url(database_url), drain=drain)
     if before == after:
         say(f"The schema is up to date, at revision {after}.")
     else:

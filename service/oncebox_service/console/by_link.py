@@ -35,7 +35,7 @@ async def _admit(request: Request, token: str) -> tuple[Terms, Caller]:
         return terms, effect.tenant, kinds
 
     terms, tenant, kinds = await backend_for_signing_in(request).run(read)
-    request.state.backend = backend_for_signing_in(request).confined((tenant,) if tenant else None)
+    request.state.backend = backend_for_signing_in(request).scoped_to((tenant,) if tenant else None)
     return terms, Caller(terms.actor, frozenset({Role.APPROVER}), tuple(kinds))
 
 

@@ -14,7 +14,7 @@ from oncebox_core.catalog.expressions.errors import ExpressionError, UnfitValue
 from oncebox_core.catalog.expressions.scope import Scope
 from oncebox_core.catalog.expressions.templates import render
 from oncebox_core.catalog.model.kind import Kind
-from oncebox_core.operations import budgets, waits
+from oncebox_core.operations import budgets
 from oncebox_core.operations.scopes import job_scope
 from oncebox_core.store import catalogs
 from oncebox_core.store.access.callers import Caller
@@ -74,10 +74,9 @@ def compile_dossier(tx: Transaction, effect: Effect, caller: Caller) -> Dossier:
         dossier.is_abandoned = not dispatchers.is_answering(
             tx, dossier.entries("claimed")[-1].actor
         )
-    awaited = waits.awaited_success(job)
-    behind = holds.held_by(
-        tx, [waits.success_of(effect.id), waits.ending_of(effect.id)], _MOST_BEHIND
-    )
+    is_stuck = job.state == State.WAITING and job.hold_type == "success"
+    awaited = int(job.hold_key) if is_stuck and job.hold_key else None
+    behind = holds.waiting_for(tx, effect.id, _MOST_BEHIND)
     for other in filter(
         lambda each: caller.sees(each.kind), search.by_ids(tx, [*behind, awaited or 0])
     ):

@@ -13,11 +13,11 @@ from oncebox_migrations import UnsuitableDatabase, upgrade
 from oncebox_service.postgres.cluster import Cluster
 
 
-def migrate(url: str) -> tuple[str | None, str | None]:
+def migrate(url: str, *, drain: bool = False) -> tuple[str | None, str | None]:
     """The schema's revision before and after."""
     engine = connect(url)
     try:
-        return upgrade(engine)
+        return upgrade(engine, drain=drain)
     except UnsuitableDatabase as error:
         raise OnceboxError(str(error)) from None
     finally:

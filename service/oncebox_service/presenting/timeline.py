@@ -8,7 +8,6 @@ from oncebox._postgres.transactions import Transaction
 from oncebox._sentences import DOUBTS
 from oncebox.models import Effect, HistoryEntry, as_dict
 from oncebox.states import State
-from oncebox_core.store.access.confinement import confine_transaction
 from oncebox_core.store.audit import history
 from oncebox_core.store.effects import search, stopped_calls
 from oncebox_core.store.effects.events import Event
@@ -96,9 +95,8 @@ def read_conversation(
     """Its newest effects, as many as a page holds, in the order recorded. `of` is one of them."""
     if conversation is None:
         return []
-    if of and of.tenant:
-        tx = confine_transaction(tx, of.tenant)
-    return search.search(tx, Filter(kinds, conversation=conversation), MOST_SHOWN).effects[::-1]
+    wanted = Filter(kinds, conversation=conversation, tenant=of.tenant if of else None)
+    return search.search(tx, wanted, MOST_SHOWN).effects[::-1]
 
 
 def tell(entry: HistoryEntry) -> str:

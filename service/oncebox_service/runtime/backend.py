@@ -14,7 +14,7 @@ from oncebox._postgres.transactions import Transaction
 from oncebox.errors import Unauthenticated
 from oncebox_core.store.access import tokens
 from oncebox_core.store.access.callers import Caller
-from oncebox_core.store.access.confinement import confine
+from oncebox_core.store.access.confinement import scoped_to
 from oncebox_core.store.audit.history import is_own
 from oncebox_service.runtime.contention import SharedOutbox
 from oncebox_service.webhooks.receivers import Receivers
@@ -32,12 +32,12 @@ class Backend:
         self.webhooks = Receivers(database_url)
         self._lookups: dict[str, asyncio.Task[Caller | None]] = {}
 
-    def confined(self, tenants: tuple[str, ...] | None) -> "Backend":
+    def scoped_to(self, tenants: tuple[str, ...] | None) -> "Backend":
         """Whatever is done through it reaches these tenants alone."""
         if tenants is None:
             return self
         backend, outbox = copy.copy(self), copy.copy(self._outbox)
-        outbox.database = confine(outbox.database, tenants)
+        outbox.database = scoped_to(outbox.database, tenants)
         backend._outbox = outbox  # noqa: SLF001
         return backend
 

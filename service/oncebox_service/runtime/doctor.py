@@ -259,10 +259,10 @@ def _redis(url: str) -> Finding:
     # These are imported late, since Redis is optional.
     from redis import RedisError
 
-    from oncebox_dispatcher.wakeup import tickets
+    from oncebox_dispatcher.wakeup import broker
 
     try:
-        with tickets.connect(url) as client:
+        with broker.connect(url) as client:
             client.ping()
     except OnceboxError as error:
         return _refusal("redis", error)

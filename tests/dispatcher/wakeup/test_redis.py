@@ -1,3 +1,4 @@
+import json
 import signal
 
 import pytest
@@ -5,16 +6,14 @@ import pytest
 from oncebox_core.store.effects.workloads import Workload
 from oncebox_dispatcher import dispatcher
 from oncebox_dispatcher.telemetry import metrics
+from oncebox_dispatcher.wakeup import broker
 from oncebox_dispatcher.wakeup.relay import Relay
-from oncebox_dispatcher.wakeup.tickets import MOST_OUTSTANDING, Tickets
 from oncebox_service.postgres.cluster import free_port
 from tests.support.box import PartThread
 from tests.support.http_provider import answer
 from tests.support.kinds import http_kind
 from tests.support.scraping import metric, probe
 from tests.support.waiting import until
-
-QUEUE = "oncebox:due.charge"
 
 
 @pytest.fixture
@@ -63,9 +62,14 @@ def test_a_ticket_that_arrives_many_times_sends_once(box, provider, redis_server
         box.dispatch(redis_url=redis_server.url)
     box.reaches(first, "done")
     provider.holding = True
-    effect, tickets = box.record(key=1), Tickets(redis_server.url)
+    effect, sender = box.record(key=1), broker.open_broker(redis_server.client)
+    queue = box.value("SELECT DISTINCT queue FROM oncebox.dispatcher")
     before = counted(metrics.TICKETS_TAKEN)
-    until(lambda: tickets.send("charge", 8) or counted(metrics.TICKETS_TAKEN) > before + 30)
+    until(
+        lambda: (
+            broker.send(sender, queue, ["charge"]) or counted(metrics.TICKETS_TAKEN) > before + 30
+        )
+    )
     box.reaches(effect, "running")
     provider.holding = False
     box.reaches(effect, "done")
@@ -87,13 +91,15 @@ def test_two_relays_keep_tickets_bounded_and_send_none_for_work_that_cannot_run(
     for _ in range(2):
         start_relay(box, redis_server)
     stats = redis_server.client.info
-    until(lambda: stats("commandstats").get("cmdstat_llen", {}).get("calls", 0) > 5)
-    assert MOST_OUTSTANDING <= redis_server.client.llen(QUEUE) <= 2 * MOST_OUTSTANDING
-    assert sorted(redis_server.client.keys("oncebox:due.*")) == [
-        QUEUE.encode(),
-        f"{QUEUE}.msgs".encode(),
-    ]
-    assert b"K-1" not in b"".join(redis_server.client.hvals(f"{QUEUE}.msgs"))
+    until(lambda: stats("commandstats").get("cmdstat_ping", {}).get("calls", 0) > 8)
+    assert redis_server.client.keys("oncebox:due*") == []  # No dispatcher is there to take any.
+    box.sql(
+        "INSERT INTO oncebox.dispatcher (name, kinds, seen_at, queue) VALUES ('deaf', %s, now(), 'due')",
+        ["charge", "paused", "doubted"],
+    )
+    until(lambda: redis_server.client.llen("oncebox:due") >= 2)
+    messages = redis_server.client.hvals("oncebox:due.msgs")
+    assert {str(json.loads(each)["args"]) for each in messages} == {"[['charge']]"}
     box.dispatch(redis_url=redis_server.url)
     until(lambda: box.counts() == {"done": 100, "in_doubt": 1, "proposed": 1}, box.counts)
     assert len(provider.requests) == 101
@@ -138,8 +144,7 @@ def test_a_backlog_is_told_of_now_and_then_however_often_the_relay_looks(
 ):
     relay, backlog = Relay(box.url, redis_server.url), Workload("charge", 1, {"ready": -5})
     monkeypatch.setattr("oncebox_dispatcher.wakeup.relay._REMINDER_SECONDS", 3600)
-    assert [relay._tickets_due(backlog) for _ in range(3)] == [MOST_OUTSTANDING, 0, 0]
-    assert [relay._tickets_due(Workload("charge", 1, {"ready": due})) for due in (-0.01, 1)] == [
-        1,
-        0,
-    ]
+    relay._live = [None] * 3
+    assert [relay._dispatchers_wanted(backlog) for _ in range(3)] == [3, 0, 0]
+    fresh = (Workload("charge", 1, {"ready": due}) for due in (-0.01, 1))
+    assert list(map(relay._dispatchers_wanted, fresh)) == [1, 0]

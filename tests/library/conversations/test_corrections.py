@@ -154,7 +154,7 @@ def test_notifications_wait_until_no_correction_is_possible(box, provider, call)
     until(lambda: notified() == [("M-1", "done")])
     until(
         lambda: (
-            box.value("SELECT array_agg(effect_id) FROM oncebox.loose_end")
+            box.value("SELECT array_agg(effect_id) FROM oncebox.pending_follow_up")
             == [box.value("SELECT max(id) FROM oncebox.effects WHERE kind = 'refund'")]
         )
     )

@@ -89,8 +89,8 @@ def test_a_refusal_that_was_corrected_sends_no_notice(desk):
     call = desk.block(kinds=["refund"])
     call(TOO_MUCH), call(A), call(B | {"cents": 9000})
     desk.pass_minutes(11)
-    desk.box.sql("UPDATE oncebox.loose_end SET due_at = now()")
-    until(lambda: not desk.box.value("SELECT count(*) FROM oncebox.loose_end"))
+    desk.box.sql("UPDATE oncebox.pending_follow_up SET due_at = now()")
+    until(lambda: not desk.box.value("SELECT count(*) FROM oncebox.pending_follow_up"))
     assert desk.sent("tell") == [{"order": "B-2"}]
 
 

@@ -1,11 +1,11 @@
 """The keys that say whether an effect may go ahead, and who hears of it."""
 
 from functools import cached_property
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator
 
-from oncebox.states import ENDED
+from oncebox.states import ANSWERABLE, ENDED, State
 from oncebox_core.catalog.expressions.language import Expression
 from oncebox_core.catalog.expressions.templates import Template
 from oncebox_core.catalog.model.mcp import McpCall
@@ -16,9 +16,10 @@ from oncebox_core.catalog.model.walking import walk
 from oncebox_core.durations import Seconds
 
 Label = Annotated[str, Field(min_length=1, max_length=100)]
-NotifiedState = Literal[
-    "awaiting_approval", "accepted", "in_doubt", "done", "failed", "rejected", "cancelled", "ended"
-]
+if TYPE_CHECKING:
+    NotifiedState = str
+else:
+    NotifiedState = Literal[(*(state.value for state in State if state in ANSWERABLE), "ended")]
 
 
 def _as_list(value: Any) -> Any:

@@ -1,65 +1,18 @@
-"""Confine a transaction to some tenants. Routes, pages, tools and commands all rely on this alone.
+"""Limit a transaction to some tenants. Routes, pages, tools and commands all rely on this.
 
-Each table that a query names is swapped for a view of the tenants' own rows, and a table that has
-no such view is refused. So a new query cannot forget the tenant. The SQL functions read the same
-setting as the views do.
+Each query that finds rows by what a caller gave includes `in_scope`. The SQL functions and the public
+views read the same tenants from a setting. Once an effect is found, further queries go by its id.
 """
 
-import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import lru_cache
-from typing import Any
 
 from oncebox._postgres.database import Database
 from oncebox._postgres.transactions import Transaction
-from oncebox._tenants import forbidden_tenant
-from oncebox.errors import Forbidden, InvalidInput
-
-_VIEWS = {
-    name: f"own_{name}"
-    for name in """intent effect effect_detail history decision run_note spending likeness loose_end
-        breaker undo_request tenant_pause kind kind_history tally report term lost_claim lost_event
-        stopped_call""".split()  # noqa: SIM905
-}
-_VIEWS["effects"] = "own_effect_detail"
-# These hold nothing of any tenant, or mind the setting themselves.
-_VIEWS |= {name: name for name in ("kinds", "kind_version", "dispatcher", "term_cursor", "rewind")}
-# A name before a bracket is a function's, and one after a quote or a colon is not being read.
-_RELATION = re.compile(r"(?<![':])\boncebox\.(\w+)\b(?!\()")
+from oncebox.errors import InvalidInput
 
 
-@lru_cache(maxsize=1024)
-def _confined(sql: str) -> str:
-    def view_of(relation: re.Match[str]) -> str:
-        if relation[1] not in _VIEWS:
-            raise Forbidden("This concerns every tenant, so it cannot be done for one of them.")
-        return f"oncebox.{_VIEWS[relation[1]]}"
-
-    return _RELATION.sub(view_of, sql)
-
-
-class _ConfinedTransaction(Transaction):
-    def __init__(self, whole: Transaction, tenants: tuple[str, ...]) -> None:
-        self.tenants = tenants
-        self.whole = whole
-        sql = "SELECT set_config('oncebox.tenants', CAST(:tenants AS text[])::text, true)"
-        whole.values(sql, tenants=list(tenants))
-
-    def values(self, sql: str, /, **params: Any) -> list[Any]:
-        return self.whole.values(_confined(sql), **params)
-
-    def commits_each_statement(self) -> bool:
-        return self.whole.commits_each_statement()
-
-    def nudge_after_commit(self, kinds: Iterable[str]) -> None:
-        self.whole.nudge_after_commit(kinds)
-
-    def allow(self, seconds: float) -> None:
-        self.whole.allow(seconds)
-
-
-class _ConfinedDatabase(Database):
+class _ScopedDatabase(Database):
     def __init__(self, whole: Database, tenants: tuple[str, ...]) -> None:
         super().__init__(whole.engine)
         self.whole = whole
@@ -68,28 +21,36 @@ class _ConfinedDatabase(Database):
     @contextmanager
     def transaction(self) -> Iterator[Transaction]:
         with self.whole.transaction() as tx:
-            yield _ConfinedTransaction(tx, self._tenants)
+            tx.tenants = self._tenants
+            sql = "SELECT set_config('oncebox.tenants', CAST(:tenants AS text[])::text, true)"
+            tx.values(sql, tenants=list(self._tenants))
+            yield tx
 
 
-def confine(database: Database, tenants: Sequence[str] | None) -> Database:
+def scoped_to(database: Database, tenants: Sequence[str] | None) -> Database:
     """With None, it is the database as it is."""
-    return database if tenants is None else _ConfinedDatabase(whole(database), tuple(tenants))
+    return database if tenants is None else _ScopedDatabase(unscoped(database), tuple(tenants))
 
 
-def confine_transaction(tx: Transaction, tenant: str) -> Transaction:
-    """From here on, the SQL functions treat the given transaction as this tenant's too."""
-    if tx.tenants is not None and tenant not in tx.tenants:
-        raise forbidden_tenant(tenant, tx.tenants)
-    return _ConfinedTransaction(tx.whole if isinstance(tx, _ConfinedTransaction) else tx, (tenant,))
-
-
-def whole(database: Database) -> Database:
+def unscoped(database: Database) -> Database:
     """For work that is everyone's, and shows its caller nothing."""
-    return database.whole if isinstance(database, _ConfinedDatabase) else database
+    return database.whole if isinstance(database, _ScopedDatabase) else database
+
+
+def in_scope(tx: Transaction, column: str = "tenant") -> str:
+    """The SQL condition that a row belongs to one of the transaction's tenants."""
+    if tx.tenants is None:
+        return "true"
+    return f"{column} <> '' AND {column} = ANY (current_setting('oncebox.tenants')::text[])"
+
+
+def kinds_in_scope(tx: Transaction) -> str:
+    """The SQL condition on `oncebox.kind`. Tenants see only the kinds that have tenants."""
+    return "true" if tx.tenants is None else "per_tenant"
 
 
 def the_tenant(tx: Transaction) -> str:
-    """Whose key, run or conversation is meant. Unconfined, it is one that has no tenant."""
+    """Whose key, run or conversation is meant. With no scope, it is one that has no tenant."""
     if tx.tenants is not None and len(tx.tenants) != 1:
         raise InvalidInput(
             "Each tenant has its own keys, runs and conversations, so say whose this is: "

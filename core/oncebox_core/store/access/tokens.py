@@ -8,9 +8,6 @@ from datetime import datetime
 from oncebox._postgres.transactions import Transaction
 from oncebox_core.store.access.callers import Caller, Role
 
-# What is limited to tenants is stored under another name, by which 0.1.0 does not find it.
-LIMITED = "limited:"
-HAS_DIGEST = f"digest IN (:digest, '{LIMITED}' || :digest)"
 _IS_LIVE = "revoked_at IS NULL AND coalesce(expires_at > clock_timestamp(), true)"
 
 
@@ -49,7 +46,7 @@ def find_caller(tx: Transaction, token_digest: str) -> Caller | None:
                        WHERE tenants IS NOT NULL) AS limits,
                    ARRAY(SELECT k.name FROM oncebox.kind k
                          WHERE k.is_follow_up AND kinds IS NULL) AS follow_up_kinds
-            FROM oncebox.token WHERE {HAS_DIGEST} AND {_IS_LIVE}""",
+            FROM oncebox.token WHERE digest = :digest AND {_IS_LIVE}""",
         digest=token_digest,
     )
 
@@ -75,7 +72,7 @@ def add(
            VALUES (:digest, :name, CAST(:roles AS text[]), CAST(:kinds AS text[]),
                    CAST(:tenants AS text[]), :actor, :expires)
            ON CONFLICT DO NOTHING RETURNING name""",
-        digest=LIMITED + token_digest if tenants else token_digest,
+        digest=token_digest,
         tenants=tenants,
         name=name,
         roles=sorted({role.value for role in roles}),

@@ -71,10 +71,6 @@ def of_attempt(tx: Transaction, effect_id: int, attempt: int) -> list[HistoryEnt
     )
 
 
-# The tally finds possible duplicates by this sentence, so it must never be reworded.
-POSSIBLE_DUPLICATE = "It had been declared not to have happened, so this is a possible duplicate."
-
-
 def unjudged_corrections(tx: Transaction, effect_ids: list[int]) -> dict[int, HistoryEntry]:
     """For each of these whose payload is a person's that has never passed, the entry that set it."""
     if not effect_ids:

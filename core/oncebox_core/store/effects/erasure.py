@@ -63,7 +63,7 @@ def erase(tx: Transaction, ids: list[int], actor: str, reason: str) -> None:
                 SET erased = true, correctable = false, reason = :reason, correction = NULL,
                     facts = NULL, results = NULL, progress = NULL, reply = NULL, result = NULL,
                     provider_key = substring(provider_key FROM '^[0-9a-f-]{{36}}$'),
-                    subject = NULL, held_by = NULL, account = NULL, reference = NULL, ask = NULL,
+                    subject = NULL, hold_key = NULL, account = NULL, reference = NULL, ask = NULL,
                     verdict = verdict - 'budgets' - 'request' - 'account'
                 WHERE id = ANY (CAST(:ids AS bigint[])) RETURNING id, revision, attempt
             )

@@ -11,12 +11,13 @@ from oncebox._jsontext import dumps, loads, loads_exact
 from oncebox._limits import MAX_PAYLOAD_KIB
 from oncebox._postgres.transactions import Transaction, decode, id_array
 from oncebox._tenants import plain_key
+from oncebox_core.store.access.confinement import in_scope
 from oncebox_core.store.effects.events import Event
 
 # A batch ends with the effect that takes it past this size. Parsed, it takes twenty times as much.
 BATCH_BYTES = 2**20
 _MOST_LOOKED_BACK = 5000
-# Effects that 0.1.0 recorded have no size stored. Facts are stored compressed.
+# The oldest effects have no size stored. Facts are stored compressed.
 SIZE = """coalesce(e.bytes, (SELECT octet_length(concat(payload, run)) FROM oncebox.intent WHERE id = e.id))
     + 4 * (coalesce(pg_column_size(e.facts), 0) + coalesce(pg_column_size(e.results), 0))"""
 # One that waits for a person, a fact or its time holds up no other in its line.
@@ -66,10 +67,11 @@ class Job(msgspec.Struct):
     approvals: list[dict[str, Any]] | None
     gated_at: datetime | None
     waiting_since: datetime
-    waits_for: int | None
+    previous_reversal: int | None
     subject: str | None
     erased: bool
     is_follow_up: bool  # Oncebox recorded it, in answer to another effect.
+    is_reversal: bool
     is_being_undone: bool
     is_called_off: bool  # The agent asked to cancel it while an attempt was under way.
     result: Any
@@ -79,7 +81,8 @@ class Job(msgspec.Struct):
     state_since: datetime
     doubt_since: datetime | None
     alive_until: datetime | None
-    held_by: str | None
+    hold_type: str | None
+    hold_key: str | None
     masks: list[str] | None
     was_accepted: bool
     reference: str | None
@@ -161,8 +164,8 @@ def read_jobs(tx: Transaction, effects: str, **params: Any) -> list[Job]:
                        e.catalog_version, e.provider_key, e.reached, e.lease_id, e.progress,
                        coalesce(e.correction, i.payload) AS payload, i.run, i.created_at,
                        e.facts, e.results, e.verdict, e.approvals, e.gated_at, e.result,
-                       e.waiting_since, e.waits_for, e.subject, e.erased,
-                       e.follows_key IS NOT NULL AS is_follow_up,
+                       e.waiting_since, e.previous_reversal, e.subject, e.erased,
+                       e.follows_key IS NOT NULL AS is_follow_up, e.is_reversal,
                        e.tenant, e.account, e.credentials, e.unmade, e.line,
                        (SELECT EXISTS (SELECT FROM oncebox.undo_request)) AND (
                            SELECT true FROM oncebox.undo_request
@@ -178,7 +181,7 @@ def read_jobs(tx: Transaction, effects: str, **params: Any) -> list[Job]:
                            SELECT count(*) > 0 FROM oncebox.history
                            WHERE effect_id = e.id AND event = 'called_off') END AS is_called_off,
                        e.late_confirmation, e.state_since, e.doubt_since, e.alive_until,
-                       e.held_by, e.masks, e.was_accepted, e.reference, e.ask, {SIZE} AS size,
+                       e.hold_type, e.hold_key, e.masks, e.was_accepted, e.reference, e.ask, {SIZE} AS size,
                        e.followed_by, e.twins, e.doubt_cause,
                        CASE WHEN (SELECT EXISTS (SELECT FROM oncebox.lost_claim)
                                       OR EXISTS (SELECT FROM oncebox.lost_event))
@@ -236,7 +239,7 @@ def is_recorded(tx: Transaction, job: Job) -> bool:
 
 def lock_row(tx: Transaction, effect_id: int) -> bool:
     """Wait for an effect's row, so that a transition will not pass it over."""
-    sql = "SELECT id FROM oncebox.effect WHERE id = :id FOR NO KEY UPDATE"
+    sql = f"SELECT id FROM oncebox.effect WHERE id = :id AND {in_scope(tx)} FOR NO KEY UPDATE"
     return bool(tx.values(sql, id=effect_id))
 
 

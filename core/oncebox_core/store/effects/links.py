@@ -1,7 +1,6 @@
 """What ties a notification or a reversal to the effect that it follows from."""
 
 import hashlib
-import re
 from collections.abc import Collection
 from typing import Any
 
@@ -45,10 +44,6 @@ def reversal_suffix(kind: str, key: str) -> str:
     return f"undo-{lasting_name(kind, key)}"
 
 
-def is_reversal_key(key: str) -> bool:
-    return re.search(r"#undo-[0-9a-f]+(/|\Z)", key) is not None
-
-
 def tie_to_account(tx: Transaction, effect_id: int, account: str) -> None:
     tx.values(
         "UPDATE oncebox.effect SET account = :account WHERE id = :id", id=effect_id, account=account
@@ -61,9 +56,12 @@ def reversal_of(tx: Transaction, effect_id: int) -> int | None:
     return reversal
 
 
-def mark_reversed(tx: Transaction, effect_id: int, reversal: int, waits_for: int | None) -> None:
-    """The reversal is sent once the effect `waits_for` has ended."""
-    tx.values("UPDATE oncebox.effect SET waits_for = :by WHERE id = :id", id=reversal, by=waits_for)
+def mark_reversed(tx: Transaction, effect_id: int, reversal: int, previous: int | None) -> None:
+    """The reversal is sent once the `previous` one has ended."""
+    sql = (
+        "UPDATE oncebox.effect SET is_reversal = true, previous_reversal = :previous WHERE id = :id"
+    )
+    tx.values(sql, id=reversal, previous=previous)
     tx.values(
         "UPDATE oncebox.effect SET reversed_by = :by WHERE id = :id", id=effect_id, by=reversal
     )

@@ -24,7 +24,7 @@ class LooseEnd:
 def add(tx: Transaction, task: Task, jobs: Iterable[Job], delay_seconds: float = 0) -> None:
     if ends := [[job.id, job.kind, job.state, job.attempt] for job in jobs]:
         tx.values(
-            """INSERT INTO oncebox.loose_end (effect_id, kind, state, attempt, task, due_at)
+            """INSERT INTO oncebox.pending_follow_up (effect_id, kind, state, attempt, task, due_at)
                SELECT (each ->> 0)::bigint, each ->> 1, each ->> 2, (each ->> 3)::integer, :task,
                       clock_timestamp() + make_interval(secs => :delay)
                FROM jsonb_array_elements(CAST(:ends AS jsonb)) each""",
@@ -37,7 +37,7 @@ def add(tx: Transaction, task: Task, jobs: Iterable[Job], delay_seconds: float =
 def oldest(tx: Transaction, limit: int, unreadable_kinds: Collection[str]) -> list[LooseEnd]:
     return tx.objects(
         LooseEnd,
-        """SELECT * FROM oncebox.loose_end
+        """SELECT * FROM oncebox.pending_follow_up
            WHERE due_at <= statement_timestamp()
              AND (task = 'wake' OR kind <> ALL (CAST(:kinds AS text[])))
            ORDER BY due_at, id LIMIT :limit""",
@@ -50,8 +50,8 @@ def take(tx: Transaction, end: LooseEnd) -> bool:
     """Returns False if another dispatcher has it."""
     return bool(
         tx.values(
-            """DELETE FROM oncebox.loose_end WHERE id = (
-                   SELECT id FROM oncebox.loose_end WHERE id = :id FOR UPDATE SKIP LOCKED)
+            """DELETE FROM oncebox.pending_follow_up WHERE id = (
+                   SELECT id FROM oncebox.pending_follow_up WHERE id = :id FOR UPDATE SKIP LOCKED)
                RETURNING id""",
             id=end.id,
         )

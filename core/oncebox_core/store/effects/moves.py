@@ -4,12 +4,17 @@ A class holds what the change needs. Its `CHANGES` sets columns of the effect `e
 `transitions.py` sets the state, the reason and their times for all of them.
 """
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import msgspec
 
+from oncebox._postgres.transactions import Transaction
+from oncebox_core.store.effects import provider_reports
 from oncebox_core.store.effects.provider_reports import Naming
+from oncebox_core.store.rewinds import lost_claims
 
+# A held effect waits for a fault to pass, for its subject, or for another effect to arrive, end or succeed.
+HoldType = Literal["fault", "subject", "arrival", "ending", "success"]
 _DUE_NOW = "due_at = clock_timestamp()"
 _DUE_AFTER_DELAY = "due_at = clock_timestamp() + make_interval(secs => coalesce(m.delay, 0))"
 _FRESH_START = f"{_DUE_NOW}, waiting_since = clock_timestamp(), tries = 0, retried_for = 0"
@@ -32,20 +37,26 @@ class Move(msgspec.Struct, kw_only=True, omit_defaults=True):
     reason: str | None = None
     detail: dict[str, Any] | None = None
 
+    @classmethod
+    def after_writing(cls, tx: Transaction, moved: list[Any]) -> None:
+        """Does whatever else these moves need, in the same transaction."""
+
 
 class Held(Move, kw_only=True):
-    """The effect is looked at again after `delay`, or when what `held_by` stands for has passed.
+    """The effect is looked at again after `delay`, or when what `hold_key` names has passed.
 
     `is_news` is false if it was held so before. With `is_paced`, a crowd may lengthen its delay.
     """
 
     # An effect that may have been sent stays `ready`, and keeps the version that it was sent under.
-    CHANGES = f"""{_DUE_AFTER_DELAY}, held_by = m.held_by, catalog_version = CASE m.to_state
+    CHANGES = f"""{_DUE_AFTER_DELAY}, hold_type = m.hold_type, hold_key = m.hold_key,
+        catalog_version = CASE m.to_state
         WHEN 'waiting' THEN (SELECT version FROM oncebox.kind WHERE name = e.kind)
         ELSE e.catalog_version END"""
 
     delay: float
-    held_by: str
+    hold_type: HoldType
+    hold_key: str
     is_news: bool
     is_paced: bool = True
 
@@ -158,6 +169,10 @@ class Accepted(Settlement, kw_only=True):
     reference: str | None = None
     naming: Naming | None = None
 
+    @classmethod
+    def after_writing(cls, tx: Transaction, moved: list["Accepted"]) -> None:
+        provider_reports.add_references(tx, [each.naming for each in moved if each.naming])
+
 
 class AcceptedLate(Move, kw_only=True):
     """An attempt that had lost its lease turns out to have been accepted."""
@@ -186,6 +201,11 @@ class Rewound(Move, kw_only=True):
     provider_key: str | None
     catalog_version: int | None
     account: str | None
+
+    @classmethod
+    def after_writing(cls, tx: Transaction, moved: list["Rewound"]) -> None:
+        lost_claims.use_up(tx, ids := [each.id for each in moved])
+        provider_reports.add_keys(tx, ids)
 
 
 class ConfirmedLate(Move, kw_only=True):

@@ -185,7 +185,7 @@ def wake_heads(tx: Transaction, subjects: set[str]) -> bool:
         return True
     held = f"""SELECT id FROM oncebox.effect WHERE (state = 'waiting') IS TRUE AND id = ANY (ARRAY(
                    SELECT {_HEAD} FROM unnest(CAST(:subjects AS text[])) line (subject)))"""
-    found, woken = holds.wake(tx, held, "held_by", subjects=list(subjects))
+    found, woken = holds.wake(tx, held, subjects=list(subjects))
     return found == woken
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from oncebox._jsontext import dumps
 from oncebox._postgres.transactions import Transaction, decode, id_array
+from oncebox_core.store.access.confinement import in_scope
 
 KEPT_DAYS = 7
 _ADD = """INSERT INTO oncebox.handle (effect_id, generation, digest, since)
@@ -92,8 +93,8 @@ def drop_naming(tx: Transaction, tenant: str, name: str) -> bool:
 
 
 def drop_holding(tx: Transaction, text: str) -> int:
-    sql = """DELETE FROM oncebox.report
-             WHERE strpos(lower(concat_ws(' ', reference, provider_key, reason, result)), lower(:text)) > 0
+    sql = f"""DELETE FROM oncebox.report WHERE {in_scope(tx)}
+              AND strpos(lower(concat_ws(' ', reference, provider_key, reason, result)), lower(:text)) > 0
              RETURNING 1"""
     return len(tx.values(sql, text=text))
 
@@ -127,7 +128,8 @@ def unapplied(tx: Transaction, kinds: Sequence[str] | None, limit: int) -> list[
         Unapplied,
         f"""SELECT at, kind, nullif(tenant, '') AS tenant, reference, provider_key, outcome, reason,
                    actor, flag, effect_id
-            FROM oncebox.report WHERE {_OF_KINDS} ORDER BY flag IS NULL, at DESC LIMIT :limit""",
+            FROM oncebox.report WHERE {_OF_KINDS} AND {in_scope(tx)}
+            ORDER BY flag IS NULL, at DESC LIMIT :limit""",
         kinds=kinds and list(kinds),
         limit=limit,
     )
@@ -139,7 +141,8 @@ def flagged_by_kind(
     found = tx.value(
         f"""SELECT coalesce(json_object_agg(kind, count), '{{}}')::text FROM (
                 SELECT kind, count(*) FROM oncebox.report
-                WHERE flag IS NOT NULL AND at >= :since AND {_OF_KINDS} GROUP BY kind) flagged""",
+                WHERE flag IS NOT NULL AND at >= :since AND {_OF_KINDS} AND {in_scope(tx)}
+                GROUP BY kind) flagged""",
         kinds=kinds and list(kinds),
         since=since,
     )

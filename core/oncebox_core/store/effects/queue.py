@@ -48,7 +48,8 @@ def postpone(tx: Transaction, ids: list[int], seconds: float) -> None:
     if ids:
         tx.values(
             """UPDATE oncebox.effect
-               SET due_at = clock_timestamp() + make_interval(secs => :seconds), held_by = NULL
+               SET due_at = clock_timestamp() + make_interval(secs => :seconds),
+                   hold_type = NULL, hold_key = NULL
                WHERE id = ANY (CAST(:ids AS bigint[]))""",
             ids=id_array(ids),
             seconds=seconds,

@@ -23,7 +23,7 @@ from oncebox._postgres.transactions import Transaction, id_array
 from oncebox.errors import InvalidInput
 from oncebox.models import Effect
 from oncebox.states import ENDED, State
-from oncebox_core.store.access.confinement import the_tenant
+from oncebox_core.store.access.confinement import in_scope, the_tenant
 from oncebox_core.store.audit.history import ASKED_FOR_IT, WITHDRAWALS
 from oncebox_core.store.effects import terms
 from oncebox_core.store.effects.events import Event
@@ -61,16 +61,18 @@ class Filter:
     is_erased: bool | None = None
     is_dismissed: bool | None = None
     about: str | None = None
+    tenant: str | None = None
     asked_by: str | None = None  # This actor has recorded or repeated it.
 
     def where(self, tx: Transaction) -> tuple[str, dict[str, Any]]:
         """A condition over `effect e` and `intent i`, with its parameters."""
-        conditions = ["true"]
+        conditions = [in_scope(tx, "e.tenant")]
         params: dict[str, Any] = {}
-        if (self.key, self.run_id, self.conversation) != (None,) * 3 or len(tx.tenants or ()) == 1:
-            # Where the transaction is confined, this only lets the tenant's indexes serve.
+        is_named = (self.key, self.run_id, self.conversation) != (None,) * 3
+        if self.tenant or is_named or len(tx.tenants or ()) == 1:
+            # Beside `in_scope`, this lets the tenant's indexes serve.
             conditions.append("e.tenant = :tenant AND i.tenant = :tenant")
-            params["tenant"] = the_tenant(tx)
+            params["tenant"] = self.tenant or the_tenant(tx)
         if self.kinds is not None:
             params["kinds"] = [checked_name("kind", kind) for kind in self.kinds]
             # Both tables get the condition, since each has an index that may serve. A single kind
@@ -255,8 +257,8 @@ def _fitting(tx: Transaction, ids: list[int], order: str) -> int:
 def by_ids(tx: Transaction, ids: list[int]) -> list[Effect]:
     return tx.objects(
         Effect,
-        "SELECT * FROM oncebox.effect_detail WHERE id = ANY (CAST(:ids AS bigint[])) "
-        "ORDER BY id DESC",
+        f"""SELECT * FROM oncebox.effect_detail
+            WHERE id = ANY (CAST(:ids AS bigint[])) AND {in_scope(tx)} ORDER BY id DESC""",
         ids=id_array(ids),
     )
 
@@ -303,8 +305,8 @@ def groups(tx: Transaction, ids: list[int]) -> list[Group]:
     """These effects by kind and reason, the largest group first."""
     return tx.objects(
         Group,
-        """SELECT kind, state, reason, count(*), min(state_since) AS oldest FROM oncebox.effect
-           WHERE id = ANY (CAST(:ids AS bigint[])) GROUP BY 1, 2, 3 ORDER BY 4 DESC, 1""",
+        f"""SELECT kind, state, reason, count(*), min(state_since) AS oldest FROM oncebox.effect
+            WHERE id = ANY (CAST(:ids AS bigint[])) AND {in_scope(tx)} GROUP BY 1, 2, 3 ORDER BY 4 DESC, 1""",
         ids=id_array(ids),
     )
 

@@ -8,7 +8,7 @@ from oncebox._postgres.transactions import Transaction, decode
 from oncebox_core.store.effects.jobs import Job, read_batch
 
 # This is the condition of the index effect_tenant_queue.
-IN_TENANT_QUEUE = "tenant <> '' AND state NOT IN ('done', 'failed', 'rejected', 'cancelled')"
+IN_TENANT_QUEUE = "tenant <> '' AND NOT oncebox.has_ended(state)"
 _IS_PAUSED = """EXISTS (SELECT FROM oncebox.tenant_pause p
     WHERE p.tenant = turn.tenant AND p.kind IN ('', :kind))"""
 

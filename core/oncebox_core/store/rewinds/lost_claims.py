@@ -8,6 +8,7 @@ import msgspec
 
 from oncebox._jsontext import dumps
 from oncebox._postgres.transactions import Transaction, id_array
+from oncebox_core.store.access.confinement import in_scope
 from oncebox_core.store.effects.jobs import Job, read_batch
 from oncebox_core.store.rewinds.gaps import Gap
 
@@ -17,7 +18,7 @@ _WITH_ITS_EFFECT = """oncebox.lost_claim l
     JOIN oncebox.effect e ON e.id = i.id"""
 
 
-class Claimed(msgspec.Struct):
+class RememberedClaim(msgspec.Struct):
     """One claim, as its dispatcher remembers it. It is lost if the history lacks this `attempt` of `effect`.
 
     `calls` is JSON, with each call's key, tenant, generation, catalog version and account. Where a
@@ -34,7 +35,7 @@ def write_down(
     tx: Transaction,
     gap: Gap,
     name: str,
-    claims: list[Claimed],
+    claims: list[RememberedClaim],
     since: datetime,
     harmless: Collection[str],
 ) -> None:
@@ -142,7 +143,7 @@ def unrecorded(tx: Transaction) -> list[Lost]:
     """Calls that were made in some gap, and whose event has not come back."""
     return tx.objects(
         Lost,
-        """SELECT * FROM oncebox.lost_claim l WHERE NOT EXISTS (
+        f"""SELECT * FROM oncebox.lost_claim l WHERE {in_scope(tx)} AND NOT EXISTS (
                SELECT FROM oncebox.intent i WHERE (i.kind, i.idempotency_key) = (l.kind, l.key))
            ORDER BY 1, 2""",
     )

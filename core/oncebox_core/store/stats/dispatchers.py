@@ -20,6 +20,7 @@ class Presence:
     lacks: dict[str, list[str]]
     version: str | None
     hung: list[str]
+    queue: str | None = None
 
 
 def announce(tx: Transaction, presence: Presence) -> None:
@@ -28,13 +29,14 @@ def announce(tx: Transaction, presence: Presence) -> None:
                DELETE FROM oncebox.dispatcher WHERE name IN (
                    SELECT name FROM oncebox.dispatcher
                    WHERE name <> :name AND seen_at < now() - interval '1h' FOR UPDATE SKIP LOCKED))
-           INSERT INTO oncebox.dispatcher (name, kinds, seen_at, lacks, version, hung)
+           INSERT INTO oncebox.dispatcher (name, kinds, seen_at, lacks, version, hung, queue)
            VALUES (:name, CAST(:kinds AS text[]), clock_timestamp(), CAST(:lacks AS jsonb), :version,
-                   CAST(:hung AS text[]))
+                   CAST(:hung AS text[]), :queue)
            ON CONFLICT (name) DO UPDATE
            SET (kinds, seen_at, lacks, hung)
                = (excluded.kinds, excluded.seen_at, excluded.lacks, excluded.hung)""",
         hung=presence.hung,
+        queue=presence.queue,
         name=presence.name,
         kinds=presence.kinds,
         lacks=dumps(presence.lacks),

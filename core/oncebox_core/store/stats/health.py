@@ -3,12 +3,13 @@
 from dataclasses import dataclass
 
 from oncebox._postgres.transactions import Transaction
+from oncebox_core.store.access.confinement import in_scope, kinds_in_scope
 from oncebox_core.store.stats.dispatchers import IS_LIVE
 
 NO_CAP = 2**62
 # A breaker does not open for a provider that turns calls away, as it does a revoked token.
 IS_FAILING = "tries >= 3 AND state IN ('ready', 'running')"
-IS_HELD = "held_by LIKE 'cause %' AND state = 'waiting'"
+IS_HELD = "hold_type = 'fault' AND state = 'waiting'"
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,13 +55,21 @@ def kinds(tx: Transaction, cap: int = NO_CAP) -> list[KindHealth]:
         """SELECT set_config('enable_seqscan', 'off', true), set_config('jit', 'off', true),
                   set_config('enable_bitmapscan', 'off', true)"""
     )
-    unfinished = "FROM oncebox.effect e WHERE e.kind = k.name AND e.finished_at IS NULL"
+    unfinished = (
+        f"FROM oncebox.effect e WHERE e.kind = k.name AND e.finished_at IS NULL AND {in_scope(tx)}"
+    )
+    # Who paused a whole kind, and why, may concern other tenants.
+    pause = (
+        "k.paused_by, k.pause_reason"
+        if tx.tenants is None
+        else "CASE WHEN k.paused_by IS NOT NULL THEN 'an operator' END AS paused_by, NULL AS pause_reason"
+    )
     return tx.objects(
         KindHealth,
-        f"""SELECT k.name, k.removed, k.per_tenant, k.paused_by, k.pause_reason,
+        f"""SELECT k.name, k.removed, k.per_tenant, {pause},
                    oncebox.is_held(k.name) AS is_rewound,
                    -- A breaker stays open while no effect can probe it, but then it blocks nothing.
-                   EXISTS (SELECT FROM oncebox.breaker WHERE name = k.breaker
+                   EXISTS (SELECT FROM oncebox.breaker WHERE name = k.breaker AND {in_scope(tx)}
                            AND (open_until > now() OR open_until IS NOT NULL AND states.moving > 0))
                        AS is_breaker_open,
                    EXISTS (SELECT FROM oncebox.dispatcher WHERE lacks ? k.name AND {IS_LIVE})
@@ -99,10 +108,10 @@ def kinds(tx: Transaction, cap: int = NO_CAP) -> list[KindHealth]:
                                                   WHERE kind = k.name AND version = e.catalog_version))
                                    FILTER (WHERE doubt_since IS NOT NULL AND state <> 'in_doubt'),
                                count(*) FILTER (WHERE {IS_FAILING}), count(*) FILTER (WHERE {IS_HELD}),
-                               count(*) FILTER (WHERE held_by LIKE 'done %' AND state = 'waiting')
+                               count(*) FILTER (WHERE hold_type = 'success' AND state = 'waiting')
                         FROM (SELECT e.* {unfinished} AND e.state = queue.state
                               ORDER BY due_at LIMIT :cap) e) found
                 ) by_state) states
-            ORDER BY k.name""",
+            WHERE {kinds_in_scope(tx)} ORDER BY k.name""",
         cap=cap,
     )

@@ -6,7 +6,6 @@ from decimal import Decimal
 
 from oncebox._postgres.transactions import Transaction
 from oncebox.states import ENDED
-from oncebox_core.store.audit.history import POSSIBLE_DUPLICATE
 
 BATCH = 5000
 _BY_A_PERSON = "('sent_to_review', 'resolved', 'retried', 'cancelled')"
@@ -75,7 +74,7 @@ class Batch:
 _NEXT_BATCH = f"""
     WITH taken AS MATERIALIZED (
         SELECT h.* FROM oncebox.tally_cursor, unnest(uncounted) gap, LATERAL (
-            SELECT id, effect_id, at, event, state, attempt, run_id, reason, detail
+            SELECT id, effect_id, at, event, state, attempt, run_id, detail
             FROM oncebox.history WHERE id >= lower(gap) AND id < upper(gap)
             ORDER BY id LIMIT {BATCH}) h
         LIMIT {BATCH}
@@ -87,18 +86,16 @@ _NEXT_BATCH = f"""
                CASE WHEN h.event IN ('recorded', 'confirmed') THEN NULL
                     WHEN jsonb_typeof(h.detail -> 'differs') = 'object' AND h.event = 'duplicate'
                         THEN 'reworded'
-                    WHEN (h.event LIKE 'late%' OR h.event = 'reported')
-                         AND strpos(h.reason, :possible_duplicate) > 0
-                        THEN 'possible_duplicate'
+                    WHEN h.detail ? 'possible_duplicate' THEN 'possible_duplicate'
                     WHEN h.event IN {_BY_A_PERSON}
                          AND NOT EXISTS (SELECT {_EARLIER} AND e.event IN {_BY_A_PERSON})
                         THEN 'needed_a_person'
                     WHEN h.state = 'rejected' AND NOT EXISTS (SELECT {_EARLIER} AND e.state = 'rejected')
                         THEN 'ever_rejected'
                END AS mark,
-               h.event IN ('late_confirmed', 'reported') AND (
+               h.event IN ('late_confirmed', 'reported') AND oncebox.has_ended((
                    SELECT e.state {_EARLIER} AND e.state IS NOT NULL ORDER BY e.id + 0 DESC LIMIT 1
-               ) IN ('failed', 'rejected', 'cancelled') AS had_ended,
+               )) AS had_ended,
                CASE h.event WHEN 'conflict'
                    THEN (SELECT kind FROM oncebox.stopped_call WHERE id = h.id) END AS stopped_kind
         FROM taken h JOIN oncebox.intent i ON i.id = h.effect_id
@@ -115,7 +112,7 @@ _NEXT_BATCH = f"""
            ARRAY(SELECT ARRAY[minute, max(rise)] FROM (
                      SELECT minute, sum(CASE
                          WHEN event IN ('recorded', 'retried', 'replaced') THEN 1
-                         WHEN state IN ('done', 'failed', 'rejected', 'cancelled') AND had_ended IS NOT TRUE
+                         WHEN oncebox.has_ended(state) AND had_ended IS NOT TRUE
                          THEN -1 ELSE 0 END) OVER (ORDER BY id ROWS UNBOUNDED PRECEDING) AS rise
                      FROM marked) running GROUP BY minute) AS rises,
            ARRAY(SELECT DISTINCT ARRAY[tenant, run_id] FROM marked WHERE run_id IS NOT NULL) AS runs
@@ -124,5 +121,5 @@ _NEXT_BATCH = f"""
 
 def next_batch(tx: Transaction) -> Batch:
     """The oldest rows that have not been counted."""
-    (batch,) = tx.objects(Batch, _NEXT_BATCH, possible_duplicate=POSSIBLE_DUPLICATE)
+    (batch,) = tx.objects(Batch, _NEXT_BATCH)
     return batch

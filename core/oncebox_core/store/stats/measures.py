@@ -22,11 +22,15 @@ class _Sum:
     value: Decimal
 
 
+def _tally(tx: Transaction) -> str:
+    return "oncebox.tally" if tx.tenants is None else "oncebox.scoped_tally"
+
+
 def sums_since(tx: Transaction, span: int, since: datetime, kinds: tuple[str, ...] | None) -> Sums:
     sums: Sums = defaultdict(dict)
     for row in tx.objects(
         _Sum,
-        f"""SELECT measure, label, sum(value)::text AS value FROM oncebox.tally
+        f"""SELECT measure, label, sum(value)::text AS value FROM {_tally(tx)}
             WHERE span = :span AND at >= :since AND {_OF_KINDS} GROUP BY 1, 2""",
         span=span,
         since=since,
@@ -71,7 +75,7 @@ def flow(tx: Transaction, steps: int, seconds: int, kinds: tuple[str, ...] | Non
         f"""SELECT measure, (CASE measure WHEN 'peak' THEN max(value) ELSE sum(value) END)::text AS value,
                    CASE WHEN span > 0 THEN floor((date_part('epoch', at) - :first) / :seconds)::text
                         ELSE 'ever' END AS label
-            FROM oncebox.tally
+            FROM {_tally(tx)}
             WHERE (span = :span AND at >= to_timestamp(:first) OR span = {tally.ALL_TIME})
               AND measure IN ('opened', 'closed', 'done', 'peak') AND {_OF_KINDS} GROUP BY 1, 3""",
         first=first,

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from oncebox._postgres.transactions import Transaction, decode
+from oncebox_core.store.access.confinement import in_scope
 from oncebox_core.store.effects.tenant_queue import IN_TENANT_QUEUE
 from oncebox_core.store.stats.health import IS_FAILING, IS_HELD
 
@@ -53,7 +54,8 @@ def queues(tx: Transaction, kinds: tuple[str, ...] | None = None) -> list[Queue]
                          count(*) FILTER (WHERE {retried}) AS retried,
                          max(id) FILTER (WHERE reason IS NOT NULL AND ({held} OR tries > 0)) AS telling
                   FROM oncebox.effect
-                  WHERE {IN_TENANT_QUEUE} AND coalesce(kind = ANY (CAST(:kinds AS text[])), true)
+                  WHERE {IN_TENANT_QUEUE} AND {in_scope(tx)}
+                    AND coalesce(kind = ANY (CAST(:kinds AS text[])), true)
                   GROUP BY 1, 2, 3) q
             JOIN oncebox.kind k ON k.name = q.kind ORDER BY q.tenant, q.kind, q.state""",
         kinds=None if kinds is None else list(kinds),
@@ -62,6 +64,8 @@ def queues(tx: Transaction, kinds: tuple[str, ...] | None = None) -> list[Queue]
 
 def names(tx: Transaction) -> list[str]:
     """Every tenant that has recorded an effect. Each step skips through the index to the next."""
+    if tx.tenants is not None:
+        return [tenant for tenant in tx.tenants if exists(tx, tenant)]
     first = "SELECT tenant FROM oncebox.intent WHERE tenant <> '' {} ORDER BY tenant LIMIT 1"
     return tx.values(
         f"""WITH RECURSIVE known AS (
@@ -83,7 +87,8 @@ def succeeding(tx: Transaction) -> dict[str, int]:
         f"""SELECT coalesce(json_object_agg(name, (
                 SELECT count(DISTINCT tenant) FILTER (WHERE state = 'done') FROM (
                     SELECT tenant, state FROM oncebox.effect
-                    WHERE kind = k.name AND NOT erased AND finished_at > now() - interval '{_RECENT_SECONDS}s'
+                    WHERE kind = k.name AND {in_scope(tx)}
+                      AND NOT erased AND finished_at > now() - interval '{_RECENT_SECONDS}s'
                     ORDER BY finished_at DESC LIMIT {_RECENT_EFFECTS}) latest)), '{{}}')::text
             FROM oncebox.kind k WHERE per_tenant"""
     )
@@ -132,7 +137,8 @@ def _standings(tx: Transaction, kinds: tuple[str, ...] | None, also: list[str]) 
     pauses: dict[str, list[Stoppage]] = defaultdict(list)
     for queue in queues(tx, kinds):
         by_tenant[queue.tenant].append(queue)
-    for pause in tx.objects(Stoppage, "SELECT * FROM oncebox.tenant_pause ORDER BY kind"):
+    paused = f"SELECT * FROM oncebox.tenant_pause WHERE {in_scope(tx)} ORDER BY kind"
+    for pause in tx.objects(Stoppage, paused):
         if kinds is None or pause.kind in ("", *kinds):
             pauses[pause.tenant].append(pause)
     found = [_standing(t, by_tenant[t], pauses[t]) for t in {*also, *by_tenant, *pauses}]
