@@ -23,8 +23,9 @@ def create_app(
     app = mcp_app(
         backend, {"/mcp": own, **{f"/mcp/{name}": each for name, each in gateways.items()}}
     )
-    for module in (recording, effects, deciding, reporting, runs, tenants, openapi):
-        app.include_router(module.router)
+    routers = recording.router, effects.router, deciding.router, reporting.router, runs.router
+    for each in (*routers, tenants.router, openapi.router):
+        app.include_router(each)
     app.add_route("/mcp/{name}", _no_gateway, methods=["GET", "POST"], include_in_schema=False)
     app.mount("/docs/static", StaticFiles(directory=openapi.STATIC))
     app.mount("/docs/swagger", StaticFiles(packages=[("fastapi_offline", "static")]))

@@ -25,8 +25,8 @@ from oncebox_service.runtime.settings import Settings
 def add_console(app: FastAPI, settings: Settings) -> None:
     settings.require_whole_oidc()
     app.state.settings = settings
-    for module in (overview, queues, listings, effect, by_link, bulk, tenants, signing_in):
-        app.include_router(module.router)
+    for router in (overview.router, listings.router, effect.router, bulk.router, signing_in.router):
+        app.include_router(router)
     if settings.oidc_issuer:
         oidc.add_oidc(app, settings)
     app.add_exception_handler(404, _not_found)
