@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from msgspec.structs import replace
+from msgspec import structs
 
 from oncebox._limits import checked_json
 from oncebox._postgres import reading
@@ -88,7 +88,7 @@ def cancel(tx: Transaction, effect_id: int, order: Order) -> Effect:
 def _cancel_a_forgotten_call(tx: Transaction, job: Job, order: Order) -> Effect:
     """The database has gone back in time, and only a lost claim shows that this may have been sent."""
     taken = taken_as_sent(job, catalogs.newest_kind(tx, job.kind), 0)
-    move(tx, [replace(taken, to_state=State.IN_DOUBT)], order.actor)
+    move(tx, [structs.replace(taken, to_state=State.IN_DOUBT)], order.actor)
     note(tx, job.id, "cancelled", order.actor, f"{order.says('Cancelled')} It is not tried again.")
     return reading.get_effect(tx, job.id)
 

@@ -8,7 +8,7 @@ import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import aclosing
 
-from msgspec.structs import replace
+from msgspec import structs
 
 from oncebox._postgres.transactions import Transaction
 from oncebox.states import State
@@ -98,7 +98,7 @@ def _judge(
     kind, (scope, secrets) = definition.kind, read
     verdict = rules.judge(kind, scope)
     if verdict.reason and (scrubbed := secrets.scrub(verdict.reason)) != verdict.reason:
-        verdict = replace(verdict, reason=scrubbed)
+        verdict = structs.replace(verdict, reason=scrubbed)
     # Rules judge the facts as they came. What is stored, and so what is sent, is scrubbed.
     facts = plain(scope.values["facts"], secrets.scrub)
     stored = scope

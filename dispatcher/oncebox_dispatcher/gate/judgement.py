@@ -4,7 +4,7 @@ from decimal import Decimal
 from typing import Any
 
 from msgspec import Struct, field
-from msgspec.structs import replace
+from msgspec import structs
 
 from oncebox._jsontext import brief, shortest
 from oncebox._limits import storable
@@ -41,7 +41,7 @@ def conclude(case: Case, kind: Kind, version: int, ledger: Ledger) -> Judged:
         stored["masks"] = sorted(case.scope.masks)
     if verdict.decision in ("reject", "deny"):
         move = _move(case, version, stored, State.REJECTED, "rejected", verdict.reason)
-        return replace(move, correctable=verdict.decision == "reject")
+        return structs.replace(move, correctable=verdict.decision == "reject")
     standings = [ledger.standing(share) for share in case.shares]
     over = [each["name"] for each in standings if each["amount"] > each["left"]]
     concerns = [verdict.reason] if verdict.decision == "review" else []
@@ -83,7 +83,7 @@ def _review(case: Case, kind: Kind, version: int, stored: dict[str, Any], why: s
     move = _move(case, version, stored, State.AWAITING_APPROVAL, "sent_to_review", why)
     # A correction that still lacks approvals has raised the revision already.
     is_as_shown = len(valid) == len(approvals) < asked.get("approvals", 1)
-    return replace(move, approvals=valid, is_new_request=bool(approvals) and not is_as_shown)
+    return structs.replace(move, approvals=valid, is_new_request=bool(approvals) and not is_as_shown)
 
 
 def _counts(approval: dict[str, Any], verdict: dict[str, Any]) -> bool:

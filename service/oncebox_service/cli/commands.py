@@ -49,25 +49,25 @@ PANELS = {
         ),
     },
     "Set up": {
-        "init": Command("setting_up:init", "Write a starter catalog."),
+        "init": Command("setup:init", "Write a starter catalog."),
         "import": Command(
-            "importing:commands", "Write a catalog from an MCP server's tools.", extra="serve"
+            "mcp:import_commands", "Write a catalog from an MCP server's tools.", extra="serve"
         ),
         "check": Command(
-            "setting_up:check", "Validate a catalog. It needs no database and no secrets."
+            "setup:check", "Validate a catalog. It needs no database and no secrets."
         ),
         "migrate": Command(
-            "setting_up:migrate",
+            "setup:migrate",
             "Create or upgrade the outbox's schema. Safe to run at any time, also twice at once.",
         ),
         "apply": Command(
-            "setting_up:apply", "Publish a catalog as a new version. Running processes pick it up."
+            "setup:apply", "Publish a catalog as a new version. Running processes pick it up."
         ),
         "grant": Command(
-            "setting_up:grant", "Let a database role record and read effects, and nothing else."
+            "setup:grant", "Let a database role record and read effects, and nothing else."
         ),
-        "revoke": Command("setting_up:revoke", "Take back a grant."),
-        "token": Command("tokens:commands", "Manage tokens for the API."),
+        "revoke": Command("setup:revoke", "Take back a grant."),
+        "token": Command("setup:token_commands", "Manage tokens for the API."),
     },
     "Effects": {
         "record": Command(
@@ -112,18 +112,18 @@ PANELS = {
     },
     "Try rules out": {
         "explain": Command(
-            "trying:explain", "Show the facts, checks and rule for a payload, without recording it."
+            "setup:explain", "Show the facts, checks and rule for a payload, without recording it."
         ),
         "simulate": Command(
-            "trying:simulate",
+            "setup:simulate",
             "Replay a catalog's checks and policy over stored effects and their stored facts.",
         ),
     },
     "Audit": {
         "trace": Command(
-            "auditing:trace", "Show what a run intended, what ruled on it, and what came of it."
+            "effects:trace", "Show what a run intended, what ruled on it, and what came of it."
         ),
-        "audit": Command("auditing:audit_commands", "Check and export the sealed history."),
+        "audit": Command("effects:audit_commands", "Check and export the sealed history."),
     },
     "Operate": {
         "doctor": Command(
@@ -131,17 +131,17 @@ PANELS = {
             "Check the database, the dispatchers and their secrets. Exits with 1 on a problem.",
         ),
         "recover": Command(
-            "recovering:recover",
+            "operating:recover",
             "After a failover or a restore, see what may be lost, and release the kinds.",
         ),
         "tenants": Command(
-            "tenants:list_tenants", "List tenants, with their backlog, doubts and breakers."
+            "operating:list_tenants", "List tenants, with their backlog, doubts and breakers."
         ),
         "reports": Command(
             "effects:reports", "List providers' reports that are flagged, or fit no effect so far."
         ),
         "offboard": Command(
-            "tenants:offboard", "Pause a tenant, cancel what is unsent, and erase the rest."
+            "operating:offboard", "Pause a tenant, cancel what is unsent, and erase the rest."
         ),
         "report": Command("operating:report", "Print the six measures by which to judge an agent."),
     },

@@ -19,7 +19,7 @@ from oncebox_service.presenting.terminal import complain
 commands = typer.Typer(no_args_is_help=True)
 
 
-@commands.command()
+@commands.command("mcp")
 def mcp(
     name: Annotated[str, typer.Argument(help="What the catalog is to call the server.")],
     command: Annotated[

@@ -59,7 +59,7 @@ def list_tokens(as_json: AsJson = False, database_url: DatabaseUrl = None) -> No
     )
 
 
-@commands.command()
+@commands.command("revoke")
 def revoke(
     name: str,
     void: Annotated[
