@@ -60,7 +60,7 @@ class Unknown:
     is_final: bool = False  # A repeat would only be given the same answer.
     is_outage: bool = True
     is_a_bug: bool = False  # The user's function raised, for this payload or for all.
-    lingering: "Future[Outcome] | None" = None
+    lingering: Future["Outcome"] | None = None
 
 
 Outcome = Confirmed | NotSent | Refused | Unknown

@@ -4,8 +4,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from msgspec import Raw
-from msgspec import structs
+from msgspec import Raw, structs
 
 from oncebox._jsontext import encode
 from oncebox._postgres import reading
@@ -91,7 +90,9 @@ def _as_corrected(tx: Transaction, job: Job, correction: dict[str, Any]) -> dict
     """The verdict with the request and the cost that the corrector can have expected."""
     assert job.verdict and job.catalog_version
     kind = catalogs.stored_kind(tx, job.kind, job.catalog_version)
-    scope = job_scope(structs.replace(job, payload=Raw(encode(jobs.as_stored(tx, correction)))), kind)
+    scope = job_scope(
+        structs.replace(job, payload=Raw(encode(jobs.as_stored(tx, correction)))), kind
+    )
     verdict: dict[str, Any] = job.verdict | {"request": request_digest(kind, scope)}
     with suppress(ExpressionError):
         amounts = {share.budget.name: share.amount for share in budgets.shares(kind, scope)}

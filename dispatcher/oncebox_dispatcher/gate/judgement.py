@@ -3,8 +3,7 @@
 from decimal import Decimal
 from typing import Any
 
-from msgspec import Struct, field
-from msgspec import structs
+from msgspec import Struct, field, structs
 
 from oncebox._jsontext import brief, shortest
 from oncebox._limits import storable
@@ -83,7 +82,9 @@ def _review(case: Case, kind: Kind, version: int, stored: dict[str, Any], why: s
     move = _move(case, version, stored, State.AWAITING_APPROVAL, "sent_to_review", why)
     # A correction that still lacks approvals has raised the revision already.
     is_as_shown = len(valid) == len(approvals) < asked.get("approvals", 1)
-    return structs.replace(move, approvals=valid, is_new_request=bool(approvals) and not is_as_shown)
+    return structs.replace(
+        move, approvals=valid, is_new_request=bool(approvals) and not is_as_shown
+    )
 
 
 def _counts(approval: dict[str, Any], verdict: dict[str, Any]) -> bool:

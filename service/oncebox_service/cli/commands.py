@@ -1,8 +1,4 @@
-"""Every command, by the panel of `oncebox --help` in which it is listed.
-
-This module imports nothing of Oncebox. A command's own module is imported only when it is run,
-so that `--help` is quick, and works whichever of oncebox-slim's extras are installed.
-"""
+"""Every command, by the panel of `oncebox --help` in which it is listed."""
 
 from typing import NamedTuple
 
@@ -53,9 +49,7 @@ PANELS = {
         "import": Command(
             "mcp:import_commands", "Write a catalog from an MCP server's tools.", extra="serve"
         ),
-        "check": Command(
-            "setup:check", "Validate a catalog. It needs no database and no secrets."
-        ),
+        "check": Command("setup:check", "Validate a catalog. It needs no database and no secrets."),
         "migrate": Command(
             "setup:migrate",
             "Create or upgrade the outbox's schema. Safe to run at any time, also twice at once.",
