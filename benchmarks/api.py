@@ -8,7 +8,7 @@ import time
 
 from benchmarks.contenders import charge_kind
 from benchmarks.rig import ONCEBOX, running, spread, sql
-from oncebox_service.postgres.cluster import free_port
+from oncebox_service.postgres import free_port
 
 SCRIPT = """
 local count = 0

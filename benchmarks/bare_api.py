@@ -6,7 +6,7 @@ import uvicorn
 from fastapi import FastAPI, Request
 from sqlalchemy import text
 
-from oncebox._postgres.database import connect_async
+from oncebox.shared.database import connect_async
 
 app = FastAPI()
 engine = connect_async(sys.argv[1], pool_size=10)

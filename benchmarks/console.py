@@ -11,7 +11,7 @@ from benchmarks import history
 from benchmarks.api import await_port
 from benchmarks.contenders import charge_kind
 from benchmarks.rig import ONCEBOX, peak_megabytes, running, spread, sql
-from oncebox_service.postgres.cluster import free_port
+from oncebox_service.postgres import free_port
 
 PAGES = {
     "Overview": "/",

@@ -3,7 +3,7 @@
 from benchmarks import contenders
 from benchmarks.drain import compare, drain
 from benchmarks.rig import ONCEBOX, running
-from oncebox_service.postgres.cluster import free_port
+from oncebox_service.postgres import free_port
 
 
 def run(rig, repeats, count):

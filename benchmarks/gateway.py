@@ -15,7 +15,7 @@ from mcp import Client, StdioServerParameters
 
 from benchmarks import contenders, latency
 from benchmarks.rig import ONCEBOX, running, spread
-from oncebox_service.postgres import provision
+from oncebox_service import postgres
 
 SERVER = """
 from mcp.server import MCPServer
@@ -58,7 +58,7 @@ def measure(rig):
     }
     (path := rig.folder / "gateway.yaml").write_text(json.dumps(catalog))
     with rig.database() as url:
-        provision.migrate(url)
+        postgres.migrate(url)
         subprocess.run(
             [*ONCEBOX, "apply", path, "--database-url", url], check=True, capture_output=True
         )

@@ -10,10 +10,10 @@ import redis
 from benchmarks import history
 from benchmarks.contenders import KEYED
 from benchmarks.rig import ONCEBOX, peak_megabytes, running, sql
-from oncebox._postgres.database import Database, connect
-from oncebox_core.operations import undoing
-from oncebox_core.operations.orders import Order
-from oncebox_service.postgres.cluster import free_port
+from oncebox.shared.database import Database, connect
+from oncebox_core import undo
+from oncebox_core.interventions import Order
+from oncebox_service.postgres import free_port
 
 CAP_MEGABYTES = 512
 IDLE_SECONDS = 20
@@ -190,7 +190,7 @@ def waiting_undos(stage, count):
         stage.until_none("proposed", "running")
         database = Database(connect(stage.url))
         for number in range(1, count + 1):
-            database.run(undoing.undo, f"K-{number}", Order("benchmark"))
+            database.run(undo.undo_event, f"K-{number}", Order("benchmark"))
         database.engine.dispose()
         return stage.idle_cost()
 

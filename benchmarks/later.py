@@ -13,7 +13,7 @@ from benchmarks.api import await_port, posts_per_second
 from benchmarks.contenders import charge_kind, record_backlog
 from benchmarks.growth import Stage
 from benchmarks.rig import ONCEBOX, running, spread, sql
-from oncebox_service.postgres.cluster import free_port
+from oncebox_service.postgres import free_port
 
 ACCEPTED, A_ROUND, SECONDS = 100_000, 15_000, 5
 KEY = b"the signing secret of the benchmark"

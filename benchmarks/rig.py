@@ -14,11 +14,11 @@ import psutil
 import psycopg
 import trustme
 
-from oncebox._postgres.database import Database, connect
+from oncebox.shared.database import Database, connect
+from oncebox_core import publishing
 from oncebox_core.catalog.loading import load_catalog
-from oncebox_core.operations import publishing
-from oncebox_service.postgres import provision
-from oncebox_service.postgres.cluster import Cluster, free_port
+from oncebox_service import postgres
+from oncebox_service.postgres import Cluster, free_port
 
 ONCEBOX = [sys.executable, "-m", "oncebox_service"]
 NGINX = """
@@ -67,10 +67,10 @@ class Rig(ExitStack):
         return self
 
     def database(self):
-        return provision.throwaway_database(self.cluster.url)
+        return postgres.throwaway_database(self.cluster.url)
 
     def outbox(self, url, limits=(), connections=(), webhooks=(), **kinds):
-        provision.migrate(url)
+        postgres.migrate(url)
         path = self.folder / "catalog.yaml"
         top = {"limits": dict(limits), "connections": dict(connections), "webhooks": dict(webhooks)}
         path.write_text(json.dumps(top | {"kinds": kinds}))
@@ -79,7 +79,7 @@ class Rig(ExitStack):
         database.engine.dispose()
 
     def functions(self, url):
-        provision.migrate(url)
+        postgres.migrate(url)
         path = self.folder / "functions.yaml"
         path.write_text("include: [benchmarks.tools]")
         subprocess.run(

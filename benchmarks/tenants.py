@@ -16,7 +16,7 @@ from benchmarks.drain import compare, timed
 from benchmarks.latency import SAMPLES, WARM_UP, answer_one
 from benchmarks.peers import payload
 from benchmarks.rig import ONCEBOX, running, spread, sql
-from oncebox_service.postgres.cluster import free_port
+from oncebox_service.postgres import free_port
 
 BACKLOG, MANY = 100_000, 10_000
 ACCOUNT = {

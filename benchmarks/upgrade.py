@@ -11,7 +11,7 @@ from statistics import median
 from benchmarks.contenders import charge_kind
 from benchmarks.history import multiply, record
 from benchmarks.rig import ONCEBOX, running, sql
-from oncebox_service.postgres import provision
+from oncebox_service import postgres
 
 RELEASE, EFFECTS = "d2a3f1d", 1_000_000
 CALLER = """
@@ -76,7 +76,7 @@ def run(rig, repeats, count):
         with running([sys.executable, "-c", CALLER, url, log]) as caller:
             time.sleep(2)
             began = time.monotonic()
-            provision.migrate(url, drain=True)
+            postgres.migrate(url, drain=True)
             ended = time.monotonic()
             time.sleep(2)
             assert caller.poll() is None, "a record failed"

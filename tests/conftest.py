@@ -8,8 +8,8 @@ import pytest
 import trustme
 from hypothesis import settings
 
-from oncebox_dispatcher.telemetry.logs import configure_logs
-from oncebox_service.postgres import provision
+from oncebox_dispatcher.telemetry import configure_logs
+from oncebox_service import postgres
 from tests.support.box import Box
 from tests.support.http_provider import HttpProvider
 from tests.support.kinds import purchase_kind
@@ -49,7 +49,7 @@ def clean_environment(monkeypatch, few_authorities, tmp_path):
 
 @pytest.fixture(scope="session")
 def server_url():
-    with provision.throwaway_cluster() as cluster:
+    with postgres.throwaway_cluster() as cluster:
         # SCRAM is slow by design, and the tests open thousands of connections.
         (cluster.folder / "data/pg_hba.conf").write_text("host all all 127.0.0.1/32 md5\n")
         with psycopg.connect(cluster.url, options="-c password_encryption=md5") as connection:
@@ -60,20 +60,20 @@ def server_url():
 
 @pytest.fixture(scope="session")
 def template_url(server_url):
-    with provision.throwaway_database(server_url) as url:
-        provision.migrate(url)
+    with postgres.throwaway_database(server_url) as url:
+        postgres.migrate(url)
         yield url
 
 
 @pytest.fixture
 def empty_url(server_url):
-    with provision.throwaway_database(server_url) as url:
+    with postgres.throwaway_database(server_url) as url:
         yield url
 
 
 @pytest.fixture
 def box(server_url, template_url, tmp_path):
-    with provision.throwaway_database(server_url, template_url) as url, Box(url, tmp_path) as box:
+    with postgres.throwaway_database(server_url, template_url) as url, Box(url, tmp_path) as box:
         yield box
         assert box.was_tampered_with or box.illegal_moves() == set()
 
@@ -81,8 +81,8 @@ def box(server_url, template_url, tmp_path):
 @pytest.fixture
 def own_cluster():
     """For tests that crash or reconfigure the server."""
-    with provision.throwaway_cluster() as cluster:
-        provision.migrate(cluster.url)
+    with postgres.throwaway_cluster() as cluster:
+        postgres.migrate(cluster.url)
         yield cluster
 
 

@@ -5,8 +5,8 @@ import shlex
 
 import pytest
 
+from oncebox_core import publishing
 from oncebox_core.catalog.loading import Catalog, load_catalog
-from oncebox_core.operations import publishing
 from tests.support.box import run_cli
 from tests.support.paths import ROOT
 

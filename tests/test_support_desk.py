@@ -1,7 +1,7 @@
 import re
 import runpy
 
-from oncebox_service.postgres.cluster import free_port
+from oncebox_service.postgres import free_port
 from tests.support.api import Api
 from tests.support.paths import EXAMPLES
 

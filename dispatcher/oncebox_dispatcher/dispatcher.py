@@ -3,31 +3,30 @@
 import asyncio
 import time
 from collections.abc import Collection, Coroutine, Iterator
+from contextlib import suppress
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
-from oncebox import _tracing
-from oncebox._postgres.nudge import QUIET_SECONDS
+from oncebox.shared import tracing
+from oncebox.shared.database import DATABASE_ERRORS
+from oncebox.shared.transactions import QUIET_SECONDS
+from oncebox.shared.version import VERSION
 from oncebox.states import State
-from oncebox_core.operations import audit
-from oncebox_core.store.effects import holds, tenant_queue, terms
-from oncebox_core.store.effects.workloads import Workload
-from oncebox_core.store.kinds import require_kind
-from oncebox_core.store.stats import tally
-from oncebox_dispatcher.background import presence
-from oncebox_dispatcher.background.follower import Follower
-from oncebox_dispatcher.background.housekeeping import Housekeeper
-from oncebox_dispatcher.background.recovery import recover
-from oncebox_dispatcher.delivery.executor import Executor
-from oncebox_dispatcher.lane import Lane
-from oncebox_dispatcher.outbound.threads import WatchedExecutor
-from oncebox_dispatcher.roster import KindChoice, Roster
-from oncebox_dispatcher.telemetry.logs import log
-from oncebox_dispatcher.wakeup.chores import Chore, every, surviving
-from oncebox_dispatcher.wakeup.listener import listen
-from oncebox_dispatcher.wakeup.watch import POLL_SECONDS, Poll, Watch
+from oncebox_core import audit, stats, tenants
+from oncebox_core.catalog import require_kind
+from oncebox_core.effects import Workload, holds, search
+from oncebox_core.stats import Presence
+from oncebox_dispatcher import polling
+from oncebox_dispatcher.attempts import Executor
+from oncebox_dispatcher.housekeeping import HistoryReader, Housekeeper, recover_leases
+from oncebox_dispatcher.lanes import KindChoice, Lane, Lanes
+from oncebox_dispatcher.outbound.user_code import WatchedExecutor
+from oncebox_dispatcher.polling import PeriodicTask, Poll, Poller
+from oncebox_dispatcher.secrets import lacking
+from oncebox_dispatcher.telemetry import log
+from oncebox_dispatcher.worker import Definition, Worker
 
 # With Redis, a dispatcher still polls this often, and takes work that has waited this long.
 SLOW_POLL_SECONDS = 2.0
@@ -61,23 +60,23 @@ class Dispatcher:
         self._dramatiq = None
         if redis_url:
             # This is imported late, since Dramatiq is optional and takes memory.
-            from oncebox_dispatcher.wakeup.broker import DramatiqWorker
+            from oncebox_dispatcher.relay import DramatiqWorker
 
             self._dramatiq = DramatiqWorker(redis_url, kinds, except_kinds)
-        _tracing.tracer()  # Setting it up can be slow, so that is done before any lease runs.
+        tracing.tracer()  # Setting it up can be slow, so that is done before any lease runs.
         self._executor = Executor(
             database_url, lease_seconds, on_rewind, state_folder, self._forget_the_catalog
         )
         self._worker = self._executor.worker
-        pause = SLOW_POLL_SECONDS if redis_url else POLL_SECONDS
-        self._watch = Watch(self._worker.database, _IDLE_POLL_SECONDS if until_idle else pause)
+        pause = SLOW_POLL_SECONDS if redis_url else polling.POLL_SECONDS
+        self._watch = Poller(self._worker.database, _IDLE_POLL_SECONDS if until_idle else pause)
         make_lane = partial(Lane, executor=self._executor, watch=self._watch)
-        self._roster = Roster(self._worker, KindChoice(kinds, except_kinds), make_lane)
+        self._roster = Lanes(self._worker, KindChoice(kinds, except_kinds), make_lane)
         queue = self._dramatiq.queue if self._dramatiq else None
-        self._announcer = presence.Announcer(self._worker, queue)
+        self._announcer = Announcer(self._worker, queue)
         self._housekeeper = Housekeeper(self._worker)
-        self._tidying = Chore("tidy", self._tidy)
-        self._recovery = Chore("recover", self._recover)
+        self._tidying = PeriodicTask("tidy", self._tidy)
+        self._recovery = PeriodicTask("recover", self._recover)
         self._kinds_to_recover: set[str] = set()
         self._catalog_version: int | None = None
         self._idle_polls = 0
@@ -107,7 +106,7 @@ class Dispatcher:
                 for helper in helpers:
                     helper.cancel()
                 await asyncio.wait(helpers)
-                await presence.retire(self._worker)
+                await _retire(self._worker)
             log.info("dispatcher stopped")
         finally:
             await self._executor.close()
@@ -136,7 +135,7 @@ class Dispatcher:
     async def _is_all_paused(self, workload: Workload) -> bool:
         """A paused tenant's effects stay due, and would keep `until_idle` from ever ending."""
         run, states = self._worker.database.run_async, list(workload.due_in)
-        return workload.per_tenant and not await run(tenant_queue.has_due, workload.kind, states)
+        return workload.per_tenant and not await run(tenants.has_due, workload.kind, states)
 
     async def _stop_if_idle(self, has_work: bool) -> None:
         """It takes several idle polls in a row, since what ends during one can make more due."""
@@ -169,18 +168,22 @@ class Dispatcher:
     def _background(self) -> Iterator[Coroutine[Any, Any, None]]:
         yield self._recovery.run()
         yield self._tidying.run()
-        yield every(_HEARTBEAT_SECONDS, "announce", self._announce)
-        yield every(
-            _HEARTBEAT_SECONDS, "seal", Follower(self._worker.database, audit.seal_block).run_once
+        yield polling.every(_HEARTBEAT_SECONDS, "announce", self._announce)
+        yield polling.every(
+            _HEARTBEAT_SECONDS,
+            "seal",
+            HistoryReader(self._worker.database, audit.seal_block).run_once,
         )
-        yield every(
-            _HEARTBEAT_SECONDS, "index", Follower(self._worker.database, terms.index_batch).run_once
+        yield polling.every(
+            _HEARTBEAT_SECONDS,
+            "index",
+            HistoryReader(self._worker.database, search.index_batch).run_once,
         )
-        yield every(_HEARTBEAT_SECONDS, "count", self._count)
+        yield polling.every(_HEARTBEAT_SECONDS, "count", self._count)
         if self._dramatiq:
             yield self._dramatiq.run(lambda kinds: self._watch.nudge(*kinds))
         elif not self._until_idle:
-            yield listen(self._url, self._hear)
+            yield polling.listen(self._url, self._hear)
 
     def _hear(self, kinds: list[str]) -> None:
         """The poll comes after the kinds that were named have had their start, so as not to delay them."""
@@ -191,11 +194,11 @@ class Dispatcher:
 
     async def _recover(self) -> None:
         for kind in self._kinds_to_recover:
-            with surviving("recover"):
-                await recover(self._worker, kind)
+            with polling.logging_errors("recover"):
+                await recover_leases(self._worker, kind)
 
     async def _tidy(self) -> float:
-        with surviving("tidy"):
+        with polling.logging_errors("tidy"):
             if await self._housekeeper.run_once():
                 return 0
         return _TIDY_SECONDS
@@ -206,7 +209,7 @@ class Dispatcher:
         await self._announcer.announce([lane.definition for lane in lanes], hung)
 
     async def _count(self) -> None:
-        while await self._worker.database.run_async(tally.count_batch):
+        while await self._worker.database.run_async(stats.count_batch):
             pass
 
     async def _finish_calls(self) -> None:
@@ -217,3 +220,29 @@ class Dispatcher:
             await asyncio.sleep(0.01)
         if not self._roster.is_idle:
             log.error("some outcomes could not be stored; their effects will be recovered")
+
+
+class Announcer:
+    """The whole row is written only when it has changed, since it may list a thousand kinds."""
+
+    def __init__(self, worker: Worker, queue: str | None) -> None:
+        self._queue = queue
+        self._worker = worker
+        self._announced: Presence | None = None
+
+    async def announce(self, served: list[Definition], hung: list[str]) -> None:
+        kinds, run = {each.name: each.kind for each in served}, self._worker.database.run_async
+        presence = Presence(
+            self._worker.name, list(kinds), lacking(kinds), VERSION, hung, self._queue
+        )
+        for kind in set(hung) - set(self._announced.hung if self._announced else ()):
+            log.error("every slot is taken by a call that hangs", kind=kind)
+        if presence != self._announced or not await run(stats.touch_dispatcher, presence.name):
+            await run(stats.announce_dispatcher, presence)
+            self._announced = presence
+
+
+async def _retire(worker: Worker) -> None:
+    """If this fails, the row grows old and stops counting by itself."""
+    with suppress(*DATABASE_ERRORS):
+        await worker.database.run_async(stats.retire_dispatcher, worker.name)

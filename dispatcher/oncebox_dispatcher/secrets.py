@@ -2,26 +2,57 @@
 
 import copy
 import hashlib
+import json
 import os
-from collections.abc import Collection, Iterable, Mapping
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
-from functools import lru_cache
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
-from oncebox._jsontext import encode
-from oncebox._limits import storable
-from oncebox._secrets import UNNAMED, URL, Scrubber, forms_of, label_of
-from oncebox_core.catalog.expressions.errors import ExpressionError
-from oncebox_core.catalog.expressions.language import Expression
-from oncebox_core.catalog.expressions.scope import Scope
-from oncebox_core.catalog.model.kind import Kind, StoredKind
-from oncebox_core.operations.approval_links import LINK_TOKEN
-from oncebox_core.store.effects.jobs import Job
-from oncebox_dispatcher.accounts import Account
+from oncebox.shared.jsontext import as_text, encode
+from oncebox.shared.limits import storable
+from oncebox.shared.secrets import UNNAMED, URL, Scrubber, forms_of, label_of
+from oncebox_core.approvals import LINK_TOKEN
+from oncebox_core.catalog import Connection, Expression, ExpressionError, Kind, Scope, StoredKind
+from oncebox_core.effects import Job
 from oncebox_dispatcher.outcomes import Hold
 
 _SHORTEST_LINK = 55
+
+
+@dataclass(frozen=True, eq=False)
+class Account:
+    name: str
+    connection: Connection = field(repr=False)
+    fields: dict[str, Any] = field(repr=False)
+
+    @cached_property
+    def digest(self) -> str:
+        """It changes when the account does, and not when only a secret is rotated."""
+        named = {n: value for n, value in self.fields.items() if n not in self.connection.secret}
+        text = json.dumps([self.name, named], sort_keys=True, default=str)
+        return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+    @cached_property
+    def secrets(self) -> list[str]:
+        return list(texts_in([self.fields[name] for name in self.connection.secret]))
+
+    @cached_property
+    def hidden(self) -> list[str]:
+        """Every text is a secret, unless the connection lists its field as plain."""
+        others = [value for name, value in self.fields.items() if name not in self.connection.plain]
+        return self.secrets + [text for text in texts_in(others) if not _SETTING.fullmatch(text)]
+
+    @cached_property
+    def is_named(self) -> bool:
+        """Whether a field that is no secret says which account this is. A shared address does not."""
+        return any(
+            name not in self.connection.secret and not _OF_THE_PROVIDER.search(name)
+            for name in self.fields
+        )
 
 
 class Secrets(Scrubber):
@@ -172,3 +203,17 @@ def lacking(kinds: Mapping[str, Kind]) -> dict[str, list[str]]:
             reasons[name] = str(hold)
     missing = {name: sorted(kind.references & reasons.keys()) for name, kind in kinds.items()}
     return {name: [reasons[each] for each in names] for name, names in missing.items() if names}
+
+
+_SETTING = re.compile(r"true|false|[0-9.]{1,5}")
+_OF_THE_PROVIDER = re.compile(
+    r"(url|uri|host|endpoint|base|region|version|port|tenant)$", re.IGNORECASE
+)
+
+
+def texts_in(value: Any) -> Iterator[str]:
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from texts_in(item)
+    elif value is not None:
+        yield as_text(value)

@@ -4,11 +4,80 @@ import asyncio
 import os
 import secrets
 import socket
+from collections import defaultdict
 from dataclasses import dataclass, field
 
-from oncebox._postgres.database import Database
-from oncebox_dispatcher.definitions import Definitions
-from oncebox_dispatcher.memory import Memory
+from oncebox.shared.database import Database
+from oncebox.shared.transactions import Transaction
+from oncebox_core import catalog
+from oncebox_core.catalog import StoredKind
+from oncebox_dispatcher.heartbeat import ClaimLog
+from oncebox_dispatcher.outbound import Resources
+from oncebox_dispatcher.secrets import Secrets
+from oncebox_dispatcher.senders import make_sender
+from oncebox_dispatcher.senders.base import Sender
+from oncebox_dispatcher.sources import Connections, make_connections, make_reader
+from oncebox_dispatcher.sources.base import SourceReader
+
+
+@dataclass(frozen=True, slots=True)
+class Definition:
+    """One version of a kind, with what sends it and what asks its sources."""
+
+    name: str
+    version: int
+    kind: StoredKind
+    sender: Sender
+    askers: dict[str, SourceReader]
+    lookup: SourceReader | None
+    connections: Connections | None
+
+    def distrust(self, secrets: Secrets) -> None:
+        """Something that used this tenant's connection has failed."""
+        if self.connections:
+            self.connections.forget(secrets)
+
+    @property
+    def slots(self) -> int:
+        return self.kind.given_slots or min(
+            self.kind.slots, self.sender.default_slots or self.kind.slots
+        )
+
+    @property
+    def calls_out(self) -> bool:
+        """Whether its facts take a call for each effect."""
+        return any(source.sql is None for source in self.kind.facts.values())
+
+
+class Definitions:
+    """A stored version never changes, so it is read once."""
+
+    def __init__(self, resources: Resources) -> None:
+        self._resources = resources
+        self._known: dict[str, dict[int, Definition]] = defaultdict(dict)
+
+    async def warm_up(self, name: str) -> None:
+        for definition in list(self._known[name].values()):
+            await definition.sender.warm_up()
+
+    def forget(self) -> None:
+        self._known.clear()
+
+    def get(self, tx: Transaction, name: str, version: int) -> Definition:
+        """Raises `UnreadableKind` for a version that needs a newer release."""
+        if version not in self._known[name]:
+            kind = catalog.stored_kind(tx, name, version)
+            sender = make_sender(name, kind, self._resources)
+            askers = {
+                fact: make_reader(name, kind, each, self._resources)
+                for fact, each in kind.facts.items()
+            }
+            lookup = make_reader(name, kind, kind.lookup, self._resources) if kind.lookup else None
+            connections = make_connections(name, kind, self._resources)
+            self._known[name][version] = Definition(
+                name, version, kind, sender, askers, lookup, connections
+            )
+        return self._known[name][version]
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,7 +86,7 @@ class Worker:
     lease_seconds: float
     database: Database
     definitions: Definitions
-    memory: Memory
+    memory: ClaimLog
     stopping: asyncio.Event = field(default_factory=asyncio.Event)
 
 

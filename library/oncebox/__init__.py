@@ -24,8 +24,8 @@ from oncebox.errors import (
     WrongState,
 )
 from oncebox.functions import effect
-from oncebox.models import Call, Decision, Effect, Intent, Receipt, Sentence
 from oncebox.outbox import Outbox
+from oncebox.shared.models import Call, Decision, Effect, Intent, Receipt, Sentence
 from oncebox.states import State
 from oncebox.tools import Plan, ToolResult, Tools
 

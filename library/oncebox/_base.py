@@ -6,7 +6,6 @@ import logging
 import math
 import os
 import time
-import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -17,21 +16,28 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from oncebox._bindings import BoundKind, bind
-from oncebox._event_keys import checked_event_key, found
-from oncebox._frameworks import framework_claims
-from oncebox._jsontext import differing, dumps, loads
-from oncebox._limits import checked_json, checked_name
-from oncebox._postgres.reading import no_such_effect
-from oncebox._postgres.recording import PlannedCall, PlanVerdict
-from oncebox._tenants import checked_tenant, without_tenant
+from oncebox._blocks import framework_claims
 from oncebox.errors import InvalidInput, NotFound, OnceboxError, Unavailable, WaitTimeout
-from oncebox.models import Decision, Effect, Intent, Key, KindInfo, Receipt
+from oncebox.shared.bindings import BoundKind, bind
+from oncebox.shared.jsontext import differing, dumps, loads
+from oncebox.shared.limits import checked_event_key, checked_json, checked_name, found
+from oncebox.shared.models import (
+    DEFAULT_DECISION,
+    Decision,
+    Effect,
+    Intent,
+    Key,
+    KindInfo,
+    Receipt,
+    fresh_id,
+)
+from oncebox.shared.reading import no_such_effect
+from oncebox.shared.recording import PlannedCall, PlanVerdict
+from oncebox.shared.tenants import checked_tenant, without_tenant
 from oncebox.states import ANSWERABLE, AT_REST, State
 from oncebox.tools import CheckedCall, Plan, Tools
 
 EffectRef = int | Receipt | Effect
-DEFAULT_DECISION = "default"
 DEFAULT_TOOL_WAIT_SECONDS = 5.0
 _MOST_WAITING_CALLS = 1000
 _QUICKEST_POLL_SECONDS, _SLOWEST_POLL_SECONDS = 0.002, 0.5
@@ -386,7 +392,3 @@ def _of_block(
     }
     given = {field: value for field, value in (run or {}).items() if value is not None}
     return {"execution": fresh_id(), **{f: v for f, v in claims.items() if v}, **given}
-
-
-def fresh_id() -> str:
-    return str(uuid.uuid4())

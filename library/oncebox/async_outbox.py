@@ -3,36 +3,28 @@
 import asyncio
 import os
 import threading
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Coroutine
 from contextvars import ContextVar
-from datetime import datetime
-from functools import cache, cached_property
-from typing import Any, TypeVar
+from functools import cache, cached_property, wraps
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from sqlalchemy import Engine
 from sqlalchemy.ext.asyncio import AsyncEngine
 
-from oncebox._base import DEFAULT_DECISION, EffectRef
 from oncebox._blocks import opening
-from oncebox._entries import IntentLike
-from oncebox._postgres.bridge import await_from_bridge, run_bridged
-from oncebox._postgres.database import connect_async, find_url
-from oncebox._postgres.handles import AsyncHandle, adapt_async
-from oncebox._postgres.settling import ProviderReport
-from oncebox._postgres.transactions import Transaction
-from oncebox.models import (
-    Amendment,
-    Decision,
-    Effect,
-    Key,
-    KindInfo,
-    Receipt,
-    ReportedOutcome,
-    Settled,
-)
 from oncebox.outbox import Outbox
+from oncebox.shared.database import connect_async, find_url
+from oncebox.shared.models import Decision
+from oncebox.shared.transactions import (
+    AsyncHandle,
+    Transaction,
+    adapt_async,
+    await_from_bridge,
+    run_bridged,
+)
 from oncebox.tools import Plan, Tools
 
+P = ParamSpec("P")
 T = TypeVar("T")
 _is_awaited = ContextVar("oncebox_is_awaited", default=False)
 
@@ -95,8 +87,43 @@ def _private_loop(process_id: int) -> asyncio.AbstractEventLoop:
     return loop
 
 
-def _decide_async(decide: Callable[..., Decision], session: Any, *rest: Any) -> Awaitable[Decision]:
-    return run_bridged(lambda: decide(None if session is None else adapt_async(session), *rest))
+def _awaited(
+    method: Callable[Concatenate[Outbox, P], T],
+) -> Callable[Concatenate["AsyncOutbox", P], Coroutine[Any, Any, T]]:
+    @wraps(method)
+    async def awaited(self: "AsyncOutbox", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return await run_bridged(getattr(self.bridged, method.__name__), *args, **kwargs)
+
+    return awaited
+
+
+def _in_session(
+    method: Callable[Concatenate[Outbox, Any, P], T],
+) -> Callable[Concatenate["AsyncOutbox", AsyncHandle, P], Coroutine[Any, Any, T]]:
+    @wraps(method)
+    async def awaited(self: "AsyncOutbox", /, session: Any, *args: P.args, **kwargs: P.kwargs) -> T:
+        return await run_bridged(
+            lambda: method(self.bridged, adapt_async(session), *args, **kwargs)
+        )
+
+    return awaited
+
+
+def _planning(
+    method: Callable[Concatenate[Outbox, P], Plan[Decision]],
+) -> Callable[Concatenate["AsyncOutbox", P], Coroutine[Any, Any, Plan[Awaitable[Decision]]]]:
+    """The plan's `record` is awaited too."""
+
+    def decide_async(
+        decide: Callable[..., Decision], session: Any, *rest: Any
+    ) -> Awaitable[Decision]:
+        return run_bridged(lambda: decide(None if session is None else adapt_async(session), *rest))
+
+    @wraps(method)
+    async def plan(self: "AsyncOutbox", /, *args: P.args, **kwargs: P.kwargs) -> Any:
+        return (await _awaited(method)(self, *args, **kwargs)).recording_with(decide_async)
+
+    return plan
 
 
 class AsyncOutbox:
@@ -110,170 +137,18 @@ class AsyncOutbox:
         self.engine = engine if isinstance(engine, AsyncEngine) else connect_async(find_url(engine))
         self.bridged: Outbox = BridgedOutbox(self.engine.sync_engine)
 
-    async def record(
-        self,
-        session: AsyncHandle,
-        kind: str,
-        key: Key,
-        payload: Mapping[str, Any],
-        *,
-        run: Mapping[str, Any] | None = None,
-        run_at: datetime | None = None,
-        tenant: Key | None = None,
-    ) -> Receipt:
-        return await run_bridged(
-            lambda: self.bridged.record(
-                adapt_async(session), kind, key, payload, run=run, run_at=run_at, tenant=tenant
-            )
-        )
-
-    async def record_many(
-        self, session: AsyncHandle, effects: Iterable[IntentLike]
-    ) -> list[Receipt]:
-        return await run_bridged(lambda: self.bridged.record_many(adapt_async(session), effects))
-
-    async def decide(
-        self,
-        session: AsyncHandle,
-        key: Key,
-        effects: Iterable[IntentLike],
-        name: str = DEFAULT_DECISION,
-        *,
-        run: Mapping[str, Any] | None = None,
-        tenant: Key | None = None,
-    ) -> Decision:
-        return await run_bridged(
-            lambda: self.bridged.decide(
-                adapt_async(session), key, effects, name, run=run, tenant=tenant
-            )
-        )
-
-    async def decision(
-        self, key: Key, name: str = DEFAULT_DECISION, *, tenant: Key | None = None
-    ) -> Decision | None:
-        return await run_bridged(self.bridged.decision, key, name, tenant=tenant)
-
-    async def get(
-        self,
-        effect: EffectRef | None = None,
-        *,
-        kind: str | None = None,
-        key: Key | None = None,
-        tenant: Key | None = None,
-    ) -> Effect | None:
-        return await run_bridged(self.bridged.get, effect, kind=kind, key=key, tenant=tenant)
-
-    async def effects(
-        self, *, conversation: Key, kind: str | None = None, tenant: Key | None = None
-    ) -> list[Effect]:
-        return await run_bridged(
-            self.bridged.effects, conversation=conversation, kind=kind, tenant=tenant
-        )
-
-    async def cancel(
-        self, session: AsyncHandle, kind: str, key: Key, *, tenant: Key | None = None
-    ) -> Amendment:
-        return await run_bridged(
-            lambda: self.bridged.cancel(adapt_async(session), kind, key, tenant=tenant)
-        )
-
-    async def reschedule(
-        self,
-        session: AsyncHandle,
-        kind: str,
-        key: Key,
-        run_at: datetime,
-        *,
-        tenant: Key | None = None,
-    ) -> Amendment:
-        return await run_bridged(
-            lambda: self.bridged.reschedule(adapt_async(session), kind, key, run_at, tenant=tenant)
-        )
-
-    async def settle(
-        self,
-        session: AsyncHandle,
-        kind: str,
-        reference: Key | None,
-        outcome: ReportedOutcome,
-        *,
-        result: Any = None,
-        provider_key: Key | None = None,
-        reason: str | None = None,
-        tenant: Key | None = None,
-        occurred_at: datetime | None = None,
-    ) -> Settled:
-        report = ProviderReport(
-            kind, reference, outcome, result, provider_key, reason, tenant, occurred_at
-        )
-        return await run_bridged(lambda: self.bridged.recorder.settle(adapt_async(session), report))
-
-    async def wait(
-        self,
-        effect: EffectRef | None = None,
-        timeout: float = 30.0,
-        *,
-        kind: str | None = None,
-        key: Key | None = None,
-        tenant: Key | None = None,
-    ) -> Effect:
-        return await run_bridged(
-            self.bridged.wait, effect, timeout, kind=kind, key=key, tenant=tenant
-        )
-
-    async def kinds(self) -> list[KindInfo]:
-        return await run_bridged(self.bridged.kinds)
-
-    @opening
-    async def plan(
-        self,
-        key: Key,
-        bound: Mapping[str, Any] | None = None,
-        *,
-        kinds: Iterable[str] | None = None,
-        name: str = DEFAULT_DECISION,
-        run: Mapping[str, Any] | None = None,
-        tenant: Key | None = None,
-        resumed: bool = False,
-    ) -> Plan[Awaitable[Decision]]:
-        """Await it, or enter it with `async with`. Its `record` is awaited too."""
-        plan = await run_bridged(
-            self.bridged.plan,
-            key,
-            bound,
-            kinds=kinds,
-            name=name,
-            run=run,
-            tenant=tenant,
-            resumed=resumed,
-        )
-        return plan.recording_with(_decide_async)
-
-    @opening
-    async def tools(
-        self,
-        key: Key,
-        bound: Mapping[str, Any] | None = None,
-        *,
-        kinds: Iterable[str] | None = None,
-        run: Mapping[str, Any] | None = None,
-        wait: float | None = None,
-        tenant: Key | None = None,
-        name: str = DEFAULT_DECISION,
-        resumed: bool = False,
-    ) -> Tools:
-        """Await them, or enter them with `async with`. Use `acall`, or a framework's async way."""
-        return await run_bridged(
-            self.bridged.tools,
-            key,
-            bound,
-            kinds=kinds,
-            run=run,
-            wait=wait,
-            tenant=tenant,
-            name=name,
-            resumed=resumed,
-        )
-
-    async def note(self, run_id: Key, *, tenant: Key | None = None, **note: Any) -> None:
-        await run_bridged(self.bridged.note, run_id, tenant=tenant, **note)
+    record = _in_session(Outbox.record)
+    record_many = _in_session(Outbox.record_many)
+    decide = _in_session(Outbox.decide)
+    cancel = _in_session(Outbox.cancel)
+    reschedule = _in_session(Outbox.reschedule)
+    settle = _in_session(Outbox.settle)
+    decision = _awaited(Outbox.decision)
+    get = _awaited(Outbox.get)
+    effects = _awaited(Outbox.effects)
+    wait = _awaited(Outbox.wait)
+    kinds = _awaited(Outbox.kinds)
+    note = _awaited(Outbox.note)
+    # Await these two, or enter them with `async with`. Use `acall`, or a framework's async way.
+    tools = opening(_awaited(Outbox.tools))
+    plan = opening(_planning(Outbox.plan))

@@ -11,26 +11,14 @@ from urllib.parse import quote
 import httpx
 import msgspec
 
-from oncebox import _http_errors, _tracing
 from oncebox._base import DEFAULT_DECISION, BaseOutbox, EffectRef, effect_id, fresh_id
-from oncebox._entries import IntentLike, checked_run, checked_run_at, to_entries
-from oncebox._jsontext import encode, loads
-from oncebox._limits import checked_json, checked_name
-from oncebox._postgres.recording import PlannedCall, PlanVerdict
-from oncebox._postgres.settling import Heard
-from oncebox._tenants import checked_tenant, plain_key
 from oncebox.errors import InvalidInput, NotFound, Unavailable
-from oncebox.models import (
-    Amendment,
-    Decision,
-    Effect,
-    Intent,
-    Key,
-    KindInfo,
-    Receipt,
-    ReportedOutcome,
-    Settled,
-)
+from oncebox.shared import models, problems, recording, tracing
+from oncebox.shared.jsontext import encode, loads
+from oncebox.shared.limits import checked_json, checked_name
+from oncebox.shared.models import Amendment, Decision, Effect, Key, Receipt
+from oncebox.shared.recording import Heard, IntentLike, PlannedCall, PlanVerdict
+from oncebox.shared.tenants import checked_tenant, plain_key
 
 T = TypeVar("T")
 _PASSING = frozenset({408, 429, 500, 502, 503, 504})
@@ -74,10 +62,10 @@ class Client(BaseOutbox):
         tenant: Key | None = None,
     ) -> Receipt:
         """Record one effect, and wait up to `wait` seconds for its result."""
-        return self.commit_and_wait(Intent(kind, payload, key, run, run_at, tenant), wait)
+        return self.commit_and_wait(models.Intent(kind, payload, key, run, run_at, tenant), wait)
 
-    def commit(self, intent: Intent) -> Receipt:
-        (entry,) = to_entries([intent], keyed=True)
+    def commit(self, intent: models.Intent) -> Receipt:
+        (entry,) = recording.to_entries([intent], keyed=True)
         self._event(entry.key or "", None)
         headers = {"Idempotency-Key": json.dumps(entry.key, ensure_ascii=False).encode()}
         if entry.run:
@@ -103,8 +91,8 @@ class Client(BaseOutbox):
         run: Mapping[str, Any] | None = None,
         tenant: Key | None = None,
     ) -> Decision:
-        body = {"key": checked_name("key", key), "name": name, "run": checked_run(run)}
-        content = encode(body | {"effects": to_entries(effects, keyed=False)})
+        body = {"key": checked_name("key", key), "name": name, "run": recording.checked_run(run)}
+        content = encode(body | {"effects": recording.to_entries(effects, keyed=False)})
         return self._request(Decision, "POST", "/v1/decisions", tenant, content=content)
 
     def decision(
@@ -162,21 +150,25 @@ class Client(BaseOutbox):
         self, kind: str, key: Key, run_at: datetime, *, tenant: Key | None = None
     ) -> Amendment:
         return self._amend(
-            "reschedule", kind, tenant, key=checked_name("key", key), run_at=checked_run_at(run_at)
+            "reschedule",
+            kind,
+            tenant,
+            key=checked_name("key", key),
+            run_at=recording.checked_run_at(run_at),
         )
 
     def settle(
         self,
         kind: str,
         reference: Key | None,
-        outcome: ReportedOutcome,
+        outcome: models.ReportedOutcome,
         *,
         result: Any = None,
         provider_key: Key | None = None,
         reason: str | None = None,
         tenant: Key | None = None,
         occurred_at: datetime | None = None,
-    ) -> Settled:
+    ) -> models.Settled:
         """Pass on a provider's report. The token needs the role `reporter`."""
         body = {"reference": reference, "provider_key": provider_key, "outcome": outcome}
         body |= {"occurred_at": occurred_at.isoformat()} if occurred_at else {}
@@ -192,7 +184,7 @@ class Client(BaseOutbox):
         path = f"/v1/runs/{quote(checked_name('run id', run_id), safe='')}/notes"
         self._request(object, "POST", path, tenant, content=encode(checked_json("note", note)))
 
-    def kinds(self) -> list[KindInfo]:
+    def kinds(self) -> list[models.KindInfo]:
         return self._request(_Tools, "GET", "/v1/tools").tools
 
     def _event(self, key: Key, run: Mapping[str, Any] | None) -> str:
@@ -211,7 +203,7 @@ class Client(BaseOutbox):
         self,
         session: Any,
         key: str,
-        effects: list[Intent],
+        effects: list[models.Intent],
         name: str,
         run: dict[str, Any] | None,
         tenant: str | None,
@@ -223,7 +215,7 @@ class Client(BaseOutbox):
     def _request(
         self, shape: type[T], method: str, path: str, tenant: Key | None = None, **options: Any
     ) -> T:
-        more = {"traceparent": _tracing.traceparent(), "X-Oncebox-Tenant": checked_tenant(tenant)}
+        more = {"traceparent": tracing.traceparent(), "X-Oncebox-Tenant": checked_tenant(tenant)}
         options["headers"] = options.get("headers", {}) | {n: v for n, v in more.items() if v}
         for tried in range(1, self._tries + 1):
             pause = 0.1 * 2**tried * random.uniform(0.5, 1)
@@ -256,7 +248,7 @@ class _Amended(msgspec.Struct):
 
 
 class _Tools(msgspec.Struct):
-    tools: list[KindInfo]
+    tools: list[models.KindInfo]
 
 
 def _tool_path(kind: str | None, verb: str) -> str:
@@ -265,8 +257,8 @@ def _tool_path(kind: str | None, verb: str) -> str:
 
 def _answer(shape: type[T], response: httpx.Response) -> T:
     media_type = response.headers.get("Content-Type", "")
-    if media_type.startswith(_http_errors.MEDIA_TYPE):
-        raise _http_errors.to_error(loads(response.content))
+    if media_type.startswith(problems.MEDIA_TYPE):
+        raise problems.to_error(loads(response.content))
     if response.status_code == 204:
         return msgspec.convert(None, shape)
     if not (response.is_success and media_type.startswith("application/json")):

@@ -5,7 +5,7 @@ from difflib import get_close_matches
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from oncebox.models import Effect, Receipt
+    from oncebox.shared.models import Effect, Receipt
 
 
 class OnceboxError(Exception):

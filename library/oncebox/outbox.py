@@ -10,28 +10,14 @@ from typing import Any, TypeVar
 from sqlalchemy import Engine
 
 from oncebox._base import DEFAULT_DECISION, BaseOutbox, EffectRef, effect_id
-from oncebox._entries import IntentLike
-from oncebox._limits import checked_name
-from oncebox._postgres import reading, recording
-from oncebox._postgres.database import Database, cause_of, connect, find_url, is_outage
-from oncebox._postgres.handles import SyncHandle, adapt
-from oncebox._postgres.recording import PlannedCall, PlanVerdict
-from oncebox._postgres.settling import ProviderReport
-from oncebox._postgres.transactions import Transaction
-from oncebox._recorder import Recorder
-from oncebox._tenants import checked_tenant
 from oncebox.errors import Conflict, Unavailable
-from oncebox.models import (
-    Amendment,
-    Decision,
-    Effect,
-    Intent,
-    Key,
-    KindInfo,
-    Receipt,
-    ReportedOutcome,
-    Settled,
-)
+from oncebox.shared import models, reading, recording
+from oncebox.shared.database import Database, cause_of, connect, find_url, is_outage
+from oncebox.shared.limits import checked_name
+from oncebox.shared.models import Decision, Effect, Key, Receipt
+from oncebox.shared.recording import IntentLike, PlannedCall, PlanVerdict, ProviderReport, Recorder
+from oncebox.shared.tenants import checked_tenant
+from oncebox.shared.transactions import SyncHandle, Transaction, adapt
 
 T = TypeVar("T")
 # Most calls end this soon. Only one at a time waits for that on a connection, so no pool runs dry.
@@ -73,7 +59,7 @@ class DatabaseOutbox(BaseOutbox):
                     raise Unavailable(f"{cause_of(error)} {what}. {advice}") from error
                 may_retry = False
 
-    def kinds(self) -> list[KindInfo]:
+    def kinds(self) -> list[models.KindInfo]:
         return self._run(self.recorder.kinds)
 
     def get(
@@ -126,7 +112,7 @@ class DatabaseOutbox(BaseOutbox):
     def note(self, run_id: Key, *, tenant: Key | None = None, **note: Any) -> None:
         self._run(lambda tx: recording.add_note(tx, run_id, note, self.actor, tenant))
 
-    def commit(self, intent: Intent) -> Receipt:
+    def commit(self, intent: models.Intent) -> Receipt:
         return self._committed(lambda tx: self.recorder.record(tx, intent, self.actor))
 
     def commit_decision(
@@ -145,7 +131,7 @@ class DatabaseOutbox(BaseOutbox):
 
     def commit_amendment(
         self, kind: str, key: Key, run_at: datetime | None, tenant: Key | None = None
-    ) -> Amendment:
+    ) -> models.Amendment:
         """Reschedule, or with no `run_at` cancel, in a transaction of its own."""
         if run_at is None:
             return self._committed(
@@ -175,7 +161,7 @@ class DatabaseOutbox(BaseOutbox):
         self,
         session: Any,
         key: str,
-        effects: list[Intent],
+        effects: list[models.Intent],
         name: str,
         run: dict[str, Any] | None,
         tenant: str | None,
@@ -222,7 +208,9 @@ class Outbox(DatabaseOutbox):
         tenant: Key | None = None,
     ) -> Receipt:
         """Record one effect. It never commits, and a refusal leaves the transaction usable."""
-        return self.recorder.record(adapt(session), Intent(kind, payload, key, run, run_at, tenant))
+        return self.recorder.record(
+            adapt(session), models.Intent(kind, payload, key, run, run_at, tenant)
+        )
 
     def record_many(
         self, session: SyncHandle | Transaction, effects: Iterable[IntentLike]
@@ -245,7 +233,7 @@ class Outbox(DatabaseOutbox):
 
     def cancel(
         self, session: SyncHandle | Transaction, kind: str, key: Key, *, tenant: Key | None = None
-    ) -> Amendment:
+    ) -> models.Amendment:
         """Stop an event's unsent effects of one kind. It does not stop any recorded later."""
         return self.recorder.cancel(adapt(session), kind, key, tenant=tenant)
 
@@ -257,7 +245,7 @@ class Outbox(DatabaseOutbox):
         run_at: datetime,
         *,
         tenant: Key | None = None,
-    ) -> Amendment:
+    ) -> models.Amendment:
         """Give an event's unsent effects of one kind a new time. Their approvals are void."""
         return self.recorder.reschedule(adapt(session), kind, key, run_at, tenant=tenant)
 
@@ -266,14 +254,14 @@ class Outbox(DatabaseOutbox):
         session: SyncHandle | Transaction,
         kind: str,
         reference: Key | None,
-        outcome: ReportedOutcome,
+        outcome: models.ReportedOutcome,
         *,
         result: Any = None,
         provider_key: Key | None = None,
         reason: str | None = None,
         tenant: Key | None = None,
         occurred_at: datetime | None = None,
-    ) -> Settled:
+    ) -> models.Settled:
         """Pass on a provider's report of how an effect ended. Commit before you answer the provider."""
         report = ProviderReport(
             kind, reference, outcome, result, provider_key, reason, tenant, occurred_at

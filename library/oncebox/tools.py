@@ -9,23 +9,16 @@ from datetime import datetime
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from oncebox import _sentences
-from oncebox._bindings import BoundKind
-from oncebox._blocks import Block
-from oncebox._jsontext import dumps, parse_input
-from oncebox._limits import checked_name
-from oncebox._payload_schema import describe_faults
-from oncebox._postgres.recording import PlannedCall, PlanVerdict
-from oncebox.adapters import CallableTool
-from oncebox.errors import (
-    Conflict,
-    InvalidInput,
-    InvalidPayload,
-    OnceboxError,
-    UnknownKind,
-    suggest,
-)
-from oncebox.models import Intent, Receipt, StoppedIntent
+from oncebox import errors
+from oncebox._blocks import Block, CallableTool
+from oncebox.errors import suggest
+from oncebox.shared import sentences
+from oncebox.shared.bindings import BoundKind
+from oncebox.shared.jsontext import dumps, parse_input
+from oncebox.shared.limits import checked_name
+from oncebox.shared.models import Intent, Receipt, StoppedIntent
+from oncebox.shared.recording import PlannedCall, PlanVerdict
+from oncebox.shared.schemas import describe_faults
 
 if TYPE_CHECKING:
     import agents
@@ -110,8 +103,8 @@ class Toolset(Block, ABC):
             if isinstance(arguments, str):
                 arguments = parse_input(arguments or "{}", "payload")
             payload = kind.payload(arguments, self._event_key)
-        except InvalidInput as error:
-            return ToolResult(False, _sentences.correctable(error))
+        except errors.InvalidInput as error:
+            return ToolResult(False, sentences.correctable(error))
         return self._answer(CheckedCall(kind, payload, call_id))
 
     async def acall(
@@ -121,15 +114,15 @@ class Toolset(Block, ABC):
 
     def call_function(self, call: FunctionCall) -> ToolResult:
         if (kind := self._kinds.get(call.name)) is None:
-            raise UnknownKind(
+            raise errors.UnknownKind(
                 f"This block has no tool {call.name}. Apply its file with `oncebox apply`, give the "
                 "block its bound fields and any tenant, and list it in kinds= if you pass that, or if "
                 "`undo`, `notify` or `ask` names it."
             )
         try:
             payload = kind.keyable(call.read(kind), self._event_key)
-        except InvalidInput as error:
-            return ToolResult(False, _sentences.correctable(error))
+        except errors.InvalidInput as error:
+            return ToolResult(False, sentences.correctable(error))
         return self._answer(CheckedCall(kind, payload, function=call))
 
     async def acall_function(self, call: FunctionCall) -> ToolResult:
@@ -142,8 +135,8 @@ class Toolset(Block, ABC):
     def _answer(self, call: CheckedCall) -> ToolResult:
         try:  # Any other error here is not the model's to mend, so it is raised.
             return self._take(call)
-        except InvalidPayload as error:
-            return ToolResult(False, _sentences.correctable(error))
+        except errors.InvalidPayload as error:
+            return ToolResult(False, sentences.correctable(error))
 
     @abstractmethod
     def _take(self, call: CheckedCall) -> ToolResult: ...
@@ -165,17 +158,17 @@ class Toolset(Block, ABC):
 
     def langchain(self) -> "list[langchain_core.tools.BaseTool]":
         """For LangChain and LangGraph."""
-        from oncebox.adapters.langchain import adapt
+        from oncebox.langchain import adapt
 
         return list(map(adapt, self._callable_tools()))
 
     def pydantic_ai(self) -> "list[pydantic_ai.Tool[Any]]":
-        from oncebox.adapters.pydantic_ai import adapt
+        from oncebox.pydantic_ai import adapt
 
         return list(map(adapt, self._callable_tools()))
 
     def openai_agents(self) -> "list[agents.Tool]":
-        from oncebox.adapters.openai_agents import adapt
+        from oncebox.openai_agents import adapt
 
         return list(map(adapt, self._callable_tools()))
 
@@ -206,7 +199,7 @@ class Tools(Toolset):
     def _take(self, call: CheckedCall) -> ToolResult:
         try:
             receipt = self._commit(call)
-        except Conflict as conflict:
+        except errors.Conflict as conflict:
             receipt = conflict.receipt
         told = replace(
             receipt,
@@ -266,9 +259,11 @@ class Plan(Toolset, Generic[Recorded]):
     def _take(self, call: CheckedCall) -> ToolResult:
         name = call.kind.kind.name
         if self._is_closed:
-            raise OnceboxError("This plan is recorded, so it can take no more calls. Make another.")
+            raise errors.OnceboxError(
+                "This plan is recorded, so it can take no more calls. Make another."
+            )
         if faults := call.kind.schema.faults(call.payload):
-            raise InvalidPayload(describe_faults(name, faults), faults)
+            raise errors.InvalidPayload(describe_faults(name, faults), faults)
         with self._lock:
             if call.call_id is None:
                 return self._plan(call)
@@ -287,7 +282,7 @@ class Plan(Toolset, Generic[Recorded]):
             stands: dict[str, Any] = {"payload": verdict.stands} if verdict.stands else {}
             if call.run_at not in (None, run_at := earlier[verdict.place - 1].run_at):
                 stands["run_at"] = run_at and run_at.isoformat()
-            return ToolResult(True, _sentences.already_planned(name, shown(stands)))
+            return ToolResult(True, sentences.already_planned(name, shown(stands)))
         if verdict.action == "refuse":
             return ToolResult(False, _no_room_for(name, verdict))
         is_stopped = verdict.action == "stop"
@@ -301,11 +296,11 @@ class Plan(Toolset, Generic[Recorded]):
                 for place in sorted(verdict.twins or ())
             ]
             told = [shown(each) or each for each in twins]
-            return ToolResult(False, _sentences.stopped(verdict.cause or "", told))
+            return ToolResult(False, sentences.stopped(verdict.cause or "", told))
         self.effects.append(intent)
         taken_up = [earlier[place - 1] for place in verdict.takes_up]
         self._stopped = [each for each in self._stopped if each not in taken_up]
-        return ToolResult(True, _sentences.planned(name, needs_approval=action == "review"))
+        return ToolResult(True, sentences.planned(name, needs_approval=action == "review"))
 
     def _as_judged(self, intent: Intent) -> PlannedCall:
         """The program may have added to `effects` itself."""
@@ -319,5 +314,5 @@ def _no_room_for(kind: str, verdict: PlanVerdict) -> str:
         kind,
     )
     if verdict.cause == "too_many":
-        return _sentences.too_many(kind)
-    return _sentences.planned_otherwise(kind, verdict.conflicts)
+        return sentences.too_many(kind)
+    return sentences.planned_otherwise(kind, verdict.conflicts)

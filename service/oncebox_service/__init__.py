@@ -1,1 +1,24 @@
 """The command line, and all else that runs as a program."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+# Any dispatching command may be told to use Redis, so these are known by their module instead.
+_REDIS_MODULES = ("dramatiq", "redis")
+
+
+class MissingExtra(ImportError):
+    """A library that oncebox-slim leaves to an extra is not installed."""
+
+
+@contextmanager
+def needing_extra(who: str, extra: str) -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        module = (error.name or "").partition(".")[0]
+        needed = "redis" if module in _REDIS_MODULES else extra
+        raise MissingExtra(
+            f"{who} needs {module}, which is not installed. Install oncebox-slim with its extra, "
+            f"as oncebox-slim[{needed}], or install oncebox in its place, which brings everything."
+        ) from None

@@ -8,9 +8,9 @@ from django.db import DEFAULT_DB_ALIAS, connections
 from django.db.models.signals import post_migrate
 from django.test.runner import DiscoverRunner
 
-from oncebox._postgres.urls import render_url
 from oncebox.errors import OnceboxError
-from oncebox_service.postgres import provision
+from oncebox.shared.database import render_url
+from oncebox_service import postgres
 from oncebox_service.testing import ThrowawayOutbox
 
 _PARAMETERS = {
@@ -51,7 +51,7 @@ def _reset(app_config: Any, using: str, **_: Any) -> None:
         raise OnceboxError(f"{given['NAME']} is no test database, so its outbox is left as it is.")
     with connections[using].cursor() as cursor:
         cursor.execute("DROP SCHEMA IF EXISTS oncebox CASCADE")
-    provision.migrate(url := database_url(using))
+    postgres.migrate(url := database_url(using))
     ThrowawayOutbox(
         url, Path(getattr(settings, "ONCEBOX_CATALOG", "oncebox.yaml"))
     ).engine.dispose()

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from oncebox_service.extras import needing_extra
+from oncebox_service import needing_extra
 
 if TYPE_CHECKING:
     from oncebox_service.testing import ThrowawayOutbox
@@ -35,13 +35,13 @@ def oncebox_catalog(pytestconfig: pytest.Config) -> Path:
 def oncebox_template() -> Iterator[tuple[str, str]]:
     """A server, and a migrated database on it to copy. ONCEBOX_TEST_SERVER_URL names your own."""
     with needing_extra("The outbox fixture", "dispatch"):
-        from oncebox_service.postgres import provision
+        from oncebox_service import postgres
 
     with ExitStack() as stack:
         server = os.environ.get("ONCEBOX_TEST_SERVER_URL")
-        server = server or stack.enter_context(provision.throwaway_cluster()).url
-        template = stack.enter_context(provision.throwaway_database(server))
-        provision.migrate(template)
+        server = server or stack.enter_context(postgres.throwaway_cluster()).url
+        template = stack.enter_context(postgres.throwaway_database(server))
+        postgres.migrate(template)
         yield server, template
 
 
@@ -50,10 +50,10 @@ def outbox(
     oncebox_template: tuple[str, str], oncebox_catalog: Path, monkeypatch: pytest.MonkeyPatch
 ) -> Iterator["ThrowawayOutbox"]:
     """An empty outbox in a database of its own. `oncebox.Outbox()` finds it too."""
-    from oncebox_service.postgres import provision
+    from oncebox_service import postgres
     from oncebox_service.testing import ThrowawayOutbox
 
-    with provision.throwaway_database(*oncebox_template) as url:
+    with postgres.throwaway_database(*oncebox_template) as url:
         monkeypatch.setenv("ONCEBOX_DATABASE_URL", url)
         outbox = ThrowawayOutbox(url, oncebox_catalog)
         yield outbox

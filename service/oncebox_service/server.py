@@ -8,17 +8,17 @@ from contextlib import contextmanager, suppress
 import uvicorn
 from fastapi import FastAPI
 
-from oncebox._postgres.database import DATABASE_ERRORS
 from oncebox.errors import OnceboxError
-from oncebox_dispatcher.telemetry.logs import log, log_outage
-from oncebox_service.api.app import create_app, mcp_app
+from oncebox.shared.database import DATABASE_ERRORS
+from oncebox_dispatcher.telemetry import log, log_outage
+from oncebox_service.api import create_app, mcp_app
 from oncebox_service.api.mcp import McpEndpoint
+from oncebox_service.backend import Backend
 from oncebox_service.console import add_console
-from oncebox_service.mcp.bindings import Fixed
+from oncebox_service.mcp import Fixed
 from oncebox_service.mcp.gateway import Gateway
-from oncebox_service.runtime.backend import Backend
-from oncebox_service.runtime.probes import cannot_listen
-from oncebox_service.runtime.settings import Settings
+from oncebox_service.metrics import cannot_listen
+from oncebox_service.settings import Settings
 
 _PROBE_SECONDS = 2
 

@@ -10,12 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from oncebox import Effect, Outbox
-from oncebox._jsontext import dumps, loads
-from oncebox.models import Key
-from oncebox_core.catalog.loading import load_catalog
-from oncebox_core.operations import publishing
-from oncebox_core.operations.follow_ups import NOTIFIER
-from oncebox_core.store.effects import search
+from oncebox.shared.jsontext import dumps, loads
+from oncebox.shared.models import Key
+from oncebox_core import publishing
+from oncebox_core.catalog import load_catalog
+from oncebox_core.effects import NOTIFIER, search
 from oncebox_dispatcher.dispatcher import Dispatcher
 
 

@@ -5,7 +5,7 @@ import time
 from contextlib import ExitStack, suppress
 
 from oncebox import WrongState
-from oncebox_core.operations import recovering
+from oncebox_core.failover import recovery
 from tests.chaos.agent import AT_ONCE
 from tests.chaos.people import ON_CALL, insist
 from tests.support.replicas import Standby
@@ -24,7 +24,7 @@ def switch_over_without_loss(fleet, dice):
             fleet.move_to(standby.promote(), servers.pop_all())
             if _await_gap(fleet, lambda gap: False):
                 with suppress(WrongState):
-                    insist(fleet.box.outbox.database.run, recovering.release, ON_CALL)
+                    insist(fleet.box.outbox.database.run, recovery.end_with_nothing_lost, ON_CALL)
 
 
 def fail_over_with_loss(fleet, dice):
@@ -46,13 +46,13 @@ def fail_over_with_loss(fleet, dice):
                 until(lambda a=agent, n=count: len(a.acknowledged()) >= min(n, a.events))
             if _await_gap(fleet, lambda gap: gap.is_accounted_for and gap.is_loss_seen):
                 with suppress(WrongState):
-                    insist(recovering.doubt, fleet.box.outbox.database, ON_CALL)
+                    insist(recovery.end_in_doubt, fleet.box.outbox.database, ON_CALL)
 
 
 def _await_gap(fleet, is_enough):
     """Returns whether a gap is still open."""
     deadline = time.monotonic() + _ACCOUNTS_SECONDS
-    while situation := insist(fleet.box.outbox.database.run, recovering.look):
+    while situation := insist(fleet.box.outbox.database.run, recovery.situation):
         if is_enough(situation.gap) or time.monotonic() > deadline:
             return True
         time.sleep(0.3)

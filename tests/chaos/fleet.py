@@ -10,10 +10,10 @@ from contextlib import ExitStack, suppress
 
 import psutil
 
+from oncebox_core import publishing
 from oncebox_core.catalog.loading import load_catalog
-from oncebox_core.operations import publishing
-from oncebox_service.postgres import provision
-from oncebox_service.postgres.cluster import Cluster, free_port
+from oncebox_service import postgres
+from oncebox_service.postgres import Cluster, free_port
 from tests.chaos import catalog, sabotage
 from tests.chaos.people import People, insist
 from tests.chaos.provider import Provider
@@ -102,7 +102,7 @@ class Fleet(ExitStack):
         first = Cluster(self.folder / "postgres", {"wal_keep_size": "256MB"})
         self.cluster = self._servers.enter_context(first)
         self.provider = self.enter_context(Provider(seed))
-        provision.migrate(self.cluster.url)
+        postgres.migrate(self.cluster.url)
         self.links.append(self.enter_context(Link(self.cluster.url)))
         self.box = self.enter_context(Box(self.links[0].url, self.folder))
         self.box.sql(catalog.TABLES)

@@ -10,12 +10,12 @@ from datetime import UTC, datetime, timedelta
 from psycopg.errors import LockNotAvailable
 
 from oncebox import State, WrongState
-from oncebox._postgres.database import DATABASE_ERRORS, sqlstate
-from oncebox_core.operations import approvals, interventions, recovering, undoing
-from oncebox_core.operations.orders import Order
-from oncebox_core.store.effects import search
-from oncebox_core.store.effects.search import Filter
-from oncebox_core.store.rewinds import gaps
+from oncebox.shared.database import DATABASE_ERRORS, sqlstate
+from oncebox_core import approvals, interventions, undo
+from oncebox_core.effects import search
+from oncebox_core.effects.search import Filter
+from oncebox_core.failover import queries, recovery
+from oncebox_core.interventions import Order
 from tests.chaos.catalog import MARGIN, WITH_LOOKUP, make
 from tests.chaos.provider import DECLINED
 
@@ -42,8 +42,8 @@ class People(threading.Thread):
             while not self.leaving.wait(0.3):
                 with self.desk, suppress(*DATABASE_ERRORS, WrongState):
                     # A dispatcher that was cut off can report a loss long after a failover.
-                    if self._database.run(gaps.is_rewound):
-                        recovering.doubt(self._database, ON_CALL)
+                    if self._database.run(queries.is_rewound):
+                        recovery.end_in_doubt(self._database, ON_CALL)
                     list(pool.map(_try_to, duties))
 
     def _settle_doubts(self):
@@ -137,7 +137,7 @@ def _try_to(duty):
 
 def _undo(tx, key):
     """The request is struck off in the same transaction, so a failover that forgets one forgets both."""
-    undoing.undo(tx, key, Order(ON_CALL, None))
+    undo.undo_event(tx, key, Order(ON_CALL, None))
     tx.values("DELETE FROM to_undo WHERE key = :key", key=key)
 
 

@@ -10,11 +10,11 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from oncebox_core.store.effects import transitions
-from oncebox_core.store.effects.moves import Settlement
-from oncebox_core.store.rewinds import lost_claims
-from oncebox_dispatcher.background import lookups
-from oncebox_dispatcher.delivery import claim, next_step, settlement
+from oncebox_core.effects import moves
+from oncebox_core.effects.moves import Settlement
+from oncebox_core.failover import queries
+from oncebox_dispatcher import lookups
+from oncebox_dispatcher.attempts import settlement
 from oncebox_dispatcher.outcomes import NotSent, Refused, Unknown
 from oncebox_dispatcher.secrets import Secrets
 from oncebox_dispatcher.senders import mcp, python
@@ -24,16 +24,16 @@ from tests.chaos import faults
 
 def remove_fence():
     """A report is written whatever has become of its attempt."""
-    statement = transitions._statement
+    statement = moves._statement
 
     def unfenced(shape):
         sql = statement(shape)
-        for guard in (transitions.FENCE, "e.lease_id = m.lease_id") if shape is Settlement else ():
+        for guard in (moves.FENCE, "e.lease_id = m.lease_id") if shape is Settlement else ():
             assert guard in sql
             sql = sql.replace(guard, "true")
         return sql
 
-    transitions._statement = unfenced
+    moves._statement = unfenced
 
 
 def remove_sticky_doubt():
@@ -42,14 +42,14 @@ def remove_sticky_doubt():
     def forgetful(kind, course, outcome, lease_seconds):
         if isinstance(outcome, Refused):
             course = replace(course, in_doubt_for=None)
-        return next_step.next_step(kind, course, outcome, lease_seconds)
+        return settlement.next_step(kind, course, outcome, lease_seconds)
 
     settlement.next_step = forgetful
 
 
 def remove_key_window():
     """A provider is taken to remember its keys for ever."""
-    claim.may_repeat = next_step.may_repeat = lambda kind, *_: not kind.at_most_once
+    settlement.may_repeat = settlement.may_repeat = lambda kind, *_: not kind.at_most_once
 
 
 def remove_the_hold_after_a_failover():
@@ -58,7 +58,7 @@ def remove_the_hold_after_a_failover():
 
 def remove_the_lost_claims():
     """Kinds hold after a failover, but dispatchers say nothing of what they sent in the gap."""
-    lost_claims.write_down = lambda *_: None
+    queries.store_lost_claims = lambda *_: None
 
 
 def remove_the_account_check():

@@ -19,19 +19,17 @@ from hypothesis.stateful import (
 )
 
 from oncebox import WrongState
-from oncebox_core.operations import approvals, interventions, settling
-from oncebox_core.operations.orders import Order
-from oncebox_dispatcher.background import recovery
-from oncebox_dispatcher.definitions import Definitions
-from oncebox_dispatcher.delivery.claim import claim_batch
-from oncebox_dispatcher.delivery.settlement import settlement_of
-from oncebox_dispatcher.gate.admission import Entrance, admit
-from oncebox_dispatcher.gate.batch import judge_batch
-from oncebox_dispatcher.memory import Memory
-from oncebox_dispatcher.outbound.resources import Resources
+from oncebox_core import approvals, interventions, reports
+from oncebox_core.interventions import Order
+from oncebox_dispatcher import housekeeping
+from oncebox_dispatcher.attempts.claim import claim_batch
+from oncebox_dispatcher.attempts.settlement import settlement_of
+from oncebox_dispatcher.gate.batches import Entrance, admit, judge_batch
+from oncebox_dispatcher.heartbeat import ClaimLog
+from oncebox_dispatcher.outbound import Resources
 from oncebox_dispatcher.outcomes import Confirmed, NotSent, Refused, Unknown
-from oncebox_dispatcher.tenants.turns import Turn
-from oncebox_dispatcher.worker import Worker
+from oncebox_dispatcher.tenants import Turn
+from oncebox_dispatcher.worker import Definitions, Worker
 from tests.support.kinds import KEYED, http_kind
 
 KINDS = {
@@ -109,7 +107,7 @@ class Model:
 
 def machine_for(box, seen):
     database, numbers = box.outbox.database, itertools.count()
-    worker = Worker("worker", 30, database, Definitions(Resources(box.url)), Memory("worker"))
+    worker = Worker("worker", 30, database, Definitions(Resources(box.url)), ClaimLog("worker"))
 
     async def gate(definition):
         admission = database.run(
@@ -182,7 +180,7 @@ def machine_for(box, seen):
             settlement = settlement_of(attempt, OUTCOMES[outcome]())
             for _ in range(times):
                 database.run(
-                    settling.settle_alone, attempt.job, settlement, "worker", only_if_held=False
+                    reports.settle_alone, attempt.job, settlement, "worker", only_if_held=False
                 )
             self.model.report(attempt.number, outcome)
 
@@ -190,7 +188,7 @@ def machine_for(box, seen):
         @rule()
         def lose_the_lease(self):
             self.make_due()
-            database.run(recovery.recover_batch, worker, self.model.kind)
+            database.run(housekeeping.recover_batch, worker, self.model.kind)
             self.model.settle("unknown")
 
         @precondition(lambda self: self.model.doubt and self.model.state == "ready")

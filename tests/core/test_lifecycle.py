@@ -5,9 +5,9 @@ import pytest
 from sqlalchemy.exc import DBAPIError
 
 from oncebox.states import CANCELLABLE, State
-from oncebox_core.operations.moving import move
-from oncebox_core.store.effects.jobs import read_job
-from oncebox_core.store.effects.moves import Move
+from oncebox_core.effects.follow_ups import move
+from oncebox_core.effects.jobs import read_job
+from oncebox_core.effects.moves import Move
 from tests.support.kinds import http_kind
 from tests.support.paths import ROOT
 

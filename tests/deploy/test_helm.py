@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from ruamel.yaml import YAML
 
-from oncebox_service.postgres.cluster import Cluster
+from oncebox_service.postgres import Cluster
 from tests.support.api import Api, post
 from tests.support.box import Box, run_cli
 from tests.support.kinds import http_kind

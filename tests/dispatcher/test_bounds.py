@@ -4,10 +4,10 @@ import threading
 
 import pytest
 
-from oncebox_core.store.effects import holds, queue
-from oncebox_core.store.effects.jobs import BATCH_BYTES
+from oncebox_core.effects import holds, queue
+from oncebox_core.effects.jobs import BATCH_BYTES
 from oncebox_dispatcher import dispatcher
-from oncebox_service.runtime import backend
+from oncebox_service import backend
 from tests.support.api import Api
 from tests.support.box import PartThread
 from tests.support.http_provider import act_then, answer
@@ -196,8 +196,8 @@ def test_facts_that_hang_one_after_another_leave_a_way_in_for_a_healthy_one(box,
 
 @pytest.mark.parametrize("gate", [{}, {"policy": [{"name": "all", "then": "allow"}]}])
 def test_a_batch_that_takes_long_to_render_is_stored_in_parts(box, provider, monkeypatch, gate):
-    monkeypatch.setattr("oncebox_dispatcher.delivery.claim._RENDERING_SECONDS", -1)
-    monkeypatch.setattr("oncebox_dispatcher.gate.batch._JUDGING_SECONDS", -1)
+    monkeypatch.setattr("oncebox_dispatcher.attempts.claim._RENDERING_SECONDS", -1)
+    monkeypatch.setattr("oncebox_dispatcher.gate.batches._JUDGING_SECONDS", -1)
     box.apply(charge=http_kind(**gate))
     box.record_numbered("charge", 5)
     box.drain()

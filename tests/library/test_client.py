@@ -5,7 +5,7 @@ import pytest
 
 import oncebox
 from oncebox.client import Client
-from oncebox_service.postgres.cluster import free_port
+from oncebox_service.postgres import free_port
 from tests.support.api import new_token
 from tests.support.kinds import charge_kind
 from tests.support.proxies import Link

@@ -18,8 +18,8 @@ from sqlalchemy.orm import DeclarativeBase, Session
 
 import oncebox
 from oncebox import AsyncOutbox, Intent, Outbox
-from oncebox._postgres import nudge
 from oncebox.client import Client
+from oncebox.shared import transactions
 from tests.support.api import new_token
 from tests.support.kinds import charge_kind
 
@@ -69,7 +69,7 @@ def test_the_async_outbox(box, provider, driver):
 
 
 def test_the_nudge_follows_the_commit_and_is_no_part_of_it(box, monkeypatch):
-    monkeypatch.setattr(nudge, "QUIET_SECONDS", 0)
+    monkeypatch.setattr(transactions, "QUIET_SECONDS", 0)
     listener = box.connect(autocommit=True)
     listener.execute("LISTEN oncebox")
     with box.engine.connect() as connection:
@@ -80,7 +80,7 @@ def test_the_nudge_follows_the_commit_and_is_no_part_of_it(box, monkeypatch):
 
 
 def test_the_nudge_never_commits_an_abandoned_transaction(box, monkeypatch):
-    monkeypatch.setattr(nudge, "QUIET_SECONDS", 0)
+    monkeypatch.setattr(transactions, "QUIET_SECONDS", 0)
     url = make_url(box.url).set(drivername="postgresql+psycopg")
     engine = create_engine(url, pool_reset_on_return=None)
     with engine.connect() as connection:

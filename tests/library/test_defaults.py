@@ -6,7 +6,7 @@ import pydantic
 import pytest
 
 import oncebox
-from oncebox._shapes import Shape
+from oncebox.shared.schemas import Shape
 from tests.support.kinds import http_kind, kind
 
 

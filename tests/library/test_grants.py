@@ -5,7 +5,7 @@ import pytest
 
 import oncebox
 from oncebox import Intent, Outbox
-from oncebox_service.postgres.programs import find_programs
+from oncebox_service.postgres import find_programs
 from tests.support.box import Box
 from tests.support.kinds import charge_kind
 

@@ -4,8 +4,8 @@ import pytest
 from psycopg.conninfo import conninfo_to_dict
 
 import oncebox
-from oncebox._postgres.urls import parse_url, render_url
-from oncebox_service.postgres.cluster import free_port
+from oncebox.shared.database import parse_url, render_url
+from oncebox_service.postgres import free_port
 from tests.support.box import Box, run_cli
 from tests.support.kinds import http_kind
 from tests.support.waiting import until

@@ -8,10 +8,10 @@ from alembic.runtime.migration import MigrationContext
 from sqlalchemy import MetaData
 
 import oncebox
-from oncebox._postgres.revision import NEEDED_REVISION
-from oncebox_core.store import guards
-from oncebox_core.store.effects import ordering
-from oncebox_service.postgres import provision
+from oncebox.shared import transactions
+from oncebox.shared.database import NEEDED_REVISION
+from oncebox_core.effects import holds
+from oncebox_service import postgres
 from tests.support.box import Box, run_cli
 from tests.support.kinds import http_kind
 from tests.support.paths import ROOT
@@ -51,7 +51,7 @@ def test_an_outdated_schema_names_the_fix_and_a_newer_one_works(box):
     assert f"needs {NEEDED_REVISION}. Run `oncebox migrate`" in box.cli("list").err
     box.sql("UPDATE oncebox.alembic_version SET version_num = '9000'")
     assert box.cli("list").code == 0
-    assert provision.migrate(box.url) == ("9000", "9000")
+    assert postgres.migrate(box.url) == ("9000", "9000")
 
 
 def test_a_database_that_is_not_utf8_is_refused(box):
@@ -91,10 +91,10 @@ def test_without_statistics_finding_an_event_does_not_read_its_whole_kind(box):
     box.record_numbered("charge", 3000)
     box.engine.dispose()
     with box.outbox.transaction() as tx:
-        guards.guard_transaction(tx, 30)
+        transactions.guard_transaction(tx, 30)
         keys = [f"K-{n}" for n in range(1, 51)]
-        ranges = [ordering.KeyRange("charge", key, key, f"{key}0") for key in keys]
-        assert len(ordering.relatives(tx, ranges)) == 50
+        ranges = [holds.KeyRange("charge", key, key, f"{key}0") for key in keys]
+        assert len(holds.relatives(tx, ranges)) == 50
         read = tx.value(
             "SELECT seq_tup_read + idx_tup_fetch FROM pg_stat_xact_user_tables WHERE relname = 'intent'"
         )

@@ -9,9 +9,9 @@ from itertools import count
 import psycopg
 import pytest
 
-from oncebox._postgres.revision import NEEDED_REVISION
+from oncebox.shared.database import NEEDED_REVISION
 from oncebox_migrations import upgrade
-from oncebox_service.postgres import provision
+from oncebox_service import postgres
 from tests.support.box import Box
 from tests.support.waiting import until
 
@@ -53,7 +53,7 @@ def test_callers_record_throughout_two_upgrades_at_once(box):
     with ThreadPoolExecutor() as pool:
         callers = [pool.submit(keep_recording, *each) for each in ((RECORD, "r"), (DECIDE, "d"))]
         try:
-            ends = [after for _, after in pool.map(provision.migrate, [box.url] * 2)]
+            ends = [after for _, after in pool.map(postgres.migrate, [box.url] * 2)]
         finally:
             finished.set()
     assert ends == [NEEDED_REVISION] * 2
@@ -64,7 +64,7 @@ def test_an_open_transaction_delays_the_upgrade_and_not_other_callers(box):
     open_one = box.connect()
     open_one.execute(RECORD, ["open"])
     with ThreadPoolExecutor() as pool:
-        migration = pool.submit(provision.migrate, box.url)
+        migration = pool.submit(postgres.migrate, box.url)
         try:
             until(
                 lambda: box.value(
@@ -84,7 +84,7 @@ def test_an_index_that_was_left_half_built_is_built_again(box):
         """CREATE INDEX intent_by_tenant ON oncebox.intent (kind);
            UPDATE pg_index SET indisvalid = false WHERE indexrelid = 'oncebox.intent_by_tenant'::regclass"""
     )
-    provision.migrate(box.url)
+    postgres.migrate(box.url)
     assert "(tenant, id)" in box.value(
         "SELECT pg_get_indexdef('oncebox.intent_by_tenant'::regclass)"
     )
@@ -100,7 +100,7 @@ def test_a_live_dispatcher_is_refused_or_drained_and_its_call_ends_first(box):
     refused = box.cli("migrate")
     assert (refused.code, "older release are running: old." in refused.err) == (1, True)
     with ThreadPoolExecutor() as pool:
-        migration = pool.submit(provision.migrate, box.url, drain=True)
+        migration = pool.submit(postgres.migrate, box.url, drain=True)
         try:
             until(
                 lambda: box.value("SELECT count(*) FROM pg_trigger WHERE tgname = 'refuse_claims'")

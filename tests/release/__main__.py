@@ -7,7 +7,7 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
-from oncebox_service.postgres import provision
+from oncebox_service import postgres
 from tests.release import story
 from tests.release.revisions import revision_digests
 from tests.release.surface import surface
@@ -18,8 +18,8 @@ from tests.support.mail_server import MailServer
 
 
 def new_box(stack, server_url):
-    url = stack.enter_context(provision.throwaway_database(server_url))
-    provision.migrate(url)
+    url = stack.enter_context(postgres.throwaway_database(server_url))
+    postgres.migrate(url)
     return stack.enter_context(Box(url, Path(stack.enter_context(tempfile.TemporaryDirectory()))))
 
 
@@ -27,7 +27,7 @@ def write(folder):
     folder.mkdir()
     (folder / "revisions.sha256").write_text("".join(f"{line}\n" for line in revision_digests()))
     with ExitStack() as stack:
-        server_url = stack.enter_context(provision.throwaway_cluster()).url
+        server_url = stack.enter_context(postgres.throwaway_cluster()).url
         provider, mail = stack.enter_context(HttpProvider()), stack.enter_context(MailServer())
         os.environ |= {"PROVIDER_URL": provider.url, "SMTP_URL": f"smtp://127.0.0.1:{mail.port}"}
         os.environ |= {"LOGNAME": "operator", "PGTZ": "UTC"}

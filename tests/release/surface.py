@@ -17,16 +17,15 @@ from pydantic import BaseModel
 
 import oncebox
 from oncebox.tools import Toolset
-from oncebox_core.catalog.expressions.engine import VARIABLES
-from oncebox_core.catalog.model.kind import Kind, Outline
-from oncebox_dispatcher.telemetry import metrics
-from oncebox_service.api.app import create_app
-from oncebox_service.cli.app import build
-from oncebox_service.cli.commands import COMMANDS
+from oncebox_core.catalog.cel import VARIABLES
+from oncebox_core.catalog.kind import Kind, Outline
+from oncebox_dispatcher import telemetry
+from oncebox_service.api import create_app
+from oncebox_service.backend import Backend
+from oncebox_service.cli import COMMANDS, build
 from oncebox_service.console import add_console
-from oncebox_service.runtime.backend import Backend
-from oncebox_service.runtime.gauges import OutboxCollector
-from oncebox_service.runtime.settings import Settings, load_settings
+from oncebox_service.metrics import OutboxCollector
+from oncebox_service.settings import Settings, load_settings
 from tests.support.kinds import http_kind
 
 DOCUMENTED_MODULES = [
@@ -199,8 +198,8 @@ def sql(box):
 
 
 def metric_names(box):
-    metrics.meter("charge")
-    for counter in (metrics.TICKETS_SENT, metrics.TICKETS_TAKEN):
+    telemetry.meter("charge")
+    for counter in (telemetry.TICKETS_SENT, telemetry.TICKETS_TAKEN):
         counter.labels("charge")
     for family in [*REGISTRY.collect(), *OutboxCollector(box.url).collect()]:
         if family.name.startswith("oncebox_") and not family.name.endswith("_created"):

@@ -9,11 +9,11 @@ import pytest
 from starlette.routing import Mount
 
 from oncebox import Forbidden, Intent
-from oncebox_core.store.access.confinement import confine
-from oncebox_service.api.app import create_app
+from oncebox.shared.tenants import confine
+from oncebox_service.api import create_app
+from oncebox_service.backend import Backend
 from oncebox_service.console import add_console
-from oncebox_service.runtime.backend import Backend
-from oncebox_service.runtime.settings import load_settings
+from oncebox_service.settings import load_settings
 from tests.support.api import Api, new_token
 from tests.support.bank import settle
 from tests.support.http_provider import act_then, answer

@@ -4,10 +4,10 @@ import secrets
 
 import httpx
 
-from oncebox_core.operations import credentials
-from oncebox_core.store.access.callers import Role
-from oncebox_service.runtime.settings import load_settings
+from oncebox_core import access
+from oncebox_core.access import Role
 from oncebox_service.server import ApiServer
+from oncebox_service.settings import load_settings
 from tests.support.box import PartThread
 from tests.support.waiting import until
 
@@ -15,7 +15,7 @@ from tests.support.waiting import until
 def new_token(box, *roles, kinds=(), name=None, tenants=()):
     name = name or f"{roles[0]}-{secrets.token_hex(3)}"
     return box.outbox.database.run(
-        credentials.create_token, name, list(map(Role, roles)), "test", kinds, None, tenants
+        access.create_token, name, list(map(Role, roles)), "test", kinds, None, tenants
     )
 
 

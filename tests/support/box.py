@@ -16,11 +16,11 @@ import psycopg
 from sqlalchemy import make_url
 
 from oncebox import Outbox
+from oncebox_core import publishing
 from oncebox_core.catalog.loading import load_catalog
-from oncebox_core.operations import publishing
-from oncebox_core.store.audit import history
+from oncebox_core.effects import history
 from oncebox_dispatcher.dispatcher import Dispatcher
-from oncebox_dispatcher.wakeup.relay import Relay
+from oncebox_dispatcher.relay import Relay
 from oncebox_service import cli
 from tests.support.processes import Forked, Process
 from tests.support.waiting import PATIENCE_SECONDS, until

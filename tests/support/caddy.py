@@ -4,7 +4,7 @@ import os
 
 import trustme
 
-from oncebox_service.postgres.cluster import free_port
+from oncebox_service.postgres import free_port
 from tests.support.api import Api
 from tests.support.processes import Process
 

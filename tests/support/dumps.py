@@ -1,7 +1,7 @@
 import re
 import subprocess
 
-from oncebox_service.postgres.programs import find_programs
+from oncebox_service.postgres import find_programs
 
 
 def dump(url, *options):

@@ -9,7 +9,7 @@ from pathlib import Path
 import httpx
 from joserfc.jwk import ECKey
 
-from oncebox_service.postgres.cluster import free_port
+from oncebox_service.postgres import free_port
 from tests.support.processes import Process
 from tests.support.scraping import probe
 from tests.support.waiting import PATIENCE_SECONDS, until

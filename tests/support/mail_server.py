@@ -7,7 +7,7 @@ from collections import deque
 from aiosmtpd.controller import Controller
 from aiosmtpd.smtp import AuthResult
 
-from oncebox_service.postgres.cluster import free_port
+from oncebox_service.postgres import free_port
 
 
 class MailServer:

@@ -12,10 +12,10 @@ import psutil
 from mcp import Client, StdioServerParameters
 from mcp.client.streamable_http import streamable_http_client
 
-from oncebox_service.mcp.bindings import Fixed
-from oncebox_service.postgres.cluster import free_port
-from oncebox_service.runtime.settings import load_settings
+from oncebox_service.mcp import Fixed
+from oncebox_service.postgres import free_port
 from oncebox_service.server import GatewayServer
+from oncebox_service.settings import load_settings
 from tests.support.api import new_token
 from tests.support.box import COMMAND, PartThread
 from tests.support.kinds import kind

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import trustme
 
-from oncebox_service.postgres.cluster import free_port
+from oncebox_service.postgres import free_port
 
 AS_ROOT = [] if os.geteuid() == 0 else ["sudo"]  # Postfix starts only as root.
 MAIN = """

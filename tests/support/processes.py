@@ -13,12 +13,12 @@ _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(
     [
         "oncebox_service.cli",
-        "oncebox_service.runtime.supervisor",
+        "oncebox_service.processes",
         "oncebox_dispatcher.dispatcher",
-        "oncebox_dispatcher.wakeup.relay",
+        "oncebox_dispatcher.relay",
         "oncebox_service.server",
-        "oncebox_dispatcher.outbound.mcp.upstream",
-        "oncebox_service.postgres.provision",
+        "oncebox_dispatcher.outbound.mcp_sessions",
+        "oncebox_service.postgres",
     ]
 )
 

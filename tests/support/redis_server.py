@@ -3,7 +3,7 @@ from contextlib import suppress
 
 import redis
 
-from oncebox_service.postgres.cluster import free_port
+from oncebox_service.postgres import free_port
 from tests.support.waiting import until
 
 

@@ -9,8 +9,7 @@ from pathlib import Path
 
 import psycopg
 
-from oncebox_service.postgres.cluster import Cluster, free_port
-from oncebox_service.postgres.programs import find_programs
+from oncebox_service.postgres import Cluster, find_programs, free_port
 from tests.support.box import with_url
 from tests.support.proxies import Link
 from tests.support.waiting import until

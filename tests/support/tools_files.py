@@ -4,8 +4,8 @@ import secrets
 import textwrap
 from importlib import import_module
 
+from oncebox_core import publishing
 from oncebox_core.catalog.loading import load_catalog
-from oncebox_core.operations import publishing
 
 
 def write_tools(folder, source):

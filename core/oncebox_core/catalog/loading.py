@@ -1,28 +1,30 @@
 """Check a catalog file as a whole."""
 
+import re
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
-from oncebox._secrets import CREDENTIAL_NAME
 from oncebox.errors import CatalogError, suggest
-from oncebox_core.catalog.check.functions import function_problems
-from oncebox_core.catalog.check.gate import catalog_problems
-from oncebox_core.catalog.check.kind import review
-from oncebox_core.catalog.check.later import webhook_problems
-from oncebox_core.catalog.check.literals import unexpanded
-from oncebox_core.catalog.check.mcp import call_problems, server_problems
-from oncebox_core.catalog.check.tenants import connection_problems, mixed_problems, tenant_problems
-from oncebox_core.catalog.definitions import kind_definitions, server_definitions
-from oncebox_core.catalog.document import read_document
+from oncebox.shared.secrets import CREDENTIAL_NAME
+from oncebox_core.catalog import check
+from oncebox_core.catalog.check_expressions import unexpanded
+from oncebox_core.catalog.check_senders import call_problems, function_problems, server_problems
+from oncebox_core.catalog.document import (
+    Misplaced,
+    Problem,
+    problems_of,
+    read_document,
+    standard_schema,
+)
 from oncebox_core.catalog.includes import include_functions, python_document
-from oncebox_core.catalog.model.kind import Kind, Outline
-from oncebox_core.catalog.presets import with_preset
-from oncebox_core.catalog.problems import Misplaced, Problem, problems_of
-from oncebox_core.catalog.schemas import standard_schema
+from oncebox_core.catalog.kind import LANGUAGE, Kind, Outline
+from oncebox_core.catalog.sections import McpServer, Webhook
 
 _REQUIRED = {
     "repeat": "Say what a second call does: at_most_once, upsert, or "
@@ -78,7 +80,7 @@ def _problems(outline: Outline, content: dict[str, Any], folder: Path) -> Iterat
     yield from unexpanded(content | parsed | {"kinds": None})
     for name, connection in outline.connections.items():
         yield from (
-            problem.under("connections", name) for problem in connection_problems(connection)
+            problem.under("connections", name) for problem in check.connection_problems(connection)
         )
     for name, server in outline.mcp_servers.items():
         yield from (problem.under("mcp_servers", name) for problem in server_problems(server))
@@ -92,11 +94,11 @@ def _problems(outline: Outline, content: dict[str, Any], folder: Path) -> Iterat
         try:
             kind = kinds[name] = Kind.model_validate(_filled_in(definition, content))
             found = [
-                *review(kind),
+                *check.review(kind),
                 *function_problems(kind, folder),
                 *_unknown_limits(kind, outline),
                 *call_problems(kind, outline.mcp_servers),
-                *tenant_problems(kind, outline),
+                *check.tenant_problems(kind, outline),
             ]
         except Misplaced as error:
             found = error.problems
@@ -105,9 +107,9 @@ def _problems(outline: Outline, content: dict[str, Any], folder: Path) -> Iterat
         yield from (problem.under("kinds", name) for problem in found)
     for name, webhook in outline.webhooks.items():
         yield from (
-            each.under("webhooks", name) for each in webhook_problems(webhook, kinds, outline)
+            each.under("webhooks", name) for each in check.webhook_problems(webhook, kinds, outline)
         )
-    together = [*catalog_problems(kinds, outline.kinds.keys()), *mixed_problems(kinds)]
+    together = [*check.catalog_problems(kinds, outline.kinds.keys()), *check.mixed_problems(kinds)]
     yield from (problem.under("kinds") for problem in together)
 
 
@@ -140,3 +142,131 @@ def validation_problems(error: ValidationError) -> Iterator[Problem]:
             message = detail["msg"].replace("Input should", "This must").replace(" valid ", " ")
             message = message.replace("a integer", "an integer")
             yield Problem(place, f"{message.replace('dictionary', 'mapping')}.")
+
+
+@cache
+def _presets() -> dict[str, dict[str, Any]]:
+    presets: dict[str, dict[str, Any]] = read_document(
+        Path(__file__).with_name("presets.yaml")
+    ).content
+    return presets
+
+
+def with_preset(definition: Any) -> Any:
+    if not isinstance(definition, dict) or "preset" not in definition:
+        return definition
+    name = str(definition["preset"])
+    if name not in _presets():
+        raise Misplaced([Problem(("preset",), f"Unknown preset. {suggest(name, _presets())}")])
+    preset = _for_url(_presets()[name], definition.get("http"), "accepted" in definition)
+    merged = preset | definition
+    if isinstance(repeat := definition.get("repeat"), dict) and isinstance(preset["repeat"], dict):
+        merged["repeat"] = preset["repeat"] | repeat
+    if isinstance(accepted := definition.get("accepted"), dict):
+        merged["accepted"] = _presets()[name].get("accepted", {}) | accepted
+    if isinstance(http := definition.get("http"), dict) and "http" in preset:
+        # The preset's body is for a request that has one, and for which the kind gives none of its own.
+        has_none = "json" in http or str(http.get("method")).upper() in ("GET", "DELETE")
+        usual = {
+            key: each for key, each in preset["http"].items() if not (has_none and key == "form")
+        }
+        merged["http"] = usual | http
+        if isinstance(http.get("replies"), list):
+            merged["http"]["replies"] = http["replies"] + preset["http"].get("replies", [])
+    return merged
+
+
+def _for_url(preset: dict[str, Any], http: Any, takes_reports: bool) -> dict[str, Any]:
+    """Leaves out each rule whose `unless_url` matches, as "canceled" is no failure of a cancel."""
+    preset = {key: value for key, value in preset.items() if key != "accepted"}
+    if "replies" not in preset.get("http", {}):
+        return preset
+    url = str(http.get("url", "")) if isinstance(http, dict) else ""
+    replies = [
+        {"when": rule["when"], "then": rule["then"]}
+        for rule in preset["http"]["replies"]
+        if not ("unless_url" in rule and re.search(rule["unless_url"], url))
+        and (takes_reports or rule["then"] != "accepted")
+    ]
+    return preset | {"http": preset["http"] | {"replies": replies}}
+
+
+Definitions = dict[str, dict[str, Any]]
+_OF_PREDECESSORS = {
+    "after_several": ("several", "each_call"),
+    "after_may_correct": ("may_correct",),
+}
+
+
+def kind_definitions(kinds: Definitions, top: dict[str, Any]) -> Definitions:
+    """Each kind with all that it takes from the rest of the catalog."""
+    kinds = {name: dict(kind) for name, kind in kinds.items()}
+    awaited = {earlier for kind in kinds.values() for earlier in kind.get("after", [])}
+    sharers: dict[str, list[str]] = defaultdict(list)
+    for name, kind in kinds.items():
+        kind |= {key: top[key] for key in ("namespace", "plain") if top.get(key)}
+        kind["language"] = LANGUAGE
+        if name in awaited:
+            kind["has_dependants"] = True
+        for stored, keys in _OF_PREDECESSORS.items():
+            if earlier := [e for e in kind.get("after", []) if any(map(kinds[e].get, keys))]:
+                kind[stored] = earlier
+        limits = {limit: top["limits"][limit] for limit in kind.get("limits", [])}
+        if servers := _servers_of(kind, top):
+            kind["mcp_servers"] = servers
+        if connection := kind.get("connection"):
+            kind["connections"] = {connection: top["connections"][connection]}
+        if own := _limit_of_server(kind):
+            limits |= own
+            kind["limits"] = list(limits)
+        for limit, terms in limits.items():
+            sharers[limit].append(name)
+            kind.setdefault("shared_limits", {})[limit] = terms | {"kinds": sharers[limit]}
+    return kinds
+
+
+def _servers_of(kind: dict[str, Any], top: dict[str, Any]) -> Definitions:
+    """`reads` is left out, so that changing it makes no new version of the kind."""
+    sections = [kind, kind.get("lookup") or {}, *kind.get("facts", {}).values()]
+    names = [section["mcp"]["server"] for section in sections if section.get("mcp")]
+    return {
+        name: {key: value for key, value in top["mcp_servers"][name].items() if key != "reads"}
+        for name in names
+    }
+
+
+def _limit_of_server(kind: dict[str, Any]) -> Definitions:
+    """A local server often rewrites a whole file at each call, and so loses writes that overlap."""
+    if not kind.get("mcp"):
+        return {}
+    server = kind["mcp_servers"][name := kind["mcp"]["server"]]
+    most = server.get("concurrency") or (1 if server.get("command") else None)
+    each_tenants = {"per": "tenant"} if McpServer.model_validate(server).roots else {}
+    return {f"mcp:{name}": {"concurrency": most} | each_tenants} if most else {}
+
+
+def named_limits(kind: dict[str, Any]) -> list[str]:
+    """The limits that a stored kind asked for, without the one that its MCP server brings."""
+    return [name for name in kind.get("limits", []) if name not in _limit_of_server(kind)]
+
+
+def server_definitions(kinds: Definitions, top: dict[str, Any]) -> Definitions:
+    calls = {name: kind["mcp"] for name, kind in kinds.items() if kind.get("mcp")}
+    return {
+        name: server
+        | {"tools": {k: call["tool"] for k, call in calls.items() if call["server"] == name}}
+        for name, server in top.get("mcp_servers", {}).items()
+    }
+
+
+def webhook_definitions(top: dict[str, Any]) -> Definitions:
+    """Each webhook with its connection, which is that of its kinds unless it names one."""
+    found = {}
+    for name, webhook in top.get("webhooks", {}).items():
+        found[name] = dict(webhook)
+        if Webhook.model_validate(webhook).is_tenants_own:
+            own = (
+                webhook.get("connection") or top["kinds"][webhook["rules"][0]["kind"]]["connection"]
+            )
+            found[name] |= {"connection": own, "connections": {own: top["connections"][own]}}
+    return found

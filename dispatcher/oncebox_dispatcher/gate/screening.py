@@ -1,31 +1,29 @@
 """The checks that every effect meets, whether or not its kind has rules."""
 
-from msgspec import Struct
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 
-from oncebox._jsontext import dumps, loads_exact
-from oncebox._payload_schema import describe_faults
-from oncebox._postgres.transactions import Transaction
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
 from oncebox.errors import InvalidInput
+from oncebox.shared.jsontext import dumps, encode, loads_exact
+from oncebox.shared.limits import storable
+from oncebox.shared.schemas import describe_faults
+from oncebox.shared.transactions import Transaction
 from oncebox.states import State
-from oncebox_core.catalog.expressions.errors import ExpressionError, MaskedValue, UnfitValue
-from oncebox_core.catalog.expressions.language import mask_advice
-from oncebox_core.catalog.expressions.scope import Scope, replaced
-from oncebox_core.operations import retention, waits
-from oncebox_core.operations.approval_links import is_moot
-from oncebox_core.operations.concerns import of_its_own
-from oncebox_core.operations.follow_ups import make_again
-from oncebox_core.operations.masks import copied_masks
-from oncebox_core.store.effects import ordering
-from oncebox_core.store.effects.jobs import Job
-from oncebox_core.store.effects.moves import Mended, Move, Regated, Unmasked
-from oncebox_dispatcher.attempt import Attempt, Lease
-from oncebox_dispatcher.definitions import Definition
-from oncebox_dispatcher.gate.linking import with_link
-from oncebox_dispatcher.gate.stops import held, rejected, soon
+from oncebox_core import approvals, catalog, effects, retention
+from oncebox_core.approvals import SECRET_VARIABLE, SHORTEST_SECRET, LinkTerms
+from oncebox_core.catalog import ExpressionError, MaskedValue, Scope, UnfitValue, mask_advice
+from oncebox_core.effects import Held, Job, Move, follow_ups, holds
+from oncebox_core.gate import own_concerns
+from oncebox_core.interventions import sent_back
 from oncebox_dispatcher.outcomes import Hold
 from oncebox_dispatcher.secrets import Secrets
-from oncebox_dispatcher.senders.base import Call
-from oncebox_dispatcher.telemetry.logs import log, where_raised
+from oncebox_dispatcher.senders.base import Attempt, Call, Lease
+from oncebox_dispatcher.telemetry import log, where_raised
+from oncebox_dispatcher.worker import Definition
 
 _PACKED_ABOVE_BYTES = 8192
 
@@ -44,9 +42,9 @@ def obstacle(
         return undone(job)
     if expired := retention.expiry(job, kind.expires_after):
         return expired
-    if job.ask and is_moot(tx, job.ask):
+    if job.ask and approvals.is_outdated_ask(tx, job.ask):
         reason = "The request that it asks about no longer needs this decision."
-        return Move(**job.standing(), to_state=State.CANCELLED, event="expired", reason=reason)
+        return Move.of(job, State.CANCELLED, "expired", reason)
     if job.unmade:
         return _mended(tx, job)
     if job.masks:
@@ -54,14 +52,14 @@ def obstacle(
     recorded = loads_exact(job.payload) if kind.fills_defaults else scope.values["payload"]
     if faults := kind.payload.faults(recorded):
         return rejected(job, describe_faults(job.kind, faults), definition.version)
-    if copied := copied_masks(tx, job):
+    if copied := effects.copied_masks(tx, job):
         reason = (
             f"It has {', '.join(copied)}, which only stands for a secret value. Leave that out."
         )
         return rejected(job, reason, definition.version)
-    if job.previous_reversal and ordering.unended_state(tx, job.previous_reversal):
+    if job.previous_reversal and holds.unended_state(tx, job.previous_reversal):
         reason = f"Waiting for effect {job.previous_reversal}, which undoes a later effect."
-        return soon(held(job, reason, waits.ending_of(job.previous_reversal)))
+        return soon(held(job, reason, holds.ending_of(job.previous_reversal)))
     return None
 
 
@@ -72,12 +70,12 @@ def undone(job: Job) -> Move:
             State.IN_DOUBT,
             f"{reason} An earlier attempt may have reached the provider.",
         )
-    return Move(**job.standing(), to_state=state, event="cancelled", reason=reason)
+    return Move.of(job, state, "cancelled", reason)
 
 
 def _mended(tx: Transaction, job: Job) -> Move:
     try:
-        made = make_again(tx, job)
+        made = effects.make_again(tx, job)
     except (ExpressionError, InvalidInput) as error:
         source = (job.unmade or {})["id"]
         return held(
@@ -86,12 +84,12 @@ def _mended(tx: Transaction, job: Job) -> Move:
         )
     if made is None:
         reason = "What it would tell of is out of date, or the catalog no longer asks for it."
-        return Move(**job.standing(), to_state=State.CANCELLED, event="expired", reason=reason)
-    return Mended(
-        **job.standing(),
-        to_state=State.PROPOSED,
-        event="mended",
-        reason="Its payload could be made now.",
+        return Move.of(job, State.CANCELLED, "expired", reason)
+    return effects.Mended.of(
+        job,
+        State.PROPOSED,
+        "mended",
+        "Its payload could be made now.",
         correction=made.payload,
         masks=sorted(made.masks),
     )
@@ -99,24 +97,18 @@ def _mended(tx: Transaction, job: Job) -> Move:
 
 def _unmasked(job: Job, masks: frozenset[str], secrets: Secrets) -> Move:
     payload, values = loads_exact(job.payload), secrets.unmasked(masks)
-    restored = replaced(payload, values)
+    restored = catalog.replaced(payload, values)
     # If nothing changed, a template has worked on the mask, and that cannot be taken back.
     if restored == payload or any(mask in dumps(restored) for mask in masks):
         return held(job, f"Its payload {mask_advice(masks)}")
     reason = f"{', '.join(sorted(values))} is no longer masked."
-    return Unmasked(
-        **job.standing(),
-        to_state=State.PROPOSED,
-        event="unmasked",
-        reason=reason,
-        correction=restored,
-    )
+    return effects.Unmasked.of(job, State.PROPOSED, "unmasked", reason, correction=restored)
 
 
-def stale_verdict(job: Job, definition: Definition, secrets: Secrets) -> Regated | None:
+def stale_verdict(job: Job, definition: Definition, secrets: Secrets) -> effects.Regated | None:
     """Sends an effect back to the gate if what it was judged on no longer holds."""
     kind = definition.kind
-    concerns = {name for each in of_its_own(job, kind) for name in each.names}
+    concerns = {name for each in own_concerns(job, kind) for name in each.names}
     if not (kind.is_gated or (concerns and job.state == State.READY)):
         return None
     if job.gated_at is None or job.catalog_version != definition.version:
@@ -130,7 +122,7 @@ def stale_verdict(job: Job, definition: Definition, secrets: Secrets) -> Regated
         if not (kind.facts or kind.budgets) or age <= kind.facts_valid_for:
             return None
         why = "Its facts have grown old since it passed the gate."
-    return Regated(**job.standing(), to_state=State.PROPOSED, event="regated", reason=why)
+    return effects.Regated.of(job, State.PROPOSED, "regated", why)
 
 
 def prepare(
@@ -155,3 +147,116 @@ def prepare(
     except Exception as error:  # One effect must not keep its batch from being claimed.
         log.error("could not prepare a call", effect=job.id, error=where_raised(error))
         return held(job, f"Its call could not be prepared: {where_raised(error)}.")
+
+
+_SOONEST_RECHECK_SECONDS, _LATEST_RECHECK_SECONDS = 2, 256
+_LOOKS, _LOOKS_SECONDS = 100, 5
+
+
+def rejected(job: Job, reason: str, catalog_version: int) -> effects.Rejected:
+    return effects.Rejected.of(
+        job, State.REJECTED, "rejected", storable(reason), catalog_version=catalog_version
+    )
+
+
+def held(job: Job, reason: str, until: holds.Wait | None = None) -> Held:
+    """`until` is what will wake it. Without that, only a later look can tell.
+
+    An effect that may have been sent stays `ready`, where the gate cannot change its request.
+    """
+    state, reason = State.READY if job.frozen else State.WAITING, storable(reason)
+    # The view names the head of a line as it is now, so a new head is no news.
+    is_same = reason == job.reason or (until == holds.SUBJECT and job.hold_type == "subject")
+    until = until or holds.fault(job, reason)
+    return Held.of(
+        job,
+        state,
+        "held",
+        reason,
+        delay=_recheck_delay(job) if job.state == state else _SOONEST_RECHECK_SECONDS,
+        hold_type=until.type,
+        hold_key=until.key,
+        is_news=state != job.state or not is_same,
+    )
+
+
+def soon(hold: Held, seconds: float = _SOONEST_RECHECK_SECONDS) -> Held:
+    """It is looked at again then, however many are held.
+
+    What it waits for may be ending just now, in a transaction that cannot see this hold yet.
+    """
+    return replace(hold, delay=seconds, is_paced=False) if hold.is_news else hold
+
+
+def _recheck_delay(job: Job) -> float:
+    """The longer an effect has stood still, the less often it is looked at."""
+    waited = (job.now - job.state_since).total_seconds()
+    delay = _SOONEST_RECHECK_SECONDS
+    while delay < min(waited / 4, _LATEST_RECHECK_SECONDS):
+        delay *= 2
+    return delay
+
+
+def write_stops(tx: Transaction, kind: str, stops: list[Move], actor: str) -> list[Move]:
+    """Returns those that were news. An effect that is held as before only gets its next look."""
+    paced = _paced(tx, kind, [stop for stop in stops if isinstance(stop, Held)])
+    news = sent_back(tx, (stop for stop in stops if not isinstance(stop, Held)))
+    news += [hold for hold in paced if hold.is_news]
+    holds.prolong(tx, [hold for hold in paced if not hold.is_news])
+    effects.move(tx, news, actor)
+    approvals.ask_approvers(tx, news)
+    return news
+
+
+def _paced(tx: Transaction, kind: str, stops: list[Held]) -> list[Held]:
+    """Put off looks so that they cost the same however many effects are held.
+
+    Those with one cause queue up together, and so do all of a kind that will be woken anyway.
+    """
+    paced = [stop for stop in stops if not stop.is_paced]
+    queues: dict[str | None, list[Held]] = defaultdict(list)
+    for stop in stops:
+        if stop.is_paced:
+            queues[stop.hold_key if stop.hold_type == "fault" else None].append(stop)
+    lasts = holds.nth_last_looks(tx, kind, list(queues), _LOOKS)
+    for last, queue in zip(lasts, queues.values(), strict=True):
+        start = 0 if last is None else max(0, last + _LOOKS_SECONDS)
+        for place, stop in enumerate(queue):
+            delay = max(stop.delay, start + place // _LOOKS * _LOOKS_SECONDS)
+            paced.append(replace(stop, delay=delay))
+    return paced
+
+
+def wake_effects_with_same_hold(tx: Transaction, passed: Iterable[Job]) -> None:
+    """Once a held effect gets through, the cause has likely passed for the others that it held."""
+    held = (job for job in passed if job.state == State.WAITING and job.hold_type == "fault")
+    for key, count in Counter(job.hold_key or "" for job in held).items():
+        holds.hasten(tx, key, min(count * 2 + _LOOKS, holds.MOST_WOKEN))
+
+
+def with_link(attempt: Attempt) -> Attempt:
+    """Raises `Hold`. The provider key is chosen before this, since that is stored."""
+    job, secrets = attempt.job, attempt.secrets
+    if job.ask is None:
+        return attempt
+    if attempt.kind.sql:
+        raise Hold(
+            "It carries an approver's link, which must not be stored in a table. Mend the catalog."
+        )
+    secret, base = secrets.reveal(SECRET_VARIABLE), follow_ups.public_url()
+    if len(secret) < SHORTEST_SECRET:
+        raise Hold(
+            f"{SECRET_VARIABLE} must have {SHORTEST_SECRET} characters or more. Set a longer one."
+        )
+    if not base.startswith(("http://", "https://")):
+        raise Hold(
+            f"{follow_ups.VARIABLE} must be the console's address. Set it where dispatchers run."
+        )
+    terms = LinkTerms(**job.ask["terms"])
+    secrets.hide(terms.signature(secret))
+    texts = {job.ask["marker"]: f"{base}/approve/{terms.token(secret)}"}
+    payload = msgspec.Raw(encode(catalog.replaced(loads_exact(job.payload), texts)))
+    scope = attempt.scope.plus(payload=catalog.replaced(attempt.scope.values["payload"], texts))
+    return msgspec.structs.replace(
+        attempt, job=msgspec.structs.replace(job, payload=payload), scope=scope
+    )

@@ -14,14 +14,12 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from oncebox._jsontext import encode
-from oncebox._postgres.bridge import await_from_bridge
-from oncebox._postgres.database import Database
-from oncebox._postgres.transactions import Transaction, decode
-from oncebox_core.catalog.expressions.scope import Scope
-from oncebox_core.catalog.model.senders import OAuth2
-from oncebox_core.store.access import oauth_tokens
-from oncebox_dispatcher.outbound.hosts import server_url
+from oncebox.shared.database import Database
+from oncebox.shared.jsontext import encode
+from oncebox.shared.transactions import Transaction, await_from_bridge, decode
+from oncebox_core import access
+from oncebox_core.catalog import OAuth2, Scope
+from oncebox_dispatcher.outbound.requests import server_url
 from oncebox_dispatcher.outcomes import NotSent
 
 _RENEW_AT_SHARE = 0.8
@@ -108,14 +106,14 @@ class AccessToken:
         given = encode([grant.token_url, grant.client_id, grant.refresh_token])
         seal = Fernet(base64.urlsafe_b64encode(hmac.digest(given, b"key", "sha256")))
         name, use = hmac.digest(given, b"name", "sha256").hex(), repr((grant.scope, grant.params))
-        if sealed := oauth_tokens.lock(tx, name, 2 * timeout + 5):
+        if sealed := access.lock_oauth_tokens(tx, name, 2 * timeout + 5):
             their_use, theirs = decode(tuple[str, _Tokens], seal.decrypt(sealed).decode())
             # The stored ones are older than this process's own if its last commit failed.
             if theirs.number > self._tokens.number:
                 self._tokens = theirs if their_use == use else replace(theirs, good_until=0)
         if time.time() >= self._tokens.good_until:
             self._tokens = await_from_bridge(ask())
-        oauth_tokens.store(tx, name, seal.encrypt(encode([use, self._tokens])).decode())
+        access.store_oauth_tokens(tx, name, seal.encrypt(encode([use, self._tokens])).decode())
 
     async def _ask(self, timeout: float, tls: ssl.SSLContext, proxy: str | None) -> _Tokens:
         from authlib.integrations.httpx_client import AsyncOAuth2Client

@@ -1,12 +1,17 @@
-"""Make whatever a provider said safe to store, so that saving it cannot fail."""
+"""Read a provider's reply: its body, the marks of an error, and any wait that it asks for."""
 
 import json
+import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
+from datetime import UTC, datetime
 from decimal import Decimal
+from email.utils import parsedate_to_datetime
 from typing import Any
 
-from oncebox._jsontext import encode
-from oncebox._limits import MAX_DEPTH, fits_a_double, storable
+from oncebox.shared.jsontext import encode
+from oncebox.shared.limits import MAX_DEPTH, fits_a_double, storable
+from oncebox_core.times import parse_duration
 
 MAX_STORED_BYTES = 64 * 1024
 MAX_REASON_CHARACTERS = 1000
@@ -71,3 +76,160 @@ def stored_reply(reply: dict[str, Any], scrub: Callable[[str], str]) -> dict[str
     body, was_cut = cut(without_client_secrets(plain(reply.get("body"), scrub)))
     stored = {"status": reply["status"], "body": body} if "status" in reply else {"body": body}
     return stored | {"truncated": True} if was_cut or reply.get("truncated") else stored
+
+
+_ERROR_TEXT = re.compile(
+    r"\W*(an? )?(\w*(error|exception)|fail(ed|ure)|fatal|traceback|unable to|could not|couldn't)\b"
+    r"|(\w+ ){1,3}(failed|error):|\s*(<\?xml[^>]*>\s*)?<error"
+    r"|\s*<[\s\S]{0,2000}<title>[^<]*\b(sign.?in|log.?in|error|maintenance|denied)\b",
+    re.IGNORECASE,
+)
+_ERROR_FIELD = re.compile(
+    r"(is_?|has_?|user_?)?errors?|error_?(code|messages?)|errcode|exception", re.IGNORECASE
+)
+_SUCCESS_FIELD = re.compile(r"ok|(is_?)?success(ful)?", re.IGNORECASE)
+_ERROR_STATUS = re.compile(r"error|fail(ed|ure)?", re.IGNORECASE)
+# After one of these, a request may have been carried out.
+_LOST_ANSWER = re.compile(
+    r"(?<!connect)(?<!pool)time(d.?)?out|connection.?(reset|abort|closed|lost)|disconnected|broken.?pipe"
+    r"|(read|write|protocol)error|incompleteread|bad.?gateway|service.?unavailable|internal.?server"
+    r"|(status|http|code)\W{0,3}5\d\d\b",
+    re.IGNORECASE,
+)
+
+
+def error_mark(body: Any, asked: Any = None) -> str | None:
+    """What marks this as an error, though it came as a success. `asked` is the payload, which it may echo."""
+    if isinstance(body, str):
+        return "its text reports an error" if _ERROR_TEXT.match(body) else None
+    if isinstance(body, list) and body:
+        if body[0] is False and len(body) == 2 and isinstance(body[1], str):
+            return "it is false"
+        # One item among others may fail by itself, as in a batch.
+        marks = [error_mark(each, asked) for each in body if isinstance(each, dict)]
+        return marks[0] if len(marks) == len(body) and all(marks) else None
+    if not isinstance(body, dict):
+        return "it is false" if body is False else None
+    for name, value in body.items():
+        if isinstance(asked, dict) and asked.get(name, ...) == value:
+            continue
+        if _SUCCESS_FIELD.fullmatch(name) and value in (False, "false"):
+            return f"its `{name}` is false"
+        if _ERROR_FIELD.fullmatch(name) and value and value not in ("0", "false"):
+            return f"it has `{name}`"
+        if name in ("status", "result") and _ERROR_STATUS.fullmatch(str(value)):
+            return f"its `{name}` is {value}"
+        if name in ("statusCode", "status_code") and isinstance(value, int) and value >= 400:
+            return f"its `{name}` is {value}"
+        if name == "data" and isinstance(
+            value, dict
+        ):  # GraphQL puts a mutation's errors within it.
+            inner = [value, *(each for each in value.values() if isinstance(each, dict))]
+            if any(each.get("userErrors") for each in inner):
+                return "it has `userErrors`"
+    return None
+
+
+def failure_in(returned: Any) -> dict[str, Any] | None:
+    """A function may return its exception, its HTTP response or its process unchecked. This says so in JSON."""
+    if isinstance(returned, BaseException):
+        return {"error": f"{type(returned).__name__}: {returned}"}
+    for name, lowest in (("status_code", 400), ("returncode", 1)):
+        if isinstance(code := getattr(returned, name, None), int) and abs(code) >= lowest:
+            return {"error": f"{name} {code}"}
+    return None
+
+
+def says_lost_answer(text: str) -> bool:
+    return _LOST_ANSWER.search(text) is not None
+
+
+def has_lost_its_answer(error: BaseException | None) -> bool:
+    """Whether the exception is a timeout, a lost connection or a server's error, or was caused by one."""
+    for _ in range(20):
+        if error is None:
+            break
+        holders = (error, getattr(error, "response", None))
+        statuses = [
+            getattr(each, name, 0) for each in holders for name in ("status_code", "http_status")
+        ]
+        if any(isinstance(each, int) and each >= 500 for each in statuses):
+            return True
+        if re.match("Connect(Timeout|Error)|PoolTimeout|ConnectionRefused", type(error).__name__):
+            break
+        if says_lost_answer(type(error).__name__):
+            return True
+        error = error.__cause__ or error.__context__
+    return False
+
+
+_NUMBER = re.compile(r"[0-9]+(\.[0-9]+)?")
+_IN_MILLISECONDS = ("retry-after-ms", "x-ms-retry-after-ms")
+# Many providers send these with every reply, so they count only once the limit is reached.
+_RESETS = (
+    "x-ratelimit-reset-after",
+    "ratelimit-reset",
+    "x-ratelimit-reset",
+    "x-rate-limit-reset",
+)
+_REMAINING = ("ratelimit-remaining", "x-ratelimit-remaining", "x-rate-limit-remaining")
+_YEAR_2001 = 10**9  # A number of seconds above this is a moment, not a length of time.
+_LARGEST = 1e13
+
+
+def asked_wait(status: int, headers: dict[str, str], body: Any, now: datetime) -> float | None:
+    """`now` is used only where the provider does not give its own clock in `Date`."""
+    now = _moment(headers.get("date", "")) or now
+    for name in _IN_MILLISECONDS:
+        if (milliseconds := _number(headers.get(name, ""))) is not None:
+            return milliseconds / 1000
+    if (seconds := _seconds(headers.get("retry-after", ""), now)) is not None:
+        return seconds
+    is_exhausted = any(headers.get(name, "").strip() == "0" for name in _REMAINING)
+    if not (status == 429 or (status == 403 and is_exhausted)):
+        return None
+    if (seconds := _in_body(body)) is not None:
+        return seconds
+    # OpenAI limits both of these, and the one that has run out comes first.
+    meters = sorted(
+        ("requests", "tokens"), key=lambda each: headers.get(f"x-ratelimit-remaining-{each}") != "0"
+    )
+    resets = [
+        headers.get(name, "") for name in (*_RESETS, *(f"x-ratelimit-reset-{m}" for m in meters))
+    ]
+    resets += re.findall(r"\b(?:t|reset)=([0-9]+)", headers.get("ratelimit", ""))
+    waits = (_seconds(text, now) for text in resets)
+    return next((seconds for seconds in waits if seconds is not None), None)
+
+
+def _in_body(body: Any) -> float | None:
+    parts = [body, body.get("parameters"), body.get("error")] if isinstance(body, dict) else []
+    for part in parts:
+        given = part.get("retry_after", part.get("retryAfter")) if isinstance(part, dict) else None
+        if isinstance(given, int | Decimal | str) and (seconds := _number(str(given))) is not None:
+            return seconds
+    return None
+
+
+def _seconds(text: str, now: datetime) -> float | None:
+    # A proxy may repeat the header, which then arrives as "5, 5".
+    if (number := _number(text.partition(",")[0])) is not None:
+        if not _YEAR_2001 < number < _LARGEST:
+            return number
+        return max(0, (number / 1000 if number > _YEAR_2001 * 999 else number) - now.timestamp())
+    with suppress(ValueError):
+        return parse_duration(text)
+    moment = _moment(text)
+    return max(0, (moment - now).total_seconds()) if moment else None
+
+
+def _number(text: str) -> float | None:
+    return min(float(text), _LARGEST) if _NUMBER.fullmatch(text.strip()) else None
+
+
+def _moment(text: str) -> datetime | None:
+    for parse in (parsedate_to_datetime, datetime.fromisoformat):
+        with suppress(ValueError, OverflowError):
+            moment = parse(text.strip())
+            return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+    return None

@@ -1,13 +1,12 @@
 """The ways to carry out an effect."""
 
-from oncebox_core.catalog.model.kind import StoredKind
-from oncebox_dispatcher.outbound.resources import Resources
+from oncebox_core.catalog import StoredKind
+from oncebox_dispatcher.outbound import Resources
 from oncebox_dispatcher.outbound.user_code import UserFunction
 from oncebox_dispatcher.senders.base import Sender
-from oncebox_dispatcher.senders.function import FunctionSender
 from oncebox_dispatcher.senders.http import HttpSender
 from oncebox_dispatcher.senders.mcp import McpSender
-from oncebox_dispatcher.senders.python import OFFERED, PythonSender
+from oncebox_dispatcher.senders.python import OFFERED, FunctionSender, PythonSender
 from oncebox_dispatcher.senders.smtp import SmtpSender
 from oncebox_dispatcher.senders.sql import SqlSender
 

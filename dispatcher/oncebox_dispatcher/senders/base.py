@@ -1,13 +1,70 @@
-"""What every sender is."""
+"""What every sender is, the attempt that it is given, and how a kind's `replies` rules apply."""
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from typing import Any
 
-from oncebox._postgres.database import Database
-from oncebox._postgres.transactions import Transaction
-from oncebox_dispatcher.attempt import Attempt
-from oncebox_dispatcher.outcomes import Confirmed, Outcome
+from msgspec import Struct
+
+from oncebox.shared.database import Database
+from oncebox.shared.jsontext import encode, loads_exact
+from oncebox.shared.transactions import Transaction
+from oncebox_core.catalog import ExpressionError, ReplyRule, Scope, StoredKind
+from oncebox_core.effects import Job, choose_provider_key
+from oncebox_dispatcher.outcomes import Confirmed, NotSent, Outcome, Pending, Refused, Unknown
+from oncebox_dispatcher.secrets import Secrets
+
+
+@dataclass(frozen=True, slots=True)
+class Lease:
+    """`began` is on this process's monotonic clock, and is no later than the database's start."""
+
+    id: int
+    seconds: float
+    began: float
+    may_be_probe: bool = True  # Its claim found a breaker that is open, or has counted a failure.
+
+    def is_surely_held(self) -> bool:
+        return time.monotonic() - self.began < self.seconds * 0.8
+
+
+class Attempt(Struct, frozen=True):
+    """`job` is the effect as it stood before its claim."""
+
+    job: Job
+    kind: StoredKind
+    lease: Lease
+    secrets: Secrets
+    scope: Scope
+    provider_key: str
+
+    @classmethod
+    def begin(
+        cls, job: Job, kind: StoredKind, lease: Lease, secrets: Secrets, scope: Scope
+    ) -> "Attempt":
+        key = choose_provider_key(job, kind, scope)
+        return cls(job, kind, lease, secrets, scope.plus(provider_key=key), key)
+
+    @property
+    def number(self) -> int:
+        return self.job.attempt + 1
+
+    @property
+    def payload(self) -> bytes:
+        """As it was recorded, digit for digit, with any defaults that the kind fills in."""
+        recorded = bytes(self.job.payload)
+        if self.kind.fills_defaults and (filled := self.scope.values["payload"]) != loads_exact(
+            recorded
+        ):
+            return encode(filled)
+        return recorded
+
+    @property
+    def due_since(self) -> float:
+        """When it was recorded, scheduled for or retried, on this process's monotonic clock."""
+        return self.lease.began - (self.job.now - self.job.waiting_since).total_seconds()
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,3 +95,39 @@ class Sender(ABC):
 
         Raises `UnfitValue` to reject the payload, `ExpressionError` or `Hold` to hold the effect.
         """
+
+
+def marked_as_error(mark: str, reply: dict[str, Any]) -> Unknown:
+    """Such an answer does not say whether anything was done first, and a repeat would be given it again."""
+    reason = (
+        f"It answered as if all was well, but {mark}. A rule in `replies` can say what that means."
+    )
+    return Unknown(reason, reply, is_final=True, is_outage=False)
+
+
+def as_ruled(verdict: str, said: str, reply: dict[str, Any]) -> Outcome:
+    """The outcome that a kind's own rule gives to an answer of a function or a tool."""
+    match verdict:
+        case "done":
+            return Confirmed(reply)
+        case "accepted":
+            return Pending(reply)
+        case "retry":
+            return NotSent(said, reply)
+        case "failed":
+            return Refused(said, reply, ends_doubt=True)
+    return Unknown(said, reply, is_final=verdict == "in_doubt", is_outage=False)
+
+
+def ruling(rules: list[ReplyRule], scope: Scope, reply: dict[str, Any]) -> tuple[str | None, str]:
+    """The verdict, if any rule gives one, and a sentence on that."""
+    if not rules:
+        return None, ""
+    scope = scope.plus(reply=reply)
+    try:
+        for rule in rules:
+            if rule.when.holds(scope):
+                return rule.then, f" It matched `{rule.when.source}`."
+    except ExpressionError as error:
+        return "unknown", f" The rule {error}"
+    return None, ""

@@ -4,19 +4,15 @@ import re
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from oncebox_core.catalog.model.mcp import Mcp, McpServer
-from oncebox_dispatcher.attempt import Attempt
-from oncebox_dispatcher.outbound.errors import error_mark, says_lost_answer
-from oncebox_dispatcher.outbound.mcp.replies import REFUSALS, arguments_of, reply_of, within_bounds
-from oncebox_dispatcher.outbound.mcp.sdk import load_sdk
-from oncebox_dispatcher.outbound.replies import read_body
-from oncebox_dispatcher.outbound.resources import Resources
+from oncebox_core.catalog import Mcp, McpServer
+from oncebox_dispatcher.outbound import Resources, mcp_transports
+from oncebox_dispatcher.outbound.mcp_addresses import load_sdk
+from oncebox_dispatcher.outbound.replies import error_mark, read_body, says_lost_answer
 from oncebox_dispatcher.outcomes import Confirmed, Hold, NotSent, Outcome, Refused, Unknown
-from oncebox_dispatcher.senders.base import Call, Sender
-from oncebox_dispatcher.senders.rulings import as_ruled, marked_as_error, ruling
+from oncebox_dispatcher.senders.base import Attempt, Call, Sender, as_ruled, marked_as_error, ruling
 
 if TYPE_CHECKING:
-    from oncebox_dispatcher.outbound.mcp.upstream import Upstream
+    from oncebox_dispatcher.outbound.mcp_sessions import Upstream
 
 # The official SDKs report that same check in these words, as a tool's error.
 _AFTER_THE_WRITE = re.compile(r"output validation|structured content|output ?schema", re.IGNORECASE)
@@ -41,7 +37,9 @@ class McpSender(Sender):
             await lacking.list_tools(_RELISTING_SECONDS)
 
     def prepare(self, attempt: Attempt) -> Call:
-        arguments = arguments_of(self._mcp, attempt.scope, attempt.scope.values["payload"])
+        arguments = mcp_transports.arguments_of(
+            self._mcp, attempt.scope, attempt.scope.values["payload"]
+        )
         if (keyed := attempt.kind.keyed) and keyed.key_field:
             arguments[keyed.key_field] = attempt.provider_key
         upstream = self._resources.upstream(self._server, attempt.secrets)
@@ -60,11 +58,11 @@ class McpSender(Sender):
             attempt.secrets.hide(token)
         if isinstance(answer, NotSent | Refused | Unknown):
             return answer
-        reply = reply_of(answer)
+        reply = mcp_transports.tool_reply(answer)
         verdict, why = ruling(self._mcp.replies, attempt.scope, reply)
         what = "an error" if reply["is_error"] else "a result"
         said = f"The server answered with {f'the error {code}' if (code := reply['code']) else what}.{why}"
-        kept = within_bounds(reply, attempt.secrets.scrub)
+        kept = mcp_transports.within_bounds(reply, attempt.secrets.scrub)
         if verdict:
             return as_ruled(verdict, said, kept)
         if reply["is_error"]:
@@ -83,7 +81,7 @@ class McpSender(Sender):
 
     def _is_refusal(self, reply: dict[str, Any]) -> bool:
         if reply["code"] is not None:
-            return reply["code"] in REFUSALS
+            return reply["code"] in mcp_transports.REFUSALS
         text = reply.get("text", "").strip()
         may_have_written = (
             _AFTER_THE_WRITE.search(text) or _CRASH.fullmatch(text) or says_lost_answer(text)

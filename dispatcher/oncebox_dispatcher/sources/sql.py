@@ -3,26 +3,27 @@
 import asyncio
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
+from datetime import date, time, timedelta
+from decimal import Decimal
 from functools import partial
 from itertools import takewhile
 from typing import Any, NamedTuple
 
 import psycopg
+from psycopg.rows import dict_row
+from psycopg.types.json import Jsonb, set_json_loads
 
-from oncebox._jsontext import dumps
-from oncebox._postgres.database import DATABASE_ERRORS, Database, describe, sqlstate
-from oncebox._postgres.transactions import Transaction
 from oncebox.errors import InvalidInput
-from oncebox_core.catalog.expressions.scope import Scope
-from oncebox_core.catalog.expressions.templates import render
-from oncebox_core.catalog.model.gate import Connection, Source
-from oncebox_dispatcher.outbound.hosts import database_url
-from oncebox_dispatcher.outbound.resources import Resources
+from oncebox.shared.database import DATABASE_ERRORS, Database, describe, sqlstate
+from oncebox.shared.jsontext import dumps, fits_exactly, loads
+from oncebox.shared.transactions import AlchemyTransaction, Transaction, await_from_bridge
+from oncebox_core.catalog import SQL_PARAMETER, Connection, Scope, Source, render
+from oncebox_dispatcher.outbound import Resources
+from oncebox_dispatcher.outbound.requests import database_url
 from oncebox_dispatcher.secrets import Secrets
-from oncebox_dispatcher.sources import sql_queries
-from oncebox_dispatcher.sources.base import Answer, Ask, Asker, NoAnswer
+from oncebox_dispatcher.sources.base import Answer, Ask, NoAnswer, SourceReader
 
 _CONNECTIONS_A_BATCH, _CONNECTIONS_A_KIND = 3, 8
 _CONNECTIONS_A_TENANT = 2
@@ -60,7 +61,7 @@ class _Load:
                 batch.wake()
 
 
-class SqlAsker(Asker):
+class SqlReader(SourceReader):
     def __init__(self, name: str, source: Source, resources: Resources) -> None:
         super().__init__(name, source, resources)
         self._load = _Load()
@@ -136,7 +137,7 @@ class _Batch:
                 self._fail(self._unasked, error)
 
     def _ask_in_turn(self, tx: Transaction) -> None:
-        query = sql_queries.prepare(tx, self._source)
+        query = prepare_query(tx, self._source)
         while (at := self._next_place()) is not None:
             if not (asked := self._take_from(at)):
                 continue
@@ -144,7 +145,7 @@ class _Batch:
             try:
                 with self._load.counting(asked[0].tenant):
                     params = [each.params for each in asked]
-                    found = sql_queries.rows(tx, query, params, prepared=self._at_once > 1)
+                    found = fetch_rows(tx, query, params, prepared=self._at_once > 1)
             except Exception as error:
                 self._blame(asked, error)
                 raise _OneFailed from None
@@ -192,7 +193,7 @@ class _Batch:
         self._unasked = [each for each in self._unasked if not each.reply.done()]
 
     def _shaped(self, rows: list[Any]) -> Answer | NoAnswer:
-        if len(rows) > (sql_queries.MAX_ROWS if self._source.many else 1):
+        if len(rows) > (MAX_ROWS if self._source.many else 1):
             advice = "Narrow it." if self._source.many else "Narrow it, or set many: true."
             if isinstance(self._source, Connection):
                 advice = "A tenant must have exactly one."
@@ -213,3 +214,67 @@ def _is_own(error: Exception) -> bool:
 def _give(reply: _Reply, answer: Answer | NoAnswer) -> None:
     if not reply.done():
         reply.set_result(answer)
+
+
+MAX_ROWS = 1000
+
+
+def prepare_query(tx: Transaction, source: Source) -> str:
+    """Make the transaction read-only and bounded, and return the query for `rows`."""
+    tx.allow(source.timeout + 1)
+    tx.values(
+        "SELECT set_config('transaction_read_only', 'on', true), "
+        "set_config('statement_timeout', :ms, true)",
+        ms=str(max(1, int(min(source.timeout, 86400) * 1000))),
+    )
+    query = SQL_PARAMETER.sub(
+        lambda found: f"%({found[1]})s" if found[1] else found[0],
+        (source.sql or "").strip().rstrip(";").replace("%", "%%"),
+    )
+    # As a subquery it can be one statement only, which cannot end the read-only transaction.
+    return f"SELECT * FROM (\n{query}\n) found LIMIT {MAX_ROWS + 1 if source.many else 2}"
+
+
+def fetch_rows(
+    tx: Transaction, query: str, questions: list[dict[str, Any]], *, prepared: bool
+) -> list[list[Any]]:
+    """The rows for each set of parameters, all in one trip.
+
+    This is for async engines. It goes to the driver, since it needs whole rows.
+    """
+    assert isinstance(tx, AlchemyTransaction)
+    bound = [{name: _parameter(value) for name, value in each.items()} for each in questions]
+    with tx.preparing() if prepared else nullcontext():
+        return await_from_bridge(_fetch(tx.connection.connection.driver_connection, query, bound))
+
+
+async def _fetch(connection: Any, query: str, bound: list[dict[str, Any]]) -> list[list[Any]]:
+    async with psycopg.AsyncCursor(connection, row_factory=dict_row) as cursor:
+        set_json_loads(loads, cursor)  # The default would round long numbers in a json column.
+        if bound[1:]:
+            await cursor.executemany(query, bound, returning=True)
+        else:
+            await cursor.execute(query, bound[0])
+        found = [_for_rules(await cursor.fetchall())]
+        while cursor.nextset():
+            found.append(_for_rules(await cursor.fetchall()))
+        return found
+
+
+def _parameter(value: Any) -> Any:
+    if isinstance(value, list) and {type(item) for item in value} == {int, Decimal}:
+        return list(map(Decimal, value))
+    return Jsonb(value, dumps) if isinstance(value, dict) else value
+
+
+def _for_rules(value: Any) -> Any:
+    """`numeric` is always a double, whether or not it has a fraction, unless that would round it."""
+    if isinstance(value, list):
+        return [_for_rules(item) for item in value]
+    if isinstance(value, dict):
+        return {name: _for_rules(item) for name, item in value.items()}
+    if isinstance(value, Decimal):
+        return float(value) if not value.is_finite() or fits_exactly(value) else value
+    if isinstance(value, timedelta):
+        return value.total_seconds()
+    return value.isoformat() if isinstance(value, date | time) else value

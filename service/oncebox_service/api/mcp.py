@@ -11,13 +11,12 @@ from fastapi import Request
 from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
 from starlette.types import Receive, Scope, Send
 
-from oncebox._event_keys import found
-from oncebox._payload_schema import Typed
 from oncebox.errors import Forbidden, UnknownKind, suggest
-from oncebox_core.store.access.callers import Caller, Role
+from oncebox.shared.limits import found
+from oncebox.shared.schemas import Typed
+from oncebox_core.access import Caller, Role
 from oncebox_service.api import requests
-from oncebox_service.mcp.bindings import Binding, Fixed
-from oncebox_service.mcp.serving import Context, Offer, create_server
+from oncebox_service.mcp import Binding, Context, Fixed, Offer, create_server
 
 _LOOPBACK = re.compile(r"https?://(localhost|127\.0\.0\.1|\[::1\])(:[0-9]+)?")
 

@@ -7,22 +7,18 @@ from fastapi import APIRouter, Request, Response
 from pydantic import AwareDatetime
 
 from oncebox import Decision, Effect, Forbidden, Intent, InvalidInput, NotFound
-from oncebox._base import DEFAULT_DECISION
-from oncebox._bindings import BoundKind
-from oncebox._event_keys import checked_event_key
-from oncebox._limits import checked_json, checked_name
-from oncebox._postgres import reading, recording
-from oncebox._postgres.bridge import run_bridged
-from oncebox._postgres.recording import PlannedCall
-from oncebox._postgres.transactions import Transaction
-from oncebox.models import StoppedIntent, as_dict
-from oncebox_core.store.access.callers import Caller
-from oncebox_core.store.audit.history import is_own
-from oncebox_core.store.effects import search
+from oncebox.shared import reading, recording
+from oncebox.shared.bindings import BoundKind
+from oncebox.shared.limits import checked_event_key, checked_json, checked_name
+from oncebox.shared.models import DEFAULT_DECISION, StoppedIntent, as_dict
+from oncebox.shared.reading import is_own
+from oncebox.shared.recording import PlannedCall
+from oncebox.shared.transactions import Transaction, run_bridged
+from oncebox_core.access import Caller
+from oncebox_core.effects import search
 from oncebox_service.api import requests, schemas
-from oncebox_service.api.requests import MAX_BODY_KIB, Agent, Reader, backend_of
-from oncebox_service.api.responses import json_response
-from oncebox_service.runtime.backend import as_seen_by
+from oncebox_service.api.requests import MAX_BODY_KIB, Agent, Reader, backend_of, json_response
+from oncebox_service.backend import as_seen_by
 
 router = APIRouter(prefix="/v1", tags=["Record"])
 _HEADERS = {

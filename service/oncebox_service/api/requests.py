@@ -1,18 +1,27 @@
-"""Read what a request carries: its caller, its headers and its body."""
+"""Read a request and its caller, and write a response or a problem."""
 
 import re
-from collections.abc import Collection
+from collections.abc import AsyncIterator, Collection, Mapping
 from typing import Annotated, Any, TypeVar
 
-from fastapi import Depends, Request
+from fastapi import Depends, FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, ValidationError
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 
-from oncebox._event_keys import checked_event_key, found
-from oncebox._jsontext import parse_input
-from oncebox.errors import InvalidInput, TooLarge, Unauthenticated
-from oncebox_core.store.access import tokens
-from oncebox_core.store.access.callers import Caller, Role
-from oncebox_service.runtime.backend import Backend
+from oncebox.errors import InvalidInput, OnceboxError, TooLarge, Unauthenticated, Unavailable
+from oncebox.shared import problems
+from oncebox.shared.database import DATABASE_ERRORS, cause_of
+from oncebox.shared.jsontext import encode, parse_input
+from oncebox.shared.limits import checked_event_key, found
+from oncebox_core import access
+from oncebox_core.access import Caller, Role
+from oncebox_core.effects import Filter
+from oncebox_dispatcher.telemetry import log_outage
+from oncebox_service import presenting
+from oncebox_service.backend import Backend
 
 Model = TypeVar("Model", bound=BaseModel)
 MAX_BODY_KIB = 2048
@@ -74,7 +83,7 @@ async def bearer(request: Request) -> Caller:
         raise Unauthenticated(
             "Send the header `Authorization: Bearer TOKEN`. `oncebox token create` makes a token."
         )
-    return await backend_for_signing_in(request).authenticate(tokens.digest(token.strip()))
+    return await backend_for_signing_in(request).authenticate(access.digest_of(token.strip()))
 
 
 async def _agent(request: Request) -> Caller:
@@ -196,3 +205,60 @@ def invalid_request(details: Any) -> InvalidInput:
     faults = {".".join(map(str, d["loc"]))[:80] or "body": d["msg"] for d in details[:10]}
     listed = "; ".join(f"{field}: {fault}" for field, fault in faults.items())
     return InvalidInput(f"Correct the request and send it again. {listed}.", faults)
+
+
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "2"}}
+
+
+def json_response(content: Any, status: int = 200, **headers: str) -> Response:
+    return Response(encode(content), status, headers, "application/json")
+
+
+def problem_response(_: Request, error: Exception) -> Response:
+    headers: dict[str, str] = {}
+    if isinstance(error, HTTPException):
+        problem = problems.plain(error.status_code, f"{error.detail}. /docs lists the routes.")
+        headers = dict(error.headers or {})
+    elif isinstance(error, ClientDisconnect):
+        problem = problems.plain(400, "The request was cut off. Send it again.")
+    elif isinstance(error, RequestValidationError):
+        problem = problems.from_error(invalid_request(error.errors()))
+    elif isinstance(error, OnceboxError):
+        if isinstance(error, Unavailable) and error.__cause__:
+            log_outage("serve", error.__cause__)
+        problem = problems.from_error(error)
+    else:
+        log_outage("serve", error)
+        problem = problems.from_error(
+            Unavailable(f"{cause_of(error)} Repeat the request under the same key.")
+        )
+    status = problem["status"]
+    return Response(
+        encode(problem), status, headers | _HEADERS.get(status, {}), problems.MEDIA_TYPE
+    )
+
+
+def answer_errors_with_problems(app: FastAPI) -> None:
+    async def handle(request: Request, error: Exception) -> Response:
+        return problem_response(request, error)
+
+    known = (HTTPException, ClientDisconnect, RequestValidationError, OnceboxError)
+    for error_type in (*known, *DATABASE_ERRORS):
+        app.add_exception_handler(error_type, handle)
+
+
+async def csv_response(
+    backend: Backend, wanted: Filter, headers: Mapping[str, str] = {}
+) -> Response:
+    """The first part is read before the answer begins, so that a bad filter still gets its error."""
+    first = await backend.run(presenting.next_part, wanted, 0)
+
+    async def parts() -> AsyncIterator[str]:
+        part = first
+        yield presenting.HEADING + part.text
+        while part.last_id is not None:
+            part = await backend.run(presenting.next_part, wanted, part.last_id)
+            yield part.text
+
+    saved_as = {"Content-Disposition": 'attachment; filename="effects.csv"'}
+    return StreamingResponse(parts(), headers={**headers, **saved_as}, media_type="text/csv")

@@ -6,22 +6,12 @@ from typing import Any, Literal
 import jsonschema_rs
 from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, StrictInt, create_model
 
-from oncebox._base import DEFAULT_DECISION
-from oncebox.models import (
-    Amendment,
-    Decision,
-    Effect,
-    HistoryEntry,
-    KindInfo,
-    Receipt,
-    ReportedOutcome,
-    Settled,
-)
-from oncebox_core.operations.interventions import Resolution
-from oncebox_core.operations.orders import MAX_REASON_CHARACTERS, Order
-from oncebox_core.store.effects.provider_reports import Unapplied
-from oncebox_core.store.effects.stopped_calls import StoppedCall
-from oncebox_core.store.stats.tenants import Standing
+from oncebox.shared import models
+from oncebox.shared.models import DEFAULT_DECISION
+from oncebox_core.effects import StoppedCall
+from oncebox_core.interventions import MAX_REASON_CHARACTERS, Order, Resolution
+from oncebox_core.reports import Unapplied
+from oncebox_core.tenants import Standing
 
 
 class Body(BaseModel):
@@ -115,7 +105,7 @@ class Approving(Correction, Deciding):
 class Settling(Body):
     reference: str | StrictInt | None = None
     provider_key: str | None = None
-    outcome: ReportedOutcome
+    outcome: models.ReportedOutcome
     result: Any = None
     reason: str | None = None
     occurred_at: AwareDatetime | None = Field(None, strict=False)
@@ -126,20 +116,20 @@ def _extended(name: str, base: Any, **more: Any) -> type:
     return make_dataclass(name, (own | more).items())
 
 
-ReceiptAnswer = _extended("Receipt", Receipt, created=bool, ok=bool, message=str)
-DecisionAnswer = _extended("Decision", Decision, effects=list[ReceiptAnswer])  # type: ignore[valid-type]
+ReceiptAnswer = _extended("Receipt", models.Receipt, created=bool, ok=bool, message=str)
+DecisionAnswer = _extended("Decision", models.Decision, effects=list[ReceiptAnswer])  # type: ignore[valid-type]
 StoryAnswer = _extended(
     "Story",
-    Effect,
+    models.Effect,
     waiting_for=str | None,
-    history=list[HistoryEntry],
+    history=list[models.HistoryEntry],
     stopped_calls=list[StoppedCall],
 )
-ToolAnswer = _extended("Tool", KindInfo, parameters=dict[str, Any])
+ToolAnswer = _extended("Tool", models.KindInfo, parameters=dict[str, Any])
 ToolsAnswer = create_model("Tools", tools=list[ToolAnswer])  # type: ignore[valid-type]
-AmendmentAnswer = create_model("Amendment", outcome=Amendment)
+AmendmentAnswer = create_model("Amendment", outcome=models.Amendment)
 HeardAnswer = create_model(
-    "Heard", outcome=Literal[Settled, "ignored"], id=int | None, reason=str | None
+    "Heard", outcome=Literal[models.Settled, "ignored"], id=int | None, reason=str | None
 )
 ReportsAnswer = create_model("Reports", reports=list[Unapplied])
 PauseAnswer = create_model("Pause", kind=str, paused=bool, changed=bool)

@@ -7,34 +7,16 @@ from typing import Annotated
 
 import typer
 
-from oncebox._postgres.database import Database
-from oncebox._postgres.transactions import Transaction
 from oncebox.errors import InvalidInput, OnceboxError
-from oncebox.models import Effect
-from oncebox_core.operations import approvals, bulk, interventions, pausing, retention, undoing
-from oncebox_core.operations.interventions import Resolution
-from oncebox_core.operations.orders import Order
-from oncebox_core.store.effects import search
-from oncebox_core.store.effects.search import Filter
-from oncebox_service.cli.options import (
-    AsJson,
-    By,
-    DatabaseUrl,
-    Key,
-    Kinds,
-    Reason,
-    Since,
-    States,
-    Tenant,
-    actor,
-    assignments,
-    json_argument,
-    make_filter,
-    open_database,
-    options_of,
-)
-from oncebox_service.presenting.terminal import complain, print_json, print_table, say
-from oncebox_service.presenting.words import counted
+from oncebox.shared.database import Database
+from oncebox.shared.models import Effect
+from oncebox.shared.transactions import Transaction
+from oncebox_core import approvals, interventions, retention, tenants
+from oncebox_core.effects import Filter, search
+from oncebox_core.interventions import Order, Resolution
+from oncebox_core.undo import undo_event
+from oncebox_service.cli import options
+from oncebox_service.terminal import complain, counted, print_json, print_table, say
 
 _SAMPLE = 20
 
@@ -66,7 +48,7 @@ class Selection:
     def apply(self, operation: str, act: Act) -> None:
         if self.effect_id is not None and self.wanted != Filter():
             raise InvalidInput("Give an id or filters, not both.")
-        with open_database(self.database_url, self.tenant) as database:
+        with options.open_database(self.database_url, self.tenant) as database:
             if self.effect_id is not None:
                 self._one(database, self.effect_id, act)
             elif self.dry_run:
@@ -75,8 +57,10 @@ class Selection:
                 self._many(database, operation, act)
 
     def _select(self, database: Database, operation: str) -> list[int]:
-        ids = database.run(bulk.select, operation, self.wanted)
-        if operation == "retry" and (spared := database.run(bulk.count_spared, self.wanted)):
+        ids = database.run(interventions.select_for, operation, self.wanted)
+        if operation == "retry" and (
+            spared := database.run(interventions.count_spared, self.wanted)
+        ):
             why = "that a person ended or undid, or that the agent was told to correct"
             complain(f"Left out {counted(spared, 'effect')} {why}.")
         return ids
@@ -105,7 +89,7 @@ class Selection:
             say(f"And {len(ids) - _SAMPLE} more.")
 
     def _many(self, database: Database, operation: str, act: Act) -> None:
-        result = bulk.apply(database, self._select(database, operation), act)
+        result = interventions.apply_to_all(database, self._select(database, operation), act)
         if self.as_json:
             print_json(result)
         else:
@@ -117,22 +101,22 @@ class Selection:
 
 def _selection(
     effect_id: EffectId = None,
-    reason: Reason = None,
-    by: By = None,
-    kind: Kinds = None,
-    state: States = None,
-    key: Key = None,
-    since: Since = None,
+    reason: options.Reason = None,
+    by: options.By = None,
+    kind: options.Kinds = None,
+    state: options.States = None,
+    key: options.Key = None,
+    since: options.Since = None,
     dry_run: DryRun = False,
-    as_json: AsJson = False,
-    tenant: Tenant = None,
-    database_url: DatabaseUrl = None,
+    as_json: options.AsJson = False,
+    tenant: options.Tenant = None,
+    database_url: options.DatabaseUrl = None,
 ) -> Selection:
-    wanted, order = make_filter(kind, state, key, since), Order(actor(by), reason)
+    wanted, order = options.make_filter(kind, state, key, since), Order(options.actor(by), reason)
     return Selection(effect_id, wanted, order, dry_run, as_json, tenant, database_url)
 
 
-@options_of(_selection)
+@options.options_of(_selection)
 def approve(
     chosen: Selection,
     changes: Changes = None,
@@ -140,38 +124,38 @@ def approve(
         int | None, typer.Option(help="Only if it is still the one you saw.")
     ] = None,
 ) -> None:
-    order, fields = replace(chosen.order, revision=revision), assignments("--set", changes)
+    order, fields = replace(chosen.order, revision=revision), options.assignments("--set", changes)
     chosen.apply("approve", partial(approvals.approve, order=order, changes=fields))
 
 
-@options_of(_selection)
+@options.options_of(_selection)
 def reject(chosen: Selection) -> None:
     chosen.apply("reject", partial(approvals.reject, order=chosen.order))
 
 
-@options_of(_selection)
+@options.options_of(_selection)
 def retry(chosen: Selection, changes: Changes = None) -> None:
-    fields = assignments("--set", changes)
+    fields = options.assignments("--set", changes)
     chosen.apply("retry", partial(interventions.retry, order=chosen.order, changes=fields))
 
 
-@options_of(_selection)
+@options.options_of(_selection)
 def dismiss(chosen: Selection) -> None:
     chosen.apply("dismiss", partial(interventions.dismiss, order=chosen.order))
 
 
-@options_of(_selection)
+@options.options_of(_selection)
 def cancel(chosen: Selection) -> None:
     chosen.apply("cancel", partial(interventions.cancel, order=chosen.order))
 
 
-@options_of(_selection)
+@options.options_of(_selection)
 def resolve(
     chosen: Selection,
     as_: Annotated[Resolution, typer.Option("--as", help="not-sent sends it again.")],
     result: Annotated[str | None, typer.Option(help="With --as done: its result, as JSON.")] = None,
 ) -> None:
-    found = None if result is None else json_argument("result", result)
+    found = None if result is None else options.json_argument("result", result)
     chosen.apply(
         "resolve", partial(interventions.resolve, order=chosen.order, as_=as_, result=found)
     )
@@ -188,25 +172,25 @@ def _what(kind: str | None, tenant: str | None) -> str:
 
 def pause(
     kind: PausedKind = None,
-    reason: Reason = None,
-    by: By = None,
-    tenant: Tenant = None,
-    database_url: DatabaseUrl = None,
+    reason: options.Reason = None,
+    by: options.By = None,
+    tenant: options.Tenant = None,
+    database_url: options.DatabaseUrl = None,
 ) -> None:
-    with open_database(database_url, tenant) as database:
-        changed = database.run(pausing.pause, kind, Order(actor(by), reason))
+    with options.open_database(database_url, tenant) as database:
+        changed = database.run(tenants.pause, kind, Order(options.actor(by), reason))
     say(f"{_what(kind, tenant)} {'is paused' if changed else 'was paused already'}.")
 
 
 def resume(
     kind: PausedKind = None,
-    reason: Reason = None,
-    by: By = None,
-    tenant: Tenant = None,
-    database_url: DatabaseUrl = None,
+    reason: options.Reason = None,
+    by: options.By = None,
+    tenant: options.Tenant = None,
+    database_url: options.DatabaseUrl = None,
 ) -> None:
-    with open_database(database_url, tenant) as database:
-        changed = database.run(pausing.resume, kind, Order(actor(by), reason))
+    with options.open_database(database_url, tenant) as database:
+        changed = database.run(tenants.resume, kind, Order(options.actor(by), reason))
     say(f"{_what(kind, tenant)} {'is resumed' if changed else 'was not paused'}.")
 
 
@@ -215,14 +199,14 @@ EventKey = Annotated[str, typer.Argument(metavar="KEY", help="The event's key.")
 
 def undo(
     key: EventKey,
-    reason: Reason = None,
-    by: By = None,
-    as_json: AsJson = False,
-    tenant: Tenant = None,
-    database_url: DatabaseUrl = None,
+    reason: options.Reason = None,
+    by: options.By = None,
+    as_json: options.AsJson = False,
+    tenant: options.Tenant = None,
+    database_url: options.DatabaseUrl = None,
 ) -> None:
-    with open_database(database_url, tenant) as database:
-        undone = database.run(undoing.undo, key, Order(actor(by), reason))
+    with options.open_database(database_url, tenant) as database:
+        undone = database.run(undo_event, key, Order(options.actor(by), reason))
     if as_json:
         print_json(undone)
         return
@@ -241,22 +225,22 @@ def undo(
 
 def erase(
     key: EventKey,
-    reason: Reason = None,
-    by: By = None,
-    tenant: Tenant = None,
+    reason: options.Reason = None,
+    by: options.By = None,
+    tenant: options.Tenant = None,
     reports: Annotated[
         bool,
         typer.Option(
             "--reports", help="Take KEY as any text, and erase the kept reports that hold it."
         ),
     ] = False,
-    database_url: DatabaseUrl = None,
+    database_url: options.DatabaseUrl = None,
 ) -> None:
-    with open_database(database_url, tenant) as database:
+    with options.open_database(database_url, tenant) as database:
         if reports:
             say(f"Erased {counted(database.run(retention.erase_reports, key), 'report')}.")
             return
-        result = database.run(retention.erase, key, Order(actor(by), reason))
+        result = database.run(retention.erase, key, Order(options.actor(by), reason))
     say(f"Erased {counted(len(result.erased), 'effect')}.")
     if result.still_needed:
         listed = ", ".join(map(str, result.still_needed))

@@ -6,31 +6,21 @@ from typing import Annotated
 
 import typer
 
-from oncebox._jsontext import brief, dumps
-from oncebox._postgres import reading
-from oncebox._postgres.transactions import Transaction
-from oncebox.errors import Conflict
-from oncebox.models import Effect, Intent
+from oncebox.errors import Conflict, OnceboxError
 from oncebox.outbox import Outbox
-from oncebox_core.moments import moment
-from oncebox_core.store.effects import provider_reports, search
-from oncebox_core.store.effects.search import Filter
-from oncebox_core.store.kinds import any_per_tenant, require_kind
-from oncebox_service.cli.options import (
-    AsJson,
-    DatabaseUrl,
-    Key,
-    Kinds,
-    Since,
-    States,
-    Tenant,
-    actor,
-    json_argument,
-    make_filter,
-    open_database,
-)
-from oncebox_service.presenting import spreadsheet, timeline
-from oncebox_service.presenting.terminal import complain, print_json, print_table, say
+from oncebox.shared import reading
+from oncebox.shared.jsontext import brief, dumps, encode
+from oncebox.shared.models import Effect, Intent
+from oncebox.shared.transactions import Transaction
+from oncebox_core import audit
+from oncebox_core.catalog import any_per_tenant, require_kind
+from oncebox_core.effects import Filter, search
+from oncebox_core.reports import unapplied
+from oncebox_core.times import moment
+from oncebox_service import presenting
+from oncebox_service.cli import options
+from oncebox_service.presenting import print_trace
+from oncebox_service.terminal import complain, print_json, print_table, say
 
 _JSON_HELP = "JSON, @FILE, or - for standard input."
 
@@ -41,21 +31,21 @@ def record(
     payload: Annotated[str, typer.Option(help=_JSON_HELP)],
     run: Annotated[str | None, typer.Option(help=f"Where it came from. {_JSON_HELP}")] = None,
     run_at: Annotated[str | None, typer.Option(help="Not before: 2h, or a moment.")] = None,
-    as_json: AsJson = False,
-    tenant: Tenant = None,
-    database_url: DatabaseUrl = None,
+    as_json: options.AsJson = False,
+    tenant: options.Tenant = None,
+    database_url: options.DatabaseUrl = None,
 ) -> None:
     intent = Intent(
         kind,
-        json_argument("payload", payload),
+        options.json_argument("payload", payload),
         key,
-        None if run is None else json_argument("run", run),
+        None if run is None else options.json_argument("run", run),
         None if run_at is None else moment("--run-at", run_at, direction=1),
         tenant,
     )
-    with open_database(database_url) as database:
+    with options.open_database(database_url) as database:
         outbox = Outbox(database.engine)
-        outbox.actor = actor()
+        outbox.actor = options.actor()
         try:
             receipt = outbox.commit(intent)
         except Conflict as conflict:
@@ -70,9 +60,9 @@ def record(
 
 
 def list_effects(
-    kind: Kinds = None,
-    state: States = None,
-    key: Key = None,
+    kind: options.Kinds = None,
+    state: options.States = None,
+    key: options.Key = None,
     run: Annotated[str | None, typer.Option(help="Only effects of this run.")] = None,
     conversation: Annotated[
         str | None, typer.Option(help="Only those of this conversation.")
@@ -80,18 +70,18 @@ def list_effects(
     about: Annotated[
         str | None, typer.Option(help="Only those with this value in a bound or subject field.")
     ] = None,
-    since: Since = None,
+    since: options.Since = None,
     limit: Annotated[int, typer.Option(min=1, help="At most this many.")] = 50,
     as_csv: Annotated[bool, typer.Option("--csv", help="Print all that match, as CSV.")] = False,
-    as_json: AsJson = False,
-    tenant: Tenant = None,
-    database_url: DatabaseUrl = None,
+    as_json: options.AsJson = False,
+    tenant: options.Tenant = None,
+    database_url: options.DatabaseUrl = None,
 ) -> None:
     wanted = replace(
-        make_filter(kind, state, key, since, run), conversation=conversation, about=about
+        options.make_filter(kind, state, key, since, run), conversation=conversation, about=about
     )
     effects: list[Effect] = []
-    with open_database(database_url, tenant) as database, database.transaction() as tx:
+    with options.open_database(database_url, tenant) as database, database.transaction() as tx:
         for name in kind or ():
             require_kind(tx, name)
         if as_csv:
@@ -117,20 +107,20 @@ def list_effects(
 
 
 def _print_csv(tx: Transaction, wanted: Filter) -> None:
-    part = spreadsheet.Part(spreadsheet.HEADING, 0)
+    part = presenting.Part(presenting.HEADING, 0)
     while part.last_id is not None:
         sys.stdout.buffer.write(part.text.encode())
-        part = spreadsheet.next_part(tx, wanted, part.last_id)
+        part = presenting.next_part(tx, wanted, part.last_id)
 
 
 def reports(
-    kind: Kinds = None,
-    as_json: AsJson = False,
-    tenant: Tenant = None,
-    database_url: DatabaseUrl = None,
+    kind: options.Kinds = None,
+    as_json: options.AsJson = False,
+    tenant: options.Tenant = None,
+    database_url: options.DatabaseUrl = None,
 ) -> None:
-    with open_database(database_url, tenant) as database:
-        found = database.run(provider_reports.unapplied, kind or None, search.MAX_PAGE)
+    with options.open_database(database_url, tenant) as database:
+        found = database.run(unapplied, kind or None, search.MAX_PAGE)
     if as_json:
         print_json(found)
     elif found:
@@ -154,13 +144,13 @@ def reports(
 
 def show(
     effect_id: Annotated[int, typer.Argument(metavar="ID")],
-    as_json: AsJson = False,
-    tenant: Tenant = None,
-    database_url: DatabaseUrl = None,
+    as_json: options.AsJson = False,
+    tenant: options.Tenant = None,
+    database_url: options.DatabaseUrl = None,
 ) -> None:
-    with open_database(database_url, tenant) as database, database.transaction() as tx:
-        story = timeline.read_story(tx, reading.get_effect(tx, effect_id))
-        conversation = timeline.read_conversation(tx, story.effect.conversation, of=story.effect)
+    with options.open_database(database_url, tenant) as database, database.transaction() as tx:
+        story = presenting.read_story(tx, reading.get_effect(tx, effect_id))
+        conversation = presenting.read_conversation(tx, story.effect.conversation, of=story.effect)
         twins = search.by_ids(tx, story.effect.twins or [])[::-1]
     if as_json:
         print_json(story.as_json() | {"conversation_effects": [e.id for e in conversation]})
@@ -194,7 +184,7 @@ def show(
     print()
     print_table(
         ("TIME (UTC)", "STATE", "WHAT HAPPENED"),
-        ((entry.at, entry.state, timeline.tell(entry)) for entry in history),
+        ((entry.at, entry.state, presenting.tell(entry)) for entry in history),
     )
     if twins:
         _print_others("MAY REPEAT", twins)
@@ -203,7 +193,7 @@ def show(
         print_table(
             ("STOPPED (UTC)", "KIND", "PAYLOAD", "WHY"),
             (
-                (each.at, each.kind, brief(each.payload, 100), timeline.tell_stop(each))
+                (each.at, each.kind, brief(each.payload, 100), presenting.tell_stop(each))
                 for each in story.stopped_calls
             ),
         )
@@ -224,3 +214,46 @@ def _json(value: object) -> str | None:
         return None
     text = dumps(value)
     return text if len(text) <= 2000 else f"{text[:2000]}... (--json has it all)"
+
+
+audit_commands = typer.Typer(no_args_is_help=True)
+_SEAL_PATIENCE_SECONDS = 5
+
+
+def trace(
+    run_id: Annotated[str, typer.Argument(metavar="RUN")],
+    as_json: options.AsJson = False,
+    tenant: options.Tenant = None,
+    database_url: options.DatabaseUrl = None,
+) -> None:
+    with options.open_database(database_url, tenant) as database:
+        found = database.run(audit.trace, run_id)
+    (print_json if as_json else print_trace)(found)
+
+
+@audit_commands.command()
+def head(database_url: options.DatabaseUrl = None) -> None:
+    """Seal what has been written, and print the chain's head. Keep it somewhere else."""
+    with options.open_database(database_url) as database:
+        say(str(audit.seal_everything(database, _SEAL_PATIENCE_SECONDS)))
+
+
+@audit_commands.command()
+def verify(
+    head: Annotated[str | None, typer.Option(help="A head that you kept elsewhere.")] = None,
+    database_url: options.DatabaseUrl = None,
+) -> None:
+    """Check the history against its seals. Exits with 1 at the first altered or missing row."""
+    with options.open_database(database_url) as database:
+        found = database.run(audit.verify, head)
+    if found.fault:
+        raise OnceboxError(found.fault)
+    say(f"{found.sealed_rows} sealed history rows are intact. The head is {found.head}")
+
+
+@audit_commands.command()
+def export(database_url: options.DatabaseUrl = None) -> None:
+    """Write the history and its seals to standard output, as JSON Lines."""
+    with options.open_database(database_url) as database, database.transaction() as tx:
+        sys.stdout.buffer.writelines(encode(line) + b"\n" for line in audit.export(tx))
+    sys.stdout.buffer.flush()

@@ -1,29 +1,25 @@
 """The commands that serve MCP: the outbox's own tools, and a gateway to another server's."""
 
 import asyncio
+import sys
 from dataclasses import replace
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
+from pydantic import ValidationError
 
 from oncebox import AsyncOutbox
-from oncebox._base import fresh_id
-from oncebox._limits import checked_name
-from oncebox._postgres.database import find_url
-from oncebox._tenants import checked_tenant
 from oncebox.errors import InvalidInput
-from oncebox_service.cli.options import (
-    DatabaseUrl,
-    Kinds,
-    RepeatWindow,
-    Tenant,
-    assignments,
-    duration,
-    options_of,
-)
-from oncebox_service.mcp.bindings import Binding, Fixed
-from oncebox_service.mcp.serving import serve_stdio
-from oncebox_service.mcp.tools import OwnTools
+from oncebox.shared.database import find_url
+from oncebox.shared.limits import checked_name
+from oncebox.shared.models import fresh_id
+from oncebox.shared.tenants import checked_tenant
+from oncebox_core.catalog import Outline, validation_problems
+from oncebox_dispatcher.secrets import Secrets
+from oncebox_service.cli import options
+from oncebox_service.mcp import Binding, Fixed, OwnTools, serve_stdio
+from oncebox_service.mcp.importing import INHERITED, ServerSection, list_once, write_catalog
+from oncebox_service.terminal import complain
 
 
 def _fixed(
@@ -31,10 +27,10 @@ def _fixed(
     bound: Annotated[
         list[str] | None, typer.Option(metavar="FIELD=VALUE", help="A bound field. Repeatable.")
     ] = None,
-    kind: Kinds = None,
+    kind: options.Kinds = None,
     run: Annotated[str | None, typer.Option(help="The run's id.")] = None,
     conversation: Annotated[str | None, typer.Option(help="The event's conversation.")] = None,
-    tenant: Tenant = None,
+    tenant: options.Tenant = None,
     wait: Annotated[
         float | None,
         typer.Option(
@@ -45,7 +41,7 @@ def _fixed(
     return Fixed(
         kinds=kind or (),
         keys=[] if key is None else [key],
-        bound=assignments("--bound", bound),
+        bound=options.assignments("--bound", bound),
         run={name: value for name, value in (("id", run), ("conversation", conversation)) if value},
         wait=wait,
         tenant=checked_tenant(tenant),
@@ -56,16 +52,16 @@ def _of_this_process(fixed: Fixed, database_url: str | None) -> Binding:
     return replace(fixed, execution=fresh_id()).on(AsyncOutbox(database_url).bridged)
 
 
-@options_of(_fixed)
-def mcp(fixed: Fixed, database_url: DatabaseUrl = None) -> None:
+@options.options_of(_fixed)
+def mcp(fixed: Fixed, database_url: options.DatabaseUrl = None) -> None:
     asyncio.run(serve_stdio(OwnTools(), _of_this_process(fixed, database_url)))
 
 
-@options_of(_fixed)
+@options.options_of(_fixed)
 def gateway(
     fixed: Fixed,
     name: Annotated[str, typer.Argument(help="One of the catalog's mcp_servers.")],
-    repeat_window: RepeatWindow = None,
+    repeat_window: options.RepeatWindow = None,
     caller: Annotated[
         str | None, typer.Option(help="Whose calls the repeat window compares.")
     ] = None,
@@ -75,7 +71,7 @@ def gateway(
     host: Annotated[
         str | None, typer.Option(help="The address to listen on. Default: 127.0.0.1.")
     ] = None,
-    database_url: DatabaseUrl = None,
+    database_url: options.DatabaseUrl = None,
 ) -> None:
     import uvloop
 
@@ -85,14 +81,14 @@ def gateway(
         raise InvalidInput(
             "On stdio, --repeat-window needs --caller NAME, so that two people's calls are never merged."
         )
-    window = duration("--repeat-window", repeat_window) if repeat_window else None
+    window = options.duration("--repeat-window", repeat_window) if repeat_window else None
     fixed = replace(
         fixed, repeat_window=window, caller="" if caller is None else checked_name("caller", caller)
     )
     if port is not None:
-        from oncebox_service.runtime.process import run_parts
-        from oncebox_service.runtime.settings import load_settings
+        from oncebox_service.processes import run_parts
         from oncebox_service.server import GatewayServer
+        from oncebox_service.settings import load_settings
 
         settings = load_settings(port=port, host=host, database_url=database_url)
         return run_parts(
@@ -106,3 +102,46 @@ def gateway(
         await serve_stdio(offer, binding)
 
     return uvloop.run(serve())
+
+
+import_commands = typer.Typer(no_args_is_help=True)
+
+
+@import_commands.command("mcp")
+def import_mcp(
+    name: Annotated[str, typer.Argument(help="What the catalog is to call the server.")],
+    command: Annotated[
+        list[str] | None, typer.Argument(metavar="[-- COMMAND...]", help="Its program.")
+    ] = None,
+    url: Annotated[str | None, typer.Option(help="Its Streamable HTTP endpoint.")] = None,
+    header: Annotated[
+        list[str] | None, typer.Option(metavar='"NAME: VALUE"', help="With --url. Repeatable.")
+    ] = None,
+    env: Annotated[
+        list[str] | None, typer.Option(metavar="NAME[=VALUE]", help="For its program. Repeatable.")
+    ] = None,
+    errors: Annotated[
+        Literal["unknown", "refused"], typer.Option(help="What a tool's error says of its write.")
+    ] = "unknown",
+) -> None:
+    """Print a catalog of an MCP server's tools."""
+    section = ServerSection(name)
+    if url and not (command or env):
+        section.reach_by_url(url, header or [])
+    elif command and not (url or header):
+        section.reach_by_command(command, env or [])
+    else:
+        raise InvalidInput(
+            "Give either --url URL with any --header, or any --env and then -- COMMAND."
+        )
+    try:
+        outline = Outline.model_validate({"mcp_servers": {name: section.keys}, "kinds": {}})
+    except ValidationError as error:
+        raise InvalidInput(next(validation_problems(error)).message) from None
+    secrets = Secrets(INHERITED)
+    for variable, value in section.variables.items():
+        secrets.define(variable, value)
+    tools = asyncio.run(list_once(name, outline.mcp_servers[name], secrets))
+    sys.stdout.buffer.write(write_catalog(name, section, errors, tools, secrets.scrub).encode())
+    if section.variables:
+        complain(f"Where dispatchers and gateways run, set {', '.join(section.variables)}.")

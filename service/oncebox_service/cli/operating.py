@@ -1,36 +1,36 @@
-"""Commands that say how a deployment and its agents are doing."""
+"""The commands for whoever is on call: health, recovery and tenants."""
 
 import math
-from typing import Annotated
+from collections.abc import Sequence
+from typing import Annotated, Any
 
 import typer
 
-from oncebox_core.moments import moment
-from oncebox_core.operations.reports import fresh_report
-from oncebox_service.cli.options import (
-    AsJson,
-    DatabaseUrl,
-    Kinds,
-    RedisUrl,
-    Tenant,
-    duration,
-    open_database,
-)
-from oncebox_service.presenting import scorecard, words
-from oncebox_service.presenting.terminal import print_json, print_table, say
-from oncebox_service.runtime.settings import load_settings
+from oncebox.errors import InvalidInput
+from oncebox_core import failover, tenants
+from oncebox_core.catalog import require_kind
+from oncebox_core.failover import Lost, Situation
+from oncebox_core.interventions import Order
+from oncebox_core.stats import measure_afresh
+from oncebox_core.times import moment
+from oncebox_service import presenting, terminal
+from oncebox_service.cli import options
+from oncebox_service.cli.deciding import DryRun
+from oncebox_service.presenting import troubles
+from oncebox_service.settings import load_settings
+from oncebox_service.terminal import complain, counted, print_json, print_table, say
 
 
 def doctor(
-    kind: Kinds = None,
+    kind: options.Kinds = None,
     long_transaction: Annotated[str, typer.Option(help="What counts as long.")] = "1m",
-    as_json: AsJson = False,
-    database_url: DatabaseUrl = None,
-    redis_url: RedisUrl = None,
+    as_json: options.AsJson = False,
+    database_url: options.DatabaseUrl = None,
+    redis_url: options.RedisUrl = None,
 ) -> None:
-    from oncebox_service.runtime.doctor import examine
+    from oncebox_service.doctor import examine
 
-    long_seconds = duration("--long-transaction", long_transaction)
+    long_seconds = options.duration("--long-transaction", long_transaction)
     settings = load_settings(database_url=database_url, redis_url=redis_url)
     findings = examine(settings.database_url, settings.redis_url, kind or [], long_seconds)
     if as_json:
@@ -46,26 +46,190 @@ def doctor(
 
 def report(
     since: Annotated[str, typer.Option(help="24h, 2026-03-01 (UTC) or a moment.")] = "7d",
-    kind: Kinds = None,
-    as_json: AsJson = False,
-    tenant: Tenant = None,
-    database_url: DatabaseUrl = None,
+    kind: options.Kinds = None,
+    as_json: options.AsJson = False,
+    tenant: options.Tenant = None,
+    database_url: options.DatabaseUrl = None,
 ) -> None:
     start, kinds = moment("--since", since, direction=-1), tuple(kind) if kind else None
-    with open_database(database_url, tenant) as database:
-        found = fresh_report(database, start, kinds, patience_seconds=math.inf)
+    with options.open_database(database_url, tenant) as database:
+        found = measure_afresh(database, start, kinds, patience_seconds=math.inf)
     if as_json:
         print_json(found)
         return
     say(f"Since {found.since:%Y-%m-%d %H:%M} UTC")
-    print_table((), ((each.name, each.value, each.basis) for each in scorecard.scores(found)))
+    print_table((), ((each.name, each.value, each.basis) for each in presenting.scores(found)))
     if len(found.workflows) > 1:
         print()
         print_table(
             ("WORKFLOW", "RUNS", "COMPLETE", "COST", "PER COMPLETE"),
             (
-                (w.workflow or "(unnamed)", w.runs, w.complete, *map(words.amount, costs))
+                (w.workflow or "(unnamed)", w.runs, w.complete, *map(terminal.amount, costs))
                 for w in found.workflows
                 for costs in [(w.cost, w.cost_per_complete_workflow)]
             ),
         )
+
+
+def _flag(name: str, meaning: str) -> Any:
+    return typer.Option(name, help=meaning)
+
+
+def recover(
+    doubt: Annotated[
+        bool, _flag("--doubt", "Put in doubt what may have been sent, and release the rest.")
+    ] = False,
+    nothing_lost: Annotated[
+        bool, _flag("--nothing-lost", "Release everything, after a planned move.")
+    ] = False,
+    rewound: Annotated[
+        bool, _flag("--rewound", "Say that it was restored, where that cannot be noticed.")
+    ] = False,
+    as_json: options.AsJson = False,
+    database_url: options.DatabaseUrl = None,
+) -> None:
+    if nothing_lost and (doubt or rewound):
+        raise InvalidInput("--nothing-lost contradicts --doubt and --rewound. Choose one.")
+    with options.open_database(database_url) as database:
+        if rewound:
+            database.run(failover.declare_gap)
+        situation = database.run(failover.situation)
+        if as_json:
+            print_json(situation)
+        elif situation:
+            _show(situation)
+        tell = complain if as_json else say
+        if doubt:
+            count = failover.end_in_doubt(database, options.actor())
+            tell(
+                f"Put {counted(count, 'effect')} in doubt, and released the rest. See `oncebox "
+                f"list --state in_doubt`."
+            )
+        elif nothing_lost:
+            database.run(failover.end_with_nothing_lost, options.actor())
+            tell("Released every kind.")
+        elif situation and not as_json:
+            say(_advice(situation))
+        elif not as_json:
+            say("The database shows no sign of having gone back in time.")
+            _show_unrecorded(database.run(failover.unrecorded_claims))
+
+
+def _show_unrecorded(calls: list[Lost]) -> None:
+    if calls:
+        say(
+            "An earlier gap made these calls. Have their events delivered again, to get them on record."
+        )
+        print_table(("KIND", "KEY"), ((each.kind, each.key) for each in calls))
+
+
+def _show(situation: Situation) -> None:
+    gap = situation.gap
+    say(f"The database may have gone back in time. {gap.cause}")
+    print_table((), [("Last known (UTC)", gap.since), ("Noticed (UTC)", gap.noticed_at)])
+    print_table(
+        ("KIND", "NOW", "UNFINISHED", "LOST CLAIMS", "OF THOSE, RECORDED"),
+        (
+            (s.kind, "held" if s.is_held else "goes on", s.unfinished, s.lost, s.recorded)
+            for s in situation.stakes
+        ),
+    )
+
+
+def _advice(situation: Situation) -> str:
+    gap = situation.gap
+    if gap.is_accounted_for and not gap.is_loss_seen:
+        return "Every dispatcher has found its last commit, so work goes on by itself in a moment."
+    if gap.is_accounted_for:
+        return (
+            "Every dispatcher has written down its lost claims, which --json lists. "
+            "--doubt puts only those in doubt, also if they are recorded again later."
+        )
+    silent = f" These have not: {', '.join(gap.owing)}." if gap.owing else ""
+    planned = " If this was a planned move that lost nothing, use --nothing-lost."
+    return (
+        f"Not every dispatcher of that time has written down all that it sent.{silent} So --doubt "
+        "takes every unfinished effect for sent, and cannot know those that are recorded again "
+        "afterwards. Have the events of the gap delivered again first."
+        f"{'' if situation.lost else planned}"
+    )
+
+
+_NAMED = 20
+
+
+def list_tenants(
+    kind: options.Kinds = None,
+    tenant: options.Tenant = None,
+    as_json: options.AsJson = False,
+    database_url: options.DatabaseUrl = None,
+) -> None:
+    with options.open_database(database_url, tenant) as database, database.transaction() as tx:
+        found = tenants.standings(
+            tx, tuple(require_kind(tx, name) for name in kind) if kind else None
+        )
+    if as_json:
+        print_json(found)
+    elif found:
+        print_table(
+            ("TENANT", "BACKLOG", "APPROVALS", "IN DOUBT", "BREAKER", "TROUBLE"),
+            (
+                (
+                    t.tenant,
+                    t.backlog,
+                    t.awaiting_approval,
+                    t.in_doubt,
+                    f"open: {', '.join(t.breakers)}" if t.breakers else "closed",
+                    " ".join(f"{each.word}: {each.why}" for each in troubles(t)),
+                )
+                for t in found
+            ),
+        )
+    else:
+        say("No effect has a tenant.")
+
+
+def offboard(
+    named: Annotated[str | None, typer.Argument(metavar="TENANT")] = None,
+    tenant: Annotated[str | None, typer.Option(hidden=True)] = None,
+    reason: options.Reason = None,
+    by: options.By = None,
+    dry_run: DryRun = False,
+    as_json: options.AsJson = False,
+    database_url: options.DatabaseUrl = None,
+) -> None:
+    if len(given := {named, tenant} - {None}) != 1:
+        raise InvalidInput("Name one tenant, as in `oncebox offboard acme`.")
+    name = given.pop() or ""
+    with options.open_database(database_url) as database:
+        done = tenants.offboard(database, name, Order(options.actor(by), reason), dry_run=dry_run)
+    if as_json:
+        print_json(done)
+    else:
+        _report(done, dry_run=dry_run)
+    raise typer.Exit(bool(done.unsettled or done.still_needed) and not dry_run)
+
+
+def _report(done: tenants.Offboarded, *, dry_run: bool) -> None:
+    cancelled, erased = counted(done.cancelled, "effect"), counted(done.erased, "effect")
+    if dry_run:
+        say(f"Would cancel {cancelled}, and erase up to {erased}. Nothing was changed.")
+    else:
+        say(
+            f"Cancelled {cancelled}, and erased {erased}. Keys, run ids and who decided what are kept."
+        )
+        say(f"{done.tenant} stays paused, until `oncebox resume --tenant {done.tenant}`.")
+    if done.revoked:
+        say(
+            f"{'Would revoke' if dry_run else 'Revoked'} its own tokens: {', '.join(done.revoked)}."
+        )
+    left: list[tuple[str, Sequence[object], str]] = [
+        ("These effects may have been sent", done.unsettled, "Resolve them, then offboard again."),
+        ("These are kept until their events end", done.still_needed, "Offboard again then."),
+        ("These tokens still have access", done.tokens, "`oncebox token revoke` ends each."),
+        ("These roles still have access", done.roles, "`oncebox revoke ROLE --tenant` ends that."),
+    ]
+    for what, items, advice in left:
+        if items:
+            more = f" and {len(items) - _NAMED:,} more" if items[_NAMED:] else ""
+            say(f"{what}: {', '.join(map(str, items[:_NAMED]))}{more}. {advice}")

@@ -13,20 +13,17 @@ from typing import Annotated, Any
 
 import typer
 
-from oncebox._jsontext import parse_input
-from oncebox._limits import MAX_PAYLOAD_KIB
-from oncebox._payload_schema import Typed
-from oncebox._postgres.database import Database, connect, find_url
-from oncebox._postgres.revision import require_schema
-from oncebox._tenants import checked_tenant
 from oncebox.errors import InvalidInput
+from oncebox.shared.database import Database, connect, find_url, require_schema
+from oncebox.shared.jsontext import parse_input
+from oncebox.shared.limits import MAX_PAYLOAD_KIB
+from oncebox.shared.schemas import Typed
+from oncebox.shared.tenants import checked_tenant, scoped_to
 from oncebox.states import State
-from oncebox_core.durations import parse_duration
-from oncebox_core.moments import moment
-from oncebox_core.store.access.confinement import scoped_to
-from oncebox_core.store.effects.search import Filter
-from oncebox_core.store.stats import tenants
-from oncebox_service.presenting.terminal import complain
+from oncebox_core import tenants
+from oncebox_core.effects import Filter
+from oncebox_core.times import moment, parse_duration
+from oncebox_service.terminal import complain
 
 DEFAULT_CATALOG = Path("oncebox.yaml")
 _MAX_FILE_KIB = 8 * MAX_PAYLOAD_KIB  # This leaves room for indentation and escapes.
@@ -89,8 +86,8 @@ def open_database(url: str | None, tenant: str | None = None) -> Iterator[Databa
     database = Database(connect(find_url(url)))
     try:
         database.run(require_schema)
-        if checked_tenant(tenant) and not database.run(tenants.exists, tenant or ""):
-            advice = get_close_matches(tenant or "", database.run(tenants.names), n=1)
+        if checked_tenant(tenant) and not database.run(tenants.tenant_exists, tenant or ""):
+            advice = get_close_matches(tenant or "", database.run(tenants.tenant_names), n=1)
             hint = f"Did you mean {advice[0]}?" if advice else "Case counts."
             complain(f"warning: No effect has the tenant {tenant}. {hint}")
         yield scoped_to(database, None if tenant is None else [tenant])

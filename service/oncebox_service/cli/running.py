@@ -8,29 +8,14 @@ from typing import Annotated, Any
 import typer
 
 from oncebox import InvalidInput
-from oncebox._postgres.database import PRIVATE_FOLDER, PRIVATE_URL_FILE, find_url
-from oncebox_core.catalog.loading import load_catalog
-from oncebox_core.operations import credentials
-from oncebox_core.store.access import tokens
-from oncebox_core.store.access.callers import Role
-from oncebox_service.cli.options import (
-    DEFAULT_CATALOG,
-    CatalogFile,
-    DatabaseUrl,
-    ExceptKinds,
-    Kinds,
-    RedisUrl,
-    RepeatWindow,
-    Replace,
-    actor,
-    duration,
-    import_from,
-    open_database,
-    options_of,
-)
-from oncebox_service.cli.setting_up import publish
-from oncebox_service.presenting.terminal import say
-from oncebox_service.runtime.settings import Settings, load_settings
+from oncebox.shared.database import PRIVATE_FOLDER, PRIVATE_URL_FILE, find_url
+from oncebox_core import access
+from oncebox_core.access import Role
+from oncebox_core.catalog import load_catalog
+from oncebox_service.cli import options
+from oncebox_service.cli.setup import publish
+from oncebox_service.settings import Settings, load_settings
+from oncebox_service.terminal import say
 
 _EVERY_PROCESS = ("host", "metrics_port", "log_level", "database_url")
 
@@ -47,13 +32,13 @@ def _settings(
     host: Annotated[str | None, _flag("The address to listen on. Default: 127.0.0.1.")] = None,
     metrics_port: Annotated[int | None, _flag("Serve /metrics, /healthz and /readyz.")] = None,
     log_level: Annotated[str | None, _flag("debug, info, warning or error.")] = None,
-    database_url: DatabaseUrl = None,
-    redis_url: RedisUrl = None,
+    database_url: options.DatabaseUrl = None,
+    redis_url: options.RedisUrl = None,
 ) -> Settings:
     return load_settings(**locals())
 
 
-@options_of(_settings, "port", "host", "database_url")
+@options.options_of(_settings, "port", "host", "database_url")
 def demo(
     settings: Settings,
     serve: Annotated[
@@ -65,25 +50,25 @@ def demo(
     raise typer.Exit(not run_demo(settings, serve=serve))
 
 
-@options_of(_settings, "port", "lease", *_EVERY_PROCESS)
+@options.options_of(_settings, "port", "lease", *_EVERY_PROCESS)
 def up(
     settings: Settings,
-    file: CatalogFile = DEFAULT_CATALOG,
-    replace: Replace = False,
-    repeat_window: RepeatWindow = None,
+    file: options.CatalogFile = options.DEFAULT_CATALOG,
+    replace: options.Replace = False,
+    repeat_window: options.RepeatWindow = None,
 ) -> None:
     from oncebox_dispatcher.dispatcher import Dispatcher
-    from oncebox_service.mcp.bindings import Fixed
-    from oncebox_service.postgres import provision
-    from oncebox_service.postgres.cluster import Cluster
-    from oncebox_service.runtime.process import exit_on_sigterm, run_parts
+    from oncebox_service import postgres
+    from oncebox_service.mcp import Fixed
+    from oncebox_service.postgres import Cluster
+    from oncebox_service.processes import exit_on_sigterm, run_parts
     from oncebox_service.server import ApiServer
 
     fixed = Fixed(
-        repeat_window=duration("--repeat-window", repeat_window) if repeat_window else None
+        repeat_window=options.duration("--repeat-window", repeat_window) if repeat_window else None
     )
     catalog = load_catalog(file)
-    import_from(Path.cwd(), file.parent)
+    options.import_from(Path.cwd(), file.parent)
     exit_on_sigterm()
     with ExitStack() as stack:
         url = settings.database_url
@@ -94,7 +79,7 @@ def up(
             )
             say("where `oncebox` commands and `oncebox.Outbox()` in this folder find it.")
         # No other dispatcher uses a private database, but the last run's may have been killed just now.
-        provision.migrate(url, drain=settings.database_url is None)
+        postgres.migrate(url, drain=settings.database_url is None)
         publish(catalog, url, may_loosen=replace)
         server = ApiServer(url, settings, catalog.servers, fixed)
         say(
@@ -118,11 +103,11 @@ def up(
 
 
 def _print_first_token(url: str) -> None:
-    with open_database(url) as database, database.transaction() as tx:
+    with options.open_database(url) as database, database.transaction() as tx:
         secret = (
             None
-            if tokens.list_all(tx)
-            else credentials.create_token(tx, "first", [Role.AGENT], actor())
+            if access.list_tokens(tx)
+            else access.create_token(tx, "first", [Role.AGENT], options.actor())
         )
     if secret:
         say(
@@ -131,29 +116,28 @@ def _print_first_token(url: str) -> None:
         say(secret)
 
 
-@options_of(_settings, "port", *_EVERY_PROCESS)
+@options.options_of(_settings, "port", *_EVERY_PROCESS)
 def serve(settings: Settings) -> None:
-    from oncebox_service.runtime.process import run_parts
+    from oncebox_service.processes import run_parts
     from oncebox_service.server import ApiServer
 
     run_parts([ApiServer(find_url(settings.database_url), settings)], settings)
 
 
-@options_of(_settings, "lease", "redis_url", *_EVERY_PROCESS)
+@options.options_of(_settings, "lease", "redis_url", *_EVERY_PROCESS)
 def dispatch(
     settings: Settings,
-    kind: Kinds = None,
-    except_kind: ExceptKinds = None,
+    kind: options.Kinds = None,
+    except_kind: options.ExceptKinds = None,
     processes: Annotated[int, typer.Option(min=1, max=256, help="How many to run.")] = 1,
     until_idle: Annotated[
         bool, typer.Option("--until-idle", help="Exit once nothing is due or under way.")
     ] = False,
 ) -> None:
     from oncebox_dispatcher.dispatcher import Dispatcher
-    from oncebox_service.runtime.process import run_parts
-    from oncebox_service.runtime.supervisor import Supervisor
+    from oncebox_service.processes import Supervisor, run_parts
 
-    import_from(Path.cwd())
+    options.import_from(Path.cwd())
     make = partial(
         Dispatcher,
         find_url(settings.database_url),
@@ -173,10 +157,10 @@ def dispatch(
         run_parts([supervisor], settings, supervisor.collector)
 
 
-@options_of(_settings, "redis_url", *_EVERY_PROCESS)
+@options.options_of(_settings, "redis_url", *_EVERY_PROCESS)
 def relay(settings: Settings) -> None:
-    from oncebox_dispatcher.wakeup.relay import Relay
-    from oncebox_service.runtime.process import run_parts
+    from oncebox_dispatcher.relay import Relay
+    from oncebox_service.processes import run_parts
 
     if settings.redis_url is None:
         raise InvalidInput(

@@ -1,34 +1,32 @@
 """The console: pages for the people who approve effects, and for those on call. It has no scripts."""
 
 import re
+from urllib.parse import unquote
 
 from fastapi import FastAPI, Request, Response
 from fastapi.staticfiles import StaticFiles
+from starlette.datastructures import MutableHeaders
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from oncebox_service.api.responses import problem_response
-from oncebox_service.console import (
-    bulk,
-    by_link,
-    effect,
-    listings,
-    oidc,
-    overview,
-    queues,
-    signing_in,
-    tenants,
-)
-from oncebox_service.console.mounting import UnderPath
+from oncebox_service.api.requests import problem_response
+from oncebox_service.console import decisions, effect, listings, overview, signing_in
 from oncebox_service.console.pages import NO_SUCH_PAGE, error_page, go_to
-from oncebox_service.runtime.settings import Settings
+from oncebox_service.settings import Settings
 
 
 def add_console(app: FastAPI, settings: Settings) -> None:
     settings.require_whole_oidc()
     app.state.settings = settings
-    for router in (overview.router, listings.router, effect.router, bulk.router, signing_in.router):
+    for router in (
+        overview.router,
+        listings.router,
+        effect.router,
+        decisions.router,
+        signing_in.router,
+    ):
         app.include_router(router)
     if settings.oidc_issuer:
-        oidc.add_oidc(app, settings)
+        signing_in.add_oidc(app, settings)
     app.add_exception_handler(404, _not_found)
     app.add_exception_handler(405, _not_a_page)
     if settings.root:
@@ -48,3 +46,27 @@ async def _not_found(request: Request, error: Exception) -> Response:
     if "text/html" in request.headers.get("accept", ""):
         return error_page(request, NO_SUCH_PAGE)
     return problem_response(request, error)
+
+
+class UnderPath:
+    """Routes and redirects are written without the path. Only this and the pages' links know of it."""
+
+    def __init__(self, app: ASGIApp, root: str) -> None:
+        self._app, self._root = app, root
+        self._decoded_root = unquote(root)  # The server has decoded a request's path.
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_under_root(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                headers = MutableHeaders(scope=message)
+                location = headers.get("location", "")
+                if message["status"] == 307:
+                    # The router drops a trailing slash in this way, and names our host in full.
+                    location = re.sub(r"^https?://[^/]+", "", location)
+                if location.startswith("/"):
+                    headers["location"] = self._root + location
+            await send(message)
+
+        if scope["type"] == "http" and f"{scope['path']}/".startswith(f"{self._decoded_root}/"):
+            scope = {**scope, "path": scope["path"].removeprefix(self._decoded_root) or "/"}
+        await self._app(scope, receive, send_under_root)

@@ -4,27 +4,27 @@ import asyncio
 import re
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
-from typing import Any, Literal, cast, get_args
+from typing import Annotated, Any, Literal, cast, get_args
 
-from oncebox._jsontext import loads_exact
-from oncebox._postgres import reading
-from oncebox._postgres.transactions import Transaction
+from fastapi import Query, Response
+
 from oncebox.errors import InvalidInput, WrongState
-from oncebox.models import Effect, HistoryEntry
+from oncebox.shared import reading
+from oncebox.shared.jsontext import loads_exact
+from oncebox.shared.models import Effect, HistoryEntry
+from oncebox.shared.transactions import Transaction
 from oncebox.states import State
-from oncebox_core.operations import approvals, interventions, orders
-from oncebox_core.operations.interventions import Resolution
-from oncebox_core.operations.orders import Order
-from oncebox_core.store.access.callers import Caller
-from oncebox_core.store.audit import history
-from oncebox_core.store.effects import search
-from oncebox_core.store.effects.search import Filter
-from oncebox_core.store.stats import dispatchers
-from oncebox_service.console.corrections import Editor
-from oncebox_service.console.dossier import readable_kind, result_fields
-from oncebox_service.console.fields import label
-from oncebox_service.runtime.backend import Backend, visible_effect
+from oncebox_core import approvals, interventions, stats
+from oncebox_core.access import Caller
+from oncebox_core.effects import Filter, history, search
+from oncebox_core.interventions import Order, Resolution
+from oncebox_service.api.requests import backend_of
+from oncebox_service.backend import Backend, visible_effect
+from oncebox_service.console.forms import Editor, label, readable_kind, result_fields
+from oncebox_service.console.listings import Search, listed
+from oncebox_service.console.pages import Form, PageValues, SignedIn, page_router
 
 Verb = Literal["approve", "reject", "retry", "dismiss", "cancel", "resolve"]
 _NEEDS = {
@@ -53,7 +53,7 @@ def decide(
         raise InvalidInput("The form is incomplete. Reload the page and try again.") from None
     order = Order(caller.actor, form.get("reason", "").strip() or None, *seen)
     visible_effect(tx, caller, effect_id)
-    job = orders.lock(tx, effect_id, Order(caller.actor))
+    job = interventions.lock_for_order(tx, effect_id, Order(caller.actor))
     effect, before = visible_effect(tx, caller, effect_id), _last_decision(tx, effect_id)
     try:
         order.require_as_seen(job)
@@ -106,7 +106,7 @@ async def await_outcome(backend: Backend, effect_id: int) -> None:
         },
     )
     effect = await backend.run(reading.get_effect, effect_id)
-    if effect.kind in await backend.run(dispatchers.served_kinds):
+    if effect.kind in await backend.run(stats.served_kinds):
         while time.monotonic() - began < moving.get(effect.state, 0):
             await asyncio.sleep(0.05)
             effect = await backend.run(reading.get_effect, effect_id)
@@ -151,3 +151,70 @@ def _typed_value(typed: str, usual: Any) -> Any:
         return quoted[1]
     is_json = _NUMBER.fullmatch(typed) or typed in ("true", "false")
     return loads_exact(typed) if is_json and not isinstance(usual, str) else typed
+
+
+router = page_router()
+BulkVerb = Literal["retry", "dismiss", "cancel"]
+_BULK_EVENTS = {"retry": "retried", "dismiss": "dismissed", "cancel": "cancelled"}
+MOST_AT_ONCE = 2000
+_SAMPLE = 10
+
+
+@router.get("/bulk/{verb}")
+async def confirm(visit: SignedIn, verb: BulkVerb, query: Annotated[Search, Query()]) -> Response:
+    visit.caller.require_right(verb)
+
+    def read(tx: Transaction) -> PageValues:
+        ids = interventions.select_for(tx, verb, query.filter(visit.caller), MOST_AT_ONCE + 1)
+        attempts = search.attempts(tx, ids[:MOST_AT_ONCE], None)
+        return listed(tx, reversed(search.by_ids(tx, ids[:_SAMPLE])), visit.caller) | {
+            "groups": search.groups(tx, ids[:MOST_AT_ONCE]),
+            "verb": verb,
+            "chosen": [f"{effect_id}:{attempt}" for effect_id, attempt in attempts.items()],
+            "has_more": len(ids) > MOST_AT_ONCE,
+            "query": query.model_dump(),
+        }
+
+    return await visit.page("bulk", read)
+
+
+@router.post("/bulk/{verb}")
+async def apply(visit: SignedIn, form: Form, verb: BulkVerb) -> Response:
+    caller, backend = visit.caller, backend_of(visit.request)
+    caller.require_right(verb)
+    pairs = re.findall("([0-9]{1,18}):([0-9]{1,9})", form.get("effects", ""))
+    attempts = {int(effect_id): int(attempt) for effect_id, attempt in pairs}
+    if not 0 < len(attempts) <= MOST_AT_ONCE:
+        raise InvalidInput("The form is incomplete. Reload the page and try again.")
+    order = Order(caller.actor, form.get("reason", "").strip() or None)
+    seen = await backend.run(search.attempts, list(attempts), caller.kinds)
+
+    def act(tx: Transaction, effect_id: int) -> object:
+        if verb == "cancel":
+            return interventions.cancel(tx, effect_id, order)
+        # Without the attempt, sending this form twice would retry what has failed a second time.
+        operation = interventions.retry if verb == "retry" else interventions.dismiss
+        return operation(tx, effect_id, replace(order, attempt=attempts[effect_id]))
+
+    result = await backend.with_database(interventions.apply_to_all, sorted(seen), act)
+
+    def read(tx: Transaction) -> PageValues:
+        """The history says what was done and by whom, also if an earlier click did it."""
+        last = history.last_decisions(tx, sorted(seen))
+        last = {at: entry for at, entry in last.items() if entry.attempt >= attempts[at]}
+        own = {
+            at for at, e in last.items() if (e.event, e.actor) == (_BULK_EVENTS[verb], caller.actor)
+        }
+        in_doubt = sorted(at for at in own if last[at].state == State.IN_DOUBT)
+        left = {
+            at: last[at].reason if at in last else result.skipped.get(at)
+            for at in sorted(seen.keys() - own)
+        }
+        return {
+            "did": _BULK_EVENTS[verb],
+            "count": len(own) - len(in_doubt),
+            "in_doubt": in_doubt,
+            "left": left,
+        }
+
+    return await visit.page("bulk_done", read)

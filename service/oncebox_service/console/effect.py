@@ -1,33 +1,43 @@
 """An effect's page, and what people decide on it."""
 
+from contextlib import suppress
+from dataclasses import dataclass, field
+from datetime import datetime
 from functools import partial
+from typing import Any, Literal
+from urllib.parse import quote
 
-from fastapi import Response
+from fastapi import Request, Response
 
-from oncebox._postgres.transactions import Transaction
-from oncebox.errors import Forbidden, InvalidInput, OnceboxError, WrongState
+from oncebox.errors import Forbidden, InvalidInput, OnceboxError, Unavailable, WrongState
+from oncebox.shared import reading
+from oncebox.shared.models import Effect, HistoryEntry
+from oncebox.shared.transactions import Transaction
 from oncebox.states import CANCELLABLE, State
-from oncebox_core.operations import approvals
-from oncebox_core.operations.rules import may_approve
-from oncebox_core.store.access.callers import Caller
-from oncebox_core.store.audit.history import DECISIONS
-from oncebox_core.store.effects import jobs
-from oncebox_core.store.stats import dispatchers
-from oncebox_core.store.stats.measures import epoch_now
-from oncebox_service.api.requests import backend_of
-from oncebox_service.console import decisions, queues
-from oncebox_service.console.corrections import Editor
+from oncebox_core import approvals, gate, interventions, stats
+from oncebox_core.access import Caller, Role
+from oncebox_core.approvals import SECRET_VARIABLE, LinkTerms
+from oncebox_core.catalog import ExpressionError, Kind, Scope, UnfitValue, render
+from oncebox_core.effects import DECISIONS, StoppedCall, history, holds, job_scope, jobs, search
+from oncebox_core.gate import may_approve
+from oncebox_core.interventions import Order
+from oncebox_core.stats import epoch_now
+from oncebox_dispatcher.secrets import Secrets
+from oncebox_dispatcher.senders.mail import message_token
+from oncebox_service import presenting
+from oncebox_service.api.requests import backend_for_signing_in, backend_of
+from oncebox_service.backend import visible_effect
+from oncebox_service.console import decisions, listings, pages
 from oncebox_service.console.decisions import Verb
-from oncebox_service.console.dossier import compile_dossier, readable_kind, result_fields
+from oncebox_service.console.forms import Editor, readable_kind, result_fields
 from oncebox_service.console.listings import listed
-from oncebox_service.console.pages import Context, Form, SignedIn, page_router, status_of
-from oncebox_service.runtime.backend import visible_effect
+from oncebox_service.console.pages import Form, PageValues, SignedIn
 
-router = page_router()
+router = pages.page_router()
 _NEWS_SECONDS = 60
 
 
-def read_effect(tx: Transaction, caller: Caller, effect_id: int, **more: object) -> Context:
+def read_effect(tx: Transaction, caller: Caller, effect_id: int, **more: object) -> PageValues:
     dossier = compile_dossier(tx, effect := visible_effect(tx, caller, effect_id), caller)
     is_correctable = effect.state in (State.AWAITING_APPROVAL, State.FAILED) and not effect.erased
     kind = (
@@ -42,7 +52,7 @@ def read_effect(tx: Transaction, caller: Caller, effect_id: int, **more: object)
         "editor": Editor(effect.payload, kind) if kind else None,
         "result_fields": result_fields(tx, effect.kind) if effect.state == State.IN_DOUBT else {},
         "is_cancellable": effect.state in CANCELLABLE,
-        "is_served": effect.kind in dispatchers.served_kinds(tx),
+        "is_served": effect.kind in stats.served_kinds(tx),
         "is_named": may_approve(caller.actor, (effect.verdict or {}).get("approvers", [])),
         "has_approved": approvals.has_approved(caller.actor, effect.approvals),
         "is_recorder": approvals.is_recorder(tx, effect_id, caller.actor),
@@ -54,7 +64,7 @@ def read_effect(tx: Transaction, caller: Caller, effect_id: int, **more: object)
     }
 
 
-def after_a_refusal(error: OnceboxError, verb: Verb, form: dict[str, str]) -> Context:
+def after_a_refusal(error: OnceboxError, verb: Verb, form: dict[str, str]) -> PageValues:
     # What was typed over an older payload must not hide the new one.
     typed = {"reason": form.get("reason", "")} if isinstance(error, WrongState) else form
     return {
@@ -67,7 +77,7 @@ def after_a_refusal(error: OnceboxError, verb: Verb, form: dict[str, str]) -> Co
 
 @router.get("/effects/{effect_id}")
 async def show(visit: SignedIn, effect_id: int, did: Verb | None = None) -> Response:
-    def read(tx: Transaction) -> Context:
+    def read(tx: Transaction) -> PageValues:
         context = read_effect(tx, visit.caller, effect_id)
         # Anyone can write `did` in an address, so the notice says only what the history shows.
         own = [
@@ -78,7 +88,7 @@ async def show(visit: SignedIn, effect_id: int, did: Verb | None = None) -> Resp
         if own and epoch_now(tx) - own[-1].at.timestamp() < _NEWS_SECONDS:
             context |= {
                 "decided": own[-1],
-                "following": queues.following(tx, visit.caller, own[-1]),
+                "following": listings.following(tx, visit.caller, own[-1]),
             }
         return context
 
@@ -95,6 +105,173 @@ async def decide(visit: SignedIn, form: Form, effect_id: int, verb: Verb) -> Res
         read = partial(
             read_effect, caller=caller, effect_id=effect_id, **after_a_refusal(error, verb, form)
         )
-        return await visit.page("effect", read, status_of(error))
+        return await visit.page("effect", read, pages.status_of(error))
     await decisions.await_outcome(backend, effect_id)
     return visit.go_to(f"/effects/{effect_id}", did=verb)
+
+
+_MOST_BEHIND = 20
+
+
+@dataclass(slots=True)
+class EffectPage:
+    """`kind` is None if only a newer release can read it."""
+
+    effect: Effect
+    kind: Kind | None
+    history: list[HistoryEntry]
+    destination: str | None = None
+    request: Any = None
+    reference: tuple[str, str] | None = None
+    budgets: list[dict[str, Any]] = field(default_factory=list)
+
+    judged_at: datetime | None = None
+    # It has a lease, but its dispatcher shows no sign of life.
+    is_abandoned: bool = False
+    blocker: Effect | None = None
+    behind: list[Effect] = field(default_factory=list)
+    # These are the effects that it may repeat, less any that the reader may not see.
+    twins: list[Effect] = field(default_factory=list)
+    stops: list[StoppedCall] = field(default_factory=list)
+
+    def entries(self, *events: str) -> list[HistoryEntry]:
+        return [entry for entry in self.history if entry.event in events]
+
+
+def compile_dossier(tx: Transaction, effect: Effect, caller: Caller) -> EffectPage:
+    kind = readable_kind(tx, effect.kind, effect.catalog_version)
+    dossier = EffectPage(effect, kind, history.read(tx, effect.id))
+    job = jobs.read_job(tx, effect.id)
+    dossier.judged_at = job.gated_at
+    twins = search.by_ids(tx, effect.twins)[::-1] if effect.twins else []
+    dossier.twins = [each for each in twins if caller.sees(each.kind)]
+    dossier.stops = presenting.stops_around(tx, effect, caller.kinds)
+    if effect.state == State.RUNNING:
+        dossier.is_abandoned = not stats.is_answering(tx, dossier.entries("claimed")[-1].actor)
+    is_stuck = job.state == State.WAITING and job.hold_type == "success"
+    awaited = int(job.hold_key) if is_stuck and job.hold_key else None
+    behind = holds.waiting_for(tx, effect.id, _MOST_BEHIND)
+    for other in filter(
+        lambda each: caller.sees(each.kind), search.by_ids(tx, [*behind, awaited or 0])
+    ):
+        if other.id == awaited:
+            dossier.blocker = other
+        else:
+            dossier.behind.insert(0, other)
+    if kind and not effect.erased:
+        scope = job_scope(job, kind).plus(provider_key=effect.provider_key or "")
+        with suppress(ExpressionError, UnfitValue):  # A new effect may not render yet.
+            dossier.reference = _reference(kind, effect)
+            dossier.destination, dossier.request = _request(kind, scope)
+        if effect.state == State.AWAITING_APPROVAL:
+            dossier.budgets = _budgets(tx, readable_kind(tx, effect.kind) or kind, scope, effect)
+    return dossier
+
+
+def _request(kind: Kind, scope: Scope) -> tuple[str, Any]:
+    """Where it goes, and its fields. Secrets stay unexpanded."""
+    if http := kind.http:
+        credentials = Secrets()
+        credentials.hide(http.url.source)  # A URL that is written out may hold a credential.
+        place = "".join(
+            quote(text, safe="") if by and not by.is_of_account else text
+            for text, by in http.url.pieces(scope)
+        )
+        place = place if http.url.source.startswith("${") else credentials.scrub(place)
+        body = render(http.json_body if http.form is None else http.form, scope)
+        if http.query is not None:
+            body = {"query": render(http.query, scope)} | ({} if body is None else {"body": body})
+        if http.json_body is http.form is None and http.method not in ("GET", "DELETE"):
+            body = {**body, "body": scope.values["payload"]} if body else scope.values["payload"]
+        return f"{http.method} {place}", body
+    if mail := kind.smtp:
+        parts = {"from": mail.sender, "to": mail.to, "cc": mail.cc, "bcc": mail.bcc}
+        parts |= {"subject": mail.subject, "text": mail.text or mail.html}
+        return "Email", {name: render(part, scope) for name, part in parts.items() if part}
+    if mcp := kind.mcp:
+        given = scope.values["payload"] if mcp.arguments is None else render(mcp.arguments, scope)
+        return f"The tool {mcp.tool} of {mcp.server}", given
+    if kind.sql:
+        return f"The table {kind.sql.table}", render(kind.sql.columns, scope)
+    return f"The function {kind.python or kind.function}", scope.values["payload"]
+
+
+def _reference(kind: Kind, effect: Effect) -> tuple[str, str] | None:
+    """What the provider calls it, and its value. None if the request carried none."""
+    key, keyed = effect.provider_key, kind.keyed
+    if key is None or not effect.attempt:
+        return None
+    if kind.smtp:
+        return "Message-ID contains", message_token(effect.kind, effect.idempotency_key, key)
+    if keyed:
+        return keyed.key_header or keyed.key_field or "Provider key", key
+    is_carried = kind.python or kind.function or "provider_key" in str(kind.request_source)
+    return ("Reference", key) if is_carried or (kind.http and kind.http.sign) else None
+
+
+def _budgets(tx: Transaction, kind: Kind, scope: Scope, effect: Effect) -> list[dict[str, Any]]:
+    """Budgets are read afresh, since others may have spent from them while this effect waited."""
+    try:
+        shares = gate.shares(kind, scope)
+    except ExpressionError:
+        return []
+    ledger = gate.read_ledger(tx, shares, [effect.id], lock=False)
+    return [
+        ledger.standing(share) | {"budget": share.budget, "limit": share.limit} for share in shares
+    ]
+
+
+async def _admit(request: Request, token: str) -> tuple[LinkTerms, Caller]:
+    if not (secret := request.app.state.settings.link_secret):
+        raise Unavailable(
+            f"Links cannot be checked here. Have {SECRET_VARIABLE} set where `oncebox serve` runs."
+        )
+
+    def read(tx: Transaction) -> tuple[LinkTerms, str | None, set[str]]:
+        terms = approvals.verify_link(tx, token, secret.strip())
+        effect = reading.get_effect(tx, terms.id)
+        # Its approver cannot judge a doubtful call without seeing what it may repeat.
+        kinds = {terms.kind, *(twin.kind for twin in search.by_ids(tx, effect.twins or []))}
+        return terms, effect.tenant, kinds
+
+    terms, tenant, kinds = await backend_for_signing_in(request).run(read)
+    request.state.backend = backend_for_signing_in(request).scoped_to((tenant,) if tenant else None)
+    return terms, Caller(terms.actor, frozenset({Role.APPROVER}), tuple(kinds))
+
+
+async def _page(request: Request, token: str, status: int = 200, **more: Any) -> Response:
+    terms, caller = await _admit(request, token)
+
+    def read(tx: Transaction) -> PageValues:
+        approvals.require_open_link(tx, terms)
+        return read_effect(tx, caller, terms.id, approver=caller, here=f"/approve/{token}", **more)
+
+    return pages.render_page(request, "by_link", await backend_of(request).run(read), status)
+
+
+@router.get("/approve/{token}")
+async def open_link(request: Request, token: str) -> Response:
+    return await _page(request, token)
+
+
+@router.post("/approve/{token}/{verb}")
+async def decide_by_link(
+    request: Request, token: str, verb: Literal["approve", "reject"]
+) -> Response:
+    (terms, caller), form = await _admit(request, token), await pages.read_form(request)
+    backend = backend_of(request)
+
+    def decide(tx: Transaction) -> HistoryEntry:
+        interventions.lock_for_order(tx, terms.id, Order(caller.actor))
+        approvals.require_open_link(tx, terms)
+        return decisions.decide(tx, caller, terms.id, verb, form)
+
+    try:
+        decided = await backend.run(decide)
+    except (InvalidInput, Forbidden) as error:
+        return await _page(
+            request, token, pages.status_of(error), **after_a_refusal(error, verb, form)
+        )
+    await decisions.await_outcome(backend, terms.id)
+    effect = await backend.run(reading.get_effect, terms.id)
+    return pages.render_page(request, "by_link_done", {"decided": decided, "effect": effect})

@@ -8,31 +8,27 @@ from typing import Annotated, Any
 from fastapi import Query, Response
 from pydantic import BaseModel
 
-from oncebox._limits import checked_name
-from oncebox._postgres import reading
-from oncebox._postgres.transactions import Transaction
 from oncebox.errors import Forbidden, InvalidInput, NotFound
-from oncebox.models import Effect
+from oncebox.shared import reading
+from oncebox.shared.limits import MAX_ID, checked_name
+from oncebox.shared.models import Effect, HistoryEntry
+from oncebox.shared.tenants import the_tenant
+from oncebox.shared.transactions import Transaction
 from oncebox.states import State
-from oncebox_core.catalog.model.kind import Kind
-from oncebox_core.moments import moment
-from oncebox_core.operations import bulk, traces
-from oncebox_core.store import kinds
-from oncebox_core.store.access.callers import Caller
-from oncebox_core.store.access.confinement import the_tenant
-from oncebox_core.store.audit import history
-from oncebox_core.store.effects import links, provider_reports, search, stopped_calls
-from oncebox_core.store.effects.events import Event
-from oncebox_core.store.effects.search import Filter
-from oncebox_core.store.stats import tenants
-from oncebox_service.api.requests import backend_of
-from oncebox_service.api.responses import csv_response
-from oncebox_service.console.dossier import readable_kind
-from oncebox_service.console.pages import HEADERS, Context, SignedIn, go_to, page_router, status_of
-from oncebox_service.console.templating import MOST_COUNTED
-from oncebox_service.presenting import timeline
+from oncebox_core import audit, catalog, interventions, tenants
+from oncebox_core.access import Caller
+from oncebox_core.approvals import ApprovalState, approval_states, has_approved
+from oncebox_core.catalog import Kind, person
+from oncebox_core.effects import Event, Filter, follow_ups, history, search
+from oncebox_core.gate import may_approve
+from oncebox_core.reports import unapplied
+from oncebox_core.times import moment
+from oncebox_service import presenting
+from oncebox_service.api.requests import backend_of, csv_response
+from oncebox_service.console import pages
+from oncebox_service.console.forms import readable_kind
 
-router = page_router()
+router = pages.page_router()
 PAGE_SIZE = 50
 _MOST_REPORTS = 200
 
@@ -81,11 +77,11 @@ def _moment(what: str, text: str) -> datetime | None:
     return moment(what, zoned, direction=-1) if zoned else None
 
 
-def listed(tx: Transaction, effects: Iterable[Effect], caller: Caller) -> Context:
+def listed(tx: Transaction, effects: Iterable[Effect], caller: Caller) -> pages.PageValues:
     """What the list of effects needs: them, their kinds, and the reversals of those that were undone."""
     effects = list(effects)
     definitions = {name: readable_kind(tx, name) for name in {effect.kind for effect in effects}}
-    undone = links.reversals(tx, [effect.id for effect in effects])
+    undone = follow_ups.reversals(tx, [effect.id for effect in effects])
     seen = {
         each.id: each for each in search.by_ids(tx, list(undone.values())) if caller.sees(each.kind)
     }
@@ -96,15 +92,15 @@ def listed(tx: Transaction, effects: Iterable[Effect], caller: Caller) -> Contex
 
 
 @router.get("/effects.csv")
-async def export(visit: SignedIn, query: Annotated[Search, Query()]) -> Response:
-    return await csv_response(backend_of(visit.request), query.filter(visit.caller), HEADERS)
+async def export(visit: pages.SignedIn, query: Annotated[Search, Query()]) -> Response:
+    return await csv_response(backend_of(visit.request), query.filter(visit.caller), pages.HEADERS)
 
 
 @router.get("/reports")
-async def reports(visit: SignedIn) -> Response:
-    def read(tx: Transaction) -> Context:
+async def reports(visit: pages.SignedIn) -> Response:
+    def read(tx: Transaction) -> pages.PageValues:
         return {
-            "reports": provider_reports.unapplied(tx, visit.caller.kinds, _MOST_REPORTS),
+            "reports": unapplied(tx, visit.caller.kinds, _MOST_REPORTS),
             "most": _MOST_REPORTS,
         }
 
@@ -116,16 +112,18 @@ class _Page(Search):
 
 
 @router.get("/effects")
-async def find(visit: SignedIn, query: Annotated[_Page, Query()]) -> Response:
-    def form(tx: Transaction) -> Context:
-        names = sorted(filter(visit.caller.sees, kinds.read(tx)))
+async def find(visit: pages.SignedIn, query: Annotated[_Page, Query()]) -> Response:
+    def form(tx: Transaction) -> pages.PageValues:
+        names = sorted(filter(visit.caller.sees, catalog.read_kinds(tx)))
         return {"query": query.model_dump(exclude={"cursor"}), "kinds": names, "effects": None}
 
-    def results(tx: Transaction) -> Context:
+    def results(tx: Transaction) -> pages.PageValues:
         page = search.search(tx, query.filter(visit.caller), PAGE_SIZE, query.cursor or None)
         states = {effect.state for effect in page.effects}
         verbs = [
-            verb for verb in ("retry", "dismiss", "cancel") if states & set(bulk.ELIGIBLE[verb])
+            verb
+            for verb in ("retry", "dismiss", "cancel")
+            if states & set(interventions.ELIGIBLE[verb])
         ]
         return form(tx) | listed(tx, page.effects, visit.caller) | {"page": page, "verbs": verbs}
 
@@ -134,12 +132,12 @@ async def find(visit: SignedIn, query: Annotated[_Page, Query()]) -> Response:
     except (InvalidInput, Forbidden) as error:
         message = str(error)
         return await visit.page(
-            "search", lambda tx: form(tx) | {"error": message}, status_of(error)
+            "search", lambda tx: form(tx) | {"error": message}, pages.status_of(error)
         )
 
 
 @router.get("/find")
-async def find_anything(visit: SignedIn, q: str = "") -> Response:
+async def find_anything(visit: pages.SignedIn, q: str = "") -> Response:
     """One box for a key, a run, a conversation, an effect's number, or a value such as a customer's id."""
     text, seen = q.strip(), visit.caller.kinds
 
@@ -158,8 +156,8 @@ async def find_anything(visit: SignedIn, q: str = "") -> Response:
         # Lists show a tenant's key as TENANT:KEY, and people copy it from there.
         tenant, _, key = text.partition(":")
         is_reachable = tx.tenants is None or tenant in tx.tenants
-        if key and is_reachable and tenants.exists(tx, checked_name("tenant", tenant)):
-            return go_to("/effects", tenant=tenant, key=key)
+        if key and is_reachable and tenants.tenant_exists(tx, checked_name("tenant", tenant)):
+            return pages.go_to("/effects", tenant=tenant, key=key)
         if number := re.fullmatch(r"#([0-9]{1,18})", text):
             return visit.go_to(f"/effects/{number[1]}")
         if search.count(tx, Filter(seen, about=text), 1):
@@ -170,11 +168,11 @@ async def find_anything(visit: SignedIn, q: str = "") -> Response:
 
 
 @router.get("/event")
-async def event(visit: SignedIn, key: str) -> Response:
-    def read(tx: Transaction) -> Context:
+async def event(visit: pages.SignedIn, key: str) -> Response:
+    def read(tx: Transaction) -> pages.PageValues:
         found = reading.for_event(tx, checked_name("key", key), the_tenant(tx))
         effects = [effect for effect in found if visit.caller.sees(effect.kind)]
-        stopped = stopped_calls.of_event(tx, Event.named(tx, key))
+        stopped = search.stopped_calls(tx, Event.named(tx, key))
         stops = [each for each in stopped if visit.caller.sees(each.kind)]
         if not (effects or stops):
             raise NotFound(f"Nothing is recorded for the event {key}. Check its key.")
@@ -218,16 +216,16 @@ def _predecessors(
 
 
 @router.get("/conversation")
-async def conversation(visit: SignedIn, id: str) -> Response:
-    def read(tx: Transaction) -> Context:
-        if not (effects := timeline.read_conversation(tx, id, visit.caller.kinds)):
+async def conversation(visit: pages.SignedIn, id: str) -> Response:
+    def read(tx: Transaction) -> pages.PageValues:
+        if not (effects := presenting.read_conversation(tx, id, visit.caller.kinds)):
             raise NotFound(f"Nothing is recorded for the conversation {id}. Check its id.")
         corrections = {
             effect.id: [entry for entry in history.read(tx, effect.id) if entry.event == "replaced"]
             for effect in effects
             if effect.revision > 1
         }
-        total = search.count(tx, Filter(visit.caller.kinds, conversation=id), MOST_COUNTED)
+        total = search.count(tx, Filter(visit.caller.kinds, conversation=id), pages.MOST_COUNTED)
         return {
             "id": id,
             "total": total,
@@ -239,10 +237,80 @@ async def conversation(visit: SignedIn, id: str) -> Response:
 
 
 @router.get("/run")
-async def run(visit: SignedIn, id: str) -> Response:
-    def read(tx: Transaction) -> Context:
-        trace: dict[str, Any] = traces.trace(tx, id, visit.caller)
+async def run(visit: pages.SignedIn, id: str) -> Response:
+    def read(tx: Transaction) -> pages.PageValues:
+        trace: dict[str, Any] = audit.trace(tx, id, visit.caller)
         names = {step["decision"]["action"] for step in trace["effects"]}
         return {"trace": trace, "definitions": {name: readable_kind(tx, name) for name in names}}
 
     return await visit.page("run", read)
+
+
+# Of a longer queue, only this many are sorted by who can decide them.
+_MOST_SORTED = 5000
+Number = Annotated[int, Query(ge=1, le=10**6)]
+
+
+@router.get("/approvals")
+async def approvals(visit: pages.SignedIn, page: Number = 1) -> Response:
+    return await visit.page(
+        "queue", lambda tx: _page(tx, visit.caller, State.AWAITING_APPROVAL, page)
+    )
+
+
+@router.get("/doubts")
+async def doubts(visit: pages.SignedIn, page: Number = 1) -> Response:
+    return await visit.page("queue", lambda tx: _page(tx, visit.caller, State.IN_DOUBT, page))
+
+
+def _page(tx: Transaction, caller: Caller, state: State, page: int) -> pages.PageValues:
+    wanted, end = Filter(caller.kinds, (state,)), page * PAGE_SIZE
+    ids = search.matching_ids(tx, wanted, max(_MOST_SORTED, end))
+    mine = _decidable(tx, caller, state, ids[:_MOST_SORTED])
+    shown = list(dict.fromkeys([*mine, *ids]))[end - PAGE_SIZE : end]
+    effects = sorted(search.by_ids(tx, shown), key=lambda effect: shown.index(effect.id))
+    total = search.count(tx, wanted, MAX_ID)
+    return listed(tx, effects, caller) | {
+        "state": state,
+        "mine": set(mine),
+        "total": total,
+        "page": page,
+        "has_more": total > end,
+    }
+
+
+def following(tx: Transaction, caller: Caller, decision: HistoryEntry) -> int | None:
+    """The next in the same queue that this person can decide. After the last, that is the first."""
+    state = {
+        "approved": State.AWAITING_APPROVAL,
+        "declined": State.AWAITING_APPROVAL,
+        "resolved": State.IN_DOUBT,
+    }.get(decision.event)
+    if state is None:
+        return None
+    ids = search.matching_ids(tx, Filter(caller.kinds, (state,)), _MOST_SORTED)
+    others = [each for each in _decidable(tx, caller, state, ids) if each != decision.effect_id]
+    return min(others, key=lambda each: (each < decision.effect_id, each), default=None)
+
+
+def _decidable(tx: Transaction, caller: Caller, state: State, ids: list[int]) -> list[int]:
+    return [
+        each.id
+        for each in approval_states(tx, ids)
+        if (
+            caller.may("resolve", each.tenant)
+            if state == State.IN_DOUBT
+            else _may_approve(caller, each)
+        )
+    ]
+
+
+def _may_approve(caller: Caller, standing: ApprovalState) -> bool:
+    is_barred = has_approved(caller.actor, standing.approvals) or person(caller.actor) == person(
+        standing.recorded_by
+    )
+    return (
+        caller.may("approve", standing.tenant)
+        and may_approve(caller.actor, standing.approvers)
+        and not is_barred
+    )

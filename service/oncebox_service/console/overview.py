@@ -2,28 +2,24 @@
 
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
-from typing import Literal
+from typing import Annotated, Literal
 
-from fastapi import Response
+from fastapi import Query, Response
 
-from oncebox._postgres.transactions import Transaction
 from oncebox.errors import WrongState
+from oncebox.shared.tenants import the_tenant
+from oncebox.shared.transactions import Transaction
 from oncebox.states import State
-from oncebox_core.operations import pausing
-from oncebox_core.operations.orders import Order
-from oncebox_core.operations.reports import fresh_report
-from oncebox_core.store import kinds
-from oncebox_core.store.access.confinement import the_tenant
-from oncebox_core.store.effects import provider_reports, search
-from oncebox_core.store.effects.search import Filter
-from oncebox_core.store.stats import health, measures, tenants
+from oncebox_core import catalog, reports, stats, tenants
+from oncebox_core.effects import Filter, search
+from oncebox_core.interventions import Order
+from oncebox_core.stats import Step, measure_afresh
+from oncebox_service import presenting
 from oncebox_service.api.requests import backend_of
-from oncebox_service.console import charts
-from oncebox_service.console.pages import Context, Form, SignedIn, page_router
-from oncebox_service.console.templating import MOST_COUNTED
-from oncebox_service.presenting import scorecard
+from oncebox_service.console import pages
+from oncebox_service.console.pages import Form, PageValues, SignedIn
 
-router = page_router()
+router = pages.page_router()
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,10 +41,10 @@ PERIODS = {
 async def overview(visit: SignedIn, period: Literal["1h", "24h", "7d"] = "24h") -> Response:
     chosen, seen = PERIODS[period], visit.caller.kinds
     since = datetime.now(UTC) - timedelta(seconds=chosen.steps * chosen.step_seconds)
-    report = await backend_of(visit.request).with_database(fresh_report, since, seen, 0)
+    report = await backend_of(visit.request).with_database(measure_afresh, since, seen, 0)
 
-    def read(tx: Transaction) -> Context:
-        flow = measures.flow(tx, chosen.steps, chosen.step_seconds, seen)
+    def read(tx: Transaction) -> PageValues:
+        flow = stats.flow(tx, chosen.steps, chosen.step_seconds, seen)
         standings = tenants.standings(tx, seen) if tx.tenants else tenants.troubled(tx, seen)
         return {
             "troubled": [each for each in standings if each.held or each.failing],
@@ -57,18 +53,18 @@ async def overview(visit: SignedIn, period: Literal["1h", "24h", "7d"] = "24h") 
             "period": period,
             "periods": PERIODS,
             "report": report,
-            "scores": scorecard.scores(report),
+            "scores": presenting.scores(report),
             "failed": search.count(
                 tx,
                 Filter(seen, (State.FAILED,), ended_since=since, is_dismissed=False),
-                MOST_COUNTED,
+                pages.MOST_COUNTED,
             ),
-            "flagged": sum(provider_reports.flagged_by_kind(tx, seen, since).values()),
-            "throughput": charts.throughput(flow),
-            "backlog": charts.backlog(flow),
+            "flagged": sum(reports.flagged_by_kind(tx, seen, since).values()),
+            "throughput": throughput(flow),
+            "backlog": backlog(flow),
             "kinds": [
                 kind
-                for kind in health.kinds(tx, MOST_COUNTED)
+                for kind in stats.kind_health(tx, pages.MOST_COUNTED)
                 if visit.caller.sees(kind.name) and (kind.unfinished or not kind.removed)
             ],
         }
@@ -78,9 +74,9 @@ async def overview(visit: SignedIn, period: Literal["1h", "24h", "7d"] = "24h") 
 
 def switch_or_say_why(tx: Transaction, verb: str, kind: str | None, order: Order) -> None:
     """A second click is let through. Someone else's earlier order is not passed off as this one."""
-    if (pausing.pause if verb == "pause" else pausing.resume)(tx, kind, order):
+    if (tenants.pause if verb == "pause" else tenants.resume)(tx, kind, order):
         return
-    last = kinds.last_switch(tx, kind, the_tenant(tx))
+    last = catalog.last_switch(tx, kind, the_tenant(tx))
     if last and (last.actor, last.reason) != (order.actor, order.reason):
         first = Order(last.actor, last.reason).says(f"It was already {last.event}")
         raise WrongState(f"{first} Nothing of yours was saved.")
@@ -95,3 +91,74 @@ async def switch(
     order = Order(visit.caller.actor, form.get("reason", "").strip() or None)
     await backend_of(visit.request).run(switch_or_say_why, verb, kind, order)
     return visit.go_to("/#kinds")
+
+
+@dataclass(frozen=True, slots=True)
+class Bar:
+    """`parts` stack from the bottom, each with its style and its count."""
+
+    start: datetime
+    parts: list[tuple[str, int]]
+    told: str
+
+
+@dataclass(frozen=True, slots=True)
+class Chart:
+    bars: list[Bar]
+    told: str
+
+    @property
+    def top(self) -> int:
+        """A round number that no bar exceeds, and whose half is whole."""
+        highest = max(sum(count for _, count in bar.parts) for bar in self.bars)
+        rounds = (lead * 10**power for power in range(20) for lead in (2, 4, 6, 10))
+        return int(next(each for each in rounds if each >= highest))
+
+
+def throughput(flow: list[Step]) -> Chart:
+    def told(done: int, not_done: int) -> str:
+        return f"{done:,} done, {not_done:,} failed, rejected or cancelled"
+
+    bars = [
+        Bar(
+            step.start,
+            [("done", step.done), ("failed", step.not_done)],
+            told(step.done, step.not_done),
+        )
+        for step in flow
+    ]
+    return Chart(bars, told(sum(step.done for step in flow), sum(step.not_done for step in flow)))
+
+
+def backlog(flow: list[Step]) -> Chart:
+    bars = [
+        Bar(step.start, [("open", step.peak)], f"at most {step.peak:,} unfinished") for step in flow
+    ]
+    return Chart(
+        bars, f"{flow[-1].backlog:,} unfinished now, at most {max(s.peak for s in flow):,}"
+    )
+
+
+_PAGE_SIZE = 100
+
+
+@router.get("/tenants")
+async def list_tenants(visit: SignedIn, page: Annotated[int, Query(ge=1)] = 1) -> Response:
+    def read(tx: Transaction) -> PageValues:
+        found, first = tenants.standings(tx, visit.caller.kinds), (page - 1) * _PAGE_SIZE
+        return {
+            "tenants": found[first : first + _PAGE_SIZE],
+            "total": len(found),
+            "next_page": page + 1 if found[first + _PAGE_SIZE :] else None,
+        }
+
+    return await visit.page("tenants", read)
+
+
+@router.post("/tenants/{tenant}/{verb}")
+async def switch_tenant(visit: SignedIn, form: Form, verb: Literal["pause", "resume"]) -> Response:
+    visit.caller.require_right(verb)
+    visit.caller.require_every_kind()
+    order = Order(visit.caller.actor, form.get("reason", "").strip() or None)
+    await backend_of(visit.request).run(switch_or_say_why, verb, None, order)
+    return pages.go_to("/tenants")

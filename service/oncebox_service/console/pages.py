@@ -1,8 +1,11 @@
 """What every page shares: who is looking, the frame around it, its headers and its errors."""
 
+import hmac
 import re
+import secrets
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from typing import Annotated, Any
 from urllib.parse import parse_qsl, quote, urlencode
 
@@ -10,25 +13,27 @@ from fastapi import APIRouter, Depends, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import HTMLResponse, RedirectResponse
 from fastapi.routing import APIRoute
+from jinja2 import Environment, PackageLoader, StrictUndefined, pass_context
+from jinja2.runtime import Context
+from markupsafe import Markup, escape
 
-from oncebox import _http_errors
-from oncebox._jsontext import dumps
-from oncebox._postgres.database import DATABASE_ERRORS, cause_of, sqlstate
-from oncebox._postgres.transactions import Transaction
-from oncebox.errors import InvalidInput, NotFound, OnceboxError, Unauthenticated
+from oncebox.errors import Forbidden, InvalidInput, NotFound, OnceboxError, Unauthenticated
+from oncebox.shared import problems, transactions
+from oncebox.shared.database import DATABASE_ERRORS, cause_of, sqlstate
+from oncebox.shared.jsontext import dumps
+from oncebox.shared.transactions import Transaction
 from oncebox.states import State
-from oncebox_core.store import guards, kinds
-from oncebox_core.store.access import sessions, tokens
-from oncebox_core.store.access.callers import RIGHTS, Caller
-from oncebox_core.store.effects import search
-from oncebox_core.store.effects.search import Filter
-from oncebox_core.store.rewinds import gaps
-from oncebox_dispatcher.telemetry.logs import log_outage
+from oncebox_core import access, catalog, failover
+from oncebox_core.access import RIGHTS, Caller
+from oncebox_core.effects import Filter, search
+from oncebox_dispatcher.telemetry import log_outage
+from oncebox_service import presenting, terminal
 from oncebox_service.api.requests import admit, backend_for_signing_in, backend_of, limited_body
-from oncebox_service.console import cookies
-from oncebox_service.console.templating import MOST_COUNTED, templates
+from oncebox_service.console import forms
+from oncebox_service.presenting import troubles
+from oncebox_service.settings import Settings
 
-Context = dict[str, Any]
+PageValues = dict[str, Any]
 HEADERS = {
     "Content-Security-Policy": "default-src 'none'; style-src 'self'; img-src 'self'; "
     "form-action 'self'; frame-ancestors 'none'; base-uri 'none'",
@@ -52,23 +57,28 @@ class Visit:
         return go_to(path, **{"tenant": tenant} | query if tenant else query)
 
     async def page(
-        self, name: str, read: Callable[[Transaction], Context], status: int = 200
+        self, name: str, read: Callable[[Transaction], PageValues], status: int = 200
     ) -> Response:
-        def with_frame(tx: Transaction) -> Context:
-            guards.limit_statements(tx, 15)
+        def with_frame(tx: Transaction) -> PageValues:
+            transactions.limit_statements(tx, 15)
             waiting = {
                 state: search.count(tx, Filter(self.caller.kinds, (state,)), MOST_COUNTED)
                 for state in (State.AWAITING_APPROVAL, State.IN_DOUBT)
             }
-            frame = {"has_tenants": kinds.any_per_tenant(tx), "is_rewound": gaps.is_rewound(tx)}
+            frame = {
+                "has_tenants": catalog.any_per_tenant(tx),
+                "is_rewound": failover.is_rewound(tx),
+            }
             return {"waiting": waiting, **frame, **read(tx)}
 
-        return render(self.request, name, await backend_of(self.request).run(with_frame), status)
+        return render_page(
+            self.request, name, await backend_of(self.request).run(with_frame), status
+        )
 
 
 async def _visit(request: Request) -> Visit:
-    digest = tokens.digest(cookies.read(request))
-    caller = await backend_for_signing_in(request).run(sessions.find_caller, digest)
+    digest = access.digest_of(read(request))
+    caller = await backend_for_signing_in(request).run(access.caller_of_session, digest)
     if caller is None:
         raise Unauthenticated("Sign in first.")
     request.state.caller = caller
@@ -94,7 +104,7 @@ async def read_form(request: Request) -> dict[str, str]:
 
 async def _form(request: Request) -> dict[str, str]:
     form = await read_form(request)
-    cookies.require_own_form(request, form.get("proof", ""))
+    require_own_form(request, form.get("proof", ""))
     return form
 
 
@@ -102,8 +112,8 @@ SignedIn = Annotated[Visit, Depends(_visit)]
 Form = Annotated[dict[str, str], Depends(_form)]
 
 
-def render(request: Request, name: str, context: Context, status: int = 200) -> Response:
-    frame: Context = {
+def render_page(request: Request, name: str, context: PageValues, status: int = 200) -> Response:
+    frame: PageValues = {
         "me": getattr(request.state, "caller", None),
         "tenant": getattr(request.state, "tenant", None),
         "has_tenants": False,
@@ -115,7 +125,7 @@ def render(request: Request, name: str, context: Context, status: int = 200) -> 
             for each in request.query_params.multi_items()
             if each[0] not in ("tenant", "cursor", "page", "did")
         ],
-        "proof": cookies.proof(cookies.read(request)),
+        "proof": proof(read(request)),
         "waiting": {},
         "error": None,
     }
@@ -140,7 +150,7 @@ def go_to(path: str, **query: object) -> Response:
 
 
 def status_of(error: OnceboxError) -> int:
-    return int(_http_errors.from_error(error)["status"])
+    return int(problems.from_error(error)["status"])
 
 
 def error_page(request: Request, error: Exception) -> Response:
@@ -158,7 +168,7 @@ def error_page(request: Request, error: Exception) -> Response:
     else:
         log_outage("serve", error)
         message, status = f"{cause_of(error)} Check where things stand, then try again.", 503
-    return render(request, "error", {"message": message, "status": status}, status)
+    return render_page(request, "error", {"message": message, "status": status}, status)
 
 
 async def _keeping_the_form(request: Request) -> Response:
@@ -177,17 +187,17 @@ def own_path(given: str) -> str:
 def sign_in_page(
     request: Request, next: str, error: str | None, status: int = 200, kept: str = ""
 ) -> Response:
-    secret = cookies.read(request) or cookies.fresh()
+    secret = read(request) or fresh()
     context = {
         "next": own_path(next),
         "error": error,
         "kept": quote(kept),
-        "proof": cookies.proof(secret),
+        "proof": proof(secret),
         "has_oidc": bool(request.app.state.settings.oidc_issuer),
     }
-    response = render(request, "sign_in", context, status)
-    if not cookies.read(request):
-        cookies.write(request, response, secret)
+    response = render_page(request, "sign_in", context, status)
+    if not read(request):
+        write(request, response, secret)
     return response
 
 
@@ -200,7 +210,7 @@ class _PageRoute(APIRoute):
                 try:
                     return await handle(request)
                 except Unauthenticated:
-                    if request.method != "POST" or not cookies.is_from_our_page(request):
+                    if request.method != "POST" or not is_from_our_page(request):
                         raise
                     return await _keeping_the_form(request)
             except (OnceboxError, RequestValidationError, *DATABASE_ERRORS) as error:
@@ -211,3 +221,143 @@ class _PageRoute(APIRoute):
 
 def page_router() -> APIRouter:
     return APIRouter(route_class=_PageRoute, include_in_schema=False)
+
+
+MOST_COUNTED = 1000
+
+
+def age(seconds: float) -> str:
+    for unit, length in (("day", 86400), ("hour", 3600), ("minute", 60)):
+        if abs(seconds) >= (length if unit == "minute" else 2 * length):
+            return terminal.counted(int(abs(seconds) // length), unit)
+    return "under a minute"
+
+
+def ago(moment: datetime) -> str:
+    seconds = (datetime.now(UTC) - moment).total_seconds()
+    return (
+        f"in {age(seconds)}"
+        if seconds < -60
+        else "just now"
+        if seconds < 60
+        else f"{age(seconds)} ago"
+    )
+
+
+@pass_context
+def linked(context: Context, reason: str) -> Markup:
+    """A reason, with each effect that it names as a link."""
+    text = str(escape(forms.visible(reason)))
+    link = rf'<a href="{escape(context["root"])}/effects/\1">\g<0></a>'
+    return Markup(re.sub(r"\b[Ee]ffect ([0-9]{1,18})\b", link, text))
+
+
+@pass_context
+def url(context: Context, path: str, **query: Any) -> str:
+    """The tenant that is chosen stays so, unless the link names its own."""
+    given = {
+        name: value for name, value in ({"tenant": context.get("tenant")} | query).items() if value
+    }
+    return str(context["root"]) + (f"{path}?{urlencode(given, doseq=True)}" if given else path)
+
+
+def _shown(value: Any) -> Any:
+    return (
+        forms.visible(value) if isinstance(value, str) and not isinstance(value, Markup) else value
+    )
+
+
+templates = Environment(
+    loader=PackageLoader("oncebox_service.console"),
+    autoescape=True,
+    undefined=StrictUndefined,
+    finalize=_shown,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    auto_reload=False,
+)
+templates.globals |= {"url": url, "counted": terminal.counted, "states": list(State)}
+templates.filters |= {
+    "age": age,
+    "ago": ago,
+    "amount": lambda number: terminal.amount(float(number)),
+    "capped": lambda count: f"{MOST_COUNTED:,}+" if count >= MOST_COUNTED else f"{count:,}",
+    "fields": forms.describe,
+    "input_label": lambda name: forms.label(
+        " ".join(re.findall(r"\w+", name.removeprefix("field")))
+    ),
+    "label": forms.label,
+    "linked": linked,
+    "summary": forms.summary,
+    "tell": presenting.tell,
+    "tell_stop": presenting.tell_stop,
+    "troubles": troubles,
+    "utc": lambda moment: f"{moment.astimezone(UTC):%Y-%m-%d %H:%M:%S} UTC",
+    "words": forms.as_words,
+    "who": lambda actor: actor.partition(":")[2] or actor,
+}
+
+_LOOPBACK = ("localhost", "127.0.0.1", "::1")
+_LEFT = "_left"
+_LONGEST_SECONDS = 400 * 86400  # Browsers keep no cookie longer.
+
+
+def is_secure(request: Request) -> bool:
+    """Plain HTTP is for this machine alone, unless the public URL says otherwise."""
+    settings: Settings = request.app.state.settings
+    if request.url.scheme == "http" and request.url.hostname in _LOOPBACK:
+        return request.headers.get("x-forwarded-proto") == "https"
+    return not (settings.public_url and settings.public_url.scheme == "http")
+
+
+def _name(request: Request) -> str:
+    """`__Host-` keeps other hosts from setting it, but forbids a path, so the name holds that."""
+    path = re.sub(r"[^\w-]", ".", request.app.state.settings.root)
+    return ("__Host-oncebox" if is_secure(request) else "oncebox") + path
+
+
+def read(request: Request) -> str:
+    return request.cookies.get(_name(request), "")
+
+
+def fresh() -> str:
+    return secrets.token_urlsafe(32)
+
+
+def write(request: Request, response: Response, secret: str, seconds: float | None = None) -> None:
+    lasts = None if seconds is None else int(seconds)
+    response.set_cookie(_name(request), secret, lasts, secure=is_secure(request), httponly=True)
+
+
+def someone_left(request: Request) -> bool:
+    """Whether the person whom the identity provider last saw at this browser may have gone."""
+    return _name(request) + _LEFT in request.cookies
+
+
+def note_leaving(request: Request, response: Response, has_left: bool = True) -> None:
+    name, lasts = _name(request) + _LEFT, _LONGEST_SECONDS if has_left else 0
+    response.set_cookie(name, "1", lasts, secure=is_secure(request), httponly=True)
+
+
+def proof(secret: str) -> str:
+    return hmac.digest(secret.encode(errors="replace"), b"form", "sha256").hex()
+
+
+def is_from_our_page(request: Request) -> bool:
+    return request.headers.get("sec-fetch-site") == "same-origin"
+
+
+def require_own_form(request: Request, given: str) -> None:
+    """Another port of this host shares its cookies, so the browser's word on the origin counts too."""
+    if not (secret := read(request)):
+        raise Forbidden(
+            "Your browser sent no cookie. Allow cookies, reload the page and try again. "
+            "Except on localhost, the console needs HTTPS."
+        )
+    is_ours = request.headers.get("sec-fetch-site", "same-origin") == "same-origin"
+    if not (
+        is_ours and hmac.compare_digest(given.encode(errors="replace"), proof(secret).encode())
+    ):
+        raise Forbidden(
+            "This form is out of date, or from another site. Reload the page and try again."
+        )

@@ -10,27 +10,35 @@ from mcp import MCPError, types
 from pydantic import ValidationError
 
 from oncebox import Outbox
-from oncebox._bindings import BoundKind
-from oncebox._postgres.bridge import run_bridged
-from oncebox._postgres.database import DATABASE_ERRORS, url_of
 from oncebox.errors import CatalogError, Forbidden, InvalidInput, NotFound, OnceboxError, suggest
-from oncebox.models import KindInfo
-from oncebox_core.catalog.model.mcp import StoredServer
-from oncebox_core.store import mcp_servers
-from oncebox_core.store.mcp_servers import Served
-from oncebox_dispatcher.outbound.mcp.messages import UNREAD
-from oncebox_dispatcher.outbound.mcp.upstream import Tools
-from oncebox_dispatcher.outbound.resources import Resources
+from oncebox.shared.bindings import BoundKind
+from oncebox.shared.database import DATABASE_ERRORS, url_of
+from oncebox.shared.models import KindInfo
+from oncebox.shared.transactions import Transaction, decode, run_bridged
+from oncebox_core.catalog import StoredServer
+from oncebox_dispatcher.outbound import Resources
+from oncebox_dispatcher.outbound.mcp_sessions import Tools
+from oncebox_dispatcher.outbound.mcp_transports import UNREAD
 from oncebox_dispatcher.outcomes import Hold
 from oncebox_dispatcher.secrets import Secrets
-from oncebox_service.mcp.bindings import Binding
-from oncebox_service.mcp.calls import record_call
-from oncebox_service.mcp.listing import Unreachable, explained, list_upstream
-from oncebox_service.mcp.results import result_of
-from oncebox_service.mcp.serving import Offer, tool_of
+from oncebox_service.mcp import Binding, Offer, record_call, result_of, tool_of
+from oncebox_service.mcp.importing import Unreachable, explained, list_upstream
 
 _FOLLOW_SECONDS = 1
 _MESSAGE_BYTES = 32 * 2**20
+
+
+@dataclass(frozen=True, slots=True)
+class ServedKind:
+    name: str
+    version: int
+    tool: str
+
+
+@dataclass(frozen=True, slots=True)
+class Served:
+    server: dict[str, Any]
+    kinds: list[ServedKind]
 
 
 @dataclass(frozen=True, slots=True)
@@ -162,7 +170,7 @@ class Gateway(Offer):
     def _read_catalog(self) -> _Applied:
         with self._outbox.transaction() as tx:
             self._outbox.recorder.require_schema(tx)
-            if (served := mcp_servers.served(tx, self.name)) is None:
+            if (served := served_by(tx, self.name)) is None:
                 raise NotFound(
                     f"The applied catalog has no MCP server {self.name} that this role may use. Write one "
                     "with `oncebox import mcp`, apply it, and grant the role one of its kinds."
@@ -177,3 +185,9 @@ class Gateway(Offer):
             raise CatalogError(
                 f"The server {self.name} needs a newer Oncebox. Upgrade this gateway."
             ) from None
+
+
+def served_by(tx: Transaction, name: str) -> Served | None:
+    """A server, with those of its kinds that the connection's role may record."""
+    found = tx.value("SELECT oncebox.gateway_for(:name)", name=name)
+    return decode(Served, found) if found else None

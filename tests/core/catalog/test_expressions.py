@@ -4,11 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from oncebox._shapes import Shape
-from oncebox_core.catalog.expressions.errors import ExpressionError
-from oncebox_core.catalog.expressions.language import Expression
-from oncebox_core.catalog.expressions.scope import Scope
-from oncebox_core.catalog.expressions.templates import Template
+from oncebox.shared.schemas import Shape
+from oncebox_core.catalog.cel import ExpressionError
+from oncebox_core.catalog.expressions import Expression, Scope, Template
 
 NUMBERS = st.one_of(
     st.integers(-(10**40), 10**40),

@@ -4,7 +4,8 @@ import json
 import pytest
 
 import oncebox
-from oncebox_core.store.audit import horizons, seals
+from oncebox_core import audit
+from oncebox_core.effects import history
 from tests.support.api import post
 from tests.support.kinds import order, purchase_kind
 from tests.support.waiting import until
@@ -131,10 +132,10 @@ def test_dispatchers_seal_and_wait_for_a_row_that_commits_late(shop):
     slow = shop.connect()
     shop.outbox.record(slow, "order", "late", order(1))
     shop.record("order", "early", order(1))
-    horizon = shop.outbox.database.run(horizons.horizon)
-    assert not shop.outbox.database.run(horizons.has_passed, horizon)
+    horizon = shop.outbox.database.run(history.horizon)
+    assert not shop.outbox.database.run(history.has_passed, horizon)
     shop.dispatch()
     shop.settles(2)
     slow.commit()
-    until(lambda: shop.outbox.database.run(seals.head).upto >= horizon.upto)
+    until(lambda: shop.outbox.database.run(audit.head).upto >= horizon.upto)
     assert shop.cli("audit", "verify").code == 0

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from oncebox_service.postgres import provision
+from oncebox_service import postgres
 from tests.support.box import Box, run_cli
 from tests.support.kinds import http_kind
 from tests.support.tools_files import write_tools
@@ -24,7 +24,7 @@ def test_two_installations_share_no_provider_key_and_a_rebuild_can_keep_its_own(
     server_url, provider, tmp_path
 ):
     def charge_in_a_new_database(**top):
-        with provision.throwaway_database(server_url) as url, Box(url, tmp_path) as box:
+        with postgres.throwaway_database(server_url) as url, Box(url, tmp_path) as box:
             said = run_cli("migrate", url=url).out
             assert apply(box, kinds={"charge": http_kind()}, **top).code == 0
             effect = box.record(key="1042")

@@ -1,6 +1,6 @@
 import pytest
 
-from oncebox_core.store.stats import measures, tally
+from oncebox_core.stats import measures, tally
 from oncebox_migrations import upgrade
 from tests.support import busy_day
 from tests.support.box import Box

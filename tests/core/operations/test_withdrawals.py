@@ -6,9 +6,9 @@ from contextlib import suppress
 from functools import partial
 
 from oncebox.errors import WrongState
-from oncebox_core.operations import bulk, interventions, undoing
-from oncebox_core.operations.orders import Order
-from oncebox_core.store.effects.search import Filter
+from oncebox_core import interventions, undo
+from oncebox_core.effects.search import Filter
+from oncebox_core.interventions import Order
 from tests.support.http_provider import answer
 from tests.support.kinds import http_kind
 from tests.support.waiting import until
@@ -61,7 +61,7 @@ def test_no_sequence_of_commands_sends_what_was_undone_or_cancelled(box, provide
     ids = [box.record(("keyed", "keyless")[n % 2], n, {"n": n}).id for n in range(80)]
     commands = {
         "cancel": lambda n: run(interventions.cancel, ids[n], order),
-        "undo": lambda n: run(undoing.undo, str(n), order),
+        "undo": lambda n: run(undo.undo_event, str(n), order),
         "retry": lambda n: run(interventions.retry, ids[n], order),
         "not-sent": lambda n: run(interventions.resolve, ids[n], order, "not-sent"),
         "failed": lambda n: run(interventions.resolve, ids[n], order, "failed"),
@@ -79,8 +79,10 @@ def test_no_sequence_of_commands_sends_what_was_undone_or_cancelled(box, provide
                 commands[name](n)
                 tried_since[name] += n in withdrawn
                 withdrawn |= {n} if name in ("cancel", "undo") else set()
-        failures = run(bulk.select, "retry", Filter(kinds=("keyed", "keyless")))
-        bulk.apply(box.outbox.database, failures, partial(interventions.retry, order=order))
+        failures = run(interventions.select_for, "retry", Filter(kinds=("keyed", "keyless")))
+        interventions.apply_to_all(
+            box.outbox.database, failures, partial(interventions.retry, order=order)
+        )
     assert (len(withdrawn) > 40, tried_since["not-sent"] > 3, tried_since["retry"]) == (
         True,
         True,

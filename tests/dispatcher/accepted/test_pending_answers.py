@@ -1,6 +1,6 @@
 import pytest
 
-from oncebox_dispatcher.sources.answers import is_empty
+from oncebox_dispatcher.sources.base import is_empty
 
 
 @pytest.mark.parametrize(

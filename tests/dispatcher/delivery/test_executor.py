@@ -2,8 +2,8 @@
 
 import asyncio
 
-from oncebox_dispatcher.delivery.executor import Executor
-from oncebox_dispatcher.tenants.turns import Turn
+from oncebox_dispatcher.attempts import Executor
+from oncebox_dispatcher.tenants import Turn
 from tests.support.http_provider import answer
 from tests.support.kinds import http_kind
 

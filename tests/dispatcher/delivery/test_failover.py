@@ -1,13 +1,13 @@
 """A claim is durable, also on a synchronous standby."""
 
-from oncebox_core.store import guards
+from oncebox.shared import transactions
 from tests.support.box import Box
 from tests.support.kinds import http_kind
 from tests.support.waiting import until
 
 
 def test_claims_and_orders_wait_for_a_synchronous_standby_whatever_the_role_says(box):
-    for guard in (guards.guard_order, lambda tx: guards.guard_transaction(tx, 30)):
+    for guard in (transactions.guard_order, lambda tx: transactions.guard_transaction(tx, 30)):
         for given, used in {"local": "on", "off": "on", "remote_apply": "remote_apply"}.items():
             with box.outbox.transaction() as tx:
                 tx.values(f"SET LOCAL synchronous_commit = {given}")

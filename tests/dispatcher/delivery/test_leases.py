@@ -4,10 +4,10 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from oncebox_core.operations.moving import move
-from oncebox_core.store.effects import leases, moves
-from oncebox_dispatcher.attempt import Lease
-from oncebox_dispatcher.delivery import claim
+from oncebox_core.effects import moves, queue
+from oncebox_core.effects.follow_ups import move
+from oncebox_dispatcher.attempts import claim
+from oncebox_dispatcher.senders.base import Lease
 from tests.support.http_provider import answer
 from tests.support.kinds import http_kind
 from tests.support.waiting import until
@@ -41,7 +41,7 @@ def test_a_worker_under_the_dead_ones_name_does_not_renew_its_lease(box, provide
     first.kill()
     name = box.history(effect)[-1].actor
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("oncebox_dispatcher.dispatcher.worker_name", lambda: name)
+        patch.setattr("oncebox_dispatcher.attempts.worker_name", lambda: name)
         box.dispatch(lease_seconds=1)
     assert box.settles(effect).state == "in_doubt"
     assert (box.history(effect)[-1].event, box.history(effect)[-1].actor) == ("lease_lost", name)
@@ -51,7 +51,7 @@ def test_a_worker_under_the_dead_ones_name_does_not_renew_its_lease(box, provide
 def test_recovery_that_saw_an_expired_lease_leaves_a_finished_effect_done(box, provider):
     box.apply(charge=http_kind("at_most_once"))
     effect, frozen = freeze_in_mid_call(box, provider)
-    (seen,) = until(lambda: box.outbox.database.run(leases.lock_expired, "charge", 10))
+    (seen,) = until(lambda: box.outbox.database.run(queue.lock_expired, "charge", 10))
     frozen.send_signal(signal.SIGCONT)
     box.reaches(effect, "done")
     verdict = moves.Settlement(

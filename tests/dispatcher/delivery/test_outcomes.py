@@ -6,8 +6,8 @@ from uuid import UUID
 
 import pytest
 
-from oncebox_core.operations.provider_keys import provider_key
-from oncebox_service.postgres.cluster import free_port
+from oncebox_core.effects.scopes import provider_key
+from oncebox_service.postgres import free_port
 from tests.support.http_provider import act_then, answer
 from tests.support.kinds import KEYED, QUICK, http_kind
 from tests.support.waiting import until

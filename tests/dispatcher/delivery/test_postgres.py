@@ -5,9 +5,9 @@ import httpx
 import psycopg
 import pytest
 
-from oncebox_core.store.effects import search
-from oncebox_core.store.effects.search import Filter
-from oncebox_service.postgres.cluster import free_port
+from oncebox_core.effects import search
+from oncebox_core.effects.search import Filter
+from oncebox_service.postgres import free_port
 from tests.support.box import Box
 from tests.support.http_provider import answer
 from tests.support.kinds import http_kind, kind

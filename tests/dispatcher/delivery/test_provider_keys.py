@@ -3,7 +3,7 @@
 import json
 from uuid import UUID, uuid5
 
-from oncebox_core.operations.provider_keys import provider_key
+from oncebox_core.effects.scopes import provider_key
 
 
 def test_it_is_the_standard_uuid5():

@@ -4,8 +4,8 @@ from contextlib import ExitStack, suppress
 import psycopg
 import pytest
 
-from oncebox._postgres.database import DATABASE_ERRORS
-from oncebox_service.postgres import provision
+from oncebox.shared.database import DATABASE_ERRORS
+from oncebox_service import postgres
 from tests.support.box import Box, with_url
 from tests.support.dumps import dump
 from tests.support.proxies import Link, pgbouncer
@@ -20,14 +20,14 @@ class Site(ExitStack):
     """
 
     def open(self, folder, *, is_pooled=False):
-        self.cluster = self.enter_context(provision.throwaway_cluster())
+        self.cluster = self.enter_context(postgres.throwaway_cluster())
         with psycopg.connect(self.cluster.url, autocommit=True) as admin:
             admin.execute("CREATE ROLE owner LOGIN PASSWORD 'owner-password'")
             admin.execute("CREATE DATABASE shop OWNER owner")
         self._direct = with_url(
             self.cluster.url, username="owner", password="owner-password", database="shop"
         )
-        provision.migrate(self._direct)
+        postgres.migrate(self._direct)
         self.link = self.enter_context(Link(self._direct))
         self.replicas = self.enter_context(ExitStack())
         url = self.enter_context(pgbouncer(self.link.url)) if is_pooled else self.link.url

@@ -1,7 +1,7 @@
 """What holds after a rewind, and what a person can do about it."""
 
-from oncebox_dispatcher import memory
-from oncebox_service.runtime.gauges import OutboxCollector
+from oncebox_dispatcher import heartbeat
+from oncebox_service.metrics import OutboxCollector
 from tests.support.box import Box
 from tests.support.http_provider import answer
 from tests.support.kinds import KEYED, http_kind
@@ -107,7 +107,7 @@ def test_a_retry_that_was_lost_keeps_its_provider_key(site, provider, tmp_path):
 
 
 def test_past_the_bound_of_its_memory_an_account_is_partial(site, provider, tmp_path, monkeypatch):
-    monkeypatch.setattr(memory, "MOST_CALLS", 3)
+    monkeypatch.setattr(heartbeat, "MOST_CALLS", 3)
     box = site.open(tmp_path)
     box.apply(charge=http_kind("at_most_once", slots=2))
     box.dispatch()

@@ -9,7 +9,7 @@ import pytest
 import trustme
 from standardwebhooks import Webhook, WebhookVerificationError
 
-from oncebox_service.postgres.cluster import free_port
+from oncebox_service.postgres import free_port
 from tests.support.http_provider import HttpProvider, answer
 from tests.support.kinds import KEYED, http_kind, kind
 from tests.support.mail_server import MailServer

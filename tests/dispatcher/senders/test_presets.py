@@ -8,7 +8,7 @@ import httpx
 import pytest
 import stripe
 
-from oncebox_service.postgres.cluster import free_port
+from oncebox_service.postgres import free_port
 from tests.support.http_provider import answer
 from tests.support.waiting import until
 

@@ -5,7 +5,7 @@ import aiosmtpd.smtp
 import pytest
 import trustme
 
-from oncebox_service.postgres.cluster import free_port
+from oncebox_service.postgres import free_port
 from tests.support.http_provider import answer
 from tests.support.kinds import KEYED, kind
 from tests.support.mail_server import MailServer

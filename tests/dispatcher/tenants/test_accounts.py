@@ -7,10 +7,10 @@ from contextlib import nullcontext
 import pytest
 from ruamel.yaml import YAML
 
-from oncebox._shapes import Shape
 from oncebox.errors import CatalogError
-from oncebox_core.catalog.expressions.scope import Scope
-from oncebox_dispatcher.outbound.hosts import require_allowed
+from oncebox.shared.schemas import Shape
+from oncebox_core.catalog.expressions import Scope
+from oncebox_dispatcher.outbound.requests import require_allowed
 from oncebox_dispatcher.outcomes import Hold
 from tests.support.dumps import dump
 from tests.support.http_provider import HttpProvider, act_then, answer

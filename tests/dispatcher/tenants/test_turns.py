@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from oncebox_service.runtime.gauges import read_metrics
+from oncebox_service.metrics import read_metrics
 from tests.support.api import new_token
 from tests.support.http_provider import act_then, answer
 from tests.support.kinds import KEYED

@@ -2,10 +2,9 @@
 
 import pytest
 
-from oncebox._postgres import nudge
-from oncebox_dispatcher import dispatcher
-from oncebox_dispatcher.wakeup import watch
-from oncebox_dispatcher.wakeup.relay import Relay
+from oncebox.shared import transactions
+from oncebox_dispatcher import dispatcher, polling
+from oncebox_dispatcher.relay import Relay
 from tests.support.box import PartThread
 from tests.support.kinds import http_kind
 from tests.support.waiting import until
@@ -16,10 +15,10 @@ LISTENERS = """SELECT count(*) FROM pg_stat_activity
 
 @pytest.mark.parametrize("has_relay", [False, True], ids=["direct", "relayed"])
 def test_each_nudge_is_heard(box, provider, redis_server, monkeypatch, has_relay):
-    monkeypatch.setattr(nudge, "QUIET_SECONDS", 0)
+    monkeypatch.setattr(transactions, "QUIET_SECONDS", 0)
     monkeypatch.setattr(dispatcher, "POLL_SECONDS", 3600)
     monkeypatch.setattr(dispatcher, "SLOW_POLL_SECONDS", 3600)
-    monkeypatch.setattr(watch.Watch.__init__, "__defaults__", (3600,))
+    monkeypatch.setattr(polling.Poller.__init__, "__defaults__", (3600,))
     box.apply(charge=http_kind())
     first = box.record(key="first")
     box.dispatch(redis_url=redis_server.url if has_relay else None)
@@ -33,5 +32,5 @@ def test_each_nudge_is_heard(box, provider, redis_server, monkeypatch, has_relay
 
 
 def test_a_name_that_would_need_quoting_is_left_out():
-    assert nudge.statement(["charge"]) == "NOTIFY oncebox, 'charge'"
-    assert nudge.statement(["o'clock"]) == "NOTIFY oncebox, ''"
+    assert transactions.nudge_statement(["charge"]) == "NOTIFY oncebox, 'charge'"
+    assert transactions.nudge_statement(["o'clock"]) == "NOTIFY oncebox, ''"

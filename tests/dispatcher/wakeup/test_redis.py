@@ -3,12 +3,10 @@ import signal
 
 import pytest
 
-from oncebox_core.store.effects.workloads import Workload
-from oncebox_dispatcher import dispatcher
-from oncebox_dispatcher.telemetry import metrics
-from oncebox_dispatcher.wakeup import broker
-from oncebox_dispatcher.wakeup.relay import Relay
-from oncebox_service.postgres.cluster import free_port
+from oncebox_core.effects.queue import Workload
+from oncebox_dispatcher import dispatcher, relay, telemetry
+from oncebox_dispatcher.relay import Relay
+from oncebox_service.postgres import free_port
 from tests.support.box import PartThread
 from tests.support.http_provider import answer
 from tests.support.kinds import http_kind
@@ -62,12 +60,12 @@ def test_a_ticket_that_arrives_many_times_sends_once(box, provider, redis_server
         box.dispatch(redis_url=redis_server.url)
     box.reaches(first, "done")
     provider.holding = True
-    effect, sender = box.record(key=1), broker.open_broker(redis_server.client)
+    effect, sender = box.record(key=1), relay.open_broker(redis_server.client)
     queue = box.value("SELECT DISTINCT queue FROM oncebox.dispatcher")
-    before = counted(metrics.TICKETS_TAKEN)
+    before = counted(telemetry.TICKETS_TAKEN)
     until(
         lambda: (
-            broker.send(sender, queue, ["charge"]) or counted(metrics.TICKETS_TAKEN) > before + 30
+            relay.send(sender, queue, ["charge"]) or counted(telemetry.TICKETS_TAKEN) > before + 30
         )
     )
     box.reaches(effect, "running")
@@ -143,7 +141,7 @@ def test_a_backlog_is_told_of_now_and_then_however_often_the_relay_looks(
     box, redis_server, monkeypatch
 ):
     relay, backlog = Relay(box.url, redis_server.url), Workload("charge", 1, {"ready": -5})
-    monkeypatch.setattr("oncebox_dispatcher.wakeup.relay._REMINDER_SECONDS", 3600)
+    monkeypatch.setattr("oncebox_dispatcher.relay._REMINDER_SECONDS", 3600)
     relay._live = [None] * 3
     assert [relay._dispatchers_wanted(backlog) for _ in range(3)] == [3, 0, 0]
     fresh = (Workload("charge", 1, {"ready": due}) for due in (-0.01, 1))

@@ -2,7 +2,7 @@ import json
 import subprocess
 import sys
 
-from oncebox._postgres.urls import parse_url
+from oncebox.shared.database import parse_url
 from tests.support.kinds import http_kind
 from tests.support.paths import EXAMPLES
 from tests.support.tools_files import write_tools

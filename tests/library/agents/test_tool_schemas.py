@@ -9,7 +9,7 @@ import pydantic
 import pytest
 
 import oncebox
-from oncebox_core.catalog.schemas import subschemas
+from oncebox_core.catalog.document import subschemas
 from tests.support.api import post
 from tests.support.kinds import http_kind
 

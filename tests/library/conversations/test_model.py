@@ -9,8 +9,8 @@ from functools import partial
 
 import pytest
 
-from oncebox_core.store.effects import stopped_calls
-from oncebox_core.store.effects.events import Event
+from oncebox_core.effects import search
+from oncebox_core.effects.jobs import Event
 from tests.library.conversations.agents import KINDS, conversation, fate_of, violations
 from tests.library.conversations.model import Answer, Call, Conversation, Execution
 from tests.support.http_provider import act_then, answer
@@ -168,12 +168,12 @@ def test_racing_executions_send_nothing_twice_lose_no_stopped_call_and_hear_the_
     remembered = Counter(
         (event, Call(stop.kind, **stop.payload))
         for event in {event for event, _ in stops}
-        for stop in box.outbox.database.run(stopped_calls.of_event, Event(event, ""))
+        for stop in box.outbox.database.run(search.stopped_calls, Event(event, ""))
     )
     assert (stops.total() > 20, remembered) == (True, stops)
     sent = real.ledger
     box.sql("UPDATE oncebox.stopped_call SET review_at = now() WHERE review_at IS NOT NULL")
-    until(lambda: not box.outbox.database.run(stopped_calls.due, 1))
+    until(lambda: not box.outbox.database.run(search.stops_due_for_review, 1))
     box.comes_to_rest()
     standing = box.sql("SELECT payload ->> 'order' FROM oncebox.effects WHERE state <> 'failed'")
     assert {call.order for _, call in stops} <= {order for (order,) in standing}

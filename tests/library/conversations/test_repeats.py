@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import oncebox
-from oncebox_core.store.effects import stopped_calls
+from oncebox_core.effects import search
 from tests.support.http_provider import act_then, answer
 from tests.support.kinds import http_kind
 from tests.support.waiting import PATIENCE_SECONDS, until
@@ -51,7 +51,7 @@ class Desk:
                 UPDATE oncebox.turn SET began_at = began_at {ago};
                 UPDATE oncebox.stopped_call SET review_at = review_at {ago}"""
         )
-        until(lambda: not self.box.outbox.database.run(stopped_calls.due, 1))
+        until(lambda: not self.box.outbox.database.run(search.stops_due_for_review, 1))
 
 
 @pytest.fixture

@@ -3,9 +3,9 @@ import csv
 import io
 import json
 
-from oncebox._postgres.database import Database, connect_async
-from oncebox_core.store.effects import terms
-from oncebox_dispatcher.background.follower import Follower
+from oncebox.shared.database import Database, connect_async
+from oncebox_core.effects import search
+from oncebox_dispatcher.housekeeping import HistoryReader
 from tests.support.kinds import charge_kind, http_kind
 
 RISKY = [
@@ -52,7 +52,7 @@ def test_a_bound_or_subject_value_is_found_before_and_after_it_is_indexed(box, p
         return [each["id"] for each in box.cli("list", "--about", value, "--json").json]
 
     async def index():
-        indexer = Follower(database := Database(connect_async(box.url, 1)), terms.index_batch)
+        indexer = HistoryReader(database := Database(connect_async(box.url, 1)), search.index_batch)
         while box.value(
             "SELECT upto < (SELECT max(id) FROM oncebox.history) FROM oncebox.term_cursor"
         ):

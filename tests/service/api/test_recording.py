@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
-from oncebox_service.postgres.cluster import free_port
+from oncebox_service.postgres import free_port
 from tests.support.api import Api, post
 from tests.support.box import Box
 from tests.support.kinds import charge_kind, http_kind

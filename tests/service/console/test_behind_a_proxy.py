@@ -5,8 +5,8 @@ from urllib.parse import urlsplit
 import pytest
 from playwright.sync_api import expect
 
-from oncebox_core.operations.approval_links import Terms
-from oncebox_core.store.effects import jobs
+from oncebox_core.approvals import LinkTerms
+from oncebox_core.effects import jobs
 from tests.support import shop
 from tests.support.api import new_token
 from tests.support.caddy import HOST, SIBLING, behind_caddy
@@ -108,7 +108,7 @@ def test_an_approval_from_start_to_end(box, provider, open_page, root, strips):
 def test_no_page_leads_out_of_the_path(box, provider, open_page):
     effects, token = shop.fill(box, provider), new_token(box, "approver", "operator")
     job = box.outbox.database.run(jobs.read_job, effects.approval.id)
-    link, pages = f"/approve/{Terms.of(job, 'buyer@example.com').token(LINK_SECRET)}", {}
+    link, pages = f"/approve/{LinkTerms.of(job, 'buyer@example.com').token(LINK_SECRET)}", {}
     for root, strips in MOUNTS:
         (url,) = behind_caddy(box, root, strips=strips, link_secret=LINK_SECRET)
         pages[url] = open_page(url, ignore_https_errors=True, bypass_csp=True)

@@ -7,7 +7,7 @@ import pytest
 from playwright.sync_api import expect
 
 from oncebox.errors import CatalogError
-from oncebox_service.postgres.cluster import free_port
+from oncebox_service.postgres import free_port
 from tests.support.api import Api
 from tests.support.browsing import examine, press, shown, words
 from tests.support.dumps import dump

@@ -7,9 +7,9 @@ import pytest
 from playwright.sync_api import expect
 
 from oncebox.errors import Forbidden
-from oncebox_service.console.oidc import _caller
-from oncebox_service.postgres.cluster import free_port
-from oncebox_service.runtime.settings import load_settings
+from oncebox_service.console.signing_in import _caller
+from oncebox_service.postgres import free_port
+from oncebox_service.settings import load_settings
 from tests.support import shop
 from tests.support.api import Api, new_token
 from tests.support.processes import Process

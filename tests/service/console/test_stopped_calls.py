@@ -1,6 +1,6 @@
 """A call that was stopped can be seen wherever its event can."""
 
-from oncebox_service.runtime.gauges import OutboxCollector
+from oncebox_service.metrics import OutboxCollector
 from tests.support.browsing import examine, words
 from tests.support.kinds import http_kind
 from tests.support.waiting import until

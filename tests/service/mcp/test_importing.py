@@ -3,8 +3,8 @@ import json
 import pytest
 from ruamel.yaml import YAML
 
-from oncebox._payload_schema import PayloadSchema
-from oncebox_service.mcp.server_sections import ServerSection
+from oncebox.shared.schemas import PayloadSchema
+from oncebox_service.mcp.importing import ServerSection
 from tests.support.box import run_cli
 from tests.support.kinds import kind
 from tests.support.mcp import CREATE, agent_of, create_kind, start_gateway

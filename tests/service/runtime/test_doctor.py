@@ -2,7 +2,7 @@ import json
 
 from sqlalchemy import make_url
 
-from oncebox_service.postgres.cluster import free_port
+from oncebox_service.postgres import free_port
 from tests.support.box import run_cli, with_url
 from tests.support.kinds import http_kind
 from tests.support.waiting import until

@@ -7,8 +7,8 @@ from pathlib import Path
 import httpx
 from ruamel.yaml import YAML
 
-from oncebox_service.postgres.cluster import free_port
-from oncebox_service.runtime.gauges import OutboxCollector, read_metrics
+from oncebox_service.metrics import OutboxCollector, read_metrics
+from oncebox_service.postgres import free_port
 from tests.support import busy_day
 from tests.support.bank import ACCEPTS, payout_kind, settle
 from tests.support.http_provider import answer

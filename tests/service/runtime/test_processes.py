@@ -4,7 +4,7 @@ import signal
 
 import psutil
 
-from oncebox_service.postgres.cluster import free_port
+from oncebox_service.postgres import free_port
 from tests.support.box import Box, with_url
 from tests.support.http_provider import answer
 from tests.support.kinds import http_kind

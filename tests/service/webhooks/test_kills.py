@@ -11,7 +11,7 @@ from functools import partial
 import httpx
 
 from oncebox import Intent
-from oncebox_service.postgres.cluster import free_port
+from oncebox_service.postgres import free_port
 from tests.support.bank import ACCEPTS, SECRET, event, payout_kind, signed, webhook
 from tests.support.http_provider import answer
 from tests.support.waiting import until

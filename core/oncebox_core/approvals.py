@@ -1,0 +1,394 @@
+"""Approvals: who may decide, their decisions, the links that ask them, and voiding a stolen token's."""
+
+import base64
+import hashlib
+import hmac
+import re
+import secrets
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from msgspec import Raw, structs
+
+from oncebox.errors import Forbidden, InvalidInput, WrongState
+from oncebox.shared import reading
+from oncebox.shared.database import Database
+from oncebox.shared.jsontext import dumps, encode
+from oncebox.shared.limits import storable
+from oncebox.shared.models import Effect
+from oncebox.shared.transactions import Transaction, id_array
+from oncebox.states import CANCELLABLE, State
+from oncebox_core import catalog, effects, gate, retention
+from oncebox_core.catalog import Asking, ExpressionError, Kind, bare_name, person
+from oncebox_core.effects import CORRECT, DUE_NOW, Job, Move, follow_ups, history, jobs
+from oncebox_core.gate import may_approve, may_delegate
+from oncebox_core.interventions import Order, corrected, lock_for_order, wrong_state
+
+
+def approve(
+    tx: Transaction, effect_id: int, order: Order, changes: Mapping[str, Any] | None = None
+) -> Effect:
+    """Once it has its approvals, it goes through the gate again, on fresh facts.
+
+    A repeat reports the saved decision. A correction voids the approvals given before it, and goes
+    through the gate at once, so that the next approver sees the facts of the corrected request.
+    """
+    job = lock_for_order(tx, effect_id, Order(order.actor))
+    correction, detail = corrected(tx, job, changes)
+    approvals = [] if correction else job.approvals or []
+    is_at_the_gate = job.state == State.PROPOSED and 0 < len(job.approvals or []) < (
+        job.verdict or {}
+    ).get("approvals", 1)
+    is_waiting = job.state == State.AWAITING_APPROVAL or is_at_the_gate
+    is_repeat = has_approved(order.actor, approvals) or (approvals and not is_waiting)
+    if is_repeat and not _was_rejected(tx, job):
+        return reading.get_effect(tx, effect_id)
+    if not is_waiting or job.verdict is None:
+        raise wrong_state(job, "Only an effect that awaits approval can be approved")
+    order.require_as_seen(job)
+    if order.revision is None and _was_shown_otherwise(tx, job):
+        raise WrongState(
+            f"Effect {job.id} has changed since it was first sent to review. Look at it again, and give "
+            f"the revision that you saw, which is now {job.revision}: --revision, or `revision` in the API."
+        )
+    if is_recorder(tx, job.id, order.actor):
+        raise Forbidden(f"{order.actor} recorded effect {job.id}, so someone else must approve it.")
+    _require_named(job, order)
+    verdict = _as_corrected(tx, job, correction) if correction else job.verdict
+    given = {"by": order.actor, "at": job.now, "reason": order.reason}
+    approvals = [*approvals, given | ({"through": order.through} if order.through else {})]
+    lacking = verdict["approvals"] - len({person(each["by"]) for each in approvals})
+    reason = order.says("Approved")
+    if lacking > 0:
+        reason += f" It needs {lacking} more."
+    stays = lacking > 0 and not (correction or is_at_the_gate)
+    approved = (
+        ApprovedAtTheGate
+        if is_at_the_gate
+        else Approved.of(
+            job,
+            State.AWAITING_APPROVAL if stays else State.PROPOSED,
+            "approved",
+            reason,
+            detail=detail,
+            approvals=approvals,
+            verdict=verdict,
+            correction=correction,
+        )
+    )
+    effects.move(tx, [approved], order.actor)
+    return reading.get_effect(tx, effect_id)
+
+
+def _was_shown_otherwise(tx: Transaction, job: Job) -> bool:
+    """An approval that names no revision may then be a repeat, or be meant for the earlier request."""
+    return any(
+        entry.state == State.AWAITING_APPROVAL and entry.revision < job.revision
+        for entry in history.read(tx, job.id)
+    )
+
+
+def _as_corrected(tx: Transaction, job: Job, correction: dict[str, Any]) -> dict[str, Any]:
+    """The verdict with the request and the cost that the corrector can have expected."""
+    assert job.verdict and job.catalog_version
+    kind = catalog.stored_kind(tx, job.kind, job.catalog_version)
+    scope = effects.job_scope(
+        structs.replace(job, payload=Raw(encode(jobs.as_stored(tx, correction)))), kind
+    )
+    verdict: dict[str, Any] = job.verdict | {"request": effects.request_digest(kind, scope)}
+    with suppress(ExpressionError):
+        amounts = {share.budget.name: share.amount for share in gate.shares(kind, scope)}
+        if standings := verdict.get("budgets"):
+            verdict["budgets"] = [
+                each | {"amount": amounts.get(each["name"], each["amount"])} for each in standings
+            ]
+    return verdict
+
+
+def reject(tx: Transaction, effect_id: int, order: Order) -> Effect:
+    """The rejection stands: no corrected payload replaces it."""
+    job = lock_for_order(tx, effect_id, order)
+    if order.through:
+        _require_named(job, order)
+    if not _was_rejected(tx, job):
+        if job.state != State.AWAITING_APPROVAL:
+            raise wrong_state(job, "Only an effect that awaits approval can be rejected")
+        reason = order.says("Rejected")
+        declined = Move.of(job, State.REJECTED, "declined", reason)
+        effects.move(tx, [declined], order.actor)
+    return reading.get_effect(tx, effect_id)
+
+
+def has_approved(actor: str, approvals: list[dict[str, Any]] | None) -> bool:
+    return any(person(each["by"]) == person(actor) for each in approvals or [])
+
+
+def is_recorder(tx: Transaction, effect_id: int, actor: str) -> bool:
+    return person(actor) in map(person, history.actors(tx, effect_id, "recorded", "replaced"))
+
+
+def _was_rejected(tx: Transaction, job: Job) -> bool:
+    return job.state == State.REJECTED and bool(history.actors(tx, job.id, "declined"))
+
+
+def _require_named(job: Job, order: Order) -> None:
+    verdict = job.verdict or {}
+    named = verdict.get("approvers", [])
+    if order.through and not may_delegate(order.through, verdict):
+        raise Forbidden(
+            f"The rule for effect {job.id} does not list {order.through} in its `delegates`, so "
+            f"it cannot decide for anyone."
+        )
+    if not may_approve(order.actor, named):
+        raise Forbidden(
+            f"Effect {job.id} must be approved by {' or '.join(named)}, not by {order.actor}."
+        )
+
+
+def _approved_by(tx: Transaction, actor: str) -> list[int]:
+    """The effects that hold one by or through this actor, unless they were stopped anyway."""
+    tx.allow(3600)  # No index serves this, which spares every move.
+    return tx.values(
+        """SELECT id FROM oncebox.effect WHERE state NOT IN ('rejected', 'cancelled')
+             AND (approvals @> CAST(:direct AS jsonb) OR approvals @> CAST(:delegated AS jsonb))
+           ORDER BY id""",
+        direct=dumps([{"by": actor}]),
+        delegated=dumps([{"through": actor}]),
+    )
+
+
+def _replace_approvals(tx: Transaction, effect_id: int, approvals: list[dict[str, Any]]) -> None:
+    sql = "UPDATE oncebox.effect SET approvals = CAST(:approvals AS jsonb) WHERE id = :id"
+    tx.values(sql, id=effect_id, approvals=dumps(approvals))
+
+
+@dataclass(frozen=True, slots=True)
+class ApprovalState:
+    id: int
+    tenant: str | None
+    recorded_by: str
+    approvers: list[str]
+    approvals: list[dict[str, Any]] | None
+
+
+def approval_states(tx: Transaction, ids: list[int]) -> list[ApprovalState]:
+    """What it takes to tell who may still approve each of these."""
+    return tx.objects(
+        ApprovalState,
+        """SELECT e.id, nullif(e.tenant, '') AS tenant, e.approvals,
+                  coalesce(e.verdict -> 'approvers', '[]') AS approvers,
+                  (SELECT recorded_by FROM oncebox.intent WHERE id = e.id)
+           FROM oncebox.effect e WHERE e.id = ANY (CAST(:ids AS bigint[])) ORDER BY e.id""",
+        ids=id_array(ids),
+    )
+
+
+SECRET_VARIABLE, SHORTEST_SECRET = "ONCEBOX_LINK_SECRET", 32
+LINK_TOKEN = re.compile(
+    r"([1-9][0-9]{0,17})-([0-9]{1,9})-([0-9a-f]{16})-([A-Za-z0-9_-]{1,400})-([0-9a-f]{32})"
+)
+
+
+@dataclass(frozen=True, slots=True)
+class LinkTerms:
+    """What a link is good for. `request` is the start of the request's digest."""
+
+    id: int
+    kind: str
+    key: str
+    revision: int
+    request: str
+    approver: str
+
+    @classmethod
+    def of(cls, job: Job, approver: str) -> "LinkTerms":
+        return cls(
+            job.id,
+            job.kind,
+            job.key,
+            job.revision,
+            (job.verdict or {}).get("request", "")[:16],
+            approver,
+        )
+
+    def signature(self, secret: str) -> str:
+        signed = encode([self.id, self.kind, self.key, self.revision, self.request, self.approver])
+        return hmac.digest(secret.encode(), signed, "sha256").hex()[:32]
+
+    def token(self, secret: str) -> str:
+        name = base64.urlsafe_b64encode(self.approver.encode()).decode().rstrip("=")
+        return f"{self.id}-{self.revision}-{self.request}-{name}-{self.signature(secret)}"
+
+    @property
+    def actor(self) -> str:
+        return f"link:{self.approver}"
+
+
+def verify_link(tx: Transaction, token: str, secret: str) -> LinkTerms:
+    """An altered link learns nothing, not even whether there is such an effect."""
+    if parts := LINK_TOKEN.fullmatch(token):
+        with suppress(ValueError):
+            approver = base64.urlsafe_b64decode(parts[4] + "==").decode()
+            for effect_id, kind, key in follow_ups.once_numbered(tx, int(parts[1])):
+                terms = LinkTerms(int(parts[1]), kind, key, int(parts[2]), parts[3], approver)
+                if hmac.compare_digest(terms.token(secret), token):
+                    return replace(terms, id=effect_id)
+    raise Forbidden(
+        "This link is not one of ours, or a part of it was altered or cut off. Open it from the message again."
+    )
+
+
+def is_outdated_ask(tx: Transaction, ask: dict[str, Any]) -> bool:
+    """Whether the request that an unsent link is for has been decided, or has changed."""
+    job = jobs.read_job(tx, ask["terms"]["id"])
+    return job.state != State.AWAITING_APPROVAL or job.revision != ask["terms"]["revision"]
+
+
+def require_open_link(tx: Transaction, terms: LinkTerms) -> None:
+    """Say why a genuine link can no longer decide anything."""
+    job, decision = (
+        jobs.read_job(tx, terms.id),
+        history.last_decisions(tx, [terms.id]).get(terms.id),
+    )
+    is_own = (
+        decision and decision.event == "declined" and person(decision.actor) == person(terms.actor)
+    )
+    if is_own or has_approved(terms.actor, job.approvals):
+        raise WrongState(
+            f"This link is used: you have {'rejected' if is_own else 'approved'} this request."
+        )
+    if history.actors(tx, job.id, "expired") or _is_overdue(tx, job):
+        raise WrongState("This link has expired with its request, which was not decided in time.")
+    if job.state != State.AWAITING_APPROVAL:
+        raise WrongState(
+            f"This request no longer needs a decision. It is {job.state.replace('_', ' ')}."
+        )
+    if LinkTerms.of(job, terms.approver) != terms or not may_approve(
+        terms.actor, (job.verdict or {})["approvers"]
+    ):
+        raise WrongState(
+            "This link is for an earlier version of the request, which has changed since. "
+            "If the new one needs you, it comes with a link of its own."
+        )
+
+
+def _is_overdue(tx: Transaction, job: Job) -> bool:
+    is_waiting = job.state == State.AWAITING_APPROVAL
+    return (
+        is_waiting
+        and retention.expiry(job, catalog.newest_kind(tx, job.kind).expires_after) is not None
+    )
+
+
+ASKER = "oncebox:ask"
+
+
+def ask_approvers(tx: Transaction, moves: Iterable[Move]) -> None:
+    """Of these moves, which are written, those to `awaiting_approval` may call for it."""
+    ids = [each.id for each in moves if each.to_state == State.AWAITING_APPROVAL]
+    for job in effects.read_by_ids(tx, ids) if ids else ():
+        if job.state != State.AWAITING_APPROVAL or not (job.verdict and job.catalog_version):
+            continue
+        kind = catalog.stored_kind(tx, job.kind, job.catalog_version)
+        rule = next((each for each in kind.policy or [] if each.name == job.verdict["rule"]), None)
+        if rule and rule.ask:
+            for approver in {person(name): name for name in job.verdict["approvers"]}.values():
+                if not (has_approved(approver, job.approvals) or is_recorder(tx, job.id, approver)):
+                    _ask(tx, job, kind, rule.ask, approver)
+
+
+def _ask(tx: Transaction, job: Job, kind: Kind, asking: Asking, approver: str) -> None:
+    # Nobody can have put this in a payload, so only the catalog says where the link will stand.
+    marker = f"https://link.invalid/{secrets.token_hex(16)}"
+    whom = hashlib.sha256(approver.encode()).hexdigest()[:12]
+    suffix = (
+        f"ask-{follow_ups.lasting_name(job.kind, job.key)}.{job.revision}.{job.generation}.{whom}"
+    )
+    try:
+        receipt = effects.record_or_hold(
+            tx, job, kind, asking, suffix, ASKER, approver=bare_name(approver), link=marker
+        )
+        if not receipt.created:
+            raise InvalidInput(f"Its key is taken, by effect {receipt.id}.")
+    except InvalidInput as error:  # It can still be approved in the console.
+        history.note(
+            tx, job.id, "ask_failed", ASKER, storable(f"Could not ask {approver}: {error}")
+        )
+        return
+    follow_ups.mark_asking(tx, receipt.id, {"marker": marker, "terms": LinkTerms.of(job, approver)})
+    history.note(tx, job.id, "asked", ASKER, f"Asked {approver}, by effect {receipt.id}.")
+
+
+@dataclass(slots=True)
+class Voiding:
+    """Those in `too_late` have been sent, or may have been."""
+
+    voided: list[int] = field(default_factory=list)
+    too_late: list[int] = field(default_factory=list)
+
+
+def void_approvals(database: Database, token_name: str, actor: str) -> Voiding:
+    """This includes those that it gave as a delegate."""
+    token, voiding = f"token:{token_name}", Voiding()
+    for effect_id in database.run(_approved_by, token):
+        (
+            voiding.voided if database.run(_void, effect_id, token, actor) else voiding.too_late
+        ).append(effect_id)
+    return voiding
+
+
+def _void(tx: Transaction, effect_id: int, token: str, actor: str) -> bool:
+    job = lock_for_order(tx, effect_id, Order(actor))
+    approvals = job.approvals or []
+    kept = [each for each in approvals if token not in (each["by"], each.get("through"))]
+    reason = f"{actor} voided the approval by {token}."
+    if job.state == State.FAILED:  # A retry would otherwise still count it.
+        _replace_approvals(tx, job.id, kept)
+        history.note(tx, job.id, "voided", actor, reason)
+        return True
+    if job.state not in CANCELLABLE or job.frozen:
+        return False
+    # A correction clears the approvals before it, so the first is the corrector's, if anyone's is.
+    before = _payload_before_correction(tx, job) if approvals[:1] != kept[:1] else None
+    voided = Voided.of(
+        job,
+        State.PROPOSED,
+        "voided",
+        reason if before is None else f"{reason} Its correction is taken back too.",
+        approvals=kept if before is None else [],
+        correction=before,
+    )
+    return bool(effects.move(tx, [voided], actor))
+
+
+def _payload_before_correction(tx: Transaction, job: Job) -> dict[str, Any] | None:
+    corrections = [e for e in history.read(tx, job.id) if "previous_payload" in (e.detail or {})]
+    is_theirs = corrections and corrections[-1].actor == (job.approvals or [])[0]["by"]
+    return corrections[-1].detail["previous_payload"] if is_theirs else None
+
+
+class Approved(Move, kw_only=True):
+    CHANGES = f"{DUE_NOW}, {CORRECT}, approvals = m.approvals, verdict = m.verdict"
+
+    approvals: list[dict[str, Any]]
+    verdict: dict[str, Any]
+    correction: dict[str, Any] | None
+
+
+class ApprovedAtTheGate(Approved, kw_only=True):
+    """The revision rises, so that a verdict which did not count the approval is dropped."""
+
+    CHANGES = f"""{DUE_NOW}, revision = e.revision + 1, approvals = m.approvals, verdict = m.verdict,
+                  correction = coalesce(m.correction, e.correction)"""
+
+
+class Voided(Move, kw_only=True):
+    """The revision rises, so that a verdict which counted the approval is dropped."""
+
+    CHANGES = f"""{DUE_NOW}, revision = e.revision + 1, approvals = m.approvals,
+                  correction = coalesce(m.correction, e.correction)"""
+
+    approvals: list[dict[str, Any]]
+    correction: dict[str, Any] | None

@@ -1,1 +1,0 @@
-"""The `{{ }}` and `${ }` in a catalog's values."""

@@ -1,1 +1,0 @@
-"""The keys of a catalog, and the form of each value."""

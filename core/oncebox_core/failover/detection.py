@@ -1,0 +1,199 @@
+"""Notice that the database has gone back in time, and take each dispatcher's account of it."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+
+from oncebox.shared.transactions import Transaction, guard_transaction
+from oncebox_core import catalog
+from oncebox_core.catalog import StoredKind
+from oncebox_core.effects import Job
+from oncebox_core.failover import queries
+
+# The database may not know of every dispatcher, so each gets this long to report a loss.
+_GRACE = timedelta(seconds=2)
+_CAUSES = (
+    "It is in another cluster.",
+    "It is on a new timeline, as after a failover or a point-in-time recovery.",
+    "Its tables were restored from a dump.",
+)
+DECLARED = "An operator said that it was restored."
+_FORGOTTEN = "It lacks what a dispatcher had committed."
+
+
+@dataclass(frozen=True, slots=True)
+class RecentClaims:
+    """What a dispatcher has claimed, and whom it has seen, since some heartbeat."""
+
+    claims: list[queries.RememberedClaim]
+    peers: list[str]
+    is_whole: bool
+
+
+@dataclass(frozen=True, slots=True)
+class HeartbeatRequest:
+    """One heartbeat. `last_at` is when the one before it was, by the database's clock."""
+
+    last: queries.LastCommits
+    last_at: datetime | None
+    number: int
+    joins: bool
+    lease_seconds: float
+    recall: Callable[[int], RecentClaims]
+    goes_on_regardless: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class HeartbeatReply:
+    beaten: queries.WrittenHeartbeat
+    was_forgotten: bool
+    is_holding: bool
+
+
+@dataclass(frozen=True, slots=True)
+class CommitRecord:
+    """What a dispatcher that has gone left in its file. With `has_stopped`, it committed nothing later."""
+
+    last: queries.LastCommits
+    at: datetime
+    has_stopped: bool
+
+
+def take_over(tx: Transaction, words: list[CommitRecord], lease_seconds: float) -> None:
+    """A new dispatcher speaks for those that have gone, but cannot say what they sent."""
+    guard_transaction(tx, lease_seconds)
+    check_lineage(tx, lease_seconds)
+    for word in words:
+        gap = queries.latest_gap(tx)
+        if (gap and gap.verdict and gap.noticed_at > word.at) or queries.is_pruned(tx, word.at):
+            continue
+        gap, standing = queries.open_gap(tx), queries.stored_heartbeat(tx, word.last)
+        if standing.is_forgotten:
+            queries.mark_reported(
+                tx, gap or begin_gap(tx, _FORGOTTEN, word.at, lease_seconds), word.last.name
+            )
+            queries.update_gap(tx, is_loss_seen=True, is_partial=True)
+        elif gap and word.has_stopped:
+            queries.update_gap(
+                tx, is_witnessed=(gap.since - word.at).total_seconds() <= queries.LIVE_SECONDS
+            )
+
+
+def heartbeat(tx: Transaction, pulse: HeartbeatRequest) -> HeartbeatReply:
+    guard_transaction(tx, pulse.lease_seconds)
+    standing, is_holding = queries.stored_heartbeat(tx, pulse.last), False
+    if pulse.joins or standing.is_forgotten or standing.is_rewound:
+        check_lineage(tx, pulse.lease_seconds)
+        standing = queries.stored_heartbeat(tx, pulse.last)
+        if standing.is_forgotten or standing.owes:
+            _report_claims(tx, pulse, standing)
+        is_holding = _is_still_holding(tx, pulse)
+    beaten = queries.write_heartbeat(tx, pulse.last.name, pulse.number, joins=pulse.joins)
+    return HeartbeatReply(beaten, standing.is_forgotten, is_holding)
+
+
+def check_lineage(tx: Transaction, lease_seconds: float) -> None:
+    """Begin a gap if the lineage has changed. Nobody else can begin or end one until the commit."""
+    before, now = queries.adopt_lineage(tx)
+    if before is None or before == now:
+        return
+    if queries.open_gap(tx):  # The accounts of the first gap say nothing about this one.
+        queries.update_gap(tx, is_loss_seen=True, is_partial=True)
+    else:
+        changes = zip(_CAUSES, before.split(), now.split(), strict=True)
+        begin_gap(tx, next(cause for cause, old, new in changes if old != new), None, lease_seconds)
+
+
+def begin_gap(
+    tx: Transaction, cause: str, no_later_than: datetime | None, lease_seconds: float
+) -> queries.Gap:
+    queries.insert_gap(tx, cause, no_later_than)
+    gap = queries.open_gap(tx)
+    assert gap
+    queries.request_claim_reports(tx, gap)
+    _let_the_harmless_go_on(tx, gap, lease_seconds)
+    return gap
+
+
+def _report_claims(
+    tx: Transaction, pulse: HeartbeatRequest, standing: queries.StoredHeartbeat
+) -> None:
+    gap, name = queries.latest_gap(tx), pulse.last.name
+    # A dispatcher that was cut off may come back after a person has dealt with the gap.
+    is_late = (
+        gap
+        and gap.verdict in ("doubt", "continued")
+        and pulse.last_at
+        and pulse.last_at < gap.noticed_at
+    )
+    if gap is None or (gap.verdict and not is_late):
+        gap = begin_gap(tx, _FORGOTTEN, pulse.last_at, pulse.lease_seconds)
+    recalled = pulse.recall(standing.beat)
+    if not pulse.goes_on_regardless:
+        since = min(gap.since, standing.at or gap.since)
+        queries.store_lost_claims(tx, gap, name, recalled.claims, since, harmless_kinds(tx))
+    if gap.verdict is None:
+        queries.request_reports_from(tx, gap, recalled.peers)
+        queries.mark_reported(tx, gap, name)
+        queries.update_gap(
+            tx,
+            is_loss_seen=standing.is_forgotten,
+            is_witnessed=standing.at is not None
+            and 0 <= (gap.since - standing.at).total_seconds() <= queries.LIVE_SECONDS,
+            is_partial=not recalled.is_whole,
+        )
+
+
+def _is_still_holding(tx: Transaction, pulse: HeartbeatRequest) -> bool:
+    if (gap := queries.open_gap(tx)) is None:
+        return False
+    is_vouched_for = gap.is_accounted_for and not gap.is_loss_seen
+    if is_vouched_for and gap.now - gap.noticed_at > _GRACE:
+        queries.end_gap(tx, "vouched", pulse.last.name)
+    elif pulse.goes_on_regardless and gap.cause != DECLARED:
+        queries.end_gap(tx, "continued", pulse.last.name)
+    elif gap.catalog_version != catalog.newest_version(tx):
+        _let_the_harmless_go_on(tx, gap, pulse.lease_seconds)
+    return queries.open_gap(tx) is not None
+
+
+def _let_the_harmless_go_on(tx: Transaction, gap: queries.Gap, lease_seconds: float) -> None:
+    """A call may start as late as the end of its lease, and then take its whole timeout.
+
+    A kind that can have further effects holds, since a redelivery in another order would swap their keys.
+    """
+    version = catalog.newest_version(tx)
+    until = {
+        name: gap.since
+        + timedelta(seconds=kind.keyed.remembered_for - lease_seconds - kind.timeout)
+        if kind.keyed and kind.can_happen_twice
+        else "infinity"
+        for name, kind in harmless_kinds(tx).items()
+        if kind.most_effects == 1
+    }
+    queries.exempt_kinds(tx, until, version)
+
+
+def may_change_key(job: Job, kind: StoredKind) -> bool:
+    """Whether its key goes by the order of its event's calls, which a redelivery may change."""
+    return kind.most_effects > 1 and (job.is_from_a_model or kind.several is not None)
+
+
+def readable_kinds(tx: Transaction) -> dict[str, StoredKind]:
+    found = {}
+    for name, row in catalog.read_kinds(tx).items():
+        with suppress(catalog.UnreadableKind):
+            found[name] = catalog.stored_kind(tx, name, row.version)
+    return found
+
+
+def harmless_kinds(tx: Transaction) -> dict[str, StoredKind]:
+    """Those whose repeat is surely harmless, for as long as the provider remembers a key."""
+    known = readable_kinds(tx)
+    if len(known) < len(catalog.read_kinds(tx)):  # One that cannot be read may set off any other.
+        return {}
+    set_off = {name for kind in known.values() for name in kind.follow_up_kinds}
+    return {
+        name: kind for name, kind in known.items() if kind.replays_alike and name not in set_off
+    }

@@ -1,0 +1,157 @@
+"""Work out an effect's shares of budgets, and what is left of those."""
+
+import hashlib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Any
+
+from oncebox.shared.jsontext import as_text, dumps
+from oncebox.shared.tenants import scoped
+from oncebox.shared.transactions import Transaction, id_array
+from oncebox_core.catalog import Budget, ExpressionError, Kind, Scope
+
+
+@dataclass(frozen=True, slots=True)
+class Pot:
+    """A budget, for one value of its `per`, over its period in seconds."""
+
+    budget: str
+    scope: str
+    period: float
+
+
+@dataclass(frozen=True, slots=True)
+class Share:
+    """What an effect would take of a budget. `scope` stands for its tenant and its value of `per`."""
+
+    budget: Budget
+    scope: str
+    amount: Decimal
+    limit: Decimal
+
+    @property
+    def pot(self) -> Pot:
+        return Pot(self.budget.name, self.scope, self.budget.period)
+
+
+class NoLimit(ExpressionError):
+    """A budget's limit cannot be worked out, so nobody could say what approving would mean."""
+
+
+def limits(kind: Kind, scope: Scope) -> list[Decimal]:
+    found = []
+    for budget in kind.budgets:
+        try:
+            limit = (
+                budget.limit if isinstance(budget.limit, float) else budget.limit.estimate(scope)
+            )
+        except ExpressionError as error:
+            raise NoLimit(f"The limit of the budget {budget.name} is not known: {error}") from None
+        if isinstance(limit, bool) or not isinstance(limit, int | float | Decimal) or limit < 0:
+            raise NoLimit(f"The limit of the budget {budget.name} is not a number of 0 or more.")
+        found.append(Decimal(str(limit)))
+    return found
+
+
+def shares(kind: Kind, scope: Scope) -> list[Share]:
+    """Raises `ExpressionError` where a share cannot be worked out."""
+    found = []
+    for budget, limit in zip(kind.budgets, limits(kind, scope), strict=True):
+        amount = budget.amount.estimate(scope) if budget.amount else 1
+        # A negative amount would make room for others.
+        if isinstance(amount, bool) or not isinstance(amount, int | Decimal) or amount < 0:
+            raise ExpressionError(f"The amount for {budget.name} is not a number of 0 or more.")
+        per = scoped(scope.values["tenant"], as_text(budget.per.value(scope)) if budget.per else "")
+        found.append(
+            Share(budget, hashlib.sha256(per.encode()).hexdigest()[:32], Decimal(amount), limit)
+        )
+    return found
+
+
+@dataclass(frozen=True, slots=True)
+class Ledger:
+    """What has been taken from each pot."""
+
+    spent: Mapping[Pot, Decimal]
+
+    def standing(self, share: Share) -> dict[str, Any]:
+        left = Decimal(f"{(share.limit - self.spent[share.pot]).normalize():f}")
+        return {"name": share.budget.name, "amount": share.amount, "left": left}
+
+    def less(self, shares: Iterable[Share]) -> "Ledger":
+        return Ledger({**self.spent, **{s.pot: self.spent[s.pot] + s.amount for s in shares}})
+
+
+def read_ledger(
+    tx: Transaction, shares: Iterable[Share], effect_ids: list[int], *, lock: bool
+) -> Ledger:
+    """With `lock`, no other dispatcher can spend from these pots until the transaction ends.
+
+    What `effect_ids` hold already is not counted, since they are being judged again.
+    """
+    pots = list({share.pot: None for share in shares})
+    if not pots:
+        return Ledger({})
+    if lock:
+        _lock_pots(tx, pots)
+    return Ledger(dict(zip(pots, spent(tx, pots, effect_ids), strict=True)))
+
+
+def reserve(tx: Transaction, shares_by_effect: Mapping[int, list[Share]]) -> None:
+    """Each of these effects then holds exactly the shares given, which may be none."""
+    taken = [
+        Spending(effect_id, share.budget.name, share.scope, share.amount)
+        for effect_id, shares in shares_by_effect.items()
+        for share in shares
+    ]
+    _replace_shares(tx, list(shares_by_effect), taken)
+
+
+_LOCK_CLASS = 0x6F627801
+
+
+@dataclass(frozen=True, slots=True)
+class Spending:
+    effect_id: int
+    budget: str
+    scope: str
+    amount: Decimal
+
+
+def _lock_pots(tx: Transaction, pots: Sequence[Pot]) -> None:
+    """Pots share 64 locks, taken in order, so that no batch deadlocks or fills the lock table."""
+    tx.values(
+        f"""SELECT pg_advisory_xact_lock({_LOCK_CLASS}, pot)::text FROM (
+                SELECT DISTINCT hashtext((pot ->> 'budget') || (pot ->> 'scope')) & 63 AS pot
+                FROM jsonb_array_elements(CAST(:pots AS jsonb)) pot ORDER BY 1) pots""",
+        pots=dumps(pots),
+    )
+
+
+def spent(tx: Transaction, pots: Sequence[Pot], except_by: list[int]) -> list[Decimal]:
+    """What effects other than `except_by` have taken from each pot within its period."""
+    return tx.values(
+        """SELECT (SELECT coalesce(sum(amount), 0) FROM oncebox.spending
+                   WHERE budget = pot ->> 'budget' AND scope = pot ->> 'scope'
+                     AND at > statement_timestamp() - make_interval(secs => (pot ->> 'period')::float8)
+                     AND effect_id <> ALL (CAST(:ids AS bigint[])))
+           FROM jsonb_array_elements(CAST(:pots AS jsonb)) WITH ORDINALITY AS asked (pot, place)
+           ORDER BY place""",
+        pots=dumps(pots),
+        ids=id_array(except_by),
+    )
+
+
+def _replace_shares(tx: Transaction, effect_ids: list[int], taken: Sequence[Spending]) -> None:
+    """Give back all that these effects hold, and store what they take now."""
+    tx.values(
+        "DELETE FROM oncebox.spending WHERE effect_id = ANY (CAST(:ids AS bigint[]))",
+        ids=id_array(effect_ids),
+    )
+    tx.values(
+        """INSERT INTO oncebox.spending (effect_id, budget, scope, amount)
+           SELECT * FROM jsonb_to_recordset(CAST(:taken AS jsonb))
+               AS taken (effect_id bigint, budget text, scope text, amount numeric)""",
+        taken=dumps(taken),
+    )

@@ -1,0 +1,290 @@
+"""Checks and policy: what the rules make of a payload and its facts. Nothing here does I/O."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from oncebox.shared.jsontext import brief, differing
+from oncebox.shared.sentences import DOUBTS
+from oncebox.shared.transactions import Transaction, id_array
+from oncebox.states import State
+from oncebox_core.catalog import ExpressionError, Kind, Rule, Scope, Similar, person
+from oncebox_core.effects import Correction, Job
+
+Decision = Literal["allow", "review", "deny", "reject", "hold"]
+
+
+class Tested(Struct, frozen=True):
+    """One expression, and what it gave: true, false or an error."""
+
+    stage: Literal["check", "rule"]
+    label: str
+    gave: bool | str
+
+
+class Verdict(Struct, frozen=True):
+    """`reject` is a failed check, which a corrected payload may pass. `deny` stands."""
+
+    decision: Decision
+    reason: str | None = None
+    rule: str | None = None
+    approvals: int = 1
+    approvers: list[str] = []
+    delegates: list[str] = []
+    tested: list[Tested] = []
+
+
+def judge(kind: Kind, scope: Scope) -> Verdict:
+    """An error never falls through to the next check or rule."""
+    tested = []
+    for check in kind.checks:
+        try:
+            passed = check.that.holds(scope)
+            tested.append(Tested("check", check.that.source, passed))
+            if not passed:
+                return Verdict("reject", check.otherwise.text(scope), tested=tested)
+        except ExpressionError as error:
+            tested.append(Tested("check", check.that.source, str(error)))
+            return Verdict("hold", f"A check could not be made: {error}", tested=tested)
+    try:
+        return _by_policy(kind, scope, tested)
+    except _NoApprovers as error:
+        return Verdict("hold", str(error), tested=tested)
+
+
+class _NoApprovers(Exception):
+    """An empty list of approvers would admit anyone, so the effect must wait instead."""
+
+
+def _approvers(rule: Rule, scope: Scope) -> list[str]:
+    if rule.approvers_from is None:
+        return rule.approvers
+    opening = f"The rule {rule.name} cannot name its approvers:"
+    try:
+        names = rule.approvers_from.value(scope, needed=True)
+    except ExpressionError as error:
+        raise _NoApprovers(f"{opening} {error}") from None
+    if not isinstance(names, list) or not all(isinstance(n, str) and n.strip() for n in names):
+        raise _NoApprovers(f"{opening} `{rule.approvers_from.source}` gave no list of names.")
+    names = list(dict.fromkeys(names))
+    if (count := len(set(map(person, names)))) < rule.approvals:
+        raise _NoApprovers(
+            f"{opening} it needs {rule.approvals}, and `{rule.approvers_from.source}` gave {count}."
+        )
+    return names
+
+
+def _by_policy(kind: Kind, scope: Scope, tested: list[Tested]) -> Verdict:
+    if kind.policy is None:
+        return Verdict("allow", tested=tested)
+    for place, rule in enumerate(kind.policy):
+        try:
+            matches = rule.when is None or rule.when.holds(scope)
+        except ExpressionError as error:
+            tested.append(Tested("rule", rule.name, str(error)))
+            return replace(_unapplied(kind.policy[place:], scope, error), tested=tested)
+        tested.append(Tested("rule", rule.name, matches))
+        if matches:
+            return _ruling(rule, scope, tested)
+    return Verdict("review", "No rule allows it, so a person must review it.", tested=tested)
+
+
+def _unapplied(remaining: list[Rule], scope: Scope, error: ExpressionError) -> Verdict:
+    """Any rule from the broken one on might have matched, so the review must satisfy them all."""
+    reason = f"The rule {remaining[0].name} could not be applied: {error}"
+    approvals = max(rule.approvals for rule in remaining)
+    lists = [set(names) for rule in remaining if (names := _approvers(rule, scope))]
+    approvers = sorted(set.intersection(*lists)) if lists else []
+    if lists and len(approvers) < approvals:
+        return Verdict("hold", f"{reason} No one review would satisfy every rule that might match.")
+    return Verdict("review", reason, remaining[0].name, approvals, approvers)
+
+
+def _ruling(rule: Rule, scope: Scope, tested: list[Tested]) -> Verdict:
+    said = {"allow": "allows it", "review": "asks for review", "deny": "denies it"}[rule.then]
+    why = f": {rule.reason.rstrip('.')}" if rule.reason else ""
+    reason = f"The rule {rule.name} {said}{why}."
+    return Verdict(
+        rule.then,
+        reason,
+        rule.name,
+        rule.approvals,
+        _approvers(rule, scope),
+        rule.delegates,
+        tested,
+    )
+
+
+def may_approve(actor: str, approvers: list[str]) -> bool:
+    """A rule names an approver in full, as token:ops, or by the name alone. No names admit anyone."""
+    return not approvers or actor in approvers or actor.partition(":")[2] in approvers
+
+
+def may_delegate(token: str, verdict: Mapping[str, Any]) -> bool:
+    """A delegate speaks only for approvers whom the rule names, and only if it is named too."""
+    return bool(verdict.get("approvers") and verdict.get("delegates")) and may_approve(
+        token, verdict["delegates"]
+    )
+
+
+@dataclass(frozen=True, slots=True)
+class Concern:
+    """An approval covers only the concerns whose `names` its approver was shown."""
+
+    names: list[str]
+    sentence: str
+
+
+def own_concerns(job: Job, kind: Kind) -> list[Concern]:
+    """Those that an effect of any kind can have, also of one with no rules."""
+    if not (job.overtaken_by and kind.repeat == "upsert"):
+        return _about_doubt(job)
+    sentence = (
+        f"The later effect {job.overtaken_by} has overtaken it, and this may write over that."
+    )
+    return [*_about_doubt(job), Concern([f"overtaken by {job.overtaken_by}"], sentence)]
+
+
+def _about_doubt(job: Job) -> list[Concern]:
+    """The rule for repeats found this call doubtful, so a person decides."""
+    if not (job.twins and job.doubt_cause):
+        return []
+    listed = " or ".join(f"effect {twin}" for twin in job.twins)
+    sentence = f"It may repeat {listed}, because {DOUBTS[job.doubt_cause]}."
+    return [Concern(list(map(_name_of, job.twins)), sentence)]
+
+
+def about_correction(kind: str, correction: Correction) -> Concern | None:
+    before, after = correction.before, correction.after
+    changes = [
+        f"{field} from {brief(before.get(field), 60)} to {brief(after.get(field), 60)}"
+        for field in sorted(differing(before, after))
+    ]
+    if not changes:
+        return None
+    return Concern(
+        [f"correction {correction.id}.{correction.revision}"],
+        f"After this was recorded, {kind} (effect {correction.id}) was corrected: {', '.join(changes)}.",
+    )
+
+
+@dataclass(frozen=True, slots=True)
+class Twin:
+    """`waits_on` names the twins for which it awaits approval itself."""
+
+    id: int
+    state: str
+    likeness: str
+    waits_on: list[str] | None = None
+
+
+def twins_of(job: Job, alike: list[Twin]) -> list[Twin]:
+    """An effect that passed by the rules alone is not stopped by those that wait because of it."""
+    has_passed = (
+        job.verdict is not None and job.verdict["decision"] == "allow" and not job.approvals
+    )
+    return [
+        twin
+        for twin in alike
+        if twin.id != job.id
+        and not (
+            has_passed
+            and twin.state == State.AWAITING_APPROVAL
+            and _name_of(job.id) in (twin.waits_on or ())
+        )
+    ]
+
+
+def about_twins(similar: Similar, twins: list[Twin]) -> Concern | None:
+    if not (named := twins[-MOST_NAMED:]):
+        return None
+    listed = ", ".join(f"effect {twin.id} ({twin.state})" for twin in named)
+    return Concern(
+        [_name_of(twin.id) for twin in named],
+        f"It has the same {' and '.join(similar.same)} as {listed}.",
+    )
+
+
+def _name_of(twin_id: int) -> str:
+    return f"twin {twin_id}"
+
+
+MOST_NAMED = 10
+_LOCK_CLASS = 0x6F627805
+_LIKENESS = """oncebox.likeness_of(e.kind, CAST(:same AS text[]),
+    coalesce(e.correction, (SELECT payload FROM oncebox.intent WHERE id = e.id)), e.tenant)"""
+# An effect that is back at the gate keeps its claim, unless it has been started afresh since.
+_COUNTS = """CASE WHEN e.finished_at IS NULL
+    THEN e.state NOT IN ('proposed', 'waiting') OR e.gated_at >= e.waiting_since OR e.tries > 0
+    ELSE (e.state = 'done' OR e.progress IS NOT NULL)
+         AND coalesce(e.gated_at, e.finished_at) > statement_timestamp() - make_interval(secs => :within)
+    END"""
+
+
+def index_likenesses(tx: Transaction, kind: str, similar: Similar) -> None:
+    """Take in the effects that were recorded before the kind had these `similar` settings."""
+    tx.allow(3600)
+    tx.values(
+        f"""INSERT INTO oncebox.likeness
+            SELECT e.id, {_LIKENESS} FROM oncebox.effect e
+            WHERE e.kind = :kind AND NOT e.erased AND (e.finished_at IS NULL
+                OR e.finished_at > statement_timestamp() - make_interval(secs => :within))
+            ON CONFLICT (effect_id) DO UPDATE SET digest = excluded.digest
+            WHERE likeness.digest <> excluded.digest""",
+        kind=kind,
+        same=similar.same,
+        within=similar.within,
+    )
+
+
+def lock_likenesses(tx: Transaction, effect_ids: list[int], similar: Similar) -> dict[int, str]:
+    """Store each effect's likeness and return it. No twin is judged until this transaction ends."""
+    rows = tx.values(
+        f"""INSERT INTO oncebox.likeness
+            SELECT e.id, {_LIKENESS} FROM oncebox.effect e WHERE e.id = ANY (CAST(:ids AS bigint[]))
+            ORDER BY e.id ON CONFLICT (effect_id) DO UPDATE SET digest = excluded.digest
+            RETURNING effect_id || ' ' || encode(digest, 'hex')""",
+        ids=id_array(effect_ids),
+        same=similar.same,
+    )
+    likenesses = {int(effect_id): digest for effect_id, digest in map(str.split, rows)}
+    # They share 64 locks, taken in order, so that no batch deadlocks or fills the lock table.
+    tx.values(
+        f"""SELECT pg_advisory_xact_lock({_LOCK_CLASS}, slot)::text
+            FROM unnest(CAST(:slots AS integer[])) slot""",
+        slots=id_array(sorted({int(digest[:2], 16) % 64 for digest in likenesses.values()})),
+    )
+    return likenesses
+
+
+def likeness_of(
+    tx: Transaction, kind: str, payload: str, tenant: str, similar: Similar
+) -> str | None:
+    sql = """SELECT encode(oncebox.likeness_of(
+                 :kind, CAST(:same AS text[]), CAST(:payload AS jsonb), :tenant), 'hex')"""
+    found: str | None = tx.value(sql, kind=kind, same=similar.same, payload=payload, tenant=tenant)
+    return found
+
+
+def counted_twins(tx: Transaction, likenesses: set[str], similar: Similar) -> dict[str, list[Twin]]:
+    """For each likeness, the newest effects that await approval or have passed the gate."""
+    # OFFSET 0 keeps the effect a lookup by id, so that the planner cannot walk the whole kind.
+    twins = tx.objects(
+        Twin,
+        f"""SELECT found.*, likeness FROM unnest(CAST(:likenesses AS text[])) likeness, LATERAL (
+                SELECT e.id, e.state, e.verdict -> 'named' AS waits_on FROM oncebox.likeness l,
+                LATERAL (SELECT * FROM oncebox.effect WHERE id = l.effect_id OFFSET 0) e
+                WHERE l.digest = decode(likeness, 'hex') AND {_COUNTS}
+                ORDER BY l.effect_id DESC LIMIT {MOST_NAMED + 1}) found
+            ORDER BY id""",
+        likenesses=list(likenesses),
+        within=similar.within,
+    )
+    found: dict[str, list[Twin]] = defaultdict(list)
+    for twin in twins:
+        found[twin.likeness].append(twin)
+    return found

@@ -1,0 +1,321 @@
+"""What a person orders: retry, dismiss, cancel or resolve, for one effect or for many."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+from msgspec import structs
+
+from oncebox.errors import Forbidden, InvalidInput, InvalidPayload, UnknownKind, WrongState
+from oncebox.shared import reading
+from oncebox.shared.database import Database
+from oncebox.shared.jsontext import loads_exact
+from oncebox.shared.limits import MAX_ID, checked_json, checked_name, checked_text
+from oncebox.shared.models import Effect, HistoryEntry
+from oncebox.shared.schemas import PayloadSchema, describe_faults
+from oncebox.shared.transactions import Transaction, guard_order
+from oncebox.states import CANCELLABLE, State
+from oncebox_core import catalog, effects, failover
+from oncebox_core.catalog import require_kind
+from oncebox_core.effects import CORRECT, DUE_NOW, Job, Judged, Move, history, jobs, search
+from oncebox_core.failover import taken_as_sent
+
+MAX_REASON_CHARACTERS = 2000
+
+
+@dataclass(frozen=True, slots=True)
+class Order:
+    """Who decides, and why. With `revision` or `attempt`, only if the effect is as they saw it.
+
+    `through` is the delegate that speaks for them.
+    """
+
+    actor: str
+    reason: str | None = None
+    revision: int | None = None
+    attempt: int | None = None
+    through: str | None = None
+
+    def __post_init__(self) -> None:
+        checked_name("actor", self.actor)
+        checked_text("reason", self.reason or "", MAX_REASON_CHARACTERS)
+
+    def require_as_seen(self, job: Job) -> None:
+        if self.revision not in (None, job.revision) or self.attempt not in (None, job.attempt):
+            raise WrongState(f"Effect {job.id} has changed since you saw it. Look at it again.")
+
+    def says(self, what: str) -> str:
+        why = f": {self.reason.strip().rstrip('.')}" if self.reason else ""
+        through = f" through {self.through}" if self.through else ""
+        return f"{what} by {self.actor}{through}{why}."
+
+
+def require_recovered(tx: Transaction) -> None:
+    if failover.is_rewound(tx):
+        raise WrongState(
+            "The database may have gone back in time, and may have forgotten that this was sent or decided. "
+            "Nothing can be decided until an operator has run `oncebox recover`."
+        )
+
+
+def lock_for_order(tx: Transaction, effect_id: int, order: Order) -> Job:
+    guard_order(tx)
+    require_recovered(tx)
+    if not 0 < effect_id <= MAX_ID or not effects.lock_row(tx, effect_id):
+        raise reading.no_such_effect(effect_id)
+    # Read after locking, so that the payload is the one that goes with the locked revision.
+    job = effects.read_job(tx, effect_id)
+    order.require_as_seen(job)
+    return job
+
+
+def wrong_state(job: Job, rule: str) -> WrongState:
+    advice = {
+        "in_doubt": " Ask the provider what happened, then resolve it.",
+        "accepted": " The provider has it, and will say how it ended.",
+        "running": " Wait for its attempt to end.",
+    }
+    return WrongState(f"{rule}, and effect {job.id} is {job.state}.{advice.get(job.state, '')}")
+
+
+REMOVED = object()  # As a field's new value, this takes the field out.
+
+
+def corrected(
+    tx: Transaction, job: Job, changes: Mapping[str, Any] | None
+) -> tuple[dict[str, Any] | None, dict[str, Any] | None]:
+    """The payload with a person's changes, and the history detail that keeps both payloads."""
+    if not changes or job.erased:
+        return None, None
+    kind = reading.find_kind(tx, job.kind)
+    if kind is None:
+        raise UnknownKind(
+            f"The kind {job.kind} is no longer in the catalog. Apply one that has it."
+        )
+    if job.ask:
+        raise Forbidden(
+            f"Effect {job.id} carries an approver's own link, so nobody can correct it."
+        )
+    before = loads_exact(job.payload)
+    schema = PayloadSchema(kind.schema)
+    values = {name: schema.read(name, given) for name, given in changes.items()}
+    after = checked_json(
+        "payload", {n: value for n, value in (before | values).items() if value is not REMOVED}
+    )
+    if after == before:
+        return None, None
+    if fixed := [field for field in kind.one_per if before.get(field) != after.get(field)]:
+        raise InvalidInput(
+            f"{fixed[0]} is part of the effect's key. Record another effect instead."
+        )
+    if faults := schema.faults(after):
+        raise InvalidPayload(describe_faults(job.kind, faults), faults)
+    if problem := jobs.payload_problem(tx, after):
+        raise InvalidInput(problem)
+    return after, {"previous_payload": before, "set": {name: after.get(name) for name in changes}}
+
+
+def sent_back(tx: Transaction, moves: Iterable[Move]) -> list[Move]:
+    """The same moves, except that a person's correction goes back to them and is not rejected."""
+    moves = list(moves)
+    fresh = history.unjudged_corrections(
+        tx, [each.id for each in moves if each.event == "rejected"]
+    )
+    return [_back_to(fresh[each.id], each) if each.id in fresh else each for each in moves]
+
+
+def _back_to(correction: HistoryEntry, rejection: Move) -> Judged:
+    assert isinstance(rejection, Judged | effects.Rejected)
+    was_approval, why = correction.event == "approved", (rejection.reason or "").rstrip(".")
+    advice = (
+        "Correct it again, or reject it." if was_approval else "Nothing was sent. Correct it again."
+    )
+    return Judged(
+        id=rejection.id,
+        from_state=rejection.from_state,
+        revision=rejection.revision,
+        attempt=rejection.attempt,
+        to_state=State.AWAITING_APPROVAL if was_approval else State.FAILED,
+        event="sent_back",
+        reason=f"The correction by {correction.actor} did not pass: {why}. {advice}",
+        catalog_version=rejection.catalog_version,
+        facts=rejection.facts if isinstance(rejection, Judged) else None,
+        approvals=[],
+        is_new_request=True,
+    )
+
+
+Resolution = Literal["done", "not-sent", "failed"]
+
+
+def retry(
+    tx: Transaction, effect_id: int, order: Order, changes: Mapping[str, Any] | None = None
+) -> Effect:
+    """Send a failed effect through the gate again, under a new provider key."""
+    job = lock_for_order(tx, effect_id, order)
+    if job.state != State.FAILED:
+        raise wrong_state(job, "Only a failed effect can be retried")
+    if job.erased:
+        raise WrongState(f"The payload of effect {job.id} was erased, so it cannot be retried.")
+    if job.followed_by:
+        raise WrongState(
+            f"The agent corrected effect {job.id} with effect {job.followed_by}, so a retry would "
+            "do it twice. Look at that one instead."
+        )
+    if actor := history.withdrawn_by(tx, job.id):
+        raise WrongState(
+            f"{actor} cancelled or undid effect {job.id}, so it cannot be retried. "
+            "If it is wanted after all, record it under a new key."
+        )
+    correction, detail = corrected(tx, job, changes)
+    retried = Retried.of(
+        job, State.PROPOSED, "retried", order.says("Retried"), correction=correction, detail=detail
+    )
+    effects.move(tx, [retried], order.actor)
+    return reading.get_effect(tx, effect_id)
+
+
+def dismiss(tx: Transaction, effect_id: int, order: Order) -> Effect:
+    """Say that a failure needs nothing more. It can still be retried, by its id."""
+    job = lock_for_order(tx, effect_id, order)
+    if job.state != State.FAILED:
+        raise wrong_state(job, "Only a failed effect can be dismissed")
+    if not any(entry.event == "dismissed" for entry in history.of_attempt(tx, job.id, job.attempt)):
+        history.note(tx, job.id, "dismissed", order.actor, order.says("Dismissed"))
+    return reading.get_effect(tx, effect_id)
+
+
+def cancel(tx: Transaction, effect_id: int, order: Order) -> Effect:
+    """Stop an effect. One that may have been sent ends up in doubt, not cancelled."""
+    job = lock_for_order(tx, effect_id, order)
+    if job.state != State.CANCELLED:
+        if job.state not in CANCELLABLE:
+            raise wrong_state(job, "Only an effect that is waiting to be sent can be cancelled")
+        if job.lost_claim:
+            return _cancel_a_forgotten_call(tx, job, order)
+        state, reason = State.CANCELLED, order.says("Cancelled")
+        if job.doubt_since:
+            state = State.IN_DOUBT
+            reason += " An earlier attempt may have reached the provider."
+        elif job.progress:
+            reason += " The part that its reply shows was delivered."
+        cancelled = Move.of(job, state, "cancelled", reason)
+        effects.move(tx, [cancelled], order.actor)
+    return reading.get_effect(tx, effect_id)
+
+
+def _cancel_a_forgotten_call(tx: Transaction, job: Job, order: Order) -> Effect:
+    """The database has gone back in time, and only a lost claim shows that this may have been sent."""
+    taken = taken_as_sent(job, catalog.newest_kind(tx, job.kind), 0)
+    effects.move(tx, [structs.replace(taken, to_state=State.IN_DOUBT)], order.actor)
+    effects.note(
+        tx, job.id, "cancelled", order.actor, f"{order.says('Cancelled')} It is not tried again."
+    )
+    return reading.get_effect(tx, job.id)
+
+
+def resolve(
+    tx: Transaction,
+    effect_id: int,
+    order: Order,
+    as_: Resolution,
+    result: Mapping[str, Any] | None = None,
+) -> Effect:
+    """Settle doubt. `not-sent` sends it again, under the same provider key, unless it was cancelled."""
+    if result is not None and as_ != "done":
+        raise InvalidInput("Only an effect that is resolved as done has a result.")
+    job = lock_for_order(tx, effect_id, order)
+    if job.state != State.IN_DOUBT:
+        raise wrong_state(job, "Only an effect in doubt can be resolved")
+    state = {"done": State.DONE, "failed": State.FAILED, "not-sent": State.PROPOSED}[as_]
+    reason = order.says(f"Resolved as {as_}")
+    if as_ == "not-sent" and (actor := history.withdrawn_by(tx, job.id)):
+        state, reason = State.CANCELLED, f"{reason} {actor} had cancelled it, so it is not sent."
+    resolved = Resolved.of(
+        job,
+        state,
+        "resolved",
+        reason,
+        result=None if result is None else checked_json("result", result, 64),
+    )
+    effects.move(tx, [resolved], order.actor)
+    return reading.get_effect(tx, effect_id)
+
+
+ELIGIBLE: dict[str, Iterable[State]] = {
+    "approve": [State.AWAITING_APPROVAL],
+    "reject": [State.AWAITING_APPROVAL],
+    "retry": [State.FAILED],
+    "dismiss": [State.FAILED],
+    "cancel": sorted(CANCELLABLE),
+    "resolve": [State.IN_DOUBT],
+}
+_PER_TRANSACTION = 100
+
+
+@dataclass(slots=True)
+class BulkResult:
+    changed: list[int] = field(default_factory=list)
+    skipped: dict[int, str] = field(default_factory=dict)
+
+
+def select_for(
+    tx: Transaction, operation: str, wanted: effects.Filter, limit: int = MAX_ID
+) -> list[int]:
+    """The ids that match and are in a state that the operation takes."""
+    if wanted == effects.Filter() and tx.tenants is None:
+        raise InvalidInput(f"Say which effects to {operation}: give an id, or at least one filter.")
+    for kind in wanted.kinds or ():
+        require_kind(tx, kind)
+    eligible = tuple(ELIGIBLE[operation])
+    if unfit := [state for state in wanted.states or () if state not in eligible]:
+        raise InvalidInput(
+            f"{operation} takes effects that are {', '.join(eligible)}, not {unfit[0]}."
+        )
+    wanted = replace(wanted, states=wanted.states or eligible)
+    if operation == "retry":
+        wanted = replace(wanted, is_spared=False)
+    if operation == "dismiss":
+        wanted = replace(wanted, is_dismissed=False)
+    return search.matching_ids(tx, wanted, limit)
+
+
+def count_spared(tx: Transaction, wanted: effects.Filter) -> int:
+    """How many failures a retry by this filter leaves out. The agent may have redone a refused one."""
+    return search.count(tx, replace(wanted, states=(State.FAILED,), is_spared=True), MAX_ID)
+
+
+def apply_to_all(
+    database: Database, ids: list[int], act: Callable[[Transaction, int], object]
+) -> BulkResult:
+    """An effect that has moved on since it was selected is skipped."""
+    result = BulkResult()
+    for start in range(0, len(ids), _PER_TRANSACTION):
+        with database.transaction() as tx:
+            for effect_id in ids[start : start + _PER_TRANSACTION]:
+                try:
+                    act(tx, effect_id)
+                    result.changed.append(effect_id)
+                except (WrongState, InvalidInput, Forbidden) as refusal:
+                    result.skipped[effect_id] = str(refusal)
+    return result
+
+
+_FRESH_START = f"{DUE_NOW}, waiting_since = clock_timestamp(), tries = 0, retried_for = 0"
+
+
+class Retried(Move, kw_only=True):
+    """The generation rises, since the provider would replay its stored error under the old key."""
+
+    CHANGES = f"""{_FRESH_START}, {CORRECT}, generation = e.generation + 1, provider_key = NULL,
+                  subject = NULL, has_turn = false, was_accepted = false, reference = NULL"""
+
+    correction: dict[str, Any] | None
+
+
+class Resolved(Move, kw_only=True):
+    CHANGES = f"""{_FRESH_START}, doubt_since = NULL,
+        result = CASE m.to_state WHEN 'done' THEN coalesce(m.result, e.result) END,
+        reference = CASE WHEN m.to_state <> 'proposed' THEN e.reference END"""
+
+    result: Any

@@ -1,1 +1,0 @@
-"""What decides: one implementation of each operation, for every way in."""

@@ -1,1 +1,0 @@
-"""The history, its seals, and what runs said of themselves."""

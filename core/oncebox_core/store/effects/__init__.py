@@ -1,1 +1,0 @@
-"""Effects: their queue, their moves and what they wait for."""

@@ -1,1 +1,0 @@
-"""Counts and health, for reports, metrics and `doctor`."""

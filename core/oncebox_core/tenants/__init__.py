@@ -1,0 +1,16 @@
+"""Tenants: their queues, how each stands, pausing and offboarding. Scopes are in oncebox.shared.tenants."""
+
+from oncebox_core.tenants.operations import Offboarded, offboard, pause, resume
+from oncebox_core.tenants.queries import (
+    Standing,
+    TenantQueue,
+    due_tenants,
+    has_due,
+    lock_due_of_tenants,
+    queues,
+    standings,
+    succeeding,
+    tenant_exists,
+    tenant_names,
+    troubled,
+)

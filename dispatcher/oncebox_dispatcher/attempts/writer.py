@@ -1,0 +1,208 @@
+"""Store how attempts ended, in batches, and keep trying until the database has them."""
+
+import asyncio
+from collections import defaultdict
+
+import msgspec
+
+from oncebox.shared.database import DATABASE_ERRORS, Database, blames_a_row
+from oncebox.shared.transactions import Transaction, guard_transaction
+from oncebox_core import pacing, reports
+from oncebox_core.effects import Job, Settlement, move, queue
+from oncebox_core.reports import SettlementResult
+from oncebox_dispatcher import telemetry
+from oncebox_dispatcher.senders.base import Attempt
+from oncebox_dispatcher.worker import Definition, Worker
+
+MAX_BATCH = 1000
+_RETRY_SECONDS = 0.2
+_MANY_CALLS, _GATHER_SECONDS = 100, 0.02
+
+
+class _Pending(msgspec.Struct, frozen=True):
+    """`stored` gets whether the settlement still had its lease."""
+
+    claimed: Job
+    settlement: Settlement
+    newest: Definition
+    only_if_held: bool
+    stored: asyncio.Future[bool]
+
+
+class OutcomeWriter:
+    def __init__(self, worker: Worker) -> None:
+        self.leases = HeldLeases(worker.lease_seconds)
+        self._worker = worker
+        self._reports: list[_Pending] = []
+        self._arrived = asyncio.Event()
+
+    async def store(
+        self,
+        claimed: Job,
+        settlement: Settlement,
+        newest: Definition,
+        *,
+        only_if_held: bool = False,
+    ) -> bool:
+        """Returns once it is stored. False means that its lease was lost, so it came too late."""
+        stored: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
+        self._reports.append(_Pending(claimed, settlement, newest, only_if_held, stored))
+        self._arrived.set()
+        return await stored
+
+    async def run(self) -> None:
+        while True:
+            await self._arrived.wait()
+            self._arrived.clear()
+            while self._reports:
+                await self._gather()
+                batch = self._next_batch()
+                left = await self._store_batch(batch)
+                self._reports[:0] = left
+                if len(left) == len(batch):
+                    await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _gather(self) -> None:
+        """A batch costs as much as dozens of its rows, so while many calls are out, wait for more.
+
+        An at_most_once effect does not wait, because its slot is taken until it is settled.
+        """
+        is_worth_it = len(self.leases) > max(_MANY_CALLS, 3 * len(self._reports))
+        if is_worth_it and not any(report.newest.kind.at_most_once for report in self._reports):
+            await asyncio.sleep(_GATHER_SECONDS)
+
+    def _next_batch(self) -> list[_Pending]:
+        """Takes the oldest reports, and no more than one for each effect."""
+        batch: dict[int, _Pending] = {}
+        later = []
+        for report in self._reports:
+            if report.settlement.id in batch or len(batch) == MAX_BATCH:
+                later.append(report)
+            else:
+                batch[report.settlement.id] = report
+        self._reports = later
+        return list(batch.values())
+
+    async def _store_batch(self, batch: list[_Pending]) -> list[_Pending]:
+        """Returns the reports that must be tried again."""
+        try:
+            settled = await self._worker.database.run_async(self._settle_together, batch)
+        except DATABASE_ERRORS as error:
+            telemetry.log_outage("settle", error)
+            if not blames_a_row(error):
+                return batch
+            settled = set()
+        except Exception as error:
+            # Stored one by one, only the report that is at fault is delayed.
+            telemetry.log.error(
+                "unexpected error", step="settle", error=telemetry.where_raised(error)
+            )
+            settled = set()
+        _answer([report for report in batch if report.settlement.id in settled], had_lease=True)
+        rest = [report for report in batch if report.settlement.id not in settled]
+        return [again for report in rest if (again := await self._store_alone(report))]
+
+    def _settle_together(self, tx: Transaction, batch: list[_Pending]) -> set[int]:
+        guard_transaction(tx, self._worker.lease_seconds)
+        settled = move(tx, [report.settlement for report in batch], self._worker.name)
+        _tell_breakers(tx, [report for report in batch if report.settlement.id in settled])
+        return settled
+
+    async def _store_alone(self, report: _Pending) -> _Pending | None:
+        """Returns the report to try again, if it could not be stored."""
+        try:
+            fate = await self._worker.database.run_async(self._settle_alone, report)
+        except DATABASE_ERRORS as error:
+            telemetry.log_outage("settle", error)
+            return _without_reply(report) if blames_a_row(error) else report
+        except Exception as error:
+            telemetry.log_outage("settle", Exception(telemetry.where_raised(error)), "unexpected")
+            return report
+        if fate is SettlementResult.ROW_LOCKED:
+            return report
+        if fate is SettlementResult.FORGOTTEN:
+            telemetry.log_forgotten(report.claimed, report.settlement)
+        if fate in (SettlementResult.LATE, SettlementResult.POSSIBLE_DUPLICATE):
+            telemetry.log_late_report(
+                report.newest.name, report.settlement, fate is SettlementResult.POSSIBLE_DUPLICATE
+            )
+        _answer([report], had_lease=fate is SettlementResult.SETTLED)
+        return None
+
+    def _settle_alone(self, tx: Transaction, report: _Pending) -> SettlementResult:
+        guard_transaction(tx, self._worker.lease_seconds)
+        fate = reports.settle_alone(
+            tx,
+            report.claimed,
+            report.settlement,
+            self._worker.name,
+            only_if_held=report.only_if_held,
+        )
+        if fate is SettlementResult.SETTLED:
+            _tell_breakers(tx, [report])
+        return fate
+
+
+def _without_reply(report: _Pending) -> _Pending:
+    """The database refuses something in this reply, and the outcome matters more than the reply."""
+    bare = msgspec.structs.replace(report.settlement, reply=None, result=None, detail=None)
+    return msgspec.structs.replace(report, settlement=bare)
+
+
+def _answer(reports: list[_Pending], *, had_lease: bool) -> None:
+    by_kind: dict[str, list[Settlement]] = defaultdict(list)
+    for report in reports:
+        by_kind[report.newest.name].append(report.settlement)
+        if not report.stored.done():
+            report.stored.set_result(had_lease)
+    for kind, settlements in by_kind.items() if had_lease else ():
+        telemetry.log_moves(kind, settlements)
+
+
+def _tell_breakers(tx: Transaction, reports: list[_Pending]) -> None:
+    """This shares the settling transaction, so a breaker opens before a failed call's slot is free."""
+    told: dict[tuple[str, str], pacing.Outcomes] = {}
+    for report in reports:
+        kind, tenant = report.newest.kind, report.claimed.tenant
+        if kind.breaker and (name := kind.breaker_name(report.newest.name)):
+            if (tenant, name) not in told:
+                told[tenant, name] = pacing.Outcomes(tenant, name, kind.breaker, [])
+            told[tenant, name].settled.append(report.settlement)
+    for each, change in pacing.tell_breakers(tx, told.values()):
+        whose = {"tenant": each.tenant} if each.tenant else {}
+        telemetry.log.warning(f"breaker {change}", breaker=each.name, **whose)
+
+
+class HeldLeases:
+    def __init__(self, lease_seconds: float) -> None:
+        self._lease_seconds = lease_seconds
+        self._held: set[tuple[int, int]] = set()
+        self._lingering: set[tuple[int, int]] = set()
+
+    def __len__(self) -> int:
+        return len(self._held)
+
+    def hold(self, attempt: Attempt) -> None:
+        self._held.add((attempt.job.id, attempt.lease.id))
+
+    def release(self, attempt: Attempt) -> None:
+        self._held.discard((attempt.job.id, attempt.lease.id))
+
+    def linger(self, attempt: Attempt) -> None:
+        """Its call has outlived the attempt. Until that ends, no lookup may find the effect absent."""
+        self._lingering.add((attempt.job.id, attempt.lease.id))
+
+    def stop_lingering(self, attempt: Attempt) -> None:
+        self._lingering.discard((attempt.job.id, attempt.lease.id))
+
+    async def renew(self, database: Database) -> None:
+        if self._held or self._lingering:
+            await database.run_async(self._renew)
+
+    def _renew(self, tx: Transaction) -> None:
+        guard_transaction(tx, self._lease_seconds)
+        queue.renew_leases(tx, list(self._held), self._lease_seconds)
+        if self._lingering:
+            queue.set_alive(
+                tx, [effect_id for effect_id, _ in self._lingering], self._lease_seconds
+            )

@@ -1,1 +1,0 @@
-"""Work that every dispatcher does beside sending. Any number may do it at once."""

@@ -1,1 +1,0 @@
-"""Claim, send and settle. `pipeline.py` reads in that order."""

@@ -1,0 +1,197 @@
+"""Expiry, erasure, stopped calls, and what changes of state have left to do.
+
+Each works in small transactions.
+"""
+
+import math
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import datetime
+
+import msgspec
+
+from oncebox.shared.database import Database
+from oncebox.shared.transactions import Transaction, guard_transaction, limit_lock_waits
+from oncebox_core import catalog, effects, reports, retention, undo
+from oncebox_core.catalog import DEFAULT_DEADLINE_SECONDS, Kind, UnreadableKind
+from oncebox_core.effects import Event, Job, Settlement, follow_ups, history, holds, queue, search
+from oncebox_core.undo import finish_follow_up
+from oncebox_dispatcher import telemetry
+from oncebox_dispatcher.attempts.settlement import Course, make_settlement
+from oncebox_dispatcher.outcomes import NotSent, Outcome, Unknown
+from oncebox_dispatcher.polling import logging_errors
+from oncebox_dispatcher.senders.base import Lease
+from oncebox_dispatcher.telemetry import log_moves
+from oncebox_dispatcher.worker import Worker
+
+_RAREST_SECONDS = 60
+_BATCHES_A_ROUND = 10
+_LOCK_MILLISECONDS = 100
+
+
+class Housekeeper:
+    """It looks after every kind that it can read, also those that this process does not send."""
+
+    def __init__(self, worker: Worker) -> None:
+        self.unfinished_kinds: list[str] = []
+        self._run = worker.database.run_async
+        self._worker = worker
+        self._kinds: dict[str, Kind] = {}
+        self._kept_for: dict[str, float] = {}
+        self._unreadable: list[str] = []
+        self._takes_reports = False
+        self._due: dict[tuple[str, ...], float] = {}
+        self._pruned_until: dict[str, datetime | None] = {}
+
+    async def follow_catalog(self) -> None:
+        self._kinds, self._unreadable = await self._run(self._read_kinds)
+        self._kept_for = {n: kind.keep_for for n, kind in self._kinds.items() if kind.keep_for}
+        self._takes_reports = any(kind.accepted for kind in self._kinds.values())
+        self._due.clear()
+
+    def _read_kinds(self, tx: Transaction) -> tuple[dict[str, Kind], list[str]]:
+        readable: dict[str, Kind] = {}
+        rows = catalog.read_kinds(tx)
+        for name, row in rows.items():
+            with suppress(UnreadableKind):
+                readable[name] = self._worker.definitions.get(tx, name, row.version).kind
+        return readable, [name for name in rows if name not in readable]
+
+    def can_read(self, kind: str) -> bool:
+        return kind in self._kinds
+
+    async def run_once(self) -> bool:
+        """Returns whether more is waiting."""
+        has_more = False
+        if self._takes_reports or self._is_due("reports", limit_seconds=math.inf):
+            with logging_errors("tidy"):
+                has_more = await self._run(reports.review_kept_reports)
+        ends = await self._run(follow_ups.oldest_pending, retention.BATCH, self._unreadable)
+        tied = 0
+        for end in ends:
+            with logging_errors("tidy"), suppress(UnreadableKind):
+                await self._run(finish_follow_up, end)
+                tied += 1
+        for name in self._kinds.keys() & self.unfinished_kinds:
+            kind = self._kinds[name]
+            deadline = kind.accepted.deadline if kind.accepted else DEFAULT_DEADLINE_SECONDS
+            with logging_errors("tidy"):
+                await self._enforce(retention.expire, name, kind.expires_after)
+                await self._enforce(reports.doubt_overdue, name, deadline)
+        for stop_id in await self._run(search.stops_due_for_review, retention.BATCH):
+            with logging_errors("tidy"):
+                await self._run(_review_stopped_call, stop_id)
+        if self._is_due("fact turns", limit_seconds=math.inf):
+            await self._run(holds.drop_old_fact_turns)
+        await self._prune()
+        await self._resume_undos()
+        return has_more or tied == retention.BATCH
+
+    def _is_due(self, *task: str, limit_seconds: float) -> bool:
+        """A time limit is checked ten times over its length, and at least once a minute."""
+        if self._due.get(task, 0) > time.monotonic():
+            return False
+        self._due[task] = time.monotonic() + min(limit_seconds / 10, _RAREST_SECONDS)
+        return True
+
+    async def _enforce(
+        self, limit: Callable[[Transaction, str, float, str], bool], name: str, seconds: float
+    ) -> None:
+        if self._is_due(limit.__name__, name, limit_seconds=seconds):
+            for _ in range(_BATCHES_A_ROUND):
+                if not await self._run(limit, name, seconds, self._worker.name):
+                    return
+            self._due.pop((limit.__name__, name), None)
+
+    async def _prune(self) -> None:
+        kept_for = self._kept_for
+        if kept_for and self._is_due("prune", limit_seconds=min(kept_for.values())):
+            await self._run(search.erase_old_stops, kept_for)
+            for name in await self._run(retention.kinds_kept_longer, kept_for):
+                self._pruned_until.setdefault(name, None)
+        for name in kept_for.keys() & self._pruned_until.keys():
+            for _ in range(_BATCHES_A_ROUND):
+                since = self._pruned_until.pop(name)
+                since = await self._run(
+                    retention.prune, name, kept_for[name], self._worker.name, since
+                )
+                if since is None:
+                    break
+                self._pruned_until[name] = since
+
+    async def _resume_undos(self) -> None:
+        """A pending follow-up resumes an undo at once. This finds any that waited out a failover."""
+        after = Event("", "") if self._is_due("undo", limit_seconds=math.inf) else None
+        while after is not None:
+            events, after = await self._run(undo.unblocked, after, retention.BATCH)
+            for event in events:
+                with logging_errors("tidy"), suppress(UnreadableKind):
+                    await self._run(undo.resume_undo, event)
+
+
+def _review_stopped_call(tx: Transaction, stop_id: int) -> None:
+    """An agent's open transaction may hold its event. The next round then tries again."""
+    limit_lock_waits(tx, _LOCK_MILLISECONDS)
+    search.review_stop(tx, stop_id)
+
+
+class HistoryReader:
+    """Each round takes what had been written by the round before, if its writers have ended.
+
+    `step` goes on towards a history id, and returns whether there is more.
+    """
+
+    def __init__(self, database: Database, step: Callable[[Transaction, int], object]) -> None:
+        self._database, self._step = database, step
+        self._horizon, self._server = history.Horizon(), ""
+
+    async def run_once(self) -> None:
+        while await self._database.run_async(self._go_on):
+            pass
+
+    def _go_on(self, tx: Transaction) -> bool:
+        # After a failover, the ids below an earlier horizon may be handed out again.
+        if (server := history.server(tx)) != self._server:
+            self._horizon, self._server = history.Horizon(), server
+        if not history.has_passed(tx, self._horizon):
+            return False
+        if not (has_more := bool(self._step(tx, self._horizon.upto))):
+            self._horizon = history.horizon(tx)
+        return has_more
+
+
+BATCH = 200
+_SILENT = "Its dispatcher went silent, and the lease ran out."
+
+
+async def recover_leases(worker: Worker, kind: str) -> None:
+    while settlements := await worker.database.run_async(recover_batch, worker, kind):
+        telemetry.meter(kind).leases_lost.inc(len(settlements))
+        log_moves(kind, settlements)
+
+
+def recover_batch(tx: Transaction, worker: Worker, kind: str) -> list[Settlement]:
+    guard_transaction(tx, worker.lease_seconds)
+    settlements = []
+    for job in queue.lock_expired(tx, kind, BATCH):
+        # What a newer dispatcher claimed, a newer one must judge.
+        with suppress(UnreadableKind):
+            settlements.append(_lost_lease(tx, job, worker))
+    effects.move(tx, settlements, worker.name)
+    return settlements
+
+
+def _lost_lease(tx: Transaction, job: Job, worker: Worker) -> Settlement:
+    assert job.catalog_version is not None
+    assert job.lease_id is not None
+    kind = worker.definitions.get(tx, job.kind, job.catalog_version).kind
+    # A sql effect commits together with `done`, so one that is not done has not happened.
+    outcome: Outcome = NotSent(_SILENT) if kind.sql else Unknown(_SILENT)
+    lasted = (job.now - job.state_since).total_seconds()
+    retried_for = job.retried_for + min(lasted, kind.timeout)
+    course = Course(job.tries, retried_for, lasted, job.in_doubt_for())
+    lease = Lease(job.lease_id, worker.lease_seconds, began=0)
+    settlement = make_settlement(job, job.attempt, lease, kind, course, outcome)
+    lost = msgspec.structs.replace(settlement, event="lease_lost")
+    return reports.with_late_confirmation(job, lost)

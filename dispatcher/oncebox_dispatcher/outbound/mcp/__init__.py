@@ -1,1 +1,0 @@
-"""Reach other people's MCP servers, through the official SDK."""

@@ -1,0 +1,287 @@
+"""Let the tenants of a kind take turns, at its gate, at its slots and at its lookups."""
+
+import asyncio
+import math
+import time
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+
+from oncebox.shared.transactions import Transaction
+from oncebox_core import tenants
+from oncebox_core.effects import Job, is_full, queue
+from oncebox_dispatcher.polling import PeriodicTask, logging_errors
+from oncebox_dispatcher.secrets import Account, Secrets
+from oncebox_dispatcher.sources.base import NoAnswer
+from oncebox_dispatcher.worker import Definition, Worker
+
+# In a large batch a tenant gets at least this many, so that a small one is done in one turn.
+_HANDFUL = 4
+# A newcomer waits for as long as the batch before it takes. So while others are about, a backlog
+# gets only this many in each.
+_ARMFUL = 16
+# No more is claimed while the payloads under way take this much, so that large ones fit in memory.
+MOST_BYTES = 8 * 2**20
+
+
+@dataclass(frozen=True, slots=True)
+class Taken:
+    """`reached` are the tenants whose turn came, and `cut_short` those of them that may have more."""
+
+    jobs: list[Job] = field(default_factory=list)
+    is_full: bool = False
+    reached: Sequence[str] = ()
+    cut_short: Sequence[str] = ()
+
+
+class Turn:
+    """For a kind without tenants, it is simply the head of the queue.
+
+    `under_way` has the tenants in the order of their turn, each with the slots that it has now.
+    `free` is how many slots nobody has. With `has_company`, some tenant with no backlog has just had work.
+    """
+
+    def __init__(
+        self,
+        definition: Definition,
+        under_way: Mapping[str, int] | None = None,
+        free: int = 0,
+        accounts: Mapping[str, Account | NoAnswer] | None = None,
+        *,
+        has_company: bool = False,
+    ) -> None:
+        self._has_company = has_company
+        self.definition = definition
+        self.shared_secrets = Secrets.of(definition.kind)
+        self.under_way = under_way or {}
+        self._free = free
+        self._accounts = accounts or {}
+        self._secrets: dict[str, Secrets] = {"": self.shared_secrets}
+
+    def secrets(self, tenant: str) -> Secrets | NoAnswer:
+        if tenant not in self._secrets:
+            if isinstance(account := self._accounts.get(tenant), NoAnswer):
+                return account
+            self._secrets[tenant] = self.shared_secrets.for_tenant(tenant, account)
+        return self._secrets[tenant]
+
+    def quotas(self, limit: int, room: float = math.inf) -> dict[str, int]:
+        """An even share of the batch each. `room` is what is free under a shared limit on concurrency."""
+        even = max(math.ceil(limit / max(1, len(self.under_way))), min(_HANDFUL, limit // 16))
+        even = min(even, _ARMFUL) if self._has_company else even
+        free = int(min(self._free, room))
+        return {tenant: min(even, fair_share(own, free)) for tenant, own in self.under_way.items()}
+
+    def take(
+        self,
+        tx: Transaction,
+        states: Sequence[str],
+        limit: int,
+        quotas: Mapping[str, int] | None = None,
+        *,
+        newest: bool = False,
+    ) -> Taken:
+        name, version = self.definition.name, self.definition.version
+        if not self.definition.kind.per_tenant:
+            jobs = queue.lock_due(tx, name, version, states, limit, newest=newest)
+            return Taken(jobs, is_full(jobs, limit))
+        quotas = self.quotas(limit) if quotas is None else quotas
+        asking = {tenant: quota for tenant, quota in quotas.items() if quota}
+        jobs = tenants.lock_due_of_tenants(tx, name, version, states, asking, limit)
+        counts, reached = Counter(job.tenant for job in jobs), list(quotas)
+        cut_short = [tenant for tenant in quotas if counts[tenant] == quotas[tenant]]
+        if is_filled := is_full(jobs, limit):
+            reached = reached[: reached.index(jobs[-1].tenant) + 1] if jobs else []
+            cut_short = [t for t in reached if counts[t] == quotas[t] or t == reached[-1]]
+        return Taken(jobs, is_filled, reached, cut_short)
+
+
+def fair_share(own: int, free: int) -> int:
+    """A tenant takes no more than it leaves free, so calls that hang never fill the slots."""
+    return max(0, (free - own + 1) // 2)
+
+
+_STEPS = 500  # One look at the queue passes this many tenants.
+_LONGEST_LINE = 2000
+_COMPANY_SECONDS = 1
+
+
+class TenantScheduler:
+    """Tenants join the back of a line, and leave it when they have had a turn.
+
+    Memory and work are bounded whatever their number. `wake` is called when one that had to be
+    passed over may be able to go on.
+    """
+
+    def __init__(self, worker: Worker, wake: Callable[[], None]) -> None:
+        self._worker = worker
+        self._wake = wake
+        self._line: dict[str, None] = {}
+        self._returning: dict[str, None] = {}
+        self._after = ""
+        self._resting: dict[str, float] = {}
+        self._under_way: Counter[str] = Counter()
+        self._bytes: Counter[str] = Counter()
+        self._free_bytes = MOST_BYTES
+        self._peaks: dict[str, int] = {}
+        self._company_until = 0.0
+
+    @property
+    def under_way(self) -> int:
+        return self._under_way.total()
+
+    def enter(self, job: Job) -> None:
+        if tenant := job.tenant:
+            self._under_way[tenant] += 1
+            self._bytes[tenant] += job.size
+            self._free_bytes -= job.size
+            self._peaks[tenant] = self._under_way[tenant]
+
+    def leave(self, job: Job) -> None:
+        if not (tenant := job.tenant):
+            return
+        self._under_way[tenant] -= 1
+        self._bytes[tenant] -= job.size
+        self._free_bytes += job.size
+        # It waits until a quarter of its slots are free again, since batches are cheaper.
+        if tenant in self._returning and self._under_way[tenant] <= self._peaks[tenant] * 3 // 4:
+            self._wake()
+        if not self._under_way[tenant]:
+            del self._under_way[tenant], self._bytes[tenant], self._peaks[tenant]
+
+    async def next_turn(
+        self, definition: Definition, states: Sequence[str], free: int, limit: int
+    ) -> Turn | None:
+        """None if no tenant can go on now."""
+        if not definition.kind.per_tenant:
+            return Turn(definition)
+        ready = self._ready(definition, free)
+        if len(ready) < limit and len(self._line) < _LONGEST_LINE:
+            due = await self._worker.database.run_async(
+                tenants.due_tenants, definition.name, states, self._after, _STEPS
+            )
+            # Those that have just had a turn go behind those that have not.
+            self._line |= (
+                dict.fromkeys(t for t in due.tenants if t not in self._returning) | self._returning
+            )
+            self._after, self._returning = due.after, {}
+            ready = self._ready(definition, free)
+        under_way = {tenant: self._under_way[tenant] for tenant in islice(ready, limit)}
+        accounts = {tenant: account for tenant in under_way if (account := ready[tenant])}
+        has_company = time.monotonic() < self._company_until
+        return (
+            Turn(definition, under_way, free, accounts, has_company=has_company)
+            if under_way
+            else None
+        )
+
+    def note(self, taken: Taken, rests: Mapping[str, float] = {}) -> bool:
+        """`rests` has the seconds for which a tenant's own limits bar it. Returns whether to go on at once."""
+        for tenant in taken.reached:
+            self._line.pop(tenant, None)
+        self._returning |= dict.fromkeys(taken.cut_short)
+        self._resting |= {tenant: time.monotonic() + seconds for tenant, seconds in rests.items()}
+        if {job.tenant for job in taken.jobs} - {"", *taken.cut_short}:
+            self._company_until = time.monotonic() + _COMPANY_SECONDS
+        if not taken.jobs:
+            return bool(taken.reached and self._line)
+        return bool(self._line or self._after or any(t not in rests for t in taken.cut_short))
+
+    @property
+    def rest_seconds(self) -> float | None:
+        """How long until the first tenant's rest is over."""
+        return max(0.001, min(self._resting.values()) - time.monotonic()) if self._resting else None
+
+    def _ready(self, definition: Definition, free: int) -> Mapping[str, Account | NoAnswer | None]:
+        now = time.monotonic()
+        self._resting = {tenant: end for tenant, end in self._resting.items() if end > now}
+        for tenant in [tenant for tenant in self._line if not self._may_go_on(tenant, free)]:
+            del self._line[tenant]
+            if tenant not in self._resting:
+                self._returning[tenant] = None
+        if definition.connections is None:
+            return dict(self._line)
+        return definition.connections.at_hand(self._line, self._wake)
+
+    def _may_go_on(self, tenant: str, free: int) -> bool:
+        if tenant not in self._under_way:
+            return tenant not in self._resting
+        has_room = fair_share(self._under_way[tenant], free) and fair_share(
+            self._bytes[tenant], self._free_bytes
+        )
+        return bool(has_room) and tenant not in self._resting
+
+
+@dataclass(frozen=True, slots=True)
+class StartedBatch:
+    """A batch that has been taken. `progress` yields those of `jobs` that it has finished with."""
+
+    taken: Taken
+    jobs: list[Job]
+    progress: AsyncIterator[list[Job]]
+
+
+class TenantBatches:
+    """`begin` takes a batch of up to so many. `slots` says how many effects may be under way in all."""
+
+    def __init__(
+        self,
+        name: str,
+        worker: Worker,
+        definition: Callable[[], Definition],
+        states: Sequence[str],
+        slots: Callable[[Definition], int],
+        begin: Callable[[Turn, int], Awaitable[StartedBatch]],
+    ) -> None:
+        self._name, self._worker, self._definition = name, worker, definition
+        self._states, self._slots, self._begin = states, slots, begin
+        self._chore = PeriodicTask(name, self._begin_a_batch)
+        self._rota = TenantScheduler(worker, self._chore.wake)
+        self._batches: set[asyncio.Task[None]] = set()
+        self._is_crowded = False
+
+    @property
+    def is_busy(self) -> bool:
+        return self._chore.is_busy or bool(self._batches)
+
+    def wake(self) -> None:
+        self._chore.wake()
+
+    def stop(self) -> None:
+        self._chore.stop()
+
+    async def run(self) -> None:
+        await self._chore.run()
+        await asyncio.gather(*self._batches)
+
+    async def _begin_a_batch(self) -> float | None:
+        definition = self._definition()
+        await self._worker.definitions.warm_up(definition.name)
+        slots = self._slots(definition)
+        free = slots - self._rota.under_way
+        self._is_crowded = free <= 0
+        limit = min(free, max(1, slots // 2))
+        if self._is_crowded or not (
+            turn := await self._rota.next_turn(definition, self._states, free, limit)
+        ):
+            return None
+        begun = await self._begin(turn, limit)
+        for job in begun.jobs:
+            self._rota.enter(job)
+        self._batches.add(task := asyncio.create_task(self._finish(begun)))
+        task.add_done_callback(self._batches.discard)
+        return 0 if self._rota.note(begun.taken) else None
+
+    async def _finish(self, begun: StartedBatch) -> None:
+        left = {job.id: job for job in begun.jobs}
+        with logging_errors(self._name):
+            async for finished in begun.progress:
+                self._release([left.pop(job.id) for job in finished])
+        self._release(list(left.values()))
+
+    def _release(self, jobs: list[Job]) -> None:
+        for job in jobs:
+            self._rota.leave(job)
+        if self._is_crowded:
+            self.wake()

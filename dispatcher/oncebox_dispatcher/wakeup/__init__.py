@@ -1,1 +1,0 @@
-"""How a dispatcher learns of due work: polls, nudges and tickets."""

@@ -1,1 +1,0 @@
-"""Run, create and migrate PostgreSQL databases."""

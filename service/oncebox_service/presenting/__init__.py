@@ -1,1 +1,0 @@
-"""Put effects and figures into words, for the command line and the console."""

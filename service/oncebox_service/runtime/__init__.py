@@ -1,1 +1,0 @@
-"""What a long-lived process needs: settings, signals, probes and its database."""

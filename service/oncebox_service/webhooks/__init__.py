@@ -1,1 +1,0 @@
-"""Take providers' webhooks: check who signed one, and read the report in it."""
