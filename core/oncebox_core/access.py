@@ -10,6 +10,8 @@ from enum import StrEnum
 from itertools import product
 from typing import Any
 
+from msgspec import Struct
+
 from oncebox.errors import Forbidden, InvalidInput, NotFound
 from oncebox.shared.jsontext import dumps
 from oncebox.shared.limits import checked_name
@@ -127,8 +129,7 @@ class Caller:
 _IS_LIVE = "revoked_at IS NULL AND coalesce(expires_at > clock_timestamp(), true)"
 
 
-@dataclass(frozen=True, slots=True)
-class Token:
+class Token(Struct, frozen=True):
     name: str
     roles: list[Role]
     kinds: list[str] | None
@@ -270,8 +271,7 @@ def caller_of_session(tx: Transaction, digest: str) -> Caller | None:
     )
 
 
-@dataclass(frozen=True, slots=True)
-class Grant:
+class Grant(Struct, frozen=True):
     """None stands for every kind, or for every tenant and none."""
 
     kind: str | None
@@ -367,8 +367,7 @@ def lock_oauth_tokens(tx: Transaction, name: str, seconds: float) -> str | None:
         "SELECT set_config('idle_in_transaction_session_timeout', :limit, true)",
         limit=f"{seconds:.0f}s",
     )
-    sealed: str | None = tx.value("SELECT oncebox.keep_oauth_tokens(:name, NULL)", name=name)
-    return sealed
+    return tx.maybe(str, "SELECT oncebox.keep_oauth_tokens(:name, NULL)", name=name)
 
 
 def store_oauth_tokens(tx: Transaction, name: str, sealed: str) -> None:

@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from msgspec import Raw, structs
+from msgspec import Raw, Struct, structs
 
 from oncebox.errors import Forbidden, InvalidInput, WrongState
 from oncebox.shared import reading
@@ -20,9 +20,13 @@ from oncebox.shared.limits import storable
 from oncebox.shared.models import Effect
 from oncebox.shared.transactions import Transaction, id_array
 from oncebox.states import CANCELLABLE, State
-from oncebox_core import catalog, effects, gate, retention
+from oncebox_core import catalog, gate, retention
 from oncebox_core.catalog import Asking, ExpressionError, Kind, bare_name, person
-from oncebox_core.effects import CORRECT, DUE_NOW, Job, Move, follow_ups, history, jobs
+from oncebox_core.effects import Job, Move, follow_ups, history, job_scope, jobs, move
+from oncebox_core.effects.follow_ups import record_or_hold
+from oncebox_core.effects.jobs import read_by_ids, set_columns
+from oncebox_core.effects.moves import CORRECT, DUE_NOW
+from oncebox_core.effects.scopes import request_digest
 from oncebox_core.gate import may_approve, may_delegate
 from oncebox_core.interventions import Order, corrected, lock_for_order, wrong_state
 
@@ -64,21 +68,17 @@ def approve(
     if lacking > 0:
         reason += f" It needs {lacking} more."
     stays = lacking > 0 and not (correction or is_at_the_gate)
-    approved = (
-        ApprovedAtTheGate
-        if is_at_the_gate
-        else Approved.of(
-            job,
-            State.AWAITING_APPROVAL if stays else State.PROPOSED,
-            "approved",
-            reason,
-            detail=detail,
-            approvals=approvals,
-            verdict=verdict,
-            correction=correction,
-        )
+    approved = (ApprovedAtTheGate if is_at_the_gate else Approved).of(
+        job,
+        State.AWAITING_APPROVAL if stays else State.PROPOSED,
+        "approved",
+        reason,
+        detail=detail,
+        approvals=approvals,
+        verdict=verdict,
+        correction=correction,
     )
-    effects.move(tx, [approved], order.actor)
+    move(tx, [approved], order.actor)
     return reading.get_effect(tx, effect_id)
 
 
@@ -94,10 +94,10 @@ def _as_corrected(tx: Transaction, job: Job, correction: dict[str, Any]) -> dict
     """The verdict with the request and the cost that the corrector can have expected."""
     assert job.verdict and job.catalog_version
     kind = catalog.stored_kind(tx, job.kind, job.catalog_version)
-    scope = effects.job_scope(
+    scope = job_scope(
         structs.replace(job, payload=Raw(encode(jobs.as_stored(tx, correction)))), kind
     )
-    verdict: dict[str, Any] = job.verdict | {"request": effects.request_digest(kind, scope)}
+    verdict: dict[str, Any] = job.verdict | {"request": request_digest(kind, scope)}
     with suppress(ExpressionError):
         amounts = {share.budget.name: share.amount for share in gate.shares(kind, scope)}
         if standings := verdict.get("budgets"):
@@ -117,7 +117,7 @@ def reject(tx: Transaction, effect_id: int, order: Order) -> Effect:
             raise wrong_state(job, "Only an effect that awaits approval can be rejected")
         reason = order.says("Rejected")
         declined = Move.of(job, State.REJECTED, "declined", reason)
-        effects.move(tx, [declined], order.actor)
+        move(tx, [declined], order.actor)
     return reading.get_effect(tx, effect_id)
 
 
@@ -159,13 +159,7 @@ def _approved_by(tx: Transaction, actor: str) -> list[int]:
     )
 
 
-def _replace_approvals(tx: Transaction, effect_id: int, approvals: list[dict[str, Any]]) -> None:
-    sql = "UPDATE oncebox.effect SET approvals = CAST(:approvals AS jsonb) WHERE id = :id"
-    tx.values(sql, id=effect_id, approvals=dumps(approvals))
-
-
-@dataclass(frozen=True, slots=True)
-class ApprovalState:
+class ApprovalState(Struct, frozen=True):
     id: int
     tenant: str | None
     recorded_by: str
@@ -288,7 +282,7 @@ ASKER = "oncebox:ask"
 def ask_approvers(tx: Transaction, moves: Iterable[Move]) -> None:
     """Of these moves, which are written, those to `awaiting_approval` may call for it."""
     ids = [each.id for each in moves if each.to_state == State.AWAITING_APPROVAL]
-    for job in effects.read_by_ids(tx, ids) if ids else ():
+    for job in read_by_ids(tx, ids) if ids else ():
         if job.state != State.AWAITING_APPROVAL or not (job.verdict and job.catalog_version):
             continue
         kind = catalog.stored_kind(tx, job.kind, job.catalog_version)
@@ -307,7 +301,7 @@ def _ask(tx: Transaction, job: Job, kind: Kind, asking: Asking, approver: str) -
         f"ask-{follow_ups.lasting_name(job.kind, job.key)}.{job.revision}.{job.generation}.{whom}"
     )
     try:
-        receipt = effects.record_or_hold(
+        receipt = record_or_hold(
             tx, job, kind, asking, suffix, ASKER, approver=bare_name(approver), link=marker
         )
         if not receipt.created:
@@ -317,7 +311,7 @@ def _ask(tx: Transaction, job: Job, kind: Kind, asking: Asking, approver: str) -
             tx, job.id, "ask_failed", ASKER, storable(f"Could not ask {approver}: {error}")
         )
         return
-    follow_ups.mark_asking(tx, receipt.id, {"marker": marker, "terms": LinkTerms.of(job, approver)})
+    set_columns(tx, receipt.id, ask={"marker": marker, "terms": LinkTerms.of(job, approver)})
     history.note(tx, job.id, "asked", ASKER, f"Asked {approver}, by effect {receipt.id}.")
 
 
@@ -345,7 +339,7 @@ def _void(tx: Transaction, effect_id: int, token: str, actor: str) -> bool:
     kept = [each for each in approvals if token not in (each["by"], each.get("through"))]
     reason = f"{actor} voided the approval by {token}."
     if job.state == State.FAILED:  # A retry would otherwise still count it.
-        _replace_approvals(tx, job.id, kept)
+        set_columns(tx, job.id, approvals=kept)
         history.note(tx, job.id, "voided", actor, reason)
         return True
     if job.state not in CANCELLABLE or job.frozen:
@@ -360,7 +354,7 @@ def _void(tx: Transaction, effect_id: int, token: str, actor: str) -> bool:
         approvals=kept if before is None else [],
         correction=before,
     )
-    return bool(effects.move(tx, [voided], actor))
+    return bool(move(tx, [voided], actor))
 
 
 def _payload_before_correction(tx: Transaction, job: Job) -> dict[str, Any] | None:

@@ -3,10 +3,11 @@
 import hashlib
 import time
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
 from datetime import datetime
 from decimal import Decimal
 from typing import Any
+
+from msgspec import Struct
 
 from oncebox.errors import InvalidInput, NotFound
 from oncebox.shared.database import Database
@@ -16,7 +17,8 @@ from oncebox.shared.models import Effect, HistoryEntry
 from oncebox.shared.tenants import the_tenant
 from oncebox.shared.transactions import Transaction
 from oncebox_core.access import Caller
-from oncebox_core.effects import KEPT_REASON, MAX_TRACE_ROWS, STANDING, history, jobs, search
+from oncebox_core.effects import history, jobs, search
+from oncebox_core.effects.history import KEPT_REASON, MAX_TRACE_ROWS, STANDING
 
 _LONGEST_STATEMENT_SECONDS = 3600  # One statement digests every payload.
 
@@ -31,8 +33,7 @@ def seal_block(tx: Transaction, upto: int) -> bool:
     return bool(entries)
 
 
-@dataclass(frozen=True, slots=True)
-class Head:
+class Head(Struct, frozen=True):
     number: int = 0
     upto: int = 0
     hash: str = ""
@@ -60,8 +61,7 @@ def _by_id(entries: bytes) -> dict[int, bytes]:
     return {row_id(entry): entry for entry in split}
 
 
-@dataclass(frozen=True, slots=True)
-class Verification:
+class Verification(Struct, frozen=True):
     """`fault` names the first thing that is wrong, if anything is."""
 
     head: Head
@@ -182,13 +182,13 @@ def effect_of_row(tx: Transaction, row: int) -> int:
 
 def first_altered_payload(tx: Transaction) -> int | None:
     """The first effect whose payload does not have the digest that its history names."""
-    effect_id: int | None = tx.value(
+    return tx.maybe(
+        int,
         """SELECT min(e.id) FROM oncebox.effect_detail e, LATERAL (
                SELECT payload_digest FROM oncebox.history
                WHERE effect_id = e.id AND payload_digest IS NOT NULL ORDER BY id DESC LIMIT 1) h
-           WHERE oncebox.digest(e.payload) <> h.payload_digest"""
+           WHERE oncebox.digest(e.payload) <> h.payload_digest""",
     )
-    return effect_id
 
 
 def entries_between(tx: Transaction, above: int, upto: int, limit: int) -> bytes:
@@ -232,15 +232,13 @@ def export(tx: Transaction) -> Iterator[dict[str, Any]]:
 _OF_RUN = f"WHERE run_id = :run_id AND {{}} = :tenant ORDER BY id LIMIT {MAX_TRACE_ROWS}"
 
 
-@dataclass(frozen=True, slots=True)
-class RunNote:
+class RunNote(Struct, frozen=True):
     at: datetime
     actor: str
     note: dict[str, Any]
 
 
-@dataclass(frozen=True, slots=True)
-class RunStanding:
+class RunStanding(Struct, frozen=True):
     workflow: str | None
     cost: Decimal
 

@@ -15,9 +15,13 @@ from oncebox.shared.models import Effect, HistoryEntry
 from oncebox.shared.schemas import PayloadSchema, describe_faults
 from oncebox.shared.transactions import Transaction, guard_order
 from oncebox.states import CANCELLABLE, State
-from oncebox_core import catalog, effects, failover
+from oncebox_core import catalog, failover
 from oncebox_core.catalog import require_kind
-from oncebox_core.effects import CORRECT, DUE_NOW, Job, Judged, Move, history, jobs, search
+from oncebox_core.effects import Job, Move, history, jobs, move, read_job, search
+from oncebox_core.effects.history import note
+from oncebox_core.effects.jobs import lock_row
+from oncebox_core.effects.moves import CORRECT, DUE_NOW, Judged, Rejected
+from oncebox_core.effects.search import Filter
 from oncebox_core.failover import taken_as_sent
 
 MAX_REASON_CHARACTERS = 2000
@@ -61,10 +65,10 @@ def require_recovered(tx: Transaction) -> None:
 def lock_for_order(tx: Transaction, effect_id: int, order: Order) -> Job:
     guard_order(tx)
     require_recovered(tx)
-    if not 0 < effect_id <= MAX_ID or not effects.lock_row(tx, effect_id):
+    if not 0 < effect_id <= MAX_ID or not lock_row(tx, effect_id):
         raise reading.no_such_effect(effect_id)
     # Read after locking, so that the payload is the one that goes with the locked revision.
-    job = effects.read_job(tx, effect_id)
+    job = read_job(tx, effect_id)
     order.require_as_seen(job)
     return job
 
@@ -125,7 +129,7 @@ def sent_back(tx: Transaction, moves: Iterable[Move]) -> list[Move]:
 
 
 def _back_to(correction: HistoryEntry, rejection: Move) -> Judged:
-    assert isinstance(rejection, Judged | effects.Rejected)
+    assert isinstance(rejection, Judged | Rejected)
     was_approval, why = correction.event == "approved", (rejection.reason or "").rstrip(".")
     advice = (
         "Correct it again, or reject it." if was_approval else "Nothing was sent. Correct it again."
@@ -171,7 +175,7 @@ def retry(
     retried = Retried.of(
         job, State.PROPOSED, "retried", order.says("Retried"), correction=correction, detail=detail
     )
-    effects.move(tx, [retried], order.actor)
+    move(tx, [retried], order.actor)
     return reading.get_effect(tx, effect_id)
 
 
@@ -200,17 +204,15 @@ def cancel(tx: Transaction, effect_id: int, order: Order) -> Effect:
         elif job.progress:
             reason += " The part that its reply shows was delivered."
         cancelled = Move.of(job, state, "cancelled", reason)
-        effects.move(tx, [cancelled], order.actor)
+        move(tx, [cancelled], order.actor)
     return reading.get_effect(tx, effect_id)
 
 
 def _cancel_a_forgotten_call(tx: Transaction, job: Job, order: Order) -> Effect:
     """The database has gone back in time, and only a lost claim shows that this may have been sent."""
     taken = taken_as_sent(job, catalog.newest_kind(tx, job.kind), 0)
-    effects.move(tx, [structs.replace(taken, to_state=State.IN_DOUBT)], order.actor)
-    effects.note(
-        tx, job.id, "cancelled", order.actor, f"{order.says('Cancelled')} It is not tried again."
-    )
+    move(tx, [structs.replace(taken, to_state=State.IN_DOUBT)], order.actor)
+    note(tx, job.id, "cancelled", order.actor, f"{order.says('Cancelled')} It is not tried again.")
     return reading.get_effect(tx, job.id)
 
 
@@ -238,7 +240,7 @@ def resolve(
         reason,
         result=None if result is None else checked_json("result", result, 64),
     )
-    effects.move(tx, [resolved], order.actor)
+    move(tx, [resolved], order.actor)
     return reading.get_effect(tx, effect_id)
 
 
@@ -259,11 +261,9 @@ class BulkResult:
     skipped: dict[int, str] = field(default_factory=dict)
 
 
-def select_for(
-    tx: Transaction, operation: str, wanted: effects.Filter, limit: int = MAX_ID
-) -> list[int]:
+def select_for(tx: Transaction, operation: str, wanted: Filter, limit: int = MAX_ID) -> list[int]:
     """The ids that match and are in a state that the operation takes."""
-    if wanted == effects.Filter() and tx.tenants is None:
+    if wanted == Filter() and tx.tenants is None:
         raise InvalidInput(f"Say which effects to {operation}: give an id, or at least one filter.")
     for kind in wanted.kinds or ():
         require_kind(tx, kind)
@@ -280,7 +280,7 @@ def select_for(
     return search.matching_ids(tx, wanted, limit)
 
 
-def count_spared(tx: Transaction, wanted: effects.Filter) -> int:
+def count_spared(tx: Transaction, wanted: Filter) -> int:
     """How many failures a retry by this filter leaves out. The agent may have redone a refused one."""
     return search.count(tx, replace(wanted, states=(State.FAILED,), is_spared=True), MAX_ID)
 

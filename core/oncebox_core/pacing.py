@@ -6,11 +6,14 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from msgspec import Struct
+
 from oncebox.shared.jsontext import dumps
 from oncebox.shared.tenants import scoped
-from oncebox.shared.transactions import Hot, Transaction, decode
+from oncebox.shared.transactions import Hot, Transaction
 from oncebox_core.catalog import Breaker, SharedLimit
-from oncebox_core.effects import Job, Settlement
+from oncebox_core.effects import Job
+from oncebox_core.effects.moves import Settlement
 
 # Calls reach a provider less evenly than they leave, so burst and refill together stay under 100%.
 _REFILL_SHARE, _BURST_SHARE = 0.95, 0.03
@@ -123,8 +126,7 @@ def spend(
         take_tokens(tx, taken)
 
 
-@dataclass(frozen=True, slots=True)
-class Outcomes:
+class Outcomes(Struct, frozen=True):
     """How calls ended that one breaker watches."""
 
     tenant: str
@@ -186,7 +188,8 @@ def lock_limit(tx: Transaction, name: str) -> None:
 
 def refill(tx: Transaction, names: list[str], per_second: float, most: float) -> dict[str, float]:
     """Add the tokens that have accrued since the last refill, and return how many each bucket has."""
-    found = tx.value(
+    return tx.decoded(
+        dict[str, float],
         """WITH refilled AS (
                INSERT INTO oncebox.rate AS r
                SELECT name, :most, statement_timestamp() FROM unnest(CAST(:names AS text[])) name
@@ -198,7 +201,6 @@ def refill(tx: Transaction, names: list[str], per_second: float, most: float) ->
         most=float(most),
         per_second=per_second,
     )
-    return decode(dict[str, float], found)
 
 
 def take_tokens(tx: Transaction, counts: Mapping[str, int]) -> None:
@@ -213,18 +215,17 @@ def lock_and_count_running(tx: Transaction, name: str, kinds: list[str]) -> int:
 
 
 def running_by_tenant(tx: Transaction, kinds: list[str]) -> dict[str, int]:
-    found = tx.value(
+    return tx.decoded(
+        dict[str, int],
         """SELECT coalesce(json_object_agg(tenant, count), '{}')::text FROM (
                SELECT tenant, count(*) FROM oncebox.effect
                WHERE kind = ANY (CAST(:kinds AS text[])) AND state = 'running' AND finished_at IS NULL
                GROUP BY tenant) running""",
         kinds=kinds,
     )
-    return decode(dict[str, int], found)
 
 
-@dataclass(frozen=True, slots=True)
-class BreakerState:
+class BreakerState(Struct, frozen=True):
     """`probe_in` is the seconds until the next probe may start, and None while it is closed."""
 
     name: str = ""

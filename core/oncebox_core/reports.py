@@ -6,14 +6,16 @@ from datetime import datetime
 from enum import Enum, auto
 from typing import Any
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from oncebox.shared.jsontext import dumps, loads_exact
 from oncebox.shared.tenants import in_scope
-from oncebox.shared.transactions import Transaction, decode, guard_transaction, id_array
+from oncebox.shared.transactions import Transaction, guard_transaction, id_array
 from oncebox.states import CANCELLABLE, State
-from oncebox_core import effects
-from oncebox_core.effects import CORRECT, DUE_NOW, Job, Move, Settlement, history, jobs, queue
+from oncebox_core.effects import Job, Move, history, jobs, move, queue
+from oncebox_core.effects.jobs import is_full, set_columns
+from oncebox_core.effects.moves import CORRECT, DUE_NOW, Settlement
 from oncebox_core.times import format_duration
 
 KEPT_DAYS = 7
@@ -26,8 +28,7 @@ _ADD_KEYS = _ADD.format(
 )
 
 
-@dataclass(frozen=True, slots=True)
-class Naming:
+class Naming(Struct, frozen=True):
     """The provider has given a reference to what was first sent at `since`."""
 
     id: int
@@ -145,7 +146,8 @@ def unapplied(tx: Transaction, kinds: Sequence[str] | None, limit: int) -> list[
 def flagged_by_kind(
     tx: Transaction, kinds: Sequence[str] | None, since: datetime
 ) -> dict[str, int]:
-    found = tx.value(
+    return tx.decoded(
+        dict[str, int],
         f"""SELECT coalesce(json_object_agg(kind, count), '{{}}')::text FROM (
                 SELECT kind, count(*) FROM oncebox.report
                 WHERE flag IS NOT NULL AND at >= :since AND {_OF_KINDS} AND {in_scope(tx)}
@@ -153,7 +155,6 @@ def flagged_by_kind(
         kinds=kinds and list(kinds),
         since=since,
     )
-    return decode(dict[str, int], found)
 
 
 BATCH = 200
@@ -166,7 +167,7 @@ def doubt_overdue(tx: Transaction, kind: str, deadline: float, actor: str) -> bo
     jobs = queue.lock_accepted_longer(tx, kind, deadline, BATCH)
     reason = f"The provider accepted it, but has not said how it ended within {format_duration(deadline)}."
     overdue = (Overdue.of(job, State.IN_DOUBT, "overdue", reason) for job in jobs)
-    return bool(effects.move(tx, overdue, actor)) and effects.is_full(jobs, BATCH)
+    return bool(move(tx, overdue, actor)) and is_full(jobs, BATCH)
 
 
 def review_kept_reports(tx: Transaction) -> bool:
@@ -201,7 +202,7 @@ def settle_alone(
     job = jobs.try_lock_job(tx, report.id)
     if job is None:
         return SettlementResult.ROW_LOCKED
-    if effects.move(tx, [with_late_confirmation(job, report)], actor):
+    if move(tx, [with_late_confirmation(job, report)], actor):
         return SettlementResult.SETTLED
     if job.alive_until and job.alive_until > job.now and not report.lingers_for:
         queue.set_alive(tx, [job.id], 0)
@@ -248,7 +249,7 @@ def _keep_late_report(
     flag = {"possible_duplicate": True} if may_be_duplicate else {}
     if may_be_duplicate:
         reason += " It had been declared not to have happened, so this is a possible duplicate."
-        queue.flag_possible_duplicate(tx, job.id)
+        set_columns(tx, job.id, possible_duplicate=True)
     if is_confirmed and job.state not in (State.RUNNING, State.DONE):
         # If it has been corrected since, what happened is still what this attempt sent.
         is_corrected = not job.erased and job.payload != claimed.payload
@@ -262,7 +263,7 @@ def _keep_late_report(
             reply=report.reply,
             result=report.result,
         )
-        effects.move(tx, [confirmed], actor)
+        move(tx, [confirmed], actor)
         return
     is_stoppable = job.state in (*CANCELLABLE, State.IN_DOUBT)
     if isinstance(report, Accepted) and is_stoppable and job.generation == claimed.generation:
@@ -276,10 +277,10 @@ def _keep_late_report(
             reply=report.reply,
             result=report.result,
         )
-        effects.move(tx, [accepted], actor)
+        move(tx, [accepted], actor)
         return
     if is_confirmed and job.state == State.RUNNING:
-        queue.keep_late_confirmation(tx, job.id, report.reply, report.result)
+        set_columns(tx, job.id, late_confirmation={"reply": report.reply, "result": report.result})
     detail = {"reply": report.reply, "reason": report.reason} | flag
     history.note(tx, job.id, event, actor, reason, detail, attempt=report.attempt)
 

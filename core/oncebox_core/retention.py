@@ -1,8 +1,9 @@
 """End what has waited too long, and erase what has been kept long enough."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from datetime import datetime
+
+from msgspec import Struct
 
 from oncebox.errors import InvalidInput, NotFound
 from oncebox.shared.jsontext import dumps
@@ -10,8 +11,10 @@ from oncebox.shared.limits import checked_name
 from oncebox.shared.reading import of_event
 from oncebox.shared.transactions import Transaction, guard_order, guard_transaction, id_array
 from oncebox.states import State
-from oncebox_core import effects, reports
-from oncebox_core.effects import KEPT_REASON, KEY_ADVICE, OF_THE_EVENT, queue, search
+from oncebox_core import reports
+from oncebox_core.effects import Event, Job, Move, move, queue, search
+from oncebox_core.effects.history import KEPT_REASON
+from oncebox_core.effects.jobs import KEY_ADVICE, OF_THE_EVENT, is_full
 from oncebox_core.interventions import Order
 from oncebox_core.times import format_duration
 
@@ -19,20 +22,20 @@ BATCH = 200
 _FROZEN_SECONDS = 10
 
 
-def expiry(job: effects.Job, expires_after: float) -> effects.Move | None:
+def expiry(job: Job, expires_after: float) -> Move | None:
     """Only what was never sent expires."""
     if job.frozen or (job.now - job.waiting_since).total_seconds() < expires_after:
         return None
     reason = f"Expired: it was not sent within {format_duration(expires_after)}. {job.reason or ''}"
-    return effects.Move.of(job, State.CANCELLED, "expired", reason.strip())
+    return Move.of(job, State.CANCELLED, "expired", reason.strip())
 
 
 def expire(tx: Transaction, kind: str, expires_after: float, actor: str) -> bool:
     """Cancel one batch. Returns whether there may be more."""
     guard_transaction(tx, _FROZEN_SECONDS)
     jobs = queue.lock_waiting_longer(tx, kind, expires_after, BATCH)
-    moved = effects.move(tx, filter(None, (expiry(job, expires_after) for job in jobs)), actor)
-    return bool(moved) and effects.is_full(jobs, BATCH)
+    moved = move(tx, filter(None, (expiry(job, expires_after) for job in jobs)), actor)
+    return bool(moved) and is_full(jobs, BATCH)
 
 
 def prune(
@@ -46,8 +49,7 @@ def prune(
     return kept[-1].finished_at if len(kept) == BATCH else None
 
 
-@dataclass(frozen=True, slots=True)
-class Erased:
+class Erased(Struct, frozen=True):
     erased: list[int]
     still_needed: list[int]
 
@@ -58,7 +60,7 @@ def erase(tx: Transaction, key: str, order: Order) -> Erased:
     So do the kept reports that have it as their reference or provider key.
     """
     guard_order(tx)
-    ids = lock_under_key(tx, event := effects.Event.named(tx, key))
+    ids = lock_under_key(tx, event := Event.named(tx, key))
     had_stops = search.erase_stops_of_event(tx, event, ids)
     had_reports = reports.drop_naming(tx, event.tenant, key)
     if not (erase_decisions(tx, event) or ids or had_stops or had_reports):
@@ -141,7 +143,7 @@ def erase_effects(tx: Transaction, ids: list[int], actor: str, reason: str) -> N
     search.erase_stops_beside(tx, ids)
 
 
-def erase_decisions(tx: Transaction, event: effects.Event) -> bool:
+def erase_decisions(tx: Transaction, event: Event) -> bool:
     """A decision may have no effect at all. Returns whether the event has any decision."""
     sql = """UPDATE oncebox.decision SET run = run - 'recommendations'
              WHERE key = :key AND tenant = :tenant RETURNING name"""
@@ -155,8 +157,7 @@ def erase_tenants_decisions(tx: Transaction, tenant: str) -> None:
     tx.values(sql, tenant=tenant)
 
 
-@dataclass(frozen=True, slots=True)
-class Kept:
+class Kept(Struct, frozen=True):
     id: int
     finished_at: datetime
 
@@ -189,7 +190,7 @@ def kept_longer(
     )
 
 
-def lock_under_key(tx: Transaction, event: effects.Event) -> list[int]:
+def lock_under_key(tx: Transaction, event: Event) -> list[int]:
     """The effects with this key or event key, and the notifications and reversals of those."""
     # A follow-up's key starts with the same stem, so one range of the key's index holds them all.
     in_range = "{0}.idempotency_key >= :stem AND {0}.idempotency_key < :stem || chr(1114111)"

@@ -3,15 +3,20 @@
 from dataclasses import dataclass, field
 from datetime import datetime
 
+from msgspec import Struct
+
 from oncebox.errors import InvalidInput, NotFound
 from oncebox.shared.jsontext import dumps
 from oncebox.shared.limits import storable
 from oncebox.shared.reading import of_event
 from oncebox.shared.transactions import Transaction, guard_order
 from oncebox.states import CANCELLABLE, State
-from oncebox_core import catalog, effects, failover, interventions
+from oncebox_core import catalog, failover, interventions
 from oncebox_core.catalog import ExpressionError
-from oncebox_core.effects import KEY_ADVICE, OF_THE_EVENT, Event, follow_ups, search
+from oncebox_core.effects import Event, Job, follow_ups, read_job, search
+from oncebox_core.effects.follow_ups import NOTIFIER, PendingFollowUp, make_payload, record_for
+from oncebox_core.effects.history import actors, note, withdrawn_by
+from oncebox_core.effects.jobs import KEY_ADVICE, OF_THE_EVENT, set_columns
 from oncebox_core.interventions import Order, require_recovered
 
 _UNDECIDED = (State.RUNNING, State.ACCEPTED, State.IN_DOUBT)
@@ -42,7 +47,7 @@ def undo_event(tx: Transaction, event_key: str, order: Order) -> Undone:
     _add_request(tx, event, order.actor, order.reason)
     _lock_event(tx, event)
     # What is recorded from here on tells of the undo itself, and is wanted.
-    for notification in _pending_notifications(tx, event, effects.NOTIFIER) if is_new else ():
+    for notification in _pending_notifications(tx, event, NOTIFIER) if is_new else ():
         _add_request(tx, notification, order.actor, order.reason)
         _advance(tx, notification, order)
     return _advance(tx, event, order)
@@ -73,18 +78,17 @@ def _advance(tx: Transaction, event: Event, order: Order) -> Undone:
     done = [each for each in members if each.state == State.DONE]
     previous = None
     for member in sorted(done, key=lambda each: (each.state_since, each.id), reverse=True):
-        job = effects.read_job(tx, member.id)
+        job = read_job(tx, member.id)
         try:
             previous = undone.reversals[job.id] = _reverse(tx, job, order, previous)
         except (ExpressionError, InvalidInput) as error:
             undone.irreversible[job.id] = why = storable(str(error))
-            if not effects.actors(tx, job.id, "undo_failed"):
-                effects.note(tx, job.id, "undo_failed", order.actor, f"Could not be undone. {why}")
+            if not actors(tx, job.id, "undo_failed"):
+                note(tx, job.id, "undo_failed", order.actor, f"Could not be undone. {why}")
     return undone
 
 
-@dataclass(frozen=True, slots=True)
-class Member:
+class Member(Struct, frozen=True):
     id: int
     state: str
     state_since: datetime
@@ -96,13 +100,11 @@ def _withdraw(tx: Transaction, member: Member, order: Order) -> None:
         interventions.cancel(
             tx, member.id, Order(order.actor, order.reason or "the event is undone")
         )
-    elif member.state in (State.FAILED, *_UNDECIDED) and not effects.withdrawn_by(tx, member.id):
-        effects.note(
-            tx, member.id, "undone", order.actor, f"{order.says('Undone')} It is not tried again."
-        )
+    elif member.state in (State.FAILED, *_UNDECIDED) and not withdrawn_by(tx, member.id):
+        note(tx, member.id, "undone", order.actor, f"{order.says('Undone')} It is not tried again.")
 
 
-def _reverse(tx: Transaction, job: effects.Job, order: Order, previous: int | None) -> int:
+def _reverse(tx: Transaction, job: Job, order: Order, previous: int | None) -> int:
     """The reversal's id. It is sent once the reversal before it has ended."""
     if earlier := follow_ups.reversal_of(tx, job.id):
         return earlier
@@ -111,17 +113,18 @@ def _reverse(tx: Transaction, job: effects.Job, order: Order, previous: int | No
         raise InvalidInput(f"{job.kind} names no kind that reverses it.")
     if job.erased:
         raise InvalidInput("Its payload and result were erased.")
-    made = effects.make_payload(tx, kind.undo.payload, job, kind)
+    made = make_payload(tx, kind.undo.payload, job, kind)
     suffix = follow_ups.reversal_suffix(job.kind, job.key)
-    reversal = effects.record_for(tx, job, kind.undo.kind, suffix, made, order.actor)
+    reversal = record_for(tx, job, kind.undo.kind, suffix, made, order.actor)
     if not reversal.created:
         raise InvalidInput(f"The key of its reversal is taken, by effect {reversal.id}.")
     follow_ups.doubt_follow_up(tx, reversal, job, is_reversal=True)
     # The ids in its result would name something else in another account.
     if job.account and catalog.newest_kind(tx, kind.undo.kind).connection == kind.connection:
-        follow_ups.tie_to_account(tx, reversal.id, job.account)
-    follow_ups.mark_reversed(tx, job.id, reversal.id, previous)
-    effects.note(
+        set_columns(tx, reversal.id, account=job.account)
+    set_columns(tx, reversal.id, is_reversal=True, previous_reversal=previous)
+    set_columns(tx, job.id, reversed_by=reversal.id)
+    note(
         tx,
         job.id,
         "undone",
@@ -137,8 +140,7 @@ _EFFECTS = (
 _REQUEST = "FROM oncebox.undo_request WHERE event_key = :key AND tenant = :tenant"
 
 
-@dataclass(frozen=True, slots=True)
-class UndoRequest:
+class UndoRequest(Struct, frozen=True):
     actor: str
     reason: str | None
 
@@ -221,12 +223,11 @@ def _forbid_corrections(tx: Transaction, event: Event) -> None:
     )
 
 
-def finish_follow_up(tx: Transaction, end: effects.PendingFollowUp) -> None:
-    """Raises `UnreadableKind` if only a newer release can do it."""
+def finish_follow_up(tx: Transaction, end: PendingFollowUp) -> None:
     guard_order(tx)
     if not follow_ups.take_pending(tx, end):
         return
-    job = effects.read_job(tx, end.effect_id)
+    job = read_job(tx, end.effect_id)
     match end.task:
         case "undo":
             resume_undo(tx, job.event)

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
+from oncebox.errors import CatalogError
 from oncebox.shared import tracing
 from oncebox.shared.database import DATABASE_ERRORS
 from oncebox.shared.transactions import QUIET_SECONDS
@@ -16,7 +17,8 @@ from oncebox.shared.version import VERSION
 from oncebox.states import State
 from oncebox_core import audit, stats, tenants
 from oncebox_core.catalog import require_kind
-from oncebox_core.effects import Workload, holds, search
+from oncebox_core.effects import holds, search
+from oncebox_core.effects.queue import Workload
 from oncebox_core.stats import Presence
 from oncebox_dispatcher import polling
 from oncebox_dispatcher.attempts import Executor
@@ -93,6 +95,7 @@ class Dispatcher:
         self._roster.stop()
 
     async def run(self) -> None:
+        failure = None
         asyncio.get_running_loop().set_default_executor(WatchedExecutor())
         try:
             await self._watch.await_database(patiently=not self._until_idle)
@@ -101,13 +104,19 @@ class Dispatcher:
             log.info("dispatcher started", name=self._worker.name)
             async with self._executor, asyncio.TaskGroup() as group:
                 helpers = list(map(group.create_task, self._background()))
-                await self._watch.run(partial(self._wake_lanes, group))
+                try:
+                    await self._watch.run(partial(self._wake_lanes, group))
+                except CatalogError as error:  # A newer release has applied the catalog.
+                    failure = error
+                    self.stop()
                 await self._finish_calls()
                 for helper in helpers:
                     helper.cancel()
                 await asyncio.wait(helpers)
                 await _retire(self._worker)
             log.info("dispatcher stopped")
+            if failure:
+                raise failure
         finally:
             await self._executor.close()
 
@@ -118,7 +127,7 @@ class Dispatcher:
         self._kinds_to_recover = {each.kind for each in poll.workloads if each.has_lost_lease}
         if self._kinds_to_recover:
             self._recovery.wake()
-        has_work = any(map(self._housekeeper.can_read, self._kinds_to_recover))
+        has_work = bool(self._kinds_to_recover)
         for workload in poll.workloads:
             lane = self._roster.serving(workload)
             if self._until_idle and await self._is_all_paused(workload):

@@ -18,7 +18,7 @@ import msgspec
 from oncebox.shared.database import DATABASE_ERRORS, Database
 from oncebox.shared.jsontext import encode
 from oncebox_core import failover
-from oncebox_core.effects import Started
+from oncebox_core.effects.moves import Started
 from oncebox_dispatcher.polling import logging_errors
 from oncebox_dispatcher.senders.base import Attempt
 from oncebox_dispatcher.telemetry import log

@@ -6,16 +6,16 @@ Each works in small transactions.
 import math
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from datetime import datetime
 
 import msgspec
 
 from oncebox.shared.database import Database
 from oncebox.shared.transactions import Transaction, guard_transaction, limit_lock_waits
-from oncebox_core import catalog, effects, reports, retention, undo
-from oncebox_core.catalog import DEFAULT_DEADLINE_SECONDS, Kind, UnreadableKind
-from oncebox_core.effects import Event, Job, Settlement, follow_ups, history, holds, queue, search
+from oncebox_core import catalog, reports, retention, undo
+from oncebox_core.catalog import DEFAULT_DEADLINE_SECONDS
+from oncebox_core.effects import Event, Job, follow_ups, history, holds, move, queue, search
+from oncebox_core.effects.moves import Settlement
 from oncebox_core.undo import finish_follow_up
 from oncebox_dispatcher import telemetry
 from oncebox_dispatcher.attempts.settlement import Course, make_settlement
@@ -31,35 +31,23 @@ _LOCK_MILLISECONDS = 100
 
 
 class Housekeeper:
-    """It looks after every kind that it can read, also those that this process does not send."""
+    """It looks after every kind, also those that this process does not send."""
 
     def __init__(self, worker: Worker) -> None:
         self.unfinished_kinds: list[str] = []
         self._run = worker.database.run_async
         self._worker = worker
-        self._kinds: dict[str, Kind] = {}
+        self._kinds: dict[str, catalog.StoredKind] = {}
         self._kept_for: dict[str, float] = {}
-        self._unreadable: list[str] = []
         self._takes_reports = False
         self._due: dict[tuple[str, ...], float] = {}
         self._pruned_until: dict[str, datetime | None] = {}
 
     async def follow_catalog(self) -> None:
-        self._kinds, self._unreadable = await self._run(self._read_kinds)
+        self._kinds = await self._run(catalog.newest_kinds)
         self._kept_for = {n: kind.keep_for for n, kind in self._kinds.items() if kind.keep_for}
         self._takes_reports = any(kind.accepted for kind in self._kinds.values())
         self._due.clear()
-
-    def _read_kinds(self, tx: Transaction) -> tuple[dict[str, Kind], list[str]]:
-        readable: dict[str, Kind] = {}
-        rows = catalog.read_kinds(tx)
-        for name, row in rows.items():
-            with suppress(UnreadableKind):
-                readable[name] = self._worker.definitions.get(tx, name, row.version).kind
-        return readable, [name for name in rows if name not in readable]
-
-    def can_read(self, kind: str) -> bool:
-        return kind in self._kinds
 
     async def run_once(self) -> bool:
         """Returns whether more is waiting."""
@@ -67,10 +55,10 @@ class Housekeeper:
         if self._takes_reports or self._is_due("reports", limit_seconds=math.inf):
             with logging_errors("tidy"):
                 has_more = await self._run(reports.review_kept_reports)
-        ends = await self._run(follow_ups.oldest_pending, retention.BATCH, self._unreadable)
+        ends = await self._run(follow_ups.oldest_pending, retention.BATCH)
         tied = 0
         for end in ends:
-            with logging_errors("tidy"), suppress(UnreadableKind):
+            with logging_errors("tidy"):
                 await self._run(finish_follow_up, end)
                 tied += 1
         for name in self._kinds.keys() & self.unfinished_kinds:
@@ -126,7 +114,7 @@ class Housekeeper:
         while after is not None:
             events, after = await self._run(undo.unblocked, after, retention.BATCH)
             for event in events:
-                with logging_errors("tidy"), suppress(UnreadableKind):
+                with logging_errors("tidy"):
                     await self._run(undo.resume_undo, event)
 
 
@@ -173,12 +161,8 @@ async def recover_leases(worker: Worker, kind: str) -> None:
 
 def recover_batch(tx: Transaction, worker: Worker, kind: str) -> list[Settlement]:
     guard_transaction(tx, worker.lease_seconds)
-    settlements = []
-    for job in queue.lock_expired(tx, kind, BATCH):
-        # What a newer dispatcher claimed, a newer one must judge.
-        with suppress(UnreadableKind):
-            settlements.append(_lost_lease(tx, job, worker))
-    effects.move(tx, settlements, worker.name)
+    settlements = [_lost_lease(tx, job, worker) for job in queue.lock_expired(tx, kind, BATCH)]
+    move(tx, settlements, worker.name)
     return settlements
 
 

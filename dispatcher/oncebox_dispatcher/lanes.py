@@ -2,29 +2,28 @@
 
 import asyncio
 from collections.abc import Callable, Collection, Coroutine
-from dataclasses import dataclass
 from datetime import datetime
 from enum import IntEnum, auto
 from functools import partial
 from typing import Any
 
+from msgspec import Struct
+
 from oncebox.shared.transactions import Transaction
 from oncebox.states import State
 from oncebox_core import catalog
-from oncebox_core.catalog import UnreadableKind
-from oncebox_core.effects import Job, Workload, holds
+from oncebox_core.effects import Job, holds
+from oncebox_core.effects.queue import Workload
 from oncebox_dispatcher import lookups, telemetry
 from oncebox_dispatcher.attempts import Executor, Sent
 from oncebox_dispatcher.attempts.claim import Claimed, claimable
 from oncebox_dispatcher.gate import GateWorker
 from oncebox_dispatcher.polling import PeriodicTask, Poller
-from oncebox_dispatcher.telemetry import log
 from oncebox_dispatcher.tenants import MOST_BYTES, TenantBatches, TenantScheduler, Turn
 from oncebox_dispatcher.worker import Definition, Worker
 
 
-@dataclass(frozen=True, slots=True)
-class KindChoice:
+class KindChoice(Struct, frozen=True):
     """What `--kind` and `--except-kind` say."""
 
     only: Collection[str]
@@ -135,8 +134,8 @@ class Lanes:
 
     async def update(self, held_kinds: Collection[str], group: asyncio.TaskGroup) -> None:
         """Follow a new version of the catalog. `held_kinds` are those that have held effects."""
-        changed, definitions = await self._worker.database.run_async(self._read)
-        self._seen |= changed
+        definitions = await self._worker.database.run_async(self._read)
+        self._seen |= {each.name: each.version for each in definitions}
         for definition in () if self._stopping else definitions:
             if definition.name not in self.lanes:
                 self.lanes[definition.name] = self._make_lane(definition)
@@ -145,25 +144,16 @@ class Lanes:
             if definition.name in held_kinds:
                 self.lanes[definition.name].reconsider_held()
 
-    def _read(self, tx: Transaction) -> tuple[dict[str, int], list[Definition]]:
-        """The kinds that have changed, and the definitions of those that this release can read."""
-        changed = {
-            name: row.version
+    def _read(self, tx: Transaction) -> list[Definition]:
+        """The kinds that have changed."""
+        return [
+            self._worker.definitions.get(tx, name, row.version)
             for name, row in catalog.read_kinds(tx).items()
             if self._seen.get(name) != row.version and self._choice.admits(name) and not row.removed
-        }
-        definitions = []
-        for name, version in changed.items():
-            try:
-                definitions.append(self._worker.definitions.get(tx, name, version))
-            except UnreadableKind as error:
-                log.error("kind left to other dispatchers", kind=name, reason=str(error))
-        return changed, definitions
+        ]
 
     def served(self) -> list[Lane]:
-        """A kind whose newest version cannot be read keeps its lane only for the calls under way."""
-        lanes = self.lanes.items()
-        return [lane for name, lane in lanes if lane.definition.version == self._seen[name]]
+        return list(self.lanes.values())
 
     def serving(self, workload: Workload) -> Lane | None:
         lane = self.lanes.get(workload.kind)

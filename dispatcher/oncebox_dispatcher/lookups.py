@@ -2,14 +2,17 @@
 
 from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing
-from dataclasses import dataclass
 from typing import Any
+
+from msgspec import Struct
 
 from oncebox.shared.transactions import Transaction, guard_transaction
 from oncebox.states import State
 from oncebox_core import catalog
 from oncebox_core.catalog import ExpressionError, Kind, Lookup, Scope, render
-from oncebox_core.effects import Finding, Job, history, job_scope, lock_unmoved, move, queue
+from oncebox_core.effects import Job, history, job_scope, move, queue
+from oncebox_core.effects.jobs import lock_unmoved
+from oncebox_core.effects.moves import Finding
 from oncebox_core.times import format_duration
 from oncebox_dispatcher.outbound.replies import cut, plain
 from oncebox_dispatcher.secrets import may_have_moved
@@ -108,8 +111,7 @@ def _store(
     return news
 
 
-@dataclass(frozen=True, slots=True)
-class _Reading:
+class _Reading(Struct, frozen=True):
     """What one answer means for one effect."""
 
     job: Job
@@ -212,10 +214,9 @@ class _Reading:
 
 
 def _was_sent_as(tx: Transaction, job: Job, newest: Kind) -> bool:
-    try:
-        sent = catalog.stored_kind(tx, job.kind, job.catalog_version or 0)
-    except catalog.UnreadableKind:
+    if job.catalog_version is None:
         return False
+    sent = catalog.stored_kind(tx, job.kind, job.catalog_version)
     return bool(sent.request_source == newest.request_source) and _carrier(sent) == _carrier(newest)
 
 

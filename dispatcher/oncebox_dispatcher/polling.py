@@ -4,9 +4,9 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 
 import psycopg
+from msgspec import Struct
 
 from oncebox.shared import database, transactions
 from oncebox.shared.database import (
@@ -17,7 +17,7 @@ from oncebox.shared.database import (
     require_schema,
 )
 from oncebox.shared.transactions import NUDGE_CHANNEL
-from oncebox_core.effects import Workload, survey
+from oncebox_core.effects.queue import Workload, survey
 from oncebox_dispatcher.telemetry import log, log_outage, where_raised
 
 POLL_SECONDS = 0.25
@@ -27,8 +27,7 @@ _BLIND_SECONDS = 5
 _EVERY_KIND = "*"
 
 
-@dataclass(frozen=True, slots=True)
-class Poll:
+class Poll(Struct, frozen=True):
     catalog_version: int
     workloads: list[Workload]
     named: set[str]

@@ -20,7 +20,7 @@ from redis import RedisError
 from oncebox.errors import InvalidInput
 from oncebox.shared.database import Database, connect_async
 from oncebox_core import stats
-from oncebox_core.effects import Workload
+from oncebox_core.effects.queue import Workload
 from oncebox_dispatcher import telemetry
 from oncebox_dispatcher.polling import PATIENCE_SECONDS, POLL_SECONDS, Poll, Poller, listen
 from oncebox_dispatcher.telemetry import log, log_outage

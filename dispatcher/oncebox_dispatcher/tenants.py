@@ -8,9 +8,12 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequenc
 from dataclasses import dataclass, field
 from itertools import islice
 
+from msgspec import Struct
+
 from oncebox.shared.transactions import Transaction
 from oncebox_core import tenants
-from oncebox_core.effects import Job, is_full, queue
+from oncebox_core.effects import Job, queue
+from oncebox_core.effects.jobs import is_full
 from oncebox_dispatcher.polling import PeriodicTask, logging_errors
 from oncebox_dispatcher.secrets import Account, Secrets
 from oncebox_dispatcher.sources.base import NoAnswer
@@ -213,8 +216,7 @@ class TenantScheduler:
         return bool(has_room) and tenant not in self._resting
 
 
-@dataclass(frozen=True, slots=True)
-class StartedBatch:
+class StartedBatch(Struct, frozen=True):
     """A batch that has been taken. `progress` yields those of `jobs` that it has finished with."""
 
     taken: Taken

@@ -7,6 +7,8 @@ import socket
 from collections import defaultdict
 from dataclasses import dataclass, field
 
+from msgspec import Struct
+
 from oncebox.shared.database import Database
 from oncebox.shared.transactions import Transaction
 from oncebox_core import catalog
@@ -20,8 +22,7 @@ from oncebox_dispatcher.sources import Connections, make_connections, make_reade
 from oncebox_dispatcher.sources.base import SourceReader
 
 
-@dataclass(frozen=True, slots=True)
-class Definition:
+class Definition(Struct, frozen=True):
     """One version of a kind, with what sends it and what asks its sources."""
 
     name: str
@@ -64,7 +65,6 @@ class Definitions:
         self._known.clear()
 
     def get(self, tx: Transaction, name: str, version: int) -> Definition:
-        """Raises `UnreadableKind` for a version that needs a newer release."""
         if version not in self._known[name]:
             kind = catalog.stored_kind(tx, name, version)
             sender = make_sender(name, kind, self._resources)

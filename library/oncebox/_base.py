@@ -18,19 +18,11 @@ import msgspec
 
 from oncebox._blocks import framework_claims
 from oncebox.errors import InvalidInput, NotFound, OnceboxError, Unavailable, WaitTimeout
+from oncebox.shared import models
 from oncebox.shared.bindings import BoundKind, bind
 from oncebox.shared.jsontext import differing, dumps, loads
 from oncebox.shared.limits import checked_event_key, checked_json, checked_name, found
-from oncebox.shared.models import (
-    DEFAULT_DECISION,
-    Decision,
-    Effect,
-    Intent,
-    Key,
-    KindInfo,
-    Receipt,
-    fresh_id,
-)
+from oncebox.shared.models import Decision, Effect, Intent, Key, KindInfo, Receipt
 from oncebox.shared.reading import no_such_effect
 from oncebox.shared.recording import PlannedCall, PlanVerdict
 from oncebox.shared.tenants import checked_tenant, without_tenant
@@ -156,7 +148,7 @@ class BaseOutbox(ABC):
         """
         asks_again = each_call and seconds != 0 and _is_a_models(intent)
         if asks_again:
-            intent = replace(intent, run={"retry_id": fresh_id(), **(intent.run or {})})
+            intent = replace(intent, run={"retry_id": models.fresh_id(), **(intent.run or {})})
         first = self.commit(intent)
         receipt = self.await_receipt(first, seconds, intent)
         if asks_again and first.state != receipt.state in (State.DONE, State.FAILED):
@@ -242,7 +234,7 @@ class BaseOutbox(ABC):
         bound: Mapping[str, Any] | None = None,
         *,
         kinds: Iterable[str] | None = None,
-        name: str = DEFAULT_DECISION,
+        name: str = models.DEFAULT_DECISION,
         run: Mapping[str, Any] | None = None,
         tenant: Key | None = None,
         resumed: bool = False,
@@ -280,7 +272,7 @@ class BaseOutbox(ABC):
         run: Mapping[str, Any] | None = None,
         wait: float | None = None,
         tenant: Key | None = None,
-        name: str = DEFAULT_DECISION,
+        name: str = models.DEFAULT_DECISION,
         resumed: bool = False,
     ) -> Tools:
         """Tools that commit each call, and wait up to `wait` seconds for its result.
@@ -385,10 +377,10 @@ def _of_block(
         raise InvalidInput("The name is empty. Name the agent, or leave the name out.")
     is_narrowed = len(offered) < len(known) or any(each.is_follow_up for each in known)
     claims = {
-        "agent": None if name == DEFAULT_DECISION else str(name),
+        "agent": None if name == models.DEFAULT_DECISION else str(name),
         "resumed": resumed,
         "kinds": [each.kind.name for each in offered] if is_narrowed else None,
         "bound": [field for each in offered for field in each.fixed_by_caller],
     }
     given = {field: value for field, value in (run or {}).items() if value is not None}
-    return {"execution": fresh_id(), **{f: v for f, v in claims.items() if v}, **given}
+    return {"execution": models.fresh_id(), **{f: v for f, v in claims.items() if v}, **given}

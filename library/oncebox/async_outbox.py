@@ -13,15 +13,9 @@ from sqlalchemy.ext.asyncio import AsyncEngine
 
 from oncebox._blocks import opening
 from oncebox.outbox import Outbox
+from oncebox.shared import transactions
 from oncebox.shared.database import connect_async, find_url
 from oncebox.shared.models import Decision
-from oncebox.shared.transactions import (
-    AsyncHandle,
-    Transaction,
-    adapt_async,
-    await_from_bridge,
-    run_bridged,
-)
 from oncebox.tools import Plan, Tools
 
 P = ParamSpec("P")
@@ -35,7 +29,7 @@ class BridgedOutbox(Outbox):
     _loop: asyncio.AbstractEventLoop | None = None
 
     def _sleep(self, seconds: float) -> None:
-        await_from_bridge(asyncio.sleep(seconds))
+        transactions.await_from_bridge(asyncio.sleep(seconds))
 
     def tools(self, *args: Any, **kwargs: Any) -> Tools:
         self._loop = asyncio.get_running_loop()
@@ -51,7 +45,7 @@ class BridgedOutbox(Outbox):
             return await super()._run_async(call, *arguments)
         token = _is_awaited.set(True)
         try:
-            return await run_bridged(call, *arguments)
+            return await transactions.run_bridged(call, *arguments)
         finally:
             _is_awaited.reset(token)
 
@@ -74,8 +68,8 @@ class _BlockingOutbox(Outbox):
             Engine(engine.pool.recreate(), engine.dialect, engine.url, hide_parameters=True)
         )
 
-    def _run(self, work: Callable[[Transaction], T]) -> T:
-        running: Coroutine[Any, Any, T] = run_bridged(super()._run, work)
+    def _run(self, work: Callable[[transactions.Transaction], T]) -> T:
+        running: Coroutine[Any, Any, T] = transactions.run_bridged(super()._run, work)
         return asyncio.run_coroutine_threadsafe(running, _private_loop(os.getpid())).result()
 
 
@@ -92,21 +86,22 @@ def _awaited(
 ) -> Callable[Concatenate["AsyncOutbox", P], Coroutine[Any, Any, T]]:
     @wraps(method)
     async def awaited(self: "AsyncOutbox", /, *args: P.args, **kwargs: P.kwargs) -> T:
-        return await run_bridged(getattr(self.bridged, method.__name__), *args, **kwargs)
+        bound: Callable[P, T] = getattr(self.bridged, method.__name__)
+        return await transactions.run_bridged(lambda: bound(*args, **kwargs))
 
     return awaited
 
 
 def _in_session(
     method: Callable[Concatenate[Outbox, Any, P], T],
-) -> Callable[Concatenate["AsyncOutbox", AsyncHandle, P], Coroutine[Any, Any, T]]:
+) -> Callable[Concatenate["AsyncOutbox", transactions.AsyncHandle, P], Coroutine[Any, Any, T]]:
     @wraps(method)
     async def awaited(self: "AsyncOutbox", /, session: Any, *args: P.args, **kwargs: P.kwargs) -> T:
-        return await run_bridged(
-            lambda: method(self.bridged, adapt_async(session), *args, **kwargs)
+        return await transactions.run_bridged(
+            lambda: method(self.bridged, transactions.adapt_async(session), *args, **kwargs)
         )
 
-    return awaited
+    return awaited  # type: ignore[return-value]  # Concatenate cannot say that `session` has a name.
 
 
 def _planning(
@@ -117,7 +112,9 @@ def _planning(
     def decide_async(
         decide: Callable[..., Decision], session: Any, *rest: Any
     ) -> Awaitable[Decision]:
-        return run_bridged(lambda: decide(None if session is None else adapt_async(session), *rest))
+        return transactions.run_bridged(
+            lambda: decide(None if session is None else transactions.adapt_async(session), *rest)
+        )
 
     @wraps(method)
     async def plan(self: "AsyncOutbox", /, *args: P.args, **kwargs: P.kwargs) -> Any:

@@ -11,12 +11,20 @@ from urllib.parse import quote
 import httpx
 import msgspec
 
-from oncebox._base import DEFAULT_DECISION, BaseOutbox, EffectRef, effect_id, fresh_id
+from oncebox._base import BaseOutbox, EffectRef, effect_id
 from oncebox.errors import InvalidInput, NotFound, Unavailable
 from oncebox.shared import models, problems, recording, tracing
 from oncebox.shared.jsontext import encode, loads
 from oncebox.shared.limits import checked_json, checked_name
-from oncebox.shared.models import Amendment, Decision, Effect, Key, Receipt
+from oncebox.shared.models import (
+    DEFAULT_DECISION,
+    Amendment,
+    Decision,
+    Effect,
+    Key,
+    Receipt,
+    fresh_id,
+)
 from oncebox.shared.recording import Heard, IntentLike, PlannedCall, PlanVerdict
 from oncebox.shared.tenants import checked_tenant, plain_key
 

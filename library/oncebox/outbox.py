@@ -9,12 +9,12 @@ from typing import Any, TypeVar
 
 from sqlalchemy import Engine
 
-from oncebox._base import DEFAULT_DECISION, BaseOutbox, EffectRef, effect_id
+from oncebox._base import BaseOutbox, EffectRef, effect_id
 from oncebox.errors import Conflict, Unavailable
 from oncebox.shared import models, reading, recording
 from oncebox.shared.database import Database, cause_of, connect, find_url, is_outage
 from oncebox.shared.limits import checked_name
-from oncebox.shared.models import Decision, Effect, Key, Receipt
+from oncebox.shared.models import DEFAULT_DECISION, Decision, Effect, Key, Receipt
 from oncebox.shared.recording import IntentLike, PlannedCall, PlanVerdict, ProviderReport, Recorder
 from oncebox.shared.tenants import checked_tenant
 from oncebox.shared.transactions import SyncHandle, Transaction, adapt
@@ -109,7 +109,7 @@ class DatabaseOutbox(BaseOutbox):
         identity = checked_name("key", key), checked_name("decision's name", name)
         return self._run(lambda tx: recording.find_decision(tx, *identity, tenant))
 
-    def note(self, run_id: Key, *, tenant: Key | None = None, **note: Any) -> None:
+    def note(self, /, run_id: Key, *, tenant: Key | None = None, **note: Any) -> None:
         self._run(lambda tx: recording.add_note(tx, run_id, note, self.actor, tenant))
 
     def commit(self, intent: models.Intent) -> Receipt:

@@ -3,10 +3,9 @@
 import asyncio
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any, Literal
 
+from msgspec import Struct
 from pydantic import ValidationError
 
 from oncebox.errors import OnceboxError
@@ -40,8 +39,7 @@ _UNSAFE_WHEN_OFF = {
 }
 
 
-@dataclass(frozen=True, slots=True)
-class Finding:
+class Finding(Struct, frozen=True):
     check: str
     status: Status
     detail: str
@@ -209,11 +207,10 @@ def _secrets(tx: Transaction, kinds: list[str], live: list[Presence]) -> Iterato
         for each in serving:
             for reason in each.lacks.get(kind, []):
                 places[reason].append(each.name)
-        with suppress(catalog.UnreadableKind):  # Only a newer release can read the kind.
-            for reason in (
-                () if serving else lacking({kind: catalog.newest_kind(tx, kind)}).get(kind, [])
-            ):
-                places[reason].append("this shell")
+        for reason in (
+            () if serving else lacking({kind: catalog.newest_kind(tx, kind)}).get(kind, [])
+        ):
+            places[reason].append("this shell")
         for reason, names in places.items():
             more = f" and {len(names) - 1} more" if len(names) > 1 else ""
             fix = f"Provide it and restart, or leave the kind to others with --except-kind {kind}."

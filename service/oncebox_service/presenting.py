@@ -7,13 +7,16 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
+from msgspec import Struct
+
 from oncebox.shared.jsontext import brief, dumps
 from oncebox.shared.models import Effect, HistoryEntry, as_dict
 from oncebox.shared.sentences import DOUBTS
 from oncebox.shared.transactions import Transaction
 from oncebox.states import State
 from oncebox_core import stats
-from oncebox_core.effects import Event, Filter, StoppedCall, history, search
+from oncebox_core.effects import Event, history, search
+from oncebox_core.effects.search import Filter, StoppedCall
 from oncebox_core.stats import Measures, Rate
 from oncebox_core.tenants import Standing
 from oncebox_service.terminal import NOTHING, amount, counted, print_table
@@ -152,8 +155,7 @@ def _waiting_for(effect: Effect, served_kinds: list[str]) -> str | None:
             return None
 
 
-@dataclass(frozen=True, slots=True)
-class Score:
+class Score(Struct, frozen=True):
     name: str
     value: str
     basis: str
@@ -211,8 +213,7 @@ _NOT_TAKEN_AS_TEXT = re.compile(
 )
 
 
-@dataclass(frozen=True, slots=True)
-class Part:
+class Part(Struct, frozen=True):
     """`last_id` is where to go on from, and is None at the end."""
 
     text: str
@@ -235,8 +236,7 @@ def _cell(name: str, value: Any) -> str | int:
     return f"'{text}" if _NOT_TAKEN_AS_TEXT.match(text) else text
 
 
-@dataclass(frozen=True, slots=True)
-class Trouble:
+class Trouble(Struct, frozen=True):
     word: str
     why: str
 

@@ -14,7 +14,8 @@ from oncebox.shared.jsontext import dumps, loads
 from oncebox.shared.models import Key
 from oncebox_core import publishing
 from oncebox_core.catalog import load_catalog
-from oncebox_core.effects import NOTIFIER, search
+from oncebox_core.effects import search
+from oncebox_core.effects.follow_ups import NOTIFIER
 from oncebox_dispatcher.dispatcher import Dispatcher
 
 

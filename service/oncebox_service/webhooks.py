@@ -6,9 +6,9 @@ import re
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from datetime import datetime
 
+from msgspec import Struct
 from prometheus_client import Counter
 from pydantic import AwareDatetime, TypeAdapter, ValidationError
 from starlette.datastructures import Headers
@@ -21,7 +21,7 @@ from oncebox.shared.schemas import Shape
 from oncebox.shared.transactions import Transaction
 from oncebox_core import catalog
 from oncebox_core.catalog import ExpressionError, Scope
-from oncebox_core.effects import unexpanded
+from oncebox_core.effects.scopes import unexpanded
 from oncebox_dispatcher.outbound import Resources, signature
 from oncebox_dispatcher.outbound.replies import cut, plain, without_client_secrets
 from oncebox_dispatcher.outcomes import Hold
@@ -115,8 +115,7 @@ class Receivers:
 _TOLERANCE_SECONDS = 300
 
 
-@dataclass(frozen=True, slots=True)
-class Signed:
+class Signed(Struct, frozen=True):
     """What a request's headers claim. Reading it needs neither the body nor a secret."""
 
     message_id: str

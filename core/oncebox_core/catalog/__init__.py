@@ -55,7 +55,6 @@ from oncebox_core.catalog.sections import (
 from oncebox_core.catalog.store import (
     KindRow,
     Published,
-    UnreadableKind,
     any_per_tenant,
     has_effects,
     last_switch,
@@ -66,6 +65,7 @@ from oncebox_core.catalog.store import (
     newest_definitions,
     newest_document,
     newest_kind,
+    newest_kinds,
     newest_stamp,
     newest_version,
     own_namespace,

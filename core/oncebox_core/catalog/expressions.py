@@ -4,11 +4,12 @@ import math
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from datetime import datetime
 from decimal import Decimal
 from functools import cached_property
 from typing import Any
+
+from msgspec import Struct
 
 from oncebox.shared.jsontext import as_text, encode, loads_exact, shortest
 from oncebox.shared.schemas import Shape
@@ -311,8 +312,7 @@ _REFERENCE = re.compile(r"\$\{([A-Za-z_]\w*|file:[^{}]+)\}", re.ASCII)
 _BRACE = re.compile(rf"{CEL_STRING}|[{{}}]")
 
 
-@dataclass(frozen=True, slots=True)
-class Reference:
+class Reference(Struct, frozen=True):
     """`${NAME}` or `${file:PATH}`."""
 
     name: str

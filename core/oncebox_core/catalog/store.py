@@ -3,10 +3,10 @@
 import json
 import re
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
+from msgspec import Struct
 from pydantic import ValidationError
 
 from oncebox.errors import CatalogError, InvalidInput, UnknownKind, suggest
@@ -17,8 +17,7 @@ from oncebox.shared.transactions import Transaction
 from oncebox_core.catalog.kind import StoredKind
 
 
-@dataclass(frozen=True, slots=True)
-class Published:
+class Published(Struct, frozen=True):
     name: str
     removed: bool
     one_per: list[str]
@@ -47,10 +46,9 @@ def newest_version(tx: Transaction) -> int:
 
 def newest_stamp(tx: Transaction) -> str | None:
     """Unlike a version number, this is not used again by a database that has gone back in time."""
-    stamp: str | None = tx.value(
-        "SELECT applied_at::text FROM oncebox.catalog ORDER BY version DESC LIMIT 1"
+    return tx.maybe(
+        str, "SELECT applied_at::text FROM oncebox.catalog ORDER BY version DESC LIMIT 1"
     )
-    return stamp
 
 
 def newest_document(tx: Transaction) -> dict[str, Any]:
@@ -105,62 +103,50 @@ def lock_and_find_effects(tx: Transaction, kind: str) -> bool:
 def store_kind(tx: Transaction, name: str, version: int, definition: dict[str, Any]) -> None:
     """What SQL needs to know of a definition goes in columns of its own."""
     kind = _parsed(dumps(definition))
+    same = ("one_per", "may_differ", "limits", "several", "may_correct", "per_tenant")
+    derived = ("followed_on", "most_effects", "has_dependants", "ordered_by")
+    columns = {column: getattr(kind, column) for column in (*same, *derived)} | {
+        "version": version,
+        "has_subject": kind.subject is not None,
+        "breaker": kind.breaker_name(name),
+        "each_call": kind.means_each_call,
+        "removed": False,
+    }
+    names = ", ".join(columns)
+    given = f"{names} FROM jsonb_populate_record(NULL::oncebox.kind, CAST(:columns AS jsonb))"
     tx.values(
-        """WITH stored AS (
-               INSERT INTO oncebox.kind_version VALUES (
-                   :name, :version, CAST(:definition AS json), make_interval(secs => :remembered_for)))
-           INSERT INTO oncebox.kind
-               (name, version, one_per, may_differ, followed_on, has_subject, limits, breaker,
-                several, may_correct, per_tenant, most_effects, each_call, has_dependants, ordered_by)
-           VALUES (:name, :version, CAST(:one_per AS text[]), CAST(:may_differ AS text[]),
-                   CAST(:followed_on AS text[]), :has_subject, CAST(:limits AS text[]), :breaker,
-                   :several, :may_correct, :per_tenant, :most_effects, :each_call, :has_dependants,
-                   CAST(:ordered_by AS text[]))
-           ON CONFLICT (name) DO UPDATE
-           SET (version, one_per, may_differ, followed_on, has_subject, limits, breaker, several,
-                may_correct, per_tenant, most_effects, each_call, has_dependants, ordered_by, removed)
-               = (excluded.version, excluded.one_per, excluded.may_differ, excluded.followed_on,
-                  excluded.has_subject, excluded.limits, excluded.breaker, excluded.several,
-                  excluded.may_correct, excluded.per_tenant, excluded.most_effects,
-                  excluded.each_call, excluded.has_dependants, excluded.ordered_by, false)""",
+        f"""WITH stored AS (
+                INSERT INTO oncebox.kind_version VALUES (
+                    :name, :version, CAST(:definition AS json), make_interval(secs => :remembered_for)))
+            INSERT INTO oncebox.kind (name, {names}) SELECT :name, {given}
+            ON CONFLICT (name) DO UPDATE SET ({names}) = (SELECT {given})""",
         name=name,
         version=version,
         definition=dumps(definition),
         remembered_for=kind.keyed.remembered_for if kind.keyed else None,
-        one_per=kind.one_per,
-        may_differ=kind.may_differ,
-        followed_on=[str(state) for state in kind.followed_on],
-        has_subject=kind.subject is not None,
-        limits=kind.limits,
-        breaker=kind.breaker_name(name),
-        several=kind.several,
-        may_correct=kind.may_correct,
-        per_tenant=kind.per_tenant,
-        most_effects=kind.most_effects,
-        each_call=kind.means_each_call,
-        has_dependants=kind.has_dependants,
-        ordered_by=kind.ordered_by,
+        columns=dumps(columns),
     )
 
 
-class UnreadableKind(CatalogError):
-    """The definition has a key that only a newer release knows."""
-
-
-def stored_kind(tx: Transaction, kind: str, version: int) -> StoredKind:
-    sql = "SELECT definition::text FROM oncebox.kind_version WHERE kind = :kind AND version = :version"
+def stored_kind(tx: Transaction, kind: str, version: int | None) -> StoredKind:
+    """With no version, it is the newest."""
+    sql = """SELECT definition::text FROM oncebox.kind_version WHERE kind = :kind
+             AND version = coalesce(:version, (SELECT version FROM oncebox.kind WHERE name = :kind))"""
     try:
         return _parsed(tx.value(sql, kind=kind, version=version))
     except ValidationError:
-        raise UnreadableKind(
-            f"Version {version} of {kind} needs a newer Oncebox. Upgrade the dispatchers and the service."
+        raise CatalogError(
+            f"The kind {kind} needs a newer Oncebox. Upgrade this process."
         ) from None
 
 
 def newest_kind(tx: Transaction, kind: str) -> StoredKind:
-    return stored_kind(
-        tx, kind, tx.value("SELECT version FROM oncebox.kind WHERE name = :kind", kind=kind)
-    )
+    return stored_kind(tx, kind, None)
+
+
+def newest_kinds(tx: Transaction) -> dict[str, StoredKind]:
+    """Removed kinds are included, since their effects remain."""
+    return {name: stored_kind(tx, name, row.version) for name, row in read_kinds(tx).items()}
 
 
 def newest_definitions(tx: Transaction) -> dict[str, dict[str, Any]]:
@@ -188,8 +174,7 @@ def require_kind(tx: Transaction, kind: str) -> str:
     return kind
 
 
-@dataclass(frozen=True, slots=True)
-class KindRow:
+class KindRow(Struct, frozen=True):
     name: str
     version: int
     one_per: list[str]
@@ -252,8 +237,7 @@ def set_tenant_paused(
     return bool(switched)
 
 
-@dataclass(frozen=True, slots=True)
-class Switch:
+class Switch(Struct, frozen=True):
     event: str
     actor: str
     reason: str | None

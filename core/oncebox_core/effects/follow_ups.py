@@ -3,10 +3,11 @@
 import hashlib
 import os
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any, Literal
+
+from msgspec import Struct
 
 from oncebox.errors import InvalidInput
 from oncebox.shared import recording
@@ -15,13 +16,13 @@ from oncebox.shared.limits import checked_json, storable
 from oncebox.shared.models import Entry, Receipt
 from oncebox.shared.recording import Refusal
 from oncebox.shared.schemas import describe_faults
-from oncebox.shared.transactions import Transaction, decode, id_array
+from oncebox.shared.transactions import Transaction, id_array
 from oncebox.states import ENDED, State
 from oncebox_core import catalog
 from oncebox_core.catalog import Asking, ExpressionError, Kind, MaskedValue, Notification, Scope
 from oncebox_core.effects import holds, jobs
 from oncebox_core.effects.history import note
-from oncebox_core.effects.jobs import Job, is_open_refusal, read_by_ids, read_job
+from oncebox_core.effects.jobs import Job, is_open_refusal, read_by_ids, read_job, set_columns
 from oncebox_core.effects.moves import Move, write_moves
 from oncebox_core.effects.scopes import job_scope, stored_masks
 
@@ -30,8 +31,7 @@ _RAREST_LOOK_SECONDS = 15
 _INHERITED = ("id", "traceparent", "conversation")
 
 
-@dataclass(frozen=True, slots=True)
-class Made:
+class Made(Struct, frozen=True):
     """A follow-up's payload. With masks in it, it is recorded all the same, and the gate holds it."""
 
     payload: Any
@@ -42,11 +42,7 @@ def follow_up(tx: Transaction, effect_ids: list[int]) -> None:
     jobs = read_by_ids(tx, effect_ids)
     wake_those_behind(tx, jobs)
     for name in {job.kind for job in jobs}:
-        alike = [job for job in jobs if job.kind == name]
-        try:
-            notify(tx, name, alike)
-        except catalog.UnreadableKind:
-            _leave_pending(tx, "notify", alike)
+        notify(tx, name, [job for job in jobs if job.kind == name])
     # An undo locks its whole event, which must not be done while one of its rows is held here.
     _leave_pending(tx, "undo", [job for job in jobs if job.is_being_undone])
 
@@ -131,8 +127,8 @@ def record_or_hold(
     receipt = record_for(tx, job, section.kind, suffix, Made(empty), actor)
     if receipt.created:
         place = _sections(kind, job.state, section.kind, more).index(section)
-        mark_unmade(
-            tx, receipt.id, {"id": job.id, "state": job.state, "place": place, "more": more}
+        set_columns(
+            tx, receipt.id, unmade={"id": job.id, "state": job.state, "place": place, "more": more}
         )
     return receipt
 
@@ -210,7 +206,7 @@ def record_for(
     if receipt.created:
         mark_following(tx, receipt.id, job.id, job.key)
     if receipt.created and made.masks:
-        mark_masked(tx, receipt.id, made.masks)
+        set_columns(tx, receipt.id, masks=sorted(made.masks))
     return receipt
 
 
@@ -233,76 +229,39 @@ def lasting_name(kind: str, key: str) -> str:
 
 def once_numbered(tx: Transaction, effect_id: int) -> list[tuple[int, str, str]]:
     """The id, kind and key of the effect with this id, and of those that a failover may have renumbered."""
-    found = tx.value(
+    return tx.decoded(
+        list[tuple[int, str, str]],
         """SELECT coalesce(json_agg(json_build_array(id, kind, idempotency_key)), '[]')::text
            FROM oncebox.intent WHERE id = :id OR id = ANY (ARRAY(
                SELECT id FROM oncebox.effect WHERE state IN ('awaiting_approval', 'in_doubt')
                  AND waiting_since > (SELECT min(since) FROM oncebox.rewind) ORDER BY id DESC LIMIT 1000))""",
         id=effect_id,
     )
-    return decode(list[tuple[int, str, str]], found)
 
 
 def reversal_suffix(kind: str, key: str) -> str:
     return f"undo-{lasting_name(kind, key)}"
 
 
-def tie_to_account(tx: Transaction, effect_id: int, account: str) -> None:
-    tx.values(
-        "UPDATE oncebox.effect SET account = :account WHERE id = :id", id=effect_id, account=account
-    )
-
-
 def reversal_of(tx: Transaction, effect_id: int) -> int | None:
     sql = "SELECT reversed_by FROM oncebox.effect WHERE id = :id"
-    reversal: int | None = tx.value(sql, id=effect_id)
-    return reversal
-
-
-def mark_reversed(tx: Transaction, effect_id: int, reversal: int, previous: int | None) -> None:
-    """The reversal is sent once the `previous` one has ended."""
-    sql = (
-        "UPDATE oncebox.effect SET is_reversal = true, previous_reversal = :previous WHERE id = :id"
-    )
-    tx.values(sql, id=reversal, previous=previous)
-    tx.values(
-        "UPDATE oncebox.effect SET reversed_by = :by WHERE id = :id", id=effect_id, by=reversal
-    )
-
-
-def mark_masked(tx: Transaction, effect_id: int, masks: Collection[str]) -> None:
-    sql = "UPDATE oncebox.effect SET masks = CAST(:masks AS text[]) WHERE id = :id"
-    tx.values(sql, id=effect_id, masks=sorted(masks))
-
-
-def mark_unmade(tx: Transaction, effect_id: int, origin: dict[str, Any]) -> None:
-    sql = "UPDATE oncebox.effect SET unmade = CAST(:origin AS jsonb) WHERE id = :id"
-    tx.values(sql, id=effect_id, origin=dumps(origin))
-
-
-def mark_asking(tx: Transaction, effect_id: int, ask: dict[str, Any]) -> None:
-    tx.values(
-        "UPDATE oncebox.effect SET ask = CAST(:ask AS jsonb) WHERE id = :id",
-        id=effect_id,
-        ask=dumps(ask),
-    )
+    return tx.maybe(int, sql, id=effect_id)
 
 
 def reversals(tx: Transaction, effect_ids: list[int]) -> dict[int, int]:
     """For each of these that was undone, its reversal."""
-    found = tx.value(
+    return tx.decoded(
+        dict[int, int],
         """SELECT coalesce(json_object_agg(id, reversed_by), '{}')::text FROM oncebox.effect
            WHERE id = ANY (CAST(:ids AS bigint[])) AND reversed_by IS NOT NULL""",
         ids=id_array(effect_ids),
     )
-    return decode(dict[int, int], found)
 
 
 Task = Literal["wake", "notify", "undo"]
 
 
-@dataclass(frozen=True, slots=True)
-class PendingFollowUp:
+class PendingFollowUp(Struct, frozen=True):
     id: int
     effect_id: int
     kind: str
@@ -326,18 +285,10 @@ def _leave_pending(
         )
 
 
-def oldest_pending(
-    tx: Transaction, limit: int, unreadable_kinds: Collection[str]
-) -> list[PendingFollowUp]:
-    return tx.objects(
-        PendingFollowUp,
-        """SELECT * FROM oncebox.pending_follow_up
-           WHERE due_at <= statement_timestamp()
-             AND (task = 'wake' OR kind <> ALL (CAST(:kinds AS text[])))
-           ORDER BY due_at, id LIMIT :limit""",
-        kinds=list(unreadable_kinds),
-        limit=limit,
-    )
+def oldest_pending(tx: Transaction, limit: int) -> list[PendingFollowUp]:
+    sql = """SELECT * FROM oncebox.pending_follow_up WHERE due_at <= statement_timestamp()
+             ORDER BY due_at, id LIMIT :limit"""
+    return tx.objects(PendingFollowUp, sql, limit=limit)
 
 
 def take_pending(tx: Transaction, end: PendingFollowUp) -> bool:
@@ -380,10 +331,8 @@ def public_url() -> str:
 
 def doubt_follow_up(tx: Transaction, recorded: Receipt, source: Job, *, is_reversal: bool) -> None:
     """A gap that nobody could account for may have sent this already, along with its source."""
-    if gap_id := hiding_follow_ups_of(tx, source.id, is_reversal=is_reversal):
-        with suppress(catalog.UnreadableKind):
-            if not catalog.newest_kind(tx, recorded.kind).can_happen_twice:
-                return
+    gap_id = hiding_follow_ups_of(tx, source.id, is_reversal=is_reversal)
+    if gap_id and catalog.newest_kind(tx, recorded.kind).can_happen_twice:
         presume_one(tx, gap_id, recorded.id)
 
 
@@ -393,7 +342,8 @@ def hiding_follow_ups_of(tx: Transaction, effect_id: int, *, is_reversal: bool) 
     That holds if the effect itself was taken for sent, and has not been found absent since. Nothing
     shows which events were undone in the gap, so for a day it also holds for any reversal.
     """
-    gap_id: int | None = tx.value(
+    return tx.maybe(
+        int,
         """SELECT min(r.id) FROM oncebox.rewind r
            WHERE r.verdict = 'doubt' AND r.is_partial
              AND r.ended_at > (SELECT created_at FROM oncebox.intent WHERE id = :id)
@@ -404,10 +354,10 @@ def hiding_follow_ups_of(tx: Transaction, effect_id: int, *, is_reversal: bool) 
         id=effect_id,
         is_reversal=is_reversal,
     )
-    return gap_id
 
 
-PRESUME_SENT = """INSERT INTO oncebox.lost_claim (kind, key, tenant, catalog_version, since, rewind, is_harmless)
+PRESUME_SENT = """INSERT INTO oncebox.lost_claim
+        (kind, key, tenant, catalog_version, since, rewind, is_harmless)
     SELECT e.kind, i.idempotency_key, e.tenant, (SELECT version FROM oncebox.kind WHERE name = e.kind),
            (SELECT since FROM oncebox.rewind WHERE id = :gap), :gap"""
 

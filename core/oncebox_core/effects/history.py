@@ -1,7 +1,8 @@
 """An effect's history, which is only ever added to."""
 
-from dataclasses import dataclass
 from typing import Any
+
+from msgspec import Struct
 
 from oncebox.shared.jsontext import dumps
 from oncebox.shared.models import HistoryEntry
@@ -54,11 +55,11 @@ WITHDRAWALS = "('cancelled', 'called_off', 'undone')"
 
 
 def withdrawn_by(tx: Transaction, effect_id: int) -> str | None:
-    actor: str | None = tx.value(
+    return tx.maybe(
+        str,
         f"SELECT actor FROM oncebox.history WHERE effect_id = :id AND event IN {WITHDRAWALS} LIMIT 1",
         id=effect_id,
     )
-    return actor
 
 
 def of_attempt(tx: Transaction, effect_id: int, attempt: int) -> list[HistoryEntry]:
@@ -105,8 +106,7 @@ def last_decisions(tx: Transaction, effect_ids: list[int]) -> dict[int, HistoryE
     return {entry.effect_id: entry for entry in entries}
 
 
-@dataclass(frozen=True, slots=True)
-class Horizon:
+class Horizon(Struct, frozen=True):
     """Once `writers` have ended, no history row up to `upto` can still appear."""
 
     upto: int = 0

@@ -3,10 +3,11 @@
 import hashlib
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from datetime import datetime
 from itertools import combinations
 from typing import Any, NamedTuple
+
+from msgspec import Struct
 
 from oncebox.shared.jsontext import dumps, encode, loads
 from oncebox.shared.tenants import scoped, tenants_key
@@ -178,8 +179,7 @@ def _digest(value: object) -> str:
 _LINE_LOCK = (0x6F627804, 0)
 
 
-@dataclass(frozen=True, slots=True)
-class Relative:
+class Relative(Struct, frozen=True):
     id: int
     kind: str
     event_key: str
@@ -191,8 +191,7 @@ class Relative:
     was_corrected_by_model: bool
 
 
-@dataclass(frozen=True, slots=True)
-class KeyRange:
+class KeyRange(Struct, frozen=True):
     """The effects of one event and kind whose keys are at least `low`, and below `high`."""
 
     kind: str
@@ -228,8 +227,7 @@ def results_of(tx: Transaction, effect_ids: list[int]) -> list[Any]:
     return list(loads(tx.value(sql, ids=id_array(effect_ids))))
 
 
-@dataclass(frozen=True, slots=True)
-class Correction:
+class Correction(Struct, frozen=True):
     """A predecessor's payload as it was when its dependant was recorded, and as it is now."""
 
     id: int
@@ -258,10 +256,9 @@ def corrected_since(tx: Transaction, effect_ids: list[int], dependant: int) -> l
 
 
 def unended_state(tx: Transaction, effect_id: int) -> str | None:
-    state: str | None = tx.value(
-        "SELECT state FROM oncebox.effect WHERE id = :id AND finished_at IS NULL", id=effect_id
+    return tx.maybe(
+        str, "SELECT state FROM oncebox.effect WHERE id = :id AND finished_at IS NULL", id=effect_id
     )
-    return state
 
 
 def lock_subjects(tx: Transaction, *, per_tenant: bool) -> dict[str, int]:
@@ -374,8 +371,7 @@ def wake_lines(tx: Transaction, lines: set[int]) -> bool:
     return bool(found == woken)
 
 
-@dataclass(frozen=True, slots=True)
-class TurnHolder:
+class TurnHolder(Struct, frozen=True):
     """The last effect that passed the gate on a fact."""
 
     digest: str

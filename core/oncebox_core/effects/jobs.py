@@ -1,11 +1,11 @@
 """Read effects as jobs, and lock their rows."""
 
 import hashlib
-from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
 import msgspec
+from msgspec import Struct
 
 from oncebox.shared.jsontext import dumps, loads, loads_exact
 from oncebox.shared.limits import MAX_PAYLOAD_KIB, checked_name
@@ -35,8 +35,7 @@ class LostClaim(msgspec.Struct):
     payload_digest: str | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class Event:
+class Event(Struct, frozen=True):
     """An empty tenant is none."""
 
     key: str
@@ -265,6 +264,14 @@ def lock_row(tx: Transaction, effect_id: int) -> bool:
     return bool(tx.values(sql, id=effect_id))
 
 
+def set_columns(tx: Transaction, effect_id: int, **columns: Any) -> None:
+    """Change what is known of an effect. Its state changes only by a move."""
+    names = ", ".join(columns)
+    sql = f"""UPDATE oncebox.effect e SET ({names}) = (
+                  SELECT {names} FROM jsonb_populate_record(e, CAST(:columns AS jsonb))) WHERE id = :id"""
+    tx.values(sql, id=effect_id, columns=dumps(columns))
+
+
 def read_by_ids(tx: Transaction, ids: list[int]) -> list[Job]:
     effects = "SELECT * FROM oncebox.effect WHERE id = ANY (CAST(:ids AS bigint[]))"
     return read_jobs(tx, effects, ids=id_array(ids))
@@ -272,12 +279,12 @@ def read_by_ids(tx: Transaction, ids: list[int]) -> list[Job]:
 
 def payload_problem(tx: Transaction, payload: dict[str, Any]) -> str | None:
     """The sentence with which the recording functions would refuse this payload, if any."""
-    problem: str | None = tx.value(
+    return tx.maybe(
+        str,
         "SELECT oncebox.json_problem('payload', CAST(:payload AS jsonb), :limit)",
         payload=dumps(payload),
         limit=MAX_PAYLOAD_KIB,
     )
-    return problem
 
 
 def recorded_payload(tx: Transaction, effect_id: int) -> Any:
@@ -290,8 +297,7 @@ def as_stored(tx: Transaction, payload: dict[str, Any]) -> Any:
     return loads_exact(tx.value("SELECT CAST(:payload AS jsonb)::text", payload=dumps(payload)))
 
 
-@dataclass(frozen=True, slots=True)
-class Shown:
+class Shown(Struct, frozen=True):
     """What callers could read of an effect."""
 
     kind: str

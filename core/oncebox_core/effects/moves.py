@@ -5,11 +5,11 @@ A class holds what the change needs. Its `CHANGES` sets columns of the effect `e
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cache
 from typing import Any, ClassVar, Literal, Self
 
 import msgspec
+from msgspec import Struct
 
 from oncebox.shared.jsontext import dumps, loads
 from oncebox.shared.transactions import Hot, Transaction, id_array
@@ -198,8 +198,7 @@ _SQL_TYPES = {
 FENCE = "(e.state, e.revision, e.attempt) = (m.from_state, m.revision, m.attempt)"
 
 
-@dataclass(frozen=True, slots=True)
-class Written:
+class Written(Struct, frozen=True):
     """`followed` are those of `moved` whose new state sets something off, such as a notification."""
 
     moved: set[int]

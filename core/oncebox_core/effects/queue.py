@@ -1,15 +1,16 @@
 """The queue: which effects are due, and the leases on those that are running."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
 
-from oncebox.shared.jsontext import dumps
+from msgspec import Struct
+
 from oncebox.shared.transactions import Hot, Transaction, decode, id_array
 from oncebox_core.effects.jobs import Job, read_batch
 
 # Rows are locked only as the outer limit asks for them. This one tells the planner to expect few.
 MOST_AT_ONCE = 1000
+# This is the condition of the index effect_tenant_queue.
+IN_TENANT_QUEUE = "tenant <> '' AND NOT oncebox.has_ended(state)"
 
 
 def lock_due(
@@ -97,8 +98,7 @@ def lock_accepted_longer(tx: Transaction, kind: str, seconds: float, limit: int)
     )
 
 
-@dataclass(frozen=True, slots=True)
-class Workload:
+class Workload(Struct, frozen=True):
     """`due_in` has, for each state that holds work, the seconds until the first is due.
 
     A paused, removed or rewound kind has no work, and what has been sent is work only for a lookup.
@@ -112,8 +112,7 @@ class Workload:
     has_lost_lease: bool = False
 
 
-@dataclass(frozen=True, slots=True)
-class Survey:
+class Survey(Struct, frozen=True):
     catalog_version: int
     workloads: list[Workload]
 
@@ -187,20 +186,3 @@ def set_alive(tx: Transaction, effect_ids: list[int], seconds: float) -> None:
         ids=id_array(effect_ids),
         seconds=seconds,
     )
-
-
-def flag_possible_duplicate(tx: Transaction, effect_id: int) -> None:
-    tx.values("UPDATE oncebox.effect SET possible_duplicate = true WHERE id = :id", id=effect_id)
-
-
-def keep_late_confirmation(tx: Transaction, effect_id: int, reply: Any, result: Any) -> None:
-    """Hold an older attempt's confirmation until the attempt that is running has ended."""
-    tx.values(
-        "UPDATE oncebox.effect SET late_confirmation = CAST(:late AS jsonb) WHERE id = :id",
-        id=effect_id,
-        late=dumps({"reply": reply, "result": result}),
-    )
-
-
-# This is the condition of the index effect_tenant_queue.
-IN_TENANT_QUEUE = "tenant <> '' AND NOT oncebox.has_ended(state)"

@@ -16,6 +16,7 @@ from itertools import accumulate
 from typing import Any
 
 import msgspec
+from msgspec import Struct
 
 from oncebox.errors import InvalidInput
 from oncebox.shared import transactions
@@ -292,8 +293,7 @@ def count(tx: Transaction, wanted: Filter, cap: int) -> int:
     return int(tx.value(sql, **params, cap=cap))
 
 
-@dataclass(frozen=True, slots=True)
-class Group:
+class Group(Struct, frozen=True):
     kind: str
     state: str
     reason: str | None
@@ -336,8 +336,7 @@ IS_ABOUT = f"""e.id = ANY (ARRAY(
         FROM jsonb_array_elements_text(CAST(:searched AS jsonb) -> e.kind) field))"""
 
 
-@dataclass(frozen=True, slots=True)
-class _IndexCursor:
+class _IndexCursor(Struct, frozen=True):
     fields: dict[str, list[str]]
     upto: int
 

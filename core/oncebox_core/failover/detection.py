@@ -1,9 +1,9 @@
 """Notice that the database has gone back in time, and take each dispatcher's account of it."""
 
 from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass
 from datetime import datetime, timedelta
+
+from msgspec import Struct
 
 from oncebox.shared.transactions import Transaction, guard_transaction
 from oncebox_core import catalog
@@ -22,8 +22,7 @@ DECLARED = "An operator said that it was restored."
 _FORGOTTEN = "It lacks what a dispatcher had committed."
 
 
-@dataclass(frozen=True, slots=True)
-class RecentClaims:
+class RecentClaims(Struct, frozen=True):
     """What a dispatcher has claimed, and whom it has seen, since some heartbeat."""
 
     claims: list[queries.RememberedClaim]
@@ -31,8 +30,7 @@ class RecentClaims:
     is_whole: bool
 
 
-@dataclass(frozen=True, slots=True)
-class HeartbeatRequest:
+class HeartbeatRequest(Struct, frozen=True):
     """One heartbeat. `last_at` is when the one before it was, by the database's clock."""
 
     last: queries.LastCommits
@@ -44,15 +42,13 @@ class HeartbeatRequest:
     goes_on_regardless: bool = False
 
 
-@dataclass(frozen=True, slots=True)
-class HeartbeatReply:
+class HeartbeatReply(Struct, frozen=True):
     beaten: queries.WrittenHeartbeat
     was_forgotten: bool
     is_holding: bool
 
 
-@dataclass(frozen=True, slots=True)
-class CommitRecord:
+class CommitRecord(Struct, frozen=True):
     """What a dispatcher that has gone left in its file. With `has_stopped`, it committed nothing later."""
 
     last: queries.LastCommits
@@ -180,19 +176,9 @@ def may_change_key(job: Job, kind: StoredKind) -> bool:
     return kind.most_effects > 1 and (job.is_from_a_model or kind.several is not None)
 
 
-def readable_kinds(tx: Transaction) -> dict[str, StoredKind]:
-    found = {}
-    for name, row in catalog.read_kinds(tx).items():
-        with suppress(catalog.UnreadableKind):
-            found[name] = catalog.stored_kind(tx, name, row.version)
-    return found
-
-
 def harmless_kinds(tx: Transaction) -> dict[str, StoredKind]:
     """Those whose repeat is surely harmless, for as long as the provider remembers a key."""
-    known = readable_kinds(tx)
-    if len(known) < len(catalog.read_kinds(tx)):  # One that cannot be read may set off any other.
-        return {}
+    known = catalog.newest_kinds(tx)
     set_off = {name for kind in known.values() for name in kind.follow_up_kinds}
     return {
         name: kind for name, kind in known.items() if kind.replays_alike and name not in set_off

@@ -6,19 +6,21 @@ from datetime import datetime
 from typing import Literal
 
 import msgspec
+from msgspec import Struct
 
 from oncebox.shared.jsontext import dumps
 from oncebox.shared.models import as_dict
 from oncebox.shared.tenants import in_scope
-from oncebox.shared.transactions import Transaction, decode, guard_transaction, id_array
-from oncebox_core.effects import PRESUME_SENT, Job, read_batch
+from oncebox.shared.transactions import Transaction, guard_transaction, id_array
+from oncebox_core.effects import Job
+from oncebox_core.effects.follow_ups import PRESUME_SENT
+from oncebox_core.effects.jobs import read_batch
 from oncebox_core.pacing import ANY_TROUBLED_BREAKER
 
 Ending = Literal["vouched", "continued", "doubt", "nothing_lost"]
 
 
-@dataclass(frozen=True, slots=True)
-class Gap:
+class Gap(Struct, frozen=True):
     """A row of `oncebox.rewind`. `owing` are the dispatchers that have yet to give their account."""
 
     id: int
@@ -148,8 +150,7 @@ class LastCommits:
     attempt: int | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class StoredHeartbeat:
+class StoredHeartbeat(Struct, frozen=True):
     """`beat` and `at` are those of its last heartbeat that the database has."""
 
     beat: int
@@ -159,8 +160,7 @@ class StoredHeartbeat:
     is_rewound: bool
 
 
-@dataclass(frozen=True, slots=True)
-class WrittenHeartbeat:
+class WrittenHeartbeat(Struct, frozen=True):
     """With `is_known`, each of the live `peers` has seen this dispatcher."""
 
     at: datetime
@@ -168,8 +168,7 @@ class WrittenHeartbeat:
     is_known: bool
 
 
-@dataclass(frozen=True, slots=True)
-class ClaimConditions:
+class ClaimConditions(Struct, frozen=True):
     """Without `has_trouble`, every breaker is closed and has counted no failure."""
 
     may_claim: bool
@@ -202,7 +201,8 @@ def write_heartbeat(tx: Transaction, name: str, beat: int, *, joins: bool) -> Wr
         tx.values(
             f"DELETE FROM oncebox.witness WHERE coalesce(at < now() - {_KEPT}, true) AND NOT owes"
         )
-    answer = tx.value(
+    return tx.decoded(
+        WrittenHeartbeat,
         f"""WITH peer AS (
                 SELECT * FROM oncebox.witness
                 WHERE name <> :name AND NOT is_retired AND at > clock_timestamp() - {_LIVE}
@@ -219,7 +219,6 @@ def write_heartbeat(tx: Transaction, name: str, beat: int, *, joins: bool) -> Wr
         beat=beat,
         joins=joins,
     )
-    return decode(WrittenHeartbeat, answer)
 
 
 def request_claim_reports(tx: Transaction, gap: Gap) -> None:
@@ -343,8 +342,7 @@ def presume_sent(
     )
 
 
-@dataclass(frozen=True, slots=True)
-class KindAtRisk:
+class KindAtRisk(Struct, frozen=True):
     """`recorded` are those of a kind's `lost` claims whose effect the database has."""
 
     kind: str
@@ -368,8 +366,7 @@ def kinds_at_risk(tx: Transaction, gap: Gap) -> list[KindAtRisk]:
     )
 
 
-@dataclass(frozen=True, slots=True)
-class Lost:
+class Lost(Struct, frozen=True):
     kind: str
     key: str
 

@@ -1,9 +1,9 @@
 """What a person does about a database that has gone back in time, and what becomes of its effects."""
 
 from contextlib import suppress
-from dataclasses import dataclass
 from datetime import UTC
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from oncebox.errors import WrongState
@@ -12,7 +12,10 @@ from oncebox.shared.transactions import Transaction, guard_order
 from oncebox.states import CLAIMABLE, State
 from oncebox_core import catalog, reports
 from oncebox_core.catalog import ExpressionError, StoredKind
-from oncebox_core.effects import DUE_NOW, Job, LostClaim, Move, choose_provider_key, job_scope, move
+from oncebox_core.effects import Job, Move, job_scope, move
+from oncebox_core.effects.jobs import LostClaim
+from oncebox_core.effects.moves import DUE_NOW
+from oncebox_core.effects.scopes import choose_provider_key
 from oncebox_core.failover import detection, queries
 from oncebox_core.failover.queries import Gap, KindAtRisk, Lost
 
@@ -21,8 +24,7 @@ _USUAL_LEASE_SECONDS = 30
 _COUNTING_SECONDS = 600
 
 
-@dataclass(frozen=True, slots=True)
-class Situation:
+class Situation(Struct, frozen=True):
     gap: Gap
     stakes: list[KindAtRisk]
     lost: list[Lost]
@@ -64,12 +66,8 @@ def end_in_doubt(database: Database, actor: str) -> int:
 def _end_gap_in_doubt(tx: Transaction, actor: str) -> None:
     gap = _require_gap(tx)
     if not gap.is_accounted_for:
-        harmless, known = detection.harmless_kinds(tx), detection.readable_kinds(tx)
-        exposed = [
-            name
-            for name in catalog.read_kinds(tx)
-            if name not in known or known[name].can_happen_twice
-        ]
+        harmless, known = detection.harmless_kinds(tx), catalog.newest_kinds(tx)
+        exposed = [name for name, kind in known.items() if kind.can_happen_twice]
         queries.presume_sent(tx, gap, exposed, harmless)
         queries.update_gap(tx, is_partial=True)
     queries.drop_settled(tx)

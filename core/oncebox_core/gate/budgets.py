@@ -2,9 +2,10 @@
 
 import hashlib
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
+
+from msgspec import Struct
 
 from oncebox.shared.jsontext import as_text, dumps
 from oncebox.shared.tenants import scoped
@@ -12,8 +13,7 @@ from oncebox.shared.transactions import Transaction, id_array
 from oncebox_core.catalog import Budget, ExpressionError, Kind, Scope
 
 
-@dataclass(frozen=True, slots=True)
-class Pot:
+class Pot(Struct, frozen=True):
     """A budget, for one value of its `per`, over its period in seconds."""
 
     budget: str
@@ -21,8 +21,7 @@ class Pot:
     period: float
 
 
-@dataclass(frozen=True, slots=True)
-class Share:
+class Share(Struct, frozen=True):
     """What an effect would take of a budget. `scope` stands for its tenant and its value of `per`."""
 
     budget: Budget
@@ -69,8 +68,7 @@ def shares(kind: Kind, scope: Scope) -> list[Share]:
     return found
 
 
-@dataclass(frozen=True, slots=True)
-class Ledger:
+class Ledger(Struct, frozen=True):
     """What has been taken from each pot."""
 
     spent: Mapping[Pot, Decimal]
@@ -111,8 +109,7 @@ def reserve(tx: Transaction, shares_by_effect: Mapping[int, list[Share]]) -> Non
 _LOCK_CLASS = 0x6F627801
 
 
-@dataclass(frozen=True, slots=True)
-class Spending:
+class Spending(Struct, frozen=True):
     effect_id: int
     budget: str
     scope: str

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -13,7 +12,8 @@ from oncebox.shared.sentences import DOUBTS
 from oncebox.shared.transactions import Transaction, id_array
 from oncebox.states import State
 from oncebox_core.catalog import ExpressionError, Kind, Rule, Scope, Similar, person
-from oncebox_core.effects import Correction, Job
+from oncebox_core.effects import Job
+from oncebox_core.effects.holds import Correction
 
 Decision = Literal["allow", "review", "deny", "reject", "hold"]
 
@@ -131,8 +131,7 @@ def may_delegate(token: str, verdict: Mapping[str, Any]) -> bool:
     )
 
 
-@dataclass(frozen=True, slots=True)
-class Concern:
+class Concern(Struct, frozen=True):
     """An approval covers only the concerns whose `names` its approver was shown."""
 
     names: list[str]
@@ -172,8 +171,7 @@ def about_correction(kind: str, correction: Correction) -> Concern | None:
     )
 
 
-@dataclass(frozen=True, slots=True)
-class Twin:
+class Twin(Struct, frozen=True):
     """`waits_on` names the twins for which it awaits approval itself."""
 
     id: int
@@ -266,8 +264,7 @@ def likeness_of(
 ) -> str | None:
     sql = """SELECT encode(oncebox.likeness_of(
                  :kind, CAST(:same AS text[]), CAST(:payload AS jsonb), :tenant), 'hex')"""
-    found: str | None = tx.value(sql, kind=kind, same=similar.same, payload=payload, tenant=tenant)
-    return found
+    return tx.maybe(str, sql, kind=kind, same=similar.same, payload=payload, tenant=tenant)
 
 
 def counted_twins(tx: Transaction, likenesses: set[str], similar: Similar) -> dict[str, list[Twin]]:

@@ -5,9 +5,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from msgspec import Struct
+
 from oncebox.shared.transactions import Transaction
 from oncebox_core.catalog import Catalog, StoredKind
-from oncebox_core.effects import Filter, make_scope
+from oncebox_core.effects.scopes import make_scope
+from oncebox_core.effects.search import Filter
 from oncebox_core.gate.rules import judge
 
 
@@ -77,8 +80,7 @@ def simulate(tx: Transaction, catalog: Catalog, wanted: Filter) -> Simulation:
     return simulation
 
 
-@dataclass(frozen=True, slots=True)
-class PastVerdict:
+class PastVerdict(Struct, frozen=True):
     id: int
     kind: str
     key: str

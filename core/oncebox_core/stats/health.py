@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from msgspec import Struct
+
 from oncebox.shared.jsontext import dumps, loads
 from oncebox.shared.tenants import in_scope, kinds_in_scope
 from oncebox.shared.transactions import Transaction
@@ -120,8 +122,7 @@ def kind_health(tx: Transaction, cap: int = NO_CAP) -> list[KindHealth]:
 IS_LIVE = "seen_at > clock_timestamp() - interval '30s'"
 
 
-@dataclass(frozen=True, slots=True)
-class Presence:
+class Presence(Struct, frozen=True):
     """`lacks` has, for a kind, why each of its ${...} references cannot be read there.
 
     `hung` has the kinds whose slots are all taken by calls that outlived their timeout.
@@ -180,8 +181,7 @@ def is_answering(tx: Transaction, name: str) -> bool:
     return bool(tx.value(sql, name=name))
 
 
-@dataclass(frozen=True, slots=True)
-class OpenTransaction:
+class OpenTransaction(Struct, frozen=True):
     """`pid` is None for a prepared transaction, whose name is then in `application`."""
 
     pid: int | None

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from decimal import Decimal
 
+from msgspec import Struct
+
 from oncebox.shared import tenants
 from oncebox.shared.database import Database
 from oncebox.shared.transactions import Transaction
@@ -137,8 +139,7 @@ _OF_KINDS = f"""(CAST(:kinds AS text[]) IS NULL
 Sums = dict[str, dict[str, Decimal]]  # The keys are the measure and then the label.
 
 
-@dataclass(frozen=True, slots=True)
-class _Sum:
+class _Sum(Struct, frozen=True):
     measure: str
     label: str
     value: Decimal
@@ -174,8 +175,7 @@ def epoch_now(tx: Transaction) -> float:
     return float(tx.value("SELECT date_part('epoch', now())"))
 
 
-@dataclass(frozen=True, slots=True)
-class Step:
+class Step(Struct, frozen=True):
     """What ended within a step of time, and what was unfinished at its end.
 
     `peak` is the most that was unfinished in it. For some kinds or tenants alone, it is an upper bound.

@@ -5,15 +5,17 @@ Every history row is counted once, also one that commits after rows with higher 
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
 from decimal import Decimal
+
+from msgspec import Struct
 
 from oncebox.shared import transactions
 from oncebox.shared.jsontext import dumps
 from oncebox.shared.tenants import scoped
 from oncebox.shared.transactions import Transaction, decode, id_array
 from oncebox.states import ENDED
-from oncebox_core.effects import Horizon, history
+from oncebox_core.effects import history
+from oncebox_core.effects.history import Horizon
 
 MINUTE, HOUR, ALL_TIME = 60, 3600, 0
 MINUTES_KEPT_SECONDS = 6 * HOUR
@@ -137,8 +139,7 @@ _OUTCOMES = frozenset({"confirmed", "accepted", "not_sent", "refused", "unknown"
 _EARLIER = "FROM oncebox.history e WHERE e.effect_id = h.effect_id AND e.id < h.id"
 
 
-@dataclass(frozen=True, slots=True)
-class _Group:
+class _Group(Struct, frozen=True):
     """History rows that count alike."""
 
     minute: int
@@ -180,8 +181,7 @@ class _Group:
             )
 
 
-@dataclass(frozen=True, slots=True)
-class Batch:
+class Batch(Struct, frozen=True):
     rows: int
     last_id: int | None
     ids: str
@@ -246,8 +246,7 @@ def next_batch(tx: Transaction) -> Batch:
     return batch
 
 
-@dataclass(frozen=True, slots=True)
-class Note:
+class Note(Struct, frozen=True):
     id: int
     tenant: str
     run_id: str
@@ -277,8 +276,7 @@ def count_notes(tx: Transaction, notes: list[Note]) -> Iterator[Count]:
             yield note.tenant, note.minute, "outcome_value", note.outcome, note.value
 
 
-@dataclass(frozen=True, slots=True)
-class _RunShare:
+class _RunShare(Struct, frozen=True):
     run_id: str
     minute: int
     workflow: str

@@ -1,7 +1,9 @@
 """Pause a kind or a tenant, and take a tenant off."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
+
+from msgspec import Struct
 
 from oncebox.errors import InvalidInput, NotFound, WrongState
 from oncebox.shared import tenants
@@ -11,7 +13,8 @@ from oncebox.shared.tenants import checked_tenant, the_tenant
 from oncebox.shared.transactions import Transaction, guard_order
 from oncebox.states import CANCELLABLE, ENDED, State
 from oncebox_core import access, catalog, interventions, reports, retention
-from oncebox_core.effects import Filter, search
+from oncebox_core.effects import search
+from oncebox_core.effects.search import Filter
 from oncebox_core.interventions import Order, require_recovered
 from oncebox_core.tenants import queries
 
@@ -44,8 +47,7 @@ _UNSENT = Filter(states=tuple(sorted(CANCELLABLE)))
 _MOST_ROUNDS = 10
 
 
-@dataclass(frozen=True, slots=True)
-class Offboarded:
+class Offboarded(Struct, frozen=True):
     """`unsettled` may have been sent, and `still_needed` belong to events that have such an effect.
 
     The tokens in `revoked` were for this tenant alone. `tokens` and `roles` still have access to it.

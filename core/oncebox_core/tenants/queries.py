@@ -4,18 +4,21 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from msgspec import Struct
+
 from oncebox.shared.jsontext import dumps
 from oncebox.shared.tenants import in_scope
-from oncebox.shared.transactions import Transaction, decode
-from oncebox_core.effects import IN_TENANT_QUEUE, Job, read_batch
+from oncebox.shared.transactions import Transaction
+from oncebox_core.effects import Job
+from oncebox_core.effects.jobs import read_batch
+from oncebox_core.effects.queue import IN_TENANT_QUEUE
 from oncebox_core.stats import IS_FAILING, IS_HELD
 
 _IS_PAUSED = """EXISTS (SELECT FROM oncebox.tenant_pause p
     WHERE p.tenant = turn.tenant AND p.kind IN ('', :kind))"""
 
 
-@dataclass(frozen=True, slots=True)
-class DueTenants:
+class DueTenants(Struct, frozen=True):
     """`after` is where to go on looking. It is empty once every tenant has been looked at."""
 
     tenants: list[str]
@@ -26,8 +29,9 @@ def due_tenants(
     tx: Transaction, kind: str, states: Sequence[str], after: str, steps: int
 ) -> DueTenants:
     sql = "SELECT oncebox.due_tenants(:kind, CAST(:states AS text[]), :after, :steps)"
-    found = tx.value(sql, kind=kind, states=list(map(str, states)), after=after, steps=steps)
-    return decode(DueTenants, found)
+    return tx.decoded(
+        DueTenants, sql, kind=kind, states=list(map(str, states)), after=after, steps=steps
+    )
 
 
 def lock_due_of_tenants(
@@ -79,8 +83,7 @@ def has_due(tx: Transaction, kind: str, states: Sequence[str]) -> bool:
 _RECENT_EFFECTS, _RECENT_SECONDS = 1000, 600
 
 
-@dataclass(frozen=True, slots=True)
-class TenantQueue:
+class TenantQueue(Struct, frozen=True):
     """A tenant's unfinished effects of one kind in one state. `reason` is that of the latest to move.
 
     `held` counts those that wait for someone to mend something, and not for another effect.
@@ -151,16 +154,16 @@ def tenant_exists(tx: Transaction, tenant: str) -> bool:
 
 def succeeding(tx: Transaction) -> dict[str, int]:
     """For each kind, how many tenants are among its latest effects that were done."""
-    found = tx.value(
+    return tx.decoded(
+        dict[str, int],
         f"""SELECT coalesce(json_object_agg(name, (
                 SELECT count(DISTINCT tenant) FILTER (WHERE state = 'done') FROM (
                     SELECT tenant, state FROM oncebox.effect
                     WHERE kind = k.name AND {in_scope(tx)}
                       AND NOT erased AND finished_at > now() - interval '{_RECENT_SECONDS}s'
                     ORDER BY finished_at DESC LIMIT {_RECENT_EFFECTS}) latest)), '{{}}')::text
-            FROM oncebox.kind k WHERE per_tenant"""
+            FROM oncebox.kind k WHERE per_tenant""",
     )
-    return decode(dict[str, int], found)
 
 
 @dataclass(frozen=True, slots=True)

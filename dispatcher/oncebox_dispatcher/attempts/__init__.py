@@ -24,7 +24,7 @@ from oncebox.shared import tracing
 from oncebox.shared.database import Database, connect_async
 from oncebox.shared.transactions import Transaction, run_bridged
 from oncebox_core import catalog
-from oncebox_core.effects import Settlement
+from oncebox_core.effects.moves import Settlement
 from oncebox_dispatcher import telemetry
 from oncebox_dispatcher.attempts.claim import Claim, Claimed, claim_batch
 from oncebox_dispatcher.attempts.settlement import settlement_of, write_row

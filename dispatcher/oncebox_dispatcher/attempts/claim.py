@@ -15,8 +15,9 @@ from oncebox.shared.database import DATABASE_ERRORS
 from oncebox.shared.transactions import Transaction
 from oncebox.states import State
 from oncebox_core import failover, pacing, reports
-from oncebox_core.catalog import Kind, UnreadableKind
-from oncebox_core.effects import Job, Move, Started, job_scope, move, queue
+from oncebox_core.catalog import Kind
+from oncebox_core.effects import Job, Move, job_scope, move, queue
+from oncebox_core.effects.moves import Started
 from oncebox_core.failover import taken_as_sent
 from oncebox_core.gate import Ledger, Verdict, own_concerns
 from oncebox_core.pacing import Allowance
@@ -162,10 +163,7 @@ def _prepare_or_stop(
     if job.is_called_off and not job.frozen:
         reason = "Its agent cancelled it during an attempt that sent nothing."
         return Move.of(job, State.CANCELLED, "called_off", reason)
-    try:
-        definition = worker.definitions.get(tx, job.kind, version)
-    except UnreadableKind as error:
-        return gate.held(job, str(error))
+    definition = worker.definitions.get(tx, job.kind, version)
     in_doubt_for = job.in_doubt_for()
     if in_doubt_for is not None and not may_repeat(definition.kind, in_doubt_for, lease.seconds):
         reason = f"{EARLIER_DOUBT} {WINDOW_CLOSED}"

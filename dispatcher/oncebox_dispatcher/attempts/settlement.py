@@ -13,7 +13,9 @@ from oncebox.shared.limits import MAX_NAME_CHARACTERS, storable
 from oncebox.shared.transactions import Transaction
 from oncebox.states import State
 from oncebox_core.catalog import ExpressionError, Kind, Retry, render
-from oncebox_core.effects import Job, Settlement, lock_row, move
+from oncebox_core.effects import Job, move
+from oncebox_core.effects.jobs import lock_row
+from oncebox_core.effects.moves import Settlement
 from oncebox_core.reports import Accepted, Naming
 from oncebox_core.times import format_duration
 from oncebox_dispatcher import outcomes

@@ -8,7 +8,8 @@ import msgspec
 from oncebox.shared.database import DATABASE_ERRORS, Database, blames_a_row
 from oncebox.shared.transactions import Transaction, guard_transaction
 from oncebox_core import pacing, reports
-from oncebox_core.effects import Job, Settlement, move, queue
+from oncebox_core.effects import Job, move, queue
+from oncebox_core.effects.moves import Settlement
 from oncebox_core.reports import SettlementResult
 from oncebox_dispatcher import telemetry
 from oncebox_dispatcher.senders.base import Attempt

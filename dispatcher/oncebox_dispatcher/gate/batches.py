@@ -9,7 +9,7 @@ from datetime import datetime
 from functools import partial
 from typing import Any
 
-from msgspec import structs
+from msgspec import Struct, structs
 
 from oncebox.shared.database import Database
 from oncebox.shared.jsontext import dumps
@@ -19,7 +19,10 @@ from oncebox.states import State
 from oncebox_core import gate
 from oncebox_core.approvals import ask_approvers
 from oncebox_core.catalog import ExpressionError, Kind, Scope, StoredKind
-from oncebox_core.effects import Job, Judged, Move, lock_unmoved, masks_in, move, queue
+from oncebox_core.effects import Job, Move, move, queue
+from oncebox_core.effects.jobs import lock_unmoved
+from oncebox_core.effects.moves import Judged
+from oncebox_core.effects.scopes import masks_in
 from oncebox_core.gate import Tested, about_twins
 from oncebox_core.interventions import sent_back
 from oncebox_dispatcher.gate import ordering, screening
@@ -39,8 +42,7 @@ from oncebox_dispatcher.worker import Definition, Worker
 _NEW, _HELD = 0, 1
 
 
-@dataclass(frozen=True, slots=True)
-class Entrance:
+class Entrance(Struct, frozen=True):
     """Which due effects a batch takes. `share` is its size, as a part of the usual one."""
 
     states: tuple[State, ...]
@@ -71,8 +73,7 @@ def _may_overlap(definition: Definition) -> bool:
     return not (definition.calls_out or kind.budgets or kind.similar or kind.is_ordered)
 
 
-@dataclass(frozen=True, slots=True)
-class Admission:
+class Admission(Struct, frozen=True):
     taken: Taken
     admitted: list[Candidate]
     has_more: bool

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
 from datetime import UTC, datetime
 from itertools import takewhile
 from typing import Any
@@ -12,9 +11,13 @@ from msgspec import Struct
 from oncebox.shared.tenants import scoped, tenants_key
 from oncebox.shared.transactions import Transaction
 from oncebox.states import ENDED, State
-from oncebox_core import catalog, effects
-from oncebox_core.catalog import ExpressionError, KindRow, Scope, UnreadableKind, replaced
-from oncebox_core.effects import Event, Held, Job, KeyRange, Move, Relative, holds
+from oncebox_core import catalog
+from oncebox_core.catalog import ExpressionError, KindRow, Scope, replaced
+from oncebox_core.effects import Event, Job, Move, holds, job_scope
+from oncebox_core.effects.holds import KeyRange, Relative
+from oncebox_core.effects.jobs import BATCH_BYTES
+from oncebox_core.effects.moves import Held
+from oncebox_core.effects.scopes import stored_masks
 from oncebox_core.failover import taken_as_sent
 from oncebox_core.gate import Concern, about_correction, own_concerns
 from oncebox_dispatcher.gate.screening import held, obstacle, soon, write_stops
@@ -31,8 +34,7 @@ class Candidate(Struct, frozen=True):
     concerns: list[Concern]
 
 
-@dataclass(frozen=True, slots=True)
-class ScreenedBatch:
+class ScreenedBatch(Struct, frozen=True):
     passed: list[Candidate]
     stops: list[Move]
 
@@ -89,7 +91,7 @@ class Predecessors:
             # A template that needs the erased result then fails, and holds the effect.
             return scope
         results: Any = holds.results_of(self._tx, [each.id for each in found])
-        masks = effects.stored_masks(
+        masks = stored_masks(
             self._tx, results, self._name, {each.catalog_version for each in found}
         )
         if values := secrets.unmasked(masks):
@@ -128,17 +130,14 @@ def _sift_one(
 ) -> Candidate | Move:
     if job.lost_claim and not job.lost_claim.is_harmless:
         return taken_as_sent(job, definition.kind, definition.version)
-    scope = effects.job_scope(job, definition.kind, secrets.reveal)
+    scope = job_scope(job, definition.kind, secrets.reveal)
     if stop := obstacle(tx, job, definition, scope, secrets):
         return stop
     if stop := next(filter(None, (each.blocker(job) for each in earlier)), None):
         return stop
     scope = scope.plus(facts={}, results={}).masked(frozenset())
-    try:
-        for each in earlier:
-            scope = each.with_results(job, scope, secrets)
-    except UnreadableKind as error:
-        return held(job, str(error))
+    for each in earlier:
+        scope = each.with_results(job, scope, secrets)
     corrections = [concern for each in earlier for concern in each.corrections(job)]
     return Candidate(job, scope, own_concerns(job, definition.kind) + corrections)
 
@@ -147,8 +146,7 @@ _NEWCOMERS, _FEWEST_NEWCOMERS = 500, 5
 _LONGEST_SUBJECT = 500
 
 
-@dataclass(frozen=True, slots=True)
-class _Joined:
+class _Joined(Struct, frozen=True):
     """`subjects` has the subject of each effect that passed."""
 
     sifted: ScreenedBatch
@@ -167,10 +165,7 @@ def line_everyone_up(
     until: dict[str, datetime] = {}
     each_tenant = max(_FEWEST_NEWCOMERS, _NEWCOMERS // max(1, len(tenants)))
     for name, version in holds.lock_subjects(tx, per_tenant=bool(tenants)).items():
-        try:
-            definition = worker.definitions.get(tx, name, version)
-        except UnreadableKind:
-            continue
+        definition = worker.definitions.get(tx, name, version)
         jobs = (
             holds.lock_tenants_newcomers(tx, name, tenants, each_tenant)
             if tenants
@@ -197,7 +192,7 @@ def _unfinished(jobs: list[Job], tenants: list[str], most: int) -> Iterator[tupl
     for job in jobs:
         moments[job.tenant].append(job.waiting_since)
     # The bound on a batch's size may have left out the last of these, and all who follow it.
-    is_cut = sum(job.size for job in jobs) >= effects.BATCH_BYTES
+    is_cut = sum(job.size for job in jobs) >= BATCH_BYTES
     unread = set(tenants[tenants.index(jobs[-1].tenant) :] if is_cut else ())
     for tenant in tenants:
         if len(moments[tenant]) == most or tenant in unread:

@@ -13,10 +13,13 @@ from oncebox.shared.limits import storable
 from oncebox.shared.schemas import describe_faults
 from oncebox.shared.transactions import Transaction
 from oncebox.states import State
-from oncebox_core import approvals, catalog, effects, retention
+from oncebox_core import approvals, catalog, retention
 from oncebox_core.approvals import SECRET_VARIABLE, SHORTEST_SECRET, LinkTerms
 from oncebox_core.catalog import ExpressionError, MaskedValue, Scope, UnfitValue, mask_advice
-from oncebox_core.effects import Held, Job, Move, follow_ups, holds
+from oncebox_core.effects import Job, Move, follow_ups, holds, move
+from oncebox_core.effects.follow_ups import make_again
+from oncebox_core.effects.moves import Held, Mended, Regated, Rejected, Unmasked
+from oncebox_core.effects.scopes import copied_masks
 from oncebox_core.gate import own_concerns
 from oncebox_core.interventions import sent_back
 from oncebox_dispatcher.outcomes import Hold
@@ -52,7 +55,7 @@ def obstacle(
     recorded = loads_exact(job.payload) if kind.fills_defaults else scope.values["payload"]
     if faults := kind.payload.faults(recorded):
         return rejected(job, describe_faults(job.kind, faults), definition.version)
-    if copied := effects.copied_masks(tx, job):
+    if copied := copied_masks(tx, job):
         reason = (
             f"It has {', '.join(copied)}, which only stands for a secret value. Leave that out."
         )
@@ -75,7 +78,7 @@ def undone(job: Job) -> Move:
 
 def _mended(tx: Transaction, job: Job) -> Move:
     try:
-        made = effects.make_again(tx, job)
+        made = make_again(tx, job)
     except (ExpressionError, InvalidInput) as error:
         source = (job.unmade or {})["id"]
         return held(
@@ -85,7 +88,7 @@ def _mended(tx: Transaction, job: Job) -> Move:
     if made is None:
         reason = "What it would tell of is out of date, or the catalog no longer asks for it."
         return Move.of(job, State.CANCELLED, "expired", reason)
-    return effects.Mended.of(
+    return Mended.of(
         job,
         State.PROPOSED,
         "mended",
@@ -102,10 +105,10 @@ def _unmasked(job: Job, masks: frozenset[str], secrets: Secrets) -> Move:
     if restored == payload or any(mask in dumps(restored) for mask in masks):
         return held(job, f"Its payload {mask_advice(masks)}")
     reason = f"{', '.join(sorted(values))} is no longer masked."
-    return effects.Unmasked.of(job, State.PROPOSED, "unmasked", reason, correction=restored)
+    return Unmasked.of(job, State.PROPOSED, "unmasked", reason, correction=restored)
 
 
-def stale_verdict(job: Job, definition: Definition, secrets: Secrets) -> effects.Regated | None:
+def stale_verdict(job: Job, definition: Definition, secrets: Secrets) -> Regated | None:
     """Sends an effect back to the gate if what it was judged on no longer holds."""
     kind = definition.kind
     concerns = {name for each in own_concerns(job, kind) for name in each.names}
@@ -122,7 +125,7 @@ def stale_verdict(job: Job, definition: Definition, secrets: Secrets) -> effects
         if not (kind.facts or kind.budgets) or age <= kind.facts_valid_for:
             return None
         why = "Its facts have grown old since it passed the gate."
-    return effects.Regated.of(job, State.PROPOSED, "regated", why)
+    return Regated.of(job, State.PROPOSED, "regated", why)
 
 
 def prepare(
@@ -153,8 +156,8 @@ _SOONEST_RECHECK_SECONDS, _LATEST_RECHECK_SECONDS = 2, 256
 _LOOKS, _LOOKS_SECONDS = 100, 5
 
 
-def rejected(job: Job, reason: str, catalog_version: int) -> effects.Rejected:
-    return effects.Rejected.of(
+def rejected(job: Job, reason: str, catalog_version: int) -> Rejected:
+    return Rejected.of(
         job, State.REJECTED, "rejected", storable(reason), catalog_version=catalog_version
     )
 
@@ -203,7 +206,7 @@ def write_stops(tx: Transaction, kind: str, stops: list[Move], actor: str) -> li
     news = sent_back(tx, (stop for stop in stops if not isinstance(stop, Held)))
     news += [hold for hold in paced if hold.is_news]
     holds.prolong(tx, [hold for hold in paced if not hold.is_news])
-    effects.move(tx, news, actor)
+    move(tx, news, actor)
     approvals.ask_approvers(tx, news)
     return news
 

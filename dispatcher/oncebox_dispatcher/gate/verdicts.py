@@ -16,7 +16,9 @@ from oncebox.shared.transactions import Transaction
 from oncebox.states import State
 from oncebox_core import gate
 from oncebox_core.catalog import ExpressionError, Fact, Kind, Scope, Similar, person, render
-from oncebox_core.effects import Held, Job, Judged, holds, queue, request_digest, without_secrets
+from oncebox_core.effects import Job, holds, queue
+from oncebox_core.effects.moves import Held, Judged
+from oncebox_core.effects.scopes import request_digest, without_secrets
 from oncebox_dispatcher.gate.screening import held, soon
 from oncebox_dispatcher.outbound.replies import MAX_REASON_CHARACTERS
 

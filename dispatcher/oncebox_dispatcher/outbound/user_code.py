@@ -11,11 +11,12 @@ from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
 from contextvars import ContextVar
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
+
+from msgspec import Struct
 
 from oncebox.errors import Accepted, NotSent, Refused
 from oncebox.shared.declarations import Declaration
@@ -29,8 +30,7 @@ _IMPORT_PATIENCE_SECONDS = 20
 _STILL_IMPORTING = f"importing it has taken over {_IMPORT_PATIENCE_SECONDS}s"
 
 
-@dataclass(frozen=True, slots=True)
-class Explained:
+class Explained(Struct, frozen=True):
     """An exception's `message`, and a `sentence` that also says where the user's own code raised it."""
 
     message: str

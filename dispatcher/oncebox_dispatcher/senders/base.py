@@ -12,7 +12,8 @@ from oncebox.shared.database import Database
 from oncebox.shared.jsontext import encode, loads_exact
 from oncebox.shared.transactions import Transaction
 from oncebox_core.catalog import ExpressionError, ReplyRule, Scope, StoredKind
-from oncebox_core.effects import Job, choose_provider_key
+from oncebox_core.effects import Job
+from oncebox_core.effects.scopes import choose_provider_key
 from oncebox_dispatcher.outcomes import Confirmed, NotSent, Outcome, Pending, Refused, Unknown
 from oncebox_dispatcher.secrets import Secrets
 
@@ -67,8 +68,7 @@ class Attempt(Struct, frozen=True):
         return self.lease.began - (self.job.now - self.job.waiting_since).total_seconds()
 
 
-@dataclass(frozen=True, slots=True)
-class RowWrite:
+class RowWrite(Struct, frozen=True):
     """A write to the outbox's own database, which can commit together with `done`."""
 
     database: Database

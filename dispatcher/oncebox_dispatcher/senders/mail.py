@@ -5,7 +5,6 @@ import hashlib
 import html
 import re
 from contextlib import suppress
-from dataclasses import dataclass
 from email import policy
 from email.errors import MessageError
 from email.header import Header
@@ -14,6 +13,7 @@ from email.message import EmailMessage
 from typing import Any
 
 import idna
+from msgspec import Struct
 
 from oncebox_core.catalog import Kind, Scope, Smtp, Template, UnfitValue
 from oncebox_dispatcher.outbound.requests import header_value, key_header_value, one_line
@@ -21,8 +21,7 @@ from oncebox_dispatcher.outcomes import Hold
 from oncebox_dispatcher.senders.base import Attempt
 
 
-@dataclass(frozen=True, slots=True)
-class Mail:
+class Mail(Struct, frozen=True):
     """`recipients` gives each address as this form spells it, by its spelling in ASCII."""
 
     sender: str
@@ -33,8 +32,7 @@ class Mail:
     addressed_to: frozenset[str]
 
 
-@dataclass(frozen=True, slots=True)
-class Forms:
+class Forms(Struct, frozen=True):
     """A mail as it was written, and the same for a server that lacks SMTPUTF8, if it has such a form."""
 
     written: Mail

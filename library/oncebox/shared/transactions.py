@@ -11,7 +11,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Generator, Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from functools import cache, lru_cache
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar, cast
 
 import msgspec
 import psycopg
@@ -61,6 +61,14 @@ class Transaction(ABC):
 
     def value(self, sql: str, /, **params: Any) -> Any:
         return next(iter(self.values(sql, **params)), None)
+
+    def maybe(self, of_type: type[T], sql: str, /, **params: Any) -> T | None:
+        """The one value of a query, or None if it finds nothing."""
+        return cast("T | None", self.value(sql, **params))
+
+    def decoded(self, shape: type[T], sql: str, /, **params: Any) -> T:
+        """For a query whose one value is JSON text."""
+        return decode(shape, self.value(sql, **params))
 
     def objects(self, shape: type[T], select: str, /, **params: Any) -> list[T]:
         """The rows of a SELECT. They travel as JSON text, which every driver leaves alone."""

@@ -16,7 +16,8 @@ from oncebox.shared.tenants import checked_tenant
 from oncebox.shared.transactions import Transaction, guard_order
 from oncebox_core import approvals, audit, catalog, interventions, reports, tenants
 from oncebox_core.access import Caller, Role
-from oncebox_core.effects import MAX_PAGE, Filter, Page, search
+from oncebox_core.effects import search
+from oncebox_core.effects.search import MAX_PAGE, Filter, Page
 from oncebox_core.interventions import Order
 from oncebox_core.stats import Measures, measure_afresh
 from oncebox_core.times import moment
@@ -74,7 +75,7 @@ async def search_effects(
         page = search.search(tx, wanted, query.limit, query.cursor)
         return replace(page, effects=[as_seen_by(caller, each) for each in page.effects])
 
-    return requests.json_response(await requests.backend_of(request).run(find))
+    return await requests.answer(request, find)
 
 
 @reading_router.get(
@@ -116,9 +117,7 @@ async def add_note(request: Request, caller: Agent, run_id: str) -> Response:
 @runs_router.get("/runs/{run_id:path}")
 async def get_run(request: Request, caller: Viewer, run_id: str) -> Response:
     """What the run intended, what ruled on it, and what came of it."""
-    return requests.json_response(
-        await requests.backend_of(request).run(audit.trace, run_id, caller)
-    )
+    return await requests.answer(request, audit.trace, run_id, caller)
 
 
 class Period(schemas.Query):
@@ -198,7 +197,7 @@ async def _rule(
         visible_effect(tx, caller, effect_id)
         return operation(tx, effect_id, order)
 
-    return requests.json_response(await requests.backend_of(request).run(rule))
+    return await requests.answer(request, rule)
 
 
 def _for_whom(caller: Caller, order: Order, on_behalf_of: str | None) -> Order:
@@ -299,7 +298,7 @@ async def undo(request: Request, caller: Decider, key: str) -> Response:
             caller.require_kind(kind)
         return undo_event(tx, key, order)
 
-    return requests.json_response(await requests.backend_of(request).run(undo_if_allowed))
+    return await requests.answer(request, undo_if_allowed)
 
 
 reporting_router = APIRouter(prefix="/v1", tags=["Settle"])

@@ -1,8 +1,8 @@
 """Read a request and its caller, and write a response or a problem."""
 
 import re
-from collections.abc import AsyncIterator, Collection, Mapping
-from typing import Annotated, Any, TypeVar
+from collections.abc import AsyncIterator, Callable, Collection, Mapping
+from typing import Annotated, Any, Concatenate, ParamSpec, TypeVar
 
 from fastapi import Depends, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
@@ -16,13 +16,15 @@ from oncebox.shared import problems
 from oncebox.shared.database import DATABASE_ERRORS, cause_of
 from oncebox.shared.jsontext import encode, parse_input
 from oncebox.shared.limits import checked_event_key, found
+from oncebox.shared.transactions import Transaction
 from oncebox_core import access
 from oncebox_core.access import Caller, Role
-from oncebox_core.effects import Filter
+from oncebox_core.effects.search import Filter
 from oncebox_dispatcher.telemetry import log_outage
 from oncebox_service import presenting
 from oncebox_service.backend import Backend
 
+P = ParamSpec("P")
 Model = TypeVar("Model", bound=BaseModel)
 MAX_BODY_KIB = 2048
 MAX_WAIT_SECONDS = 60
@@ -262,3 +264,14 @@ async def csv_response(
 
     saved_as = {"Content-Disposition": 'attachment; filename="effects.csv"'}
     return StreamingResponse(parts(), headers={**headers, **saved_as}, media_type="text/csv")
+
+
+async def answer(
+    request: Request,
+    work: Callable[Concatenate[Transaction, P], object],
+    /,
+    *args: P.args,
+    **kwargs: P.kwargs,
+) -> Response:
+    """Run it in a transaction within the request's tenants, and answer with what it returns."""
+    return json_response(await backend_of(request).run(work, *args, **kwargs))

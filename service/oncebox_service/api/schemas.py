@@ -8,7 +8,7 @@ from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, StrictInt, cre
 
 from oncebox.shared import models
 from oncebox.shared.models import DEFAULT_DECISION
-from oncebox_core.effects import StoppedCall
+from oncebox_core.effects.search import StoppedCall
 from oncebox_core.interventions import MAX_REASON_CHARACTERS, Order, Resolution
 from oncebox_core.reports import Unapplied
 from oncebox_core.tenants import Standing

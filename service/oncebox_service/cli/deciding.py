@@ -1,18 +1,20 @@
 """Commands for what people decide."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Annotated
 
 import typer
+from msgspec import Struct
 
 from oncebox.errors import InvalidInput, OnceboxError
 from oncebox.shared.database import Database
 from oncebox.shared.models import Effect
 from oncebox.shared.transactions import Transaction
 from oncebox_core import approvals, interventions, retention, tenants
-from oncebox_core.effects import Filter, search
+from oncebox_core.effects import search
+from oncebox_core.effects.search import Filter
 from oncebox_core.interventions import Order, Resolution
 from oncebox_core.undo import undo_event
 from oncebox_service.cli import options
@@ -33,8 +35,7 @@ Changes = Annotated[
 Act = Callable[[Transaction, int], Effect]
 
 
-@dataclass(frozen=True, slots=True)
-class Selection:
+class Selection(Struct, frozen=True):
     """Which effects a command is about, and how it reports."""
 
     effect_id: int | None
@@ -170,46 +171,25 @@ def _what(kind: str | None, tenant: str | None) -> str:
     return f"{kind} of {tenant}" if kind and tenant else kind or f"The tenant {tenant}"
 
 
-def pause(
-    kind: PausedKind = None,
-    reason: options.Reason = None,
-    by: options.By = None,
-    tenant: options.Tenant = None,
-    database_url: options.DatabaseUrl = None,
-) -> None:
-    with options.open_database(database_url, tenant) as database:
-        changed = database.run(tenants.pause, kind, Order(options.actor(by), reason))
-    say(f"{_what(kind, tenant)} {'is paused' if changed else 'was paused already'}.")
+@options.on_outbox("reason", "by", "tenant")
+def pause(target: options.Target, kind: PausedKind = None) -> None:
+    changed = target.run(tenants.pause, kind, target.order)
+    say(f"{_what(kind, target.tenant)} {'is paused' if changed else 'was paused already'}.")
 
 
-def resume(
-    kind: PausedKind = None,
-    reason: options.Reason = None,
-    by: options.By = None,
-    tenant: options.Tenant = None,
-    database_url: options.DatabaseUrl = None,
-) -> None:
-    with options.open_database(database_url, tenant) as database:
-        changed = database.run(tenants.resume, kind, Order(options.actor(by), reason))
-    say(f"{_what(kind, tenant)} {'is resumed' if changed else 'was not paused'}.")
+@options.on_outbox("reason", "by", "tenant")
+def resume(target: options.Target, kind: PausedKind = None) -> None:
+    changed = target.run(tenants.resume, kind, target.order)
+    say(f"{_what(kind, target.tenant)} {'is resumed' if changed else 'was not paused'}.")
 
 
 EventKey = Annotated[str, typer.Argument(metavar="KEY", help="The event's key.")]
 
 
-def undo(
-    key: EventKey,
-    reason: options.Reason = None,
-    by: options.By = None,
-    as_json: options.AsJson = False,
-    tenant: options.Tenant = None,
-    database_url: options.DatabaseUrl = None,
-) -> None:
-    with options.open_database(database_url, tenant) as database:
-        undone = database.run(undo_event, key, Order(options.actor(by), reason))
-    if as_json:
-        print_json(undone)
-        return
+@options.on_outbox("reason", "by", "as_json", "tenant")
+def undo(target: options.Target, key: EventKey) -> None:
+    undone = target.run(undo_event, key, target.order)
+    target.exit_with_json(undone)
     rows = [(effect, "is cancelled") for effect in undone.cancelled]
     rows += [
         (effect, "may have been sent; the rest follows once it has ended")
@@ -223,24 +203,22 @@ def undo(
         say("Nothing of it happened, so there is nothing to undo.")
 
 
+@options.on_outbox("reason", "by", "tenant")
 def erase(
+    target: options.Target,
     key: EventKey,
-    reason: options.Reason = None,
-    by: options.By = None,
-    tenant: options.Tenant = None,
     reports: Annotated[
         bool,
         typer.Option(
             "--reports", help="Take KEY as any text, and erase the kept reports that hold it."
         ),
     ] = False,
-    database_url: options.DatabaseUrl = None,
 ) -> None:
-    with options.open_database(database_url, tenant) as database:
+    with target.open() as database:
         if reports:
             say(f"Erased {counted(database.run(retention.erase_reports, key), 'report')}.")
             return
-        result = database.run(retention.erase, key, Order(options.actor(by), reason))
+        result = database.run(retention.erase, key, target.order)
     say(f"Erased {counted(len(result.erased), 'effect')}.")
     if result.still_needed:
         listed = ", ".join(map(str, result.still_needed))

@@ -14,7 +14,8 @@ from oncebox.shared.models import Effect, Intent
 from oncebox.shared.transactions import Transaction
 from oncebox_core import audit
 from oncebox_core.catalog import any_per_tenant, require_kind
-from oncebox_core.effects import Filter, search
+from oncebox_core.effects import search
+from oncebox_core.effects.search import Filter
 from oncebox_core.reports import unapplied
 from oncebox_core.times import moment
 from oncebox_service import presenting
@@ -59,7 +60,9 @@ def record(
     raise typer.Exit(receipt.outcome == "conflict")
 
 
+@options.on_outbox("as_json", "tenant")
 def list_effects(
+    target: options.Target,
     kind: options.Kinds = None,
     state: options.States = None,
     key: options.Key = None,
@@ -73,15 +76,12 @@ def list_effects(
     since: options.Since = None,
     limit: Annotated[int, typer.Option(min=1, help="At most this many.")] = 50,
     as_csv: Annotated[bool, typer.Option("--csv", help="Print all that match, as CSV.")] = False,
-    as_json: options.AsJson = False,
-    tenant: options.Tenant = None,
-    database_url: options.DatabaseUrl = None,
 ) -> None:
     wanted = replace(
         options.make_filter(kind, state, key, since, run), conversation=conversation, about=about
     )
     effects: list[Effect] = []
-    with options.open_database(database_url, tenant) as database, database.transaction() as tx:
+    with target.open() as database, database.transaction() as tx:
         for name in kind or ():
             require_kind(tx, name)
         if as_csv:
@@ -91,8 +91,10 @@ def list_effects(
             size = min(limit - len(effects), search.MAX_PAGE)
             page = search.search(tx, wanted, size, page.cursor)
             effects += page.effects
-        may_lack_tenant = tenant is None and (key or run or conversation) and any_per_tenant(tx)
-    if as_json:
+        may_lack_tenant = (
+            target.tenant is None and (key or run or conversation) and any_per_tenant(tx)
+        )
+    if target.as_json:
         print_json(effects)
     elif effects:
         print_table(
@@ -113,17 +115,11 @@ def _print_csv(tx: Transaction, wanted: Filter) -> None:
         part = presenting.next_part(tx, wanted, part.last_id)
 
 
-def reports(
-    kind: options.Kinds = None,
-    as_json: options.AsJson = False,
-    tenant: options.Tenant = None,
-    database_url: options.DatabaseUrl = None,
-) -> None:
-    with options.open_database(database_url, tenant) as database:
-        found = database.run(unapplied, kind or None, search.MAX_PAGE)
-    if as_json:
-        print_json(found)
-    elif found:
+@options.on_outbox("as_json", "tenant")
+def reports(target: options.Target, kind: options.Kinds = None) -> None:
+    found = target.run(unapplied, kind or None, search.MAX_PAGE)
+    target.exit_with_json(found)
+    if found:
         print_table(
             ("CAME (UTC)", "KIND", "TENANT", "REFERENCE OR KEY", "SAYS", "WHY IT SETTLED NOTHING"),
             (
@@ -142,19 +138,13 @@ def reports(
         say("Every report of the last seven days has found its effect.")
 
 
-def show(
-    effect_id: Annotated[int, typer.Argument(metavar="ID")],
-    as_json: options.AsJson = False,
-    tenant: options.Tenant = None,
-    database_url: options.DatabaseUrl = None,
-) -> None:
-    with options.open_database(database_url, tenant) as database, database.transaction() as tx:
+@options.on_outbox("as_json", "tenant")
+def show(target: options.Target, effect_id: Annotated[int, typer.Argument(metavar="ID")]) -> None:
+    with target.open() as database, database.transaction() as tx:
         story = presenting.read_story(tx, reading.get_effect(tx, effect_id))
         conversation = presenting.read_conversation(tx, story.effect.conversation, of=story.effect)
         twins = search.by_ids(tx, story.effect.twins or [])[::-1]
-    if as_json:
-        print_json(story.as_json() | {"conversation_effects": [e.id for e in conversation]})
-        return
+    target.exit_with_json(story.as_json() | {"conversation_effects": [e.id for e in conversation]})
     effect, history, waiting_for = story.effect, story.history, story.waiting_for
     facts = {
         "Effect": f"{effect.id}, {effect.kind}",
@@ -220,40 +210,37 @@ audit_commands = typer.Typer(no_args_is_help=True)
 _SEAL_PATIENCE_SECONDS = 5
 
 
-def trace(
-    run_id: Annotated[str, typer.Argument(metavar="RUN")],
-    as_json: options.AsJson = False,
-    tenant: options.Tenant = None,
-    database_url: options.DatabaseUrl = None,
-) -> None:
-    with options.open_database(database_url, tenant) as database:
-        found = database.run(audit.trace, run_id)
-    (print_json if as_json else print_trace)(found)
+@options.on_outbox("as_json", "tenant")
+def trace(target: options.Target, run_id: Annotated[str, typer.Argument(metavar="RUN")]) -> None:
+    found = target.run(audit.trace, run_id)
+    (print_json if target.as_json else print_trace)(found)
 
 
 @audit_commands.command()
-def head(database_url: options.DatabaseUrl = None) -> None:
+@options.on_outbox()
+def head(target: options.Target) -> None:
     """Seal what has been written, and print the chain's head. Keep it somewhere else."""
-    with options.open_database(database_url) as database:
+    with target.open() as database:
         say(str(audit.seal_everything(database, _SEAL_PATIENCE_SECONDS)))
 
 
 @audit_commands.command()
+@options.on_outbox()
 def verify(
+    target: options.Target,
     head: Annotated[str | None, typer.Option(help="A head that you kept elsewhere.")] = None,
-    database_url: options.DatabaseUrl = None,
 ) -> None:
     """Check the history against its seals. Exits with 1 at the first altered or missing row."""
-    with options.open_database(database_url) as database:
-        found = database.run(audit.verify, head)
+    found = target.run(audit.verify, head)
     if found.fault:
         raise OnceboxError(found.fault)
     say(f"{found.sealed_rows} sealed history rows are intact. The head is {found.head}")
 
 
 @audit_commands.command()
-def export(database_url: options.DatabaseUrl = None) -> None:
+@options.on_outbox()
+def export(target: options.Target) -> None:
     """Write the history and its seals to standard output, as JSON Lines."""
-    with options.open_database(database_url) as database, database.transaction() as tx:
+    with target.open() as database, database.transaction() as tx:
         sys.stdout.buffer.writelines(encode(line) + b"\n" for line in audit.export(tx))
     sys.stdout.buffer.flush()

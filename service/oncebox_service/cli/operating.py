@@ -44,19 +44,16 @@ def doctor(
     raise typer.Exit(any(finding.status == "problem" for finding in findings))
 
 
+@options.on_outbox("as_json", "tenant")
 def report(
+    target: options.Target,
     since: Annotated[str, typer.Option(help="24h, 2026-03-01 (UTC) or a moment.")] = "7d",
     kind: options.Kinds = None,
-    as_json: options.AsJson = False,
-    tenant: options.Tenant = None,
-    database_url: options.DatabaseUrl = None,
 ) -> None:
     start, kinds = moment("--since", since, direction=-1), tuple(kind) if kind else None
-    with options.open_database(database_url, tenant) as database:
+    with target.open() as database:
         found = measure_afresh(database, start, kinds, patience_seconds=math.inf)
-    if as_json:
-        print_json(found)
-        return
+    target.exit_with_json(found)
     say(f"Since {found.since:%Y-%m-%d %H:%M} UTC")
     print_table((), ((each.name, each.value, each.basis) for each in presenting.scores(found)))
     if len(found.workflows) > 1:
@@ -75,7 +72,9 @@ def _flag(name: str, meaning: str) -> Any:
     return typer.Option(name, help=meaning)
 
 
+@options.on_outbox("as_json")
 def recover(
+    target: options.Target,
     doubt: Annotated[
         bool, _flag("--doubt", "Put in doubt what may have been sent, and release the rest.")
     ] = False,
@@ -85,20 +84,18 @@ def recover(
     rewound: Annotated[
         bool, _flag("--rewound", "Say that it was restored, where that cannot be noticed.")
     ] = False,
-    as_json: options.AsJson = False,
-    database_url: options.DatabaseUrl = None,
 ) -> None:
     if nothing_lost and (doubt or rewound):
         raise InvalidInput("--nothing-lost contradicts --doubt and --rewound. Choose one.")
-    with options.open_database(database_url) as database:
+    with target.open() as database:
         if rewound:
             database.run(failover.declare_gap)
         situation = database.run(failover.situation)
-        if as_json:
+        if target.as_json:
             print_json(situation)
         elif situation:
             _show(situation)
-        tell = complain if as_json else say
+        tell = complain if target.as_json else say
         if doubt:
             count = failover.end_in_doubt(database, options.actor())
             tell(
@@ -108,9 +105,9 @@ def recover(
         elif nothing_lost:
             database.run(failover.end_with_nothing_lost, options.actor())
             tell("Released every kind.")
-        elif situation and not as_json:
+        elif situation and not target.as_json:
             say(_advice(situation))
-        elif not as_json:
+        elif not target.as_json:
             say("The database shows no sign of having gone back in time.")
             _show_unrecorded(database.run(failover.unrecorded_claims))
 
@@ -158,19 +155,14 @@ def _advice(situation: Situation) -> str:
 _NAMED = 20
 
 
-def list_tenants(
-    kind: options.Kinds = None,
-    tenant: options.Tenant = None,
-    as_json: options.AsJson = False,
-    database_url: options.DatabaseUrl = None,
-) -> None:
-    with options.open_database(database_url, tenant) as database, database.transaction() as tx:
+@options.on_outbox("tenant", "as_json")
+def list_tenants(target: options.Target, kind: options.Kinds = None) -> None:
+    with target.open() as database, database.transaction() as tx:
         found = tenants.standings(
             tx, tuple(require_kind(tx, name) for name in kind) if kind else None
         )
-    if as_json:
-        print_json(found)
-    elif found:
+    target.exit_with_json(found)
+    if found:
         print_table(
             ("TENANT", "BACKLOG", "APPROVALS", "IN DOUBT", "BREAKER", "TROUBLE"),
             (

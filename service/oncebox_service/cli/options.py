@@ -6,10 +6,11 @@ import inspect
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import dataclass
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Concatenate, ParamSpec, TypeVar
 
 import typer
 
@@ -19,11 +20,13 @@ from oncebox.shared.jsontext import parse_input
 from oncebox.shared.limits import MAX_PAYLOAD_KIB
 from oncebox.shared.schemas import Typed
 from oncebox.shared.tenants import checked_tenant, scoped_to
+from oncebox.shared.transactions import Transaction
 from oncebox.states import State
 from oncebox_core import tenants
-from oncebox_core.effects import Filter
+from oncebox_core.effects.search import Filter
+from oncebox_core.interventions import Order
 from oncebox_core.times import moment, parse_duration
-from oncebox_service.terminal import complain
+from oncebox_service.terminal import complain, print_json
 
 DEFAULT_CATALOG = Path("oncebox.yaml")
 _MAX_FILE_KIB = 8 * MAX_PAYLOAD_KIB  # This leaves room for indentation and escapes.
@@ -60,6 +63,8 @@ By = Annotated[str | None, typer.Option(help="Who decides. Default: your login n
 Reason = Annotated[str | None, typer.Option(help="Why. It is kept in the history.")]
 
 
+P = ParamSpec("P")
+T = TypeVar("T")
 Command = Callable[..., None]
 
 
@@ -93,6 +98,41 @@ def open_database(url: str | None, tenant: str | None = None) -> Iterator[Databa
         yield scoped_to(database, None if tenant is None else [tenant])
     finally:
         database.engine.dispose()
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    """The outbox that a command works on, and the options that most such commands take."""
+
+    reason: Reason = None
+    by: By = None
+    as_json: AsJson = False
+    tenant: Tenant = None
+    database_url: DatabaseUrl = None
+
+    @property
+    def order(self) -> Order:
+        return Order(actor(self.by), self.reason)
+
+    def open(self) -> AbstractContextManager[Database]:
+        return open_database(self.database_url, self.tenant)
+
+    def run(
+        self, work: Callable[Concatenate[Transaction, P], T], /, *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        with self.open() as database:
+            return database.run(work, *args, **kwargs)
+
+    def exit_with_json(self, found: object) -> None:
+        """With --json, it prints this and ends the command."""
+        if self.as_json:
+            print_json(found)
+            raise typer.Exit
+
+
+def on_outbox(*shared: str) -> Callable[[Command], Command]:
+    """Give a command --database-url, and these other options of `Target`."""
+    return options_of(Target, "database_url", *shared)
 
 
 def actor(by: str | None = None) -> str:

@@ -18,7 +18,7 @@ from oncebox_core import access, catalog, gate, publishing
 from oncebox_core.access import Role
 from oncebox_core.approvals import void_approvals
 from oncebox_core.catalog import Catalog, StoredKind, load_catalog, require_kind
-from oncebox_core.effects import make_scope
+from oncebox_core.effects.scopes import make_scope
 from oncebox_core.times import moment
 from oncebox_service.cli import options
 from oncebox_service.terminal import complain, counted, print_json, print_table, say
@@ -87,7 +87,9 @@ def publish(catalog: Catalog, database_url: str | None, *, may_loosen: bool) -> 
         say("Unfinished effects of a removed kind wait until a catalog has it again.")
 
 
+@options.on_outbox()
 def grant(
+    target: options.Target,
     role: DatabaseRole,
     kind: options.Kinds = None,
     tenant: options.Tenants = None,
@@ -95,9 +97,8 @@ def grant(
         bool,
         typer.Option("--settle", help="It may pass on providers' reports too. Not for an agent."),
     ] = False,
-    database_url: options.DatabaseUrl = None,
 ) -> None:
-    with options.open_database(database_url) as database, database.transaction() as tx:
+    with target.open() as database, database.transaction() as tx:
         access.grant(tx, role, kind or (), tenant or (), settles=settle)
         rights = _rights(tx, role)
         if access.can_bypass(tx, role):
@@ -107,14 +108,15 @@ def grant(
     say(rights)
 
 
+@options.on_outbox()
 def revoke(
+    target: options.Target,
     role: DatabaseRole,
     kind: options.Kinds = None,
     tenant: options.Tenants = None,
     settle: Annotated[bool, typer.Option("--settle", help="Only the right to settle.")] = False,
-    database_url: options.DatabaseUrl = None,
 ) -> None:
-    with options.open_database(database_url) as database, database.transaction() as tx:
+    with target.open() as database, database.transaction() as tx:
         access.revoke(tx, role, kind or (), tenant or (), only_settling=settle)
         rights = _rights(tx, role)
     say(rights)
@@ -143,38 +145,36 @@ token_commands = typer.Typer(no_args_is_help=True)
 
 
 @token_commands.command()
+@options.on_outbox()
 def create(
+    target: options.Target,
     name: Annotated[str, typer.Argument(help="Who it is for. The history shows this name.")],
     role: Annotated[list[Role], typer.Option(help="What it may do. Repeatable.")],
     kind: options.Kinds = None,
     tenant: options.Tenants = None,
     expires: Annotated[str | None, typer.Option(help="When it ends: 90d, or a date.")] = None,
-    database_url: options.DatabaseUrl = None,
 ) -> None:
     """Print a new token, alone on standard output. It is not shown again."""
     expires_at = None if expires is None else moment("--expires", expires, direction=1)
-    with options.open_database(database_url) as database:
-        say(
-            database.run(
-                access.create_token,
-                name,
-                role,
-                options.actor(),
-                kind or (),
-                expires_at,
-                tenant or (),
-            )
+    say(
+        target.run(
+            access.create_token,
+            name,
+            role,
+            options.actor(),
+            kind or (),
+            expires_at,
+            tenant or (),
         )
+    )
 
 
 @token_commands.command("list")
-def list_tokens(as_json: options.AsJson = False, database_url: options.DatabaseUrl = None) -> None:
+@options.on_outbox("as_json")
+def list_tokens(target: options.Target) -> None:
     """List tokens, without their secrets."""
-    with options.open_database(database_url) as database:
-        found = database.run(access.list_tokens)
-    if as_json:
-        print_json(found)
-        return
+    found = target.run(access.list_tokens)
+    target.exit_with_json(found)
     print_table(
         ("NAME", "ROLES", "STATUS", "EXPIRES (UTC)", "KINDS", "TENANTS"),
         (
@@ -192,15 +192,16 @@ def list_tokens(as_json: options.AsJson = False, database_url: options.DatabaseU
 
 
 @token_commands.command("revoke")
+@options.on_outbox()
 def revoke_command(
+    target: options.Target,
     name: str,
     void: Annotated[
         bool, typer.Option("--void-approvals", help="Take back its approvals of what is unsent.")
     ] = False,
-    database_url: options.DatabaseUrl = None,
 ) -> None:
     """End a token at once."""
-    with options.open_database(database_url) as database:
+    with target.open() as database:
         database.run(access.revoke_token, name)
         say(f"The token {name} is revoked.")
         if void:
@@ -282,20 +283,16 @@ def _kind(name: str, file: Path | None, database_url: str | None) -> StoredKind:
     return StoredKind.model_validate(definitions[name])
 
 
+@options.on_outbox("as_json", "tenant")
 def simulate(
+    target: options.Target,
     file: options.CatalogFile,
     kind: options.Kinds = None,
     since: options.Since = None,
-    as_json: options.AsJson = False,
-    tenant: options.Tenant = None,
-    database_url: options.DatabaseUrl = None,
 ) -> None:
     catalog, wanted = load_catalog(file), options.make_filter(kind, None, None, since)
-    with options.open_database(database_url, tenant) as database:
-        report = database.run(gate.simulate, catalog, wanted).as_json()
-    if as_json:
-        print_json(report)
-        return
+    report = target.run(gate.simulate, catalog, wanted).as_json()
+    target.exit_with_json(report)
     changes, rate = report["changes"], report["human_intervention_rate"]
     say(f"Replayed {report['effects']} effects. {len(changes)} verdicts would change.")
     if report["lacking_facts"]:

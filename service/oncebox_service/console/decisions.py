@@ -16,13 +16,14 @@ from oncebox.shared.jsontext import loads_exact
 from oncebox.shared.models import Effect, HistoryEntry
 from oncebox.shared.transactions import Transaction
 from oncebox.states import State
-from oncebox_core import approvals, interventions, stats
+from oncebox_core import approvals, catalog, interventions, stats
 from oncebox_core.access import Caller
-from oncebox_core.effects import Filter, history, search
+from oncebox_core.effects import history, search
+from oncebox_core.effects.search import Filter
 from oncebox_core.interventions import Order, Resolution
 from oncebox_service.api.requests import backend_of
 from oncebox_service.backend import Backend, visible_effect
-from oncebox_service.console.forms import Editor, label, readable_kind, result_fields
+from oncebox_service.console.forms import Editor, label, result_fields
 from oncebox_service.console.listings import Search, listed
 from oncebox_service.console.pages import Form, PageValues, SignedIn, page_router
 
@@ -116,7 +117,7 @@ def _operation(
     tx: Transaction, effect: Effect, verb: Verb, form: dict[str, str]
 ) -> Callable[[Transaction, int, Order], Effect]:
     if verb in ("approve", "retry"):
-        kind = None if effect.erased else readable_kind(tx, effect.kind)
+        kind = None if effect.erased else catalog.newest_kind(tx, effect.kind)
         changes = Editor(effect.payload, kind).changes(form) if kind else None
         return partial(
             approvals.approve if verb == "approve" else interventions.retry, changes=changes

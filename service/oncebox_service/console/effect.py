@@ -14,11 +14,13 @@ from oncebox.shared import reading
 from oncebox.shared.models import Effect, HistoryEntry
 from oncebox.shared.transactions import Transaction
 from oncebox.states import CANCELLABLE, State
-from oncebox_core import approvals, gate, interventions, stats
+from oncebox_core import approvals, catalog, gate, interventions, stats
 from oncebox_core.access import Caller, Role
 from oncebox_core.approvals import SECRET_VARIABLE, LinkTerms
 from oncebox_core.catalog import ExpressionError, Kind, Scope, UnfitValue, render
-from oncebox_core.effects import DECISIONS, StoppedCall, history, holds, job_scope, jobs, search
+from oncebox_core.effects import history, holds, job_scope, jobs, search
+from oncebox_core.effects.history import DECISIONS
+from oncebox_core.effects.search import StoppedCall
 from oncebox_core.gate import may_approve
 from oncebox_core.interventions import Order
 from oncebox_core.stats import epoch_now
@@ -29,7 +31,7 @@ from oncebox_service.api.requests import backend_for_signing_in, backend_of
 from oncebox_service.backend import visible_effect
 from oncebox_service.console import decisions, listings, pages
 from oncebox_service.console.decisions import Verb
-from oncebox_service.console.forms import Editor, readable_kind, result_fields
+from oncebox_service.console.forms import Editor, result_fields
 from oncebox_service.console.listings import listed
 from oncebox_service.console.pages import Form, PageValues, SignedIn
 
@@ -41,7 +43,7 @@ def read_effect(tx: Transaction, caller: Caller, effect_id: int, **more: object)
     dossier = compile_dossier(tx, effect := visible_effect(tx, caller, effect_id), caller)
     is_correctable = effect.state in (State.AWAITING_APPROVAL, State.FAILED) and not effect.erased
     kind = (
-        readable_kind(tx, effect.kind)
+        catalog.newest_kind(tx, effect.kind)
         if is_correctable and not jobs.read_job(tx, effect_id).ask
         else None
     )
@@ -139,7 +141,7 @@ class EffectPage:
 
 
 def compile_dossier(tx: Transaction, effect: Effect, caller: Caller) -> EffectPage:
-    kind = readable_kind(tx, effect.kind, effect.catalog_version)
+    kind = catalog.stored_kind(tx, effect.kind, effect.catalog_version)
     dossier = EffectPage(effect, kind, history.read(tx, effect.id))
     job = jobs.read_job(tx, effect.id)
     dossier.judged_at = job.gated_at
@@ -164,7 +166,7 @@ def compile_dossier(tx: Transaction, effect: Effect, caller: Caller) -> EffectPa
             dossier.reference = _reference(kind, effect)
             dossier.destination, dossier.request = _request(kind, scope)
         if effect.state == State.AWAITING_APPROVAL:
-            dossier.budgets = _budgets(tx, readable_kind(tx, effect.kind) or kind, scope, effect)
+            dossier.budgets = _budgets(tx, catalog.newest_kind(tx, effect.kind), scope, effect)
     return dossier
 
 

@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import suppress
-from dataclasses import dataclass
 from decimal import Decimal
 from itertools import islice
 from typing import Any
+
+from msgspec import Struct
 
 from oncebox.errors import InvalidInput
 from oncebox.shared.schemas import Shape
@@ -21,8 +21,7 @@ _NO_SHAPE = Shape({}, [])
 _ACRONYMS = {"id", "sku", "url", "crm", "erp", "sms", "vat", "iban", "html", "cc", "bcc"}
 
 
-@dataclass(frozen=True, slots=True)
-class Field:
+class Field(Struct, frozen=True):
     """It has `parts` if its value is an object or a list with something in it, and else `text`."""
 
     path: Path
@@ -120,8 +119,7 @@ _WORDS = {
 }
 
 
-@dataclass(frozen=True, slots=True)
-class Input:
+class Input(Struct, frozen=True):
     name: str
     label: str
     field: Field
@@ -166,8 +164,7 @@ class Input:
         return Decimal(typed) if "." in typed else int(typed)
 
 
-@dataclass(frozen=True, slots=True)
-class Line:
+class Line(Struct, frozen=True):
     """An item of a list, which can be taken out."""
 
     name: str
@@ -277,12 +274,6 @@ def _edited(
         name: _edited(value.get(name), (*path, name), (*now_at, name), edits, origins)
         for name in kept
     }
-
-
-def readable_kind(tx: Transaction, name: str, version: int | None = None) -> Kind | None:
-    with suppress(catalog.UnreadableKind):
-        return catalog.stored_kind(tx, name, version) if version else catalog.newest_kind(tx, name)
-    return None
 
 
 def result_fields(tx: Transaction, name: str) -> dict[str, bool]:

@@ -19,14 +19,14 @@ from oncebox_core import audit, catalog, interventions, tenants
 from oncebox_core.access import Caller
 from oncebox_core.approvals import ApprovalState, approval_states, has_approved
 from oncebox_core.catalog import Kind, person
-from oncebox_core.effects import Event, Filter, follow_ups, history, search
+from oncebox_core.effects import Event, follow_ups, history, search
+from oncebox_core.effects.search import Filter
 from oncebox_core.gate import may_approve
 from oncebox_core.reports import unapplied
 from oncebox_core.times import moment
 from oncebox_service import presenting
 from oncebox_service.api.requests import backend_of, csv_response
 from oncebox_service.console import pages
-from oncebox_service.console.forms import readable_kind
 
 router = pages.page_router()
 PAGE_SIZE = 50
@@ -80,7 +80,9 @@ def _moment(what: str, text: str) -> datetime | None:
 def listed(tx: Transaction, effects: Iterable[Effect], caller: Caller) -> pages.PageValues:
     """What the list of effects needs: them, their kinds, and the reversals of those that were undone."""
     effects = list(effects)
-    definitions = {name: readable_kind(tx, name) for name in {effect.kind for effect in effects}}
+    definitions = {
+        name: catalog.newest_kind(tx, name) for name in {effect.kind for effect in effects}
+    }
     undone = follow_ups.reversals(tx, [effect.id for effect in effects])
     seen = {
         each.id: each for each in search.by_ids(tx, list(undone.values())) if caller.sees(each.kind)
@@ -241,7 +243,10 @@ async def run(visit: pages.SignedIn, id: str) -> Response:
     def read(tx: Transaction) -> pages.PageValues:
         trace: dict[str, Any] = audit.trace(tx, id, visit.caller)
         names = {step["decision"]["action"] for step in trace["effects"]}
-        return {"trace": trace, "definitions": {name: readable_kind(tx, name) for name in names}}
+        return {
+            "trace": trace,
+            "definitions": {name: catalog.newest_kind(tx, name) for name in names},
+        }
 
     return await visit.page("run", read)
 

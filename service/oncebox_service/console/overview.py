@@ -1,17 +1,18 @@
 """The overview, with pause and resume."""
 
-from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Annotated, Literal
 
 from fastapi import Query, Response
+from msgspec import Struct
 
 from oncebox.errors import WrongState
 from oncebox.shared.tenants import the_tenant
 from oncebox.shared.transactions import Transaction
 from oncebox.states import State
 from oncebox_core import catalog, reports, stats, tenants
-from oncebox_core.effects import Filter, search
+from oncebox_core.effects import search
+from oncebox_core.effects.search import Filter
 from oncebox_core.interventions import Order
 from oncebox_core.stats import Step, measure_afresh
 from oncebox_service import presenting
@@ -22,8 +23,7 @@ from oncebox_service.console.pages import Form, PageValues, SignedIn
 router = pages.page_router()
 
 
-@dataclass(frozen=True, slots=True)
-class Period:
+class Period(Struct, frozen=True):
     name: str
     steps: int
     step_seconds: int
@@ -93,8 +93,7 @@ async def switch(
     return visit.go_to("/#kinds")
 
 
-@dataclass(frozen=True, slots=True)
-class Bar:
+class Bar(Struct, frozen=True):
     """`parts` stack from the bottom, each with its style and its count."""
 
     start: datetime
@@ -102,8 +101,7 @@ class Bar:
     told: str
 
 
-@dataclass(frozen=True, slots=True)
-class Chart:
+class Chart(Struct, frozen=True):
     bars: list[Bar]
     told: str
 

@@ -4,7 +4,6 @@ import hmac
 import re
 import secrets
 from collections.abc import Callable, Coroutine
-from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Annotated, Any
 from urllib.parse import parse_qsl, quote, urlencode
@@ -16,6 +15,7 @@ from fastapi.routing import APIRoute
 from jinja2 import Environment, PackageLoader, StrictUndefined, pass_context
 from jinja2.runtime import Context
 from markupsafe import Markup, escape
+from msgspec import Struct
 
 from oncebox.errors import Forbidden, InvalidInput, NotFound, OnceboxError, Unauthenticated
 from oncebox.shared import problems, transactions
@@ -25,7 +25,8 @@ from oncebox.shared.transactions import Transaction
 from oncebox.states import State
 from oncebox_core import access, catalog, failover
 from oncebox_core.access import RIGHTS, Caller
-from oncebox_core.effects import Filter, search
+from oncebox_core.effects import search
+from oncebox_core.effects.search import Filter
 from oncebox_dispatcher.telemetry import log_outage
 from oncebox_service import presenting, terminal
 from oncebox_service.api.requests import admit, backend_for_signing_in, backend_of, limited_body
@@ -46,8 +47,7 @@ NO_SUCH_PAGE = NotFound("There is no such page. Check its address.")
 _TIMED_OUT = "57014"
 
 
-@dataclass(frozen=True, slots=True)
-class Visit:
+class Visit(Struct, frozen=True):
     request: Request
     caller: Caller
 

@@ -18,11 +18,12 @@ from typing import Any, TypeVar
 
 from aiosmtpd.controller import Controller
 from aiosmtpd.smtp import SMTP, Envelope
+from msgspec import Struct
 
 from oncebox import OnceboxError, Outbox, State
 from oncebox_core import publishing
 from oncebox_core.catalog import load_catalog
-from oncebox_core.effects import Filter, matching_ids
+from oncebox_core.effects.search import Filter, matching_ids
 from oncebox_service import postgres
 from oncebox_service.postgres import free_port
 
@@ -30,8 +31,7 @@ T = TypeVar("T")
 _PATIENCE_SECONDS = 60
 
 
-@dataclass(frozen=True, slots=True)
-class LedgerLine:
+class LedgerLine(Struct, frozen=True):
     provider: str
     requests: int | None
     entries: list[str]

@@ -12,6 +12,7 @@ from mcp import MCPError, types
 from mcp.server.context import ServerRequestContext
 from mcp.server.lowlevel import Server
 from mcp.server.stdio import stdio_server
+from msgspec import Struct
 from pydantic import ValidationError
 
 from oncebox import Effect, Outbox, Receipt, State, ToolResult
@@ -312,8 +313,7 @@ _ANY_WINDOW_KEY = "x" * 46  # It is as long as those that the database gives.
 _OF_A_MODEL = ("execution", "agent", "call_id", "retry_id", "resumed", "kinds", "bound", "on_doubt")
 
 
-@dataclass(frozen=True, slots=True)
-class Recorded:
+class Recorded(Struct, frozen=True):
     """`remark` tells the model that the repeat window, and no key, has made its call a repeat."""
 
     result: ToolResult

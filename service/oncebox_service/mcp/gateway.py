@@ -3,10 +3,11 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from mcp import MCPError, types
+from msgspec import Struct
 from pydantic import ValidationError
 
 from oncebox import Outbox
@@ -28,21 +29,18 @@ _FOLLOW_SECONDS = 1
 _MESSAGE_BYTES = 32 * 2**20
 
 
-@dataclass(frozen=True, slots=True)
-class ServedKind:
+class ServedKind(Struct, frozen=True):
     name: str
     version: int
     tool: str
 
 
-@dataclass(frozen=True, slots=True)
-class Served:
+class Served(Struct, frozen=True):
     server: dict[str, Any]
     kinds: list[ServedKind]
 
 
-@dataclass(frozen=True, slots=True)
-class _Applied:
+class _Applied(Struct, frozen=True):
     """The server and its kinds, as the newest catalog has them."""
 
     served: Served

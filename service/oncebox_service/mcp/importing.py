@@ -6,13 +6,13 @@ import os
 import re
 import textwrap
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
 import jsonschema_rs
 from mcp import types
+from msgspec import Struct
 from ruamel.yaml import YAML
 
 from oncebox.errors import InvalidInput, OnceboxError
@@ -347,8 +347,7 @@ async def list_once(
         await resources.close()
 
 
-@dataclass(frozen=True, slots=True)
-class Drift:
+class Drift(Struct, frozen=True):
     """With `breaks_calls`, effects will be held or refused for it."""
 
     detail: str

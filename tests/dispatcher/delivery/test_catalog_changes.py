@@ -172,20 +172,13 @@ def make_unreadable(box, name):
     )
 
 
-def test_a_kind_that_becomes_unreadable_in_mid_call_harms_no_other_and_loses_no_news(box, provider):
-    kinds = {
-        "charge": http_kind(subject="s", notify=[{"on": "done", "kind": "tell"}]),
-        "tell": http_kind(),
-    }
-    box.apply(**kinds)
+def test_a_dispatcher_that_cannot_read_the_catalog_finishes_its_calls_and_says_why(box, provider):
+    box.apply(charge=http_kind("at_most_once"), newer=http_kind())
     provider.holding = True
-    effect, other = box.record(), box.record("tell", "other")
-    box.dispatch()
-    until(lambda: len(provider.requests) == 2)
-    make_unreadable(box, "charge")
+    effect, dispatcher = box.record(), box.spawn_dispatcher()
+    until(lambda: provider.requests)
+    make_unreadable(box, "newer")
+    dispatcher.await_log("stopping once")
     provider.holding = False
-    assert [box.settles(each).state for each in (effect, other)] == ["done", "done"]
-    assert "needs a newer Oncebox" in box.cli("undo", "ORD-1").err
-    box.settles(box.record("tell", "later"))
-    box.apply(**kinds)  # Now this dispatcher stands in for one that can read the kind.
-    until(lambda: box.counts() == {"done": 4}, box.counts)
+    dispatcher.await_log("needs a newer Oncebox")
+    assert (box.get(effect).state, len(provider.requests)) == ("done", 1)
