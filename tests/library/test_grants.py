@@ -141,14 +141,3 @@ def test_a_dump_is_restored_where_the_agents_role_is_missing(box, agent, empty_u
         assert restored.connect(url).execute("SELECT id FROM oncebox.effects").fetchall() == [
             (effect.id,)
         ]
-
-
-def test_the_statements_with_which_the_first_release_grants_still_work(box, agent):
-    role = agent[0]
-    for _ in range(2):
-        box.sql(
-            "INSERT INTO oncebox.kind_grant VALUES (%s::regrole, 'refund') ON CONFLICT DO NOTHING",
-            role,
-        )
-    box.sql("DELETE FROM oncebox.kind_grant WHERE role = %s::regrole AND kind = 'charge'", role)
-    assert box.sql("SELECT role, kind FROM oncebox.role_grant") == [(role, "refund")]

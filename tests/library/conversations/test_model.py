@@ -176,7 +176,11 @@ def test_racing_executions_send_nothing_twice_lose_no_stopped_call_and_hear_the_
     until(lambda: not box.outbox.database.run(search.stops_due_for_review, 1))
     box.comes_to_rest()
     standing = box.sql("SELECT payload ->> 'order' FROM oncebox.effects WHERE state <> 'failed'")
-    assert {call.order for _, call in stops} <= {order for (order,) in standing}
+    # A late correction names only what its refusal names, so it is remembered and not taken up.
+    late = box.sql(
+        "SELECT payload ->> 'order' FROM oncebox.stopped_call WHERE cause = 'late_correction'"
+    )
+    assert {call.order for _, call in stops} <= {order for (order,) in standing + late}
     assert real.ledger == sent
 
 
