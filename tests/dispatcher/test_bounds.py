@@ -1,12 +1,14 @@
 """Every batch, wait and thread has a bound, and one effect's trouble is its own."""
 
+import re
 import threading
+from itertools import islice
 
 import pytest
 
 from oncebox_core.effects import holds, queue
 from oncebox_core.effects.jobs import BATCH_BYTES
-from oncebox_dispatcher import dispatcher
+from oncebox_dispatcher import attempts, dispatcher
 from oncebox_service import backend
 from tests.support.api import Api
 from tests.support.box import PartThread
@@ -71,7 +73,7 @@ def test_a_facts_database_that_freezes_holds_its_effects(box, provider, monkeypa
 
 
 def test_an_outbox_that_freezes_hangs_no_page_and_no_dispatcher(box, provider, monkeypatch):
-    monkeypatch.setattr(dispatcher, "PATIENCE_SECONDS", 2)
+    monkeypatch.setattr(attempts, "PATIENCE_SECONDS", 2)
     monkeypatch.setattr(backend, "_PATIENCE_SECONDS", 2)
     box.apply(charge=http_kind())
     with Link(box.url) as link:
@@ -170,17 +172,14 @@ def test_a_long_line_writes_no_more_history_than_a_short_one(box, provider):
     assert int(box.get(1200).reason.split()[3].rstrip(",")) >= 20
 
 
-def test_idle_kinds_take_no_thread_and_no_command_of_their_own(box, provider, redis_server):
+def test_idle_kinds_take_no_thread_and_no_queue_of_their_own(box, provider, redis_server):
     box.apply(**{f"kind{n}": http_kind() for n in range(200)})
     threads = threading.active_count()
     box.dispatch(redis_url=redis_server.url)
-    stats = redis_server.client.info
-    until(lambda: stats("commandstats").get("cmdstat_blpop", {}).get("calls", 0) >= 3)
+    with redis_server.client.monitor() as monitor:
+        commands = [each["command"] for each in islice(monitor.listen(), 100)]
+    assert len(set(re.findall(r"due-\w+", " ".join(commands)))) == 1
     assert threading.active_count() - threads < 10
-    assert (
-        stats("stats")["total_commands_processed"] - stats("commandstats")["cmdstat_info"]["calls"]
-        < 20
-    )
 
 
 def test_facts_that_hang_one_after_another_leave_a_way_in_for_a_healthy_one(box, provider):

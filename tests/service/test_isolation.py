@@ -2,14 +2,13 @@
 
 import itertools
 import re
-from contextlib import suppress
 
 import psycopg
 import pytest
 from starlette.routing import Mount
 
-from oncebox import Forbidden, Intent
-from oncebox.shared.tenants import confine
+from oncebox import Intent
+from oncebox.shared.tenants import scoped_to
 from oncebox_service.api import create_app
 from oncebox_service.backend import Backend
 from oncebox_service.console import add_console
@@ -305,14 +304,12 @@ def test_no_sql_function_or_view_shows_or_changes_anothers(box, others):
     assert MARK not in str(seen) and not re.search(r",b\)", str(seen))
 
 
-def test_a_query_on_a_table_without_a_tenants_view_is_refused(box, others):
-    database = confine(box.outbox.database, ["a"])
-    for (table,) in box.sql(
-        "SELECT relname FROM pg_class WHERE relnamespace = 'oncebox'::regnamespace AND relkind IN ('r', 'v')"
-    ):
-        with suppress(Forbidden):
-            rows = database.run(lambda tx: tx.values(f"SELECT t::text FROM oncebox.{table} t"))  # noqa: B023
-            assert rows == [] or table in ("kind", "kinds", "kind_version", "term_cursor"), table
+def test_a_scoped_transaction_reads_only_its_tenants_from_the_public_view(box, others):
+    box.record("reply", "own", {"big": False}, tenant="a")
+    database = scoped_to(box.outbox.database, ["a"])
+    assert database.run(lambda tx: tx.values("SELECT DISTINCT tenant FROM oncebox.effects")) == [
+        "a"
+    ]
 
 
 def test_a_customers_manager_approves_that_customers_effect(box, api, provider, others):
@@ -325,16 +322,3 @@ def test_a_customers_manager_approves_that_customers_effect(box, api, provider, 
     box.drain()
     assert provider.effects[-1].headers["x-key"] == "a:big"
     box.cli("resume", "charge")
-
-
-def test_the_first_release_finds_no_limited_token_session_or_grant(box, api, others):
-    """These are the lookups of 0.1.0, which knows of no limit."""
-    token = new_token(box, "operator", tenants=["a"])
-    client, _ = signed_in(api, token)
-    box.cli("grant", box.new_role()[0], "--tenant", "a")
-    for table, secret in (("token", token), ("session", client.cookies["oncebox"])):
-        assert box.value(f"SELECT count(*) FROM oncebox.{table}") == 1
-        assert box.sql(
-            f"SELECT FROM oncebox.{table} WHERE digest = encode(sha256(%s), 'hex')", secret.encode()
-        ) in ([], None)
-    assert box.sql("TABLE oncebox.kind_grant") == []

@@ -1,9 +1,9 @@
 """Keep secrets out of what is stored or logged, however a provider echoes them."""
 
-import base64
 import html
 import os
 import re
+from base64 import b64encode
 from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any
@@ -59,6 +59,8 @@ class Scrubber:
     def hide(self, value: str, label: str = UNNAMED) -> None:
         for form in forms_of(value):
             self._hidden.setdefault(form, label)
+            # This gets no name, since the value could not be put back in its place.
+            self._hidden.setdefault(b64encode(os.fsencode(form)).decode().rstrip("="), UNNAMED)
 
     def hide_environment(self, names: Iterable[str] = os.environ) -> None:
         for name in names:
@@ -107,8 +109,7 @@ def forms_of(value: str) -> tuple[str, ...]:
             line for line in map(str.strip, value.splitlines()) if len(line) >= _SHORTEST_ANYWHERE
         ]
     parts = [part for part in parts if len(part) >= _SHORTEST]
-    raw = list(map(os.fsencode, parts))
+    raw = map(os.fsencode, parts)
     encoded = [form for each in raw for form in (quote(each), quote(each, ""), quote_plus(each))]
-    encoded += [base64.b64encode(each).decode().rstrip("=") for each in raw]
     escaped = [form for part in parts for form in (html.escape(part), part.replace("/", "\\/"))]
     return tuple({*parts, *encoded, *escaped})

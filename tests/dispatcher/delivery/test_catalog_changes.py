@@ -70,15 +70,16 @@ def test_a_template_that_fails_holds_the_effect_until_the_catalog_is_mended(box,
     assert provider.requests[0].json == {"note": None}
 
 
-def test_a_definition_from_a_newer_release_is_left_to_that_release(box, provider):
+def test_a_definition_from_a_newer_release_stops_the_dispatcher(box, provider):
     box.apply(charge=http_kind(), other=http_kind())
     box.sql(
         """UPDATE oncebox.kind_version SET definition = (definition::jsonb || '{"new_key": 1}')::json
            WHERE kind = 'charge'"""
     )
     effects = [box.record("charge"), box.record("other")]
-    box.drain()
-    assert [box.get(effect).state for effect in effects] == ["proposed", "done"]
+    with pytest.raises(oncebox.CatalogError, match="charge needs a newer Oncebox"):
+        box.drain()
+    assert ({box.get(effect).state for effect in effects}, provider.requests) == ({"proposed"}, [])
 
 
 def test_apply_makes_a_version_only_for_a_change(box):

@@ -44,6 +44,7 @@ def test_an_outage_leaves_only_the_calls_in_flight_and_the_probes_in_doubt(box, 
     until(lambda: len(provider.effects) > before + 100)
     assert 1 < box.counts()["in_doubt"] <= 2 * 10 + probes <= 40
     assert box.sql("SELECT open_until, openings FROM oncebox.breaker") == [(None, 0)]
+    box.cli("pause", "charge")  # Otherwise a call could hang on the provider as it closes.
 
 
 def test_kinds_share_a_named_breaker_and_one_that_can_repeat_tolerates_a_few_failures(

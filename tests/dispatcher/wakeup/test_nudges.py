@@ -16,7 +16,7 @@ LISTENERS = """SELECT count(*) FROM pg_stat_activity
 @pytest.mark.parametrize("has_relay", [False, True], ids=["direct", "relayed"])
 def test_each_nudge_is_heard(box, provider, redis_server, monkeypatch, has_relay):
     monkeypatch.setattr(transactions, "QUIET_SECONDS", 0)
-    monkeypatch.setattr(dispatcher, "POLL_SECONDS", 3600)
+    monkeypatch.setattr(polling, "POLL_SECONDS", 3600)
     monkeypatch.setattr(dispatcher, "SLOW_POLL_SECONDS", 3600)
     monkeypatch.setattr(polling.Poller.__init__, "__defaults__", (3600,))
     box.apply(charge=http_kind())
