@@ -1,1 +1,1 @@
-"""What dispatchers and the service share: the lifecycle, the catalog, the store and operations."""
+"""What dispatchers and the service share, with a module or a folder for each feature."""

@@ -64,7 +64,7 @@ class Caller:
             self.require(Role.VIEWER)
 
     def require_recordable(self, kind: str, run: Mapping[str, Any] | None) -> None:
-        """A block that was given the kind by name lists it in its run."""
+        """A follow-up kind may be recorded only by a block that lists it in `run.kinds`."""
         self.require_kind(kind)
         if kind in self.follow_up_kinds and kind not in ((run or {}).get("kinds") or ()):
             raise Forbidden(
@@ -74,13 +74,13 @@ class Caller:
 
     @property
     def tenants(self) -> tuple[str, ...] | None:
-        """Whom it may read of. None is everyone, and what has no tenant."""
+        """The tenants that this caller may read. None means all, and also effects that have no tenant."""
         if self.roles - self.limits.keys():
             return None
         return tuple(sorted({tenant for each in self.limits.values() for tenant in each}))
 
     def tenants_for(self, asked: str | None, verb: str | None = None) -> tuple[str, ...] | None:
-        """What one request is confined to. It may name a tenant, and may exercise a right."""
+        """The tenants that one request may reach, given the tenant that it names and the right that it uses."""
         allowed = self.limits.get(RIGHTS[verb]) if verb and self.may(verb) else self.tenants
         if (tenant := checked_tenant(asked)) is None:
             return allowed
@@ -92,7 +92,7 @@ class Caller:
         return self.kinds is None or kind in self.kinds
 
     def may(self, verb: str, tenant: str | None = "") -> bool:
-        """None asks about what has no tenant, and an empty tenant about any at all."""
+        """Whether the caller has this right for a tenant. None means no tenant, and "" means any tenant."""
         tenants = self.limits.get(RIGHTS[verb])
         return RIGHTS[verb] in self.roles and (tenant == "" or tenants is None or tenant in tenants)
 
@@ -168,45 +168,6 @@ def caller_of_token(tx: Transaction, token_digest: str) -> Caller | None:
     )
 
 
-def _add_token(
-    tx: Transaction,
-    token_digest: str,
-    name: str,
-    roles: Sequence[Role],
-    kinds: list[str] | None,
-    tenants: list[str] | None,
-    actor: str,
-    expires_at: datetime | None,
-) -> bool:
-    """Returns False if a live token has that name. One that has expired gives its name up."""
-    tx.values(
-        "UPDATE oncebox.token SET revoked_at = expires_at "
-        "WHERE name = :name AND revoked_at IS NULL AND expires_at <= clock_timestamp()",
-        name=name,
-    )
-    created = tx.values(
-        """INSERT INTO oncebox.token (digest, name, roles, kinds, tenants, created_by, expires_at)
-           VALUES (:digest, :name, CAST(:roles AS text[]), CAST(:kinds AS text[]),
-                   CAST(:tenants AS text[]), :actor, :expires)
-           ON CONFLICT DO NOTHING RETURNING name""",
-        digest=token_digest,
-        tenants=tenants,
-        name=name,
-        roles=sorted({role.value for role in roles}),
-        kinds=kinds,
-        actor=actor,
-        expires=expires_at,
-    )
-    return bool(created)
-
-
-def _mark_revoked(tx: Transaction, name: str) -> bool:
-    """Returns False if no token ever had that name."""
-    sql = """UPDATE oncebox.token SET revoked_at = coalesce(revoked_at, clock_timestamp())
-             WHERE name = :name RETURNING name"""
-    return bool(tx.values(sql, name=name))
-
-
 def create_token(
     tx: Transaction,
     name: str,
@@ -225,8 +186,24 @@ def create_token(
         raise InvalidInput("A token must expire in the future, and before the year 9999.")
     secret = f"obx_{secrets.token_urlsafe(32)}"
     known, limited_to = require_limits(tx, kinds, tenants)
-    created = _add_token(
-        tx, digest_of(secret), name, roles, known or None, limited_to or None, actor, expires_at
+    # A token that has expired gives its name up.
+    tx.values(
+        "UPDATE oncebox.token SET revoked_at = expires_at "
+        "WHERE name = :name AND revoked_at IS NULL AND expires_at <= clock_timestamp()",
+        name=name,
+    )
+    created = tx.values(
+        """INSERT INTO oncebox.token (digest, name, roles, kinds, tenants, created_by, expires_at)
+           VALUES (:digest, :name, CAST(:roles AS text[]), CAST(:kinds AS text[]),
+                   CAST(:tenants AS text[]), :actor, :expires)
+           ON CONFLICT DO NOTHING RETURNING name""",
+        digest=digest_of(secret),
+        tenants=limited_to or None,
+        name=name,
+        roles=sorted({role.value for role in roles}),
+        kinds=known or None,
+        actor=actor,
+        expires=expires_at,
     )
     if not created:
         raise InvalidInput(f"A token named {name} exists. Revoke it, or choose another name.")
@@ -235,7 +212,9 @@ def create_token(
 
 def revoke_token(tx: Transaction, name: str) -> None:
     guard_order(tx)
-    if not _mark_revoked(tx, checked_name("name", name)):
+    sql = """UPDATE oncebox.token SET revoked_at = coalesce(revoked_at, clock_timestamp())
+             WHERE name = :name RETURNING name"""
+    if not tx.values(sql, name=checked_name("name", name)):
         raise NotFound(f"There is no token named {name}. `oncebox token list` shows them.")
 
 

@@ -42,9 +42,8 @@ def approve(
     job = lock_for_order(tx, effect_id, Order(order.actor))
     correction, detail = corrected(tx, job, changes)
     approvals = [] if correction else job.approvals or []
-    is_at_the_gate = job.state == State.PROPOSED and 0 < len(job.approvals or []) < (
-        job.verdict or {}
-    ).get("approvals", 1)
+    needed = (job.verdict or {}).get("approvals", 1)
+    is_at_the_gate = job.state == State.PROPOSED and 0 < len(job.approvals or []) < needed
     is_waiting = job.state == State.AWAITING_APPROVAL or is_at_the_gate
     is_repeat = has_approved(order.actor, approvals) or (approvals and not is_waiting)
     if is_repeat and not _was_rejected(tx, job):
@@ -83,7 +82,7 @@ def approve(
 
 
 def _was_shown_otherwise(tx: Transaction, job: Job) -> bool:
-    """An approval that names no revision may then be a repeat, or be meant for the earlier request."""
+    """Whether an earlier revision went to review, so that an approval which names none is ambiguous."""
     return any(
         entry.state == State.AWAITING_APPROVAL and entry.revision < job.revision
         for entry in history.read(tx, job.id)
@@ -91,7 +90,7 @@ def _was_shown_otherwise(tx: Transaction, job: Job) -> bool:
 
 
 def _as_corrected(tx: Transaction, job: Job, correction: dict[str, Any]) -> dict[str, Any]:
-    """The verdict with the request and the cost that the corrector can have expected."""
+    """The verdict, with its request digest and budget amounts updated for the corrected payload."""
     assert job.verdict and job.catalog_version
     kind = catalog.stored_kind(tx, job.kind, job.catalog_version)
     scope = job_scope(
@@ -148,8 +147,8 @@ def _require_named(job: Job, order: Order) -> None:
 
 
 def _approved_by(tx: Transaction, actor: str) -> list[int]:
-    """The effects that hold one by or through this actor, unless they were stopped anyway."""
-    tx.allow(3600)  # No index serves this, which spares every move.
+    """The effects that this actor approved, directly or as a delegate, unless they were stopped anyway."""
+    tx.allow(3600)  # This scans the table, since an index would slow every move.
     return tx.values(
         """SELECT id FROM oncebox.effect WHERE state NOT IN ('rejected', 'cancelled')
              AND (approvals @> CAST(:direct AS jsonb) OR approvals @> CAST(:delegated AS jsonb))
@@ -168,7 +167,7 @@ class ApprovalState(Struct, frozen=True):
 
 
 def approval_states(tx: Transaction, ids: list[int]) -> list[ApprovalState]:
-    """What it takes to tell who may still approve each of these."""
+    """Each effect's recorder, named approvers and approvals, which decide who may still approve it."""
     return tx.objects(
         ApprovalState,
         """SELECT e.id, nullif(e.tenant, '') AS tenant, e.approvals,
@@ -198,14 +197,8 @@ class LinkTerms:
 
     @classmethod
     def of(cls, job: Job, approver: str) -> "LinkTerms":
-        return cls(
-            job.id,
-            job.kind,
-            job.key,
-            job.revision,
-            (job.verdict or {}).get("request", "")[:16],
-            approver,
-        )
+        request = (job.verdict or {}).get("request", "")[:16]
+        return cls(job.id, job.kind, job.key, job.revision, request, approver)
 
     def signature(self, secret: str) -> str:
         signed = encode([self.id, self.kind, self.key, self.revision, self.request, self.approver])
@@ -221,7 +214,7 @@ class LinkTerms:
 
 
 def verify_link(tx: Transaction, token: str, secret: str) -> LinkTerms:
-    """An altered link learns nothing, not even whether there is such an effect."""
+    """Check a link's signature. An altered link reveals nothing, not even whether its effect exists."""
     if parts := LINK_TOKEN.fullmatch(token):
         with suppress(ValueError):
             approver = base64.urlsafe_b64decode(parts[4] + "==").decode()
@@ -242,10 +235,8 @@ def is_outdated_ask(tx: Transaction, ask: dict[str, Any]) -> bool:
 
 def require_open_link(tx: Transaction, terms: LinkTerms) -> None:
     """Say why a genuine link can no longer decide anything."""
-    job, decision = (
-        jobs.read_job(tx, terms.id),
-        history.last_decisions(tx, [terms.id]).get(terms.id),
-    )
+    job = jobs.read_job(tx, terms.id)
+    decision = history.last_decisions(tx, [terms.id]).get(terms.id)
     is_own = (
         decision and decision.event == "declined" and person(decision.actor) == person(terms.actor)
     )
@@ -253,7 +244,10 @@ def require_open_link(tx: Transaction, terms: LinkTerms) -> None:
         raise WrongState(
             f"This link is used: you have {'rejected' if is_own else 'approved'} this request."
         )
-    if history.actors(tx, job.id, "expired") or _is_overdue(tx, job):
+    is_overdue = retention.expiry(job, catalog.newest_kind(tx, job.kind).expires_after)
+    if history.actors(tx, job.id, "expired") or (
+        job.state == State.AWAITING_APPROVAL and is_overdue
+    ):
         raise WrongState("This link has expired with its request, which was not decided in time.")
     if job.state != State.AWAITING_APPROVAL:
         raise WrongState(
@@ -268,19 +262,11 @@ def require_open_link(tx: Transaction, terms: LinkTerms) -> None:
         )
 
 
-def _is_overdue(tx: Transaction, job: Job) -> bool:
-    is_waiting = job.state == State.AWAITING_APPROVAL
-    return (
-        is_waiting
-        and retention.expiry(job, catalog.newest_kind(tx, job.kind).expires_after) is not None
-    )
-
-
 ASKER = "oncebox:ask"
 
 
 def ask_approvers(tx: Transaction, moves: Iterable[Move]) -> None:
-    """Of these moves, which are written, those to `awaiting_approval` may call for it."""
+    """Send an approval link to each named approver of the effects that these moves sent to review."""
     ids = [each.id for each in moves if each.to_state == State.AWAITING_APPROVAL]
     for job in read_by_ids(tx, ids) if ids else ():
         if job.state != State.AWAITING_APPROVAL or not (job.verdict and job.catalog_version):
@@ -317,19 +303,18 @@ def _ask(tx: Transaction, job: Job, kind: Kind, asking: Asking, approver: str) -
 
 @dataclass(slots=True)
 class Voiding:
-    """Those in `too_late` have been sent, or may have been."""
+    """The effects whose approval was voided. Those in `too_late` have been sent, or may have been."""
 
     voided: list[int] = field(default_factory=list)
     too_late: list[int] = field(default_factory=list)
 
 
 def void_approvals(database: Database, token_name: str, actor: str) -> Voiding:
-    """This includes those that it gave as a delegate."""
+    """Take back a token's approvals, including those that it gave as a delegate."""
     token, voiding = f"token:{token_name}", Voiding()
     for effect_id in database.run(_approved_by, token):
-        (
-            voiding.voided if database.run(_void, effect_id, token, actor) else voiding.too_late
-        ).append(effect_id)
+        was_in_time = database.run(_void, effect_id, token, actor)
+        (voiding.voided if was_in_time else voiding.too_late).append(effect_id)
     return voiding
 
 

@@ -24,12 +24,15 @@ _LONGEST_STATEMENT_SECONDS = 3600  # One statement digests every payload.
 
 
 def seal_block(tx: Transaction, upto: int) -> bool:
-    """Seal the next block below a horizon that has passed. Returns False if there is none now."""
-    if not _try_lock_seals(tx):
-        return False
+    """Seal the next block of history rows with ids up to `upto`. Returns False if there is none now."""
+    if not tx.value("SELECT pg_try_advisory_xact_lock(:a, :b)", a=_LOCK[0], b=_LOCK[1]):
+        return False  # Another process is sealing.
     last = head(tx)
     if entries := entries_between(tx, last.upto, upto, BLOCK_ROWS):
-        _add_seal(tx, last.next(row_id(entries[-ENTRY_BYTES:]), entries), entries)
+        new = last.next(row_id(entries[-ENTRY_BYTES:]), entries)
+        sql = """INSERT INTO oncebox.seal (number, upto, entries, hash)
+                 VALUES (:number, :upto, :entries, decode(:hash, 'hex'))"""
+        tx.values(sql, number=new.number, upto=new.upto, entries=entries, hash=new.hash)
     return bool(entries)
 
 
@@ -70,14 +73,16 @@ class Verification(Struct, frozen=True):
 
 
 def verify(tx: Transaction, kept_head: str | None = None) -> Verification:
-    """`kept_head` was printed earlier and kept elsewhere. It shows a chain that was cut or redone."""
+    """Check the chain. `kept_head` is a head saved elsewhere, which exposes a shortened or rebuilt chain."""
     kept_number, _, kept_hash = (kept_head or "0:").strip().partition(":")
     if not kept_number.isdecimal():
         raise InvalidInput("A head looks like 12:9f86d081..., as `oncebox audit head` prints it.")
     tx.allow(_LONGEST_STATEMENT_SECONDS)
     last, rows = Head(), 0
     for stored in chain(tx):
-        entries = sealed_entries(tx, stored.number)
+        entries = bytes(
+            tx.value("SELECT entries FROM oncebox.seal WHERE number = :n", n=stored.number)
+        )
         if stored != last.next(stored.upto, entries):
             return Verification(last, rows, f"Seal {last.number + 1} is altered or missing.")
         if fault := _first_fault(
@@ -89,7 +94,14 @@ def verify(tx: Transaction, kept_head: str | None = None) -> Verification:
         last, rows = stored, rows + len(entries) // ENTRY_BYTES
     if last.number < int(kept_number):
         return Verification(last, rows, f"Seals {last.number + 1} to {kept_number} are missing.")
-    return Verification(last, rows, _altered_payload(tx))
+    altered = tx.value(
+        """SELECT min(e.id) FROM oncebox.effect_detail e, LATERAL (
+               SELECT payload_digest FROM oncebox.history
+               WHERE effect_id = e.id AND payload_digest IS NOT NULL ORDER BY id DESC LIMIT 1) h
+           WHERE oncebox.digest(e.payload) <> h.payload_digest"""
+    )
+    fault = f"The payload of effect {altered} is not the one that its history names."
+    return Verification(last, rows, fault if altered else None)
 
 
 def _first_fault(tx: Transaction, sealed_entries: bytes, current_entries: bytes) -> str | None:
@@ -103,15 +115,9 @@ def _first_fault(tx: Transaction, sealed_entries: bytes, current_entries: bytes)
         if row not in current:
             return f"History row {row} is missing."
         if sealed.get(row, b"")[:length] != current[row][:length]:
-            effect = effect_of_row(tx, row)
+            effect = tx.value("SELECT effect_id FROM oncebox.history WHERE id = :id", id=row)
             how = "is altered" if row in sealed else "was slipped in after sealing"
             return f"History row {row}, of effect {effect}, {how}."
-    return None
-
-
-def _altered_payload(tx: Transaction) -> str | None:
-    if effect := first_altered_payload(tx):
-        return f"The payload of effect {effect} is not the one that its history names."
     return None
 
 
@@ -143,26 +149,6 @@ def chain(tx: Transaction) -> list[Head]:
     return tx.objects(Head, f"{_HEADS} ORDER BY number")
 
 
-def _try_lock_seals(tx: Transaction) -> bool:
-    """One process seals at a time."""
-    return bool(tx.value("SELECT pg_try_advisory_xact_lock(:a, :b)", a=_LOCK[0], b=_LOCK[1]))
-
-
-def _add_seal(tx: Transaction, new: Head, entries: bytes) -> None:
-    tx.values(
-        "INSERT INTO oncebox.seal (number, upto, entries, hash) "
-        "VALUES (:number, :upto, :entries, :hash)",
-        number=new.number,
-        upto=new.upto,
-        entries=entries,
-        hash=bytes.fromhex(new.hash),
-    )
-
-
-def sealed_entries(tx: Transaction, number: int) -> bytes:
-    return bytes(tx.value("SELECT entries FROM oncebox.seal WHERE number = :n", n=number))
-
-
 def erased_rows(tx: Transaction, first: int, last: int) -> list[int]:
     """History rows in this range of ids whose text a later erasure of their effect has removed."""
     return tx.values(
@@ -173,21 +159,6 @@ def erased_rows(tx: Transaction, first: int, last: int) -> list[int]:
                   WHERE later.effect_id = h.effect_id AND later.event = 'erased' AND later.id > h.id)""",
         first=first,
         last=last,
-    )
-
-
-def effect_of_row(tx: Transaction, row: int) -> int:
-    return int(tx.value("SELECT effect_id FROM oncebox.history WHERE id = :id", id=row))
-
-
-def first_altered_payload(tx: Transaction) -> int | None:
-    """The first effect whose payload does not have the digest that its history names."""
-    return tx.maybe(
-        int,
-        """SELECT min(e.id) FROM oncebox.effect_detail e, LATERAL (
-               SELECT payload_digest FROM oncebox.history
-               WHERE effect_id = e.id AND payload_digest IS NOT NULL ORDER BY id DESC LIMIT 1) h
-           WHERE oncebox.digest(e.payload) <> h.payload_digest""",
     )
 
 
@@ -229,7 +200,12 @@ def export(tx: Transaction) -> Iterator[dict[str, Any]]:
                 yield {"type": "seal", "number": seal.number, "upto": seal.upto, "hash": seal.hash}
 
 
-_OF_RUN = f"WHERE run_id = :run_id AND {{}} = :tenant ORDER BY id LIMIT {MAX_TRACE_ROWS}"
+_OF_RUN = f"run_id = :run_id ORDER BY id LIMIT {MAX_TRACE_ROWS}"
+_RUNS_HISTORY = f"SELECT * FROM oncebox.history WHERE run_tenant = :tenant AND {_OF_RUN}"
+_RUNS_NOTES = f"SELECT * FROM oncebox.run_note WHERE tenant = :tenant AND {_OF_RUN}"
+_RUNS_TOTALS = f"""SELECT workflow, cost::text
+    FROM (SELECT CAST(:run_id AS text) AS id, CAST(:tenant AS text) AS tenant) run,
+    LATERAL ({STANDING}) totals"""
 
 
 class RunNote(Struct, frozen=True):
@@ -238,40 +214,21 @@ class RunNote(Struct, frozen=True):
     note: dict[str, Any]
 
 
-class RunStanding(Struct, frozen=True):
+class RunTotals(Struct, frozen=True):
     workflow: str | None
     cost: Decimal
 
 
-def history_of(tx: Transaction, run_id: str) -> list[HistoryEntry]:
-    sql = f"SELECT * FROM oncebox.history {_OF_RUN.format('run_tenant')}"
-    return tx.objects(HistoryEntry, sql, run_id=run_id, tenant=the_tenant(tx))
-
-
-def notes_of(tx: Transaction, run_id: str) -> list[RunNote]:
-    sql = f"SELECT * FROM oncebox.run_note {_OF_RUN.format('tenant')}"
-    return tx.objects(RunNote, sql, run_id=run_id, tenant=the_tenant(tx))
-
-
-def standing_of(tx: Transaction, run_id: str) -> RunStanding:
-    (standing,) = tx.objects(
-        RunStanding,
-        f"""SELECT workflow, cost::text
-            FROM (SELECT CAST(:run_id AS text) AS id, CAST(:tenant AS text) AS tenant) run,
-            LATERAL ({STANDING}) standing""",
-        tenant=the_tenant(tx),
-        run_id=run_id,
-    )
-    return standing
-
-
 def trace(tx: Transaction, run_id: str, caller: Caller | None = None) -> dict[str, Any]:
     """What a run intended, what ruled on it, and what came of it, as far as the caller may see."""
-    run_id = checked_name("run id", run_id)
-    links, notes = history_of(tx, run_id), notes_of(tx, run_id)
+    run = {"run_id": checked_name("run id", run_id), "tenant": the_tenant(tx)}
+    links, notes = (
+        tx.objects(HistoryEntry, _RUNS_HISTORY, **run),
+        tx.objects(RunNote, _RUNS_NOTES, **run),
+    )
     linked = search.by_ids(tx, [link.effect_id for link in links])
-    effects = {effect.id: effect for effect in reversed(linked) if _sees(caller, effect)}
-    # A note has no kind, so it is shown to all only if nothing else of the run is kept from them.
+    effects = {each.id: each for each in reversed(linked) if not caller or caller.sees(each.kind)}
+    # A note has no kind, so a caller who cannot see the whole run sees only its own notes.
     is_whole = caller is None or caller.kinds is None or 0 < len(effects) == len(linked)
     if caller and not is_whole:
         notes = [note for note in notes if note.actor == caller.actor]
@@ -284,28 +241,25 @@ def trace(tx: Transaction, run_id: str, caller: Caller | None = None) -> dict[st
         first_links.setdefault(link.effect_id, link)
     claims = {id_: _claims(first_links[id_], effect) for id_, effect in effects.items()}
     said = [*claims.values(), *(note.note for note in notes)]
-    standing = standing_of(tx, run_id) if is_whole else _standing(claims.values(), notes)
+    whole = tx.object(RunTotals, _RUNS_TOTALS, **run) if is_whole else None
+    totals = whole or _totals(claims.values(), notes)
     return {
-        "run_id": run_id,
-        "workflow": standing.workflow,
+        "run_id": run["run_id"],
+        "workflow": totals.workflow,
         "tools_used": list(dict.fromkeys(t for each in said for t in each.get("tools_used") or [])),
-        "cost": standing.cost,
+        "cost": totals.cost,
         "notes": [{"at": note.at, "by": note.actor, **note.note} for note in notes],
         "effects": [_step(tx, effects[id_], first_links[id_], claims[id_]) for id_ in effects],
     }
 
 
-def _sees(caller: Caller | None, effect: Effect) -> bool:
-    return caller is None or caller.sees(effect.kind)
-
-
-def _standing(claims: Collection[dict[str, Any]], notes: list[RunNote]) -> RunStanding:
-    """As the store sums up a whole run, but over only these claims and notes."""
+def _totals(claims: Collection[dict[str, Any]], notes: list[RunNote]) -> RunTotals:
+    """The same totals as `STANDING` gives in SQL, but over only these claims and notes."""
     said = [*claims, *(note.note for note in notes)]
     costs = [max((each.get("cost") or 0 for each in claims), default=0)]
     costs += [note.note.get("cost") or 0 for note in notes]
     workflow = next((each["workflow"] for each in said if each.get("workflow")), None)
-    return RunStanding(workflow, sum((Decimal(str(cost)) for cost in costs), Decimal()))
+    return RunTotals(workflow, sum((Decimal(str(cost)) for cost in costs), Decimal()))
 
 
 def _claims(link: HistoryEntry, effect: Effect) -> dict[str, Any]:

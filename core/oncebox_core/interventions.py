@@ -119,7 +119,7 @@ def corrected(
     return after, {"previous_payload": before, "set": {name: after.get(name) for name in changes}}
 
 
-def sent_back(tx: Transaction, moves: Iterable[Move]) -> list[Move]:
+def with_corrections_sent_back(tx: Transaction, moves: Iterable[Move]) -> list[Move]:
     """The same moves, except that a person's correction goes back to them and is not rejected."""
     moves = list(moves)
     fresh = history.unjudged_corrections(

@@ -88,7 +88,7 @@ def _under_rate(
     # The bucket holds a little more than one token, so that a claim which comes late loses nothing.
     burst = max(1 + min(0.5, calls * _BURST_SHARE), calls / max(1, seconds) * _BURST_SHARE)
     tenants, allowances = {scoped(tenant, name): tenant for tenant in asking}, {}
-    lock_limit(tx, name)
+    tx.values(f"SELECT pg_advisory_xact_lock({_LOCK_CLASS}, hashtext(:name))::text", name=name)
     for own, tokens in refill(tx, list(tenants), per_second, burst).items():
         allowance = asking[tenants[own]]
         allowance = replace(allowance, rates=(*allowance.rates, own))
@@ -101,7 +101,8 @@ def _under_rate(
 def _under_concurrency(
     tx: Transaction, asking: dict[str, Allowance], name: str, limit: SharedLimit
 ) -> dict[str, Allowance]:
-    running = {"": lock_and_count_running(tx, name, limit.kinds)}
+    lock_and_count = f"SELECT oncebox.count_running({_LOCK_CLASS}, :name, CAST(:kinds AS text[]))"
+    running = {"": tx.value(lock_and_count, name=name, kinds=limit.kinds)}
     if limit.per and running[""]:
         running = running_by_tenant(tx, limit.kinds)
     rooms = {tenant: (limit.concurrency or 0) - running.get(tenant, 0) for tenant in asking}
@@ -121,9 +122,12 @@ def spend(
         for allowance in (allowances[tenant] for tenant in {"", job.tenant}):
             taken.update(allowance.rates)
             if allowance.probing:
-                note_probe(tx, allowance.probing, job.id, lease_id)
+                sql = "UPDATE oncebox.breaker SET probe_effect = :id, probe_lease = :lease WHERE name = :name"
+                tx.values(sql, id=job.id, lease=lease_id, name=allowance.probing)
     if taken:
-        take_tokens(tx, taken)
+        sql = """UPDATE oncebox.rate SET tokens = tokens - taken.value::integer
+                 FROM json_each_text(CAST(:counts AS json)) taken WHERE name = taken.key"""
+        tx.values(sql, counts=dumps(taken))
 
 
 class Outcomes(Struct, frozen=True):
@@ -136,7 +140,7 @@ class Outcomes(Struct, frozen=True):
 
     @property
     def may_be_news(self) -> bool:
-        """One that opens at its first failure has no count to reset, so most outcomes are no news to it."""
+        """Whether these could change the breaker. One that opens at its first failure has no count to reset."""
         has_count = self.breaker.after != 1 or self.breaker.name is not None
         return has_count or any(
             each.is_outage or each.is_a_bug or each.may_be_probe for each in self.settled
@@ -149,7 +153,7 @@ BreakerChange = Literal["opened", "closed"]
 def tell_breakers(
     tx: Transaction, told: Iterable[Outcomes]
 ) -> list[tuple[Outcomes, BreakerChange]]:
-    """Returns those that opened or closed."""
+    """Count outcomes against their breakers, and return the breakers that opened or closed."""
     by_name = {scoped(each.tenant, each.name): each for each in told if each.may_be_news}
     troubled = read_breakers(tx, list(by_name))
     return [
@@ -161,7 +165,7 @@ def tell_breakers(
 
 
 def _count_outcomes(tx: Transaction, name: str, outcomes: Outcomes) -> BreakerChange | None:
-    """Any answer but a server's error shows that the provider is up."""
+    """Update one breaker. Any answer other than a server error shows that the provider is up."""
     state, breaker = lock_breaker(tx, name, outcomes.tenant), outcomes.breaker
     failures, is_open = state.failures, state.is_open
     change: BreakerChange | None = None
@@ -174,16 +178,21 @@ def _count_outcomes(tx: Transaction, name: str, outcomes: Outcomes) -> BreakerCh
             failures = failures + 1 if each.is_outage or each.is_a_bug else 0
             if failures >= max(breaker.after or 1, _MOST_BUGS_IN_A_ROW if each.is_a_bug else 1):
                 is_open, change = True, "opened"
-    pause = min(breaker.max_pause, breaker.pause * 2.0 ** min(state.openings, 30))
-    write_breaker(tx, name, failures, change, pause)
+    tx.values(
+        """UPDATE oncebox.breaker SET failures = :failures,
+               openings = CASE :change WHEN 'opened' THEN openings + 1 WHEN 'closed' THEN 0 ELSE openings END,
+               open_until = CASE :change WHEN 'opened' THEN clock_timestamp() + make_interval(secs => :pause)
+                                         WHEN 'closed' THEN NULL ELSE open_until END
+           WHERE name = :name""",
+        name=name,
+        failures=failures,
+        change=change or "",
+        pause=min(breaker.max_pause, breaker.pause * 2.0 ** min(state.openings, 30)),
+    )
     return change
 
 
 _LOCK_CLASS = 0x6F627803
-
-
-def lock_limit(tx: Transaction, name: str) -> None:
-    tx.values(f"SELECT pg_advisory_xact_lock({_LOCK_CLASS}, hashtext(:name))::text", name=name)
 
 
 def refill(tx: Transaction, names: list[str], per_second: float, most: float) -> dict[str, float]:
@@ -201,17 +210,6 @@ def refill(tx: Transaction, names: list[str], per_second: float, most: float) ->
         most=float(most),
         per_second=per_second,
     )
-
-
-def take_tokens(tx: Transaction, counts: Mapping[str, int]) -> None:
-    sql = """UPDATE oncebox.rate SET tokens = tokens - taken.value::integer
-             FROM json_each_text(CAST(:counts AS json)) taken WHERE name = taken.key"""
-    tx.values(sql, counts=dumps(counts))
-
-
-def lock_and_count_running(tx: Transaction, name: str, kinds: list[str]) -> int:
-    sql = f"SELECT oncebox.count_running({_LOCK_CLASS}, :name, CAST(:kinds AS text[]))"
-    return int(tx.value(sql, name=name, kinds=kinds))
 
 
 def running_by_tenant(tx: Transaction, kinds: list[str]) -> dict[str, int]:
@@ -250,7 +248,7 @@ ANY_TROUBLED_BREAKER = (
 
 
 def read_breakers(tx: Transaction, names: list[str]) -> dict[str, BreakerState]:
-    """Those that are closed and have counted no failure are left out."""
+    """The breakers with these names that are open or have counted a failure."""
     if not names:
         return {}
     states = tx.objects(
@@ -275,24 +273,3 @@ def lock_breaker(tx: Transaction, name: str, tenant: str) -> BreakerState:
         tenant=tenant,
     )
     return read_breakers(tx, [name]).get(name, BreakerState(name))
-
-
-def note_probe(tx: Transaction, name: str, effect_id: int, lease_id: int) -> None:
-    sql = "UPDATE oncebox.breaker SET probe_effect = :id, probe_lease = :lease WHERE name = :name"
-    tx.values(sql, id=effect_id, lease=lease_id, name=name)
-
-
-def write_breaker(
-    tx: Transaction, name: str, failures: int, change: BreakerChange | None, pause_seconds: float
-) -> None:
-    tx.values(
-        """UPDATE oncebox.breaker SET failures = :failures,
-               openings = CASE :change WHEN 'opened' THEN openings + 1 WHEN 'closed' THEN 0 ELSE openings END,
-               open_until = CASE :change WHEN 'opened' THEN clock_timestamp() + make_interval(secs => :pause)
-                                         WHEN 'closed' THEN NULL ELSE open_until END
-           WHERE name = :name""",
-        name=name,
-        failures=failures,
-        change=change or "",
-        pause=pause_seconds,
-    )

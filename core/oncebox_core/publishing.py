@@ -8,23 +8,7 @@ from oncebox.errors import CatalogError
 from oncebox.shared.jsontext import differing, dumps, loads
 from oncebox.shared.transactions import Transaction
 from oncebox_core import catalog, gate, reports
-from oncebox_core.catalog import (
-    Catalog,
-    Published,
-    Similar,
-    lock_newest,
-    mark_follow_ups,
-    mark_removed,
-    named_limits,
-    newest_document,
-    own_namespace,
-    published,
-    read_servers,
-    replace_servers,
-    store_document,
-    store_kind,
-    webhook_definitions,
-)
+from oncebox_core.catalog import Catalog, Published, Similar, webhook_definitions
 from oncebox_core.effects import holds, search
 
 # Without one of these, an effect would go out that was stopped before, or under another key.
@@ -46,11 +30,11 @@ class Applied:
         return bool(self.added or self.changed or self.removed or self.servers or self.webhooks)
 
 
-def apply(tx: Transaction, catalog: Catalog, actor: str, *, may_loosen: bool = False) -> Applied:
+def apply(tx: Transaction, new: Catalog, actor: str, *, may_loosen: bool = False) -> Applied:
     """Store the catalog as a new version, unless it says what the newest says."""
-    newest, stored = lock_newest(tx), published(tx)
-    wanted = catalog.definitions
-    if "namespace" not in catalog.document and (own := own_namespace(tx)):
+    newest, stored = catalog.lock_newest(tx), catalog.published(tx)
+    wanted = new.definitions
+    if "namespace" not in new.document and (own := catalog.own_namespace(tx)):
         wanted = {name: kind | {"namespace": own} for name, kind in wanted.items()}
     if not may_loosen and (lost := list(_losses(tx, stored, wanted))):
         more = f", and {len(lost) - 10} more" if lost[10:] else ""
@@ -59,33 +43,25 @@ def apply(tx: Transaction, catalog: Catalog, actor: str, *, may_loosen: bool = F
             "Apply a catalog that has it, or add --replace if the loss is meant."
         )
     live = {name: kind.definition for name, kind in stored.items() if not kind.removed}
-    servers = read_servers(tx)
+    servers, webhooks = catalog.read_servers(tx), webhook_definitions(catalog.newest_document(tx))
     applied = Applied(
         newest + 1,
         added=[name for name in wanted if name not in live],
         changed=[name for name in wanted if name in live and live[name] != dumps(wanted[name])],
         removed=[name for name in live if name not in wanted],
-        servers=sorted(differing(servers, catalog.servers)),
-        webhooks=sorted(
-            differing(
-                webhook_definitions(newest_document(tx)),
-                webhook_definitions(catalog.document),
-            )
-        ),
+        servers=sorted(differing(servers, new.servers)),
+        webhooks=sorted(differing(webhooks, webhook_definitions(new.document))),
     )
     if not applied.is_new:
         return Applied(newest)
-    store_document(tx, applied.version, catalog.document, actor)
-    for name in applied.added + applied.changed:
-        if name in stored:
-            _require_keys_kept(tx, stored[name], wanted[name])
-        store_kind(tx, name, applied.version, wanted[name])
+    changed = {name: wanted[name] for name in applied.added + applied.changed}
+    for name in changed.keys() & stored.keys():
+        _require_keys_kept(tx, stored[name], wanted[name])
+    catalog.store_version(tx, applied.version, new, changed, actor)
+    for name in changed:
         _take_in_older_effects(tx, name, loads(live.get(name, "{}")), wanted[name])
     search.choose_fields(tx)
-    replace_servers(tx, catalog.servers)
-    mark_removed(tx, applied.removed)
-    mark_follow_ups(tx)
-    holds.hasten_unmade(tx)
+    holds.wake_unrendered(tx)
     return applied
 
 
@@ -117,7 +93,7 @@ def _losses(
             if not kind.removed and catalog.has_effects(tx, name):
                 yield f"the kind {name}, whose events a kind of another name would carry out again"
             continue
-        was["limits"] = named_limits(was)
+        was["limits"] = catalog.named_limits(was)
         for key in _GUARDS:
             before, after = was.get(key), now.get(key)
             if after is None and before is not None and (before or key == "policy"):
@@ -140,7 +116,7 @@ def _needs_less(old: dict[str, Any], new: dict[str, Any]) -> bool:
 
 
 def _stopping(entries: list[Any]) -> list[Any]:
-    """Without a rule that allows, fewer effects go out."""
+    """The entries that can stop an effect. Removing a rule that allows never lets more go out."""
     return [
         each for each in entries if not (isinstance(each, dict) and each.get("then") == "allow")
     ]

@@ -38,7 +38,7 @@ class Naming(Struct, frozen=True):
 
 
 def add_keys(tx: Transaction, ids: list[int]) -> None:
-    """These have just been claimed, or are taken to have been."""
+    """Store these effects' provider keys, so that a provider's report can find them."""
     if ids:
         tx.values(
             f"""{_ADD_KEYS} FROM oncebox.effect e
@@ -49,7 +49,7 @@ def add_keys(tx: Transaction, ids: list[int]) -> None:
 
 
 def add_keys_of_unsettled(tx: Transaction, kind: str) -> None:
-    """Take in the effects that were sent before the kind took reports."""
+    """Let reports find the effects that were sent before the kind accepted reports."""
     tx.values(
         f"""{_ADD_KEYS} FROM oncebox.effect e
             WHERE e.kind = :kind AND e.finished_at IS NULL AND e.provider_key IS NOT NULL
@@ -59,7 +59,7 @@ def add_keys_of_unsettled(tx: Transaction, kind: str) -> None:
 
 
 def add_references(tx: Transaction, namings: list[Naming]) -> None:
-    """Any report that came ahead of one of these is then applied."""
+    """Store the provider's references, and apply any report that arrived before them."""
     if not namings:
         return
     add = _ADD.format(generation="n.generation", name="'reference', n.reference", since="n.since")
@@ -77,22 +77,10 @@ def add_references(tx: Transaction, namings: list[Naming]) -> None:
     _apply(tx, "reference = ANY (CAST(:names AS text[])) AND flag IS NULL", names=names)
 
 
-def apply_due(tx: Transaction, limit: int) -> int:
-    """Look again at reports that were kept, and return how many."""
-    return _apply(tx, "look_at <= statement_timestamp() ORDER BY look_at LIMIT :limit", limit=limit)
-
-
 def _apply(tx: Transaction, which: str, **params: Any) -> int:
     sql = f"""WITH due AS MATERIALIZED (SELECT r FROM oncebox.report r WHERE {which} FOR UPDATE SKIP LOCKED)
               SELECT (oncebox.apply_report(r, false)).outcome FROM due"""
     return len(tx.values(sql, **params))
-
-
-def drop_old(tx: Transaction, limit: int) -> int:
-    sql = f"""DELETE FROM oncebox.report WHERE digest = ANY (ARRAY(
-                  SELECT digest FROM oncebox.report WHERE at < now() - interval '{KEPT_DAYS} days'
-                  ORDER BY at LIMIT :limit FOR UPDATE SKIP LOCKED)) RETURNING 1"""
-    return len(tx.values(sql, limit=limit))
 
 
 def drop_naming(tx: Transaction, tenant: str, name: str) -> bool:
@@ -113,7 +101,7 @@ def drop_of_tenant(tx: Transaction, tenant: str) -> None:
 
 @dataclass(frozen=True, slots=True)
 class Unapplied:
-    """Without a `flag`, it fits no effect so far."""
+    """A provider's report that settled nothing. `flag` says why, or is None if it fits no effect yet."""
 
     at: datetime
     kind: str
@@ -176,7 +164,13 @@ def review_kept_reports(tx: Transaction) -> bool:
     Returns whether there may be more.
     """
     guard_transaction(tx, _FROZEN_SECONDS)
-    return BATCH in (drop_old(tx, BATCH), apply_due(tx, BATCH))
+    dropped = tx.values(
+        f"""DELETE FROM oncebox.report WHERE digest = ANY (ARRAY(
+                SELECT digest FROM oncebox.report WHERE at < now() - interval '{KEPT_DAYS} days'
+                ORDER BY at LIMIT {BATCH} FOR UPDATE SKIP LOCKED)) RETURNING 1"""
+    )
+    applied = _apply(tx, f"look_at <= statement_timestamp() ORDER BY look_at LIMIT {BATCH}")
+    return BATCH in (len(dropped), applied)
 
 
 class SettlementResult(Enum):

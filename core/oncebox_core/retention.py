@@ -43,7 +43,10 @@ def prune(
 ) -> datetime | None:
     """Erase one batch of those that ended after `since`. Returns where to go on, if there is more."""
     guard_transaction(tx, _FROZEN_SECONDS)
-    kept = kept_longer(tx, kind, keep_for, since, BATCH)
+    sql = f"""SELECT id, finished_at {_KEPT_LONGER.format(kind=":kind", seconds=":seconds")}
+                AND finished_at > coalesce(CAST(:since AS timestamptz), '-infinity')
+              ORDER BY finished_at LIMIT {BATCH}"""
+    kept = tx.objects(Kept, sql, kind=kind, seconds=keep_for, since=since)
     ids = lock_no_longer_needed(tx, [each.id for each in kept])
     erase_effects(tx, ids, actor, f"Erased, {format_duration(keep_for)} after it ended.")
     return kept[-1].finished_at if len(kept) == BATCH else None
@@ -66,7 +69,8 @@ def erase(tx: Transaction, key: str, order: Order) -> Erased:
     if not (erase_decisions(tx, event) or ids or had_stops or had_reports):
         raise NotFound(f"No effect has the key {key}. {KEY_ADVICE}")
     erase_effects(tx, lock_no_longer_needed(tx, ids), order.actor, order.says("Erased"))
-    erased = already_erased(tx, ids)
+    sql = "SELECT id FROM oncebox.effect WHERE id = ANY (CAST(:ids AS bigint[])) AND erased ORDER BY 1"
+    erased = tx.values(sql, ids=id_array(ids))
     return Erased(erased, sorted({*ids} - {*erased}))
 
 
@@ -87,7 +91,7 @@ _NO_LONGER_NEEDED = f"""e.finished_at IS NOT NULL AND NOT e.erased
 
 
 def erase_effects(tx: Transaction, ids: list[int], actor: str, reason: str) -> None:
-    """The key stays, and a digest of each field, so that a repeat is still told from a conflict."""
+    """Erase payloads and results. Keys and field digests stay, so a repeat is still told from a conflict."""
     if not ids:
         return
     search.hold_off_indexing(tx)
@@ -151,7 +155,7 @@ def erase_decisions(tx: Transaction, event: Event) -> bool:
 
 
 def erase_tenants_decisions(tx: Transaction, tenant: str) -> None:
-    tx.allow(3600)  # No index serves this, which spares recording.
+    tx.allow(3600)  # This scans the table, since an index would slow recording.
     sql = """UPDATE oncebox.decision SET run = run - 'recommendations'
              WHERE tenant = :tenant AND run ? 'recommendations'"""
     tx.values(sql, tenant=tenant)
@@ -172,21 +176,6 @@ def kinds_kept_longer(tx: Transaction, seconds_by_kind: Mapping[str, float]) -> 
         f"""SELECT key FROM jsonb_each_text(CAST(:asked AS jsonb)) asked
             WHERE (SELECT true {kept} ORDER BY finished_at LIMIT 1)""",
         asked=dumps(seconds_by_kind),
-    )
-
-
-def kept_longer(
-    tx: Transaction, kind: str, seconds: float, since: datetime | None, limit: int
-) -> list[Kept]:
-    return tx.objects(
-        Kept,
-        f"""SELECT id, finished_at {_KEPT_LONGER.format(kind=":kind", seconds=":seconds")}
-              AND finished_at > coalesce(CAST(:since AS timestamptz), '-infinity')
-            ORDER BY finished_at LIMIT :limit""",
-        kind=kind,
-        seconds=seconds,
-        since=since,
-        limit=limit,
     )
 
 
@@ -215,8 +204,3 @@ def lock_no_longer_needed(tx: Transaction, ids: list[int]) -> list[int]:
             FOR NO KEY UPDATE OF e SKIP LOCKED""",
         ids=id_array(ids),
     )
-
-
-def already_erased(tx: Transaction, ids: list[int]) -> list[int]:
-    sql = "SELECT id FROM oncebox.effect WHERE id = ANY (CAST(:ids AS bigint[])) AND erased ORDER BY 1"
-    return tx.values(sql, ids=id_array(ids))

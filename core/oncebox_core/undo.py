@@ -33,11 +33,12 @@ class Undone:
 
 
 def kinds_of(tx: Transaction, event_key: str) -> set[str]:
-    return _kinds_of_event(tx, Event.named(tx, event_key))
+    sql = f"SELECT DISTINCT kind FROM ({_EFFECTS}) e"
+    return set(tx.values(sql, **Event.named(tx, event_key).params))
 
 
 def undo_event(tx: Transaction, event_key: str, order: Order) -> Undone:
-    """Asking twice reverses once. If it must wait, dispatchers finish it."""
+    """Undo an event. A repeat changes nothing. If an effect is under way, dispatchers finish the undo later."""
     if not kinds_of(tx, event_key):
         raise NotFound(f"No effect has the event key {event_key}. {KEY_ADVICE}")
     guard_order(tx)
@@ -95,7 +96,7 @@ class Member(Struct, frozen=True):
 
 
 def _withdraw(tx: Transaction, member: Member, order: Order) -> None:
-    """What cannot be cancelled gets a note, which keeps `retry` and `resolve` from sending it."""
+    """Cancel an effect, or else add a note that keeps `retry` and `resolve` from sending it."""
     if member.state in CANCELLABLE:
         interventions.cancel(
             tx, member.id, Order(order.actor, order.reason or "the event is undone")
@@ -106,7 +107,7 @@ def _withdraw(tx: Transaction, member: Member, order: Order) -> None:
 
 def _reverse(tx: Transaction, job: Job, order: Order, previous: int | None) -> int:
     """The reversal's id. It is sent once the reversal before it has ended."""
-    if earlier := follow_ups.reversal_of(tx, job.id):
+    if earlier := follow_ups.reversals(tx, [job.id]).get(job.id):
         return earlier
     kind = catalog.newest_kind(tx, job.kind)
     if kind.undo is None:
@@ -114,7 +115,7 @@ def _reverse(tx: Transaction, job: Job, order: Order, previous: int | None) -> i
     if job.erased:
         raise InvalidInput("Its payload and result were erased.")
     made = make_payload(tx, kind.undo.payload, job, kind)
-    suffix = follow_ups.reversal_suffix(job.kind, job.key)
+    suffix = f"undo-{follow_ups.lasting_name(job.kind, job.key)}"
     reversal = record_for(tx, job, kind.undo.kind, suffix, made, order.actor)
     if not reversal.created:
         raise InvalidInput(f"The key of its reversal is taken, by effect {reversal.id}.")
@@ -124,13 +125,8 @@ def _reverse(tx: Transaction, job: Job, order: Order, previous: int | None) -> i
         set_columns(tx, reversal.id, account=job.account)
     set_columns(tx, reversal.id, is_reversal=True, previous_reversal=previous)
     set_columns(tx, job.id, reversed_by=reversal.id)
-    note(
-        tx,
-        job.id,
-        "undone",
-        order.actor,
-        f"{order.says('Undone')} Effect {reversal.id} reverses it.",
-    )
+    reason = f"{order.says('Undone')} Effect {reversal.id} reverses it."
+    note(tx, job.id, "undone", order.actor, reason)
     return reversal.id
 
 
@@ -146,7 +142,7 @@ class UndoRequest(Struct, frozen=True):
 
 
 def _add_request(tx: Transaction, event: Event, actor: str, reason: str | None) -> None:
-    """An earlier request for the event stands, and is locked."""
+    """Store an undo request, or lock and reopen the event's earlier one."""
     tx.values(
         """INSERT INTO oncebox.undo_request VALUES (:key, :actor, :reason, :tenant)
            ON CONFLICT (event_key, tenant) DO UPDATE SET is_open = true""",
@@ -157,7 +153,7 @@ def _add_request(tx: Transaction, event: Event, actor: str, reason: str | None) 
 
 
 def unblocked(tx: Transaction, after: Event, limit: int) -> tuple[list[Event], Event | None]:
-    """Of the next requests, those that wait for nothing. Also returns where to go on, if anywhere."""
+    """The open undo requests that can now go on, and the last one read if there are more."""
     events = tx.objects(
         Event,
         """SELECT event_key AS key, tenant FROM oncebox.undo_request
@@ -179,10 +175,6 @@ def unblocked(tx: Transaction, after: Event, limit: int) -> tuple[list[Event], E
 
 def _lock_request(tx: Transaction, event: Event) -> UndoRequest | None:
     return tx.object(UndoRequest, f"SELECT * {_REQUEST} FOR UPDATE", **event.params)
-
-
-def _kinds_of_event(tx: Transaction, event: Event) -> set[str]:
-    return set(tx.values(f"SELECT DISTINCT kind FROM ({_EFFECTS}) e", **event.params))
 
 
 def _set_open(tx: Transaction, event: Event, *, is_open: bool) -> None:
@@ -223,16 +215,16 @@ def _forbid_corrections(tx: Transaction, event: Event) -> None:
     )
 
 
-def finish_follow_up(tx: Transaction, end: PendingFollowUp) -> None:
+def finish_follow_up(tx: Transaction, pending: PendingFollowUp) -> None:
     guard_order(tx)
-    if not follow_ups.take_pending(tx, end):
+    if not follow_ups.take_pending(tx, pending):
         return
-    job = read_job(tx, end.effect_id)
-    match end.task:
+    job = read_job(tx, pending.effect_id)
+    match pending.task:
         case "undo":
             resume_undo(tx, job.event)
         case "wake":
             follow_ups.wake_those_behind(tx, [job])
         # Once the effect has moved on, the news is out of date.
-        case "notify" if (job.state, job.attempt) == (end.state, end.attempt):
+        case "notify" if (job.state, job.attempt) == (pending.state, pending.attempt):
             follow_ups.notify(tx, job.kind, [job])

@@ -34,7 +34,7 @@ from oncebox_dispatcher.worker import Definition, Worker
 SLOW_POLL_SECONDS = 2.0
 _IDLE_POLL_SECONDS = 0.02
 _HEARTBEAT_SECONDS = 5
-_TIDY_SECONDS = 1
+_HOUSEKEEPING_SECONDS = 1
 
 
 class Dispatcher:
@@ -71,41 +71,41 @@ class Dispatcher:
         )
         self._worker = self._executor.worker
         pause = SLOW_POLL_SECONDS if redis_url else polling.POLL_SECONDS
-        self._watch = Poller(self._worker.database, _IDLE_POLL_SECONDS if until_idle else pause)
-        make_lane = partial(Lane, executor=self._executor, watch=self._watch)
-        self._roster = Lanes(self._worker, KindChoice(kinds, except_kinds), make_lane)
+        self._poller = Poller(self._worker.database, _IDLE_POLL_SECONDS if until_idle else pause)
+        make_lane = partial(Lane, executor=self._executor, poller=self._poller)
+        self._lanes = Lanes(self._worker, KindChoice(kinds, except_kinds), make_lane)
         queue = self._dramatiq.queue if self._dramatiq else None
         self._announcer = Announcer(self._worker, queue)
         self._housekeeper = Housekeeper(self._worker)
-        self._tidying = PeriodicTask("tidy", self._tidy)
+        self._housekeeping = PeriodicTask("housekeeping", self._keep_house)
         self._recovery = PeriodicTask("recover", self._recover)
         self._kinds_to_recover: set[str] = set()
         self._catalog_version: int | None = None
         self._idle_polls = 0
-        self._hastened_at = datetime.fromtimestamp(0, UTC)
+        self._woken_at = datetime.fromtimestamp(0, UTC)
 
     @property
     def is_ready(self) -> bool:
-        return self._watch.is_ready
+        return self._poller.is_ready
 
     def stop(self) -> None:
         """Stop claiming. `run` returns once the calls under way are settled."""
-        self._watch.stop()
+        self._poller.stop()
         self._worker.stopping.set()
-        self._roster.stop()
+        self._lanes.stop()
 
     async def run(self) -> None:
         failure = None
         asyncio.get_running_loop().set_default_executor(WatchedExecutor())
         try:
-            await self._watch.await_database(patiently=not self._until_idle)
-            for kind in () if self._watch.is_stopping else self._named_kinds:
+            await self._poller.await_database(patiently=not self._until_idle)
+            for kind in () if self._poller.is_stopping else self._named_kinds:
                 await self._worker.database.run_async(require_kind, kind)
             log.info("dispatcher started", name=self._worker.name)
             async with self._executor, asyncio.TaskGroup() as group:
                 helpers = list(map(group.create_task, self._background()))
                 try:
-                    await self._watch.run(partial(self._wake_lanes, group))
+                    await self._poller.run(partial(self._wake_lanes, group))
                 except CatalogError as error:  # A newer release has applied the catalog.
                     failure = error
                     self.stop()
@@ -129,7 +129,7 @@ class Dispatcher:
             self._recovery.wake()
         has_work = bool(self._kinds_to_recover)
         for workload in poll.workloads:
-            lane = self._roster.serving(workload)
+            lane = self._lanes.serving(workload)
             if self._until_idle and await self._is_all_paused(workload):
                 continue
             awaits_message = self._dramatiq and not poll.was_nudged_for(workload.kind)
@@ -147,36 +147,38 @@ class Dispatcher:
         return workload.per_tenant and not await run(tenants.has_due, workload.kind, states)
 
     async def _stop_if_idle(self, has_work: bool) -> None:
-        """It takes several idle polls in a row, since what ends during one can make more due."""
-        is_busy = has_work or self._tidying.is_busy
-        is_idle = not is_busy and self._roster.is_idle
+        """Stop after several idle polls in a row, since an effect that ends during one can make others due."""
+        is_busy = has_work or self._housekeeping.is_busy
+        is_idle = not is_busy and self._lanes.is_idle
         self._idle_polls = self._idle_polls + 1 if is_idle else 0
         if self._idle_polls <= 2:
             return
         # A hold that was written just as its cause ended is only found out by a second look.
-        if hastened := await self._worker.database.run_async(holds.hasten_fresh, self._hastened_at):
-            self._hastened_at, self._idle_polls = hastened, 0
+        if woken_at := await self._worker.database.run_async(
+            holds.wake_recently_held, self._woken_at
+        ):
+            self._woken_at, self._idle_polls = woken_at, 0
         else:
             self.stop()
 
     async def _follow_catalog(self, group: asyncio.TaskGroup, poll: Poll) -> None:
-        await self._roster.update({each.kind for each in poll.workloads if each.has_held}, group)
+        await self._lanes.update({each.kind for each in poll.workloads if each.has_held}, group)
         await self._housekeeper.follow_catalog()
         await self._announce()
         self._catalog_version = poll.catalog_version
-        self._tidying.wake()
+        self._housekeeping.wake()
         if self._dramatiq:  # No message may come for work that was already waiting.
-            self._watch.nudge_every_kind()
+            self._poller.nudge_every_kind()
 
     def _forget_the_catalog(self) -> None:
         """A database that has gone back in time gives its version numbers to other definitions."""
         self._worker.definitions.forget()
-        self._roster.forget()
+        self._lanes.forget()
         self._catalog_version = None
 
     def _background(self) -> Iterator[Coroutine[Any, Any, None]]:
         yield self._recovery.run()
-        yield self._tidying.run()
+        yield self._housekeeping.run()
         yield polling.every(_HEARTBEAT_SECONDS, "announce", self._announce)
         yield polling.every(
             _HEARTBEAT_SECONDS,
@@ -190,30 +192,30 @@ class Dispatcher:
         )
         yield polling.every(_HEARTBEAT_SECONDS, "count", self._count)
         if self._dramatiq:
-            yield self._dramatiq.run(lambda kinds: self._watch.nudge(*kinds))
+            yield self._dramatiq.run(lambda kinds: self._poller.nudge(*kinds))
         elif not self._until_idle:
             yield polling.listen(self._url, self._hear)
 
     def _hear(self, kinds: list[str]) -> None:
-        """The poll comes after the kinds that were named have had their start, so as not to delay them."""
-        lanes = [lane for lane in self._roster.served() if lane.definition.name in kinds]
+        """Wake the named kinds at once, and poll a moment later, so that the poll does not delay them."""
+        lanes = [lane for lane in self._lanes.served() if lane.definition.name in kinds]
         for lane in lanes:
             lane.wake(State.PROPOSED)
-        asyncio.get_running_loop().call_later(QUIET_SECONDS if lanes else 0, self._watch.nudge)
+        asyncio.get_running_loop().call_later(QUIET_SECONDS if lanes else 0, self._poller.nudge)
 
     async def _recover(self) -> None:
         for kind in self._kinds_to_recover:
             with polling.logging_errors("recover"):
                 await recover_leases(self._worker, kind)
 
-    async def _tidy(self) -> float:
-        with polling.logging_errors("tidy"):
+    async def _keep_house(self) -> float:
+        with polling.logging_errors("housekeeping"):
             if await self._housekeeper.run_once():
                 return 0
-        return _TIDY_SECONDS
+        return _HOUSEKEEPING_SECONDS
 
     async def _announce(self) -> None:
-        lanes = self._roster.served()
+        lanes = self._lanes.served()
         hung = [lane.definition.name for lane in lanes if lane.pipeline.is_hung]
         await self._announcer.announce([lane.definition for lane in lanes], hung)
 
@@ -223,16 +225,16 @@ class Dispatcher:
 
     async def _finish_calls(self) -> None:
         log.info("stopping once the calls under way are settled")
-        await self._roster.finish()
+        await self._lanes.finish()
         deadline = time.monotonic() + self._worker.lease_seconds
-        while not self._roster.is_idle and time.monotonic() < deadline:
+        while not self._lanes.is_idle and time.monotonic() < deadline:
             await asyncio.sleep(0.01)
-        if not self._roster.is_idle:
+        if not self._lanes.is_idle:
             log.error("some outcomes could not be stored; their effects will be recovered")
 
 
 class Announcer:
-    """The whole row is written only when it has changed, since it may list a thousand kinds."""
+    """Keeps this dispatcher's row fresh. The row can be large, so it is rewritten only on a change."""
 
     def __init__(self, worker: Worker, queue: str | None) -> None:
         self._queue = queue

@@ -23,7 +23,7 @@ from oncebox_dispatcher.polling import logging_errors
 from oncebox_dispatcher.senders.base import Attempt
 from oncebox_dispatcher.telemetry import log
 
-_SECONDS, _HASTY_SECONDS = 0.9, 0.1
+_SECONDS, _JOINING_SECONDS = 0.9, 0.1
 
 
 class ClaimLog:
@@ -41,12 +41,12 @@ class ClaimLog:
 
     @property
     def has_lapsed(self) -> bool:
-        """Others may have stopped counting this dispatcher as alive."""
+        """Whether the last heartbeat is so old that peers may no longer count this dispatcher as alive."""
         return time.monotonic() > self._fresh_until
 
     @property
-    def would_be_missed(self) -> bool:
-        """Whether no replica could lack this dispatcher's claims without someone noticing."""
+    def is_known_to_peers(self) -> bool:
+        """Whether peers know of this dispatcher, so that they would notice if a failover lost its claims."""
         return self._is_known and not self.has_lapsed
 
     def begin_beat(self) -> int:
@@ -54,24 +54,24 @@ class ClaimLog:
         return self._begun
 
     def note_beat(
-        self, beaten: failover.WrittenHeartbeat, began: float, *, was_forgotten: bool
+        self, written: failover.WrittenHeartbeat, began: float, *, was_forgotten: bool
     ) -> None:
         self.last = (
             failover.LastCommits(self.last.name, self._begun)
             if was_forgotten
             else replace(self.last, beat=self._begun)
         )
-        self._is_known = beaten.is_known or self.would_be_missed
-        self.last_at, self._fresh_until = beaten.at, began + failover.LIVE_SECONDS
+        self._is_known = written.is_known or self.is_known_to_peers
+        self.last_at, self._fresh_until = written.at, began + failover.LIVE_SECONDS
         self.write_down()
-        self._peers |= dict.fromkeys(beaten.peers, self._begun)
+        self._peers |= dict.fromkeys(written.peers, self._begun)
         while len(self._peers) > _MOST_PEERS:
             self._peers_dropped_upto = self._peers.pop(
                 min(self._peers, key=self._peers.__getitem__)
             )
 
     def note_claim(self, started: list[Started], attempts: list[Attempt]) -> None:
-        """It has committed. `attempts` are those of its calls, and are of one kind."""
+        """Remember a claim that has committed. Its `attempts` are all of one kind."""
         first = attempts[0]
         self.last = replace(self.last, effect=first.job.id, attempt=first.number)
         self.write_down()
@@ -91,7 +91,7 @@ class ClaimLog:
             self.file.write(failover.CommitRecord(self.last, self.last_at, has_stopped))
 
     def recall(self, beat: int) -> failover.RecentClaims:
-        """What may have committed after this heartbeat."""
+        """The claims and peers that this process has noted since the heartbeat with this number."""
         claims = [
             claim
             for each in self._claims.values()
@@ -111,61 +111,65 @@ class Heartbeat:
 
     def __init__(
         self,
-        memory: ClaimLog,
+        claim_log: ClaimLog,
         lease_seconds: float,
         database: Database,
         forgotten: Callable[[], None],
         *,
         goes_on_regardless: bool,
     ) -> None:
-        self._memory, self._lease_seconds = memory, lease_seconds
+        self._claim_log, self._lease_seconds = claim_log, lease_seconds
         self._database, self._forgotten = database, forgotten
         self._goes_on_regardless = goes_on_regardless
         self._is_holding = False
 
     async def run(self) -> None:
         while True:
-            await asyncio.sleep(_SECONDS if self._memory.would_be_missed else _HASTY_SECONDS)
+            await asyncio.sleep(_SECONDS if self._claim_log.is_known_to_peers else _JOINING_SECONDS)
             with logging_errors("heartbeat"):
                 await self.beat()
 
     async def beat(self) -> None:
-        memory = self._memory
-        await memory.file.take_over(self._database, memory.last.name, self._lease_seconds)
+        claim_log = self._claim_log
+        await claim_log.file.take_over(self._database, claim_log.last.name, self._lease_seconds)
         began = time.monotonic()
-        pulse = failover.HeartbeatRequest(
-            memory.last,
-            memory.last_at,
-            memory.begin_beat(),
-            memory.has_lapsed,
+        request = failover.HeartbeatRequest(
+            claim_log.last,
+            claim_log.last_at,
+            claim_log.begin_beat(),
+            claim_log.has_lapsed,
             self._lease_seconds,
-            memory.recall,
+            claim_log.recall,
             self._goes_on_regardless,
         )
-        echo = await self._database.run_async(failover.heartbeat, pulse)
-        memory.note_beat(echo.beaten, began, was_forgotten=echo.was_forgotten)
-        if echo.was_forgotten:
+        reply = await self._database.run_async(failover.heartbeat, request)
+        claim_log.note_beat(reply.written, began, was_forgotten=reply.was_forgotten)
+        if reply.was_forgotten:
             log.error("the database lacks this dispatcher's last commit")
             self._forgotten()
-        if echo.is_holding and not self._is_holding:
+        if reply.is_holding and not self._is_holding:
             log.error("kinds hold, since the database may have lost sends; run `oncebox recover`")
-        elif self._is_holding and not echo.is_holding:
+        elif self._is_holding and not reply.is_holding:
             log.info("kinds no longer hold")
-        self._is_holding = echo.is_holding
+        self._is_holding = reply.is_holding
 
     async def retire(self) -> None:
-        """The last beat gives any account that is owed, since the memory ends with this process.
+        """Send a last heartbeat, which reports any lost claims before this process forgets them.
 
-        One that has claimed stays until its peers have seen it, so that they would miss it.
+        A process that has claimed waits until its peers know of it, so that they would notice a loss.
         """
-        memory, deadline = self._memory, time.monotonic() + failover.LIVE_SECONDS
+        claim_log, deadline = self._claim_log, time.monotonic() + failover.LIVE_SECONDS
         with suppress(*DATABASE_ERRORS):
             await self.beat()
-            while memory.last.effect and not memory.would_be_missed and time.monotonic() < deadline:
-                await asyncio.sleep(_HASTY_SECONDS)
+            while (
+                claim_log.last.effect
+                and not claim_log.is_known_to_peers
+                and time.monotonic() < deadline
+            ):
+                await asyncio.sleep(_JOINING_SECONDS)
                 await self.beat()
-            await self._database.run_async(failover.retire, memory.last.name)
-            memory.write_down(has_stopped=True)
+            await self._database.run_async(failover.retire, claim_log.last.name)
+            claim_log.write_down(has_stopped=True)
 
 
 MOST_CALLS = 100_000
@@ -214,7 +218,7 @@ class CommitFile:
         self._replaced: list[Path] = []
 
     async def take_over(self, database: Database, name: str, lease_seconds: float) -> None:
-        """Hold the database to what earlier dispatchers committed. It does so once."""
+        """Check, once, that the database has the last commits of the dispatchers that ran here before."""
         if self._folder is None or self._file:
             return
         folder = self._folder / await database.run_async(failover.database_name)
@@ -222,8 +226,8 @@ class CommitFile:
             folder.mkdir(parents=True, exist_ok=True)
             with (folder / "lock").open("ab") as turn, ExitStack() as files:
                 await asyncio.to_thread(fcntl.flock, turn, fcntl.LOCK_EX)
-                words = {path: _read(files, path) for path in folder.glob("*.json")}
-                left = {path: word for path, word in words.items() if word}
+                records = {path: _read(files, path) for path in folder.glob("*.json")}
+                left = {path: record for path, record in records.items() if record}
                 await database.run_async(failover.take_over, list(left.values()), lease_seconds)
                 self._file = (folder / f"{name.replace('/', '-')}.json").open("wb", buffering=0)
                 fcntl.flock(self._file, fcntl.LOCK_EX)
@@ -235,13 +239,13 @@ class CommitFile:
                 error=f"{error.filename}: {error.strerror}",
             )
 
-    def write(self, word: failover.CommitRecord) -> None:
-        """A later commit covers the earlier dispatchers' too, so their files then go."""
+    def write(self, record: failover.CommitRecord) -> None:
+        """Save the last commit. It implies those of earlier dispatchers, so their files are then deleted."""
         if self._file is None:
             return
         with suppress(OSError):
-            os.pwrite(self._file.fileno(), msgspec.json.encode(word).ljust(_FILE_BYTES), 0)
-            if word.has_stopped or self._replaced:
+            os.pwrite(self._file.fileno(), msgspec.json.encode(record).ljust(_FILE_BYTES), 0)
+            if record.has_stopped or self._replaced:
                 os.fsync(self._file.fileno())
             while self._replaced:
                 self._replaced.pop().unlink(missing_ok=True)

@@ -1,7 +1,4 @@
-"""Expiry, erasure, stopped calls, and what changes of state have left to do.
-
-Each works in small transactions.
-"""
+"""Periodic work, in small transactions: expiry, erasure, stopped calls, follow-ups and lost leases."""
 
 import math
 import time
@@ -18,7 +15,7 @@ from oncebox_core.effects import Event, Job, follow_ups, history, holds, move, q
 from oncebox_core.effects.moves import Settlement
 from oncebox_core.undo import finish_follow_up
 from oncebox_dispatcher import telemetry
-from oncebox_dispatcher.attempts.settlement import Course, make_settlement
+from oncebox_dispatcher.attempts.settlement import Tries, make_settlement
 from oncebox_dispatcher.outcomes import NotSent, Outcome, Unknown
 from oncebox_dispatcher.polling import logging_errors
 from oncebox_dispatcher.senders.base import Lease
@@ -31,7 +28,7 @@ _LOCK_MILLISECONDS = 100
 
 
 class Housekeeper:
-    """It looks after every kind, also those that this process does not send."""
+    """Does the periodic work for every kind, including those that this process does not send."""
 
     def __init__(self, worker: Worker) -> None:
         self.unfinished_kinds: list[str] = []
@@ -53,28 +50,28 @@ class Housekeeper:
         """Returns whether more is waiting."""
         has_more = False
         if self._takes_reports or self._is_due("reports", limit_seconds=math.inf):
-            with logging_errors("tidy"):
+            with logging_errors("housekeeping"):
                 has_more = await self._run(reports.review_kept_reports)
-        ends = await self._run(follow_ups.oldest_pending, retention.BATCH)
-        tied = 0
-        for end in ends:
-            with logging_errors("tidy"):
-                await self._run(finish_follow_up, end)
-                tied += 1
+        pending = await self._run(follow_ups.oldest_pending, retention.BATCH)
+        finished = 0
+        for each in pending:
+            with logging_errors("housekeeping"):
+                await self._run(finish_follow_up, each)
+                finished += 1
         for name in self._kinds.keys() & self.unfinished_kinds:
             kind = self._kinds[name]
             deadline = kind.accepted.deadline if kind.accepted else DEFAULT_DEADLINE_SECONDS
-            with logging_errors("tidy"):
+            with logging_errors("housekeeping"):
                 await self._enforce(retention.expire, name, kind.expires_after)
                 await self._enforce(reports.doubt_overdue, name, deadline)
         for stop_id in await self._run(search.stops_due_for_review, retention.BATCH):
-            with logging_errors("tidy"):
+            with logging_errors("housekeeping"):
                 await self._run(_review_stopped_call, stop_id)
         if self._is_due("fact turns", limit_seconds=math.inf):
             await self._run(holds.drop_old_fact_turns)
         await self._prune()
         await self._resume_undos()
-        return has_more or tied == retention.BATCH
+        return has_more or finished == retention.BATCH
 
     def _is_due(self, *task: str, limit_seconds: float) -> bool:
         """A time limit is checked ten times over its length, and at least once a minute."""
@@ -114,7 +111,7 @@ class Housekeeper:
         while after is not None:
             events, after = await self._run(undo.unblocked, after, retention.BATCH)
             for event in events:
-                with logging_errors("tidy"):
+                with logging_errors("housekeeping"):
                     await self._run(undo.resume_undo, event)
 
 
@@ -125,9 +122,9 @@ def _review_stopped_call(tx: Transaction, stop_id: int) -> None:
 
 
 class HistoryReader:
-    """Each round takes what had been written by the round before, if its writers have ended.
+    """Feeds new history rows to `step`. A round covers the rows of the round before, once those have committed.
 
-    `step` goes on towards a history id, and returns whether there is more.
+    `step` handles one batch of rows up to an id, and returns whether there are more.
     """
 
     def __init__(self, database: Database, step: Callable[[Transaction, int], object]) -> None:
@@ -174,8 +171,8 @@ def _lost_lease(tx: Transaction, job: Job, worker: Worker) -> Settlement:
     outcome: Outcome = NotSent(_SILENT) if kind.sql else Unknown(_SILENT)
     lasted = (job.now - job.state_since).total_seconds()
     retried_for = job.retried_for + min(lasted, kind.timeout)
-    course = Course(job.tries, retried_for, lasted, job.in_doubt_for())
+    so_far = Tries(job.tries, retried_for, lasted, job.in_doubt_for())
     lease = Lease(job.lease_id, worker.lease_seconds, began=0)
-    settlement = make_settlement(job, job.attempt, lease, kind, course, outcome)
+    settlement = make_settlement(job, job.attempt, lease, kind, so_far, outcome)
     lost = msgspec.structs.replace(settlement, event="lease_lost")
     return reports.with_late_confirmation(job, lost)

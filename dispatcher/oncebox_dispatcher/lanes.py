@@ -34,10 +34,10 @@ class KindChoice(Struct, frozen=True):
 
 
 class Lane:
-    def __init__(self, definition: Definition, executor: Executor, watch: Poller) -> None:
+    def __init__(self, definition: Definition, executor: Executor, poller: Poller) -> None:
         self._worker = worker = executor.worker
-        self._watch = watch
-        self.pipeline = Pipeline(definition, executor, watch)
+        self._poller = poller
+        self.pipeline = Pipeline(definition, executor, poller)
         self._gate = GateWorker(worker, lambda: self.definition, self.pipeline.wake)
         self._lookups = PeriodicTask("lookup", self._look_up_a_batch)
         self._tenants_lookups = TenantBatches(
@@ -50,8 +50,8 @@ class Lane:
         )
         self._sweeping = PeriodicTask("sweep", self._sweep_a_batch)
         self._swept_until: datetime | None = None
-        self._chores: list[PeriodicTask | TenantBatches] = [
-            *self._gate.chores,
+        self._background: list[PeriodicTask | TenantBatches] = [
+            *self._gate.tasks,
             self._lookups,
             self._tenants_lookups,
             self._sweeping,
@@ -63,7 +63,7 @@ class Lane:
 
     @property
     def is_idle(self) -> bool:
-        return self.pipeline.is_idle and not any(chore.is_busy for chore in self._chores)
+        return self.pipeline.is_idle and not any(task.is_busy for task in self._background)
 
     def wake(self, state: str) -> None:
         """An effect in this state is due."""
@@ -81,11 +81,11 @@ class Lane:
 
     def stop(self) -> None:
         self.pipeline.stop()
-        for chore in self._chores:
-            chore.stop()
+        for task in self._background:
+            task.stop()
 
     async def run(self) -> None:
-        await asyncio.gather(self.pipeline.run(), *(chore.run() for chore in self._chores))
+        await asyncio.gather(self.pipeline.run(), *(task.run() for task in self._background))
 
     async def _look_up_a_batch(self) -> float | None:
         begun = await lookups.begin(
@@ -98,7 +98,7 @@ class Lane:
     async def _sweep_a_batch(self) -> float | None:
         name, version = self.definition.name, self.definition.version
         until = await self._worker.database.run_async(holds.sweep, name, version, self._swept_until)
-        self._watch.nudge(name)
+        self._poller.nudge(name)
         if version == self.definition.version:
             self._swept_until = until
         return None if until is None else 0
@@ -168,14 +168,14 @@ _SMALLEST_BATCH, _LARGEST_BATCH = 100, 500
 class Pipeline:
     """`definition` is replaced whenever the kind changes."""
 
-    def __init__(self, definition: Definition, executor: Executor, watch: Poller) -> None:
+    def __init__(self, definition: Definition, executor: Executor, poller: Poller) -> None:
         self.definition = definition
         self._executor = executor
-        self._watch = watch
+        self._poller = poller
         telemetry.meter(definition.name)  # Its series start at zero.
         self._slots = Slots()
         self._claiming = PeriodicTask("claim", self._claim)
-        self._rota = TenantScheduler(executor.worker, self.wake)
+        self._scheduler = TenantScheduler(executor.worker, self.wake)
         self._tasks: set[asyncio.Task[None]] = set()
 
     @property
@@ -207,37 +207,37 @@ class Pipeline:
         # A claim takes half the slots, so that the database and the network work side by side.
         half = min(max(self.definition.slots // 2, _SMALLEST_BATCH), _LARGEST_BATCH)
         definition, limit = self.definition, min(free, half)
-        turn = await self._rota.next_turn(definition, claimable(definition.kind), free, limit)
+        turn = await self._scheduler.next_turn(definition, claimable(definition.kind), free, limit)
         if turn is None:
-            return self._rota.rest_seconds
+            return self._scheduler.rest_seconds
         claim = await self._executor.claim(turn, limit)
         for claimed in claim.calls:
             self._slots.enter(Phase.CALLING, claimed.attempt.job)
-            self._rota.enter(claimed.attempt.job)
+            self._scheduler.enter(claimed.attempt.job)
             self._start(self._run(claimed))
-        has_more = self._rota.note(claim.taken, claim.rests)
+        has_more = self._scheduler.note(claim.taken, claim.rests)
         if claim.ask_again_in is not None:
             return claim.ask_again_in
-        return 0 if has_more else self._rota.rest_seconds
+        return 0 if has_more else self._scheduler.rest_seconds
 
     async def _run(self, claimed: Claimed) -> None:
         job, keeps_its_slot = claimed.attempt.job, claimed.attempt.kind.at_most_once
         sent = await self._executor.send(claimed)
         if sent.lingering:
             self._slots.enter(Phase.LINGERING, job)
-            self._rota.enter(job)
+            self._scheduler.enter(job)
             self._start(self._await_late_outcome(sent))
         self._slots.leave(Phase.CALLING, job)
         if not keeps_its_slot:
-            self._rota.leave(job)
+            self._scheduler.leave(job)
         await self._settle(sent)
         if keeps_its_slot:
-            self._rota.leave(job)
+            self._scheduler.leave(job)
 
     async def _await_late_outcome(self, sent: Sent) -> None:
         late = await self._executor.await_late_outcome(sent)
         self._slots.leave(Phase.LINGERING, sent.claimed.attempt.job)
-        self._rota.leave(sent.claimed.attempt.job)
+        self._scheduler.leave(sent.claimed.attempt.job)
         await self._settle(late)
 
     async def _settle(self, sent: Sent) -> None:
@@ -245,7 +245,7 @@ class Pipeline:
         await self._executor.settle(sent)
         self._slots.leave(Phase.SETTLING, sent.claimed.attempt.job)
         if self.definition.kind.is_ordered:  # Another effect may have been waiting for this one.
-            self._watch.nudge_every_kind()
+            self._poller.nudge_every_kind()
 
     def _start(self, work: Coroutine[Any, Any, None]) -> None:
         """The event loop keeps only weak references to tasks, so they are kept here."""

@@ -15,7 +15,7 @@ from oncebox_core.effects.jobs import lock_unmoved
 from oncebox_core.effects.moves import Finding
 from oncebox_core.times import format_duration
 from oncebox_dispatcher.outbound.replies import cut, plain
-from oncebox_dispatcher.secrets import may_have_moved
+from oncebox_dispatcher.secrets import may_be_another_account
 from oncebox_dispatcher.sources import base
 from oncebox_dispatcher.sources.base import NoAnswer
 from oncebox_dispatcher.telemetry import log_moves
@@ -53,13 +53,16 @@ async def _look_up(worker: Worker, turn: Turn, jobs: list[Job]) -> AsyncIterator
         return
     ask, lookup = definition.lookup.begin(), kind.lookup
     questions = [_read(turn, lookup, ask, job) for job in jobs]
-    async with aclosing(
-        base.as_they_come(questions, worker.stopping, promptly=kind.per_tenant)
-    ) as answers:
-        async for come in answers:
+    answers = base.as_they_come(questions, worker.stopping, promptly=kind.per_tenant)
+    async with aclosing(answers):
+        async for answered in answers:
             readings = [
-                each if isinstance(each, _Reading) else _unread(turn, lookup, jobs[place], each)
-                for place, each in come.items()
+                _Reading(
+                    jobs[at], lookup, job_scope(jobs[at], kind), each, turn.shared_secrets.scrub
+                )
+                if isinstance(each, NoAnswer)
+                else each
+                for at, each in answered.items()
             ]
             findings = await worker.database.run_async(_store, worker, kind, readings)
             log_moves(definition.name, [each for each in findings if each.to_state not in STATES])
@@ -68,10 +71,10 @@ async def _look_up(worker: Worker, turn: Turn, jobs: list[Job]) -> AsyncIterator
 
 async def _read(turn: Turn, lookup: Lookup, ask: base.Ask, job: Job) -> "_Reading | NoAnswer":
     kind, secrets = turn.definition.kind, turn.secrets(job.tenant)
-    if isinstance(secrets, base.NoAnswer):
+    if isinstance(secrets, NoAnswer):
         return secrets
     if job.account != secrets.account_digest:
-        return base.NoAnswer(
+        return NoAnswer(
             "Its connection has changed since it was sent, so another account would be asked."
         )
     scope = job_scope(job, kind, secrets.reveal).plus(provider_key=job.provider_key)
@@ -80,14 +83,10 @@ async def _read(turn: Turn, lookup: Lookup, ask: base.Ask, job: Job) -> "_Readin
     scope = secrets.connect(
         scope.unmasked(secrets.unmasked(scope.masks)), kind.connection_expressions
     )
-    if isinstance(answer := await ask(scope, secrets), base.NoAnswer):
-        turn.definition.distrust(secrets)
-    return _Reading(job, lookup, scope, answer, secrets.scrub, may_have_moved(job, kind, secrets))
-
-
-def _unread(turn: Turn, lookup: Lookup, job: Job, why: base.NoAnswer) -> "_Reading":
+    if isinstance(answer := await ask(scope, secrets), NoAnswer):
+        turn.definition.forget_connection(secrets)
     return _Reading(
-        job, lookup, job_scope(job, turn.definition.kind), why, turn.shared_secrets.scrub
+        job, lookup, scope, answer, secrets.scrub, may_be_another_account(job, kind, secrets)
     )
 
 
@@ -117,14 +116,12 @@ class _Reading(Struct, frozen=True):
     job: Job
     lookup: Lookup
     scope: Scope
-    answer: base.Answer | base.NoAnswer
+    answer: base.Answer | NoAnswer
     scrub: Callable[[str], str]
     may_be_elsewhere: bool = False
 
     def _to(self, state: State, event: str, reason: str, **more: Any) -> Finding:
-        return Finding(
-            **self.job.standing(), to_state=state, event=event, reason=self.scrub(reason), **more
-        )
+        return Finding.of(self.job, state, event, self.scrub(reason), **more)
 
     def _unsettled(self, why: str, within: float = _LATEST_SECONDS) -> Finding:
         in_doubt_for = (self.job.now - self.job.state_since).total_seconds()
@@ -140,18 +137,14 @@ class _Reading(Struct, frozen=True):
 
     def finding(self, tx: Transaction, kind: Kind) -> Finding:
         answer, lookup = self.answer, self.lookup
-        if isinstance(answer, base.NoAnswer):
+        if isinstance(answer, NoAnswer):
             return self._unsettled(f"The lookup got no answer. {answer.reason}")
         scope = self.scope.plus(answer=answer.value)
         try:
             if lookup.failed and lookup.failed.holds(scope):
                 detail = {"answer": plain(answer.value, self.scrub)}
-                return self._to(
-                    State.FAILED,
-                    "found_failed",
-                    "A lookup found that it has failed.",
-                    detail=detail,
-                )
+                reason = "A lookup found that it has failed."
+                return self._to(State.FAILED, "found_failed", reason, detail=detail)
             if self._shows_it(answer.value, scope):
                 result = answer.value if lookup.result is None else render(lookup.result, scope)
                 result = cut(plain(result, self.scrub))[0]
@@ -175,7 +168,7 @@ class _Reading(Struct, frozen=True):
         )
 
     def _flaw(self, answer: base.Answer, scope: Scope, kind: Kind) -> str | None:
-        """Why an answer that does not show the effect cannot show its absence either."""
+        """The reason, if any, why this answer cannot prove that the effect did not happen."""
         lookup = self.lookup
         if self.may_be_elsewhere:
             return "its credentials have changed since it was sent, and may be another account's"
@@ -185,7 +178,7 @@ class _Reading(Struct, frozen=True):
             return "its answer says that there is more. Narrow the search"
         if lookup.found is None and answer.value:
             return "the lookup has no `found` by which to read its answer"
-        # For such a kind `found` means "has ended well", so a pending request also fails that test.
+        # Here `found` means "has succeeded", so a request that is still pending fails that test too.
         if (kind.accepted or lookup.failed) and not base.is_empty(answer.value):
             return "its answer is not empty, so the request may be pending"
         if lookup.complete and not lookup.complete.holds(scope):

@@ -38,7 +38,7 @@ class NotSent:
 
 @dataclass(frozen=True, slots=True)
 class Refused:
-    """`ends_doubt` is set by a kind's own rule, which speaks for earlier attempts too."""
+    """The provider said no. With `ends_doubt`, a `replies` rule says that no earlier attempt acted."""
 
     event: ClassVar[str] = "refused"
     reason: str

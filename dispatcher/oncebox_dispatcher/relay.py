@@ -46,7 +46,7 @@ def connect(url: str) -> redis.Redis:
 
 
 def open_broker(client: redis.Redis) -> RedisBroker:
-    """It has no middleware, since Dramatiq's retries would compete with our own."""
+    """A broker with no middleware, since Dramatiq's retries would compete with our own."""
     return RedisBroker(  # type: ignore[no-untyped-call]
         client=client, middleware=[], namespace="oncebox", dead_message_ttl=60_000
     )
@@ -55,7 +55,7 @@ def open_broker(client: redis.Redis) -> RedisBroker:
 def send(broker: RedisBroker, queue: str, kinds: list[str]) -> None:
     broker.enqueue(dramatiq.Message(queue, ACTOR, (kinds,), {}, {}))
     for kind in kinds:
-        telemetry.TICKETS_SENT.labels(kind).inc()
+        telemetry.MESSAGES_SENT.labels(kind).inc()
 
 
 class _OutageLog(logging.Handler):
@@ -85,7 +85,7 @@ class DramatiqWorker:
         @dramatiq.actor(broker=self._broker, actor_name=ACTOR, queue_name=self.queue)
         def wake(kinds: list[str]) -> None:
             for kind in kinds:
-                telemetry.TICKETS_TAKEN.labels(kind).inc()
+                telemetry.MESSAGES_TAKEN.labels(kind).inc()
             loop.call_soon_threadsafe(on_due, kinds)
 
         self._worker.start()
@@ -100,14 +100,14 @@ _REMINDER_SECONDS = 1
 
 
 class Relay:
-    """It writes nothing to PostgreSQL, so any number can run."""
+    """Tells dispatchers of due work. It writes nothing to PostgreSQL, so any number can run."""
 
     def __init__(self, database_url: str, redis_url: str) -> None:
         self._url = database_url
         self._redis = connect(redis_url)
         self._broker = open_broker(self._redis)
         self._database = Database(connect_async(database_url, 1), PATIENCE_SECONDS)
-        self._watch = Poller(self._database)
+        self._poller = Poller(self._database)
         self._reaches_redis = True
         self._quiet_until: dict[str, float] = {}
         self._live: list[stats.Presence] = []
@@ -115,17 +115,17 @@ class Relay:
 
     @property
     def is_ready(self) -> bool:
-        return self._watch.is_ready and self._reaches_redis
+        return self._poller.is_ready and self._reaches_redis
 
     def stop(self) -> None:
-        self._watch.stop()
+        self._poller.stop()
 
     async def run(self) -> None:
-        listening = asyncio.create_task(listen(self._url, lambda _: self._watch.nudge()))
+        listening = asyncio.create_task(listen(self._url, lambda _: self._poller.nudge()))
         try:
-            await self._watch.await_database()
+            await self._poller.await_database()
             log.info("relay started")
-            await self._watch.run(self._relay)
+            await self._poller.run(self._relay)
         finally:
             listening.cancel()
             await asyncio.wait([listening])

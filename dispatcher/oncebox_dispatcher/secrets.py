@@ -31,7 +31,7 @@ class Account:
 
     @cached_property
     def digest(self) -> str:
-        """It changes when the account does, and not when only a secret is rotated."""
+        """A digest that changes when the account does, but not when only a secret is rotated."""
         named = {n: value for n, value in self.fields.items() if n not in self.connection.secret}
         text = json.dumps([self.name, named], sort_keys=True, default=str)
         return hashlib.sha256(text.encode()).hexdigest()[:32]
@@ -72,7 +72,7 @@ class Secrets(Scrubber):
 
     @classmethod
     def of(cls, kind: StoredKind) -> "Secrets":
-        """All of the kind's are hidden, since a lookup or a fact may echo what only its sender used."""
+        """The secrets of a whole kind, since a lookup or a fact may echo one that only its sender used."""
         secrets = cls(kind.plain)
         for name in kind.references:
             with suppress(Hold):
@@ -86,7 +86,9 @@ class Secrets(Scrubber):
         own.tenant, own.account = tenant, account
         own._values, own._hidden = dict(self._values), dict(self._hidden)  # noqa: SLF001
         for secret in account.secrets if account else ():
-            if url := URL.fullmatch(secret):  # It is declared a secret, so all of its path is one.
+            if url := URL.fullmatch(
+                secret
+            ):  # This URL is declared secret, so its path is hidden too.
                 own.hide(url["rest"].strip("/"))
         for text in account.hidden if account else ():
             if text != tenant:
@@ -109,10 +111,8 @@ class Secrets(Scrubber):
         """The scope with the tenant's connection. What these expressions make of a secret is one too."""
         if self.account is None:
             return scope
-        scope, secret = (
-            scope.plus(**self.variables),
-            {"", *self.account.fields} - {*self.account.connection.plain},
-        )
+        scope = scope.plus(**self.variables)
+        secret = {"", *self.account.fields} - {*self.account.connection.plain}
         for each in expressions:
             if each.path is None and each.connection_fields & secret:
                 with suppress(ExpressionError):
@@ -123,7 +123,8 @@ class Secrets(Scrubber):
     def define(self, name: str, value: str) -> None:
         """Give a variable its value, in place of the environment's."""
         self._values[name] = value
-        self._hide_variable(name, value)
+        if name not in self._plain:
+            self.hide(value, label_of(name))
 
     def reveal(self, name: str) -> str:
         if name not in self._values:
@@ -142,10 +143,6 @@ class Secrets(Scrubber):
                     found[label_of(name)] = value
         return found
 
-    def _hide_variable(self, name: str, value: str) -> None:
-        if name not in self._plain:
-            self.hide(value, label_of(name))
-
     def hide_environment(self, names: Iterable[str] = os.environ) -> None:
         if not self._hides_environment:
             self._hides_environment = True
@@ -157,7 +154,7 @@ class Secrets(Scrubber):
         return storable(LINK_TOKEN.sub(UNNAMED, text) if len(text) > _SHORTEST_LINK else text)
 
     def fingerprint(self, kind: Kind) -> str | None:
-        """It changes with any credential that could be another account's. It is too short to reveal one."""
+        """A digest of the credentials in use, to notice a change of account. It is too short to reveal them."""
         if self.account:
             used = [] if self.account.is_named else self.account.secrets
         else:
@@ -165,7 +162,7 @@ class Secrets(Scrubber):
         return _fingerprint(*used) if used and all(used) and kind.can_happen_twice else None
 
 
-def may_have_moved(job: Job, kind: Kind, secrets: Secrets) -> bool:
+def may_be_another_account(job: Job, kind: Kind, secrets: Secrets) -> bool:
     """Whether a call now may reach another account than its last attempt did."""
     now = secrets.fingerprint(kind)
     return None not in (job.credentials, now) and job.credentials != now

@@ -72,18 +72,14 @@ def log_moves(kind: str, moves: Sequence[Move]) -> None:
     for move in moves:
         if move.to_state not in usual:
             # The gate's reasons may quote the payload.
-            reason = (
-                None
-                if move.event in ("rejected", "sent_back", "sent_to_review", "held")
-                else move.reason
-            )
+            is_from_the_gate = move.event in ("rejected", "sent_back", "sent_to_review", "held")
             (log.error if move.to_state == State.IN_DOUBT else log.warning)(
                 move.event,
                 kind=kind,
                 effect=move.id,
                 attempt=move.attempt,
                 state=str(move.to_state),
-                reason=reason,
+                reason=None if is_from_the_gate else move.reason,
             )
 
 
@@ -134,8 +130,8 @@ _TO_DONE = Histogram(
     ["kind"],
     buckets=(*_QUICK, 15, 60, 300, 1800, 7200, 86400),
 )
-TICKETS_SENT = Counter("oncebox_tickets_sent", "Tickets that a relay sent.", ["kind"])
-TICKETS_TAKEN = Counter("oncebox_tickets_taken", "Tickets that a dispatcher took.", ["kind"])
+MESSAGES_SENT = Counter("oncebox_tickets_sent", "Messages that a relay sent.", ["kind"])
+MESSAGES_TAKEN = Counter("oncebox_tickets_taken", "Messages that a dispatcher took.", ["kind"])
 
 
 class Meter:

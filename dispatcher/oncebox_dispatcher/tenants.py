@@ -19,11 +19,11 @@ from oncebox_dispatcher.secrets import Account, Secrets
 from oncebox_dispatcher.sources.base import NoAnswer
 from oncebox_dispatcher.worker import Definition, Worker
 
-# In a large batch a tenant gets at least this many, so that a small one is done in one turn.
-_HANDFUL = 4
+# In a large batch a tenant gets at least this many effects, so that a small tenant needs one turn.
+_SMALLEST_SHARE = 4
 # A newcomer waits for as long as the batch before it takes. So while others are about, a backlog
 # gets only this many in each.
-_ARMFUL = 16
+_LARGEST_CONTENDED_SHARE = 16
 # No more is claimed while the payloads under way take this much, so that large ones fit in memory.
 MOST_BYTES = 8 * 2**20
 
@@ -39,10 +39,10 @@ class Taken:
 
 
 class Turn:
-    """For a kind without tenants, it is simply the head of the queue.
+    """What one batch may take from a kind's queue. Without tenants, that is simply the oldest effects.
 
     `under_way` has the tenants in the order of their turn, each with the slots that it has now.
-    `free` is how many slots nobody has. With `has_company`, some tenant with no backlog has just had work.
+    `free` is the number of unused slots. With `is_contended`, a tenant with no backlog has just had work.
     """
 
     def __init__(
@@ -52,9 +52,9 @@ class Turn:
         free: int = 0,
         accounts: Mapping[str, Account | NoAnswer] | None = None,
         *,
-        has_company: bool = False,
+        is_contended: bool = False,
     ) -> None:
-        self._has_company = has_company
+        self._is_contended = is_contended
         self.definition = definition
         self.shared_secrets = Secrets.of(definition.kind)
         self.under_way = under_way or {}
@@ -71,8 +71,10 @@ class Turn:
 
     def quotas(self, limit: int, room: float = math.inf) -> dict[str, int]:
         """An even share of the batch each. `room` is what is free under a shared limit on concurrency."""
-        even = max(math.ceil(limit / max(1, len(self.under_way))), min(_HANDFUL, limit // 16))
-        even = min(even, _ARMFUL) if self._has_company else even
+        even = max(
+            math.ceil(limit / max(1, len(self.under_way))), min(_SMALLEST_SHARE, limit // 16)
+        )
+        even = min(even, _LARGEST_CONTENDED_SHARE) if self._is_contended else even
         free = int(min(self._free, room))
         return {tenant: min(even, fair_share(own, free)) for tenant, own in self.under_way.items()}
 
@@ -107,7 +109,7 @@ def fair_share(own: int, free: int) -> int:
 
 _STEPS = 500  # One look at the queue passes this many tenants.
 _LONGEST_LINE = 2000
-_COMPANY_SECONDS = 1
+_CONTENTION_SECONDS = 1
 
 
 class TenantScheduler:
@@ -128,7 +130,7 @@ class TenantScheduler:
         self._bytes: Counter[str] = Counter()
         self._free_bytes = MOST_BYTES
         self._peaks: dict[str, int] = {}
-        self._company_until = 0.0
+        self._contended_until = 0.0
 
     @property
     def under_way(self) -> int:
@@ -172,21 +174,21 @@ class TenantScheduler:
             ready = self._ready(definition, free)
         under_way = {tenant: self._under_way[tenant] for tenant in islice(ready, limit)}
         accounts = {tenant: account for tenant in under_way if (account := ready[tenant])}
-        has_company = time.monotonic() < self._company_until
+        is_contended = time.monotonic() < self._contended_until
         return (
-            Turn(definition, under_way, free, accounts, has_company=has_company)
+            Turn(definition, under_way, free, accounts, is_contended=is_contended)
             if under_way
             else None
         )
 
     def note(self, taken: Taken, rests: Mapping[str, float] = {}) -> bool:
-        """`rests` has the seconds for which a tenant's own limits bar it. Returns whether to go on at once."""
+        """Note a turn, and return whether to go on at once. `rests` says how long limits bar a tenant."""
         for tenant in taken.reached:
             self._line.pop(tenant, None)
         self._returning |= dict.fromkeys(taken.cut_short)
         self._resting |= {tenant: time.monotonic() + seconds for tenant, seconds in rests.items()}
         if {job.tenant for job in taken.jobs} - {"", *taken.cut_short}:
-            self._company_until = time.monotonic() + _COMPANY_SECONDS
+            self._contended_until = time.monotonic() + _CONTENTION_SECONDS
         if not taken.jobs:
             return bool(taken.reached and self._line)
         return bool(self._line or self._after or any(t not in rests for t in taken.cut_short))
@@ -205,7 +207,7 @@ class TenantScheduler:
                 self._returning[tenant] = None
         if definition.connections is None:
             return dict(self._line)
-        return definition.connections.at_hand(self._line, self._wake)
+        return definition.connections.cached(self._line, self._wake)
 
     def _may_go_on(self, tenant: str, free: int) -> bool:
         if tenant not in self._under_way:
@@ -238,42 +240,42 @@ class TenantBatches:
     ) -> None:
         self._name, self._worker, self._definition = name, worker, definition
         self._states, self._slots, self._begin = states, slots, begin
-        self._chore = PeriodicTask(name, self._begin_a_batch)
-        self._rota = TenantScheduler(worker, self._chore.wake)
+        self._task = PeriodicTask(name, self._begin_a_batch)
+        self._scheduler = TenantScheduler(worker, self._task.wake)
         self._batches: set[asyncio.Task[None]] = set()
         self._is_crowded = False
 
     @property
     def is_busy(self) -> bool:
-        return self._chore.is_busy or bool(self._batches)
+        return self._task.is_busy or bool(self._batches)
 
     def wake(self) -> None:
-        self._chore.wake()
+        self._task.wake()
 
     def stop(self) -> None:
-        self._chore.stop()
+        self._task.stop()
 
     async def run(self) -> None:
-        await self._chore.run()
+        await self._task.run()
         await asyncio.gather(*self._batches)
 
     async def _begin_a_batch(self) -> float | None:
         definition = self._definition()
         await self._worker.definitions.warm_up(definition.name)
         slots = self._slots(definition)
-        free = slots - self._rota.under_way
+        free = slots - self._scheduler.under_way
         self._is_crowded = free <= 0
         limit = min(free, max(1, slots // 2))
         if self._is_crowded or not (
-            turn := await self._rota.next_turn(definition, self._states, free, limit)
+            turn := await self._scheduler.next_turn(definition, self._states, free, limit)
         ):
             return None
         begun = await self._begin(turn, limit)
         for job in begun.jobs:
-            self._rota.enter(job)
+            self._scheduler.enter(job)
         self._batches.add(task := asyncio.create_task(self._finish(begun)))
         task.add_done_callback(self._batches.discard)
-        return 0 if self._rota.note(begun.taken) else None
+        return 0 if self._scheduler.note(begun.taken) else None
 
     async def _finish(self, begun: StartedBatch) -> None:
         left = {job.id: job for job in begun.jobs}
@@ -284,6 +286,6 @@ class TenantBatches:
 
     def _release(self, jobs: list[Job]) -> None:
         for job in jobs:
-            self._rota.leave(job)
+            self._scheduler.leave(job)
         if self._is_crowded:
             self.wake()

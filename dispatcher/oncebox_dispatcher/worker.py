@@ -29,11 +29,11 @@ class Definition(Struct, frozen=True):
     version: int
     kind: StoredKind
     sender: Sender
-    askers: dict[str, SourceReader]
+    readers: dict[str, SourceReader]
     lookup: SourceReader | None
     connections: Connections | None
 
-    def distrust(self, secrets: Secrets) -> None:
+    def forget_connection(self, secrets: Secrets) -> None:
         """Something that used this tenant's connection has failed."""
         if self.connections:
             self.connections.forget(secrets)
@@ -68,14 +68,14 @@ class Definitions:
         if version not in self._known[name]:
             kind = catalog.stored_kind(tx, name, version)
             sender = make_sender(name, kind, self._resources)
-            askers = {
+            readers = {
                 fact: make_reader(name, kind, each, self._resources)
                 for fact, each in kind.facts.items()
             }
             lookup = make_reader(name, kind, kind.lookup, self._resources) if kind.lookup else None
             connections = make_connections(name, kind, self._resources)
             self._known[name][version] = Definition(
-                name, version, kind, sender, askers, lookup, connections
+                name, version, kind, sender, readers, lookup, connections
             )
         return self._known[name][version]
 
@@ -86,7 +86,7 @@ class Worker:
     lease_seconds: float
     database: Database
     definitions: Definitions
-    memory: ClaimLog
+    claim_log: ClaimLog
     stopping: asyncio.Event = field(default_factory=asyncio.Event)
 
 

@@ -146,7 +146,7 @@ class BaseOutbox(ABC):
         Under `each_call`, the database must learn that a result has reached the model. Asking again
         under the same id tells it so.
         """
-        asks_again = each_call and seconds != 0 and _is_a_models(intent)
+        asks_again = each_call and seconds != 0 and _is_from_a_model(intent)
         if asks_again:
             intent = replace(intent, run={"retry_id": models.fresh_id(), **(intent.run or {})})
         first = self.commit(intent)
@@ -162,7 +162,7 @@ class BaseOutbox(ABC):
 
         With None, that is after five seconds, or once the attempt that is running then has ended.
         """
-        states = ANSWERABLE if _is_a_models(intent) else AT_REST
+        states = ANSWERABLE if _is_from_a_model(intent) else AT_REST
         if (seconds is not None and seconds <= 0) or receipt.state in states:
             return receipt
         if (effect := self._await_effect(receipt, states, seconds)) is None:
@@ -186,7 +186,7 @@ class BaseOutbox(ABC):
     def _await_effect(
         self, receipt: Receipt, states: frozenset[State], seconds: float | None
     ) -> Effect | None:
-        """The effect is recorded, so an outage must not look like a failure. It then returns None."""
+        """Wait for the effect. An outage returns None and does not raise, since the effect is recorded."""
         began, limit = time.monotonic(), DEFAULT_TOOL_WAIT_SECONDS if seconds is None else seconds
 
         def ended(look: Callable[[], Effect | None]) -> Effect | None:
@@ -211,7 +211,7 @@ class BaseOutbox(ABC):
     def _poll(
         self, look: Callable[[], Effect | None], seconds: float, began: float
     ) -> Effect | None:
-        """It looks less often as time passes, and so adds at most a sixth to the wait."""
+        """Poll until `look` finds something. The pauses grow, and add at most a sixth to the wait."""
         while (seen := look()) is None and (waited := time.monotonic() - began) < seconds:
             pause = min(max(waited / 6, _QUICKEST_POLL_SECONDS), _SLOWEST_POLL_SECONDS)
             self._sleep(min(pause, seconds - waited))
@@ -242,7 +242,7 @@ class BaseOutbox(ABC):
         """Tools that validate and collect. `plan.record(session)` then records the decision."""
         event, owner, known = self._event(key, run), checked_tenant(tenant), self.kinds()
         offered = bind(known, bound, kinds, owner)
-        claims = _of_block(run, offered, known, name, resumed)
+        claims = _run_of_block(run, offered, known, name, resumed)
 
         def decide(session: Any, effects: list[Intent], more: Mapping[str, Any]) -> Decision:
             # By now the model has finished, and cannot be asked whether a doubtful call is meant.
@@ -283,7 +283,7 @@ class BaseOutbox(ABC):
         owner, known = checked_tenant(tenant), self.kinds()
         offered = bind(known, bound, kinds, owner)
         return self.tools_for(
-            offered, key, _of_block(run, offered, known, name, resumed), wait, owner
+            offered, key, _run_of_block(run, offered, known, name, resumed), wait, owner
         )
 
     def tools_for(
@@ -294,7 +294,7 @@ class BaseOutbox(ABC):
         wait: float | None,
         tenant: str | None = None,
     ) -> Tools:
-        """Their calls are a model's if `run` has an execution."""
+        """Tools for kinds that are already bound. The rule for repeats applies if `run` has an execution."""
         event = self._event(key, run)
 
         def commit(call: CheckedCall) -> Receipt:
@@ -318,7 +318,7 @@ class BaseOutbox(ABC):
         return self
 
     def _event(self, key: Key, run: Mapping[str, Any] | None) -> str:
-        """Checks what the integrator gave, since a framework may swallow an error in a tool."""
+        """Check the key and the run now, since a framework may swallow an error that is raised in a tool."""
         try:
             msgspec.convert(loads(dumps(checked_json("run", run or {}))), _Run)
         except msgspec.ValidationError as error:
@@ -361,18 +361,18 @@ def _if_in(states: frozenset[State], effect: Effect | None) -> Effect | None:
     return effect if effect and effect.state in states else None
 
 
-def _is_a_models(intent: Intent) -> bool:
+def _is_from_a_model(intent: Intent) -> bool:
     return (intent.run or {}).get("execution") is not None
 
 
-def _of_block(
+def _run_of_block(
     run: Mapping[str, Any] | None,
     offered: list[BoundKind],
     known: list[KindInfo],
     name: str,
     resumed: bool,
 ) -> dict[str, Any]:
-    """The run of a block's calls. It leaves out what the database assumes anyway."""
+    """The `run` that a block's calls are recorded with, without the values that are the default anyway."""
     if not checked_name("name", name).strip():
         raise InvalidInput("The name is empty. Name the agent, or leave the name out.")
     is_narrowed = len(offered) < len(known) or any(each.is_follow_up for each in known)

@@ -25,7 +25,7 @@ _PASSING_ON = ("contextlib", "_pytest.fixtures")
 
 
 class _Entry(NamedTuple):
-    """`frame` is the one that entered the block. A generator's can be left in mid-block."""
+    """A block, and the frame that entered it. A generator's frame can pause in the middle of the block."""
 
     block: "Block"
     frame: FrameType
@@ -47,7 +47,7 @@ class _Entry(NamedTuple):
         return next(each.arg or 0 for each in ahead if each.opname == "RESUME") & 3 != _AFTER_AWAIT
 
 
-# Innermost last. Each thread and task has its own, but generators share that of whoever reads them.
+# These are the open blocks, innermost last. A generator shares them with the code that reads it.
 _entered: ContextVar[tuple[_Entry, ...]] = ContextVar("oncebox_blocks", default=())
 
 
@@ -77,11 +77,7 @@ class Block:
         return self._times_open > 0
 
 
-def is_in_a_block() -> bool:
-    return bool(_entered.get())
-
-
-def pauses_for_reader(function: str) -> Iterator[float]:
+def waits_for_generator(function: str) -> Iterator[float]:
     """Yields seconds to sleep, while the block is a generator's that stands at a `yield`.
 
     A generator's block stays set for whoever reads it, so this call may be for another event. If it is
@@ -128,7 +124,7 @@ def _block_on_the_stack(function: str, entered: tuple[_Entry, ...]) -> Block:
 
 
 def _entering_frame() -> FrameType:
-    """The frame with the `with`. A @contextmanager only passes the block on to its own caller."""
+    """The frame that has the `with` statement, looking past any @contextmanager that passes the block on."""
     frames = (
         each
         for each in _callers(inspect.currentframe())
@@ -185,7 +181,7 @@ def opening(method: Callable[P, Coroutine[Any, Any, Opened]]) -> Callable[P, Ope
 
 
 class _OpeningMethod:
-    """It keeps the method's code, so that `inspect` and mocks still take it for an async function."""
+    """Wraps a method and keeps its code object, so that `inspect` and mocks still see an async function."""
 
     def __init__(self, method: Any) -> None:
         self._method = method
@@ -221,7 +217,7 @@ def keep_out_of_caches() -> None:
 @cache
 def _cache_only_outside_blocks(handler: Any) -> None:
     add = handler.add
-    handler.add = lambda *args, **kwargs: None if is_in_a_block() else add(*args, **kwargs)
+    handler.add = lambda *args, **kwargs: None if _entered.get() else add(*args, **kwargs)
 
 
 def call_id_of(given: str | None) -> str | None:

@@ -16,15 +16,7 @@ from oncebox.errors import InvalidInput, NotFound, Unavailable
 from oncebox.shared import models, problems, recording, tracing
 from oncebox.shared.jsontext import encode, loads
 from oncebox.shared.limits import checked_json, checked_name
-from oncebox.shared.models import (
-    DEFAULT_DECISION,
-    Amendment,
-    Decision,
-    Effect,
-    Key,
-    Receipt,
-    fresh_id,
-)
+from oncebox.shared.models import DEFAULT_DECISION, Amendment, Decision, Effect, Key, Receipt
 from oncebox.shared.recording import Heard, IntentLike, PlannedCall, PlanVerdict
 from oncebox.shared.tenants import checked_tenant, plain_key
 
@@ -78,7 +70,7 @@ class Client(BaseOutbox):
         headers = {"Idempotency-Key": json.dumps(entry.key, ensure_ascii=False).encode()}
         if entry.run:
             if entry.run.get("execution") is not None:
-                entry.run.setdefault("retry_id", fresh_id())
+                entry.run.setdefault("retry_id", models.fresh_id())
             headers["X-Agent-Claims"] = json.dumps(entry.run, default=float).encode()
         return self._request(
             Receipt,
@@ -157,13 +149,8 @@ class Client(BaseOutbox):
     def reschedule(
         self, kind: str, key: Key, run_at: datetime, *, tenant: Key | None = None
     ) -> Amendment:
-        return self._amend(
-            "reschedule",
-            kind,
-            tenant,
-            key=checked_name("key", key),
-            run_at=recording.checked_run_at(run_at),
-        )
+        moment = recording.checked_run_at(run_at)
+        return self._amend("reschedule", kind, tenant, key=checked_name("key", key), run_at=moment)
 
     def settle(
         self,

@@ -1,5 +1,7 @@
 """`@oncebox.effect`, which makes an existing function a kind."""
 
+from __future__ import annotations
+
 import asyncio
 import inspect
 import logging
@@ -8,20 +10,22 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import datetime
 from functools import partial
-from typing import Any, Protocol, cast, overload
+from typing import TYPE_CHECKING, Any, Protocol, cast, overload
 
 from oncebox._base import BaseOutbox
-from oncebox._blocks import current_block, keep_out_of_caches, pauses_for_reader
+from oncebox._blocks import current_block, keep_out_of_caches, waits_for_generator
 from oncebox.async_outbox import AsyncOutbox
 from oncebox.errors import CatalogError, InvalidInput, OnceboxError
 from oncebox.shared import transactions
 from oncebox.shared.bindings import BoundKind
-from oncebox.shared.declarations import Declaration, Errors, declare
 from oncebox.shared.models import Intent, Key, Sentence
 from oncebox.shared.recording import Recorder, checked_run_at
 from oncebox.shared.transactions import run_bridged
 from oncebox.states import State
 from oncebox.tools import FunctionCall, ToolResult, Toolset
+
+if TYPE_CHECKING:
+    from oncebox.shared.declarations import Declaration, Errors
 
 
 class EffectFunction(Protocol):
@@ -60,11 +64,14 @@ def effect(
     """
     if function is None:
         return partial(effect, name=name, refused=refused, not_sent=not_sent, **keys)
+    # This is imported late, since pydantic is slow to import and plain recording does not need it.
+    from oncebox.shared.declarations import declare
+
     return _stand_in(declare(function, name, refused, not_sent, keys))
 
 
 def _stand_in(declaration: Declaration) -> EffectFunction:
-    """Frameworks need a real function. It has no `__wrapped__`, by which some would find the body."""
+    """Make the function that replaces the decorated one. It has no `__wrapped__`, so the body stays hidden."""
     caller, body = Caller(declaration), declaration.body
 
     def sync_tool(*args: Any, **kwargs: Any) -> Any:
@@ -112,7 +119,7 @@ def _record(
 
 
 class Caller:
-    """`signature` is the function's as a model may see it."""
+    """Turns a call of a decorated function into a record. `signature` leaves out the bound parameters."""
 
     def __init__(self, declaration: Declaration) -> None:
         self._name = declaration.name
@@ -122,13 +129,13 @@ class Caller:
 
     def call(self, run_at: datetime | None, /, *args: Any, **kwargs: Any) -> Any:
         with self._logging():
-            for seconds in pauses_for_reader(self._name):
+            for seconds in waits_for_generator(self._name):
                 time.sleep(seconds)
             return self._answer(self._block().call_function(self._as_call(run_at, args, kwargs)))
 
     async def acall(self, run_at: datetime | None, /, *args: Any, **kwargs: Any) -> Any:
         with self._logging():
-            for seconds in pauses_for_reader(self._name):
+            for seconds in waits_for_generator(self._name):
                 await asyncio.sleep(seconds)
             call = self._as_call(run_at, args, kwargs)
             return self._answer(await self._block().acall_function(call))
@@ -140,7 +147,7 @@ class Caller:
         return block
 
     def _answer(self, answer: ToolResult) -> Any:
-        """The bare result says that this very call was carried out, so anything less gets a sentence."""
+        """The function's result if this very call was carried out, and otherwise a sentence for the model."""
         receipt = answer.receipt
         is_done = receipt and receipt.answers_this_call and receipt.state == State.DONE
         if receipt and is_done and not (receipt.result is None and receipt.reason):
@@ -176,7 +183,7 @@ class Caller:
         )
 
     def _require_applied(self, kind: BoundKind) -> None:
-        """No argument could mend this, so the model must not be asked to."""
+        """Raise if the function and its applied kind differ. The model cannot mend that, so it is not told."""
         shape, own = kind.schema.shape, self._parameters.fields.keys()
         unfit = shape.required - own | {*kind.kind.bound} ^ (own - self.signature.parameters.keys())
         if unfit := unfit | (own - shape.fields.keys() if shape.names_every_field else set()):

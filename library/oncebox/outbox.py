@@ -133,12 +133,9 @@ class DatabaseOutbox(BaseOutbox):
         self, kind: str, key: Key, run_at: datetime | None, tenant: Key | None = None
     ) -> models.Amendment:
         """Reschedule, or with no `run_at` cancel, in a transaction of its own."""
-        if run_at is None:
-            return self._committed(
-                lambda tx: self.recorder.cancel(tx, kind, key, self.actor, tenant)
-            )
+        at = None if run_at is None else recording.checked_run_at(run_at)
         return self._committed(
-            lambda tx: self.recorder.reschedule(tx, kind, key, run_at, self.actor, tenant)
+            lambda tx: self.recorder.amend(tx, kind, key, at, tenant, self.actor)
         )
 
     def _committed(self, record: Callable[[Transaction], T]) -> T:
@@ -235,7 +232,7 @@ class Outbox(DatabaseOutbox):
         self, session: SyncHandle | Transaction, kind: str, key: Key, *, tenant: Key | None = None
     ) -> models.Amendment:
         """Stop an event's unsent effects of one kind. It does not stop any recorded later."""
-        return self.recorder.cancel(adapt(session), kind, key, tenant=tenant)
+        return self.recorder.amend(adapt(session), kind, key, None, tenant)
 
     def reschedule(
         self,
@@ -247,7 +244,9 @@ class Outbox(DatabaseOutbox):
         tenant: Key | None = None,
     ) -> models.Amendment:
         """Give an event's unsent effects of one kind a new time. Their approvals are void."""
-        return self.recorder.reschedule(adapt(session), kind, key, run_at, tenant=tenant)
+        return self.recorder.amend(
+            adapt(session), kind, key, recording.checked_run_at(run_at), tenant
+        )
 
     def settle(
         self,

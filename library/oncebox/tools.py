@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     import pydantic_ai
 
 Arguments = Mapping[str, Any] | str
-RunAsync = Callable[..., Awaitable[Any]]
+RunAsync = Callable[..., Awaitable["ToolResult"]]
 Recorded = TypeVar("Recorded")
 Other = TypeVar("Other")
 
@@ -110,7 +110,7 @@ class Toolset(Block, ABC):
     async def acall(
         self, name: str, arguments: Arguments, call_id: str | None = None
     ) -> ToolResult:
-        return await self._off_the_loop(self.call, name, arguments, call_id)
+        return await self._run_async(self.call, name, arguments, call_id)
 
     def call_function(self, call: FunctionCall) -> ToolResult:
         if (kind := self._kinds.get(call.name)) is None:
@@ -126,11 +126,7 @@ class Toolset(Block, ABC):
         return self._answer(CheckedCall(kind, payload, function=call))
 
     async def acall_function(self, call: FunctionCall) -> ToolResult:
-        return await self._off_the_loop(self.call_function, call)
-
-    async def _off_the_loop(self, call: Callable[..., ToolResult], *arguments: Any) -> ToolResult:
-        result: ToolResult = await self._run_async(call, *arguments)
-        return result
+        return await self._run_async(self.call_function, call)
 
     def _answer(self, call: CheckedCall) -> ToolResult:
         try:  # Any other error here is not the model's to mend, so it is raised.
@@ -230,7 +226,7 @@ class Plan(Toolset, Generic[Recorded]):
         super().__init__(kinds, event_key, run_async)
         self.effects: list[Intent] = []
         self._stopped: list[Intent] = []
-        # Each intent by its id, as it was judged. Holding it keeps that id from being used again.
+        # This has each intent's verdict by its id(). The intent is kept, so that its id() is not reused.
         self._judged: dict[int, tuple[Intent, PlannedCall]] = {}
         self._answers: dict[str, ToolResult] = {}
         self._decide = decide
@@ -303,7 +299,7 @@ class Plan(Toolset, Generic[Recorded]):
         return ToolResult(True, sentences.planned(name, needs_approval=action == "review"))
 
     def _as_judged(self, intent: Intent) -> PlannedCall:
-        """The program may have added to `effects` itself."""
+        """An earlier call as it was judged. One that the program added to `effects` itself has no verdict."""
         return self._judged.get(id(intent), (intent, PlannedCall(dict(intent.payload))))[1]
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-# Any dispatching command may be told to use Redis, so these are known by their module instead.
+# Any dispatching command may use Redis, so a missing one of these always means the `redis` extra.
 _REDIS_MODULES = ("dramatiq", "redis")
 
 

@@ -37,7 +37,7 @@ class Backend:
         self._lookups: dict[str, asyncio.Task[Caller | None]] = {}
 
     def scoped_to(self, tenants: tuple[str, ...] | None) -> "Backend":
-        """Whatever is done through it reaches these tenants alone."""
+        """A copy of this backend that can reach only these tenants' effects."""
         if tenants is None:
             return self
         backend, outbox = copy.copy(self), copy.copy(self._outbox)
@@ -63,7 +63,7 @@ class Backend:
     def outbox_for(
         self, caller: Caller | None, has_gone: Callable[[], Awaitable[bool]] | None = None
     ) -> Outbox:
-        """Call its methods through `run_bridged`."""
+        """An outbox that records as this caller. Call its methods through `run_bridged`."""
         outbox = copy.copy(self._outbox)
         outbox.has_gone = has_gone
         if caller:
@@ -109,7 +109,7 @@ _UNSEEN = dict.fromkeys(("payload", "result", "reason"))
 
 
 class SharedOutbox(BridgedOutbox):
-    """A record waits for any open transaction that has recorded its key. It does so off the pool.
+    """The server's outbox. A call whose key is locked retries, and holds no connection while it waits.
 
     `has_gone` tells whether the request that it serves has hung up.
     """

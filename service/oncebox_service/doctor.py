@@ -200,7 +200,7 @@ def _tenants(standings: list[Standing]) -> Iterator[_Fault]:
 
 
 def _secrets(tx: Transaction, kinds: list[str], live: list[Presence]) -> Iterator[_Fault]:
-    """Dispatchers say what they lack. For a kind with none, this process stands in."""
+    """Check variables by what dispatchers report. For a kind with no dispatcher, check this process's."""
     for kind in kinds:
         serving = [each for each in live if kind in each.kinds]
         places: dict[str, list[str]] = defaultdict(list)

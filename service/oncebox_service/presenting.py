@@ -106,7 +106,7 @@ def read_conversation(
 
 
 def tell(entry: HistoryEntry) -> str:
-    """What people decide needs no headline: its reason says who did what."""
+    """One line of a timeline. A person's decision needs no headline, since its reason says who did what."""
     sentences = []
     detail = entry.detail or {}
     if headline := _HEADLINES.get("stopped" if "stopped" in detail else entry.event):
@@ -214,7 +214,7 @@ _NOT_TAKEN_AS_TEXT = re.compile(
 
 
 class Part(Struct, frozen=True):
-    """`last_id` is where to go on from, and is None at the end."""
+    """One chunk of a CSV file. `last_id` is where the next one starts, and is None at the end."""
 
     text: str
     last_id: int | None

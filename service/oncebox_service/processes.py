@@ -115,7 +115,7 @@ _RESTART_SECONDS = 1
 
 
 class _Slot:
-    """A worker's place. The moments are on the monotonic clock, which all processes share."""
+    """One worker process's state. Its times are on the monotonic clock, which all processes share."""
 
     def __init__(self, number: int) -> None:
         self.number = number

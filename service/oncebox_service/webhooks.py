@@ -18,10 +18,10 @@ from oncebox.shared.jsontext import parse_input
 from oncebox.shared.limits import storable
 from oncebox.shared.recording import MAX_REASON_CHARACTERS, ProviderReport
 from oncebox.shared.schemas import Shape
+from oncebox.shared.secrets import label_of
 from oncebox.shared.transactions import Transaction
 from oncebox_core import catalog
 from oncebox_core.catalog import ExpressionError, Scope
-from oncebox_core.effects.scopes import unexpanded
 from oncebox_dispatcher.outbound import Resources, signature
 from oncebox_dispatcher.outbound.replies import cut, plain, without_client_secrets
 from oncebox_dispatcher.outcomes import Hold
@@ -195,7 +195,7 @@ def report_in(
 ) -> ProviderReport | None:
     """The first rule that matches gives the report. With none, the event is of no interest."""
     parsed = plain(parse_input(body, "webhook's body"), storable)
-    scope = Scope({"webhook": {"body": parsed}}, Shape({}, []), unexpanded)
+    scope = Scope({"webhook": {"body": parsed}}, Shape({}, []), label_of)
     if (rule := next((each for each in webhook.rules if _fits(each, scope)), None)) is None:
         return None
     try:

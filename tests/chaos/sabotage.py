@@ -14,7 +14,7 @@ from oncebox_core.effects import moves
 from oncebox_core.effects.moves import Settlement
 from oncebox_core.failover import queries
 from oncebox_dispatcher import lookups
-from oncebox_dispatcher.attempts import settlement
+from oncebox_dispatcher.attempts import claim, settlement
 from oncebox_dispatcher.outcomes import NotSent, Refused, Unknown
 from oncebox_dispatcher.secrets import Secrets
 from oncebox_dispatcher.senders import mcp, python
@@ -38,18 +38,19 @@ def remove_fence():
 
 def remove_sticky_doubt():
     """A refusal is taken to speak for earlier attempts too."""
+    next_step = settlement.next_step
 
-    def forgetful(kind, course, outcome, lease_seconds):
+    def forgetful(kind, tries_so_far, outcome, lease_seconds):
         if isinstance(outcome, Refused):
-            course = replace(course, in_doubt_for=None)
-        return settlement.next_step(kind, course, outcome, lease_seconds)
+            tries_so_far = replace(tries_so_far, in_doubt_for=None)
+        return next_step(kind, tries_so_far, outcome, lease_seconds)
 
     settlement.next_step = forgetful
 
 
 def remove_key_window():
     """A provider is taken to remember its keys for ever."""
-    settlement.may_repeat = settlement.may_repeat = lambda kind, *_: not kind.at_most_once
+    settlement.may_repeat = claim.may_repeat = lambda kind, *_: not kind.at_most_once
 
 
 def remove_the_hold_after_a_failover():

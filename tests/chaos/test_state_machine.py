@@ -24,7 +24,7 @@ from oncebox_core.interventions import Order
 from oncebox_dispatcher import housekeeping
 from oncebox_dispatcher.attempts.claim import claim_batch
 from oncebox_dispatcher.attempts.settlement import settlement_of
-from oncebox_dispatcher.gate.batches import Entrance, admit, judge_batch
+from oncebox_dispatcher.gate.batches import BatchChoice, admit, judge_batch
 from oncebox_dispatcher.heartbeat import ClaimLog
 from oncebox_dispatcher.outbound import Resources
 from oncebox_dispatcher.outcomes import Confirmed, NotSent, Refused, Unknown
@@ -111,7 +111,7 @@ def machine_for(box, seen):
 
     async def gate(definition):
         admission = database.run(
-            admit, worker, turn := Turn(definition), Entrance(("proposed",)), 10
+            admit, worker, turn := Turn(definition), BatchChoice(("proposed",)), 10
         )
         return [each async for each in judge_batch(worker, turn, admission.admitted)]
 

@@ -199,7 +199,7 @@ def sql(box):
 
 def metric_names(box):
     telemetry.meter("charge")
-    for counter in (telemetry.TICKETS_SENT, telemetry.TICKETS_TAKEN):
+    for counter in (telemetry.MESSAGES_SENT, telemetry.MESSAGES_TAKEN):
         counter.labels("charge")
     for family in [*REGISTRY.collect(), *OutboxCollector(box.url).collect()]:
         if family.name.startswith("oncebox_") and not family.name.endswith("_created"):

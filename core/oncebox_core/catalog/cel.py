@@ -39,7 +39,7 @@ _INT64 = range(-(2**63), 2**63)
 
 
 def for_cel(value: Any, shape: Shape | None, stand_in: Callable[[Long], Any]) -> Any:
-    """With a shape, a number is an int only where that says integer. Without, where it is one."""
+    """Convert JSON for CEL. A number becomes an int if its schema says so, or, with no schema, if it is one."""
     if isinstance(value, dict):
         return {
             name: for_cel(item, shape and (shape.fields.get(name) or shape.other_fields), stand_in)
@@ -61,7 +61,7 @@ def sealed(number: Long) -> Any:
 
 
 def unsealed(value: dict[Any, Any]) -> Any:
-    """Returns None for any other map. JSON has no bytes, so nothing can pass for a seal."""
+    """The number inside a wrapper, or None for any other map. JSON has no bytes, so cannot forge one."""
     digits = value.get(SEAL)
     return shortest(Decimal(digits.decode())) if isinstance(digits, bytes | bytearray) else None
 
@@ -100,7 +100,7 @@ def with_decimals(source: str) -> str:
 
 
 def _group(tokens: Iterator[str]) -> str:
-    """Rewrites up to the closing bracket. What stands in inner brackets is one token to it."""
+    """Rewrite the arithmetic up to the closing bracket. Each inner bracket counts as one token."""
     written = ""
     term: list[str] = []
     for token in tokens:
@@ -222,7 +222,7 @@ def compile_errors(error: RuntimeError) -> list[str]:
 
 @cache
 def environment(locals_: tuple[str, ...] | None = None) -> cel.Env:
-    """With `locals_`, it is for a program that has been split, and has those loop variables."""
+    """The CEL environment. `locals_` are the loop variables of a program whose loops are run in parts."""
     overloads = [
         cel.Overload(f"minor_units_{n}", _Type.INT, [amount, _Type.INT], impl=_minor_units)
         for n, amount in enumerate((_Type.DOUBLE, _Type.INT, _Type.STRING))

@@ -1,7 +1,10 @@
-"""What `check` and `apply` demand of a kind, beyond the form of its values."""
+"""What `check` and `apply` demand of a kind, beyond the form of its values.
+
+Dispatchers do not run these rules, so a stricter release still reads every stored catalog.
+"""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
@@ -14,16 +17,15 @@ from oncebox_core.catalog.document import (
     Place,
     Problem,
     subschemas,
+    under,
 )
-from oncebox_core.catalog.expressions import Expression, Template
+from oncebox_core.catalog.expressions import Template
 from oncebox_core.catalog.kind import Kind, Outline
 from oncebox_core.catalog.sections import Asking, Connection, Source, Webhook, WebhookRule
 
 
-# What `check` and `apply` demand of a kind beyond the form of its values. Dispatchers do not run these rules,
-# so a stricter release still reads every stored catalog.
 def review(kind: Kind) -> Iterator[Problem]:
-    yield from (problem.under("schema") for problem in unknown_keywords(kind.payload.document))
+    yield from under(unknown_keywords(kind.payload.document), "schema")
     yield from _field_lists(kind)
     yield from check_senders.sender_problems(kind)
     yield from gate_problems(kind)
@@ -40,17 +42,14 @@ def review(kind: Kind) -> Iterator[Problem]:
 
 def _field_lists(kind: Kind) -> Iterator[Problem]:
     shape = kind.payload.shape
+    nested = {name for name, field in shape.fields.items() if field.types & {"object", "array"}}
     for key in ("bound", "may_differ", "one_per"):
         for index, name in enumerate(getattr(kind, key)):
             if name not in shape.fields and (shape.names_every_field or key == "bound"):
                 fault = f"The schema has no field {name}. {suggest(name, shape.fields)}"
             elif key == "one_per" and name in kind.may_differ:
                 fault = f"{name} is part of the key, so it cannot also be in may_differ."
-            elif (
-                key == "one_per"
-                and name in shape.fields
-                and (shape.fields[name].types & {"object", "array"})
-            ):
+            elif key == "one_per" and name in nested:
                 fault = (
                     f"{name} becomes part of the key, so it must be a string, number or boolean."
                 )
@@ -100,7 +99,7 @@ def _repeat(kind: Kind) -> Iterator[Problem]:
         )
         yield Problem(("repeat", "remembered_for"), message)
     if keyed.key_value:
-        yield from (p.under("repeat", "key_value") for p in _key_value(keyed.key_value, kind))
+        yield from under(_key_value(keyed.key_value, kind), "repeat", "key_value")
 
 
 def _key_value(template: Template, kind: Kind) -> Iterator[Problem]:
@@ -115,14 +114,15 @@ def _key_value(template: Template, kind: Kind) -> Iterator[Problem]:
 
 
 SQL_PARAMETER = re.compile(r"""'[^']*'|"[^"]*"|--.*|(?<![:\w]):([A-Za-z_]\w*)""")
+_ONLY_FOR_REVIEW = {"approvals", "approvers", "approvers_from", "ask", "delegates"}
 DEFAULT_NOTIFICATION_FIELDS = ("effect_id", "kind", "key", "state", "reason", "result")
 
 
 def gate_problems(kind: Kind) -> Iterator[Problem]:
     for name, source in kind.facts.items():
-        yield from (problem.under("facts", name) for problem in source_problems(source))
+        yield from under(source_problems(source), "facts", name)
     if kind.lookup:
-        yield from (problem.under("lookup") for problem in source_problems(kind.lookup))
+        yield from under(source_problems(kind.lookup), "lookup")
     if kind.lookup and kind.lookup.http and kind.lookup.found is None:
         message = "Without `found`, any answer that is not empty counts as the effect. Add it."
         yield Problem(("lookup",), message)
@@ -134,13 +134,7 @@ def gate_problems(kind: Kind) -> Iterator[Problem]:
     for place, rule in enumerate(kind.policy or []):
         if rule.when is None and rule is not (kind.policy or [])[-1]:
             yield Problem(("policy", place), "Without `when` it always matches, so put it last.")
-        if rule.then != "review" and rule.model_fields_set & {
-            "approvals",
-            "approvers",
-            "approvers_from",
-            "ask",
-            "delegates",
-        }:
+        if rule.then != "review" and rule.model_fields_set & _ONLY_FOR_REVIEW:
             yield Problem(("policy", place, "then"), "Only a review has approvers. Write review.")
         if rule.approvers and rule.approvers_from:
             yield Problem(("policy", place, "approvers_from"), "Keep this or approvers, not both.")
@@ -158,9 +152,7 @@ def source_problems(source: Source) -> Iterator[Problem]:
     for key in source.model_fields_set & {"database", "many"} if source.sql is None else ():
         yield Problem((key,), "This goes with sql. Remove it.")
     if source.http:
-        yield from (
-            problem.under("http") for problem in check_senders.endpoint_problems(source.http)
-        )
+        yield from under(check_senders.endpoint_problems(source.http), "http")
         if source.params:
             yield Problem(("params",), "An http request takes its values in url and query.")
     if source.mcp and source.params:
@@ -188,27 +180,25 @@ def catalog_problems(kinds: Mapping[str, Kind], names: Iterable[str]) -> Iterato
                 yield Problem((name, "budgets", place), fault)
         for place, notification in enumerate(kind.notify):
             found = record_problems(notification.kind, notification.payload, kinds, names)
-            yield from (problem.under(name, "notify", place) for problem in found)
+            yield from under(found, name, "notify", place)
         for place, asking in kind.askings.items():
             found = _asking_problems(asking, kinds, names)
-            yield from (problem.under(name, "policy", place, "ask") for problem in found)
+            yield from under(found, name, "policy", place, "ask")
         if kind.undo:
             found = record_problems(kind.undo.kind, kind.undo.payload, kinds, names)
-            yield from (problem.under(name, "undo") for problem in found)
+            yield from under(found, name, "undo")
         for place, earlier in enumerate(kind.after):
             if earlier not in names:
                 yield Problem(
                     (name, "after", place), f"There is no kind {earlier}. {suggest(earlier, names)}"
                 )
     yield from _shared_provider_keys(kinds)
-    yield from cycles(kinds, "after", lambda kind: kind.after)
-    yield from cycles(
-        kinds,
-        "notify",
-        lambda kind: (
-            [each.kind for each in kind.notify] + [each.kind for each in kind.askings.values()]
-        ),
-    )
+    yield from cycles("after", {name: kind.after for name, kind in kinds.items()})
+    notified = {
+        name: [each.kind for each in kind.notify] + [each.kind for each in kind.askings.values()]
+        for name, kind in kinds.items()
+    }
+    yield from cycles("notify", notified)
 
 
 def _shared_provider_keys(kinds: Mapping[str, Kind]) -> Iterator[Problem]:
@@ -259,11 +249,9 @@ def record_problems(
                 yield Problem(("payload", field), fault)
 
 
-def cycles(
-    kinds: Mapping[str, Kind], key: str, leads_to: Callable[[Kind], list[str]]
-) -> Iterator[Problem]:
+def cycles(key: str, leads_to: Mapping[str, list[str]]) -> Iterator[Problem]:
     try:
-        TopologicalSorter({name: leads_to(kind) for name, kind in kinds.items()}).prepare()
+        TopologicalSorter(leads_to).prepare()
     except CycleError as error:
         loop = error.args[1][::-1]
         yield Problem((loop[0], key), f"This goes in a circle: {' -> '.join(loop)}. Break it.")
@@ -314,7 +302,7 @@ def webhook_problems(
             fault = f"There is no kind {rule.kind}. {suggest(rule.kind, outline.kinds)}"
             yield Problem(("rules", at, "kind"), fault)
         elif rule.kind in kinds:
-            yield from (each.under("rules", at) for each in _rule(webhook, rule, kinds[rule.kind]))
+            yield from under(_rule(webhook, rule, kinds[rule.kind]), "rules", at)
 
 
 _SHAPES = {"webhook": check_expressions.record_of(["body"])}
@@ -398,18 +386,14 @@ def connection_problems(connection: Connection) -> Iterator[Problem]:
     for field in sorted({*connection.plain} & {*connection.secret}):
         yield Problem(("plain",), f"{field} is in `secret` too. Keep one.")
     yield from source_problems(connection)
+    asked = []
     for place, found in sections.walk(connection):
         assert isinstance(found, Template)
         available = frozenset({"tenant", "answer"} if place[0] == "result" else {"tenant"})
+        asked += [] if place[0] == "result" else found.expressions
         for each in found.expressions:
             faults = check_expressions.expression_faults(each, {}, available, condition=False)
             yield from (Problem(place, fault) for fault in faults)
-    asked = (
-        e
-        for at, found in sections.walk(connection)
-        if at[0] != "result"
-        for e in getattr(found, "expressions", ())
-    )
     is_told = connection.python and connection.params is None
     if not (is_told or any("tenant" in each.roots for each in asked)):
         yield Problem((), "Every tenant would get the same account. Ask by {{ tenant }}.")
@@ -443,28 +427,15 @@ def tenant_problems(kind: Kind, outline: Outline) -> Iterator[Problem]:
         for own, found in sections.walk(each)
         if _is_a_url(own)
     ]
-    yield from _use_problems(kind.connection, outline.connections[kind.connection], urls)
+    for place, url in () if outline.connections[kind.connection].hosts else urls:
+        if isinstance(url, Template) and any(check_senders.choosers_of_host(url)):
+            advice = "List those that it may choose, in its `hosts`."
+            yield Problem(place, f"{kind.connection} chooses this host. {advice}")
 
 
 def _is_a_url(place: Place) -> bool:
     users_own = {"json", "form", "query", "params", "arguments", "columns", "headers", "env"}
     return place[-1] in _URLS and not users_own & {*place}
-
-
-def _use_problems(
-    name: str,
-    connection: Connection,
-    urls: list[tuple[Place, Template | Expression]],
-) -> Iterator[Problem]:
-    for place, url in urls:
-        if (
-            isinstance(url, Template)
-            and any(check_senders.choosers_of_host(url))
-            and not connection.hosts
-        ):
-            yield Problem(
-                place, f"{name} chooses this host. List those that it may choose, in its `hosts`."
-            )
 
 
 def mixed_problems(kinds: Mapping[str, Kind]) -> Iterator[Problem]:

@@ -9,7 +9,7 @@ from cel_expr_python import cel
 from oncebox.errors import suggest
 from oncebox.shared.schemas import PayloadSchema, Shape
 from oncebox_core.catalog.cel import CEL_STRING, OPTIONAL_ADVICE, compile_errors, environment
-from oncebox_core.catalog.document import Place, Problem
+from oncebox_core.catalog.document import Place, Problem, under
 from oncebox_core.catalog.expressions import Expression, Template
 from oncebox_core.catalog.kind import SENDERS, Kind
 from oncebox_core.catalog.sections import leaves, walk
@@ -22,7 +22,7 @@ _USE = re.compile(
 _FIELD = re.compile(rf"\.\??(\w+)|\[({CEL_STRING})\]")
 _UNORDERED = re.compile(r"\.(filter|map)\((?!(\w+), *\2\)\.sort\()")
 _CONVERSIONS = {"integer": "int", "number": "double", "string": "string", "boolean": "bool"}
-# These work when they run, since a field's value is dynamic then.
+# The type checker rejects these comparisons, but they work at run time, where fields are dynamic.
 _HARMLESS = re.compile(
     r"'(_[<>]=?_|_[!=]=_|@in)' applied to '\((int|double), (list\()?(int|double)\)+'"
     r"|'_[!=]=_' applied to '\(\w+, null"
@@ -162,7 +162,7 @@ def record_of(names: Iterable[str]) -> Shape:
 
 
 _PLACEHOLDER = re.compile(r"\$\{[^{}]+\}|\{\{.+?\}\}")
-# Nothing is sent or compared by these, and they may well quote a placeholder.
+# These keys are only documentation, so a placeholder in them is harmless.
 _ONLY_READ = {
     "description",
     "title",
@@ -180,7 +180,7 @@ def unexpanded(value: Any) -> Iterator[Problem]:
     places: dict[Place, str] = {}
     for place, leaf in leaves(value):
         if isinstance(leaf, PayloadSchema):
-            yield from (problem.under(*place) for problem in unexpanded(leaf.document))
+            yield from under(unexpanded(leaf.document), *place)
         places |= {place[: at + 1]: step for at, step in enumerate(place) if isinstance(step, str)}
         places[place] = f"{places.get(place, '')} {_literal_text(leaf)}"
     for place, text in places.items():

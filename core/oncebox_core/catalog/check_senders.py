@@ -9,7 +9,7 @@ from typing import Any
 
 from oncebox.errors import suggest
 from oncebox.shared.secrets import CREDENTIAL_NAME
-from oncebox_core.catalog.document import Place, Problem
+from oncebox_core.catalog.document import Place, Problem, under
 from oncebox_core.catalog.expressions import Expression, Template
 from oncebox_core.catalog.kind import SENDERS, Kind
 from oncebox_core.catalog.sections import Endpoint, Http, McpServer, Smtp, Source, walk
@@ -28,9 +28,9 @@ def sender_problems(kind: Kind) -> Iterator[Problem]:
             fault, given = "Its function is what sends this kind. Remove this.", given[::-1]
         yield Problem(tuple(given[1:2]), fault)
     if kind.http:
-        yield from (problem.under("http") for problem in _http(kind.http))
+        yield from under(_http(kind.http), "http")
     if kind.smtp:
-        yield from (problem.under("smtp") for problem in _smtp(kind.smtp))
+        yield from under(_smtp(kind.smtp), "smtp")
     if kind.sql and kind.sql.key_column in kind.sql.columns:
         yield Problem(
             ("sql", "columns", kind.sql.key_column), "key_column gets the key. Remove it here."
@@ -159,7 +159,7 @@ def server_problems(server: McpServer) -> Iterator[Problem]:
 
 def call_problems(kind: Kind, servers: Mapping[str, McpServer]) -> Iterator[Problem]:
     for place, call in kind.mcp_calls.items():
-        yield from (each.under(*place) for each in fields_problems("arguments", call.arguments))
+        yield from under(fields_problems("arguments", call.arguments), *place)
         if call.server not in servers:
             fault = (
                 f"The top-level `mcp_servers` has no {call.server}. {suggest(call.server, servers)}"

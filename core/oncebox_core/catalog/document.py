@@ -37,7 +37,11 @@ class Misplaced(ValueError):
 
     @classmethod
     def under(cls, step: str | int, error: ValueError) -> "Misplaced":
-        return cls(problem.under(step) for problem in problems_of(error))
+        return cls(under(problems_of(error), step))
+
+
+def under(problems: Iterable[Problem], *outer: str | int) -> list[Problem]:
+    return [problem.under(*outer) for problem in problems]
 
 
 def problems_of(error: ValueError) -> list[Problem]:
@@ -64,9 +68,6 @@ class Document:
     lines: dict[Place, int] = field(default_factory=dict)
     # A value that a decorated function gives stands in that function's file.
     files: dict[Place, str] = field(default_factory=dict)
-
-    def line(self, place: Place) -> int:
-        return self.position(place)[1]
 
     def position(self, place: Place) -> tuple[str, int]:
         while place and place not in self.lines:
@@ -105,7 +106,7 @@ class Document:
     def _child(self, parent: Any, key: Any, place: Place) -> Any:
         # A key that came in by `<<` has no position here, so it takes its parent's.
         position = (parent.lc.data or {}).get(key)
-        self.lines[place] = position[0] + 1 if position else self.line(place)
+        self.lines[place] = position[0] + 1 if position else self.position(place)[1]
         return self.plain(parent[key], place)
 
     def _refusal(self, place: Place, message: str) -> CatalogError:

@@ -112,7 +112,7 @@ def _without_nulls(value: Any) -> Any:
 _FIELD_PATH = re.compile(
     r"(?:payload|key|event_key|kind|provider_key|reply|results?|answer|webhook|tenant|connection)(?:\.[A-Za-z_]\w*)*"
 )
-# Catalogs that are older than these variables may use their names in loops.
+# A catalog may also use these variables' names for its loop variables.
 _COMMON_WORDS = frozenset({"tenant", "connection", "reference", "webhook", "approver", "link"})
 _OPTIONAL = re.compile(r"[.[]\?|\bhas\(")
 _WORD = re.compile(rf"{CEL_STRING}|(?<![\w.?])([a-z_]+)\b")
@@ -148,7 +148,7 @@ class Expression:
         self.roots = (cel.VARIABLES.keys() & _WORD.findall(self.source)) - (
             _COMMON_WORDS & cel.loop_variables(self.source)
         )
-        # It reads only the tenant and its connection, so nothing that an agent says bears on it.
+        # Such an expression reads only the tenant and its connection, so an agent cannot influence it.
         self.is_of_account = bool(self.roots) and self.roots <= {"tenant", "connection"}
 
     @property
@@ -224,7 +224,7 @@ class Expression:
         long = {number for _, found in typed.values() for number in found}
         try:
             result = self._run(scope, {name: value for name, (value, _) in typed.items()})
-            if long and self._is_marred(result, long):
+            if long and self._lost_digits(result, long):
                 raise _Rounded(_ROUNDS)
             return _as_json(result, sort=True)
         except ExpressionError:
@@ -252,11 +252,11 @@ class Expression:
                     )
         return result
 
-    def _is_marred(self, result: Any, long: set[cel.Long]) -> bool:
-        """Whether a long number has been through a double on its way here, or its seal was printed."""
+    def _lost_digits(self, result: Any, long: set[cel.Long]) -> bool:
+        """Whether the result holds a long number that was rounded, or the text of its wrapper."""
         if isinstance(result, dict | list):
             items = result.values() if isinstance(result, dict) else result
-            return any(self._is_marred(item, long) for item in items)
+            return any(self._lost_digits(item, long) for item in items)
         if isinstance(result, str):
             return cel.SEAL in result
         is_large = isinstance(result, int | float) and abs(result) >= cel.EXACT_UP_TO
@@ -265,7 +265,7 @@ class Expression:
         )
 
     def _on_doubles(self, scope: Scope, names: list[str]) -> Any:
-        """The result counts if rounding down and rounding up agree, as in most comparisons."""
+        """Evaluate with long numbers rounded down and then up. If both agree, the rounding did not matter."""
         low, high = (
             _as_json(self._run(scope, {n: scope.typed_with(n, way) for n in names}), sort=True)
             for way in (cel.just_below, cel.just_above)
@@ -328,7 +328,7 @@ class Template:
         self.only = self.expressions[0] if self.expressions and len(self.parts) == 1 else None
 
     def value(self, scope: Scope) -> Any:
-        """Exactly one expression keeps its type. Anything else is text."""
+        """A template that is one expression gives that expression's value. Any other gives text."""
         return self.only.value(scope) if self.only else self.text(scope)
 
     def is_left_out(self, scope: Scope) -> bool:

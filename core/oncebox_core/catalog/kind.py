@@ -5,7 +5,6 @@ from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
-    AfterValidator,
     Field,
     ModelWrapValidatorHandler,
     PlainValidator,
@@ -16,47 +15,10 @@ from pydantic import (
 from oncebox.errors import suggest
 from oncebox.shared.jsontext import dumps
 from oncebox.states import ENDED
+from oncebox_core.catalog import sections
 from oncebox_core.catalog.document import Place
 from oncebox_core.catalog.expressions import Expression, Template
-from oncebox_core.catalog.sections import (
-    Acceptance,
-    Asking,
-    Breaker,
-    Budget,
-    Check,
-    Connection,
-    Fact,
-    HeaderName,
-    Http,
-    KindName,
-    Limit,
-    Lookup,
-    Mcp,
-    McpCall,
-    McpServer,
-    Notification,
-    ReplyRule,
-    Rule,
-    Schema,
-    Section,
-    ServerName,
-    SharedLimit,
-    Similar,
-    Smtp,
-    Source,
-    Sql,
-    Text,
-    Tree,
-    Undo,
-    Webhook,
-    field_name,
-    function_target,
-    module_name,
-    python_target,
-    variable_name,
-    walk,
-    webhook_name,
-)
+from oncebox_core.catalog.sections import Breaker, Fact, Section, Source, walk
 from oncebox_core.times import Seconds
 
 SENDERS = ("http", "smtp", "sql", "mcp", "python", "function")
@@ -70,9 +32,9 @@ class Keyed(Section):
     """The provider recognises a repeat by its key."""
 
     remembered_for: Seconds
-    key_header: HeaderName | None = None
+    key_header: sections.HeaderName | None = None
     key_field: str | None = None
-    key_value: Text | None = None
+    key_value: sections.Text | None = None
 
 
 def _repeat(value: object) -> Keyed | str:
@@ -105,43 +67,43 @@ class Retry(Section):
 
 class Kind(Section):
     description: str | None = None
-    payload: Schema = Field(alias="schema")
+    payload: sections.Schema = Field(alias="schema")
     bound: list[str] = []
     may_differ: list[str] = []
     one_per: list[str] = []
     several: int | None = Field(None, ge=1, le=MOST_EFFECTS)
     each_call: bool | None = None
     may_correct: bool = False
-    similar: Similar | None = None
+    similar: sections.Similar | None = None
     per_tenant: bool = False
     connection: str | None = None
     fill_defaults: bool | None = None
     repeat: Annotated[Keyed | Literal["upsert", "at_most_once"], PlainValidator(_repeat)]
-    http: Http | None = None
-    smtp: Smtp | None = None
-    sql: Sql | None = None
-    mcp: Mcp | None = None
-    python: Annotated[str, AfterValidator(python_target)] | None = None
-    function: Annotated[str, AfterValidator(function_target)] | None = None
-    replies: list[ReplyRule] = []
-    result: Tree = None
-    accepted: Acceptance | None = None
+    http: sections.Http | None = None
+    smtp: sections.Smtp | None = None
+    sql: sections.Sql | None = None
+    mcp: sections.Mcp | None = None
+    python: sections.PythonTarget | None = None
+    function: sections.FunctionTarget | None = None
+    replies: list[sections.ReplyRule] = []
+    result: sections.Tree = None
+    accepted: sections.Acceptance | None = None
     timeout: Seconds = 30.0
     retry: Retry = Retry.model_construct()
     given_slots: int | None = Field(None, alias="slots", ge=1, le=10_000)
-    facts: dict[Annotated[str, AfterValidator(field_name)], Fact] = {}
+    facts: dict[sections.FactName, Fact] = {}
     facts_valid_for: Seconds = 300.0
-    checks: list[Check] = []
-    policy: list[Rule] | None = None
-    budgets: list[Budget] = []
-    notify: list[Notification] = []
+    checks: list[sections.Check] = []
+    policy: list[sections.Rule] | None = None
+    budgets: list[sections.Budget] = []
+    notify: list[sections.Notification] = []
     preset: str | None = None
-    after: list[KindName] = []
-    subject: Text | None = None
+    after: list[sections.KindName] = []
+    subject: sections.Text | None = None
     expires_after: Seconds = 30 * 86400.0
     keep_for: Seconds | None = None
-    lookup: Lookup | None = None
-    undo: Undo | None = None
+    lookup: sections.Lookup | None = None
+    undo: sections.Undo | None = None
     limits: list[str] = []
     given_breaker: Annotated[Breaker | None, PlainValidator(_breaker)] = Field(
         Breaker.model_construct(), alias="breaker"
@@ -162,7 +124,7 @@ class Kind(Section):
 
     @property
     def request_source(self) -> Any:
-        """The sender's section as written, less what has no bearing on the request."""
+        """The sender's section as written, without the keys that do not affect the request."""
         return self._request_source
 
     @property
@@ -193,11 +155,11 @@ class Kind(Section):
         return self.http or self.smtp or self.sql or self.mcp
 
     @cached_property
-    def mcp_calls(self) -> dict[Place, McpCall]:
-        """Its sender's, its facts' and its lookup's, by where each stands."""
-        sections: dict[Place, Kind | Source | None] = {(): self, ("lookup",): self.lookup}
-        sections |= {("facts", name): source for name, source in self.facts.items()}
-        return {(*at, "mcp"): each.mcp for at, each in sections.items() if each and each.mcp}
+    def mcp_calls(self) -> dict[Place, sections.McpCall]:
+        """The MCP calls of the kind's sender, facts and lookup, by their place in the catalog."""
+        parts: dict[Place, Kind | Source | None] = {(): self, ("lookup",): self.lookup}
+        parts |= {("facts", name): source for name, source in self.facts.items()}
+        return {(*at, "mcp"): each.mcp for at, each in parts.items() if each and each.mcp}
 
     @cached_property
     def linked_kinds(self) -> dict[Place, str]:
@@ -213,7 +175,7 @@ class Kind(Section):
 
     @cached_property
     def facts_in_turn(self) -> dict[str, Fact]:
-        """Those that a check or a rule reads, and that its own effects may change."""
+        """The facts that checks or rules read and that effects may change. Effects take turns on these."""
         conditions = [check.that for check in self.checks] + [
             rule.when for rule in self.policy or []
         ]
@@ -239,7 +201,7 @@ class Kind(Section):
         return self.bound or [p[1] for p in paths if p[:1] == ["payload"] and p[1:]] or self.one_per
 
     @cached_property
-    def askings(self) -> dict[int, Asking]:
+    def askings(self) -> dict[int, sections.Asking]:
         """Each rule's `ask`, by the rule's place."""
         return {at: rule.ask for at, rule in enumerate(self.policy or []) if rule.ask}
 
@@ -255,8 +217,8 @@ class Kind(Section):
 
     @cached_property
     def runs_python(self) -> bool:
-        sections = (self, self.lookup, *self.facts.values())
-        return bool(self.function) or any(each.python for each in sections if each)
+        parts = (self, self.lookup, *self.facts.values())
+        return bool(self.function) or any(each.python for each in parts if each)
 
     @cached_property
     def is_gated(self) -> bool:
@@ -331,9 +293,9 @@ class StoredKind(Kind):
     language: int = Field(1, le=LANGUAGE)
     namespace: str = ""
     plain: list[str] = []
-    shared_limits: dict[str, SharedLimit] = {}
-    mcp_servers: dict[str, McpServer] = {}
-    connections: dict[str, Connection] = {}
+    shared_limits: dict[str, sections.SharedLimit] = {}
+    mcp_servers: dict[str, sections.McpServer] = {}
+    connections: dict[str, sections.Connection] = {}
     has_dependants: bool = False
     # These are the kinds in `after` that may have further effects, and those that have `may_correct`.
     after_several: list[str] = []
@@ -359,8 +321,8 @@ class StoredKind(Kind):
         return is_meant and self.most_effects > 1
 
     @cached_property
-    def needs_a_witness(self) -> bool:
-        """Whether no key would save a call that was lost in a failover, and that nobody remembers."""
+    def needs_peers_to_know(self) -> bool:
+        """Whether a send that a failover lost could be repeated, unless a dispatcher reports its claim."""
         return self.can_happen_twice and not (self.replays_alike and self.most_effects == 1)
 
     @cached_property
@@ -378,11 +340,11 @@ class Outline(Section):
     """The top of a catalog. Kinds are read one by one, so that each reports its own problems."""
 
     namespace: str = ""
-    plain: list[Annotated[str, AfterValidator(variable_name)]] = []
+    plain: list[sections.VariableName] = []
     fill_defaults: bool | None = None
-    limits: dict[str, Limit] = {}
-    mcp_servers: dict[ServerName, McpServer] = {}
-    connections: dict[str, Connection] = {}
-    webhooks: dict[Annotated[str, AfterValidator(webhook_name)], Webhook] = {}
-    include: list[Annotated[str, AfterValidator(module_name)]] = []
-    kinds: dict[KindName, Any]
+    limits: dict[str, sections.Limit] = {}
+    mcp_servers: dict[sections.ServerName, sections.McpServer] = {}
+    connections: dict[str, sections.Connection] = {}
+    webhooks: dict[sections.WebhookName, sections.Webhook] = {}
+    include: list[sections.ModuleName] = []
+    kinds: dict[sections.KindName, Any]

@@ -21,6 +21,7 @@ from oncebox_core.catalog.document import (
     problems_of,
     read_document,
     standard_schema,
+    under,
 )
 from oncebox_core.catalog.includes import include_functions, python_document
 from oncebox_core.catalog.kind import LANGUAGE, Kind, Outline
@@ -79,11 +80,9 @@ def _problems(outline: Outline, content: dict[str, Any], folder: Path) -> Iterat
     }
     yield from unexpanded(content | parsed | {"kinds": None})
     for name, connection in outline.connections.items():
-        yield from (
-            problem.under("connections", name) for problem in check.connection_problems(connection)
-        )
+        yield from under(check.connection_problems(connection), "connections", name)
     for name, server in outline.mcp_servers.items():
-        yield from (problem.under("mcp_servers", name) for problem in server_problems(server))
+        yield from under(server_problems(server), "mcp_servers", name)
     for place, name in enumerate(outline.plain):
         if CREDENTIAL_NAME.search(name.replace("KEY", "")):  # A project's key is often no secret.
             fault = (
@@ -104,13 +103,11 @@ def _problems(outline: Outline, content: dict[str, Any], folder: Path) -> Iterat
             found = error.problems
         except ValidationError as error:
             found = list(validation_problems(error))
-        yield from (problem.under("kinds", name) for problem in found)
+        yield from under(found, "kinds", name)
     for name, webhook in outline.webhooks.items():
-        yield from (
-            each.under("webhooks", name) for each in check.webhook_problems(webhook, kinds, outline)
-        )
+        yield from under(check.webhook_problems(webhook, kinds, outline), "webhooks", name)
     together = [*check.catalog_problems(kinds, outline.kinds.keys()), *check.mixed_problems(kinds)]
-    yield from (problem.under("kinds") for problem in together)
+    yield from under(together, "kinds")
 
 
 def _filled_in(definition: Any, content: dict[str, Any]) -> Any:
@@ -134,7 +131,7 @@ def validation_problems(error: ValidationError) -> Iterator[Problem]:
     for detail in error.errors():
         place = tuple(step for step in detail["loc"] if step != "[key]")
         if detail["type"] == "value_error":
-            yield from (problem.under(*place) for problem in problems_of(detail["ctx"]["error"]))
+            yield from under(problems_of(detail["ctx"]["error"]), *place)
         elif detail["type"] == "missing":
             advice = _REQUIRED.get(str(place[-1]), "Add it.")
             yield Problem(place, f"This key is required. {advice}")

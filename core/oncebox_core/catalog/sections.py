@@ -31,102 +31,79 @@ else:
     NotifiedState = Literal[(*(state.value for state in State if state in ANSWERABLE), "ended")]
 
 _METHODS = ("POST", "PUT", "PATCH", "DELETE", "GET")
-_TRANSPORT_HEADERS = ("content-length", "transfer-encoding", "connection", "upgrade", "expect")
+_TRANSPORT_HEADERS = "content-length|transfer-encoding|connection|upgrade|expect"
 
 
-def _matching(pattern: str, value: str, advice: str) -> str:
-    if not re.fullmatch(pattern, value):
-        raise ValueError(advice)
-    return value
+def _matching(pattern: str, advice: str) -> AfterValidator:
+    def check(value: str) -> str:
+        if not re.fullmatch(pattern, value):
+            raise ValueError(advice)
+        return value
+
+    return AfterValidator(check)
 
 
-def kind_name(value: str) -> str:
-    if value.startswith("oncebox_"):
-        raise ValueError(
-            "Names that start with oncebox_ are kept for its own tools. Choose another."
-        )
-    return _matching(
-        r"[A-Za-z][A-Za-z0-9_-]{0,63}",
-        value,
-        "A kind's name is also a tool's name: a letter, then up to 63 letters, digits, _ or -.",
-    )
-
-
-def header_name(value: str) -> str:
-    if value.lower() in _TRANSPORT_HEADERS:
-        raise ValueError("The transport sets this header. Remove it.")
-    return _matching(
-        r"[A-Za-z0-9!#$%&'*+.^_`|~-]+", value, "A header's name has letters, digits and hyphens."
-    )
+_NAME, _SQL_NAME = r"[A-Za-z][A-Za-z0-9_-]{0,63}", r'[^".{}]{1,63}'
+_NAME_ADVICE = "a letter, then up to 63 letters, digits, _ or -."
+_SQL_ADVICE = "Write the name as it is stored, with no quotes and no template."
+_MODULE_ADVICE = "Write a module's name as `import` takes it, such as app.tools, and not its path."
+_HOST = r"((\*\.)?[a-z0-9_-]+(\.[a-z0-9_-]+)*|\[[0-9a-f:]+\])(:[0-9]{1,5})?"
+KindName = Annotated[
+    str,
+    _matching(
+        r"(?!oncebox_).*",
+        "Names that start with oncebox_ are kept for its own tools. Choose another.",
+    ),
+    _matching(_NAME, f"A kind's name is also a tool's name: {_NAME_ADVICE}"),
+]
+HeaderName = Annotated[
+    str,
+    _matching(f"(?is)(?!({_TRANSPORT_HEADERS})$).*", "The transport sets this header. Remove it."),
+    _matching(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+", "A header's name has letters, digits and hyphens."),
+]
+TableName = Annotated[
+    str,
+    _matching(
+        r"(?!oncebox\.).*", "An effect cannot write to the outbox's own tables. Name one of yours."
+    ),
+    _matching(rf"({_SQL_NAME}\.)?{_SQL_NAME}", _SQL_ADVICE),
+]
+SqlName = Annotated[str, _matching(_SQL_NAME, _SQL_ADVICE)]
+ServerName = Annotated[str, _matching(_NAME, f"A server's name is {_NAME_ADVICE}")]
+PythonTarget = Annotated[str, _matching(r"\w+(\.\w+)*:\w+(\.\w+)*", "Write module:function.")]
+FunctionTarget = Annotated[
+    str, _matching(r"[^:]+:[^:]+", "List the function's module under `include` instead.")
+]
+ModuleName = Annotated[str, _matching(r"\w+(\.\w+)*(?<!\.py)", _MODULE_ADVICE)]
+FactName = Annotated[
+    str, _matching(r"(?a)[A-Za-z_]\w*", "Use letters, digits and _, so that CEL can name it.")
+]
+VariableName = Annotated[
+    str, _matching(r"(?a)[A-Za-z_]\w*|file:[^{}]+", "Write the name alone, as SHOP for ${SHOP}.")
+]
+EnvironmentName = Annotated[
+    str, _matching(r"[^=\s]+", "Write the variable's name alone, as in `PATH: ${PATH}`.")
+]
+HostPattern = Annotated[
+    str,
+    AfterValidator(lambda host: host.lower()),
+    _matching(
+        _HOST, "Write a host alone, as api.example.com or *.example.com, perhaps with :PORT."
+    ),
+]
+WebhookName = Annotated[
+    str,
+    _matching(
+        r"[A-Za-z0-9_-]{1,64}",
+        "A webhook's name is part of its address: up to 64 letters, digits, _ or -.",
+    ),
+]
 
 
 def http_method(value: str) -> str:
     if value.upper() not in _METHODS:
         raise ValueError(f"Unknown method. {suggest(value, _METHODS)}")
     return value.upper()
-
-
-def python_target(value: str) -> str:
-    return _matching(r"\w+(\.\w+)*:\w+(\.\w+)*", value, "Write module:function.")
-
-
-def function_target(value: str) -> str:
-    return _matching(r"[^:]+:[^:]+", value, "List the function's module under `include` instead.")
-
-
-def module_name(value: str) -> str:
-    advice = "Write a module's name as `import` takes it, such as app.tools, and not its path."
-    return _matching(r"\w+(\.\w+)*(?<!\.py)", value, advice)
-
-
-def sql_name(value: str) -> str:
-    return _matching(
-        r'[^".{}]{1,63}', value, "Write the name as it is stored, with no quotes and no template."
-    )
-
-
-def table_name(value: str) -> str:
-    *schema, table = value.split(".", 1)
-    if schema == ["oncebox"]:
-        raise ValueError("An effect cannot write to the outbox's own tables. Name one of yours.")
-    return ".".join(map(sql_name, [*schema, table]))
-
-
-def field_name(value: str) -> str:
-    return _matching(
-        r"[A-Za-z_][A-Za-z0-9_]*", value, "Use letters, digits and _, so that CEL can name it."
-    )
-
-
-def variable_name(value: str) -> str:
-    return _matching(
-        r"[A-Za-z_][A-Za-z0-9_]*|file:[^{}]+", value, "Write the name alone, as SHOP for ${SHOP}."
-    )
-
-
-def environment_name(value: str) -> str:
-    return _matching(r"[^=\s]+", value, "Write the variable's name alone, as in `PATH: ${PATH}`.")
-
-
-def server_name(value: str) -> str:
-    return _matching(
-        r"[A-Za-z][A-Za-z0-9_-]{0,63}",
-        value,
-        "A server's name is a letter, then up to 63 letters, digits, _ or -.",
-    )
-
-
-def host_pattern(value: str) -> str:
-    return _matching(
-        r"((\*\.)?[a-z0-9_-]+(\.[a-z0-9_-]+)*|\[[0-9a-f:]+\])(:[0-9]{1,5})?",
-        value.lower(),
-        "Write a host alone, as api.example.com or *.example.com, perhaps with :PORT.",
-    )
-
-
-def webhook_name(value: str) -> str:
-    advice = "A webhook's name is part of its address: up to 64 letters, digits, _ or -."
-    return _matching(r"[A-Za-z0-9_-]{1,64}", value, advice)
 
 
 def _template(value: object) -> Template:
@@ -161,9 +138,6 @@ Text = Annotated[Template, PlainValidator(_template)]
 Tree = Annotated[Any, PlainValidator(compile_tree)]
 Condition = Annotated[Expression, PlainValidator(expression)]
 Schema = Annotated[PayloadSchema, PlainValidator(_schema)]
-HeaderName = Annotated[str, AfterValidator(header_name)]
-SqlName = Annotated[str, AfterValidator(sql_name)]
-KindName = Annotated[str, AfterValidator(kind_name)]
 
 
 class Section(BaseModel):
@@ -290,13 +264,12 @@ class Smtp(Section):
 
 
 class Sql(Section):
-    table: Annotated[str, AfterValidator(table_name)]
+    table: TableName
     key_column: SqlName
     columns: dict[SqlName, Tree] = {}
     where: str | None = None
 
 
-ServerName = Annotated[str, AfterValidator(server_name)]
 ToolName = Annotated[str, Field(min_length=1, max_length=255)]
 
 
@@ -307,7 +280,7 @@ class McpServer(Section):
     tls: Tls | None = None
     proxy: Text | None = None
     command: list[Text] | None = Field(None, min_length=1)
-    env: dict[Annotated[str, AfterValidator(environment_name)], Text] = {}
+    env: dict[EnvironmentName, Text] = {}
     cwd: Text | None = None
     reads: list[ToolName] = []
     errors: Literal["unknown", "refused"] = "unknown"
@@ -364,7 +337,7 @@ class Source(Section):
     many: bool = False
     http: Annotated[Endpoint, BeforeValidator(_as_endpoint)] | None = None
     mcp: McpCall | None = None
-    python: Annotated[str, AfterValidator(python_target)] | None = None
+    python: PythonTarget | None = None
     params: dict[str, Tree] | None = None
     timeout: Seconds = 5.0
 
@@ -392,7 +365,7 @@ class Connection(Source):
 
     secret: list[str] = Field(default_factory=list)
     plain: list[str] = Field(default_factory=list)
-    hosts: list[Annotated[str, AfterValidator(host_pattern)]] = Field(default_factory=list)
+    hosts: list[HostPattern] = Field(default_factory=list)
     result: Tree = None
     valid_for: Seconds = 30.0
 
@@ -522,7 +495,7 @@ _LOWER = str.maketrans(string.ascii_uppercase, string.ascii_lowercase)
 
 
 def bare_name(actor: str) -> str:
-    """The name without the way in by which they came."""
+    """The actor's name without its prefix, such as `token:` or `link:`."""
     return _WAYS.sub("", actor, count=1)
 
 

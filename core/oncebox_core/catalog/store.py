@@ -1,4 +1,4 @@
-"""The stored catalog: its versions, its kinds, and whether each is paused."""
+"""The stored catalog: its versions, its kinds and its MCP servers."""
 
 import json
 import re
@@ -15,6 +15,7 @@ from oncebox.shared.limits import storable
 from oncebox.shared.tenants import checked_tenant, kinds_in_scope
 from oncebox.shared.transactions import Transaction
 from oncebox_core.catalog.kind import StoredKind
+from oncebox_core.catalog.loading import Catalog
 
 
 class Published(Struct, frozen=True):
@@ -45,7 +46,7 @@ def newest_version(tx: Transaction) -> int:
 
 
 def newest_stamp(tx: Transaction) -> str | None:
-    """Unlike a version number, this is not used again by a database that has gone back in time."""
+    """When the newest catalog was applied. Unlike a version number, a failover cannot reuse this."""
     return tx.maybe(
         str, "SELECT applied_at::text FROM oncebox.catalog ORDER BY version DESC LIMIT 1"
     )
@@ -56,34 +57,29 @@ def newest_document(tx: Transaction) -> dict[str, Any]:
     return dict(json.loads(found or "{}"))
 
 
-def store_document(tx: Transaction, version: int, document: dict[str, Any], actor: str) -> None:
+def store_version(
+    tx: Transaction, version: int, catalog: Catalog, changed: dict[str, dict[str, Any]], actor: str
+) -> None:
+    """`changed` has the definitions that are new in this version. A kind that it lacks is marked removed."""
+    sql = """INSERT INTO oncebox.catalog (version, document, applied_by)
+             VALUES (:version, CAST(:document AS json), :actor)"""
+    tx.values(sql, version=version, document=dumps(catalog.document), actor=actor)
+    for name, definition in changed.items():
+        _store_kind(tx, name, version, definition)
+    tx.values("DELETE FROM oncebox.mcp_server")
+    sql = "INSERT INTO oncebox.mcp_server SELECT * FROM json_each(CAST(:servers AS json))"
+    tx.values(sql, servers=dumps(catalog.servers))
+    kinds = (_parsed(dumps(definition)) for definition in catalog.definitions.values())
+    flags = "(name <> ALL (CAST(:live AS text[])), name = ANY (CAST(:follow_ups AS text[])))"
     tx.values(
-        "INSERT INTO oncebox.catalog (version, document, applied_by) "
-        "VALUES (:version, CAST(:document AS json), :actor)",
-        version=version,
-        document=dumps(document),
-        actor=actor,
-    )
-
-
-def mark_removed(tx: Transaction, kinds: list[str]) -> None:
-    sql = "UPDATE oncebox.kind SET removed = true WHERE name = ANY (CAST(:kinds AS text[]))"
-    tx.values(sql, kinds=kinds)
-
-
-def mark_follow_ups(tx: Transaction) -> None:
-    """Note which kinds another kind's `undo`, `notify` or `ask` names."""
-    kinds = (_parsed(each.definition) for each in published(tx).values() if not each.removed)
-    named = {name for kind in kinds for name in kind.follow_up_kinds}
-    tx.values(
-        """UPDATE oncebox.kind SET is_follow_up = NOT is_follow_up
-           WHERE is_follow_up <> (name = ANY (CAST(:named AS text[])))""",
-        named=list(named),
+        f"UPDATE oncebox.kind SET (removed, is_follow_up) = {flags} WHERE (removed, is_follow_up) <> {flags}",
+        live=list(catalog.definitions),
+        follow_ups=[name for kind in kinds for name in kind.follow_up_kinds],
     )
 
 
 def own_namespace(tx: Transaction) -> str:
-    """It is empty for a database that had a catalog before databases made their own."""
+    """The database's own namespace for provider keys. One that 0.1.0 created has an empty one."""
     return str(tx.value("SELECT namespace FROM oncebox.installation"))
 
 
@@ -100,7 +96,7 @@ def lock_and_find_effects(tx: Transaction, kind: str) -> bool:
     return has_effects(tx, kind)
 
 
-def store_kind(tx: Transaction, name: str, version: int, definition: dict[str, Any]) -> None:
+def _store_kind(tx: Transaction, name: str, version: int, definition: dict[str, Any]) -> None:
     """What SQL needs to know of a definition goes in columns of its own."""
     kind = _parsed(dumps(definition))
     same = ("one_per", "may_differ", "limits", "several", "may_correct", "per_tenant")
@@ -129,7 +125,7 @@ def store_kind(tx: Transaction, name: str, version: int, definition: dict[str, A
 
 
 def stored_kind(tx: Transaction, kind: str, version: int | None) -> StoredKind:
-    """With no version, it is the newest."""
+    """One stored version of a kind, or the newest if `version` is None."""
     sql = """SELECT definition::text FROM oncebox.kind_version WHERE kind = :kind
              AND version = coalesce(:version, (SELECT version FROM oncebox.kind WHERE name = :kind))"""
     try:
@@ -165,7 +161,7 @@ def _parsed(definition: str) -> StoredKind:
 
 
 def require_kind(tx: Transaction, kind: str) -> str:
-    """Removed kinds count, since their effects remain."""
+    """Raise unless the kind is known. A removed kind is still known, since its effects remain."""
     known = f"SELECT name FROM oncebox.kind WHERE {kinds_in_scope(tx)}"
     if not tx.value(f"{known} AND name = :kind", kind=storable(kind)):
         names = tx.values(f"{known} ORDER BY name")
@@ -196,64 +192,6 @@ def read_kinds(tx: Transaction, names: Collection[str] | None = None) -> dict[st
     return {row.name: row for row in rows}
 
 
-def set_paused(tx: Transaction, kind: str, paused: bool, actor: str, reason: str | None) -> bool:
-    """Returns whether that changed anything."""
-    switched = tx.values(
-        """WITH switched AS (
-               UPDATE oncebox.kind SET paused_by = CASE WHEN :paused THEN :actor END,
-                                       pause_reason = CASE WHEN :paused THEN :reason END
-               WHERE name = :kind AND (paused_by IS NULL) = :paused RETURNING name)
-           INSERT INTO oncebox.kind_history (kind, event, actor, reason)
-           SELECT name, :event, :actor, :reason FROM switched RETURNING id""",
-        kind=kind,
-        paused=paused,
-        event="paused" if paused else "resumed",
-        actor=actor,
-        reason=reason,
-    )
-    return bool(switched)
-
-
-def set_tenant_paused(
-    tx: Transaction, tenant: str, kind: str | None, paused: bool, actor: str, reason: str | None
-) -> bool:
-    """With no kind, it is for all of the tenant's kinds. Returns whether that changed anything."""
-    switch = (
-        """INSERT INTO oncebox.tenant_pause VALUES (:tenant, coalesce(:kind, ''), :actor, :reason)
-           ON CONFLICT DO NOTHING"""
-        if paused
-        else "DELETE FROM oncebox.tenant_pause WHERE tenant = :tenant AND coalesce(kind = :kind, true)"
-    )
-    switched = tx.values(
-        f"""WITH switched AS ({switch} RETURNING kind)
-            INSERT INTO oncebox.kind_history (kind, tenant, event, actor, reason)
-            SELECT nullif(kind, ''), :tenant, :event, :actor, :reason FROM switched RETURNING id""",
-        tenant=tenant,
-        kind=kind,
-        event="paused" if paused else "resumed",
-        actor=actor,
-        reason=reason,
-    )
-    return bool(switched)
-
-
-class Switch(Struct, frozen=True):
-    event: str
-    actor: str
-    reason: str | None
-
-
-def last_switch(tx: Transaction, kind: str | None, tenant: str) -> Switch | None:
-    sql = """SELECT * FROM oncebox.kind_history
-             WHERE kind IS NOT DISTINCT FROM :kind AND tenant = :tenant ORDER BY id DESC LIMIT 1"""
-    return tx.object(Switch, sql, kind=kind, tenant=tenant)
-
-
-def paused_kinds(tx: Transaction, tenant: str) -> list[str]:
-    """An empty name among them stands for all of the tenant's kinds."""
-    return tx.values("SELECT kind FROM oncebox.tenant_pause WHERE tenant = :tenant", tenant=tenant)
-
-
 def require_limits(
     tx: Transaction, kinds: Sequence[str], tenants: Sequence[str]
 ) -> tuple[list[str], list[str]]:
@@ -272,9 +210,3 @@ def any_per_tenant(tx: Transaction) -> bool:
 def read_servers(tx: Transaction) -> dict[str, dict[str, Any]]:
     sql = "SELECT coalesce(json_object_agg(name, definition), '{}')::text FROM oncebox.mcp_server"
     return dict(loads(tx.value(sql)))
-
-
-def replace_servers(tx: Transaction, servers: dict[str, dict[str, Any]]) -> None:
-    tx.values("DELETE FROM oncebox.mcp_server")
-    sql = "INSERT INTO oncebox.mcp_server SELECT * FROM json_each(CAST(:servers AS json))"
-    tx.values(sql, servers=dumps(servers))

@@ -32,7 +32,7 @@ _INHERITED = ("id", "traceparent", "conversation")
 
 
 class Made(Struct, frozen=True):
-    """A follow-up's payload. With masks in it, it is recorded all the same, and the gate holds it."""
+    """A follow-up's payload. One that holds masked values is recorded, and the gate then holds it."""
 
     payload: Any
     masks: frozenset[str] = frozenset()
@@ -60,7 +60,7 @@ def wake_those_behind(tx: Transaction, moved: list[Job]) -> None:
 
 
 def notify(tx: Transaction, name: str, jobs: list[Job]) -> None:
-    """Only the newest catalog says who is notified. Two versions together could form a loop."""
+    """Record these effects' notifications by the newest catalog, since two versions could form a loop."""
     kind = catalog.newest_kind(tx, name)
     for job in jobs:
         if not any(job.state in each.states for each in kind.notify):
@@ -70,7 +70,7 @@ def notify(tx: Transaction, name: str, jobs: list[Job]) -> None:
         if job.is_being_undone and job.state in (State.DONE, State.ACCEPTED):
             continue
         if job.state == State.FAILED and is_open_refusal(tx, job.id):
-            # Time or a later event ends the chance to correct it, and nothing announces either.
+            # The agent may still correct it. Nothing announces when that chance ends, so look again later.
             age = (job.now - job.state_since).total_seconds()
             _leave_pending(tx, "notify", [job], min(age / 10, _RAREST_LOOK_SECONDS))
         else:
@@ -134,7 +134,7 @@ def record_or_hold(
 
 
 def make_again(tx: Transaction, held: Job) -> Made | None:
-    """Returns None if the news is out of date, or the catalog no longer asks for it."""
+    """Render a held notification's payload again. None means that it is out of date or no longer wanted."""
     origin = held.unmade or {}
     job = read_job(tx, origin["id"])
     kind = catalog.newest_kind(tx, job.kind)
@@ -167,7 +167,7 @@ def _made_to_fit(
 
 
 def _occasion(job: Job) -> str:
-    """It keeps its name through a failover, which may give the effect another id."""
+    """A name for this change of state. It avoids the effect's id, which a failover may change."""
     name = lasting_name(job.kind, job.key)
     if job.state == State.DONE:
         return name
@@ -204,26 +204,15 @@ def record_for(
     except Refusal as refusal:
         raise InvalidInput(refusal.reason) from None
     if receipt.created:
-        mark_following(tx, receipt.id, job.id, job.key)
-    if receipt.created and made.masks:
-        set_columns(tx, receipt.id, masks=sorted(made.masks))
+        # A follow-up of a follow-up names the first effect of the chain, so that `erase` finds it.
+        first = tx.value("SELECT follows_key FROM oncebox.effect WHERE id = :id", id=job.id)
+        masks = sorted(made.masks) or None
+        set_columns(tx, receipt.id, follows_key=first or job.key, masks=masks)
     return receipt
 
 
-def mark_following(tx: Transaction, effect_id: int, source_id: int, source_key: str) -> None:
-    """A follow-up of a follow-up names the first effect of the chain, so that `erase` finds it."""
-    tx.values(
-        """UPDATE oncebox.effect SET follows_key = (
-               SELECT coalesce(follows_key, :key) FROM oncebox.effect WHERE id = :source)
-           WHERE id = :id""",
-        id=effect_id,
-        source=source_id,
-        key=source_key,
-    )
-
-
 def lasting_name(kind: str, key: str) -> str:
-    """Stands for an effect in its follow-ups' keys. Its id would change if a failover forgot it."""
+    """A name for an effect in its follow-ups' keys. Unlike its id, this survives a failover."""
     return hashlib.sha256(dumps([kind, key]).encode()).hexdigest()[:16]
 
 
@@ -237,15 +226,6 @@ def once_numbered(tx: Transaction, effect_id: int) -> list[tuple[int, str, str]]
                  AND waiting_since > (SELECT min(since) FROM oncebox.rewind) ORDER BY id DESC LIMIT 1000))""",
         id=effect_id,
     )
-
-
-def reversal_suffix(kind: str, key: str) -> str:
-    return f"undo-{lasting_name(kind, key)}"
-
-
-def reversal_of(tx: Transaction, effect_id: int) -> int | None:
-    sql = "SELECT reversed_by FROM oncebox.effect WHERE id = :id"
-    return tx.maybe(int, sql, id=effect_id)
 
 
 def reversals(tx: Transaction, effect_ids: list[int]) -> dict[int, int]:
@@ -273,13 +253,13 @@ class PendingFollowUp(Struct, frozen=True):
 def _leave_pending(
     tx: Transaction, task: Task, jobs: Iterable[Job], delay_seconds: float = 0
 ) -> None:
-    if ends := [[job.id, job.kind, job.state, job.attempt] for job in jobs]:
+    if rows := [[job.id, job.kind, job.state, job.attempt] for job in jobs]:
         tx.values(
             """INSERT INTO oncebox.pending_follow_up (effect_id, kind, state, attempt, task, due_at)
                SELECT (each ->> 0)::bigint, each ->> 1, each ->> 2, (each ->> 3)::integer, :task,
                       clock_timestamp() + make_interval(secs => :delay)
-               FROM jsonb_array_elements(CAST(:ends AS jsonb)) each""",
-            ends=dumps(ends),
+               FROM jsonb_array_elements(CAST(:rows AS jsonb)) each""",
+            rows=dumps(rows),
             delay=float(delay_seconds),
             task=task,
         )
@@ -291,14 +271,14 @@ def oldest_pending(tx: Transaction, limit: int) -> list[PendingFollowUp]:
     return tx.objects(PendingFollowUp, sql, limit=limit)
 
 
-def take_pending(tx: Transaction, end: PendingFollowUp) -> bool:
-    """Returns False if another dispatcher has it."""
+def take_pending(tx: Transaction, pending: PendingFollowUp) -> bool:
+    """Remove it from the pending list. Returns False if another dispatcher is doing so."""
     return bool(
         tx.values(
             """DELETE FROM oncebox.pending_follow_up WHERE id = (
                    SELECT id FROM oncebox.pending_follow_up WHERE id = :id FOR UPDATE SKIP LOCKED)
                RETURNING id""",
-            id=end.id,
+            id=pending.id,
         )
     )
 
@@ -325,25 +305,17 @@ VARIABLE = "ONCEBOX_PUBLIC_URL"
 
 
 def public_url() -> str:
-    """It has no slash at its end, and is empty if it is not set."""
+    """The console's address with no slash at its end, or an empty string if it is not set."""
     return os.environ.get(VARIABLE, "").strip().rstrip("/")
 
 
 def doubt_follow_up(tx: Transaction, recorded: Receipt, source: Job, *, is_reversal: bool) -> None:
-    """A gap that nobody could account for may have sent this already, along with its source."""
-    gap_id = hiding_follow_ups_of(tx, source.id, is_reversal=is_reversal)
-    if gap_id and catalog.newest_kind(tx, recorded.kind).can_happen_twice:
-        presume_one(tx, gap_id, recorded.id)
+    """Put a new follow-up in doubt if a failover may have lost an earlier send of it.
 
-
-def hiding_follow_ups_of(tx: Transaction, effect_id: int, *, is_reversal: bool) -> int | None:
-    """The gap that ended without whole accounts, and may have sent a follow-up of this effect.
-
-    That holds if the effect itself was taken for sent, and has not been found absent since. Nothing
-    shows which events were undone in the gap, so for a day it also holds for any reversal.
+    That is so if its source was presumed sent, and has not been found absent since. Nothing shows which
+    events were undone during the gap, so for a day it is also so for any reversal.
     """
-    return tx.maybe(
-        int,
+    gap_id = tx.value(
         """SELECT min(r.id) FROM oncebox.rewind r
            WHERE r.verdict = 'doubt' AND r.is_partial
              AND r.ended_at > (SELECT created_at FROM oncebox.intent WHERE id = :id)
@@ -351,21 +323,16 @@ def hiding_follow_ups_of(tx: Transaction, effect_id: int, *, is_reversal: bool) 
                  SELECT event = 'rewound' AND at >= r.ended_at FROM oncebox.history
                  WHERE effect_id = :id AND (event = 'rewound' OR state = 'proposed')
                  ORDER BY id DESC LIMIT 1))""",
-        id=effect_id,
+        id=source.id,
         is_reversal=is_reversal,
     )
+    if gap_id and catalog.newest_kind(tx, recorded.kind).can_happen_twice:
+        sql = f"""{PRESUME_SENT}, false FROM oncebox.effect e JOIN oncebox.intent i ON i.id = e.id
+                  WHERE e.id = :id ON CONFLICT DO NOTHING"""
+        tx.values(sql, gap=gap_id, id=recorded.id)
 
 
 PRESUME_SENT = """INSERT INTO oncebox.lost_claim
         (kind, key, tenant, catalog_version, since, rewind, is_harmless)
     SELECT e.kind, i.idempotency_key, e.tenant, (SELECT version FROM oncebox.kind WHERE name = e.kind),
            (SELECT since FROM oncebox.rewind WHERE id = :gap), :gap"""
-
-
-def presume_one(tx: Transaction, gap_id: int, effect_id: int) -> None:
-    tx.values(
-        f"""{PRESUME_SENT}, false FROM oncebox.effect e JOIN oncebox.intent i ON i.id = e.id
-            WHERE e.id = :id ON CONFLICT DO NOTHING""",
-        gap=gap_id,
-        id=effect_id,
-    )

@@ -74,7 +74,7 @@ def of_attempt(tx: Transaction, effect_id: int, attempt: int) -> list[HistoryEnt
 
 
 def unjudged_corrections(tx: Transaction, effect_ids: list[int]) -> dict[int, HistoryEntry]:
-    """For each of these whose payload is a person's that has never passed, the entry that set it."""
+    """For each effect with a person's correction that has not passed the gate, that correction's entry."""
     if not effect_ids:
         return {}
     entries = tx.objects(
@@ -114,7 +114,7 @@ class Horizon(Struct, frozen=True):
 
 
 def _writers(tx: Transaction) -> frozenset[str]:
-    """An insert takes this lock before it takes an id. A prepared transaction has no process."""
+    """The open transactions that have written history. Each takes this lock before it takes an id."""
     return frozenset(
         tx.values(
             """SELECT CASE WHEN pid IS NULL THEN 'prepared' ELSE virtualtransaction END FROM pg_locks
@@ -134,7 +134,7 @@ def has_passed(tx: Transaction, awaited: Horizon) -> bool:
 
 
 def server(tx: Transaction) -> str:
-    """A horizon holds only for as long as this stays the same."""
+    """The server's identity and start time. A horizon is void once this changes."""
     return str(tx.value("SELECT oncebox.lineage_now() || pg_postmaster_start_time()::text"))
 
 

@@ -21,7 +21,7 @@ MOST_WOKEN = 1000
 
 
 def prolong(tx: Transaction, holds: Sequence[Held]) -> None:
-    """These are locked, and held as they were before, so nothing enters their history."""
+    """Set the next recheck of effects that are still held for the same reason. It adds no history."""
     if holds:
         tx.values(
             f"""UPDATE oncebox.effect e SET {Held.CHANGES}
@@ -32,10 +32,10 @@ def prolong(tx: Transaction, holds: Sequence[Held]) -> None:
         )
 
 
-def nth_last_looks(
+def nth_last_recheck(
     tx: Transaction, kind: str, keys: Sequence[str | None], nth: int
 ) -> list[float | None]:
-    """Seconds until the nth last look at those with each key, or for None at any of the kind."""
+    """Seconds until the nth latest recheck among effects with each hold key. None stands for the whole kind."""
     if not keys:
         return []
     look = """(SELECT due_at FROM oncebox.effect WHERE state = 'waiting' AND {}
@@ -63,7 +63,7 @@ def release(tx: Transaction, keys: Collection[str]) -> bool:
     return found == woken < MOST_WOKEN
 
 
-def hasten(tx: Transaction, key: str, count: int) -> None:
+def wake_next(tx: Transaction, key: str, count: int) -> None:
     """Make the next few with this key due now."""
     held = """SELECT id FROM oncebox.effect
               WHERE state = 'waiting' AND hold_key = :key AND due_at > now()
@@ -71,14 +71,14 @@ def hasten(tx: Transaction, key: str, count: int) -> None:
     wake(tx, held, key=key, count=count)
 
 
-def hasten_unmade(tx: Transaction) -> None:
-    """A new catalog may have mended the templates of these notifications."""
+def wake_unrendered(tx: Transaction) -> None:
+    """Wake the notifications whose payload could not be rendered, since a new catalog may mend that."""
     held = f"SELECT id FROM oncebox.effect WHERE state = 'waiting' AND unmade IS NOT NULL LIMIT {MOST_WOKEN}"
     wake(tx, held)
 
 
-def hasten_fresh(tx: Transaction, since: datetime) -> datetime | None:
-    """Make those due that have been held for another effect since then. Returns the time, if any were."""
+def wake_recently_held(tx: Transaction, since: datetime) -> datetime | None:
+    """Wake effects that began to wait for another effect after `since`. Returns the time, if there were any."""
     held = f"""SELECT id FROM oncebox.effect
                WHERE state = 'waiting' AND hold_type <> 'fault' AND state_since > :since
                  AND due_at BETWEEN now() AND now() + interval '2s' LIMIT {MOST_WOKEN}"""
@@ -276,7 +276,7 @@ def lock_subjects(tx: Transaction, *, per_tenant: bool) -> dict[str, int]:
 
 
 def lock_newcomers(tx: Transaction, kind: str, limit: int) -> list[Job]:
-    """A paused kind's effects join too, so that they keep their place."""
+    """Lock new effects that have no subject yet. A paused kind's count too, so that they keep their place."""
     return read_batch(
         tx,
         """SELECT * FROM oncebox.effect
@@ -382,7 +382,7 @@ class TurnHolder(Struct, frozen=True):
 
 
 def lock_fact_turns(tx: Transaction, first_askers: dict[str, int]) -> list[TurnHolder]:
-    """A turn that nobody has had goes to its first asker. Returns the holders of the others."""
+    """Lock each fact's turn. A new turn goes to its first asker. Returns the holders of the others."""
     taken = tx.values(
         """INSERT INTO oncebox.fact_turn AS t
            SELECT key, value::bigint FROM jsonb_each_text(CAST(:askers AS jsonb)) ORDER BY 1
@@ -411,7 +411,7 @@ def give_fact_turns(tx: Transaction, holders: dict[str, int]) -> None:
 
 
 def drop_old_fact_turns(tx: Transaction) -> None:
-    """No fact that is being read now can be older than these effects' ends."""
+    """Drop the turns of effects that ended so long ago that no fact being read can predate them."""
     tx.values(
         """DELETE FROM oncebox.fact_turn WHERE digest = ANY (ARRAY(
                SELECT digest FROM oncebox.fact_turn t

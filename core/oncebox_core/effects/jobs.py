@@ -19,7 +19,7 @@ _MOST_LOOKED_BACK = 5000
 # The oldest effects have no size stored. Facts are stored compressed.
 SIZE = """coalesce(e.bytes, (SELECT octet_length(concat(payload, run)) FROM oncebox.intent WHERE id = e.id))
     + 4 * (coalesce(pg_column_size(e.facts), 0) + coalesce(pg_column_size(e.results), 0))"""
-# One that waits for a person, a fact or its time holds up no other in its line.
+# Effects of one conversation or record form a line. One that waits for a person or its time is not in it.
 IN_LINE = """finished_at IS NULL AND (state IN ('proposed', 'ready', 'running')) IS TRUE
     AND waiting_since <= statement_timestamp()"""
 
@@ -43,7 +43,7 @@ class Event(Struct, frozen=True):
 
     @classmethod
     def named(cls, tx: Transaction, key: str) -> "Event":
-        """The one that a caller means by this key."""
+        """The event with this key, for the transaction's tenant."""
         return cls(checked_name("key", key), the_tenant(tx))
 
     @property
@@ -150,15 +150,6 @@ class Job(msgspec.Struct):
         """Seconds since its last call can have ended. That is negative while one is still alive."""
         ended = max(self.state_since, self.alive_until or self.state_since)
         return (self.now - ended).total_seconds()
-
-    def standing(self) -> dict[str, Any]:
-        """The fields of a `Move` that say what was judged."""
-        return {
-            "id": self.id,
-            "from_state": self.state,
-            "revision": self.revision,
-            "attempt": self.attempt,
-        }
 
 
 def is_full(batch: list[Job], limit: int) -> bool:
@@ -288,7 +279,7 @@ def payload_problem(tx: Transaction, payload: dict[str, Any]) -> str | None:
 
 
 def recorded_payload(tx: Transaction, effect_id: int) -> Any:
-    """The caller's own, whatever a person has made of it."""
+    """The payload as the caller recorded it, without any person's correction."""
     return loads(tx.value("SELECT payload::text FROM oncebox.intent WHERE id = :id", id=effect_id))
 
 
@@ -306,7 +297,7 @@ class Shown(Struct, frozen=True):
 
 
 def showing(tx: Transaction, job: Job, labels: list[str]) -> list[Shown]:
-    """The effects just before it, or in its conversation, whose result or error has one of these texts."""
+    """Recent effects, and those of the same conversation, whose result or error holds one of these labels."""
     return tx.objects(
         Shown,
         f"""SELECT kind, catalog_version, text FROM oncebox.effect, concat(result, reply, reason) text

@@ -1,7 +1,7 @@
 """Each way in which an effect's row changes with its state.
 
 A class holds what the change needs. Its `CHANGES` sets columns of the effect `e` from the move `m`.
-`transitions.py` sets the state, the reason and their times for all of them.
+`write_moves` sets the state, the reason and their times for all of them.
 """
 
 from collections.abc import Sequence
@@ -43,7 +43,8 @@ class Move(msgspec.Struct, kw_only=True, omit_defaults=True):
         cls, job: Job, to_state: str, event: str, reason: str | None = None, **more: Any
     ) -> Self:
         """The move of an effect from where it stood when it was read."""
-        return cls(**job.standing(), to_state=to_state, event=event, reason=reason, **more)
+        more |= {"id": job.id, "revision": job.revision, "attempt": job.attempt}
+        return cls(from_state=job.state, to_state=to_state, event=event, reason=reason, **more)
 
     @classmethod
     def after_writing(cls, tx: Transaction, moved: list[Any]) -> None:
@@ -53,7 +54,7 @@ class Move(msgspec.Struct, kw_only=True, omit_defaults=True):
 class Held(Move, kw_only=True):
     """The effect is looked at again after `delay`, or when what `hold_key` names has passed.
 
-    `is_news` is false if it was held so before. With `is_paced`, a crowd may lengthen its delay.
+    `is_news` is false if it was already held for this reason. With `is_paced`, a backlog may add delay.
     """
 
     # An effect that may have been sent stays `ready`, and keeps the version that it was sent under.
@@ -78,7 +79,7 @@ class Unmasked(Move, kw_only=True):
 
 
 class Mended(Move, kw_only=True):
-    """It is a notification, and its payload could be made at last."""
+    """A held notification's payload could be rendered at last."""
 
     CHANGES = f"""{DUE_NOW}, {CORRECT}, unmade = NULL,
                   masks = nullif(ARRAY(SELECT jsonb_array_elements_text(m.masks)), '{{}}')"""
@@ -194,7 +195,7 @@ _SQL_TYPES = {
     str | None: "text",
     int | None: "bigint",
 }
-# The fence. Judged on a row that has changed since, a move matches nothing and is dropped.
+# A move applies only if the row is as it was when the move was decided. Otherwise it is dropped.
 FENCE = "(e.state, e.revision, e.attempt) = (m.from_state, m.revision, m.attempt)"
 
 

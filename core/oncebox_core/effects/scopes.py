@@ -16,11 +16,6 @@ from oncebox_core.effects import jobs
 from oncebox_core.effects.jobs import Job
 
 
-def unexpanded(name: str) -> str:
-    """Outside a dispatcher, a reference stands for itself."""
-    return label_of(name)
-
-
 def _stand_in(kind: Kind) -> dict[str, str]:
     """Only a dispatcher reads a connection. Elsewhere each of its fields stands for itself."""
     return {
@@ -36,7 +31,7 @@ def make_scope(
     key: str,
     payload: Any,
     run: dict[str, Any] | None,
-    reveal: Callable[[str], str] = unexpanded,
+    reveal: Callable[[str], str] = label_of,
     **more: Any,
 ) -> Scope:
     values = {
@@ -55,7 +50,7 @@ def make_scope(
     return Scope(values | more, kind.payload.shape, reveal)
 
 
-def job_scope(job: Job, kind: Kind, reveal: Callable[[str], str] = unexpanded) -> Scope:
+def job_scope(job: Job, kind: Kind, reveal: Callable[[str], str] = label_of) -> Scope:
     scope = make_scope(
         kind,
         job.kind,
@@ -78,7 +73,7 @@ def job_scope(job: Job, kind: Kind, reveal: Callable[[str], str] = unexpanded) -
 def without_secrets(kind: Kind, scope: Scope) -> Scope:
     """The same scope, with stand-ins for all that differs between two attempts at one request."""
     same = {"generation": 0, "provider_key": "", "connection": _stand_in(kind)}
-    return Scope(scope.values | same, scope.shape, unexpanded)
+    return Scope(scope.values | same, scope.shape, label_of)
 
 
 def request_digest(kind: Kind, scope: Scope) -> str:
@@ -98,10 +93,6 @@ def request_digest(kind: Kind, scope: Scope) -> str:
 
 _LABEL = re.compile(r"\$\{([^{}]+)\}|\[secret\]")
 _LABEL_IN_JSON = re.compile(_LABEL.pattern.encode())
-
-
-def has_labels(value: Any) -> bool:
-    return bool(value) and _LABEL.search(dumps(value)) is not None
 
 
 def copied_masks(tx: Transaction, job: Job) -> list[str]:
@@ -137,7 +128,7 @@ def stored_masks(
 
     A lookup gives its result under the newest version, so that one counts too.
     """
-    if not has_labels(value):
+    if not (value and _LABEL.search(dumps(value))):
         return frozenset()
     makers = [catalog.stored_kind(tx, kind, version) for version in versions if version]
     makers.append(catalog.newest_kind(tx, kind))

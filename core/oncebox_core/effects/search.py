@@ -326,7 +326,7 @@ def attempts(tx: Transaction, ids: list[int], kinds: tuple[str, ...] | None) -> 
 _INDEX_BATCH = 5000
 _FROZEN_SECONDS = 10
 _PAYLOAD = "coalesce(e.correction, i.payload)"
-# The index gives candidates, and so does whatever is newer than it. Each is then checked.
+# Candidates come from the index, and from history rows that it has not reached. Each is then checked.
 IS_ABOUT = f"""e.id = ANY (ARRAY(
         SELECT effect_id FROM oncebox.term WHERE hash = ANY (ARRAY(
             SELECT oncebox.term_of(each) FROM jsonb_array_elements(CAST(:about AS jsonb)) each))
@@ -342,7 +342,7 @@ class _IndexCursor(Struct, frozen=True):
 
 
 def _about_parameters(tx: Transaction, values: list[Any]) -> dict[str, Any]:
-    """Those of `IS_ABOUT`."""
+    """The parameters that `IS_ABOUT` needs."""
     (cursor,) = tx.objects(_IndexCursor, "SELECT * FROM oncebox.term_cursor")
     return {
         "about": dumps(values),
@@ -356,7 +356,7 @@ def choose_fields(tx: Transaction) -> None:
 
 
 def index_batch(tx: Transaction, upto: int) -> bool:
-    """Go on towards a horizon that has passed. Returns False if there is nothing more to do now."""
+    """Index the next batch of history rows with ids up to `upto`. Returns whether there are more."""
     transactions.guard_transaction(tx, _FROZEN_SECONDS)
     cursor = tx.object(
         _IndexCursor,
@@ -412,7 +412,7 @@ class StoppedCall:
 
 
 def stopped_calls(tx: Transaction, event: Event, beside: int | None = None) -> list[StoppedCall]:
-    """The newest of an event, and of other events for which the effect `beside` is a twin, oldest first."""
+    """An event's latest stopped calls, and any that were stopped for the effect `beside`, oldest first."""
     sql = f"""SELECT * FROM oncebox.stopped_call WHERE {_OF_EVENT} OR {_BESIDE}
               ORDER BY id + 0 DESC LIMIT {MOST_SHOWN}"""
     return tx.objects(StoppedCall, sql, **event.params, ids=id_array(filter(None, [beside])))[::-1]
@@ -427,7 +427,7 @@ def stops_due_for_review(tx: Transaction, limit: int) -> list[int]:
 
 
 def review_stop(tx: Transaction, stop_id: int) -> None:
-    """Record it for review if it names something new. The SQL function says why."""
+    """Send a stopped call to review, if it names something that no effect of its event names."""
     tx.values("SELECT oncebox.review_stopped_call(:id)", id=stop_id)
 
 
@@ -438,13 +438,13 @@ def withdraw_stops(tx: Transaction, event: Event) -> None:
 
 
 def erase_stops_of_event(tx: Transaction, event: Event, effect_ids: list[int]) -> bool:
-    """Those beside these effects go too, since they may quote them. Returns whether there are any."""
+    """Erase an event's stopped calls, and those that may quote these effects. Returns whether any exist."""
     sql = f"{_ERASE} WHERE {_OF_EVENT} OR {_BESIDE} RETURNING id"
     return bool(tx.values(sql, **event.params, ids=id_array(effect_ids)))
 
 
 def erase_stops_beside(tx: Transaction, effect_ids: list[int]) -> None:
-    """One that may still go to review is kept until it has."""
+    """Erase the calls that were stopped for these effects, except those that may still go to review."""
     sql = f"{_ERASE} WHERE {_BESIDE} AND review_at IS NULL AND payload IS NOT NULL"
     tx.values(sql, ids=id_array(effect_ids))
 

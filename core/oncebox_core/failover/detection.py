@@ -1,4 +1,4 @@
-"""Notice that the database has gone back in time, and take each dispatcher's account of it."""
+"""Notice that the database has gone back in time, and collect the claims that each dispatcher remembers."""
 
 from collections.abc import Callable
 from datetime import datetime, timedelta
@@ -43,58 +43,58 @@ class HeartbeatRequest(Struct, frozen=True):
 
 
 class HeartbeatReply(Struct, frozen=True):
-    beaten: queries.WrittenHeartbeat
+    written: queries.WrittenHeartbeat
     was_forgotten: bool
     is_holding: bool
 
 
 class CommitRecord(Struct, frozen=True):
-    """What a dispatcher that has gone left in its file. With `has_stopped`, it committed nothing later."""
+    """The last commit in a former dispatcher's state file. With `has_stopped`, it made no later one."""
 
     last: queries.LastCommits
     at: datetime
     has_stopped: bool
 
 
-def take_over(tx: Transaction, words: list[CommitRecord], lease_seconds: float) -> None:
-    """A new dispatcher speaks for those that have gone, but cannot say what they sent."""
+def take_over(tx: Transaction, records: list[CommitRecord], lease_seconds: float) -> None:
+    """Check former dispatchers' last commits. This can reveal a loss, but not which effects were sent."""
     guard_transaction(tx, lease_seconds)
     check_lineage(tx, lease_seconds)
-    for word in words:
+    for record in records:
         gap = queries.latest_gap(tx)
-        if (gap and gap.verdict and gap.noticed_at > word.at) or queries.is_pruned(tx, word.at):
+        if (gap and gap.verdict and gap.noticed_at > record.at) or queries.is_pruned(tx, record.at):
             continue
-        gap, standing = queries.open_gap(tx), queries.stored_heartbeat(tx, word.last)
-        if standing.is_forgotten:
+        gap, stored = queries.open_gap(tx), queries.stored_heartbeat(tx, record.last)
+        if stored.is_forgotten:
             queries.mark_reported(
-                tx, gap or begin_gap(tx, _FORGOTTEN, word.at, lease_seconds), word.last.name
+                tx, gap or begin_gap(tx, _FORGOTTEN, record.at, lease_seconds), record.last.name
             )
             queries.update_gap(tx, is_loss_seen=True, is_partial=True)
-        elif gap and word.has_stopped:
+        elif gap and record.has_stopped:
             queries.update_gap(
-                tx, is_witnessed=(gap.since - word.at).total_seconds() <= queries.LIVE_SECONDS
+                tx, is_witnessed=(gap.since - record.at).total_seconds() <= queries.LIVE_SECONDS
             )
 
 
-def heartbeat(tx: Transaction, pulse: HeartbeatRequest) -> HeartbeatReply:
-    guard_transaction(tx, pulse.lease_seconds)
-    standing, is_holding = queries.stored_heartbeat(tx, pulse.last), False
-    if pulse.joins or standing.is_forgotten or standing.is_rewound:
-        check_lineage(tx, pulse.lease_seconds)
-        standing = queries.stored_heartbeat(tx, pulse.last)
-        if standing.is_forgotten or standing.owes:
-            _report_claims(tx, pulse, standing)
-        is_holding = _is_still_holding(tx, pulse)
-    beaten = queries.write_heartbeat(tx, pulse.last.name, pulse.number, joins=pulse.joins)
-    return HeartbeatReply(beaten, standing.is_forgotten, is_holding)
+def heartbeat(tx: Transaction, request: HeartbeatRequest) -> HeartbeatReply:
+    guard_transaction(tx, request.lease_seconds)
+    stored, is_holding = queries.stored_heartbeat(tx, request.last), False
+    if request.joins or stored.is_forgotten or stored.is_rewound:
+        check_lineage(tx, request.lease_seconds)
+        stored = queries.stored_heartbeat(tx, request.last)
+        if stored.is_forgotten or stored.owes:
+            _report_claims(tx, request, stored)
+        is_holding = _is_still_holding(tx, request)
+    written = queries.write_heartbeat(tx, request.last.name, request.number, joins=request.joins)
+    return HeartbeatReply(written, stored.is_forgotten, is_holding)
 
 
 def check_lineage(tx: Transaction, lease_seconds: float) -> None:
-    """Begin a gap if the lineage has changed. Nobody else can begin or end one until the commit."""
+    """Begin a gap if the cluster, timeline or tables have changed. This locks out other such checks."""
     before, now = queries.adopt_lineage(tx)
     if before is None or before == now:
         return
-    if queries.open_gap(tx):  # The accounts of the first gap say nothing about this one.
+    if queries.open_gap(tx):  # Dispatchers' reports on the open gap do not cover this new loss.
         queries.update_gap(tx, is_loss_seen=True, is_partial=True)
     else:
         changes = zip(_CAUSES, before.split(), now.split(), strict=True)
@@ -108,53 +108,53 @@ def begin_gap(
     gap = queries.open_gap(tx)
     assert gap
     queries.request_claim_reports(tx, gap)
-    _let_the_harmless_go_on(tx, gap, lease_seconds)
+    _exempt_harmless_kinds(tx, gap, lease_seconds)
     return gap
 
 
 def _report_claims(
-    tx: Transaction, pulse: HeartbeatRequest, standing: queries.StoredHeartbeat
+    tx: Transaction, request: HeartbeatRequest, stored: queries.StoredHeartbeat
 ) -> None:
-    gap, name = queries.latest_gap(tx), pulse.last.name
+    gap, name = queries.latest_gap(tx), request.last.name
     # A dispatcher that was cut off may come back after a person has dealt with the gap.
     is_late = (
         gap
         and gap.verdict in ("doubt", "continued")
-        and pulse.last_at
-        and pulse.last_at < gap.noticed_at
+        and request.last_at
+        and request.last_at < gap.noticed_at
     )
     if gap is None or (gap.verdict and not is_late):
-        gap = begin_gap(tx, _FORGOTTEN, pulse.last_at, pulse.lease_seconds)
-    recalled = pulse.recall(standing.beat)
-    if not pulse.goes_on_regardless:
-        since = min(gap.since, standing.at or gap.since)
+        gap = begin_gap(tx, _FORGOTTEN, request.last_at, request.lease_seconds)
+    recalled = request.recall(stored.beat)
+    if not request.goes_on_regardless:
+        since = min(gap.since, stored.at or gap.since)
         queries.store_lost_claims(tx, gap, name, recalled.claims, since, harmless_kinds(tx))
     if gap.verdict is None:
         queries.request_reports_from(tx, gap, recalled.peers)
         queries.mark_reported(tx, gap, name)
         queries.update_gap(
             tx,
-            is_loss_seen=standing.is_forgotten,
-            is_witnessed=standing.at is not None
-            and 0 <= (gap.since - standing.at).total_seconds() <= queries.LIVE_SECONDS,
+            is_loss_seen=stored.is_forgotten,
+            is_witnessed=stored.at is not None
+            and 0 <= (gap.since - stored.at).total_seconds() <= queries.LIVE_SECONDS,
             is_partial=not recalled.is_whole,
         )
 
 
-def _is_still_holding(tx: Transaction, pulse: HeartbeatRequest) -> bool:
+def _is_still_holding(tx: Transaction, request: HeartbeatRequest) -> bool:
     if (gap := queries.open_gap(tx)) is None:
         return False
     is_vouched_for = gap.is_accounted_for and not gap.is_loss_seen
     if is_vouched_for and gap.now - gap.noticed_at > _GRACE:
-        queries.end_gap(tx, "vouched", pulse.last.name)
-    elif pulse.goes_on_regardless and gap.cause != DECLARED:
-        queries.end_gap(tx, "continued", pulse.last.name)
+        queries.end_gap(tx, "vouched", request.last.name)
+    elif request.goes_on_regardless and gap.cause != DECLARED:
+        queries.end_gap(tx, "continued", request.last.name)
     elif gap.catalog_version != catalog.newest_version(tx):
-        _let_the_harmless_go_on(tx, gap, pulse.lease_seconds)
+        _exempt_harmless_kinds(tx, gap, request.lease_seconds)
     return queries.open_gap(tx) is not None
 
 
-def _let_the_harmless_go_on(tx: Transaction, gap: queries.Gap, lease_seconds: float) -> None:
+def _exempt_harmless_kinds(tx: Transaction, gap: queries.Gap, lease_seconds: float) -> None:
     """A call may start as late as the end of its lease, and then take its whole timeout.
 
     A kind that can have further effects holds, since a redelivery in another order would swap their keys.
@@ -177,7 +177,7 @@ def may_change_key(job: Job, kind: StoredKind) -> bool:
 
 
 def harmless_kinds(tx: Transaction) -> dict[str, StoredKind]:
-    """Those whose repeat is surely harmless, for as long as the provider remembers a key."""
+    """The kinds whose repeat is surely harmless, for as long as the provider remembers a key."""
     known = catalog.newest_kinds(tx)
     set_off = {name for kind in known.values() for name in kind.follow_up_kinds}
     return {

@@ -1,4 +1,4 @@
-"""The gaps in the database's memory, the dispatchers' heartbeats, and the claims that were lost."""
+"""Queries on gaps (spans of time that a failover lost), on heartbeats, and on the claims that were lost."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ Ending = Literal["vouched", "continued", "doubt", "nothing_lost"]
 
 
 class Gap(Struct, frozen=True):
-    """A row of `oncebox.rewind`. `owing` are the dispatchers that have yet to give their account."""
+    """A span of time that the database may have lost. `owing` are the dispatchers that have yet to report."""
 
     id: int
     cause: str
@@ -42,7 +42,7 @@ class Gap(Struct, frozen=True):
 
 
 def database_name(tx: Transaction) -> str:
-    """It stays the same through a restore, and differs for a copy under another name."""
+    """A name for this database that survives a restore, and differs for a copy under another name."""
     return str(
         tx.value("SELECT id || '-' || left(md5(current_database()), 8) FROM oncebox.installation")
     )
@@ -62,7 +62,7 @@ def open_gap(tx: Transaction) -> Gap | None:
 
 
 def is_rewound(tx: Transaction) -> bool:
-    """This is also true before any dispatcher has noticed."""
+    """Whether the database may have gone back in time, even if no dispatcher has noticed yet."""
     return bool(tx.value("SELECT oncebox.is_rewound()"))
 
 
@@ -72,7 +72,7 @@ def is_timeline_hidden(tx: Transaction) -> bool:
 
 
 def adopt_lineage(tx: Transaction) -> tuple[str | None, str]:
-    """Take the database as it is now for the known one. Returns its lineage before and after."""
+    """Store the database's present cluster, timeline and tables. Returns the old and the new identity."""
     before = tx.value("SELECT identity FROM oncebox.lineage FOR UPDATE")
     return before, tx.value(
         "UPDATE oncebox.lineage SET identity = oncebox.lineage_now() RETURNING identity"
@@ -80,7 +80,7 @@ def adopt_lineage(tx: Transaction) -> tuple[str | None, str]:
 
 
 def insert_gap(tx: Transaction, cause: str, no_later_than: datetime | None) -> None:
-    """The gap starts at the last sign of a dispatcher that is from before `no_later_than`."""
+    """The gap starts at the last heartbeat that the database has from before `no_later_than`."""
     tx.values(
         """INSERT INTO oncebox.rewind (cause, since)
            SELECT :cause, coalesce(max(at), (SELECT min(applied_at) FROM oncebox.catalog), now())
@@ -178,7 +178,7 @@ class ClaimConditions(Struct, frozen=True):
 def begin_claim(
     tx: Transaction, kind: str, last: LastCommits, lease_seconds: float
 ) -> ClaimConditions:
-    """It guards the transaction too. Each trip to the database adds to the wait of an idle outbox."""
+    """Set the transaction's timeouts and read the conditions in one trip, since each trip adds latency."""
     question = f"ARRAY[oncebox.may_send(:kind, {_MARKS}), {ANY_TROUBLED_BREAKER}]"
     return ClaimConditions(
         *guard_transaction(tx, lease_seconds, question, kind=kind, **as_dict(last))
@@ -222,7 +222,7 @@ def write_heartbeat(tx: Transaction, name: str, beat: int, *, joins: bool) -> Wr
 
 
 def request_claim_reports(tx: Transaction, gap: Gap) -> None:
-    """Those that were alive when the gap began."""
+    """Ask each dispatcher that was alive when the gap began to report its recent claims."""
     names = tx.values(
         f"""SELECT name FROM oncebox.witness
             WHERE NOT is_retired AND at >= CAST(:since AS timestamptz) - {_LIVE}""",
@@ -288,7 +288,7 @@ def store_lost_claims(
     since: datetime,
     harmless: Collection[str],
 ) -> None:
-    """Of one dispatcher's claims, those that the database lacks."""
+    """Store those of a dispatcher's remembered claims that the database lacks."""
     for start in range(0, len(claims), _AT_ONCE):
         tx.values(
             """WITH lost AS (
@@ -331,7 +331,7 @@ _MAY_HAVE_BEEN_SENT = """FROM oncebox.effect e JOIN oncebox.intent i ON i.id = e
 def presume_sent(
     tx: Transaction, gap: Gap, kinds: Collection[str], harmless: Collection[str]
 ) -> None:
-    """Take every effect of these kinds for sent that the gap could have sent."""
+    """Presume that every effect of these kinds was sent, if it could have been during the gap."""
     tx.values(
         f"""{PRESUME_SENT}, e.kind = ANY (CAST(:harmless AS text[]))
             {_MAY_HAVE_BEEN_SENT} ON CONFLICT DO NOTHING""",
@@ -387,7 +387,7 @@ def unrecorded_claims(tx: Transaction) -> list[Lost]:
 
 
 def lock_to_doubt(tx: Transaction, limit: int) -> list[Job]:
-    """An effect that has ended is taken only on a dispatcher's word. A presumption waits for its retry."""
+    """Lock effects with a lost claim. One that has ended counts only if a dispatcher reported the claim."""
     return read_batch(
         tx,
         f"""SELECT e.* FROM {_WITH_ITS_EFFECT}
@@ -407,7 +407,7 @@ def drop_lost_claims(tx: Transaction, effect_ids: list[int]) -> None:
 
 
 def drop_settled(tx: Transaction) -> None:
-    """Their calls were still under way, and have reported since."""
+    """Drop the lost claims of effects that have since been confirmed as done."""
     tx.values(
         """DELETE FROM oncebox.lost_claim l USING oncebox.intent i JOIN oncebox.effect e ON e.id = i.id
            WHERE (l.kind, l.key) = (i.kind, i.idempotency_key) AND e.state = 'done'"""

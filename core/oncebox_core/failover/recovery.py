@@ -37,7 +37,7 @@ def situation(tx: Transaction) -> Situation | None:
 
 
 def declare_gap(tx: Transaction) -> None:
-    """For a loss that no dispatcher saw, as when a disk's snapshot is restored. No account covers it."""
+    """Begin a gap that no dispatcher saw, as after restoring a disk snapshot. No report can cover it."""
     if _lock(tx) is None:
         detection.begin_gap(tx, detection.DECLARED, None, _USUAL_LEASE_SECONDS)
     queries.update_gap(tx, is_loss_seen=True, is_partial=True)
@@ -82,7 +82,7 @@ def _doubt_a_batch(tx: Transaction, actor: str) -> int:
 
 
 class Rewound(Move, kw_only=True):
-    """It takes on the attempt that the database may have forgotten, with an unknown outcome."""
+    """The effect records an attempt that the database may have lost, with an unknown outcome."""
 
     CHANGES = f"""{DUE_NOW}, doubt_since = least(e.doubt_since, m.since::timestamptz), reached = true,
         correctable = false, has_turn = e.has_turn AND e.finished_at IS NULL, generation = m.generation,
@@ -101,7 +101,7 @@ class Rewound(Move, kw_only=True):
 
 
 def taken_as_sent(job: Job, kind: StoredKind, version: int) -> Rewound:
-    """A harmless one is then repeated under its key, if that is still safe. Any other is in doubt."""
+    """The move for an effect with a lost claim: sent again under its key if that is safe, else in doubt."""
     lost = job.lost_claim
     assert lost
     may_change_key = detection.may_change_key(job, kind)

@@ -1,7 +1,7 @@
 """Work out an effect's shares of budgets, and what is left of those."""
 
 import hashlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from decimal import Decimal
 from typing import Any
 
@@ -11,6 +11,8 @@ from oncebox.shared.jsontext import as_text, dumps
 from oncebox.shared.tenants import scoped
 from oncebox.shared.transactions import Transaction, id_array
 from oncebox_core.catalog import Budget, ExpressionError, Kind, Scope
+
+_LOCK_CLASS = 0x6F627801
 
 
 class Pot(Struct, frozen=True):
@@ -38,25 +40,20 @@ class NoLimit(ExpressionError):
     """A budget's limit cannot be worked out, so nobody could say what approving would mean."""
 
 
-def limits(kind: Kind, scope: Scope) -> list[Decimal]:
-    found = []
-    for budget in kind.budgets:
-        try:
-            limit = (
-                budget.limit if isinstance(budget.limit, float) else budget.limit.estimate(scope)
-            )
-        except ExpressionError as error:
-            raise NoLimit(f"The limit of the budget {budget.name} is not known: {error}") from None
-        if isinstance(limit, bool) or not isinstance(limit, int | float | Decimal) or limit < 0:
-            raise NoLimit(f"The limit of the budget {budget.name} is not a number of 0 or more.")
-        found.append(Decimal(str(limit)))
-    return found
+def _limit(budget: Budget, scope: Scope) -> Decimal:
+    try:
+        limit = budget.limit if isinstance(budget.limit, float) else budget.limit.estimate(scope)
+    except ExpressionError as error:
+        raise NoLimit(f"The limit of the budget {budget.name} is not known: {error}") from None
+    if isinstance(limit, bool) or not isinstance(limit, int | float | Decimal) or limit < 0:
+        raise NoLimit(f"The limit of the budget {budget.name} is not a number of 0 or more.")
+    return Decimal(str(limit))
 
 
 def shares(kind: Kind, scope: Scope) -> list[Share]:
     """Raises `ExpressionError` where a share cannot be worked out."""
     found = []
-    for budget, limit in zip(kind.budgets, limits(kind, scope), strict=True):
+    for budget, limit in [(budget, _limit(budget, scope)) for budget in kind.budgets]:
         amount = budget.amount.estimate(scope) if budget.amount else 1
         # A negative amount would make room for others.
         if isinstance(amount, bool) or not isinstance(amount, int | Decimal) or amount < 0:
@@ -92,43 +89,14 @@ def read_ledger(
     if not pots:
         return Ledger({})
     if lock:
-        _lock_pots(tx, pots)
-    return Ledger(dict(zip(pots, spent(tx, pots, effect_ids), strict=True)))
-
-
-def reserve(tx: Transaction, shares_by_effect: Mapping[int, list[Share]]) -> None:
-    """Each of these effects then holds exactly the shares given, which may be none."""
-    taken = [
-        Spending(effect_id, share.budget.name, share.scope, share.amount)
-        for effect_id, shares in shares_by_effect.items()
-        for share in shares
-    ]
-    _replace_shares(tx, list(shares_by_effect), taken)
-
-
-_LOCK_CLASS = 0x6F627801
-
-
-class Spending(Struct, frozen=True):
-    effect_id: int
-    budget: str
-    scope: str
-    amount: Decimal
-
-
-def _lock_pots(tx: Transaction, pots: Sequence[Pot]) -> None:
-    """Pots share 64 locks, taken in order, so that no batch deadlocks or fills the lock table."""
-    tx.values(
-        f"""SELECT pg_advisory_xact_lock({_LOCK_CLASS}, pot)::text FROM (
-                SELECT DISTINCT hashtext((pot ->> 'budget') || (pot ->> 'scope')) & 63 AS pot
-                FROM jsonb_array_elements(CAST(:pots AS jsonb)) pot ORDER BY 1) pots""",
-        pots=dumps(pots),
-    )
-
-
-def spent(tx: Transaction, pots: Sequence[Pot], except_by: list[int]) -> list[Decimal]:
-    """What effects other than `except_by` have taken from each pot within its period."""
-    return tx.values(
+        # Pots share 64 locks, taken in order, so that no batch deadlocks or fills the lock table.
+        tx.values(
+            f"""SELECT pg_advisory_xact_lock({_LOCK_CLASS}, pot)::text FROM (
+                    SELECT DISTINCT hashtext((pot ->> 'budget') || (pot ->> 'scope')) & 63 AS pot
+                    FROM jsonb_array_elements(CAST(:pots AS jsonb)) pot ORDER BY 1) pots""",
+            pots=dumps(pots),
+        )
+    spent = tx.values(
         """SELECT (SELECT coalesce(sum(amount), 0) FROM oncebox.spending
                    WHERE budget = pot ->> 'budget' AND scope = pot ->> 'scope'
                      AND at > statement_timestamp() - make_interval(secs => (pot ->> 'period')::float8)
@@ -136,19 +104,23 @@ def spent(tx: Transaction, pots: Sequence[Pot], except_by: list[int]) -> list[De
            FROM jsonb_array_elements(CAST(:pots AS jsonb)) WITH ORDINALITY AS asked (pot, place)
            ORDER BY place""",
         pots=dumps(pots),
-        ids=id_array(except_by),
-    )
-
-
-def _replace_shares(tx: Transaction, effect_ids: list[int], taken: Sequence[Spending]) -> None:
-    """Give back all that these effects hold, and store what they take now."""
-    tx.values(
-        "DELETE FROM oncebox.spending WHERE effect_id = ANY (CAST(:ids AS bigint[]))",
         ids=id_array(effect_ids),
     )
+    return Ledger(dict(zip(pots, spent, strict=True)))
+
+
+def reserve(tx: Transaction, shares_by_effect: Mapping[int, list[Share]]) -> None:
+    """Each of these effects then holds exactly the shares given, which may be none."""
+    taken = [
+        (effect_id, share.budget.name, share.scope, share.amount)
+        for effect_id, shares in shares_by_effect.items()
+        for share in shares
+    ]
+    sql = "DELETE FROM oncebox.spending WHERE effect_id = ANY (CAST(:ids AS bigint[]))"
+    tx.values(sql, ids=id_array(shares_by_effect))
     tx.values(
         """INSERT INTO oncebox.spending (effect_id, budget, scope, amount)
-           SELECT * FROM jsonb_to_recordset(CAST(:taken AS jsonb))
-               AS taken (effect_id bigint, budget text, scope text, amount numeric)""",
+           SELECT (share ->> 0)::bigint, share ->> 1, share ->> 2, (share ->> 3)::numeric
+           FROM jsonb_array_elements(CAST(:taken AS jsonb)) share""",
         taken=dumps(taken),
     )

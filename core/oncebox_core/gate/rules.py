@@ -108,15 +108,8 @@ def _ruling(rule: Rule, scope: Scope, tested: list[Tested]) -> Verdict:
     said = {"allow": "allows it", "review": "asks for review", "deny": "denies it"}[rule.then]
     why = f": {rule.reason.rstrip('.')}" if rule.reason else ""
     reason = f"The rule {rule.name} {said}{why}."
-    return Verdict(
-        rule.then,
-        reason,
-        rule.name,
-        rule.approvals,
-        _approvers(rule, scope),
-        rule.delegates,
-        tested,
-    )
+    approvers = _approvers(rule, scope)
+    return Verdict(rule.then, reason, rule.name, rule.approvals, approvers, rule.delegates, tested)
 
 
 def may_approve(actor: str, approvers: list[str]) -> bool:
@@ -139,7 +132,7 @@ class Concern(Struct, frozen=True):
 
 
 def own_concerns(job: Job, kind: Kind) -> list[Concern]:
-    """Those that an effect of any kind can have, also of one with no rules."""
+    """The reasons for review that any effect can have, even if its kind has no rules."""
     if not (job.overtaken_by and kind.repeat == "upsert"):
         return _about_doubt(job)
     sentence = (
@@ -181,7 +174,7 @@ class Twin(Struct, frozen=True):
 
 
 def twins_of(job: Job, alike: list[Twin]) -> list[Twin]:
-    """An effect that passed by the rules alone is not stopped by those that wait because of it."""
+    """The effects that this one may repeat. Those that await approval because of it do not count."""
     has_passed = (
         job.verdict is not None and job.verdict["decision"] == "allow" and not job.approvals
     )
@@ -215,7 +208,7 @@ MOST_NAMED = 10
 _LOCK_CLASS = 0x6F627805
 _LIKENESS = """oncebox.likeness_of(e.kind, CAST(:same AS text[]),
     coalesce(e.correction, (SELECT payload FROM oncebox.intent WHERE id = e.id)), e.tenant)"""
-# An effect that is back at the gate keeps its claim, unless it has been started afresh since.
+# An effect that went back to the gate still counts as a twin, unless a person has restarted it since.
 _COUNTS = """CASE WHEN e.finished_at IS NULL
     THEN e.state NOT IN ('proposed', 'waiting') OR e.gated_at >= e.waiting_since OR e.tries > 0
     ELSE (e.state = 'done' OR e.progress IS NOT NULL)
@@ -224,7 +217,7 @@ _COUNTS = """CASE WHEN e.finished_at IS NULL
 
 
 def index_likenesses(tx: Transaction, kind: str, similar: Similar) -> None:
-    """Take in the effects that were recorded before the kind had these `similar` settings."""
+    """Index the effects that were recorded before the kind had these `similar` settings."""
     tx.allow(3600)
     tx.values(
         f"""INSERT INTO oncebox.likeness

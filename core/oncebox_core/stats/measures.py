@@ -123,7 +123,7 @@ def measure(
 def measure_afresh(
     database: Database, since: datetime, kinds: tuple[str, ...] | None, patience_seconds: float
 ) -> Measures:
-    """Dispatchers keep the tally a few seconds behind. After an upgrade it may be far behind."""
+    """Bring the tally up to date first. It is usually seconds behind, but after an upgrade far more."""
     deadline = time.monotonic() + patience_seconds
     while (
         is_behind := tenants.unscoped(database).run(tally.count_batch, wait=True)

@@ -25,7 +25,7 @@ _FROZEN_SECONDS = 10
 
 
 def count_batch(tx: Transaction, *, wait: bool = False) -> bool:
-    """Returns whether there is more. Without `wait`, it leaves the work to whoever is at it."""
+    """Count one batch, and return whether more is left. Without `wait`, it skips if another is counting."""
     transactions.guard_transaction(tx, _FROZEN_SECONDS)
     lock = "FOR UPDATE" if wait else "FOR UPDATE SKIP LOCKED"
     awaited = tx.object(
@@ -35,7 +35,7 @@ def count_batch(tx: Transaction, *, wait: bool = False) -> bool:
     if awaited is None:
         return False
     has_passed = history.has_passed(tx, awaited)  # This must be asked before the rows are read.
-    batch, notes = next_batch(tx), uncounted_notes(tx)
+    batch, notes = tx.objects(Batch, _NEXT_BATCH)[0], uncounted_notes(tx)
     if not (batch.rows or notes):
         return False
     counts = [count for group in batch.groups for count in group.counts()]
@@ -155,7 +155,7 @@ class _Group(Struct, frozen=True):
     rows: int
 
     def counts(self) -> Iterator[Count]:
-        """A rate's two sides both count in the minute when the effect was recorded."""
+        """Both parts of a rate count in the minute when the effect was recorded, so that they match."""
         now, then = [], []
         if self.event in ("recorded", "retried", "replaced"):
             now.append("opened")
@@ -186,12 +186,12 @@ class Batch(Struct, frozen=True):
     last_id: int | None
     ids: str
     groups: list[_Group]
-    rises: list[
-        tuple[int, int]
-    ]  # Each is a minute, and how far the backlog rose in it above the batch's start.
+    # Each is a minute, and how far the backlog rose in it above the batch's start.
+    rises: list[tuple[int, int]]
     runs: list[tuple[str, str]]  # Each is a tenant and a run's id.
 
 
+# These are the oldest rows that have not been counted.
 _NEXT_BATCH = f"""
     WITH taken AS MATERIALIZED (
         SELECT h.* FROM oncebox.tally_cursor, unnest(uncounted) gap, LATERAL (
@@ -238,12 +238,6 @@ _NEXT_BATCH = f"""
                      FROM marked) running GROUP BY minute) AS rises,
            ARRAY(SELECT DISTINCT ARRAY[tenant, run_id] FROM marked WHERE run_id IS NOT NULL) AS runs
     FROM taken"""
-
-
-def next_batch(tx: Transaction) -> Batch:
-    """The oldest rows that have not been counted."""
-    (batch,) = tx.objects(Batch, _NEXT_BATCH)
-    return batch
 
 
 class Note(Struct, frozen=True):
@@ -312,11 +306,6 @@ def count_runs(tx: Transaction, changed: set[tuple[str, str]]) -> Iterator[Count
         runs=dumps(named),
     )
     for share in (decode(_RunShare, each) for each in shares):
+        tenant = named[share.run_id]["tenant"]
         for measure, amount in (("run", 1), ("complete", share.is_complete), ("cost", share.cost)):
-            yield (
-                named[share.run_id]["tenant"],
-                share.minute,
-                measure,
-                share.workflow,
-                share.sign * amount,
-            )
+            yield tenant, share.minute, measure, share.workflow, share.sign * amount

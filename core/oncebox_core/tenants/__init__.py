@@ -1,6 +1,6 @@
 """Tenants: their queues, how each stands, pausing and offboarding. Scopes are in oncebox.shared.tenants."""
 
-from oncebox_core.tenants.operations import Offboarded, offboard, pause, resume
+from oncebox_core.tenants.operations import Offboarded, last_switch, offboard, pause, resume
 from oncebox_core.tenants.queries import (
     Standing,
     TenantQueue,

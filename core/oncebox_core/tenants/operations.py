@@ -27,7 +27,8 @@ def pause(tx: Transaction, kind: str | None, order: Order) -> bool:
 
 def resume(tx: Transaction, kind: str | None, order: Order) -> bool:
     """Returns False if it was not paused."""
-    if kind and tx.tenants and "" in catalog.paused_kinds(tx, the_tenant(tx)):
+    is_all_paused = "SELECT true FROM oncebox.tenant_pause WHERE tenant = :tenant AND kind = ''"
+    if kind and tx.tenants and tx.value(is_all_paused, tenant=the_tenant(tx)):
         raise WrongState(
             f"All kinds of {the_tenant(tx)} are paused. Resume the tenant, with no kind."
         )
@@ -35,12 +36,43 @@ def resume(tx: Transaction, kind: str | None, order: Order) -> bool:
 
 
 def _switch(tx: Transaction, kind: str | None, paused: bool, order: Order) -> bool:
-    name = None if kind is None else catalog.require_kind(tx, kind)
-    if tenant := the_tenant(tx):
-        return catalog.set_tenant_paused(tx, tenant, name, paused, order.actor, order.reason)
-    if name is None:
+    """With a tenant and no kind, it is for all of that tenant's kinds."""
+    name, tenant = None if kind is None else catalog.require_kind(tx, kind), the_tenant(tx)
+    if tenant and paused:
+        switch = """INSERT INTO oncebox.tenant_pause VALUES (:tenant, coalesce(:kind, ''), :actor, :reason)
+                    ON CONFLICT DO NOTHING RETURNING kind"""
+    elif tenant:
+        switch = """DELETE FROM oncebox.tenant_pause
+                    WHERE tenant = :tenant AND coalesce(kind = :kind, true) RETURNING kind"""
+    elif name:
+        switch = """UPDATE oncebox.kind SET paused_by = CASE WHEN :paused THEN :actor END,
+                                            pause_reason = CASE WHEN :paused THEN :reason END
+                    WHERE name = :kind AND (paused_by IS NULL) = :paused RETURNING name AS kind"""
+    else:
         raise InvalidInput("Name a kind, a tenant, or both.")
-    return catalog.set_paused(tx, name, paused, order.actor, order.reason)
+    switched = tx.values(
+        f"""WITH switched AS ({switch}) INSERT INTO oncebox.kind_history (kind, tenant, event, actor, reason)
+            SELECT nullif(kind, ''), :tenant, :event, :actor, :reason FROM switched RETURNING id""",
+        tenant=tenant,
+        kind=name,
+        paused=paused,
+        event="paused" if paused else "resumed",
+        actor=order.actor,
+        reason=order.reason,
+    )
+    return bool(switched)
+
+
+class Switch(Struct, frozen=True):
+    event: str
+    actor: str
+    reason: str | None
+
+
+def last_switch(tx: Transaction, kind: str | None) -> Switch | None:
+    sql = """SELECT * FROM oncebox.kind_history
+             WHERE kind IS NOT DISTINCT FROM :kind AND tenant = :tenant ORDER BY id DESC LIMIT 1"""
+    return tx.object(Switch, sql, kind=kind, tenant=the_tenant(tx))
 
 
 _UNSENT = Filter(states=tuple(sorted(CANCELLABLE)))
@@ -76,7 +108,7 @@ def offboard(whole: Database, tenant: str, order: Order, *, dry_run: bool = Fals
     own = [each.name for each in live if each.tenants == [tenant]]
     for name in () if dry_run else own:  # Otherwise one of these could resume the tenant.
         whole.run(access.revoke_token, name)
-    cancelled, erased = (_count if dry_run else _carry_out)(database, tenant, order)
+    cancelled, erased = _count(database) if dry_run else _carry_out(database, tenant, order)
     unsettled = database.run(
         search.matching_ids, Filter(states=(State.RUNNING, State.ACCEPTED, State.IN_DOUBT))
     )
@@ -93,7 +125,7 @@ def offboard(whole: Database, tenant: str, order: Order, *, dry_run: bool = Fals
     )
 
 
-def _count(database: Database, tenant: str, order: Order) -> tuple[int, int]:
+def _count(database: Database) -> tuple[int, int]:
     unsent = database.run(search.count, _UNSENT, MAX_ID)
     ended = Filter(states=tuple(ENDED), is_erased=False)
     return unsent, unsent + database.run(search.count, ended, MAX_ID)
@@ -102,14 +134,10 @@ def _count(database: Database, tenant: str, order: Order) -> tuple[int, int]:
 def _carry_out(database: Database, tenant: str, order: Order) -> tuple[int, int]:
     database.run(pause, None, order)
     database.run(search.erase_stops_of_tenant, tenant)
-    cancelled = erased = 0
+    cancelled, erased, cancel = 0, 0, partial(interventions.cancel, order=order)
     for _ in range(_MOST_ROUNDS):  # Cancelling an effect may record a notification of that.
         if unsent := database.run(search.matching_ids, _UNSENT):
-            cancelled += len(
-                interventions.apply_to_all(
-                    database, unsent, partial(interventions.cancel, order=order)
-                ).changed
-            )
+            cancelled += len(interventions.apply_to_all(database, unsent, cancel).changed)
     kept = database.run(search.matching_ids, Filter(is_erased=False))
     for start in range(0, len(kept), retention.BATCH):
         erased += database.run(_erase, kept[start : start + retention.BATCH], order)
@@ -120,7 +148,6 @@ def _carry_out(database: Database, tenant: str, order: Order) -> tuple[int, int]
 
 def _erase(tx: Transaction, ids: list[int], order: Order) -> int:
     guard_order(tx)
-    retention.erase_effects(
-        tx, free := retention.lock_no_longer_needed(tx, ids), order.actor, order.says("Erased")
-    )
+    free = retention.lock_no_longer_needed(tx, ids)
+    retention.erase_effects(tx, free, order.actor, order.says("Erased"))
     return len(free)

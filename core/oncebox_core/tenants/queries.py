@@ -110,7 +110,6 @@ class TenantQueue(Struct, frozen=True):
 
 
 def queues(tx: Transaction, kinds: tuple[str, ...] | None = None) -> list[TenantQueue]:
-    held, retried = IS_HELD, IS_FAILING
     return tx.objects(
         TenantQueue,
         f"""SELECT q.*, EXISTS (SELECT FROM oncebox.tenant_pause p
@@ -121,9 +120,9 @@ def queues(tx: Transaction, kinds: tuple[str, ...] | None = None) -> list[Tenant
                    (SELECT reason FROM oncebox.effect WHERE id = q.telling) AS reason
             FROM (SELECT tenant, kind, state, count(*), count(*) FILTER (WHERE due_at <= now()) AS due,
                          greatest(0, date_part('epoch', now() - min(waiting_since))) AS oldest_seconds,
-                         count(*) FILTER (WHERE {held}) AS held,
-                         count(*) FILTER (WHERE {retried}) AS retried,
-                         max(id) FILTER (WHERE reason IS NOT NULL AND ({held} OR tries > 0)) AS telling
+                         count(*) FILTER (WHERE {IS_HELD}) AS held,
+                         count(*) FILTER (WHERE {IS_FAILING}) AS retried,
+                         max(id) FILTER (WHERE reason IS NOT NULL AND ({IS_HELD} OR tries > 0)) AS telling
                   FROM oncebox.effect
                   WHERE {IN_TENANT_QUEUE} AND {in_scope(tx)}
                     AND coalesce(kind = ANY (CAST(:kinds AS text[])), true)

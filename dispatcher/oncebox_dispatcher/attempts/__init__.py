@@ -69,11 +69,11 @@ class Executor:
         # Renewals and heartbeats have connections of their own, so that busy claims cannot delay them.
         self._renewals = Database(connect_async(database_url, 2), PATIENCE_SECONDS)
         self._resources, name = Resources(database_url), worker_name()
-        definitions, memory = Definitions(self._resources), ClaimLog(name, state_folder)
-        self.worker = Worker(name, lease_seconds, database, definitions, memory)
-        self._settler = OutcomeWriter(self.worker)
+        definitions, claim_log = Definitions(self._resources), ClaimLog(name, state_folder)
+        self.worker = Worker(name, lease_seconds, database, definitions, claim_log)
+        self._writer = OutcomeWriter(self.worker)
         self._heartbeat = Heartbeat(
-            memory,
+            claim_log,
             lease_seconds,
             self._renewals,
             on_forgotten,
@@ -84,9 +84,9 @@ class Executor:
     async def __aenter__(self) -> Self:
         with logging_errors("heartbeat"):
             await self._heartbeat.beat()
-        renew = partial(self._settler.leases.renew, self._renewals)
+        renew = partial(self._writer.leases.renew, self._renewals)
         loops = (
-            self._settler.run(),
+            self._writer.run(),
             self._heartbeat.run(),
             every(self.worker.lease_seconds / 4, "renew", renew),
         )
@@ -102,7 +102,7 @@ class Executor:
         await self.close()
 
     async def close(self) -> None:
-        self.worker.memory.file.close()
+        self.worker.claim_log.file.close()
         await self._resources.close()
         await self.worker.database.close_async()
         await self._renewals.close_async()
@@ -121,14 +121,14 @@ class Executor:
     async def claim(self, turn: Turn, limit: int = 1) -> Claim:
         """Mark up to `limit` due effects as running, and commit. Each call must then be sent and settled."""
         # Until its peers have seen this process, a failover could hide its claims.
-        if turn.definition.kind.needs_a_witness and not self.worker.memory.would_be_missed:
+        if turn.definition.kind.needs_peers_to_know and not self.worker.claim_log.is_known_to_peers:
             return Claim(ask_again_in=_INTRODUCTION_SECONDS)
         began = time.monotonic()
         claim = await run_bridged(claim_batch, self.worker, turn, limit)
         telemetry.meter(turn.definition.name).claim.observe(time.monotonic() - began)
         log_moves(turn.definition.name, claim.stops)
         for each in claim.calls:
-            self._settler.leases.hold(each.attempt)
+            self._writer.leases.hold(each.attempt)
         return claim
 
     async def send(self, claimed: Claimed) -> Sent:
@@ -139,9 +139,9 @@ class Executor:
             await self._call(attempt, claimed.call) if claimed.is_confirmed else _UNCONFIRMED_CLAIM
         )
         if not isinstance(outcome, Confirmed):
-            claimed.newest.distrust(attempt.secrets)
+            claimed.newest.forget_connection(attempt.secrets)
         if lingering := outcome.lingering if isinstance(outcome, Unknown) else None:
-            self._settler.leases.linger(attempt)
+            self._writer.leases.linger(attempt)
         # Only the settlement is kept, since a parsed reply can take 20 MB, and hundreds may wait.
         settlement = settlement_of(attempt, outcome)
         return Sent(claimed, settlement, isinstance(outcome, Committed), lingering)
@@ -171,7 +171,7 @@ class Executor:
         attempt = sent.claimed.attempt
         log.warning("a call outlives its timeout", kind=attempt.job.kind, effect=attempt.job.id)
         outcome = await sent.lingering
-        self._settler.leases.stop_lingering(attempt)
+        self._writer.leases.stop_lingering(attempt)
         return Sent(sent.claimed, settlement_of(attempt, outcome))
 
     async def settle(self, sent: Sent) -> None:
@@ -180,10 +180,10 @@ class Executor:
         if had_lease := sent.is_stored:
             log_moves(attempt.job.kind, [sent.settlement])
         else:
-            had_lease = await self._settler.store(
+            had_lease = await self._writer.store(
                 attempt.job, sent.settlement, claimed.newest, only_if_held=not claimed.is_confirmed
             )
-        self._settler.leases.release(attempt)
+        self._writer.leases.release(attempt)
         if had_lease:
             telemetry.meter(attempt.job.kind).settled(sent.settlement, attempt.due_since)
 

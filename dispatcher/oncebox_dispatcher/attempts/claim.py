@@ -23,7 +23,7 @@ from oncebox_core.gate import Ledger, Verdict, own_concerns
 from oncebox_core.pacing import Allowance
 from oncebox_dispatcher import gate
 from oncebox_dispatcher.attempts.settlement import EARLIER_DOUBT, WINDOW_CLOSED, may_repeat
-from oncebox_dispatcher.secrets import Secrets, may_have_moved
+from oncebox_dispatcher.secrets import Secrets, may_be_another_account
 from oncebox_dispatcher.senders.base import Attempt, Call, Lease
 from oncebox_dispatcher.sources.base import NoAnswer
 from oncebox_dispatcher.telemetry import log_outage
@@ -37,7 +37,7 @@ _RAREST_LOOK_SECONDS = 15
 
 
 class Claimed(Struct):
-    """Without `is_confirmed`, the commit failed or its answer was lost, so the call must not be made."""
+    """A claimed effect and its call. Without `is_confirmed`, the claim may be lost, so do not send."""
 
     attempt: Attempt
     call: Call
@@ -47,7 +47,7 @@ class Claimed(Struct):
 
 @dataclass(frozen=True, slots=True)
 class Claim:
-    """`ask_again_in` is None if nothing more is due."""
+    """The result of claiming one batch. `ask_again_in` is None if nothing more is due."""
 
     calls: list[Claimed] = field(default_factory=list)
     starts: list[Started] = field(default_factory=list)
@@ -73,25 +73,25 @@ def claim_batch(worker: Worker, turn: Turn, limit: int) -> Claim:
     for each in claim.calls:
         each.is_confirmed = True
     if claim.calls:
-        worker.memory.note_claim(claim.starts, [each.attempt for each in claim.calls])
+        worker.claim_log.note_claim(claim.starts, [each.attempt for each in claim.calls])
     return claim
 
 
 def _take(tx: Transaction, worker: Worker, turn: Turn, limit: int) -> Claim:
     # The lease starts here and not earlier, since under load the wait for a connection is long.
     lease = Lease(_random.getrandbits(63), worker.lease_seconds, time.monotonic())
-    outlook = failover.begin_claim(tx, turn.definition.name, worker.memory.last, lease.seconds)
-    if not outlook.may_claim:
-        return Claim()
-    newest, allowances = (
-        turn.definition,
-        _allowances(tx, turn, limit, has_trouble=outlook.has_trouble),
+    conditions = failover.begin_claim(
+        tx, turn.definition.name, worker.claim_log.last, lease.seconds
     )
+    if not conditions.may_claim:
+        return Claim()
+    newest = turn.definition
+    allowances = _allowances(tx, turn, limit, has_trouble=conditions.has_trouble)
     allowance = allowances[""]
-    lease = replace(lease, may_be_probe=outlook.has_trouble)
+    lease = replace(lease, may_be_probe=conditions.has_trouble)
     quotas = {tenant: each.calls for tenant, each in allowances.items() if tenant}
-    # Under a limit, one more is read than may start, which shows whether to ask again at all.
-    # With tenants that would use up the next one's turn.
+    # Under a limit, we read one effect more than may start, to learn whether more are waiting.
+    # That is skipped for tenants, where the extra read would use up the next tenant's turn.
     looked_for = allowance.calls + (0 < allowance.calls < limit and not quotas)
     taken = turn.take(tx, claimable(newest.kind), looked_for, quotas)
     jobs = [job for job in taken.jobs if not job.behind][: allowance.calls]
@@ -116,9 +116,8 @@ def _take(tx: Transaction, worker: Worker, turn: Turn, limit: int) -> Claim:
     pacing.spend(tx, allowances, [each.attempt.job for each in calls], lease.id)
     gate.wake_effects_with_same_hold(tx, (each.attempt.job for each in calls))
     ask_again_in: float | None = 0 if taken.is_full else None
-    if len(starts) + len(stops) < len(jobs) or any(
-        each.event in ("allowed", "mended") for each in stops
-    ):
+    is_due_again = any(each.event in ("allowed", "mended") for each in stops)
+    if is_due_again or len(starts) + len(stops) < len(jobs):
         ask_again_in = 0
     elif len(taken.jobs) == looked_for:
         ask_again_in = allowance.ask_again_in
@@ -127,7 +126,7 @@ def _take(tx: Transaction, worker: Worker, turn: Turn, limit: int) -> Claim:
 
 
 def _put_off(tx: Transaction, jobs: list[Job]) -> None:
-    """The effect before it wakes each of these. Should that be missed, it is looked at again by itself."""
+    """Postpone effects that are behind another in their line. That one wakes them, so this is a fallback."""
     waited = min((job.now - job.waiting_since).total_seconds() for job in jobs)
     queue.postpone(tx, [job.id for job in jobs], min(max(waited / 4, 0.25), _RAREST_LOOK_SECONDS))
 
@@ -135,7 +134,7 @@ def _put_off(tx: Transaction, jobs: list[Job]) -> None:
 def _allowances(
     tx: Transaction, turn: Turn, limit: int, *, has_trouble: bool
 ) -> dict[str, Allowance]:
-    """The whole batch's, under the empty tenant, and then each tenant's within that."""
+    """How many calls may start: for the whole batch under the key "", and for each tenant within it."""
     kind = turn.definition.kind
     breaker = kind.breaker_name(turn.definition.name) if has_trouble else None
     if not kind.per_tenant:
@@ -177,7 +176,7 @@ def _prepare_or_stop(
             "Its connection names another account than the one in which its original was made. "
             "Restore that, or cancel this.",
         )
-    if job.doubt_since and (has_moved or may_have_moved(job, definition.kind, secrets)):
+    if job.doubt_since and (has_moved or may_be_another_account(job, definition.kind, secrets)):
         reason = f"{EARLIER_DOUBT} Its credentials have changed, and another account would not know the key."
         return Move.of(job, State.IN_DOUBT, "account_changed", reason)
     scope = secrets.connect(

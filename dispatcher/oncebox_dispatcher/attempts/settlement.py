@@ -1,4 +1,4 @@
-"""What follows from an attempt's outcome. The promise of no guessing is kept here."""
+"""Decide an effect's next state from its attempt's outcome. An unknown outcome is never guessed at."""
 
 import random
 import time
@@ -29,7 +29,7 @@ ACCEPTED = "The provider has accepted it, and will say how it ended."
 WINDOW_CLOSED = "The provider may forget the key before another attempt could end."
 
 
-class Course(Struct, frozen=True):
+class Tries(Struct, frozen=True):
     """The attempts so far, in seconds, counting the one that has just ended."""
 
     tries: int
@@ -45,13 +45,13 @@ class Step(Struct, frozen=True):
     delay: float = 0
 
 
-def next_step(kind: Kind, course: Course, outcome: Outcome, lease_seconds: float) -> Step:
+def next_step(kind: Kind, so_far: Tries, outcome: Outcome, lease_seconds: float) -> Step:
     match outcome:
         case Pending():
             return Step(State.ACCEPTED, f"{ACCEPTED} {outcome.reason or ''}".strip(), delay=1)
         case Confirmed():
             return Step(State.DONE, outcome.reason)
-        case outcomes.Refused() if course.in_doubt_for is None or outcome.ends_doubt:
+        case outcomes.Refused() if so_far.in_doubt_for is None or outcome.ends_doubt:
             return Step(State.FAILED, outcome.reason)
         case outcomes.Refused():
             return _in_doubt(outcome.reason, EARLIER_DOUBT)
@@ -60,19 +60,19 @@ def next_step(kind: Kind, course: Course, outcome: Outcome, lease_seconds: float
         case Unknown() if kind.at_most_once:
             return _in_doubt(outcome.reason, "It may have happened, and a repeat is not safe.")
         case _:
-            return _retry(kind, course, outcome, lease_seconds)
+            return _retry(kind, so_far, outcome, lease_seconds)
 
 
 def _retry(
-    kind: Kind, course: Course, outcome: outcomes.NotSent | Unknown, lease_seconds: float
+    kind: Kind, so_far: Tries, outcome: outcomes.NotSent | Unknown, lease_seconds: float
 ) -> Step:
-    in_doubt_for = course.in_doubt_for
+    in_doubt_for = so_far.in_doubt_for
     if in_doubt_for is None and isinstance(outcome, Unknown):
-        in_doubt_for = course.lasted
-    left = kind.retry.give_up_after - course.retried_for
+        in_doubt_for = so_far.lasted
+    left = kind.retry.give_up_after - so_far.retried_for
     asked = outcome.retry_after or 0
     if left <= 0 or asked > left:
-        giving_up = f"Gave up after {course.tries} tries"
+        giving_up = f"Gave up after {so_far.tries} tries"
         too_long = (
             f": the provider asks for a wait of {format_duration(asked)}, past give_up_after."
         )
@@ -80,7 +80,7 @@ def _retry(
         if in_doubt_for is not None:
             return _in_doubt(outcome.reason, f"{giving_up} One may have reached the provider.")
         return Step(State.FAILED, f"{outcome.reason} {giving_up}")
-    delay = max(asked, min(backoff(kind.retry, course.tries), left))
+    delay = max(asked, min(backoff(kind.retry, so_far.tries), left))
     if in_doubt_for is not None and not may_repeat(kind, in_doubt_for + delay, lease_seconds):
         return _in_doubt(outcome.reason, WINDOW_CLOSED)
     as_asked = ", as the provider asks" if asked and delay == asked else ""
@@ -123,10 +123,9 @@ def _settlement_of(attempt: Attempt, outcome: Outcome, said: dict[str, Any] | No
             opening = "Its" if isinstance(outcome, Pending) else "Done, but its"
             reason = f"{opening} result could not be made: {error} See its reply."
     reference = None
-    # One that is done at once needs its reference too, since a report may yet contradict it.
-    if (
-        isinstance(outcome, Confirmed) and attempt.kind.accepted and said is not None
-    ) or isinstance(outcome, Pending):
+    # A done effect needs its reference too, since the provider may still report that it failed.
+    takes_reports = attempt.kind.accepted is not None and said is not None
+    if isinstance(outcome, Pending) or (isinstance(outcome, Confirmed) and takes_reports):
         try:
             reference = _reference(attempt, outcome)
         except ExpressionError as error:  # A report by its provider key can still settle it.
@@ -135,9 +134,9 @@ def _settlement_of(attempt: Attempt, outcome: Outcome, said: dict[str, Any] | No
     if reason:
         outcome = replace(outcome, reason=scrub(reason)[:MAX_REASON_CHARACTERS])
     lasted = time.monotonic() - attempt.lease.began
-    course = Course(job.tries + 1, job.retried_for + lasted, lasted, job.in_doubt_for(lasted))
+    so_far = Tries(job.tries + 1, job.retried_for + lasted, lasted, job.in_doubt_for(lasted))
     settlement = make_settlement(
-        job, attempt.number, attempt.lease, attempt.kind, course, outcome, reply, result
+        job, attempt.number, attempt.lease, attempt.kind, so_far, outcome, reply, result
     )
     if not (reference or isinstance(outcome, Pending)):
         return settlement
@@ -150,10 +149,8 @@ def _settlement_of(attempt: Attempt, outcome: Outcome, said: dict[str, Any] | No
 
 
 def _reference(attempt: Attempt, outcome: Confirmed) -> str | None:
-    given, section = (
-        outcome.reference if isinstance(outcome, Pending) else None,
-        attempt.kind.accepted,
-    )
+    section = attempt.kind.accepted
+    given = outcome.reference if isinstance(outcome, Pending) else None
     if given is None and section and section.reference:
         given = section.reference.text(attempt.scope.plus(reply=outcome.reply))
     if given is None:
@@ -176,16 +173,14 @@ def make_settlement(
     attempt: int,
     lease: Lease,
     kind: Kind,
-    course: Course,
+    so_far: Tries,
     outcome: Outcome,
     reply: dict[str, Any] | None = None,
     result: Any = None,
 ) -> Settlement:
-    step = next_step(kind, course, outcome, lease.seconds)
-    reason, progress = (
-        step.reason,
-        outcome.progress if isinstance(outcome, outcomes.NotSent) else None,
-    )
+    step = next_step(kind, so_far, outcome, lease.seconds)
+    reason = step.reason
+    progress = outcome.progress if isinstance(outcome, outcomes.NotSent) else None
     if step.state == State.FAILED and (progress or job.progress):
         reason = f"{reason} The part that its reply shows was delivered."
     return Settlement(
@@ -199,7 +194,7 @@ def make_settlement(
         reason=reason,
         doubt=step.doubt,
         delay=step.delay,
-        retried_for=course.retried_for + step.delay,
+        retried_for=so_far.retried_for + step.delay,
         reply=reply,
         result=result,
         detail={"reply": reply} if reply and not isinstance(outcome, Confirmed) else None,

@@ -1,7 +1,6 @@
 """Store how attempts ended, in batches, and keep trying until the database has them."""
 
 import asyncio
-from collections import defaultdict
 
 import msgspec
 
@@ -21,7 +20,7 @@ _MANY_CALLS, _GATHER_SECONDS = 100, 0.02
 
 
 class _Pending(msgspec.Struct, frozen=True):
-    """`stored` gets whether the settlement still had its lease."""
+    """A settlement that waits to be written. `stored` resolves to whether it still had its lease."""
 
     claimed: Job
     settlement: Settlement
@@ -45,7 +44,7 @@ class OutcomeWriter:
         *,
         only_if_held: bool = False,
     ) -> bool:
-        """Returns once it is stored. False means that its lease was lost, so it came too late."""
+        """Wait until the settlement is stored. Returns False if the attempt had lost its lease by then."""
         stored: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
         self._reports.append(_Pending(claimed, settlement, newest, only_if_held, stored))
         self._arrived.set()
@@ -64,7 +63,7 @@ class OutcomeWriter:
                     await asyncio.sleep(_RETRY_SECONDS)
 
     async def _gather(self) -> None:
-        """A batch costs as much as dozens of its rows, so while many calls are out, wait for more.
+        """While many calls are in flight, wait briefly for more outcomes, since larger batches are cheaper.
 
         An at_most_once effect does not wait, because its slot is taken until it is settled.
         """
@@ -112,36 +111,36 @@ class OutcomeWriter:
     async def _store_alone(self, report: _Pending) -> _Pending | None:
         """Returns the report to try again, if it could not be stored."""
         try:
-            fate = await self._worker.database.run_async(self._settle_alone, report)
+            result = await self._worker.database.run_async(self._settle_alone, report)
         except DATABASE_ERRORS as error:
             telemetry.log_outage("settle", error)
             return _without_reply(report) if blames_a_row(error) else report
         except Exception as error:
             telemetry.log_outage("settle", Exception(telemetry.where_raised(error)), "unexpected")
             return report
-        if fate is SettlementResult.ROW_LOCKED:
+        if result is SettlementResult.ROW_LOCKED:
             return report
-        if fate is SettlementResult.FORGOTTEN:
+        if result is SettlementResult.FORGOTTEN:
             telemetry.log_forgotten(report.claimed, report.settlement)
-        if fate in (SettlementResult.LATE, SettlementResult.POSSIBLE_DUPLICATE):
+        if result in (SettlementResult.LATE, SettlementResult.POSSIBLE_DUPLICATE):
             telemetry.log_late_report(
-                report.newest.name, report.settlement, fate is SettlementResult.POSSIBLE_DUPLICATE
+                report.newest.name, report.settlement, result is SettlementResult.POSSIBLE_DUPLICATE
             )
-        _answer([report], had_lease=fate is SettlementResult.SETTLED)
+        _answer([report], had_lease=result is SettlementResult.SETTLED)
         return None
 
     def _settle_alone(self, tx: Transaction, report: _Pending) -> SettlementResult:
         guard_transaction(tx, self._worker.lease_seconds)
-        fate = reports.settle_alone(
+        result = reports.settle_alone(
             tx,
             report.claimed,
             report.settlement,
             self._worker.name,
             only_if_held=report.only_if_held,
         )
-        if fate is SettlementResult.SETTLED:
+        if result is SettlementResult.SETTLED:
             _tell_breakers(tx, [report])
-        return fate
+        return result
 
 
 def _without_reply(report: _Pending) -> _Pending:
@@ -151,13 +150,11 @@ def _without_reply(report: _Pending) -> _Pending:
 
 
 def _answer(reports: list[_Pending], *, had_lease: bool) -> None:
-    by_kind: dict[str, list[Settlement]] = defaultdict(list)
     for report in reports:
-        by_kind[report.newest.name].append(report.settlement)
         if not report.stored.done():
             report.stored.set_result(had_lease)
-    for kind, settlements in by_kind.items() if had_lease else ():
-        telemetry.log_moves(kind, settlements)
+    for kind in {report.newest.name for report in reports} if had_lease else ():
+        telemetry.log_moves(kind, [each.settlement for each in reports if each.newest.name == kind])
 
 
 def _tell_breakers(tx: Transaction, reports: list[_Pending]) -> None:
@@ -190,7 +187,7 @@ class HeldLeases:
         self._held.discard((attempt.job.id, attempt.lease.id))
 
     def linger(self, attempt: Attempt) -> None:
-        """Its call has outlived the attempt. Until that ends, no lookup may find the effect absent."""
+        """Note a call that runs past its timeout. Until it ends, no lookup may find the effect absent."""
         self._lingering.add((attempt.job.id, attempt.lease.id))
 
     def stop_lingering(self, attempt: Attempt) -> None:

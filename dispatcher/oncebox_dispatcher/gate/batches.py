@@ -1,4 +1,4 @@
-"""One kind's gate. It has several ways in, so that effects whose facts hang delay no others."""
+"""One kind's gate. It runs several batches side by side, so that effects whose facts hang delay no others."""
 
 import math
 import time
@@ -24,7 +24,7 @@ from oncebox_core.effects.jobs import lock_unmoved
 from oncebox_core.effects.moves import Judged
 from oncebox_core.effects.scopes import masks_in
 from oncebox_core.gate import Tested, about_twins
-from oncebox_core.interventions import sent_back
+from oncebox_core.interventions import with_corrections_sent_back
 from oncebox_dispatcher.gate import ordering, screening
 from oncebox_dispatcher.gate.ordering import Candidate, screen_batch
 from oncebox_dispatcher.gate.verdicts import Case, FactTurns, SimilarEffects, conclude, turns_of
@@ -42,7 +42,7 @@ from oncebox_dispatcher.worker import Definition, Worker
 _NEW, _HELD = 0, 1
 
 
-class Entrance(Struct, frozen=True):
+class BatchChoice(Struct, frozen=True):
     """Which due effects a batch takes. `share` is its size, as a part of the usual one."""
 
     states: tuple[State, ...]
@@ -51,24 +51,27 @@ class Entrance(Struct, frozen=True):
 
 
 # While every batch before it is slow, each of these takes the effects that have fallen due last.
-_OVERTAKING = [Entrance((State.PROPOSED, State.WAITING), newest=True, share=0.25)] * 4
-_ENTRANCES = [Entrance((State.PROPOSED,)), Entrance((State.WAITING,)), *_OVERTAKING]
+_OVERTAKING = [BatchChoice((State.PROPOSED, State.WAITING), newest=True, share=0.25)] * 4
+_CHOICES = [BatchChoice((State.PROPOSED,)), BatchChoice((State.WAITING,)), *_OVERTAKING]
 # With a backlog, a second batch is judged while the first waits for the database.
-_ALONGSIDE = len(_ENTRANCES)
-_ENTRANCES.append(_ENTRANCES[_NEW])
+_ALONGSIDE = len(_CHOICES)
+_CHOICES.append(_CHOICES[_NEW])
 _SLOW_SECONDS = 1
 # Tenants need no overtaking, since their batches run side by side.
-_TENANTS = Entrance((State.WAITING, State.PROPOSED))
+_TENANTS = BatchChoice((State.WAITING, State.PROPOSED))
 
 
 def _slots(definition: Definition) -> int:
     return min(
-        [2 * batch_size(definition), *filter(None, (a.at_once for a in definition.askers.values()))]
+        [
+            2 * batch_size(definition),
+            *filter(None, (a.at_once for a in definition.readers.values())),
+        ]
     )
 
 
 def _may_overlap(definition: Definition) -> bool:
-    """It may not where one verdict bears on the next, or where `slots` bounds a source's load."""
+    """Whether two batches may be judged at once: not if verdicts depend on each other, or facts need calls."""
     kind = definition.kind
     return not (definition.calls_out or kind.budgets or kind.similar or kind.is_ordered)
 
@@ -92,44 +95,43 @@ class GateWorker:
         self._rounds = TenantBatches(
             "gate", worker, definition, _TENANTS.states, _slots, partial(self._begin, _TENANTS)
         )
-        self._ways = [
-            PeriodicTask("gate", partial(self._gate_a_batch, way)) for way in range(len(_ENTRANCES))
+        self._batch_tasks = [
+            PeriodicTask("gate", partial(self._gate_a_batch, place))
+            for place in range(len(_CHOICES))
         ]
-        self.chores: list[PeriodicTask | TenantBatches] = [*self._ways, self._rounds]
+        self.tasks: list[PeriodicTask | TenantBatches] = [*self._batch_tasks, self._rounds]
 
     def wake(self, state: str) -> None:
         if self._definition().kind.per_tenant:
             self._rounds.wake()
             return
-        for way in (_HELD if state == State.WAITING else _NEW, *range(_HELD + 1, _ALONGSIDE)):
-            self._ways[way].wake()
-            if time.monotonic() - self._began.get(way, math.inf) <= _SLOW_SECONDS:
+        for place in (_HELD if state == State.WAITING else _NEW, *range(_HELD + 1, _ALONGSIDE)):
+            self._batch_tasks[place].wake()
+            if time.monotonic() - self._began.get(place, math.inf) <= _SLOW_SECONDS:
                 return
 
-    async def _gate_a_batch(self, way: int) -> float | None:
-        definition, entrance = self._definition(), _ENTRANCES[way]
+    async def _gate_a_batch(self, place: int) -> float | None:
+        definition, choice = self._definition(), _CHOICES[place]
         await self._worker.definitions.warm_up(definition.name)
         if definition.kind.per_tenant or not definition.kind.is_gated:
             return None
-        self._began[way] = time.monotonic()
+        self._began[place] = time.monotonic()
         try:
-            turn, limit = Turn(definition), math.ceil(batch_size(definition) * entrance.share)
+            turn, limit = Turn(definition), math.ceil(batch_size(definition) * choice.share)
             admission = await self._worker.database.run_async(
-                admit, self._worker, turn, entrance, limit
+                admit, self._worker, turn, choice, limit
             )
-            if admission.has_more and way == _NEW and _may_overlap(definition):
-                self._ways[_ALONGSIDE].wake()
+            if admission.has_more and place == _NEW and _may_overlap(definition):
+                self._batch_tasks[_ALONGSIDE].wake()
             async for _ in self._judge(turn, admission):
                 pass
         finally:
-            del self._began[way]
-        return 0 if admission.has_more and way in (_NEW, _HELD) else None
+            del self._began[place]
+        return 0 if admission.has_more and place in (_NEW, _HELD) else None
 
-    async def _begin(self, entrance: Entrance, turn: Turn, limit: int) -> StartedBatch:
+    async def _begin(self, choice: BatchChoice, turn: Turn, limit: int) -> StartedBatch:
         limit = limit if turn.definition.kind.is_gated else 0
-        admission = await self._worker.database.run_async(
-            admit, self._worker, turn, entrance, limit
-        )
+        admission = await self._worker.database.run_async(admit, self._worker, turn, choice, limit)
         jobs = [each.job for each in admission.admitted]
         return StartedBatch(admission.taken, jobs, self._judge(turn, admission))
 
@@ -154,16 +156,16 @@ async def judge_batch(
     It yields each part whose verdicts are stored.
     """
     definition = turn.definition
-    asks = {name: asker.begin() for name, asker in definition.askers.items() if admitted}
+    asks = {name: reader.begin() for name, reader in definition.readers.items() if admitted}
     questions = [_read_facts(asks, turn, each) for each in admitted]
     readings = as_they_come(questions, worker.stopping, promptly=definition.kind.per_tenant)
     async with aclosing(readings):
-        async for come in readings:
+        async for answered in readings:
             judgements = (
                 (admitted[at].job, _judge(definition, admitted[at], read))
-                for at, read in come.items()
+                for at, read in answered.items()
             )
-            while part := _for_a_moment(judgements):
+            while part := _next_time_slice(judgements):
                 moves = await worker.database.run_async(_store, worker, definition, part)
                 log_moves(definition.name, [each for each in moves if each.to_state != State.READY])
                 yield [job for job, _ in part]
@@ -176,13 +178,13 @@ async def _read_facts(
         return secrets
     scope = secrets.connect(candidate.scope, turn.definition.kind.connection_expressions)
     if isinstance(gathered := await gather_facts(asks, scope, secrets), NoAnswer):
-        turn.definition.distrust(secrets)
+        turn.definition.forget_connection(secrets)
         return gathered
     return gathered, secrets
 
 
-def _for_a_moment(judgements: Iterator[_Judgement]) -> list[_Judgement]:
-    """Rules hold up the event loop, and so every other kind's calls. So they are run in short turns."""
+def _next_time_slice(judgements: Iterator[_Judgement]) -> list[_Judgement]:
+    """Judge for a short while only, since rules block the event loop and so every other kind's calls."""
     part, deadline = [], time.monotonic() + _JUDGING_SECONDS
     for each in judgements:
         part.append(each)
@@ -211,7 +213,7 @@ def _judge(
     turns = turns_of(kind, scope)
     if verdict.decision in ("reject", "deny"):
         return Case(job, stored, verdict, turns=turns)
-    if _needs_a_trial(kind, candidate, verdict) and isinstance(
+    if _needs_trial_render(kind, candidate, verdict) and isinstance(
         trial := screening.prepare(job, definition, _NO_LEASE, secrets, stored), Move
     ):
         return trial
@@ -227,7 +229,7 @@ def _judge(
     )
 
 
-def _needs_a_trial(kind: Kind, candidate: Candidate, verdict: gate.Verdict) -> bool:
+def _needs_trial_render(kind: Kind, candidate: Candidate, verdict: gate.Verdict) -> bool:
     """A call that cannot be rendered must not reach an approver, take a budget or stop its twin.
 
     Where none of that can happen, its first claim finds out soon enough.
@@ -250,7 +252,7 @@ def _store(
     # Those that a person let past a budget go first, so that no newcomer takes their share.
     cases.sort(key=lambda case: (not case.job.approvals, case.job.id))
     turns = FactTurns(tx, definition.kind, cases)
-    verdicts = sent_back(tx, _conclude_in_turn(tx, definition, cases, turns))
+    verdicts = with_corrections_sent_back(tx, _conclude_in_turn(tx, definition, cases, turns))
     turns.store(tx)
     stops += turns.holds
     move(tx, verdicts, worker.name)
@@ -295,30 +297,32 @@ def batch_size(definition: Definition) -> int:
     return _BATCH if definition.kind.per_tenant else _LARGE_BATCH
 
 
-def admit(tx: Transaction, worker: Worker, turn: Turn, entrance: Entrance, limit: int) -> Admission:
-    definition, states = turn.definition, entrance.states
+def admit(
+    tx: Transaction, worker: Worker, turn: Turn, choice: BatchChoice, limit: int
+) -> Admission:
+    definition, states = turn.definition, choice.states
     kind, name = definition.kind, definition.name
     guard_transaction(tx, worker.lease_seconds)
     until: dict[str, datetime] = {}
     if kind.subject:
         room = limit if State.PROPOSED in states else 0
-        until = ordering.line_everyone_up(tx, worker, name, room, list(turn.under_way))
-    taken = turn.take(tx, states, limit, newest=entrance.newest)
+        until = ordering.assign_subjects(tx, worker, name, room, list(turn.under_way))
+    taken = turn.take(tx, states, limit, newest=choice.newest)
     jobs = [
         job for job in taken.jobs if job.waiting_since <= until.get(job.tenant, job.waiting_since)
     ]
-    sifted = screen_batch(tx, definition, jobs, turn.shared_secrets)
+    screened = screen_batch(tx, definition, jobs, turn.shared_secrets)
     if kind.subject:
-        sifted = ordering.take_turns(tx, definition, jobs, sifted)
-    news = screening.write_stops(tx, name, sifted.stops, worker.name)
+        screened = ordering.take_turns(tx, definition, jobs, screened)
+    news = screening.write_stops(tx, name, screened.stops, worker.name)
     log_moves(definition.name, [stop for stop in news if stop.to_state != State.WAITING])
     # Other dispatchers leave these alone while their facts are read. Should this one die in the
     # meantime, they fall due again.
     reading_seconds = sum(source.timeout for source in kind.facts.values())
-    ids = [each.job.id for each in sifted.passed]
+    ids = [each.job.id for each in screened.passed]
     queue.postpone(tx, ids, reading_seconds + worker.lease_seconds)
     taken = replace(taken, cut_short=[*taken.cut_short, *until])
-    return Admission(taken, sifted.passed, has_more=bool(until) or taken.is_full)
+    return Admission(taken, screened.passed, has_more=bool(until) or taken.is_full)
 
 
 @dataclass(frozen=True, slots=True)

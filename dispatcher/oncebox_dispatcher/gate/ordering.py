@@ -1,4 +1,4 @@
-"""Sift a batch by what needs only the outbox: each effect's obstacles and its predecessors."""
+"""The part of the gate that needs no facts: common checks, predecessors (`after`) and subjects."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -44,13 +44,13 @@ def screen_batch(
 ) -> ScreenedBatch:
     after = definition.kind.after if jobs else []
     earlier = [Predecessors(tx, definition, name, jobs) for name in after]
-    sifted = [_sift_one(tx, definition, job, earlier, secrets) for job in jobs]
-    passed = [each for each in sifted if isinstance(each, Candidate)]
-    return ScreenedBatch(passed, [each for each in sifted if isinstance(each, Move)])
+    screened = [_screen_one(tx, definition, job, earlier, secrets) for job in jobs]
+    passed = [each for each in screened if isinstance(each, Candidate)]
+    return ScreenedBatch(passed, [each for each in screened if isinstance(each, Move)])
 
 
 class Predecessors:
-    """Those of one batch, of one earlier kind.
+    """The effects of one earlier kind that a batch's effects come `after`.
 
     Where both kinds are `one_per` a field, only the predecessor with the same value counts.
     """
@@ -65,9 +65,8 @@ class Predecessors:
         self._shared = [field for field in self._fields if field in self._own_kind.one_per]
         self._found: dict[holds.Wait, list[Relative]] = defaultdict(list)
         for each in holds.relatives(tx, set(map(self._range, jobs))):
-            self._found[
-                self._arrival(each.key, Event(each.event_key, each.tenant), self._kind)
-            ].append(each)
+            event = Event(each.event_key, each.tenant)
+            self._found[self._arrival(each.key, event, self._kind)].append(each)
 
     def blocker(self, job: Job) -> Held | None:
         found = self._of(job)
@@ -101,7 +100,7 @@ class Predecessors:
         return scope.masked(scope.masks | (masks - values.keys()))
 
     def corrections(self, job: Job) -> list[Concern]:
-        """It may repeat what its predecessor said before, as a mail repeats a refund's amount."""
+        """Reasons for review if a predecessor was corrected, since this effect may quote its old values."""
         corrected = [e.id for e in self._of(job) if self._may_correct or e.was_corrected_by_model]
         found = holds.corrected_since(self._tx, corrected, job.id) if corrected else []
         return [concern for each in found if (concern := about_correction(self._name, each))]
@@ -114,7 +113,7 @@ class Predecessors:
         return holds.arrival_of(event, self._name, {field: values[field] for field in self._shared})
 
     def _range(self, job: Job) -> KeyRange:
-        """As much of its predecessors' keys as it knows, which spares reading its whole event."""
+        """The narrowest range of keys that holds this effect's predecessors. Its event may be large."""
         values = holds.key_values(job.key, job.event, self._own_kind)
         known = [values[field] for field in takewhile(values.__contains__, self._fields)]
         stem = "/".join([tenants_key(job.tenant, job.event_key), *known])
@@ -125,7 +124,7 @@ class Predecessors:
         return KeyRange(self._name, job.event_key, f"{stem}/", f"{stem}0")  # A 0 follows the /.
 
 
-def _sift_one(
+def _screen_one(
     tx: Transaction, definition: Definition, job: Job, earlier: list[Predecessors], secrets: Secrets
 ) -> Candidate | Move:
     if job.lost_claim and not job.lost_claim.is_harmless:
@@ -149,11 +148,11 @@ _LONGEST_SUBJECT = 500
 class _Joined(Struct, frozen=True):
     """`subjects` has the subject of each effect that passed."""
 
-    sifted: ScreenedBatch
+    screened: ScreenedBatch
     subjects: dict[int, str]
 
 
-def line_everyone_up(
+def assign_subjects(
     tx: Transaction, worker: Worker, kind: str, room: int, tenants: list[str]
 ) -> dict[str, datetime]:
     """Put new effects of every kind in their lines, and hold all but `room` heads of `kind`.
@@ -171,8 +170,8 @@ def line_everyone_up(
             if tenants
             else holds.lock_newcomers(tx, name, _NEWCOMERS)
         )
-        sifted = screen_batch(tx, definition, jobs, Secrets(definition.kind.plain))
-        joined[name] = _join(tx, definition, jobs, sifted)
+        screened = screen_batch(tx, definition, jobs, Secrets(definition.kind.plain))
+        joined[name] = _join(tx, definition, jobs, screened)
         for tenant, moment in _unfinished(jobs, tenants or [""], each_tenant):
             until[tenant] = min(moment, until.get(tenant, moment))
     heads = holds.subject_heads(tx, {s for each in joined.values() for s in each.subjects.values()})
@@ -182,7 +181,7 @@ def line_everyone_up(
         in_line = [
             soon(held(one.job, "In line for its subject.", holds.SUBJECT), 0) for one in later
         ]
-        news = write_stops(tx, name, [*each.sifted.stops, *behind, *in_line], worker.name)
+        news = write_stops(tx, name, [*each.screened.stops, *behind, *in_line], worker.name)
         log_moves(name, [stop for stop in news if stop.to_state != State.WAITING])
     return until
 
@@ -200,33 +199,33 @@ def _unfinished(jobs: list[Job], tenants: list[str], most: int) -> Iterator[tupl
 
 
 def take_turns(
-    tx: Transaction, definition: Definition, jobs: list[Job], sifted: ScreenedBatch
+    tx: Transaction, definition: Definition, jobs: list[Job], screened: ScreenedBatch
 ) -> ScreenedBatch:
     """Only the effect at the head of each line passes."""
-    joined = _join(tx, definition, jobs, sifted)
+    joined = _join(tx, definition, jobs, screened)
     first, behind = _split(joined, holds.subject_heads(tx, set(joined.subjects.values())))
     holds.give_subject_turns(tx, [each.job.id for each in first])
-    return ScreenedBatch(first, [*joined.sifted.stops, *behind])
+    return ScreenedBatch(first, [*joined.screened.stops, *behind])
 
 
 def _split(joined: _Joined, heads: dict[str, int]) -> tuple[list[Candidate], list[Held]]:
     """Those that head their lines, and a hold for each of the others."""
     first, behind, watched = [], [], set()
-    for each in sorted(joined.sifted.passed, key=lambda each: each.job.id):
+    for each in sorted(joined.screened.passed, key=lambda each: each.job.id):
         subject = joined.subjects[each.job.id]
         if heads[subject] == each.job.id:
             first.append(each)
             continue
         reason = f"Waiting for effect {heads[subject]}, which has the same subject."
         hold = held(each.job, reason, holds.SUBJECT)
-        # Only the foremost can have its turn come before this transaction commits.
+        # Only the first to wait could get its turn before this commits, so only it is rechecked soon.
         behind.append(hold if subject in watched else soon(hold))
         watched.add(subject)
     return first, behind
 
 
 def _join(
-    tx: Transaction, definition: Definition, jobs: list[Job], sifted: ScreenedBatch
+    tx: Transaction, definition: Definition, jobs: list[Job], screened: ScreenedBatch
 ) -> _Joined:
     """Store each effect's subject. One that is held here leaves its line, or never joins.
 
@@ -235,12 +234,11 @@ def _join(
     template = definition.kind.subject
     assert template is not None
     subjects: dict[int, str] = {}
-    passed, stops = [], list(sifted.stops)
-    for each in sifted.passed:
+    passed, stops = [], list(screened.stops)
+    for each in screened.passed:
         try:
-            subjects[each.job.id] = scoped(
-                each.job.tenant, template.text(each.scope)[:_LONGEST_SUBJECT]
-            )
+            subject = template.text(each.scope)[:_LONGEST_SUBJECT]
+            subjects[each.job.id] = scoped(each.job.tenant, subject)
             passed.append(each)
         except ExpressionError as error:
             stops.append(held(each.job, f"{error} Mend the catalog and apply it."))

@@ -21,7 +21,7 @@ from oncebox_core.effects.follow_ups import make_again
 from oncebox_core.effects.moves import Held, Mended, Regated, Rejected, Unmasked
 from oncebox_core.effects.scopes import copied_masks
 from oncebox_core.gate import own_concerns
-from oncebox_core.interventions import sent_back
+from oncebox_core.interventions import with_corrections_sent_back
 from oncebox_dispatcher.outcomes import Hold
 from oncebox_dispatcher.secrets import Secrets
 from oncebox_dispatcher.senders.base import Attempt, Call, Lease
@@ -163,12 +163,12 @@ def rejected(job: Job, reason: str, catalog_version: int) -> Rejected:
 
 
 def held(job: Job, reason: str, until: holds.Wait | None = None) -> Held:
-    """`until` is what will wake it. Without that, only a later look can tell.
+    """The move that holds an effect. `until` is what will wake it. Without that, it is only rechecked.
 
     An effect that may have been sent stays `ready`, where the gate cannot change its request.
     """
     state, reason = State.READY if job.frozen else State.WAITING, storable(reason)
-    # The view names the head of a line as it is now, so a new head is no news.
+    # The view `effects` shows a subject's present head, so a new head needs no new history row.
     is_same = reason == job.reason or (until == holds.SUBJECT and job.hold_type == "subject")
     until = until or holds.fault(job, reason)
     return Held.of(
@@ -184,7 +184,7 @@ def held(job: Job, reason: str, until: holds.Wait | None = None) -> Held:
 
 
 def soon(hold: Held, seconds: float = _SOONEST_RECHECK_SECONDS) -> Held:
-    """It is looked at again then, however many are held.
+    """Recheck a new hold after `seconds`, however many effects are held.
 
     What it waits for may be ending just now, in a transaction that cannot see this hold yet.
     """
@@ -201,9 +201,9 @@ def _recheck_delay(job: Job) -> float:
 
 
 def write_stops(tx: Transaction, kind: str, stops: list[Move], actor: str) -> list[Move]:
-    """Returns those that were news. An effect that is held as before only gets its next look."""
+    """Write these moves, and return those that changed something. An unchanged hold is only prolonged."""
     paced = _paced(tx, kind, [stop for stop in stops if isinstance(stop, Held)])
-    news = sent_back(tx, (stop for stop in stops if not isinstance(stop, Held)))
+    news = with_corrections_sent_back(tx, (stop for stop in stops if not isinstance(stop, Held)))
     news += [hold for hold in paced if hold.is_news]
     holds.prolong(tx, [hold for hold in paced if not hold.is_news])
     move(tx, news, actor)
@@ -212,7 +212,7 @@ def write_stops(tx: Transaction, kind: str, stops: list[Move], actor: str) -> li
 
 
 def _paced(tx: Transaction, kind: str, stops: list[Held]) -> list[Held]:
-    """Put off looks so that they cost the same however many effects are held.
+    """Spread out rechecks, so that their cost stays the same however many effects are held.
 
     Those with one cause queue up together, and so do all of a kind that will be woken anyway.
     """
@@ -221,7 +221,7 @@ def _paced(tx: Transaction, kind: str, stops: list[Held]) -> list[Held]:
     for stop in stops:
         if stop.is_paced:
             queues[stop.hold_key if stop.hold_type == "fault" else None].append(stop)
-    lasts = holds.nth_last_looks(tx, kind, list(queues), _LOOKS)
+    lasts = holds.nth_last_recheck(tx, kind, list(queues), _LOOKS)
     for last, queue in zip(lasts, queues.values(), strict=True):
         start = 0 if last is None else max(0, last + _LOOKS_SECONDS)
         for place, stop in enumerate(queue):
@@ -234,11 +234,11 @@ def wake_effects_with_same_hold(tx: Transaction, passed: Iterable[Job]) -> None:
     """Once a held effect gets through, the cause has likely passed for the others that it held."""
     held = (job for job in passed if job.state == State.WAITING and job.hold_type == "fault")
     for key, count in Counter(job.hold_key or "" for job in held).items():
-        holds.hasten(tx, key, min(count * 2 + _LOOKS, holds.MOST_WOKEN))
+        holds.wake_next(tx, key, min(count * 2 + _LOOKS, holds.MOST_WOKEN))
 
 
 def with_link(attempt: Attempt) -> Attempt:
-    """Raises `Hold`. The provider key is chosen before this, since that is stored."""
+    """Put an approver's link into the payload, or raise `Hold`. The stored provider key never includes it."""
     job, secrets = attempt.job, attempt.secrets
     if job.ask is None:
         return attempt

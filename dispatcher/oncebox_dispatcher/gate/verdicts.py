@@ -71,8 +71,10 @@ def _review(case: Case, kind: Kind, version: int, stored: dict[str, Any], why: s
     still_stands = is_same_request and all(
         set(stored.get(key, [])) <= set(asked.get(key, [])) for key in ("over", "named")
     )
-    dearer = _dearer(asked, stored) or (approvals and _changed_fact(case, kind))
-    counting = (each for each in approvals if still_stands and not dearer and _counts(each, stored))
+    changed = _budget_rise(asked, stored) or (approvals and _changed_fact(case, kind))
+    counting = (
+        each for each in approvals if still_stands and not changed and _counts(each, stored)
+    )
     valid = list({person(each["by"]): each for each in counting}.values())
     if len(valid) >= stored["approvals"]:
         reason = f"Approved by {' and '.join(each['by'] for each in valid)}, and checked again."
@@ -81,7 +83,7 @@ def _review(case: Case, kind: Kind, version: int, stored: dict[str, Any], why: s
         why += f" It needs {stored['approvals']} different approvers."
     if len(valid) < len(approvals):
         change = "its terms have changed" if is_same_request else "the request would now differ"
-        why = f"The approval has lapsed, because {dearer or change}. {why}"
+        why = f"The approval has lapsed, because {changed or change}. {why}"
     move = _move(case, version, stored, State.AWAITING_APPROVAL, "sent_to_review", why)
     # A correction that still lacks approvals has raised the revision already.
     is_as_shown = len(valid) == len(approvals) < asked.get("approvals", 1)
@@ -97,8 +99,8 @@ def _counts(approval: dict[str, Any], verdict: dict[str, Any]) -> bool:
     )
 
 
-def _dearer(asked: dict[str, Any], now: dict[str, Any]) -> str | None:
-    """Says so if it would take more of a budget than its approvers were shown."""
+def _budget_rise(asked: dict[str, Any], now: dict[str, Any]) -> str | None:
+    """A phrase on the rise, if the effect would take more of a budget than its approvers were shown."""
     shown = {each["name"]: Decimal(str(each["amount"])) for each in asked.get("budgets", [])}
     for each in now.get("budgets", []):
         if each["amount"] > (before := shown.get(each["name"], each["amount"])):
@@ -108,7 +110,7 @@ def _dearer(asked: dict[str, Any], now: dict[str, Any]) -> str | None:
 
 
 def _changed_fact(case: Case, kind: Kind) -> str | None:
-    """Says so if a rule has read a fact that is no longer what its approvers were shown."""
+    """A phrase on the change, if a rule has read a fact that differs from what its approvers were shown."""
     applied = {each.label for each in case.verdict.tested if each.stage == "rule"}
     conditions = (rule.when for rule in kind.policy or [] if rule.name in applied and rule.when)
     for path in sorted({path for each in conditions for path in each.fact_paths}):
@@ -168,7 +170,7 @@ class SimilarEffects:
         return structs.replace(case, concerns=[*case.concerns, concern])
 
     def after(self, verdict: Judged) -> "SimilarEffects":
-        """As it stands for the rest of the batch, once this verdict is in."""
+        """A copy that includes this verdict, for judging the rest of the batch."""
         if (likeness := self.likenesses.get(verdict.id)) is None:
             return self
         alike = [twin for twin in self.counting.get(likeness, []) if twin.id != verdict.id]
@@ -213,12 +215,14 @@ def _question(fact: Fact, scope: Scope) -> Any:
     source = " ".join((fact.sql or fact.python or "").split())
     try:
         return source, _without_amounts(render([fact.database, fact.params, request, tool], scope))
-    except ExpressionError:  # It computes with a connection's fields, so the tenant must do.
+    except (
+        ExpressionError
+    ):  # It depends on a connection's fields, so the turn is the whole tenant's.
         return source, None
 
 
 def _without_amounts(asked: Any) -> Any:
-    """To ask whether 80 is left, and whether 70 is, is to read the same balance."""
+    """Drop amounts from a fact's parameters. "Is 80 left?" and "Is 70 left?" read the same balance."""
     if isinstance(asked, dict):
         return {n: _without_amounts(v) for n, v in asked.items() if not _AMOUNT.search(n)}
     return list(map(_without_amounts, asked)) if isinstance(asked, list) else asked
@@ -243,7 +247,7 @@ class FactTurns:
         self.holds: list[Held] = []
 
     def admits(self, case: Case) -> bool:
-        """If it does not, the effect waits for the one before it, or has its facts read again."""
+        """Whether the effect may pass now. If not, it waits for the one before it, or rereads its facts."""
         job = case.job
         if busy := [turn for turn in case.turns if turn in self._last]:
             self.holds.append(self._hold(job, busy[0]))

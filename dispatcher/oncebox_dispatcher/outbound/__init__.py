@@ -33,7 +33,7 @@ _MOST_TOKENS, _MOST_DATABASES, _MOST_SESSIONS = 20_000, 64, 64
 
 
 class _Recent(Generic[K, V]):
-    """`drop` gets each value that makes way for a newer one."""
+    """A cache of the most recently used values. `drop` is called with each value that it evicts."""
 
     def __init__(self, most: int, drop: Callable[[V], object] = id) -> None:
         self.kept: dict[K, V] = {}
@@ -76,7 +76,7 @@ class Resources:
 
     def client(self, timeout: float, route: http.Route, *, fresh: bool) -> Client:
         if (client := self._clients.get(key := (timeout, route, fresh))) is None:
-            self.tls(route)  # This says best what is wrong with its files.
+            self.tls(route)  # This gives the clearest error if a TLS file is wrong.
             client = self._clients[key] = http.open_client(timeout, route, fresh=fresh)
         return client
 
@@ -100,7 +100,7 @@ class Resources:
         return self._databases[kind, size]
 
     def threads(self, kind: str, function: str) -> Threads:
-        """All versions of a kind share these."""
+        """The threads that run one function. All versions of its kind share them."""
         return self._threads[kind, function]
 
     def upstream(self, server: McpServer, secrets: Secrets) -> "Upstream":

@@ -34,7 +34,7 @@ _CONNECTING_SHARE = 0.8
 
 @dataclass(slots=True)
 class Response:
-    """Once the status is in, nothing that befalls the body undoes it."""
+    """An HTTP response. Its status counts even if its body is then cut off."""
 
     status: int
     headers: dict[str, str]
@@ -43,11 +43,8 @@ class Response:
 
     def length(self) -> int | None:
         declared = self.headers.get("content-length", "")
-        return (
-            int(declared)
-            if declared.isdigit() and "transfer-encoding" not in self.headers
-            else None
-        )
+        is_declared = declared.isdigit() and "transfer-encoding" not in self.headers
+        return int(declared) if is_declared else None
 
     def add(self, chunk: Any) -> bool:
         """Returns False once the body is too long to read on."""
@@ -64,7 +61,7 @@ class Response:
 
 
 class Route(NamedTuple):
-    """`changed` makes a route new when its files are, so that a renewed certificate is used.
+    """The TLS files and proxy of a request. `changed` has the files' times, so a renewed one makes a new route.
 
     Loading the authorities is slow, so it is left out for a route that has no TLS in it.
     """
@@ -241,11 +238,8 @@ def describe_status(response: Response, request_url: str) -> str:
 def route_for(tls: Tls | None, proxy: Template | None, scope: Scope, *, has_tls: bool) -> Route:
     if tls is None and proxy is None:
         return Route(has_tls=has_tls)
-    paths = (
-        [each.text(scope) if each else None for each in (tls.ca, tls.cert, tls.key)]
-        if tls
-        else [None] * 3
-    )
+    files = (tls.ca, tls.cert, tls.key) if tls else (None,) * 3
+    paths = [each.text(scope) if each else None for each in files]
     try:
         changed = tuple(Path(path).stat().st_mtime_ns for path in paths if path)
     except OSError as error:

@@ -30,30 +30,30 @@ _MOST_PAGES = 100
 
 
 class Link:
-    """It lives in a task of its own, since the SDK must be left in the task that entered it.
+    """One session with a server. It runs in its own task, since the SDK must exit in the task that entered it.
 
     `tools` is what the server last listed. Once retired, it ends when its last call has.
     """
 
-    def __init__(self, make_way: Callable[[], Child | Web], seconds: float) -> None:
+    def __init__(self, make_transport: Callable[[], Child | Web], seconds: float) -> None:
         self.tools: dict[str, types.Tool] = {}
         self.listed_at = -1e9
         self.calls = 0
         self._is_retired = False
         self._used_at = time.monotonic()
-        self._way: Child | Web | None = None
+        self._transport: Child | Web | None = None
         self._session: asyncio.Future[ClientSession | NotSent] = asyncio.Future()
         self._ending = asyncio.Event()
-        self._task = asyncio.create_task(self._live(make_way, seconds), context=Context())
+        self._task = asyncio.create_task(self._live(make_transport, seconds), context=Context())
 
     @property
     def is_usable(self) -> bool:
-        has_hung_up = isinstance(self._way, Child) and self._way.has_hung_up.is_set()
+        has_hung_up = isinstance(self._transport, Child) and self._transport.has_hung_up.is_set()
         return not (self._is_retired or (has_hung_up and self._session.done()))
 
     @property
     def questions(self) -> int:
-        return self._way.questions if self._way else 0
+        return self._transport.questions if self._transport else 0
 
     @property
     def has_ended(self) -> bool:
@@ -85,18 +85,18 @@ class Link:
         self._ending.set()
         await self.ended()
 
-    async def _live(self, make_way: Callable[[], Child | Web], seconds: float) -> None:
+    async def _live(self, make_transport: Callable[[], Child | Web], seconds: float) -> None:
         current_wire.set(wire := Wire(seconds))
         why = "It was stopped."
         try:
             # Some older servers exit when they are asked for the newer handshake.
             for mode in ("auto", "legacy"):
-                self._way = way = make_way()
-                error = await self._run(way, mode, seconds)
+                self._transport = transport = make_transport()
+                error = await self._run(transport, mode, seconds)
                 if self._session.done() or error is None:
                     break
-                why = _why_not(error, way, wire, seconds)
-                if isinstance(way, Web) or isinstance(error, Hold | TimeoutError):
+                why = _why_not(error, transport, wire, seconds)
+                if isinstance(transport, Web) or isinstance(error, Hold | TimeoutError):
                     break
         except Hold as hold:
             why = str(hold)
@@ -105,17 +105,17 @@ class Link:
             if not self._session.done():
                 self._session.set_result(NotSent(why))
 
-    async def _run(self, way: Child | Web, mode: str, seconds: float) -> BaseException | None:
+    async def _run(self, transport: Child | Web, mode: str, seconds: float) -> BaseException | None:
         """Returns what ended the session, unless that was asked for."""
-        holding = asyncio.create_task(self._hold(way, mode))
+        holding = asyncio.create_task(self._hold(transport, mode))
         ending = asyncio.create_task(self._ending.wait())
         endings: list[asyncio.Future[Any]] = [holding, ending]
         try:
             await asyncio.wait(
                 [*endings, self._session], timeout=seconds, return_when=asyncio.FIRST_COMPLETED
             )
-            if isinstance(way, Child):
-                endings.append(asyncio.create_task(way.has_hung_up.wait()))
+            if isinstance(transport, Child):
+                endings.append(asyncio.create_task(transport.has_hung_up.wait()))
             while self._session.done() and not any(each.done() for each in endings):
                 await asyncio.wait(
                     endings, timeout=_IDLE_SECONDS / 10, return_when=asyncio.FIRST_COMPLETED
@@ -127,18 +127,18 @@ class Link:
                     return holding.exception()
                 return None if ending.done() else TimeoutError()
             self.retire()
-            await asyncio.wait([holding], timeout=_FAREWELL_SECONDS)
+            await asyncio.wait([holding], timeout=_SHUTDOWN_SECONDS)
             return None
         finally:
             for each in endings:
                 each.cancel()
             await asyncio.gather(*endings, return_exceptions=True)
-            if isinstance(way, Child):
-                await way.end()
+            if isinstance(transport, Child):
+                await transport.end()
 
-    async def _hold(self, way: Child | Web, mode: str) -> None:
+    async def _hold(self, transport: Child | Web, mode: str) -> None:
         async with Client(
-            way.transport(),
+            transport.transport(),
             mode=mode,
             client_info=types.Implementation(name="oncebox", version=VERSION),
             message_handler=self._notice,
@@ -154,7 +154,7 @@ class Link:
 
 
 class Upstream:
-    """`tools` is what it last listed, if it ever has. `tokens` are the latest access tokens.
+    """One MCP server, over any number of sessions. `tools` is its last list, and `tokens` its access tokens.
 
     It has `seconds` to start, and `limit` bytes for each message.
     """
@@ -198,7 +198,7 @@ class Upstream:
     async def write(
         self, tool: str, arguments: Any, seconds: float, may_start: Callable[[], bool]
     ) -> Answer | mcp_transports.Failure:
-        """The list of tools also shows that the server is alive, so a dead one leaves nothing in doubt."""
+        """Call a tool that writes. Tools are listed first, so that a dead server leaves nothing in doubt."""
         ready = await self._ready(min(seconds, _READY_SECONDS), _FRESH_SECONDS)
         if isinstance(ready, NotSent):
             return NotSent(f"The server was not ready. {ready.reason}")
@@ -231,10 +231,10 @@ class Upstream:
     def _link(self) -> Link:
         if not (self._links and self._links[-1].is_usable):
             self._links = [each for each in self._links if not each.has_ended]
-            self._links.append(Link(self._make_way, self._seconds))
+            self._links.append(Link(self._make_transport, self._seconds))
         return self._links[-1]
 
-    def _make_way(self) -> Child | Web:
+    def _make_transport(self) -> Child | Web:
         if isinstance(self._address, Program):
             return Child(self._address, self._limit)
         assert self._tls
@@ -268,7 +268,7 @@ class Upstream:
                         link.listed_at = time.monotonic()
             return link, session
         except Exception as error:
-            if session is None:  # It goes on starting, and a later call may find it ready.
+            if session is None:  # The server is still starting, and a later call may find it ready.
                 return NotSent(f"It has not started within {format_duration(seconds)}.")
             link.retire()
             cause = wire.failure or (f"status {wire.status}" if (wire.status or 0) >= 300 else None)
@@ -292,11 +292,7 @@ class Upstream:
                     link.retire()
                 return Unknown(f"The server did not answer within {format_duration(wire.seconds)}.")
             except Exception as error:
-                answer = (
-                    mcp_transports.over_stdio(error)
-                    if is_local
-                    else mcp_transports.over_http(error, wire)
-                )
+                answer = mcp_transports.failure_of(error, None if is_local else wire)
                 is_gone = isinstance(answer, Unknown) and answer.is_outage
                 if is_gone or wire.failure or mcp_transports.has_lost_its_session(error, wire):
                     link.retire()
@@ -315,25 +311,22 @@ async def _all_tools(session: ClientSession) -> Tools:
 
 
 _IDLE_SECONDS = 600
-_FAREWELL_SECONDS = 2
+_SHUTDOWN_SECONDS = 2
 
 # What these log may quote a URL, a credential or a server's answer.
 for _name in ("mcp.client", "client", "httpx2"):
     logging.getLogger(_name).setLevel(logging.CRITICAL + 1)
 
 
-def _why_not(error: BaseException, way: Child | Web, wire: Wire, seconds: float) -> str:
+def _why_not(error: BaseException, transport: Child | Web, wire: Wire, seconds: float) -> str:
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
     if isinstance(error, Hold):
         return str(error)
-    late = (
-        f"did not answer within {format_duration(seconds)}"
-        if isinstance(error, TimeoutError)
-        else None
-    )
-    if isinstance(way, Child):
-        said = f' It last wrote: "{words}"' if (words := way.last_words()) else ""
+    is_late = isinstance(error, TimeoutError)
+    late = f"did not answer within {format_duration(seconds)}" if is_late else None
+    if isinstance(transport, Child):
+        said = f' It last wrote: "{words}"' if (words := transport.stderr_tail()) else ""
         return f"Its program {late or 'ended before it answered'}. Check its command and env.{said}"
     if wire.failure:
         return f"Could not connect: {wire.failure}. Check that it is running, and its url."

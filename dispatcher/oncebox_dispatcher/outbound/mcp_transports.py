@@ -51,16 +51,16 @@ class Child:
         self._limit = limit
         self._process: Process | None = None
         self._guard: Process | None = None
-        self._complaints = b""
+        self._stderr = b""
         self._listening: asyncio.Task[None] | None = None
         self.has_hung_up = asyncio.Event()
         self.questions = 0  # This counts the server's own requests.
 
-    def last_words(self) -> str:
+    def stderr_tail(self) -> str:
         """The end of what it wrote to standard error. Scrub this before it is shown."""
-        lines = self._complaints.decode(errors="replace").strip().splitlines()
+        lines = self._stderr.decode(errors="replace").strip().splitlines()
         # The first line of a full buffer is cut, and may hold the end of a secret.
-        lines = lines[len(self._complaints) >= _CHUNK :]
+        lines = lines[len(self._stderr) >= _CHUNK :]
         return " ".join(map(str.strip, lines[-3:]))
 
     @asynccontextmanager
@@ -96,7 +96,7 @@ class Child:
             raise Hold(
                 f"{program.command[0]} cannot be started: {error.strerror}. Check its command and cwd."
             ) from None
-        self._listening = asyncio.create_task(self._keep_complaints(self._process))
+        self._listening = asyncio.create_task(self._read_stderr(self._process))
         self._guard = await asyncio.create_subprocess_exec(
             *("/bin/sh", "-c", _GUARD, "oncebox-guard", str(self._process.pid)),
             stdin=PIPE,
@@ -111,11 +111,11 @@ class Child:
         self, process: Process, incoming: MemoryObjectSendStream[SessionMessage]
     ) -> None:
         assert process.stdout
-        gatherer = Gatherer(self._limit)
+        buffer = MessageBuffer(self._limit)
         with incoming, suppress(OSError, anyio.BrokenResourceError, anyio.ClosedResourceError):
             while chunk := await process.stdout.read(_CHUNK):
-                lines = gatherer.lines(chunk)
-                wanted = [x for x in lines if x.lstrip().startswith(b"{") and not is_chatter(x)]
+                lines = buffer.lines(chunk)
+                wanted = [x for x in lines if x.lstrip().startswith(b"{") and not is_ignorable(x)]
                 for message in map(_parsed, wanted):
                     self.questions += isinstance(message, types.JSONRPCRequest)
                     if message:
@@ -135,10 +135,10 @@ class Child:
                 process.stdin.write(f"{text}\n".encode())
         self.has_hung_up.set()
 
-    async def _keep_complaints(self, process: Process) -> None:
+    async def _read_stderr(self, process: Process) -> None:
         assert process.stderr
         while chunk := await process.stderr.read(_CHUNK):
-            self._complaints = (self._complaints + chunk)[-_CHUNK:]
+            self._stderr = (self._stderr + chunk)[-_CHUNK:]
             await asyncio.sleep(_YIELD_SECONDS)
 
     async def end(self) -> None:
@@ -336,18 +336,18 @@ class _Body(httpx2.AsyncByteStream):
     def __init__(
         self, response: httpx2.Response, noted: Callable[[bytes], bytes], limit: int
     ) -> None:
-        self._response, self._noted, self._gatherer = response, noted, Gatherer(limit)
+        self._response, self._noted, self._buffer = response, noted, MessageBuffer(limit)
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         has_events = self._response.headers.get("content-type", "").startswith("text/event-stream")
         async for chunk in self._response.aiter_bytes():
             if not has_events:
-                self._gatherer.add(chunk)
-            elif lines := self._gatherer.lines(chunk):
-                wanted = [line for line in lines if not is_chatter(line.removeprefix(b"data:"))]
+                self._buffer.add(chunk)
+            elif lines := self._buffer.lines(chunk):
+                wanted = [line for line in lines if not is_ignorable(line.removeprefix(b"data:"))]
                 yield b"".join(self._noted(line) + b"\n" for line in wanted)
                 await asyncio.sleep(_YIELD_SECONDS if len(wanted) < len(lines) else 0)
-        yield self._noted(self._gatherer.take())
+        yield self._noted(self._buffer.take())
 
     async def aclose(self) -> None:
         await self._response.aclose()
@@ -366,7 +366,7 @@ _CLOSING = re.compile(rb"\}(?:\s*,\s*(?:%b|%b))*\s*\}\s*\Z" % (_ID, _VERSION))
 _NO_SUCCESS = re.compile(rb'"isError"\s*:\s*true|"resultType"\s*:\s*"(?!complete)\w{8}')
 
 
-class Gatherer:
+class MessageBuffer:
     """Gathers one message at a time. Of one past the limit, it keeps only how the call ended."""
 
     def __init__(self, limit: int) -> None:
@@ -420,7 +420,7 @@ def stand_in(head: bytes, tail: bytes, said: str, *, has_failed: bool) -> bytes:
     )
 
 
-def is_chatter(message: bytes) -> bool:
+def is_ignorable(message: bytes) -> bool:
     """Whether it is a notification that nothing here needs, such as a log line or progress."""
     is_whole = message.lstrip().startswith(b"{") and message.rstrip().endswith(b"}")
     is_needed = b'"id"' in message or b"list_changed" in message
@@ -433,13 +433,12 @@ _TURNED_AWAY = (400, 401, 402, 403, 404, 405, 406, 407, 408, 410, 411, 415, 421,
 _COULD_NOT_ASK = re.compile(r"back-channel|elicitation|sampling|\broots\b", re.IGNORECASE)
 
 
-def over_stdio(error: Exception) -> types.ErrorData | Unknown:
-    if isinstance(error, ConnectionClosedError):
-        return Unknown("The server ended without an answer.")
-    return error.error if isinstance(error, MCPError) else _unreadable(error)
-
-
-def over_http(error: Exception, wire: Wire) -> types.ErrorData | Failure:
+def failure_of(error: Exception, wire: Wire | None) -> types.ErrorData | Failure:
+    """What an exception from the SDK means for a call. `wire` is None for a child process."""
+    if wire is None:
+        if isinstance(error, ConnectionClosedError):
+            return Unknown("The server ended without an answer.")
+        return error.error if isinstance(error, MCPError) else _unreadable(error)
     status = wire.status or 0
     if not wire.has_begun:
         return NotSent(

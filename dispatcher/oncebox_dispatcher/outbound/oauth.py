@@ -27,7 +27,7 @@ _RENEW_AT_SHARE = 0.8
 
 @dataclass(frozen=True, slots=True)
 class Grant:
-    """Equal grants share a token. It names its tenant, so that two tenants never do."""
+    """OAuth2 credentials. Equal grants share a token, so the tenant is a field, to keep tenants apart."""
 
     tenant: str
     token_url: str = field(repr=False)

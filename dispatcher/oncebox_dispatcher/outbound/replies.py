@@ -121,9 +121,8 @@ def error_mark(body: Any, asked: Any = None) -> str | None:
             return f"its `{name}` is {value}"
         if name in ("statusCode", "status_code") and isinstance(value, int) and value >= 400:
             return f"its `{name}` is {value}"
-        if name == "data" and isinstance(
-            value, dict
-        ):  # GraphQL puts a mutation's errors within it.
+        # GraphQL puts a mutation's errors within its data.
+        if name == "data" and isinstance(value, dict):
             inner = [value, *(each for each in value.values() if isinstance(each, dict))]
             if any(each.get("userErrors") for each in inner):
                 return "it has `userErrors`"
@@ -166,12 +165,7 @@ def has_lost_its_answer(error: BaseException | None) -> bool:
 _NUMBER = re.compile(r"[0-9]+(\.[0-9]+)?")
 _IN_MILLISECONDS = ("retry-after-ms", "x-ms-retry-after-ms")
 # Many providers send these with every reply, so they count only once the limit is reached.
-_RESETS = (
-    "x-ratelimit-reset-after",
-    "ratelimit-reset",
-    "x-ratelimit-reset",
-    "x-rate-limit-reset",
-)
+_RESETS = ("x-ratelimit-reset-after", "ratelimit-reset", "x-ratelimit-reset", "x-rate-limit-reset")
 _REMAINING = ("ratelimit-remaining", "x-ratelimit-remaining", "x-rate-limit-remaining")
 _YEAR_2001 = 10**9  # A number of seconds above this is a moment, not a length of time.
 _LARGEST = 1e13

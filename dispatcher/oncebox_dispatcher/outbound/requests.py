@@ -94,9 +94,8 @@ def _body(
     http: Http, scope: Scope, payload: bytes | None, extra: dict[str, str]
 ) -> tuple[bytes | None, str]:
     if http.form is not None:
-        return _encoded(
-            http.form, scope, extra, repeat_lists=http.lists == "repeated"
-        ).encode(), "application/x-www-form-urlencoded"
+        form = _encoded(http.form, scope, extra, repeat_lists=http.lists == "repeated")
+        return form.encode(), "application/x-www-form-urlencoded"
     if http.json_body is not None:
         body = catalog.render(http.json_body, scope)
     elif extra:
@@ -189,16 +188,14 @@ def marked_url(template: Template, scope: Scope) -> tuple[str, bool]:
 
 
 def server_url(template: Template, scope: Scope) -> str:
-    """That of a mail server or a token endpoint, in which no payload has a part."""
+    """The URL of a mail server or a token endpoint. No payload has a part in it."""
     marked, is_chosen = marked_url(template, scope)
     url = marked.replace(GIVEN, "")
-    if is_chosen:
-        url = require_allowed(url, scope)
-    return url
+    return require_allowed(url, scope) if is_chosen else url
 
 
 def database_url(template: Template, scope: Scope) -> str:
-    """libpq reads hosts from the query too, and files of this machine, so its own parser decides."""
+    """A source's database URL. libpq's own parser checks it, since its query can name hosts and files."""
     marked, is_chosen = marked_url(template, scope)
     url = marked.replace(GIVEN, "")
     if is_chosen:

@@ -91,7 +91,7 @@ class UserFunction:
         threads: Threads,
         offered: tuple[str, ...] = (),
     ) -> None:
-        self.keywords: list[str] = []  # It takes these of the offered ones, after its parameters.
+        self.keywords: list[str] = []  # These are the optional keywords that the function accepts.
         self._offered = offered
         self.threads = threads
         self.target = target
@@ -123,7 +123,7 @@ class UserFunction:
         return self._function
 
     def explain(self, error: BaseException, scrub: Callable[[str], str]) -> Explained:
-        """It logs the traceback too."""
+        """Describe an exception that the function raised, and log its traceback, both without secrets."""
         text = without_credential_shapes(scrub("".join(traceback.format_exception(error))))
         log.error("a function raised", function=self.target, traceback=text[-_LONGEST_TRACEBACK:])
         module = getattr(self._function, "__module__", None) or self.target.partition(":")[0]
@@ -152,7 +152,7 @@ class UserFunction:
         return ""
 
     def _find(self) -> Callable[..., Any]:
-        """Calling a function wrongly would look like a call that reached the provider."""
+        """Import the function and check its signature, since a TypeError later would put an effect in doubt."""
         function: Callable[..., Any] = pkgutil.resolve_name(self.target)
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
             raise Hold("it is a generator. Use return, not yield")
@@ -209,7 +209,7 @@ class WatchedExecutor(ThreadPoolExecutor):
 
 
 @asynccontextmanager
-async def outlasting_its_threads() -> AsyncIterator[None]:
+async def awaiting_its_threads() -> AsyncIterator[None]:
     """The block ends only once the work that it gave to `asyncio.to_thread` and the like has ended."""
     watched: list[Future[Any]] = []
     _handed_off.set(watched)

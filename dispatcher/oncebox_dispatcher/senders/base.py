@@ -20,7 +20,7 @@ from oncebox_dispatcher.secrets import Secrets
 
 @dataclass(frozen=True, slots=True)
 class Lease:
-    """`began` is on this process's monotonic clock, and is no later than the database's start."""
+    """The time for which a claim holds. `began` is on this process's clock, and errs on the early side."""
 
     id: int
     seconds: float
@@ -32,7 +32,7 @@ class Lease:
 
 
 class Attempt(Struct, frozen=True):
-    """`job` is the effect as it stood before its claim."""
+    """One try at sending an effect. `job` is the effect as it was before the claim."""
 
     job: Job
     kind: StoredKind
@@ -54,13 +54,10 @@ class Attempt(Struct, frozen=True):
 
     @property
     def payload(self) -> bytes:
-        """As it was recorded, digit for digit, with any defaults that the kind fills in."""
+        """The payload exactly as it was recorded, with any defaults that the kind fills in."""
         recorded = bytes(self.job.payload)
-        if self.kind.fills_defaults and (filled := self.scope.values["payload"]) != loads_exact(
-            recorded
-        ):
-            return encode(filled)
-        return recorded
+        filled = self.scope.values["payload"] if self.kind.fills_defaults else None
+        return recorded if filled is None or filled == loads_exact(recorded) else encode(filled)
 
     @property
     def due_since(self) -> float:
@@ -98,7 +95,7 @@ class Sender(ABC):
 
 
 def marked_as_error(mark: str, reply: dict[str, Any]) -> Unknown:
-    """Such an answer does not say whether anything was done first, and a repeat would be given it again."""
+    """The outcome of a success whose body is an error. It may have acted, and a repeat would not tell."""
     reason = (
         f"It answered as if all was well, but {mark}. A rule in `replies` can say what that means."
     )

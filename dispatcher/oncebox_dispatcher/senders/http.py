@@ -52,7 +52,7 @@ class HttpSender(Sender):
         return self._judge(attempt, response, url)
 
     def _is_busy(self, url: str) -> bool:
-        """A host that has just answered is reached over open connections, where no failure proves anything."""
+        """Whether this host has just answered. Its connections are then reused, and prove nothing."""
         host, at = self._last_answer
         return host == _host_of(url) and monotonic() - at < _BUSY_SECONDS
 
@@ -94,7 +94,7 @@ class HttpSender(Sender):
             return "retry"
         if status == 409 and self._kind.keyed:  # The first call may still be running.
             return "unknown"
-        if 400 <= status < 500:  # A refusal that says when to come back is only for now.
+        if 400 <= status < 500:  # A refusal with a time to retry is temporary.
             return "failed" if wait is None else "retry"
         return "unknown"
 

@@ -65,19 +65,13 @@ class McpSender(Sender):
         kept = mcp_transports.within_bounds(reply, attempt.secrets.scrub)
         if verdict:
             return as_ruled(verdict, said, kept)
+        if reply["is_error"] and self._is_refusal(reply):
+            return Refused(said, kept)
         if reply["is_error"]:
-            return (
-                Refused(said, kept)
-                if self._is_refusal(reply)
-                else Unknown(said, kept, is_outage=False)
-            )
+            return Unknown(said, kept, is_outage=False)
         answers = (reply.get("structured"), read_body(reply.get("text", "")))
-        marks = (error_mark(each, arguments) for each in answers)
-        return (
-            marked_as_error(mark, kept)
-            if (mark := next(filter(None, marks), None))
-            else Confirmed(kept)
-        )
+        mark = next(filter(None, (error_mark(each, arguments) for each in answers)), None)
+        return marked_as_error(mark, kept) if mark else Confirmed(kept)
 
     def _is_refusal(self, reply: dict[str, Any]) -> bool:
         if reply["code"] is not None:

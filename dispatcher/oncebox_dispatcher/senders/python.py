@@ -18,7 +18,7 @@ from oncebox_core import catalog
 from oncebox_core.catalog import Kind, MaskedValue, UnfitValue, mask_advice
 from oncebox_core.times import format_duration
 from oncebox_dispatcher.outbound import replies
-from oncebox_dispatcher.outbound.user_code import Threads, UserFunction, outlasting_its_threads
+from oncebox_dispatcher.outbound.user_code import Threads, UserFunction, awaiting_its_threads
 from oncebox_dispatcher.outcomes import Confirmed, Hold, NotSent, Outcome, Pending, Refused, Unknown
 from oncebox_dispatcher.senders.base import Attempt, Call, Sender, as_ruled, marked_as_error, ruling
 
@@ -62,7 +62,7 @@ class PythonSender(Sender):
 
     async def _call(self, invoke: Invocation, attempt: Attempt) -> Outcome:
         try:
-            async with outlasting_its_threads():
+            async with awaiting_its_threads():
                 returned = await invoke()
         except oncebox.NotSent as error:
             return NotSent(_sentence(error, "Not sent"), retry_after=_seconds(error.retry_after))
@@ -88,7 +88,7 @@ class PythonSender(Sender):
         return marked_as_error(mark, reply) if mark else Confirmed(reply)
 
     def _raised(self, error: BaseException, attempt: Attempt) -> Unknown:
-        """Unless the provider is at fault, the next payload may well fare better."""
+        """The outcome of an exception. Only one that blames the provider counts as an outage."""
         told = self._function.explain(error, attempt.secrets.scrub)
         is_outage = replies.has_lost_its_answer(error) or any(
             "Connect" in each.__name__ for each in type(error).__mro__
@@ -197,9 +197,8 @@ class FunctionSender(PythonSender):
         except (oncebox.Refused, oncebox.NotSent, oncebox.Accepted):
             raise
         except (*declaration.refused, *declaration.not_sent) as error:
-            if replies.has_lost_its_answer(
-                error
-            ):  # No list can promise that this call did nothing.
+            # After a timeout or a lost connection, the call may have acted, whatever the lists say.
+            if replies.has_lost_its_answer(error):
                 raise
             raise _translated(error, declaration) from None
         # The body has returned, so a value that cannot be stored must not look like an exception.

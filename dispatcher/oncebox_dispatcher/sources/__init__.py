@@ -16,17 +16,17 @@ from oncebox_dispatcher.sources.sql import SqlReader
 
 
 def make_reader(name: str, kind: StoredKind, source: Source, resources: Resources) -> SourceReader:
-    asker = (
+    reader = (
         McpReader(name, source, kind.mcp_servers[source.mcp.server], resources)
         if source.mcp
         else plain_reader(name, source, resources)
     )
-    asker.fields_read = kind.fields_read_of(source)
-    return asker
+    reader.fields_read = kind.fields_read_of(source)
+    return reader
 
 
 def plain_reader(name: str, source: Source, resources: Resources) -> SourceReader:
-    """The asker for any source but an MCP server."""
+    """The reader for any source but an MCP server."""
     way = SqlReader if source.sql else HttpReader if source.http else PythonReader
     return way(name, source, resources)
 
@@ -35,23 +35,23 @@ class Connections:
     """Reads run in the background, so that one which hangs keeps no other tenant waiting."""
 
     def __init__(
-        self, name: str, section: Connection, asker: SourceReader, secrets: Callable[[], Secrets]
+        self, name: str, section: Connection, reader: SourceReader, secrets: Callable[[], Secrets]
     ) -> None:
-        self._name, self._section, self._asker, self._secrets = name, section, asker, secrets
+        self._name, self._section, self._reader, self._secrets = name, section, reader, secrets
         self._kept: dict[str, tuple[float, Account | NoAnswer]] = {}
         self._reading: dict[str, asyncio.Task[None]] = {}
 
-    def at_hand(
+    def cached(
         self, tenants: Iterable[str], arrived: Callable[[], None]
     ) -> dict[str, Account | NoAnswer]:
-        """Those that are known now. The others are asked for, and `arrived` is called for each."""
+        """The cached accounts. The others are read in the background, and `arrived` is called for each."""
         now, found, missing = time.monotonic(), {}, []
         for tenant in tenants:
             if (kept := self._kept.get(tenant)) and kept[0] > now:
                 found[tenant] = kept[1]
             else:
                 missing.append(tenant)
-        ask, secrets = self._asker.begin(), self._secrets() if missing else Secrets()
+        ask, secrets = self._reader.begin(), self._secrets() if missing else Secrets()
         for tenant in missing:
             if tenant not in self._reading and len(self._reading) < _MOST_READING:
                 self._reading[tenant] = asyncio.create_task(self._keep(tenant, ask, secrets))
@@ -60,18 +60,15 @@ class Connections:
         return found
 
     async def get(self, tenant: str) -> Account | NoAnswer:
-        """As `at_hand`, for one tenant whose caller can wait."""
-        if tenant not in self.at_hand([tenant], lambda: None) and tenant in self._reading:
+        """As `cached`, for one tenant whose caller can wait."""
+        if tenant not in self.cached([tenant], lambda: None) and tenant in self._reading:
             await asyncio.shield(self._reading[tenant])
         until, found = self._kept.get(tenant, (0, None))
-        return (
-            found
-            if found and until > time.monotonic() - 1
-            else NoAnswer("Too many are being read.")
-        )
+        is_fresh = until > time.monotonic() - 1
+        return found if found and is_fresh else NoAnswer("Too many are being read.")
 
     def forget(self, secrets: Secrets) -> None:
-        """A call with these has failed, perhaps since its token was rotated. So read it again."""
+        """Drop a cached account after a failed call, since its token may have been rotated."""
         if secrets.account and self._kept.get(secrets.tenant, (0, None))[1] is secrets.account:
             del self._kept[secrets.tenant]
 
@@ -80,7 +77,7 @@ class Connections:
     ) -> Account | NoAnswer:
         own = secrets.for_tenant(tenant, None)
         scope = Scope({"tenant": tenant, "payload": {"tenant": tenant}}, Shape({}, []), own.reveal)
-        answer = await (ask or self._asker.begin())(scope, own)
+        answer = await (ask or self._reader.begin())(scope, own)
         found = self._account(answer, scope, own) if isinstance(answer, Answer) else answer
         if isinstance(found, Account):
             return found
@@ -97,10 +94,8 @@ class Connections:
         kept.pop(tenant, None)
         while kept and (len(kept) >= _MOST_KEPT or kept[next(iter(kept))][0] < now):
             del kept[next(iter(kept))]
-        kept[tenant] = (
-            now + (self._section.valid_for if isinstance(found, Account) else _FAILURE_SECONDS),
-            found,
-        )
+        seconds = self._section.valid_for if isinstance(found, Account) else _FAILURE_SECONDS
+        kept[tenant] = (now + seconds, found)
 
     def _account(self, answer: Answer, scope: Scope, secrets: Secrets) -> Account | NoAnswer:
         row: Any = answer.value
@@ -119,25 +114,18 @@ class Connections:
             return NoAnswer(
                 f"It has no field {missing[0]}, which its `secret` names. Mend one of them."
             )
-        return Account(
-            self._name,
-            self._section,
-            rows[0]
-            | {
-                name: value.strip()
-                for name in self._section.secret
-                if isinstance(value := rows[0][name], str)
-            },
-        )
+        texts = [name for name in self._section.secret if isinstance(rows[0][name], str)]
+        trimmed = {name: rows[0][name].strip() for name in texts}
+        return Account(self._name, self._section, rows[0] | trimmed)
 
 
 def make_connections(name: str, kind: StoredKind, resources: Resources) -> Connections | None:
     if kind.connection is None:
         return None
     # It gets a pool and threads of its own, so that slow facts cannot hold it up.
-    asker = make_reader(f"{name} connection", kind, kind.connections[kind.connection], resources)
+    reader = make_reader(f"{name} connection", kind, kind.connections[kind.connection], resources)
     return Connections(
-        kind.connection, kind.connections[kind.connection], asker, partial(Secrets.of, kind)
+        kind.connection, kind.connections[kind.connection], reader, partial(Secrets.of, kind)
     )
 
 

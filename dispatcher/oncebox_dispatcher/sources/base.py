@@ -22,7 +22,7 @@ _GATHER_SECONDS, _PROMPT_SECONDS = 0.5, 0.02
 
 
 class Answer(Struct, frozen=True):
-    """With `has_more`, the way in which it came says that this is only a part."""
+    """A source's answer. With `has_more`, its status or headers say that it is only one page."""
 
     value: Any
     has_more: bool = False
@@ -42,7 +42,7 @@ class SourceReader(ABC):
         self._name = name
         self._source = source
         self._resources = resources
-        # A kind that reads `ok` itself means something by it, so there it is no mark of an error.
+        # If the kind's rules read a field such as `ok`, it is data and not the mark of an error.
         self.fields_read: frozenset[str] = frozenset()
 
     @property
@@ -70,7 +70,7 @@ class SourceReader(ABC):
         return guarded
 
     def _fault_of(self, value: Any) -> str | None:
-        """A rule would read an error as a no. But a row, or an object with an id, may tell of a failure."""
+        """Why an answer is really an error, which a rule would misread. An object with an id is data."""
         match value:
             case {"result": str(text)} | str(text) if _WEB_PAGE.match(text):
                 return "it is a web page, perhaps a proxy's"
@@ -111,13 +111,13 @@ async def as_they_come(
             await asyncio.wait(
                 tasks.values(), timeout=_PROMPT_SECONDS if promptly else _GATHER_SECONDS
             )
-            come = {place: task.result() for place, task in tasks.items() if task.done()}
-            tasks = {place: task for place, task in tasks.items() if place not in come}
+            answered = {place: task.result() for place, task in tasks.items() if task.done()}
+            tasks = {place: task for place, task in tasks.items() if place not in answered}
             if stopping.is_set():
-                yield come | dict.fromkeys(tasks, NoAnswer("Its dispatcher stopped meanwhile."))
+                yield answered | dict.fromkeys(tasks, NoAnswer("Its dispatcher stopped meanwhile."))
                 return
-            if come:
-                yield come
+            if answered:
+                yield answered
     finally:
         for task in tasks.values():
             task.cancel()

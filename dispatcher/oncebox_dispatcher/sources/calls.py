@@ -37,14 +37,9 @@ class HttpReader(SourceReader):
     async def _ask(self, scope: Scope, secrets: Secrets) -> Answer | NoAnswer:
         endpoint: Endpoint = self._source.http  # type: ignore[assignment]
         request = build_request(endpoint, scope, secrets)
+        resources, timeout = self._resources, self._source.timeout
         exchange = prepare_exchange(
-            endpoint,
-            request,
-            scope,
-            secrets,
-            self._resources,
-            self._source.timeout,
-            with_proof=False,
+            endpoint, request, scope, secrets, resources, timeout, with_proof=False
         )
         response = await exchange()
         if not isinstance(response, Response):

@@ -77,18 +77,15 @@ class SqlReader(SourceReader):
         try:
             url = database_url(source.database, scope) if source.database else None
             if url not in batches:
-                batches[url] = _Batch(
-                    source,
-                    self._resources.database(self._name, _CONNECTIONS_A_KIND, url),
-                    self._load,
-                )
+                database = self._resources.database(self._name, _CONNECTIONS_A_KIND, url)
+                batches[url] = _Batch(source, database, self._load)
         except InvalidInput as error:
             return NoAnswer(str(error))
         return await batches[url].ask(secrets.tenant, render(source.params or {}, scope))
 
 
 class _Batch:
-    """Its questions share a transaction. Behind a slow one, the rest move to another connection."""
+    """One batch's queries on one database. They share a connection, unless one of them is slow."""
 
     def __init__(self, source: Source, database: Database, load: _Load) -> None:
         self._source = source

@@ -73,7 +73,7 @@ class BoundKind:
         return payload
 
     def without_bound(self, stands: dict[str, Any] | None) -> dict[str, Any] | None:
-        """What a model may be told of the version that stands."""
+        """The stored values that a model may be told of, which leaves out the bound fields."""
         if not stands or not stands.get("payload"):
             return stands
         return stands | {
@@ -105,15 +105,14 @@ class BoundKind:
         return [text.replace("%", "%25").replace("/", "%2F") for text in texts]
 
     def require_values(self) -> None:
-        """A fault here is the integrator's, so it is raised before any model runs."""
+        """Check the bound values before any model runs, since a fault in them is the programmer's."""
         if self.missing:
             raise InvalidInput(
                 f"{self.kind.name} needs the bound field {self.missing[0]}. Supply it from your code."
             )
         faults = self.schema.faults(checked_json("bound", self.values), limit=1000)
-        if own := {
-            name: fault for name, fault in faults.items() if name.split(".")[0] in self.values
-        }:
+        own = {name: fault for name, fault in faults.items() if name.split(".")[0] in self.values}
+        if own:
             raise InvalidInput(f"A bound value is wrong. {describe_faults(self.kind.name, own)}")
 
 
@@ -175,7 +174,7 @@ def _tenant_misfit(kind: KindInfo, tenant: str | None) -> errors.OnceboxError | 
 
 
 def require_bindable(kinds: Iterable[BoundKind], bound: Mapping[str, Any]) -> None:
-    """A misspelt name would leave the field to the model."""
+    """Refuse a bound name that no kind has, since a typo would leave that field to the model."""
     plain: set[str] = set()
     qualified: set[str] = set()
     for each in kinds:
@@ -264,7 +263,7 @@ def _completed(schema: Schema) -> Schema:
 
 
 def _merged(parts: list[Schema]) -> Schema:
-    """One schema for parts that all apply. Where they differ, the first has its way."""
+    """One schema for parts that all apply. Where they differ, the first wins."""
     whole: Schema = {}
     for part in parts:
         for key, value in part.items():

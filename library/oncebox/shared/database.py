@@ -21,7 +21,7 @@ from sqlalchemy.pool import ConnectionPoolEntry
 
 from oncebox.errors import Forbidden, InvalidInput, SchemaOutdated
 from oncebox.shared import transactions
-from oncebox.shared.transactions import AlchemyTransaction, Impatient, Transaction, _Steps
+from oncebox.shared.transactions import AlchemyTransaction, Transaction, WithTimeout, _Steps
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -88,7 +88,7 @@ def _mark_if_direct(connection: Any, entry: ConnectionPoolEntry) -> None:
 
 
 async def is_direct(connection: psycopg.AsyncConnection[Any]) -> bool:
-    """A pooler makes up the process id that it gives a client."""
+    """Whether no pooler stands in between. A pooler gives its clients a made-up process id."""
     backend = await (await connection.execute("SELECT pg_backend_pid()")).fetchone()
     return backend == (connection.info.backend_pid,)
 
@@ -305,12 +305,12 @@ def _from_query(query: str) -> dict[str, str]:
 # Connections that give up on a server which has gone silent with its socket open. A frozen server still
 # acknowledges packets, so neither keepalives nor its own timeouts would end the wait. psycopg does all its
 # waiting in `wait`, so one deadline there covers every statement.
-class Connection(Impatient, psycopg.Connection[Any]):
+class Connection(WithTimeout, psycopg.Connection[Any]):
     def wait(self, gen: _Steps[T], *args: Any, **kwargs: Any) -> T:
         return super().wait(self.bounded(gen, self.fileno()), *args, **kwargs)
 
 
-class AsyncConnection(Impatient, psycopg.AsyncConnection[Any]):
+class AsyncConnection(WithTimeout, psycopg.AsyncConnection[Any]):
     async def wait(self, gen: _Steps[T], *args: Any, **kwargs: Any) -> T:
         return await super().wait(self.bounded(gen, self.fileno()), *args, **kwargs)
 
@@ -326,7 +326,7 @@ WHERE n.nspname = 'oncebox' AND p.proname = :function
 
 
 def require_schema(tx: Transaction) -> None:
-    """A newer schema passes, unless it turns this release away itself."""
+    """Raise if the schema is too old. A newer one passes, unless it says that this release is too old."""
     if (found := schema_revision(tx)) < NEEDED_REVISION:
         raise SchemaOutdated(
             f"The outbox schema is at revision {found}; this release needs {NEEDED_REVISION}. "

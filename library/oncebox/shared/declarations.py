@@ -65,7 +65,7 @@ _SECTION = re.compile(r"(Args|Arguments|Parameters|Params|Keyword Args|Keyword A
 
 
 def without_parameters(docstring: str, names: Collection[str]) -> str:
-    """It knows the entries of Google's, NumPy's and Sphinx's styles."""
+    """Remove these parameters' entries from a docstring in Google's, NumPy's or Sphinx's style."""
     if not names:
         return docstring
     name = "|".join(map(re.escape, names))
@@ -97,8 +97,8 @@ def dumped(result: Any) -> Any:
     return _as_json(_ANYTHING.dump_python(result))
 
 
-def writings(values: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """The ways to write them, best first. A model's unset field stays unset, as a patch needs."""
+def json_forms(values: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """The ways to write these values as JSON, best first. Unset fields stay unset, as a patch needs."""
     for is_sparse, by_alias in product((True, False), repeat=2):
         written = _ANYTHING.dump_python(
             values, by_alias=by_alias, exclude_unset=is_sparse, round_trip=True
@@ -106,18 +106,18 @@ def writings(values: dict[str, Any]) -> Iterator[dict[str, Any]]:
         yield {name: _as_json(value) for name, value in written.items()}
 
 
-def essence(value: Any) -> Any:
-    """What must be equal for a body to have got the value that its caller gave."""
+def comparable(value: Any) -> Any:
+    """A form of the value that is equal only if the function would get the same value."""
     if isinstance(value, BaseModel):
-        return type(value), essence(dict(value))
+        return type(value), comparable(dict(value))
     if dataclasses.is_dataclass(value):
         return type(value), [
-            essence(getattr(value, each.name)) for each in dataclasses.fields(value)
+            comparable(getattr(value, each.name)) for each in dataclasses.fields(value)
         ]
     if isinstance(value, Mapping):
-        return {name: essence(each) for name, each in value.items()}
+        return {name: comparable(each) for name, each in value.items()}
     if isinstance(value, list | tuple):
-        return list(map(essence, value))
+        return list(map(comparable, value))
     return Decimal(repr(value)) if isinstance(value, float) else value
 
 
@@ -128,7 +128,7 @@ def has_varying_default(core_schema: Any) -> bool:
         return False
     make = core_schema.get("default_factory")
     if callable(make) and not core_schema.get("default_factory_takes_data"):
-        return bool(essence(make()) != essence(make()))
+        return bool(comparable(make()) != comparable(make()))
     return any(map(has_varying_default, core_schema.values()))
 
 
@@ -150,11 +150,11 @@ _FRAMEWORKS = """agents crewai fastmcp google.adk langchain langchain_core langg
 
 class _Schemas(GenerateJsonSchema):
     def field_title_should_be_set(self, schema: Any) -> bool:
-        """A title that only respells the name would get in the way of the console's own labels."""
+        """Leave out pydantic's titles, which only respell the name and would hide the console's own labels."""
         return False
 
     def decimal_schema(self, schema: Any) -> dict[str, Any]:
-        """If text were taken too, rules could not compare it, and "25" would be no repeat of 25."""
+        """A Decimal is only a number. As text, rules could not compare it, and "25" would not repeat 25."""
         either = super().decimal_schema(schema)
         return next((each for each in either.get("anyOf", ()) if each["type"] == "number"), either)
 
@@ -198,7 +198,7 @@ class Parameters:
         except Exception as error:
             fault = f"The type of {name} cannot be read: {error}. Import it at the top of the file."
             raise self._source.fault(fault, parameter=name) from None
-        if name == "tool_context" or any(map(_is_a_frameworks, _parts(annotation))):
+        if name == "tool_context" or any(map(_is_framework_context, _parts(annotation))):
             fault = (
                 f"{name} is a framework's own context, which a dispatcher lacks. Take what you need "
                 "of it as a `bound` parameter, and give that to the block."
@@ -265,20 +265,19 @@ class Parameters:
         return values
 
     def payload(self, fields: Mapping[str, Any]) -> dict[str, Any]:
-        """A dispatcher validates it again, so it must be shown to give these same values."""
+        """The fields as JSON, checked to give the same values when a dispatcher validates them again."""
         values, changed = self.validated(fields), list(self.fields)
-        for written in writings(values):
+        for written in json_forms(values):
             payload = checked_json("payload", written)
             try:
                 again = self.validated(loads(dumps(payload)))
             except InvalidPayload as error:
                 changed = [name.partition(".")[0] for name in error.fields]
                 continue
-            if not (
-                changed := [
-                    name for name in values if essence(values[name]) != essence(again[name])
-                ]
-            ):
+            changed = [
+                name for name in values if comparable(values[name]) != comparable(again[name])
+            ]
+            if not changed:
                 return payload
         raise self._source.fault(
             f"{changed[0]} would not reach the body as it was given, so nothing was recorded. It is stored "
@@ -329,14 +328,11 @@ def _parts(annotation: Any) -> Iterator[Any]:
         yield from _parts(part)
 
 
-def _is_a_frameworks(part: Any) -> bool:
-    """A package of the user's own may be called `agents` too, so the class's name counts as well."""
+def _is_framework_context(part: Any) -> bool:
+    """Whether this type is a framework's context. The name counts too, since users have `agents` packages."""
     marked = part if isinstance(part, type) else type(part)
     is_theirs = any(f"{marked.__module__}.".startswith(f"{name}.") for name in _FRAMEWORKS)
-    return (
-        is_theirs
-        and re.search("Context|Runtime|RunnableConfig|Injected", marked.__name__) is not None
-    )
+    return is_theirs and bool(re.search("Context|Runtime|RunnableConfig|Injected", marked.__name__))
 
 
 Errors = type[Exception] | Iterable[type[Exception]]
@@ -387,7 +383,6 @@ def declare(
     not_sent: Errors,
     keys: dict[str, Any],
 ) -> Declaration:
-    # This is imported late, since pydantic is slow to import and plain recording does not need it.
 
     source = _source_of(body)
     name = name or body.__name__

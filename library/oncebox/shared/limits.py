@@ -84,7 +84,7 @@ def checked_json(what: str, value: object, limit_kib: int = MAX_PAYLOAD_KIB) -> 
 
 
 class _Copier:
-    """It gives up as soon as the copy cannot fit, so that a huge value is refused quickly."""
+    """Copies a value as JSON, and stops as soon as it cannot fit, so that a huge value is refused quickly."""
 
     def __init__(self, what: str, limit_kib: int) -> None:
         self._what = what
@@ -165,7 +165,7 @@ _NOTHING = re.compile(
 
 
 def found(what: str, text: str) -> str:
-    """A failed expression gives every event the same key, and all but the first would be lost."""
+    """Refuse text such as "undefined", which a failed expression would give to every event alike."""
     if _NOTHING.search(text):
         raise InvalidInput(
             f"{what} is {text!r}, which looks like an expression that found nothing. "

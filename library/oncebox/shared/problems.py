@@ -45,7 +45,7 @@ def from_error(error: errors.OnceboxError) -> dict[str, Any]:
 
 
 def plain(status: int, detail: str) -> dict[str, Any]:
-    """A problem that its status says all about."""
+    """A problem with no type of its own, which its HTTP status describes."""
     title = HTTPStatus(status).phrase
     return {"type": "about:blank", "title": title, "status": status, "detail": detail}
 

@@ -88,7 +88,7 @@ def at_rest(tx: Transaction, kind: str, key: str, seconds: float = 0) -> Effect 
 def of_conversation(
     tx: Transaction, conversation: str, kind: str | None, tenant: str | None
 ) -> list[Effect]:
-    """Its effects, oldest first."""
+    """A conversation's effects, oldest first."""
     sql = f"""SELECT * FROM oncebox.effects WHERE conversation = :conversation AND id > :above
               AND coalesce(tenant, '') = :tenant AND coalesce(kind = :kind, true)
               ORDER BY id LIMIT {_PAGE}"""
@@ -106,6 +106,6 @@ ASKED_FOR_IT = """h.event IN ('recorded', 'replaced', 'duplicate') AND (h.detail
 
 
 def is_own(tx: Transaction, agent: str | None, effect_id: int) -> bool:
-    """Whether the agent has recorded or repeated the effect. With no agent to ask about, it is."""
+    """Whether the agent has recorded or repeated the effect. It is true if `agent` is None."""
     sql = f"SELECT true FROM oncebox.history h WHERE effect_id = :id AND actor = :agent AND {ASKED_FOR_IT}"
     return agent is None or bool(tx.value(sql, id=effect_id, agent=agent))

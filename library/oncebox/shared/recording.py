@@ -151,32 +151,6 @@ def find_decision(tx: Transaction, key: str, name: str, tenant: Key | None) -> D
     return tx.object(Decision, sql, key=key, name=name, tenant=whose(tx, None, tenant))
 
 
-def amend(
-    tx: Transaction,
-    verb: str,
-    kind: str,
-    key: str,
-    run_at: datetime | None,
-    actor: str | None,
-    tenant: str | None,
-) -> Amendment:
-    answer = loads(
-        tx.value(
-            "SELECT to_json(oncebox.try_amend(:verb, :kind, :key, :run_at, :actor, :tenant))::text",
-            tenant=tenant,
-            verb=verb,
-            kind=kind,
-            key=key,
-            run_at=run_at,
-            actor=actor,
-        )
-    )
-    if answer["reason"]:
-        raise Refusal(answer["outcome"], answer["reason"], answer["kind"])
-    outcome: Amendment = answer["outcome"]
-    return outcome
-
-
 def _receipt(fields: dict[str, Any]) -> Receipt:
     if fields["outcome"] not in _RECEIPT_OUTCOMES:
         raise Refusal(fields["outcome"], fields["reason"], fields["kind"])
@@ -191,11 +165,8 @@ def add_note(
     tenant: Key | None = None,
 ) -> None:
     """The same note twice is kept once."""
-    given = {
-        name: value
-        for name, value in checked_json("note", note, MAX_RUN_KIB).items()
-        if value is not None
-    }
+    checked = checked_json("note", note, MAX_RUN_KIB)
+    given = {name: value for name, value in checked.items() if value is not None}
     if problem := tx.value(
         "SELECT oncebox.try_note(:run_id, CAST(:note AS jsonb), :actor, :tenant)",
         tenant=checked_tenant(tenant),
@@ -297,9 +268,9 @@ def to_entry(intent: Intent, *, keyed: bool) -> Entry:
     if not keyed and (intent.key, intent.run, intent.tenant) != (None, None, None):
         raise InvalidInput("A decision's effects share its key, run and tenant. Leave theirs out.")
     return Entry(
-        kind=limits.checked_name("kind", intent.kind),
-        payload=limits.checked_json("payload", intent.payload),
-        key=limits.checked_name("key", intent.key) if keyed else None,
+        kind=checked_name("kind", intent.kind),
+        payload=checked_json("payload", intent.payload),
+        key=checked_name("key", intent.key) if keyed else None,
         run=checked_run(intent.run),
         run_at=None if intent.run_at is None else checked_run_at(intent.run_at),
         tenant=checked_tenant(intent.tenant),
@@ -308,7 +279,7 @@ def to_entry(intent: Intent, *, keyed: bool) -> Entry:
 
 
 def checked_run(run: Mapping[str, Any] | None) -> dict[str, Any] | None:
-    return None if run is None else limits.checked_json("run", run, limits.MAX_RUN_KIB)
+    return None if run is None else checked_json("run", run, limits.MAX_RUN_KIB)
 
 
 def checked_run_at(run_at: object) -> datetime:
@@ -338,7 +309,7 @@ class Recorder:
     def kinds(self, tx: Transaction) -> list[models.KindInfo]:
         self.require_schema(tx)
         kinds = reading.kinds(tx)
-        # A confined transaction sees only some of the kinds that this recorder serves.
+        # A transaction that is scoped to tenants sees only some of the kinds that this recorder serves.
         self._schemas = (self._schemas if tx.tenants else {}) | {
             kind.name: known
             if (known := self._schemas.get(kind.name)) and known[0] == kind.version
@@ -373,13 +344,11 @@ class Recorder:
         actor: str | None = None,
         tenant: Key | None = None,
     ) -> Decision:
-        identity = limits.checked_name("key", key), limits.checked_name("decision's name", name)
+        identity = checked_name("key", key), checked_name("decision's name", name)
         entries, owner = to_entries(intents, keyed=False), checked_tenant(tenant)
         with tracing.Recording(entries, identity[1], checked_run(run)) as traced:
             answer = self._call(
-                tx,
-                entries,
-                lambda: decide(tx, *identity, entries, traced.run, actor, owner),
+                tx, entries, lambda: decide(tx, *identity, entries, traced.run, actor, owner)
             )
             if isinstance(answer, Receipt):
                 _log_advice(answer)
@@ -387,46 +356,38 @@ class Recorder:
             traced.answered(answer.effects)
             return answer
 
-    def cancel(
-        self,
-        tx: Transaction,
-        kind: str,
-        key: Key,
-        actor: str | None = None,
-        tenant: Key | None = None,
-    ) -> Amendment:
-        return self._amend(tx, "cancel", kind, key, None, actor, tenant)
-
-    def reschedule(
-        self,
-        tx: Transaction,
-        kind: str,
-        key: Key,
-        run_at: datetime,
-        actor: str | None = None,
-        tenant: Key | None = None,
-    ) -> Amendment:
-        return self._amend(tx, "reschedule", kind, key, checked_run_at(run_at), actor, tenant)
-
     def settle(
         self, tx: Transaction, report: ProviderReport, actor: str | None = None
     ) -> models.Settled:
         self.require_schema(tx)
         return settle(tx, report, actor).outcome
 
-    def _amend(
+    def amend(
         self,
         tx: Transaction,
-        verb: str,
         kind: str,
         key: Key,
         run_at: datetime | None,
-        actor: str | None,
         tenant: Key | None,
+        actor: str | None = None,
     ) -> Amendment:
-        names = limits.checked_name("kind", kind), limits.checked_name("key", key)
-        owner = checked_tenant(tenant)
-        return self._call(tx, [], lambda: amend(tx, verb, *names, run_at, actor, owner))
+        """Reschedule an event's unsent effects of one kind or, with no `run_at`, cancel them."""
+        sql = (
+            "SELECT to_json(oncebox.try_amend(:verb, :kind, :key, :run_at, :actor, :tenant))::text"
+        )
+        names = {"kind": checked_name("kind", kind), "key": checked_name("key", key)}
+        verb, owner = "cancel" if run_at is None else "reschedule", checked_tenant(tenant)
+
+        def call() -> Amendment:
+            answer = loads(
+                tx.value(sql, verb=verb, **names, run_at=run_at, actor=actor, tenant=owner)
+            )
+            if answer["reason"]:
+                raise Refusal(answer["outcome"], answer["reason"], answer["kind"])
+            outcome: Amendment = answer["outcome"]
+            return outcome
+
+        return self._call(tx, [], call)
 
     def _call(self, tx: Transaction, entries: list[Entry], call: Callable[[], T]) -> T:
         if tx.commits_each_statement():
@@ -461,17 +422,12 @@ class Recorder:
         return found
 
     def _error(self, refusal: Refusal, faults: dict[str, dict[str, str]]) -> OnceboxError:
-        match refusal.outcome:
-            case "invalid_payload":
-                return InvalidPayload(refusal.reason, faults.get(refusal.reason))
-            case "unknown_kind" if self._schemas:
-                return UnknownKind(f"{refusal.reason} {suggest(refusal.kind or '', self._schemas)}")
-            case "unknown_kind":
-                return UnknownKind(refusal.reason)
-            case "forbidden":
-                return Forbidden(refusal.reason)
-            case _:
-                return InvalidInput(refusal.reason)
+        if refusal.outcome == "invalid_payload":
+            return InvalidPayload(refusal.reason, faults.get(refusal.reason))
+        if refusal.outcome == "unknown_kind" and self._schemas:
+            return UnknownKind(f"{refusal.reason} {suggest(refusal.kind or '', self._schemas)}")
+        error: OnceboxError = _ERRORS.get(refusal.outcome, InvalidInput)(refusal.reason)
+        return error
 
 
 def _log_advice(receipt: Receipt) -> None:

@@ -104,19 +104,19 @@ class Shape:
         The SQL function of this name does the same, in order to recognise a repeat.
         """
         if isinstance(value, list):
-            return [self._sure_items.with_defaults(item, nulls=nulls) for item in value]
+            return [self._certain_items.with_defaults(item, nulls=nulls) for item in value]
         if not isinstance(value, dict):
             return value
         filled = dict(value)
-        for name, field in self._sure_fields.items():
+        for name, field in self._certain_fields.items():
             if name in value:
                 filled[name] = field.with_defaults(value[name], nulls=nulls)
-            elif defaults := [part["default"] for part in field._sure_parts if "default" in part]:  # noqa: SLF001
+            elif defaults := [part["default"] for part in field.certain if "default" in part]:
                 filled |= {name: defaults[0]} if nulls or defaults[0] is not None else {}
         return filled
 
     @cached_property
-    def _sure_parts(self) -> list[dict[str, Any]]:
+    def certain(self) -> list[dict[str, Any]]:
         """The schemas that apply whatever the value. An `anyOf` of one schema and null is that schema."""
         parts: list[dict[str, Any]] = []
         waiting = list(self._given)
@@ -130,12 +130,12 @@ class Shape:
         return parts
 
     @cached_property
-    def _sure_fields(self) -> dict[str, "Shape"]:
-        return self._fields_of(self._sure_parts)
+    def _certain_fields(self) -> dict[str, "Shape"]:
+        return self._fields_of(self.certain)
 
     @cached_property
-    def _sure_items(self) -> "Shape":
-        return Shape(self._root, [part.get("items") for part in self._sure_parts])
+    def _certain_items(self) -> "Shape":
+        return Shape(self._root, [part.get("items") for part in self.certain])
 
 
 def json_type(value: object) -> str:
@@ -203,7 +203,9 @@ def _faults(error: jsonschema_rs.ValidationError) -> Iterator[tuple[str, str]]:
     elif isinstance(error.kind, _Kind.AdditionalProperties):
         for name in error.kind.unexpected:
             yield field(name), _UNDECLARED
-    elif isinstance(error.kind, _Kind.AnyOf | _Kind.OneOfNotValid) and (meant := _meant(error)):
+    elif isinstance(error.kind, _Kind.AnyOf | _Kind.OneOfNotValid) and (
+        meant := _nearest_choice(error)
+    ):
         yield from (fault for each in meant for fault in _faults(each))
     elif not error.instance_path:  # The message would quote the payload, bound fields and all.
         yield field(), f"does not meet the schema's {error.schema_path[-1]}"
@@ -214,8 +216,8 @@ def _faults(error: jsonschema_rs.ValidationError) -> Iterator[tuple[str, str]]:
         yield field(), error.message
 
 
-def _meant(error: Any) -> list[jsonschema_rs.ValidationError]:
-    """The faults under the choice that the value comes nearest to. A choice of another type is far."""
+def _nearest_choice(error: Any) -> list[jsonschema_rs.ValidationError]:
+    """The faults under the `anyOf` choice that fits the value best. A choice of another type fits worst."""
 
     def distance(faults: list[Any]) -> tuple[bool, int]:
         is_other = any(

@@ -47,7 +47,7 @@ def plain_key(tenant: str | None, idempotency_key: str) -> str:
 
 
 def forbidden_tenant(tenant: str, allowed: Sequence[str]) -> Forbidden:
-    """It reads the same whether or not there is such a tenant."""
+    """The error for a tenant that the caller may not use. It does not reveal whether that tenant exists."""
     listed = ", ".join(allowed[:10])
     return Forbidden(
         f"This token or grant is not for the tenant {tenant}. It is for {listed}. Case counts."
@@ -73,12 +73,12 @@ class _ScopedDatabase(Database):
 
 
 def scoped_to(database: Database, tenants: Sequence[str] | None) -> Database:
-    """With None, it is the database as it is."""
+    """The database limited to these tenants, or unlimited for None."""
     return database if tenants is None else _ScopedDatabase(unscoped(database), tuple(tenants))
 
 
 def unscoped(database: Database) -> Database:
-    """For work that is everyone's, and shows its caller nothing."""
+    """The database without its limit to tenants, for shared work whose results the caller never sees."""
     return database.whole if isinstance(database, _ScopedDatabase) else database
 
 
@@ -95,7 +95,7 @@ def kinds_in_scope(tx: Transaction) -> str:
 
 
 def the_tenant(tx: Transaction) -> str:
-    """Whose key, run or conversation is meant. With no scope, it is one that has no tenant."""
+    """The one tenant whose key, run or conversation is meant. It is "" if the transaction has no scope."""
     if tx.tenants is not None and len(tx.tenants) != 1:
         raise InvalidInput(
             "Each tenant has its own keys, runs and conversations, so say whose this is: "
@@ -108,7 +108,7 @@ _MARK = "\x1f"
 
 
 def scoped(tenant: str, name: str) -> str:
-    """A name with no tenant stays as it is, unless it could be taken for a tenant's.
+    """A name for a tenant's own breaker, limit or subject, which cannot collide with any other's.
 
     The view `effect_detail` spells a breaker's name in the same way.
     """

@@ -44,7 +44,7 @@ class Transaction(ABC):
     """An open transaction. Its queries take `:name` parameters and return one column."""
 
     transaction_advice = "`with connection.transaction():`"
-    # If it is limited to some tenants, these are they.
+    # These are the tenants that the transaction is limited to, or None for all.
     tenants: tuple[str, ...] | None = None
 
     @abstractmethod
@@ -54,7 +54,7 @@ class Transaction(ABC):
     def commits_each_statement(self) -> bool: ...
 
     def nudge_after_commit(self, kinds: Iterable[str]) -> None:  # noqa: B027
-        """Where the driver has no hook for that, dispatchers find the work by polling."""
+        """Notify dispatchers after the commit. If the driver cannot, they find the work by polling."""
 
     def allow(self, seconds: float) -> None:  # noqa: B027
         """Wait this long for each further statement. Only Oncebox's own connections have a bound."""
@@ -476,7 +476,7 @@ class NoAnswerInTime(psycopg.OperationalError):
     """The connection is closed. A commit that was under way may have gone through."""
 
 
-class Impatient:
+class WithTimeout:
     """`patience_seconds` bounds each statement, and None lifts the bound."""
 
     patience_seconds: float | None = CONNECTING_SECONDS
@@ -508,5 +508,5 @@ def _hang_up(descriptor: int) -> None:
 
 def set_patience(driver_connection: object, seconds: float | None) -> None:
     """A connection that the caller made is left as it is."""
-    if isinstance(driver_connection, Impatient):
+    if isinstance(driver_connection, WithTimeout):
         driver_connection.patience_seconds = seconds

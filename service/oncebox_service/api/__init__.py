@@ -28,14 +28,7 @@ def create_app(
     app = mcp_app(
         backend, {"/mcp": own, **{f"/mcp/{name}": each for name, each in gateways.items()}}
     )
-    routers = (
-        recording.router,
-        effects.reading_router,
-        effects.deciding_router,
-        effects.reporting_router,
-        effects.runs_router,
-    )
-    for each in (*routers, effects.tenants_router, router):
+    for each in (recording.router, *effects.ROUTERS, router):
         app.include_router(each)
     app.add_route("/mcp/{name}", _no_gateway, methods=["GET", "POST"], include_in_schema=False)
     app.mount("/docs/static", StaticFiles(directory=STATIC))
@@ -107,7 +100,7 @@ async def docs_page() -> Response:
 
 @router.get("/openapi.json")
 async def openapi_document(request: Request) -> Response:
-    """Without a token it holds only what is the same in every outbox."""
+    """The OpenAPI document. It describes the caller's own kinds only if the request has a token."""
     document = copy.deepcopy(request.app.openapi())
     _describe_errors_and_tokens(document)
     if root := request.app.state.settings.root:
@@ -148,7 +141,7 @@ def _add_kind(document: dict[str, Any], kind: KindInfo) -> None:
 
 
 def _rebased(schema: Any, home: str) -> Any:
-    """A reference within a schema must now start from the top of the whole document."""
+    """The schema with each local `$ref` rewritten to start from `home`, its place in the whole document."""
     if isinstance(schema, list):
         return [_rebased(item, home) for item in schema]
     if not isinstance(schema, dict):

@@ -32,7 +32,7 @@ reading_router = APIRouter(prefix="/v1", tags=["Read"])
 
 
 class Filters(schemas.Query):
-    """A misspelt filter is refused, since ignoring it would match everything."""
+    """The filters of a search. A misspelt one is refused, since ignoring it would match everything."""
 
     kind: list[str] = []
     state: list[State] = []
@@ -318,16 +318,8 @@ async def settle(request: Request, caller: Decider, kind: str) -> Response:
     body = await requests.model_body(request, schemas.Settling)
     secrets = await requests.backend_of(request).run(_secrets_of, kind)
     result, reason = secrets.scrub_json(body.result), secrets.scrub_json(body.reason)
-    report = ProviderReport(
-        kind,
-        body.reference,
-        body.outcome,
-        result,
-        body.provider_key,
-        reason,
-        None,
-        body.occurred_at,
-    )
+    report = ProviderReport(kind, body.reference, body.outcome, result, body.provider_key, reason)
+    report = replace(report, occurred_at=body.occurred_at)
     return await _store(requests.backend_of(request), report, caller.actor)
 
 
@@ -372,3 +364,6 @@ async def _store(backend: Backend, report: ProviderReport, actor: str) -> Respon
         return recording.settle(tx, report, actor)
 
     return requests.json_response(await backend.run(store))
+
+
+ROUTERS = (reading_router, deciding_router, reporting_router, runs_router, tenants_router)

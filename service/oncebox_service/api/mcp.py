@@ -22,7 +22,7 @@ _LOOPBACK = re.compile(r"https?://(localhost|127\.0\.0\.1|\[::1\])(:[0-9]+)?")
 
 
 class McpEndpoint:
-    """`origins` are the web pages that may call it, besides its own on loopback."""
+    """An MCP endpoint. `origins` are the web pages that may call it, besides its own on loopback."""
 
     def __init__(self, offer: Offer, origins: Collection[str], fixed: Fixed | None = None) -> None:
         self._offer = offer
@@ -49,7 +49,7 @@ class McpEndpoint:
         await self._manager.handle_request(scope, receive, send)
 
     def _require_own_origin(self, request: Request) -> None:
-        """Matching the Host header is not enough, since a page's own name can be pointed at us."""
+        """Refuse other sites' pages. Matching the Host header would not stop DNS rebinding."""
         origin = request.headers.get("origin", "").lower()
         is_own = _LOOPBACK.fullmatch(origin) and origin.endswith(f"//{request.headers.get('host')}")
         if origin and not is_own and origin not in self._origins:
@@ -79,12 +79,8 @@ def _binding(fixed: Fixed, context: Context) -> Binding:
         wait=requests.preferred_wait(request, fixed.wait),
         tenant=request.state.tenant,
     )
-    return asked.on(
-        requests.backend_of(request).outbox_for(caller),
-        caller.kinds,
-        caller.tenants,
-        caller.only_actor,
-    )
+    outbox = requests.backend_of(request).outbox_for(caller)
+    return asked.on(outbox, caller.kinds, caller.tenants, caller.only_actor)
 
 
 def _run(request: Request) -> dict[str, Any] | None:

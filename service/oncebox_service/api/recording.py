@@ -151,31 +151,21 @@ async def _amend(
         own = replace(wanted, asked_by=caller.only_actor)
         return search.matching_ids(tx, wanted) != search.matching_ids(tx, own)
 
-    is_anothers = bool(caller.only_actor) and await backend_of(request).run(has_anothers)
-    if is_anothers:
+    if caller.only_actor is not None and await backend_of(request).run(has_anothers):
         return json_response({"outcome": "not_found"})
-    return json_response(
-        {
-            "outcome": await run_bridged(
-                outbox.commit_amendment, kind, key, run_at, request.state.tenant
-            )
-        }
-    )
+    outcome = await run_bridged(outbox.commit_amendment, kind, key, run_at, request.state.tenant)
+    return json_response({"outcome": outcome})
 
 
 @router.get("/tools", response_model=schemas.ToolsAnswer)
 async def list_tools(request: Request, caller: Reader) -> Response:
     """The token's kinds. `parameters` is the schema without its bound fields, for a model."""
-    kinds = [
-        kind for kind in await backend_of(request).run(reading.kinds) if caller.sees(kind.name)
-    ]
     tools = [
         as_dict(kind)
-        | {
-            "parameters": BoundKind(kind, {}).parameters,
-            "is_follow_up": kind.name in caller.follow_up_kinds,
-        }
-        for kind in kinds
+        | {"parameters": BoundKind(kind, {}).parameters}
+        | {"is_follow_up": kind.name in caller.follow_up_kinds}
+        for kind in await backend_of(request).run(reading.kinds)
+        if caller.sees(kind.name)
     ]
     return json_response({"tools": tools})
 

@@ -44,7 +44,7 @@ _TRACEPARENT = re.compile(r"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
 
 
 def backend_of(request: Request) -> Backend:
-    """It is confined to the request's tenants, and there is none until the caller is known."""
+    """The backend, limited to the request's tenants. It is set once the caller is known."""
     backend: Backend = request.state.backend
     return backend
 
@@ -95,7 +95,7 @@ async def _agent(request: Request) -> Caller:
 
 
 async def _decider(request: Request) -> Caller:
-    """The route's name is its operation, and so says which role it needs."""
+    """A caller who has the role for this route. The route's name says which operation it is."""
     caller = await authenticate(request)
     caller.require_right(request.scope["route"].name)
     return caller

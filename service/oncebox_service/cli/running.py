@@ -57,10 +57,8 @@ def up(
     replace: options.Replace = False,
     repeat_window: options.RepeatWindow = None,
 ) -> None:
-    from oncebox_dispatcher.dispatcher import Dispatcher
     from oncebox_service import postgres
     from oncebox_service.mcp import Fixed
-    from oncebox_service.postgres import Cluster
     from oncebox_service.processes import exit_on_sigterm, run_parts
     from oncebox_service.server import ApiServer
 
@@ -73,7 +71,7 @@ def up(
     with ExitStack() as stack:
         url = settings.database_url
         if url is None:
-            url = stack.enter_context(Cluster(PRIVATE_FOLDER)).url
+            url = stack.enter_context(postgres.Cluster(PRIVATE_FOLDER)).url
             say(
                 f"A private database is running. Its URL is in {PRIVATE_FOLDER / PRIVATE_URL_FILE},"
             )
@@ -88,27 +86,20 @@ def up(
         for name in catalog.servers:
             say(f"The gateway to {name} is at {server.url}/mcp/{name}.")
         _print_first_token(url)
-        run_parts(
-            [
-                server,
-                Dispatcher(
-                    url,
-                    lease_seconds=settings.lease,
-                    on_rewind=settings.on_rewind,
-                    state_folder=settings.state_folder,
-                ),
-            ],
-            settings,
-        )
+        run_parts([server, _dispatcher(url, settings)()], settings)
+
+
+def _dispatcher(url: str, settings: Settings) -> "partial[Any]":
+    from oncebox_dispatcher.dispatcher import Dispatcher
+
+    lease, on_rewind, folder = settings.lease, settings.on_rewind, settings.state_folder
+    return partial(Dispatcher, url, lease_seconds=lease, on_rewind=on_rewind, state_folder=folder)
 
 
 def _print_first_token(url: str) -> None:
     with options.open_database(url) as database, database.transaction() as tx:
-        secret = (
-            None
-            if access.list_tokens(tx)
-            else access.create_token(tx, "first", [Role.AGENT], options.actor())
-        )
+        is_first = not access.list_tokens(tx)
+        secret = is_first and access.create_token(tx, "first", [Role.AGENT], options.actor())
     if secret:
         say(
             "A first token, for an agent. It is not shown again; `oncebox token create` makes more."
@@ -134,20 +125,15 @@ def dispatch(
         bool, typer.Option("--until-idle", help="Exit once nothing is due or under way.")
     ] = False,
 ) -> None:
-    from oncebox_dispatcher.dispatcher import Dispatcher
     from oncebox_service.processes import Supervisor, run_parts
 
     options.import_from(Path.cwd())
     make = partial(
-        Dispatcher,
-        find_url(settings.database_url),
-        lease_seconds=settings.lease,
+        _dispatcher(find_url(settings.database_url), settings),
         until_idle=until_idle,
         redis_url=settings.redis_url,
         kinds=kind or (),
         except_kinds=except_kind or (),
-        on_rewind=settings.on_rewind,
-        state_folder=settings.state_folder,
     )
     dispatcher = make()  # One is made even for a supervisor, so that a bad URL is refused once.
     if processes == 1:

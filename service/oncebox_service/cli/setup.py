@@ -10,7 +10,7 @@ import typer
 
 from oncebox.errors import InvalidInput, UnknownKind, suggest
 from oncebox.shared.database import find_url
-from oncebox.shared.jsontext import dumps
+from oncebox.shared.jsontext import as_text, dumps
 from oncebox.shared.limits import checked_json
 from oncebox.shared.tenants import checked_tenant, tenants_key
 from oncebox.shared.transactions import Transaction
@@ -156,17 +156,8 @@ def create(
 ) -> None:
     """Print a new token, alone on standard output. It is not shown again."""
     expires_at = None if expires is None else moment("--expires", expires, direction=1)
-    say(
-        target.run(
-            access.create_token,
-            name,
-            role,
-            options.actor(),
-            kind or (),
-            expires_at,
-            tenant or (),
-        )
-    )
+    kinds, tenants = kind or (), tenant or ()
+    say(target.run(access.create_token, name, role, options.actor(), kinds, expires_at, tenants))
 
 
 @token_commands.command("list")
@@ -233,40 +224,22 @@ def explain(
     from oncebox_dispatcher.secrets import Secrets
 
     definition = _kind(kind, catalog, database_url)
-    if definition.per_tenant != bool(checked_tenant(tenant)):
-        advice = (
-            "is a per_tenant kind. Give --tenant"
-            if definition.per_tenant
-            else "has no tenants. Leave --tenant out"
-        )
-        raise InvalidInput(f"{kind} {advice}.")
+    if definition.per_tenant and not checked_tenant(tenant):
+        raise InvalidInput(f"{kind} is a per_tenant kind. Give --tenant.")
+    if tenant and not definition.per_tenant:
+        raise InvalidInput(f"{kind} has no tenants. Leave --tenant out.")
     secrets = Secrets.of(definition)
     fields = checked_json("payload", options.json_argument("payload", payload))
     claims = None if run is None else checked_json("run", options.json_argument("run", run))
-    scope = make_scope(
-        definition,
-        kind,
-        tenants_key(tenant, key),
-        fields,
-        claims,
-        secrets.reveal,
-        event_key=key,
-        tenant=tenant or "",
-    )
+    scope = make_scope(definition, kind, tenants_key(tenant, key), fields, claims, secrets.reveal)
+    scope = scope.plus(event_key=key, tenant=tenant or "")
     options.import_from(Path.cwd())
     found = asyncio.run(gate.explain(find_url(database_url), definition, scope, secrets))
     if as_json:
         print_json(found)
         return
     rows = [("Fact", name, dumps(value)) for name, value in found.facts.items()]
-    rows += [
-        (
-            each.stage.capitalize(),
-            each.label,
-            str(each.gave).lower() if isinstance(each.gave, bool) else each.gave,
-        )
-        for each in found.tested
-    ]
+    rows += [(each.stage.capitalize(), each.label, as_text(each.gave)) for each in found.tested]
     rows += [
         ("Budget", b["name"], f"takes {b['amount']} of {b['left']} left") for b in found.budgets
     ]

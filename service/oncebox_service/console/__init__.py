@@ -17,14 +17,8 @@ from oncebox_service.settings import Settings
 def add_console(app: FastAPI, settings: Settings) -> None:
     settings.require_whole_oidc()
     app.state.settings = settings
-    for router in (
-        overview.router,
-        listings.router,
-        effect.router,
-        decisions.router,
-        signing_in.router,
-    ):
-        app.include_router(router)
+    for pages in (overview, listings, effect, decisions, signing_in):
+        app.include_router(pages.router)
     if settings.oidc_issuer:
         signing_in.add_oidc(app, settings)
     app.add_exception_handler(404, _not_found)
@@ -49,7 +43,7 @@ async def _not_found(request: Request, error: Exception) -> Response:
 
 
 class UnderPath:
-    """Routes and redirects are written without the path. Only this and the pages' links know of it."""
+    """Serves the app under a proxy's path. Only this class and the pages' links know of that path."""
 
     def __init__(self, app: ASGIApp, root: str) -> None:
         self._app, self._root = app, root

@@ -33,14 +33,16 @@ _NEEDS = {
     "reject": State.AWAITING_APPROVAL,
     "resolve": State.IN_DOUBT,
 }
-_EVENTS = dict(
-    zip(
-        get_args(Verb),
-        ("approved", "declined", "retried", "dismissed", "cancelled", "resolved"),
-        strict=True,
-    )
-)
-_JUDGING_SECONDS, _RESULT_SECONDS = 3, 1.5
+_EVENTS = {
+    "approve": "approved",
+    "reject": "declined",
+    "retry": "retried",
+    "dismiss": "dismissed",
+    "cancel": "cancelled",
+    "resolve": "resolved",
+}
+# After a decision, the page waits this many seconds for the effect to leave each of these states.
+_PATIENCE = {State.PROPOSED: 3, State.READY: 1.5, State.RUNNING: 1.5}
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,14})(\.[0-9]{1,15})?")
 
 
@@ -83,32 +85,23 @@ def _last_decision(tx: Transaction, effect_id: int) -> HistoryEntry | None:
 
 
 def _is_a_second_click(first: HistoryEntry, verb: Verb, order: Order, form: dict[str, str]) -> bool:
-    """A corrected payload or a result is not compared, so a form that has one never counts."""
+    """Whether this form repeats the last decision. One with a correction or a result never does."""
     is_plain = not any(
         value for name, value in form.items() if name.startswith(("field", "remove", "result."))
     )
-    opening = (
-        f"Resolved as {form.get('as')}"
-        if verb == "resolve"
-        else (first.reason or "").partition(" ")[0]
-    )
-    is_same = first.event == _EVENTS[verb] and (first.reason or "").startswith(order.says(opening))
+    resolved_as = first.state if first.state in (State.DONE, State.FAILED) else "not-sent"
+    is_same = (first.event, first.actor) == (_EVENTS[verb], order.actor)
+    is_same &= verb != "resolve" or form.get("as") == resolved_as
+    is_same &= (order.reason or "").rstrip(".") in (first.reason or "")
     return is_plain and is_same and not first.detail
 
 
 async def await_outcome(backend: Backend, effect_id: int) -> None:
-    """The next page then usually shows what came of it, such as a correction that was sent back."""
-    began, moving = (
-        time.monotonic(),
-        {
-            State.PROPOSED: _JUDGING_SECONDS,
-            State.READY: _RESULT_SECONDS,
-            State.RUNNING: _RESULT_SECONDS,
-        },
-    )
+    """Wait briefly for the effect to move on, so that the next page usually shows the outcome."""
+    began = time.monotonic()
     effect = await backend.run(reading.get_effect, effect_id)
     if effect.kind in await backend.run(stats.served_kinds):
-        while time.monotonic() - began < moving.get(effect.state, 0):
+        while time.monotonic() - began < _PATIENCE.get(effect.state, 0):
             await asyncio.sleep(0.05)
             effect = await backend.run(reading.get_effect, effect_id)
 
@@ -147,7 +140,7 @@ def _result(tx: Transaction, effect: Effect, form: dict[str, str]) -> dict[str, 
 
 
 def _typed_value(typed: str, usual: Any) -> Any:
-    """It is what it looks like, unless it is in quotes or the provider gives that field as text."""
+    """A typed value as JSON. It stays text if it is in quotes, or if the provider gives that field as text."""
     if quoted := re.fullmatch('"(.*)"', typed):
         return quoted[1]
     is_json = _NUMBER.fullmatch(typed) or typed in ("true", "false")
@@ -156,7 +149,6 @@ def _typed_value(typed: str, usual: Any) -> Any:
 
 router = page_router()
 BulkVerb = Literal["retry", "dismiss", "cancel"]
-_BULK_EVENTS = {"retry": "retried", "dismiss": "dismissed", "cancel": "cancelled"}
 MOST_AT_ONCE = 2000
 _SAMPLE = 10
 
@@ -203,16 +195,14 @@ async def apply(visit: SignedIn, form: Form, verb: BulkVerb) -> Response:
         """The history says what was done and by whom, also if an earlier click did it."""
         last = history.last_decisions(tx, sorted(seen))
         last = {at: entry for at, entry in last.items() if entry.attempt >= attempts[at]}
-        own = {
-            at for at, e in last.items() if (e.event, e.actor) == (_BULK_EVENTS[verb], caller.actor)
-        }
+        own = {at for at, e in last.items() if (e.event, e.actor) == (_EVENTS[verb], caller.actor)}
         in_doubt = sorted(at for at in own if last[at].state == State.IN_DOUBT)
         left = {
             at: last[at].reason if at in last else result.skipped.get(at)
             for at in sorted(seen.keys() - own)
         }
         return {
-            "did": _BULK_EVENTS[verb],
+            "did": _EVENTS[verb],
             "count": len(own) - len(in_doubt),
             "in_doubt": in_doubt,
             "left": left,

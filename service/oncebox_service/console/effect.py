@@ -40,7 +40,7 @@ _NEWS_SECONDS = 60
 
 
 def read_effect(tx: Transaction, caller: Caller, effect_id: int, **more: object) -> PageValues:
-    dossier = compile_dossier(tx, effect := visible_effect(tx, caller, effect_id), caller)
+    details = read_details(tx, effect := visible_effect(tx, caller, effect_id), caller)
     is_correctable = effect.state in (State.AWAITING_APPROVAL, State.FAILED) and not effect.erased
     kind = (
         catalog.newest_kind(tx, effect.kind)
@@ -49,7 +49,7 @@ def read_effect(tx: Transaction, caller: Caller, effect_id: int, **more: object)
     )
     return {
         **listed(tx, [effect], caller),
-        "dossier": dossier,
+        "details": details,
         "effect": effect,
         "editor": Editor(effect.payload, kind) if kind else None,
         "result_fields": result_fields(tx, effect.kind) if effect.state == State.IN_DOUBT else {},
@@ -84,7 +84,7 @@ async def show(visit: SignedIn, effect_id: int, did: Verb | None = None) -> Resp
         # Anyone can write `did` in an address, so the notice says only what the history shows.
         own = [
             e
-            for e in context["dossier"].entries(*DECISIONS)
+            for e in context["details"].entries(*DECISIONS)
             if did and e.actor == visit.caller.actor
         ]
         if own and epoch_now(tx) - own[-1].at.timestamp() < _NEWS_SECONDS:
@@ -116,11 +116,11 @@ _MOST_BEHIND = 20
 
 
 @dataclass(slots=True)
-class EffectPage:
-    """`kind` is None if only a newer release can read it."""
+class EffectDetails:
+    """What an effect's page shows."""
 
     effect: Effect
-    kind: Kind | None
+    kind: Kind
     history: list[HistoryEntry]
     destination: str | None = None
     request: Any = None
@@ -140,16 +140,16 @@ class EffectPage:
         return [entry for entry in self.history if entry.event in events]
 
 
-def compile_dossier(tx: Transaction, effect: Effect, caller: Caller) -> EffectPage:
+def read_details(tx: Transaction, effect: Effect, caller: Caller) -> EffectDetails:
     kind = catalog.stored_kind(tx, effect.kind, effect.catalog_version)
-    dossier = EffectPage(effect, kind, history.read(tx, effect.id))
+    details = EffectDetails(effect, kind, history.read(tx, effect.id))
     job = jobs.read_job(tx, effect.id)
-    dossier.judged_at = job.gated_at
+    details.judged_at = job.gated_at
     twins = search.by_ids(tx, effect.twins)[::-1] if effect.twins else []
-    dossier.twins = [each for each in twins if caller.sees(each.kind)]
-    dossier.stops = presenting.stops_around(tx, effect, caller.kinds)
+    details.twins = [each for each in twins if caller.sees(each.kind)]
+    details.stops = presenting.stops_around(tx, effect, caller.kinds)
     if effect.state == State.RUNNING:
-        dossier.is_abandoned = not stats.is_answering(tx, dossier.entries("claimed")[-1].actor)
+        details.is_abandoned = not stats.is_answering(tx, details.entries("claimed")[-1].actor)
     is_stuck = job.state == State.WAITING and job.hold_type == "success"
     awaited = int(job.hold_key) if is_stuck and job.hold_key else None
     behind = holds.waiting_for(tx, effect.id, _MOST_BEHIND)
@@ -157,21 +157,21 @@ def compile_dossier(tx: Transaction, effect: Effect, caller: Caller) -> EffectPa
         lambda each: caller.sees(each.kind), search.by_ids(tx, [*behind, awaited or 0])
     ):
         if other.id == awaited:
-            dossier.blocker = other
+            details.blocker = other
         else:
-            dossier.behind.insert(0, other)
-    if kind and not effect.erased:
+            details.behind.insert(0, other)
+    if not effect.erased:
         scope = job_scope(job, kind).plus(provider_key=effect.provider_key or "")
         with suppress(ExpressionError, UnfitValue):  # A new effect may not render yet.
-            dossier.reference = _reference(kind, effect)
-            dossier.destination, dossier.request = _request(kind, scope)
+            details.reference = _reference(kind, effect)
+            details.destination, details.request = _request(kind, scope)
         if effect.state == State.AWAITING_APPROVAL:
-            dossier.budgets = _budgets(tx, catalog.newest_kind(tx, effect.kind), scope, effect)
-    return dossier
+            details.budgets = _budgets(tx, catalog.newest_kind(tx, effect.kind), scope, effect)
+    return details
 
 
 def _request(kind: Kind, scope: Scope) -> tuple[str, Any]:
-    """Where it goes, and its fields. Secrets stay unexpanded."""
+    """The request's destination and its fields, with `${...}` left unexpanded."""
     if http := kind.http:
         credentials = Secrets()
         credentials.hide(http.url.source)  # A URL that is written out may hold a credential.
@@ -199,7 +199,7 @@ def _request(kind: Kind, scope: Scope) -> tuple[str, Any]:
 
 
 def _reference(kind: Kind, effect: Effect) -> tuple[str, str] | None:
-    """What the provider calls it, and its value. None if the request carried none."""
+    """The name and value of the key that the request gave the provider, or None if it gave none."""
     key, keyed = effect.provider_key, kind.keyed
     if key is None or not effect.attempt:
         return None

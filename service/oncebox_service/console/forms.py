@@ -22,7 +22,7 @@ _ACRONYMS = {"id", "sku", "url", "crm", "erp", "sms", "vat", "iban", "html", "cc
 
 
 class Field(Struct, frozen=True):
-    """It has `parts` if its value is an object or a list with something in it, and else `text`."""
+    """A field of a payload. An object or list with something in it has `parts`, and any other has `text`."""
 
     path: Path
     label: str
@@ -177,7 +177,7 @@ class Faulty(InvalidInput):
 
 
 class Editor:
-    """Each value has an input, and so has each plain field that was left out. The key's are fixed."""
+    """The form for correcting a payload. It has an input for each plain field, except those in the key."""
 
     def __init__(self, payload: dict[str, Any], kind: Kind) -> None:
         self._payload, self._schema = payload, kind.payload
@@ -230,7 +230,7 @@ class Editor:
         return {str(path[0]): after.get(path[0], REMOVED) for path in edits}
 
     def _misfits(self, after: dict[str, Any], origins: dict[str, Path]) -> dict[str, str]:
-        """The schema numbers the lines that are left from 0, and the form numbers all of them from 1."""
+        """The schema's faults by input. The schema numbers the remaining lines, and the form all of them."""
         found = {}
         for place, fault in self._schema.faults(after).items():
             parent, _, last = place.rpartition(".")
@@ -245,7 +245,7 @@ class Editor:
 
 
 def _reworded(fault: str) -> str:
-    """The schema's messages are written for programmers."""
+    """Reword a schema's fault for an approver, since its own messages are written for programmers."""
     for pattern, words in _WORDS.items():
         if found := re.fullmatch(pattern, fault, re.DOTALL):
             return found.expand(words)
@@ -277,7 +277,7 @@ def _edited(
 
 
 def result_fields(tx: Transaction, name: str) -> dict[str, bool]:
-    """What a person may give as the result of doubt, and whether something else will read it."""
+    """The result's fields that a person may fill in, each with whether another effect needs it."""
     written = catalog.newest_definitions(tx)
     own = written.get(name, {})
     read = re.findall(rf"\bresults\.{re.escape(name)}\.(\w+)", str(written))

@@ -78,7 +78,7 @@ def _moment(what: str, text: str) -> datetime | None:
 
 
 def listed(tx: Transaction, effects: Iterable[Effect], caller: Caller) -> pages.PageValues:
-    """What the list of effects needs: them, their kinds, and the reversals of those that were undone."""
+    """The values that a list of effects needs: the effects, their kinds, and any reversals."""
     effects = list(effects)
     definitions = {
         name: catalog.newest_kind(tx, name) for name in {effect.kind for effect in effects}

@@ -7,10 +7,9 @@ from fastapi import Query, Response
 from msgspec import Struct
 
 from oncebox.errors import WrongState
-from oncebox.shared.tenants import the_tenant
 from oncebox.shared.transactions import Transaction
 from oncebox.states import State
-from oncebox_core import catalog, reports, stats, tenants
+from oncebox_core import reports, stats, tenants
 from oncebox_core.effects import search
 from oncebox_core.effects.search import Filter
 from oncebox_core.interventions import Order
@@ -73,10 +72,10 @@ async def overview(visit: SignedIn, period: Literal["1h", "24h", "7d"] = "24h") 
 
 
 def switch_or_say_why(tx: Transaction, verb: str, kind: str | None, order: Order) -> None:
-    """A second click is let through. Someone else's earlier order is not passed off as this one."""
+    """Pause or resume. A second click succeeds, but if someone else did it first, the page says so."""
     if (tenants.pause if verb == "pause" else tenants.resume)(tx, kind, order):
         return
-    last = catalog.last_switch(tx, kind, the_tenant(tx))
+    last = tenants.last_switch(tx, kind)
     if last and (last.actor, last.reason) != (order.actor, order.reason):
         first = Order(last.actor, last.reason).says(f"It was already {last.event}")
         raise WrongState(f"{first} Nothing of yours was saved.")

@@ -52,7 +52,7 @@ class Visit(Struct, frozen=True):
     caller: Caller
 
     def go_to(self, path: str, **query: object) -> Response:
-        """The tenant that is chosen stays so."""
+        """Redirect to a page, keeping the chosen tenant."""
         tenant = self.request.state.tenant
         return go_to(path, **{"tenant": tenant} | query if tenant else query)
 
@@ -137,7 +137,7 @@ def render_page(request: Request, name: str, context: PageValues, status: int = 
 
 
 def _headers_for(request: Request) -> dict[str, str]:
-    """The address of an approver's link is its secret."""
+    """The page's security headers. An approver's link is a secret, so it must not leak as a referrer."""
     is_link = request.url.path.startswith("/approve/")
     return HEADERS | ({"Referrer-Policy": "no-referrer"} if is_link else {})
 
@@ -254,7 +254,7 @@ def linked(context: Context, reason: str) -> Markup:
 
 @pass_context
 def url(context: Context, path: str, **query: Any) -> str:
-    """The tenant that is chosen stays so, unless the link names its own."""
+    """A link's address. It keeps the chosen tenant, unless it names its own."""
     given = {
         name: value for name, value in ({"tenant": context.get("tenant")} | query).items() if value
     }
@@ -311,7 +311,7 @@ def is_secure(request: Request) -> bool:
 
 
 def _name(request: Request) -> str:
-    """`__Host-` keeps other hosts from setting it, but forbids a path, so the name holds that."""
+    """The cookie's name. `__Host-` stops other hosts from setting it but forbids a path, so that goes here."""
     path = re.sub(r"[^\w-]", ".", request.app.state.settings.root)
     return ("__Host-oncebox" if is_secure(request) else "oncebox") + path
 
@@ -348,7 +348,7 @@ def is_from_our_page(request: Request) -> bool:
 
 
 def require_own_form(request: Request, given: str) -> None:
-    """Another port of this host shares its cookies, so the browser's word on the origin counts too."""
+    """Refuse a form from another site. Other ports of this host share cookies, so the origin is checked too."""
     if not (secret := read(request)):
         raise Forbidden(
             "Your browser sent no cookie. Allow cookies, reload the page and try again. "

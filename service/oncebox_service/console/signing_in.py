@@ -41,7 +41,7 @@ def _offer_again(request: Request, kept: str, secret: str) -> Response:
 
 
 async def begin_session(request: Request, who: str | Caller, next: str, kept: str = "") -> Response:
-    """`who` is a token's digest, or a person. The cookie is new, so none set earlier is of use."""
+    """Sign in a token's digest or a person. The cookie is always new, which prevents session fixation."""
     secret, seconds = pages.fresh(), request.app.state.settings.session
     await backend_for_signing_in(request).run(
         access.end_session, access.digest_of(pages.read(request))
@@ -152,7 +152,7 @@ def add_oidc(app: FastAPI, settings: Settings) -> None:
         return response
 
     app.include_router(router)
-    # It holds only a flow's state and nonce. Every replica has the secret that signs it.
+    # This cookie holds only a sign-in's state and nonce. Every replica has the secret that signs it.
     app.add_middleware(
         SessionMiddleware,
         secret_key=f"oncebox flow {settings.oidc_client_secret}",
@@ -175,7 +175,7 @@ def _failed(request: Request, error: Exception) -> Response:
 
 
 def _require_own_address(claims: Mapping[str, Any]) -> None:
-    """Rules and roles go by it, so it must not be an address that anyone could claim."""
+    """Require a verified mail address, since rules and roles name people by it."""
     address = claims.get("email")
     if claims.get("email_verified") in (False, "false"):
         raise Forbidden(

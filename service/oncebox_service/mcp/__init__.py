@@ -66,7 +66,7 @@ _STATUS = types.Tool(
 
 @dataclass(frozen=True, kw_only=True)
 class Fixed:
-    """Only a process that serves one pass of an agent has an `execution` of its own.
+    """What flags or a URL fix for every call. Only a process that serves one pass has an `execution`.
 
     With a `repeat_window`, in seconds, a call needs no key. `caller` then tells apart the hosts that
     share a database role.
@@ -100,7 +100,7 @@ class Fixed:
 
 @dataclass(frozen=True, kw_only=True)
 class Binding(Fixed):
-    """With the outbox that records for the caller, and any kinds and tenants that its token is limited to."""
+    """What is fixed for one caller, with its outbox and the kinds and tenants that its token allows."""
 
     outbox: Outbox
     token_kinds: tuple[str, ...] | None
@@ -154,7 +154,7 @@ class Binding(Fixed):
         return {kind.name: kind for kind in (chosen if is_open else of_tenant(chosen, self.tenant))}
 
     def whose(self, kinds: Iterable[KindInfo]) -> str | None:
-        """The tenant that it names, or else the one that fixes all of these offered kinds."""
+        """The tenant that the caller names, or else the one that its token fixes for all of these kinds."""
         fixed = {tuple(kind.tenants or ()) for kind in kinds}
         return self.tenant or (next(iter(fixed.pop()), None) if len(fixed) == 1 else None)
 
@@ -383,7 +383,7 @@ def result_of(recorded: Recorded) -> types.CallToolResult:
 
 
 def _servers_own(receipt: Receipt) -> types.CallToolResult | None:
-    """There is none if a lookup or a person ended it, though it may have the reply that left it in doubt."""
+    """The MCP server's own result, or None if a lookup or a person ended the effect."""
     body = (receipt.reply or {}).get("body")
     if isinstance(body, dict) and not body.get("isError"):
         with suppress(ValidationError):

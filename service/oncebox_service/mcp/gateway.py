@@ -68,7 +68,7 @@ class _Applied(Struct, frozen=True):
         return Secrets(plain=("PATH", "HOME")).for_tenant(tenant or "", None)
 
     def writes(self, binding: Binding) -> dict[str, KindInfo]:
-        """By their tools' names. Where kinds share a tool, all but one go by their own names."""
+        """The kinds, by their tools' names. Where kinds share a tool, all but one go by their own names."""
         kinds, tools = binding.offered(self.kinds, is_list=True), self.server.tools
         named: dict[str, KindInfo] = {}
         for name in sorted(kinds, key=lambda name: tools[name] != name):

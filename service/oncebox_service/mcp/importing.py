@@ -231,7 +231,7 @@ def catalog_schema(given: Schema) -> Schema:
         for keyword, value in list(schema.items()):
             if not _is_usable(keyword, value, root):
                 del schema[keyword]
-    # Closing a part of a whole would refuse the fields that its other parts name.
+    # A part of an `allOf` stays open, or it would refuse the fields that the other parts name.
     parts = {
         id(t)
         for at, each in subschemas(root)
@@ -291,7 +291,7 @@ def _is_a_part(place: tuple[Any, ...], schema: Schema, root: Schema) -> bool:
 
 
 def _close(schema: Schema, *, is_root: bool) -> None:
-    """An object that names no field is meant to take any, unless it is a tool's whole input."""
+    """Refuse undeclared fields. A nested object that declares none is left open, since it takes any."""
     if schema.keys() & _COMPOSED or not (is_root or schema.get("properties")):
         return
     if schema.setdefault("additionalProperties", False) is False:
@@ -401,7 +401,7 @@ def _also(types: set[str] | frozenset[str]) -> set[str]:
 
 
 def _bare(schema: Any) -> Any:
-    """Without its wording, which users are free to change."""
+    """The schema without its titles and descriptions, which users are free to change."""
     if isinstance(schema, dict):
         return {
             key: _bare(value)

@@ -2,6 +2,7 @@ import itertools
 import re
 
 import pytest
+from msgspec.structs import replace
 from sqlalchemy.exc import DBAPIError
 
 from oncebox.states import CANCELLABLE, State
@@ -39,12 +40,12 @@ def test_the_store_refuses_to_move_a_done_effect_anywhere(box, provider):
     effect = box.record()
     box.drain()
     run = box.outbox.database.run
-    standing = run(read_job, effect.id).standing()
+    job = run(read_job, effect.id)
     for target, event in itertools.product(State, ("allowed", "retried", "confirmed")):
         with pytest.raises(DBAPIError, match=f"from done to {target}|state_is_consistent"):
-            run(move, [Move(**standing, to_state=target, event=event, reason="x")], "test")
+            run(move, [Move.of(job, target, event, "x")], "test")
     # Nor does it help to claim another starting state: the row is not in it.
-    lying = Move(**standing | {"from_state": "waiting"}, to_state="ready", event="allowed")
+    lying = Move.of(replace(job, state="waiting"), "ready", "allowed")
     assert run(move, [lying], "test") == set()
     box.drain()
     assert (box.get(effect).state, len(provider.requests)) == ("done", 1)
@@ -54,7 +55,7 @@ def test_one_illegal_move_keeps_its_whole_batch_from_being_written(box):
     box.apply(charge=http_kind())
     jobs = [box.outbox.database.run(read_job, box.record(key=key).id) for key in "AB"]
     moves = [
-        Move(**job.standing(), to_state="cancelled", event=event, reason="x")
+        Move.of(job, "cancelled", event, "x")
         for job, event in zip(jobs, ("cancelled", "confirmed"), strict=True)
     ]
     with pytest.raises(DBAPIError, match="from proposed to cancelled"):

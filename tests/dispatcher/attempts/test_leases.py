@@ -54,13 +54,8 @@ def test_recovery_that_saw_an_expired_lease_leaves_a_finished_effect_done(box, p
     (seen,) = until(lambda: box.outbox.database.run(queue.lock_expired, "charge", 10))
     frozen.send_signal(signal.SIGCONT)
     box.reaches(effect, "done")
-    verdict = moves.Settlement(
-        **seen.standing(),
-        lease_id=seen.lease_id,
-        to_state="in_doubt",
-        event="lease_lost",
-        reason="x",
-        doubt=True,
+    verdict = moves.Settlement.of(
+        seen, "in_doubt", "lease_lost", "x", lease_id=seen.lease_id, doubt=True
     )
     assert box.outbox.database.run(move, [verdict], "recovery") == set()
     assert box.get(effect).state == "done"

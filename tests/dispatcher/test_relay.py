@@ -62,10 +62,10 @@ def test_a_ticket_that_arrives_many_times_sends_once(box, provider, redis_server
     provider.holding = True
     effect, sender = box.record(key=1), relay.open_broker(redis_server.client)
     queue = box.value("SELECT DISTINCT queue FROM oncebox.dispatcher")
-    before = counted(telemetry.TICKETS_TAKEN)
+    before = counted(telemetry.MESSAGES_TAKEN)
     until(
         lambda: (
-            relay.send(sender, queue, ["charge"]) or counted(telemetry.TICKETS_TAKEN) > before + 30
+            relay.send(sender, queue, ["charge"]) or counted(telemetry.MESSAGES_TAKEN) > before + 30
         )
     )
     box.reaches(effect, "running")
