@@ -1,8 +1,9 @@
 """Record inside `transaction.atomic()`, on Django's own connection."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, wraps
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from django.db import DEFAULT_DB_ALIAS, connections, transaction
@@ -20,9 +21,13 @@ T = TypeVar("T")
 def _on_its_connection(
     method: Callable[Concatenate[Any, Any, P], T],
 ) -> Callable[Concatenate["DjangoOutbox", P], T]:
+    @wraps(method)
     def without_session(self: "DjangoOutbox", /, *args: P.args, **kwargs: P.kwargs) -> T:
         return method(self, DjangoTransaction(connections[self.alias]), *args, **kwargs)
 
+    signature = inspect.signature(method)
+    kept = [each for name, each in signature.parameters.items() if name != "session"]
+    without_session.__signature__ = signature.replace(parameters=kept)  # type: ignore[attr-defined]
     return without_session
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from oncebox_service import postgres
 from tests.release import story
 from tests.release.revisions import revision_digests
-from tests.release.surface import surface
+from tests.release.surface import documented, surface
 from tests.support.box import Box
 from tests.support.dumps import dump
 from tests.support.http_provider import HttpProvider
@@ -31,7 +31,8 @@ def write(folder):
         provider, mail = stack.enter_context(HttpProvider()), stack.enter_context(MailServer())
         os.environ |= {"PROVIDER_URL": provider.url, "SMTP_URL": f"smtp://127.0.0.1:{mail.port}"}
         os.environ |= {"LOGNAME": "operator", "PGTZ": "UTC"}
-        (folder / "surface.txt").write_text("\n".join(surface(new_box(stack, server_url))) + "\n")
+        pinned = documented(surface(new_box(stack, server_url)), Path.cwd())
+        (folder / "surface.txt").write_text("".join(f"{line}\n" for line in pinned))
         box = new_box(stack, server_url)
         expected = {"secrets": story.begin(box, provider)}
         expected["head"] = box.cli("audit", "head").out.strip()

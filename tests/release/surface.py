@@ -16,7 +16,6 @@ from prometheus_client import REGISTRY
 from pydantic import BaseModel
 
 import oncebox
-from oncebox.tools import Toolset
 from oncebox_core.catalog.cel import VARIABLES
 from oncebox_core.catalog.kind import Kind, Outline
 from oncebox_dispatcher import telemetry
@@ -26,14 +25,29 @@ from oncebox_service.cli import COMMANDS, build
 from oncebox_service.console import add_console
 from oncebox_service.metrics import OutboxCollector
 from oncebox_service.settings import Settings, load_settings
+from oncebox_service.testing import ThrowawayOutbox
 from tests.support.kinds import http_kind
 
 DOCUMENTED_MODULES = [
+    "oncebox",
     "oncebox.client",
     "oncebox.django",
-    "oncebox_service.pytest_plugin",
-    "oncebox_service.testing",
+    "oncebox_service.django_testing",
 ]
+MADE_BY_USERS = (
+    "Outbox",
+    "AsyncOutbox",
+    "Client",
+    "Intent",
+    "Call",
+    "NotSent",
+    "Refused",
+    "Accepted",
+)
+FOR_CONTRIBUTORS = ("architecture.md", "benchmarks.md", "faults.md")
+GRAMMAR = (
+    "takes requires repeats defaults awaited answers variadic positional counter gauge histogram"
+)
 RECORDING_FUNCTIONS = ["record", "record_many", "decide", "decision"]
 
 
@@ -43,18 +57,23 @@ def surface(box):
     return sorted({line for part in parts for line in part})
 
 
+def documented(lines, checkout):
+    """The lines whose every name stands in the user docs or the examples of that checkout."""
+    files = [checkout / "README.md", *checkout.glob("docs/*.md"), *checkout.glob("examples/**/*.*")]
+    texts = (each.read_text(errors="ignore") for each in files if each.name not in FOR_CONTRIBUTORS)
+    words = re.findall(r"\w+", " ".join([*texts, GRAMMAR]).lower())
+    shown = {re.sub(r"_(total|bucket|sum|count)$", "", word) for word in words} | set(words)
+    return [line for line in lines if {*re.findall(r"[A-Za-z_]\w*", line.lower())} <= shown]
+
+
 def python():
-    yield from (f"python oncebox.{name}" for name in oncebox.__all__)
-    defining = {getattr(oncebox, name).__module__ for name in oncebox.__all__}
-    for module in map(import_module, [*defining, *DOCUMENTED_MODULES]):
+    for module in map(import_module, DOCUMENTED_MODULES):
         for name, value in vars(module).items():
-            if not name.startswith("_") and _is_defined_in(module, name):
+            is_ours = str(getattr(value, "__module__", "")).startswith("oncebox")
+            is_here = module is oncebox or f"\n{name} = " in inspect.getsource(module)
+            if is_ours and (is_here or value.__module__ == module.__name__) and name[0] != "_":
                 yield from _member(f"python {module.__name__}.{name}", value)
-
-
-def _is_defined_in(module, name):
-    openings = (f"\n{name} = ", f"\ndef {name}(", f"\nclass {name}(", f"\nclass {name}:")
-    return any(opening in inspect.getsource(module) for opening in openings)
+    yield from _class("python outbox", ThrowawayOutbox)
 
 
 def _member(path, value):
@@ -71,8 +90,7 @@ def _class(path, cls):
     if issubclass(cls, Enum):
         yield from (f"{path}.{each.name} is {each.value}" for each in cls)
         return
-    # Only an outbox makes a block.
-    if inspect.isfunction(cls.__init__) and not issubclass(cls, Toolset):
+    if inspect.isfunction(cls.__init__) and cls.__name__ in MADE_BY_USERS:
         yield from _signature(path, cls.__init__)
     if dataclasses.is_dataclass(cls):
         yield from (f"{path}.{field.name}" for field in dataclasses.fields(cls))
@@ -135,14 +153,14 @@ def routes(box):
     document = app.openapi()
     for path, operations in document["paths"].items():
         for method, operation in operations.items():
-            yield from _operation(f"api {method.upper()} {path}", operation)
-    for name, schema in document["components"]["schemas"].items():
-        if "ValidationError" not in name:
-            yield from (f"api answer {name}.{field}" for field in schema.get("properties", ()))
+            yield from _operation(f"api {method.upper()} {path}", operation, document)
 
 
-def _operation(path, operation):
+def _operation(path, operation, document):
     yield path
+    for name in re.findall(r"#/components/schemas/(?!HTTPVal)(\w+)", str(operation["responses"])):
+        fields = document["components"]["schemas"][name].get("properties", ())
+        yield from (f"{path} answers {field}" for field in fields)
     for parameter in operation.get("parameters", ()):
         yield f"{path} takes {parameter['in']} {parameter['name']}"
         if parameter.get("required"):

@@ -5,13 +5,16 @@ import pytest
 from tests.release.surface import breaks, surface
 
 PINNED = sorted(Path(__file__).parent.glob("*/surface.txt"))
+# CHANGELOG.md has the upgrade step for each of these.
+MEANT = (".tools defaults wait to 5.0",)
 
 
-def test_everything_that_was_released_is_still_there(box):
+def test_everything_that_a_release_documented_is_still_there(box):
     current = surface(box)
     assert PINNED
     for pinned in PINNED:
-        assert breaks(pinned.read_text().splitlines(), current) == []
+        found = breaks(pinned.read_text().splitlines(), current)
+        assert "\n".join(line for line in found if not line.endswith(MEANT)) == ""
 
 
 @pytest.mark.parametrize(
