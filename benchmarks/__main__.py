@@ -7,7 +7,7 @@ from benchmarks.rig import Rig
 
 NAMES = ["drain", "tls", "function", "fleet", "keyless", "gate", "crowded", "footprint"]
 NAMES += ["latency", "call", "gateway", "record", "kills", "api", "rate", "console", "growth"]
-NAMES += ["tenants", "later", "long_event", "upgrade"]
+NAMES += ["tenants", "later", "long_event", "upgrade", "release", "clients"]
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
 parser.add_argument("names", nargs="*", help=f"among {', '.join(NAMES)}; default: all")

@@ -15,12 +15,16 @@ GATE = {
 }
 
 
-def gated(rig, url, target, count):
+def add_customers(url, count):
     sql(
         url,
         "CREATE TABLE customers (id text PRIMARY KEY, credit numeric)",
         f"INSERT INTO customers SELECT 'CUST-' || n, 5000 FROM generate_series(1, {count}) n",
     )
+
+
+def gated(rig, url, target, count):
+    add_customers(url, count)
     return contenders.oncebox(rig, url, target, count, **GATE)
 
 

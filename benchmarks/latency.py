@@ -38,7 +38,7 @@ def answer_one(selector, listener):
     return arrived
 
 
-def median_milliseconds(rig, contender):
+def median_milliseconds(rig, contender, enqueue=ENQUEUE):
     with (
         rig.database() as url,
         socket.create_server(("127.0.0.1", 0)) as listener,
@@ -53,7 +53,7 @@ def median_milliseconds(rig, contender):
                 if contender is contenders.oncebox:
                     outbox.record(connection, "charge", number, payload(number))
                 else:
-                    connection.execute(ENQUEUE)
+                    connection.execute(enqueue, {"number": number})
                 began = time.perf_counter()
             taken.append((answer_one(selector, listener) - began) * 1000)
             time.sleep(random.uniform(0.05, 0.15))

@@ -1,4 +1,6 @@
 import re
+import subprocess
+import sys
 import tomllib
 from importlib.metadata import packages_distributions
 
@@ -89,3 +91,14 @@ def test_every_library_that_the_source_imports_is_declared():
         if name in providers
         and not declared & {each.lower().replace("_", "-") for each in providers[name]}
     }
+
+
+def test_a_command_imports_nothing_that_its_extra_lacks():
+    """The MCP SDK alone would add a fifth to a dispatcher's memory."""
+    program = """if True:
+        import sys
+        from oncebox_service.cli import COMMANDS, build
+        build([name for name, command in COMMANDS.items() if command.extra == "dispatch"])
+        import oncebox_dispatcher.dispatcher, oncebox_service.processes, oncebox_service.doctor
+        print(*sorted(sys.modules.keys() & {"mcp", "fastapi", "starlette", "redis", "dramatiq"}))"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == ""

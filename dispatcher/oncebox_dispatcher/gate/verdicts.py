@@ -1,13 +1,13 @@
 """From a verdict, the budgets and the approvals so far, to an effect's next state."""
 
 import hashlib
-import json
 import re
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from decimal import Decimal
 from typing import Any
 
+import msgspec
 from msgspec import Struct, field, structs
 
 from oncebox.shared.jsontext import brief, shortest
@@ -183,6 +183,7 @@ class SimilarEffects:
 # Effects whose checks read the same fact pass the gate one at a time. Three refunds may each find enough
 # money left. So facts are read with no lock, and a verdict counts only if no effect on the same facts was
 # under way meanwhile. All of an effect's turns are taken at once.
+_encode_sorted = msgspec.json.Encoder(order="sorted", decimal_format="number").encode
 _AMOUNT = re.compile(r"(amount|cents|price|total|sum|quantity|qty)$", re.IGNORECASE)
 _UNDER_WAY = (State.READY, State.RUNNING, State.ACCEPTED, State.IN_DOUBT)
 # A `sql` effect's row becomes visible a moment after the time at which it counts as done.
@@ -195,11 +196,7 @@ def turns_of(kind: Kind, scope: Scope) -> list[str]:
         return []
     scope = without_secrets(kind, scope)
     questions = (_question(fact, scope) for fact in kind.facts_in_turn.values())
-    asked = (
-        json.dumps([scope.values["tenant"], each], sort_keys=True, default=str).encode()
-        for each in questions
-        if each
-    )
+    asked = (_encode_sorted([scope.values["tenant"], each]) for each in questions if each)
     return sorted({hashlib.blake2b(each, digest_size=12).hexdigest() for each in asked})
 
 

@@ -15,7 +15,7 @@ from mcp import Client, ClientSession, types
 from oncebox.shared.version import VERSION
 from oncebox_core.times import format_duration
 from oncebox_dispatcher.outbound import mcp_transports
-from oncebox_dispatcher.outbound.mcp_addresses import Program, Site
+from oncebox_dispatcher.outbound.mcp_calls import Program, Site
 from oncebox_dispatcher.outbound.mcp_transports import Child, Web, Wire, current_wire
 from oncebox_dispatcher.outbound.oauth import AccessToken
 from oncebox_dispatcher.outcomes import Hold, NotSent, Unknown

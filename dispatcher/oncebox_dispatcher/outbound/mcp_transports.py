@@ -12,7 +12,6 @@ from contextlib import asynccontextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from decimal import Decimal
 from functools import partial
 from typing import Any
 
@@ -25,13 +24,11 @@ from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.exceptions import ConnectionClosedError
 from mcp.shared.message import SessionMessage
 
-from oncebox.shared.jsontext import dumps, encode, loads
-from oncebox.shared.limits import storable
-from oncebox_core.catalog import ExpressionError, McpCall, Scope, UnfitValue, render
+from oncebox.shared.jsontext import encode, loads
 from oncebox_dispatcher.outbound.http import network_cause
-from oncebox_dispatcher.outbound.mcp_addresses import Program, Site
+from oncebox_dispatcher.outbound.mcp_calls import REFUSALS, UNREAD, Program, Site, tool_reply
 from oncebox_dispatcher.outbound.oauth import AccessToken
-from oncebox_dispatcher.outbound.replies import MAX_STORED_BYTES, asked_wait, plain
+from oncebox_dispatcher.outbound.replies import asked_wait
 from oncebox_dispatcher.outcomes import Hold, NotSent, Refused, Unknown
 
 # A server that runs as a child process, and speaks on its standard input and output. The SDK's own transport
@@ -353,7 +350,6 @@ class _Body(httpx2.AsyncByteStream):
         await self._response.aclose()
 
 
-UNREAD = "oncebox/unread"
 _EDGE = 256
 _ID = rb'"id"\s*:\s*(?P<id>\d+|"[\w-]+")'
 _VERSION = rb'"jsonrpc"\s*:\s*"2\.0"'
@@ -487,53 +483,3 @@ def _unreadable(error: Exception) -> Unknown:
     return Unknown(
         f"The server's answer was no tool's result ({type(error).__name__}).", is_outage=False
     )
-
-
-# These come before any tool is run. -32602 is missing, since checking a tool's output also gives it.
-REFUSALS = (-32700, -32600, -32601)
-
-
-def arguments_of(call: McpCall, scope: Scope, otherwise: Any) -> dict[str, Any]:
-    given = otherwise if call.arguments is None else render(call.arguments, scope)
-    if not isinstance(given, dict):
-        raise ExpressionError("A tool's arguments must be a mapping.")
-    arguments: dict[str, Any] = loads(dumps(given))
-    if _has_long_fraction(arguments):
-        raise UnfitValue("A number has more digits than MCP carries. Round it, or send it as text.")
-    return arguments
-
-
-def _has_long_fraction(value: Any) -> bool:
-    if isinstance(value, dict | list):
-        return any(map(_has_long_fraction, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, Decimal)
-
-
-def tool_reply(answer: Any) -> dict[str, Any]:
-    """What expressions see as `reply`. Of an answer that was not read, `text` and `structured` are missing."""
-    given = answer.model_dump(mode="json", by_alias=True, exclude_none=True)
-    code = given.get("code")
-    content = given["content"] if code is None else [_text_block(given["message"])]
-    body = {"content": content, "isError": code is not None or given.get("isError", False)}
-    body |= {key: given[key] for key in ("structuredContent", "code") if key in given}
-    body = plain(body, storable)
-    text = "\n".join(block["text"] for block in body["content"] if block["type"] == "text")
-    reply = {"is_error": body["isError"], "code": code, "body": body}
-    if UNREAD in given.get("_meta", {}):
-        return reply | {"truncated": True}
-    return reply | {"text": text, "structured": body.get("structuredContent")}
-
-
-def within_bounds(reply: dict[str, Any], scrub: Callable[[str], str]) -> dict[str, Any]:
-    """A long result keeps the start of its text, so that it is still a result that a gateway can give."""
-    if len(encode(reply["body"])) < MAX_STORED_BYTES * 0.9:
-        return reply
-    text = scrub(reply["text"])
-    while len(encode(text)) > MAX_STORED_BYTES * 0.8:
-        text = text[: len(text) * 3 // 4]
-    content = [_text_block(text), _text_block("The rest of this result was too large to keep.")]
-    return reply | {"body": {"content": content, "isError": reply["is_error"]}, "truncated": True}
-
-
-def _text_block(text: str) -> dict[str, str]:
-    return {"type": "text", "text": text}

@@ -5,8 +5,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from oncebox_core.catalog import Mcp, McpServer
-from oncebox_dispatcher.outbound import Resources, mcp_transports
-from oncebox_dispatcher.outbound.mcp_addresses import load_sdk
+from oncebox_dispatcher.outbound import Resources, mcp_calls
 from oncebox_dispatcher.outbound.replies import error_mark, read_body, says_lost_answer
 from oncebox_dispatcher.outcomes import Confirmed, Hold, NotSent, Outcome, Refused, Unknown
 from oncebox_dispatcher.senders.base import Attempt, Call, Sender, as_ruled, marked_as_error, ruling
@@ -31,13 +30,13 @@ class McpSender(Sender):
         self._lacking: Upstream | None = None
 
     async def warm_up(self) -> None:
-        await load_sdk()
+        await mcp_calls.load_sdk()
         if lacking := self._lacking:
             self._lacking = None
             await lacking.list_tools(_RELISTING_SECONDS)
 
     def prepare(self, attempt: Attempt) -> Call:
-        arguments = mcp_transports.arguments_of(
+        arguments = mcp_calls.arguments_of(
             self._mcp, attempt.scope, attempt.scope.values["payload"]
         )
         if (keyed := attempt.kind.keyed) and keyed.key_field:
@@ -58,11 +57,11 @@ class McpSender(Sender):
             attempt.secrets.hide(token)
         if isinstance(answer, NotSent | Refused | Unknown):
             return answer
-        reply = mcp_transports.tool_reply(answer)
+        reply = mcp_calls.tool_reply(answer)
         verdict, why = ruling(self._mcp.replies, attempt.scope, reply)
         what = "an error" if reply["is_error"] else "a result"
         said = f"The server answered with {f'the error {code}' if (code := reply['code']) else what}.{why}"
-        kept = mcp_transports.within_bounds(reply, attempt.secrets.scrub)
+        kept = mcp_calls.within_bounds(reply, attempt.secrets.scrub)
         if verdict:
             return as_ruled(verdict, said, kept)
         if reply["is_error"] and self._is_refusal(reply):
@@ -75,7 +74,7 @@ class McpSender(Sender):
 
     def _is_refusal(self, reply: dict[str, Any]) -> bool:
         if reply["code"] is not None:
-            return reply["code"] in mcp_transports.REFUSALS
+            return reply["code"] in mcp_calls.REFUSALS
         text = reply.get("text", "").strip()
         may_have_written = (
             _AFTER_THE_WRITE.search(text) or _CRASH.fullmatch(text) or says_lost_answer(text)

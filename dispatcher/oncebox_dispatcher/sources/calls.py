@@ -15,8 +15,7 @@ from oncebox_core.catalog import Connection, Endpoint, McpServer, Scope, Source,
 from oncebox_core.times import format_duration
 from oncebox_dispatcher.outbound import Resources, prepare_exchange
 from oncebox_dispatcher.outbound.http import Response, describe_status, reply_of
-from oncebox_dispatcher.outbound.mcp_addresses import load_sdk
-from oncebox_dispatcher.outbound.mcp_transports import arguments_of, tool_reply
+from oncebox_dispatcher.outbound.mcp_calls import arguments_of, load_sdk, tool_reply
 from oncebox_dispatcher.outbound.replies import MAX_STORED_BYTES, plain, read_body
 from oncebox_dispatcher.outbound.requests import build_request
 from oncebox_dispatcher.outbound.user_code import UserFunction

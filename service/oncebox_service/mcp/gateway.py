@@ -18,8 +18,8 @@ from oncebox.shared.models import KindInfo
 from oncebox.shared.transactions import Transaction, decode, run_bridged
 from oncebox_core.catalog import StoredServer
 from oncebox_dispatcher.outbound import Resources
+from oncebox_dispatcher.outbound.mcp_calls import UNREAD
 from oncebox_dispatcher.outbound.mcp_sessions import Tools
-from oncebox_dispatcher.outbound.mcp_transports import UNREAD
 from oncebox_dispatcher.outcomes import Hold
 from oncebox_dispatcher.secrets import Secrets
 from oncebox_service.mcp import Binding, Offer, record_call, result_of, tool_of
