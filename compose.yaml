@@ -38,7 +38,7 @@ services:
   redis:
     image: redis:7
     restart: unless-stopped
-    command: [redis-server, --save, ""]  # Tickets are not worth keeping.
+    command: [redis-server, --save, ""]  # Its messages are only hints, and need not be kept.
 
   migrate:
     <<: *oncebox

@@ -318,7 +318,7 @@ CREATE TABLE oncebox.effect (
     credentials        text,
     -- For a notification whose payload could not be made yet: the effect and template that it is from.
     unmade             jsonb,
-    -- The sort of thing that hold_key names. `HoldType` in oncebox_core/effects/holds.py lists them.
+    -- The sort of thing that hold_key names. `HoldType` in oncebox_core/effects/moves.py lists them.
     hold_type          text,
     is_reversal        boolean NOT NULL DEFAULT false,
     CONSTRAINT state_is_consistent CHECK (oncebox.is_consistent(

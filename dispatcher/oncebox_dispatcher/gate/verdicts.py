@@ -211,7 +211,8 @@ def _question(fact: Fact, scope: Scope) -> Any:
     request = fact.http and [fact.http.url, fact.http.query]
     source = " ".join((fact.sql or fact.python or "").split())
     try:
-        return source, _without_amounts(render([fact.database, fact.params, request, tool], scope))
+        parts = filter(None, (fact.database, fact.params, request, tool))
+        return source, [_without_amounts(render(part, scope)) for part in parts]
     except (
         ExpressionError
     ):  # It depends on a connection's fields, so the turn is the whole tenant's.
