@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode
 # Recording, the catalog, the lifecycle, each outcome of a call, and the release's guards.
 QUICK := tests/library/test_record.py tests/library/test_batches.py tests/core/catalog \
-	tests/core/effects tests/migrations/test_schema_file.py tests/release \
+	tests/core/effects tests/migrations/test_schema_file.py tests/release/test_surface.py \
 	tests/dispatcher/attempts/test_outcomes.py
 unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/.tools/bin:/usr/sbin

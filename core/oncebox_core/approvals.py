@@ -218,7 +218,7 @@ def verify_link(tx: Transaction, token: str, secret: str) -> LinkTerms:
     if parts := LINK_TOKEN.fullmatch(token):
         with suppress(ValueError):
             approver = base64.urlsafe_b64decode(parts[4] + "==").decode()
-            for effect_id, kind, key in follow_ups.once_numbered(tx, int(parts[1])):
+            for effect_id, kind, key in follow_ups.effects_that_had_id(tx, int(parts[1])):
                 terms = LinkTerms(int(parts[1]), kind, key, int(parts[2]), parts[3], approver)
                 if hmac.compare_digest(terms.token(secret), token):
                     return replace(terms, id=effect_id)

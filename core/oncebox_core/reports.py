@@ -28,7 +28,7 @@ _ADD_KEYS = _ADD.format(
 )
 
 
-class Naming(Struct, frozen=True):
+class NewReference(Struct, frozen=True):
     """The provider has given a reference to what was first sent at `since`."""
 
     id: int
@@ -58,7 +58,7 @@ def add_keys_of_unsettled(tx: Transaction, kind: str) -> None:
     )
 
 
-def add_references(tx: Transaction, namings: list[Naming]) -> None:
+def add_references(tx: Transaction, namings: list[NewReference]) -> None:
     """Store the provider's references, and apply any report that arrived before them."""
     if not namings:
         return
@@ -187,9 +187,9 @@ class SettlementResult(Enum):
 def settle_alone(
     tx: Transaction, claimed: Job, report: Settlement, actor: str, *, only_if_held: bool
 ) -> SettlementResult:
-    """`claimed` is the effect as its claim read it.
+    """Store one attempt's settlement, even if its lease was lost. `claimed` is the effect at its claim.
 
-    With `only_if_held`, a report that has no lease is dropped: its claim never committed.
+    With `only_if_held`, a settlement with no lease is dropped, since its claim never committed.
     """
     if not jobs.is_recorded(tx, claimed):
         return SettlementResult.NOTHING_NEW if only_if_held else SettlementResult.FORGOTTEN
@@ -285,7 +285,7 @@ class Accepted(Settlement, kw_only=True):
     CHANGES = f"{Settlement.CHANGES}, was_accepted = true, reference = m.reference"
 
     reference: str | None = None
-    naming: Naming | None = None
+    naming: NewReference | None = None
 
     @classmethod
     def after_writing(cls, tx: Transaction, moved: list["Accepted"]) -> None:

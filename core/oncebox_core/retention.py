@@ -144,7 +144,7 @@ def erase_effects(tx: Transaction, ids: list[int], actor: str, reason: str) -> N
         actor=actor,
         reason=reason,
     )
-    search.erase_stops_beside(tx, ids)
+    search.erase_stops_that_name(tx, ids)
 
 
 def erase_decisions(tx: Transaction, event: Event) -> bool:

@@ -14,7 +14,7 @@ from oncebox.states import CANCELLABLE, State
 from oncebox_core import catalog, failover, interventions
 from oncebox_core.catalog import ExpressionError
 from oncebox_core.effects import Event, Job, follow_ups, read_job, search
-from oncebox_core.effects.follow_ups import NOTIFIER, PendingFollowUp, make_payload, record_for
+from oncebox_core.effects.follow_ups import NOTIFIER, make_payload, record_for
 from oncebox_core.effects.history import actors, note, withdrawn_by
 from oncebox_core.effects.jobs import KEY_ADVICE, OF_THE_EVENT, set_columns
 from oncebox_core.interventions import Order, require_recovered
@@ -213,18 +213,3 @@ def _forbid_corrections(tx: Transaction, event: Event) -> None:
             WHERE (correctable OR state = 'failed') AND id IN (SELECT id FROM ({_EFFECTS}) of_event)""",
         **event.params,
     )
-
-
-def finish_follow_up(tx: Transaction, pending: PendingFollowUp) -> None:
-    guard_order(tx)
-    if not follow_ups.take_pending(tx, pending):
-        return
-    job = read_job(tx, pending.effect_id)
-    match pending.task:
-        case "undo":
-            resume_undo(tx, job.event)
-        case "wake":
-            follow_ups.wake_those_behind(tx, [job])
-        # Once the effect has moved on, the news is out of date.
-        case "notify" if (job.state, job.attempt) == (pending.state, pending.attempt):
-            follow_ups.notify(tx, job.kind, [job])

@@ -8,12 +8,17 @@ from datetime import datetime
 import msgspec
 
 from oncebox.shared.database import Database
-from oncebox.shared.transactions import Transaction, guard_transaction, limit_lock_waits
+from oncebox.shared.transactions import (
+    Transaction,
+    guard_order,
+    guard_transaction,
+    limit_lock_waits,
+)
 from oncebox_core import catalog, reports, retention, undo
 from oncebox_core.catalog import DEFAULT_DEADLINE_SECONDS
 from oncebox_core.effects import Event, Job, follow_ups, history, holds, move, queue, search
+from oncebox_core.effects.jobs import read_job
 from oncebox_core.effects.moves import Settlement
-from oncebox_core.undo import finish_follow_up
 from oncebox_dispatcher import telemetry
 from oncebox_dispatcher.attempts.settlement import Tries, make_settlement
 from oncebox_dispatcher.outcomes import NotSent, Outcome, Unknown
@@ -56,7 +61,7 @@ class Housekeeper:
         finished = 0
         for each in pending:
             with logging_errors("housekeeping"):
-                await self._run(finish_follow_up, each)
+                await self._run(_finish_follow_up, each)
                 finished += 1
         for name in self._kinds.keys() & self.unfinished_kinds:
             kind = self._kinds[name]
@@ -113,6 +118,21 @@ class Housekeeper:
             for event in events:
                 with logging_errors("housekeeping"):
                     await self._run(undo.resume_undo, event)
+
+
+def _finish_follow_up(tx: Transaction, pending: follow_ups.PendingFollowUp) -> None:
+    guard_order(tx)
+    if not follow_ups.take_pending(tx, pending):
+        return
+    job = read_job(tx, pending.effect_id)
+    match pending.task:
+        case "undo":
+            undo.resume_undo(tx, job.event)
+        case "wake":
+            follow_ups.wake_those_behind(tx, [job])
+        # Once the effect has moved on, the news is out of date.
+        case "notify" if (job.state, job.attempt) == (pending.state, pending.attempt):
+            follow_ups.notify(tx, job.kind, [job])
 
 
 def _review_stopped_call(tx: Transaction, stop_id: int) -> None:

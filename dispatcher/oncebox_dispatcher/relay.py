@@ -65,12 +65,10 @@ class _OutageLog(logging.Handler):
         log_outage("dramatiq", Exception(record.getMessage()), "Redis")
 
 
-_dramatiq_log = logging.getLogger("dramatiq")
-_dramatiq_log.handlers, _dramatiq_log.propagate = [_OutageLog(logging.WARNING)], False
-
-
 class DramatiqWorker:
     def __init__(self, url: str, kinds: Collection[str], except_kinds: Collection[str]) -> None:
+        its_log = logging.getLogger("dramatiq")
+        its_log.handlers, its_log.propagate = [_OutageLog(logging.WARNING)], False
         choice = repr((sorted(kinds), sorted(except_kinds))).encode()
         self.queue = f"due-{hashlib.sha256(choice).hexdigest()[:12]}"
         self._broker = open_broker(connect(url))

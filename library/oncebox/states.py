@@ -23,7 +23,7 @@ class State(StrEnum):
 if TYPE_CHECKING:
     AnyState = State
 else:
-    # A later release may store a state that this one lacks. It is then read as plain text.
+    # msgspec reads the state as text, and each model then makes a `State` of it.
     AnyState = str
 STATES = {state.value: state for state in State}
 

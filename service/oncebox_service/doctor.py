@@ -24,7 +24,7 @@ from oncebox.shared.transactions import Transaction
 from oncebox_core import catalog, failover, stats, tenants
 from oncebox_core.catalog import StoredServer, require_kind
 from oncebox_core.stats import Presence
-from oncebox_core.tenants import Standing
+from oncebox_core.tenants import TenantStatus
 from oncebox_core.times import format_duration
 from oncebox_dispatcher.secrets import lacking
 from oncebox_service import needing_extra
@@ -193,7 +193,7 @@ def _dispatchers(kinds: list[str], live: list[Presence]) -> Iterator[_Fault]:
         yield "warning", f"They run several releases: {', '.join(versions)}.", "Finish the upgrade."
 
 
-def _tenants(standings: list[Standing]) -> Iterator[_Fault]:
+def _tenants(standings: list[TenantStatus]) -> Iterator[_Fault]:
     if names := [each.tenant for each in standings if each.held or each.failing]:
         listed = ", ".join(names[:5]) + (f" and {len(names) - 5} more" if names[5:] else "")
         yield "warning", f"These are held or failing: {listed}.", "`oncebox tenants` says why."
@@ -216,7 +216,7 @@ def _secrets(tx: Transaction, kinds: list[str], live: list[Presence]) -> Iterato
             fix = f"Provide it and restart, or leave the kind to others with --except-kind {kind}."
             yield (
                 "problem",
-                f"{kind}, in {names[0]}{more}: {reason.partition('. Set')[0].rstrip('.')}.",
+                f"{kind}, in {names[0]}{more}: {reason}",
                 fix,
             )
 

@@ -18,7 +18,7 @@ from oncebox_core import stats
 from oncebox_core.effects import Event, history, search
 from oncebox_core.effects.search import Filter, StoppedCall
 from oncebox_core.stats import Measures, Rate
-from oncebox_core.tenants import Standing
+from oncebox_core.tenants import TenantStatus
 from oncebox_service.terminal import NOTHING, amount, counted, print_table
 
 MOST_SHOWN = 200
@@ -241,7 +241,7 @@ class Trouble(Struct, frozen=True):
     why: str
 
 
-def troubles(tenant: Standing) -> list[Trouble]:
+def troubles(tenant: TenantStatus) -> list[Trouble]:
     found = []
     for pause in tenant.paused:
         why = f": {pause.reason.rstrip('.')}" if pause.reason else ""

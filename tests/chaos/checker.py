@@ -38,8 +38,14 @@ def check(*, committed, corrected, acknowledged, notes, ledger, changed_requests
         if any(note["verb"] == "undo" for note in decided[kind, key]):
             wanted["release", key] = wanted.get((kind, key), {"amount": None})
     for kind, key in entries:
-        if kind == "seat":
+        # An undo stops the notice that a seat is booked, unless that has gone out already.
+        is_stopped = ("release", key) in wanted and ("notice", key) not in entries
+        if kind == "seat" and not is_stopped:
             wanted["notice", key] = wanted.get((kind, key), {"amount": None})
+        elif kind == "seat" and states.get(("notice", key)) == "cancelled":
+            states = {
+                effect: state for effect, state in states.items() if effect != ("notice", key)
+            }
     for (kind, key), payload in wanted.items():
         # A failover can forget a correction that was sent.
         is_put_right = key in corrected or (kind, key) in entries

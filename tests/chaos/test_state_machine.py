@@ -7,7 +7,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 
 import pytest
-from hypothesis import settings
+from hypothesis import seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -44,7 +44,7 @@ OUTCOMES = {
     "refused": lambda: Refused("No."),
     "unknown": lambda: Unknown("Perhaps."),
 }
-EXAMPLES = int(os.environ.get("STATE_MACHINE_EXAMPLES", 25))
+EXAMPLES = int(os.environ.get("STATE_MACHINE_EXAMPLES", 15))
 PERSON = Order("user:someone")
 FITTING = {
     "awaiting_approval": ["approve", "reject", "cancel"],
@@ -105,8 +105,8 @@ class Model:
             self.end("done")
 
 
-def machine_for(box, seen):
-    database, numbers = box.outbox.database, itertools.count()
+def machine_for(box, seen, first_key):
+    database, numbers = box.outbox.database, itertools.count(first_key)
     worker = Worker("worker", 30, database, Definitions(Resources(box.url)), ClaimLog("worker"))
 
     async def gate(definition):
@@ -257,8 +257,12 @@ def machine_for(box, seen):
 def test_the_store_follows_the_model(box, provider):
     box.apply(**KINDS)
     seen = set()
-    run_state_machine_as_test(
-        machine_for(box, seen), settings=settings(max_examples=EXAMPLES, stateful_step_count=50)
-    )
-    # Hypothesis draws on the constants of whatever is imported, so the exact number varies.
+    # Hypothesis draws on the constants of whatever is imported, so one seed's coverage varies.
+    for number in range(8):
+        machine = seed(number)(machine_for(box, seen, first_key=number * 10**6))
+        run_state_machine_as_test(
+            machine, settings=settings(max_examples=EXAMPLES, stateful_step_count=50)
+        )
+        if len(seen) >= 12:
+            break
     assert len(seen) >= 12

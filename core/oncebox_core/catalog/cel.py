@@ -166,7 +166,7 @@ _TOKEN = re.compile(rf"{CEL_STRING}|\.\s*(all|exists|exists_one|map|filter)\s*\(
 _MOST_PARTS = 250
 # It copies the list that `map` or `filter` builds at every step, so a long one takes gigabytes.
 _BUILDING, _LONGEST_BUILT = ("map", "filter"), 500
-# A part's results pass through Python, which these types do not survive, so they are split later.
+# A split loop's results pass through Python, which loses these types. So only longer lists are split.
 _BEYOND_JSON, _LONGEST_TYPED = (
     re.compile(r"timestamp\(|duration\(|uint\(|\du\b|optional\.|[.[]\?"),
     2500,

@@ -24,7 +24,7 @@ from oncebox_core.times import Seconds
 SENDERS = ("http", "smtp", "sql", "mcp", "python", "function")
 MOST_EFFECTS = 1000
 # An effect that may have been sent must render the same bytes again, so a stored kind keeps the language
-# that it was applied in. The first computed in doubles, left defaults out, and took a lone field as HTML.
+# that it was applied in. Language 1, of 0.2.0, computes in doubles, fills in no defaults, and escapes less.
 LANGUAGE = 2
 
 
@@ -128,12 +128,12 @@ class Kind(Section):
         return self._request_source
 
     @property
-    def is_first_language(self) -> bool:
+    def renders_as_0_2(self) -> bool:
         return False
 
     @cached_property
     def fills_defaults(self) -> bool:
-        is_wanted = not self.is_first_language if self.fill_defaults is None else self.fill_defaults
+        is_wanted = not self.renders_as_0_2 if self.fill_defaults is None else self.fill_defaults
         return is_wanted and '"default":' in dumps(self.payload.document)
 
     def filled_in(self, payload: Any) -> Any:
@@ -306,7 +306,7 @@ class StoredKind(Kind):
         return super().runs_python or any(each.python for each in self.connections.values())
 
     @property
-    def is_first_language(self) -> bool:
+    def renders_as_0_2(self) -> bool:
         return self.language == 1
 
     @cached_property

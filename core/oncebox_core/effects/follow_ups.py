@@ -1,4 +1,4 @@
-"""What a change of state sets off, in the same transaction."""
+"""`move`, which changes effects' states, and what that sets off in the same transaction."""
 
 import hashlib
 import os
@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from oncebox.errors import InvalidInput
+from oncebox.errors import CatalogError, InvalidInput
 from oncebox.shared import recording
 from oncebox.shared.jsontext import dumps
 from oncebox.shared.limits import checked_json, storable
@@ -31,7 +31,7 @@ _RAREST_LOOK_SECONDS = 15
 _INHERITED = ("id", "traceparent", "conversation")
 
 
-class Made(Struct, frozen=True):
+class Rendered(Struct, frozen=True):
     """A follow-up's payload. One that holds masked values is recorded, and the gate then holds it."""
 
     payload: Any
@@ -42,7 +42,13 @@ def follow_up(tx: Transaction, effect_ids: list[int]) -> None:
     jobs = read_by_ids(tx, effect_ids)
     wake_those_behind(tx, jobs)
     for name in {job.kind for job in jobs}:
-        notify(tx, name, [job for job in jobs if job.kind == name])
+        alike = [job for job in jobs if job.kind == name]
+        try:
+            notify(tx, name, alike)
+        except (
+            CatalogError
+        ):  # Only a newer release can read the kind, and the move must still stand.
+            _leave_pending(tx, "notify", alike)
     # An undo locks its whole event, which must not be done while one of its rows is held here.
     _leave_pending(tx, "undo", [job for job in jobs if job.is_being_undone])
 
@@ -121,10 +127,10 @@ def record_or_hold(
     """If its payload cannot be made, it is recorded without one, and held until the catalog is mended."""
     with suppress(ExpressionError, InvalidInput):
         return record_for(
-            tx, job, section.kind, suffix, _made_to_fit(tx, job, kind, section, more), actor
+            tx, job, section.kind, suffix, _render_and_check(tx, job, kind, section, more), actor
         )
     empty = dict.fromkeys(catalog.newest_kind(tx, section.kind).one_per, "unmade")
-    receipt = record_for(tx, job, section.kind, suffix, Made(empty), actor)
+    receipt = record_for(tx, job, section.kind, suffix, Rendered(empty), actor)
     if receipt.created:
         place = _sections(kind, job.state, section.kind, more).index(section)
         set_columns(
@@ -133,7 +139,7 @@ def record_or_hold(
     return receipt
 
 
-def make_again(tx: Transaction, held: Job) -> Made | None:
+def render_again(tx: Transaction, held: Job) -> Rendered | None:
     """Render a held notification's payload again. None means that it is out of date or no longer wanted."""
     origin = held.unmade or {}
     job = read_job(tx, origin["id"])
@@ -141,7 +147,7 @@ def make_again(tx: Transaction, held: Job) -> Made | None:
     sections = _sections(kind, job.state, held.kind, origin["more"])[origin["place"] :]
     if job.state != origin["state"] or not sections:
         return None
-    return _made_to_fit(tx, job, kind, sections[0], origin["more"])
+    return _render_and_check(tx, job, kind, sections[0], origin["more"])
 
 
 def _sections(
@@ -153,9 +159,9 @@ def _sections(
     return [each for each in sections if each.kind == target]
 
 
-def _made_to_fit(
+def _render_and_check(
     tx: Transaction, job: Job, kind: Kind, section: Notification | Asking, more: dict[str, str]
-) -> Made:
+) -> Rendered:
     if section.payload is None:
         made = _default(tx, job)
     else:
@@ -176,22 +182,22 @@ def _occasion(job: Job) -> str:
     )
 
 
-def make_payload(tx: Transaction, template: Any, job: Job, kind: Kind, **more: str) -> Made:
+def make_payload(tx: Transaction, template: Any, job: Job, kind: Kind, **more: str) -> Rendered:
     scope = _ended_scope(tx, job, kind).plus(**more)
     try:
-        return Made(catalog.render(template, scope))
+        return Rendered(catalog.render(template, scope))
     except MaskedValue:
-        return Made(catalog.render(template, scope.masked(frozenset())), scope.masks)
+        return Rendered(catalog.render(template, scope.masked(frozenset())), scope.masks)
 
 
-def _default(tx: Transaction, job: Job) -> Made:
+def _default(tx: Transaction, job: Job) -> Rendered:
     standing = {"state": job.state, "reason": job.reason, "result": job.result}
     payload = {"effect_id": job.id, "kind": job.kind, "key": job.plain_key, **standing}
-    return Made(payload, _result_masks(tx, job))
+    return Rendered(payload, _result_masks(tx, job))
 
 
 def record_for(
-    tx: Transaction, job: Job, kind: str, suffix: str, made: Made, actor: str
+    tx: Transaction, job: Job, kind: str, suffix: str, made: Rendered, actor: str
 ) -> Receipt:
     """Record an effect that follows from `job`, under a key of its own and in the same run."""
     run = {name: value for name, value in (job.run or {}).items() if name in _INHERITED}
@@ -216,7 +222,7 @@ def lasting_name(kind: str, key: str) -> str:
     return hashlib.sha256(dumps([kind, key]).encode()).hexdigest()[:16]
 
 
-def once_numbered(tx: Transaction, effect_id: int) -> list[tuple[int, str, str]]:
+def effects_that_had_id(tx: Transaction, effect_id: int) -> list[tuple[int, str, str]]:
     """The id, kind and key of the effect with this id, and of those that a failover may have renumbered."""
     return tx.decoded(
         list[tuple[int, str, str]],
@@ -301,12 +307,12 @@ def move(tx: Transaction, moves: Iterable[Move], actor: str) -> set[int]:
     return moved
 
 
-VARIABLE = "ONCEBOX_PUBLIC_URL"
+PUBLIC_URL_VARIABLE = "ONCEBOX_PUBLIC_URL"
 
 
 def public_url() -> str:
     """The console's address with no slash at its end, or an empty string if it is not set."""
-    return os.environ.get(VARIABLE, "").strip().rstrip("/")
+    return os.environ.get(PUBLIC_URL_VARIABLE, "").strip().rstrip("/")
 
 
 def doubt_follow_up(tx: Transaction, recorded: Receipt, source: Job, *, is_reversal: bool) -> None:

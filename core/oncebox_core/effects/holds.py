@@ -130,31 +130,33 @@ def waiting_for(tx: Transaction, effect_id: int, limit: int) -> list[int]:
     return tx.values(sql, key=str(effect_id), limit=limit)
 
 
-class Wait(NamedTuple):
+class HoldKey(NamedTuple):
     type: HoldType
     key: str
 
 
-SUBJECT = Wait("subject", "subject")
+SUBJECT = HoldKey("subject", "subject")
 
 
-def ending_of(effect_id: int) -> Wait:
-    return Wait("ending", str(effect_id))
+def ending_of(effect_id: int) -> HoldKey:
+    return HoldKey("ending", str(effect_id))
 
 
-def success_of(effect_id: int) -> Wait:
+def success_of(effect_id: int) -> HoldKey:
     """For an effect that has ended without success, and may be retried."""
-    return Wait("success", str(effect_id))
+    return HoldKey("success", str(effect_id))
 
 
-def arrival_of(event: Event, kind: str, values: Mapping[str, str]) -> Wait:
+def arrival_of(event: Event, kind: str, values: Mapping[str, str]) -> HoldKey:
     """For an effect that is not recorded yet, and has these among its `one_per` values."""
-    return Wait("arrival", _digest([scoped(event.tenant, event.key), kind, sorted(values.items())]))
+    return HoldKey(
+        "arrival", _digest([scoped(event.tenant, event.key), kind, sorted(values.items())])
+    )
 
 
-def fault(job: Job, reason: str) -> Wait:
+def fault(job: Job, reason: str) -> HoldKey:
     """For a fault of the set-up or of a source, whose end nothing announces."""
-    return Wait("fault", _digest([scoped(job.tenant, job.kind), re.sub(r"[0-9]+", "", reason)]))
+    return HoldKey("fault", _digest([scoped(job.tenant, job.kind), re.sub(r"[0-9]+", "", reason)]))
 
 
 def key_values(key: str, event: Event, kind: KindRow) -> dict[str, str]:
@@ -237,7 +239,7 @@ class Correction(Struct, frozen=True):
 
 
 def corrected_since(tx: Transaction, effect_ids: list[int], dependant: int) -> list[Correction]:
-    """A correction that was made in the dependant's own transaction is part of one decision."""
+    """The predecessors that were corrected after the dependant was recorded, in another transaction."""
     return tx.objects(
         Correction,
         """SELECT DISTINCT ON (i.id) i.id, e.revision, h.detail -> 'previous_payload' AS before,

@@ -257,6 +257,7 @@ def lock_row(tx: Transaction, effect_id: int) -> bool:
 
 def set_columns(tx: Transaction, effect_id: int, **columns: Any) -> None:
     """Change what is known of an effect. Its state changes only by a move."""
+    assert "state" not in columns
     names = ", ".join(columns)
     sql = f"""UPDATE oncebox.effect e SET ({names}) = (
                   SELECT {names} FROM jsonb_populate_record(e, CAST(:columns AS jsonb))) WHERE id = :id"""
@@ -288,7 +289,7 @@ def as_stored(tx: Transaction, payload: dict[str, Any]) -> Any:
     return loads_exact(tx.value("SELECT CAST(:payload AS jsonb)::text", payload=dumps(payload)))
 
 
-class Shown(Struct, frozen=True):
+class ShownResult(Struct, frozen=True):
     """What callers could read of an effect."""
 
     kind: str
@@ -296,10 +297,10 @@ class Shown(Struct, frozen=True):
     text: str
 
 
-def showing(tx: Transaction, job: Job, labels: list[str]) -> list[Shown]:
+def showing(tx: Transaction, job: Job, labels: list[str]) -> list[ShownResult]:
     """Recent effects, and those of the same conversation, whose result or error holds one of these labels."""
     return tx.objects(
-        Shown,
+        ShownResult,
         f"""SELECT kind, catalog_version, text FROM oncebox.effect, concat(result, reply, reason) text
             WHERE id = ANY (ARRAY(
                       SELECT generate_series(CAST(:id AS bigint) - {_MOST_LOOKED_BACK}, :id - 1)

@@ -78,7 +78,7 @@ class Unmasked(Move, kw_only=True):
     correction: dict[str, Any]
 
 
-class Mended(Move, kw_only=True):
+class Rerendered(Move, kw_only=True):
     """A held notification's payload could be rendered at last."""
 
     CHANGES = f"""{DUE_NOW}, {CORRECT}, unmade = NULL,

@@ -7,7 +7,7 @@ from msgspec import Struct
 from oncebox.shared.transactions import Hot, Transaction, decode, id_array
 from oncebox_core.effects.jobs import Job, read_batch
 
-# Rows are locked only as the outer limit asks for them. This one tells the planner to expect few.
+# This inner limit makes the planner choose the index. Only the rows within the outer limit are locked.
 MOST_AT_ONCE = 1000
 # This is the condition of the index effect_tenant_queue.
 IN_TENANT_QUEUE = "tenant <> '' AND NOT oncebox.has_ended(state)"

@@ -44,7 +44,7 @@ def make_scope(
         "payload": kind.filled_in(payload),
         "run": {"recommendations": [], "tools_used": [], **(run or {})},
         "facts": {},
-        "in_doubles": kind.is_first_language,
+        "in_doubles": kind.renders_as_0_2,
         "results": {},
     }
     return Scope(values | more, kind.payload.shape, reveal)

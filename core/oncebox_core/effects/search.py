@@ -443,8 +443,8 @@ def erase_stops_of_event(tx: Transaction, event: Event, effect_ids: list[int]) -
     return bool(tx.values(sql, **event.params, ids=id_array(effect_ids)))
 
 
-def erase_stops_beside(tx: Transaction, effect_ids: list[int]) -> None:
-    """Erase the calls that were stopped for these effects, except those that may still go to review."""
+def erase_stops_that_name(tx: Transaction, effect_ids: list[int]) -> None:
+    """Erase the stopped calls that have these effects as twins, unless they may still go to review."""
     sql = f"{_ERASE} WHERE {_BESIDE} AND review_at IS NULL AND payload IS NOT NULL"
     tx.values(sql, ids=id_array(effect_ids))
 

@@ -15,7 +15,7 @@ from oncebox_core.catalog import Budget, ExpressionError, Kind, Scope
 _LOCK_CLASS = 0x6F627801
 
 
-class Pot(Struct, frozen=True):
+class BudgetScope(Struct, frozen=True):
     """A budget, for one value of its `per`, over its period in seconds."""
 
     budget: str
@@ -32,8 +32,8 @@ class Share(Struct, frozen=True):
     limit: Decimal
 
     @property
-    def pot(self) -> Pot:
-        return Pot(self.budget.name, self.scope, self.budget.period)
+    def pot(self) -> BudgetScope:
+        return BudgetScope(self.budget.name, self.scope, self.budget.period)
 
 
 class NoLimit(ExpressionError):
@@ -68,7 +68,7 @@ def shares(kind: Kind, scope: Scope) -> list[Share]:
 class Ledger(Struct, frozen=True):
     """What has been taken from each pot."""
 
-    spent: Mapping[Pot, Decimal]
+    spent: Mapping[BudgetScope, Decimal]
 
     def standing(self, share: Share) -> dict[str, Any]:
         left = Decimal(f"{(share.limit - self.spent[share.pot]).normalize():f}")
@@ -81,32 +81,32 @@ class Ledger(Struct, frozen=True):
 def read_ledger(
     tx: Transaction, shares: Iterable[Share], effect_ids: list[int], *, lock: bool
 ) -> Ledger:
-    """With `lock`, no other dispatcher can spend from these pots until the transaction ends.
+    """With `lock`, no other dispatcher can spend from these scopes until the transaction ends.
 
     What `effect_ids` hold already is not counted, since they are being judged again.
     """
-    pots = list({share.pot: None for share in shares})
-    if not pots:
+    scopes = list({share.pot: None for share in shares})
+    if not scopes:
         return Ledger({})
     if lock:
         # Pots share 64 locks, taken in order, so that no batch deadlocks or fills the lock table.
         tx.values(
             f"""SELECT pg_advisory_xact_lock({_LOCK_CLASS}, pot)::text FROM (
                     SELECT DISTINCT hashtext((pot ->> 'budget') || (pot ->> 'scope')) & 63 AS pot
-                    FROM jsonb_array_elements(CAST(:pots AS jsonb)) pot ORDER BY 1) pots""",
-            pots=dumps(pots),
+                    FROM jsonb_array_elements(CAST(:scopes AS jsonb)) pot ORDER BY 1) scopes""",
+            scopes=dumps(scopes),
         )
     spent = tx.values(
         """SELECT (SELECT coalesce(sum(amount), 0) FROM oncebox.spending
                    WHERE budget = pot ->> 'budget' AND scope = pot ->> 'scope'
                      AND at > statement_timestamp() - make_interval(secs => (pot ->> 'period')::float8)
                      AND effect_id <> ALL (CAST(:ids AS bigint[])))
-           FROM jsonb_array_elements(CAST(:pots AS jsonb)) WITH ORDINALITY AS asked (pot, place)
+           FROM jsonb_array_elements(CAST(:scopes AS jsonb)) WITH ORDINALITY AS asked (pot, place)
            ORDER BY place""",
-        pots=dumps(pots),
+        scopes=dumps(scopes),
         ids=id_array(effect_ids),
     )
-    return Ledger(dict(zip(pots, spent, strict=True)))
+    return Ledger(dict(zip(scopes, spent, strict=True)))
 
 
 def reserve(tx: Transaction, shares_by_effect: Mapping[int, list[Share]]) -> None:

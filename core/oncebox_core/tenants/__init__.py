@@ -2,8 +2,8 @@
 
 from oncebox_core.tenants.operations import Offboarded, last_switch, offboard, pause, resume
 from oncebox_core.tenants.queries import (
-    Standing,
     TenantQueue,
+    TenantStatus,
     due_tenants,
     has_due,
     lock_due_of_tenants,

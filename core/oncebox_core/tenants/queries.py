@@ -176,7 +176,7 @@ class Pause:
 
 
 @dataclass(frozen=True, slots=True)
-class Standing:
+class TenantStatus:
     """`held` and `failing` have a reason for each kind that is so. `breakers` are kinds too."""
 
     tenant: str
@@ -193,16 +193,18 @@ class Standing:
         return bool(self.in_doubt or self.held or self.failing or self.paused)
 
 
-def standings(tx: Transaction, kinds: tuple[str, ...] | None = None) -> list[Standing]:
+def standings(tx: Transaction, kinds: tuple[str, ...] | None = None) -> list[TenantStatus]:
     """Every tenant, with those in trouble first."""
     return _standings(tx, kinds, tenant_names(tx))
 
 
-def troubled(tx: Transaction, kinds: tuple[str, ...] | None = None) -> list[Standing]:
+def troubled(tx: Transaction, kinds: tuple[str, ...] | None = None) -> list[TenantStatus]:
     return [each for each in _standings(tx, kinds, []) if each.is_troubled]
 
 
-def _standings(tx: Transaction, kinds: tuple[str, ...] | None, also: list[str]) -> list[Standing]:
+def _standings(
+    tx: Transaction, kinds: tuple[str, ...] | None, also: list[str]
+) -> list[TenantStatus]:
     by_tenant: dict[str, list[TenantQueue]] = defaultdict(list)
     pauses: dict[str, list[Pause]] = defaultdict(list)
     for queue in queues(tx, kinds):
@@ -215,12 +217,12 @@ def _standings(tx: Transaction, kinds: tuple[str, ...] | None, also: list[str]) 
     return sorted(found, key=lambda each: (not each.is_troubled, each.tenant))
 
 
-def _standing(tenant: str, own: list[TenantQueue], pauses: list[Pause]) -> Standing:
+def _standing(tenant: str, own: list[TenantQueue], pauses: list[Pause]) -> TenantStatus:
     counts: Counter[str] = Counter()
     for queue in own:
         counts[queue.state] += queue.count
     reasons = {q.kind: q.reason for q in own if q.reason and q.state in ("in_doubt", "ready")}
-    return Standing(
+    return TenantStatus(
         tenant,
         counts.total(),
         counts["awaiting_approval"],

@@ -5,7 +5,8 @@
         for claimed in claim.calls:
             await executor.settle(await executor.send(claimed))
 
-A dispatcher is a loop around this, which decides when to claim, and how much.
+A claim may be empty and give `ask_again_in`, as it does until peers know of this process. A kind
+with rules must first pass a dispatcher's gate. A dispatcher is a loop around this.
 """
 
 import asyncio
@@ -189,7 +190,7 @@ class Executor:
 
 
 def _begin_span(attempt: Attempt) -> Span | None:
-    """Neither this nor `end` raises: a program's own span processor must not strand an attempt."""
+    """Neither this nor `_end_span` raises: a program's own span processor must not strand an attempt."""
     if tracer := tracing.tracer():
         with suppress(Exception):
             return _start(tracer, attempt)

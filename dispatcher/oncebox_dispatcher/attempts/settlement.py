@@ -16,7 +16,7 @@ from oncebox_core.catalog import ExpressionError, Kind, Retry, render
 from oncebox_core.effects import Job, move
 from oncebox_core.effects.jobs import lock_row
 from oncebox_core.effects.moves import Settlement
-from oncebox_core.reports import Accepted, Naming
+from oncebox_core.reports import Accepted, NewReference
 from oncebox_core.times import format_duration
 from oncebox_dispatcher import outcomes
 from oncebox_dispatcher.outbound.replies import MAX_REASON_CHARACTERS, cut, plain, stored_reply
@@ -143,7 +143,9 @@ def _settlement_of(attempt: Attempt, outcome: Outcome, said: dict[str, Any] | No
     if isinstance(outcome, Pending):
         settlement.detail = {"reference": reference, "result": result}
     naming = (
-        Naming(job.id, job.generation, reference, job.doubt_since or job.now) if reference else None
+        NewReference(job.id, job.generation, reference, job.doubt_since or job.now)
+        if reference
+        else None
     )
     return Accepted(**msgspec.structs.asdict(settlement), reference=reference, naming=naming)
 

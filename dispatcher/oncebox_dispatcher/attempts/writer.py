@@ -33,7 +33,7 @@ class OutcomeWriter:
     def __init__(self, worker: Worker) -> None:
         self.leases = HeldLeases(worker.lease_seconds)
         self._worker = worker
-        self._reports: list[_Pending] = []
+        self._waiting: list[_Pending] = []
         self._arrived = asyncio.Event()
 
     async def store(
@@ -46,7 +46,7 @@ class OutcomeWriter:
     ) -> bool:
         """Wait until the settlement is stored. Returns False if the attempt had lost its lease by then."""
         stored: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
-        self._reports.append(_Pending(claimed, settlement, newest, only_if_held, stored))
+        self._waiting.append(_Pending(claimed, settlement, newest, only_if_held, stored))
         self._arrived.set()
         return await stored
 
@@ -54,11 +54,11 @@ class OutcomeWriter:
         while True:
             await self._arrived.wait()
             self._arrived.clear()
-            while self._reports:
+            while self._waiting:
                 await self._gather()
                 batch = self._next_batch()
                 left = await self._store_batch(batch)
-                self._reports[:0] = left
+                self._waiting[:0] = left
                 if len(left) == len(batch):
                     await asyncio.sleep(_RETRY_SECONDS)
 
@@ -67,24 +67,24 @@ class OutcomeWriter:
 
         An at_most_once effect does not wait, because its slot is taken until it is settled.
         """
-        is_worth_it = len(self.leases) > max(_MANY_CALLS, 3 * len(self._reports))
-        if is_worth_it and not any(report.newest.kind.at_most_once for report in self._reports):
+        is_worth_it = len(self.leases) > max(_MANY_CALLS, 3 * len(self._waiting))
+        if is_worth_it and not any(item.newest.kind.at_most_once for item in self._waiting):
             await asyncio.sleep(_GATHER_SECONDS)
 
     def _next_batch(self) -> list[_Pending]:
-        """Takes the oldest reports, and no more than one for each effect."""
+        """Takes the oldest settlements, and no more than one for each effect."""
         batch: dict[int, _Pending] = {}
         later = []
-        for report in self._reports:
-            if report.settlement.id in batch or len(batch) == MAX_BATCH:
-                later.append(report)
+        for item in self._waiting:
+            if item.settlement.id in batch or len(batch) == MAX_BATCH:
+                later.append(item)
             else:
-                batch[report.settlement.id] = report
-        self._reports = later
+                batch[item.settlement.id] = item
+        self._waiting = later
         return list(batch.values())
 
     async def _store_batch(self, batch: list[_Pending]) -> list[_Pending]:
-        """Returns the reports that must be tried again."""
+        """Returns the settlements that must be tried again."""
         try:
             settled = await self._worker.database.run_async(self._settle_together, batch)
         except DATABASE_ERRORS as error:
@@ -93,79 +93,79 @@ class OutcomeWriter:
                 return batch
             settled = set()
         except Exception as error:
-            # Stored one by one, only the report that is at fault is delayed.
+            # Stored one by one, only the settlement that is at fault is delayed.
             telemetry.log.error(
                 "unexpected error", step="settle", error=telemetry.where_raised(error)
             )
             settled = set()
-        _answer([report for report in batch if report.settlement.id in settled], had_lease=True)
-        rest = [report for report in batch if report.settlement.id not in settled]
-        return [again for report in rest if (again := await self._store_alone(report))]
+        _answer([item for item in batch if item.settlement.id in settled], had_lease=True)
+        rest = [item for item in batch if item.settlement.id not in settled]
+        return [again for item in rest if (again := await self._store_alone(item))]
 
     def _settle_together(self, tx: Transaction, batch: list[_Pending]) -> set[int]:
         guard_transaction(tx, self._worker.lease_seconds)
-        settled = move(tx, [report.settlement for report in batch], self._worker.name)
-        _tell_breakers(tx, [report for report in batch if report.settlement.id in settled])
+        settled = move(tx, [item.settlement for item in batch], self._worker.name)
+        _tell_breakers(tx, [item for item in batch if item.settlement.id in settled])
         return settled
 
-    async def _store_alone(self, report: _Pending) -> _Pending | None:
-        """Returns the report to try again, if it could not be stored."""
+    async def _store_alone(self, item: _Pending) -> _Pending | None:
+        """Returns the settlement to try again, if it could not be stored."""
         try:
-            result = await self._worker.database.run_async(self._settle_alone, report)
+            result = await self._worker.database.run_async(self._settle_alone, item)
         except DATABASE_ERRORS as error:
             telemetry.log_outage("settle", error)
-            return _without_reply(report) if blames_a_row(error) else report
+            return _without_reply(item) if blames_a_row(error) else item
         except Exception as error:
             telemetry.log_outage("settle", Exception(telemetry.where_raised(error)), "unexpected")
-            return report
+            return item
         if result is SettlementResult.ROW_LOCKED:
-            return report
+            return item
         if result is SettlementResult.FORGOTTEN:
-            telemetry.log_forgotten(report.claimed, report.settlement)
+            telemetry.log_forgotten(item.claimed, item.settlement)
         if result in (SettlementResult.LATE, SettlementResult.POSSIBLE_DUPLICATE):
             telemetry.log_late_report(
-                report.newest.name, report.settlement, result is SettlementResult.POSSIBLE_DUPLICATE
+                item.newest.name, item.settlement, result is SettlementResult.POSSIBLE_DUPLICATE
             )
-        _answer([report], had_lease=result is SettlementResult.SETTLED)
+        _answer([item], had_lease=result is SettlementResult.SETTLED)
         return None
 
-    def _settle_alone(self, tx: Transaction, report: _Pending) -> SettlementResult:
+    def _settle_alone(self, tx: Transaction, item: _Pending) -> SettlementResult:
         guard_transaction(tx, self._worker.lease_seconds)
         result = reports.settle_alone(
             tx,
-            report.claimed,
-            report.settlement,
+            item.claimed,
+            item.settlement,
             self._worker.name,
-            only_if_held=report.only_if_held,
+            only_if_held=item.only_if_held,
         )
         if result is SettlementResult.SETTLED:
-            _tell_breakers(tx, [report])
+            _tell_breakers(tx, [item])
         return result
 
 
-def _without_reply(report: _Pending) -> _Pending:
+def _without_reply(item: _Pending) -> _Pending:
     """The database refuses something in this reply, and the outcome matters more than the reply."""
-    bare = msgspec.structs.replace(report.settlement, reply=None, result=None, detail=None)
-    return msgspec.structs.replace(report, settlement=bare)
+    bare = msgspec.structs.replace(item.settlement, reply=None, result=None, detail=None)
+    return msgspec.structs.replace(item, settlement=bare)
 
 
-def _answer(reports: list[_Pending], *, had_lease: bool) -> None:
-    for report in reports:
-        if not report.stored.done():
-            report.stored.set_result(had_lease)
-    for kind in {report.newest.name for report in reports} if had_lease else ():
-        telemetry.log_moves(kind, [each.settlement for each in reports if each.newest.name == kind])
+def _answer(items: list[_Pending], *, had_lease: bool) -> None:
+    for item in items:
+        if not item.stored.done():
+            item.stored.set_result(had_lease)
+    for kind in {item.newest.name for item in items} if had_lease else ():
+        telemetry.log_moves(kind, [each.settlement for each in items if each.newest.name == kind])
 
 
-def _tell_breakers(tx: Transaction, reports: list[_Pending]) -> None:
+def _tell_breakers(tx: Transaction, items: list[_Pending]) -> None:
     """This shares the settling transaction, so a breaker opens before a failed call's slot is free."""
     told: dict[tuple[str, str], pacing.Outcomes] = {}
-    for report in reports:
-        kind, tenant = report.newest.kind, report.claimed.tenant
-        if kind.breaker and (name := kind.breaker_name(report.newest.name)):
+    for item in items:
+        kind, tenant = item.newest.kind, item.claimed.tenant
+        if kind.breaker and (name := kind.breaker_name(item.newest.name)):
             if (tenant, name) not in told:
                 told[tenant, name] = pacing.Outcomes(tenant, name, kind.breaker, [])
-            told[tenant, name].settled.append(report.settlement)
+            told[tenant, name].settled.append(item.settlement)
     for each, change in pacing.tell_breakers(tx, told.values()):
         whose = {"tenant": each.tenant} if each.tenant else {}
         telemetry.log.warning(f"breaker {change}", breaker=each.name, **whose)

@@ -63,7 +63,7 @@ class Predecessors:
         self._may_correct = name in definition.kind.after_may_correct
         self._fields = self._kind.one_per
         self._shared = [field for field in self._fields if field in self._own_kind.one_per]
-        self._found: dict[holds.Wait, list[Relative]] = defaultdict(list)
+        self._found: dict[holds.HoldKey, list[Relative]] = defaultdict(list)
         for each in holds.relatives(tx, set(map(self._range, jobs))):
             event = Event(each.event_key, each.tenant)
             self._found[self._arrival(each.key, event, self._kind)].append(each)
@@ -108,7 +108,7 @@ class Predecessors:
     def _of(self, job: Job) -> list[Relative]:
         return self._found.get(self._arrival(job.key, job.event, self._own_kind), [])
 
-    def _arrival(self, key: str, event: Event, kind: KindRow) -> holds.Wait:
+    def _arrival(self, key: str, event: Event, kind: KindRow) -> holds.HoldKey:
         values = holds.key_values(key, event, kind)
         return holds.arrival_of(event, self._name, {field: values[field] for field in self._shared})
 
@@ -118,10 +118,10 @@ class Predecessors:
         known = [values[field] for field in takewhile(values.__contains__, self._fields)]
         stem = "/".join([tenants_key(job.tenant, job.event_key), *known])
         if len(known) == len(self._fields):
-            # A $ follows the # of a further effect's key.
+            # A further effect's key goes on with #, and in ASCII $ follows that.
             end = "$" if self._is_several else "\x01"
             return KeyRange(self._name, job.event_key, stem, stem + end)
-        return KeyRange(self._name, job.event_key, f"{stem}/", f"{stem}0")  # A 0 follows the /.
+        return KeyRange(self._name, job.event_key, f"{stem}/", f"{stem}0")  # In ASCII, 0 follows /.
 
 
 def _screen_one(

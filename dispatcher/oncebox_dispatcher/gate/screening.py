@@ -17,8 +17,8 @@ from oncebox_core import approvals, catalog, retention
 from oncebox_core.approvals import SECRET_VARIABLE, SHORTEST_SECRET, LinkTerms
 from oncebox_core.catalog import ExpressionError, MaskedValue, Scope, UnfitValue, mask_advice
 from oncebox_core.effects import Job, Move, follow_ups, holds, move
-from oncebox_core.effects.follow_ups import make_again
-from oncebox_core.effects.moves import Held, Mended, Regated, Rejected, Unmasked
+from oncebox_core.effects.follow_ups import render_again
+from oncebox_core.effects.moves import Held, Regated, Rejected, Rerendered, Unmasked
 from oncebox_core.effects.scopes import copied_masks
 from oncebox_core.gate import own_concerns
 from oncebox_core.interventions import with_corrections_sent_back
@@ -49,7 +49,7 @@ def obstacle(
         reason = "The request that it asks about no longer needs this decision."
         return Move.of(job, State.CANCELLED, "expired", reason)
     if job.unmade:
-        return _mended(tx, job)
+        return _rerendered(tx, job)
     if job.masks:
         return _unmasked(job, frozenset(job.masks), secrets)
     recorded = loads_exact(job.payload) if kind.fills_defaults else scope.values["payload"]
@@ -76,9 +76,9 @@ def undone(job: Job) -> Move:
     return Move.of(job, state, "cancelled", reason)
 
 
-def _mended(tx: Transaction, job: Job) -> Move:
+def _rerendered(tx: Transaction, job: Job) -> Move:
     try:
-        made = make_again(tx, job)
+        made = render_again(tx, job)
     except (ExpressionError, InvalidInput) as error:
         source = (job.unmade or {})["id"]
         return held(
@@ -88,7 +88,7 @@ def _mended(tx: Transaction, job: Job) -> Move:
     if made is None:
         reason = "What it would tell of is out of date, or the catalog no longer asks for it."
         return Move.of(job, State.CANCELLED, "expired", reason)
-    return Mended.of(
+    return Rerendered.of(
         job,
         State.PROPOSED,
         "mended",
@@ -162,7 +162,7 @@ def rejected(job: Job, reason: str, catalog_version: int) -> Rejected:
     )
 
 
-def held(job: Job, reason: str, until: holds.Wait | None = None) -> Held:
+def held(job: Job, reason: str, until: holds.HoldKey | None = None) -> Held:
     """The move that holds an effect. `until` is what will wake it. Without that, it is only rechecked.
 
     An effect that may have been sent stays `ready`, where the gate cannot change its request.
@@ -253,7 +253,7 @@ def with_link(attempt: Attempt) -> Attempt:
         )
     if not base.startswith(("http://", "https://")):
         raise Hold(
-            f"{follow_ups.VARIABLE} must be the console's address. Set it where dispatchers run."
+            f"{follow_ups.PUBLIC_URL_VARIABLE} must be the console's address. Set it where dispatchers run."
         )
     terms = LinkTerms(**job.ask["terms"])
     secrets.hide(terms.signature(secret))

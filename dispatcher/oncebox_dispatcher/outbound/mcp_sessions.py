@@ -210,7 +210,7 @@ class Upstream:
         wire, questions = Wire(seconds, is_write=True), link.questions
         answer = await self._call(link, session, tool, arguments, wire)
         if isinstance(answer, types.ErrorData):
-            answer = mcp_transports.unless_from_the_tool(
+            answer = mcp_transports.refusal_or_unknown(
                 answer, wire, has_asked=link.questions > questions
             )
         if isinstance(self._address, Program) and not link.is_usable:
@@ -294,7 +294,7 @@ class Upstream:
             except Exception as error:
                 answer = mcp_transports.failure_of(error, None if is_local else wire)
                 is_gone = isinstance(answer, Unknown) and answer.is_outage
-                if is_gone or wire.failure or mcp_transports.has_lost_its_session(error, wire):
+                if is_gone or wire.failure or mcp_transports.has_lost_its_session(wire):
                     link.retire()
                 return answer
 

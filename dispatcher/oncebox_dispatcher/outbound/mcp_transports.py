@@ -207,6 +207,7 @@ class Wire:
     had_session: bool = False
     code: int | None = None
     was_handled: bool = False
+    names_the_call: bool = False
 
 
 # The SDK makes each request in the context of the call that asked for it.
@@ -311,7 +312,7 @@ class Web(httpx2.AsyncBaseTransport):
         message = _read(line)
         self.questions += _is_question(message)
         if message.error:
-            wire.code = message.error.code
+            wire.code, wire.names_the_call = message.error.code, isinstance(message.id, int)
         is_handlers_error = message.error and message.error.code not in _TRANSPORTS_CODES
         wire.was_handled |= message.id is not None and bool(message.result or is_handlers_error)
         return line
@@ -442,7 +443,7 @@ def failure_of(error: Exception, wire: Wire | None) -> types.ErrorData | Failure
         )
     if wire.failure:
         return Unknown(f"The connection ended without an answer: {wire.failure}.")
-    if has_lost_its_session(error, wire):
+    if has_lost_its_session(wire):
         return NotSent("The server no longer knew the session.")
     said = f"The server answered {status}."
     if status == 413 and not wire.was_handled:
@@ -459,16 +460,17 @@ def failure_of(error: Exception, wire: Wire | None) -> types.ErrorData | Failure
     return _unreadable(error)
 
 
-def has_lost_its_session(error: Exception, wire: Wire) -> bool:
+def has_lost_its_session(wire: Wire) -> bool:
     """The protocol has 404 for this, and many servers that restart answer 400 instead."""
     if wire.status == 400 and wire.code == types.UNSUPPORTED_PROTOCOL_VERSION:
         return True
-    is_said = wire.code in (None, -32000, -32001, -32600) and "session" in str(error).lower()
-    is_lost = wire.status == 404 or (wire.status == 400 and is_said)
+    # An error that lacks the call's id comes from the server's transport, before any tool has run.
+    is_from_transport = wire.code in (None, -32000, -32001, -32600) and not wire.names_the_call
+    is_lost = wire.status == 404 or (wire.status == 400 and is_from_transport)
     return wire.had_session and is_lost and not wire.was_handled
 
 
-def unless_from_the_tool(
+def refusal_or_unknown(
     error: types.ErrorData, wire: Wire, *, has_asked: bool
 ) -> types.ErrorData | Unknown:
     """A running tool may ask its client something, and pass on our refusal under the code of its own."""

@@ -100,7 +100,7 @@ def _write_body(message: EmailMessage, smtp: Smtp, scope: Scope, kind: Kind) -> 
     if smtp.text and not smtp.text.is_left_out(scope):
         text = smtp.text.text(scope)
     if smtp.html and not smtp.html.is_left_out(scope):
-        is_raw = kind.is_first_language and smtp.html.only and smtp.html.only.path
+        is_raw = kind.renders_as_0_2 and smtp.html.only and smtp.html.only.path
         page = "".join(
             piece if by is None or by.is_html or is_raw else html.escape(piece)
             for piece, by in smtp.html.pieces(scope)

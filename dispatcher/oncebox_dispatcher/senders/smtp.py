@@ -182,7 +182,7 @@ class Session:
         if options and self._client.supports_extension("8bitmime"):
             options.append("BODY=8BITMIME")
         await self._client.mail(self._mail.sender, options=options, encoding="utf-8")
-        # Recipients are known by the spelling that the mail was written with, whatever is sent.
+        # Progress names recipients as the mail spelt them, even if their ASCII form is what is sent.
         taken = [
             written
             for same, written in self._forms.written.recipients.items()

@@ -39,7 +39,7 @@ def label_of(name: str) -> str:
 
 
 def may_be_secret(name: str) -> bool:
-    """Python code reads its own credentials, under any name at all."""
+    """Whether a variable may hold a secret. Any but a system setting may, since code can read any name."""
     return bool(CREDENTIAL_NAME.search(name)) or not _SYSTEM_NAME.fullmatch(name)
 
 

@@ -63,7 +63,7 @@ def admit(request: Request, caller: Caller, tenant: str | None, verb: str | None
 
 
 def named_tenant(request: Request, *others: str) -> str | None:
-    """The one that the request names, in its header or its query. A flag may have named `others`."""
+    """The tenant that the request's header, path or query names. `others` are named by a command's flags."""
     named = {
         header(request, TENANT_HEADER),
         request.path_params.get("tenant"),

@@ -11,7 +11,7 @@ from oncebox.shared.models import DEFAULT_DECISION
 from oncebox_core.effects.search import StoppedCall
 from oncebox_core.interventions import MAX_REASON_CHARACTERS, Order, Resolution
 from oncebox_core.reports import Unapplied
-from oncebox_core.tenants import Standing
+from oncebox_core.tenants import TenantStatus
 
 
 class Body(BaseModel):
@@ -134,7 +134,7 @@ HeardAnswer = create_model(
 ReportsAnswer = create_model("Reports", reports=list[Unapplied])
 PauseAnswer = create_model("Pause", kind=str, paused=bool, changed=bool)
 TenantPauseAnswer = create_model("TenantPause", tenant=str, paused=bool, changed=bool)
-TenantsAnswer = create_model("Tenants", tenants=list[Standing])
+TenantsAnswer = create_model("Tenants", tenants=list[TenantStatus])
 
 
 def takes(model: type[BaseModel]) -> dict[str, Any]:

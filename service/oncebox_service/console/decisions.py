@@ -92,7 +92,7 @@ def _is_a_second_click(first: HistoryEntry, verb: Verb, order: Order, form: dict
     resolved_as = first.state if first.state in (State.DONE, State.FAILED) else "not-sent"
     is_same = (first.event, first.actor) == (_EVENTS[verb], order.actor)
     is_same &= verb != "resolve" or form.get("as") == resolved_as
-    is_same &= (order.reason or "").rstrip(".") in (first.reason or "")
+    is_same &= order.says("") in (first.reason or "")
     return is_plain and is_same and not first.detail
 
 

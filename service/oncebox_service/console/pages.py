@@ -77,7 +77,7 @@ class Visit(Struct, frozen=True):
 
 
 async def _visit(request: Request) -> Visit:
-    digest = access.digest_of(read(request))
+    digest = access.digest_of(session_cookie(request))
     caller = await backend_for_signing_in(request).run(access.caller_of_session, digest)
     if caller is None:
         raise Unauthenticated("Sign in first.")
@@ -125,7 +125,7 @@ def render_page(request: Request, name: str, context: PageValues, status: int = 
             for each in request.query_params.multi_items()
             if each[0] not in ("tenant", "cursor", "page", "did")
         ],
-        "proof": proof(read(request)),
+        "proof": proof(session_cookie(request)),
         "waiting": {},
         "error": None,
     }
@@ -187,7 +187,7 @@ def own_path(given: str) -> str:
 def sign_in_page(
     request: Request, next: str, error: str | None, status: int = 200, kept: str = ""
 ) -> Response:
-    secret = read(request) or fresh()
+    secret = session_cookie(request) or new_secret()
     context = {
         "next": own_path(next),
         "error": error,
@@ -196,8 +196,8 @@ def sign_in_page(
         "has_oidc": bool(request.app.state.settings.oidc_issuer),
     }
     response = render_page(request, "sign_in", context, status)
-    if not read(request):
-        write(request, response, secret)
+    if not session_cookie(request):
+        set_session_cookie(request, response, secret)
     return response
 
 
@@ -316,15 +316,17 @@ def _name(request: Request) -> str:
     return ("__Host-oncebox" if is_secure(request) else "oncebox") + path
 
 
-def read(request: Request) -> str:
+def session_cookie(request: Request) -> str:
     return request.cookies.get(_name(request), "")
 
 
-def fresh() -> str:
+def new_secret() -> str:
     return secrets.token_urlsafe(32)
 
 
-def write(request: Request, response: Response, secret: str, seconds: float | None = None) -> None:
+def set_session_cookie(
+    request: Request, response: Response, secret: str, seconds: float | None = None
+) -> None:
     lasts = None if seconds is None else int(seconds)
     response.set_cookie(_name(request), secret, lasts, secure=is_secure(request), httponly=True)
 
@@ -349,7 +351,7 @@ def is_from_our_page(request: Request) -> bool:
 
 def require_own_form(request: Request, given: str) -> None:
     """Refuse a form from another site. Other ports of this host share cookies, so the origin is checked too."""
-    if not (secret := read(request)):
+    if not (secret := session_cookie(request)):
         raise Forbidden(
             "Your browser sent no cookie. Allow cookies, reload the page and try again. "
             "Except on localhost, the console needs HTTPS."

@@ -42,15 +42,15 @@ def _offer_again(request: Request, kept: str, secret: str) -> Response:
 
 async def begin_session(request: Request, who: str | Caller, next: str, kept: str = "") -> Response:
     """Sign in a token's digest or a person. The cookie is always new, which prevents session fixation."""
-    secret, seconds = pages.fresh(), request.app.state.settings.session
+    secret, seconds = pages.new_secret(), request.app.state.settings.session
     await backend_for_signing_in(request).run(
-        access.end_session, access.digest_of(pages.read(request))
+        access.end_session, access.digest_of(pages.session_cookie(request))
     )
     await backend_for_signing_in(request).run(
         access.begin_session, access.digest_of(secret), who, seconds
     )
     response = _offer_again(request, kept, secret) if kept else pages.go_to(pages.own_path(next))
-    pages.write(request, response, secret, seconds)
+    pages.set_session_cookie(request, response, secret, seconds)
     return response
 
 
@@ -74,7 +74,10 @@ async def sign_in(request: Request, form: pages.Form) -> Response:
 @router.post("/sign-in/again")
 async def go_on(request: Request) -> Response:
     """The person has signed in through another tab, so this page's proof is out of date."""
-    kept, secret = unquote((await pages.read_form(request)).get("kept", "")), pages.read(request)
+    kept, secret = (
+        unquote((await pages.read_form(request)).get("kept", "")),
+        pages.session_cookie(request),
+    )
     if not pages.is_from_our_page(request):
         raise Forbidden("This form is from another site. Reload the page and try again.")
     if (
@@ -90,10 +93,10 @@ async def go_on(request: Request) -> Response:
 @router.post("/sign-out")
 async def sign_out(request: Request, _: pages.Form) -> Response:
     await backend_for_signing_in(request).run(
-        access.end_session, access.digest_of(pages.read(request))
+        access.end_session, access.digest_of(pages.session_cookie(request))
     )
     response = pages.go_to("/sign-in")
-    pages.write(request, response, "", 0)
+    pages.set_session_cookie(request, response, "", 0)
     if request.app.state.settings.oidc_issuer:
         pages.note_leaving(request, response)
     return response

@@ -173,12 +173,16 @@ def make_unreadable(box, name):
     )
 
 
-def test_a_dispatcher_that_cannot_read_the_catalog_finishes_its_calls_and_says_why(box, provider):
-    box.apply(charge=http_kind("at_most_once"), newer=http_kind())
+@pytest.mark.parametrize("unreadable", ["charge", "tell"])
+def test_a_dispatcher_that_cannot_read_the_catalog_finishes_its_calls_and_says_why(
+    box, provider, unreadable
+):
+    notify = [{"on": "done", "kind": "tell"}]
+    box.apply(charge=http_kind("at_most_once", notify=notify), tell=http_kind())
     provider.holding = True
     effect, dispatcher = box.record(), box.spawn_dispatcher()
     until(lambda: provider.requests)
-    make_unreadable(box, "newer")
+    make_unreadable(box, unreadable)
     dispatcher.await_log("stopping once")
     provider.holding = False
     dispatcher.await_log("needs a newer Oncebox")
