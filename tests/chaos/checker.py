@@ -39,13 +39,12 @@ def check(*, committed, corrected, acknowledged, notes, ledger, changed_requests
             wanted["release", key] = wanted.get((kind, key), {"amount": None})
     for kind, key in entries:
         # An undo stops the notice that a seat is booked, unless that has gone out already.
-        is_stopped = ("release", key) in wanted and ("notice", key) not in entries
-        if kind == "seat" and not is_stopped:
-            wanted["notice", key] = wanted.get((kind, key), {"amount": None})
-        elif kind == "seat" and states.get(("notice", key)) == "cancelled":
-            states = {
-                effect: state for effect, state in states.items() if effect != ("notice", key)
-            }
+        notice = ("notice", key)
+        is_unsent = notice not in entries and states.get(notice) in (None, "cancelled")
+        if kind == "seat" and ("release", key) in wanted and is_unsent:
+            states = {effect: state for effect, state in states.items() if effect != notice}
+        elif kind == "seat":
+            wanted[notice] = wanted.get((kind, key), {"amount": None})
     for (kind, key), payload in wanted.items():
         # A failover can forget a correction that was sent.
         is_put_right = key in corrected or (kind, key) in entries

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import sys
 import threading
@@ -68,7 +69,9 @@ class Member:
         return 0
 
     def has_crashed(self):
-        return any("Traceback" in life.log for life in self.lives)
+        """A tool's own exception is logged with its traceback inside one line, and is no crash."""
+        crash = re.compile(r'^Traceback|"unexpected error"', re.MULTILINE)
+        return any(crash.search(life.log) for life in self.lives)
 
 
 class Agent(Member):

@@ -11,12 +11,12 @@ from urllib.parse import quote, quote_plus, unquote
 
 UNNAMED = "[secret]"
 CREDENTIAL_NAME = re.compile(
-    r"KEY|TOKEN|SECRET|PASS|CREDENTIAL|(^|_)(SK|PAT|PW|PIN|AUTH|DSN)(_|$)|.PWD"
+    r"KEY|TOKEN|SECRET|PASS|CREDENTIAL|(^|_)(SK|PAT|PW|PIN|AUTH|DSN)(_|$)|.(?<!OLD)PWD"
 )
 # These describe the machine, and results may well quote them.
 _SYSTEM_NAME = re.compile(
     r"_|(OLD)?PWD|SHELL|(COLOR)?TERM.*|USER|LOGNAME|HOSTNAME|LANG.*|TZ|EDITOR|PAGER|DISPLAY"
-    r"|(LC|XDG|KUBERNETES|PYTEST|CONDA|VIRTUAL_ENV|DEBIAN)_.*|PY(THON|ENV).*"
+    r"|(LC|XDG|KUBERNETES|PYTEST|CONDA|VIRTUAL_ENV|DEBIAN)_.*|PY(THON|ENV).*|OTEL_SERVICE_NAME"
     r"|(.*_)?(PATH|HOME|(TMP)?DIR|FILE|PORT|HOST|REGION|ENV(IRONMENT)?|STAGE|MODE|VERSION|LEVEL|MODULE)"
 )
 # A shorter secret is replaced only as a whole word, since it would otherwise damage ids.

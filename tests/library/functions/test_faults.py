@@ -39,6 +39,15 @@ def test_an_exception_is_told_with_its_message_and_the_users_own_line(box, tools
     assert "tok_secret" not in dispatcher.log + box.everything_stored()
 
 
+def test_the_shells_last_folder_and_the_name_of_the_service_are_no_secrets(box, tools, monkeypatch):
+    monkeypatch.setenv("OLDPWD", "No refund")
+    dispatcher = box.spawn_dispatcher()
+    with box.outbox.tools("M-1", {"customer": "ana"}):
+        assert "No refund for ${SHOP_TOKEN}" in tools.refund(-1)
+    until(lambda: "Traceback" in dispatcher.log)
+    assert "oncebox_dispatcher" in dispatcher.log
+
+
 def test_bad_payloads_do_not_stop_a_good_one(box, tools):
     box.dispatch()
     for n in range(6):
