@@ -6,9 +6,12 @@ The file has `tools`, by name, each with its `parameters`; and `conversations`, 
 
 import json
 import logging
+import re
 import threading
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from copy import deepcopy
+from functools import reduce
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import groupby
 
@@ -22,6 +25,7 @@ class Airline(ThreadingHTTPServer):
     def __init__(self, conversations):
         super().__init__(("127.0.0.1", 0), Handler)
         self.answers, self.ledger = defaultdict(list), defaultdict(list)
+        self.as_recorded = {}
         for conversation in conversations:
             for call in conversation["calls"]:
                 event = event_key(conversation, call["message"])
@@ -29,10 +33,11 @@ class Airline(ThreadingHTTPServer):
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
     def refusal(self, conversation, event, call):
-        answers = self.answers[event, *action(call)] or [None]
+        recorded = self.as_recorded.get(action(call), action(call))
+        answers = self.answers[event, *recorded] or [None]
         refusal = answers.pop(0) if len(answers) > 1 else answers[0]
         if refusal is None:
-            self.ledger[conversation].append(action(call))
+            self.ledger[conversation].append(recorded)
         return refusal
 
 
@@ -56,6 +61,15 @@ def action(call):
     """Numbers are compared by value, as JSON has them."""
     arguments = json.loads(json.dumps(call["arguments"]), parse_int=float)
     return call["tool"], json.dumps(arguments, sort_keys=True)
+
+
+def without(call, paths):
+    """The call as a model makes it again, when the answer tells it to leave these fields out."""
+    call = deepcopy(call)
+    for *parents, name in (path.split(".") for path in paths):
+        steps = (int(step) if step.isdecimal() else step for step in parents)
+        del reduce(lambda value, step: value[step], steps, call["arguments"])[name]
+    return call
 
 
 def at_once(messages):
@@ -88,7 +102,11 @@ def replay(rig, recording, deliveries):
                 run = {"conversation": conversation["id"]}
                 tools = outbox.tools(event_key(conversation, message), run=run, wait=60)
                 for call in made:
-                    tools.call(call["tool"], call["arguments"])
+                    answer = tools.call(call["tool"], call["arguments"])
+                    if undeclared := re.findall(r"(\S+): is not a field", str(answer)):
+                        again = without(call, undeclared)
+                        airline.as_recorded[action(again)] = action(call)
+                        tools.call(again["tool"], again["arguments"])
 
         dispatch = [*ONCEBOX, "dispatch", "--database-url", url]
         with running(dispatch, quiet=True), ThreadPoolExecutor(4) as threads:
@@ -104,7 +122,8 @@ def replay(rig, recording, deliveries):
     sent, meant = (sum(map(len, each.values())) for each in (airline.ledger, real))
     return (
         f"{len(real) - len(wrong)} of {len(real)} end as they really did, with {sent} actions for {meant}"
-        f" and {stops} calls stopped" + (f"; not {', '.join(wrong[:10])}" if wrong else "")
+        f", {stops} calls stopped and {len(airline.as_recorded)} made again without undeclared fields"
+        + (f"; not {', '.join(wrong[:10])}" if wrong else "")
     )
 
 
