@@ -150,7 +150,7 @@ def _approved_by(tx: Transaction, actor: str) -> list[int]:
     """The effects that this actor approved, directly or as a delegate, unless they were stopped anyway."""
     tx.allow(3600)  # This scans the table, since an index would slow every move.
     return tx.values(
-        """SELECT id FROM oncebox.effect WHERE state NOT IN ('rejected', 'cancelled')
+        """SELECT id FROM oncebox.effect WHERE (state = 'failed' OR NOT oncebox.did_not_happen(state))
              AND (approvals @> CAST(:direct AS jsonb) OR approvals @> CAST(:delegated AS jsonb))
            ORDER BY id""",
         direct=dumps([{"by": actor}]),

@@ -195,7 +195,7 @@ def _pending_notifications(tx: Transaction, event: Event, recorded_by: str) -> l
         f"""SELECT own.event_key AS key, own.tenant FROM oncebox.intent own JOIN oncebox.effect e USING (id)
             WHERE own.idempotency_key >= :stem AND own.idempotency_key < :stem || chr(1114111)
               AND own.tenant = :tenant AND own.recorded_by = :recorded_by
-              AND (e.state NOT IN ('done', 'rejected', 'cancelled')) IS TRUE
+              AND (e.state = 'failed' OR NOT oncebox.has_ended(e.state)) IS TRUE
               AND e.follows_key IN (SELECT idempotency_key FROM oncebox.intent i WHERE {OF_THE_EVENT})
             ORDER BY e.id""",
         **event.params,
