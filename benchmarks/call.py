@@ -75,7 +75,7 @@ def dbos_milliseconds(rig):
 def run(rig, repeats, count):
     runs = [
         (
-            latency.median_milliseconds(rig, contenders.oncebox),
+            *latency.medians(rig, [contenders.oncebox]),
             dbos_milliseconds(rig),
             *median_milliseconds(rig),
         )

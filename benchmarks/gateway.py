@@ -68,7 +68,7 @@ def measure(rig):
 
 def run(rig, repeats, count):
     runs = [
-        measure(rig) | {"idle": latency.median_milliseconds(rig, contenders.oncebox)}
+        measure(rig) | {"idle": latency.medians(rig, [contenders.oncebox])[0]}
         for _ in range(repeats)
     ]
     print(f"Through a gateway, where the idle latency is {spread([r['idle'] for r in runs], 1)} ms")

@@ -8,6 +8,7 @@ import selectors
 import socket
 import statistics
 import time
+from contextlib import ExitStack, contextmanager
 
 from sqlalchemy import create_engine, text
 
@@ -38,7 +39,9 @@ def answer_one(selector, listener):
     return arrived
 
 
-def median_milliseconds(rig, contender, enqueue=ENQUEUE):
+@contextmanager
+def timer(rig, contender, enqueue):
+    """Starts the contender, and gives a function that times one call in milliseconds."""
     with (
         rig.database() as url,
         socket.create_server(("127.0.0.1", 0)) as listener,
@@ -47,23 +50,34 @@ def median_milliseconds(rig, contender, enqueue=ENQUEUE):
     ):
         selector.register(listener, selectors.EVENT_READ)
         engine = create_engine(url.replace("postgresql:", "postgresql+psycopg:"))
-        outbox, taken = oncebox.Outbox(engine), []
-        for number in range(WARM_UP + SAMPLES):
+        outbox = oncebox.Outbox(engine)
+
+        def time_one(number):
             with engine.begin() as connection:
                 if contender is contenders.oncebox:
                     outbox.record(connection, "charge", number, payload(number))
                 else:
                     connection.execute(enqueue, {"number": number})
                 began = time.perf_counter()
-            taken.append((answer_one(selector, listener) - began) * 1000)
+            taken = (answer_one(selector, listener) - began) * 1000
             time.sleep(random.uniform(0.05, 0.15))
+            return taken
+
+        yield time_one
         engine.dispose()
-    return statistics.median(taken[WARM_UP:])
+
+
+def medians(rig, sides, enqueue=ENQUEUE):
+    """The sides take turns call by call, so that drift hits all alike."""
+    with ExitStack() as stack:
+        timers = [stack.enter_context(timer(rig, each, enqueue)) for each in sides]
+        rounds = [[time_one(number) for time_one in timers] for number in range(WARM_UP + SAMPLES)]
+    return [statistics.median(taken) for taken in zip(*rounds[WARM_UP:], strict=True)]
 
 
 def run(rig, repeats, count):
     both = contenders.oncebox, contenders.peer("PgQueuer")
-    runs = [[median_milliseconds(rig, contender) for contender in both] for _ in range(repeats)]
+    runs = [medians(rig, both) for _ in range(repeats)]
     ours, theirs = zip(*runs, strict=True)
     print("Idle, from commit to the provider")
     print(f"  Oncebox: {spread(ours, 1)} ms")

@@ -8,7 +8,7 @@ from sqlalchemy import text
 
 from benchmarks import contenders, gate
 from benchmarks.drain import compare, drain
-from benchmarks.latency import median_milliseconds
+from benchmarks.latency import medians
 from benchmarks.rig import ONCEBOX, spread
 from benchmarks.upgrade import RELEASE, released_source
 
@@ -38,10 +38,8 @@ def run(rig, repeats, count):
             name: partial(drain, rig, each, "instant", count) for name, each in sides.items()
         }
         compare(title, repeats, **measures)
-    runs = [
-        [median_milliseconds(rig, partial(contender, each), RECORD) for each in prefixes.values()]
-        for _ in range(repeats)
-    ]
+    both = [partial(contender, prefix) for prefix in prefixes.values()]
+    runs = [medians(rig, both, RECORD) for _ in range(repeats)]
     print("Idle, from commit to the provider")
     for name, times in zip(prefixes, zip(*runs, strict=True), strict=True):
         print(f"  {name}: {spread(times, 1)} ms")

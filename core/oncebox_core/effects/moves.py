@@ -197,6 +197,13 @@ _SQL_TYPES = {
 }
 # A move applies only if the row is as it was when the move was decided. Otherwise it is dropped.
 FENCE = "(e.state, e.revision, e.attempt) = (m.from_state, m.revision, m.attempt)"
+_IS_FOLLOWED = "(SELECT is_needed FROM oncebox.follow_up_rule(e, m.from_state))"
+_SHARES = """, given_back AS (
+    UPDATE oncebox.spending SET amount = 0, returned = amount + returned WHERE effect_id = ANY (ARRAY(
+        SELECT id FROM moved WHERE oncebox.did_not_happen(state)))
+), taken_again AS (
+    UPDATE oncebox.spending SET amount = amount + returned, returned = 0 WHERE effect_id = ANY (ARRAY(
+        SELECT id FROM moved WHERE oncebox.did_not_happen(from_state) AND state <> 'proposed')))"""
 
 
 class Written(Struct, frozen=True):
@@ -220,6 +227,8 @@ def _statement(shape: type[Move]) -> str:
         f"{field.name} {_SQL_TYPES.get(field.type, 'jsonb')}"
         for field in msgspec.structs.fields(shape)
     )
+    # A claim sets nothing off and moves no budget share, and even unused parts would delay its call.
+    is_claim = shape is Started
     # IS TRUE hides a condition from the planner. It then finds each row by its id, and cannot
     # choose to scan the queue's index for the state.
     # The ids are a subquery, so that one plan serves batches of any size and can be kept.
@@ -241,19 +250,13 @@ def _statement(shape: type[Move]) -> str:
             RETURNING e.id, e.revision, e.attempt, e.state, m.from_state, m.event, m.reason, m.detail,
                       CASE WHEN e.revision > m.revision AND e.correction IS NOT NULL
                            THEN oncebox.digest(e.correction) END AS payload_digest,
-                      (SELECT is_needed FROM oncebox.follow_up_rule(e, m.from_state)) AS is_followed
+                      {"false" if is_claim else _IS_FOLLOWED} AS is_followed
         ), noted AS (
             INSERT INTO oncebox.history
                 (effect_id, revision, attempt, state, event, reason, detail, payload_digest, actor)
             SELECT id, revision, attempt, state, event, reason, detail, payload_digest, :actor
             FROM moved
-        ), given_back AS (
-            UPDATE oncebox.spending SET amount = 0, returned = amount + returned WHERE effect_id = ANY (ARRAY(
-                SELECT id FROM moved WHERE oncebox.did_not_happen(state)))
-        ), taken_again AS (
-            UPDATE oncebox.spending SET amount = amount + returned, returned = 0 WHERE effect_id = ANY (ARRAY(
-                SELECT id FROM moved WHERE oncebox.did_not_happen(from_state) AND state <> 'proposed'))
-        )
+        ){"" if is_claim else _SHARES}
         SELECT json_build_array(array_agg(id), array_agg(id) FILTER (WHERE is_followed))::text
         FROM moved WHERE (SELECT bool_and(oncebox.require_transition(from_state, event, state))
                           FROM (SELECT DISTINCT from_state, event, state FROM moved) made)""")
