@@ -122,6 +122,9 @@ SAFEGUARDS = {
             ("stands", "IF e.state NOT IN (", "IF e.state NOT IN ('done', "),
             ("is_refusal", "ARRAY['failed'::text", "ARRAY['done'::text, 'failed'::text"),
             ("is_agents_refusal", "RETURN ", "RETURN e.state = 'done' OR "),
+            ("replace_payload", "IF old.state = 'failed'", "IF old.state IN ('failed', 'done')"),
+            # The state machine would refuse the move by itself.
+            ("require_transition", "IF NOT EXISTS", "IF source <> 'done' AND NOT EXISTS"),
         ],
         deck=(faults.kill_an_agent,),
     ),

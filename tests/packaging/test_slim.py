@@ -102,3 +102,12 @@ def test_a_command_imports_nothing_that_its_extra_lacks():
         import oncebox_dispatcher.dispatcher, oncebox_service.processes, oncebox_service.doctor
         print(*sorted(sys.modules.keys() & {"mcp", "fastapi", "starlette", "redis", "dramatiq"}))"""
     assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == ""
+
+
+def test_the_mcp_command_needs_nothing_of_a_dispatchers():
+    program = """if True:
+        import sys
+        from oncebox_service.cli import build
+        build(["mcp"])
+        print(*sorted(sys.modules.keys() & {"oncebox_core.catalog", "oncebox_dispatcher", "fastapi"}))"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == ""

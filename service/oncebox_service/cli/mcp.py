@@ -14,11 +14,8 @@ from oncebox.shared.database import find_url
 from oncebox.shared.limits import checked_name
 from oncebox.shared.models import fresh_id
 from oncebox.shared.tenants import checked_tenant
-from oncebox_core.catalog import Outline, validation_problems
-from oncebox_dispatcher.secrets import Secrets
 from oncebox_service.cli import options
 from oncebox_service.mcp import Binding, Fixed, OwnTools, serve_stdio
-from oncebox_service.mcp.importing import INHERITED, ServerSection, list_once, write_catalog
 from oncebox_service.terminal import complain
 
 
@@ -125,6 +122,11 @@ def import_mcp(
     ] = "unknown",
 ) -> None:
     """Print a catalog of an MCP server's tools."""
+    # `oncebox mcp` must run with its own extra alone, which lacks what these need.
+    from oncebox_core.catalog import Outline, validation_problems
+    from oncebox_dispatcher.secrets import Secrets
+    from oncebox_service.mcp.importing import INHERITED, ServerSection, list_once, write_catalog
+
     section = ServerSection(name)
     if url and not (command or env):
         section.reach_by_url(url, header or [])

@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from dataclasses import dataclass
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Annotated, Any, Concatenate, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Concatenate, ParamSpec, TypeVar
 
 import typer
 
@@ -22,11 +22,13 @@ from oncebox.shared.schemas import Typed
 from oncebox.shared.tenants import checked_tenant, scoped_to
 from oncebox.shared.transactions import Transaction
 from oncebox.states import State
-from oncebox_core import tenants
-from oncebox_core.effects.search import Filter
-from oncebox_core.interventions import Order
 from oncebox_core.times import moment, parse_duration
 from oncebox_service.terminal import complain, print_json
+
+# Core's features are imported where they are used, since `oncebox mcp` runs without their libraries.
+if TYPE_CHECKING:
+    from oncebox_core.effects.search import Filter
+    from oncebox_core.interventions import Order
 
 DEFAULT_CATALOG = Path("oncebox.yaml")
 _MAX_FILE_KIB = 8 * MAX_PAYLOAD_KIB  # This leaves room for indentation and escapes.
@@ -88,6 +90,8 @@ def options_of(build: Callable[..., Any], *only: str) -> Callable[[Command], Com
 @contextmanager
 def open_database(url: str | None, tenant: str | None = None) -> Iterator[Database]:
     """With a tenant, whatever the command does reaches that tenant alone."""
+    from oncebox_core import tenants
+
     database = Database(connect(find_url(url)))
     try:
         database.run(require_schema)
@@ -111,7 +115,9 @@ class Target:
     database_url: DatabaseUrl = None
 
     @property
-    def order(self) -> Order:
+    def order(self) -> "Order":
+        from oncebox_core.interventions import Order
+
         return Order(actor(self.by), self.reason)
 
     def open(self) -> AbstractContextManager[Database]:
@@ -154,7 +160,9 @@ def make_filter(
     key: str | None,
     since: str | None,
     run_id: str | None = None,
-) -> Filter:
+) -> "Filter":
+    from oncebox_core.effects.search import Filter
+
     return Filter(
         kinds=tuple(kinds) if kinds else None,
         states=tuple(states) if states else None,
