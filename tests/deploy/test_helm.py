@@ -1,6 +1,7 @@
 import json
 import os
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -50,6 +51,7 @@ def test_the_chart_installs_upgrades_and_dispatches(tmp_path, provider, redis_se
         Box(cluster.url, tmp_path) as box,
         ControlPlane(tmp_path) as plane,
         Kubelet(plane, "shop") as kubelet,
+        ThreadPoolExecutor() as background,
     ):
         levels = {f"pod-security.kubernetes.io/{how}": "restricted" for how in ("enforce", "warn")}
         plane.create("/api/v1/namespaces", "shop", metadata={"labels": levels}).raise_for_status()
@@ -105,7 +107,8 @@ def test_the_chart_installs_upgrades_and_dispatches(tmp_path, provider, redis_se
         under_way = post(agent, "mail", "2").json()["id"]
         until(lambda: provider.in_flight)
         payments = {"kinds": ["charge"], "existingSecrets": ["gateway"], "processes": 2}
-        release(
+        upgrade = background.submit(
+            release,
             "upgrade",
             {"mail": MAIL, "charge": PAYING},
             redis={"existingSecret": "redis"},
@@ -117,8 +120,9 @@ def test_the_chart_installs_upgrades_and_dispatches(tmp_path, provider, redis_se
             ingress={"enabled": True, "host": "oncebox.example.com", "tlsSecret": "tls"},
             **{name: {"enabled": True} for name in EXTRAS},
         )
-        until(lambda: "stopping once" in old.log)
+        until(lambda: "stopping once" in old.log, lambda: kubelet.logs, patience=200)
         provider.holding = False
+        upgrade.result()
         assert (old.process.wait(), box.settles(under_way).state) == (0, "done")
         assert post(agent, "charge", "3", Prefer="wait=60").json()["state"] == "done"
         assert [each.headers.get("authorization") for each in provider.requests] == [

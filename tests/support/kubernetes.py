@@ -147,9 +147,12 @@ class Kubelet:
     def _watch(self):
         while not self._stopping.wait(0.2):
             listed = {pod["metadata"]["uid"]: pod for pod in self.plane.list(f"{self.home}/pods")}
+            # A real pod keeps its name until it has ended, so a StatefulSet's next one has to wait.
+            taken = {pod.name for pod in self.pods.values() if pod.is_running}
             for uid, manifest in listed.items():
-                if uid not in self.pods:
-                    self.pods[uid] = Pod(self, manifest, f"127.0.7.{len(self.pods) + 1}")
+                if uid not in self.pods and manifest["metadata"]["name"] not in taken:
+                    pod = Pod(self, manifest, f"127.0.7.{len(self.pods) + 1}")
+                    self.pods = self.pods | {uid: pod}  # The test's thread may be reading it.
             for uid, pod in self.pods.items():
                 if uid in listed:
                     pod.step()
