@@ -11,7 +11,7 @@ STATED_LIMITS = (
     "may forget the key",
     "answered 402",
     "answered 403",
-    "Its connection has changed",
+    "Its credentials have changed",
     "its request has changed",
     "The database went back",
 )
@@ -33,18 +33,23 @@ def check(*, committed, corrected, acknowledged, notes, ledger, changed_requests
         for key, effects in committed.items()
         for kind, payload in effects.items()
     }
-    entries, decided = _by_effect(ledger), _by_effect(notes)
+    entries, decided, states = _by_effect(ledger), _by_effect(notes), dict(states)
     for kind, key in decided.keys() & entries.keys():
         if any(note["verb"] == "undo" for note in decided[kind, key]):
             wanted["release", key] = wanted.get((kind, key), {"amount": None})
     for kind, key in entries:
+        if kind != "seat":
+            continue
+        notice, is_undone = ("notice", key), ("release", key) in wanted
         # An undo stops the notice that a seat is booked, unless that has gone out already.
-        notice = ("notice", key)
-        is_unsent = notice not in entries and states.get(notice) in (None, "cancelled")
-        if kind == "seat" and ("release", key) in wanted and is_unsent:
-            states = {effect: state for effect, state in states.items() if effect != notice}
-        elif kind == "seat":
-            wanted[notice] = wanted.get((kind, key), {"amount": None})
+        if is_undone and notice not in entries and states.get(notice) in (None, "cancelled"):
+            states.pop(notice, None)
+            continue
+        wanted[notice] = wanted.get((kind, key), {"amount": None})
+        if is_undone:
+            decided.setdefault(notice, []).append({"verb": "undo"})
+            # A failover can forget a notice that was sent, and an undone seat does not record it again.
+            states.setdefault(notice, "done")
     for (kind, key), payload in wanted.items():
         # A failover can forget a correction that was sent.
         is_put_right = key in corrected or (kind, key) in entries

@@ -88,3 +88,18 @@ def test_the_checker_notices(violation):
     assert checker.check(**run) == []
     SPOILERS[violation](run)
     assert violation.partition(" (")[0] in dict(checker.check(**run))
+
+
+@pytest.mark.parametrize("is_undone", [True, False])
+def test_only_an_undo_excuses_a_notice_that_was_forgotten_or_left_to_a_person(is_undone):
+    run = clean_run()
+    if not is_undone:
+        run["notes"].pop()
+        run["ledger"].remove(entry("release", "3"))
+        del run["states"]["release", "3"]
+    del run["states"]["notice", "3"]
+    run["notes"].append(entry("notice", "3") | {"verb": "resolve", "why": "It timed out."})
+    found = set(dict(checker.check(**run)))
+    assert found == (set() if is_undone else {"left to a person", "unsettled"})
+    run["ledger"].append(entry("notice", "3"))
+    assert "duplicate" in dict(checker.check(**run))
