@@ -93,21 +93,21 @@ def test_every_library_that_the_source_imports_is_declared():
     }
 
 
+def modules_loaded_by(*statements):
+    program = "\n".join([*statements, "import sys", "print(*sys.modules)"])
+    return set(subprocess.check_output([sys.executable, "-c", program], text=True).split())
+
+
 def test_a_command_imports_nothing_that_its_extra_lacks():
     """The MCP SDK alone would add a fifth to a dispatcher's memory."""
-    program = """if True:
-        import sys
-        from oncebox_service.cli import COMMANDS, build
-        build([name for name, command in COMMANDS.items() if command.extra == "dispatch"])
-        import oncebox_dispatcher.dispatcher, oncebox_service.processes, oncebox_service.doctor
-        print(*sorted(sys.modules.keys() & {"mcp", "fastapi", "starlette", "redis", "dramatiq"}))"""
-    assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == ""
+    loaded = modules_loaded_by(
+        "from oncebox_service.cli import COMMANDS, build",
+        "build([name for name, command in COMMANDS.items() if command.extra == 'dispatch'])",
+        "import oncebox_dispatcher.dispatcher, oncebox_service.processes, oncebox_service.doctor",
+    )
+    assert loaded & {"mcp", "fastapi", "starlette", "redis", "dramatiq"} == set()
 
 
 def test_the_mcp_command_needs_nothing_of_a_dispatchers():
-    program = """if True:
-        import sys
-        from oncebox_service.cli import build
-        build(["mcp"])
-        print(*sorted(sys.modules.keys() & {"oncebox_core.catalog", "oncebox_dispatcher", "fastapi"}))"""
-    assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == ""
+    loaded = modules_loaded_by("from oncebox_service.cli import build", "build(['mcp'])")
+    assert loaded & {"oncebox_core.catalog", "oncebox_dispatcher", "fastapi"} == set()

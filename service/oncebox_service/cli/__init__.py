@@ -90,7 +90,9 @@ PANELS = {
     "Set up": {
         "init": Command("setup:init", "Write a starter catalog."),
         "import": Command(
-            "mcp:import_commands", "Write a catalog from an MCP server's tools.", extra="serve"
+            "importing:import_commands",
+            "Write a catalog from an MCP server's tools.",
+            extra="serve",
         ),
         "check": Command("setup:check", "Validate a catalog. It needs no database and no secrets."),
         "migrate": Command(
