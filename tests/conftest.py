@@ -8,6 +8,7 @@ import pytest
 import trustme
 from hypothesis import settings
 
+from oncebox._guarding import kinds
 from oncebox_dispatcher.telemetry import configure_logs
 from oncebox_service import postgres
 from tests.support.box import Box
@@ -44,6 +45,7 @@ def clean_environment(monkeypatch, few_authorities, tmp_path):
     for name in [name for name in os.environ if name.startswith(("ONCEBOX_", "OTEL_"))]:
         if name != "ONCEBOX_POSTGRES_BIN":
             monkeypatch.delenv(name)
+    kinds.alive.clear()  # An earlier test's guards may not have been collected yet.
     monkeypatch.setenv("ONCEBOX_STATE_DIR", str(tmp_path / ".state"))
 
 

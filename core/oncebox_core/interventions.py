@@ -54,8 +54,8 @@ class Order:
         return f"{what} by {self.actor}{through}{why}."
 
 
-def require_recovered(tx: Transaction) -> None:
-    if failover.is_rewound(tx):
+def require_recovered(tx: Transaction, effect_id: int | None = None) -> None:
+    if failover.is_rewound(tx, effect_id):
         raise WrongState(
             "The database may have gone back in time, and may have forgotten that this was sent or decided. "
             "Nothing can be decided until an operator has run `oncebox recover`."
@@ -64,7 +64,7 @@ def require_recovered(tx: Transaction) -> None:
 
 def lock_for_order(tx: Transaction, effect_id: int, order: Order) -> Job:
     guard_order(tx)
-    require_recovered(tx)
+    require_recovered(tx, min(max(effect_id, 0), MAX_ID))
     if not 0 < effect_id <= MAX_ID or not lock_row(tx, effect_id):
         raise reading.no_such_effect(effect_id)
     # Read after locking, so that the payload is the one that goes with the locked revision.
@@ -112,7 +112,12 @@ def corrected(
         raise InvalidInput(
             f"{fixed[0]} is part of the effect's key. Record another effect instead."
         )
-    if faults := schema.faults(after):
+    faults = schema.faults(after)
+    if kind.checks_its_own_payload:  # Its tool may take more than its schema says.
+        faults = {
+            name: fault for name, fault in faults.items() if name.partition(".")[0] in changes
+        }
+    if faults:
         raise InvalidPayload(describe_faults(job.kind, faults), faults)
     if problem := jobs.payload_problem(tx, after):
         raise InvalidInput(problem)

@@ -36,13 +36,14 @@ def apply(tx: Transaction, new: Catalog, actor: str, *, may_loosen: bool = False
     wanted = new.definitions
     if "namespace" not in new.document and (own := catalog.own_namespace(tx)):
         wanted = {name: kind | {"namespace": own} for name, kind in wanted.items()}
-    if not may_loosen and (lost := list(_losses(tx, stored, wanted))):
+    whole = catalog.with_declared(tx, wanted)
+    if not may_loosen and (lost := list(_losses(tx, stored, whole))):
         more = f", and {len(lost) - 10} more" if lost[10:] else ""
         raise CatalogError(
             f"Nothing was applied, since this file would lose {'; '.join(lost[:10])}{more}. "
             "Apply a catalog that has it, or add --replace if the loss is meant."
         )
-    live = {name: kind.definition for name, kind in stored.items() if not kind.removed}
+    live = {name: kind.entry for name, kind in stored.items() if kind.entry}
     servers, webhooks = catalog.read_servers(tx), webhook_definitions(catalog.newest_document(tx))
     applied = Applied(
         newest + 1,
@@ -55,8 +56,8 @@ def apply(tx: Transaction, new: Catalog, actor: str, *, may_loosen: bool = False
     if not applied.is_new:
         return Applied(newest)
     changed = {name: wanted[name] for name in applied.added + applied.changed}
-    for name in changed.keys() & stored.keys():
-        _require_keys_kept(tx, stored[name], wanted[name])
+    for name in {*changed, *applied.removed} & stored.keys() & whole.keys():
+        _require_keys_kept(tx, stored[name], whole[name])
     catalog.store_version(tx, applied.version, new, changed, actor)
     for name in changed:
         _take_in_older_effects(tx, name, loads(live.get(name, "{}")), wanted[name])
@@ -93,6 +94,10 @@ def _losses(
             if not kind.removed and catalog.has_effects(tx, name):
                 yield f"the kind {name}, whose events a kind of another name would carry out again"
             continue
+        if catalog.is_in_place(now) and not (kind.in_place or kind.removed):
+            yield f"the sender of {name}, so that no dispatcher would send its effects"
+        if "observe" in now.get("declared", ()) and now["observe"] and not was.get("observe"):
+            yield f"the enforcing of {name}, whose guard would only observe again"
         was["limits"] = catalog.named_limits(was)
         for key in _GUARDS:
             before, after = was.get(key), now.get(key)
@@ -104,7 +109,8 @@ def _losses(
         for old in was.get("policy") or []:
             if (new := rules.get(old["name"])) and _needs_less(old, new):
                 yield f"the approvers of the rule {old['name']} of {name}"
-        if was.get("namespace", "") != now.get("namespace", "") and catalog.has_effects(tx, name):
+        is_renamed = was.get("namespace", "") != now.get("namespace", "") and not kind.in_place
+        if is_renamed and catalog.has_effects(tx, name):
             yield f"the namespace {was.get('namespace', '')!r} of {name}, and with it its provider keys"
 
 

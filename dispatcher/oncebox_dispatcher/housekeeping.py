@@ -8,6 +8,7 @@ from datetime import datetime
 import msgspec
 
 from oncebox.shared.database import Database
+from oncebox.shared.outcomes import NotSent, Outcome, Unknown
 from oncebox.shared.transactions import (
     Transaction,
     guard_order,
@@ -21,7 +22,6 @@ from oncebox_core.effects.jobs import read_job
 from oncebox_core.effects.moves import Settlement
 from oncebox_dispatcher import telemetry
 from oncebox_dispatcher.attempts.settlement import Tries, make_settlement
-from oncebox_dispatcher.outcomes import NotSent, Outcome, Unknown
 from oncebox_dispatcher.polling import logging_errors
 from oncebox_dispatcher.senders.base import Lease
 from oncebox_dispatcher.telemetry import log_moves
@@ -189,6 +189,8 @@ def _lost_lease(tx: Transaction, job: Job, worker: Worker) -> Settlement:
     kind = worker.definitions.get(tx, job.kind, job.catalog_version).kind
     # A sql effect commits together with `done`, so one that is not done has not happened.
     outcome: Outcome = NotSent(_SILENT) if kind.sql else Unknown(_SILENT)
+    if kind.in_place:  # Nobody else would repeat it, even where that is safe.
+        outcome = Unknown("Its caller went silent, and the lease ran out.", is_final=True)
     lasted = (job.now - job.state_since).total_seconds()
     retried_for = job.retried_for + min(lasted, kind.timeout)
     so_far = Tries(job.tries, retried_for, lasted, job.in_doubt_for())

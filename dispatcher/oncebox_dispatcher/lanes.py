@@ -13,11 +13,11 @@ from oncebox.shared.transactions import Transaction
 from oncebox.states import State
 from oncebox_core import catalog
 from oncebox_core.effects import Job, holds
-from oncebox_core.effects.queue import Workload
+from oncebox_core.effects.queue import OBSERVED, Workload
 from oncebox_dispatcher import lookups, telemetry
 from oncebox_dispatcher.attempts import Executor, Sent
 from oncebox_dispatcher.attempts.claim import Claimed, claimable
-from oncebox_dispatcher.gate import GateWorker
+from oncebox_dispatcher.gate import GateWorker, judge_observed
 from oncebox_dispatcher.polling import PeriodicTask, Poller
 from oncebox_dispatcher.tenants import MOST_BYTES, TenantBatches, TenantScheduler, Turn
 from oncebox_dispatcher.worker import Definition, Worker
@@ -50,11 +50,13 @@ class Lane:
         )
         self._sweeping = PeriodicTask("sweep", self._sweep_a_batch)
         self._swept_until: datetime | None = None
+        self._observing = PeriodicTask("observe", self._judge_observed)
         self._background: list[PeriodicTask | TenantBatches] = [
             *self._gate.tasks,
             self._lookups,
             self._tenants_lookups,
             self._sweeping,
+            self._observing,
         ]
 
     @property
@@ -67,9 +69,11 @@ class Lane:
 
     def wake(self, state: str) -> None:
         """An effect in this state is due."""
-        if state in lookups.STATES:
+        if state == OBSERVED:
+            self._observing.wake()
+        elif state in lookups.STATES:
             (self._tenants_lookups if self.definition.kind.per_tenant else self._lookups).wake()
-        elif state != State.READY and self.definition.kind.is_gated:
+        elif state != State.READY and self.definition.kind.has_gate_step:
             self._gate.wake(state)
         else:
             self.pipeline.wake()
@@ -94,6 +98,9 @@ class Lane:
         async for _ in begun.progress:
             pass
         return 0 if begun.jobs else None
+
+    async def _judge_observed(self) -> float | None:
+        return 0 if await judge_observed(self._worker, self.definition) else None
 
     async def _sweep_a_batch(self) -> float | None:
         name, version = self.definition.name, self.definition.version
@@ -200,6 +207,8 @@ class Pipeline:
 
     async def _claim(self) -> float | None:
         """Claim a batch and start its calls. Returns when to claim again, if more is due."""
+        if self.definition.kind.in_place:
+            return None
         await self._executor.worker.definitions.warm_up(self.definition.name)
         free = await self._slots.await_free(self.definition)
         if not free:

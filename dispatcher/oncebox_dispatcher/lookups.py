@@ -6,6 +6,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from oncebox.shared.replies import cut, plain
 from oncebox.shared.transactions import Transaction, guard_transaction
 from oncebox.states import State
 from oncebox_core import catalog
@@ -14,7 +15,6 @@ from oncebox_core.effects import Job, history, job_scope, move, queue
 from oncebox_core.effects.jobs import lock_unmoved
 from oncebox_core.effects.moves import Finding
 from oncebox_core.times import format_duration
-from oncebox_dispatcher.outbound.replies import cut, plain
 from oncebox_dispatcher.secrets import may_be_another_account
 from oncebox_dispatcher.sources import base
 from oncebox_dispatcher.sources.base import NoAnswer

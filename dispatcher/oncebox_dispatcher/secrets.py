@@ -14,11 +14,11 @@ from typing import Any
 
 from oncebox.shared.jsontext import as_text, encode
 from oncebox.shared.limits import storable
+from oncebox.shared.outcomes import Hold
 from oncebox.shared.secrets import UNNAMED, URL, Scrubber, forms_of, label_of
 from oncebox_core.approvals import LINK_TOKEN
 from oncebox_core.catalog import Connection, Expression, ExpressionError, Kind, Scope, StoredKind
 from oncebox_core.effects import Job
-from oncebox_dispatcher.outcomes import Hold
 
 _SHORTEST_LINK = 55
 

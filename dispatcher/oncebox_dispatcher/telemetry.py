@@ -64,6 +64,14 @@ def configure_logs(level: str) -> None:
     )
 
 
+def log_to_standard_logging() -> None:
+    """For a dispatcher inside an application, whose own settings then say what is shown, and where."""
+    structlog.configure(
+        processors=[structlog.processors.KeyValueRenderer(key_order=["event"])],
+        logger_factory=lambda *_: logging.getLogger("oncebox_dispatcher"),
+    )
+
+
 def log_moves(kind: str, moves: Sequence[Move]) -> None:
     usual = (State.DONE, State.ACCEPTED)
     for state in usual:

@@ -17,9 +17,11 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from oncebox._blocks import framework_claims
+from oncebox._guarding.kinds import Event, guarded_names, observes_any
 from oncebox.errors import InvalidInput, NotFound, OnceboxError, Unavailable, WaitTimeout
 from oncebox.shared import models
 from oncebox.shared.bindings import BoundKind, bind
+from oncebox.shared.claims import Claim, ClaimTerms, Ending
 from oncebox.shared.jsontext import differing, dumps, loads
 from oncebox.shared.limits import checked_event_key, checked_json, checked_name, found
 from oncebox.shared.models import Decision, Effect, Intent, Key, KindInfo, Receipt
@@ -27,7 +29,7 @@ from oncebox.shared.reading import no_such_effect
 from oncebox.shared.recording import PlannedCall, PlanVerdict
 from oncebox.shared.tenants import checked_tenant, without_tenant
 from oncebox.states import ANSWERABLE, AT_REST, State
-from oncebox.tools import CheckedCall, Plan, Tools
+from oncebox.tools import CheckedCall, Offer, Plan, Tools, by_name
 
 EffectRef = int | Receipt | Effect
 DEFAULT_TOOL_WAIT_SECONDS = 5.0
@@ -91,6 +93,30 @@ class BaseOutbox(ABC):
     @abstractmethod
     def note(self, run_id: Key, *, tenant: Key | None = None, **note: Any) -> None:
         """Add to a run's trace: `step`, `workflow`, `tools_used`, `cost`, `outcome` or `value`."""
+
+    # A guard makes the next five calls, each in a transaction of its own.
+    @abstractmethod
+    def guarded_kinds(self) -> list[KindInfo]: ...
+
+    @abstractmethod
+    def declare(self, kind: str, keys: dict[str, Any]) -> KindInfo: ...
+
+    @abstractmethod
+    def claim(self, intent: Intent, terms: ClaimTerms) -> Claim: ...
+
+    @abstractmethod
+    def renew(self, leases: list[str], seconds: float) -> list[str]: ...
+
+    @abstractmethod
+    def end_attempt(self, lease: str, ending: Ending) -> str: ...
+
+    @property
+    @abstractmethod
+    def address(self) -> str:
+        """Equal for outboxes that record in the same place as the same caller. It holds no secret."""
+
+    def require_own_commits(self) -> None:  # noqa: B027
+        """Raise if the calling thread is in a transaction that would take a tool's work back with it."""
 
     @abstractmethod
     def _decide_plan(
@@ -242,7 +268,7 @@ class BaseOutbox(ABC):
         """Tools that validate and collect. `plan.record(session)` then records the decision."""
         event, owner, known = self._event(key, run), checked_tenant(tenant), self.kinds()
         offered = bind(known, bound, kinds, owner)
-        claims = _run_of_block(run, offered, known, name, resumed)
+        claims = _narrowing(offered, known) | _run_of_block(run, name, resumed)
 
         def decide(session: Any, effects: list[Intent], more: Mapping[str, Any]) -> Decision:
             # By now the model has finished, and cannot be asked whether a doubtful call is meant.
@@ -258,7 +284,7 @@ class BaseOutbox(ABC):
             return decision
 
         def judge(kind: str, payload: dict[str, Any], earlier: list[PlannedCall]) -> PlanVerdict:
-            outbox = self._for_a_call()
+            outbox = self.for_a_call()
             return outbox._judge_planned(kind, payload, earlier, {"bound": claims.get("bound")})  # noqa: SLF001
 
         return Plan(offered, event, decide, judge, self._run_async)
@@ -280,11 +306,28 @@ class BaseOutbox(ABC):
         By default they wait five seconds, and then for as long as an attempt is running.
         Two agents on one event each give a `name`. With `resumed`, the run knows its event's earlier answers.
         """
-        owner, known = checked_tenant(tenant), self.kinds()
-        offered = bind(known, bound, kinds, owner)
-        return self.tools_for(
-            offered, key, _run_of_block(run, offered, known, name, resumed), wait, owner
-        )
+        listed = None if kinds is None else [kinds] if isinstance(kinds, str) else list(kinds)
+        own_run = _run_of_block(run, name, resumed)
+        narrowed = {} if listed is None else {"kinds": sorted({*listed, *guarded_names()})}
+        event = self.event(key, narrowed | own_run, tenant, wait)
+
+        def offer(outbox: BaseOutbox) -> Offer:
+            known = outbox.kinds()
+            only_guarded = guarded_names() - {kind.name for kind in known}
+            only = listed and [each for each in listed if each not in only_guarded]
+            offered = bind(known, bound, only, event.tenant)
+            return self._offer(offered, replace(event, run=_narrowing(offered, known) | own_run))
+
+        # While a guard observes, a database that is down must not keep the agent from running.
+        if observes_any(self):
+            return Tools(event, lambda: offer(self.for_a_call()), self._run_async)
+        made = offer(self)
+        return Tools(event, lambda: made, self._run_async)
+
+    def event(
+        self, key: Key, run: Mapping[str, Any], tenant: Key | None, wait: float | None = None
+    ) -> Event:
+        return Event(self, self._event(key, run), run, checked_tenant(tenant), wait)
 
     def tools_for(
         self,
@@ -295,7 +338,12 @@ class BaseOutbox(ABC):
         tenant: str | None = None,
     ) -> Tools:
         """Tools for kinds that are already bound. The rule for repeats applies if `run` has an execution."""
-        event = self._event(key, run)
+        event = self.event(key, run or {}, tenant, wait)
+        made = self._offer(kinds, event)
+        return Tools(event, lambda: made, self._run_async)
+
+    def _offer(self, kinds: list[BoundKind], event: Event) -> Offer:
+        run, wait, tenant = event.run or None, event.wait, event.tenant
 
         def commit(call: CheckedCall) -> Receipt:
             kind, claims = call.kind.kind, run
@@ -304,16 +352,16 @@ class BaseOutbox(ABC):
                 claims = {**run, **framework_claims(kind.name), **own}
             soon = time.time() + (DEFAULT_TOOL_WAIT_SECONDS if wait is None else wait)
             is_for_later = call.run_at is not None and call.run_at.timestamp() > soon
-            intent = Intent(kind.name, call.payload, event, claims, call.run_at, tenant)
-            return self._for_a_call().commit_and_wait(
+            intent = Intent(kind.name, call.payload, event.key, claims, call.run_at, tenant)
+            return self.for_a_call().commit_and_wait(
                 intent if kind.per_tenant else without_tenant(intent),
                 0 if is_for_later else wait,
                 each_call=kind.each_call,
             )
 
-        return Tools(kinds, event, commit, self._run_async)
+        return Offer(by_name(kinds, event.key), commit)
 
-    def _for_a_call(self) -> "BaseOutbox":
+    def for_a_call(self) -> "BaseOutbox":
         """The outbox on which a tool's call can record, wherever its framework runs it."""
         return self
 
@@ -365,22 +413,20 @@ def _is_from_a_model(intent: Intent) -> bool:
     return (intent.run or {}).get("execution") is not None
 
 
-def _run_of_block(
-    run: Mapping[str, Any] | None,
-    offered: list[BoundKind],
-    known: list[KindInfo],
-    name: str,
-    resumed: bool,
-) -> dict[str, Any]:
+def _run_of_block(run: Mapping[str, Any] | None, name: str, resumed: bool) -> dict[str, Any]:
     """The `run` that a block's calls are recorded with, without the values that are the default anyway."""
     if not checked_name("name", name).strip():
         raise InvalidInput("The name is empty. Name the agent, or leave the name out.")
-    is_narrowed = len(offered) < len(known) or any(each.is_follow_up for each in known)
-    claims = {
-        "agent": None if name == models.DEFAULT_DECISION else str(name),
-        "resumed": resumed,
-        "kinds": [each.kind.name for each in offered] if is_narrowed else None,
-        "bound": [field for each in offered for field in each.fixed_by_caller],
-    }
+    claims = {"agent": None if name == models.DEFAULT_DECISION else str(name), "resumed": resumed}
     given = {field: value for field, value in (run or {}).items() if value is not None}
     return {"execution": models.fresh_id(), **{f: v for f, v in claims.items() if v}, **given}
+
+
+def _narrowing(offered: list[BoundKind], known: list[KindInfo]) -> dict[str, Any]:
+    """The fields of `run` that say what a block could not have recorded."""
+    is_narrowed = len(offered) < len(known) or any(each.is_follow_up for each in known)
+    claims = {
+        "kinds": [*(each.kind.name for each in offered), *guarded_names()] if is_narrowed else None,
+        "bound": [field for each in offered for field in each.fixed_by_caller],
+    }
+    return {field: value for field, value in claims.items() if value}

@@ -93,6 +93,10 @@ def waits_for_generator(function: str) -> Iterator[float]:
         yield _LOOK_SECONDS
 
 
+def has_block() -> bool:
+    return bool(_entered.get())
+
+
 def current_block(function: str) -> Block:
     if not (entered := _entered.get()):
         raise NoBlock(
@@ -243,14 +247,18 @@ def _of_pydantic_ai(tool: str) -> dict[str, Any]:
     claims: dict[str, Any] = {}
     if context.tool_name == tool and context.tool_call_id:
         claims["call_id"] = call_id_of(context.tool_call_id)
-    # It has resumed if an earlier run has already answered the user's last prompt with a call.
+    return claims | ({"resumed": True} if has_pydantic_ai_resumed(context) else {})
+
+
+def has_pydantic_ai_resumed(context: Any) -> bool:
+    """It has if an earlier run has already answered the user's last prompt with a call."""
     for message in reversed(context.messages):
         parts = {part.part_kind for part in message.parts}
         if "user-prompt" in parts:
             break
         if "tool-call" in parts and message.run_id != context.run_id:
-            return claims | {"resumed": True}
-    return claims
+            return True
+    return False
 
 
 @dataclass(frozen=True, slots=True)

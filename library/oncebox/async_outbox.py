@@ -49,7 +49,7 @@ class BridgedOutbox(Outbox):
         finally:
             _is_awaited.reset(token)
 
-    def _for_a_call(self) -> Outbox:
+    def for_a_call(self) -> Outbox:
         return self if self._loop is None or _is_awaited.get() else self._blocking
 
     @cached_property
@@ -132,7 +132,12 @@ class AsyncOutbox:
                 f"AsyncOutbox takes an AsyncEngine or a URL, not {type(engine).__name__}."
             )
         self.engine = engine if isinstance(engine, AsyncEngine) else connect_async(find_url(engine))
-        self.bridged: Outbox = BridgedOutbox(self.engine.sync_engine)
+        self.bridged = BridgedOutbox(self.engine.sync_engine)
+
+    @property
+    def for_guards(self) -> Outbox:
+        """An outbox on the same database that any thread can use."""
+        return self.bridged._blocking  # noqa: SLF001
 
     record = _in_session(Outbox.record)
     record_many = _in_session(Outbox.record_many)

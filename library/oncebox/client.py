@@ -1,5 +1,6 @@
 """A client of the HTTP API, for agents with no access to the database."""
 
+import hashlib
 import json
 import random
 import re
@@ -14,6 +15,7 @@ import msgspec
 from oncebox._base import BaseOutbox, EffectRef, effect_id
 from oncebox.errors import InvalidInput, NotFound, Unavailable
 from oncebox.shared import models, problems, recording, tracing
+from oncebox.shared.claims import Claim, ClaimTerms, Ending
 from oncebox.shared.jsontext import encode, loads
 from oncebox.shared.limits import checked_json, checked_name
 from oncebox.shared.models import DEFAULT_DECISION, Amendment, Decision, Effect, Key, Receipt
@@ -40,6 +42,7 @@ class Client(BaseOutbox):
         headers = {"Authorization": f"Bearer {token.strip()}", "Content-Type": "application/json"}
         self._http = httpx.Client(base_url=url, headers=headers, timeout=timeout)
         self._tries = tries
+        self._address = f"{url} {hashlib.sha256(token.encode()).hexdigest()}"
 
     def close(self) -> None:
         self._http.close()
@@ -182,6 +185,34 @@ class Client(BaseOutbox):
     def kinds(self) -> list[models.KindInfo]:
         return self._request(_Tools, "GET", "/v1/tools").tools
 
+    @property
+    def address(self) -> str:
+        return self._address
+
+    def guarded_kinds(self) -> list[models.KindInfo]:
+        return self._request(_Tools, "GET", "/v1/guards").tools
+
+    def declare(self, kind: str, keys: dict[str, Any]) -> models.KindInfo:
+        return self._request(models.KindInfo, "PUT", _guard_path(kind), content=encode(keys))
+
+    def claim(self, intent: models.Intent, terms: ClaimTerms) -> Claim:
+        entry = recording.to_entry(intent, keyed=True)
+        body = {"key": entry.key, "payload": entry.payload, "run": entry.run}
+        content, path = encode(body | models.as_dict(terms)), f"{_guard_path(entry.kind)}/claim"
+        return self._request(Claim, "POST", path, entry.tenant, content=content)
+
+    def renew(self, leases: list[str], seconds: float) -> list[str]:
+        content = encode({"leases": leases, "seconds": seconds})
+        return self._request(dict[str, list[str]], "POST", "/v1/attempts/renew", content=content)[
+            "held"
+        ]
+
+    def end_attempt(self, lease: str, ending: Ending) -> str:
+        content = encode({"lease": lease} | models.as_dict(ending))
+        return self._request(dict[str, str], "POST", "/v1/attempts/settle", content=content)[
+            "state"
+        ]
+
     def _event(self, key: Key, run: Mapping[str, Any] | None) -> str:
         event = super()._event(key, run)
         if re.search(r"[\0-\x1f\x7f]", event):
@@ -248,6 +279,10 @@ class _Tools(msgspec.Struct):
 
 def _tool_path(kind: str | None, verb: str) -> str:
     return f"/v1/tools/{quote(checked_name('kind', kind), safe='')}/{verb}"
+
+
+def _guard_path(kind: str) -> str:
+    return f"/v1/guards/{quote(checked_name('kind', kind), safe='')}"
 
 
 def _answer(shape: type[T], response: httpx.Response) -> T:

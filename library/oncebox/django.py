@@ -47,13 +47,20 @@ class DjangoOutbox(DatabaseOutbox):
         with transaction.atomic(self.alias):
             yield DjangoTransaction(connection)
 
+    @property
+    def address(self) -> str:
+        return f"django:{self.alias}"
+
     def commit(self, intent: models.Intent) -> models.Receipt:
+        self.require_own_commits()
+        return super().commit(intent)
+
+    def require_own_commits(self) -> None:
         if connections[self.alias].in_atomic_block:
             raise OnceboxError(
                 "tools() commits each call, which it cannot do inside transaction.atomic() or "
                 "ATOMIC_REQUESTS. Use plan(), or run the agent outside the transaction."
             )
-        return super().commit(intent)
 
     record = _on_its_connection(Outbox.record)
     record_many = _on_its_connection(Outbox.record_many)

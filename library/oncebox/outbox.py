@@ -5,16 +5,18 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from datetime import datetime
+from functools import cached_property
 from typing import Any, TypeVar
 
 from sqlalchemy import Engine
 
 from oncebox._base import BaseOutbox, EffectRef, effect_id
 from oncebox.errors import Conflict, Unavailable
-from oncebox.shared import models, reading, recording
-from oncebox.shared.database import Database, cause_of, connect, find_url, is_outage
+from oncebox.shared import claims, models, reading, recording
+from oncebox.shared.claims import Claim, ClaimTerms, Ending
+from oncebox.shared.database import Database, cause_of, connect, find_url, is_outage, sqlstate
 from oncebox.shared.limits import checked_name
-from oncebox.shared.models import DEFAULT_DECISION, Decision, Effect, Key, Receipt
+from oncebox.shared.models import DEFAULT_DECISION, Decision, Effect, Key, Receipt, fresh_id
 from oncebox.shared.recording import IntentLike, PlannedCall, PlanVerdict, ProviderReport, Recorder
 from oncebox.shared.tenants import checked_tenant
 from oncebox.shared.transactions import SyncHandle, Transaction, adapt
@@ -23,6 +25,7 @@ T = TypeVar("T")
 # Most calls end this soon. Only one at a time waits for that on a connection, so no pool runs dry.
 _BRIEF_WAIT_SECONDS = 0.1
 _waiting_briefly = threading.Lock()
+_CLASHES, _MOST_CLASHES = {"40001", "40P01"}, 50
 
 
 class DatabaseOutbox(BaseOutbox):
@@ -138,6 +141,32 @@ class DatabaseOutbox(BaseOutbox):
             lambda tx: self.recorder.amend(tx, kind, key, at, tenant, self.actor)
         )
 
+    def guarded_kinds(self) -> list[models.KindInfo]:
+        return self._run(lambda tx: reading.kinds(tx, in_place=True))
+
+    def declare(self, kind: str, keys: dict[str, Any]) -> models.KindInfo:
+        return self._repeating(lambda tx: claims.declare(tx, kind, keys, self.actor))
+
+    def claim(self, intent: models.Intent, terms: ClaimTerms) -> Claim:
+        entry = recording.to_entry(intent, keyed=True)
+        return self._repeating(lambda tx: claims.claim(tx, self.recorder, entry, terms, self.actor))
+
+    def renew(self, leases: list[str], seconds: float) -> list[str]:
+        return self._repeating(lambda tx: claims.renew(tx, leases, seconds, self.actor))
+
+    def end_attempt(self, lease: str, ending: Ending) -> str:
+        return self._repeating(lambda tx: claims.end_attempt(tx, lease, ending, self.actor))
+
+    def _repeating(self, work: Callable[[Transaction], T]) -> T:
+        """For work that is safe to repeat. Racing callers clash if their engine has a stricter isolation."""
+        for _ in range(_MOST_CLASHES):
+            try:
+                return self._committed(work)
+            except Exception as error:
+                if not {sqlstate(error), sqlstate(error.__cause__ or error)} & _CLASHES:
+                    raise
+        return self._committed(work)
+
     def _committed(self, record: Callable[[Transaction], T]) -> T:
         def keeping_a_conflict(tx: Transaction) -> T | Conflict:
             try:
@@ -192,6 +221,12 @@ class Outbox(DatabaseOutbox):
 
     def transaction(self) -> AbstractContextManager[Transaction]:
         return self.database.transaction()
+
+    @cached_property
+    def address(self) -> str:
+        url = self.engine.url
+        # An engine that is given a function to connect with may have an empty URL.
+        return str(url.difference_update_query(["password"])) if url.database else fresh_id()
 
     def record(
         self,

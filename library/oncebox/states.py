@@ -18,6 +18,7 @@ class State(StrEnum):
     CANCELLED = "cancelled"  # It was stopped before it could have been sent.
     IN_DOUBT = "in_doubt"  # It may have happened, and a repeat is not safe.
     ACCEPTED = "accepted"  # The provider has the request, and will say how it ended.
+    ERRORED = "errored"  # A guarded tool gave its caller an error. It may have acted.
 
 
 if TYPE_CHECKING:
@@ -27,7 +28,7 @@ else:
     AnyState = str
 STATES = {state.value: state for state in State}
 
-UNSUCCESSFUL = frozenset({State.FAILED, State.REJECTED, State.CANCELLED})
+UNSUCCESSFUL = frozenset({State.FAILED, State.REJECTED, State.CANCELLED, State.ERRORED})
 ENDED = UNSUCCESSFUL | {State.DONE}
 # No dispatcher will send these again by itself.
 AT_REST = ENDED | {State.IN_DOUBT, State.ACCEPTED}

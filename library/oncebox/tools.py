@@ -6,11 +6,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from datetime import datetime
-from functools import partial
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from oncebox import errors
+from oncebox import _adapters, errors
 from oncebox._blocks import Block, CallableTool
+from oncebox._guarding.kinds import Event
 from oncebox.errors import suggest
 from oncebox.shared import sentences
 from oncebox.shared.bindings import BoundKind
@@ -75,18 +76,31 @@ class CheckedCall:
         return self.function.run_at if self.function else None
 
 
+@dataclass(frozen=True, slots=True)
+class Offer:
+    kinds: dict[str, BoundKind]
+    commit: Callable[[CheckedCall], Receipt]
+
+
+def by_name(kinds: list[BoundKind], event_key: str) -> dict[str, BoundKind]:
+    for kind in kinds:
+        kind.require_fit_key(event_key)
+    return {each.kind.name: each for each in kinds}
+
+
 class Toolset(Block, ABC):
     """Inside `with` it, the functions that have `@oncebox.effect` record through it too.
 
     `run_async` runs a blocking call from a coroutine.
     """
 
-    def __init__(self, kinds: list[BoundKind], event_key: str, run_async: RunAsync) -> None:
+    def __init__(self, event_key: str, run_async: RunAsync) -> None:
         self._event_key = event_key
         self._run_async = run_async
-        self._kinds = {each.kind.name: each for each in kinds}
-        for kind in kinds:
-            kind.require_fit_key(event_key)
+
+    @property
+    @abstractmethod
+    def _kinds(self) -> dict[str, BoundKind]: ...
 
     def __iter__(self) -> Iterator[Tool]:
         return (Tool(name, k.description, k.parameters) for name, k in self._kinds.items())
@@ -154,19 +168,13 @@ class Toolset(Block, ABC):
 
     def langchain(self) -> "list[langchain_core.tools.BaseTool]":
         """For LangChain and LangGraph."""
-        from oncebox.langchain import adapt
-
-        return list(map(adapt, self._callable_tools()))
+        return list(map(_adapters.for_langchain, self._callable_tools()))
 
     def pydantic_ai(self) -> "list[pydantic_ai.Tool[Any]]":
-        from oncebox.pydantic_ai import adapt
-
-        return list(map(adapt, self._callable_tools()))
+        return list(map(_adapters.for_pydantic_ai, self._callable_tools()))
 
     def openai_agents(self) -> "list[agents.Tool]":
-        from oncebox.openai_agents import adapt
-
-        return list(map(adapt, self._callable_tools()))
+        return list(map(_adapters.for_openai_agents, self._callable_tools()))
 
     def _callable_tools(self) -> Iterator[CallableTool]:
         for tool in self:
@@ -180,21 +188,20 @@ def _function(tool: Tool) -> dict[str, Any]:
 
 
 class Tools(Toolset):
-    """Tools that commit each call."""
+    """Tools that commit each call. Guards use only its `event`, so `offer` is called when first needed."""
 
-    def __init__(
-        self,
-        kinds: list[BoundKind],
-        event_key: str,
-        commit: Callable[[CheckedCall], Receipt],
-        run_async: RunAsync,
-    ) -> None:
-        super().__init__(kinds, event_key, run_async)
-        self._commit = commit
+    def __init__(self, event: Event, offer: Callable[[], Offer], run_async: RunAsync) -> None:
+        super().__init__(event.key, run_async)
+        self.event = event
+        self._offer = cache(offer)
+
+    @property
+    def _kinds(self) -> dict[str, BoundKind]:
+        return self._offer().kinds
 
     def _take(self, call: CheckedCall) -> ToolResult:
         try:
-            receipt = self._commit(call)
+            receipt = self._offer().commit(call)
         except errors.Conflict as conflict:
             receipt = conflict.receipt
         told = replace(
@@ -223,7 +230,8 @@ class Plan(Toolset, Generic[Recorded]):
         judge: Callable[[str, dict[str, Any], list[PlannedCall]], PlanVerdict],
         run_async: RunAsync,
     ) -> None:
-        super().__init__(kinds, event_key, run_async)
+        super().__init__(event_key, run_async)
+        self._offered = by_name(kinds, event_key)
         self.effects: list[Intent] = []
         self._stopped: list[Intent] = []
         # This has each intent's verdict by its id(). The intent is kept, so that its id() is not reused.
@@ -233,6 +241,10 @@ class Plan(Toolset, Generic[Recorded]):
         self._judge = judge
         self._is_closed = False
         self._lock = threading.Lock()  # Frameworks run a turn's tool calls side by side.
+
+    @property
+    def _kinds(self) -> dict[str, BoundKind]:
+        return self._offered
 
     def __del__(self) -> None:
         if getattr(self, "effects", None) and not self._is_closed:

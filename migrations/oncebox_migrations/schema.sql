@@ -62,7 +62,19 @@ CREATE TABLE oncebox.kind (
     ordered_by   text[],
     -- Another kind's `undo`, `notify` or `ask` names it.
     is_follow_up boolean NOT NULL DEFAULT false,
+    -- Its callers run its effects themselves. The next two columns are only set for such a kind.
+    in_place     boolean NOT NULL DEFAULT false,
+    is_gated     boolean NOT NULL DEFAULT false,
+    observe      boolean NOT NULL DEFAULT false,
     FOREIGN KEY (name, version) REFERENCES oncebox.kind_version
+);
+
+-- The two sources of a kind that runs in place: its entry in the catalog, and the keys that its guard
+-- has declared. Either may be null. `with_declared` makes its definition of them.
+CREATE TABLE oncebox.in_place_kind (
+    name     text PRIMARY KEY,
+    entry    json,
+    declared json
 );
 
 -- The newest catalog's `mcp_servers`, for gateways. Each kind keeps its own copy, with its version.
@@ -207,6 +219,30 @@ CREATE INDEX stopped_call_by_twin ON oncebox.stopped_call USING gin (twins) WITH
 CREATE INDEX stopped_call_due ON oncebox.stopped_call (review_at) WHERE review_at IS NOT NULL;
 CREATE INDEX stopped_call_kept ON oncebox.stopped_call (kind, at) WHERE payload IS NOT NULL;
 
+-- A guarded call, under a digest of its caller and of the lease that the caller named. It keeps the
+-- verdict, so that the caller can ask again while it waits, and the attempt that it won, if any.
+CREATE TABLE oncebox.guarded_call (
+    lease     bytea PRIMARY KEY,
+    effect_id bigint NOT NULL,
+    attempt   integer,
+    call      bytea NOT NULL,
+    event_key text NOT NULL,
+    execution text,
+    outcome   text NOT NULL,
+    cause     text,
+    twins     bigint[]
+);
+
+-- What would have become of a call that ran while its kind was only observed: it would have been
+-- allowed, absorbed, stopped, reviewed or denied. That is null until a dispatcher has judged its gate.
+CREATE TABLE oncebox.observation (
+    effect_id bigint PRIMARY KEY,
+    look_at   timestamptz,
+    kind      text NOT NULL,
+    would     text
+);
+CREATE INDEX observation_due ON oncebox.observation (kind, look_at) WHERE look_at IS NOT NULL;
+
 -- For kinds with `similar`, a digest of the fields by which an effect's twins are found.
 CREATE TABLE oncebox.likeness (
     effect_id bigint PRIMARY KEY,
@@ -233,7 +269,7 @@ BEGIN
             WHEN state = ANY ('{awaiting_approval,accepted}')
                 THEN finished_at IS NULL AND doubt_since IS NULL
             WHEN state = 'in_doubt' THEN finished_at IS NULL AND doubt_since IS NOT NULL
-            WHEN state = ANY ('{failed,rejected,cancelled}')
+            WHEN state = ANY ('{failed,rejected,cancelled,errored}')
                 THEN finished_at IS NOT NULL AND doubt_since IS NULL
             ELSE false
         END;
@@ -321,6 +357,8 @@ CREATE TABLE oncebox.effect (
     -- The sort of thing that hold_key names. `HoldType` in oncebox_core/effects/moves.py lists them.
     hold_type          text,
     is_reversal        boolean NOT NULL DEFAULT false,
+    -- Its tool paused the run, and only the call with this id may run it again.
+    resumed_by         text,
     CONSTRAINT state_is_consistent CHECK (oncebox.is_consistent(
         state, reason, lease_id, finished_at, doubt_since, correctable, reached))
 ) WITH (
@@ -346,6 +384,7 @@ CREATE INDEX effect_exceptions ON oncebox.effect (state, id)
     WHERE state IN ('awaiting_approval', 'in_doubt', 'failed', 'rejected', 'cancelled');
 CREATE INDEX effect_possible_duplicates ON oncebox.effect (id) WHERE possible_duplicate;
 CREATE INDEX effect_failures ON oncebox.effect (finished_at) WHERE state = 'failed';
+CREATE INDEX effect_errors ON oncebox.effect (id) WHERE state = 'errored';
 CREATE INDEX effect_holds ON oncebox.effect (hold_key, due_at) WHERE state = 'waiting';
 CREATE INDEX effect_unsent ON oncebox.effect (kind, waiting_since)
     WHERE state IN ('waiting', 'awaiting_approval', 'ready')
@@ -818,7 +857,8 @@ BEGIN
              oncebox.try_note, oncebox.try_amend, oncebox.try_tenant, oncebox.is_open_refusal,
              oncebox.effect_at_rest, oncebox.effect_soon_at_rest, oncebox.gateway_for,
              oncebox.window_key, oncebox.may_use, oncebox.tenants_for, oncebox.schema_revision,
-             oncebox.settle, oncebox.try_settle, oncebox.keep_oauth_tokens, oncebox.is_granted_by_name
+             oncebox.settle, oncebox.try_settle, oncebox.keep_oauth_tokens, oncebox.is_granted_by_name,
+             oncebox.try_declare, oncebox.try_claim, oncebox.try_renew, oncebox.try_end_attempt
          TO %1$s', grantee);
 END $$;
 
@@ -958,13 +998,15 @@ CREATE TABLE oncebox.rewind (
     catalog_version integer,
     verdict         text CHECK (verdict IN ('vouched', 'continued', 'doubt', 'nothing_lost')),
     ended_at        timestamptz,
-    ended_by        text
+    ended_by        text,
+    -- Dispatchers have vouched for their own claims, which proves nothing of those that callers made.
+    holds_in_place  boolean NOT NULL DEFAULT false
 );
 CREATE UNIQUE INDEX rewind_open ON oncebox.rewind ((true)) WHERE verdict IS NULL;
 
 CREATE VIEW oncebox.rewound_kind AS
-SELECT k.name FROM oncebox.rewind r, oncebox.kind k
-WHERE r.verdict IS NULL AND (
+SELECT DISTINCT k.name FROM oncebox.rewind r, oncebox.kind k
+WHERE r.holds_in_place AND k.in_place OR r.verdict IS NULL AND (
     r.catalog_version = (SELECT max(version) FROM oncebox.catalog)
     AND (r.goes_on ->> k.name)::timestamptz > clock_timestamp()) IS NOT TRUE;
 
@@ -1131,6 +1173,9 @@ SELECT e.id,
                      ORDER BY p.kind LIMIT 1)
            WHEN e.state = 'proposed' AND i.run_at > clock_timestamp()
                THEN to_char(i.run_at AT TIME ZONE 'UTC', '"Scheduled for "YYYY-MM-DD HH24:MI:SS" UTC."')
+           WHEN k.in_place AND (e.state = 'ready' OR e.state = 'proposed' AND NOT k.is_gated)
+               THEN concat_ws(' ', e.reason, to_char(e.state_since AT TIME ZONE 'UTC',
+                   '"It runs when its caller makes the call again. Nobody has come for it since "YYYY-MM-DD HH24:MI" UTC."'))
            WHEN e.state = 'waiting' AND e.hold_type = 'subject' THEN coalesce(
                'Waiting for effect ' || nullif(coalesce(
                    (SELECT id FROM oncebox.effect
@@ -1218,7 +1263,10 @@ SELECT k.name,
        k.per_tenant,
        oncebox.tenants_for(k.name) AS tenants,
        k.each_call,
-       k.is_follow_up AND NOT oncebox.is_granted_by_name(k.name) AS is_follow_up
+       k.is_follow_up AND NOT oncebox.is_granted_by_name(k.name) AS is_follow_up,
+       k.in_place,
+       k.observe,
+       ((v.definition -> 'declared')::jsonb ? 'schema') IS TRUE AS checks_its_own_payload
 FROM oncebox.kind k
 JOIN oncebox.kind_version v ON (v.kind, v.version) = (k.name, k.version)
 WHERE NOT k.removed AND oncebox.may_use(k.name);
@@ -1250,7 +1298,8 @@ CREATE VIEW oncebox.transition (event, sources, targets, cause) AS VALUES
     ('expired', '{proposed,waiting,awaiting_approval,ready}', '{cancelled}', 'It was not sent within expires_after.'),
 
     -- Attempts make these moves. Any attempt ends in done if an earlier one is confirmed meanwhile.
-    ('claimed', '{proposed,waiting,ready}', '{running}', 'A dispatcher took a lease on it.'),
+    ('claimed', '{proposed,waiting,ready}', '{running}', 'A dispatcher or its caller took a lease on it.'),
+    ('claimed', '{in_doubt}', '{running}', 'Its caller came again, and a repeat is safe.'),
     ('window_closed', '{ready}', '{in_doubt}', 'The provider may have forgotten its key.'),
     ('account_changed', '{ready}', '{in_doubt}', 'Its connection now names another account.'),
     ('confirmed', '{running}', '{done}', 'The provider confirmed the call.'),
@@ -1258,7 +1307,10 @@ CREATE VIEW oncebox.transition (event, sources, targets, cause) AS VALUES
     ('not_sent', '{running}', '{ready,done,failed,in_doubt}', 'The call did nothing.'),
     ('refused', '{running}', '{done,failed,in_doubt}', 'The provider said no.'),
     ('unknown', '{running}', '{ready,done,in_doubt}', 'The call may have acted.'),
-    ('lease_lost', '{running}', '{ready,done,failed,in_doubt}', 'Its dispatcher fell silent.'),
+    ('errored', '{running}', '{done,errored,in_doubt}', 'A guarded tool gave its caller an error.'),
+    ('paused', '{running}', '{ready,done,in_doubt}', 'A guarded tool paused its run.'),
+    ('lease_lost', '{running}', '{ready,done,failed,in_doubt}', 'Its dispatcher or its caller fell silent.'),
+    ('late_errored', '{in_doubt}', '{errored}', 'A caller that had fallen silent got an error.'),
     ('late_confirmed', '{proposed,waiting,awaiting_approval,ready,failed,rejected,cancelled,in_doubt,accepted}', '{done}',
      'An old attempt was confirmed.'),
     ('late_accepted', '{proposed,waiting,awaiting_approval,ready,in_doubt}', '{accepted}',
@@ -1302,7 +1354,7 @@ BEGIN
 END $$;
 
 CREATE FUNCTION oncebox.has_ended(state text) RETURNS boolean LANGUAGE sql IMMUTABLE
-RETURN state IN ('done', 'failed', 'rejected', 'cancelled');
+RETURN state IN ('done', 'failed', 'rejected', 'cancelled', 'errored');
 
 -- An effect that ends in one of these did not happen, and gives back its share of any budget.
 CREATE FUNCTION oncebox.did_not_happen(state text) RETURNS boolean LANGUAGE sql IMMUTABLE
@@ -1339,11 +1391,13 @@ BEGIN
     UPDATE oncebox.effect own
     SET (state, state_since, finished_at, reason, due_at, waiting_since, gated_at, doubt_since, revision,
          generation, tries, retried_for, reached, correctable, correction, approvals, verdict, facts, results,
-         subject, has_turn, line, masks, twins, doubt_cause, bytes, provider_key, reference, reply, result)
+         subject, has_turn, line, masks, twins, doubt_cause, bytes, provider_key, reference, reply, result,
+         attempt, lease_id, catalog_version, late_confirmation, resumed_by)
       = (e.state, clock_timestamp(), e.finished_at, e.reason, e.due_at, e.waiting_since, e.gated_at,
          e.doubt_since, e.revision, e.generation, e.tries, e.retried_for, e.reached, e.correctable, e.correction,
          e.approvals, e.verdict, e.facts, e.results, e.subject, e.has_turn, e.line, e.masks, e.twins,
-         e.doubt_cause, e.bytes, e.provider_key, e.reference, e.reply, e.result)
+         e.doubt_cause, e.bytes, e.provider_key, e.reference, e.reply, e.result,
+         e.attempt, e.lease_id, e.catalog_version, e.late_confirmation, e.resumed_by)
     WHERE own.id = e.id;
     INSERT INTO oncebox.history
         (effect_id, revision, attempt, event, state, actor, reason, detail, payload_digest, run_id, run_tenant)
@@ -1774,6 +1828,15 @@ BEGIN
     RETURN EXISTS (SELECT FROM unnest(parts) part WHERE part -> 'enum' @> value OR part -> 'const' = value);
 END $$;
 
+-- The last word of a field's name, in the singular.
+CREATE FUNCTION oncebox.last_word(field text) RETURNS text LANGUAGE sql IMMUTABLE
+RETURN rtrim(lower(substring(field FROM '([A-Z]?[a-z]+|[A-Z]+s?)[^A-Za-z]*$')), 's');
+
+CREATE FUNCTION oncebox.is_prose(word text) RETURNS boolean LANGUAGE sql IMMUTABLE
+RETURN word = ANY ('{answer,body,caption,comment,content,desc,description,detail,explanation,feedback,greeting,heading}'::text[]
+    || '{headline,html,instruction,justification,markdown,memo,message,msg,note,prompt,question,rationale,reason}'::text[]
+    || '{remark,reply,response,subject,summary,text,title}'::text[]);
+
 -- A name is an argument that says which thing a call is about: an id, address, path, date or code.
 -- The answer maps each field's path to its names, sorted and with spaces between them, so that the order
 -- of a list does not count. Nor do an opening #, a closing full stop, a moment's time zone, or case
@@ -1782,9 +1845,6 @@ END $$;
 CREATE FUNCTION oncebox.names_in(payload jsonb, schema jsonb) RETURNS jsonb
 LANGUAGE plpgsql STABLE STRICT SET jit = off AS $$
 DECLARE
-    prose constant text[] := '{answer,body,caption,comment,content,desc,description,detail,explanation,
-        feedback,greeting,heading,headline,html,instruction,justification,markdown,memo,message,msg,note,
-        prompt,question,rationale,reason,remark,reply,response,subject,summary,text,title}';
     listed constant jsonb := jsonb_path_query_array(schema, 'strict $.**.enum[*]', silent => true)
                           || jsonb_path_query_array(schema, 'strict $.**.const', silent => true);
 BEGIN
@@ -1798,7 +1858,7 @@ BEGIN
                 SELECT NULL, * FROM jsonb_array_elements(CASE jsonb_typeof(value) WHEN 'array' THEN value END)
             ) part
         ), worded AS (
-            SELECT path, value, rtrim(lower(substring(field FROM '([A-Z]?[a-z]+|[A-Z]+s?)[^A-Za-z]*$')), 's') AS word
+            SELECT path, value, oncebox.last_word(field) AS word
             FROM argument WHERE jsonb_typeof(value) IN ('string', 'number')
         ), named AS (
             SELECT array_to_string(path, '.') AS path, string_agg(DISTINCT name, ' ' ORDER BY name) AS names
@@ -1811,7 +1871,7 @@ BEGIN
               AND (word ~ '^(amount|cent|cost|count|fee|price|qty|quantity|total)$' AND name ~ '^\W*[0-9,]+$') IS NOT TRUE
               AND CASE jsonb_typeof(value)
                   WHEN 'number' THEN word ~ '(id|number)$' AND word !~ '(paid|valid|^bid|^aid|^void|^grid)$'
-                  ELSE (word = ANY (prose)) IS NOT TRUE END
+                  ELSE oncebox.is_prose(word) IS NOT TRUE END
               AND CASE WHEN listed @> value THEN NOT oncebox.is_enum_value(value, path, schema) ELSE true END
             GROUP BY 1)
         SELECT coalesce(jsonb_object_agg(path, names), '{}') FROM named);
@@ -1978,7 +2038,11 @@ CREATE TYPE oncebox.sibling AS (
     is_tried_again   boolean,
     -- It is a refusal that has likely been dealt with in another way by now.
     is_old_refusal   boolean,
-    was_recorded_now boolean
+    was_recorded_now boolean,
+    -- It runs in place, and nobody has come to run it yet.
+    awaits_caller    boolean,
+    -- It errored, and the call corrects nothing but prose.
+    is_same_error    boolean
 );
 
 -- Whether a plain call may replace this effect's payload.
@@ -1993,7 +2057,7 @@ CREATE FUNCTION oncebox.stands(c oncebox.call, i oncebox.intent, e oncebox.effec
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     IF e.state NOT IN ('failed', 'rejected') THEN
-        RETURN true;
+        RETURN e.state <> 'errored' OR c.execution IS NULL;
     ELSIF c.execution IS NOT NULL OR e.followed_by IS NOT NULL THEN
         RETURN NOT oncebox.is_refusal(i, e);
     END IF;
@@ -2002,6 +2066,19 @@ BEGIN
         OR (c.k).may_correct AND oncebox.is_agents_refusal(e) AND oncebox.is_old_refusal(i, e)
         OR EXISTS (SELECT FROM oncebox.history h
                    WHERE h.effect_id = e.id AND h.event IN ('cancelled', 'called_off', 'undone')));
+END $$;
+
+-- Whether an effect of any kind has been recorded after this one, in its event or its conversation.
+CREATE FUNCTION oncebox.has_later_write(first oncebox.intent) RETURNS boolean LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN EXISTS (
+        SELECT FROM oncebox.intent i, oncebox.tenants_key(first.tenant, first.event_key) stem
+        WHERE i.idempotency_key >= stem AND i.idempotency_key < stem || '0' AND i.event_key = first.event_key
+          AND i.id + 0 > first.id
+    ) OR EXISTS (
+        SELECT FROM oncebox.intent i
+        WHERE i.run ->> 'conversation' = first.run ->> 'conversation' AND i.tenant = first.tenant AND i.id > first.id
+          AND (SELECT follows_key IS NULL FROM oncebox.effect WHERE id = i.id));
 END $$;
 
 CREATE FUNCTION oncebox.relate(c oncebox.call, i oncebox.intent, e oncebox.effect) RETURNS oncebox.sibling
@@ -2039,6 +2116,19 @@ BEGIN
                 INTERSECT (SELECT oncebox.each_name(names) UNION SELECT oncebox.each_name(corrected)));
         END IF;
         s.is_done := e.state = 'done';
+        IF k.in_place THEN
+            s.awaits_caller := e.state IN ('proposed', 'waiting', 'ready');
+            s.is_same_error := e.state = 'errored' AND (s.equality IS NOT NULL OR NOT EXISTS (
+                SELECT FROM unnest(m.conflicts) field WHERE oncebox.is_prose(oncebox.last_word(field)) IS NOT TRUE))
+                AND NOT (k.each_call AND oncebox.has_later_write(i));
+            -- A guarded tool was not written to name its things. So a call that this execution makes after
+            -- the twin's success, or alongside the twin, is the same only by a name that the model gave both.
+            IF s.names_the_same AND s.is_matched AND s.stands AND k.one_per = '{}' THEN
+                s.names_the_same := EXISTS (
+                    SELECT oncebox.names_from_model(c)
+                    INTERSECT (SELECT oncebox.each_name(names) UNION SELECT oncebox.each_name(corrected)));
+            END IF;
+        END IF;
         -- Without an amount, as for two replies on one ticket, the words may be all that is asked for.
         IF NOT s.is_of_event AND m.conflicts <@ oncebox.remarks_in(c.payload || coalesce(i.payload, '{}')) THEN
             s.is_restated := EXISTS (SELECT FROM oncebox.names_from_model(c)) AND (s.needs_a_person OR EXISTS (
@@ -2052,7 +2142,7 @@ BEGIN
             WHERE (x.tenant, x.event_key) = (c.tenant, i.event_key) AND x.heard @> i.id));
     END IF;
 
-    s.is_open_refusal := NOT s.stands AND e.followed_by IS NULL AND s.is_of_event;
+    s.is_open_refusal := NOT s.stands AND e.followed_by IS NULL AND s.is_of_event AND e.state <> 'errored';
     IF s.is_open_refusal THEN
         -- A dependant waits for every predecessor of its event, so it would wait for a refusal for ever.
         s.is_replaceable := CASE WHEN c.execution IS NULL THEN oncebox.is_correctable(k, i, e)
@@ -2096,7 +2186,9 @@ BEGIN
                         WHERE (s.event_key, s.tenant, s.run ->> 'execution') = (c.event_key, c.tenant, c.execution))))
         AND NOT EXISTS (
             SELECT FROM oncebox.kind other, unnest(other.one_per) field
-            WHERE other.name = i.kind AND field = ANY (c.bound) AND i.payload -> field <> c.payload -> field);
+            WHERE other.name = i.kind AND field = ANY (c.bound) AND i.payload -> field <> c.payload -> field)
+        -- A repeat that ran while it was only observed is no choice of its own.
+        AND NOT EXISTS (SELECT FROM oncebox.observation o WHERE o.effect_id = i.id AND o.would = 'absorbed');
 END $$;
 
 -- The stopped calls that this one names again. Only an execution that was told can be said to insist.
@@ -2174,7 +2266,7 @@ BEGIN
         || ARRAY(
             SELECT oncebox.relate(c, (SELECT i FROM oncebox.intent i WHERE i.id = e.id), e) FROM oncebox.effect e
             WHERE e.id = ANY (series) AND (e.id = ANY (resembling)) IS NOT TRUE AND e.followed_by IS NULL
-              AND (e.state IN ('awaiting_approval', 'failed', 'rejected')
+              AND (e.state IN ('awaiting_approval', 'failed', 'rejected', 'errored')
                    OR num_nonnulls(e.doubt_since, e.correction, e.twins) > 0));
     END IF;
     IF (c.run -> 'resumed' = 'true') IS NOT TRUE AND coalesce(unmatched_own, unmatched_other) IS NOT NULL THEN
@@ -2193,15 +2285,15 @@ BEGIN
     IF s.count > 0 THEN
         s.latest := (
             SELECT asked.id FROM (SELECT unnest(matched_own) ORDER BY 1 DESC) asked (id)
-            WHERE (SELECT NOT oncebox.is_refusal(i, e) FROM oncebox.intent i, oncebox.effect e
+            WHERE (SELECT oncebox.stands(c, i, e) FROM oncebox.intent i, oncebox.effect e
                    WHERE i.id = asked.id AND e.id = asked.id) LIMIT 1);
     END IF;
     IF s.count >= k.most_effects THEN
         -- Refusals do not use up `several`, but an agent cannot go on being refused for ever either.
         SELECT count(*) >= k.most_effects OR s.count - count(*) >= 1000 INTO s.is_full
         FROM oncebox.effect e WHERE e.id = ANY (series)
-          AND (e.state NOT IN ('failed', 'rejected')
-               OR NOT oncebox.is_refusal((SELECT i FROM oncebox.intent i WHERE i.id = e.id), e));
+          AND (e.state NOT IN ('failed', 'rejected', 'errored')
+               OR oncebox.stands(c, (SELECT i FROM oncebox.intent i WHERE i.id = e.id), e));
     END IF;
     -- The hour counts from the event's first call, so that a late redelivery is judged as the first was.
     s.siblings := s.siblings || ARRAY(
@@ -2210,7 +2302,7 @@ BEGIN
         WHERE i.run ->> 'conversation' = c.run ->> 'conversation' AND i.tenant = c.tenant
           AND i.event_key <> c.event_key AND i.kind = k.name AND (e).follows_key IS NULL
           AND coalesce((e).finished_at > c.began_at - interval '1 hour', true)
-          AND (i.replacements > 0 OR (e).correction IS NOT NULL
+          AND (i.replacements > 0 OR (e).correction IS NOT NULL OR (e).state = 'errored'
                OR (i.payload @> (SELECT core - oncebox.remarks_in(core))) IS NOT FALSE));
     IF EXISTS (SELECT FROM unnest(s.siblings) WHERE equality IS NOT NULL AND is_done AND id = s.latest) THEN
         s.countered_by := (
@@ -2249,8 +2341,8 @@ BEGIN
             WHEN is_matched OR NOT is_in_a_run THEN NOT c.has_several AND is_heard IS NOT TRUE ELSE true END
             THEN 4 END
         WHEN is_plain OR is_of_event AND NOT is_matched THEN 2
-        WHEN is_of_event AND ((c.k).most_effects = 1 OR is_replaceable) THEN 3
-        WHEN stands AND NOT is_heard AND (needs_a_person AND NOT is_of_event
+        WHEN is_of_event AND ((c.k).most_effects = 1 AND is_same_error IS NOT TRUE OR is_replaceable) THEN 3
+        WHEN stands AND NOT is_heard AND (needs_a_person AND NOT is_of_event OR awaits_caller
             OR id = ((c.seen).latest ->> (c.k).name)::bigint AND s.countered_by IS NULL
             OR id = s.latest AND s.countered_by IS NULL AND NOT (is_done AND is_resumed AND NOT was_recorded_now)) THEN 3
     END) rule (line)
@@ -2282,19 +2374,21 @@ BEGIN
            array_agg(id) FILTER (WHERE (equality IS NOT NULL OR is_restated) AND stands AND NOT is_heard) AS line_7,
            -- A correction may change every name, so any call that comes next after a refusal may be one.
            array_agg(id) FILTER (WHERE is_old_refusal AND (
-               names_the_same OR is_replaceable OR id = s.newest AND (shares_a_name OR NOT was_recorded_now))) AS late
+               names_the_same OR is_replaceable OR id = s.newest AND (shares_a_name OR NOT was_recorded_now))) AS late,
+           array_agg(id) FILTER (WHERE is_same_error) AS errors
     INTO doubts FROM unnest(s.siblings);
     v.cause := CASE WHEN s.unmatched <> '{}' THEN 'other_choice'
                     WHEN doubts.line_7 IS NOT NULL THEN 'same_request'
                     WHEN doubts.line_6 IS NOT NULL THEN 'same_things'
-                    WHEN doubts.late IS NOT NULL THEN 'late_correction' END;
+                    WHEN doubts.late IS NOT NULL THEN 'late_correction'
+                    WHEN doubts.errors IS NOT NULL THEN 'same_error' END;
     IF v.cause IS NULL OR s.was_stopped AND s.has_unmatched_own IS NOT TRUE
-        AND coalesce(doubts.line_6, doubts.line_7, doubts.late) IS NULL
+        AND coalesce(doubts.line_6, doubts.line_7, doubts.late) IS NULL AND (doubts.errors IS NULL OR (c.k).each_call)
     THEN
         RETURN ROW(v.action, v.effect_id, NULL, NULL)::oncebox.verdict;
     END IF;
     v.twins := ARRAY(
-        SELECT id FROM unnest(doubts.line_7 || doubts.line_6 || s.unmatched || doubts.late)
+        SELECT id FROM unnest(doubts.line_7 || doubts.line_6 || s.unmatched || doubts.late || doubts.errors)
                        WITH ORDINALITY AS twin (id, place)
         GROUP BY id ORDER BY min(place) LIMIT 10);
     IF NOT s.was_stopped AND (c.run ->> 'on_doubt' = 'review') IS NOT TRUE THEN
@@ -2458,7 +2552,7 @@ BEGIN
     RETURN (
         SELECT jsonb_agg(jsonb_build_object(
                    'id', e.id, 'kind', e.kind, 'state', e.state, 'result', e.result,
-                   'reason', CASE WHEN e.state IN ('failed', 'rejected') THEN e.reason END,
+                   'reason', CASE WHEN e.state IN ('failed', 'rejected', 'errored') THEN e.reason END,
                    'payload', coalesce(e.correction, i.payload)
                               - ARRAY(SELECT json_array_elements_text(v.definition -> 'bound')))
                ORDER BY e.id)
@@ -2469,12 +2563,15 @@ END $$;
 
 -- A later write must not be overtaken by an earlier one. So an upsert's effects with equal bound values
 -- form a line, or else those of one event that a model made. Any other kind's form one in a conversation.
+-- A guarded tool's calls run in the order in which their caller makes them, so they form none.
 CREATE FUNCTION oncebox.line_of(k oncebox.kind, tenant text, event_key text, payload jsonb, run jsonb)
 RETURNS bigint LANGUAGE plpgsql IMMUTABLE AS $$
 DECLARE
     shared jsonb := nullif(run -> 'conversation', 'null');
 BEGIN
-    IF payload ?| k.ordered_by THEN
+    IF k.in_place THEN
+        RETURN NULL;
+    ELSIF payload ?| k.ordered_by THEN
         shared := (SELECT jsonb_object_agg(field, payload -> field) FROM unnest(k.ordered_by) field);
     ELSIF shared IS NULL AND k.ordered_by IS NOT NULL AND run ->> 'execution' IS NOT NULL THEN
         shared := jsonb_build_array(event_key);
@@ -3000,7 +3097,7 @@ BEGIN
     SELECT * INTO k FROM oncebox.kind WHERE name = kind;
     actor := oncebox.actor(actor);
     IF (current_setting('transaction_isolation') = 'read committed'
-        AND NOT k.removed AND k.one_per = '{}' AND k.several IS NULL AND NOT k.is_follow_up
+        AND NOT k.removed AND k.one_per = '{}' AND k.several IS NULL AND NOT k.is_follow_up AND NOT k.in_place
         AND NOT k.per_tenant AND tenant IS NULL AND (checked_version <> k.version) IS NOT TRUE
         AND fault IS NULL AND run_at IS NULL AND oncebox.key_problem('key', key) IS NULL
         AND (pg_has_role(oncebox.caller(), current_user, 'USAGE')
@@ -3023,6 +3120,10 @@ BEGIN
         IF k.removed THEN
             answer := oncebox.refusal('unknown_kind', format(
                 'The kind %s was removed from the catalog. Add it, then run `oncebox apply`.', kind), kind);
+        ELSIF k.in_place THEN
+            RETURN oncebox.refusal('invalid', format(
+                '%s has no sender, so only its guarded tool can run it. Call that, or give the kind one of '
+                'http, smtp, sql, mcp or python.', kind), kind);
         ELSIF fault IS NOT NULL THEN
             answer := oncebox.refusal('invalid_payload', fault, kind);
         END IF;
@@ -3457,7 +3558,8 @@ BEGIN
         is_unsent := e.state IN ('proposed', 'waiting', 'awaiting_approval', 'ready', 'cancelled')
             AND e.doubt_since IS NULL AND e.progress IS NULL
             AND (verb = 'cancel' OR e.state <> 'cancelled')
-            AND oncebox.lost_claim_on(e.id) IS NULL AND (e.state = 'cancelled' OR NOT oncebox.is_rewound());
+            AND oncebox.lost_claim_on(e.id) IS NULL
+            AND (e.state = 'cancelled' OR NOT (oncebox.is_rewound() OR oncebox.is_held(kind)));
         outcome := CASE WHEN is_unsent AND outcome <> 'too_late' THEN 'changed' ELSE 'too_late' END;
         IF verb IS DISTINCT FROM 'cancel' THEN
             IF is_unsent AND run_at IS DISTINCT FROM (
@@ -3740,6 +3842,587 @@ BEGIN
         PERFORM oncebox.raise_refusal(answer);
     END IF;
     RETURN answer.outcome;
+END $$;
+
+
+-- ================================================================================================
+-- Kinds that run in place
+-- ================================================================================================
+
+-- A duration such as 1h30m. It is null if the text is none, or is out of range.
+CREATE FUNCTION oncebox.seconds_of(duration text) RETURNS double precision LANGUAGE sql IMMUTABLE AS $$
+    SELECT total FROM (
+        SELECT sum(part[1]::numeric * ('{"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}'::jsonb -> part[2])::numeric)
+        FROM regexp_matches(duration, '([0-9]+(?:\.[0-9]+)?) *(ms|s|m|h|d)', 'g') part
+        WHERE duration ~ '^ *([0-9]{1,12}(\.[0-9]{1,12})? *(ms|s|m|h|d) *)+$') parts (total)
+    WHERE total > 0 AND total <= 3650 * 86400
+$$;
+
+-- The definition of a kind that runs in place. A guard's keys count only where the catalog is silent, and
+-- `declared` lists those that do. Once the catalog has the kind, it alone can observe it or set each_call.
+CREATE FUNCTION oncebox.with_declared(entry json, declared json) RETURNS json LANGUAGE sql IMMUTABLE AS $$
+    WITH own AS (
+        SELECT * FROM json_each(declared)
+        WHERE entry -> key IS NULL AND (entry IS NULL OR key NOT IN ('observe', 'each_call')))
+    SELECT json_object_agg(key, value) FROM (
+        SELECT DISTINCT ON (key) * FROM (
+            SELECT 1 AS rank, * FROM json_each(entry)
+            UNION ALL SELECT 2, * FROM own
+            UNION ALL SELECT 3, 'declared', coalesce(json_agg(key), '[]') FROM own
+            UNION ALL SELECT 4, * FROM json_each(
+                '{"schema": {"type": "object"}, "repeat": "at_most_once", "fill_defaults": true, "language": 2}')
+        ) given ORDER BY key, rank) chosen
+$$;
+
+-- Stores the kind's definition under this version of the catalog, from both of its sources.
+CREATE FUNCTION oncebox.store_in_place(of_kind text, new_version integer) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    sources constant oncebox.in_place_kind := (SELECT own FROM oncebox.in_place_kind own WHERE name = of_kind);
+    written constant json := oncebox.with_declared(sources.entry, sources.declared);
+    d constant jsonb := jsonb_strip_nulls(written::jsonb - 'schema');
+    k oncebox.kind := (SELECT own FROM oncebox.kind own WHERE name = of_kind);
+BEGIN
+    -- What the catalog's other kinds have set is kept.
+    k := jsonb_populate_record(k, CASE WHEN sources.entry IS NULL THEN '{"followed_on": [], "has_dependants": false}'
+                                       ELSE '{}'::jsonb END
+        || '{"one_per": [], "may_differ": [], "several": null, "per_tenant": false, "observe": false}' || d);
+    k.has_subject := d ? 'subject';
+    k.each_call := coalesce((d -> 'each_call')::boolean,
+                            d ->> 'repeat' = 'upsert' AND (sources.entry IS NULL OR NOT d -> 'declared' ? 'repeat'));
+    k.most_effects := coalesce(k.several, CASE WHEN (d ? 'after' OR k.has_dependants) AND NOT k.each_call THEN 1 ELSE 1000 END);
+    k.is_gated := d ?| '{policy,subject,similar}' OR EXISTS (
+        SELECT FROM unnest('{after,facts,checks,budgets}'::text[]) part WHERE d -> part NOT IN ('[]', '{}'));
+    IF k.has_subject THEN
+        k.followed_on := ARRAY(SELECT DISTINCT unnest(k.followed_on || '{done,failed,rejected,cancelled,errored}'));
+    END IF;
+    INSERT INTO oncebox.kind_version
+    VALUES (of_kind, new_version, written, make_interval(secs => oncebox.seconds_of(d -> 'repeat' ->> 'remembered_for')))
+    ON CONFLICT (kind, version) DO UPDATE SET definition = excluded.definition, remembered_for = excluded.remembered_for;
+    INSERT INTO oncebox.kind (name, version, one_per, may_differ, followed_on, has_subject, limits)
+    VALUES (of_kind, new_version, '{}', '{}', '{}', false, '{}') ON CONFLICT DO NOTHING;
+    UPDATE oncebox.kind
+    SET (version, one_per, may_differ, followed_on, has_subject, several, per_tenant, most_effects, each_call,
+         has_dependants, is_gated, observe, in_place, removed, breaker)
+      = (new_version, k.one_per, k.may_differ, k.followed_on, k.has_subject, k.several, k.per_tenant, k.most_effects,
+         k.each_call AND k.most_effects > 1, k.has_dependants, k.is_gated, k.observe, true, false, NULL)
+    WHERE name = of_kind;
+    -- No dispatcher may ever run here, and a failover is noticed by a change from this.
+    UPDATE oncebox.lineage SET identity = oncebox.lineage_now() WHERE identity IS NULL;
+END $$;
+
+-- A guard cannot declare a key that makes a dispatcher read a source or record another kind, since its
+-- agent would then act with the dispatcher's secrets. Dispatchers check its rules before they apply them.
+CREATE FUNCTION oncebox.declaration_problem(keys jsonb) RETURNS text LANGUAGE sql IMMUTABLE AS $$
+    SELECT coalesce(oncebox.json_problem('declaration', keys, 256), (
+        SELECT format('`%s` %s.', left(key, 80), fault) FROM jsonb_each(keys), jsonb_typeof(value) sort, LATERAL (SELECT CASE
+            WHEN key IN ('description', 'subject') THEN CASE WHEN sort <> 'string' THEN 'must be text' END
+            WHEN key IN ('schema', 'similar') THEN CASE WHEN sort <> 'object' THEN 'must be a mapping' END
+            WHEN key IN ('each_call', 'observe', 'per_tenant') THEN CASE WHEN sort <> 'boolean' THEN 'must be true or false' END
+            WHEN key IN ('checks', 'policy', 'budgets') THEN CASE WHEN sort <> 'array' THEN 'must be a list'
+                WHEN value @? '$[*].ask' THEN 'has `ask`, which records another kind. Give this policy in the catalog' END
+            WHEN key IN ('one_per', 'may_differ') THEN CASE WHEN sort <> 'array'
+                OR value @? 'strict $[*] ? (@.type() != "string")' THEN 'must be a list of fields' END
+            WHEN key = 'several' THEN CASE WHEN value::text !~ '^([1-9][0-9]{0,2}|1000)$'
+                THEN 'must be a whole number from 1 to 1000' END
+            WHEN key IN ('expires_after', 'keep_for') THEN CASE WHEN oncebox.seconds_of(value #>> '{}') IS NULL
+                THEN 'must be a number with its unit, such as 30s, 24h or 3d' END
+            WHEN key = 'repeat' THEN CASE WHEN value NOT IN ('"at_most_once"', '"upsert"') AND (
+                oncebox.seconds_of(value ->> 'remembered_for') IS NULL
+                OR value <> jsonb_build_object('remembered_for', value -> 'remembered_for'))
+                THEN 'must be at_most_once, upsert or {"remembered_for": "24h"}' END
+            ELSE 'is not a key that a guard can set. Check its spelling, or give it in the catalog'
+        END) found (fault) WHERE fault IS NOT NULL LIMIT 1))
+$$;
+
+-- Registers a guard's kind, or its new keys. The answer is a refusal, or else empty.
+CREATE FUNCTION oncebox.try_declare(kind text, keys json, actor text) RETURNS oncebox.receipt
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+#variable_conflict use_variable
+DECLARE
+    problem constant text := CASE WHEN kind ~ '^(?!oncebox_)[A-Za-z][A-Za-z0-9_-]{0,63}$'
+        THEN oncebox.declaration_problem(keys::jsonb)
+        ELSE 'A kind''s name has a letter, then up to 63 letters, digits, _ or -. Give it one with `name`.' END;
+    k oncebox.kind;
+    sources oncebox.in_place_kind;
+    wanted jsonb;
+    new_version integer;
+BEGIN
+    IF problem IS NOT NULL THEN
+        RETURN oncebox.refusal('invalid', format('The guard of %s: %s', left(kind, 80), problem), kind);
+    ELSIF oncebox.tenants_for(kind) = '{}' THEN
+        RETURN oncebox.refusal('forbidden', format(
+            'The role %1$I may not record %2$s. Run `oncebox grant %1$I`, or grant it that kind.', oncebox.caller(), kind), kind);
+    END IF;
+    -- The first look takes no lock, since every process declares its kinds, and they rarely change.
+    FOR look IN 1..2 LOOP
+        SELECT * INTO k FROM oncebox.kind own WHERE own.name = kind;
+        SELECT * INTO sources FROM oncebox.in_place_kind own WHERE own.name = kind;
+        IF NOT k.in_place THEN
+            RETURN oncebox.refusal('forbidden', format(
+                'Dispatchers send %1$s, so no guard may run it. Give the guard another `name`, or apply a catalog in '
+                'which %1$s has no sender.', kind), kind);
+        ELSIF sources.declared::jsonb = keys::jsonb THEN
+            RETURN oncebox.refusal(NULL, NULL);
+        ELSIF oncebox.tenants_for(kind) IS NOT NULL THEN
+            IF k.per_tenant AND keys::jsonb - '{schema,description,observe,per_tenant}'::text[] = '{}' THEN
+                RETURN oncebox.refusal(NULL, NULL);
+            END IF;
+            RETURN oncebox.refusal('forbidden', format(
+                'A caller that is limited to tenants cannot set the keys of %s, which all tenants share. Give them in '
+                'the catalog, with `per_tenant: true`.', kind), kind);
+        ELSIF look = 1 THEN
+            LOCK TABLE oncebox.catalog IN EXCLUSIVE MODE;
+        END IF;
+    END LOOP;
+    IF k.name IS NULL AND (SELECT count(*) FROM oncebox.in_place_kind) >= 5000 THEN
+        RETURN oncebox.refusal('invalid', 'Guards have registered 5,000 kinds, which is the limit. Keep ids out of their names.', kind);
+    END IF;
+    wanted := '{"one_per": [], "per_tenant": false}' || oncebox.with_declared(sources.entry, keys)::jsonb;
+    IF (to_jsonb(k.one_per), to_jsonb(k.per_tenant)) <> (wanted -> 'one_per', wanted -> 'per_tenant') THEN
+        LOCK TABLE oncebox.intent IN SHARE MODE;
+        IF (SELECT true FROM oncebox.intent i WHERE i.kind COLLATE "C" = kind ORDER BY i.id LIMIT 1) THEN
+            RETURN oncebox.refusal('invalid', format(
+                'one_per and per_tenant of %s cannot change, because the kind has effects: a repeat of one would get '
+                'a new key and run again. Give the guard a new `name` instead.', kind), kind);
+        END IF;
+    END IF;
+    INSERT INTO oncebox.in_place_kind VALUES (kind, NULL, keys) ON CONFLICT (name) DO UPDATE SET declared = keys;
+    INSERT INTO oncebox.catalog (version, document, applied_by)
+    SELECT coalesce(newest.version, 0) + 1, coalesce(newest.document, '{}'), oncebox.actor(actor)
+    FROM (SELECT) one LEFT JOIN (SELECT * FROM oncebox.catalog ORDER BY version DESC LIMIT 1) newest ON true
+    RETURNING version INTO new_version;
+    PERFORM oncebox.store_in_place(kind, new_version);
+    RETURN oncebox.refusal(NULL, NULL);
+END $$;
+
+
+-- ================================================================================================
+-- Attempts that callers make
+-- ================================================================================================
+-- An agent may hold only a grant, so these functions do for one effect what a dispatcher's claim and
+-- settlement do for a batch. docs/guards.md describes them from the caller's side.
+
+-- The lease that a caller names is its own only together with who it is.
+CREATE FUNCTION oncebox.lease_of(actor text, lease text) RETURNS bytea LANGUAGE sql STABLE
+RETURN oncebox.digest(jsonb_build_array(actor, lease));
+
+CREATE FUNCTION oncebox.lease_id_of(lease bytea) RETURNS bigint LANGUAGE sql IMMUTABLE
+RETURN ('x' || left(encode(lease, 'hex'), 15))::bit(60)::bigint;
+
+-- With `local`, a commit would not wait for a synchronous standby, and a failover would forget it.
+CREATE FUNCTION oncebox.commit_durably() RETURNS text LANGUAGE sql
+RETURN CASE WHEN current_setting('synchronous_commit') IN ('off', 'local')
+            THEN set_config('synchronous_commit', 'on', true) END;
+
+-- Ends the attempt of a running effect, whose row is locked. Nobody retries it, so what may have acted
+-- is in doubt, and what has not waits for its caller. An earlier doubt stays until a call is confirmed.
+CREATE FUNCTION oncebox.end_attempt(e oncebox.effect, outcome text, actor text, said text) RETURNS text
+LANGUAGE plpgsql AS $$
+BEGIN
+    e.state := CASE WHEN outcome = 'confirmed' OR e.late_confirmation IS NOT NULL THEN 'done'
+                    WHEN outcome IN ('unknown', 'lease_lost') OR e.doubt_since IS NOT NULL THEN 'in_doubt'
+                    WHEN outcome = 'refused' THEN 'failed'
+                    WHEN outcome = 'errored' THEN 'errored'
+                    ELSE 'ready' END;
+    e.reason := CASE WHEN e.state = 'in_doubt' THEN concat_ws(' ', said, 'It may have happened.') ELSE said END;
+    e.doubt_since := CASE WHEN e.state = 'in_doubt' THEN coalesce(e.doubt_since, e.state_since) END;
+    e.reached := e.reached OR e.state <> 'ready';
+    e.due_at := clock_timestamp();
+    IF outcome <> 'confirmed' THEN
+        e.result := e.late_confirmation -> 'result';
+    END IF;
+    e.lease_id := NULL;
+    e.late_confirmation := NULL;
+    PERFORM oncebox.move(e, outcome, actor, e.reason);
+    RETURN e.state;
+END $$;
+
+-- No dispatcher need be running, so each claim looks for callers that have died.
+CREATE FUNCTION oncebox.doubt_lost_leases(c oncebox.call) RETURNS void LANGUAGE plpgsql
+SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
+DECLARE
+    lost constant bigint[] := ARRAY(
+        SELECT e.id FROM oncebox.kind k, LATERAL (
+            SELECT id FROM oncebox.effect WHERE kind = k.name AND state = 'running' AND finished_at IS NULL
+              AND due_at < statement_timestamp() ORDER BY due_at LIMIT 100) e
+        WHERE k.in_place);
+BEGIN
+    IF lost <> '{}' THEN
+        -- Turns are always taken before rows, or two callers could deadlock.
+        PERFORM oncebox.take_turn(c);
+        PERFORM oncebox.end_attempt(own, 'lease_lost', c.actor, 'Its caller went silent, and the lease ran out.')
+        FROM (SELECT e AS own FROM oncebox.effect e
+              WHERE id = ANY (lost) AND (state = 'running' AND due_at < statement_timestamp()) IS TRUE
+              FOR NO KEY UPDATE SKIP LOCKED) locked;
+    END IF;
+END $$;
+
+-- Whether running an effect that is in doubt once more can do no harm. An upsert could write over a
+-- later one, and after a failover a key may have been another call's.
+CREATE FUNCTION oncebox.is_safe_to_repeat(e oncebox.effect) RETURNS boolean LANGUAGE sql STABLE AS $$
+    SELECT NOT e.erased AND NOT EXISTS (
+               SELECT FROM oncebox.history WHERE effect_id = e.id AND event IN ('rewound', 'cancelled', 'called_off', 'undone'))
+       AND (v.definition ->> 'repeat' = 'upsert' AND NOT oncebox.has_later_write(i)
+            OR e.doubt_since + v.remembered_for > clock_timestamp() + interval '1 minute')
+    FROM oncebox.kind_version v, oncebox.intent i WHERE (v.kind, v.version, i.id) = (e.kind, e.catalog_version, e.id)
+$$;
+
+-- Makes the move that keeps an unsent effect from running now, if there is one, and returns whether it
+-- may run. Its row is locked.
+CREATE FUNCTION oncebox.screen(k oncebox.kind, e oncebox.effect, c oncebox.call, is_new boolean) RETURNS boolean
+LANGUAGE plpgsql AS $$
+DECLARE
+    from_state constant text := e.state;
+    lost json;
+    d jsonb;
+    event text;
+BEGIN
+    IF NOT is_new THEN
+        SELECT definition::jsonb INTO d FROM oncebox.kind_version WHERE (kind, version) = (k.name, k.version);
+    END IF;
+    IF EXISTS (SELECT FROM oncebox.rewind) OR EXISTS (SELECT FROM oncebox.lost_event) THEN
+        lost := oncebox.lost_claim_on(e.id);
+    END IF;
+    IF lost IS NOT NULL THEN
+        DELETE FROM oncebox.lost_claim l USING oncebox.intent i WHERE i.id = e.id AND (l.kind, l.key) = (i.kind, i.idempotency_key);
+        SELECT 'rewound', 'in_doubt', (lost ->> 'since')::timestamptz, true,
+               'The database went back in time, and may have forgotten that this was run.'
+        INTO event, e.state, e.doubt_since, e.reached, e.reason;
+    ELSIF EXISTS (SELECT FROM oncebox.undo_request u WHERE u.tenant = e.tenant AND u.event_key = CASE
+                      WHEN is_new THEN c.event_key ELSE (SELECT event_key FROM oncebox.intent WHERE id = e.id) END) THEN
+        SELECT 'cancelled', 'cancelled', 'Its event is undone.' INTO event, e.state, e.reason;
+    ELSIF is_new AND e.twins IS NULL THEN
+        RETURN NOT k.is_gated;
+    ELSIF EXISTS (SELECT FROM oncebox.history h WHERE h.effect_id = e.id AND h.event = 'called_off') THEN
+        SELECT 'called_off', 'cancelled', 'Its agent cancelled it during an attempt that did nothing.' INTO event, e.state, e.reason;
+    ELSIF NOT is_new AND e.waiting_since < clock_timestamp() - make_interval(secs => oncebox.seconds_of(
+        coalesce(d ->> 'expires_after', '30d')))
+    THEN
+        SELECT 'expired', 'cancelled', format('Expired: nobody ran it within %s.', coalesce(d ->> 'expires_after', '30d'))
+        INTO event, e.state, e.reason;
+    ELSIF k.is_gated AND e.state = 'ready' AND (e.catalog_version = k.version AND e.gated_at > CASE
+        WHEN d ?| '{facts,budgets}' THEN clock_timestamp() - make_interval(
+            secs => oncebox.seconds_of(coalesce(d ->> 'facts_valid_for', '5m')))
+        ELSE '-infinity' END) IS NOT TRUE
+    THEN
+        SELECT 'regated', 'proposed', 'Its kind has changed, or its facts have grown old, since it passed the gate.',
+               clock_timestamp()
+        INTO event, e.state, e.reason, e.due_at;
+    ELSIF NOT k.is_gated AND e.state = 'proposed' AND e.twins IS NOT NULL AND coalesce(e.approvals, '[]') = '[]' THEN
+        -- This is the verdict that a dispatcher's gate would reach for a kind with no rules.
+        SELECT 'sent_to_review', 'awaiting_approval', k.version,
+               format('It may repeat effect %s, and its agent made the call again.', array_to_string(e.twins, ' or effect ')),
+               '{"decision": "allow", "rule": null, "approvals": 1, "approvers": [], "over": [], "request": ""}'::jsonb
+               || jsonb_build_object('named', ARRAY(SELECT 'twin ' || twin FROM unnest(e.twins) twin))
+        INTO event, e.state, e.catalog_version, e.reason, e.verdict;
+    ELSE
+        RETURN (e.state = 'ready' OR NOT k.is_gated AND e.state <> 'awaiting_approval')
+            AND (e.resumed_by IS NULL OR e.resumed_by = c.run ->> 'call_id') IS TRUE;
+    END IF;
+    PERFORM oncebox.move(e, event, c.actor, e.reason, CASE WHEN event = 'sent_to_review'
+                                                           THEN jsonb_build_object('verdict', e.verdict) END);
+    RETURN false;
+END $$;
+
+-- Records a call of a kind that is only observed. Every call runs, so each is an effect of its own.
+CREATE FUNCTION oncebox.observe(c oncebox.call, fault text) RETURNS oncebox.receipt LANGUAGE plpgsql SET jit = off AS $$
+DECLARE
+    s oncebox.survey;
+    v oncebox.verdict;
+    x oncebox.execution;
+    new_id bigint;
+    would text;
+BEGIN
+    IF c.execution IS NOT NULL THEN
+        c := oncebox.take_turn(c);
+    END IF;
+    WHILE new_id IS NULL LOOP
+        s := oncebox.survey(c);
+        v := oncebox.judge(c, s);
+        new_id := oncebox.add_effect(c, s);
+    END LOOP;
+    would := CASE WHEN v.action = 'repeat' THEN 'absorbed' WHEN v.action IN ('stop', 'refuse') THEN 'stopped'
+                  WHEN fault IS NOT NULL THEN 'denied' WHEN v.twins IS NOT NULL THEN 'reviewed'
+                  WHEN NOT (c.k).is_gated THEN 'allowed' END;
+    INSERT INTO oncebox.observation VALUES (new_id, CASE WHEN (c.k).is_gated THEN clock_timestamp() END, (c.k).name, would);
+    IF would <> 'allowed' THEN
+        INSERT INTO oncebox.history (effect_id, revision, attempt, event, actor, reason)
+        VALUES (new_id, 1, 0, 'observed', c.actor, format('It would have been %s. %s', would, CASE would
+            WHEN 'denied' THEN fault
+            WHEN 'absorbed' THEN format('It repeats effect %s.', v.effect_id)
+            ELSE format('It may repeat effect %s.', array_to_string(coalesce(v.twins, ARRAY[v.effect_id]), ' or effect ')) END));
+    END IF;
+    IF v.action = 'repeat' THEN
+        -- This call has now done what the effect was waiting to do.
+        PERFORM oncebox.take_back(own, 'called_off', NULL, c.actor) FROM (
+            SELECT e AS own FROM oncebox.effect e
+            WHERE id = v.effect_id AND state IN ('proposed', 'waiting', 'awaiting_approval', 'ready') FOR NO KEY UPDATE) locked;
+        IF c.execution IS NOT NULL THEN
+            x := c.seen;
+            x.matched := x.matched + oncebox.id_set(ARRAY[v.effect_id]);
+            x.heard := x.heard + oncebox.id_set(ARRAY[v.effect_id]);
+            PERFORM oncebox.store_execution(x);
+        END IF;
+    END IF;
+    RETURN oncebox.receipt_for(new_id, 'created');
+END $$;
+
+-- `next` is what the caller is to do:
+--   run      It has won the attempt. With `payload`, that is what must be run, and not what it asked for.
+--   wait     Ask again under the same lease, for up to `patience` seconds, or with none until that changes.
+--   tell     Give the receipt to the model.
+--   switch   Its mode does not fit `is_observed`, so nothing was recorded.
+CREATE TYPE oncebox.claim AS (
+    receipt oncebox.receipt, next text, patience double precision, is_observed boolean,
+    attempt integer, provider_key text, payload jsonb
+);
+
+-- The effect's row is locked.
+CREATE FUNCTION oncebox.start_attempt(c oncebox.call, e oncebox.effect, key text, lease bytea, seconds double precision)
+RETURNS oncebox.effect LANGUAGE plpgsql AS $$
+DECLARE
+    -- The catalog is read only for a kind whose provider remembers its key.
+    namespace constant text := coalesce((
+        SELECT (SELECT document ->> 'namespace' FROM oncebox.catalog ORDER BY version DESC LIMIT 1)
+        FROM oncebox.kind_version WHERE (kind, version) = (e.kind, (c.k).version) AND remembered_for IS NOT NULL),
+        (SELECT own.namespace FROM oncebox.installation own));
+BEGIN
+    SELECT 'running', NULL, NULL, e.attempt + 1, e.tries + 1, oncebox.lease_id_of(lease), (c.k).version,
+           clock_timestamp() + make_interval(secs => seconds),
+           CASE WHEN e.reached AND e.provider_key IS NOT NULL THEN e.provider_key ELSE left(encode(oncebox.digest(
+               jsonb_build_array(namespace, e.kind, key, e.generation)), 'hex'), 32)::uuid::text END
+    INTO e.state, e.reason, e.resumed_by, e.attempt, e.tries, e.lease_id, e.catalog_version, e.due_at, e.provider_key;
+    PERFORM oncebox.move(e, 'claimed', c.actor, NULL);
+    RETURN e;
+END $$;
+
+-- Records a guarded call and, if it may run, claims it, in one transaction. Asking again under the same
+-- `lease` is not another call. One lease wins at most one attempt.
+--
+-- `mode` is claim, or ask for a caller that cannot run its tool yet, or observe for one that will run it
+-- whatever the answer. `earlier` is a lease under which the caller has run this kind for this event
+-- before. A database that lacks it has gone back in time.
+CREATE FUNCTION oncebox.try_claim(
+    kind text, key text, payload jsonb, run jsonb, actor text, checked_version integer, fault text, tenant text,
+    lease text, seconds double precision, mode text, earlier text
+) RETURNS oncebox.claim LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+#variable_conflict use_variable
+DECLARE
+    k oncebox.kind;
+    c oncebox.call;
+    g oncebox.guarded_call;
+    e oncebox.effect;
+    r oncebox.receipt;
+    answer oncebox.claim;
+    asked bytea;
+    is_first boolean;
+    may_run boolean;
+    held text;
+BEGIN
+    LOCK TABLE oncebox.intent IN ROW EXCLUSIVE MODE;
+    SELECT * INTO k FROM oncebox.kind WHERE name = kind;
+    r := oncebox.input_refusal(k, kind, key, payload, nullif(run, 'null'), NULL, checked_version, NULL, tenant);
+    IF r.outcome IS NULL AND NOT k.in_place THEN
+        r := oncebox.refusal('forbidden', format('Dispatchers send %s, so no caller may claim it. Record it instead.', kind), kind);
+    ELSIF r.outcome IS NULL AND k.removed THEN
+        r := oncebox.refusal('unknown_kind', format('The kind %s was removed from the catalog. Declare it.', kind), kind);
+    ELSIF r.outcome IS NULL AND (length(lease) BETWEEN 16 AND 255 AND seconds BETWEEN 1 AND 3600) IS NOT TRUE THEN
+        r := oncebox.refusal('invalid', 'Name the lease with 16 to 255 random characters, and ask for 1 to 3600 seconds.', kind);
+    END IF;
+    IF r.outcome = 'invalid' AND oncebox.effect_key('', k.one_per, payload) IS NULL THEN
+        r.outcome := 'invalid_payload';
+    END IF;
+    IF r.outcome IS NOT NULL OR mode = (CASE WHEN k.observe THEN 'ask' ELSE 'observe' END) THEN
+        RETURN ROW(CASE WHEN r.outcome IS NOT NULL THEN r END, 'switch', 0, k.observe, NULL, NULL, NULL)::oncebox.claim;
+    END IF;
+    actor := oncebox.actor(actor);
+    PERFORM oncebox.commit_durably();
+    c := oncebox.read_call(k, nullif(r.tenant, ''), key, payload, nullif(run, 'null'), NULL, actor);
+    PERFORM oncebox.doubt_lost_leases(c);
+    IF earlier IS NOT NULL AND NOT EXISTS (
+        SELECT FROM oncebox.guarded_call own WHERE own.lease = oncebox.lease_of(actor, earlier) AND own.attempt IS NOT NULL)
+    THEN
+        INSERT INTO oncebox.lost_event VALUES (kind, c.tenant, key, clock_timestamp()) ON CONFLICT DO NOTHING;
+    END IF;
+
+    asked := oncebox.digest(jsonb_build_array(kind, c.tenant, key, payload));
+    -- A request that was sent again must not be judged beside its own first try.
+    PERFORM pg_advisory_xact_lock(oncebox.lease_id_of(oncebox.lease_of(actor, lease)));
+    SELECT * INTO g FROM oncebox.guarded_call own WHERE own.lease = oncebox.lease_of(actor, lease);
+    is_first := NOT FOUND;
+    IF g.call <> asked THEN
+        r := oncebox.refusal('invalid', 'This lease was named for another call. Name a new one for each call.', kind);
+    ELSIF g.outcome = 'conflict' AND g.twins IS NOT NULL THEN
+        r := oncebox.receipt_for_stop(ROW('stop', NULL, g.cause, g.twins), NULL, '{}');
+    ELSIF NOT is_first THEN
+        IF c.execution IS NOT NULL THEN
+            c := oncebox.take_turn(c);
+        END IF;
+        r := oncebox.answer_with(c, ROW('repeat', g.effect_id, g.cause, g.twins), g.outcome, true);
+    ELSIF k.observe THEN
+        r := oncebox.observe(c, fault);
+    ELSE
+        r := oncebox.carry_out(c, CASE WHEN fault IS NOT NULL THEN oncebox.refusal('invalid_payload', fault, kind) END);
+    END IF;
+    answer := ROW(r, 'tell', 0, k.observe, NULL, NULL, NULL);
+    IF r.id IS NULL THEN
+        RETURN answer;
+    ELSIF is_first THEN
+        g := ROW(oncebox.lease_of(actor, lease), r.id, NULL, asked, key, c.execution, r.outcome,
+                 coalesce(r.conflict_cause, r.repeat), CASE WHEN r.twins IS NOT NULL
+                     AND (r.outcome <> 'conflict' OR r.conflict_cause NOT IN ('too_many', 'no_execution'))
+                     THEN ARRAY(SELECT (twin ->> 'id')::bigint FROM jsonb_array_elements(r.twins) twin) END);
+    END IF;
+
+    IF r.outcome <> 'conflict' AND NOT oncebox.has_ended(r.state) THEN
+        SELECT * INTO e FROM oncebox.effect own WHERE own.id = r.id FOR NO KEY UPDATE;
+        held := CASE WHEN k.observe OR g.attempt IS NOT NULL THEN NULL
+            WHEN oncebox.has_moved() OR oncebox.is_held(kind) THEN 'rewound'
+            WHEN k.paused_by IS NOT NULL OR e.tenant <> '' AND EXISTS (
+                SELECT FROM oncebox.tenant_pause p WHERE p.tenant = e.tenant AND p.kind IN ('', kind)) THEN 'paused' END;
+        may_run := CASE
+            WHEN held IS NOT NULL OR g.attempt IS NOT NULL THEN false
+            WHEN k.observe THEN is_first
+            WHEN e.state = 'in_doubt' THEN is_first AND oncebox.is_safe_to_repeat(e)
+            WHEN e.state IN ('proposed', 'waiting', 'awaiting_approval', 'ready')
+                THEN oncebox.screen(k, e, c, is_first AND r.outcome = 'created') END;
+        IF may_run AND mode <> 'ask' THEN
+            e := oncebox.start_attempt(c, e, r.idempotency_key, g.lease, seconds);
+            g.attempt := e.attempt;
+        END IF;
+        IF e.state = 'running' AND e.attempt = g.attempt THEN
+            -- An approver may have corrected it since the receipt was made.
+            IF e.correction IS NOT NULL OR r.stands IS NOT NULL THEN
+                answer.payload := coalesce(e.correction, (SELECT i.payload FROM oncebox.intent i WHERE i.id = e.id));
+            END IF;
+            SELECT 'run', e.attempt, e.provider_key, 'running', NULL
+            INTO answer.next, answer.attempt, answer.provider_key, r.state, r.reason;
+        ELSE
+            SELECT d.state, d.reason, d.result, d.reply INTO r.state, r.reason, r.result, r.reply
+            FROM oncebox.effect_detail d WHERE d.id = e.id;
+            IF held = 'rewound' AND r.state IN ('proposed', 'waiting', 'ready') THEN
+                r.reason := 'The database may have gone back in time, and forgotten that this was run. '
+                            'It is held until an operator has run `oncebox recover`.';
+            ELSIF r.state <> (answer.receipt).state AND oncebox.has_ended(r.state) OR r.state = 'running' THEN
+                SELECT 'wait', NULL INTO answer.next, answer.patience;
+            ELSIF held IS NULL AND k.is_gated AND (r.state = 'proposed' OR r.state = 'waiting' AND e.hold_type IS DISTINCT FROM 'fault') THEN
+                -- A dispatcher may be starting just now, so even with none the caller waits a little.
+                SELECT 'wait', CASE WHEN count(*) > 0 THEN 30 ELSE 5 END INTO answer.next, answer.patience
+                FROM oncebox.dispatcher WHERE seen_at > clock_timestamp() - interval '30s';
+            END IF;
+        END IF;
+        answer.receipt := r;
+    END IF;
+    IF is_first THEN
+        INSERT INTO oncebox.guarded_call SELECT (g).*;
+    ELSIF answer.next = 'run' THEN
+        UPDATE oncebox.guarded_call own SET attempt = g.attempt WHERE own.lease = g.lease;
+    END IF;
+    RETURN answer;
+END $$;
+
+-- Returns those of the caller's leases that it still holds.
+CREATE FUNCTION oncebox.try_renew(leases text[], seconds double precision, actor text) RETURNS SETOF text
+LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+    WITH held AS (
+        SELECT named, e.id FROM unnest(leases) named
+        JOIN oncebox.guarded_call g ON g.lease = oncebox.lease_of(oncebox.actor(actor), named)
+        JOIN oncebox.effect e ON e.id = g.effect_id AND e.lease_id = oncebox.lease_id_of(g.lease)
+        ORDER BY e.id FOR NO KEY UPDATE OF e)
+    UPDATE oncebox.effect e SET due_at = clock_timestamp() + make_interval(secs => least(greatest(seconds, 1), 3600))
+    FROM held WHERE e.id = held.id RETURNING named
+$$;
+
+-- What an attempt says after it has lost its lease. The effect's row is locked.
+CREATE FUNCTION oncebox.end_attempt_late(e oncebox.effect, number integer, outcome text, actor text, said text, late jsonb)
+RETURNS text LANGUAGE plpgsql AS $$
+#variable_conflict use_variable
+DECLARE
+    noted jsonb;
+    reason text := format('Attempt %s reported after it had lost its lease.', number);
+BEGIN
+    IF EXISTS (SELECT FROM oncebox.history h WHERE h.effect_id = e.id AND h.attempt = number
+               AND h.event ~ '^(late_)?(confirmed|errored|refused|not_sent|unknown|paused)$') THEN
+        RETURN e.state;
+    END IF;
+    IF outcome IN ('confirmed', 'errored', 'unknown') AND EXISTS (
+        SELECT FROM oncebox.history h WHERE h.effect_id = e.id AND h.attempt = number
+          AND h.event IN ('resolved', 'found_absent') AND h.state <> 'done')
+    THEN
+        noted := '{"possible_duplicate": true}';
+        reason := reason || ' It had been declared not to have happened, so this is a possible duplicate.';
+        UPDATE oncebox.effect own SET possible_duplicate = true WHERE own.id = e.id;
+    END IF;
+    late := CASE WHEN e.erased THEN '{}' ELSE late END;
+    IF e.attempt = number AND (outcome = 'confirmed' AND e.state <> 'done' OR outcome = 'errored' AND e.state = 'in_doubt'
+                               AND NOT EXISTS (SELECT FROM oncebox.history h WHERE h.effect_id = e.id AND h.attempt < number
+                                               AND h.state = 'in_doubt'))
+        OR outcome = 'confirmed' AND e.state NOT IN ('running', 'done', 'errored')
+    THEN
+        e := jsonb_populate_record(e, late || '{"doubt_since": null, "correctable": false, "reached": true}');
+        e.state := CASE outcome WHEN 'confirmed' THEN 'done' ELSE 'errored' END;
+        e.reason := CASE WHEN outcome = 'errored' AND NOT e.erased THEN said ELSE reason END;
+        PERFORM oncebox.move(e, 'late_' || outcome, actor, e.reason, noted);
+        IF e.attempt = number THEN
+            RETURN e.state;
+        END IF;
+    ELSIF outcome = 'confirmed' AND e.state = 'running' THEN
+        UPDATE oncebox.effect own SET late_confirmation = late WHERE own.id = e.id;
+    END IF;
+    INSERT INTO oncebox.history (effect_id, revision, attempt, event, actor, reason, detail)
+    VALUES (e.id, e.revision, number, 'late_' || outcome, actor, reason, noted);
+    RETURN e.state;
+END $$;
+
+-- Stores how a caller's own attempt ended. A repeat changes nothing. The answer is a refusal, or else has
+-- the effect's id and state. `call_id` is the call that may go on after a pause.
+CREATE FUNCTION oncebox.try_end_attempt(
+    lease text, outcome text, reason text, reply jsonb, result jsonb, call_id text, actor text
+) RETURNS oncebox.receipt LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+#variable_conflict use_variable
+DECLARE
+    g oncebox.guarded_call;
+    c oncebox.call;
+    e oncebox.effect;
+    x oncebox.execution;
+    answer oncebox.receipt;
+    problem constant text := CASE
+        WHEN (outcome IN ('confirmed', 'errored', 'refused', 'not_sent', 'unknown', 'paused')) IS NOT TRUE
+            THEN 'The outcome is confirmed, errored, refused, not_sent, unknown or paused.'
+        WHEN length(reason) > 1000 OR length(call_id) > 255 THEN 'A reason has at most 1,000 characters, and a call id 255.'
+        WHEN octet_length(concat(reply, result)) > 512 * 1024 THEN 'The result is too large. Send at most 64 KiB of it.'
+        WHEN jsonb_typeof(reply) <> 'object' THEN 'The reply must be a JSON object.' END;
+BEGIN
+    IF problem IS NOT NULL THEN
+        RETURN oncebox.refusal('invalid', problem);
+    END IF;
+    actor := oncebox.actor(actor);
+    SELECT own.* INTO g FROM oncebox.guarded_call own, oncebox.commit_durably()
+    WHERE own.lease = oncebox.lease_of(actor, lease) AND own.attempt IS NOT NULL;
+    IF NOT FOUND THEN
+        RETURN oncebox.refusal('not_found', 'This caller has won no attempt under that lease. Only its own can be settled.');
+    END IF;
+    IF outcome = 'confirmed' AND g.execution IS NOT NULL THEN
+        SELECT own.tenant, g.event_key, g.execution INTO c.tenant, c.event_key, c.execution
+        FROM oncebox.effect own JOIN oncebox.kind k ON k.name = own.kind WHERE own.id = g.effect_id AND k.each_call;
+        -- The result now reaches its caller, so an equal call after it is meant.
+        IF FOUND THEN
+            x := (oncebox.take_turn(c)).seen;
+            x.heard := x.heard + oncebox.id_set(ARRAY[g.effect_id]);
+            PERFORM oncebox.store_execution(x);
+        END IF;
+    END IF;
+    SELECT * INTO e FROM oncebox.effect own WHERE own.id = g.effect_id FOR NO KEY UPDATE;
+    reason := coalesce(nullif(reason, ''), CASE WHEN outcome <> 'confirmed' THEN format('Its caller reported %s.', outcome) END);
+    answer.id := e.id;
+    IF e.state = 'running' AND e.attempt = g.attempt THEN
+        SELECT reply, result, CASE WHEN outcome = 'paused' THEN call_id END INTO e.reply, e.result, e.resumed_by;
+        answer.state := oncebox.end_attempt(e, outcome, actor, reason);
+    ELSE
+        answer.state := oncebox.end_attempt_late(e, g.attempt, outcome, actor, reason, jsonb_build_object(
+            'reply', reply, 'result', CASE WHEN outcome = 'confirmed' THEN result END));
+    END IF;
+    RETURN answer;
 END $$;
 
 

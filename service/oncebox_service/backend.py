@@ -10,10 +10,11 @@ from typing import Concatenate, ParamSpec, TypeVar
 
 from sqlalchemy import Engine
 
-from oncebox import Effect, Outbox
+from oncebox import Effect, Intent, Outbox
 from oncebox.async_outbox import BridgedOutbox
 from oncebox.errors import Conflict, Unauthenticated, Unavailable
 from oncebox.shared import reading, transactions
+from oncebox.shared.claims import Claim, ClaimTerms
 from oncebox.shared.database import DATABASE_ERRORS, Database, connect_async, sqlstate
 from oncebox.shared.models import Receipt
 from oncebox.shared.reading import is_own
@@ -146,6 +147,12 @@ class SharedOutbox(BridgedOutbox):
             "Another transaction has recorded this key and is still open, so nothing was recorded. "
             "Repeat the call later, under the same key."
         )
+
+    def claim(self, intent: Intent, terms: ClaimTerms) -> Claim:
+        claim = super().claim(intent, terms)
+        if (receipt := claim.receipt) and receipt.outcome == "conflict":
+            return replace(claim, receipt=self._run(lambda tx: self._without_anothers(tx, receipt)))
+        return claim
 
     def _without_anothers(self, tx: Transaction, receipt: Receipt) -> Receipt:
         """An agent learns that another agent's effect is in its way, and nothing of that effect."""

@@ -114,18 +114,18 @@ def _database(tx: Transaction, only: list[str], long_seconds: float) -> Iterator
         fix = "Keep ONCEBOX_STATE_DIR on lasting storage. If that is lost too, run `oncebox recover --rewound`."
         yield Finding("memory", "warning", detail, fix)
     wanted = [require_kind(tx, kind) for kind in only]
-    kinds = [
-        k.name
-        for k in stats.kind_health(tx, cap=1)
-        if not k.removed and k.name in (wanted or [k.name])
+    health = [
+        k for k in stats.kind_health(tx, cap=1) if not k.removed and k.name in (wanted or [k.name])
     ]
-    if not kinds:
+    kinds = [each.name for each in health if each.needs_dispatcher]
+    if not health:
         yield Finding("catalog", "problem", "It has no kinds.", "Run `oncebox apply FILE`.")
         return
     live = stats.live_dispatchers(tx)
     serving = f"{len(live)} live, and they serve {'those kinds' if only else 'every kind'}."
+    serving = serving if kinds else "None is needed, since guards run every kind."
     yield from _or_ok("dispatchers", _dispatchers(kinds, live), serving)
-    if standings := tenants.standings(tx, tuple(kinds)):
+    if standings := tenants.standings(tx, tuple(each.name for each in health)):
         yield from _or_ok("tenants", _tenants(standings), "None is held or failing.")
     yield from _or_ok("secrets", _secrets(tx, kinds, live), "Every ${...} reference is set.")
 

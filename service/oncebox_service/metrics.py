@@ -161,6 +161,7 @@ def _operations(kinds: list[KindHealth]) -> Iterator[Metric]:
         breaker.add_metric([kind.name], kind.is_breaker_open)
         if not kind.removed:
             lacking.add_metric([kind.name], kind.lacks_secret)
+        if kind.needs_dispatcher and not kind.removed:
             dispatchers.add_metric([kind.name], kind.dispatchers)
         if kind.window_seconds is not None:
             window.add_metric([kind.name], kind.window_seconds)

@@ -14,9 +14,10 @@ from oncebox.shared.models import Effect, HistoryEntry, as_dict
 from oncebox.shared.sentences import DOUBTS
 from oncebox.shared.transactions import Transaction
 from oncebox.states import State
-from oncebox_core import stats
+from oncebox_core import catalog, stats
 from oncebox_core.effects import Event, history, search
 from oncebox_core.effects.search import Filter, StoppedCall
+from oncebox_core.observations import FINDINGS, Observed
 from oncebox_core.stats import Measures, Rate
 from oncebox_core.tenants import TenantStatus
 from oncebox_service.terminal import NOTHING, amount, counted, print_table
@@ -38,6 +39,10 @@ _HEADLINES = {
     "not_sent": "Attempt {attempt} not sent",
     "refused": "Attempt {attempt} refused",
     "unknown": "Attempt {attempt} has an unknown outcome",
+    "errored": "Attempt {attempt} gave its caller an error",
+    "paused": "Attempt {attempt} paused",
+    "late_errored": "Attempt {attempt} gave an error, reported late",
+    "observed": "Only observed",
     "lease_lost": "Attempt {attempt} lost its lease",
     "late_confirmed": "Confirmed, late",
     "late_not_sent": "Attempt {attempt} not sent, reported late",
@@ -66,9 +71,18 @@ class Story:
         return as_dict(self.effect) | told
 
 
+def is_served(tx: Transaction, effect: Effect) -> bool:
+    """Whether a dispatcher runs for its kind, or it needs none for its next step."""
+    kind = catalog.newest_kind(tx, effect.kind)
+    is_its_callers = kind.in_place and (
+        effect.state in (State.READY, State.RUNNING) or not kind.is_gated
+    )
+    return is_its_callers or effect.kind in stats.served_kinds(tx)
+
+
 def read_story(tx: Transaction, effect: Effect, kinds: tuple[str, ...] | None = None) -> Story:
     """`kinds` are those that the reader is limited to."""
-    waiting_for = _waiting_for(effect, stats.served_kinds(tx))
+    waiting_for = _waiting_for(effect, is_served(tx, effect))
     return Story(effect, waiting_for, history.read(tx, effect.id), stops_around(tx, effect, kinds))
 
 
@@ -131,7 +145,7 @@ def _assignment(name: str, value: object, before: dict[str, Any] | None) -> str:
     return f"{name} = {brief(value, 60)}{was}"
 
 
-def _waiting_for(effect: Effect, served_kinds: list[str]) -> str | None:
+def _waiting_for(effect: Effect, has_worker: bool) -> str | None:
     """What must happen for the effect to move on. None once it has ended for good."""
     match effect.state:
         case State.IN_DOUBT:
@@ -145,7 +159,7 @@ def _waiting_for(effect: Effect, served_kinds: list[str]) -> str | None:
             return "The provider's report, or a lookup. At the kind's deadline it is put in doubt."
         case State.RUNNING:
             return f"The provider's answer to attempt {effect.attempt}."
-        case State.PROPOSED | State.WAITING | State.READY if effect.kind not in served_kinds:
+        case State.PROPOSED | State.WAITING | State.READY if not has_worker:
             return f"A dispatcher: none is running for {effect.kind}. Start `oncebox dispatch`."
         case State.FAILED if effect.correctable:
             return "The agent, which may still correct it."
@@ -153,6 +167,18 @@ def _waiting_for(effect: Effect, served_kinds: list[str]) -> str | None:
             return effect.reason
         case _:
             return None
+
+
+def tell_observed(observed: Observed) -> str:
+    found = [f"{count:,} {would}" for would in FINDINGS if (count := getattr(observed, would))]
+    finding = (
+        f"Enforcing would have had {', '.join(found)}."
+        if found
+        else "Enforcing would have changed none."
+    )
+    if observed.unjudged:
+        finding += f" {observed.unjudged:,} wait for a dispatcher to apply the kind's rules."
+    return f"{counted(observed.calls, 'call')}. {finding}"
 
 
 class Score(Struct, frozen=True):

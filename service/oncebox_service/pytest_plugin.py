@@ -16,19 +16,22 @@ from oncebox_service import needing_extra
 if TYPE_CHECKING:
     from oncebox_service.testing import ThrowawayOutbox
 
+_USUAL_CATALOG = "oncebox.yaml"
+
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addini(
         "oncebox_catalog",
         "The catalog or Python file for the outbox fixture.",
-        default="oncebox.yaml",
+        default=_USUAL_CATALOG,
     )
 
 
 @pytest.fixture
-def oncebox_catalog(pytestconfig: pytest.Config) -> Path:
-    """The catalog that `outbox` starts with. Override this fixture to use another."""
-    return pytestconfig.rootpath / str(pytestconfig.getini("oncebox_catalog"))
+def oncebox_catalog(pytestconfig: pytest.Config) -> Path | None:
+    """The catalog that `outbox` starts with. Override this fixture to use another. Guards need none."""
+    path = pytestconfig.rootpath / (name := str(pytestconfig.getini("oncebox_catalog")))
+    return None if name == _USUAL_CATALOG and not path.exists() else path
 
 
 @pytest.fixture(scope="session")
@@ -47,7 +50,7 @@ def oncebox_template() -> Iterator[tuple[str, str]]:
 
 @pytest.fixture
 def outbox(
-    oncebox_template: tuple[str, str], oncebox_catalog: Path, monkeypatch: pytest.MonkeyPatch
+    oncebox_template: tuple[str, str], oncebox_catalog: Path | None, monkeypatch: pytest.MonkeyPatch
 ) -> Iterator["ThrowawayOutbox"]:
     """An empty outbox in a database of its own. `oncebox.Outbox()` finds it too."""
     from oncebox_service import postgres

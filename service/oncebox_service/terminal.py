@@ -28,6 +28,7 @@ _COLOURS = {
     "waiting": "yellow",
     "accepted": "cyan",
     "cancelled": "dim",
+    "errored": "dim",
 }
 
 

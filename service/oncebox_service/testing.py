@@ -4,7 +4,7 @@ import asyncio
 import inspect
 from collections.abc import Callable, Coroutine, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,13 +17,15 @@ from oncebox_core.catalog import load_catalog
 from oncebox_core.effects import search
 from oncebox_core.effects.follow_ups import NOTIFIER
 from oncebox_dispatcher.dispatcher import Dispatcher
+from oncebox_service.embedded import DispatcherThread
 
 
 class ThrowawayOutbox(Outbox):
-    def __init__(self, url: str, catalog: Path) -> None:
+    def __init__(self, url: str, catalog: Path | None) -> None:
         super().__init__(url)
         self.url = url
-        self.database.run(publishing.apply, load_catalog(catalog), "test")
+        if catalog:
+            self.database.run(publishing.apply, load_catalog(catalog), "test")
 
     def recorded(self, kind: str | None = None) -> list[Effect]:
         """The committed effects, oldest first."""
@@ -99,14 +101,8 @@ class ThrowawayOutbox(Outbox):
     @contextmanager
     def dispatching(self) -> Iterator[None]:
         """Dispatch in this process until the block ends, so that tool calls get their results."""
-        dispatcher, loop = Dispatcher(self.url), asyncio.new_event_loop()
-        with closing(loop), ThreadPoolExecutor(1) as thread:
-            running = thread.submit(loop.run_until_complete, dispatcher.run())
-            try:
-                yield
-            finally:
-                loop.call_soon_threadsafe(dispatcher.stop)
-                running.result()
+        with DispatcherThread(Dispatcher(self.url)):
+            yield
 
     def drain(self) -> list[Effect]:
         """Dispatch, in this process, until nothing is due. Returns every effect as it then stands."""

@@ -16,15 +16,15 @@ from starlette.datastructures import Headers
 from oncebox.errors import InvalidPayload, NotFound, Unauthenticated, Unavailable
 from oncebox.shared.jsontext import parse_input
 from oncebox.shared.limits import storable
+from oncebox.shared.outcomes import Hold
 from oncebox.shared.recording import MAX_REASON_CHARACTERS, ProviderReport
+from oncebox.shared.replies import cut, plain, without_client_secrets
 from oncebox.shared.schemas import Shape
 from oncebox.shared.secrets import label_of
 from oncebox.shared.transactions import Transaction
 from oncebox_core import catalog
 from oncebox_core.catalog import ExpressionError, Scope
 from oncebox_dispatcher.outbound import Resources, signature
-from oncebox_dispatcher.outbound.replies import cut, plain, without_client_secrets
-from oncebox_dispatcher.outcomes import Hold
 from oncebox_dispatcher.secrets import Secrets
 from oncebox_dispatcher.sources import Connections, plain_reader
 from oncebox_dispatcher.sources.base import NoAnswer

@@ -10,12 +10,12 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from oncebox.shared.outcomes import NotSent, Refused, Unknown
 from oncebox_core.effects import moves
 from oncebox_core.effects.moves import Settlement
 from oncebox_core.failover import queries
 from oncebox_dispatcher import lookups
 from oncebox_dispatcher.attempts import claim, settlement
-from oncebox_dispatcher.outcomes import NotSent, Refused, Unknown
 from oncebox_dispatcher.secrets import Secrets
 from oncebox_dispatcher.senders import mcp, python
 from oncebox_service import cli

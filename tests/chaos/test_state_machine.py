@@ -19,6 +19,7 @@ from hypothesis.stateful import (
 )
 
 from oncebox import WrongState
+from oncebox.shared.outcomes import Confirmed, NotSent, Refused, Unknown
 from oncebox_core import approvals, interventions, reports
 from oncebox_core.interventions import Order
 from oncebox_dispatcher import housekeeping
@@ -27,7 +28,6 @@ from oncebox_dispatcher.attempts.settlement import settlement_of
 from oncebox_dispatcher.gate.batches import BatchChoice, admit, judge_batch
 from oncebox_dispatcher.heartbeat import ClaimLog
 from oncebox_dispatcher.outbound import Resources
-from oncebox_dispatcher.outcomes import Confirmed, NotSent, Refused, Unknown
 from oncebox_dispatcher.tenants import Turn
 from oncebox_dispatcher.worker import Definitions, Worker
 from tests.support.kinds import KEYED, http_kind

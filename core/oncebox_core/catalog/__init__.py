@@ -12,7 +12,7 @@ from oncebox_core.catalog.expressions import (
     replaced,
 )
 from oncebox_core.catalog.includes import functions_of
-from oncebox_core.catalog.kind import Kind, Outline, Retry, StoredKind
+from oncebox_core.catalog.kind import Kind, Outline, Retry, StoredKind, is_in_place
 from oncebox_core.catalog.loading import (
     Catalog,
     load_catalog,
@@ -66,6 +66,7 @@ from oncebox_core.catalog.store import (
     newest_stamp,
     newest_version,
     own_namespace,
+    parse_kind,
     published,
     read_kinds,
     read_servers,
@@ -73,4 +74,5 @@ from oncebox_core.catalog.store import (
     require_limits,
     store_version,
     stored_kind,
+    with_declared,
 )

@@ -34,7 +34,7 @@ def review(kind: Kind) -> Iterator[Problem]:
     yield from _similar(kind)
     yield from check_expressions.expression_problems(kind)
     yield from check_expressions.unexpanded(kind)
-    if kind.replies and not (kind.python or kind.function):
+    if kind.replies and kind.sender:
         yield Problem(("replies",), "This is for a function. Put it under the kind's http or mcp.")
     if kind.retry.first > kind.retry.max:
         yield Problem(("retry", "first"), "This is longer than retry.max. Raise that too.")
@@ -233,6 +233,8 @@ def record_problems(
     """Checks a section that records an effect of another kind."""
     if target not in names:
         yield Problem(("kind",), f"There is no kind {target}. {suggest(target, names)}")
+    if target in kinds and kinds[target].in_place:
+        yield Problem(("kind",), f"{target} has no sender, so nobody would run this. Give it one.")
     if target in kinds and kinds[target].after:
         fault = f"{target} has `after`, and would wait for ever: this records it as an event of its own."
         yield Problem(("kind",), fault)

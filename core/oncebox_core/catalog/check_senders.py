@@ -22,8 +22,14 @@ _MESSAGE_HEADERS = re.compile(
 
 def sender_problems(kind: Kind) -> Iterator[Problem]:
     given = [name for name in SENDERS if getattr(kind, name) is not None]
-    if len(given) != 1:
-        fault = "A kind needs exactly one of: http, smtp, sql, mcp, python."
+    if not given:
+        yield from _in_place(kind)
+    elif kind.observe:
+        yield Problem(
+            ("observe",), "Only a kind with no sender, which a guard runs, can be observed."
+        )
+    if len(given) > 1:
+        fault = "A kind has at most one of: http, smtp, sql, mcp, python."
         if kind.function:
             fault, given = "Its function is what sends this kind. Remove this.", given[::-1]
         yield Problem(tuple(given[1:2]), fault)
@@ -35,6 +41,25 @@ def sender_problems(kind: Kind) -> Iterator[Problem]:
         yield Problem(
             ("sql", "columns", kind.sql.key_column), "key_column gets the key. Remove it here."
         )
+
+
+# These say how a dispatcher makes a call, or what it hides from the model.
+_ONLY_FOR_SENDERS = """bound may_correct connection replies result accepted timeout retry slots limits
+    breaker""".split()  # noqa: SIM905
+
+
+def _in_place(kind: Kind) -> Iterator[Problem]:
+    written = {type(kind).model_fields[name].alias or name for name in kind.model_fields_set}
+    keyed = kind.keyed.model_fields_set - {"remembered_for"} if kind.keyed else set()
+    for place in (
+        *((key,) for key in _ONLY_FOR_SENDERS if key in written),
+        *(("repeat", key) for key in keyed),
+    ):
+        fault = (
+            "A kind with no sender is run by its guard, which has no use for this. Remove it, or add one "
+            "of: http, smtp, sql, mcp, python."
+        )
+        yield Problem(place, fault)
 
 
 def _http(http: Http) -> Iterator[Problem]:

@@ -76,14 +76,7 @@ def _merge(document: Document, declaration: Declaration, module: str) -> Iterato
             "if the function sends call.provider_key to a provider that deduplicates."
         )
         yield Problem(("kinds", name, "repeat"), fault)
-    for key in ("refused", "not_sent"):
-        for error in getattr(declaration, key):
-            if error.__module__ == "builtins" and error is not ConnectionRefusedError:
-                fault = (
-                    f"{error.__name__} can also be raised after the write, which would then be made "
-                    f"again. In `{key}`, list only a class that means just that."
-                )
-                yield Problem(("kinds", name), fault)
+    yield from (Problem(("kinds", name), fault) for fault in declaration.promises.faults())
     if isinstance(kind.get("repeat"), dict) and not declaration.parameters.call:
         fault = (
             "The function never sees the key. Add `call: oncebox.Call`, and send call.provider_key."

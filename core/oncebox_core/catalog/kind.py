@@ -59,6 +59,11 @@ def _expressions(section: object) -> Iterator[Expression]:
         yield from found.expressions if isinstance(found, Template) else [found]
 
 
+def is_in_place(definition: dict[str, Any]) -> bool:
+    """A kind with no sender is run by its own callers, through their guards."""
+    return not definition.keys() & SENDERS
+
+
 class Retry(Section):
     first: Seconds = 1.0
     max: Seconds = 600.0
@@ -73,6 +78,7 @@ class Kind(Section):
     one_per: list[str] = []
     several: int | None = Field(None, ge=1, le=MOST_EFFECTS)
     each_call: bool | None = None
+    observe: bool = False
     may_correct: bool = False
     similar: sections.Similar | None = None
     per_tenant: bool = False
@@ -113,6 +119,8 @@ class Kind(Section):
     @model_validator(mode="wrap")
     @classmethod
     def _keep_request_source(cls, given: Any, parse: ModelWrapValidatorHandler[Self]) -> Self:
+        if isinstance(given, dict) and is_in_place(given):
+            given = {"schema": {"type": "object"}, "repeat": "at_most_once"} | given
         kind = parse(given)
         written = {name: given[name] for name in SENDERS if given.get(name)}
         for name in written.keys() & {"http", "mcp"}:
@@ -153,6 +161,10 @@ class Kind(Section):
     @cached_property
     def sender(self) -> Section | None:
         return self.http or self.smtp or self.sql or self.mcp
+
+    @cached_property
+    def in_place(self) -> bool:
+        return not (self.sender or self.python or self.function)
 
     @cached_property
     def mcp_calls(self) -> dict[Place, sections.McpCall]:
@@ -226,10 +238,15 @@ class Kind(Section):
         minds_others = self.after or self.subject or self.similar or self.budgets
         return bool(minds_others or self.facts or self.checks or self.policy is not None)
 
+    @property
+    def has_gate_step(self) -> bool:
+        """Whether it passes the gate before its claim. No dispatcher claims a kind that runs in place."""
+        return self.is_gated or self.in_place
+
     @cached_property
     def breaker(self) -> Breaker | None:
         """Each failure of an at_most_once kind leaves an effect in doubt, so one is enough."""
-        if self.given_breaker is None or self.sql:
+        if self.given_breaker is None or self.sql or self.in_place:
             return None
         after = self.given_breaker.after or (1 if self.at_most_once else 20)
         return self.given_breaker.model_copy(update={"after": after})
@@ -261,7 +278,9 @@ class Kind(Section):
             or self.similar
         )
         has_several = (self.several or 1) > 1
-        return not (self.at_most_once or may_be_reviewed or self.may_correct or has_several)
+        return not (
+            self.at_most_once or self.in_place or may_be_reviewed or self.may_correct or has_several
+        )
 
     @cached_property
     def uses_its_key(self) -> bool:
@@ -300,6 +319,17 @@ class StoredKind(Kind):
     # These are the kinds in `after` that may have further effects, and those that have `may_correct`.
     after_several: list[str] = []
     after_may_correct: list[str] = []
+    # These keys came from a guard. With a `fault` in its rules, they are left out, and its effects held.
+    declared: list[str] = []
+    fault: str | None = None
+
+    @cached_property
+    def is_gated(self) -> bool:
+        return super().is_gated or self.fault is not None
+
+    def faults_in(self, payload: Any) -> dict[str, str]:
+        """A guarded tool checks its own arguments, and may take more than its schema says."""
+        return {} if "schema" in self.declared else self.payload.faults(payload)
 
     @cached_property
     def runs_python(self) -> bool:

@@ -112,6 +112,8 @@ def _problems(outline: Outline, content: dict[str, Any], folder: Path) -> Iterat
 
 def _filled_in(definition: Any, content: dict[str, Any]) -> Any:
     """A kind with its preset, and with its schema in the standard dialect."""
+    if definition is None:  # A name alone is an entry for a guard's kind.
+        return {}
     if not isinstance(definition, dict) or "schema" not in definition:
         return with_preset(definition)
     kind = with_preset(definition) | {"schema": standard_schema(definition["schema"])}

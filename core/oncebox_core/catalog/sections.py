@@ -28,7 +28,9 @@ from oncebox_core.times import Seconds, parse_duration
 if TYPE_CHECKING:
     NotifiedState = str
 else:
-    NotifiedState = Literal[(*(state.value for state in State if state in ANSWERABLE), "ended")]
+    NotifiedState = Literal[
+        (*(state.value for state in State if state in ANSWERABLE), "ended", "approved")
+    ]
 
 _METHODS = ("POST", "PUT", "PATCH", "DELETE", "GET")
 _TRANSPORT_HEADERS = "content-length|transfer-encoding|connection|upgrade|expect"
@@ -420,7 +422,9 @@ class Notification(Section):
 
     @property
     def states(self) -> set[str]:
-        return {str(state) for each in self.on for state in (ENDED if each == "ended" else [each])}
+        """An effect is `approved` when it has its approvals, and has passed the gate with them."""
+        meant = {"ended": ENDED, "approved": {State.READY}}
+        return {str(state) for each in self.on for state in meant.get(each, [each])}
 
 
 class Similar(Section):

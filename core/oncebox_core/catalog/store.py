@@ -14,8 +14,10 @@ from oncebox.shared.jsontext import dumps, loads
 from oncebox.shared.limits import storable
 from oncebox.shared.tenants import checked_tenant, kinds_in_scope
 from oncebox.shared.transactions import Transaction
-from oncebox_core.catalog.kind import StoredKind
-from oncebox_core.catalog.loading import Catalog
+from oncebox_core.catalog import check
+from oncebox_core.catalog.document import Misplaced, Problem
+from oncebox_core.catalog.kind import StoredKind, is_in_place
+from oncebox_core.catalog.loading import Catalog, validation_problems
 
 
 class Published(Struct, frozen=True):
@@ -24,6 +26,9 @@ class Published(Struct, frozen=True):
     one_per: list[str]
     per_tenant: bool
     definition: str
+    in_place: bool
+    # This is what the catalog says of it. A kind that only a guard has declared has none.
+    entry: str | None
 
 
 def lock_newest(tx: Transaction) -> int:
@@ -35,10 +40,24 @@ def lock_newest(tx: Transaction) -> int:
 def published(tx: Transaction) -> dict[str, Published]:
     kinds = tx.objects(
         Published,
-        """SELECT k.name, k.removed, k.one_per, k.per_tenant, v.definition::text FROM oncebox.kind k
-           JOIN oncebox.kind_version v ON (v.kind, v.version) = (k.name, k.version)""",
+        """SELECT k.name, k.removed, k.one_per, k.per_tenant, k.in_place, v.definition::text,
+                  CASE WHEN k.in_place THEN p.entry WHEN NOT k.removed THEN v.definition END::text AS entry
+           FROM oncebox.kind k JOIN oncebox.kind_version v ON (v.kind, v.version) = (k.name, k.version)
+           LEFT JOIN oncebox.in_place_kind p ON p.name = k.name""",
     )
     return {kind.name: kind for kind in kinds}
+
+
+def with_declared(tx: Transaction, entries: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+    """The kinds as they would be under a catalog with these entries, with what guards have declared."""
+    merged = tx.value(
+        """SELECT coalesce(
+               json_object_agg(coalesce(key, name), oncebox.with_declared(value, declared)), '{}')::text
+           FROM json_each(CAST(:entries AS json)) FULL JOIN oncebox.in_place_kind ON name = key
+           WHERE value IS NOT NULL OR declared IS NOT NULL""",
+        entries=dumps({name: entry for name, entry in entries.items() if is_in_place(entry)}),
+    )
+    return dict(json.loads(merged)) | {n: e for n, e in entries.items() if not is_in_place(e)}
 
 
 def newest_version(tx: Transaction) -> int:
@@ -57,6 +76,9 @@ def newest_document(tx: Transaction) -> dict[str, Any]:
     return dict(json.loads(found or "{}"))
 
 
+_STORE_IN_PLACE = "SELECT oncebox.store_in_place(:name, :version)::text"
+
+
 def store_version(
     tx: Transaction, version: int, catalog: Catalog, changed: dict[str, dict[str, Any]], actor: str
 ) -> None:
@@ -66,6 +88,13 @@ def store_version(
     tx.values(sql, version=version, document=dumps(catalog.document), actor=actor)
     for name, definition in changed.items():
         _store_kind(tx, name, version, definition)
+    # A kind that leaves the catalog goes on as its guard has declared it.
+    sql = """UPDATE oncebox.in_place_kind SET entry = NULL
+             WHERE entry IS NOT NULL AND name <> ALL (CAST(:live AS text[])) RETURNING name"""
+    dropped = tx.values(sql, live=list(catalog.definitions))
+    declared = tx.values("SELECT name FROM oncebox.in_place_kind WHERE declared IS NOT NULL")
+    for name in {*dropped} & {*declared}:
+        tx.values(_STORE_IN_PLACE, name=name, version=version)
     tx.values("DELETE FROM oncebox.mcp_server")
     sql = "INSERT INTO oncebox.mcp_server SELECT * FROM json_each(CAST(:servers AS json))"
     tx.values(sql, servers=dumps(catalog.servers))
@@ -73,7 +102,7 @@ def store_version(
     flags = "(name <> ALL (CAST(:live AS text[])), name = ANY (CAST(:follow_ups AS text[])))"
     tx.values(
         f"UPDATE oncebox.kind SET (removed, is_follow_up) = {flags} WHERE (removed, is_follow_up) <> {flags}",
-        live=list(catalog.definitions),
+        live=[*catalog.definitions, *declared],
         follow_ups=[name for kind in kinds for name in kind.follow_up_kinds],
     )
 
@@ -106,7 +135,7 @@ def _store_kind(tx: Transaction, name: str, version: int, definition: dict[str, 
         "has_subject": kind.subject is not None,
         "breaker": kind.breaker_name(name),
         "each_call": kind.means_each_call,
-        "removed": False,
+        **dict.fromkeys(("removed", "in_place", "is_gated", "observe"), False),
     }
     names = ", ".join(columns)
     given = f"{names} FROM jsonb_populate_record(NULL::oncebox.kind, CAST(:columns AS jsonb))"
@@ -122,6 +151,13 @@ def _store_kind(tx: Transaction, name: str, version: int, definition: dict[str, 
         remembered_for=kind.keyed.remembered_for if kind.keyed else None,
         columns=dumps(columns),
     )
+    if not kind.in_place:
+        tx.values("DELETE FROM oncebox.in_place_kind WHERE name = :name", name=name)
+        return
+    sql = """INSERT INTO oncebox.in_place_kind VALUES (:name, CAST(:entry AS json))
+             ON CONFLICT (name) DO UPDATE SET entry = excluded.entry"""
+    tx.values(sql, name=name, entry=dumps(definition))
+    tx.values(_STORE_IN_PLACE, name=name, version=version)
 
 
 def stored_kind(tx: Transaction, kind: str, version: int | None) -> StoredKind:
@@ -157,7 +193,38 @@ def newest_definitions(tx: Transaction) -> dict[str, dict[str, Any]]:
 
 @lru_cache(maxsize=256)
 def _parsed(definition: str) -> StoredKind:
-    return StoredKind.model_validate(json.loads(definition))
+    return parse_kind(json.loads(definition))
+
+
+_DECLARED_RULES = frozenset({"checks", "policy", "budgets", "similar", "subject"})
+
+
+def parse_kind(definition: dict[str, Any]) -> StoredKind:
+    """No `check` has seen what a guard declares, and one guard's mistake must not stop a dispatcher."""
+    if not (declared := {*definition.get("declared", ())}):
+        return StoredKind.model_validate(definition)
+    problems: list[Problem]
+    try:
+        problems = list(check.review(kind := StoredKind.model_validate(definition)))
+    except Misplaced as error:
+        problems, kind = error.problems, None
+    except ValidationError as error:
+        problems, kind = list(validation_problems(error)), None
+    if (
+        kind is None
+        and "schema" in declared
+        and any(each.place[:1] == ("schema",) for each in problems)
+    ):
+        return parse_kind(definition | {"schema": {"type": "object"}})
+    rules = declared & _DECLARED_RULES
+    if not (own := [each for each in problems if each.place and each.place[0] in rules]):
+        return kind or StoredKind.model_validate(definition)
+    fault = (
+        f"Its guard's {'.'.join(map(str, own[0].place))} is wrong. {own[0].message} Mend the guard."
+    )
+    return StoredKind.model_validate(
+        {n: v for n, v in definition.items() if n not in rules} | {"fault": fault}
+    )
 
 
 def require_kind(tx: Transaction, kind: str) -> str:

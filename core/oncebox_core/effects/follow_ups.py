@@ -71,6 +71,8 @@ def notify(tx: Transaction, name: str, jobs: list[Job]) -> None:
     for job in jobs:
         if not any(job.state in each.states for each in kind.notify):
             continue
+        if job.state == State.READY and (job.tries or not job.approvals):
+            continue
         if job.state == State.FAILED and job.followed_by:
             continue
         if job.is_being_undone and job.state in (State.DONE, State.ACCEPTED):

@@ -396,7 +396,13 @@ def lock_fact_turns(tx: Transaction, first_askers: dict[str, int]) -> list[TurnH
         return []
     return tx.objects(
         TurnHolder,
-        """SELECT t.digest, e.id, e.state, e.attempt, e.state_since
+        # One that its caller has not come for in time must pass the gate again, so it holds no turn.
+        """SELECT t.digest, e.id, e.attempt, e.state_since, CASE WHEN e.state = 'ready' AND EXISTS (
+                      SELECT FROM oncebox.kind k, oncebox.kind_version v
+                      WHERE (v.kind, v.version) = (k.name, k.version)
+                        AND k.name = e.kind AND k.in_place AND e.gated_at < now() - make_interval(
+                          secs => 5 + oncebox.seconds_of(coalesce(v.definition ->> 'facts_valid_for', '5m'))))
+                  THEN 'proposed' ELSE e.state END AS state
            FROM oncebox.fact_turn t JOIN oncebox.effect e ON e.id = t.effect_id
            WHERE t.digest = ANY (CAST(:digests AS text[]))""",
         digests=list(filter(None, taken)),

@@ -9,6 +9,7 @@ from oncebox_core.effects.jobs import Job, read_batch
 
 # This inner limit makes the planner choose the index. Only the rows within the outer limit are locked.
 MOST_AT_ONCE = 1000
+OBSERVED = "observed"
 # This is the condition of the index effect_tenant_queue.
 IN_TENANT_QUEUE = "tenant <> '' AND NOT oncebox.has_ended(state)"
 
@@ -102,6 +103,7 @@ class Workload(Struct, frozen=True):
     """`due_in` has, for each state that holds work, the seconds until the first is due.
 
     A paused, removed or rewound kind has no work, and what has been sent is work only for a lookup.
+    An effect that waits for its caller is none. Observed calls that await the gate are under OBSERVED.
     """
 
     kind: str
@@ -127,6 +129,11 @@ _SURVEY = """
             SELECT kind, state, due_at FROM oncebox.effect
             WHERE finished_at IS NULL AND (kind, state) > (queue.kind, queue.state)
             ORDER BY kind, state, due_at LIMIT 1) next
+    ), work AS (
+        SELECT * FROM queue UNION ALL
+        SELECT k.name, 'observed', first.look_at FROM oncebox.kind k, LATERAL (
+            SELECT look_at FROM oncebox.observation WHERE kind = k.name AND look_at IS NOT NULL
+            ORDER BY look_at LIMIT 1) first WHERE k.in_place
     ), workload AS (
         SELECT queue.kind, k.version, k.per_tenant, bool_or(state = 'waiting') AS has_held,
                bool_or(state = 'running' AND due_at < clock_timestamp()) AS has_lost_lease,
@@ -136,8 +143,9 @@ _SURVEY = """
                        WHEN state IN ('in_doubt', 'accepted') THEN (
                            SELECT json_typeof(definition -> 'lookup') = 'object' FROM oncebox.kind_version
                            WHERE kind = k.name AND version = k.version)
-                       ELSE state IN ('ready', 'waiting', 'proposed') END), '{}') AS due_in
-        FROM queue, LATERAL (SELECT * FROM oncebox.kind WHERE name = queue.kind LIMIT 1) k
+                       WHEN state = 'ready' THEN NOT k.in_place
+                       ELSE state IN ('waiting', 'proposed', 'observed') END), '{}') AS due_in
+        FROM work queue, LATERAL (SELECT * FROM oncebox.kind WHERE name = queue.kind LIMIT 1) k
         GROUP BY queue.kind, k.version, k.per_tenant
     )
     SELECT json_build_object(

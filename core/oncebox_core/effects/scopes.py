@@ -78,6 +78,8 @@ def without_secrets(kind: Kind, scope: Scope) -> Scope:
 
 def request_digest(kind: Kind, scope: Scope) -> str:
     """Changes when the request would, apart from its secrets, its connection and its provider key."""
+    if kind.in_place and not kind.is_gated:
+        return ""  # Its revision says all. The SQL function `screen` stores this too.
     fixed = without_secrets(kind, scope)
 
     def rendered(template: Template) -> Any:

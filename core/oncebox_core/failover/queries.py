@@ -34,6 +34,9 @@ class Gap(Struct, frozen=True):
     verdict: Ending | None
     owing: list[str]
     now: datetime
+    holds_in_place: bool
+    # Callers keep no heartbeat, so no dispatcher can vouch for their claims.
+    guarded_kinds: list[str]
 
     @property
     def is_accounted_for(self) -> bool:
@@ -52,7 +55,9 @@ def latest_gap(tx: Transaction) -> Gap | None:
     return tx.object(
         Gap,
         """SELECT *, ARRAY(SELECT name FROM oncebox.witness WHERE owes ORDER BY name) AS owing,
-                  clock_timestamp() AS now
+                  clock_timestamp() AS now,
+                  ARRAY(SELECT name FROM oncebox.kind WHERE in_place AND NOT observe ORDER BY 1)
+                      AS guarded_kinds
            FROM oncebox.rewind ORDER BY id DESC LIMIT 1""",
     )
 
@@ -61,9 +66,15 @@ def open_gap(tx: Transaction) -> Gap | None:
     return gap if (gap := latest_gap(tx)) and gap.verdict is None else None
 
 
-def is_rewound(tx: Transaction) -> bool:
-    """Whether the database may have gone back in time, even if no dispatcher has noticed yet."""
-    return bool(tx.value("SELECT oncebox.is_rewound()"))
+def is_rewound(tx: Transaction, effect_id: int | None = None) -> bool:
+    """Whether the database may have gone back in time, even if no dispatcher has noticed yet.
+
+    After dispatchers have vouched, that is still so for a guarded effect, and for the outbox as a whole.
+    """
+    sql = """SELECT oncebox.is_rewound() OR EXISTS (SELECT FROM oncebox.rewind WHERE holds_in_place) AND (
+                 SELECT in_place FROM oncebox.kind JOIN oncebox.effect ON kind = name
+                 WHERE id = CAST(:id AS bigint)) IS NOT FALSE"""
+    return bool(tx.value(sql, id=effect_id))
 
 
 def is_timeline_hidden(tx: Transaction) -> bool:
@@ -125,10 +136,13 @@ def held_kinds(tx: Transaction) -> list[str]:
 
 
 def end_gap(tx: Transaction, verdict: Ending, actor: str) -> None:
+    """Where dispatchers have only vouched, the kinds that run in place go on holding for a person."""
     tx.values(
         """WITH forgiven AS (UPDATE oncebox.witness SET owes = false WHERE owes)
-           UPDATE oncebox.rewind SET verdict = :verdict, ended_at = clock_timestamp(), ended_by = :actor
-           WHERE verdict IS NULL""",
+           UPDATE oncebox.rewind SET verdict = :verdict, ended_at = clock_timestamp(), ended_by = :actor,
+               holds_in_place = :verdict = 'vouched'
+                   AND EXISTS (SELECT FROM oncebox.kind WHERE in_place AND NOT observe)
+           WHERE verdict IS NULL OR holds_in_place""",
         verdict=verdict,
         actor=actor,
     )

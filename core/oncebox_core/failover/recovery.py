@@ -38,7 +38,8 @@ def situation(tx: Transaction) -> Situation | None:
 
 def declare_gap(tx: Transaction) -> None:
     """Begin a gap that no dispatcher saw, as after restoring a disk snapshot. No report can cover it."""
-    if _lock(tx) is None:
+    _lock(tx)
+    if queries.open_gap(tx) is None:
         detection.begin_gap(tx, detection.DECLARED, None, _USUAL_LEASE_SECONDS)
     queries.update_gap(tx, is_loss_seen=True, is_partial=True)
 
@@ -65,7 +66,8 @@ def end_in_doubt(database: Database, actor: str) -> int:
 
 def _end_gap_in_doubt(tx: Transaction, actor: str) -> None:
     gap = _require_gap(tx)
-    if not gap.is_accounted_for:
+    queries.presume_sent(tx, gap, gap.guarded_kinds, ())
+    if not (gap.is_accounted_for or gap.holds_in_place):
         harmless, known = detection.harmless_kinds(tx), catalog.newest_kinds(tx)
         exposed = [name for name, kind in known.items() if kind.can_happen_twice]
         queries.presume_sent(tx, gap, exposed, harmless)
@@ -137,7 +139,8 @@ def _lock(tx: Transaction) -> Gap | None:
     guard_order(tx)
     tx.allow(_COUNTING_SECONDS)
     detection.check_lineage(tx, _USUAL_LEASE_SECONDS)
-    return queries.open_gap(tx)
+    gap = queries.latest_gap(tx)
+    return gap if gap and (gap.verdict is None or gap.holds_in_place) else None
 
 
 def _require_gap(tx: Transaction) -> Gap:

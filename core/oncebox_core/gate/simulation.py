@@ -8,7 +8,7 @@ from typing import Any
 from msgspec import Struct
 
 from oncebox.shared.transactions import Transaction
-from oncebox_core.catalog import Catalog, StoredKind
+from oncebox_core.catalog import Catalog, parse_kind, with_declared
 from oncebox_core.effects.scopes import make_scope
 from oncebox_core.effects.search import Filter
 from oncebox_core.gate.rules import judge
@@ -52,7 +52,9 @@ class Simulation:
 
 
 def simulate(tx: Transaction, catalog: Catalog, wanted: Filter) -> Simulation:
-    kinds = {name: StoredKind.model_validate(each) for name, each in catalog.definitions.items()}
+    kinds = {
+        name: parse_kind(each) for name, each in with_declared(tx, catalog.definitions).items()
+    }
     simulation = Simulation()
     for case in past_verdicts(tx, wanted):
         if (kind := kinds.get(case.kind)) is None:
@@ -69,7 +71,7 @@ def simulate(tx: Transaction, catalog: Catalog, wanted: Filter) -> Simulation:
         verdict = judge(
             kind, make_scope(kind, case.kind, case.key, case.payload, case.run, **known)
         )
-        would_be = "reject" if kind.payload.faults(case.payload) else verdict.decision
+        would_be = "reject" if kind.faults_in(case.payload) else verdict.decision
         simulation.before[case.was] += 1
         simulation.after[would_be] += 1
         if would_be != case.was:

@@ -38,6 +38,8 @@ class KindHealth:
     is_rewound: bool
     is_breaker_open: bool
     dispatchers: int
+    in_place: bool
+    needs_dispatcher: bool
     lacks_secret: bool
     backlog: dict[str, Backlog]
     due: int
@@ -68,7 +70,8 @@ def kind_health(tx: Transaction, cap: int = NO_CAP) -> list[KindHealth]:
     )
     return tx.objects(
         KindHealth,
-        f"""SELECT k.name, k.removed, k.per_tenant, {pause},
+        f"""SELECT k.name, k.removed, k.per_tenant, {pause}, k.in_place,
+                   k.is_gated OR NOT k.in_place AS needs_dispatcher,
                    oncebox.is_held(k.name) AS is_rewound,
                    -- A breaker stays open while no effect can probe it, but then it blocks nothing.
                    EXISTS (SELECT FROM oncebox.breaker WHERE name = k.breaker AND {in_scope(tx)}
@@ -83,7 +86,9 @@ def kind_health(tx: Transaction, cap: int = NO_CAP) -> list[KindHealth]:
                 SELECT json_object_agg(state, json_build_object('count', count, 'oldest_seconds',
                            greatest(0, date_part('epoch', now() - since)))) AS backlog,
                        coalesce(sum(due) FILTER (WHERE state IN ('proposed', 'ready')
-                                                 AND k.paused_by IS NULL AND NOT k.removed), 0)::bigint AS due,
+                                                 AND k.paused_by IS NULL AND NOT k.removed
+                                                 AND (NOT k.in_place OR k.is_gated AND state = 'proposed')
+                                                ), 0)::bigint AS due,
                        sum(CASE state WHEN 'proposed' THEN due ELSE count END)
                            FILTER (WHERE state IN ('proposed', 'ready', 'running')) AS moving,
                        date_part('epoch', min(window_closes_at) - now()) AS window_seconds,

@@ -12,17 +12,15 @@ with rules must first pass a dispatcher's gate. A dispatcher is a loop around th
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Literal, Self
 
 from msgspec import Struct
-from opentelemetry import trace
-from opentelemetry.trace import Link, Span, SpanKind, Tracer
 
 from oncebox.shared import tracing
 from oncebox.shared.database import Database, connect_async
+from oncebox.shared.outcomes import Committed, Confirmed, NotSent, Outcome, Unknown
 from oncebox.shared.transactions import Transaction, run_bridged
 from oncebox_core import catalog
 from oncebox_core.effects.moves import Settlement
@@ -32,7 +30,6 @@ from oncebox_dispatcher.attempts.settlement import settlement_of, write_row
 from oncebox_dispatcher.attempts.writer import OutcomeWriter
 from oncebox_dispatcher.heartbeat import ClaimLog, Heartbeat
 from oncebox_dispatcher.outbound import Resources
-from oncebox_dispatcher.outcomes import Committed, Confirmed, NotSent, Outcome, Unknown
 from oncebox_dispatcher.polling import PATIENCE_SECONDS, every, logging_errors
 from oncebox_dispatcher.senders.base import Attempt, Call, RowWrite
 from oncebox_dispatcher.telemetry import log, log_moves, where_raised
@@ -148,7 +145,8 @@ class Executor:
         return Sent(claimed, settlement, isinstance(outcome, Committed), lingering)
 
     async def _call(self, attempt: Attempt, call: Call) -> Outcome:
-        began, span = time.monotonic(), _begin_span(attempt)
+        job, began = attempt.job, time.monotonic()
+        span = tracing.begin_attempt(job.kind, job.id, attempt.number, job.tenant, job.run)
         outcome: Outcome
         try:
             if not attempt.lease.is_surely_held():
@@ -162,8 +160,7 @@ class Executor:
         except BaseException as error:  # A panic in a compiled library is no Exception.
             outcome = Unknown(f"The call failed unexpectedly: {where_raised(error)}.")
         telemetry.meter(attempt.job.kind).call.observe(time.monotonic() - began)
-        if span:
-            _end_span(span, outcome)
+        tracing.end_attempt(span, outcome.event)
         return outcome
 
     async def await_late_outcome(self, sent: Sent) -> Sent:
@@ -187,40 +184,3 @@ class Executor:
         self._writer.leases.release(attempt)
         if had_lease:
             telemetry.meter(attempt.job.kind).settled(sent.settlement, attempt.due_since)
-
-
-def _begin_span(attempt: Attempt) -> Span | None:
-    """Neither this nor `_end_span` raises: a program's own span processor must not strand an attempt."""
-    if tracer := tracing.tracer():
-        with suppress(Exception):
-            return _start(tracer, attempt)
-    return None
-
-
-def _start(tracer: Tracer, attempt: Attempt) -> Span:
-    job, conversation = attempt.job, (attempt.job.run or {}).get("conversation")
-    recorded = trace.get_current_span(tracing.stored_context(job.run)).get_span_context()
-    return tracer.start_span(
-        f"process {job.kind}",
-        kind=SpanKind.CONSUMER,
-        links=[Link(recorded)] if recorded.is_valid else [],
-        attributes={
-            "messaging.system": "oncebox",
-            "messaging.operation.name": "process",
-            "messaging.operation.type": "process",
-            "messaging.destination.name": job.kind,
-            "messaging.message.id": str(job.id),
-            "oncebox.effect.id": job.id,
-            "oncebox.attempt": attempt.number,
-            **({"oncebox.tenant": job.tenant} if job.tenant else {}),
-            **({"gen_ai.conversation.id": conversation} if conversation else {}),
-        },
-    )
-
-
-def _end_span(span: Span, outcome: Outcome) -> None:
-    span.set_attribute("oncebox.outcome", outcome.event)
-    if not isinstance(outcome, Confirmed):
-        tracing.fail(span, outcome.event)
-    with suppress(Exception):
-        span.end()

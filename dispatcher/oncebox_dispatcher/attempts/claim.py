@@ -83,7 +83,7 @@ def _take(tx: Transaction, worker: Worker, turn: Turn, limit: int) -> Claim:
     conditions = failover.begin_claim(
         tx, turn.definition.name, worker.claim_log.last, lease.seconds
     )
-    if not conditions.may_claim:
+    if not conditions.may_claim or turn.definition.kind.in_place:
         return Claim()
     newest = turn.definition
     allowances = _allowances(tx, turn, limit, has_trouble=conditions.has_trouble)

@@ -8,8 +8,11 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from oncebox.shared import outcomes
 from oncebox.shared.database import DATABASE_ERRORS
 from oncebox.shared.limits import MAX_NAME_CHARACTERS, storable
+from oncebox.shared.outcomes import Confirmed, Outcome, Pending, Unknown
+from oncebox.shared.replies import MAX_REASON_CHARACTERS, cut, plain, stored_reply
 from oncebox.shared.transactions import Transaction
 from oncebox.states import State
 from oncebox_core.catalog import ExpressionError, Kind, Retry, render
@@ -18,9 +21,6 @@ from oncebox_core.effects.jobs import lock_row
 from oncebox_core.effects.moves import Settlement
 from oncebox_core.reports import Accepted, NewReference
 from oncebox_core.times import format_duration
-from oncebox_dispatcher import outcomes
-from oncebox_dispatcher.outbound.replies import MAX_REASON_CHARACTERS, cut, plain, stored_reply
-from oncebox_dispatcher.outcomes import Confirmed, Outcome, Pending, Unknown
 from oncebox_dispatcher.senders.base import Attempt, Lease, RowWrite
 from oncebox_dispatcher.telemetry import log, where_raised
 

@@ -1,6 +1,7 @@
 """Take effects through the gate: read their facts, judge them, and store the verdicts."""
 
 from oncebox_dispatcher.gate.batches import GateWorker, explain
+from oncebox_dispatcher.gate.observing import judge_observed
 from oncebox_dispatcher.gate.screening import (
     Prepared,
     held,

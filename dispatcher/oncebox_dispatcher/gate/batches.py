@@ -13,6 +13,7 @@ from msgspec import Struct, structs
 
 from oncebox.shared.database import Database
 from oncebox.shared.jsontext import dumps
+from oncebox.shared.replies import plain
 from oncebox.shared.schemas import describe_faults
 from oncebox.shared.transactions import Transaction, guard_transaction
 from oncebox.states import State
@@ -29,7 +30,6 @@ from oncebox_dispatcher.gate import ordering, screening
 from oncebox_dispatcher.gate.ordering import Candidate, screen_batch
 from oncebox_dispatcher.gate.verdicts import Case, FactTurns, SimilarEffects, conclude, turns_of
 from oncebox_dispatcher.outbound import Resources
-from oncebox_dispatcher.outbound.replies import plain
 from oncebox_dispatcher.polling import PeriodicTask
 from oncebox_dispatcher.secrets import Secrets
 from oncebox_dispatcher.senders.base import Lease
@@ -113,7 +113,7 @@ class GateWorker:
     async def _gate_a_batch(self, place: int) -> float | None:
         definition, choice = self._definition(), _CHOICES[place]
         await self._worker.definitions.warm_up(definition.name)
-        if definition.kind.per_tenant or not definition.kind.is_gated:
+        if definition.kind.per_tenant or not definition.kind.has_gate_step:
             return None
         self._began[place] = time.monotonic()
         try:
@@ -130,7 +130,7 @@ class GateWorker:
         return 0 if admission.has_more and place in (_NEW, _HELD) else None
 
     async def _begin(self, choice: BatchChoice, turn: Turn, limit: int) -> StartedBatch:
-        limit = limit if turn.definition.kind.is_gated else 0
+        limit = limit if turn.definition.kind.has_gate_step else 0
         admission = await self._worker.database.run_async(admit, self._worker, turn, choice, limit)
         jobs = [each.job for each in admission.admitted]
         return StartedBatch(admission.taken, jobs, self._judge(turn, admission))
@@ -157,12 +157,12 @@ async def judge_batch(
     """
     definition = turn.definition
     asks = {name: reader.begin() for name, reader in definition.readers.items() if admitted}
-    questions = [_read_facts(asks, turn, each) for each in admitted]
+    questions = [read_facts(asks, turn, each) for each in admitted]
     readings = as_they_come(questions, worker.stopping, promptly=definition.kind.per_tenant)
     async with aclosing(readings):
         async for answered in readings:
             judgements = (
-                (admitted[at].job, _judge(definition, admitted[at], read))
+                (admitted[at].job, judge_one(definition, admitted[at], read))
                 for at, read in answered.items()
             )
             while part := _next_time_slice(judgements):
@@ -171,7 +171,7 @@ async def judge_batch(
                 yield [job for job, _ in part]
 
 
-async def _read_facts(
+async def read_facts(
     asks: dict[str, Ask], turn: Turn, candidate: Candidate
 ) -> tuple[Scope, Secrets] | NoAnswer:
     if isinstance(secrets := turn.secrets(candidate.job.tenant), NoAnswer):
@@ -193,7 +193,7 @@ def _next_time_slice(judgements: Iterator[_Judgement]) -> list[_Judgement]:
     return part
 
 
-def _judge(
+def judge_one(
     definition: Definition, candidate: Candidate, read: tuple[Scope, Secrets] | NoAnswer
 ) -> Case | Move:
     job = candidate.job
@@ -234,6 +234,8 @@ def _needs_trial_render(kind: Kind, candidate: Candidate, verdict: gate.Verdict)
 
     Where none of that can happen, its first claim finds out soon enough.
     """
+    if kind.in_place:
+        return False
     is_plain = verdict.decision == "allow" and not (
         kind.budgets or kind.similar or candidate.concerns
     )
@@ -338,7 +340,7 @@ class Explanation:
 async def explain(url: str, kind: StoredKind, scope: Scope, secrets: Secrets) -> Explanation:
     """It reads the facts for real, so it needs the variables that a dispatcher has."""
     name = scope.values["kind"]
-    if faults := kind.payload.faults(scope.values["payload"]):
+    if faults := kind.faults_in(scope.values["payload"]):
         return Explanation("reject", describe_faults(name, faults))
     resources = Resources(url)
     try:

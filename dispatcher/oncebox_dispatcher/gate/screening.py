@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from oncebox.errors import InvalidInput
 from oncebox.shared.jsontext import dumps, encode, loads_exact
 from oncebox.shared.limits import storable
+from oncebox.shared.outcomes import Hold
 from oncebox.shared.schemas import describe_faults
 from oncebox.shared.transactions import Transaction
 from oncebox.states import State
@@ -22,7 +23,6 @@ from oncebox_core.effects.moves import Held, Regated, Rejected, Rerendered, Unma
 from oncebox_core.effects.scopes import copied_masks
 from oncebox_core.gate import own_concerns
 from oncebox_core.interventions import with_corrections_sent_back
-from oncebox_dispatcher.outcomes import Hold
 from oncebox_dispatcher.secrets import Secrets
 from oncebox_dispatcher.senders.base import Attempt, Call, Lease
 from oncebox_dispatcher.telemetry import log, where_raised
@@ -48,12 +48,14 @@ def obstacle(
     if job.ask and approvals.is_outdated_ask(tx, job.ask):
         reason = "The request that it asks about no longer needs this decision."
         return Move.of(job, State.CANCELLED, "expired", reason)
+    if kind.fault:
+        return held(job, kind.fault)
     if job.unmade:
         return _rerendered(tx, job)
     if job.masks:
         return _unmasked(job, frozenset(job.masks), secrets)
     recorded = loads_exact(job.payload) if kind.fills_defaults else scope.values["payload"]
-    if faults := kind.payload.faults(recorded):
+    if faults := kind.faults_in(recorded):
         return rejected(job, describe_faults(job.kind, faults), definition.version)
     if copied := copied_masks(tx, job):
         reason = (

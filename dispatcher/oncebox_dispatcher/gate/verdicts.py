@@ -12,6 +12,7 @@ from msgspec import Struct, field, structs
 
 from oncebox.shared.jsontext import brief, shortest
 from oncebox.shared.limits import storable
+from oncebox.shared.replies import MAX_REASON_CHARACTERS
 from oncebox.shared.transactions import Transaction
 from oncebox.states import State
 from oncebox_core import gate
@@ -20,7 +21,6 @@ from oncebox_core.effects import Job, holds, queue
 from oncebox_core.effects.moves import Held, Judged
 from oncebox_core.effects.scopes import request_digest, without_secrets
 from oncebox_dispatcher.gate.screening import held, soon
-from oncebox_dispatcher.outbound.replies import MAX_REASON_CHARACTERS
 
 
 class Case(Struct, frozen=True):

@@ -13,13 +13,13 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 from pyreqwest.client import Client
 
 from oncebox.shared.database import Database, connect_async
+from oncebox.shared.outcomes import Hold, NotSent, Unknown
 from oncebox_core.catalog import Endpoint, McpServer, Scope, Template
 from oncebox_dispatcher.outbound import http
 from oncebox_dispatcher.outbound.mcp_calls import Site, address_of
 from oncebox_dispatcher.outbound.oauth import AccessToken, Grant
 from oncebox_dispatcher.outbound.requests import Request
 from oncebox_dispatcher.outbound.user_code import Threads
-from oncebox_dispatcher.outcomes import Hold, NotSent, Unknown
 from oncebox_dispatcher.secrets import Secrets
 
 if TYPE_CHECKING:

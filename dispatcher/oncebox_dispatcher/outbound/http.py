@@ -21,11 +21,11 @@ from pyreqwest.client import Client, ClientBuilder
 from pyreqwest.http import HeaderMap
 from pyreqwest.proxy import ProxyBuilder
 
+from oncebox.shared.outcomes import Hold, NotSent, Unknown
+from oncebox.shared.replies import read_body
 from oncebox_core.catalog import Scope, Template, Tls
 from oncebox_core.times import format_duration
-from oncebox_dispatcher.outbound.replies import read_body
 from oncebox_dispatcher.outbound.requests import Request
-from oncebox_dispatcher.outcomes import Hold, NotSent, Unknown
 
 MAX_BODY_BYTES = 1024 * 1024
 # Connecting must time out before the whole call does, since only that proves that nothing was sent.

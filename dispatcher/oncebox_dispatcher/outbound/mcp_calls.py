@@ -12,14 +12,14 @@ from typing import Any
 
 from oncebox.shared.jsontext import dumps, encode, loads
 from oncebox.shared.limits import storable
+from oncebox.shared.outcomes import Hold
+from oncebox.shared.replies import MAX_STORED_BYTES, plain
 from oncebox.shared.schemas import Shape
 from oncebox_core import catalog
 from oncebox_core.catalog import McpServer, Scope, Template, walk
 from oncebox_dispatcher.outbound.http import Route, route_for
 from oncebox_dispatcher.outbound.oauth import Grant
-from oncebox_dispatcher.outbound.replies import MAX_STORED_BYTES, plain
 from oncebox_dispatcher.outbound.requests import build_request
-from oncebox_dispatcher.outcomes import Hold
 from oncebox_dispatcher.secrets import Secrets
 
 _Pairs = tuple[tuple[str, str], ...]

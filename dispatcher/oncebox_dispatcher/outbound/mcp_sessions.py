@@ -12,13 +12,13 @@ from typing import Any
 
 from mcp import Client, ClientSession, types
 
+from oncebox.shared.outcomes import Hold, NotSent, Unknown
 from oncebox.shared.version import VERSION
 from oncebox_core.times import format_duration
 from oncebox_dispatcher.outbound import mcp_transports
 from oncebox_dispatcher.outbound.mcp_calls import Program, Site
 from oncebox_dispatcher.outbound.mcp_transports import Child, Web, Wire, current_wire
 from oncebox_dispatcher.outbound.oauth import AccessToken
-from oncebox_dispatcher.outcomes import Hold, NotSent, Unknown
 
 Answer = types.CallToolResult | types.ErrorData
 Tools = dict[str, types.Tool]

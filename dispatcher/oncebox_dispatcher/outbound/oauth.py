@@ -16,11 +16,11 @@ from typing import Any
 
 from oncebox.shared.database import Database
 from oncebox.shared.jsontext import encode
+from oncebox.shared.outcomes import NotSent
 from oncebox.shared.transactions import Transaction, await_from_bridge, decode
 from oncebox_core import access
 from oncebox_core.catalog import OAuth2, Scope
 from oncebox_dispatcher.outbound.requests import server_url
-from oncebox_dispatcher.outcomes import NotSent
 
 _RENEW_AT_SHARE = 0.8
 

@@ -12,9 +12,9 @@ import httpx
 
 from oncebox.shared.database import parse_url
 from oncebox.shared.jsontext import as_text, encode
+from oncebox.shared.outcomes import Hold
 from oncebox_core import catalog
 from oncebox_core.catalog import Endpoint, ExpressionError, Http, Scope, Template, UnfitValue
-from oncebox_dispatcher.outcomes import Hold
 from oncebox_dispatcher.secrets import Secrets
 
 MAX_URL_CHARACTERS = 16_384

@@ -20,11 +20,11 @@ from msgspec import Struct
 
 from oncebox.errors import Accepted, NotSent, Refused
 from oncebox.shared.declarations import Declaration
+from oncebox.shared.outcomes import Hold, said_by
 from oncebox.shared.secrets import without_credential_shapes
-from oncebox_dispatcher.outcomes import Hold
 from oncebox_dispatcher.telemetry import log, where_raised
 
-_LONGEST_MESSAGE, _LONGEST_TRACEBACK = 500, 8000
+_LONGEST_TRACEBACK = 8000
 _IMPORT_AGAIN_SECONDS = 5
 _IMPORT_PATIENCE_SECONDS = 20
 _STILL_IMPORTING = f"importing it has taken over {_IMPORT_PATIENCE_SECONDS}s"
@@ -132,10 +132,7 @@ class UserFunction:
             for frame, line in traceback.walk_tb(error.__traceback__)
             if frame.f_globals.get("__name__", "").partition(".")[0] == module.partition(".")[0]
         ]
-        name = type(error).__name__
-        said = traceback.format_exception_only(error)[0].partition(":")[2]
-        said = without_credential_shapes(scrub(said)).strip()
-        said = said and f": {said[:_LONGEST_MESSAGE].rstrip('.')}"
+        name, said = type(error).__name__, said_by(error, scrub)
         return Explained(name + said, f"{self.target} raised {name}{''.join(own[-1:])}{said}.")
 
     def _import(self) -> str:

@@ -3,7 +3,7 @@
 from oncebox_core.catalog import StoredKind
 from oncebox_dispatcher.outbound import Resources
 from oncebox_dispatcher.outbound.user_code import UserFunction
-from oncebox_dispatcher.senders.base import Sender
+from oncebox_dispatcher.senders.base import NoSender, Sender
 from oncebox_dispatcher.senders.http import HttpSender
 from oncebox_dispatcher.senders.mcp import McpSender
 from oncebox_dispatcher.senders.python import OFFERED, FunctionSender, PythonSender
@@ -22,7 +22,8 @@ def make_sender(name: str, kind: StoredKind, resources: Resources) -> Sender:
         return McpSender(kind.mcp, kind.mcp_servers[kind.mcp.server], resources)
     if kind.function:
         return FunctionSender(kind, resources.threads(name, kind.function))
-    assert kind.python
+    if kind.python is None:
+        return NoSender()
     threads = resources.threads(name, kind.python)
     offered = OFFERED if kind.per_tenant else ()
     return PythonSender(UserFunction(kind.python, ("payload", "provider_key"), threads, offered))

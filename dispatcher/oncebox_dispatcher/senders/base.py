@@ -10,11 +10,11 @@ from msgspec import Struct
 
 from oncebox.shared.database import Database
 from oncebox.shared.jsontext import encode, loads_exact
+from oncebox.shared.outcomes import Confirmed, Hold, NotSent, Outcome, Pending, Refused, Unknown
 from oncebox.shared.transactions import Transaction
 from oncebox_core.catalog import ExpressionError, ReplyRule, Scope, StoredKind
 from oncebox_core.effects import Job
 from oncebox_core.effects.scopes import choose_provider_key
-from oncebox_dispatcher.outcomes import Confirmed, NotSent, Outcome, Pending, Refused, Unknown
 from oncebox_dispatcher.secrets import Secrets
 
 
@@ -92,6 +92,13 @@ class Sender(ABC):
 
         Raises `UnfitValue` to reject the payload, `ExpressionError` or `Hold` to hold the effect.
         """
+
+
+class NoSender(Sender):
+    """For a kind that runs in place. A dispatcher judges its gate, and never claims its effects."""
+
+    def prepare(self, attempt: Attempt) -> Call:
+        raise Hold("It was first run by its caller, so no dispatcher can repeat that call.")
 
 
 def marked_as_error(mark: str, reply: dict[str, Any]) -> Unknown:

@@ -15,9 +15,9 @@ from typing import Any
 import idna
 from msgspec import Struct
 
+from oncebox.shared.outcomes import Hold
 from oncebox_core.catalog import Kind, Scope, Smtp, Template, UnfitValue
 from oncebox_dispatcher.outbound.requests import header_value, key_header_value, one_line
-from oncebox_dispatcher.outcomes import Hold
 from oncebox_dispatcher.senders.base import Attempt
 
 

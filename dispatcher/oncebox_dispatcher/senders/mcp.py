@@ -4,10 +4,10 @@ import re
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from oncebox.shared.outcomes import Confirmed, Hold, NotSent, Outcome, Refused, Unknown
+from oncebox.shared.replies import error_mark, read_body, says_lost_answer
 from oncebox_core.catalog import Mcp, McpServer
 from oncebox_dispatcher.outbound import Resources, mcp_calls
-from oncebox_dispatcher.outbound.replies import error_mark, read_body, says_lost_answer
-from oncebox_dispatcher.outcomes import Confirmed, Hold, NotSent, Outcome, Refused, Unknown
 from oncebox_dispatcher.senders.base import Attempt, Call, Sender, as_ruled, marked_as_error, ruling
 
 if TYPE_CHECKING:

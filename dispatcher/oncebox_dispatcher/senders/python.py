@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from functools import partial
@@ -10,16 +11,25 @@ from inspect import BoundArguments
 from typing import Any
 
 import oncebox
+from oncebox.shared import replies
 from oncebox.shared.declarations import Declaration, declared, dumped
 from oncebox.shared.jsontext import dumps, loads
-from oncebox.shared.limits import storable
+from oncebox.shared.outcomes import (
+    Confirmed,
+    Hold,
+    NotSent,
+    Outcome,
+    Pending,
+    Promises,
+    Unknown,
+    reply_of,
+)
 from oncebox.shared.schemas import Shape
 from oncebox_core import catalog
 from oncebox_core.catalog import Kind, MaskedValue, UnfitValue, mask_advice
 from oncebox_core.times import format_duration
-from oncebox_dispatcher.outbound import replies
+from oncebox_dispatcher.outbound.retry_after import asked_wait
 from oncebox_dispatcher.outbound.user_code import Threads, UserFunction, awaiting_its_threads
-from oncebox_dispatcher.outcomes import Confirmed, Hold, NotSent, Outcome, Pending, Refused, Unknown
 from oncebox_dispatcher.senders.base import Attempt, Call, Sender, as_ruled, marked_as_error, ruling
 
 # Each thread may keep a database connection, and PostgreSQL allows 100 by default.
@@ -64,31 +74,35 @@ class PythonSender(Sender):
         try:
             async with awaiting_its_threads():
                 returned = await invoke()
-        except oncebox.NotSent as error:
-            return NotSent(_sentence(error, "Not sent"), retry_after=_seconds(error.retry_after))
         except oncebox.Accepted as news:
             reference = None if news.reference is None else str(news.reference)
             if attempt.kind.accepted:
-                return Pending(_reply(news.reply), reference=reference)
+                return Pending(reply_of(news.reply), reference=reference)
             reason = (
                 f"The provider accepted it as {reference}, but the kind lacks `accepted`. Add that."
             )
-            return Unknown(reason, _reply(news.reply), is_final=True, is_outage=False)
-        except oncebox.Refused as error:
-            return Refused(_sentence(error, "Refused"), _reply(error.reply))
+            return Unknown(reason, reply_of(news.reply), is_final=True, is_outage=False)
         except GeneratorExit:  # The dispatcher has ended while the call hangs.
             raise
         except BaseException as error:  # sys.exit() in an SDK must not end the dispatcher.
             return self._raised(error, attempt)
-        reply = _reply(replies.failure_in(returned) or returned)
+        reply = reply_of(replies.failure_in(returned) or returned)
         verdict, why = ruling(attempt.kind.replies, attempt.scope, reply)
         if verdict:
             return as_ruled(verdict, f"{self._function.target} returned.{why}", reply)
         mark = replies.error_mark(reply["body"], attempt.scope.values["payload"])
         return marked_as_error(mark, reply) if mark else Confirmed(reply)
 
-    def _raised(self, error: BaseException, attempt: Attempt) -> Unknown:
+    @property
+    def _promises(self) -> Promises:
+        return Promises()
+
+    def _raised(self, error: BaseException, attempt: Attempt) -> Outcome:
         """The outcome of an exception. Only one that blames the provider counts as an outage."""
+        if isinstance(promised := self._promises.outcome_of(error), NotSent):
+            return replace(promised, retry_after=_seconds(getattr(error, "retry_after", None)))
+        if promised:
+            return promised
         told = self._function.explain(error, attempt.secrets.scrub)
         is_outage = replies.has_lost_its_answer(error) or any(
             "Connect" in each.__name__ for each in type(error).__mro__
@@ -103,28 +117,13 @@ def account_of(attempt: Attempt) -> tuple[str | None, dict[str, Any] | None]:
     return attempt.job.tenant or None, loads(dumps(account.fields)) if account else None
 
 
-def _sentence(error: Exception, opening: str) -> str:
-    return f"{opening}: {str(error).rstrip('.')}." if str(error) else f"{opening}."
-
-
 def _seconds(given: object) -> float | None:
     """A function may pass on a `Retry-After` header as it came, or a `timedelta`."""
     if isinstance(given, timedelta):
         given = given.total_seconds()
     if isinstance(given, str):
-        return replies.asked_wait(429, {"retry-after": given}, None, datetime.now(UTC))
+        return asked_wait(429, {"retry-after": given}, None, datetime.now(UTC))
     return float(given) if isinstance(given, int | float | Decimal) and given >= 0 else None
-
-
-def _reply(returned: Any) -> dict[str, Any]:
-    """SDKs return their own models, which nearly all have one of these methods."""
-    try:
-        for method in ("model_dump", "to_dict"):
-            if hasattr(returned, method):
-                return {"body": replies.plain(getattr(returned, method)(), storable)}
-        return {"body": replies.plain(returned, storable)}
-    except Exception:  # The call returned, so it is confirmed whatever its value is.
-        return {"body": f"(an unreadable {type(returned).__name__})"}
 
 
 _MEND = "Apply its file, or run the code that was applied"
@@ -176,6 +175,10 @@ class FunctionSender(PythonSender):
         self._declared = _Declared(kind, threads)
         super().__init__(self._declared)
 
+    @property
+    def _promises(self) -> Promises:
+        return self._declared.declaration.promises
+
     def _invocation(self, attempt: Attempt) -> Invocation:
         parameters = self._declared.declaration.parameters
         if parameters.call and attempt.scope.masks:
@@ -191,31 +194,11 @@ class FunctionSender(PythonSender):
         return partial(self._run_body, arguments)
 
     async def _run_body(self, arguments: BoundArguments) -> Any:
-        declaration = self._declared.declaration
-        try:
-            returned = await self._function(*arguments.args, **arguments.kwargs)
-        except (oncebox.Refused, oncebox.NotSent, oncebox.Accepted):
-            raise
-        except (*declaration.refused, *declaration.not_sent) as error:
-            # After a timeout or a lost connection, the call may have acted, whatever the lists say.
-            if replies.has_lost_its_answer(error):
-                raise
-            raise _translated(error, declaration) from None
+        returned = await self._function(*arguments.args, **arguments.kwargs)
         # The body has returned, so a value that cannot be stored must not look like an exception.
         with suppress(Exception):
             return replies.failure_in(returned) or dumped(returned)
         return returned
-
-
-def _translated(error: Exception, declaration: Declaration) -> Exception:
-    """Where both lists have a class of the error, the more specific one counts."""
-    listed = (*declaration.refused, *declaration.not_sent)
-    nearest = next((each for each in type(error).__mro__ if each in listed), None)
-    if nearest in declaration.not_sent:
-        return oncebox.NotSent(
-            type(error).__name__, retry_after=getattr(error, "retry_after", None)
-        )
-    return oncebox.Refused(str(error) or type(error).__name__)
 
 
 def _call_of(attempt: Attempt) -> oncebox.Call:

@@ -14,12 +14,12 @@ from urllib.parse import unquote, urlsplit
 
 import aiosmtplib
 
+from oncebox.shared.outcomes import Confirmed, Hold, NotSent, Outcome, Refused, Unknown
 from oncebox_core.catalog import Smtp
 from oncebox_dispatcher.outbound import Resources
 from oncebox_dispatcher.outbound.http import network_cause, route_for
 from oncebox_dispatcher.outbound.oauth import AccessToken, Grant
 from oncebox_dispatcher.outbound.requests import header_value, server_url
-from oncebox_dispatcher.outcomes import Confirmed, Hold, NotSent, Outcome, Refused, Unknown
 from oncebox_dispatcher.senders.base import Attempt, Call, Sender
 from oncebox_dispatcher.senders.mail import Forms, build_mail
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from oncebox.shared.database import Database, blames_a_row, describe, sqlstate
 from oncebox.shared.jsontext import dumps
+from oncebox.shared.outcomes import Confirmed, NotSent, Outcome, Refused
 from oncebox.shared.transactions import Transaction
 from oncebox_core.catalog import Sql, render
-from oncebox_dispatcher.outcomes import Confirmed, NotSent, Outcome, Refused
 from oncebox_dispatcher.senders.base import Attempt, RowWrite, Sender
 
 _NO_SUCH_INDEX = "42P10"

@@ -8,11 +8,12 @@ from typing import Any, TypeVar
 
 from msgspec import Struct
 
+from oncebox.shared import replies
 from oncebox.shared.jsontext import encode, loads
 from oncebox.shared.limits import storable
+from oncebox.shared.outcomes import Hold
 from oncebox_core.catalog import Connection, ExpressionError, Fact, Scope, Source
-from oncebox_dispatcher.outbound import Resources, replies
-from oncebox_dispatcher.outcomes import Hold
+from oncebox_dispatcher.outbound import Resources
 from oncebox_dispatcher.secrets import Secrets
 from oncebox_dispatcher.telemetry import where_raised
 

@@ -11,15 +11,15 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from oncebox.shared.jsontext import dumps, loads
+from oncebox.shared.outcomes import NotSent, Refused, Unknown
+from oncebox.shared.replies import MAX_STORED_BYTES, plain, read_body
 from oncebox_core.catalog import Connection, Endpoint, McpServer, Scope, Source, UnfitValue, render
 from oncebox_core.times import format_duration
 from oncebox_dispatcher.outbound import Resources, prepare_exchange
 from oncebox_dispatcher.outbound.http import Response, describe_status, reply_of
 from oncebox_dispatcher.outbound.mcp_calls import arguments_of, load_sdk, tool_reply
-from oncebox_dispatcher.outbound.replies import MAX_STORED_BYTES, plain, read_body
 from oncebox_dispatcher.outbound.requests import build_request
 from oncebox_dispatcher.outbound.user_code import UserFunction
-from oncebox_dispatcher.outcomes import NotSent, Refused, Unknown
 from oncebox_dispatcher.secrets import Secrets
 from oncebox_dispatcher.sources import base
 from oncebox_dispatcher.sources.base import Answer, Ask, NoAnswer, SourceReader

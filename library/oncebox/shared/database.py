@@ -315,7 +315,7 @@ class AsyncConnection(WithTimeout, psycopg.AsyncConnection[Any]):
         return await super().wait(self.bounded(gen, self.fileno()), *args, **kwargs)
 
 
-NEEDED_REVISION = "0013"
+NEEDED_REVISION = "0014"
 
 # Asks the system catalogs, since calling a missing function would abort the transaction.
 _MAY_ASK = """

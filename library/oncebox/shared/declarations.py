@@ -25,6 +25,7 @@ from oncebox.errors import InvalidFunction, InvalidPayload, suggest
 from oncebox.shared.jsontext import dumps, loads
 from oncebox.shared.limits import checked_json
 from oncebox.shared.models import Call
+from oncebox.shared.outcomes import Promises
 from oncebox.shared.schemas import describe_faults
 
 
@@ -171,6 +172,37 @@ class _Schemas(GenerateJsonSchema):
         return float(dft) if isinstance(dft, Decimal) else super().encode_default(dft)
 
 
+def schema_of(adapter: TypeAdapter[Any]) -> dict[str, Any]:
+    return adapter.json_schema(schema_generator=_Schemas)
+
+
+def type_of(function: Callable[..., Any], parameter: inspect.Parameter) -> Any:
+    """Our own names are known even where the file imports them only for a type checker."""
+    ours = {"Call": Call, "oncebox": sys.modules["oncebox"]}
+    scope = ours | getattr(inspect.unwrap(function), "__globals__", {})
+    return get_type_hints(_stub([parameter]), scope, include_extras=True)[parameter.name]
+
+
+class ReturnType:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+
+    @cached_property
+    def _adapter(self) -> TypeAdapter[Any] | None:
+        with suppress(Exception):  # It may be a type of which no JSON can be made.
+            declared = inspect.signature(self._function).return_annotation
+            named = inspect.Parameter("result", inspect.Parameter.KEYWORD_ONLY, annotation=declared)
+            return TypeAdapter(type_of(self._function, named))
+        return None
+
+    def read(self, result: Any) -> Any:
+        """A stored result as this type. The effect is done, so this never fails."""
+        with suppress(Exception):
+            if self._adapter:
+                return self._adapter.validate_python(result, strict=False, by_name=True)
+        return result
+
+
 class Parameters:
     """`fields` are those that make up the payload. `call` names the one that takes a `Call`."""
 
@@ -178,12 +210,13 @@ class Parameters:
         self._kind, self._source = kind, Source(function)
         self._signature = inspect.signature(function)
         typed = [self._typed(each) for each in self._signature.parameters.values()]
-        self.call = [each.name for each in typed if _is_call(each.annotation)]
+        self.call = [each.name for each in typed if is_call(each.annotation)]
         self.fields = {each.name: each for each in typed if each.name not in self.call}
         for each in self.fields.values():
             self._require_json(each)
-        self._adapter = _adapter(list(self.fields.values()))
-        self.schema = self._adapter.json_schema(schema_generator=_Schemas)
+        self._adapter = adapter_of(list(self.fields.values()))
+        self.schema = schema_of(self._adapter)
+        self.as_declared = ReturnType(function).read
 
     def _typed(self, parameter: inspect.Parameter) -> inspect.Parameter:
         name, fault = parameter.name, None
@@ -194,11 +227,11 @@ class Parameters:
         if fault:
             raise self._source.fault(fault, parameter=name)
         try:
-            annotation = self._resolved(parameter)
+            annotation = type_of(self._source.function, parameter)
         except Exception as error:
             fault = f"The type of {name} cannot be read: {error}. Import it at the top of the file."
             raise self._source.fault(fault, parameter=name) from None
-        if name == "tool_context" or any(map(_is_framework_context, _parts(annotation))):
+        if is_context(name, annotation):
             fault = (
                 f"{name} is a framework's own context, which a dispatcher lacks. Take what you need "
                 "of it as a `bound` parameter, and give that to the block."
@@ -206,31 +239,10 @@ class Parameters:
             raise self._source.fault(fault, parameter=name)
         return parameter.replace(annotation=annotation)
 
-    def _resolved(self, parameter: inspect.Parameter) -> Any:
-        """Our own names are known even where the file imports them only for a type checker."""
-        ours = {"Call": Call, "oncebox": sys.modules["oncebox"]}
-        scope = ours | inspect.unwrap(self._source.function).__globals__
-        return get_type_hints(_stub([parameter]), scope, include_extras=True)[parameter.name]
-
-    @cached_property
-    def _returns(self) -> TypeAdapter[Any] | None:
-        declared = self._signature.return_annotation
-        with suppress(Exception):  # It may be a type of which no JSON can be made.
-            named = inspect.Parameter("result", inspect.Parameter.KEYWORD_ONLY, annotation=declared)
-            return TypeAdapter(self._resolved(named))
-        return None
-
-    def as_declared(self, result: Any) -> Any:
-        """A stored result as the function's return type. The effect is done, so this never fails."""
-        with suppress(Exception):
-            if self._returns:
-                return self._returns.validate_python(result, strict=False, by_name=True)
-        return result
-
     def _require_json(self, parameter: inspect.Parameter) -> None:
         name, fault = parameter.name, None
         try:
-            schema = (adapter := _adapter([parameter])).json_schema()
+            schema = (adapter := adapter_of([parameter])).json_schema()
         except Exception:
             fault = f"The type of {name} has no JSON form. Take an id, and load it in the body."
         else:
@@ -313,12 +325,12 @@ def _stub(parameters: list[inspect.Parameter]) -> Callable[..., dict[str, Any]]:
     return collect
 
 
-def _adapter(parameters: list[inspect.Parameter]) -> TypeAdapter[Any]:
+def adapter_of(parameters: list[inspect.Parameter]) -> TypeAdapter[Any]:
     stub: Any = _stub(parameters)
     return TypeAdapter(stub)
 
 
-def _is_call(annotation: Any) -> bool:
+def is_call(annotation: Any) -> bool:
     return annotation is Call or get_args(annotation) in ((Call, NoneType), (NoneType, Call))
 
 
@@ -326,6 +338,10 @@ def _parts(annotation: Any) -> Iterator[Any]:
     yield get_origin(annotation) or annotation
     for part in get_args(annotation):
         yield from _parts(part)
+
+
+def is_context(name: str, annotation: Any) -> bool:
+    return name == "tool_context" or any(map(_is_framework_context, _parts(annotation)))
 
 
 def _is_framework_context(part: Any) -> bool:
@@ -346,8 +362,7 @@ class Declaration:
     body: Callable[..., Any]
     parameters: "Parameters"
     keys: dict[str, Any]
-    refused: tuple[type[Exception], ...]
-    not_sent: tuple[type[Exception], ...]
+    promises: Promises
 
     @property
     def source(self) -> Source:
@@ -390,9 +405,8 @@ def declare(
         name,
         body,
         parameters := Parameters(body, name),
-        {key: _as_key(source, key, value) for key, value in keys.items()},
-        _errors(source, "refused", refused),
-        _errors(source, "not_sent", not_sent),
+        {key: as_key(source.fault, key, value) for key, value in keys.items()},
+        promises_of(source.fault, refused, not_sent),
     )
     if taken := keys.keys() & {"schema", "function"}:
         raise source.fault("The function itself gives this key. Remove it.", key=taken.pop())
@@ -405,8 +419,6 @@ def declare(
     if declaration.keys.get("per_tenant") and "tenant" in parameters.fields:
         fault = "No model may choose the tenant. Take `call: oncebox.Call`, and read call.tenant."
         raise source.fault(fault, parameter="tenant")
-    if both := {*declaration.refused} & {*declaration.not_sent}:
-        raise source.fault(f"{both.pop().__name__} is in `refused` too. Keep one.", key="not_sent")
     place = (declaration.module, name, source.line)
     _declared.pop(place, None)
     _declared[place] = declaration
@@ -440,14 +452,24 @@ def _source_of(body: Any) -> Source:
     return source
 
 
-def _errors(source: Source, key: str, given: Any) -> tuple[type[Exception], ...]:
+Fault = Callable[..., InvalidFunction]
+
+
+def promises_of(fault: Fault, refused: Errors, not_sent: Errors) -> Promises:
+    promises = Promises(_errors(fault, "refused", refused), _errors(fault, "not_sent", not_sent))
+    if both := {*promises.refused} & {*promises.not_sent}:
+        raise fault(f"{both.pop().__name__} is in `refused` too. Keep one.", key="not_sent")
+    return promises
+
+
+def _errors(fault: Fault, key: str, given: Any) -> tuple[type[Exception], ...]:
     errors = tuple(given) if isinstance(given, Iterable) else (given,)
     if not all(isinstance(each, type) and issubclass(each, Exception) for each in errors):
-        raise source.fault(f"`{key}` lists classes of exceptions, as in [sdk.CardError].", key=key)
+        raise fault(f"`{key}` lists classes of exceptions, as in [sdk.CardError].", key=key)
     return errors
 
 
-def _as_key(source: Source, key: str, value: Any) -> Any:
+def as_key(fault: Fault, key: str, value: Any) -> Any:
     """A key's value as YAML would give it. A function stands for its name."""
     match value:
         case None | bool() | int() | float() | str():
@@ -457,12 +479,12 @@ def _as_key(source: Source, key: str, value: Any) -> Any:
         case timedelta():
             return f"{value.total_seconds():f}".rstrip("0").rstrip(".") + "s"
         case Mapping():
-            return {str(name): _as_key(source, key, each) for name, each in value.items()}
+            return {str(name): as_key(fault, key, each) for name, each in value.items()}
         case list() | tuple():
-            return [_as_key(source, key, each) for each in value]
+            return [as_key(fault, key, each) for each in value]
     if isinstance(declaration := getattr(value, "declaration", None), Declaration):
         return declaration.name
     if inspect.isfunction(value) and "<" not in value.__qualname__:
         return f"{value.__module__}:{value.__qualname__}"
-    fault = f"`{key}` holds a {type(value).__name__}, which a catalog cannot. Write it as in YAML."
-    raise source.fault(fault, key=key)
+    held = type(value).__name__
+    raise fault(f"`{key}` holds a {held}, which a catalog cannot. Write it as in YAML.", key=key)

@@ -208,6 +208,10 @@ class KindInfo:
     each_call: bool = False
     # Oncebox records it after other effects, so agents must be given it by name.
     is_follow_up: bool = False
+    # Its guarded tool runs it. If the schema is that tool's own, only the tool checks a payload.
+    in_place: bool = False
+    observe: bool = False
+    checks_its_own_payload: bool = False
 
 
 @dataclass(frozen=True, slots=True)

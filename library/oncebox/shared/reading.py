@@ -62,9 +62,10 @@ def find_standing(tx: Transaction, kind: str, key: str, tenant: str | None) -> E
     return find_effect(tx, tx.value(sql, kind=kind, key=key, tenant=tenant) or 0)
 
 
-def kinds(tx: Transaction) -> list[KindInfo]:
-    """The kinds that the connection's role may record."""
-    return tx.objects(KindInfo, "SELECT * FROM oncebox.kinds ORDER BY name")
+def kinds(tx: Transaction, *, in_place: bool | None = False) -> list[KindInfo]:
+    """The kinds that the connection's role may record, or those that it may guard, or with None both."""
+    sql = "SELECT * FROM oncebox.kinds WHERE coalesce(in_place = :in_place, true) ORDER BY name"
+    return tx.objects(KindInfo, sql, in_place=in_place)
 
 
 def for_event(tx: Transaction, event_key: str, tenant: str | None) -> list[Effect]:

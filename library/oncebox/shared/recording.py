@@ -179,7 +179,7 @@ def add_note(
 
 
 MAX_RESULT_KIB, MAX_REASON_CHARACTERS = 64, 1000
-_ERRORS = {"unknown_kind": UnknownKind, "forbidden": Forbidden, "invalid": InvalidInput}
+ERRORS = {"unknown_kind": UnknownKind, "forbidden": Forbidden, "invalid": InvalidInput}
 
 
 @dataclass(frozen=True, slots=True)
@@ -229,7 +229,7 @@ def settle(tx: Transaction, report: ProviderReport, actor: str | None) -> Heard:
         tenant=checked_tenant(report.tenant),
     )
     fields = loads(answer)
-    if error := _ERRORS.get(fields["outcome"]):
+    if error := ERRORS.get(fields["outcome"]):
         raise error(fields["reason"])
     return Heard(fields["outcome"], fields["id"], fields["reason"])
 
@@ -298,7 +298,7 @@ class Recorder:
 
     def __init__(self, *, validates: bool = True) -> None:
         self._validates = validates
-        self._schemas: dict[str, tuple[int, PayloadSchema]] = {}
+        self._schemas: dict[str, tuple[int, PayloadSchema | None]] = {}
         self._schema_checked = False
 
     def require_schema(self, tx: Transaction) -> None:
@@ -308,15 +308,15 @@ class Recorder:
 
     def kinds(self, tx: Transaction) -> list[models.KindInfo]:
         self.require_schema(tx)
-        kinds = reading.kinds(tx)
+        kinds = reading.kinds(tx, in_place=None)
         # A transaction that is scoped to tenants sees only some of the kinds that this recorder serves.
         self._schemas = (self._schemas if tx.tenants else {}) | {
             kind.name: known
             if (known := self._schemas.get(kind.name)) and known[0] == kind.version
-            else (kind.version, PayloadSchema(kind.schema))
+            else (kind.version, None if kind.checks_its_own_payload else PayloadSchema(kind.schema))
             for kind in kinds
         }
-        return kinds
+        return [kind for kind in kinds if not kind.in_place]
 
     def record(self, tx: Transaction, intent: Intent, actor: str | None = None) -> Receipt:
         entry = to_entry(intent, keyed=True)
@@ -395,20 +395,23 @@ class Recorder:
                 "This connection is in autocommit, so the effect would commit apart from your "
                 f"decision. Record inside a transaction, such as {tx.transaction_advice}."
             )
+        answer = self.validating(tx, entries, call)
+        tx.nudge_after_commit(entry.kind for entry in entries)
+        return answer
+
+    def validating(self, tx: Transaction, entries: list[Entry], call: Callable[[], T]) -> T:
+        """Make the call with each entry's verdict from its schema, and again if a kind has changed."""
         self.require_schema(tx)
         if self._validates and any(entry.kind not in self._schemas for entry in entries):
             self.kinds(tx)
         while True:
             faults = self._validate(entries)
             try:
-                answer = call()
+                return call()
             except Refusal as refusal:
                 if refusal.outcome != "stale":
                     raise self._error(refusal, faults) from None
                 self.kinds(tx)
-            else:
-                tx.nudge_after_commit(entry.kind for entry in entries)
-                return answer
 
     def _validate(self, entries: list[Entry]) -> dict[str, dict[str, str]]:
         """Note each entry's verdict on it, and return the faulty fields behind each message."""
@@ -426,7 +429,7 @@ class Recorder:
             return InvalidPayload(refusal.reason, faults.get(refusal.reason))
         if refusal.outcome == "unknown_kind" and self._schemas:
             return UnknownKind(f"{refusal.reason} {suggest(refusal.kind or '', self._schemas)}")
-        error: OnceboxError = _ERRORS.get(refusal.outcome, InvalidInput)(refusal.reason)
+        error: OnceboxError = ERRORS.get(refusal.outcome, InvalidInput)(refusal.reason)
         return error
 
 

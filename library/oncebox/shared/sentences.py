@@ -5,7 +5,7 @@ None of them holds the key.
 
 from typing import TYPE_CHECKING, Any
 
-from oncebox.shared.jsontext import brief
+from oncebox.shared.jsontext import brief, dumps
 from oncebox.states import UNSUCCESSFUL, State
 
 if TYPE_CHECKING:
@@ -21,12 +21,14 @@ DOUBTS = {
     "same_things": "it names the same things as an earlier call",
     "same_request": "the same request has been made before",
     "late_correction": "it follows a refusal that may have been dealt with in another way by now",
+    "same_error": "the same call has given an error before, and may have acted all the same",
 }
 _TWIN_STATES = {
     State.DONE: "is done",
     State.FAILED: "has failed",
     State.REJECTED: "was rejected",
     State.CANCELLED: "was cancelled",
+    State.ERRORED: "gave an error",
     State.IN_DOUBT: "may or may not have happened",
     State.ACCEPTED: "is accepted by the provider",
     State.AWAITING_APPROVAL: "waits for a person's approval",
@@ -34,13 +36,14 @@ _TWIN_STATES = {
 }
 
 
-def message_of(receipt: "Receipt") -> str:
+def message_of(receipt: "Receipt", *, in_place: bool = False) -> str:
     kind, twins = receipt.kind, receipt.twins or []
     if receipt.conflict_cause in DOUBTS:
         return stopped(receipt.conflict_cause, twins)
     if receipt.outcome == "conflict":
         return _conflict(receipt) + _listed("What stands", twins)
-    standing = f"(effect {receipt.id}) and {_standing(receipt)}.{what_stands(receipt.stands)}"
+    now = (in_place and _awaiting_its_caller(receipt)) or _standing(receipt)
+    standing = f"(effect {receipt.id}) and {now}.{what_stands(receipt.stands)}"
     if receipt.repeat in ("loop", "reworded"):
         later = _listed("A later call may have changed what it did", twins)
         return f"{_NOTHING_AGAIN} That {kind} was already recorded {standing}{later}"
@@ -142,6 +145,26 @@ def _no_room(
     )
 
 
+def _awaiting_its_caller(receipt: "Receipt") -> str | None:
+    """Nobody else runs a guarded tool, so the model must know to call it again."""
+    again = "call it again with the same arguments"
+    if receipt.state == State.AWAITING_APPROVAL:
+        return f"waits for a person's approval, so it has not happened yet; once it is approved, {again}"
+    if receipt.state in (State.PROPOSED, State.WAITING, State.READY):
+        return f"has not happened yet ({(receipt.reason or '').rstrip('.')}); later, {again}"
+    return None
+
+
+def ran_corrected(kind: str, changes: dict[str, Any], result: Any) -> str:
+    listed = "; ".join(
+        f"{name} = {brief(value, _LONGEST_VALUE)}" for name, value in changes.items()
+    )
+    return (
+        f"{kind} was run with other values than this call's: {listed}. Do not call it again. "
+        f"Result: {dumps(result)}"
+    )
+
+
 def _standing(receipt: "Receipt") -> str:
     why = (receipt.reason or "").rstrip(".")
     body = (receipt.reply or {}).get("body")
@@ -159,6 +182,9 @@ def _standing(receipt: "Receipt") -> str:
             return f"did not happen ({why}{said}); you may correct the fields and call it again"
         case State.FAILED:
             return f"has failed ({why}); only a person can retry it, so tell one"
+        case State.ERRORED:
+            said = brief(error or body, _LONGEST_REPLY)
+            return f"gave an error ({said}); you may correct the fields and call it again"
         case State.IN_DOUBT:
             error = error or body
             said = "" if error is None else f" (its answer was {brief(error, _LONGEST_REPLY)})"

@@ -7,12 +7,13 @@ the standard variables name an exporter.
 import logging
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import cache
 from typing import Any, Self
 
 from opentelemetry import trace
 from opentelemetry.context import Context
-from opentelemetry.trace import Span, StatusCode, Tracer
+from opentelemetry.trace import Link, Span, SpanKind, StatusCode, Tracer
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from oncebox.shared.jsontext import dumps
@@ -76,6 +77,44 @@ def fail(span: Span, error_type: str) -> None:
     """An error's message is left out, since it may quote the payload."""
     span.set_attribute("error.type", error_type)
     span.set_status(StatusCode.ERROR)
+
+
+def begin_attempt(
+    kind: str, effect_id: int, number: int, tenant: str | None, run: Run
+) -> Span | None:
+    """Neither this nor `end_attempt` raises: a program's own span processor must not strand an attempt."""
+    if (current := tracer()) is None:
+        return None
+    conversation = (run or {}).get("conversation")
+    with suppress(Exception):
+        recorded = trace.get_current_span(stored_context(run)).get_span_context()
+        return current.start_span(
+            f"process {kind}",
+            kind=SpanKind.CONSUMER,
+            links=[Link(recorded)] if recorded.is_valid else [],
+            attributes={
+                "messaging.system": "oncebox",
+                "messaging.operation.name": "process",
+                "messaging.operation.type": "process",
+                "messaging.destination.name": kind,
+                "messaging.message.id": str(effect_id),
+                "oncebox.effect.id": effect_id,
+                "oncebox.attempt": number,
+                **({"oncebox.tenant": tenant} if tenant else {}),
+                **({"gen_ai.conversation.id": conversation} if conversation else {}),
+            },
+        )
+    return None
+
+
+def end_attempt(span: Span | None, outcome: str) -> None:
+    if span is None:
+        return
+    span.set_attribute("oncebox.outcome", outcome)
+    if outcome not in ("confirmed", "accepted"):
+        fail(span, outcome)
+    with suppress(Exception):
+        span.end()
 
 
 class Recording:

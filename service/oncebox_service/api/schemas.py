@@ -6,7 +6,7 @@ from typing import Any, Literal
 import jsonschema_rs
 from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, StrictInt, create_model
 
-from oncebox.shared import models
+from oncebox.shared import claims, models
 from oncebox.shared.models import DEFAULT_DECISION
 from oncebox_core.effects.search import StoppedCall
 from oncebox_core.interventions import MAX_REASON_CHARACTERS, Order, Resolution
@@ -111,6 +111,35 @@ class Settling(Body):
     occurred_at: AwareDatetime | None = Field(None, strict=False)
 
 
+class Claiming(OfEvent):
+    payload: dict[str, Any]
+    run: dict[str, Any] | None = None
+    lease: str = Field(description="A random name for this call, of 16 characters or more.")
+    seconds: float = Field(
+        claims.LEASE_SECONDS, ge=1, le=3600, description="How long the lease lasts."
+    )
+    mode: claims.Mode = Field(
+        "claim", description="`ask` only records. `observe` will run whatever the answer."
+    )
+    earlier: str | None = Field(
+        None, description="A lease under which this kind has run for this event."
+    )
+
+
+class Renewing(Body):
+    leases: list[str] = Field(max_length=10_000)
+    seconds: float = Field(claims.LEASE_SECONDS, ge=1, le=3600)
+
+
+class Ending(Body):
+    lease: str
+    outcome: claims.CallersOutcome
+    reason: str | None = Field(None, max_length=1000)
+    result: Any = None
+    reply: dict[str, Any] | None = Field(None, description="An error's `body`.")
+    call_id: str | None = Field(None, description="After a pause, the call that may go on.")
+
+
 def _extended(name: str, base: Any, **more: Any) -> type:
     own = {field.name: field.type for field in fields(base) if field.name != "advice"}
     return make_dataclass(name, (own | more).items())
@@ -127,6 +156,10 @@ StoryAnswer = _extended(
 )
 ToolAnswer = _extended("Tool", models.KindInfo, parameters=dict[str, Any])
 ToolsAnswer = create_model("Tools", tools=list[ToolAnswer])  # type: ignore[valid-type]
+GuardsAnswer = create_model("Guards", tools=list[models.KindInfo])
+ClaimAnswer = _extended("Claim", claims.Claim, receipt=ReceiptAnswer | None)
+RenewalAnswer = create_model("Renewal", held=list[str])
+EndingAnswer = create_model("Ended", state=str)
 AmendmentAnswer = create_model("Amendment", outcome=models.Amendment)
 HeardAnswer = create_model(
     "Heard", outcome=Literal[models.Settled, "ignored"], id=int | None, reason=str | None

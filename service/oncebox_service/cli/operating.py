@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Sequence
+from datetime import datetime
 from typing import Annotated, Any
 
 import typer
 
 from oncebox.errors import InvalidInput
-from oncebox_core import failover, tenants
+from oncebox.shared.jsontext import brief
+from oncebox_core import failover, observations, tenants
 from oncebox_core.catalog import require_kind
 from oncebox_core.failover import Lost, Situation
 from oncebox_core.interventions import Order
@@ -49,8 +51,14 @@ def report(
     target: options.Target,
     since: Annotated[str, typer.Option(help="24h, 2026-03-01 (UTC) or a moment.")] = "7d",
     kind: options.Kinds = None,
+    observed: Annotated[
+        bool, typer.Option("--observed", help="What enforcing would have done to observed calls.")
+    ] = False,
 ) -> None:
     start, kinds = moment("--since", since, direction=-1), tuple(kind) if kind else None
+    if observed:
+        _report_observed(target, start, kinds)
+        return
     with target.open() as database:
         found = measure_afresh(database, start, kinds, patience_seconds=math.inf)
     target.exit_with_json(found)
@@ -66,6 +74,20 @@ def report(
                 for costs in [(w.cost, w.cost_per_complete_workflow)]
             ),
         )
+
+
+def _report_observed(
+    target: options.Target, since: datetime, kinds: tuple[str, ...] | None
+) -> None:
+    found = target.run(observations.report, since, kinds)
+    target.exit_with_json(found)
+    say(f"Observed since {since:%Y-%m-%d %H:%M} UTC{'' if found else ': no call.'}")
+    for each in found:
+        print()
+        say(f"{each.kind}, called by {each.caller}: {presenting.tell_observed(each)}")
+        if each.examples:
+            rows = ((e.id, e.key, brief(e.payload, 60), e.reason or e.would) for e in each.examples)
+            print_table(("EFFECT", "EVENT", "CALL", "FINDING"), rows)
 
 
 def _flag(name: str, meaning: str) -> Any:
@@ -135,6 +157,12 @@ def _show(situation: Situation) -> None:
 
 def _advice(situation: Situation) -> str:
     gap = situation.gap
+    if gap.guarded_kinds and (gap.holds_in_place or gap.is_accounted_for):
+        return (
+            f"Dispatchers cannot vouch for the guarded calls of {', '.join(gap.guarded_kinds)}. If this was a "
+            "planned move that lost nothing, use --nothing-lost. Otherwise have the events of the gap "
+            "delivered again, and then use --doubt."
+        )
     if gap.is_accounted_for and not gap.is_loss_seen:
         return "Every dispatcher has found its last commit, so work goes on by itself in a moment."
     if gap.is_accounted_for:

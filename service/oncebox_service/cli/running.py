@@ -1,5 +1,6 @@
 """Commands that keep running. Their imports wait until then, so that the others start quickly."""
 
+import sys
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -56,16 +57,22 @@ def up(
     file: options.CatalogFile = options.DEFAULT_CATALOG,
     replace: options.Replace = False,
     repeat_window: options.RepeatWindow = None,
+    reload: Annotated[
+        bool, typer.Option("--reload", help="Apply and restart when a file changes.")
+    ] = False,
 ) -> None:
     from oncebox_service import postgres
     from oncebox_service.mcp import Fixed
     from oncebox_service.processes import exit_on_sigterm, run_parts
+    from oncebox_service.reloading import run_reloading
     from oncebox_service.server import ApiServer
 
     fixed = Fixed(
         repeat_window=options.duration("--repeat-window", repeat_window) if repeat_window else None
     )
-    catalog = load_catalog(file)
+    # Guards register their own kinds, so they need no catalog.
+    catalog = None if file == options.DEFAULT_CATALOG and not file.exists() else load_catalog(file)
+    servers = catalog.servers if catalog else {}
     options.import_from(Path.cwd(), file.parent)
     exit_on_sigterm()
     with ExitStack() as stack:
@@ -78,12 +85,19 @@ def up(
             say("where `oncebox` commands and `oncebox.Outbox()` in this folder find it.")
         # No other dispatcher uses a private database, but the last run's may have been killed just now.
         postgres.migrate(url, drain=settings.database_url is None)
-        publish(catalog, url, may_loosen=replace)
-        server = ApiServer(url, settings, catalog.servers, fixed)
+        if reload:
+            serving = [word for word in sys.argv[1:] if word != "--reload"]
+            applying = ["apply", str(file), *(["--replace"] if replace else [])]
+            run_reloading(serving, applying, file, url)
+        if catalog:
+            publish(catalog, url, may_loosen=replace)
+        else:
+            say(f"There is no {file}, so no catalog is applied. `oncebox init` writes one.")
+        server = ApiServer(url, settings, servers, fixed)
         say(
             f"The console and the API are at {server.url}, and the API's docs at {server.url}/docs."
         )
-        for name in catalog.servers:
+        for name in servers:
             say(f"The gateway to {name} is at {server.url}/mcp/{name}.")
         _print_first_token(url)
         run_parts([server, _dispatcher(url, settings)()], settings)

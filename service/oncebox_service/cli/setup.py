@@ -17,7 +17,7 @@ from oncebox.shared.transactions import Transaction
 from oncebox_core import access, catalog, gate, publishing
 from oncebox_core.access import Role
 from oncebox_core.approvals import void_approvals
-from oncebox_core.catalog import Catalog, StoredKind, load_catalog, require_kind
+from oncebox_core.catalog import Catalog, StoredKind, is_in_place, load_catalog, require_kind
 from oncebox_core.effects.scopes import make_scope
 from oncebox_core.times import moment
 from oncebox_service.cli import options
@@ -39,6 +39,8 @@ def init(file: options.CatalogFile = options.DEFAULT_CATALOG) -> None:
 def check(file: options.CatalogFile = options.DEFAULT_CATALOG) -> None:
     catalog = load_catalog(file)
     say(f"{file} is valid. Its kinds: {', '.join(catalog.definitions) or 'none'}.")
+    if guarded := [name for name, kind in catalog.definitions.items() if is_in_place(kind)]:
+        say(f"These have no sender, so only a guard can run them: {', '.join(guarded)}.")
 
 
 def migrate(

@@ -54,7 +54,7 @@ def read_effect(tx: Transaction, caller: Caller, effect_id: int, **more: object)
         "editor": Editor(effect.payload, kind) if kind else None,
         "result_fields": result_fields(tx, effect.kind) if effect.state == State.IN_DOUBT else {},
         "is_cancellable": effect.state in CANCELLABLE,
-        "is_served": effect.kind in stats.served_kinds(tx),
+        "is_served": presenting.is_served(tx, effect),
         "is_named": may_approve(caller.actor, (effect.verdict or {}).get("approvers", [])),
         "has_approved": approvals.has_approved(caller.actor, effect.approvals),
         "is_recorder": approvals.is_recorder(tx, effect_id, caller.actor),
@@ -149,7 +149,10 @@ def read_details(tx: Transaction, effect: Effect, caller: Caller) -> EffectDetai
     details.twins = [each for each in twins if caller.sees(each.kind)]
     details.stops = presenting.stops_around(tx, effect, caller.kinds)
     if effect.state == State.RUNNING:
-        details.is_abandoned = not stats.is_answering(tx, details.entries("claimed")[-1].actor)
+        claimer = details.entries("claimed")[-1].actor
+        details.is_abandoned = not (
+            effect.due_at if kind.in_place else stats.is_answering(tx, claimer)
+        )
     is_stuck = job.state == State.WAITING and job.hold_type == "success"
     awaited = int(job.hold_key) if is_stuck and job.hold_key else None
     behind = holds.waiting_for(tx, effect.id, _MOST_BEHIND)
@@ -195,6 +198,8 @@ def _request(kind: Kind, scope: Scope) -> tuple[str, Any]:
         return f"The tool {mcp.tool} of {mcp.server}", given
     if kind.sql:
         return f"The table {kind.sql.table}", render(kind.sql.columns, scope)
+    if kind.in_place:
+        return "The agent's own tool", scope.values["payload"]
     return f"The function {kind.python or kind.function}", scope.values["payload"]
 
 

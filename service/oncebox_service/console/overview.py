@@ -9,7 +9,7 @@ from msgspec import Struct
 from oncebox.errors import WrongState
 from oncebox.shared.transactions import Transaction
 from oncebox.states import State
-from oncebox_core import reports, stats, tenants
+from oncebox_core import observations, reports, stats, tenants
 from oncebox_core.effects import search
 from oncebox_core.effects.search import Filter
 from oncebox_core.interventions import Order
@@ -114,7 +114,7 @@ class Chart(Struct, frozen=True):
 
 def throughput(flow: list[Step]) -> Chart:
     def told(done: int, not_done: int) -> str:
-        return f"{done:,} done, {not_done:,} failed, rejected or cancelled"
+        return f"{done:,} done, {not_done:,} failed, errored, rejected or cancelled"
 
     bars = [
         Bar(
@@ -134,6 +134,17 @@ def backlog(flow: list[Step]) -> Chart:
     return Chart(
         bars, f"{flow[-1].backlog:,} unfinished now, at most {max(s.peak for s in flow):,}"
     )
+
+
+@router.get("/observed")
+async def observed(visit: SignedIn, days: Annotated[int, Query(ge=1, le=3650)] = 7) -> Response:
+    since = datetime.now(UTC) - timedelta(days=days)
+
+    def read(tx: Transaction) -> PageValues:
+        found = observations.report(tx, since, visit.caller.kinds)
+        return {"observed": found, "days": days, "tell_observed": presenting.tell_observed}
+
+    return await visit.page("observed", read)
 
 
 _PAGE_SIZE = 100

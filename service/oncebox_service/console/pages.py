@@ -23,7 +23,7 @@ from oncebox.shared.database import DATABASE_ERRORS, cause_of, sqlstate
 from oncebox.shared.jsontext import dumps
 from oncebox.shared.transactions import Transaction
 from oncebox.states import State
-from oncebox_core import access, catalog, failover
+from oncebox_core import access, catalog, failover, observations
 from oncebox_core.access import RIGHTS, Caller
 from oncebox_core.effects import search
 from oncebox_core.effects.search import Filter
@@ -67,6 +67,7 @@ class Visit(Struct, frozen=True):
             }
             frame = {
                 "has_tenants": catalog.any_per_tenant(tx),
+                "has_observed": observations.is_any_observed(tx),
                 "is_rewound": failover.is_rewound(tx),
             }
             return {"waiting": waiting, **frame, **read(tx)}

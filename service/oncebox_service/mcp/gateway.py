@@ -15,12 +15,12 @@ from oncebox.errors import CatalogError, Forbidden, InvalidInput, NotFound, Once
 from oncebox.shared.bindings import BoundKind
 from oncebox.shared.database import DATABASE_ERRORS, url_of
 from oncebox.shared.models import KindInfo
+from oncebox.shared.outcomes import Hold
 from oncebox.shared.transactions import Transaction, decode, run_bridged
 from oncebox_core.catalog import StoredServer
 from oncebox_dispatcher.outbound import Resources
 from oncebox_dispatcher.outbound.mcp_calls import UNREAD
 from oncebox_dispatcher.outbound.mcp_sessions import Tools
-from oncebox_dispatcher.outcomes import Hold
 from oncebox_dispatcher.secrets import Secrets
 from oncebox_service.mcp import Binding, Offer, record_call, result_of, tool_of
 from oncebox_service.mcp.importing import Unreachable, explained, list_upstream

@@ -18,13 +18,13 @@ from ruamel.yaml import YAML
 from oncebox.errors import InvalidInput, OnceboxError
 from oncebox.shared.jsontext import dumps
 from oncebox.shared.limits import storable
+from oncebox.shared.outcomes import Hold, NotSent
+from oncebox.shared.replies import plain
 from oncebox.shared.schemas import PayloadSchema, Shape, target_of
 from oncebox.shared.secrets import CREDENTIAL_NAME
 from oncebox_core.catalog import McpServer, StoredServer, is_keyword, standard_schema, subschemas
 from oncebox_dispatcher.outbound import Resources
 from oncebox_dispatcher.outbound.mcp_sessions import Tools
-from oncebox_dispatcher.outbound.replies import plain
-from oncebox_dispatcher.outcomes import Hold, NotSent
 from oncebox_dispatcher.secrets import Secrets
 
 _ERRORS = {

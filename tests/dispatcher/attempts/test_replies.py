@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from oncebox.shared.jsontext import encode
-from oncebox_dispatcher.outbound.replies import MAX_STORED_BYTES, read_body, stored_reply
+from oncebox.shared.replies import MAX_STORED_BYTES, read_body, stored_reply
 from tests.support.http_provider import answer, stream
 from tests.support.kinds import KEYED, http_kind
 

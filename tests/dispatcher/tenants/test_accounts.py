@@ -8,10 +8,10 @@ import pytest
 from ruamel.yaml import YAML
 
 from oncebox.errors import CatalogError
+from oncebox.shared.outcomes import Hold
 from oncebox.shared.schemas import Shape
 from oncebox_core.catalog.expressions import Scope
 from oncebox_dispatcher.outbound.requests import require_allowed
-from oncebox_dispatcher.outcomes import Hold
 from tests.support.dumps import dump
 from tests.support.http_provider import HttpProvider, act_then, answer
 from tests.support.kinds import KEYED, http_kind, kind, ledger_lookup

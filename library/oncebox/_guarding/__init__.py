@@ -1,0 +1,1 @@
+"""Run a tool in its caller's process, once its caller has won the attempt."""
