@@ -1,7 +1,6 @@
 """`oncebox.guard`, which makes a function run once where it is."""
 
 import asyncio
-import gc
 import inspect
 import time
 import weakref
@@ -87,7 +86,7 @@ class _Guarded:
         source = ".".join(str(getattr(inner, part, "")) for part in ("__module__", "__qualname__"))
         self.kind = GuardedKind.of(str(name), keys, source)
         self.is_async = any(map(inspect.iscoroutinefunction, (function, inner)))
-        self.owner = getattr(function, "__self__", self)
+        self.owner = getattr(inspect.unwrap(function), "__self__", inspect.unwrap(function))
         self._return_type = declarations.ReturnType(function)
         self.whole_signature = _signature_of(function)
         parameters = self.whole_signature.parameters

@@ -4216,6 +4216,7 @@ DECLARE
     answer oncebox.claim;
     asked bytea;
     is_first boolean;
+    at_gate boolean;
     may_run boolean;
     held text;
 BEGIN
@@ -4275,13 +4276,19 @@ BEGIN
     END IF;
 
     IF r.outcome <> 'conflict' AND NOT oncebox.has_ended(r.state) THEN
-        SELECT * INTO e FROM oncebox.effect own WHERE own.id = r.id FOR NO KEY UPDATE;
+        at_gate := k.is_gated AND NOT k.observe AND r.state IN ('proposed', 'waiting');
+        -- A gate drops its verdict on a locked row, so a caller that waits for one takes no lock.
+        IF at_gate THEN
+            SELECT * INTO e FROM oncebox.effect own WHERE own.id = r.id;
+        ELSE
+            SELECT * INTO e FROM oncebox.effect own WHERE own.id = r.id FOR NO KEY UPDATE;
+        END IF;
         held := CASE WHEN k.observe OR g.attempt IS NOT NULL THEN NULL
             WHEN oncebox.has_moved() OR oncebox.is_held(kind) THEN 'rewound'
             WHEN k.paused_by IS NOT NULL OR e.tenant <> '' AND EXISTS (
                 SELECT FROM oncebox.tenant_pause p WHERE p.tenant = e.tenant AND p.kind IN ('', kind)) THEN 'paused' END;
         may_run := CASE
-            WHEN held IS NOT NULL OR g.attempt IS NOT NULL THEN false
+            WHEN held IS NOT NULL OR g.attempt IS NOT NULL OR at_gate THEN false
             WHEN k.observe THEN is_first
             WHEN e.state = 'in_doubt' THEN is_first AND oncebox.is_safe_to_repeat(e)
             WHEN e.state IN ('proposed', 'waiting', 'awaiting_approval', 'ready')
@@ -4305,7 +4312,9 @@ BEGIN
                             'It is held until an operator has run `oncebox recover`.';
             ELSIF r.state <> (answer.receipt).state AND oncebox.has_ended(r.state) OR r.state = 'running' THEN
                 SELECT 'wait', NULL INTO answer.next, answer.patience;
-            ELSIF held IS NULL AND k.is_gated AND (r.state = 'proposed' OR r.state = 'waiting' AND e.hold_type IS DISTINCT FROM 'fault') THEN
+            ELSIF held IS NULL AND k.is_gated AND (r.state = 'proposed' OR at_gate
+                AND (e.hold_type = 'fault' AND e.catalog_version = k.version) IS NOT TRUE)
+            THEN
                 -- A dispatcher may be starting just now, so even with none the caller waits a little.
                 SELECT 'wait', CASE WHEN count(*) > 0 THEN 30 ELSE 5 END INTO answer.next, answer.patience
                 FROM oncebox.dispatcher WHERE seen_at > clock_timestamp() - interval '30s';

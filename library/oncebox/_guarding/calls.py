@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 from oncebox._guarding import values
 from oncebox._guarding.keeper import cause_of, keeper_of, log
 from oncebox._guarding.kinds import Event, GuardedKind
-from oncebox.errors import InvalidPayload, OnceboxError, Unavailable, UnknownKind
+from oncebox.errors import InvalidInput, InvalidPayload, OnceboxError, Unavailable, UnknownKind
 from oncebox.shared import claims, sentences, tracing
 from oncebox.shared.claims import Claim, ClaimTerms, Ending, Mode
 from oncebox.shared.database import PATIENCE_SECONDS
@@ -225,6 +225,11 @@ class GuardedCall:
         except UnknownKind:  # A catalog has been applied that removed it, or the database is new.
             keeper_of(event.outbox).declared.pop(self._kind.name, None)
             return self._claim(event, mode)
+        except InvalidInput:
+            # A guard whose keys are refused must still learn that its kind is enforced.
+            if mode == "observe" and not self._kind.learn_mode(event.outbox):
+                return Claim(None, "switch", 0, False, None, None, None)
+            raise
 
     def _claim(self, event: Event, mode: Mode) -> Claim:
         keeper, name = keeper_of(event.outbox), self._kind.name

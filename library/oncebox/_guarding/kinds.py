@@ -90,6 +90,12 @@ class GuardedKind:
         """As the database last said, or else as the guard says."""
         return keeper_of(outbox).is_observed.get(self.name, self.asks_to_observe)
 
+    def learn_mode(self, outbox: "BaseOutbox") -> bool:
+        """Asks the database whether the kind is observed."""
+        known = {kind.name: kind.observe for kind in outbox.for_a_call().guarded_kinds()}
+        keeper_of(outbox).is_observed[self.name] = known.get(self.name, self.asks_to_observe)
+        return self.is_observed(outbox)
+
     def declared(self, outbox: "BaseOutbox", schema: dict[str, Any] | None) -> KindInfo:
         """Registers the kind, once in each process."""
         keeper = keeper_of(outbox)

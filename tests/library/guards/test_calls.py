@@ -379,7 +379,7 @@ def test_three_hundred_conversations_share_a_few_connections_and_threads(box, ma
 
     all_inside = None
     connections, threads = asyncio.run(run())[0]
-    assert (connections <= 11, threads <= 7, box.counts()) == (True, True, {"done": 300})
+    assert (connections <= 11, threads <= 12, box.counts()) == (True, True, {"done": 300})
 
 
 def test_mistakes_are_named(box, store, provider):

@@ -82,7 +82,7 @@ def test_facts_are_read_again_when_the_caller_comes_late(box, store, deliver):
         "sql": "SELECT left_over FROM orders WHERE id = :id",
         "params": {"id": "{{ payload.order_id }}"},
     }
-    check = {"that": "payload.cents <= facts.order.left_over", "otherwise": "Too little is left"}
+    check = {"that": "payload.cents <= facts.order.left_over", "else": "Too little is left"}
     box.apply(refund={"policy": POLICY, "facts": {"order": fact}, "checks": [check]})
     box.dispatch()
     deliver("M-1", (refund := oncebox.guard(store.refund), "A-1", 2000))
@@ -99,7 +99,7 @@ def test_facts_are_read_again_when_the_caller_comes_late(box, store, deliver):
 def test_an_error_keeps_its_budget_share_frees_its_subject_and_frees_no_dependant(
     box, store, deliver
 ):
-    budget = {"name": "day", "limit": 100, "amount": "{{ payload.cents }}", "period": "24h"}
+    budget = {"name": "day", "limit": 100, "amount": "payload.cents", "period": "24h"}
     box.apply(
         charge={"budgets": [budget], "subject": "{{ payload.customer }}"},
         receipt=http_kind(after=["charge"]),
@@ -131,7 +131,7 @@ def test_with_no_dispatcher_a_gated_call_is_not_run_and_says_why(box, store, del
     [
         {"policy": [{"name": "a", "when": "payload.cents >", "then": "allow"}]},
         {"policy": [{"name": "a", "then": "maybe"}]},
-        {"checks": [{"that": "false", "otherwise": "${PROVIDER_URL}"}]},
+        {"checks": [{"that": "false", "else": "${PROVIDER_URL}"}]},
     ],
 )
 def test_a_guards_broken_rule_holds_its_own_effects_and_stops_no_dispatcher(
@@ -196,6 +196,6 @@ def test_apply_keeps_what_guards_declared_and_names_what_it_would_loosen(box, st
     assert "only observe again" in apply("kinds: {}").err
     assert "one_per of refund cannot change" in apply("kinds: {refund: {one_per: [cents]}}").err
     assert "has no use for this" in apply("kinds: {refund: {slots: 3}}").err
-    assert "nobody would run this" in apply("kinds: {refund: {}, b: {undo: {kind: refund}}}").err
+    assert "nobody would run this" in apply("kinds: {refund: {}, b: {undo: {kind: refund, payload: {}}}}").err
     with pytest.raises(oncebox.InvalidInput, match="cannot change"):
         deliver("M-2", (oncebox.guard(store.refund), "A-1", 5))
