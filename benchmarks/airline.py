@@ -7,11 +7,13 @@ The file has `tools`, by name, each with its `parameters`; and `conversations`, 
 import json
 import logging
 import re
+import subprocess
 import threading
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from copy import deepcopy
-from functools import reduce
+from functools import partial, reduce
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import groupby
 
@@ -114,6 +116,66 @@ def replay(rig, recording, deliveries):
         stops = sql(url, "SELECT count(*) FROM oncebox.stopped_call")
         outbox.engine.dispose()
         airline.shutdown()
+    return (
+        f"{compared(airline, conversations)}, {stops} calls stopped and "
+        f"{len(airline.as_recorded)} made again without undeclared fields"
+    )
+
+
+def replay_guarded(rig, recording, deliveries):
+    """Each tool raises ValueError for a refusal. No dispatcher runs.
+
+    A call that is stopped as doubtful is made again, as its answer tells a model to. It then awaits a
+    person, who approves it if the recorded model made it in a first delivery.
+    """
+    conversations, needed_a_person = recording["conversations"], []
+    with rig.database() as url, Airline(conversations) as airline:
+        rig.outbox(url)
+        outbox = oncebox.Outbox(url)
+
+        def guarded(name, conversation, event):
+            def tool(**arguments):
+                call = {"tool": name, "arguments": arguments}
+                if refusal := airline.refusal(conversation["id"], event, call):
+                    raise ValueError(refusal)
+                return "Done."
+
+            return oncebox.guard(tool, name=name)
+
+        def make(tool, arguments):
+            with suppress(ValueError):
+                answer = tool(**arguments)
+                return answer.receipt if isinstance(answer, oncebox.Sentence) else None
+
+        def converse(conversation):
+            calls, seen = groupby(conversation["calls"], lambda call: call["message"]), set()
+            for message, made in deliveries([(number, list(made)) for number, made in calls]):
+                event = event_key(conversation, message)
+                tools = {name: guarded(name, conversation, event) for name in recording["tools"]}
+                with outbox.tools(event, run={"conversation": conversation["id"]}):
+                    for call in made:
+                        again = partial(make, tools[call["tool"]], call["arguments"])
+                        receipt = again()
+                        if message in seen or not receipt or receipt.ok:
+                            continue
+                        if (receipt := again()) and receipt.state == "awaiting_approval":
+                            needed_a_person.append(conversation["id"])
+                            approve = [*ONCEBOX, "approve", str(receipt.id), "--database-url", url]
+                            subprocess.run(approve, check=True, capture_output=True)
+                            again()
+                seen.add(message)
+
+        with ThreadPoolExecutor(4) as threads:
+            list(threads.map(converse, conversations))
+        outbox.engine.dispose()
+        airline.shutdown()
+    return (
+        f"{compared(airline, conversations)}; {len(needed_a_person)} calls in "
+        f"{len(set(needed_a_person))} conversations needed a person"
+    )
+
+
+def compared(airline, conversations):
     real = {
         each["id"]: [action(call) for call in each["calls"] if call["refused"] is None]
         for each in conversations
@@ -122,8 +184,7 @@ def replay(rig, recording, deliveries):
     sent, meant = (sum(map(len, each.values())) for each in (airline.ledger, real))
     return (
         f"{len(real) - len(wrong)} of {len(real)} end as they really did, with {sent} actions for {meant}"
-        f", {stops} calls stopped and {len(airline.as_recorded)} made again without undeclared fields"
-        + (f"; not {', '.join(wrong[:10])}" if wrong else "")
+        + (f" (not {', '.join(wrong[:10])})" if wrong else "")
     )
 
 
@@ -131,5 +192,6 @@ def run(rig, path):
     recording = json.loads(path.read_bytes())
     logging.getLogger("oncebox").setLevel(logging.ERROR)  # Each conflict would log its advice.
     print("Recorded conversations, with each message delivered twice and no option on any kind")
-    print("  Again at once:", replay(rig, recording, at_once), flush=True)
-    print("  Again after the last message:", replay(rig, recording, afterwards))
+    for name, way in (("Sent by dispatchers", replay), ("Guarded", replay_guarded)):
+        print(f"  {name}, again at once:", way(rig, recording, at_once), flush=True)
+        print(f"  {name}, again after the last message:", way(rig, recording, afterwards), flush=True)

@@ -1,21 +1,13 @@
 """The same decorated functions under each real framework, with a scripted model."""
 
-import json
-import os
-import subprocess
 
 import pytest
 
 from tests.frameworks import scenario
+from tests.frameworks.apart import play_apart
 from tests.support.http_provider import answer
-from tests.support.paths import ROOT
 
 CUSTOMERS = ["ANA", "BOB", "CYD", "DAN"]
-OFFLINE = {
-    "CREWAI_DISABLE_TELEMETRY": "true",
-    "CREWAI_TRACING_ENABLED": "false",
-    "OTEL_SDK_DISABLED": "true",
-}
 
 
 ONE_CREW = """
@@ -26,16 +18,6 @@ blocks = [oncebox.Outbox().tools(name, {"customer_id": name}, wait=60) for name 
 with_crewai.run_one_crew([desk_tools.refund], [[("refund", {"charge": "ch_1", "cents": 5})]], blocks)
 print("{}")
 """
-
-
-def play_apart(framework, box, *arguments):
-    """These pin libraries that clash with the others', so `make test` gives each its own environment."""
-    arguments = arguments or ("-m", "tests.frameworks.scenario", framework)
-    command = [ROOT / ".venv" / framework / "bin/python", *arguments]
-    variables = os.environ | OFFLINE | {"HOME": str(box.folder)}
-    ran = subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True)
-    assert ran.returncode == 0, ran.stderr
-    return json.loads(ran.stdout.splitlines()[-1])
 
 
 @pytest.fixture(autouse=True)
@@ -63,7 +45,9 @@ def test_each_customer_gets_one_refund_and_two_replies(box, provider, framework)
 
     provider.routes["/refunds"] = refund
     runs = (
-        play_apart(framework, box) if framework in ("adk", "crewai") else scenario.play(framework)
+        play_apart(framework, box, "-m", "tests.frameworks.scenario", framework)
+        if framework in ("adk", "crewai")
+        else scenario.play(framework)
     )
 
     sent = [

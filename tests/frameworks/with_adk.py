@@ -11,7 +11,7 @@ from google.genai import types
 _GO = {"user_id": "u", "session_id": "s", "new_message": types.UserContent("Go")}
 
 
-class _Model(BaseLlm):
+class Model(BaseLlm):
     turns: Any
     shown: Any = None
 
@@ -25,7 +25,7 @@ class _Model(BaseLlm):
 
 async def _runner(tools, turns):
     runner = InMemoryRunner(
-        Agent(name="desk", model=_Model(model="m", turns=iter(turns)), tools=tools)
+        Agent(name="desk", model=Model(model="m", turns=iter(turns)), tools=tools)
     )
     await runner.session_service.create_session(
         app_name=runner.app_name, user_id="u", session_id="s"

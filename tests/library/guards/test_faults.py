@@ -5,6 +5,7 @@ import os
 import random
 import time
 from collections import Counter
+from itertools import chain
 
 import pytest
 
@@ -50,12 +51,12 @@ def test_killed_callers_run_nothing_twice_and_leave_every_effect_ended_or_in_dou
             caller.kill()
         caller.join()
     with FORKS.Pool(1) as process:
-        answers = process.apply(callers.deliver, (box.url, provider.url, sum(keys, [])))
+        answers = process.apply(callers.deliver, (box.url, provider.url, [*chain(*keys)]))
 
     paid = Counter(each.json["order_id"] for each in provider.effects)
     assert set(paid.values()) == {1}
     assert box.counts().keys() == {"done", "in_doubt"}
-    for key, answer in zip(sum(keys, []), answers, strict=True):
+    for key, answer in zip([*chain(*keys)], answers, strict=True):
         assert key in paid if isinstance(answer, dict) else "may or may not have happened" in answer
 
 

@@ -196,6 +196,9 @@ def test_apply_keeps_what_guards_declared_and_names_what_it_would_loosen(box, st
     assert "only observe again" in apply("kinds: {}").err
     assert "one_per of refund cannot change" in apply("kinds: {refund: {one_per: [cents]}}").err
     assert "has no use for this" in apply("kinds: {refund: {slots: 3}}").err
-    assert "nobody would run this" in apply("kinds: {refund: {}, b: {undo: {kind: refund, payload: {}}}}").err
+    assert (
+        "nobody would run this"
+        in apply("kinds: {refund: {}, b: {undo: {kind: refund, payload: {}}}}").err
+    )
     with pytest.raises(oncebox.InvalidInput, match="cannot change"):
         deliver("M-2", (oncebox.guard(store.refund), "A-1", 5))
