@@ -194,4 +194,6 @@ def run(rig, path):
     print("Recorded conversations, with each message delivered twice and no option on any kind")
     for name, way in (("Sent by dispatchers", replay), ("Guarded", replay_guarded)):
         print(f"  {name}, again at once:", way(rig, recording, at_once), flush=True)
-        print(f"  {name}, again after the last message:", way(rig, recording, afterwards), flush=True)
+        print(
+            f"  {name}, again after the last message:", way(rig, recording, afterwards), flush=True
+        )

@@ -318,8 +318,9 @@ class BaseOutbox(ABC):
             offered = bind(known, bound, only, event.tenant)
             return self._offer(offered, replace(event, run=_narrowing(offered, known) | own_run))
 
-        # While a guard observes, a database that is down must not keep the agent from running.
-        if observes_any(self):
+        # While a guard observes, a database that is down must not keep the agent from running. And a
+        # block that may be only for guards must not fail for want of other kinds' bound fields.
+        if observes_any(self) or (guarded_names() and not (bound or listed)):
             return Tools(event, lambda: offer(self.for_a_call()), self._run_async)
         made = offer(self)
         return Tools(event, lambda: made, self._run_async)

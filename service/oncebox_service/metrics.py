@@ -40,6 +40,7 @@ _BY_KIND = {
     "reworded": ("reworded_repeats", "Absorbed repeats that differed in a may_differ field."),
     "conflict": ("conflicts", "Calls that were refused or stopped beside an effect of the kind."),
     "stopped": ("stopped_calls", "A model's calls that were stopped, since they may be repeats."),
+    "errored": ("errored", "Guarded calls whose tool gave its caller an error."),
     "possible_duplicate": ("possible_duplicates", "Late reports of what was declared not sent."),
 }
 

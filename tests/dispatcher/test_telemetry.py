@@ -138,3 +138,20 @@ def test_a_bad_variable_costs_only_the_spans(box, provider, collector, run_agent
     dispatcher = box.spawn("dispatch", "--until-idle")
     assert (dispatcher.wait(), len(provider.effects)) == (0, 2)
     assert "Tracing is off" in dispatcher.log
+
+
+GUARDED = """
+import oncebox
+pay = oncebox.guard(lambda name: "Error: no" if name else "Paid", name="pay")
+with oncebox.Outbox().tools("M-1"):
+    pay("Private Name"), pay("")
+"""
+
+
+def test_a_guarded_call_has_the_same_spans(collector, run_agent, monkeypatch):
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", collector.url)
+    run_agent(GUARDED)
+    calls, attempts = spans(collector, "execute_tool pay"), spans(collector, "process pay")
+    assert [each.links[0].span_id for each in attempts] == [each.span_id for each in calls]
+    assert [attributes(each)["oncebox.outcome"] for each in attempts] == ["errored", "confirmed"]
+    assert not any(b"Private" in each.body for each in collector.requests)

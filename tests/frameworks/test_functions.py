@@ -1,6 +1,5 @@
 """The same decorated functions under each real framework, with a scripted model."""
 
-
 import pytest
 
 from tests.frameworks import scenario

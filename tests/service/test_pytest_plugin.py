@@ -76,3 +76,32 @@ def test_the_documented_conversation_passes_and_a_handler_with_fresh_keys_fails(
     said = run_pytest(tmp_path, server_url, documented()[1] + FRESH_KEYS)
     assert "1 failed, 1 passed" in said, said
     assert "For message 1, the first run recorded" in said
+
+
+UNCHANGED = """
+
+def refund(cents):
+    return cents
+
+guard = oncebox.langchain.Guard(["refund"])
+
+def test_a_tools_own_test():
+    assert refund(5) == 5
+
+def test_fresh_keys(outbox):
+    import uuid
+
+    def handle(message):
+        with outbox.tools(uuid.uuid4()):
+            oncebox.guard(refund)(5)
+
+    outbox.run_conversation(handle, [{}])
+"""
+
+
+def test_guards_need_no_catalog(server_url, tmp_path):
+    said = run_pytest(tmp_path, server_url, documented()[2] + UNCHANGED)
+    assert ("1 failed, 2 passed" in said, "For message 1, the first run recorded" in said) == (
+        True,
+        True,
+    ), said

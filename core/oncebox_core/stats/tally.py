@@ -135,7 +135,9 @@ def _add_for_tenants(tx: Transaction, counts: list[Count]) -> None:
 
 BATCH = 5000
 _BY_A_PERSON = "('sent_to_review', 'resolved', 'retried', 'cancelled')"
-_OUTCOMES = frozenset({"confirmed", "accepted", "not_sent", "refused", "unknown", "lease_lost"})
+_OUTCOMES = frozenset(
+    {"confirmed", "accepted", "not_sent", "refused", "errored", "unknown", "lease_lost"}
+)
 _EARLIER = "FROM oncebox.history e WHERE e.effect_id = h.effect_id AND e.id < h.id"
 
 

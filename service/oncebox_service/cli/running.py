@@ -1,7 +1,7 @@
 """Commands that keep running. Their imports wait until then, so that the others start quickly."""
 
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -88,7 +88,9 @@ def up(
         if reload:
             serving = [word for word in sys.argv[1:] if word != "--reload"]
             applying = ["apply", str(file), *(["--replace"] if replace else [])]
-            run_reloading(serving, applying, file, url)
+            with suppress(SystemExit, KeyboardInterrupt):
+                run_reloading(serving, applying, file, url)
+            return
         if catalog:
             publish(catalog, url, may_loosen=replace)
         else:

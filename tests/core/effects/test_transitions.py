@@ -30,7 +30,7 @@ def test_the_diagram_shows_exactly_the_legal_moves(box):
 def test_every_state_can_be_reached_and_only_the_provider_takes_back_done(box):
     legal = box.legal_moves()
     assert {target for *_, target in legal} == set(State)
-    assert {source for source, *_ in legal} >= set(State)
+    assert {source for source, *_ in legal} >= set(State) - {State.ERRORED}
     from_done = {move for move in legal if move[0] == State.DONE}
     assert from_done == {(State.DONE, "reported", State.FAILED)}
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import psycopg
 import pytest
 
-from oncebox import Outbox
+from oncebox import Outbox, guard
 from oncebox.client import Client
 from tests.support.box import COMMAND, run_cli, with_url
 from tests.support.mcp import CREATE, calls, over_http
@@ -110,3 +110,22 @@ def test_up_runs_the_gateways_of_its_catalog_and_serve_does_not(up, tracker, api
     )
     assert (found.structured_content, running.stop(), tracker.processes()) == ({"hits": [1]}, 0, [])
     assert api.client("agent").post("/mcp/tracker", json={}).status_code == 404
+
+
+def test_up_needs_no_catalog_and_follows_edits_with_reload(up):
+    Path("oncebox.yaml").unlink()
+    running = up("oncebox.yaml", "--reload").await_log("dispatcher started")
+    pay = guard(lambda cents: cents, name="pay")
+
+    def call(key):
+        with Outbox().tools(key):
+            return pay(5)
+
+    assert call("M-1") == 5
+    Path("oncebox.yaml").write_text("kinds: {pay: {policy: [{name: none, then: maybe}]}}")
+    running.await_log("Mend the file")
+    Path("oncebox.yaml").write_text("kinds: {pay: {policy: [{name: none, then: deny}]}}")
+    until(lambda: running.log.count("dispatcher started") == 2, lambda: running.log)
+    assert "denies it" in call("M-2")
+    assert running.stop() == 0
+    until(lambda: run_cli("list").code == 1)
