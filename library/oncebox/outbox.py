@@ -5,7 +5,6 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from datetime import datetime
-from functools import cached_property
 from typing import Any, TypeVar
 
 from sqlalchemy import Engine
@@ -218,15 +217,18 @@ class Outbox(DatabaseOutbox):
         self.engine = engine if isinstance(engine, Engine) else connect(find_url(engine))
         self.database = Database(self.engine)
         self.recorder = Recorder()
+        url = self.engine.url
+        # An engine that is given a function to connect with may have an empty URL.
+        self._address = (
+            str(url.difference_update_query(["password"])) if url.database else fresh_id()
+        )
+
+    @property
+    def address(self) -> str:
+        return self._address
 
     def transaction(self) -> AbstractContextManager[Transaction]:
         return self.database.transaction()
-
-    @cached_property
-    def address(self) -> str:
-        url = self.engine.url
-        # An engine that is given a function to connect with may have an empty URL.
-        return str(url.difference_update_query(["password"])) if url.database else fresh_id()
 
     def record(
         self,

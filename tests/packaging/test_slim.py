@@ -78,7 +78,7 @@ def test_every_library_that_the_source_imports_is_declared():
     ]
     declared = {re.match(r"[\w.-]+", each)[0].replace("_", "-") for each in listed}
     # These are imported only where the user's own program has brought them.
-    declared |= {"oncebox", "pytest", "langchain-core"}
+    declared |= {"oncebox", "pytest", "langchain-core", "langgraph"}
     declared |= {"pydantic-core", "redis"}  # pydantic and dramatiq[redis] pin these themselves.
     providers = packages_distributions()
     imported = set(
@@ -88,7 +88,8 @@ def test_every_library_that_the_source_imports_is_declared():
     assert not {
         name
         for name in map("".join, imported)
-        if name in providers
+        if name
+        in providers.keys() - {"google"}  # ADK shares that name with libraries that are here.
         and not declared & {each.lower().replace("_", "-") for each in providers[name]}
     }
 

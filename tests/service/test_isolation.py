@@ -264,6 +264,10 @@ def test_no_sql_function_or_view_shows_or_changes_anothers(box, others):
     entry = '[{"kind": "reply", "payload": {}%s}]'
     values = {
         "kind": ["reply", "charge", None],
+        "keys": ["{}"],
+        "lease": ["a-random-name-0123"],
+        "leases": ["{a-random-name-0123}"],
+        "mode": ["claim", "observe"],
         "key": [KEY, f"b:{KEY}", "unsent"],
         "tenant": [None, "b", ""],
         "effects": [entry % "", entry % ', "key": "failed", "tenant": "b"', "[]"],
@@ -277,7 +281,7 @@ def test_no_sql_function_or_view_shows_or_changes_anothers(box, others):
         "seconds": [0],
         "reference": ["ref-1"],
         "provider_key": [box.value(PROVIDER_KEY)],
-        "outcome": ["done"],
+        "outcome": ["done", "confirmed"],
         "actor": ["someone"],
         "matched": [None],
         "sealed": [None],
@@ -287,13 +291,23 @@ def test_no_sql_function_or_view_shows_or_changes_anothers(box, others):
         "run": [None, '{"execution": "x"}'],
         **{
             name: [None]
-            for name in ("checked_version", "fault", "server", "caller", "result", "reason")
+            for name in (
+                "checked_version",
+                "fault",
+                "server",
+                "caller",
+                "result",
+                "reason",
+                "reply",
+                "call_id",
+            )
         },
     }
     seen = [agent.execute(f"TABLE oncebox.{name}").fetchall() for (name,) in relations]
     for name, arguments, types in functions:
         call = f"SELECT f::text FROM oncebox.{name}({', '.join(f'%s::{each}' for each in types)}) f"
-        for chosen in itertools.product(*(values[argument] for argument in arguments)):
+        tried = values | ({"seconds": [5], "earlier": [None]} if name == "try_claim" else {})
+        for chosen in itertools.product(*(tried[argument] for argument in arguments)):
             try:
                 seen.append(found := agent.execute(call, chosen).fetchall())
             except psycopg.Error as error:

@@ -118,6 +118,7 @@ def render_page(request: Request, name: str, context: PageValues, status: int = 
         "me": getattr(request.state, "caller", None),
         "tenant": getattr(request.state, "tenant", None),
         "has_tenants": False,
+        "has_observed": False,
         "is_rewound": False,
         "path": request.url.path,
         "root": request.app.state.settings.root,

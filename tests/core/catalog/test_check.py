@@ -63,7 +63,7 @@ MISTAKES = [
     (GOOD + "    slots: 0\n", 14, "greater than or equal to 1"),
     (GOOD + "    bound: [amout]\n", 14, "Did you mean amount?"),
     (GOOD + "    one_per: [count]\n    may_differ: [count]\n", 14, "part of the key"),
-    (GOOD + "    python: billing:charge\n", 14, "exactly one of"),
+    (GOOD + "    python: billing:charge\n", 14, "at most one of"),
     (GOOD + "    result: ${TOKEN}\n", 14, "is stored"),
     (GOOD + "      method: SEND\n", 14, "Unknown method"),
     (GOOD + "      json: {}\n      form: {}\n", 15, "one body"),

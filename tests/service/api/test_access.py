@@ -11,6 +11,11 @@ ALLOWED = {
     "POST /v1/tools/{kind}/reschedule": {"agent"},
     "POST /v1/decisions": {"agent"},
     "POST /mcp": {"agent"},
+    "GET /v1/guards": {"agent"},
+    "PUT /v1/guards/{kind}": {"agent"},
+    "POST /v1/guards/{kind}/claim": {"agent"},
+    "POST /v1/attempts/renew": {"agent"},
+    "POST /v1/attempts/settle": {"agent"},
     "GET /v1/tools": EVERYONE,
     "GET /v1/tools/{kind}/effect": EVERYONE,
     "POST /v1/tools/{kind}/plan": {"agent"},
@@ -55,7 +60,8 @@ def test_every_route_with_every_role_and_with_none(box, api):
         values = {"kind": "charge", "effect_id": 1, "run_id": "r", "key": "other", "tenant": "a"}
         method, path = route.format(**values).split()
         for who, client in clients.items():
-            status = client.request(method, path).status_code
+            # Nobody may guard a kind that dispatchers send.
+            status = client.request(method, path.replace("guards/charge", "guards/new")).status_code
             refusal = None if who in allowed else 403 if who in EVERYONE else 401
             assert (route, who, status if status in (401, 403) else None) == (route, who, refusal)
             assert status < 500

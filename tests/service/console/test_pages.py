@@ -142,7 +142,7 @@ def test_the_overview_adds_up(box, provider, sign_in, period):
         "1 awaiting approval",
         "1 in doubt",
         "1 failed",
-        "4 done, 3 failed, rejected or cancelled",
+        "4 done, 3 failed, errored, rejected or cancelled",
         "4 unfinished now",
         "Duplicates absorbed 2 1 reworded. Besides: 1 conflict",
         "Charge Paused 1 proposed",
