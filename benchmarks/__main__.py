@@ -6,7 +6,18 @@ from benchmarks import airline
 from benchmarks.rig import Rig
 
 NAMES = ["drain", "tls", "function", "fleet", "keyless", "gate", "crowded", "footprint"]
-NAMES += ["latency", "call", "gateway", "record", "kills", "api", "rate", "console", "growth"]
+NAMES += [
+    "latency",
+    "call",
+    "guard",
+    "gateway",
+    "record",
+    "kills",
+    "api",
+    "rate",
+    "console",
+    "growth",
+]
 NAMES += ["tenants", "later", "long_event", "upgrade", "release", "clients"]
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")

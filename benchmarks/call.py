@@ -1,4 +1,4 @@
-"""With nothing else to do: from calling a decorated or guarded function until it returns its result."""
+"""With nothing else to do: from calling a decorated function until it returns its result."""
 
 import asyncio
 import random
@@ -14,23 +14,23 @@ def pause():
     return random.uniform(0.05, 0.15)
 
 
-def sync_calls(url, charge=tools.charge):
+def sync_calls(url):
     outbox = oncebox.Outbox(url)
     for number in range(latency.WARM_UP + latency.SAMPLES):
         with outbox.tools(f"sync-{number}", wait=60):
             began = time.perf_counter()
-            assert charge(number) == {"amount": number}
+            assert tools.charge(number) == {"amount": number}
             yield time.perf_counter() - began
         time.sleep(pause())
     outbox.engine.dispose()
 
 
-async def async_calls(url, charge=tools.charge_async):
+async def async_calls(url):
     outbox, taken = oncebox.AsyncOutbox(url), []
     for number in range(latency.WARM_UP + latency.SAMPLES):
         async with outbox.tools(f"async-{number}", wait=60):
             began = time.perf_counter()
-            assert await charge(number) == {"amount": number}
+            assert await tools.charge_async(number) == {"amount": number}
             taken.append(time.perf_counter() - began)
         await asyncio.sleep(pause())
     await outbox.engine.dispose()
@@ -42,22 +42,6 @@ def median_milliseconds(rig):
         rig.functions(url)
         with running([*ONCEBOX, "dispatch", "--database-url", url, "--log-level", "warning"]):
             both = list(sync_calls(url)), asyncio.run(async_calls(url))
-    return [statistics.median(taken[latency.WARM_UP :]) * 1000 for taken in both]
-
-
-def guarded_milliseconds(rig):
-    """No dispatcher runs."""
-
-    def charge(amount):
-        return {"amount": amount}
-
-    async def charge_async(amount):
-        return {"amount": amount}
-
-    with rig.database() as url:
-        rig.outbox(url)
-        sync, asynchronous = oncebox.guard(charge, name="a"), oncebox.guard(charge_async, name="b")
-        both = list(sync_calls(url, sync)), asyncio.run(async_calls(url, asynchronous))
     return [statistics.median(taken[latency.WARM_UP :]) * 1000 for taken in both]
 
 
@@ -94,15 +78,13 @@ def run(rig, repeats, count):
             *latency.medians(rig, [contenders.oncebox]),
             dbos_milliseconds(rig),
             *median_milliseconds(rig),
-            *guarded_milliseconds(rig),
         )
         for _ in range(repeats)
     ]
     idle, steps, *calls = zip(*runs, strict=True)
     print(f"From a call to its result, where the idle latency is {spread(idle, 1)} ms")
     print(f"  A DBOS step: {spread(steps, 1)} ms")
-    names = "A sync function", "An async function", "A sync guard", "An async guard"
-    for name, taken in zip(names, calls, strict=True):
+    for name, taken in zip(("A sync function", "An async function"), calls, strict=True):
         to_idle, to_step = (
             spread([a / b for a, b in zip(taken, other, strict=True)], 2) for other in (idle, steps)
         )

@@ -65,6 +65,9 @@ class _Run(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class BaseOutbox(ABC):
+    # Whether each statement commits by itself, on a connection that gives up on a silent server.
+    autocommits = False
+
     @abstractmethod
     def kinds(self) -> list[KindInfo]:
         """The kinds that this caller may record."""
@@ -365,6 +368,10 @@ class BaseOutbox(ABC):
     def for_a_call(self) -> "BaseOutbox":
         """The outbox on which a tool's call can record, wherever its framework runs it."""
         return self
+
+    def for_a_guard(self) -> "BaseOutbox":
+        """The outbox on which a guard's own threads make its requests."""
+        return self.for_a_call()
 
     def _event(self, key: Key, run: Mapping[str, Any] | None) -> str:
         """Check the key and the run now, since a framework may swallow an error that is raised in a tool."""

@@ -70,7 +70,8 @@ class Guard(FrameworkGuard, BasePlugin):  # type: ignore[misc]
             case Replayed(result, is_error):
                 function = getattr(tool, "func", None)
                 return result if is_error or not function else ReturnType(function).read(result)
-        if pause := self._must_pause(answer):
+        # ADK cannot pause a call that it has resumed.
+        if not confirmation and (pause := self._must_pause(answer)):
             context.request_confirmation(hint=pause["reason"], payload=pause)
             context.actions.skip_summarization = True
         return answer

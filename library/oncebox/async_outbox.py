@@ -54,7 +54,9 @@ class BridgedOutbox(Outbox):
 
     @cached_property
     def _blocking(self) -> Outbox:
-        return _BlockingOutbox(self.engine)
+        blocking = _BlockingOutbox(self.engine)
+        blocking.own_url = self.own_url
+        return blocking
 
 
 class _BlockingOutbox(Outbox):
@@ -131,8 +133,10 @@ class AsyncOutbox:
             raise TypeError(
                 f"AsyncOutbox takes an AsyncEngine or a URL, not {type(engine).__name__}."
             )
-        self.engine = engine if isinstance(engine, AsyncEngine) else connect_async(find_url(engine))
+        url = None if isinstance(engine, AsyncEngine) else find_url(engine)
+        self.engine = engine if isinstance(engine, AsyncEngine) else connect_async(url or "")
         self.bridged = BridgedOutbox(self.engine.sync_engine)
+        self.bridged.own_url = url
 
     @property
     def for_guards(self) -> Outbox:

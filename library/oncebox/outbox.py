@@ -1,10 +1,12 @@
 """The synchronous outbox."""
 
+import os
 import threading
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from datetime import datetime
+from functools import cache
 from typing import Any, TypeVar
 
 from sqlalchemy import Engine
@@ -13,7 +15,15 @@ from oncebox._base import BaseOutbox, EffectRef, effect_id
 from oncebox.errors import Conflict, Unavailable
 from oncebox.shared import claims, models, reading, recording
 from oncebox.shared.claims import Claim, ClaimTerms, Ending
-from oncebox.shared.database import Database, cause_of, connect, find_url, is_outage, sqlstate
+from oncebox.shared.database import (
+    AutocommitPool,
+    Database,
+    cause_of,
+    connect,
+    find_url,
+    is_outage,
+    sqlstate,
+)
 from oncebox.shared.limits import checked_name
 from oncebox.shared.models import DEFAULT_DECISION, Decision, Effect, Key, Receipt, fresh_id
 from oncebox.shared.recording import IntentLike, PlannedCall, PlanVerdict, ProviderReport, Recorder
@@ -54,9 +64,8 @@ class DatabaseOutbox(BaseOutbox):
                 # A pooled connection may have been lost long ago, and the next one is then new.
                 is_stale = stage == "working" and getattr(error, "connection_invalidated", True)
                 if not (may_retry and is_stale):
-                    what = (
-                        "This may have been saved" if stage == "committing" else "Nothing was saved"
-                    )
+                    is_open = stage == "committing" or (stage == "working" and self.autocommits)
+                    what = "This may have been saved" if is_open else "Nothing was saved"
                     advice = "Repeat the call later, under the same key."
                     raise Unavailable(f"{cause_of(error)} {what}. {advice}") from error
                 may_retry = False
@@ -201,6 +210,28 @@ def _if_of(tenant: Key | None, effect: Effect | None) -> Effect | None:
     return effect if effect and named in (None, effect.tenant) else None
 
 
+class _AutocommittingOutbox(DatabaseOutbox):
+    """Each of a guard's requests is one statement, so this spares it three of four round trips."""
+
+    autocommits = True
+
+    def __init__(self, url: str) -> None:
+        self.recorder, self._pool = Recorder(), AutocommitPool(url)
+        self._address = fresh_id()
+
+    @property
+    def address(self) -> str:
+        return self._address
+
+    def transaction(self) -> AbstractContextManager[Transaction]:
+        return self._pool.statements()
+
+
+@cache
+def _autocommitting(process_id: int, url: str) -> _AutocommittingOutbox:
+    return _AutocommittingOutbox(url)
+
+
 class Outbox(DatabaseOutbox):
     """Records effects in your transactions, and reads what became of them.
 
@@ -214,7 +245,8 @@ class Outbox(DatabaseOutbox):
                 f"Outbox takes a SQLAlchemy Engine or a URL, not {type(engine).__name__}. "
                 "AsyncOutbox takes an AsyncEngine."
             )
-        self.engine = engine if isinstance(engine, Engine) else connect(find_url(engine))
+        self.own_url = None if isinstance(engine, Engine) else find_url(engine)
+        self.engine = engine if isinstance(engine, Engine) else connect(self.own_url or "")
         self.database = Database(self.engine)
         self.recorder = Recorder()
         url = self.engine.url
@@ -229,6 +261,10 @@ class Outbox(DatabaseOutbox):
 
     def transaction(self) -> AbstractContextManager[Transaction]:
         return self.database.transaction()
+
+    def for_a_guard(self) -> BaseOutbox:
+        """The caller's own engine may sign in in a way of its own, so only a URL allows a quicker way."""
+        return _autocommitting(os.getpid(), self.own_url) if self.own_url else self.for_a_call()
 
     def record(
         self,

@@ -27,9 +27,11 @@ def test_an_agent_is_unchanged_runs_each_write_once_and_resumes_elsewhere(box, p
     assert Counter(each.target for each in provider.effects) == sent
 
     assert (told["paused"]["is_paused"], told["own"]["is_paused"]) == (True, True)
-    # The OpenAI Agents SDK cannot pause a call that it has resumed, so its model is told instead.
-    assert told["early"]["is_paused"] or framework == "openai_agents"
-    waiting = box.value("SELECT id FROM oncebox.effect WHERE state = 'awaiting_approval'")
+    if framework in ("adk", "openai_agents"):  # These cannot pause a call that they have resumed.
+        assert "once it is approved" in str(told["early"]["heard"][-1])
+    else:
+        assert told["early"]["is_paused"]
+    waiting = box.value("SELECT min(id) FROM oncebox.effect WHERE state = 'awaiting_approval'")
     assert box.cli("approve", waiting, "--set", "cents=1500").code == 0
     told = play_apart(framework, box, "-m", "tests.frameworks.guarded.play", framework, "resume")
 
@@ -38,4 +40,4 @@ def test_an_agent_is_unchanged_runs_each_write_once_and_resumes_elsewhere(box, p
     assert "cents = 1500" in str(told["again"]["heard"][-1])
     late = [each.json for each in provider.effects[sum(sent.values()) :]]
     assert late == [{"order_id": "B-1", "cents": 1500}, {"account_id": "C-1"}]
-    assert box.counts().keys() == {"done"}
+    assert box.counts().keys() == {"done", "awaiting_approval"}

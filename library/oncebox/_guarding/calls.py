@@ -110,7 +110,7 @@ class GuardedCall:
         self._lease = fresh_id()
         self._payload: dict[str, Any] = {}
         self._claiming: Future[Claim] | None = None
-        self._is_async = False
+        self._is_async = self._may_block = False
         self._settling_seconds: float = _SETTLING_SECONDS
 
     async def arun(self, tool: Callable[[Permit], Awaitable[Any]], reading: Reading) -> Answer:
@@ -196,8 +196,10 @@ class GuardedCall:
         began = time.monotonic()
         try:
             event.outbox.require_own_commits()
+            self._may_block = not self._is_async and event.outbox.for_a_guard().autocommits
+            keeper, ask = keeper_of(event.outbox), partial(self._ask, event, mode)
             while True:
-                self._claiming = keeper_of(event.outbox).submit(partial(self._ask, event, mode))
+                self._claiming = keeper.submit(ask, may_block=self._may_block)
                 claim = self._wait(self._claiming, PATIENCE_SECONDS)
                 waited = time.monotonic() - began
                 if claim.next != "wait" or waited >= _patience(claim, event.wait):
@@ -219,7 +221,6 @@ class GuardedCall:
             keeper.submit(partial(keeper.settle, event.outbox, self._lease, _NEVER_STARTED))
 
     def _ask(self, event: Event, mode: Mode) -> Claim:
-        """This runs on one of the keeper's threads."""
         try:
             return self._claim(event, mode)
         except UnknownKind:  # A catalog has been applied that removed it, or the database is new.
@@ -238,7 +239,7 @@ class GuardedCall:
             intent = without_tenant(intent)
         known_as = hash((name, event.tenant, event.key))
         terms = ClaimTerms(self._lease, claims.LEASE_SECONDS, mode, keeper.earlier_lease(known_as))
-        claim = event.outbox.for_a_call().claim(intent, terms)
+        claim = event.outbox.for_a_guard().claim(intent, terms)
         keeper.is_observed[name] = claim.is_observed
         if claim.next == "run":
             keeper.hold(event.outbox, self._lease, known_as)
@@ -280,7 +281,11 @@ class GuardedCall:
                 keeper.settle(event.outbox, self._lease, ending)
             stored.set_result(None)
 
-        self._claiming.add_done_callback(lambda claiming: keeper.submit(partial(settle, claiming)))
+        self._claiming.add_done_callback(
+            lambda claiming: keeper.submit(
+                partial(settle, claiming), may_block=waits and self._may_block
+            )
+        )
         with suppress(TimeoutError):
             self._wait(stored, self._settling_seconds if waits else 0)
 

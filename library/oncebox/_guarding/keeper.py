@@ -1,7 +1,7 @@
 """What one process keeps for one database's guarded calls: a few threads, its leases, and what it has learnt.
 
-Every request runs on those threads. So any number of conversations share a few connections, a tool
-that blocks its event loop still has its lease renewed, and a caller can stop waiting at any time.
+Requests run on those threads. So any number of conversations share a few connections, a tool that
+blocks its event loop still has its lease renewed, and a caller can stop waiting at any time.
 """
 
 import atexit
@@ -41,14 +41,15 @@ class Keeper:
         self._held: dict[str, BaseOutbox] = {}
         self._unsettled: dict[str, tuple[BaseOutbox, Ending]] = {}
         self._recent: OrderedDict[int, str] = OrderedDict()
-        self._lock = threading.Lock()
+        self._lock, self._one_caller = threading.Lock(), threading.Lock()
         self._has_threads = False
 
     @property
     def backlog(self) -> int:
         return len(self._under_way)
 
-    def submit(self, request: Callable[[], T]) -> Future[T]:
+    def submit(self, request: Callable[[], T], *, may_block: bool = False) -> Future[T]:
+        """With `may_block`, one caller at a time runs its own request, and saves waking two threads."""
         with self._lock:
             if not self._has_threads:
                 self._has_threads = True
@@ -57,8 +58,14 @@ class Keeper:
                     threading.Thread(target=serve, name="oncebox", daemon=True).start()
                 atexit.register(self._finish, os.getpid())
         future: Future[T] = Future()
-        self._under_way.add(future)
-        self._requests.put((future, request))
+        if may_block and self._one_caller.acquire(blocking=False):
+            try:
+                self._answer(future, request)
+            finally:
+                self._one_caller.release()
+        else:
+            self._under_way.add(future)
+            self._requests.put((future, request))
         return future
 
     def _serve(self) -> None:
@@ -87,7 +94,7 @@ class Keeper:
     def settle(self, outbox: "BaseOutbox", lease: str, ending: Ending) -> None:
         """The tool has run, so this never raises. It is tried again until the database has it."""
         try:
-            outbox.for_a_call().end_attempt(lease, ending)
+            outbox.for_a_guard().end_attempt(lease, ending)
         except NotFound:
             if lease in self._held:
                 log.error("A guarded call has run, and the database has forgotten its claim.")
@@ -108,7 +115,7 @@ class Keeper:
                 by_outbox[outbox].append(lease)
             for outbox, leases in by_outbox.items():
                 try:
-                    outbox.for_a_call().renew(leases, claims.LEASE_SECONDS)
+                    outbox.for_a_guard().renew(leases, claims.LEASE_SECONDS)
                 except Exception as error:
                     log.warning("Guarded calls' leases were not renewed. %s", cause_of(error))
             deadline = time.monotonic() + claims.LEASE_SECONDS / 5

@@ -92,7 +92,7 @@ class GuardedKind:
 
     def learn_mode(self, outbox: "BaseOutbox") -> bool:
         """Asks the database whether the kind is observed."""
-        known = {kind.name: kind.observe for kind in outbox.for_a_call().guarded_kinds()}
+        known = {kind.name: kind.observe for kind in outbox.for_a_guard().guarded_kinds()}
         keeper_of(outbox).is_observed[self.name] = known.get(self.name, self.asks_to_observe)
         return self.is_observed(outbox)
 
@@ -102,7 +102,7 @@ class GuardedKind:
         keys, info = keeper.declared.get(self.name, (None, None))
         if info is None or keys != self.keys:
             described = {"schema": model_schema(schema, ())} if schema else {}
-            info = outbox.for_a_call().declare(self.name, described | self.keys)
+            info = outbox.for_a_guard().declare(self.name, described | self.keys)
             keeper.declared[self.name] = self.keys, info
             keeper.is_observed[self.name] = info.observe
         return info
@@ -138,7 +138,7 @@ def observes_any(outbox: "BaseOutbox") -> bool:
 
 
 def _learn_modes(outbox: "BaseOutbox") -> None:
-    known = {kind.name: kind.observe for kind in outbox.for_a_call().guarded_kinds()}
+    known = {kind.name: kind.observe for kind in outbox.for_a_guard().guarded_kinds()}
     keeper = keeper_of(outbox)
     for kind in living():
         keeper.is_observed.setdefault(kind.name, known.get(kind.name, kind.asks_to_observe))

@@ -12,6 +12,7 @@ from contextlib import suppress
 from datetime import date, time, timedelta
 from decimal import Decimal
 from enum import Enum
+from functools import lru_cache
 from pathlib import PurePath
 from typing import Any
 from uuid import UUID
@@ -146,6 +147,12 @@ def _stand_in_for_secret(secret: str | bytes) -> dict[str, str]:
 
 
 def _known_secrets() -> Scrubber:
+    # Decoding the whole environment for each call would add a tenth to its time.
+    return _secrets_in(tuple(getattr(os.environ, "_data", os.environ).items()))
+
+
+@lru_cache(maxsize=1)
+def _secrets_in(environment: object) -> Scrubber:
     secrets = Scrubber()
     secrets.hide_environment([name for name in os.environ if CREDENTIAL_NAME.search(name)])
     return secrets

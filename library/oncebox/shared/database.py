@@ -21,7 +21,13 @@ from sqlalchemy.pool import ConnectionPoolEntry
 
 from oncebox.errors import Forbidden, InvalidInput, SchemaOutdated
 from oncebox.shared import transactions
-from oncebox.shared.transactions import AlchemyTransaction, Transaction, WithTimeout, _Steps
+from oncebox.shared.transactions import (
+    AlchemyTransaction,
+    AutocommitTransaction,
+    Transaction,
+    WithTimeout,
+    _Steps,
+)
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -214,6 +220,34 @@ class Database:
 
     async def close_async(self) -> None:
         await transactions.run_bridged(self.engine.dispose)
+
+
+class AutocommitPool:
+    """Connections on which each statement commits by itself. It opens one for each thread that asks at once."""
+
+    def __init__(self, url: str) -> None:
+        self._arguments = connection_arguments(url)
+        self._idle: list[AutocommitTransaction] = []
+
+    @contextmanager
+    def statements(self) -> Iterator[Transaction]:
+        try:
+            tx = self._idle.pop()
+        except IndexError:
+            tx = AutocommitTransaction(Connection.connect(**self._arguments, autocommit=True))
+            tx.connection.patience_seconds = PATIENCE_SECONDS
+        try:
+            yield tx
+        except BaseException as error:
+            if is_outage(error) or not transactions.is_idle(tx.connection):
+                # Whatever ended this one has most likely ended the others.
+                stale, self._idle = [tx, *self._idle], []
+                for each in stale:
+                    each.connection.close()
+            raise
+        finally:
+            if not tx.connection.closed:
+                self._idle.append(tx)
 
 
 _SCHEME = re.compile(r"postgres(?:ql)?(?:\+\w+)?://")

@@ -239,6 +239,30 @@ class PsycopgTransaction(Transaction):
         return self.connection.autocommit and is_idle(self.connection)
 
 
+class AutocommitTransaction(Transaction):
+    """A connection of Oncebox's own that has no transaction open between its statements."""
+
+    def __init__(self, connection: psycopg.Connection[Any]) -> None:
+        self.connection: Any = connection
+        self._cursor = psycopg.RawCursor(connection)
+        backend = connection.execute("SELECT pg_backend_pid()").fetchone()
+        # A pooler, which would lose what is prepared, gives its clients a made-up process id.
+        if backend == (connection.info.backend_pid,):
+            connection.prepare_threshold = 0
+
+    def values(self, sql: str, /, **params: Any) -> list[Any]:
+        query, names = numbered(sql)
+        rows = self._cursor.execute(query, [params[name] for name in names]).fetchall()
+        return [row[0] for row in rows]
+
+    def commits_each_statement(self) -> bool:
+        return True
+
+    def nudge_after_commit(self, kinds: Iterable[str]) -> None:
+        with suppress(psycopg.Error):
+            send_nudge(self.connection, set(kinds))
+
+
 def _query(
     connection: psycopg.Connection[Any] | psycopg.AsyncConnection[Any],
     sql: str,

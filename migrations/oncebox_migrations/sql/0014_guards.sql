@@ -24,6 +24,7 @@ CREATE TABLE oncebox.guarded_call (
     attempt   integer,
     call      bytea NOT NULL,
     event_key text NOT NULL,
+    -- Only under each_call, where the execution must learn that the result has reached it.
     execution text,
     outcome   text NOT NULL,
     cause     text,
@@ -85,6 +86,15 @@ SELECT DISTINCT k.name FROM oncebox.rewind r, oncebox.kind k
 WHERE r.holds_in_place AND k.in_place OR r.verdict IS NULL AND (
     r.catalog_version = (SELECT max(version) FROM oncebox.catalog)
     AND (r.goes_on ->> k.name)::timestamptz > clock_timestamp()) IS NOT TRUE;
+
+CREATE OR REPLACE FUNCTION oncebox.is_held(of_kind text) RETURNS boolean LANGUAGE plpgsql AS $$
+BEGIN
+    -- The view is slow to start, and few databases have ever gone back in time.
+    IF NOT EXISTS (SELECT FROM oncebox.rewind) THEN
+        RETURN false;
+    END IF;
+    RETURN EXISTS (SELECT FROM oncebox.rewound_kind WHERE name = of_kind);
+END $$;
 
 CREATE OR REPLACE VIEW oncebox.effect_detail AS
 SELECT e.id,
@@ -295,15 +305,21 @@ BEGIN
     VALUES (e.id, e.revision, e.attempt, event, e.state, actor, said, detail,
             CASE WHEN payload IS NOT NULL THEN oncebox.digest(payload) END, run_id,
             CASE WHEN run_id IS NULL THEN '' ELSE e.tenant END);
-    -- One that is back at the gate takes its share afresh there.
-    UPDATE oncebox.spending s
-    SET amount = (s.amount + s.returned) * (NOT is_returned)::integer,
-        returned = (s.amount + s.returned) * is_returned::integer
-    FROM (SELECT oncebox.did_not_happen(e.state) OR e.state = 'proposed') share (is_returned)
-    WHERE s.effect_id = e.id;
-    INSERT INTO oncebox.pending_follow_up (effect_id, kind, state, attempt, task)
-    SELECT e.id, e.kind, e.state, e.attempt, task
-    FROM oncebox.follow_up_rule(e, from_state), unnest(ARRAY['wake', 'notify', 'undo']) task WHERE is_needed;
+    -- A guarded call waits for these two moves, so they skip what cannot apply to them.
+    IF e.state = 'running' THEN
+        RETURN;
+    ELSIF (from_state, e.state) <> ('running', 'done') THEN
+        -- One that is back at the gate takes its share afresh there.
+        UPDATE oncebox.spending s
+        SET amount = (s.amount + s.returned) * (NOT is_returned)::integer,
+            returned = (s.amount + s.returned) * is_returned::integer
+        FROM (SELECT oncebox.did_not_happen(e.state) OR e.state = 'proposed') share (is_returned)
+        WHERE s.effect_id = e.id;
+    END IF;
+    IF (SELECT is_needed FROM oncebox.follow_up_rule(e, from_state)) THEN
+        INSERT INTO oncebox.pending_follow_up (effect_id, kind, state, attempt, task)
+        SELECT e.id, e.kind, e.state, e.attempt, task FROM unnest(ARRAY['wake', 'notify', 'undo']) task;
+    END IF;
 END $$;
 
 CREATE FUNCTION oncebox.last_word(field text) RETURNS text LANGUAGE sql IMMUTABLE
@@ -347,6 +363,36 @@ BEGIN
               AND CASE WHEN listed @> value THEN NOT oncebox.is_enum_value(value, path, schema) ELSE true END
             GROUP BY 1)
         SELECT coalesce(jsonb_object_agg(path, names), '{}') FROM named);
+END $$;
+
+CREATE OR REPLACE FUNCTION oncebox.read_call(
+    k oncebox.kind, tenant text, key text, payload jsonb, run jsonb, run_at timestamptz, actor text
+) RETURNS oncebox.call LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    full_key constant text := oncebox.effect_key(key, k.one_per, payload);
+    c oncebox.call := ROW(
+        k, coalesce(tenant, ''), key, oncebox.tenants_key(tenant, full_key),
+        payload, run, run_at, actor, run ->> 'execution', k.several IS NOT NULL, '{}',
+        NULL, NULL, NULL, NULL, NULL)::oncebox.call;
+    defaults jsonb;
+BEGIN
+    IF c.execution IS NULL AND NOT c.has_several THEN
+        RETURN c;
+    END IF;
+    SELECT (v.definition -> 'schema')::jsonb, ARRAY(SELECT json_array_elements_text(v.definition -> 'bound'))
+    INTO c.schema, c.bound FROM oncebox.kind_version v WHERE (v.kind, v.version) = (k.name, k.version);
+    defaults := jsonb_path_query_array(c.schema, 'strict $.**.default', silent => true);
+    c.core := CASE WHEN defaults = '[]' THEN payload - k.may_differ ELSE (
+        SELECT coalesce(jsonb_object_agg(field, value), '{}') FROM jsonb_each(payload - k.may_differ) f (field, value)
+        WHERE jsonb_typeof(value) NOT IN ('object', 'array') AND NOT defaults @> value) END;
+    IF c.execution IS NOT NULL THEN
+        c.has_several := (k.several > 1) IS TRUE;
+        c.names := oncebox.names_in(payload - k.may_differ, c.schema);
+        c.bound := c.bound || ARRAY(
+            SELECT substr(field, length(k.name) + 2) FROM jsonb_array_elements_text(nullif(run -> 'bound', 'null')) field
+            WHERE starts_with(field, k.name || '.'));
+    END IF;
+    RETURN c;
 END $$;
 
 CREATE OR REPLACE FUNCTION oncebox.stands(c oncebox.call, i oncebox.intent, e oncebox.effect) RETURNS boolean
@@ -545,6 +591,10 @@ BEGIN
           AND (e.state NOT IN ('failed', 'rejected', 'errored')
                OR oncebox.stands(c, (SELECT i FROM oncebox.intent i WHERE i.id = e.id), e));
     END IF;
+    IF s.count = 0 AND c.run ->> 'conversation' IS NULL THEN
+        s.was_stopped := EXISTS (SELECT FROM oncebox.stops_repeated_by(c));
+        RETURN s;
+    END IF;
     -- The hour counts from the event's first call, so that a late redelivery is judged as the first was.
     s.siblings := s.siblings || ARRAY(
         SELECT oncebox.relate(c, i, e) FROM oncebox.intent i, LATERAL (
@@ -577,6 +627,10 @@ DECLARE
     doubts record;
     v oncebox.verdict;
 BEGIN
+    -- Most calls are the first of their event.
+    IF s.count = 0 AND coalesce(cardinality(s.siblings), 0) = 0 AND s.unmatched[1] IS NULL AND NOT s.is_full THEN
+        RETURN ROW('create', NULL, NULL, NULL)::oncebox.verdict;
+    END IF;
     SELECT id, line, is_tried_again INTO repeated FROM unnest(s.siblings) each, LATERAL (SELECT CASE
         WHEN equality IS NULL THEN CASE WHEN is_reworded AND is_of_event AND stands AND CASE
             WHEN is_matched OR NOT is_in_a_run THEN NOT c.has_several AND is_heard IS NOT TRUE ELSE true END
@@ -1136,6 +1190,7 @@ DECLARE
     r oncebox.receipt;
     answer oncebox.claim;
     asked bytea;
+    own_lease bytea;
     is_first boolean;
     at_gate boolean;
     may_run boolean;
@@ -1158,7 +1213,6 @@ BEGIN
         RETURN ROW(CASE WHEN r.outcome IS NOT NULL THEN r END, 'switch', 0, k.observe, NULL, NULL, NULL)::oncebox.claim;
     END IF;
     actor := oncebox.actor(actor);
-    PERFORM oncebox.commit_durably();
     c := oncebox.read_call(k, nullif(r.tenant, ''), key, payload, nullif(run, 'null'), NULL, actor);
     PERFORM oncebox.doubt_lost_leases(c);
     IF earlier IS NOT NULL AND NOT EXISTS (
@@ -1169,8 +1223,9 @@ BEGIN
 
     asked := oncebox.digest(jsonb_build_array(kind, c.tenant, key, payload));
     -- A request that was sent again must not be judged beside its own first try.
-    PERFORM pg_advisory_xact_lock(oncebox.lease_id_of(oncebox.lease_of(actor, lease)));
-    SELECT * INTO g FROM oncebox.guarded_call own WHERE own.lease = oncebox.lease_of(actor, lease);
+    own_lease := oncebox.lease_of(actor, lease);
+    PERFORM pg_advisory_xact_lock(oncebox.lease_id_of(own_lease)), oncebox.commit_durably();
+    SELECT * INTO g FROM oncebox.guarded_call own WHERE own.lease = own_lease;
     is_first := NOT FOUND;
     IF g.call <> asked THEN
         r := oncebox.refusal('invalid', 'This lease was named for another call. Name a new one for each call.', kind);
@@ -1190,24 +1245,27 @@ BEGIN
     IF r.id IS NULL THEN
         RETURN answer;
     ELSIF is_first THEN
-        g := ROW(oncebox.lease_of(actor, lease), r.id, NULL, asked, key, c.execution, r.outcome,
-                 coalesce(r.conflict_cause, r.repeat), CASE WHEN r.twins IS NOT NULL
-                     AND (r.outcome <> 'conflict' OR r.conflict_cause NOT IN ('too_many', 'no_execution'))
-                     THEN ARRAY(SELECT (twin ->> 'id')::bigint FROM jsonb_array_elements(r.twins) twin) END);
+        g := ROW(own_lease, r.id, NULL, asked, key, CASE WHEN k.each_call THEN c.execution END, r.outcome,
+                 coalesce(r.conflict_cause, r.repeat), NULL);
+        IF r.twins IS NOT NULL AND (r.outcome <> 'conflict' OR r.conflict_cause NOT IN ('too_many', 'no_execution')) THEN
+            g.twins := ARRAY(SELECT (twin ->> 'id')::bigint FROM jsonb_array_elements(r.twins) twin);
+        END IF;
     END IF;
 
     IF r.outcome <> 'conflict' AND NOT oncebox.has_ended(r.state) THEN
         at_gate := k.is_gated AND NOT k.observe AND r.state IN ('proposed', 'waiting');
         -- A gate drops its verdict on a locked row, so a caller that waits for one takes no lock.
-        IF at_gate THEN
+        IF at_gate OR is_first AND r.outcome = 'created' THEN
             SELECT * INTO e FROM oncebox.effect own WHERE own.id = r.id;
         ELSE
             SELECT * INTO e FROM oncebox.effect own WHERE own.id = r.id FOR NO KEY UPDATE;
         END IF;
         held := CASE WHEN k.observe OR g.attempt IS NOT NULL THEN NULL
-            WHEN oncebox.has_moved() OR oncebox.is_held(kind) THEN 'rewound'
-            WHEN k.paused_by IS NOT NULL OR e.tenant <> '' AND EXISTS (
-                SELECT FROM oncebox.tenant_pause p WHERE p.tenant = e.tenant AND p.kind IN ('', kind)) THEN 'paused' END;
+                     WHEN oncebox.has_moved() OR oncebox.is_held(kind) THEN 'rewound'
+                     WHEN k.paused_by IS NOT NULL THEN 'paused' END;
+        IF e.tenant <> '' AND held IS NULL AND NOT k.observe THEN
+            held := (SELECT min('paused') FROM oncebox.tenant_pause p WHERE p.tenant = e.tenant AND p.kind IN ('', kind));
+        END IF;
         may_run := CASE
             WHEN held IS NOT NULL OR g.attempt IS NOT NULL OR at_gate THEN false
             WHEN k.observe THEN is_first
@@ -1223,8 +1281,9 @@ BEGIN
             IF e.correction IS NOT NULL OR r.stands IS NOT NULL THEN
                 answer.payload := coalesce(e.correction, (SELECT i.payload FROM oncebox.intent i WHERE i.id = e.id));
             END IF;
-            SELECT 'run', e.attempt, e.provider_key, 'running', NULL
-            INTO answer.next, answer.attempt, answer.provider_key, r.state, r.reason;
+            answer := ROW(NULL, 'run', 0, k.observe, e.attempt, e.provider_key, answer.payload);
+            r.state := 'running';
+            r.reason := NULL;
         ELSE
             SELECT d.state, d.reason, d.result, d.reply INTO r.state, r.reason, r.result, r.reply
             FROM oncebox.effect_detail d WHERE d.id = e.id;
@@ -1329,20 +1388,20 @@ BEGIN
         RETURN oncebox.refusal('not_found', 'This caller has won no attempt under that lease. Only its own can be settled.');
     END IF;
     IF outcome = 'confirmed' AND g.execution IS NOT NULL THEN
-        SELECT own.tenant, g.event_key, g.execution INTO c.tenant, c.event_key, c.execution
-        FROM oncebox.effect own JOIN oncebox.kind k ON k.name = own.kind WHERE own.id = g.effect_id AND k.each_call;
         -- The result now reaches its caller, so an equal call after it is meant.
-        IF FOUND THEN
-            x := (oncebox.take_turn(c)).seen;
-            x.heard := x.heard + oncebox.id_set(ARRAY[g.effect_id]);
-            PERFORM oncebox.store_execution(x);
-        END IF;
+        SELECT own.tenant, g.event_key, g.execution INTO c.tenant, c.event_key, c.execution
+        FROM oncebox.effect own WHERE own.id = g.effect_id;
+        x := (oncebox.take_turn(c)).seen;
+        x.heard := x.heard + oncebox.id_set(ARRAY[g.effect_id]);
+        PERFORM oncebox.store_execution(x);
     END IF;
     SELECT * INTO e FROM oncebox.effect own WHERE own.id = g.effect_id FOR NO KEY UPDATE;
     reason := coalesce(nullif(reason, ''), CASE WHEN outcome <> 'confirmed' THEN format('Its caller reported %s.', outcome) END);
     answer.id := e.id;
     IF e.state = 'running' AND e.attempt = g.attempt THEN
-        SELECT reply, result, CASE WHEN outcome = 'paused' THEN call_id END INTO e.reply, e.result, e.resumed_by;
+        e.reply := reply;
+        e.result := result;
+        e.resumed_by := CASE WHEN outcome = 'paused' THEN call_id END;
         answer.state := oncebox.end_attempt(e, outcome, actor, reason);
     ELSE
         answer.state := oncebox.end_attempt_late(e, g.attempt, outcome, actor, reason, jsonb_build_object(

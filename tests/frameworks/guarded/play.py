@@ -45,7 +45,10 @@ async def start():
     except Exception as error:
         told["misspelt"] = str(error)
     told["paused"] = await deliver("M-5", LARGE, PAUSING, thread="large")
-    told["early"] = await deliver("M-5", [], PAUSING, thread="large", resume=True)
+    await deliver(
+        "M-7", [[("refund", {"order_id": "D-1", "cents": 7000})]], PAUSING, thread="early"
+    )
+    told["early"] = await deliver("M-7", [], PAUSING, thread="early", resume=True)
     own = [[("close_account", {"account_id": "C-1"})]]
     told["own"] = await deliver("M-6", own, {"writes": ["close_account"]}, thread="own")
     return told

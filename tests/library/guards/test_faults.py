@@ -84,7 +84,7 @@ def link(box, monkeypatch):
 
 def test_a_claim_whose_answer_is_lost_is_given_back(box, link, store, deliver):
     call, outbox = (oncebox.guard(store.refund), "A-1", 5), oncebox.Outbox(link.url)
-    link.drop_ack(b"try_claim")
+    link.drop_ack(b"try_claim", b'"next":"run"')
     try:
         deliver("M-1", call, outbox=outbox)
     except oncebox.Unavailable:
