@@ -1382,7 +1382,10 @@ BEGIN
         RETURN oncebox.refusal('invalid', problem);
     END IF;
     actor := oncebox.actor(actor);
-    SELECT own.* INTO g FROM oncebox.guarded_call own, oncebox.commit_durably()
+    -- The claim is durable, so a success that a crash loses is in doubt, and is never run again. The
+    -- caller therefore need not wait for the disk, which the server or the next claim writes in a moment.
+    SELECT own.* INTO g FROM oncebox.guarded_call own, coalesce(
+        CASE outcome WHEN 'confirmed' THEN set_config('synchronous_commit', 'off', true) ELSE oncebox.commit_durably() END)
     WHERE own.lease = oncebox.lease_of(actor, lease) AND own.attempt IS NOT NULL;
     IF NOT FOUND THEN
         RETURN oncebox.refusal('not_found', 'This caller has won no attempt under that lease. Only its own can be settled.');
