@@ -67,10 +67,11 @@ $(BIN)/uv:
 	@$(INSTALL) --python .venv --editable '.[$*]'
 	@touch $@
 
-# Apart from the rest, since these pin an older jsonschema-rs and Authlib than Oncebox needs.
+# Apart from the rest, since these need an older jsonschema-rs, Authlib and MCP SDK than Oncebox does.
 .venv/apart/.done: | $(BIN)/uv
 	@$(BIN)/uv venv --quiet --clear --python .venv .venv/apart
-	@$(INSTALL) --python .venv/apart 'schemathesis>=4.32,<4.33' 'oidc-provider-mock==0.3.4' 'authlib<1.7'
+	@$(INSTALL) --python .venv/apart 'schemathesis>=4.32,<4.33' 'oidc-provider-mock==0.3.4' 'authlib<1.7' \
+		mcp-server-sqlite 'mcp<2'
 	@touch $@
 
 # Each of these frameworks pins libraries that clash with Oncebox's, so it runs beside oncebox-slim.
@@ -81,10 +82,11 @@ $(BIN)/uv:
 	@$(BIN)/uv pip install --quiet --python $(@D) --editable packaging/slim '$(FRAMEWORK)'
 	@touch $@
 
-# The TypeScript example's libraries, and two of the protocol's reference servers.
+# The TypeScript example's libraries, and three of the protocol's reference servers.
 .venv/node/.done: examples/typescript/package.json | $(BIN)/uv
 	@scripts/need-programs npm
 	@mkdir -p $(@D) && cp $< $(@D)
 	@npm install --silent --no-audit --no-fund --ignore-scripts --prefix $(@D) \
-		@modelcontextprotocol/server-filesystem @modelcontextprotocol/server-memory
+		@modelcontextprotocol/server-filesystem @modelcontextprotocol/server-memory \
+		@modelcontextprotocol/server-everything
 	@touch $@

@@ -8,7 +8,7 @@ import pytest
 import trustme
 from hypothesis import settings
 
-from oncebox._guarding import kinds
+from oncebox.guarding import kinds
 from oncebox_dispatcher.telemetry import configure_logs
 from oncebox_service import postgres
 from tests.support.box import Box

@@ -12,6 +12,7 @@ from oncebox.shared.transactions import Transaction
 from oncebox_core.catalog import require_kind
 from oncebox_core.effects import Job
 from oncebox_core.effects.jobs import read_batch
+from oncebox_core.effects.search import IS_OF_CALLER
 
 Would = Literal["allowed", "absorbed", "stopped", "reviewed", "denied", "held"]
 FINDINGS: tuple[Would, ...] = ("absorbed", "stopped", "reviewed", "denied", "held")
@@ -86,19 +87,25 @@ class Observed(Struct, frozen=True):
 
 
 def report(
-    tx: Transaction, since: datetime, kinds: tuple[str, ...] | None = None
+    tx: Transaction,
+    since: datetime,
+    kinds: tuple[str, ...] | None = None,
+    caller: str | None = None,
 ) -> list[Observed]:
-    """A caller is a role or a token, with the `name` of its block if that has one."""
+    """A caller is a gateway's, or else a role or a token, with the `name` of its block if that has one."""
     for kind in kinds or ():
         require_kind(tx, kind)
     counts = ", ".join(f"count(*) FILTER (WHERE would = '{each}') AS {each}" for each in FINDINGS)
     return tx.objects(
         Observed,
         f"""WITH seen AS (
-                SELECT i.id, o.kind, o.would, concat_ws(' as ', i.recorded_by, i.run ->> 'agent') AS caller
+                SELECT i.id, o.kind, o.would,
+                       coalesce(i.run ->> 'caller',
+                                concat_ws(' as ', i.recorded_by, i.run ->> 'agent')) AS caller
                 FROM oncebox.observation o JOIN oncebox.intent i ON i.id = o.effect_id
                 WHERE i.created_at >= :since AND {in_scope(tx, "i.tenant")}
                   AND coalesce(o.kind = ANY (CAST(:kinds AS text[])), true)
+                  AND (CAST(:caller AS text) IS NULL OR {IS_OF_CALLER})
             ), ranked AS (
                 SELECT *, row_number() OVER (PARTITION BY kind, caller, would ORDER BY id DESC) AS place
                 FROM seen)
@@ -113,6 +120,7 @@ def report(
                        FILTER (WHERE place <= {_EXAMPLES} AND would <> 'allowed'), '[]') AS examples
             FROM ranked GROUP BY kind, caller ORDER BY kind, caller""",
         since=since,
+        caller=caller,
         kinds=None if kinds is None else list(kinds),
     )
 

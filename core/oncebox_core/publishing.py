@@ -36,7 +36,7 @@ def apply(tx: Transaction, new: Catalog, actor: str, *, may_loosen: bool = False
     wanted = new.definitions
     if "namespace" not in new.document and (own := catalog.own_namespace(tx)):
         wanted = {name: kind | {"namespace": own} for name, kind in wanted.items()}
-    whole = catalog.with_declared(tx, wanted)
+    whole = catalog.with_declared(tx, wanted, new.servers)
     if not may_loosen and (lost := list(_losses(tx, stored, whole))):
         more = f", and {len(lost) - 10} more" if lost[10:] else ""
         raise CatalogError(
@@ -56,7 +56,7 @@ def apply(tx: Transaction, new: Catalog, actor: str, *, may_loosen: bool = False
     if not applied.is_new:
         return Applied(newest)
     changed = {name: wanted[name] for name in applied.added + applied.changed}
-    for name in {*changed, *applied.removed} & stored.keys() & whole.keys():
+    for name in stored.keys() & whole.keys():
         _require_keys_kept(tx, stored[name], whole[name])
     catalog.store_version(tx, applied.version, new, changed, actor)
     for name in changed:

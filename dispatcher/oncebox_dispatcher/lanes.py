@@ -207,7 +207,7 @@ class Pipeline:
 
     async def _claim(self) -> float | None:
         """Claim a batch and start its calls. Returns when to claim again, if more is due."""
-        if self.definition.kind.in_place:
+        if not self.definition.kind.is_dispatched:
             return None
         await self._executor.worker.definitions.warm_up(self.definition.name)
         free = await self._slots.await_free(self.definition)

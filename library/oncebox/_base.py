@@ -17,8 +17,8 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from oncebox._blocks import framework_claims
-from oncebox._guarding.kinds import Event, guarded_names, observes_any
 from oncebox.errors import InvalidInput, NotFound, OnceboxError, Unavailable, WaitTimeout
+from oncebox.guarding.kinds import Event, guarded_names, observes_any
 from oncebox.shared import models
 from oncebox.shared.bindings import BoundKind, bind
 from oncebox.shared.claims import Claim, ClaimTerms, Ending
@@ -62,6 +62,7 @@ class _Run(msgspec.Struct, forbid_unknown_fields=True):
     on_doubt: Literal["stop", "review"] | None = None
     call_id: _Name | None = None
     retry_id: _Name | None = None
+    caller: _Name | None = None
 
 
 class BaseOutbox(ABC):

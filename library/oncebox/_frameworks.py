@@ -7,11 +7,11 @@ from typing import Any
 
 from oncebox._base import BaseOutbox
 from oncebox._blocks import call_id_of, current_block, has_block
-from oncebox._guarding.calls import Answer, GuardedCall, is_awaiting_approval
-from oncebox._guarding.keeper import cause_of, log
-from oncebox._guarding.kinds import Event, GuardedKind, observes_any
 from oncebox.async_outbox import AsyncOutbox
 from oncebox.errors import InvalidFunction, NoBlock, OnceboxError, suggest
+from oncebox.guarding.calls import Answer, GuardedCall, is_awaiting_approval
+from oncebox.guarding.keeper import cause_of, log
+from oncebox.guarding.kinds import Event, GuardedKind, observes_any
 from oncebox.outbox import Outbox
 from oncebox.shared.bindings import read_arguments
 from oncebox.shared.database import find_url

@@ -8,7 +8,7 @@ from google.adk.agents.readonly_context import ReadonlyContext
 from google.adk.plugins import BasePlugin
 
 from oncebox._frameworks import FrameworkGuard, Writes
-from oncebox._guarding.calls import PAUSED, Permit, Ran, Reading, Replayed
+from oncebox.guarding.calls import PAUSED, Permit, Ran, Reading, Replayed
 from oncebox.shared.claims import Ending
 from oncebox.shared.declarations import ReturnType
 

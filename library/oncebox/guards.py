@@ -10,9 +10,9 @@ from typing import Any, TypeVar, overload
 
 from oncebox._blocks import framework_claims, keep_out_of_caches, waits_for_generator
 from oncebox._frameworks import event_for, event_of_block
-from oncebox._guarding.calls import Answer, GuardedCall, Permit, Ran, Reading, Replayed
-from oncebox._guarding.kinds import Event, GuardedKind
 from oncebox.errors import InvalidFunction
+from oncebox.guarding.calls import Answer, GuardedCall, Permit, Ran, Reading, Replayed
+from oncebox.guarding.kinds import Event, GuardedKind
 from oncebox.shared import declarations
 from oncebox.shared.bindings import model_schema
 

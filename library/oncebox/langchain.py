@@ -12,8 +12,8 @@ from langchain_core.tools.base import TOOL_MESSAGE_BLOCK_TYPES
 from langchain_core.utils.function_calling import convert_to_openai_tool
 
 from oncebox._frameworks import FrameworkGuard
-from oncebox._guarding import values
-from oncebox._guarding.calls import Answer, GuardedCall, Permit, Ran, Reading, Replayed
+from oncebox.guarding import values
+from oncebox.guarding.calls import Answer, GuardedCall, Permit, Ran, Reading, Replayed
 from oncebox.shared.claims import Ending
 
 # A graph with only a ToolNode needs LangGraph, and not LangChain.

@@ -11,9 +11,9 @@ import agents
 from agents.tool_context import ToolContext
 
 from oncebox._frameworks import FrameworkGuard, Writes
-from oncebox._guarding.calls import GuardedCall, Permit, Ran, Reading, Replayed
-from oncebox._guarding.kinds import GuardedKind
 from oncebox.errors import InvalidFunction
+from oncebox.guarding.calls import GuardedCall, Permit, Ran, Reading, Replayed
+from oncebox.guarding.kinds import GuardedKind
 from oncebox.shared.claims import Ending
 from oncebox.shared.declarations import ReturnType
 from oncebox.shared.jsontext import dumps

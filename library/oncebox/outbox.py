@@ -210,7 +210,7 @@ def _if_of(tenant: Key | None, effect: Effect | None) -> Effect | None:
     return effect if effect and named in (None, effect.tenant) else None
 
 
-class _AutocommittingOutbox(DatabaseOutbox):
+class AutocommittingOutbox(DatabaseOutbox):
     """Each of a guard's requests is one statement, so this spares it three of four round trips."""
 
     autocommits = True
@@ -226,10 +226,14 @@ class _AutocommittingOutbox(DatabaseOutbox):
     def transaction(self) -> AbstractContextManager[Transaction]:
         return self._pool.statements()
 
+    def run(self, work: Callable[[Transaction], T]) -> T:
+        """The work must be safe to repeat."""
+        return self._repeating(work)
+
 
 @cache
-def _autocommitting(process_id: int, url: str) -> _AutocommittingOutbox:
-    return _AutocommittingOutbox(url)
+def _autocommitting(process_id: int, url: str) -> AutocommittingOutbox:
+    return AutocommittingOutbox(url)
 
 
 class Outbox(DatabaseOutbox):

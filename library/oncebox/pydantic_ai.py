@@ -9,7 +9,7 @@ from pydantic_ai.capabilities import AbstractCapability
 
 from oncebox._blocks import has_pydantic_ai_resumed
 from oncebox._frameworks import FrameworkGuard
-from oncebox._guarding.calls import Permit, Ran, Reading, Replayed
+from oncebox.guarding.calls import Permit, Ran, Reading, Replayed
 from oncebox.shared.declarations import ReturnType
 
 

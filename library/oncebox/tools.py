@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from oncebox import _adapters, errors
 from oncebox._blocks import Block, CallableTool
-from oncebox._guarding.kinds import Event
 from oncebox.errors import suggest
+from oncebox.guarding.kinds import Event
 from oncebox.shared import sentences
 from oncebox.shared.bindings import BoundKind
 from oncebox.shared.jsontext import dumps, parse_input

@@ -219,6 +219,19 @@ CREATE INDEX stopped_call_by_twin ON oncebox.stopped_call USING gin (twins) WITH
 CREATE INDEX stopped_call_due ON oncebox.stopped_call (review_at) WHERE review_at IS NOT NULL;
 CREATE INDEX stopped_call_kept ON oncebox.stopped_call (kind, at) WHERE payload IS NOT NULL;
 
+-- Each caller's recent keyless calls through a gateway, and those whose answers have not reached it.
+-- `call` is a digest of the caller, the kind and the payload.
+CREATE TABLE oncebox.keyless_call (
+    call        text,
+    tenant      text,
+    caller      bytea NOT NULL,
+    event_key   text NOT NULL,
+    at          timestamptz NOT NULL,
+    is_answered boolean NOT NULL,
+    PRIMARY KEY (call, tenant)
+);
+CREATE INDEX keyless_call_by_caller ON oncebox.keyless_call (caller, at);
+
 -- A guarded call, under a digest of its caller and of the lease that the caller named. It keeps the
 -- verdict, so that the caller can ask again while it waits, and the attempt that it won, if any.
 CREATE TABLE oncebox.guarded_call (
@@ -857,7 +870,8 @@ BEGIN
              oncebox.try_plan, oncebox.standing_effect, oncebox.revision_for, oncebox.try_record,
              oncebox.try_note, oncebox.try_amend, oncebox.try_tenant, oncebox.is_open_refusal,
              oncebox.effect_at_rest, oncebox.effect_soon_at_rest, oncebox.gateway_for,
-             oncebox.window_key, oncebox.may_use, oncebox.tenants_for, oncebox.schema_revision,
+             oncebox.key_for_call, oncebox.mark_answered, oncebox.call_off,
+             oncebox.may_use, oncebox.tenants_for, oncebox.schema_revision,
              oncebox.settle, oncebox.try_settle, oncebox.keep_oauth_tokens, oncebox.is_granted_by_name,
              oncebox.try_declare, oncebox.try_claim, oncebox.try_renew, oncebox.try_end_attempt
          TO %1$s', grantee);
@@ -1271,7 +1285,8 @@ SELECT k.name,
        k.is_follow_up AND NOT oncebox.is_granted_by_name(k.name) AS is_follow_up,
        k.in_place,
        k.observe,
-       ((v.definition -> 'declared')::jsonb ? 'schema') IS TRUE AS checks_its_own_payload
+       ((v.definition -> 'declared')::jsonb ? 'schema') IS TRUE AS checks_its_own_payload,
+       coalesce(v.definition -> 'tool', v.definition -> 'mcp') ->> 'server' AS server
 FROM oncebox.kind k
 JOIN oncebox.kind_version v ON (v.kind, v.version) = (k.name, k.version)
 WHERE NOT k.removed AND oncebox.may_use(k.name);
@@ -1512,7 +1527,7 @@ DECLARE
         "workflow": ["string"], "tools_used": ["array"], "recommendations": ["array"],
         "cost": ["number"], "traceparent": ["string"], "conversation": ["string"],
         "execution": ["string"], "agent": ["string"], "call_id": ["string"], "retry_id": ["string"], "resumed": ["boolean"],
-        "kinds": ["array"], "bound": ["array"], "on_doubt": ["string"]}';
+        "kinds": ["array"], "bound": ["array"], "on_doubt": ["string"], "caller": ["string"]}';
     problem text := oncebox.json_problem('run', run, 64);
     field record;
 BEGIN
@@ -1523,7 +1538,7 @@ BEGIN
         IF NOT types ? field.key THEN
             RETURN format('The run has no field %s. Its fields are id, step, workflow, tools_used, '
                           'recommendations, cost, traceparent, conversation, execution, agent, call_id, '
-                          'retry_id, resumed, kinds, bound and on_doubt.',
+                          'retry_id, resumed, kinds, bound, on_doubt and caller.',
                           to_json(left(field.key, 80)));
         ELSIF field.value <> 'null' AND NOT types -> field.key ? jsonb_typeof(field.value) THEN
             RETURN format('run.%s must be a JSON %s, not %s.',
@@ -2770,7 +2785,11 @@ BEGIN
         receipt.advice := oncebox.advice_on(c, i, e, m, v);
     END IF;
     IF NOT is_asked_again THEN
-        PERFORM oncebox.note_repeat(i.id, outcome, c.actor, c.run, m.differs, c.payload, receipt.advice);
+        -- A caller that was told to come again saves nothing by doing so.
+        PERFORM oncebox.note_repeat(i.id, outcome, c.actor, c.run, m.differs, c.payload, receipt.advice, CASE
+            WHEN (c.k).in_place AND outcome = 'duplicate' AND (c.run ? 'caller' AND e.approvals <> '[]'
+                OR e.state IN ('proposed', 'waiting', 'awaiting_approval', 'ready', 'rejected', 'cancelled'))
+            THEN '{"was_expected": true}'::jsonb ELSE '{}' END);
     END IF;
     IF outcome = 'conflict' THEN
         receipt.differs := coalesce(nullif(m.conflicts, '{}'), m.differs);
@@ -3880,14 +3899,18 @@ $$;
 
 -- The definition of a kind that runs in place. A guard's keys count only where the catalog is silent, and
 -- `declared` lists those that do. Once the catalog has the kind, it alone can observe it or set each_call.
-CREATE FUNCTION oncebox.with_declared(entry json, declared json) RETURNS json LANGUAGE sql IMMUTABLE AS $$
+-- For a gateway's tool, `server` is the catalog's entry for its server. Its `kind` has keys for all its tools.
+CREATE FUNCTION oncebox.with_declared(entry json, declared json, server json) RETURNS json LANGUAGE sql IMMUTABLE AS $$
     WITH own AS (
         SELECT * FROM json_each(declared)
-        WHERE entry -> key IS NULL AND (entry IS NULL OR key NOT IN ('observe', 'each_call')))
+        WHERE entry -> key IS NULL AND server -> 'kind' -> key IS NULL
+          AND (key NOT IN ('observe', 'each_call') OR entry IS NULL AND server -> 'policy' IS NULL))
     SELECT json_object_agg(key, value) FROM (
         SELECT DISTINCT ON (key) * FROM (
             SELECT 1 AS rank, * FROM json_each(entry)
+            UNION ALL SELECT 2, * FROM json_each(server -> 'kind')
             UNION ALL SELECT 2, * FROM own
+            UNION ALL SELECT 3, * FROM json_each('{"each_call": true, "fill_defaults": false}') WHERE declared -> 'tool' IS NOT NULL
             UNION ALL SELECT 3, 'declared', coalesce(json_agg(key), '[]') FROM own
             UNION ALL SELECT 4, * FROM json_each(
                 '{"schema": {"type": "object"}, "repeat": "at_most_once", "fill_defaults": true, "language": 2}')
@@ -3898,7 +3921,7 @@ $$;
 CREATE FUNCTION oncebox.store_in_place(of_kind text, new_version integer) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     sources constant oncebox.in_place_kind := (SELECT own FROM oncebox.in_place_kind own WHERE name = of_kind);
-    written constant json := oncebox.with_declared(sources.entry, sources.declared);
+    written constant json := oncebox.with_declared(sources.entry, sources.declared, oncebox.server_of(sources.declared));
     d constant jsonb := jsonb_strip_nulls(written::jsonb - 'schema');
     k oncebox.kind := (SELECT own FROM oncebox.kind own WHERE name = of_kind);
 BEGIN
@@ -3936,6 +3959,9 @@ CREATE FUNCTION oncebox.declaration_problem(keys jsonb) RETURNS text LANGUAGE sq
     SELECT coalesce(oncebox.json_problem('declaration', keys, 256), (
         SELECT format('`%s` %s.', left(key, 80), fault) FROM jsonb_each(keys), jsonb_typeof(value) sort, LATERAL (SELECT CASE
             WHEN key IN ('description', 'subject') THEN CASE WHEN sort <> 'string' THEN 'must be text' END
+            WHEN key = 'tool' THEN CASE WHEN (jsonb_typeof(value -> 'server'), jsonb_typeof(value -> 'name'), jsonb_typeof(value -> 'annotations'))
+                IS DISTINCT FROM ('string', 'string', 'object') OR value - '{server,name,annotations}'::text[] <> '{}'
+                THEN 'must have an MCP tool''s server, name and annotations' END
             WHEN key IN ('schema', 'similar') THEN CASE WHEN sort <> 'object' THEN 'must be a mapping' END
             WHEN key IN ('each_call', 'observe', 'per_tenant') THEN CASE WHEN sort <> 'boolean' THEN 'must be true or false' END
             WHEN key IN ('checks', 'policy', 'budgets') THEN CASE WHEN sort <> 'array' THEN 'must be a list'
@@ -3981,6 +4007,11 @@ BEGIN
             RETURN oncebox.refusal('forbidden', format(
                 'Dispatchers send %1$s, so no guard may run it. Give the guard another `name`, or apply a catalog in '
                 'which %1$s has no sender.', kind), kind);
+        ELSIF (sources.declared::jsonb -> 'tool') - 'annotations' IS DISTINCT FROM (keys::jsonb -> 'tool') - 'annotations'
+            AND sources.declared -> 'tool' IS NOT NULL
+        THEN
+            RETURN oncebox.refusal('forbidden', format(
+                '%s is a tool of the MCP server %s. Give the guard another `name`.', kind, sources.declared -> 'tool' ->> 'server'), kind);
         ELSIF sources.declared::jsonb = keys::jsonb THEN
             RETURN oncebox.refusal(NULL, NULL);
         ELSIF oncebox.tenants_for(kind) IS NOT NULL THEN
@@ -3997,7 +4028,7 @@ BEGIN
     IF k.name IS NULL AND (SELECT count(*) FROM oncebox.in_place_kind) >= 5000 THEN
         RETURN oncebox.refusal('invalid', 'Guards have registered 5,000 kinds, which is the limit. Keep ids out of their names.', kind);
     END IF;
-    wanted := '{"one_per": [], "per_tenant": false}' || oncebox.with_declared(sources.entry, keys)::jsonb;
+    wanted := '{"one_per": [], "per_tenant": false}' || oncebox.with_declared(sources.entry, keys, oncebox.server_of(keys))::jsonb;
     IF (to_jsonb(k.one_per), to_jsonb(k.per_tenant)) <> (wanted -> 'one_per', wanted -> 'per_tenant') THEN
         LOCK TABLE oncebox.intent IN SHARE MODE;
         IF (SELECT true FROM oncebox.intent i WHERE i.kind COLLATE "C" = kind ORDER BY i.id LIMIT 1) THEN
@@ -4047,7 +4078,8 @@ BEGIN
     e.reason := CASE WHEN e.state = 'in_doubt' THEN concat_ws(' ', said, 'It may have happened.') ELSE said END;
     e.doubt_since := CASE WHEN e.state = 'in_doubt' THEN coalesce(e.doubt_since, e.state_since) END;
     e.reached := e.reached OR e.state <> 'ready';
-    e.due_at := clock_timestamp();
+    -- What a caller has given back is not for a dispatcher to send.
+    e.due_at := clock_timestamp() + CASE e.state WHEN 'ready' THEN interval '1 year' ELSE '0' END;
     IF outcome <> 'confirmed' THEN
         e.result := e.late_confirmation -> 'result';
     END IF;
@@ -4143,6 +4175,10 @@ BEGIN
                                                            THEN jsonb_build_object('verdict', e.verdict) END);
     RETURN false;
 END $$;
+
+CREATE FUNCTION oncebox.server_of(declared json) RETURNS json LANGUAGE sql STABLE AS $$
+    SELECT definition FROM oncebox.mcp_server WHERE name = declared -> 'tool' ->> 'server'
+$$;
 
 -- Records a call of a kind that is only observed. Every call runs, so each is an effect of its own.
 CREATE FUNCTION oncebox.observe(c oncebox.call, fault text) RETURNS oncebox.receipt LANGUAGE plpgsql SET jit = off AS $$
@@ -4483,31 +4519,72 @@ BEGIN
         WHERE s.name = server AND (usable.kinds IS NOT NULL OR oncebox.may_use('')));
 END $$;
 
--- The key for a call that came with none. It is that of an equal call by the same caller which has not
--- ended, or was done within the window. Otherwise it is the next in their series. Calls that race
--- work out the same key, so recording makes them one effect, and no lock is needed.
-CREATE FUNCTION oncebox.window_key(
+-- The key for a gateway's call that came with none. It is that of an equal call whose answer has not
+-- reached this caller, or within `seconds` that of its last write. Otherwise it is new. `repeat` says
+-- which: unanswered, late (its ending is old news by now), window, or null.
+CREATE FUNCTION oncebox.key_for_call(
     kind text, payload jsonb, caller text, seconds double precision, actor text, tenant text
-) RETURNS text LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+) RETURNS text LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 #variable_conflict use_variable
 DECLARE
-    series constant text := 'call-' || left(encode(oncebox.digest(jsonb_build_array(
-        oncebox.actor(actor), caller, oncebox.call_digest(0, kind, payload))), 'hex'), 32) || '-';
-    first_key constant text := oncebox.tenants_key((oncebox.try_tenant(kind, tenant)).tenant, series);
+    whose constant oncebox.receipt := oncebox.try_tenant(kind, tenant);
+    who constant bytea := oncebox.digest(jsonb_build_array(oncebox.actor(actor), caller, whose.tenant));
+    asked constant text := left(encode(oncebox.digest(jsonb_build_array(
+        oncebox.actor(actor), caller, oncebox.call_digest(0, kind, payload))), 'hex'), 32);
+    key text := 'call-' || asked || '-' || left(gen_random_uuid()::text, 8);
+    earlier record;
+    repeat text;
 BEGIN
-    RETURN (
-        SELECT coalesce(
-            max(i.event_key) FILTER (
-                WHERE e.finished_at IS NULL OR (e.state = 'done' OR e.progress IS NOT NULL)
-                      AND e.finished_at > clock_timestamp() - make_interval(secs => seconds)),
-            series || to_char(coalesce(right(max(i.event_key), 8)::integer, 0) + 1, 'FM00000000'))
-        FROM (SELECT own.id, own.event_key FROM oncebox.intent own
-              WHERE own.idempotency_key > first_key AND own.idempotency_key < first_key || ':'
-                AND own.kind = kind AND own.event_key ~ '^call-[0-9a-f]{32}-[0-9]{8}$'
-                AND oncebox.may_see(kind, own.tenant)
-              ORDER BY own.idempotency_key DESC LIMIT 100) i
-        JOIN oncebox.effect e ON e.id = i.id);
+    -- Recording will say why such a call is refused.
+    IF whose.outcome IS NULL AND oncebox.may_use(kind) THEN
+        -- The claim that follows is durable, and takes this to the disk with it.
+        PERFORM pg_advisory_xact_lock(oncebox.lease_id_of(who)), set_config('synchronous_commit', 'off', true);
+        SELECT own.event_key, own.is_answered, e.id, e.state, e.finished_at, NOT EXISTS (
+            SELECT FROM oncebox.keyless_call later WHERE later.caller = who AND later.at > own.at) AS is_last
+        INTO earlier FROM oncebox.keyless_call own LEFT JOIN LATERAL (
+            SELECT e.* FROM oncebox.intent i JOIN oncebox.effect e USING (id), oncebox.tenants_key(own.tenant, own.event_key) stem
+            WHERE i.idempotency_key >= stem AND i.idempotency_key < stem || '0' AND i.kind = kind
+            ORDER BY i.id DESC LIMIT 1) e ON true
+        WHERE own.call = asked AND own.tenant = whose.tenant;
+        repeat := CASE
+            WHEN earlier.is_answered THEN CASE WHEN earlier.is_last AND earlier.state = 'done'
+                AND earlier.finished_at > clock_timestamp() - make_interval(secs => seconds) THEN 'window' END
+            WHEN NOT FOUND OR earlier.state = 'cancelled' AND EXISTS (
+                SELECT FROM oncebox.history h WHERE h.effect_id = earlier.id AND h.event = 'called_off') THEN NULL
+            WHEN earlier.finished_at < clock_timestamp() - interval '10 minutes'
+                OR earlier.finished_at IS NOT NULL AND NOT earlier.is_last THEN 'late'
+            ELSE 'unanswered' END;
+        key := CASE WHEN repeat IS NULL THEN key ELSE earlier.event_key END;
+        -- A call that may be sent now becomes the caller's last write.
+        IF repeat IS NULL OR coalesce(earlier.state, 'ready') IN ('proposed', 'waiting', 'ready') THEN
+            -- A late cancellation may still take back the mark of a recent answer.
+            DELETE FROM oncebox.keyless_call own
+            WHERE own.caller = who AND own.is_answered AND own.at < clock_timestamp() - interval '1 minute';
+            INSERT INTO oncebox.keyless_call VALUES (asked, whose.tenant, who, key, clock_timestamp(), false)
+            ON CONFLICT ON CONSTRAINT keyless_call_pkey DO UPDATE
+            SET (caller, event_key, at, is_answered) = (who, key, excluded.at, false);
+        END IF;
+    END IF;
+    RETURN json_build_object('key', key, 'repeat', repeat, 'is_strict', (
+        SELECT k.in_place AND NOT k.each_call FROM oncebox.kind k WHERE k.name = kind) IS TRUE)::text;
 END $$;
+
+-- Cancels the effect that this caller recorded under this lease, unless an attempt has begun.
+CREATE FUNCTION oncebox.call_off(lease text, actor text) RETURNS void
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    PERFORM oncebox.take_back(own, 'called_off', NULL, oncebox.actor(actor)) FROM (
+        SELECT e AS own FROM oncebox.guarded_call g JOIN oncebox.effect e ON e.id = g.effect_id
+        WHERE g.lease = oncebox.lease_of(oncebox.actor(actor), call_off.lease) AND g.outcome = 'created'
+          AND e.attempt = 0 AND e.state IN ('proposed', 'waiting', 'awaiting_approval', 'ready')
+        FOR NO KEY UPDATE OF e) locked;
+END $$;
+
+-- Notes whether the answer to a keyless call has reached its caller. Only that caller knows the key.
+CREATE FUNCTION oncebox.mark_answered(key text, is_answered boolean) RETURNS void
+LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+    UPDATE oncebox.keyless_call SET is_answered = $2 WHERE call = substr($1, 6, 32) AND event_key = $1
+$$;
 
 
 -- ================================================================================================

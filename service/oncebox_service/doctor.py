@@ -237,6 +237,13 @@ def _drifts(name: str, stored: dict[str, Any], kinds: dict[str, Any], url: str) 
 
     try:
         definition = StoredServer.model_validate(stored)
+        if not (definition.url or definition.command):
+            yield (
+                "ok",
+                f"Only its gateways know where {name} is, so its tools were not compared.",
+                None,
+            )
+            return
         if definition.roots:
             yield "ok", f"{name} is each tenant's own, so its tools were not compared.", None
             return

@@ -10,13 +10,16 @@ from fastapi import FastAPI
 
 from oncebox.errors import OnceboxError
 from oncebox.shared.database import DATABASE_ERRORS
+from oncebox_core.effects.follow_ups import public_url
 from oncebox_dispatcher.telemetry import log, log_outage
 from oncebox_service.api import create_app, mcp_app
-from oncebox_service.api.mcp import McpEndpoint
+from oncebox_service.api.gateway import GatewayEndpoint
 from oncebox_service.backend import Backend
 from oncebox_service.console import add_console
 from oncebox_service.mcp import Fixed
-from oncebox_service.mcp.gateway import Gateway
+from oncebox_service.mcp.gateway import NamedTools, Reach
+from oncebox_service.mcp.relay import Connect
+from oncebox_service.mcp.writes import Front
 from oncebox_service.metrics import cannot_listen
 from oncebox_service.settings import Settings
 
@@ -89,6 +92,19 @@ class _WebServer:
             log_outage("serve", error)
 
 
+def _gateway(
+    backend: Backend,
+    front: Front,
+    database_url: str,
+    settings: Settings,
+    fixed: Fixed,
+    connect: Connect | None = None,
+) -> GatewayEndpoint:
+    reach = Reach(front, database_url)
+    named = NamedTools(reach, backend.outbox_for(None))
+    return GatewayEndpoint(named, reach, settings.allowed_origins(), fixed, connect)
+
+
 class ApiServer(_WebServer):
     """Only `oncebox up` gives it `gateways`, since those need the servers' credentials."""
 
@@ -99,9 +115,13 @@ class ApiServer(_WebServer):
         gateways: Collection[str] = (),
         fixed: Fixed | None = None,
     ) -> None:
-        backend, origins = Backend(database_url), settings.allowed_origins()
+        backend = Backend(database_url)
+        fronts = [
+            Front(name, lambda: database_url, lambda: public_url() or self.url) for name in gateways
+        ]
         endpoints = {
-            n: McpEndpoint(Gateway(n, backend.outbox_for(None)), origins, fixed) for n in gateways
+            each.name: _gateway(backend, each, database_url, settings, fixed or Fixed())
+            for each in fronts
         }
         app = create_app(backend, settings, endpoints)
         add_console(app, settings)
@@ -109,11 +129,22 @@ class ApiServer(_WebServer):
 
 
 class GatewayServer(_WebServer):
-    def __init__(self, database_url: str, settings: Settings, name: str, fixed: Fixed) -> None:
-        backend = Backend(database_url)
-        self._gateway = Gateway(name, backend.outbox_for(None))
-        endpoint = McpEndpoint(self._gateway, settings.allowed_origins(), fixed)
+    """Without `connect`, the catalog says where the server is."""
+
+    def __init__(
+        self,
+        database_url: str,
+        settings: Settings,
+        front: Front,
+        fixed: Fixed,
+        connect: Connect | None = None,
+    ) -> None:
+        backend, self._front, self._needs_entry = Backend(database_url), front, connect is None
+        endpoint = _gateway(backend, front, database_url, settings, fixed, connect)
         super().__init__(backend, mcp_app(backend, {"/mcp": endpoint}), settings)
 
     async def _ask_database(self) -> None:
-        await self._gateway.load()
+        await super()._ask_database()
+        if self._needs_entry and self._front.served is None:
+            await self._front.load()
+            self._front.require_entry()

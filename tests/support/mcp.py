@@ -13,6 +13,7 @@ from mcp import Client, StdioServerParameters
 from mcp.client.streamable_http import streamable_http_client
 
 from oncebox_service.mcp import Fixed
+from oncebox_service.mcp.writes import Front
 from oncebox_service.postgres import free_port
 from oncebox_service.server import GatewayServer
 from oncebox_service.settings import load_settings
@@ -84,11 +85,11 @@ class Tracker:
         return found
 
 
-def start_gateway(box, name="tracker", **fixed):
+def start_gateway(box, name="tracker", connect=None, observes=False, **fixed):
     """Returns the URL of a gateway that runs in this process."""
-    server = GatewayServer(
-        box.url, load_settings(port=0), name, Fixed(**{"wait": PATIENCE_SECONDS} | fixed)
-    )
+    front = Front(name, lambda: box.url, lambda: "https://console.example", observes=observes)
+    fixed = Fixed(**{"wait": PATIENCE_SECONDS} | fixed)
+    server = GatewayServer(box.url, load_settings(port=0), front, fixed, connect)
     box.callback(PartThread(server).stop)
     until(lambda: server.is_ready)
     return f"{server.url}/mcp"

@@ -57,6 +57,7 @@ from oncebox_core.catalog.store import (
     Published,
     any_per_tenant,
     has_effects,
+    kinds_of_server,
     lock_and_find_effects,
     lock_newest,
     newest_definitions,

@@ -180,6 +180,8 @@ VARIABLES = {
     "event_key": _Type.STRING,
     "kind": _Type.STRING,
     "tenant": _Type.STRING,
+    "tool": _MAP,
+    "caller": _Type.STRING,
     "connection": _MAP,
     "generation": _Type.INT,
     "provider_key": _Type.STRING,

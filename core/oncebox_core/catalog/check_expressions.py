@@ -90,6 +90,7 @@ _RUN_FIELDS = (
     "conversation",
     "execution",
     "agent",
+    "caller",
 )
 _MCP_REPLY = ("is_error", "text", "structured", "code", "body")
 _ALWAYS = frozenset({"key", "event_key", "kind", "generation", "payload", "run"})
@@ -127,6 +128,8 @@ def expression_problems(kind: Kind) -> Iterator[Problem]:
             available |= {"effect", "approver", "link"}
         if is_fixed := (place[0], place[-1]) in _BEYOND_THE_AGENT:
             available = frozenset({"facts"})
+        if kind.in_place and not is_fixed:
+            available |= {"tool", "caller"}
         if kind.per_tenant:
             available |= {"tenant"}
         if kind.connection and not is_stored:
@@ -148,6 +151,7 @@ def _shapes(kind: Kind, place: Place) -> dict[str, Shape]:
         "facts": record_of(facts),
         "results": record_of(kind.after),
         "run": record_of(_RUN_FIELDS),
+        "tool": record_of(("server", "name", "annotations")),
         "reply": record_of(_MCP_REPLY if kind.mcp else ("status", "headers", "body")),
         "effect": record_of(("id", "state", "reason", "revision", "url")),
     }

@@ -159,8 +159,12 @@ _GOES_WITH = {"url": ("headers", "oauth2", "tls", "proxy"), "command": ("env", "
 
 
 def server_problems(server: McpServer) -> Iterator[Problem]:
-    if (server.url is None) == (server.command is None):
-        yield Problem((), "A server needs exactly one of: url, command.")
+    ways = sum(each is not None for each in (server.url, server.command))
+    if ways > 1 or not (ways or server.offer == "all"):
+        yield Problem(
+            (),
+            "A server needs exactly one of: url, command. With `offer: all`, it may have neither.",
+        )
         return
     for way, keys in _GOES_WITH.items():
         for key in server.model_fields_set & {*keys} if getattr(server, way) is None else ():
@@ -169,6 +173,7 @@ def server_problems(server: McpServer) -> Iterator[Problem]:
         at
         for at, found in walk(server)
         if isinstance(found, Template)
+        and at[0] != "policy"
         and (found.given or (found.expressions and at == ("command", 0)))
     ]:
         yield Problem(
@@ -188,6 +193,17 @@ def call_problems(kind: Kind, servers: Mapping[str, McpServer]) -> Iterator[Prob
         if call.server not in servers:
             fault = (
                 f"The top-level `mcp_servers` has no {call.server}. {suggest(call.server, servers)}"
+            )
+            yield Problem((*place, "server"), fault)
+        elif not (servers[call.server].url or servers[call.server].command):
+            yield Problem(
+                (*place, "server"),
+                f"Give {call.server} its url or command, so that dispatchers reach it.",
+            )
+        elif call is kind.mcp and servers[call.server].offer == "all":
+            fault = (
+                f"The gateway of {call.server} offers all its tools, and would skip this kind. Put its rules "
+                f"under {call.server}_TOOL with no `mcp`, or list the server again under another name."
             )
             yield Problem((*place, "server"), fault)
         elif call is kind.mcp and call.tool in servers[call.server].reads:

@@ -322,10 +322,18 @@ class StoredKind(Kind):
     # These keys came from a guard. With a `fault` in its rules, they are left out, and its effects held.
     declared: list[str] = []
     fault: str | None = None
+    # This is set for a gateway's kind, and `server` too if dispatchers can reach that.
+    tool: sections.Tool | None = None
+    server: sections.McpServer | None = None
 
     @cached_property
     def is_gated(self) -> bool:
         return super().is_gated or self.fault is not None
+
+    @property
+    def is_dispatched(self) -> bool:
+        """Of a gateway's kind, dispatchers send only what a person has approved."""
+        return not self.in_place or self.server is not None
 
     def faults_in(self, payload: Any) -> dict[str, str]:
         """A guarded tool checks its own arguments, and may take more than its schema says."""

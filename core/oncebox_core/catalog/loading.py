@@ -25,7 +25,7 @@ from oncebox_core.catalog.document import (
 )
 from oncebox_core.catalog.includes import include_functions, python_document
 from oncebox_core.catalog.kind import LANGUAGE, Kind, Outline
-from oncebox_core.catalog.sections import McpServer, Webhook
+from oncebox_core.catalog.sections import Mcp, McpServer, Webhook
 
 _REQUIRED = {
     "repeat": "Say what a second call does: at_most_once, upsert, or "
@@ -55,8 +55,9 @@ def load_catalog(path: Path | str) -> Catalog:
         document.content = {k: v for k, v in document.content.items() if not k.startswith("x-")}
     content, problems = document.content, []
     try:
-        if isinstance(content, dict) and content.get("include"):
+        if isinstance(content, dict) and (content.get("include") or content.get("mcp_servers")):
             content["kinds"] = content.get("kinds") or {}
+        if isinstance(content, dict) and content.get("include"):
             problems += include_functions(
                 document, Outline.model_validate(content).include, path.parent
             )
@@ -82,7 +83,8 @@ def _problems(outline: Outline, content: dict[str, Any], folder: Path) -> Iterat
     for name, connection in outline.connections.items():
         yield from under(check.connection_problems(connection), "connections", name)
     for name, server in outline.mcp_servers.items():
-        yield from under(server_problems(server), "mcp_servers", name)
+        found = [*server_problems(server), *_for_all_tools(name, server, outline, content)]
+        yield from under(found, "mcp_servers", name)
     for place, name in enumerate(outline.plain):
         if CREDENTIAL_NAME.search(name.replace("KEY", "")):  # A project's key is often no secret.
             fault = (
@@ -108,6 +110,31 @@ def _problems(outline: Outline, content: dict[str, Any], folder: Path) -> Iterat
         yield from under(check.webhook_problems(webhook, kinds, outline), "webhooks", name)
     together = [*check.catalog_problems(kinds, outline.kinds.keys()), *check.mixed_problems(kinds)]
     yield from under(together, "kinds")
+
+
+def _for_all_tools(
+    name: str, server: McpServer, outline: Outline, top: dict[str, Any]
+) -> Iterator[Problem]:
+    """A server's policy and connection are checked as those of a kind that calls it."""
+    if server.offer != "all":
+        for key in server.model_fields_set & {"policy", "observe", "connection"}:
+            yield Problem(
+                (key,), "This is for a server with `offer: all`. Add that, or give it to a kind."
+            )
+        return
+    keys = {key: top["mcp_servers"][name].get(key) for key in ("policy", "connection")}
+    kind = Kind.model_validate(keys | {"per_tenant": bool(server.roots)})
+    yield from (each for each in check.review(kind) if each.place[0] == "policy")
+    for place in kind.askings:
+        yield Problem(
+            ("policy", place, "ask"),
+            f"Only a kind can ask. Give one, named {name}_TOOL, this rule.",
+        )
+    calling = kind.model_copy(update={"mcp": Mcp(server=name, tool="any")})
+    vars(calling).pop("mcp_calls", None)
+    yield from (
+        Problem(("connection",), each.message) for each in check.tenant_problems(calling, outline)
+    )
 
 
 def _filled_in(definition: Any, content: dict[str, Any]) -> Any:
@@ -225,13 +252,15 @@ def kind_definitions(kinds: Definitions, top: dict[str, Any]) -> Definitions:
 
 
 def _servers_of(kind: dict[str, Any], top: dict[str, Any]) -> Definitions:
-    """`reads` is left out, so that changing it makes no new version of the kind."""
     sections = [kind, kind.get("lookup") or {}, *kind.get("facts", {}).values()]
     names = [section["mcp"]["server"] for section in sections if section.get("mcp")]
-    return {
-        name: {key: value for key, value in top["mcp_servers"][name].items() if key != "reads"}
-        for name in names
-    }
+    return {name: _way_to(top["mcp_servers"][name]) for name in names}
+
+
+def _way_to(server: dict[str, Any]) -> dict[str, Any]:
+    """What only a gateway reads is left out, so that changing it makes no new version of a kind."""
+    gateways = ("reads", "offer", "observe", "policy", "connection")
+    return {key: value for key, value in server.items() if key not in gateways}
 
 
 def _limit_of_server(kind: dict[str, Any]) -> Definitions:
@@ -250,12 +279,29 @@ def named_limits(kind: dict[str, Any]) -> list[str]:
 
 
 def server_definitions(kinds: Definitions, top: dict[str, Any]) -> Definitions:
-    calls = {name: kind["mcp"] for name, kind in kinds.items() if kind.get("mcp")}
-    return {
-        name: server
-        | {"tools": {k: call["tool"] for k, call in calls.items() if call["server"] == name}}
-        for name, server in top.get("mcp_servers", {}).items()
-    }
+    definitions = {}
+    for name, server in top.get("mcp_servers", {}).items():
+        own = {
+            n: kind for n, kind in kinds.items() if (kind.get("mcp") or {}).get("server") == name
+        }
+        shared = {key: server[key] for key in ("policy", "observe") if key in server}
+        shared |= {"plain": top["plain"]} if top.get("plain") else {}
+        shared |= {"per_tenant": True} if McpServer.model_validate(server).roots else {}
+        connections = (each.get("connection") for each in (server, *own.values()))
+        if connection := next(filter(None, connections), None):
+            shared |= {
+                "connection": connection,
+                "connections": {connection: top["connections"][connection]},
+            }
+        if "url" in server or "command" in server:
+            slots = server.get("concurrency") or (1 if "command" in server else 10)
+            shared |= {"server": _way_to(server), "slots": slots}
+        definitions[name] = server | {
+            "tools": {n: kind["mcp"]["tool"] for n, kind in own.items()},
+            "kind": shared,
+            "entries": [n for n in kinds if n.startswith(f"{name}_")],
+        }
+    return definitions
 
 
 def webhook_definitions(top: dict[str, Any]) -> Definitions:

@@ -288,11 +288,17 @@ class McpServer(Section):
     errors: Literal["unknown", "refused"] = "unknown"
     concurrency: int | None = Field(None, ge=1)
     timeout: Seconds = 60.0
+    offer: Literal["named", "all"] = "named"
+    observe: bool = False
+    policy: "list[Rule] | None" = None
+    connection: str | None = None
 
     @cached_property
     def roots(self) -> set[str]:
         """The variables that its templates read, which can be `tenant` and `connection`."""
-        templates = (found for _, found in walk(self) if isinstance(found, Template))
+        templates = (
+            found for at, found in walk(self) if isinstance(found, Template) and at[0] != "policy"
+        )
         return {root for each in templates for one in each.expressions for root in one.roots}
 
     @cached_property
@@ -305,9 +311,22 @@ class McpServer(Section):
 
 
 class StoredServer(McpServer):
-    """A server as `apply` stores it for gateways. `tools` has the tool that each of its kinds calls."""
+    """A server as `apply` stores it for gateways. `tools` has the tool that each of its kinds calls.
+
+    `kind` has the keys that it gives to the kinds of its gateway, and `entries` those that the catalog names.
+    """
 
     tools: dict[str, str] = {}
+    kind: dict[str, Any] = {}
+    entries: list[str] = []
+
+
+class Tool(Section):
+    """The tool of an MCP server that a gateway runs under a kind."""
+
+    server: str
+    name: str
+    annotations: dict[str, Any]
 
 
 class McpCall(Section):

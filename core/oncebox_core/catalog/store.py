@@ -10,14 +10,14 @@ from msgspec import Struct
 from pydantic import ValidationError
 
 from oncebox.errors import CatalogError, InvalidInput, UnknownKind, suggest
-from oncebox.shared.jsontext import dumps, loads
+from oncebox.shared.jsontext import differing, dumps, loads
 from oncebox.shared.limits import storable
 from oncebox.shared.tenants import checked_tenant, kinds_in_scope
 from oncebox.shared.transactions import Transaction
 from oncebox_core.catalog import check
 from oncebox_core.catalog.document import Misplaced, Problem
 from oncebox_core.catalog.kind import StoredKind, is_in_place
-from oncebox_core.catalog.loading import Catalog, validation_problems
+from oncebox_core.catalog.loading import Catalog, Definitions, validation_problems
 
 
 class Published(Struct, frozen=True):
@@ -48,13 +48,14 @@ def published(tx: Transaction) -> dict[str, Published]:
     return {kind.name: kind for kind in kinds}
 
 
-def with_declared(tx: Transaction, entries: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
-    """The kinds as they would be under a catalog with these entries, with what guards have declared."""
+def with_declared(tx: Transaction, entries: Definitions, servers: Definitions) -> Definitions:
+    """The kinds under a catalog with these entries and servers, with what guards have declared."""
     merged = tx.value(
-        """SELECT coalesce(
-               json_object_agg(coalesce(key, name), oncebox.with_declared(value, declared)), '{}')::text
+        """SELECT coalesce(json_object_agg(coalesce(key, name), oncebox.with_declared(
+               value, declared, CAST(:servers AS json) -> (declared -> 'tool' ->> 'server'))), '{}')::text
            FROM json_each(CAST(:entries AS json)) FULL JOIN oncebox.in_place_kind ON name = key
            WHERE value IS NOT NULL OR declared IS NOT NULL""",
+        servers=dumps(servers),
         entries=dumps({name: entry for name, entry in entries.items() if is_in_place(entry)}),
     )
     return dict(json.loads(merged)) | {n: e for n, e in entries.items() if not is_in_place(e)}
@@ -86,6 +87,10 @@ def store_version(
     sql = """INSERT INTO oncebox.catalog (version, document, applied_by)
              VALUES (:version, CAST(:document AS json), :actor)"""
     tx.values(sql, version=version, document=dumps(catalog.document), actor=actor)
+    servers = list(differing(read_servers(tx), catalog.servers))
+    tx.values("DELETE FROM oncebox.mcp_server")
+    sql = "INSERT INTO oncebox.mcp_server SELECT * FROM json_each(CAST(:servers AS json))"
+    tx.values(sql, servers=dumps(catalog.servers))
     for name, definition in changed.items():
         _store_kind(tx, name, version, definition)
     # A kind that leaves the catalog goes on as its guard has declared it.
@@ -93,11 +98,10 @@ def store_version(
              WHERE entry IS NOT NULL AND name <> ALL (CAST(:live AS text[])) RETURNING name"""
     dropped = tx.values(sql, live=list(catalog.definitions))
     declared = tx.values("SELECT name FROM oncebox.in_place_kind WHERE declared IS NOT NULL")
-    for name in {*dropped} & {*declared}:
+    sql = """SELECT name FROM oncebox.in_place_kind
+             WHERE declared -> 'tool' ->> 'server' = ANY (CAST(:names AS text[]))"""
+    for name in {*dropped, *tx.values(sql, names=servers)} & {*declared}:
         tx.values(_STORE_IN_PLACE, name=name, version=version)
-    tx.values("DELETE FROM oncebox.mcp_server")
-    sql = "INSERT INTO oncebox.mcp_server SELECT * FROM json_each(CAST(:servers AS json))"
-    tx.values(sql, servers=dumps(catalog.servers))
     kinds = (_parsed(dumps(definition)) for definition in catalog.definitions.values())
     flags = "(name <> ALL (CAST(:live AS text[])), name = ANY (CAST(:follow_ups AS text[])))"
     tx.values(
@@ -225,6 +229,19 @@ def parse_kind(definition: dict[str, Any]) -> StoredKind:
     return StoredKind.model_validate(
         {n: v for n, v in definition.items() if n not in rules} | {"fault": fault}
     )
+
+
+def kinds_of_server(tx: Transaction, server: str) -> tuple[str, ...]:
+    """Those that a gateway has run for it, and those that dispatchers send to it."""
+    kinds = tx.values(
+        "SELECT name FROM oncebox.kinds WHERE server = :server ORDER BY 1", server=server
+    )
+    if not kinds:
+        known = tx.values("SELECT DISTINCT server FROM oncebox.kinds WHERE server IS NOT NULL")
+        raise UnknownKind(
+            f"No kind belongs to an MCP server named {server}. {suggest(server, known)}"
+        )
+    return tuple(kinds)
 
 
 def require_kind(tx: Transaction, kind: str) -> str:

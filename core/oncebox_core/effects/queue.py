@@ -143,8 +143,10 @@ _SURVEY = """
                        WHEN state IN ('in_doubt', 'accepted') THEN (
                            SELECT json_typeof(definition -> 'lookup') = 'object' FROM oncebox.kind_version
                            WHERE kind = k.name AND version = k.version)
-                       WHEN state = 'ready' THEN NOT k.in_place
-                       ELSE state IN ('waiting', 'proposed', 'observed') END), '{}') AS due_in
+                       WHEN state = 'ready' AND k.in_place THEN (
+                           SELECT definition -> 'server' IS NOT NULL FROM oncebox.kind_version
+                           WHERE kind = k.name AND version = k.version)
+                       ELSE state IN ('ready', 'waiting', 'proposed', 'observed') END), '{}') AS due_in
         FROM work queue, LATERAL (SELECT * FROM oncebox.kind WHERE name = queue.kind LIMIT 1) k
         GROUP BY queue.kind, k.version, k.per_tenant
     )

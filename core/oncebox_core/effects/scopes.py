@@ -47,6 +47,10 @@ def make_scope(
         "in_doubles": kind.renders_as_0_2,
         "results": {},
     }
+    if kind.in_place:
+        tool, claims = getattr(kind, "tool", None), run or {}
+        values["tool"] = dict(tool or {"server": "", "name": name, "annotations": {}})
+        values["caller"] = claims.get("caller") or claims.get("agent") or ""
     return Scope(values | more, kind.payload.shape, reveal)
 
 

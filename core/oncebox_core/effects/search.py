@@ -33,6 +33,10 @@ from oncebox_core.effects.jobs import SIZE, Event
 MAX_PAGE = 1000
 _PAGE_BYTES = 4 * 2**20
 _TABLES = "oncebox.effect e JOIN oncebox.intent i ON i.id = e.id"
+# A caller is named by its gateway, by its block, or else by its token or role.
+IS_OF_CALLER = """CAST(:caller AS text) IN (
+    i.run ->> 'caller', i.run ->> 'agent', i.recorded_by,
+    regexp_replace(i.recorded_by, '^(token|role):', ''))"""
 _WAS_ASKED_BY = f"""EXISTS (SELECT FROM oncebox.history h
     WHERE h.effect_id = e.id AND h.actor = :asked_by AND {ASKED_FOR_IT})"""
 
@@ -64,6 +68,7 @@ class Filter:
     about: str | None = None
     tenant: str | None = None
     asked_by: str | None = None  # This actor has recorded or repeated it.
+    caller: str | None = None
 
     def where(self, tx: Transaction) -> tuple[str, dict[str, Any]]:
         """A condition over `effect e` and `intent i`, with its parameters."""
@@ -130,6 +135,9 @@ class Filter:
                             SELECT FROM oncebox.history h
                             WHERE h.effect_id = e.id AND h.event = 'dismissed' AND h.attempt = e.attempt)))"""
             )
+        if self.caller is not None:
+            conditions.append(IS_OF_CALLER)
+            params["caller"] = checked_name("caller", self.caller)
         if self.asked_by is not None:
             conditions.append(f"(i.recorded_by = :asked_by OR {_WAS_ASKED_BY})")
             params["asked_by"] = self.asked_by

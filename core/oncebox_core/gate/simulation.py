@@ -53,7 +53,8 @@ class Simulation:
 
 def simulate(tx: Transaction, catalog: Catalog, wanted: Filter) -> Simulation:
     kinds = {
-        name: parse_kind(each) for name, each in with_declared(tx, catalog.definitions).items()
+        name: parse_kind(each)
+        for name, each in with_declared(tx, catalog.definitions, catalog.servers).items()
     }
     simulation = Simulation()
     for case in past_verdicts(tx, wanted):

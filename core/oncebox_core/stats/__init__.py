@@ -27,6 +27,7 @@ from oncebox_core.stats.measures import (
     all_time,
     epoch_now,
     flow,
+    measure,
     measure_afresh,
 )
 from oncebox_core.stats.tally import count_batch

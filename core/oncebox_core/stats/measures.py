@@ -12,6 +12,7 @@ from oncebox.shared import tenants
 from oncebox.shared.database import Database
 from oncebox.shared.transactions import Transaction
 from oncebox_core.catalog import require_kind
+from oncebox_core.effects.search import Filter
 from oncebox_core.stats import tally
 
 _MOST_LISTED = 50
@@ -76,6 +77,7 @@ def measure(
     kinds: tuple[str, ...] | None = None,
     *,
     is_up_to_date: bool = True,
+    caller: str | None = None,
 ) -> Measures:
     """`since` is rounded down: to its minute if that is recent, else to its hour."""
     for kind in kinds or ():
@@ -83,7 +85,11 @@ def measure(
     is_recent = epoch_now(tx) - since.timestamp() <= tally.MINUTES_KEPT_SECONDS
     span = tally.MINUTE if is_recent else tally.HOUR
     since = epoch_moment(since.timestamp() // span * span)
-    sums = sums_since(tx, span, since, kinds)
+    sums: Sums = defaultdict(dict) if caller else sums_since(tx, span, since, kinds)
+    for *_, name, kind, count in (
+        tally.count_afresh(tx, Filter(kinds, caller=caller), since) if caller else ()
+    ):
+        sums[name][kind] = sums[name].get(kind, Decimal()) + count
 
     def total(measure: str) -> int:
         return int(sum(sums[measure].values()))
@@ -109,7 +115,7 @@ def measure(
         rate("ever_rejected", "recorded"),
         rate("first_attempt_confirmed", "first_attempt"),
         Duplicates(*map(total, ("duplicate", "reworded", "conflict", "possible_duplicate"))),
-        cost(None) if kinds is None else None,
+        cost(None) if kinds is None and not caller else None,
         [cost(workflow) for workflow in commonest("run")],
         [
             BusinessOutcome(name, int(sums["outcome"][name]), float(sums["outcome_value"][name]))

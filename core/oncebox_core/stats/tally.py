@@ -5,6 +5,7 @@ Every history row is counted once, also one that commits after rows with higher 
 
 from collections import defaultdict
 from collections.abc import Iterator
+from datetime import datetime
 from decimal import Decimal
 
 from msgspec import Struct
@@ -16,6 +17,7 @@ from oncebox.shared.transactions import Transaction, decode, id_array
 from oncebox.states import ENDED
 from oncebox_core.effects import history
 from oncebox_core.effects.history import Horizon
+from oncebox_core.effects.search import Filter
 
 MINUTE, HOUR, ALL_TIME = 60, 3600, 0
 MINUTES_KEPT_SECONDS = 6 * HOUR
@@ -193,15 +195,8 @@ class Batch(Struct, frozen=True):
     runs: list[tuple[str, str]]  # Each is a tenant and a run's id.
 
 
-# These are the oldest rows that have not been counted.
-_NEXT_BATCH = f"""
-    WITH taken AS MATERIALIZED (
-        SELECT h.* FROM oncebox.tally_cursor, unnest(uncounted) gap, LATERAL (
-            SELECT id, effect_id, at, event, state, attempt, run_id, detail
-            FROM oncebox.history WHERE id >= lower(gap) AND id < upper(gap)
-            ORDER BY id LIMIT {BATCH}) h
-        LIMIT {BATCH}
-    ), marked AS (
+# This reads the history rows in `taken`.
+_MARKED = f"""marked AS (
         SELECT floor(date_part('epoch', h.at) / 60)::bigint AS minute,
                floor(date_part('epoch', i.created_at) / 60)::bigint AS recorded_in,
                h.id, i.kind, i.tenant, h.event, h.state, h.attempt = 1 AS is_first_attempt,
@@ -222,16 +217,37 @@ _NEXT_BATCH = f"""
                CASE h.event WHEN 'conflict'
                    THEN (SELECT kind FROM oncebox.stopped_call WHERE id = h.id) END AS stopped_kind
         FROM taken h JOIN oncebox.intent i ON i.id = h.effect_id
-        WHERE h.event NOT IN ('claimed', 'allowed', 'held')
-    )
+        WHERE h.event NOT IN ('claimed', 'allowed', 'held') AND (h.detail ? 'was_expected') IS NOT TRUE)"""
+_GROUPS = """SELECT minute, recorded_in, kind, tenant, event, state, is_first_attempt, mark,
+                    had_ended, stopped_kind, count(*) AS rows
+             FROM marked GROUP BY 1, 2, 3, 4, 5, 6, 7, 8, 9, 10"""
+
+
+def count_afresh(tx: Transaction, wanted: Filter, since: datetime) -> Iterator[Count]:
+    """The tally has no callers, so for one of those the history itself is read."""
+    where, params = wanted.where(tx)
+    taken = f"""SELECT h.* FROM oncebox.history h JOIN oncebox.effect e ON e.id = h.effect_id
+                JOIN oncebox.intent i ON i.id = e.id WHERE h.at >= :from_time AND {where}"""
+    for group in tx.objects(
+        _Group, f"WITH taken AS ({taken}), {_MARKED} {_GROUPS}", from_time=since, **params
+    ):
+        yield from (count for count in group.counts() if count[1] * MINUTE >= since.timestamp())
+
+
+# These are the oldest rows that have not been counted.
+_NEXT_BATCH = f"""
+    WITH taken AS MATERIALIZED (
+        SELECT h.* FROM oncebox.tally_cursor, unnest(uncounted) gap, LATERAL (
+            SELECT id, effect_id, at, event, state, attempt, run_id, detail
+            FROM oncebox.history WHERE id >= lower(gap) AND id < upper(gap)
+            ORDER BY id LIMIT {BATCH}) h
+        LIMIT {BATCH}
+    ), {_MARKED}
     SELECT count(*) AS rows, max(id) AS last_id,
            coalesce(CASE WHEN max(id) - min(id) + 1 = count(*)
                          THEN int8multirange(int8range(min(id), max(id) + 1))
                          ELSE (SELECT range_agg(int8range(id, id + 1)) FROM taken) END, '{{}}')::text AS ids,
-           (SELECT coalesce(json_agg(alike), '[]') FROM (
-                SELECT minute, recorded_in, kind, tenant, event, state, is_first_attempt, mark,
-                       had_ended, stopped_kind, count(*) AS rows
-                FROM marked GROUP BY 1, 2, 3, 4, 5, 6, 7, 8, 9, 10) alike) AS groups,
+           (SELECT coalesce(json_agg(alike), '[]') FROM ({_GROUPS}) alike) AS groups,
            ARRAY(SELECT ARRAY[minute, max(rise)] FROM (
                      SELECT minute, sum(CASE
                          WHEN event IN ('recorded', 'retried', 'replaced') THEN 1

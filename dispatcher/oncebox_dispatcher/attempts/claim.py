@@ -11,6 +11,7 @@ from itertools import takewhile
 
 from msgspec import Struct
 
+from oncebox.guarding.values import UNSTORED
 from oncebox.shared.database import DATABASE_ERRORS
 from oncebox.shared.transactions import Transaction
 from oncebox.states import State
@@ -58,8 +59,11 @@ class Claim:
     rests: dict[str, float] = field(default_factory=dict)
 
 
+_YEAR_SECONDS = 365 * 86400
+
+
 def claimable(kind: Kind) -> list[State]:
-    return [State.READY] if kind.is_gated else [State.READY, State.WAITING, State.PROPOSED]
+    return [State.READY] if kind.has_gate_step else [State.READY, State.WAITING, State.PROPOSED]
 
 
 def claim_batch(worker: Worker, turn: Turn, limit: int) -> Claim:
@@ -83,7 +87,7 @@ def _take(tx: Transaction, worker: Worker, turn: Turn, limit: int) -> Claim:
     conditions = failover.begin_claim(
         tx, turn.definition.name, worker.claim_log.last, lease.seconds
     )
-    if not conditions.may_claim or turn.definition.kind.in_place:
+    if not conditions.may_claim or not turn.definition.kind.is_dispatched:
         return Claim()
     newest = turn.definition
     allowances = _allowances(tx, turn, limit, has_trouble=conditions.has_trouble)
@@ -94,7 +98,9 @@ def _take(tx: Transaction, worker: Worker, turn: Turn, limit: int) -> Claim:
     # That is skipped for tenants, where the extra read would use up the next tenant's turn.
     looked_for = allowance.calls + (0 < allowance.calls < limit and not quotas)
     taken = turn.take(tx, claimable(newest.kind), looked_for, quotas)
-    jobs = [job for job in taken.jobs if not job.behind][: allowance.calls]
+    left = [job.id for job in taken.jobs if newest.kind.in_place and _awaits_its_caller(job)]
+    queue.postpone(tx, left, _YEAR_SECONDS)
+    jobs = [job for job in taken.jobs if not job.behind and job.id not in left][: allowance.calls]
     if in_line := [job for job in taken.jobs if job.behind]:
         _put_off(tx, in_line)
     calls, starts, stops = [], [], []
@@ -123,6 +129,11 @@ def _take(tx: Transaction, worker: Worker, turn: Turn, limit: int) -> Claim:
         ask_again_in = allowance.ask_again_in
     rests = {t: seconds for t in taken.cut_short if (seconds := allowances[t].ask_again_in)}
     return Claim(calls, starts, news, ask_again_in, taken=taken, rests=rests)
+
+
+def _awaits_its_caller(job: Job) -> bool:
+    """A gateway runs the call on its own session, unless that waited for a person and is stored whole."""
+    return not job.approvals or f'"{UNSTORED}":'.encode() in bytes(job.payload)
 
 
 def _put_off(tx: Transaction, jobs: list[Job]) -> None:

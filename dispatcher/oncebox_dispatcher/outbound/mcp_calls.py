@@ -52,7 +52,9 @@ class Site:
 def address_of(server: McpServer, secrets: Secrets) -> Program | Site:
     """Calls share a session only if this is equal, so a rotated secret starts a new one."""
     scope = Scope(secrets.variables, Shape({}, []), secrets.reveal)
-    templates = (found for _, found in walk(server) if isinstance(found, Template))
+    templates = (
+        found for at, found in walk(server) if isinstance(found, Template) and at[0] != "policy"
+    )
     scope = secrets.connect(scope, (one for each in templates for one in each.expressions))
     if (endpoint := server.endpoint) is None:
         return Program(

@@ -305,7 +305,7 @@ async def _all_tools(session: ClientSession) -> Tools:
     for _ in range(_MOST_PAGES):
         page = await session.list_tools(params=types.PaginatedRequestParams(cursor=cursor))
         tools |= {tool.name: tool for tool in page.tools}
-        if not (cursor := page.next_cursor):
+        if (cursor := page.next_cursor) is None:
             break
     return tools
 

@@ -1,6 +1,6 @@
 """The ways to carry out an effect."""
 
-from oncebox_core.catalog import StoredKind
+from oncebox_core.catalog import Mcp, StoredKind
 from oncebox_dispatcher.outbound import Resources
 from oncebox_dispatcher.outbound.user_code import UserFunction
 from oncebox_dispatcher.senders.base import NoSender, Sender
@@ -20,6 +20,8 @@ def make_sender(name: str, kind: StoredKind, resources: Resources) -> Sender:
         return SqlSender(kind.sql, resources.database(name, kind.slots))
     if kind.mcp:
         return McpSender(kind.mcp, kind.mcp_servers[kind.mcp.server], resources)
+    if kind.tool and kind.server:
+        return McpSender(Mcp(server=kind.tool.server, tool=kind.tool.name), kind.server, resources)
     if kind.function:
         return FunctionSender(kind, resources.threads(name, kind.function))
     if kind.python is None:

@@ -33,7 +33,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 PRIVATE_FOLDER = Path(".oncebox")
-PRIVATE_URL_FILE = "url"
+PRIVATE_URL_FILE, CONSOLE_URL_FILE = "url", "console"
 DATABASE_ERRORS = (DBAPIError, PoolTimeout, psycopg.Error)
 PATIENCE_SECONDS = 30
 
@@ -49,13 +49,17 @@ _CONNECTION_DEFAULTS = {
 }
 
 
-def find_url(given: str | None = None) -> str:
-    """The given URL, else ONCEBOX_DATABASE_URL, else that of `oncebox up` in this folder."""
-    if url := given or os.environ.get("ONCEBOX_DATABASE_URL"):
+def find_url(given: str | None = None, file: Path | None = None) -> str:
+    """The given URL or file, else ONCEBOX_DATABASE_URL, else the URL of `oncebox up` in this folder."""
+    if url := given or (None if file else os.environ.get("ONCEBOX_DATABASE_URL")):
         return url
     try:
-        return (PRIVATE_FOLDER / PRIVATE_URL_FILE).read_text(encoding="utf-8").strip()
-    except OSError:
+        return (file or PRIVATE_FOLDER / PRIVATE_URL_FILE).read_text(encoding="utf-8-sig").strip()
+    except (OSError, UnicodeError):
+        if file:
+            raise InvalidInput(
+                f"{file} cannot be read. It must hold the database's URL, in UTF-8."
+            ) from None
         raise InvalidInput(
             "No database is set. Set ONCEBOX_DATABASE_URL to postgresql://USER@HOST/DATABASE, "
             "or run `oncebox up` in this folder, as this user, for a private one."

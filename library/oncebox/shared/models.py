@@ -212,6 +212,7 @@ class KindInfo:
     in_place: bool = False
     observe: bool = False
     checks_its_own_payload: bool = False
+    server: str | None = None  # It calls a tool of this MCP server.
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,12 +11,25 @@ ALTER TABLE oncebox.kind
 ALTER TABLE oncebox.effect ADD resumed_by text;
 ALTER TABLE oncebox.rewind ADD holds_in_place boolean NOT NULL DEFAULT false;
 ALTER TYPE oncebox.sibling ADD ATTRIBUTE awaits_caller boolean, ADD ATTRIBUTE is_same_error boolean;
+DROP FUNCTION oncebox.window_key;
 
 CREATE TABLE oncebox.in_place_kind (
     name     text PRIMARY KEY,
     entry    json,
     declared json
 );
+
+CREATE TABLE oncebox.keyless_call (
+    call        text,
+    tenant      text,
+    caller      bytea NOT NULL,
+    event_key   text NOT NULL,
+    at          timestamptz NOT NULL,
+    is_answered boolean NOT NULL,
+    PRIMARY KEY (call, tenant)
+);
+
+CREATE INDEX keyless_call_by_caller ON oncebox.keyless_call (caller, at);
 
 CREATE TABLE oncebox.guarded_call (
     lease     bytea PRIMARY KEY,
@@ -75,7 +88,8 @@ BEGIN
              oncebox.try_plan, oncebox.standing_effect, oncebox.revision_for, oncebox.try_record,
              oncebox.try_note, oncebox.try_amend, oncebox.try_tenant, oncebox.is_open_refusal,
              oncebox.effect_at_rest, oncebox.effect_soon_at_rest, oncebox.gateway_for,
-             oncebox.window_key, oncebox.may_use, oncebox.tenants_for, oncebox.schema_revision,
+             oncebox.key_for_call, oncebox.mark_answered, oncebox.call_off,
+             oncebox.may_use, oncebox.tenants_for, oncebox.schema_revision,
              oncebox.settle, oncebox.try_settle, oncebox.keep_oauth_tokens, oncebox.is_granted_by_name,
              oncebox.try_declare, oncebox.try_claim, oncebox.try_renew, oncebox.try_end_attempt
          TO %1$s', grantee);
@@ -207,7 +221,8 @@ SELECT k.name,
        k.is_follow_up AND NOT oncebox.is_granted_by_name(k.name) AS is_follow_up,
        k.in_place,
        k.observe,
-       ((v.definition -> 'declared')::jsonb ? 'schema') IS TRUE AS checks_its_own_payload
+       ((v.definition -> 'declared')::jsonb ? 'schema') IS TRUE AS checks_its_own_payload,
+       coalesce(v.definition -> 'tool', v.definition -> 'mcp') ->> 'server' AS server
 FROM oncebox.kind k
 JOIN oncebox.kind_version v ON (v.kind, v.version) = (k.name, k.version)
 WHERE NOT k.removed AND oncebox.may_use(k.name);
@@ -320,6 +335,50 @@ BEGIN
         INSERT INTO oncebox.pending_follow_up (effect_id, kind, state, attempt, task)
         SELECT e.id, e.kind, e.state, e.attempt, task FROM unnest(ARRAY['wake', 'notify', 'undo']) task;
     END IF;
+END $$;
+
+CREATE OR REPLACE FUNCTION oncebox.run_problem(run jsonb) RETURNS text LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    types constant jsonb := '{"id": ["string"], "step": ["string", "number"],
+        "workflow": ["string"], "tools_used": ["array"], "recommendations": ["array"],
+        "cost": ["number"], "traceparent": ["string"], "conversation": ["string"],
+        "execution": ["string"], "agent": ["string"], "call_id": ["string"], "retry_id": ["string"], "resumed": ["boolean"],
+        "kinds": ["array"], "bound": ["array"], "on_doubt": ["string"], "caller": ["string"]}';
+    problem text := oncebox.json_problem('run', run, 64);
+    field record;
+BEGIN
+    IF problem IS NOT NULL THEN
+        RETURN problem;
+    END IF;
+    FOR field IN SELECT * FROM jsonb_each(run) LOOP
+        IF NOT types ? field.key THEN
+            RETURN format('The run has no field %s. Its fields are id, step, workflow, tools_used, '
+                          'recommendations, cost, traceparent, conversation, execution, agent, call_id, '
+                          'retry_id, resumed, kinds, bound, on_doubt and caller.',
+                          to_json(left(field.key, 80)));
+        ELSIF field.value <> 'null' AND NOT types -> field.key ? jsonb_typeof(field.value) THEN
+            RETURN format('run.%s must be a JSON %s, not %s.',
+                          field.key, types -> field.key ->> 0, jsonb_typeof(field.value));
+        ELSIF field.key = 'id' AND field.value <> 'null' THEN
+            problem := coalesce(problem, oncebox.name_problem('run id', field.value ->> 0));
+        ELSIF field.key = 'conversation' AND field.value <> 'null' THEN
+            problem := coalesce(problem, oncebox.key_problem('run conversation', field.value ->> 0));
+        ELSIF field.key IN ('execution', 'agent', 'call_id', 'retry_id', 'resumed', 'kinds', 'bound', 'on_doubt') THEN
+            problem := coalesce(problem, oncebox.call_problem(field.key, nullif(field.value, 'null'), run));
+        END IF;
+    END LOOP;
+    IF run @? 'strict $.tools_used[*] ? (@.type() != "string")' THEN
+        RETURN 'run.tools_used must be a list of tool names.';
+    END IF;
+    IF run @? 'strict $.recommendations[*] ? (@.type() != "object" || exists(@.keyvalue() ? (
+            !(@.key == "source" && @.value.type() == "string"
+              || @.key == "action" && @.value.type() == "string"
+              || @.key == "confidence" && @.value.type() == "number"
+              || @.key == "evidence"))))' THEN
+        RETURN 'Each of run.recommendations must be an object with source and action (strings), '
+               'confidence (a number) and evidence, and no other field.';
+    END IF;
+    RETURN problem;
 END $$;
 
 CREATE FUNCTION oncebox.last_word(field text) RETURNS text LANGUAGE sql IMMUTABLE
@@ -721,6 +780,57 @@ BEGIN
     RETURN hashtextextended(k.name || ' ' || tenant || ' ' || shared::text, 0);
 END $$;
 
+CREATE OR REPLACE FUNCTION oncebox.answer_with(c oncebox.call, v oncebox.verdict, outcome text, is_asked_again boolean)
+RETURNS oncebox.receipt LANGUAGE plpgsql AS $$
+DECLARE
+    i constant oncebox.intent := (SELECT own FROM oncebox.intent own WHERE own.id = v.effect_id);
+    e constant oncebox.effect := (SELECT own FROM oncebox.effect own WHERE own.id = v.effect_id);
+    m constant oncebox.comparison := oncebox.compare(c.k, i, e.correction, c.payload);
+    receipt oncebox.receipt := oncebox.receipt_for(i.id, outcome, m.differs);
+    x oncebox.execution := c.seen;
+BEGIN
+    IF NOT m.is_equal AND NOT is_asked_again THEN
+        receipt.advice := oncebox.advice_on(c, i, e, m, v);
+    END IF;
+    IF NOT is_asked_again THEN
+        -- A caller that was told to come again saves nothing by doing so.
+        PERFORM oncebox.note_repeat(i.id, outcome, c.actor, c.run, m.differs, c.payload, receipt.advice, CASE
+            WHEN (c.k).in_place AND outcome = 'duplicate' AND (c.run ? 'caller' AND e.approvals <> '[]'
+                OR e.state IN ('proposed', 'waiting', 'awaiting_approval', 'ready', 'rejected', 'cancelled'))
+            THEN '{"was_expected": true}'::jsonb ELSE '{}' END);
+    END IF;
+    IF outcome = 'conflict' THEN
+        receipt.differs := coalesce(nullif(m.conflicts, '{}'), m.differs);
+        receipt.conflict_cause := v.cause;
+        receipt.twins := CASE WHEN c.execution IS NOT NULL THEN oncebox.describe(ARRAY[i.id]) END;
+        RETURN receipt;
+    END IF;
+    IF m.stands IS NOT NULL THEN
+        receipt.stands := jsonb_build_object('payload', m.stands);
+    END IF;
+    IF c.run_at IS NOT NULL AND c.run_at IS DISTINCT FROM i.run_at THEN
+        receipt.stands := coalesce(receipt.stands, '{}') || jsonb_build_object('run_at', i.run_at);
+    END IF;
+    IF NOT m.is_equal AND oncebox.keeps_answers(c) THEN
+        PERFORM oncebox.note_answer(i, c.payload, c.run);
+    END IF;
+    IF c.execution IS NOT NULL THEN
+        receipt.repeat := v.cause;
+        receipt.twins := oncebox.describe(v.twins);
+        -- A rerun must hear a refusal as the first run did, or it would not repeat the correction.
+        receipt.correctable := oncebox.is_refusal(i, e);
+        x.matched := x.matched + oncebox.id_set(ARRAY[i.id]);
+        x.latest := x.latest || jsonb_build_object(i.kind, i.id);
+        IF (c.k).each_call AND receipt.state IN ('done', 'failed') THEN
+            x.heard := x.heard + oncebox.id_set(ARRAY[i.id]);
+        END IF;
+        IF x <> c.seen THEN
+            PERFORM oncebox.store_execution(x);
+        END IF;
+    END IF;
+    RETURN receipt;
+END $$;
+
 CREATE OR REPLACE FUNCTION oncebox.try_call(
     kind text, key text, payload jsonb, run jsonb, run_at timestamptz,
     actor text, checked_version integer, fault text, tenant text, matched int8multirange DEFAULT NULL
@@ -868,14 +978,17 @@ CREATE FUNCTION oncebox.seconds_of(duration text) RETURNS double precision LANGU
     WHERE total > 0 AND total <= 3650 * 86400
 $$;
 
-CREATE FUNCTION oncebox.with_declared(entry json, declared json) RETURNS json LANGUAGE sql IMMUTABLE AS $$
+CREATE FUNCTION oncebox.with_declared(entry json, declared json, server json) RETURNS json LANGUAGE sql IMMUTABLE AS $$
     WITH own AS (
         SELECT * FROM json_each(declared)
-        WHERE entry -> key IS NULL AND (entry IS NULL OR key NOT IN ('observe', 'each_call')))
+        WHERE entry -> key IS NULL AND server -> 'kind' -> key IS NULL
+          AND (key NOT IN ('observe', 'each_call') OR entry IS NULL AND server -> 'policy' IS NULL))
     SELECT json_object_agg(key, value) FROM (
         SELECT DISTINCT ON (key) * FROM (
             SELECT 1 AS rank, * FROM json_each(entry)
+            UNION ALL SELECT 2, * FROM json_each(server -> 'kind')
             UNION ALL SELECT 2, * FROM own
+            UNION ALL SELECT 3, * FROM json_each('{"each_call": true, "fill_defaults": false}') WHERE declared -> 'tool' IS NOT NULL
             UNION ALL SELECT 3, 'declared', coalesce(json_agg(key), '[]') FROM own
             UNION ALL SELECT 4, * FROM json_each(
                 '{"schema": {"type": "object"}, "repeat": "at_most_once", "fill_defaults": true, "language": 2}')
@@ -885,7 +998,7 @@ $$;
 CREATE FUNCTION oncebox.store_in_place(of_kind text, new_version integer) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     sources constant oncebox.in_place_kind := (SELECT own FROM oncebox.in_place_kind own WHERE name = of_kind);
-    written constant json := oncebox.with_declared(sources.entry, sources.declared);
+    written constant json := oncebox.with_declared(sources.entry, sources.declared, oncebox.server_of(sources.declared));
     d constant jsonb := jsonb_strip_nulls(written::jsonb - 'schema');
     k oncebox.kind := (SELECT own FROM oncebox.kind own WHERE name = of_kind);
 BEGIN
@@ -921,6 +1034,9 @@ CREATE FUNCTION oncebox.declaration_problem(keys jsonb) RETURNS text LANGUAGE sq
     SELECT coalesce(oncebox.json_problem('declaration', keys, 256), (
         SELECT format('`%s` %s.', left(key, 80), fault) FROM jsonb_each(keys), jsonb_typeof(value) sort, LATERAL (SELECT CASE
             WHEN key IN ('description', 'subject') THEN CASE WHEN sort <> 'string' THEN 'must be text' END
+            WHEN key = 'tool' THEN CASE WHEN (jsonb_typeof(value -> 'server'), jsonb_typeof(value -> 'name'), jsonb_typeof(value -> 'annotations'))
+                IS DISTINCT FROM ('string', 'string', 'object') OR value - '{server,name,annotations}'::text[] <> '{}'
+                THEN 'must have an MCP tool''s server, name and annotations' END
             WHEN key IN ('schema', 'similar') THEN CASE WHEN sort <> 'object' THEN 'must be a mapping' END
             WHEN key IN ('each_call', 'observe', 'per_tenant') THEN CASE WHEN sort <> 'boolean' THEN 'must be true or false' END
             WHEN key IN ('checks', 'policy', 'budgets') THEN CASE WHEN sort <> 'array' THEN 'must be a list'
@@ -965,6 +1081,11 @@ BEGIN
             RETURN oncebox.refusal('forbidden', format(
                 'Dispatchers send %1$s, so no guard may run it. Give the guard another `name`, or apply a catalog in '
                 'which %1$s has no sender.', kind), kind);
+        ELSIF (sources.declared::jsonb -> 'tool') - 'annotations' IS DISTINCT FROM (keys::jsonb -> 'tool') - 'annotations'
+            AND sources.declared -> 'tool' IS NOT NULL
+        THEN
+            RETURN oncebox.refusal('forbidden', format(
+                '%s is a tool of the MCP server %s. Give the guard another `name`.', kind, sources.declared -> 'tool' ->> 'server'), kind);
         ELSIF sources.declared::jsonb = keys::jsonb THEN
             RETURN oncebox.refusal(NULL, NULL);
         ELSIF oncebox.tenants_for(kind) IS NOT NULL THEN
@@ -981,7 +1102,7 @@ BEGIN
     IF k.name IS NULL AND (SELECT count(*) FROM oncebox.in_place_kind) >= 5000 THEN
         RETURN oncebox.refusal('invalid', 'Guards have registered 5,000 kinds, which is the limit. Keep ids out of their names.', kind);
     END IF;
-    wanted := '{"one_per": [], "per_tenant": false}' || oncebox.with_declared(sources.entry, keys)::jsonb;
+    wanted := '{"one_per": [], "per_tenant": false}' || oncebox.with_declared(sources.entry, keys, oncebox.server_of(keys))::jsonb;
     IF (to_jsonb(k.one_per), to_jsonb(k.per_tenant)) <> (wanted -> 'one_per', wanted -> 'per_tenant') THEN
         LOCK TABLE oncebox.intent IN SHARE MODE;
         IF (SELECT true FROM oncebox.intent i WHERE i.kind COLLATE "C" = kind ORDER BY i.id LIMIT 1) THEN
@@ -1020,7 +1141,8 @@ BEGIN
     e.reason := CASE WHEN e.state = 'in_doubt' THEN concat_ws(' ', said, 'It may have happened.') ELSE said END;
     e.doubt_since := CASE WHEN e.state = 'in_doubt' THEN coalesce(e.doubt_since, e.state_since) END;
     e.reached := e.reached OR e.state <> 'ready';
-    e.due_at := clock_timestamp();
+    -- What a caller has given back is not for a dispatcher to send.
+    e.due_at := clock_timestamp() + CASE e.state WHEN 'ready' THEN interval '1 year' ELSE '0' END;
     IF outcome <> 'confirmed' THEN
         e.result := e.late_confirmation -> 'result';
     END IF;
@@ -1111,6 +1233,10 @@ BEGIN
                                                            THEN jsonb_build_object('verdict', e.verdict) END);
     RETURN false;
 END $$;
+
+CREATE FUNCTION oncebox.server_of(declared json) RETURNS json LANGUAGE sql STABLE AS $$
+    SELECT definition FROM oncebox.mcp_server WHERE name = declared -> 'tool' ->> 'server'
+$$;
 
 CREATE FUNCTION oncebox.observe(c oncebox.call, fault text) RETURNS oncebox.receipt LANGUAGE plpgsql SET jit = off AS $$
 DECLARE
@@ -1413,6 +1539,68 @@ BEGIN
     RETURN answer;
 END $$;
 
+CREATE FUNCTION oncebox.key_for_call(
+    kind text, payload jsonb, caller text, seconds double precision, actor text, tenant text
+) RETURNS text LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+#variable_conflict use_variable
+DECLARE
+    whose constant oncebox.receipt := oncebox.try_tenant(kind, tenant);
+    who constant bytea := oncebox.digest(jsonb_build_array(oncebox.actor(actor), caller, whose.tenant));
+    asked constant text := left(encode(oncebox.digest(jsonb_build_array(
+        oncebox.actor(actor), caller, oncebox.call_digest(0, kind, payload))), 'hex'), 32);
+    key text := 'call-' || asked || '-' || left(gen_random_uuid()::text, 8);
+    earlier record;
+    repeat text;
+BEGIN
+    -- Recording will say why such a call is refused.
+    IF whose.outcome IS NULL AND oncebox.may_use(kind) THEN
+        -- The claim that follows is durable, and takes this to the disk with it.
+        PERFORM pg_advisory_xact_lock(oncebox.lease_id_of(who)), set_config('synchronous_commit', 'off', true);
+        SELECT own.event_key, own.is_answered, e.id, e.state, e.finished_at, NOT EXISTS (
+            SELECT FROM oncebox.keyless_call later WHERE later.caller = who AND later.at > own.at) AS is_last
+        INTO earlier FROM oncebox.keyless_call own LEFT JOIN LATERAL (
+            SELECT e.* FROM oncebox.intent i JOIN oncebox.effect e USING (id), oncebox.tenants_key(own.tenant, own.event_key) stem
+            WHERE i.idempotency_key >= stem AND i.idempotency_key < stem || '0' AND i.kind = kind
+            ORDER BY i.id DESC LIMIT 1) e ON true
+        WHERE own.call = asked AND own.tenant = whose.tenant;
+        repeat := CASE
+            WHEN earlier.is_answered THEN CASE WHEN earlier.is_last AND earlier.state = 'done'
+                AND earlier.finished_at > clock_timestamp() - make_interval(secs => seconds) THEN 'window' END
+            WHEN NOT FOUND OR earlier.state = 'cancelled' AND EXISTS (
+                SELECT FROM oncebox.history h WHERE h.effect_id = earlier.id AND h.event = 'called_off') THEN NULL
+            WHEN earlier.finished_at < clock_timestamp() - interval '10 minutes'
+                OR earlier.finished_at IS NOT NULL AND NOT earlier.is_last THEN 'late'
+            ELSE 'unanswered' END;
+        key := CASE WHEN repeat IS NULL THEN key ELSE earlier.event_key END;
+        -- A call that may be sent now becomes the caller's last write.
+        IF repeat IS NULL OR coalesce(earlier.state, 'ready') IN ('proposed', 'waiting', 'ready') THEN
+            -- A late cancellation may still take back the mark of a recent answer.
+            DELETE FROM oncebox.keyless_call own
+            WHERE own.caller = who AND own.is_answered AND own.at < clock_timestamp() - interval '1 minute';
+            INSERT INTO oncebox.keyless_call VALUES (asked, whose.tenant, who, key, clock_timestamp(), false)
+            ON CONFLICT ON CONSTRAINT keyless_call_pkey DO UPDATE
+            SET (caller, event_key, at, is_answered) = (who, key, excluded.at, false);
+        END IF;
+    END IF;
+    RETURN json_build_object('key', key, 'repeat', repeat, 'is_strict', (
+        SELECT k.in_place AND NOT k.each_call FROM oncebox.kind k WHERE k.name = kind) IS TRUE)::text;
+END $$;
+
+CREATE FUNCTION oncebox.call_off(lease text, actor text) RETURNS void
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    PERFORM oncebox.take_back(own, 'called_off', NULL, oncebox.actor(actor)) FROM (
+        SELECT e AS own FROM oncebox.guarded_call g JOIN oncebox.effect e ON e.id = g.effect_id
+        WHERE g.lease = oncebox.lease_of(oncebox.actor(actor), call_off.lease) AND g.outcome = 'created'
+          AND e.attempt = 0 AND e.state IN ('proposed', 'waiting', 'awaiting_approval', 'ready')
+        FOR NO KEY UPDATE OF e) locked;
+END $$;
+
+CREATE FUNCTION oncebox.mark_answered(key text, is_answered boolean) RETURNS void
+LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+    UPDATE oncebox.keyless_call SET is_answered = $2 WHERE call = substr($1, 6, 32) AND event_key = $1
+$$;
+
 CREATE INDEX IF NOT EXISTS effect_errors ON oncebox.effect (id) WHERE state = 'errored';
 
 REVOKE ALL ON ALL FUNCTIONS IN SCHEMA oncebox FROM PUBLIC;
@@ -1420,3 +1608,9 @@ REVOKE ALL ON ALL FUNCTIONS IN SCHEMA oncebox FROM PUBLIC;
 -- A role that could record gets the functions that are new.
 SELECT oncebox.admit(given.grantee) FROM pg_proc, aclexplode(proacl) given
 WHERE oid = 'oncebox.record'::regproc AND given.grantee NOT IN (0, proowner);
+
+-- A keyless call that has not ended must still be recognised. Its key has the digest of the call.
+INSERT INTO oncebox.keyless_call
+SELECT DISTINCT ON (1, 2) substr(i.event_key, 6, 32), i.tenant, '', i.event_key, i.created_at, false
+FROM oncebox.effect e JOIN oncebox.intent i USING (id)
+WHERE e.finished_at IS NULL AND i.event_key ~ '^call-[0-9a-f]{32}-[0-9]{8}$' ORDER BY 1, 2, i.id DESC;

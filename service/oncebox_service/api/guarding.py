@@ -3,6 +3,7 @@
 from fastapi import APIRouter, Request, Response
 
 from oncebox import Intent
+from oncebox.errors import Forbidden
 from oncebox.shared import reading
 from oncebox.shared.claims import ClaimTerms, Ending
 from oncebox.shared.limits import checked_event_key, checked_json, checked_name, storable
@@ -28,6 +29,8 @@ async def declare(request: Request, caller: Agent, kind: str) -> Response:
     """Register a kind that runs in place. The body has its keys, and perhaps the tool's `schema`."""
     caller.require_kind(kind)
     keys = checked_json("declaration", await requests.json_body(request, "body", when_empty=b"{}"))
+    if "tool" in keys:
+        raise Forbidden("Only a gateway can register an MCP server's tool. Leave `tool` out.")
     # A kind belongs to no tenant, so only the token's own limit counts here.
     backend = requests.backend_for_signing_in(request).scoped_to(caller.tenants)
     return json_response(await run_bridged(backend.outbox_for(caller).declare, kind, keys))
@@ -42,6 +45,15 @@ async def claim(request: Request, caller: Agent, kind: str) -> Response:
     """Record a call, and win its attempt if it may run. Under the same lease, this is safe to repeat."""
     caller.require_kind(kind)
     body = await requests.model_body(request, schemas.Claiming)
+    # Its policy trusts the gateway to say who is calling.
+    if (
+        (known := await backend_of(request).run(reading.find_kind, checked_name("kind", kind)))
+        and known.server
+        and known.in_place
+    ):
+        raise Forbidden(
+            f"{kind} is a tool of the MCP server {known.server}. Call it through that gateway."
+        )
     run = requests.within_kinds(
         {**(requests.run_claims(request) or {}), **(body.run or {})}, caller.kinds
     )

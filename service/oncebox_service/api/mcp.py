@@ -43,9 +43,15 @@ class McpEndpoint:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope)
         self._require_own_origin(request)
-        caller = await requests.bearer(request)
+        caller = await self._signed_in(request)
         caller.require(Role.AGENT)
         requests.admit(request, caller, requests.named_tenant(request, *self._tenants))
+        await self._serve(scope, receive, send)
+
+    async def _signed_in(self, request: Request) -> Caller:
+        return await requests.bearer(request)
+
+    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
         await self._manager.handle_request(scope, receive, send)
 
     def _require_own_origin(self, request: Request) -> None:
@@ -59,9 +65,14 @@ class McpEndpoint:
 
 
 def _binding(fixed: Fixed, context: Context) -> Binding:
-    """A request adds to what the command's flags have fixed, and cannot loosen it."""
     request: Request = context.request  # type: ignore[assignment]
     caller: Caller = request.state.caller
+    outbox = requests.backend_of(request).outbox_for(caller)
+    return fixed_by(fixed, request).on(outbox, caller.kinds, caller.tenants, caller.only_actor)
+
+
+def fixed_by(fixed: Fixed, request: Request) -> Fixed:
+    """A request adds to what the command's flags have fixed, and cannot loosen it."""
     query = request.query_params
     in_query = {
         n.removeprefix("bound."): Typed(found(n, v)) for n, v in query.items() if n[:6] == "bound."
@@ -70,7 +81,7 @@ def _binding(fixed: Fixed, context: Context) -> Binding:
     kinds = query.getlist("kind")
     for kind in {*kinds} - {*(fixed.kinds or kinds)}:
         raise UnknownKind(f"There is no kind {kind}. {suggest(kind, fixed.kinds)}")
-    asked = replace(
+    return replace(
         fixed,
         kinds=kinds or fixed.kinds,
         keys=[*fixed.keys, *query.getlist("key"), *([] if key is None else [key])],
@@ -79,8 +90,6 @@ def _binding(fixed: Fixed, context: Context) -> Binding:
         wait=requests.preferred_wait(request, fixed.wait),
         tenant=request.state.tenant,
     )
-    outbox = requests.backend_of(request).outbox_for(caller)
-    return asked.on(outbox, caller.kinds, caller.tenants, caller.only_actor)
 
 
 def _run(request: Request) -> dict[str, Any] | None:

@@ -91,7 +91,12 @@ PANELS = {
         "init": Command("setup:init", "Write a starter catalog."),
         "import": Command(
             "importing:import_commands",
-            "Write a catalog from an MCP server's tools.",
+            "Write a catalog's entry for an MCP server.",
+            extra="serve",
+        ),
+        "wrap": Command(
+            "mcp:wrap",
+            "Put a gateway in front of each server in an MCP host's configuration.",
             extra="serve",
         ),
         "check": Command("setup:check", "Validate a catalog. It needs no database and no secrets."),

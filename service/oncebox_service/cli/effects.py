@@ -73,12 +73,18 @@ def list_effects(
     about: Annotated[
         str | None, typer.Option(help="Only those with this value in a bound or subject field.")
     ] = None,
+    server: options.Server = None,
+    caller: options.Caller = None,
     since: options.Since = None,
     limit: Annotated[int, typer.Option(min=1, help="At most this many.")] = 50,
     as_csv: Annotated[bool, typer.Option("--csv", help="Print all that match, as CSV.")] = False,
 ) -> None:
     wanted = replace(
-        options.make_filter(kind, state, key, since, run), conversation=conversation, about=about
+        options.make_filter(None, state, key, since, run),
+        kinds=options.kinds_of(target, kind, server),
+        conversation=conversation,
+        about=about,
+        caller=caller,
     )
     effects: list[Effect] = []
     with target.open() as database, database.transaction() as tx:

@@ -1,4 +1,4 @@
-"""The command that writes a catalog from an MCP server's tools."""
+"""The command that writes a catalog's entry for an MCP server."""
 
 import asyncio
 import sys
@@ -10,6 +10,7 @@ from pydantic import ValidationError
 from oncebox.errors import InvalidInput
 from oncebox_core.catalog import Outline, validation_problems
 from oncebox_dispatcher.secrets import Secrets
+from oncebox_service.cli import options
 from oncebox_service.mcp.importing import INHERITED, ServerSection, list_once, write_catalog
 from oncebox_service.terminal import complain
 
@@ -23,9 +24,7 @@ def import_mcp(
         list[str] | None, typer.Argument(metavar="[-- COMMAND...]", help="Its program.")
     ] = None,
     url: Annotated[str | None, typer.Option(help="Its Streamable HTTP endpoint.")] = None,
-    header: Annotated[
-        list[str] | None, typer.Option(metavar='"NAME: VALUE"', help="With --url. Repeatable.")
-    ] = None,
+    header: options.Headers = None,
     env: Annotated[
         list[str] | None, typer.Option(metavar="NAME[=VALUE]", help="For its program. Repeatable.")
     ] = None,
@@ -33,10 +32,10 @@ def import_mcp(
         Literal["unknown", "refused"], typer.Option(help="What a tool's error says of its write.")
     ] = "unknown",
 ) -> None:
-    """Print a catalog of an MCP server's tools."""
+    """Print a catalog that says how to reach an MCP server, once that has answered."""
     section = ServerSection(name)
     if url and not (command or env):
-        section.reach_by_url(url, header or [])
+        section.reach_by_url(url, list(map(options.header, header or [])))
     elif command and not (url or header):
         section.reach_by_command(command, env or [])
     else:
@@ -51,6 +50,6 @@ def import_mcp(
     for variable, value in section.variables.items():
         secrets.define(variable, value)
     tools = asyncio.run(list_once(name, outline.mcp_servers[name], secrets))
-    sys.stdout.buffer.write(write_catalog(name, section, errors, tools, secrets.scrub).encode())
+    sys.stdout.buffer.write(write_catalog(name, section, errors, tools).encode())
     if section.variables:
         complain(f"Where dispatchers and gateways run, set {', '.join(section.variables)}.")

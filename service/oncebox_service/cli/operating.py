@@ -13,7 +13,7 @@ from oncebox_core import failover, observations, tenants
 from oncebox_core.catalog import require_kind
 from oncebox_core.failover import Lost, Situation
 from oncebox_core.interventions import Order
-from oncebox_core.stats import measure_afresh
+from oncebox_core.stats import measure, measure_afresh
 from oncebox_core.times import moment
 from oncebox_service import presenting, terminal
 from oncebox_service.cli import options
@@ -51,16 +51,21 @@ def report(
     target: options.Target,
     since: Annotated[str, typer.Option(help="24h, 2026-03-01 (UTC) or a moment.")] = "7d",
     kind: options.Kinds = None,
+    server: options.Server = None,
+    caller: options.Caller = None,
     observed: Annotated[
         bool, typer.Option("--observed", help="What enforcing would have done to observed calls.")
     ] = False,
 ) -> None:
-    start, kinds = moment("--since", since, direction=-1), tuple(kind) if kind else None
+    start, kinds = moment("--since", since, direction=-1), options.kinds_of(target, kind, server)
     if observed:
-        _report_observed(target, start, kinds)
+        _report_observed(target, start, kinds, caller)
         return
     with target.open() as database:
-        found = measure_afresh(database, start, kinds, patience_seconds=math.inf)
+        if caller:
+            found = database.run(measure, start, kinds, caller=caller)
+        else:
+            found = measure_afresh(database, start, kinds, patience_seconds=math.inf)
     target.exit_with_json(found)
     say(f"Since {found.since:%Y-%m-%d %H:%M} UTC")
     print_table((), ((each.name, each.value, each.basis) for each in presenting.scores(found)))
@@ -77,9 +82,9 @@ def report(
 
 
 def _report_observed(
-    target: options.Target, since: datetime, kinds: tuple[str, ...] | None
+    target: options.Target, since: datetime, kinds: tuple[str, ...] | None, caller: str | None
 ) -> None:
-    found = target.run(observations.report, since, kinds)
+    found = target.run(observations.report, since, kinds, caller)
     target.exit_with_json(found)
     say(f"Observed since {since:%Y-%m-%d %H:%M} UTC{'' if found else ': no call.'}")
     for each in found:

@@ -47,7 +47,8 @@ ExceptKinds = Annotated[
 RepeatWindow = Annotated[
     str | None,
     typer.Option(
-        metavar="10m", help="For hosts that pass no key: how long an equal call is a repeat."
+        metavar="10m",
+        help="For calls with no key: how long one that equals the last write is a repeat.",
     ),
 ]
 Tenant = Annotated[str | None, typer.Option(help="The customer, for per_tenant kinds.")]
@@ -154,6 +155,18 @@ def duration(flag: str, given: str) -> float:
         raise InvalidInput(f"{flag} is not valid. {error}") from None
 
 
+Server = Annotated[str | None, typer.Option(help="Only the writes to this MCP server.")]
+Caller = Annotated[str | None, typer.Option(help="Only those of this caller, token or role.")]
+
+
+def kinds_of(target: Target, kinds: list[str] | None, server: str | None) -> tuple[str, ...] | None:
+    from oncebox_core.catalog import kinds_of_server
+
+    if server is None:
+        return tuple(kinds) if kinds else None
+    return tuple(each for each in target.run(kinds_of_server, server) if not kinds or each in kinds)
+
+
 def make_filter(
     kinds: list[str] | None,
     states: list[State] | None,
@@ -184,6 +197,18 @@ def json_argument(what: str, given: str) -> Any:
     if len(content) > _MAX_FILE_KIB * 1024:
         raise InvalidInput(f"The {what} is larger than {MAX_PAYLOAD_KIB} KiB, the limit.")
     return parse_input(content, what)
+
+
+Headers = Annotated[
+    list[str] | None, typer.Option(metavar='"NAME: VALUE"', help="With --url. Repeatable.")
+]
+
+
+def header(given: str) -> tuple[str, str]:
+    name, colon, value = map(str.strip, given.partition(":"))
+    if not (name and colon and value):
+        raise InvalidInput('--header takes "NAME: VALUE", as in "Authorization: Bearer TOKEN".')
+    return name, value
 
 
 def assignments(flag: str, given: list[str] | None) -> dict[str, Typed]:

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from oncebox import InvalidInput
-from oncebox.shared.database import PRIVATE_FOLDER, PRIVATE_URL_FILE, find_url
+from oncebox.shared.database import CONSOLE_URL_FILE, PRIVATE_FOLDER, PRIVATE_URL_FILE, find_url
 from oncebox_core import access
 from oncebox_core.access import Role
 from oncebox_core.catalog import load_catalog
@@ -72,7 +72,9 @@ def up(
     )
     # Guards register their own kinds, so they need no catalog.
     catalog = None if file == options.DEFAULT_CATALOG and not file.exists() else load_catalog(file)
-    servers = catalog.servers if catalog else {}
+    servers = [
+        n for n, each in (catalog.servers if catalog else {}).items() if "server" in each["kind"]
+    ]
     options.import_from(Path.cwd(), file.parent)
     exit_on_sigterm()
     with ExitStack() as stack:
@@ -99,6 +101,8 @@ def up(
         say(
             f"The console and the API are at {server.url}, and the API's docs at {server.url}/docs."
         )
+        if PRIVATE_FOLDER.is_dir():  # Gateways on stdio find the console by this.
+            (PRIVATE_FOLDER / CONSOLE_URL_FILE).write_text(server.url)
         for name in servers:
             say(f"The gateway to {name} is at {server.url}/mcp/{name}.")
         _print_first_token(url)

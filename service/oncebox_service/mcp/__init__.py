@@ -1,19 +1,17 @@
-"""Serve the kinds as MCP tools. A gateway builds on this, in `gateway.py`."""
+"""Serve the kinds as MCP tools, and what gateways share with that."""
 
-import json
 import signal
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal, Self
 
 from mcp import MCPError, types
 from mcp.server.context import ServerRequestContext
 from mcp.server.lowlevel import Server
 from mcp.server.stdio import stdio_server
 from msgspec import Struct
-from pydantic import ValidationError
 
 from oncebox import Effect, Outbox, Receipt, State, ToolResult
 from oncebox.errors import InvalidInput, OnceboxError, Unavailable, UnknownKind, suggest
@@ -24,11 +22,9 @@ from oncebox.shared.jsontext import dumps
 from oncebox.shared.limits import checked_event_key
 from oncebox.shared.models import KindInfo
 from oncebox.shared.reading import is_own
-from oncebox.shared.sentences import correctable
 from oncebox.shared.tenants import checked_tenant
 from oncebox.shared.transactions import Transaction, run_bridged
 from oncebox.shared.version import VERSION
-from oncebox_core.times import format_duration
 
 STATUS_TOOL = "oncebox_status"
 _STANDING: dict[str, Any] = {
@@ -68,7 +64,7 @@ _STATUS = types.Tool(
 class Fixed:
     """What flags or a URL fix for every call. Only a process that serves one pass has an `execution`.
 
-    With a `repeat_window`, in seconds, a call needs no key. `caller` then tells apart the hosts that
+    For a gateway's keyless calls, `repeat_window` is in seconds, and `caller` tells apart the hosts that
     share a database role.
     """
 
@@ -81,6 +77,37 @@ class Fixed:
     repeat_window: float | None = None
     caller: str = ""
     tenant: str | None = None
+
+    def with_meta(self, meta: Mapping[str, Any]) -> Self:
+        """A call's own run replaces the connection's, but stays in its conversation and execution."""
+        bound, run = meta.get("oncebox/bound", {}), meta.get("oncebox/run", self.run)
+        for name, value in (("bound", bound), ("run", run or {})):
+            if not isinstance(value, Mapping):
+                raise InvalidInput(f'_meta["oncebox/{name}"] must be an object.')
+        tenant = checked_tenant(meta.get("oncebox/tenant", self.tenant))
+        if self.tenant not in (None, tenant):
+            raise InvalidInput("This call has two different tenants. Bind one.")
+        kept = {n: v for n, v in (self.run or {}).items() if n in _LASTING}
+        return replace(
+            self,
+            keys=[*self.keys, *([meta["oncebox/key"]] if "oncebox/key" in meta else [])],
+            bound={**bound, **self.bound},
+            tenant=tenant,
+            run={**kept, **(run or {})} or None,
+        )
+
+    def key(self) -> str | None:
+        keys = {checked_event_key(key) for key in self.keys}
+        if len(keys) > 1:
+            raise InvalidInput("This call has two different event keys. Bind one.")
+        return keys.pop() if keys else None
+
+    def require_transparent(self) -> None:
+        if self.bound or self.kinds:
+            raise InvalidInput(
+                "This gateway offers the server as it is, so it cannot bind fields or choose kinds. For that, "
+                "name the server's tools in the catalog, without `offer: all`."
+            )
 
     def on(
         self,
@@ -107,36 +134,12 @@ class Binding(Fixed):
     token_tenants: tuple[str, ...] | None
     only_actor: str | None
 
-    def with_meta(self, meta: Mapping[str, Any]) -> "Binding":
-        """A call's own run replaces the connection's, but stays in its conversation and execution."""
-        bound, run = meta.get("oncebox/bound", {}), meta.get("oncebox/run", self.run)
-        for name, value in (("bound", bound), ("run", run or {})):
-            if not isinstance(value, Mapping):
-                raise InvalidInput(f'_meta["oncebox/{name}"] must be an object.')
-        tenant = checked_tenant(meta.get("oncebox/tenant", self.tenant))
-        if self.tenant not in (None, tenant):
-            raise InvalidInput("This call has two different tenants. Bind one.")
-        kept = {n: v for n, v in (self.run or {}).items() if n in _LASTING}
-        return replace(
-            self,
-            keys=[*self.keys, *([meta["oncebox/key"]] if "oncebox/key" in meta else [])],
-            bound={**bound, **self.bound},
-            tenant=tenant,
-            run={**kept, **(run or {})} or None,
-        )
-
     def run_of(self, kind: BoundKind, offered: Iterable[str]) -> Mapping[str, Any] | None:
         """The run of a call under a key. A stopped call is told only of kinds that it is offered."""
         run = {name: value for name, value in (self.run or {}).items() if value is not None}
         if (execution := run.get("execution", self.execution)) is None:
             return self.run
         return run | {"execution": execution, "kinds": [*offered], "bound": kind.fixed_by_caller}
-
-    def key(self) -> str | None:
-        keys = {checked_event_key(key) for key in self.keys}
-        if len(keys) > 1:
-            raise InvalidInput("This call has two different event keys. Bind one.")
-        return keys.pop() if keys else None
 
     def offered(self, kinds: list[KindInfo], *, is_list: bool = False) -> dict[str, KindInfo]:
         """Those of these kinds that this caller gets tools for."""
@@ -216,7 +219,7 @@ class OwnTools(Offer):
         if tool not in kinds:
             return self.refusal(f"There is no tool named {tool}. {suggest(tool, kinds)}")
         kind = BoundKind(kinds[tool], binding.bound)
-        result = record_call(binding, kind, arguments, kinds).result
+        result = record_call(binding, kind, key, arguments, binding.run_of(kind, kinds))
         structured: dict[str, Any] = {"ok": result.ok, "message": result.message}
         if result.receipt:
             structured |= {"outcome": result.receipt.outcome, **_standing(result.receipt)}
@@ -291,6 +294,8 @@ def create_server(offer: Offer, binding_of: Callable[[Context], Binding]) -> Ser
     return Server(
         offer.name,
         version=VERSION,
+        # The SDK would otherwise list the tools before each call, and wait for a server that hangs.
+        get_tool_input_schema=lambda name: None,
         instructions=offer.instructions,
         on_list_tools=list_tools,
         on_call_tool=call_tool,
@@ -309,108 +314,64 @@ NO_KEY = (
     "No event key is bound to this call. Set the Idempotency-Key header, ?key= in the URL, "
     '_meta["oncebox/key"], or --key, from the input event.'
 )
-_ANY_WINDOW_KEY = "x" * 46  # It is as long as those that the database gives.
-_OF_A_MODEL = ("execution", "agent", "call_id", "retry_id", "resumed", "kinds", "bound", "on_doubt")
-
-
-class Recorded(Struct, frozen=True):
-    """`remark` tells the model that the repeat window, and no key, has made its call a repeat."""
-
-    result: ToolResult
-    remark: str | None = None
 
 
 def record_call(
-    binding: Binding, kind: BoundKind, arguments: dict[str, Any], offered: Iterable[str]
-) -> Recorded:
-    """`offered` are all the kinds that this caller has tools for."""
-    kind.require_values()
-    of_tenant([kind.kind], binding.tenant)
-    if (key := binding.key()) is not None:
-        return Recorded(_record(binding, kind, key, arguments, binding.run_of(kind, offered)))
-    if binding.repeat_window is None:
-        raise InvalidInput(
-            f"{NO_KEY} For a host that can pass none, a gateway takes --repeat-window."
-        )
-    try:
-        payload = kind.payload(arguments, _ANY_WINDOW_KEY)
-    except InvalidInput as error:
-        return Recorded(ToolResult(False, correctable(error)))
-    outbox, window = binding.outbox, binding.repeat_window
-    key = outbox.database.run(
-        window_key,
-        kind.kind.name,
-        payload,
-        binding.caller,
-        window,
-        outbox.actor,
-        binding.tenant,
-    )
-    # The window alone says what is a repeat here, since its key stands for no event.
-    run = {name: value for name, value in (binding.run or {}).items() if name not in _OF_A_MODEL}
-    result = _record(binding, kind, key, arguments, run or None)
-    if result.receipt is None or result.receipt.outcome != "duplicate":
-        return Recorded(result)
-    return Recorded(
-        result,
-        f"This repeats an equal call that is under way or was done in the last {format_duration(window)}, "
-        "so it was not carried out again. This is the answer to that call.",
-    )
-
-
-def _record(
     binding: Binding,
     kind: BoundKind,
     key: str,
     arguments: dict[str, Any],
     run: Mapping[str, Any] | None,
 ) -> ToolResult:
+    kind.require_values()
+    of_tenant([kind.kind], binding.tenant)
     tools = binding.outbox.tools_for([kind], key, run, binding.wait, binding.tenant)
     return tools.call(kind.kind.name, arguments)
 
 
-def result_of(recorded: Recorded) -> types.CallToolResult:
-    result, receipt = recorded.result, recorded.result.receipt
-    own = _servers_own(receipt) if receipt and result.ok and receipt.state == State.DONE else None
-    if receipt is None or own is None:
-        is_error = not result.ok or (receipt is not None and receipt.state == State.IN_DOUBT)
-        return types.CallToolResult(
-            content=_sentences(recorded.remark, str(result)), is_error=is_error
-        )
-    # The bare result would say that this very call was carried out, and carried out now.
-    remarks = _sentences(recorded.remark, None if receipt.answers_this_call else result.message)
-    return own.model_copy(update={"content": [*own.content, *remarks]})
+class KeyForCall(Struct, frozen=True):
+    """The SQL function `key_for_call` says what these mean."""
+
+    key: str
+    repeat: Literal["unanswered", "late", "window"] | None = None
+    is_strict: bool = False
 
 
-def _servers_own(receipt: Receipt) -> types.CallToolResult | None:
-    """The MCP server's own result, or None if a lookup or a person ended the effect."""
-    body = (receipt.reply or {}).get("body")
-    if isinstance(body, dict) and not body.get("isError"):
-        with suppress(ValidationError):
-            return types.CallToolResult.model_validate(json.loads(dumps(body)))
-    return None
-
-
-def _sentences(*texts: str | None) -> list[types.ContentBlock]:
-    return [types.TextContent(text=text) for text in texts if text]
-
-
-def window_key(
+def key_for_call(
     tx: Transaction,
     kind: str,
     payload: Any,
     caller: str,
-    seconds: float,
+    seconds: float | None,
     actor: str | None,
     tenant: str | None,
-) -> str:
-    key: str = tx.value(
-        "SELECT oncebox.window_key(:kind, CAST(:payload AS jsonb), :caller, :seconds, :actor, :tenant)",
+) -> KeyForCall:
+    return tx.decoded(
+        KeyForCall,
+        "SELECT oncebox.key_for_call(:kind, CAST(:payload AS jsonb), :caller, :seconds, :actor, :tenant)",
         tenant=tenant,
         kind=kind,
         payload=dumps(payload),
         caller=caller,
-        seconds=seconds,
+        seconds=float(seconds or 0),
         actor=actor,
     )
-    return key
+
+
+def mark_answered(tx: Transaction, key: str, is_answered: bool) -> None:
+    tx.values(
+        "SELECT oncebox.mark_answered(:key, :is_answered)::text", key=key, is_answered=is_answered
+    )
+
+
+def remark_on(repeat: str | None, said: str | None) -> str:
+    """What a model is told, beside `said`, of a keyless call that was taken for a repeat."""
+    if repeat == "late":
+        return (
+            "This call was not carried out, because it equals an earlier one whose answer you did not get. "
+            f"{said} Only if it is needed once more, make it again."
+        )
+    if repeat == "window":
+        told = "This equals your last write, so it was not carried out again. This is the answer to that call."
+        return f"{told} {said}" if said else told
+    return said or ""

@@ -1,17 +1,15 @@
-"""Write a catalog from a server's own list of tools."""
+"""Write a server's entry for a catalog, and compare a catalog with the server's own list of tools."""
 
 import io
 import json
 import os
 import re
 import textwrap
-from collections.abc import Callable, Iterator
-from itertools import chain, count
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import jsonschema_rs
-from mcp import types
 from msgspec import Struct
 from ruamel.yaml import YAML
 
@@ -27,19 +25,7 @@ from oncebox_dispatcher.outbound import Resources
 from oncebox_dispatcher.outbound.mcp_sessions import Tools
 from oncebox_dispatcher.secrets import Secrets
 
-_ERRORS = {
-    "unknown": "A tool's error does not say whether it wrote first, so each one leaves its effect in doubt, "
-    "for a lookup or a person. If this server's errors are all plain refusals, write `refused`. The "
-    "model may then correct its call, but a tool that fails after writing would write twice. A kind's "
-    "`mcp.replies` can tell the two apart.",
-    "refused": "Each error of a tool is taken to mean that nothing was written, so the model may correct "
-    "its call. A tool that fails after writing would then write twice. With `unknown`, such effects "
-    "are left in doubt instead. A kind's `mcp.replies` can tell the two apart.",
-}
 _READS = "The server marks these as read-only. They pass through with no gate, so check that it is right."
-_IDEMPOTENT = (
-    "The server claims that a repeat changes nothing. If you have checked that, write `upsert`."
-)
 
 
 class ServerSection:
@@ -50,18 +36,13 @@ class ServerSection:
         self.keys: dict[str, Any] = {}
         self.variables: dict[str, str] = {}
 
-    def reach_by_url(self, url: str, headers: list[str]) -> None:
+    def reach_by_url(self, url: str, headers: list[tuple[str, str]]) -> None:
         if not url.startswith(("http://", "https://", "${")):
             raise InvalidInput(
                 "--url must start with http:// or https://. For a program, write -- COMMAND."
             )
         self.keys["url"] = self._written(url, "MCP_URL", _is_secret(url))
-        for header in headers:
-            name, colon, value = map(str.strip, header.partition(":"))
-            if not (name and colon and value):
-                raise InvalidInput(
-                    '--header takes "NAME: VALUE", as in "Authorization: Bearer TOKEN".'
-                )
+        for name, value in headers:
             scheme = re.match(r"(?i)(bearer|basic|token) +|", value)[0]  # type: ignore[index]
             written = self._written(value.removeprefix(scheme), "TOKEN" if scheme else name, True)
             self.keys.setdefault("headers", {})[name] = scheme + written
@@ -113,9 +94,7 @@ class ServerSection:
         return f"${{{name}}}"
 
 
-def write_catalog(
-    name: str, section: ServerSection, errors: str, tools: Tools, scrub: Callable[[str], str]
-) -> str:
+def write_catalog(name: str, section: ServerSection, errors: str, tools: Tools) -> str:
     reads = [n for n, tool in tools.items() if tool.annotations and tool.annotations.read_only_hint]
     parts = []
     if section.variables:
@@ -127,46 +106,11 @@ def write_catalog(
         )
     if inherited := [each for each in INHERITED if each in section.keys.get("env", {})]:
         parts.append(_yaml({"plain": inherited}))
-    parts += [
-        _comment("The server fills in its own defaults."),
-        _yaml({"fill_defaults": False}),
-        _yaml({"mcp_servers": {name: section.keys}}),
-        _comment(_ERRORS[errors], 4),
-        _yaml({"errors": errors}, 4),
-        _comment(_READS, 4) if reads else "",
-        _yaml({"reads": reads}, 4),
-    ]
-    writes = [tool for each, tool in tools.items() if each not in reads]
-    parts.append("kinds:\n" if writes else "kinds: {}\n")
-    for kind, tool in _kind_names(writes).items():
-        parts.append(_yaml({kind: _kind(name, tool, scrub)}, 2))
-        if tool.annotations and tool.annotations.idempotent_hint:
-            parts.append(_comment(_IDEMPOTENT, 4))
-        parts.append(_yaml({"repeat": "at_most_once", "several": 10, "may_correct": True}, 4))
+    keys = section.keys | {"offer": "all"} | ({} if errors == "unknown" else {"errors": errors})
+    parts.append(_yaml({"mcp_servers": {name: keys}}))
+    if reads:
+        parts += [_comment(_READS, 4), _yaml({"reads": reads}, 4)]
     return "".join(parts)
-
-
-def _kind(server: str, tool: types.Tool, scrub: Callable[[str], str]) -> dict[str, Any]:
-    """A server may quote its credential in what it says of a tool."""
-    described = {"description": scrub(tool.description)} if tool.description else {}
-    call = {"server": server, "tool": tool.name}
-    return described | {"mcp": call, "schema": catalog_schema(plain(tool.input_schema, scrub))}
-
-
-def _kind_names(tools: list[types.Tool]) -> dict[str, types.Tool]:
-    """A tool whose name is legal keeps it, so those are named first."""
-    named: dict[str, types.Tool] = {}
-    for tool in sorted(tools, key=lambda tool: _legal(tool.name) != tool.name):
-        first = _legal(tool.name)
-        names = chain([first], (f"{first[:58]}_{number}" for number in count(2)))
-        named[next(name for name in names if name not in named)] = tool
-    return named
-
-
-def _legal(name: str) -> str:
-    name = re.sub(r"[^A-Za-z0-9_-]", "_", name)
-    is_fit = re.match(r"(?!oncebox_)[A-Za-z]", name)
-    return (name if is_fit else f"tool_{name}")[:64]
 
 
 def _yaml(value: dict[str, Any], indent: int = 0) -> str:
@@ -357,7 +301,7 @@ class Drift(Struct, frozen=True):
 
 def drifts(name: str, server: StoredServer, kinds: dict[str, Any], tools: Tools) -> Iterator[Drift]:
     """`kinds` has the stored definitions."""
-    again = f"Compare with `oncebox import mcp {name}`, then mend the catalog and apply it."
+    again = "Mend the catalog, and apply it."
     for kind, tool in server.tools.items():
         if tool not in tools:
             yield Drift(
@@ -373,7 +317,9 @@ def drifts(name: str, server: StoredServer, kinds: dict[str, Any], tools: Tools)
         elif (hints := tools[tool].annotations) and hints.read_only_hint is False:
             fix = "Make it a kind, since `reads` skip the gate."
             yield Drift(f"{tool} of {name} is under `reads`, but says that it writes.", fix)
-    if new := sorted(tools.keys() - {*server.reads, *server.tools.values()}):
+    if server.offer != "all" and (
+        new := sorted(tools.keys() - {*server.reads, *server.tools.values()})
+    ):
         yield Drift(
             f"{name} has tools that the catalog does not offer: {', '.join(new[:20])}.", again
         )

@@ -4,7 +4,7 @@ import httpx
 import pytest
 
 import oncebox
-from oncebox._guarding import keeper
+from oncebox.guarding import keeper
 from tests.support.kinds import http_kind
 from tests.support.replicas import Standby
 from tests.support.waiting import until

@@ -13,11 +13,12 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
-from oncebox._guarding import values
-from oncebox._guarding.keeper import cause_of, keeper_of, log
-from oncebox._guarding.kinds import Event, GuardedKind
 from oncebox.errors import InvalidInput, InvalidPayload, OnceboxError, Unavailable, UnknownKind
+from oncebox.guarding import values
+from oncebox.guarding.keeper import cause_of, keeper_of, log
+from oncebox.guarding.kinds import Event, GuardedKind
 from oncebox.shared import claims, sentences, tracing
+from oncebox.shared.bindings import model_schema
 from oncebox.shared.claims import Claim, ClaimTerms, Ending, Mode
 from oncebox.shared.database import PATIENCE_SECONDS
 from oncebox.shared.jsontext import differing, dumps, loads
@@ -235,15 +236,18 @@ class GuardedCall:
     def _claim(self, event: Event, mode: Mode) -> Claim:
         keeper, name = keeper_of(event.outbox), self._kind.name
         intent = Intent(name, self._payload, event.key, self._run, tenant=event.tenant)
-        if not self._kind.declared(event.outbox, self._schema).per_tenant:
+        if not self._kind.declared(event.outbox, self._described).per_tenant:
             intent = without_tenant(intent)
-        known_as = hash((name, event.tenant, event.key))
+        known_as = hash((name, event.tenant, event.key, getattr(event.outbox, "actor", None)))
         terms = ClaimTerms(self._lease, claims.LEASE_SECONDS, mode, keeper.earlier_lease(known_as))
         claim = event.outbox.for_a_guard().claim(intent, terms)
         keeper.is_observed[name] = claim.is_observed
         if claim.next == "run":
             keeper.hold(event.outbox, self._lease, known_as)
         return claim
+
+    def _described(self) -> dict[str, Any]:
+        return {"schema": model_schema(self._schema, ())} if self._schema else {}
 
     def _permit(self, claim: Claim | None) -> Permit:
         if claim is None or claim.receipt is None:

@@ -3,14 +3,13 @@
 import gc
 import threading
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from oncebox._guarding.keeper import all_keepers, keeper_of
 from oncebox.errors import InvalidFunction, suggest
-from oncebox.shared.bindings import model_schema
+from oncebox.guarding.keeper import all_keepers, keeper_of
 from oncebox.shared.models import KindInfo
 from oncebox.shared.outcomes import Promises
 
@@ -96,13 +95,12 @@ class GuardedKind:
         keeper_of(outbox).is_observed[self.name] = known.get(self.name, self.asks_to_observe)
         return self.is_observed(outbox)
 
-    def declared(self, outbox: "BaseOutbox", schema: dict[str, Any] | None) -> KindInfo:
-        """Registers the kind, once in each process."""
+    def declared(self, outbox: "BaseOutbox", describe: Callable[[], dict[str, Any]]) -> KindInfo:
+        """Registers the kind, once in each process. `describe` gives further keys, such as its schema."""
         keeper = keeper_of(outbox)
         keys, info = keeper.declared.get(self.name, (None, None))
         if info is None or keys != self.keys:
-            described = {"schema": model_schema(schema, ())} if schema else {}
-            info = outbox.for_a_guard().declare(self.name, described | self.keys)
+            info = outbox.for_a_guard().declare(self.name, describe() | self.keys)
             keeper.declared[self.name] = self.keys, info
             keeper.is_observed[self.name] = info.observe
         return info
