@@ -61,7 +61,7 @@ class _Reader:
         found = self._text[self._at : self._at + 1]
         if found and not found.isascii():
             cause += f", and {found!r} is no part of JSON"
-        return ValueError(f"on line {len(self._text[: self._at + 1].splitlines())}, {cause}")
+        return ValueError(f"on line {len(self._text[: self._at + 1].splitlines()) or 1}, {cause}")
 
     def _node(self, depth: int) -> _Node:
         opening, start = self._next(), self._at
