@@ -5,6 +5,8 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import cache
 from typing import Any
 
+from pydantic import SecretStr
+
 from oncebox._base import BaseOutbox
 from oncebox._blocks import call_id_of, current_block, has_block
 from oncebox.async_outbox import AsyncOutbox
@@ -15,6 +17,7 @@ from oncebox.guarding.kinds import Event, GuardedKind, observes_any
 from oncebox.outbox import Outbox
 from oncebox.shared.bindings import read_arguments
 from oncebox.shared.database import find_url
+from oncebox.shared.jsontext import dumps
 from oncebox.shared.models import Key, Sentence, fresh_id
 from oncebox.shared.schemas import Shape
 from oncebox.tools import Tools
@@ -47,6 +50,11 @@ def event_of_block(kind: GuardedKind) -> Event:
             f"{kind.name} is guarded and runs at once, so it cannot be planned. Use outbox.tools()."
         )
     return block.event
+
+
+def _source_of(body: object) -> str | None:
+    named = body if hasattr(body, "__qualname__") else type(body)
+    return None if body is None else f"{named.__module__}.{getattr(named, '__qualname__', '')}"
 
 
 @cache
@@ -87,11 +95,17 @@ class FrameworkGuard:
         self._pause, self._key, self._run, self._tenant = pause, key, run, tenant
         self._outbox = outbox.for_guards if isinstance(outbox, AsyncOutbox) else outbox
         self._executions: dict[int, str] = {}
+        self._missed: set[str] = set()
 
-    def _require_tools(self, names: Collection[str]) -> None:
-        """A misspelt name would leave its tool unguarded."""
-        for name in self._kinds.keys() - names:
-            raise InvalidFunction(f"The agent has no tool {name} to guard. {suggest(name, names)}")
+    def _require_tools(self, names: Collection[str], *, may_vary: bool = False) -> None:
+        """A misspelt name would leave its tool unguarded. With `may_vary`, the tool may yet be offered."""
+        for name in self._kinds.keys() - names - self._missed:
+            fault = f"The agent has no tool {name} to guard. {suggest(name, names)}"
+            kind = self._kinds[name]
+            if not (may_vary or (kind.asks_to_observe and not kind.was_seen_enforced)):
+                raise InvalidFunction(fault)
+            self._missed.add(name)
+            log.warning("%s It is guarded if it is offered later.", fault)
         if self._key:
             try:
                 observes_any(self._own_outbox())
@@ -107,13 +121,34 @@ class FrameworkGuard:
         context: Any,
         *,
         resumed: bool,
+        body: object,
     ) -> GuardedCall:
+        """`body` is the tool's function, or else the tool itself."""
         kind = self._kinds[name]
-        event = event_for(kind, lambda: self._event(context) if self._key else event_of_block(kind))
+
+        def find_event() -> Event:
+            event, source = (
+                self._event(context) if self._key else event_of_block(kind),
+                _source_of(body),
+            )
+            if (
+                source
+                and (other := event.owners.setdefault(("source", kind.name), source)) != source
+            ):
+                raise InvalidFunction(
+                    f"{other} and {source} are both guarded as {kind.name}, and a call of one would be taken "
+                    "for a repeat of the other. Give one of them another `name`."
+                )
+            return event
+
+        event = event_for(kind, find_event)
         claims = {"call_id": call_id_of(call_id), "resumed": resumed}
         # A model may write 5 as "5", which the framework reads as the same call.
         read = read_arguments(dict(arguments), Shape(schema, [schema])) if schema else {}
         given = {field: read.get(field, value) for field, value in arguments.items()}
+        for field, described in ((schema or {}).get("properties") or {}).items():
+            if isinstance(given.get(field), str) and '"format":"password"' in dumps(described):
+                given[field] = SecretStr(given[field])
         return GuardedCall(kind, event, given, schema, {n: v for n, v in claims.items() if v})
 
     def _own_outbox(self) -> BaseOutbox:

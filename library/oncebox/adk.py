@@ -1,5 +1,6 @@
 """Oncebox's guard in Google's Agent Development Kit."""
 
+import re
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -8,6 +9,7 @@ from google.adk.agents.readonly_context import ReadonlyContext
 from google.adk.plugins import BasePlugin
 
 from oncebox._frameworks import FrameworkGuard, Writes
+from oncebox.guarding import values
 from oncebox.guarding.calls import PAUSED, Permit, Ran, Reading, Replayed
 from oncebox.shared.claims import Ending
 from oncebox.shared.declarations import ReturnType
@@ -27,6 +29,9 @@ class _Reading(Reading):
         asked = {*actions.requested_tool_confirmations, *actions.requested_auth_configs}
         if self._context.function_call_id in asked:
             return PAUSED
+        error = returned.get("error") if isinstance(returned, dict) else None
+        if isinstance(error, str) and re.match(r"Invoking `.*?` failed (as the|due to)", error):
+            return values.refused_arguments(error)
         return super().ending_of_return(returned, payload)
 
 
@@ -42,7 +47,8 @@ class Guard(FrameworkGuard, BasePlugin):  # type: ignore[misc]
         # An agent that is used as a tool gets a run of its own, with these same plugins.
         if not self._is_checked:
             context, root = ReadonlyContext(invocation_context), invocation_context.agent.root_agent
-            self._require_tools({tool.name for tool in await _tools_of(root, context)})
+            tools, may_vary = await _tools_of(root, context)
+            self._require_tools({tool.name for tool in tools}, may_vary=may_vary)
             self._is_checked = True
 
     async def before_tool_callback(self, *, tool: Any, tool_context: Any, **_: Any) -> None:
@@ -54,12 +60,19 @@ class Guard(FrameworkGuard, BasePlugin):  # type: ignore[misc]
 
     async def run(self, tool: Any, run_async: Any, args: dict[str, Any], context: Any) -> Any:
         confirmation = context.tool_confirmation
-        if confirmation and not confirmation.confirmed:
-            return {"error": "This tool call is rejected."}
         resumed = bool(confirmation) or _has_resumed(context)
         guarded = self._call(
-            tool.name, args, _schema_of(tool), context.function_call_id, context, resumed=resumed
+            tool.name,
+            args,
+            _schema_of(tool),
+            context.function_call_id,
+            context,
+            resumed=resumed,
+            body=getattr(tool, "func", tool),
         )
+        # A tool that asked by itself has its own answer to a no.
+        if self._pause and confirmation and not confirmation.confirmed and not guarded.is_observed:
+            return {"error": "This tool call is rejected."}
 
         async def run(permit: Permit) -> Any:
             return await run_async(args=permit.applied_to(args), tool_context=context)
@@ -104,14 +117,18 @@ def _schema_of(tool: Any) -> dict[str, Any] | None:
     return (declared and declared.parameters_json_schema) or None
 
 
-async def _tools_of(root: Any, context: Any) -> list[Any]:
-    agents, tools = [root], list[Any]()
+async def _tools_of(root: Any, context: Any) -> tuple[list[Any], bool]:
+    """Also says whether a toolset may offer other tools later."""
+    agents, tools, may_vary = [root], list[Any](), False
     for agent in agents:
         own = await agent.canonical_tools(context) if hasattr(agent, "canonical_tools") else []
         tools += own
+        for each in (each for each in getattr(agent, "tools", ()) if hasattr(each, "get_tools")):
+            is_known = type(each).__module__.startswith("google.adk.")
+            may_vary |= not is_known or callable(getattr(each, "tool_filter", None))
         further = [
             *getattr(agent, "sub_agents", ()),
             *(getattr(tool, "agent", None) for tool in own),
         ]
         agents += [each for each in further if each and not any(each is seen for seen in agents)]
-    return tools
+    return tools, may_vary

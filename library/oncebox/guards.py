@@ -141,13 +141,13 @@ class _Guarded:
 
     def event(self) -> Event:
         event = event_of_block(self.kind)
-        earlier = event.tools.get(self.kind.name)
+        earlier = event.owners.get(self.kind.name)
         if (other := earlier() if earlier else None) is not None and other.owner is not self.owner:
             raise InvalidFunction(
                 f"Two objects' {self.kind.name} are called in one block, and a call of one would be taken "
                 "for a repeat of the other. Give each guard its own `name`."
             )
-        event.tools[self.kind.name] = weakref.ref(self)
+        event.owners[self.kind.name] = weakref.ref(self)
         return event
 
     def answer(self, answer: Answer) -> Any:
@@ -188,9 +188,11 @@ class _Invocation:
         given = {n: v for n, v in arguments.items() if not declarations.is_context(n, type(v))}
         keep_out_of_caches()
         event = event_for(guarded.kind, guarded.event)
-        return GuardedCall(
+        call = GuardedCall(
             guarded.kind, event, given, guarded.schema, framework_claims(guarded.kind.name)
         )
+        call.receiver = self._bound.arguments.get("self")
+        return call
 
     def run(self, permit: Permit) -> Any:
         guarded = self._guarded

@@ -1,8 +1,10 @@
 """Oncebox's guard in LangChain and LangGraph."""
 
 import json
+import re
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
@@ -15,6 +17,7 @@ from oncebox._frameworks import FrameworkGuard
 from oncebox.guarding import values
 from oncebox.guarding.calls import Answer, GuardedCall, Permit, Ran, Reading, Replayed
 from oncebox.shared.claims import Ending
+from oncebox.states import State
 
 # A graph with only a ToolNode needs LangGraph, and not LangChain.
 if TYPE_CHECKING or find_spec("langchain"):
@@ -41,15 +44,21 @@ class _Reading(Reading):
         if (message := self.message_in(returned)) is None:
             return Ending("confirmed", reply={"truncated": True})
         result: Any = message.content
+        if message.status == "error" and (found := _INVALID.match(str(result))):
+            return values.refused_arguments(found[1])
         # LangChain has made text of the result, and rules and people need its fields.
         if isinstance(result, str) and len(result) < _MOST_PARSED:
             with suppress(ValueError, RecursionError):
                 parsed = json.loads(result)
                 result = parsed if _as_content(parsed) == result else result
-        return values.ending_of_return(result, payload, is_error=message.status == "error")
+        ending = values.ending_of_return(result, payload, is_error=message.status == "error")
+        return replace(ending, reply=(ending.reply or {}) | {"status": message.status})
 
 
 _MOST_PARSED = 100_000
+_INVALID = re.compile(
+    r"Error invoking tool '.* with error:\n(.*)\n Please fix the error", re.DOTALL
+)
 
 
 def _as_content(result: Any) -> Any:
@@ -76,13 +85,6 @@ class Guard(FrameworkGuard, AgentMiddleware[Any, Any, Any] if TYPE_CHECKING else
     def name(self) -> str:
         return f"oncebox_{'_'.join(self._kinds)}"
 
-    def wrap_model_call(self, request: Any, handler: Callable[[Any], Any]) -> Any:
-        self._require_tools([getattr(each, "name", "") for each in request.tools])
-        return handler(request)
-
-    async def awrap_model_call(self, request: Any, handler: Callable[[Any], Awaitable[Any]]) -> Any:
-        return await self.wrap_model_call(request, handler)
-
     def wrap_tool_call(self, request: Any, handler: Callable[[Any], Any]) -> Any:
         if (guarded := self._guarded(request)) is None:
             return handler(request)
@@ -99,13 +101,21 @@ class Guard(FrameworkGuard, AgentMiddleware[Any, Any, Any] if TYPE_CHECKING else
 
     def _guarded(self, request: Any) -> GuardedCall | None:
         call, runtime = request.tool_call, request.runtime
+        # Only here is the whole list known, since other middleware may hide tools from the model.
         if request.tool and getattr(runtime, "tools", None):
             self._require_tools([each.name for each in runtime.tools])
         if call["name"] not in self._kinds:
             return None
         schema = request.tool and convert_to_openai_tool(request.tool)["function"].get("parameters")
+        body = (
+            getattr(request.tool, "func", None)
+            or getattr(request.tool, "coroutine", None)
+            or request.tool
+        )
         resumed = bool(runtime.config.get("configurable", {}).get("__pregel_resuming"))
-        return self._call(call["name"], call["args"], schema, call["id"], runtime, resumed=resumed)
+        return self._call(
+            call["name"], call["args"], schema, call["id"], runtime, resumed=resumed, body=body
+        )
 
     def _message(self, request: Any, answer: Answer, reading: _Reading) -> Any:
         call = request.tool_call
@@ -115,15 +125,16 @@ class Guard(FrameworkGuard, AgentMiddleware[Any, Any, Any] if TYPE_CHECKING else
                 if sentence and (message := reading.message_in(returned)):
                     message.content = str(sentence)
                 return returned
-            case Replayed(result, _):
-                return reply(_as_content(result))
+            case Replayed(result, _, stored):
+                return reply(_as_content(result), status=stored.get("status", "success"))
         if pause := self._must_pause(answer):
             from langgraph.types import interrupt
 
             # Each earlier resume's value is handed out once. The call still waits, so it pauses anew.
             while True:
                 interrupt(pause)
-        return reply(str(answer))
+        has_failed = answer.receipt is None or answer.receipt.state in (State.ERRORED, State.FAILED)
+        return reply(str(answer), status="error" if has_failed else "success")
 
     def _execution_of(self, context: Any) -> str:
         """LangGraph has no id for a local run, but makes this function anew for each."""

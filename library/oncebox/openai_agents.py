@@ -8,11 +8,13 @@ from contextvars import ContextVar
 from typing import Any
 
 import agents
+from agents import agent_tool_state
 from agents.tool_context import ToolContext
 
 from oncebox._frameworks import FrameworkGuard, Writes
 from oncebox.errors import InvalidFunction
-from oncebox.guarding.calls import GuardedCall, Permit, Ran, Reading, Replayed
+from oncebox.guarding import values
+from oncebox.guarding.calls import PAUSED, GuardedCall, Permit, Ran, Reading, Replayed
 from oncebox.guarding.kinds import GuardedKind
 from oncebox.shared.claims import Ending
 from oncebox.shared.declarations import ReturnType
@@ -31,13 +33,28 @@ def guard(tools: Iterable[Any], writes: Writes, **options: Any) -> list[Any]:
 class _Reading(Reading):
     """The SDK turns a tool's exception into text. `error` is that exception."""
 
-    def __init__(self, kind: GuardedKind) -> None:
+    def __init__(self, kind: GuardedKind, context: ToolContext[Any]) -> None:
         self.error: Exception | None = None
-        self._kind = kind
+        self._kind, self._context = kind, context
 
     def ending_of_return(self, returned: Any, payload: dict[str, Any]) -> Ending:
+        if isinstance(self.error, agents.ModelBehaviorError) and "Invalid JSON input" in str(
+            self.error
+        ):
+            return values.refused_arguments(str(self.error).partition("\n")[0])
         if self.error:
             return self.ending_of_error(self.error, self._kind)
+        # An agent that is used as a tool returns nothing when one of its own tools awaits approval.
+        call, scope = (
+            self._context.tool_call,
+            agent_tool_state.get_agent_tool_state_scope(self._context),
+        )
+        if getattr(
+            call and agent_tool_state.peek_agent_tool_run_result(call, scope_id=scope),
+            "interruptions",
+            None,
+        ):
+            return PAUSED
         return super().ending_of_return(returned, payload)
 
 
@@ -83,7 +100,7 @@ class _Guard(FrameworkGuard):
                 corrected = dumps(permit.applied_to(given)) if permit.changes else text
                 return await inner.on_invoke_tool(context, corrected)
 
-            _reading.set(reading := _Reading(self._kinds[tool.name]))
+            _reading.set(reading := _Reading(self._kinds[tool.name], context))
             guarded = self._guarded(tool, given, context.tool_call_id, context)
             match answer := await guarded.arun(run, reading):
                 case Ran(returned, sentence):
@@ -112,7 +129,13 @@ class _Guard(FrameworkGuard):
         # A run that is restored from its state knows the approvals by which it was resumed.
         resumed = bool(getattr(context, "_approvals", None))
         return self._call(
-            tool.name, given, tool.params_json_schema, call_id, context, resumed=resumed
+            tool.name,
+            given,
+            tool.params_json_schema,
+            call_id,
+            context,
+            resumed=resumed,
+            body=getattr(tool, "__wrapped__", None),
         )
 
     def _execution_of(self, context: Any) -> str:

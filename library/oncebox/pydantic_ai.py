@@ -29,7 +29,8 @@ class Guard(FrameworkGuard, AbstractCapability[Any]):
 
     async def before_model_request(self, ctx: RunContext[Any], request_context: Any) -> Any:
         offered = (ctx.tool_manager and ctx.tool_manager.tools) or {}
-        self._require_tools({*offered, *_function_tools(ctx)})
+        may_vary = bool(ctx.tool_manager and _may_vary(ctx.tool_manager.toolset))
+        self._require_tools({*offered, *_function_tools(ctx)}, may_vary=may_vary)
         return request_context
 
     async def wrap_tool_execute(
@@ -55,12 +56,15 @@ class Guard(FrameworkGuard, AbstractCapability[Any]):
             )
 
         schema, resumed = tool_def.parameters_json_schema, has_pydantic_ai_resumed(ctx)
-        guarded = self._call(name, given, schema, call.tool_call_id, ctx, resumed=resumed)
+        tool = _function_tools(ctx).get(name)
+        body = tool and tool.function
+        guarded = self._call(
+            name, given, schema, call.tool_call_id, ctx, resumed=resumed, body=body
+        )
         match answer := await guarded.arun(run, _Reading()):
             case Ran(returned, sentence):
                 return sentence or returned
             case Replayed(result, is_error):
-                tool = _function_tools(ctx).get(name)
                 return result if is_error or not tool else ReturnType(tool.function).read(result)
         if pause := self._must_pause(answer):
             raise pydantic_ai.ApprovalRequired(pause)
@@ -68,6 +72,17 @@ class Guard(FrameworkGuard, AbstractCapability[Any]):
 
     def _execution_of(self, context: RunContext[Any]) -> str:
         return self._id_of(context.usage) if context.run_id is None else context.run_id
+
+
+def _may_vary(toolset: Any) -> bool:
+    """Whether a later step may offer a tool that this one does not."""
+    inner = [*getattr(toolset, "toolsets", ()), *filter(None, [getattr(toolset, "wrapped", None)])]
+    is_known = type(toolset).__module__.startswith("pydantic_ai.")
+    return (
+        not is_known
+        or type(toolset).__name__.startswith(("Dynamic", "Filtered"))
+        or any(map(_may_vary, inner))
+    )
 
 
 def _function_tools(ctx: RunContext[Any]) -> dict[str, pydantic_ai.Tool[Any]]:

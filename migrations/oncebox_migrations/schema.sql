@@ -246,6 +246,7 @@ CREATE TABLE oncebox.guarded_call (
     cause     text,
     twins     bigint[]
 );
+CREATE INDEX guarded_call_of_another ON oncebox.guarded_call (effect_id) WHERE outcome = 'duplicate' AND attempt IS NOT NULL;
 
 -- What would have become of a call that ran while its kind was only observed: it would have been
 -- allowed, absorbed, stopped, reviewed or denied. That is null until a dispatcher has judged its gate.
@@ -2069,7 +2070,9 @@ CREATE TYPE oncebox.sibling AS (
     -- It runs in place, and nobody has come to run it yet.
     awaits_caller    boolean,
     -- It errored, and the call corrects nothing but prose.
-    is_same_error    boolean
+    is_same_error    boolean,
+    -- Another event recorded it, and this one came for it and ran it.
+    was_run_here     boolean
 );
 
 -- Whether a plain call may replace this effect's payload.
@@ -2145,6 +2148,8 @@ BEGIN
         s.is_done := e.state = 'done';
         IF k.in_place THEN
             s.awaits_caller := e.state IN ('proposed', 'waiting', 'ready');
+            s.was_run_here := EXISTS (SELECT FROM oncebox.guarded_call g WHERE g.effect_id = e.id
+                                      AND g.outcome = 'duplicate' AND g.attempt IS NOT NULL AND g.event_key = c.event_key);
             s.is_same_error := e.state = 'errored' AND (s.equality IS NOT NULL OR NOT EXISTS (
                 SELECT FROM unnest(m.conflicts) field WHERE oncebox.is_prose(oncebox.last_word(field)) IS NOT TRUE))
                 AND NOT (k.each_call AND oncebox.has_later_write(i));
@@ -2375,7 +2380,7 @@ BEGIN
         WHEN equality IS NULL THEN CASE WHEN is_reworded AND is_of_event AND stands AND CASE
             WHEN is_matched OR NOT is_in_a_run THEN NOT c.has_several AND is_heard IS NOT TRUE ELSE true END
             THEN 4 END
-        WHEN is_plain OR is_of_event AND NOT is_matched THEN 2
+        WHEN is_plain OR (is_of_event OR was_run_here) AND NOT is_matched THEN 2
         WHEN is_of_event AND ((c.k).most_effects = 1 AND is_same_error IS NOT TRUE OR is_replaceable) THEN 3
         WHEN stands AND NOT is_heard AND (needs_a_person AND NOT is_of_event OR awaits_caller
             OR id = ((c.seen).latest ->> (c.k).name)::bigint AND s.countered_by IS NULL
@@ -4273,6 +4278,7 @@ DECLARE
     asked bytea;
     own_lease bytea;
     is_first boolean;
+    is_new boolean;
     at_gate boolean;
     may_run boolean;
     held text;
@@ -4334,9 +4340,14 @@ BEGIN
     END IF;
 
     IF r.outcome <> 'conflict' AND NOT oncebox.has_ended(r.state) THEN
+        is_new := is_first AND r.outcome = 'created';
+        -- A call under an earlier one's id is given that one's outcome.
+        IF is_new AND c.run ?| '{call_id,retry_id}' THEN
+            is_new := (SELECT i.transaction_id = pg_current_xact_id() FROM oncebox.intent i WHERE i.id = r.id);
+        END IF;
         at_gate := k.is_gated AND NOT k.observe AND r.state IN ('proposed', 'waiting');
         -- A gate drops its verdict on a locked row, so a caller that waits for one takes no lock.
-        IF at_gate OR is_first AND r.outcome = 'created' THEN
+        IF at_gate OR is_new THEN
             SELECT * INTO e FROM oncebox.effect own WHERE own.id = r.id;
         ELSE
             SELECT * INTO e FROM oncebox.effect own WHERE own.id = r.id FOR NO KEY UPDATE;
@@ -4352,7 +4363,7 @@ BEGIN
             WHEN k.observe THEN is_first
             WHEN e.state = 'in_doubt' THEN is_first AND oncebox.is_safe_to_repeat(e)
             WHEN e.state IN ('proposed', 'waiting', 'awaiting_approval', 'ready')
-                THEN oncebox.screen(k, e, c, is_first AND r.outcome = 'created') END;
+                THEN oncebox.screen(k, e, c, is_new) END;
         IF may_run AND mode <> 'ask' THEN
             e := oncebox.start_attempt(c, e, r.idempotency_key, g.lease, seconds);
             g.attempt := e.attempt;

@@ -13,7 +13,14 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
-from oncebox.errors import InvalidInput, InvalidPayload, OnceboxError, Unavailable, UnknownKind
+from oncebox.errors import (
+    InvalidFunction,
+    InvalidInput,
+    InvalidPayload,
+    OnceboxError,
+    Unavailable,
+    UnknownKind,
+)
 from oncebox.guarding import values
 from oncebox.guarding.keeper import cause_of, keeper_of, log
 from oncebox.guarding.kinds import Event, GuardedKind
@@ -23,6 +30,7 @@ from oncebox.shared.claims import Claim, ClaimTerms, Ending, Mode
 from oncebox.shared.database import PATIENCE_SECONDS
 from oncebox.shared.jsontext import differing, dumps, loads
 from oncebox.shared.models import Call, Entry, Intent, Receipt, Sentence, fresh_id
+from oncebox.shared.secrets import Scrubber
 from oncebox.shared.tenants import plain_key, without_tenant
 from oncebox.shared.transactions import await_from_bridge, run_bridged
 from oncebox.states import State
@@ -35,8 +43,8 @@ _SETTLING_SECONDS = 5
 _QUICKEST_POLL_SECONDS, _SLOWEST_POLL_SECONDS = 0.005, 0.5
 _NEVER_STARTED = Ending("not_sent", "Its caller did not hear that it had won the attempt.")
 REMOVED = object()
-# A tool that calls itself, or that has two guards, would otherwise wait for its own attempt to end.
-_running: ContextVar[frozenset[str]] = ContextVar("oncebox_running", default=frozenset())
+# These are the calls from within whose tools the current code was started.
+_outer: ContextVar[tuple["GuardedCall", ...]] = ContextVar("oncebox_outer", default=())
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,6 +75,7 @@ class Replayed:
 
     result: Any
     is_error: bool
+    reply: dict[str, Any]
 
 
 Answer = Ran | Replayed | Sentence
@@ -106,13 +115,21 @@ class GuardedCall:
         run: Mapping[str, Any],
     ) -> None:
         self._kind, self._arguments, self._schema = kind, arguments, schema
-        self._event = None if kind.name in _running.get() else event
+        self._event = event
+        self.receiver: object = None  # For a method, this is its `self`.
         self._run = {**(event.run if event else {}), **run}
         self._lease = fresh_id()
-        self._payload: dict[str, Any] = {}
+        self._hidden = Scrubber()
+        self._payload = values.payload_of(arguments, self._hidden) if event else {}
+        self._permitted: dict[str, Any] | None = None
+        self._has_inner_guard = False
         self._claiming: Future[Claim] | None = None
         self._is_async = self._may_block = False
         self._settling_seconds: float = _SETTLING_SECONDS
+
+    @property
+    def is_observed(self) -> bool:
+        return self._event is None or self._kind.is_observed(self._event.outbox)
 
     async def arun(self, tool: Callable[[Permit], Awaitable[Any]], reading: Reading) -> Answer:
         self._is_async = True
@@ -121,9 +138,8 @@ class GuardedCall:
     async def awaits_approval(self) -> bool:
         """Records the call without running it, for a framework that asks this first."""
         self._is_async = True
-        if self._event is None or self._kind.is_observed(self._event.outbox):
+        if self._event is None or self.is_observed:
             return False
-        self._payload = values.payload_of(self._arguments)
         with suppress(InvalidPayload):
             receipt = (await run_bridged(self._enforce, self._event, "ask")).receipt
             return is_awaiting_approval(receipt)
@@ -132,6 +148,14 @@ class GuardedCall:
     def run(self, tool: Callable[[Permit], Any], reading: Reading) -> Answer:
         if (event := self._event) is None:
             return Ran(tool(_UNGUARDED))
+        for outer in _outer.get():
+            if outer._is_around(self):  # noqa: SLF001
+                return Ran(tool(_UNGUARDED))
+            if outer._permitted is not None and outer._kind.name == self._kind.name:  # noqa: SLF001
+                event = replace(
+                    event, wait=event.wait or 0
+                )  # It must not wait for the call that it is within.
+        self._require_same_objects(event)
         try:
             claim = self._begin(event)
         except InvalidPayload as error:
@@ -145,7 +169,7 @@ class GuardedCall:
             span = tracing.begin_attempt(
                 receipt.kind, receipt.id, number, receipt.tenant, self._run
             )
-        token = _running.set(_running.get() | {self._kind.name})
+        token, self._permitted = _outer.set((*_outer.get(), self)), permit.applied_to(self._payload)
         try:
             returned = tool(permit)
         except BaseException as error:
@@ -154,7 +178,8 @@ class GuardedCall:
             self._finish(event, ending, waits=isinstance(error, Exception))
             raise
         finally:
-            _running.reset(token)
+            _outer.reset(token)
+            self._permitted = None
         ending = _ending(partial(reading.ending_of_return, returned, self._payload))
         tracing.end_attempt(span, ending.outcome)
         self._finish(event, ending, waits=True)
@@ -162,9 +187,31 @@ class GuardedCall:
             return Ran(returned)
         return Ran(returned, _told_of_changes(receipt, permit, ending))
 
+    def _is_around(self, inner: "GuardedCall") -> bool:
+        """Whether that is this very call, on its way through a second guard of the same tool."""
+        if self._permitted is None or self._has_inner_guard or inner._kind.name != self._kind.name:  # noqa: SLF001
+            return False
+        self._has_inner_guard = all(inner._payload.get(n) == v for n, v in self._permitted.items())  # noqa: SLF001
+        return self._has_inner_guard
+
+    def _require_same_objects(self, event: Event) -> None:
+        """Calls that differ only in what is not stored would be taken for one."""
+        live = {name: each for name, each in self._arguments.items() if name not in self._payload}
+        live |= {} if self.receiver is None else {"self": self.receiver}
+        is_each_meant = (
+            self._kind.keys.get("each_call") or self._kind.keys.get("repeat") == "upsert"
+        )
+        if not live or is_each_meant or values.is_stand_in(self._payload) or self.is_observed:
+            return
+        earlier = event.owners.setdefault((self._kind.name, dumps(self._payload)), live)
+        for name in (name for name, each in live.items() if earlier.get(name, each) is not each):
+            raise InvalidFunction(
+                f"{self._kind.name} was not run. It differs from an earlier call only in `{name}`, which "
+                "cannot be stored, so it would pass for a repeat. Give the tool an id as well."
+            )
+
     def _begin(self, event: Event) -> Claim | None:
         """None means that the call is observed, and runs without the database's answer."""
-        self._payload = values.payload_of(self._arguments)
         entry = Entry(self._kind.name, self._payload, run=self._run, tenant=event.tenant)
         with tracing.Recording([entry]) as traced:
             self._run, claim = entry.run or {}, None
@@ -267,6 +314,7 @@ class GuardedCall:
         if self._claiming is None:
             return
         keeper, stored = keeper_of(event.outbox), Future[None]()
+        ending = values.without_secrets(ending, self._hidden)
         if ending.outcome == "paused":
             ending = replace(ending, call_id=self._run.get("call_id"))
 
@@ -352,7 +400,7 @@ def _answer_from(claim: Claim) -> Replayed | Sentence:
     is_whole = "json" in reply or not (reply.get("truncated") or receipt.result is None)
     if receipt.answers_this_call and is_whole and receipt.state in (State.DONE, State.ERRORED):
         result = loads(reply["json"]) if "json" in reply else receipt.result
-        return Replayed(result, receipt.state == State.ERRORED)
+        return Replayed(result, receipt.state == State.ERRORED, reply)
     if receipt.ok and receipt.state in (State.PROPOSED, State.WAITING):
         log.warning("Effect %s has not run: %s", receipt.id, receipt.reason)
     said = sentences.message_of(receipt, in_place=True)

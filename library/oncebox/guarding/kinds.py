@@ -24,14 +24,14 @@ _FOR_THE_CATALOG = "schema facts facts_valid_for after notify undo lookup".split
 
 @dataclass(frozen=True, slots=True)
 class Event:
-    """One execution of an agent over an event. `tools` has the callable that each kind has stood for."""
+    """One execution of an agent over an event. `owners` has whatever each kind or call has stood for."""
 
     outbox: "BaseOutbox"
     key: str
     run: Mapping[str, Any]
     tenant: str | None = None
     wait: float | None = None
-    tools: dict[str, "weakref.ref[Any]"] = field(default_factory=dict)
+    owners: dict[object, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, eq=False)

@@ -25,15 +25,18 @@ from oncebox.shared.claims import Ending
 from oncebox.shared.jsontext import dumps, encode
 from oncebox.shared.limits import MAX_DEPTH, MAX_PAYLOAD_KIB, UNSTORABLE, fits_a_double, storable
 from oncebox.shared.outcomes import Promises, said_by
-from oncebox.shared.secrets import CREDENTIAL_NAME, Scrubber
+from oncebox.shared.secrets import CREDENTIAL_NAME, UNNAMED, Scrubber
 
 UNSTORED = "unstored"
 _SECRET_FIELD = re.compile(
-    r"(token|secret|password|(api|private|secret)[-_]?key|^authorization|credentials?)$", re.I
+    r"(secret|pass(word|wd|phrase)|(api|private|secret)[-_]?key|(access|refresh|auth|api|bot)[-_]?token"
+    r"|^authorization|^cookie|credentials?)$",
+    re.I,
 )
+_URL_WITH_PASSWORD = re.compile(r"\w://[^\s:/@]*:[^\s/@]+@")
 _WRITTEN_AS_TEXT = (date, time, timedelta, UUID, PurePath, AnyUrl)
 # A short secret could be guessed from a quick digest.
-_SHORT_SECRET, _SLOW_ROUNDS = 24, 100_000
+_SHORT_SECRET, _SLOW_ROUNDS = 16, 100_000
 _MOST_FIELDS = 1000
 
 
@@ -77,10 +80,15 @@ class _Writer:
         return self.other(value)
 
     def field(self, name: str, value: Any, parents: tuple[int, ...]) -> Any:
+        if isinstance(value, str) and value and _SECRET_FIELD.search(name):
+            self.is_whole = False
+            return UNNAMED
         return self.write(value, parents)
 
     def text(self, text: str) -> Any:
-        return storable(self.secrets.scrub(text))
+        written = storable(self.secrets.scrub(text))
+        self.is_whole &= written == text
+        return written
 
     def other(self, value: Any) -> Any:
         self.is_whole = False
@@ -93,19 +101,35 @@ class _PayloadWriter(_Writer):
     The digest is within an object, so that a rule which reads it as text fails, and asks a person.
     """
 
+    def __init__(self, hidden: Scrubber) -> None:
+        super().__init__(float("inf"))
+        self._hidden = hidden
+
     def field(self, name: str, value: Any, parents: tuple[int, ...]) -> Any:
-        if isinstance(value, str) and value and _SECRET_FIELD.search(name):
-            return _stand_in_for_secret(value)
+        if isinstance(value, str) and value:
+            # A short token is more likely a currency's name, or a page's.
+            is_token = name.lower().endswith("token") and len(value) >= _SHORT_SECRET
+            if is_token or _SECRET_FIELD.search(name):
+                return self.secret(value)
         return self.write(value, parents)
 
+    def secret(self, secret: str | bytes) -> dict[str, str]:
+        if isinstance(secret, str):
+            self._hidden.hide(secret)
+        rounds = _SLOW_ROUNDS if len(secret) < _SHORT_SECRET else 1
+        digest = hashlib.pbkdf2_hmac("sha256", _as_bytes(secret), b"oncebox", rounds, 8).hex()
+        return {UNSTORED: f"a secret with the digest {digest}"}
+
     def text(self, text: str) -> Any:
-        if self.secrets.scrub(text) != text:
-            return _stand_in_for_secret(text)
+        if self.secrets.scrub(text) != text or (
+            len(text) < 2000 and _URL_WITH_PASSWORD.search(text)
+        ):
+            return self.secret(text)
         return _stand_in("text", _as_bytes(text)) if UNSTORABLE.search(text) else text
 
     def other(self, value: Any) -> Any:
         if isinstance(value, SecretStr | SecretBytes):
-            return _stand_in_for_secret(value.get_secret_value())
+            return self.secret(value.get_secret_value())
         if isinstance(value, bytes | bytearray | memoryview):
             return _stand_in("data", bytes(value))
         if isinstance(value, int | float | Decimal):
@@ -140,12 +164,6 @@ def _stand_in(what: str, content: bytes) -> dict[str, str]:
     return {UNSTORED: f"{what} of {len(content):,} bytes, with the digest {digest}"}
 
 
-def _stand_in_for_secret(secret: str | bytes) -> dict[str, str]:
-    rounds = _SLOW_ROUNDS if len(secret) < _SHORT_SECRET else 1
-    digest = hashlib.pbkdf2_hmac("sha256", _as_bytes(secret), b"oncebox", rounds, 8).hex()
-    return {UNSTORED: f"a secret with the digest {digest}"}
-
-
 def _known_secrets() -> Scrubber:
     # Decoding the whole environment for each call would add a tenth to its time.
     return _secrets_in(tuple(getattr(os.environ, "_data", os.environ).items()))
@@ -158,14 +176,18 @@ def _secrets_in(environment: object) -> Scrubber:
     return secrets
 
 
-def payload_of(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """The arguments as a payload that fits its limits. A live object, such as a client, is left out."""
-    writer, payload = _PayloadWriter(float("inf")), {}
+def payload_of(arguments: Mapping[str, Any], hidden: Scrubber) -> dict[str, Any]:
+    """The arguments as a payload that fits its limits. A live object, such as a client, is left out.
+
+    `hidden` is given the secrets among them, since a result or an error may quote those.
+    """
+    writer, payload = _PayloadWriter(hidden), {}
     for name, value in arguments.items():
         writer.is_whole = True
-        written = writer.field(name, value, ())
-        if writer.is_whole or list(written) != [UNSTORED]:
-            payload[storable(name)] = written
+        with suppress(Exception):  # An object that raises when it is read is a live one.
+            written = writer.field(name, value, ())
+            if writer.is_whole or list(written) != [UNSTORED]:
+                payload[storable(name)] = written
     sizes = {name: len(encode({name: value})) for name, value in payload.items()}
     if len(sizes) > _MOST_FIELDS:
         return _stand_in("arguments", encode(payload))
@@ -199,6 +221,23 @@ def ending_of_return(returned: Any, payload: dict[str, Any], *, is_error: bool =
     )
     reason = f"It returned an error: {mark}."
     return Ending("unknown" if has_lost else "errored", reason, reply | {"body": value})
+
+
+def without_secrets(ending: Ending, hidden: Scrubber) -> Ending:
+    told = [ending.reason, ending.reply, ending.result]
+    if (scrubbed := hidden.scrub_json(told)) == told:
+        return ending
+    reason, reply, result = scrubbed
+    kept = {name: part for name, part in (reply or {}).items() if name != "json"}
+    return dataclasses.replace(
+        ending, reason=reason, reply=kept | {"truncated": True}, result=result
+    )
+
+
+def refused_arguments(said: str) -> Ending:
+    """The framework has turned the arguments down, so the tool never ran."""
+    text = storable(_known_secrets().scrub(said[:2000]))[:1000]
+    return Ending("refused", "Its arguments were not valid.", {"body": {"raised": text}})
 
 
 def ending_of_error(error: BaseException, promises: Promises) -> Ending:

@@ -87,7 +87,10 @@ _SUCCESS_FIELD = re.compile(r"ok|(is_?)?success(ful)?", re.IGNORECASE)
 _ERROR_STATUS = re.compile(r"error|fail(ed|ure)?", re.IGNORECASE)
 # After one of these, a request may have been carried out.
 _LOST_ANSWER = re.compile(
-    r"(?<!connect)(?<!pool)time(d.?)?out|connection.?(reset|abort|closed|lost)|disconnected|broken.?pipe"
+    # A complaint about an argument that is named timeout is no timeout.
+    r"(?<!connect)(?<!pool)time(d.?)?out"
+    r"(?!\w*\W{0,3}(must|should|cannot|is required|field required|input should))"
+    r"|connection.?(reset|abort|closed|lost)|disconnected|broken.?pipe"
     r"|(read|write|protocol)error|incompleteread|bad.?gateway|service.?unavailable|internal.?server"
     r"|(status|http( error)?|code)\W{0,3}5\d\d\b|\b5\d\d server error|CancelledError",
     re.IGNORECASE,

@@ -49,7 +49,7 @@ def import_mcp(
     secrets = Secrets(INHERITED)
     for variable, value in section.variables.items():
         secrets.define(variable, value)
-    tools = asyncio.run(list_once(name, outline.mcp_servers[name], secrets))
-    sys.stdout.buffer.write(write_catalog(name, section, errors, tools).encode())
+    asyncio.run(list_once(name, outline.mcp_servers[name], secrets))
+    sys.stdout.buffer.write(write_catalog(name, section, errors).encode())
     if section.variables:
         complain(f"Where dispatchers and gateways run, set {', '.join(section.variables)}.")

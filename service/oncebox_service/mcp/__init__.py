@@ -371,7 +371,10 @@ def remark_on(repeat: str | None, said: str | None) -> str:
             "This call was not carried out, because it equals an earlier one whose answer you did not get. "
             f"{said} Only if it is needed once more, make it again."
         )
-    if repeat == "window":
-        told = "This equals your last write, so it was not carried out again. This is the answer to that call."
-        return f"{told} {said}" if said else told
-    return said or ""
+    if repeat is None:
+        return said or ""
+    earlier = "your last write" if repeat == "window" else "a call whose answer you had not got"
+    told = (
+        f"This equals {earlier}, so it was not carried out again. This is the answer to that call."
+    )
+    return f"{told} {said}" if said else told

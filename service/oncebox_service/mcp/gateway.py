@@ -264,7 +264,10 @@ class NamedTools(Offer):
             outbox.database.run(mark_answered, slot.key, True)
         if slot.repeat == "late":
             return self.refusal(remark_on(slot.repeat, str(result)))
-        return _result_of(result, remark_on(slot.repeat, None))
+        is_repeat = result.receipt and result.receipt.outcome == "duplicate"
+        return _result_of(
+            result, remark_on((slot.repeat or "unanswered") if is_repeat else None, None)
+        )
 
     async def _listed(self, applied: _Applied, binding: Binding) -> Tools:
         """Listing must not fail, since a client may list after a write, and would report that as failed."""

@@ -25,8 +25,6 @@ from oncebox_dispatcher.outbound import Resources
 from oncebox_dispatcher.outbound.mcp_sessions import Tools
 from oncebox_dispatcher.secrets import Secrets
 
-_READS = "The server marks these as read-only. They pass through with no gate, so check that it is right."
-
 
 class ServerSection:
     """`variables` has the values that were left out, under the names that stand for them."""
@@ -94,8 +92,7 @@ class ServerSection:
         return f"${{{name}}}"
 
 
-def write_catalog(name: str, section: ServerSection, errors: str, tools: Tools) -> str:
-    reads = [n for n, tool in tools.items() if tool.annotations and tool.annotations.read_only_hint]
+def write_catalog(name: str, section: ServerSection, errors: str) -> str:
     parts = []
     if section.variables:
         names = ", ".join(section.variables)
@@ -108,22 +105,19 @@ def write_catalog(name: str, section: ServerSection, errors: str, tools: Tools) 
         parts.append(_yaml({"plain": inherited}))
     keys = section.keys | {"offer": "all"} | ({} if errors == "unknown" else {"errors": errors})
     parts.append(_yaml({"mcp_servers": {name: keys}}))
-    if reads:
-        parts += [_comment(_READS, 4), _yaml({"reads": reads}, 4)]
     return "".join(parts)
 
 
-def _yaml(value: dict[str, Any], indent: int = 0) -> str:
+def _yaml(value: dict[str, Any]) -> str:
     writer, text = YAML(), io.StringIO()
     writer.width = 10**6
     writer.indent(mapping=2, sequence=4, offset=2)
     writer.dump(json.loads(dumps(value)), text)  # A copy shares no parts, and so gets no anchors.
-    return "".join(" " * indent + line + "\n" for line in text.getvalue().rstrip("\n").split("\n"))
+    return text.getvalue()
 
 
-def _comment(text: str, indent: int = 0) -> str:
-    opening = " " * indent + "# "
-    return textwrap.fill(text, 110, initial_indent=opening, subsequent_indent=opening) + "\n"
+def _comment(text: str) -> str:
+    return textwrap.fill(text, 110, initial_indent="# ", subsequent_indent="# ") + "\n"
 
 
 INHERITED = ("PATH", "HOME")

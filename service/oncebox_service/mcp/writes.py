@@ -314,7 +314,7 @@ class Write(GuardedCall):
         if not isinstance(answer, Ran):
             return self._told(self._last.receipt if self._last else None, str(answer))
         reply: Reply = answer.returned
-        is_observed = self._event is None or self._kind.is_observed(self._event.outbox)
+        is_observed = self.is_observed
         self._is_final = reading.outcome in ("confirmed", "errored") or (
             is_observed and reading.outcome == "unknown" and not reply.ending
         )

@@ -44,6 +44,12 @@ async def start():
         await deliver("M-4", TURNS[:1], {"writes": ["refnd"]})
     except Exception as error:
         told["misspelt"] = str(error)
+    told["allowed"] = await deliver(
+        "M-8", [[("refund", {"order_id": "E-1", "cents": 5})]], PAUSING, thread="small"
+    )
+    wrong, right = ([("refund", {"order_id": "F-1"} | more)] for more in ({}, {"cents": 6}))
+    told["corrected"] = await deliver("M-9", [wrong, right], {"writes": ["refund"]})
+    told["hidden"] = await deliver("M-10", [], {"writes": ["offered_later"], "observe": True})
     told["paused"] = await deliver("M-5", LARGE, PAUSING, thread="large")
     await deliver(
         "M-7", [[("refund", {"order_id": "D-1", "cents": 7000})]], PAUSING, thread="early"

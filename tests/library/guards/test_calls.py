@@ -417,3 +417,66 @@ def test_mistakes_are_named(box, store, provider):
         with pytest.raises(oncebox.InvalidFunction, match="Two objects' refund"):
             oncebox.guard(type(store)(provider).refund)("A-1", 5)
     assert store.paid == [5]
+
+
+def test_work_that_a_tool_starts_is_guarded_too(box):
+    ran, started = [], []
+
+    @oncebox.guard
+    async def send(name):
+        ran.append(name)
+        if name == "A":
+            started.append(asyncio.create_task(later()))
+
+    async def later():
+        await asyncio.sleep(0.2)
+        for _ in range(2):
+            with box.outbox.tools("M-2"):
+                await send("B")
+
+    async def run():
+        with box.outbox.tools("M-1"):
+            await send("A")
+        await started[0]
+
+    asyncio.run(run())
+    assert ran == ["A", "B"]
+
+
+def test_calls_that_differ_only_in_a_live_object_are_not_taken_for_one(box):
+    class Ticket:
+        @oncebox.guard
+        def close(self):
+            return "Closed"
+
+    with box.outbox.tools("M-1"):
+        first = Ticket()
+        assert (first.close(), "Nothing was done again" in first.close()) == ("Closed", True)
+        with pytest.raises(oncebox.InvalidFunction, match="only in `self`"):
+            Ticket().close()
+
+
+def test_an_arguments_secret_is_not_stored_when_it_is_quoted(box, deliver):
+    @oncebox.guard
+    def connect(dsn, passphrase, token):
+        if token == "BTC":
+            raise ValueError(f"{passphrase} does not open {dsn}")
+        return {"access_token": "t0ken-of-theirs"}
+
+    calls = [(connect, "db://a:in-the-url@h/d", "open-sesame", token) for token in ("BTC", "ETH")]
+    assert deliver("M-1", *calls)[1] == {"access_token": "t0ken-of-theirs"}
+    stored = box.everything_stored()
+    assert [each in stored for each in ("in-the-url", "open-sesame", "t0ken", "ETH")] == [
+        False
+    ] * 3 + [True]
+    assert isinstance(deliver("M-1", *calls)[1], oncebox.Sentence)
+
+
+def test_a_complaint_about_an_argument_named_timeout_is_no_timeout(box, deliver):
+    @oncebox.guard
+    def deploy(app_id, timeout):
+        if timeout > 60:
+            raise ValueError("timeout must be at most 60")
+        return "Deployed"
+
+    assert deliver("M-1", (deploy, "A-1", 90), (deploy, "A-1", 9))[1] == "Deployed"

@@ -47,6 +47,7 @@ def test_an_approved_effect_wakes_the_application_and_runs_corrected_for_the_nex
     (ran,) = deliver("M-2", call, run=TICKET)
     assert ("cents = 1500" in ran, ran.receipt.state) == (True, "done")
     assert "cents = 1500" in deliver("M-1", small, call, run=TICKET)[1]
+    assert "already recorded for this event" in deliver("M-2", call, run=TICKET)[0]
     assert "This call was not carried out" in deliver("M-3", call, run=TICKET)[0]
     assert store.paid == [1, None, 1500]
 

@@ -105,7 +105,6 @@ def test_mistakes_get_their_cause_and_their_fix(box, tracker):
     url = start_gateway(box)
     agent, outsider = agent_of(box, url), agent_of(box, url, kinds=["charge"])
     for (result,), words in [
-        (agent(create("a")), "a gateway takes --repeat-window"),
         (agent((CREATE, {}), query="?key=K"), "title: is required. Correct that"),
         (agent(create("a", owner="x"), query="?key=K"), "owner: is set for you"),
         (agent(("wipe", {}), query="?key=K"), "There is no tool named wipe."),
@@ -116,10 +115,7 @@ def test_mistakes_get_their_cause_and_their_fix(box, tracker):
     with pytest.raises(ExceptionGroup) as raised:
         agent(("search", {}))
     assert raised.group_contains(MCPError, match="Give a title")
-    assert (
-        box.counts(),
-        "--caller NAME" in box.cli("gateway", "tracker", "--repeat-window", "1m").err,
-    ) == ({}, True)
+    assert box.counts() == {}
     assert "no MCP server nope" in box.cli("gateway", "nope").err
 
 

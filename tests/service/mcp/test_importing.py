@@ -4,10 +4,11 @@ import pytest
 from ruamel.yaml import YAML
 
 from oncebox.shared.schemas import PayloadSchema
-from oncebox_service.mcp.importing import ServerSection
+from oncebox_service.mcp.importing import ServerSection, catalog_schema
 from tests.support.box import run_cli
 from tests.support.kinds import kind
-from tests.support.mcp import CREATE, agent_of, create_kind, start_gateway
+from tests.support.mcp import CREATE, NODE_MODULES, agent_of, create_kind, start_gateway
+from tests.support.paths import ROOT
 
 SECRET = "hunter2-secret"
 TEXT = {"type": "string"}
@@ -42,23 +43,54 @@ def imported(box, *arguments):
     return ran.out, YAML(typ="safe").load(ran.out)
 
 
-def test_odd_names_and_schemas_become_a_catalog_that_offers_the_same_tools(box, tracker):
-    names = ["a.b", "a_b", "a/b", "1st", "oncebox_status", "x" * 70, "x" * 71, "on", "создать"]
-    tools = [
-        {"name": name, "description": "Yes: no\n# x\u0085y", "inputSchema": ODD} for name in names
-    ]
-    tools[0]["annotations"] = {"idempotentHint": True}
-    (tracker.folder / "tools").write_text(json.dumps(tools))
-    text, catalog = imported(box, "--errors", "refused", "--", *tracker.command)
-    assert {each["repeat"] for each in catalog["kinds"].values()} == {"at_most_once"}
-    assert (text.count("write `upsert`"), catalog["mcp_servers"]["tracker"]["errors"]) == (
-        1,
-        "refused",
+def as_0_2_imported(box, tracker):
+    text = (ROOT / "tests/release/0.2.0/imported.yaml").read_text()
+    (path := box.folder / "old.yaml").write_text(
+        text.replace("COMMAND", json.dumps(tracker.command))
     )
-    assert catalog["kinds"]["a_b"]["mcp"]["tool"] == "a_b"
-    (offered,) = agent_of(box, start_gateway(box))(None)
-    assert sorted(tool.name for tool in offered) == sorted(names)
-    schema = PayloadSchema(catalog["kinds"]["on"]["schema"])
+    assert box.cli("apply", path).code == 0
+
+
+def test_odd_names_and_schemas_are_offered_as_they_are_and_pass_a_policy(box, tracker):
+    names = ["a.b", "a_b", "a/b", "1st", "oncebox_status", "x" * 70, "x" * 71, "создать"]
+    tools = [
+        {"name": name, "description": "Yes: no\n# ${x}\0", "inputSchema": ODD} for name in names
+    ]
+    (tracker.folder / "tools").write_text(json.dumps(tools))
+    text, catalog = imported(box, "--", *tracker.command)
+    assert ("kinds" in catalog, catalog["mcp_servers"]["tracker"]["offer"]) == (False, "all")
+    policy = (
+        "    policy: [{name: one, when: tool.name == 'a/b', then: deny}, {name: rest, then: allow}]"
+    )
+    (path := box.folder / "imported.yaml").write_text(text + policy)
+    assert box.cli("apply", path).code == 0
+    box.dispatch()
+    offered, *results = agent_of(box, start_gateway(box))(
+        None, *((name, {"title": "a"}) for name in names)
+    )
+    assert [(each.name, each.input_schema) for each in offered] == [(name, ODD) for name in names]
+    assert [name for name, each in zip(names, results, strict=True) if each.is_error] == ["a/b"]
+    assert len(box.outbox.guarded_kinds()) == len(names)
+
+
+def test_a_catalog_that_0_2_imported_offers_what_it_did_and_goes_back_to_an_earlier_value(
+    box, tracker
+):
+    as_0_2_imported(box, tracker)
+    (tracker.folder / "tools").write_text(
+        json.dumps(
+            [{"name": n, "inputSchema": {"type": "object"}} for n in (CREATE, "search", "new")]
+        )
+    )
+    box.dispatch()
+    agent = agent_of(box, start_gateway(box, repeat_window=600))
+    offered, new, *_ = agent(None, ("new", {}), *((CREATE, {"title": title}) for title in "aaba"))
+    assert ([each.name for each in offered], new.is_error) == (["search", CREATE, "wipe"], True)
+    assert tracker.titles() == [*"aba"]
+
+
+def test_an_odd_schema_is_made_comparable():
+    schema = PayloadSchema(catalog_schema(ODD))
     fine = {"a": None, "b": 1, "pair": ["x", 1], "free": {"any": 1}, "both": {"x": "", "y": ""}}
     assert schema.faults(fine | {"user": {"name": "", "id": 1}}) == {}
     wrong = {"extra": 1, "pair": [1], "user": {"name": "", "id": 1, "more": 1}, "size": 0}
@@ -98,6 +130,14 @@ MISTAKES = [
     (SERVER, create_kind(lookup={"mcp": {"server": "tracker", "tool": "search"}}), "Add `found`"),
     (SERVER, create_kind([{"when": "reply.status == 1", "then": "done"}]), "status"),
     (SERVER, kind(mcp={"server": "tracker", "tool": "x"}), "MCP has no idempotency key"),
+    (SERVER | {"offer": "all"}, create_kind(), "would skip this kind"),
+    (SERVER | {"policy": []}, None, "for a server with `offer: all`"),
+    (
+        {"offer": "all", "policy": [{"name": "a", "when": "tool.nmae == 'x'", "then": "deny"}]},
+        None,
+        "Did you mean name",
+    ),
+    (SERVER | {"offer": "all", "env": {"A": "{{ connection.a }}"}}, None, "reads a connection"),
 ]
 
 
@@ -110,7 +150,7 @@ def test_check_explains_mistakes(tmp_path, server, kind, words):
 
 
 def test_doctor_says_where_the_tools_have_drifted(box, tracker):
-    imported(box, "--", *tracker.command)
+    as_0_2_imported(box, tracker)
     fields = {"title": {"type": "integer"}, "how": {"enum": ["a"]}, "project": TEXT, "due": TEXT}
     schema = {"type": "object", "properties": fields, "required": ["project"]}
     tools = [{"name": CREATE}, {"name": "search", "annotations": {"readOnlyHint": False}}]
@@ -160,3 +200,32 @@ def test_a_credential_beside_a_variable_is_refused():
         ["x", f"pg://a:{SECRET}@${{HOST}}"],
     ):
         assert "Make that a variable too" in run_cli("import", "mcp", "t", *words).err
+
+
+def test_dispatchers_send_a_real_servers_writes_one_at_a_time(box):
+    """The memory server loses writes that overlap."""
+    file = box.folder / "memory.jsonl"
+    server = {
+        "command": [str(NODE_MODULES / ".bin/mcp-server-memory")],
+        "env": {"MEMORY_FILE_PATH": str(file), "PATH": "${PATH}"},
+    }
+    remember = kind(
+        "at_most_once",
+        schema={"type": "object"},
+        mcp={"server": "memory", "tool": "create_entities"},
+    )
+    (path := box.folder / "oncebox.yaml").write_text(
+        json.dumps({"mcp_servers": {"memory": server}, "kinds": {"remember": remember}})
+    )
+    assert box.cli("apply", path).code == 0
+    box.dispatch(), box.dispatch()
+    for number in range(40):
+        box.record(
+            "remember",
+            number,
+            {"entities": [{"name": str(number), "entityType": "note", "observations": []}]},
+        )
+    box.comes_to_rest()
+    assert sorted(json.loads(line)["name"] for line in file.read_text().splitlines()) == sorted(
+        map(str, range(40))
+    )

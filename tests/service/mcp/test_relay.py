@@ -158,7 +158,8 @@ def test_a_new_session_gets_the_outcome_and_an_old_one_is_told_of_once(box, trac
     begin_held(first, tracker, "a")
     first.process.terminate()
     let_go(tracker)
-    assert (first.process.wait(), (desk := host()).create("a")) == (0, "Opened #1.")
+    desk = host()
+    assert (first.process.wait(), desk.create("a")) == (0, "Opened #1.")
 
     for title, what_comes_between in (
         ("b", lambda: desk.create("other")),
@@ -197,7 +198,8 @@ def test_kills_in_mid_write_repeat_nothing_and_leave_a_doubt_that_is_told(box, t
         let_go(tracker)
         desk.process.wait()
         # The dead gateway's lease is still running.
-        assert (desk := host()).create(f"other{kill}").startswith("Opened")
+        desk = host()
+        assert desk.create(f"other{kill}").startswith("Opened")
         box.sql("UPDATE oncebox.effect SET due_at = now() WHERE state = 'running'")
         for _ in range(chance.choice([1, 2])):
             assert "may or may not have happened" in desk.create(title)

@@ -92,9 +92,8 @@ def test_replies_and_final_states_are_those_of_a_direct_session(box, host, way, 
         assert (relayed[name]["said"], relayed[name]["told"]) == (seen["said"], seen["told"]), name
     assert state == direct_state
     if way != "observed":
-        assert (
-            box.counts().get("in_doubt") == 1
-        )  # This is the call that was cancelled in mid-write.
+        # This is the call that was cancelled in mid-write.
+        until(lambda: box.counts().get("in_doubt") == 1, box.counts)
         assert box.cli("report", "--json").json["duplicates"]["absorbed"] == 0
 
 
