@@ -13,7 +13,7 @@ import psutil
 from mcp import Client, StdioServerParameters
 
 from benchmarks import latency
-from benchmarks.rig import ONCEBOX, spread
+from benchmarks.rig import ONCEBOX, peak_megabytes, spread
 
 SERVER = """
 from mcp.server import MCPServer
@@ -54,7 +54,7 @@ async def measure(url):
                 assert result.structured_content == {"result": number}, result
                 await asyncio.sleep(random.uniform(0.02, 0.08))
         (process,) = (each for each in psutil.Process().children() if "gateway" in each.cmdline())
-        found["memory"] = process.memory_info().rss / 1e6
+        found["memory"] = peak_megabytes(process)
     return found | {
         each: statistics.median(times[latency.WARM_UP :]) for each, times in taken.items()
     }

@@ -7,8 +7,6 @@ from itertools import chain, islice
 from typing import Any
 from urllib.parse import unquote
 
-import jsonschema_rs
-
 from oncebox.errors import InvalidInput
 from oncebox.shared.jsontext import parse_input
 
@@ -159,7 +157,6 @@ def target_of(schema: dict[str, Any], root: dict[str, Any]) -> Any:
 
 _LONGEST_FAULT = 240
 _UNDECLARED = "is not a field of this kind, so leave it out"
-_Kind = jsonschema_rs.ValidationErrorKind
 
 
 class Typed(str):
@@ -168,6 +165,9 @@ class Typed(str):
 
 class PayloadSchema:
     def __init__(self, document: dict[str, Any]) -> None:
+        # This is imported late, since it takes memory and a gateway checks no payload.
+        import jsonschema_rs
+
         self.document = document
         self.shape = Shape(document, [document])
         self._validator = jsonschema_rs.validator_for(
@@ -194,16 +194,18 @@ class PayloadSchema:
         return str(given)
 
 
-def _faults(error: jsonschema_rs.ValidationError) -> Iterator[tuple[str, str]]:
+def _faults(error: Any) -> Iterator[tuple[str, str]]:
+    from jsonschema_rs import ValidationErrorKind as Kind
+
     def field(*more: str) -> str:
         return ".".join(map(str, [*error.instance_path, *more]))[:80] or "payload"
 
-    if isinstance(error.kind, _Kind.Required):
+    if isinstance(error.kind, Kind.Required):
         yield field(error.kind.property), "is required"
-    elif isinstance(error.kind, _Kind.AdditionalProperties):
+    elif isinstance(error.kind, Kind.AdditionalProperties):
         for name in error.kind.unexpected:
             yield field(name), _UNDECLARED
-    elif isinstance(error.kind, _Kind.AnyOf | _Kind.OneOfNotValid) and (
+    elif isinstance(error.kind, Kind.AnyOf | Kind.OneOfNotValid) and (
         meant := _nearest_choice(error)
     ):
         yield from (fault for each in meant for fault in _faults(each))
@@ -216,13 +218,14 @@ def _faults(error: jsonschema_rs.ValidationError) -> Iterator[tuple[str, str]]:
         yield field(), error.message
 
 
-def _nearest_choice(error: Any) -> list[jsonschema_rs.ValidationError]:
+def _nearest_choice(error: Any) -> list[Any]:
     """The faults under the `anyOf` choice that fits the value best. A choice of another type fits worst."""
+    from jsonschema_rs import ValidationErrorKind as Kind
 
     def distance(faults: list[Any]) -> tuple[bool, int]:
         is_other = any(
-            isinstance(each.kind, _Kind.Constant)
-            or (isinstance(each.kind, _Kind.Type) and each.instance_path == error.instance_path)
+            isinstance(each.kind, Kind.Constant)
+            or (isinstance(each.kind, Kind.Type) and each.instance_path == error.instance_path)
             for each in faults
         )
         return is_other, len(faults)

@@ -48,6 +48,8 @@ class _Reader:
         self._text, self._at = text, 0
 
     def document(self) -> _Node:
+        if self._next() != "{":
+            raise self._fault("it must begin with {" if self._next() else "it is empty")
         node = self._node(0)
         if self._next():
             raise self._fault("there is more after the last bracket")

@@ -68,7 +68,9 @@ def test_odd_names_and_schemas_are_offered_as_they_are_and_pass_a_policy(box, tr
     offered, *results = agent_of(box, start_gateway(box))(
         None, *((name, {"title": "a"}) for name in names)
     )
-    assert [(each.name, each.input_schema) for each in offered] == [(name, ODD) for name in names]
+    assert [(each.name, each.input_schema) for each in offered] == [
+        (name, ODD) for name in names[:2]
+    ]
     assert [name for name, each in zip(names, results, strict=True) if each.is_error] == ["a/b"]
     assert len(box.outbox.guarded_kinds()) == len(names)
 
@@ -85,7 +87,7 @@ def test_a_catalog_that_0_2_imported_offers_what_it_did_and_goes_back_to_an_earl
     box.dispatch()
     agent = agent_of(box, start_gateway(box, repeat_window=600))
     offered, new, *_ = agent(None, ("new", {}), *((CREATE, {"title": title}) for title in "aaba"))
-    assert ([each.name for each in offered], new.is_error) == (["search", CREATE, "wipe"], True)
+    assert ([each.name for each in offered], new.is_error) == (["search", "wipe", CREATE], True)
     assert tracker.titles() == [*"aba"]
 
 

@@ -90,14 +90,14 @@ def test_only_the_servers_change_and_later_edits_survive_an_undo(tmp_path, wrap)
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        (b"", "line 1, a value is missing"),
+        (b"", "it is empty"),
         (b'{"mcpServers": {\n"a": {}\n"b": {}}}', "line 3, a comma or } is missing"),
         ('{"mcpServers": {“a”: {}}}'.encode(), "'“' is no part of JSON"),
         (b'{"mcpServers": {"a": {"command": "C:\\Users"}}}', "for a backslash"),
         (b'{"mcpServers": {"a": {}, "a": {}}}', "'a' is given twice"),
         (b'{"mcpServers": {"\xe9": {}}}', "not UTF-8"),
         (b'{"name": "a-package"}', "has no server under"),
-        (b"[" * 100_000, "a value is missing or wrong"),
+        (b'{"a":' * 100_000, "a value is missing or wrong"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
