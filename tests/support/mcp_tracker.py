@@ -42,6 +42,8 @@ def create(arguments):
     how = arguments.get("how", "")
     if how == "refuse":
         return text("The title is taken.", isError=True)
+    if how == "says":
+        return text("".join(arguments["words"]), isError=True)
     if how in ("-32700", "-32600", "-32601"):
         return {"error": {"code": int(how), "message": "No."}}
     with (FOLDER / "ledger").open("a") as file:
@@ -132,6 +134,9 @@ def serve_stdio():
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         note_pid(subprocess.Popen(["/bin/sleep", "600"]).pid)
     for request in map(json.loads, sys.stdin):
+        if request.get("method") == "initialize":
+            with (FOLDER / "greetings").open("a") as file:
+                print("initialize", file=file)
         if request.get("method") == "server/discover" and (FOLDER / "old").exists():
             return
         for line in answers(request) if {"id", "method"} <= request.keys() else ():

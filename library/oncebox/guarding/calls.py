@@ -354,7 +354,7 @@ class GuardedCall:
             time.sleep(seconds)
 
 
-_TOO_SLOW = "The database did not answer in time. Repeat the call later, under the same key."
+_TOO_SLOW = "The database did not answer in time. Repeat the call later."
 
 
 async def _awaiting(future: Future[Any], seconds: float) -> None:

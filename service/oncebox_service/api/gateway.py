@@ -45,6 +45,11 @@ class _Session:
     transport: StreamableHTTPServerTransport | None = None
     used_at: float = field(default_factory=time.monotonic)
     open_requests: int = 0
+    # The SDK drops what belongs to no request unless the host has its GET open, so that waits here.
+    unasked: asyncio.Queue[types.JSONRPCMessage] = field(
+        default_factory=partial(asyncio.Queue, 1000)
+    )
+    is_listening: asyncio.Event = field(default_factory=asyncio.Event)
 
     @property
     def is_idle(self) -> bool:
@@ -122,8 +127,12 @@ class GatewayEndpoint(McpEndpoint):
         unread: list[Message] = [{"type": "http.request", "body": body}]
 
         async def receive_again() -> Message:
+            if request.method == "GET":  # The SDK has opened the stream, and watches for its end.
+                session.is_listening.set()
             message = unread.pop() if unread else await receive()
             request.state.is_open = message["type"] != "http.disconnect"
+            if request.method == "GET" and not request.state.is_open:
+                session.is_listening.clear()
             return message
 
         async with self._using(session, request):
@@ -188,6 +197,16 @@ class GatewayEndpoint(McpEndpoint):
                     SessionMessage(message, ServerMessageMetadata(related_request_id=about))
                 )
 
+        async def notify(message: relay.Message) -> None:
+            with suppress(asyncio.QueueFull):
+                session.unasked.put_nowait(message)
+
+        async def tell_host() -> None:
+            while True:
+                message = await session.unasked.get()
+                await session.is_listening.wait()
+                await send(message)
+
         async def read_host(reader: Any) -> None:
             with suppress(*relay.CLOSED):
                 async for each in reader:
@@ -206,7 +225,7 @@ class GatewayEndpoint(McpEndpoint):
             async with transport.connect() as (reader, writer):
                 writers.append(writer)
                 is_connected.set()
-                reading = asyncio.create_task(read_host(reader))
+                reading, telling = map(asyncio.create_task, (read_host(reader), tell_host()))
                 await asyncio.wait(
                     [reading, session.relay.running], return_when=asyncio.FIRST_COMPLETED
                 )
@@ -214,9 +233,10 @@ class GatewayEndpoint(McpEndpoint):
                 await asyncio.wait([reading], timeout=1)
                 self._end(key)
                 reading.cancel()
+                telling.cancel()
                 await transport.terminate()
 
-        session = self._open(key, host, send)
+        session = self._open(key, host, notify)
         session.transport = transport
         self._start(serve())
         await is_connected.wait()

@@ -119,14 +119,14 @@ def gateway(
     fixed = replace(
         fixed, repeat_window=window, caller="" if caller is None else checked_name("caller", caller)
     )
-    connect = _given_way(command, url, header or [])
+    connect, address = _given_way(command, url, header or [])
     if connect:
         fixed.require_transparent()
     front = Front(
         name,
         partial(find_url, database_url, database_url_file),
         partial(_console_url, database_url_file),
-        address=repr([command, url, command and Path.cwd()]),
+        address=repr(address),
         observes=observe,
     )
     if port is None:
@@ -139,13 +139,19 @@ def gateway(
     return run_parts([GatewayServer(front.find_url(), settings, front, fixed, connect)], settings)
 
 
-def _given_way(command: list[str] | None, url: str | None, headers: list[str]) -> "Connect | None":
+def _given_way(
+    command: list[str] | None, url: str | None, headers: list[str]
+) -> tuple["Connect | None", object]:
+    """The way to the server, and what tells it from another of its name, such as one for staging."""
     from oncebox_service.mcp import relay
 
     if (command and url) or (headers and not url):
         raise InvalidInput("Give either --url URL with any --header, or -- COMMAND.")
+    if command:
+        address = [command, Path.cwd(), relay.lasting_environment()]
+        return partial(relay.to_command, command, relay.host_environment()), address
     if not url:
-        return partial(relay.to_command, command, relay.host_environment()) if command else None
+        return None, None
     if not url.startswith(("http://", "https://")):
         raise InvalidInput(
             "--url must start with http:// or https://. For a program, write -- COMMAND."
@@ -156,7 +162,8 @@ def _given_way(command: list[str] | None, url: str | None, headers: list[str]) -
         for name, value in os.environ.items()
         if name.startswith(prefix)
     }
-    return partial(relay.to_url, url, given | dict(map(options.header, headers)))
+    given |= dict(map(options.header, headers))
+    return partial(relay.to_url, url, given), [url, sorted(given.items())]
 
 
 def _console_url(url_file: Path | None) -> str:

@@ -19,11 +19,11 @@ from oncebox.shared.limits import storable
 from oncebox.shared.outcomes import Hold, NotSent
 from oncebox.shared.replies import plain
 from oncebox.shared.schemas import PayloadSchema, Shape, target_of
-from oncebox.shared.secrets import CREDENTIAL_NAME
 from oncebox_core.catalog import McpServer, StoredServer, is_keyword, standard_schema, subschemas
 from oncebox_dispatcher.outbound import Resources
 from oncebox_dispatcher.outbound.mcp_sessions import Tools
 from oncebox_dispatcher.secrets import Secrets
+from oncebox_service.mcp.credentials import HOLDS_A_SECRET, exists, is_secret, values_in
 
 
 class ServerSection:
@@ -39,52 +39,45 @@ class ServerSection:
             raise InvalidInput(
                 "--url must start with http:// or https://. For a program, write -- COMMAND."
             )
-        self.keys["url"] = self._written(url, "MCP_URL", _is_secret(url))
+        self.keys["url"] = self._written(url, "MCP_URL", is_secret(url))
         for name, value in headers:
             scheme = re.match(r"(?i)(bearer|basic|token) +|", value)[0]  # type: ignore[index]
             written = self._written(value.removeprefix(scheme), "TOKEN" if scheme else name, True)
             self.keys.setdefault("headers", {})[name] = scheme + written
 
     def reach_by_command(self, command: list[str], variables: list[str]) -> None:
-        words = []
-        for before, word in zip(["", *command], command, strict=False):
-            flag, _, value = word.partition("=")
-            if value.strip("=") and re.fullmatch(r"[\w-]+", flag) and before not in _TAKE_A_PAIR:
-                words.append(f"{flag}={self._written(value, flag, _is_secret(value, flag))}")
-            else:
-                label = before if before.startswith("-") and "=" not in before else ""
-                is_login = label in ("-u", "--user") and ":" in word
-                is_secret = is_login or (not word.startswith("--") and _is_secret(word, label))
-                words.append(self._written(word, label or "ARGUMENT", is_secret))
-        self.keys["command"] = words
+        self.keys["command"] = [
+            lead + self._written(value, label, is_hidden)
+            for lead, value, label, is_hidden in values_in(command)
+        ]
         env = {name: f"${{{name}}}" for name in INHERITED if os.environ.get(name)}
         for variable in variables:
             name, equals, value = variable.partition("=")
             if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
                 raise InvalidInput("--env takes NAME or NAME=VALUE.")
             is_plain = value.startswith(("/", "./")) or _PLAIN_SETTING.fullmatch(value)
-            if equals and (_REFERENCE.search(value) or (is_plain and not _is_secret(value, name))):
-                env[name] = self._written(value, name, _is_secret(value))
+            if equals and (_REFERENCE.search(value) or (is_plain and not is_secret(value, name))):
+                env[name] = self._written(value, name, is_secret(value))
             else:
                 env[name] = f"${{{name}}}"
                 self.variables |= {name: value} if equals else {}
         self.keys["env"] = env
         # Dispatchers and gateways may run in other folders than this.
         given = [each.rpartition("=")[2] for each in (*command, *variables)]
-        if any(each.startswith(".") or (each[:1] != "/" and _exists(each)) for each in given):
+        if any(each.startswith(".") or (each[:1] != "/" and exists(each)) for each in given):
             self.keys["cwd"] = str(Path.cwd())
 
-    def _written(self, value: str, label: str, is_secret: bool) -> str:
+    def _written(self, value: str, label: str, is_hidden: bool) -> str:
         """A value that already has a ${NAME} is left as its user wrote it."""
         if _REFERENCE.search(value):
             rest = _REFERENCE.sub("$", value)
-            if _HOLDS_A_SECRET.search(re.sub(r"(?i)(bearer|basic|token) +\$", "$", rest)):
+            if HOLDS_A_SECRET.search(re.sub(r"(?i)(bearer|basic|token) +\$", "$", rest)):
                 raise InvalidInput(
                     f"The value for {label} has a ${{VARIABLE}}, and also what looks like a "
                     "credential. Make that a variable too."
                 )
             return value
-        if not (is_secret or "${" in value or "{{" in value):
+        if not (is_hidden or "${" in value or "{{" in value):
             return value
         name = first = f"{self._prefix}_{re.sub(r'[^A-Za-z0-9]+', '_', label).strip('_').upper()}"
         while self.variables.setdefault(name, value) != value:
@@ -121,40 +114,8 @@ def _comment(text: str) -> str:
 
 
 INHERITED = ("PATH", "HOME")
-_TAKE_A_PAIR = ("--cookie", "--header", "-H")
 _REFERENCE = re.compile(r"\$\{[A-Za-z_]\w*\}|\$\{file:[^{}]+\}")
-_NAMES_A_SECRET = re.compile(
-    r"key|token|secret|pass|credential|auth|bearer|cookie|(\b|_)(pat|dsn|pwd|pin)\b|^-[pk]$", re.I
-)
-_LOOKS_RANDOM = re.compile(r"(?=[\w+=-]*[0-9])(?=[\w+=-]*[A-Za-z])[\w+=-]{20,}")
-_SECRET_IN_URL = re.compile(r"\w://[^/\s]*@|\w://\S*\?|\w://\S*/[^/\s]{16,}")
-# A flag within a script, a header, an assignment, or a login with its password.
-_HOLDS_A_SECRET = re.compile(
-    r"(?i)(key|token|secret|pass\w*|pwd|authorization|cookie)(\W? ?[=:]| ) *\w|\w:[^\s/:@$]+@|^\w+/\S+@[a-z]"
-)
 _PLAIN_SETTING = re.compile(r"[0-9]{1,5}|[a-z]{1,20}|[A-Z]{1,20}|True|False")
-
-
-def _is_secret(value: str, label: str = "") -> bool:
-    if value.startswith(("/", "./")) and _exists(str(Path(value).parent)) and _exists(value):
-        return False
-    known = (
-        text for name, text in os.environ.items() if CREDENTIAL_NAME.search(name) and len(text) > 5
-    )
-    is_named = _NAMES_A_SECRET.search(label) or re.match(r"[\w-]+: ", value)
-    is_random = not value.startswith(("/", "./")) and _LOOKS_RANDOM.search(value)
-    is_embedded = _HOLDS_A_SECRET.search(value)
-    return bool(
-        is_named
-        or is_random
-        or is_embedded
-        or _SECRET_IN_URL.search(value)
-        or any(t in value for t in known)
-    )
-
-
-def _exists(path: str) -> bool:
-    return bool(path) and os.path.exists(path)  # noqa: PTH110  # Path would raise for a long name.
 
 
 Schema = dict[str, Any]

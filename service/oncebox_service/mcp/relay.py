@@ -16,6 +16,7 @@ from typing import Any, NoReturn, TextIO
 import anyio
 import httpx2
 from mcp import StdioServerParameters, stdio_client, types
+from mcp.client import stdio
 from mcp.client.streamable_http import streamable_http_client
 from mcp.server.stdio import stdio_server
 from mcp.shared import inbound
@@ -27,6 +28,7 @@ from oncebox.shared.claims import Ending
 from oncebox.shared.models import fresh_id
 from oncebox.shared.secrets import Scrubber
 from oncebox_service.mcp import Fixed
+from oncebox_service.mcp.credentials import values_in
 from oncebox_service.mcp.writes import Front, Host, Json, Reply, Write, refusal
 
 Message = types.JSONRPCMessage
@@ -37,8 +39,14 @@ Connect = Callable[[], AbstractAsyncContextManager[tuple[Any, Any, Callable[[str
 _CANCELLED, _SUBSCRIPTION = "notifications/cancelled", "io.modelcontextprotocol/subscriptionId"
 # A host says so when it has stopped waiting, and not when its user has said stop.
 _GAVE_UP = re.compile(r"timed? ?out", re.IGNORECASE)
+_OF_A_LOGIN = re.compile(
+    r"(?i)SESSION|(^|_)(P?PID|TTY|SOCK|WINDOW_?ID)$|^(_|(OLD)?PWD|PATH|SHLVL|HOSTNAME|TMPDIR|DISPLAY|COLUMNS|LINES|STY)$"
+    r"|^(_|(COLOR|I|WEZ)?TERM|TMUX|ZELLIJ|KITTY|KONSOLE|ALACRITTY|GHOSTTY|WARP|WT_|WSL_|SSH_|GPG_|XAUTH|XDG_|XPC_|GIO_"
+    r"|GNOME_|DESKTOP_|INVOCATION_|JOURNAL_|FNM_|DIRENV_|VSCODE_|CURSOR_|CLAUDE|PYTEST_|NPM_|UV_RUN)"
+)
 _LISTING_SECONDS, _TURN_SECONDS = 5, 1
 _CANCELLED_SECONDS, _ABANDONED_SECONDS, _CLOSING_SECONDS = 2, 600, 30
+_SIGNALLED_SECONDS = 0.5
 _MOST_RECENT = 64
 CLOSED = (anyio.BrokenResourceError, anyio.ClosedResourceError)
 
@@ -139,8 +147,11 @@ class Relay:
             if request.task and not (request.write and request.is_sent):
                 request.task.cancel()
         await self._finish_requests(_CLOSING_SECONDS)
-        self._reading.cancel()
+        self.stop_server()
         await self.running
+
+    def stop_server(self) -> None:
+        self._reading.cancel()
 
     async def _finish_requests(self, seconds: float) -> None:
         if tasks := [each.task for each in self._requests.values() if each.task]:
@@ -238,6 +249,7 @@ class Relay:
             return Reply({"error": error}, _ending_of_failure(request, message.error, metadata))
         if request.message.method == "initialize":
             self._version = message.result.get("protocolVersion")
+            self._handshake = [request.message]
         elif request.message.method == "tools/list" and isinstance(
             message.result.get("tools"), list
         ):
@@ -264,7 +276,8 @@ class Relay:
         """A write whose host has only stopped waiting goes on, so that its retry gets its outcome."""
         request.is_cancelled = True
         assert request.task
-        if request.write and request.is_sent and _GAVE_UP.search(str(params.get("reason"))):
+        is_guarded = request.write and request.is_sent and not request.write.is_observed
+        if is_guarded and _GAVE_UP.search(str(params.get("reason"))):
             _later(_ABANDONED_SECONDS, request, "Its host gave up, and the server never answered.")
             return
         if request.write and request.is_sent:
@@ -281,8 +294,6 @@ class Relay:
     def ask(self, request: Request) -> None:
         """Requests reach the server in their order, though a write must first be recorded."""
         request.id = request.message.id if self._notify else next(self._ids)
-        if request.message.method == "initialize":
-            self._handshake = [request.message]
         earlier = self._turn
         if self._notify:
             self._turn = request.turn
@@ -312,7 +323,8 @@ class Relay:
                     del self._answered[next(iter(self._answered))]
         finally:
             if request.is_cancelled and request.on_unanswered:
-                await request.on_unanswered()
+                with suppress(*CLOSED):
+                    await request.on_unanswered()
 
     async def _answer(self, request: Request) -> Json:
         if not self._front.offers_all:
@@ -483,6 +495,11 @@ def host_environment() -> dict[str, str]:
     return given
 
 
+def lasting_environment() -> list[tuple[str, str]]:
+    """The variables that may say where a server writes, less those that change when its host restarts."""
+    return sorted(each for each in host_environment().items() if not _OF_A_LOGIN.search(each[0]))
+
+
 @asynccontextmanager
 async def to_command(
     words: Sequence[str],
@@ -493,7 +510,13 @@ async def to_command(
 ) -> AsyncIterator[Any]:
     program = StdioServerParameters(command=words[0], args=[*words[1:]], env=dict(env), cwd=cwd)
     async with stdio_client(program, errors) as streams:
-        yield *streams, scrub or _hiding(*(word for word in words if "://" in word))
+        secrets = (
+            part
+            for _, value, _, is_hidden in values_in(words)
+            if is_hidden
+            for part in (value, value.partition(": ")[2])  # The second is a header's value.
+        )
+        yield *streams, scrub or _hiding(*secrets)
 
 
 @asynccontextmanager
@@ -565,10 +588,16 @@ async def relay_stdio(front: Front, host: Host, fixed: Fixed, connect: Connect) 
                 else:
                     await relay.pass_on(each.message)
 
+        def hurry() -> None:
+            """A host soon kills what it has signalled, and the server must not be left behind."""
+            reading.cancel()
+            stdio.PROCESS_TERMINATION_TIMEOUT = stdio.FORCE_KILL_TIMEOUT = _SIGNALLED_SECONDS
+            asyncio.get_running_loop().call_later(_SIGNALLED_SECONDS, relay.stop_server)
+
         relay = Relay(front, host, connect, send)
         reading = asyncio.create_task(read_host())
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-            asyncio.get_running_loop().add_signal_handler(number, reading.cancel)
+            asyncio.get_running_loop().add_signal_handler(number, hurry)
         await asyncio.wait([reading, relay.running], return_when=asyncio.FIRST_COMPLETED)
         has_server_ended = relay.running.done()
         await relay.close()

@@ -3,6 +3,7 @@
 Only the members that change are rewritten, so comments, order and spacing stay as they were.
 """
 
+import hashlib
 import ipaddress
 import json
 import os
@@ -27,7 +28,9 @@ URL_VARIABLE, HEADER_PREFIX, _TYPE_VARIABLE = (
 )
 _MOST_BYTES, _MOST_DEPTH = 50 * 2**20, 200
 _BLANK = re.compile(r"(?:\s+|//[^\r\n]*|/\*.*?\*/)*+", re.DOTALL)
-_SCALAR = re.compile(r'"(?:[^"\\\r\n]++|\\.)*+"|[-\w.+]+')
+_COMMA = re.compile(rf"{_BLANK.pattern}, ?", re.DOTALL)
+_STRING = r'"(?:[^"\\\r\n]++|\\.)*+"'
+_SCALAR = re.compile(rf"{_STRING}|[-\w.+]+")
 
 
 @dataclass(slots=True)
@@ -125,28 +128,38 @@ class _LeftAlone(Exception):
     pass
 
 
-def _wrap(name: str, node: _Node, program: list[str], flags: list[str]) -> list[_Edit]:
+def _legal(name: str) -> str:
+    """Servers of one name share their kinds, so a digest stands for the letters that are lost."""
+    legal = re.sub(r"^(?=[^A-Za-z]|oncebox(_|$)|$)", "mcp_", re.sub(r"[^A-Za-z0-9_-]", "_", name))
+    if name.isascii() and len(legal) <= 40:
+        return legal
+    return f"{legal[:33]}_{hashlib.sha256(json.dumps(name).encode()).hexdigest()[:6]}"
+
+
+def _in_place_of(node: _Node, text: str, entry: dict[str, Any]) -> _Edit:
+    """The entry's comments move ahead of it."""
+    found = re.findall(
+        rf"{_STRING}|(//[^\r\n]*\r?\n?|/\*.*?\*/)", text[node.start : node.end], re.DOTALL
+    )
+    return node.start, node.end, "".join(found) + _as_json(entry)
+
+
+def _wrap(name: str, node: _Node, text: str, program: list[str], flags: list[str]) -> list[_Edit]:
     entry, parts = node.value, node.parts
     if not isinstance(entry, dict):
         raise _LeftAlone("it is no server's entry")
     if _own_words(entry) is not None:
-        raise _LeftAlone("it starts Oncebox already")
-    legal = re.sub(r"^(?=[^A-Za-z]|oncebox(_|$)|$)", "mcp_", re.sub(r"[^A-Za-z0-9_-]", "_", name))[
-        :40
-    ]
-    own = [*program[1:], "gateway", legal, *flags]
+        raise _LeftAlone("it starts Oncebox already. To change its options, run --undo first")
+    own = [*program[1:], "gateway", _legal(name), *flags]
     if "command" not in entry:
-        return [(node.start, node.end, _as_json(_wrapped_site(entry, program[0], own)))]
+        return [_in_place_of(node, text, _wrapped_site(entry, program[0], own))]
     command, arguments = entry["command"], entry.get("args", [])
     if not (isinstance(command, str) and command and isinstance(arguments, list)):
         raise _LeftAlone("its command must be text, and its args a list")
     # Cursor takes a whole command line in `command`.
-    is_line = (
-        " " in command
-        and not arguments
-        and not Path(command[:255]).exists()
-        and "\\" not in command
-    )
+    first = command.partition(" ")[0]
+    is_program = not re.search(r"[/\\$]", first) or os.path.isfile(first)  # noqa: PTH113
+    is_line = " " in command and not arguments and is_program and "\\" not in command
     try:
         words = _as_json([*own, "--", *(shlex.split(command) if is_line else [command])])
     except ValueError:
@@ -192,7 +205,7 @@ def _is_local(url: str) -> bool:
     return False
 
 
-def _unwrap(node: _Node) -> list[_Edit]:
+def _unwrap(node: _Node, text: str) -> list[_Edit]:
     entry = node.value
     if not isinstance(entry, dict) or (_own_words(entry) or [])[:1] != ["gateway"]:
         raise _LeftAlone("it has no gateway in front of it")
@@ -202,8 +215,8 @@ def _unwrap(node: _Node) -> list[_Edit]:
             node.parts["args"],
             node.parts["command"],
         )
-        following = arguments.parts.get(place + 1)
-        after = following.start if following else arguments.end - 1
+        comma = _COMMA.match(text, arguments.parts[place].end)
+        after = comma.end() if comma else arguments.parts[place].end
         return [
             (command.start, command.end, _as_json(entry["args"][place])),
             (arguments.start + 1, after, ""),
@@ -219,13 +232,7 @@ def _unwrap(node: _Node) -> list[_Edit]:
         for name, value in entry.items()
         if name not in ("type", "command", "args", "env")
     }
-    return [
-        (
-            node.start,
-            node.end,
-            _as_json({name: value for name, value in site.items() if value} | rest),
-        )
-    ]
+    return [_in_place_of(node, text, {name: value for name, value in site.items() if value} | rest)]
 
 
 @dataclass(frozen=True, slots=True)
@@ -246,6 +253,9 @@ def rewrite(path: Path, program: list[str] | None, flags: list[str]) -> Rewritte
         if program is None:
             after = _as_before(after, backup)
         else:
+            # A file that has gateways must not take the place of the one that had none.
+            if backup.exists() and _edited(before, path, None, [])[1]:
+                backup = path.with_name(path.name + ".2.oncebox-backup")
             _replace(backup, before, like=path)
         _replace(path, after, like=path)
     except OSError as error:
@@ -289,7 +299,7 @@ def _edited(
     edits, changed, left_alone = list[_Edit](), [], []
     for name, node in _servers(root):
         try:
-            edits += _wrap(name, node, program, flags) if program else _unwrap(node)
+            edits += _wrap(name, node, text, program, flags) if program else _unwrap(node, text)
             changed.append(name)
         except _LeftAlone as reason:
             left_alone.append((name, str(reason)))

@@ -37,6 +37,7 @@ from oncebox_service.mcp import Fixed, KeyForCall, key_for_call, mark_answered, 
 
 Json = dict[str, Any]
 _FOLLOW_SECONDS, _FIRST_LOOK_SECONDS = 1, 0.5
+_MASK = re.compile(r"\$\{\w+\}|\[secret\]")
 _MOST_UNDELIVERED, _MOST_RETRY_IDS = 8, 10_000
 # The protocol says that a tool with no hints is to be taken so.
 _HINTS = {
@@ -304,7 +305,7 @@ class Write(GuardedCall):
                 _kept(self._front.undelivered, self._last.receipt.id, reply.body, _MOST_UNDELIVERED)
             return reply
 
-        reading = _Reading(self._scrub)
+        reading = _Reading(self._scrub, self._arguments)
         try:
             answer = await self.arun(run, reading)
         except asyncio.CancelledError:
@@ -344,15 +345,24 @@ class Write(GuardedCall):
         said = sentences.message_of(receipt, in_place=True)
         own = None if is_stopped else self._stored(receipt)
         repeat = self._slot.repeat if self._slot else None
+        stands = sentences.what_stands(receipt.stands)
         if repeat == "late":
+            how = "was carried out" if receipt.state == State.DONE else "ended in an error"
             return refusal(
-                remark_on(repeat, said if own is None else f"{said} Its answer: {_text_of(own)}")
+                remark_on(
+                    repeat,
+                    said
+                    if own is None
+                    else f"That one {how}.{stands} Its answer was: {_text_of(own)}\n",
+                )
             )
         if own is None:
             return refusal(said + ("" if self._is_final or is_stopped else self._page()))
         is_plain = receipt.repeat in (None, "rerun") or self._key is None
-        remark = sentences.what_stands(receipt.stands).strip() if is_plain else said
-        return _with_remark(own, remark_on(repeat, remark))
+        remark = stands if is_plain else said
+        if receipt.id not in self._front.undelivered and _MASK.search(json.dumps(own)):
+            remark += " Values that might be secret are masked in this stored copy."
+        return _with_remark(own, remark_on(repeat, remark.strip()))
 
     def _stored(self, receipt: Receipt) -> Json | None:
         """The server's own answer, if it is known and its client would take it."""
@@ -404,8 +414,8 @@ def _kept(cache: dict[Any, Any], key: object, value: Any, most: int) -> Any:
 class _Reading(Reading):
     outcome: str | None = None
 
-    def __init__(self, scrub: Callable[[str], str]) -> None:
-        self._scrub = scrub
+    def __init__(self, scrub: Callable[[str], str], arguments: object) -> None:
+        self._scrub, self._arguments = scrub, arguments
 
     def ending_of_return(self, returned: Reply, payload: dict[str, Any]) -> Ending:
         ending = returned.ending or self._of_answer(returned.body, payload)
@@ -423,9 +433,28 @@ class _Reading(Reading):
         ending = values.ending_of_return(plain(result, self._scrub), payload, is_error=is_error)
         if ending.outcome == "confirmed":
             return ending
-        # Only its words can show that the server itself lost an answer. An id or a path in them cannot.
-        outcome = "unknown" if says_lost_answer(text[:2000]) else "errored"
+        outcome = "unknown" if says_lost_answer(self._own_words(text)) else "errored"
         return replace(ending, outcome=outcome, reason="The server answered with an error.")  # type: ignore[arg-type]
+
+    def _own_words(self, text: str) -> str:
+        """Only these can show that the server lost an answer. A path or an argument that it quotes cannot."""
+        text = text[:100_000]
+        quoted = {line.strip() for line in _lines_in(self._arguments) if says_lost_answer(line)}
+        for line in sorted(quoted, key=len, reverse=True):
+            # A bare word may be the server's too, unless it stands in quotes.
+            text = (
+                text.replace(line, "")
+                if re.search(r"\W", line)
+                else re.sub(rf"['\"`]{line}['\"`]", "", text)
+            )
+        return re.sub(r"(?<![\w/])(/|[A-Z]:\\)\S+", "", text[:2000])
+
+
+def _lines_in(value: Any) -> list[str]:
+    if isinstance(value, dict | list):
+        parts = value.values() if isinstance(value, dict) else value
+        return [line for each in parts for line in _lines_in(each)]
+    return value.splitlines() if isinstance(value, str) else []
 
 
 def _asks_for_more(body: Json) -> bool:

@@ -48,9 +48,11 @@ WORKSHOP = [sys.executable, "-PW", "ignore", str(ROOT / "tests/support/mcp_works
 class Host:
     """Speaks the protocol by hand, so that it can give up, cancel and die at a chosen moment."""
 
-    def __init__(self, box, *flags, url=None):
+    def __init__(self, box, *flags, url=None, **variables):
         command = stdio_command("--database-url", url or box.url, *flags)
-        self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        self.process = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=os.environ | variables
+        )
         box.callback(self.process.wait)
         box.callback(self.process.kill)
         self._ids, self.answers = itertools.count(1), {}
@@ -154,11 +156,15 @@ def test_requests_keep_their_order_and_only_the_server_validates(box, tracker, h
 
 
 def test_a_new_session_gets_the_outcome_and_an_old_one_is_told_of_once(box, tracker, host):
-    first = host()
+    first = host(TERM_SESSION_ID="1", CLAUDE_CODE_SSE_PORT="1")
     begin_held(first, tracker, "a")
-    first.process.terminate()
+    first.process.stdin.close()
+    # Another gateway starts meanwhile. Its server has the same name and command, and another target.
+    staging = host(TARGET="staging")
     let_go(tracker)
-    desk = host()
+    first.process.wait()
+    desk = host(TERM_SESSION_ID="2")
+    assert staging.create("a") == "Opened #2."
     assert (first.process.wait(), desk.create("a")[:10]) == (0, "Opened #1.")
 
     for title, what_comes_between in (
@@ -176,7 +182,49 @@ def test_a_new_session_gets_the_outcome_and_an_old_one_is_told_of_once(box, trac
         told = desk.create(title)
         assert ("was not carried out" in told, "Opened #" in told) == (True, True)
         assert desk.create(title).startswith("Opened #")
-    assert tracker.titles() == ["a", "b", "other", "b", "c", "c"]
+    assert tracker.titles() == ["a", "a", "b", "other", "b", "c", "c"]
+
+
+def test_an_error_is_judged_by_the_servers_own_words_and_keeps_no_secret(box, tracker):
+    desk = Host(
+        box, "--", "sh", "-c", 'shift 2; exec "$@"', "sh", "--api-key", "Zq81xw", *tracker.command
+    )
+    for title, error in [
+        ("timeouts/x.txt", "Parent directory does not exist: /work/timeouts"),
+        ("a\n# request timed out", "No match for:\na\n# request timed out"),
+        ("timeout", "No column 'timeout', says the key Zq81xw"),
+        ("Fix the timeout", "Fix the timeout: the request timed out"),
+    ]:
+        assert desk.create(title, how="says", words=[*error]) == error
+    assert (box.counts(), "Zq81xw" in box.everything_stored()) == (
+        {"errored": 3, "in_doubt": 1},
+        False,
+    )
+
+
+def test_a_signal_in_mid_write_ends_even_a_stubborn_server(box, tracker, host):
+    (tracker.folder / "stubborn").touch()
+    begin_held(desk := host(), tracker, "a")
+    desk.process.terminate()
+    assert (desk.process.wait(), box.counts()) == (0, {"in_doubt": 1})
+    until(lambda: tracker.processes() == [])
+
+
+def test_while_observing_a_timeouts_cancellation_reaches_the_server(box):
+    desk = Host(box, "--observe", "--", *WORKSHOP, str(ledger := box.folder / "ledger"))
+    saw = {"name": "saw", "arguments": {"board": "ash", "seconds": 60}}
+    number = desk.ask("tools/call", **saw, _meta={"progressToken": 1})
+    until(lambda: desk.answers.get(None))
+    desk.cancel(number)
+    until(lambda: ledger.exists() and ledger.read_text() == "stopped sawing ash\n")
+
+
+def test_a_shared_gateway_begins_a_session_once(box, tracker):
+    tracker.apply(ALL, other=None)
+    calls(
+        over_http(start_gateway(box), new_token(box, "agent"), "legacy"), (CREATE, {"title": "a"})
+    )
+    assert (tracker.folder / "greetings").read_text() == "initialize\n"
 
 
 def test_a_window_absorbs_only_the_last_write(tracker, host):

@@ -87,6 +87,23 @@ def test_only_the_servers_change_and_later_edits_survive_an_undo(tmp_path, wrap)
     assert parsed(file.read_text()) == parsed(VS_CODE.replace("promptString", "pickString"))
 
 
+def test_a_server_added_later_costs_no_backup_comment_or_path(tmp_path, wrap):
+    before = """{"servers": {
+"数据": {"command": "${userHome}/My Tools/server"},
+"文件": {"command": "a", "args": [ /* first */ "b"]},
+"site": {"url": "http://localhost:1" // ours
+}}}"""
+    (file := tmp_path / "mcp.json").write_text(before)
+    wrap()
+    text = file.read_text()
+    assert len(set(re.findall(r'"gateway", "(\w+)"', text))) == 3
+    file.write_text(text.replace('"site":', '"new": {"command": "n"}, "site":'))
+    assert (wrap().code, wrap("--undo").code) == (0, 0)
+    for kept in ('"${userHome}/My Tools/server"', '[ /* first */ "b"]', "// ours\n"):
+        assert kept in file.read_text()
+    assert (tmp_path / "mcp.json.oncebox-backup").read_text() == before
+
+
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
