@@ -17,7 +17,7 @@ from oncebox.shared import reading
 from oncebox.shared.database import Database
 from oncebox.shared.jsontext import dumps, encode
 from oncebox.shared.limits import storable
-from oncebox.shared.models import Effect
+from oncebox.shared.models import Effect, HistoryEntry
 from oncebox.shared.transactions import Transaction, id_array
 from oncebox.states import CANCELLABLE, State
 from oncebox_core import catalog, gate, retention
@@ -25,7 +25,7 @@ from oncebox_core.catalog import Asking, ExpressionError, Kind, bare_name, perso
 from oncebox_core.effects import Job, Move, follow_ups, history, job_scope, jobs, move
 from oncebox_core.effects.follow_ups import record_or_hold
 from oncebox_core.effects.jobs import read_by_ids, set_columns
-from oncebox_core.effects.moves import CORRECT, DUE_NOW
+from oncebox_core.effects.moves import CORRECT, DUE_NOW, Held
 from oncebox_core.effects.scopes import request_digest
 from oncebox_core.gate import may_approve, may_delegate
 from oncebox_core.interventions import Order, corrected, lock_for_order, wrong_state
@@ -40,16 +40,32 @@ def approve(
     through the gate at once, so that the next approver sees the facts of the corrected request.
     """
     job = lock_for_order(tx, effect_id, Order(order.actor))
-    correction, detail = corrected(tx, job, changes)
-    approvals = [] if correction else job.approvals or []
+    approvals = [] if corrected(tx, job, changes)[0] else job.approvals or []
+    is_repeat = has_approved(order.actor, approvals) or (approvals and not _awaits_approval(job))
+    if not is_repeat or _was_rejected(tx, job):
+        move(tx, [plan_approval(tx, job, order, changes)], order.actor)
+    return reading.get_effect(tx, effect_id)
+
+
+def _awaits_approval(job: Job) -> bool:
+    """A corrected request that is at the gate may still lack approvals."""
     needed = (job.verdict or {}).get("approvals", 1)
     is_at_the_gate = job.state == State.PROPOSED and 0 < len(job.approvals or []) < needed
-    is_waiting = job.state == State.AWAITING_APPROVAL or is_at_the_gate
-    is_repeat = has_approved(order.actor, approvals) or (approvals and not is_waiting)
-    if is_repeat and not _was_rejected(tx, job):
-        return reading.get_effect(tx, effect_id)
-    if not is_waiting or job.verdict is None:
+    return job.state == State.AWAITING_APPROVAL or is_at_the_gate
+
+
+def plan_approval(
+    tx: Transaction, job: Job, order: Order, changes: Mapping[str, Any] | None = None
+) -> Move:
+    correction, detail = corrected(tx, job, changes)
+    approvals, is_at_the_gate = (
+        [] if correction else job.approvals or [],
+        job.state == State.PROPOSED,
+    )
+    if not _awaits_approval(job) or job.verdict is None:
         raise wrong_state(job, "Only an effect that awaits approval can be approved")
+    if has_approved(order.actor, approvals):
+        raise WrongState("You have approved this. It needs someone else too.")
     order.require_as_seen(job)
     if order.revision is None and _was_shown_otherwise(tx, job):
         raise WrongState(
@@ -67,18 +83,17 @@ def approve(
     if lacking > 0:
         reason += f" It needs {lacking} more."
     stays = lacking > 0 and not (correction or is_at_the_gate)
-    approved = (ApprovedAtTheGate if is_at_the_gate else Approved).of(
+    return (ApprovedAtTheGate if is_at_the_gate else Approved).of(
         job,
         State.AWAITING_APPROVAL if stays else State.PROPOSED,
         "approved",
         reason,
-        detail=detail,
+        detail=order.detail(detail),
+        lacking=lacking,
         approvals=approvals,
         verdict=verdict,
         correction=correction,
     )
-    move(tx, [approved], order.actor)
-    return reading.get_effect(tx, effect_id)
 
 
 def _was_shown_otherwise(tx: Transaction, job: Job) -> bool:
@@ -109,15 +124,57 @@ def _as_corrected(tx: Transaction, job: Job, correction: dict[str, Any]) -> dict
 def reject(tx: Transaction, effect_id: int, order: Order) -> Effect:
     """The rejection stands: no corrected payload replaces it."""
     job = lock_for_order(tx, effect_id, order)
-    if order.through:
-        _require_named(job, order)
+    _require_named(job, order)
     if not _was_rejected(tx, job):
-        if job.state != State.AWAITING_APPROVAL:
-            raise wrong_state(job, "Only an effect that awaits approval can be rejected")
-        reason = order.says("Rejected")
-        declined = Move.of(job, State.REJECTED, "declined", reason)
-        move(tx, [declined], order.actor)
+        move(tx, [plan_rejection(tx, job, order)], order.actor)
     return reading.get_effect(tx, effect_id)
+
+
+def plan_rejection(tx: Transaction, job: Job, order: Order) -> Move:
+    if job.state != State.AWAITING_APPROVAL:
+        raise wrong_state(job, "Only an effect that awaits approval can be rejected")
+    _require_named(job, order)
+    return Move.of(job, State.REJECTED, "declined", order.says("Rejected"), detail=order.detail())
+
+
+def with_corrections_sent_back(
+    tx: Transaction, moves: Iterable[Move], *, or_held: bool = False
+) -> list[Move]:
+    """The same moves, except that a person's correction which would be rejected is taken back.
+
+    With `or_held`, so is one that cannot be judged, since nobody can correct an effect that is held.
+    """
+    moves = list(moves)
+    stopped = [
+        each.id
+        for each in moves
+        if each.event == "rejected"
+        or (
+            or_held
+            and isinstance(each, Held)
+            and (each.hold_type, each.to_state) == ("fault", State.WAITING)
+        )
+    ]
+    fresh = history.unjudged_corrections(tx, stopped)
+    return [_taken_back(tx, fresh[each.id], each) if each.id in fresh else each for each in moves]
+
+
+def _taken_back(tx: Transaction, correction: HistoryEntry, stop: Move) -> Move:
+    job, before = jobs.read_job(tx, stop.id), correction.detail["previous_payload"]
+    was_approval, why = correction.event == "approved", (stop.reason or "").rstrip(".")
+    what = "could not be checked" if isinstance(stop, Held) else "did not pass"
+    return SentBack(
+        id=stop.id,
+        from_state=stop.from_state,
+        revision=stop.revision,
+        attempt=stop.attempt,
+        to_state=State.AWAITING_APPROVAL if was_approval else State.FAILED,
+        event="sent_back",
+        reason=f"The correction by {correction.actor} {what}: {why}. Nothing was sent, and the request "
+        "is as it was before.",
+        correction=before,
+        verdict=_as_corrected(tx, job, before) if was_approval else None,
+    )
 
 
 def has_approved(actor: str, approvals: list[dict[str, Any]] | None) -> bool:
@@ -142,7 +199,8 @@ def _require_named(job: Job, order: Order) -> None:
         )
     if not may_approve(order.actor, named):
         raise Forbidden(
-            f"Effect {job.id} must be approved by {' or '.join(named)}, not by {order.actor}."
+            f"Effect {job.id} must be approved by {' or '.join(named)}, not by {order.actor}. "
+            "Nobody else can reject it either."
         )
 
 
@@ -286,6 +344,8 @@ def _ask(tx: Transaction, job: Job, kind: Kind, asking: Asking, approver: str) -
     suffix = (
         f"ask-{follow_ups.lasting_name(job.kind, job.key)}.{job.revision}.{job.generation}.{whom}"
     )
+    if resolved := len(history.actors(tx, job.id, "resolved")):  # Its revision has not changed.
+        suffix += f".{resolved}"
     try:
         receipt = record_or_hold(
             tx, job, kind, asking, suffix, ASKER, approver=bare_name(approver), link=marker
@@ -351,6 +411,7 @@ def _payload_before_correction(tx: Transaction, job: Job) -> dict[str, Any] | No
 class Approved(Move, kw_only=True):
     CHANGES = f"{DUE_NOW}, {CORRECT}, approvals = m.approvals, verdict = m.verdict"
 
+    lacking: int
     approvals: list[dict[str, Any]]
     verdict: dict[str, Any]
     correction: dict[str, Any] | None
@@ -361,6 +422,15 @@ class ApprovedAtTheGate(Approved, kw_only=True):
 
     CHANGES = f"""{DUE_NOW}, revision = e.revision + 1, approvals = m.approvals, verdict = m.verdict,
                   correction = coalesce(m.correction, e.correction)"""
+
+
+class SentBack(Move, kw_only=True):
+    """`correction` is the payload as it was before the person changed it."""
+
+    CHANGES = f"{DUE_NOW}, {CORRECT}, approvals = '[]', verdict = coalesce(m.verdict, e.verdict)"
+
+    correction: dict[str, Any]
+    verdict: dict[str, Any] | None
 
 
 class Voided(Move, kw_only=True):

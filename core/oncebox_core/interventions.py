@@ -1,7 +1,9 @@
 """What a person orders: retry, dismiss, cancel or resolve, for one effect or for many."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from decimal import Decimal
+from functools import partial
 from typing import Any, Literal
 
 from msgspec import structs
@@ -11,16 +13,17 @@ from oncebox.shared import reading
 from oncebox.shared.database import Database
 from oncebox.shared.jsontext import loads_exact
 from oncebox.shared.limits import MAX_ID, checked_json, checked_name, checked_text
-from oncebox.shared.models import Effect, HistoryEntry
-from oncebox.shared.schemas import PayloadSchema, describe_faults
+from oncebox.shared.models import Effect
+from oncebox.shared.schemas import PayloadSchema, Shape, describe_faults
 from oncebox.shared.transactions import Transaction, guard_order
 from oncebox.states import CANCELLABLE, State
-from oncebox_core import catalog, failover
+from oncebox_core import catalog, failover, reports
 from oncebox_core.catalog import require_kind
 from oncebox_core.effects import Job, Move, history, jobs, move, read_job, search
+from oncebox_core.effects.causes import CauseName
 from oncebox_core.effects.history import note
 from oncebox_core.effects.jobs import lock_row
-from oncebox_core.effects.moves import CORRECT, DUE_NOW, Judged, Rejected
+from oncebox_core.effects.moves import CORRECT, DUE_NOW
 from oncebox_core.effects.search import Filter
 from oncebox_core.failover import taken_as_sent
 
@@ -31,7 +34,7 @@ MAX_REASON_CHARACTERS = 2000
 class Order:
     """Who decides, and why. With `revision` or `attempt`, only if the effect is as they saw it.
 
-    `through` is the delegate that speaks for them.
+    `through` is the delegate that speaks for them. `form` names the console's form that it came from.
     """
 
     actor: str
@@ -39,6 +42,7 @@ class Order:
     revision: int | None = None
     attempt: int | None = None
     through: str | None = None
+    form: str | None = None
 
     def __post_init__(self) -> None:
         checked_name("actor", self.actor)
@@ -47,6 +51,10 @@ class Order:
     def require_as_seen(self, job: Job) -> None:
         if self.revision not in (None, job.revision) or self.attempt not in (None, job.attempt):
             raise WrongState(f"Effect {job.id} has changed since you saw it. Look at it again.")
+
+    def detail(self, own: dict[str, Any] | None = None) -> dict[str, Any] | None:
+        """What its history entry keeps, so that the same form is known if it is sent again."""
+        return (own or {}) | {"form": self.form} if self.form else own
 
     def says(self, what: str) -> str:
         why = f": {self.reason.strip().rstrip('.')}" if self.reason else ""
@@ -103,6 +111,7 @@ def corrected(
     before = loads_exact(job.payload)
     schema = PayloadSchema(kind.schema)
     values = {name: schema.read(name, given) for name, given in changes.items()}
+    values = _with_whole_numbers(values, schema.shape)
     after = checked_json(
         "payload", {n: value for n, value in (before | values).items() if value is not REMOVED}
     )
@@ -124,44 +133,45 @@ def corrected(
     return after, {"previous_payload": before, "set": {name: after.get(name) for name in changes}}
 
 
-def with_corrections_sent_back(tx: Transaction, moves: Iterable[Move]) -> list[Move]:
-    """The same moves, except that a person's correction goes back to them and is not rejected."""
-    moves = list(moves)
-    fresh = history.unjudged_corrections(
-        tx, [each.id for each in moves if each.event == "rejected"]
-    )
-    return [_back_to(fresh[each.id], each) if each.id in fresh else each for each in moves]
-
-
-def _back_to(correction: HistoryEntry, rejection: Move) -> Judged:
-    assert isinstance(rejection, Judged | Rejected)
-    was_approval, why = correction.event == "approved", (rejection.reason or "").rstrip(".")
-    advice = (
-        "Correct it again, or reject it." if was_approval else "Nothing was sent. Correct it again."
-    )
-    return Judged(
-        id=rejection.id,
-        from_state=rejection.from_state,
-        revision=rejection.revision,
-        attempt=rejection.attempt,
-        to_state=State.AWAITING_APPROVAL if was_approval else State.FAILED,
-        event="sent_back",
-        reason=f"The correction by {correction.actor} did not pass: {why}. {advice}",
-        catalog_version=rejection.catalog_version,
-        facts=rejection.facts if isinstance(rejection, Judged) else None,
-        approvals=[],
-        is_new_request=True,
-    )
+def _with_whole_numbers(value: Any, shape: Shape) -> Any:
+    """A schema takes 300.0 for an integer, and many providers do not."""
+    if isinstance(value, dict):
+        return {
+            name: _with_whole_numbers(each, shape.fields.get(name) or shape.other_fields)
+            for name, each in value.items()
+        }
+    if isinstance(value, list):
+        return [_with_whole_numbers(each, shape.items) for each in value]
+    is_number = isinstance(value, float | Decimal) and -1e30 < value < 1e30
+    return int(value) if is_number and "integer" in shape.types and value == int(value) else value
 
 
 Resolution = Literal["done", "not-sent", "failed"]
+
+
+def carry_out(
+    tx: Transaction, effect_id: int, order: Order, plan: Callable[[Transaction, Job, Order], Move]
+) -> Effect:
+    """A plan changes nothing, so that it can also be asked what an order would do."""
+    move(tx, [plan(tx, lock_for_order(tx, effect_id, order), order)], order.actor)
+    return reading.get_effect(tx, effect_id)
+
+
+def withdrawal(tx: Transaction, job: Job) -> str | None:
+    """Who has said that the effect must not be sent, by cancelling it or by undoing its event."""
+    return history.withdrawn_by(tx, job.id) or ("An undo" if job.is_being_undone else None)
 
 
 def retry(
     tx: Transaction, effect_id: int, order: Order, changes: Mapping[str, Any] | None = None
 ) -> Effect:
     """Send a failed effect through the gate again, under a new provider key."""
-    job = lock_for_order(tx, effect_id, order)
+    return carry_out(tx, effect_id, order, partial(plan_retry, changes=changes))
+
+
+def plan_retry(
+    tx: Transaction, job: Job, order: Order, changes: Mapping[str, Any] | None = None
+) -> Move:
     if job.state != State.FAILED:
         raise wrong_state(job, "Only a failed effect can be retried")
     if job.erased:
@@ -171,54 +181,86 @@ def retry(
             f"The agent corrected effect {job.id} with effect {job.followed_by}, so a retry would "
             "do it twice. Look at that one instead."
         )
-    if actor := history.withdrawn_by(tx, job.id):
+    if actor := withdrawal(tx, job):
         raise WrongState(
             f"{actor} cancelled or undid effect {job.id}, so it cannot be retried. "
             "If it is wanted after all, record it under a new key."
         )
     correction, detail = corrected(tx, job, changes)
-    retried = Retried.of(
-        job, State.PROPOSED, "retried", order.says("Retried"), correction=correction, detail=detail
+    return Retried.of(
+        job,
+        State.PROPOSED,
+        "retried",
+        order.says("Retried"),
+        correction=correction,
+        detail=order.detail(detail),
     )
-    move(tx, [retried], order.actor)
-    return reading.get_effect(tx, effect_id)
+
+
+_DISMISSIBLE: tuple[CauseName, ...] = ("failed", "duplicate", "flagged")
+
+
+def dismissible(tx: Transaction, job: Job) -> list[CauseName]:
+    return [each for each in _DISMISSIBLE if search.count(tx, Filter(id=job.id, need=each), 1)]
 
 
 def dismiss(tx: Transaction, effect_id: int, order: Order) -> Effect:
-    """Say that a failure needs nothing more. It can still be retried, by its id."""
+    """Say that a failure, a possible duplicate or a flagged report needs nothing more."""
     job = lock_for_order(tx, effect_id, order)
-    if job.state != State.FAILED:
-        raise wrong_state(job, "Only a failed effect can be dismissed")
-    if not any(entry.event == "dismissed" for entry in history.of_attempt(tx, job.id, job.attempt)):
-        history.note(tx, job.id, "dismissed", order.actor, order.says("Dismissed"))
+    if dismissible(tx, job):
+        planned = plan_dismissal(tx, job, order)
+        note(tx, job.id, planned.event, order.actor, planned.reason, planned.detail)
+        reports.drop_flags_of(tx, job.id)
+    elif job.state != State.FAILED and not history.actors(tx, job.id, "dismissed"):
+        raise wrong_state(job, "Only a failed or flagged effect can be dismissed")
     return reading.get_effect(tx, effect_id)
+
+
+def plan_dismissal(tx: Transaction, job: Job, order: Order) -> Move:
+    flags = reports.flags_of(tx, [job.id]).get(job.id)
+    detail = order.detail({"flags": flags} if flags else None)
+    return Move.of(job, job.state, "dismissed", order.says("Dismissed"), detail=detail)
+
+
+def dismiss_report(
+    tx: Transaction, report_id: str, order: Order, kinds: tuple[str, ...] | None = None
+) -> bool:
+    """Returns False if no such report is flagged, as when it has been dismissed already."""
+    guard_order(tx)
+    report = reports.find_flagged(tx, report_id, kinds)
+    if report and report.effect_id:
+        dismiss(tx, report.effect_id, order)
+    elif report:
+        reports.drop_flagged(tx, report, order.actor, order.says("Dismissed"))
+    return report is not None
 
 
 def cancel(tx: Transaction, effect_id: int, order: Order) -> Effect:
     """Stop an effect. One that may have been sent ends up in doubt, not cancelled."""
     job = lock_for_order(tx, effect_id, order)
     if job.state != State.CANCELLED:
-        if job.state not in CANCELLABLE:
-            raise wrong_state(job, "Only an effect that is waiting to be sent can be cancelled")
-        if job.lost_claim:
-            return _cancel_a_forgotten_call(tx, job, order)
-        state, reason = State.CANCELLED, order.says("Cancelled")
-        if job.doubt_since:
-            state = State.IN_DOUBT
-            reason += " An earlier attempt may have reached the provider."
-        elif job.progress:
-            reason += " The part that its reply shows was delivered."
-        cancelled = Move.of(job, state, "cancelled", reason)
-        move(tx, [cancelled], order.actor)
+        move(tx, [planned := plan_cancellation(tx, job, order)], order.actor)
+        if planned.event != "cancelled":
+            reason = f"{order.says('Cancelled')} It is not tried again."
+            note(tx, job.id, "cancelled", order.actor, reason, order.detail())
     return reading.get_effect(tx, effect_id)
 
 
-def _cancel_a_forgotten_call(tx: Transaction, job: Job, order: Order) -> Effect:
-    """The database has gone back in time, and only a lost claim shows that this may have been sent."""
-    taken = taken_as_sent(job, catalog.newest_kind(tx, job.kind), 0)
-    move(tx, [structs.replace(taken, to_state=State.IN_DOUBT)], order.actor)
-    note(tx, job.id, "cancelled", order.actor, f"{order.says('Cancelled')} It is not tried again.")
-    return reading.get_effect(tx, job.id)
+def plan_cancellation(tx: Transaction, job: Job, order: Order) -> Move:
+    if job.state not in CANCELLABLE:
+        raise wrong_state(job, "Only an effect that is waiting to be sent can be cancelled")
+    if (
+        job.lost_claim
+    ):  # The database has gone back in time, and only this shows that it may have been sent.
+        taken = taken_as_sent(job, catalog.newest_kind(tx, job.kind), 0)
+        return structs.replace(taken, to_state=State.IN_DOUBT)
+    state, reason = State.CANCELLED, order.says("Cancelled")
+    if job.doubt_since:
+        state = State.IN_DOUBT
+        reason += " An earlier attempt may have reached the provider."
+    elif job.progress:
+        reason += " The part that its reply shows was delivered."
+    return Move.of(job, state, "cancelled", reason, detail=order.detail())
 
 
 def resolve(
@@ -231,25 +273,27 @@ def resolve(
     """Settle doubt. `not-sent` sends it again, under the same provider key, unless it was cancelled."""
     if result is not None and as_ != "done":
         raise InvalidInput("Only an effect that is resolved as done has a result.")
-    job = lock_for_order(tx, effect_id, order)
+    return carry_out(tx, effect_id, order, partial(plan_resolution, as_=as_, result=result))
+
+
+def plan_resolution(
+    tx: Transaction,
+    job: Job,
+    order: Order,
+    as_: Resolution,
+    result: Mapping[str, Any] | None = None,
+) -> Move:
     if job.state != State.IN_DOUBT:
         raise wrong_state(job, "Only an effect in doubt can be resolved")
     state = {"done": State.DONE, "failed": State.FAILED, "not-sent": State.PROPOSED}[as_]
     reason = order.says(f"Resolved as {as_}")
-    if as_ == "not-sent" and (actor := history.withdrawn_by(tx, job.id)):
+    if as_ == "not-sent" and (actor := withdrawal(tx, job)):
         state, reason = State.CANCELLED, f"{reason} {actor} had cancelled it, so it is not sent."
-    resolved = Resolved.of(
-        job,
-        state,
-        "resolved",
-        reason,
-        result=None if result is None else checked_json("result", result, 64),
-    )
-    move(tx, [resolved], order.actor)
-    return reading.get_effect(tx, effect_id)
+    checked = None if result is None else checked_json("result", result, 64)
+    return Resolved.of(job, state, "resolved", reason, result=checked, detail=order.detail())
 
 
-ELIGIBLE: dict[str, Iterable[State]] = {
+ELIGIBLE: dict[str, list[State]] = {
     "approve": [State.AWAITING_APPROVAL],
     "reject": [State.AWAITING_APPROVAL],
     "retry": [State.FAILED],
@@ -266,28 +310,30 @@ class BulkResult:
     skipped: dict[int, str] = field(default_factory=dict)
 
 
+def eligible_among(operation: str, wanted: Filter) -> Filter:
+    """Those that match, and that the operation takes in bulk."""
+    if operation == "dismiss" and wanted.need in _DISMISSIBLE:
+        return wanted
+    states = [each for each in ELIGIBLE[operation] if each in (wanted.states or [each])]
+    return replace(
+        wanted,
+        states=() if wanted.by_done and wanted.states is None else tuple(states),
+        is_spared=False if operation == "retry" else None,
+        need=wanted.need or ("failed" if operation == "dismiss" else None),
+    )
+
+
 def select_for(tx: Transaction, operation: str, wanted: Filter, limit: int = MAX_ID) -> list[int]:
-    """The ids that match and are in a state that the operation takes."""
     if wanted == Filter() and tx.tenants is None:
         raise InvalidInput(f"Say which effects to {operation}: give an id, or at least one filter.")
     for kind in wanted.kinds or ():
         require_kind(tx, kind)
-    eligible = tuple(ELIGIBLE[operation])
-    if unfit := [state for state in wanted.states or () if state not in eligible]:
+    eligible = eligible_among(operation, wanted)
+    if unfit := [state for state in wanted.states or () if state not in (eligible.states or ())]:
         raise InvalidInput(
-            f"{operation} takes effects that are {', '.join(eligible)}, not {unfit[0]}."
+            f"{operation} takes effects that are {', '.join(ELIGIBLE[operation])}, not {unfit[0]}."
         )
-    wanted = replace(wanted, states=wanted.states or eligible)
-    if operation == "retry":
-        wanted = replace(wanted, is_spared=False)
-    if operation == "dismiss":
-        wanted = replace(wanted, is_dismissed=False)
-    return search.matching_ids(tx, wanted, limit)
-
-
-def count_spared(tx: Transaction, wanted: Filter) -> int:
-    """How many failures a retry by this filter leaves out. The agent may have redone a refused one."""
-    return search.count(tx, replace(wanted, states=(State.FAILED,), is_spared=True), MAX_ID)
+    return search.matching_ids(tx, eligible, limit)
 
 
 def apply_to_all(

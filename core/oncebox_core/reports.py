@@ -10,6 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from oncebox.shared.jsontext import dumps, loads_exact
+from oncebox.shared.limits import storable
 from oncebox.shared.tenants import in_scope
 from oncebox.shared.transactions import Transaction, guard_transaction, id_array
 from oncebox.states import CANCELLABLE, State
@@ -103,6 +104,7 @@ def drop_of_tenant(tx: Transaction, tenant: str) -> None:
 class Unapplied:
     """A provider's report that settled nothing. `flag` says why, or is None if it fits no effect yet."""
 
+    id: str
     at: datetime
     kind: str
     tenant: str | None
@@ -116,32 +118,59 @@ class Unapplied:
 
 
 _OF_KINDS = "coalesce(kind = ANY (CAST(:kinds AS text[])), true)"
+_ID = "left(encode(digest, 'hex'), 16)"
+_UNAPPLIED = f"""SELECT {_ID} AS id, at, kind, nullif(tenant, '') AS tenant, reference, provider_key,
+                        outcome, reason, actor, flag, effect_id FROM oncebox.report WHERE {_OF_KINDS}"""
 
 
 def unapplied(tx: Transaction, kinds: Sequence[str] | None, limit: int) -> list[Unapplied]:
     """The flagged ones come first, and among each sort the newest."""
     return tx.objects(
         Unapplied,
-        f"""SELECT at, kind, nullif(tenant, '') AS tenant, reference, provider_key, outcome, reason,
-                   actor, flag, effect_id
-            FROM oncebox.report WHERE {_OF_KINDS} AND {in_scope(tx)}
-            ORDER BY flag IS NULL, at DESC LIMIT :limit""",
+        f"{_UNAPPLIED} AND {in_scope(tx)} ORDER BY flag IS NULL, at DESC LIMIT :limit",
         kinds=kinds and list(kinds),
         limit=limit,
     )
 
 
-def flagged_by_kind(
-    tx: Transaction, kinds: Sequence[str] | None, since: datetime
-) -> dict[str, int]:
+def count_unapplied(tx: Transaction, kinds: Sequence[str] | None) -> int:
+    sql = f"SELECT count(*) FROM oncebox.report WHERE {_OF_KINDS} AND {in_scope(tx)}"
+    return int(tx.value(sql, kinds=kinds and list(kinds)))
+
+
+def flags_of(tx: Transaction, effect_ids: list[int]) -> dict[int, list[str]]:
+    """Why each report about these effects was flagged."""
     return tx.decoded(
-        dict[str, int],
-        f"""SELECT coalesce(json_object_agg(kind, count), '{{}}')::text FROM (
-                SELECT kind, count(*) FROM oncebox.report
-                WHERE flag IS NOT NULL AND at >= :since AND {_OF_KINDS} AND {in_scope(tx)}
-                GROUP BY kind) flagged""",
+        dict[int, list[str]],
+        """SELECT coalesce(json_object_agg(effect_id, flags), '{}')::text FROM (
+               SELECT effect_id, array_agg(flag ORDER BY at) AS flags FROM oncebox.report
+               WHERE effect_id = ANY (CAST(:ids AS bigint[])) AND flag IS NOT NULL GROUP BY 1) own""",
+        ids=id_array(effect_ids),
+    )
+
+
+def drop_flags_of(tx: Transaction, effect_id: int) -> None:
+    tx.values("DELETE FROM oncebox.report WHERE effect_id = :id AND flag IS NOT NULL", id=effect_id)
+
+
+def find_flagged(tx: Transaction, report_id: str, kinds: Sequence[str] | None) -> Unapplied | None:
+    return tx.object(
+        Unapplied,
+        f"{_UNAPPLIED} AND {in_scope(tx)} AND flag IS NOT NULL AND {_ID} = :id FOR UPDATE",
         kinds=kinds and list(kinds),
-        since=since,
+        id=storable(report_id),
+    )
+
+
+def drop_flagged(tx: Transaction, report: Unapplied, actor: str, reason: str) -> None:
+    """The report is of no effect, so its kind's history says who dismissed it."""
+    tx.values(
+        f"""WITH gone AS (DELETE FROM oncebox.report WHERE flag IS NOT NULL AND {_ID} = :id RETURNING *)
+            INSERT INTO oncebox.kind_history (kind, tenant, event, actor, reason)
+            SELECT kind, tenant, 'report_dismissed', :actor, :reason FROM gone""",
+        id=report.id,
+        actor=actor,
+        reason=reason,
     )
 
 
@@ -167,7 +196,7 @@ def review_kept_reports(tx: Transaction) -> bool:
     dropped = tx.values(
         f"""DELETE FROM oncebox.report WHERE digest = ANY (ARRAY(
                 SELECT digest FROM oncebox.report WHERE at < now() - interval '{KEPT_DAYS} days'
-                ORDER BY at LIMIT {BATCH} FOR UPDATE SKIP LOCKED)) RETURNING 1"""
+                  AND flag IS NULL ORDER BY at LIMIT {BATCH} FOR UPDATE SKIP LOCKED)) RETURNING 1"""
     )
     applied = _apply(tx, f"look_at <= statement_timestamp() ORDER BY look_at LIMIT {BATCH}")
     return BATCH in (len(dropped), applied)

@@ -2,8 +2,9 @@
 
 import re
 from contextlib import suppress
-from datetime import UTC, date, datetime, time, timedelta
+from datetime import UTC, date, datetime, time, timedelta, tzinfo
 from typing import Annotated
+from zoneinfo import ZoneInfo
 
 from pydantic import BeforeValidator
 
@@ -34,15 +35,25 @@ def format_duration(seconds: float) -> str:
 Seconds = Annotated[float, BeforeValidator(parse_duration)]
 
 
-def moment(what: str, text: str, direction: int) -> datetime:
-    """A duration counts from now, back or forth by `direction`."""
+def time_zone(name: str | None) -> ZoneInfo | None:
+    if not name:
+        return None
+    with suppress(LookupError, ValueError, OSError):
+        return ZoneInfo(name)
+    raise InvalidInput(f"{name[:80]!a} is no time zone. Name one as in Europe/Berlin, or UTC.")
+
+
+def moment(what: str, text: str, direction: int, zone: tzinfo | None = None) -> datetime:
+    """A duration counts from now, back or forth by `direction`. `zone` is for a text that gives none."""
     with suppress(ValueError):
         return datetime.now(UTC) + timedelta(seconds=parse_duration(text)) * direction
     with suppress(ValueError):
-        return datetime.combine(date.fromisoformat(text), time(), UTC)
+        return datetime.combine(date.fromisoformat(text), time(), zone or UTC)
     with suppress(ValueError, OverflowError):
         if (parsed := datetime.fromisoformat(text)).tzinfo:
             return parsed.astimezone(UTC)
+        if zone:
+            return parsed.replace(tzinfo=zone)
     raise InvalidInput(
         f"{what} takes a duration (2h), a date (2026-03-01) or a moment with its time zone "
         f"(2026-03-01T09:30Z), not {text[:80]!a}."

@@ -116,8 +116,16 @@ groups:
           summary: No process can be scraped or read the outbox, so no other alert can fire.
           runbook_url: docs/runbook.md#no-metrics
       - alert: OnceboxPossibleDuplicate
-        expr: max by (namespace, kind) (increase(oncebox_possible_duplicates_total[1h])) > 0
+        expr: max by (namespace, kind) (oncebox_needs_a_person{cause="duplicate"}) > 0
         labels: {severity: critical}
         annotations:
           summary: "An effect of {{ $labels.kind }} was reported sent after it was declared not sent."
           runbook_url: docs/runbook.md#a-possible-duplicate
+      # These are the causes that have no alert of their own.
+      - alert: OnceboxNeedsAPerson
+        expr: max by (namespace, kind, cause) (oncebox_needs_a_person{cause=~"failed|held|orphaned|paused|removed"}) > 0
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} effects of {{ $labels.kind }} need a person. `oncebox list --need {{ $labels.cause }}` names them."
+          runbook_url: docs/runbook.md#what-else-needs-a-person

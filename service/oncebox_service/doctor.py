@@ -21,13 +21,12 @@ from oncebox.shared.database import (
     url_of,
 )
 from oncebox.shared.transactions import Transaction
-from oncebox_core import catalog, failover, stats, tenants
+from oncebox_core import catalog, failover, stats
 from oncebox_core.catalog import StoredServer, require_kind
-from oncebox_core.stats import Presence
-from oncebox_core.tenants import TenantStatus
+from oncebox_core.stats import Need, Presence
 from oncebox_core.times import format_duration
 from oncebox_dispatcher.secrets import lacking
-from oncebox_service import needing_extra
+from oncebox_service import needing_extra, presenting
 
 Status = Literal["ok", "warning", "problem"]
 _Fault = tuple[Status, str, str | None]
@@ -125,8 +124,8 @@ def _database(tx: Transaction, only: list[str], long_seconds: float) -> Iterator
     serving = f"{len(live)} live, and they serve {'those kinds' if only else 'every kind'}."
     serving = serving if kinds else "None is needed, since guards run every kind."
     yield from _or_ok("dispatchers", _dispatchers(kinds, live), serving)
-    if standings := tenants.standings(tx, tuple(each.name for each in health)):
-        yield from _or_ok("tenants", _tenants(standings), "None is held or failing.")
+    needs = stats.needs(tx, tuple(wanted) or None)
+    yield from _or_ok("people", _needs(needs), "Nothing needs a person.")
     yield from _or_ok("secrets", _secrets(tx, kinds, live), "Every ${...} reference is set.")
 
 
@@ -193,10 +192,12 @@ def _dispatchers(kinds: list[str], live: list[Presence]) -> Iterator[_Fault]:
         yield "warning", f"They run several releases: {', '.join(versions)}.", "Finish the upgrade."
 
 
-def _tenants(standings: list[TenantStatus]) -> Iterator[_Fault]:
-    if names := [each.tenant for each in standings if each.held or each.failing]:
+def _needs(needs: list[Need]) -> Iterator[_Fault]:
+    for need in stats.by_cause(needs):
+        names = sorted({each.tenant for each in needs if each.tenant and each.cause == need.cause})
         listed = ", ".join(names[:5]) + (f" and {len(names) - 5} more" if names[5:] else "")
-        yield "warning", f"These are held or failing: {listed}.", "`oncebox tenants` says why."
+        whose = f" Tenants: {listed}." if names else ""
+        yield "warning", presenting.tell_need(need) + whose, presenting.where_to_see(need)
 
 
 def _secrets(tx: Transaction, kinds: list[str], live: list[Presence]) -> Iterator[_Fault]:

@@ -5,10 +5,10 @@ import os
 import socket
 import sys
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from datetime import UTC, datetime, timedelta
 from http.server import ThreadingHTTPServer
 from typing import Any
 
@@ -20,8 +20,8 @@ from oncebox.errors import OnceboxError
 from oncebox.shared import transactions
 from oncebox.shared.database import DATABASE_ERRORS, Database, connect, find_url, require_schema
 from oncebox.shared.transactions import Transaction
-from oncebox_core import failover, reports, stats, tenants
-from oncebox_core.stats import KindHealth, Sums
+from oncebox_core import failover, stats, tenants
+from oncebox_core.stats import KindHealth, Need, Sums
 from oncebox_core.tenants import TenantQueue
 from oncebox_dispatcher.telemetry import log_outage
 from oncebox_service.settings import Settings
@@ -82,7 +82,7 @@ def read_metrics(tx: Transaction) -> Iterator[Metric]:
     kinds = stats.kind_health(tx)
     queues = tenants.queues(tx)
     yield from _operations([_of_sound_tenants(kind, queues) for kind in kinds])
-    yield _flagged(reports.flagged_by_kind(tx, None, datetime.now(UTC) - timedelta(hours=1)), kinds)
+    yield from _needs(stats.needs(tx), kinds)
     yield _tenants(queues, tenants.succeeding(tx))
     yield from _agents(stats.all_time(tx), [kind.name for kind in kinds])
 
@@ -102,15 +102,23 @@ def _of_sound_tenants(kind: KindHealth, queues: list[TenantQueue]) -> KindHealth
     return replace(kind, backlog=backlog, due=min(kind.due, due))
 
 
-def _flagged(counts: dict[str, int], kinds: list[KindHealth]) -> Metric:
+def _needs(needs: list[Need], kinds: list[KindHealth]) -> Iterator[Metric]:
+    counts: Counter[tuple[str | None, str]] = Counter()
+    for need in needs:
+        counts[need.kind, need.cause] += need.count
     family = GaugeMetricFamily(
-        "oncebox_flagged_reports",
-        "Providers' reports that were flagged in the last hour.",
-        labels=["kind"],
+        "oncebox_needs_a_person", "What needs a person now.", labels=("kind", "cause")
     )
-    for kind in kinds:
-        family.add_metric([kind.name], counts.get(kind.name, 0))
-    return family
+    for (name, cause), count in counts.items():
+        if name:
+            family.add_metric([name, cause], count)
+    yield family
+    for name, cause in (("failing", "failing"), ("stuck", "stuck"), ("flagged_reports", "flagged")):
+        family = GaugeMetricFamily(f"oncebox_{name}", f"Those that are {cause}.", labels=["kind"])
+        for kind in kinds:  # A tenant's failures are counted as that tenant's.
+            is_tenants = cause == "failing" and kind.per_tenant
+            family.add_metric([kind.name], 0 if is_tenants else counts[kind.name, cause])
+        yield family
 
 
 def _tenants(queues: list[TenantQueue], succeeding: dict[str, int]) -> Metric:
@@ -147,13 +155,7 @@ def _operations(kinds: list[KindHealth]) -> Iterator[Metric]:
         "secret_missing", "Whether a live dispatcher lacks a secret that the kind needs."
     )
     window = gauge("key_window_seconds", "The least time left to repeat an unknown outcome safely.")
-    failing = gauge("failing", "Unfinished effects that have been tried three times or more.")
-    stuck = gauge(
-        "stuck", "Effects that wait for one which has failed, or was rejected or cancelled."
-    )
     for kind in kinds:
-        failing.add_metric([kind.name], kind.failing)
-        stuck.add_metric([kind.name], kind.stuck)
         for state, waiting in kind.backlog.items():
             backlog.add_metric([kind.name, state], waiting.count)
             age.add_metric([kind.name, state], waiting.oldest_seconds)

@@ -1,10 +1,6 @@
-"""What the commands, the API and the console all show: timelines, measures, traces and CSV."""
+"""What the commands, the API and the console all show: timelines, needs, measures and traces."""
 
-import csv
-import io
-import re
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from typing import Any
 
 from msgspec import Struct
@@ -16,9 +12,11 @@ from oncebox.shared.transactions import Transaction
 from oncebox.states import State
 from oncebox_core import catalog, stats
 from oncebox_core.effects import Event, history, search
+from oncebox_core.effects.causes import CAUSES
 from oncebox_core.effects.search import Filter, StoppedCall
 from oncebox_core.observations import FINDINGS, Observed
-from oncebox_core.stats import Measures, Rate
+from oncebox_core.prospects import Prospect, prospects
+from oncebox_core.stats import Measures, Need, Rate
 from oncebox_core.tenants import TenantStatus
 from oncebox_service.terminal import NOTHING, amount, counted, print_table
 
@@ -65,6 +63,7 @@ class Story:
     waiting_for: str | None
     history: list[HistoryEntry]
     stopped_calls: list[StoppedCall]
+    actions: list[Prospect]
 
     def as_json(self) -> dict[str, Any]:
         told = {name: part for name, part in as_dict(self).items() if name != "effect"}
@@ -80,10 +79,13 @@ def is_served(tx: Transaction, effect: Effect) -> bool:
     return is_its_callers or effect.kind in stats.served_kinds(tx)
 
 
-def read_story(tx: Transaction, effect: Effect, kinds: tuple[str, ...] | None = None) -> Story:
-    """`kinds` are those that the reader is limited to."""
+def read_story(
+    tx: Transaction, effect: Effect, actor: str, kinds: tuple[str, ...] | None = None
+) -> Story:
+    """`kinds` are those that `actor`, the reader, is limited to."""
     waiting_for = _waiting_for(effect, is_served(tx, effect))
-    return Story(effect, waiting_for, history.read(tx, effect.id), stops_around(tx, effect, kinds))
+    stops, actions = stops_around(tx, effect, kinds), prospects(tx, effect.id, actor)
+    return Story(effect, waiting_for, history.read(tx, effect.id), stops, actions)
 
 
 def stops_around(
@@ -119,7 +121,7 @@ def read_conversation(
     return search.search(tx, wanted, MOST_SHOWN).effects[::-1]
 
 
-def tell(entry: HistoryEntry) -> str:
+def tell(entry: HistoryEntry, *, with_values: bool = True) -> str:
     """One line of a timeline. A person's decision needs no headline, since its reason says who did what."""
     sentences = []
     detail = entry.detail or {}
@@ -130,10 +132,10 @@ def tell(entry: HistoryEntry) -> str:
         sentences.append(entry.reason)
     if entry.event == "replaced" and (refusal := detail.get("refusal")):
         body = (detail.get("reply") or {}).get("body")
-        said = "" if body is None else f" Its reply: {brief(body, 200)}."
+        said = "" if body is None or not with_values else f" Its reply: {brief(body, 200)}."
         sentences.append(f"It was told: {refusal}{said}")
     for key, opening in (("differs", "It had"), ("set", "Changed to"), ("changed", "Changed to")):
-        if fields := detail.get(key):
+        if with_values and (fields := detail.get(key)):
             was = detail.get("previous_payload") if key == "changed" else None
             listed = ", ".join(_assignment(name, value, was) for name, value in fields.items())
             sentences.append(f"{opening} {listed}.")
@@ -229,39 +231,6 @@ def _rate(name: str, rate: Rate, what: str) -> Score:
     return Score(name, value, f"{rate.count:,} of {rate.of:,} {what}")
 
 
-_COLUMNS = """id kind tenant idempotency_key state reason reference provider_key attempt created_at
-    finished_at payload result""".split()  # noqa: SIM905
-# The byte order mark tells Excel that this is UTF-8.
-HEADING = "\ufeff" + ",".join(_COLUMNS) + "\r\n"
-# A spreadsheet would run these as formulas, or read them as numbers or dates and so change them.
-_NOT_TAKEN_AS_TEXT = re.compile(
-    r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r\n']|(?!(0|[1-9][0-9]{0,14})\Z)[0-9.][0-9.,:/eE+% -]*\Z"
-)
-
-
-class Part(Struct, frozen=True):
-    """One chunk of a CSV file. `last_id` is where the next one starts, and is None at the end."""
-
-    text: str
-    last_id: int | None
-
-
-def next_part(tx: Transaction, wanted: Filter, above: int) -> Part:
-    effects, text = search.oldest_above(tx, wanted, above), io.StringIO()
-    rows = ([_cell(name, getattr(effect, name)) for name in _COLUMNS] for effect in effects)
-    csv.writer(text, quoting=csv.QUOTE_NONNUMERIC).writerows(rows)
-    return Part(text.getvalue(), effects[-1].id if effects else None)
-
-
-def _cell(name: str, value: Any) -> str | int:
-    if value is None or name in ("id", "attempt"):
-        return "" if value is None else int(value)
-    if isinstance(value, datetime):
-        return f"{value.astimezone(UTC):%Y-%m-%dT%H:%M:%SZ}"
-    text = dumps(value) if name in ("payload", "result") else str(value)
-    return f"'{text}" if _NOT_TAKEN_AS_TEXT.match(text) else text
-
-
 class Trouble(Struct, frozen=True):
     word: str
     why: str
@@ -274,7 +243,23 @@ def troubles(tenant: TenantStatus) -> list[Trouble]:
         found.append(Trouble("Paused", f"{pause.kind or 'Every kind'}, by {pause.paused_by}{why}."))
     for word, reasons in (("Failing", tenant.failing), ("Held", tenant.held)):
         found += [Trouble(word, f"{kind}. {reason}") for kind, reason in reasons.items()]
-    return found
+    told = ("approval", "paused", "held", "failing", "blocked")
+    return found + [
+        Trouble(CAUSES[each.cause].badge, tell_need(each))
+        for each in stats.by_cause(tenant.needs)
+        if each.cause not in told
+    ]
+
+
+def tell_need(need: Need) -> str:
+    if not need.count:
+        return "The database may have gone back in time."
+    return f"{need.count:,} {need.what}" + (f", of {need.kind}." if need.kind else ".")
+
+
+def where_to_see(need: Need) -> str:
+    command = "reports" if need.cause == "flagged" else f"list --need {need.cause}"
+    return f"{need.advice} `oncebox {command}` lists them." if need.count else need.advice
 
 
 def print_trace(found: dict[str, Any]) -> None:

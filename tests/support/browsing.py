@@ -4,10 +4,24 @@ import os
 
 from axe_playwright_python.sync_playwright import Axe
 
+PHONE = {"width": 360, "height": 700}
+
 
 def press(page, name):
     with page.expect_navigation():
         page.get_by_role("button", name=name, exact=True).click()
+
+
+def send_twice(page, button):
+    """As a double click does: the form arrives twice, and the page shows the second answer."""
+
+    def repeat(route):
+        route.fetch(max_redirects=0)
+        route.continue_()
+
+    page.route(lambda _: True, repeat, times=1)
+    with page.expect_navigation():
+        button.click()
 
 
 def shown(page, label):

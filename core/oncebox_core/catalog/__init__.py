@@ -49,6 +49,7 @@ from oncebox_core.catalog.sections import (
     Webhook,
     WebhookRule,
     bare_name,
+    folded,
     person,
     walk,
 )

@@ -523,4 +523,8 @@ def bare_name(actor: str) -> str:
 
 
 def person(actor: str) -> str:
-    return bare_name(actor).translate(_LOWER)
+    return folded(bare_name(actor))
+
+
+def folded(name: str) -> str:
+    return name.translate(_LOWER)

@@ -1,7 +1,7 @@
 """Effects: their rows, their queue, and `move`, the one way in which Python changes their state.
 
 Every feature builds on this one, and so may also use its modules: `jobs`, `history`, `queue`, `holds`,
-`moves`, `scopes`, `search` and `follow_ups`.
+`moves`, `scopes`, `search`, `causes` and `follow_ups`.
 """
 
 from oncebox_core.effects.follow_ups import move

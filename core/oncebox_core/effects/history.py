@@ -82,7 +82,8 @@ def unjudged_corrections(tx: Transaction, effect_ids: list[int]) -> dict[int, Hi
         """SELECT * FROM (
                SELECT DISTINCT ON (effect_id) * FROM oncebox.history
                WHERE effect_id = ANY (CAST(:ids AS bigint[]))
-                 AND (event IN ('allowed', 'sent_to_review', 'claimed', 'replaced', 'rescheduled', 'voided')
+                 AND (event IN ('allowed', 'sent_to_review', 'claimed', 'replaced', 'rescheduled', 'voided',
+                                'sent_back')
                       OR event IN ('approved', 'retried') AND payload_digest IS NOT NULL)
                ORDER BY effect_id, id DESC) latest
            WHERE event IN ('approved', 'retried')""",
@@ -102,6 +103,18 @@ def last_decisions(tx: Transaction, effect_ids: list[int]) -> dict[int, HistoryE
             WHERE effect_id = ANY (CAST(:ids AS bigint[])) AND event IN {DECISIONS}
             ORDER BY effect_id, id DESC""",
         ids=id_array(effect_ids),
+    )
+    return {entry.effect_id: entry for entry in entries}
+
+
+def made_by_form(tx: Transaction, effect_ids: list[int], form: str) -> dict[int, HistoryEntry]:
+    """The decisions that this form has already made about these effects."""
+    entries = tx.objects(
+        HistoryEntry,
+        """SELECT * FROM oncebox.history
+           WHERE effect_id = ANY (CAST(:ids AS bigint[])) AND detail ->> 'form' = :form""",
+        ids=id_array(effect_ids),
+        form=form,
     )
     return {entry.effect_id: entry for entry in entries}
 
@@ -163,4 +176,4 @@ STANDING = f"""
           FROM oncebox.run_note WHERE run_id = run.id AND tenant = run.tenant) notes"""
 # People's reasons outlast an erasure. Other reasons may quote the payload, and go with it.
 KEPT_REASON = """h.event IN (
-    'approved', 'declined', 'retried', 'cancelled', 'resolved', 'undone', 'erased')"""
+    'approved', 'declined', 'retried', 'cancelled', 'resolved', 'dismissed', 'undone', 'erased')"""

@@ -27,6 +27,7 @@ from oncebox.shared.reading import ASKED_FOR_IT, KEY_RANGE
 from oncebox.shared.tenants import in_scope, the_tenant
 from oncebox.shared.transactions import Transaction, id_array
 from oncebox.states import ENDED, State
+from oncebox_core.effects.causes import CAUSES, CauseName
 from oncebox_core.effects.history import WITHDRAWALS
 from oncebox_core.effects.jobs import SIZE, Event
 
@@ -40,16 +41,26 @@ IS_OF_CALLER = """CAST(:caller AS text) IN (
 _WAS_ASKED_BY = f"""EXISTS (SELECT FROM oncebox.history h
     WHERE h.effect_id = e.id AND h.actor = :asked_by AND {ASKED_FOR_IT})"""
 
+_HISTORY_HAS = "EXISTS (SELECT FROM oncebox.history h WHERE h.effect_id = e.id AND {})"
+# A person's verdict on an earlier attempt does not count once the effect was retried.
+_WHY_SPARED = f"""CASE
+    WHEN e.followed_by IS NOT NULL THEN 'the agent has corrected'
+    WHEN {_HISTORY_HAS.format(f"h.event IN {WITHDRAWALS}")} THEN 'a person cancelled or undid'
+    WHEN e.erased THEN 'erasure has emptied'
+    WHEN {_HISTORY_HAS.format("h.event IN ('dismissed', 'resolved') AND h.at >= e.state_since")}
+        THEN 'a person dismissed, or resolved as failed'
+    WHEN oncebox.was_left_to_agent(e.id) THEN 'the agent was told to correct, and may have done anew' END"""
+
 
 @dataclass(frozen=True, slots=True)
 class Filter:
     """`key` matches an idempotency key, or an event's key whatever `one_per` added to it.
 
     A key, a run and a conversation are those of the transaction's tenant, or else of none.
-    `value` matches a whole string or number anywhere in the payload. No index serves it.
-    `about` matches the value of a bound field, or of one that a subject is made of, by an index.
-    `is_spared` picks the failures that a person ended or dismissed, or that were the agent's to correct.
-    `is_dismissed` picks those that a person dismissed, or that the agent has corrected.
+    `value` matches a whole string or number anywhere in the payload or the result. No index serves it.
+    `about` matches a provider's id, or the value of a bound field or of one that a subject is made of.
+    With `by_done`, `since` and `until` are of the time when it was done, and not when it was recorded.
+    `is_spared` picks the failures that a bulk retry leaves out.
     """
 
     kinds: tuple[str, ...] | None = None
@@ -58,17 +69,17 @@ class Filter:
     run_id: str | None = None
     since: datetime | None = None
     until: datetime | None = None
-    ended_since: datetime | None = None
+    by_done: bool = False
     value: str | None = None
-    possible_duplicate: bool = False
+    need: CauseName | None = None
     is_spared: bool | None = None
     conversation: str | None = None
     is_erased: bool | None = None
-    is_dismissed: bool | None = None
     about: str | None = None
     tenant: str | None = None
     asked_by: str | None = None  # This actor has recorded or repeated it.
     caller: str | None = None
+    id: int | None = None
 
     def where(self, tx: Transaction) -> tuple[str, dict[str, Any]]:
         """A condition over `effect e` and `intent i`, with its parameters."""
@@ -104,9 +115,13 @@ class Filter:
                 "e.id IN (SELECT effect_id FROM oncebox.history WHERE run_id = :run AND run_tenant = :tenant)"
             )
             params["run"] = checked_name("run id", self.run_id)
+        if self.by_done and self.states is None:
+            conditions.append("e.state = 'done'")
         if self.since is not None:
-            conditions.append("i.created_at >= :since")
+            conditions.append(f"{'e.finished_at' if self.by_done else 'i.created_at'} >= :since")
             params["since"] = self.since
+        if self.until is not None and self.by_done:
+            conditions.append("e.finished_at < :until")
         if self.until is not None:
             # Ids and times rise together, give or take the records that were made at once. The
             # bound on ids spares a walk through all that came later.
@@ -116,48 +131,37 @@ class Filter:
                        ORDER BY created_at DESC LIMIT 1000) latest)"""
             )
             params["until"] = self.until
-        if self.ended_since is not None:
-            conditions.append("e.finished_at >= :ended_since")
-            params["ended_since"] = self.ended_since
+        if self.need is not None:
+            cause = CAUSES[self.need].condition
+            conditions.append(
+                f"EXISTS (SELECT FROM oncebox.kind k WHERE k.name = e.kind AND {cause})"
+            )
         if self.value is not None:
             conditions.append(
-                """jsonb_path_exists(coalesce(e.correction, i.payload),
+                """jsonb_path_exists(
+                       jsonb_build_array(coalesce(e.correction, i.payload), e.result, e.reference),
                        'strict $.** ? (@ == $text || @ == $number)', CAST(:value AS jsonb))"""
             )
             params["value"] = dumps(_readings(self.value))
         if self.about is not None:
             conditions.append(IS_ABOUT)
             params |= _about_parameters(tx, list(_readings(self.about).values()))
-        if self.is_dismissed is not None:
-            conditions.append(
-                f"""{"" if self.is_dismissed else "NOT"} (e.state = 'failed' AND (
-                        e.followed_by IS NOT NULL OR EXISTS (
-                            SELECT FROM oncebox.history h
-                            WHERE h.effect_id = e.id AND h.event = 'dismissed' AND h.attempt = e.attempt)))"""
-            )
+        if self.id is not None:
+            conditions.append("e.id = :own_id")
+            params["own_id"] = self.id
         if self.caller is not None:
             conditions.append(IS_OF_CALLER)
             params["caller"] = checked_name("caller", self.caller)
         if self.asked_by is not None:
             conditions.append(f"(i.recorded_by = :asked_by OR {_WAS_ASKED_BY})")
             params["asked_by"] = self.asked_by
-        if self.possible_duplicate:
-            conditions.append("e.possible_duplicate")
         if self.is_erased is not None:
             conditions.append("e.erased" if self.is_erased else "NOT e.erased")
         if self.conversation is not None:
             conditions.append("i.run ->> 'conversation' = :conversation")
             params["conversation"] = checked_name("conversation", self.conversation)
         if self.is_spared is not None:
-            # A person's verdict on an earlier attempt does not count once the effect was retried.
-            conditions.append(
-                f"""{"" if self.is_spared else "NOT"} (e.followed_by IS NOT NULL
-                    OR oncebox.was_left_to_agent(e.id) OR EXISTS (
-                        SELECT FROM oncebox.history h WHERE h.effect_id = e.id AND (
-                            h.event IN {WITHDRAWALS}
-                            OR h.attempt = e.attempt
-                               AND (h.event = 'resolved' AND h.state = e.state OR h.event = 'dismissed'))))"""
-            )
+            conditions.append(f"{_WHY_SPARED} IS {'NOT ' * self.is_spared}NULL")
         return " AND ".join(conditions), params
 
 
@@ -301,6 +305,34 @@ def count(tx: Transaction, wanted: Filter, cap: int) -> int:
     return int(tx.value(sql, **params, cap=cap))
 
 
+def count_spared(tx: Transaction, wanted: Filter) -> dict[str, int]:
+    """The failures that match and that a bulk retry leaves out. Each reason follows "effects that"."""
+    where, params = wanted.where(tx)
+    return tx.decoded(
+        dict[str, int],
+        f"""SELECT coalesce(json_object_agg(why, count) FILTER (WHERE why IS NOT NULL), '{{}}')::text FROM (
+                SELECT {_WHY_SPARED} AS why, count(*) FROM {_TABLES}
+                WHERE e.state = 'failed' AND {where} GROUP BY 1 ORDER BY 2 DESC) spared""",
+        **params,
+    )
+
+
+def field_paths(tx: Transaction, wanted: Filter, limit: int) -> list[list[str]]:
+    """The commonest fields of the payloads and results that match, and of the objects right inside them."""
+    where, params = wanted.where(tx)
+    members = "jsonb_each(CASE jsonb_typeof({0}.value) WHEN 'object' THEN {0}.value END)"
+    tx.allow(3600)
+    found = tx.values(
+        f"""SELECT to_json(array_remove(ARRAY[part.name, outer_.key, inner_.key], NULL))::text
+            FROM {_TABLES}, LATERAL (VALUES ('payload', {_PAYLOAD}), ('result', e.result)) part (name, value),
+                 {members.format("part")} outer_ LEFT JOIN {members.format("outer_")} inner_ ON true
+            WHERE {where} GROUP BY part.name, outer_.key, inner_.key ORDER BY count(*) DESC, 1 LIMIT :limit""",
+        **params,
+        limit=limit,
+    )
+    return sorted(map(loads, found))
+
+
 class Group(Struct, frozen=True):
     kind: str
     state: str
@@ -334,12 +366,19 @@ def attempts(tx: Transaction, ids: list[int], kinds: tuple[str, ...] | None) -> 
 _INDEX_BATCH = 5000
 _FROZEN_SECONDS = 10
 _PAYLOAD = "coalesce(e.correction, i.payload)"
+# A provider's ids are the result's fields that are named as ids, or a result that is one plain value.
+_PROVIDERS_IDS = """SELECT e.result UNION ALL SELECT jsonb_path_query(e.result,
+    'strict $.**{0 to 1} ? (@.type() == "object").keyvalue()
+            ? (@.key like_regex "^(id|sid|uuid|reference|number)$|_id$|Id$|ID$").value')"""
+_SETS_A_TERM = "(h.payload_digest IS NOT NULL OR h.state = 'done')"
 # Candidates come from the index, and from history rows that it has not reached. Each is then checked.
 IS_ABOUT = f"""e.id = ANY (ARRAY(
         SELECT effect_id FROM oncebox.term WHERE hash = ANY (ARRAY(
             SELECT oncebox.term_of(each) FROM jsonb_array_elements(CAST(:about AS jsonb)) each))
-        UNION SELECT effect_id FROM oncebox.history WHERE id > :indexed AND payload_digest IS NOT NULL))
-    AND (e.reference = CAST(:about AS jsonb) ->> 0 OR (
+        UNION SELECT effect_id FROM oncebox.history h WHERE id > :indexed AND {_SETS_A_TERM}))
+    AND (e.reference = CAST(:about AS jsonb) ->> 0 OR EXISTS (
+        SELECT FROM ({_PROVIDERS_IDS}) own (id)
+        WHERE own.id IN (SELECT jsonb_array_elements(CAST(:about AS jsonb)))) OR (
         SELECT bool_or({_PAYLOAD} -> field IN (SELECT jsonb_array_elements(CAST(:about AS jsonb))))
         FROM jsonb_array_elements_text(CAST(:searched AS jsonb) -> e.kind) field))"""
 
@@ -355,8 +394,13 @@ def _about_parameters(tx: Transaction, values: list[Any]) -> dict[str, Any]:
     return {
         "about": dumps(values),
         "searched": dumps(cursor.fields),
-        "indexed": cursor.upto if cursor.fields else MAX_ID,
+        "indexed": cursor.upto,
     }
+
+
+def searched_fields(tx: Transaction) -> dict[str, list[str]]:
+    """For each kind, the payload's fields that `about` looks at."""
+    return tx.objects(_IndexCursor, "SELECT * FROM oncebox.term_cursor")[0].fields
 
 
 def choose_fields(tx: Transaction) -> None:
@@ -373,20 +417,21 @@ def index_batch(tx: Transaction, upto: int) -> bool:
     )
     if cursor is None:
         return False
-    end = min(upto, cursor.upto + _INDEX_BATCH) if cursor.fields else upto
-    if cursor.fields:
-        tx.values(
-            f"""INSERT INTO oncebox.term SELECT hash, id FROM (
-                    SELECT e.id, oncebox.term_of({_PAYLOAD} -> field) AS hash
-                    FROM oncebox.history h JOIN oncebox.effect e ON e.id = h.effect_id
-                    JOIN oncebox.intent i ON i.id = e.id,
-                         jsonb_array_elements_text(CAST(:fields AS jsonb) -> e.kind) field
-                    WHERE h.id > :above AND h.id <= :end AND h.payload_digest IS NOT NULL) found
-                WHERE hash IS NOT NULL ON CONFLICT DO NOTHING""",
-            fields=dumps(cursor.fields),
-            above=cursor.upto,
-            end=end,
-        )
+    end = min(upto, cursor.upto + _INDEX_BATCH)
+    tx.values(
+        f"""INSERT INTO oncebox.term SELECT hash, id FROM (
+                SELECT e.id, oncebox.term_of(found.value) AS hash
+                FROM oncebox.history h JOIN oncebox.effect e ON e.id = h.effect_id, LATERAL (
+                    SELECT {_PAYLOAD} -> field FROM oncebox.intent i,
+                        jsonb_array_elements_text(CAST(:fields AS jsonb) -> e.kind) field
+                    WHERE i.id = e.id AND h.payload_digest IS NOT NULL AND CAST(:fields AS jsonb) ? e.kind
+                    UNION ALL SELECT * FROM ({_PROVIDERS_IDS}) own WHERE h.state = 'done') found (value)
+                WHERE h.id > :above AND h.id <= :end AND {_SETS_A_TERM}) found
+            WHERE hash IS NOT NULL ON CONFLICT DO NOTHING""",
+        fields=dumps(cursor.fields),
+        above=cursor.upto,
+        end=end,
+    )
     tx.values("UPDATE oncebox.term_cursor SET upto = :end", end=end)
     return end < upto
 

@@ -11,7 +11,7 @@ from oncebox.shared.jsontext import brief, differing
 from oncebox.shared.sentences import DOUBTS
 from oncebox.shared.transactions import Transaction, id_array
 from oncebox.states import State
-from oncebox_core.catalog import ExpressionError, Kind, Rule, Scope, Similar, person
+from oncebox_core.catalog import ExpressionError, Kind, Rule, Scope, Similar, folded, person
 from oncebox_core.effects import Job
 from oncebox_core.effects.holds import Correction
 
@@ -114,7 +114,8 @@ def _ruling(rule: Rule, scope: Scope, tested: list[Tested]) -> Verdict:
 
 def may_approve(actor: str, approvers: list[str]) -> bool:
     """A rule names an approver in full, as token:ops, or by the name alone. No names admit anyone."""
-    return not approvers or actor in approvers or actor.partition(":")[2] in approvers
+    names = {folded(actor), folded(actor.partition(":")[2])}
+    return not approvers or not names.isdisjoint(map(folded, approvers))
 
 
 def may_delegate(token: str, verdict: Mapping[str, Any]) -> bool:

@@ -1,8 +1,7 @@
 """Counts and health, for reports, metrics and `doctor`."""
 
+from oncebox_core.stats.attention import Need, by_cause, needs
 from oncebox_core.stats.health import (
-    IS_FAILING,
-    IS_HELD,
     KindHealth,
     Presence,
     announce_dispatcher,

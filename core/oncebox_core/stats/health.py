@@ -7,11 +7,9 @@ from msgspec import Struct
 from oncebox.shared.jsontext import dumps, loads
 from oncebox.shared.tenants import in_scope, kinds_in_scope
 from oncebox.shared.transactions import Transaction
+from oncebox_core.effects.causes import IS_LIVE
 
 NO_CAP = 2**62
-# A breaker does not open for a provider that turns calls away, as it does a revoked token.
-IS_FAILING = "tries >= 3 AND state IN ('ready', 'running')"
-IS_HELD = "hold_type = 'fault' AND state = 'waiting'"
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,11 +22,7 @@ class Backlog:
 
 @dataclass(frozen=True, slots=True)
 class KindHealth:
-    """`window_seconds` is the least time left in which an unknown outcome can be repeated safely.
-
-    `failing` have been tried three times or more, which a provider that turns calls away leads to.
-    `held` wait for someone to mend something, and `stuck` for an effect that has ended undone.
-    """
+    """`window_seconds` is the least time left in which an unknown outcome can be repeated safely."""
 
     name: str
     removed: bool
@@ -44,21 +38,23 @@ class KindHealth:
     backlog: dict[str, Backlog]
     due: int
     window_seconds: float | None
-    failing: int
-    held: int
-    stuck: int
 
     @property
     def unfinished(self) -> int:
         return sum(each.count for each in self.backlog.values())
 
 
-def kind_health(tx: Transaction, cap: int = NO_CAP) -> list[KindHealth]:
-    """Each count stops at `cap`."""
+def prefer_indexes(tx: Transaction) -> None:
+    """The few unfinished effects must be found by their indexes, whatever the statistics say."""
     tx.values(
         """SELECT set_config('enable_seqscan', 'off', true), set_config('jit', 'off', true),
                   set_config('enable_bitmapscan', 'off', true)"""
     )
+
+
+def kind_health(tx: Transaction, cap: int = NO_CAP) -> list[KindHealth]:
+    """Each count stops at `cap`."""
+    prefer_indexes(tx)
     unfinished = (
         f"FROM oncebox.effect e WHERE e.kind = k.name AND e.finished_at IS NULL AND {in_scope(tx)}"
     )
@@ -91,16 +87,11 @@ def kind_health(tx: Transaction, cap: int = NO_CAP) -> list[KindHealth]:
                                                 ), 0)::bigint AS due,
                        sum(CASE state WHEN 'proposed' THEN due ELSE count END)
                            FILTER (WHERE state IN ('proposed', 'ready', 'running')) AS moving,
-                       date_part('epoch', min(window_closes_at) - now()) AS window_seconds,
-                       -- A tenant's troubles are counted as that tenant's.
-                       CASE WHEN k.per_tenant THEN 0 ELSE sum(failing)::bigint END AS failing,
-                       CASE WHEN k.per_tenant THEN 0 ELSE sum(held)::bigint END AS held,
-                       sum(stuck)::bigint AS stuck
+                       date_part('epoch', min(window_closes_at) - now()) AS window_seconds
                 FROM (
                     -- This queue is the longest, as it holds what is scheduled, so only its index is read.
                     SELECT 'proposed' AS state, count(*), count(*) FILTER (WHERE due_at <= now()) AS due,
-                           min(due_at) AS since, NULL::timestamptz AS window_closes_at,
-                           0 AS failing, 0 AS held, 0 AS stuck
+                           min(due_at) AS since, NULL::timestamptz AS window_closes_at
                     FROM (SELECT due_at {unfinished} AND e.state = 'proposed'
                           ORDER BY due_at LIMIT :cap) e
                     UNION ALL
@@ -113,18 +104,13 @@ def kind_health(tx: Transaction, cap: int = NO_CAP) -> list[KindHealth]:
                                         THEN state_since ELSE waiting_since END),
                                min(doubt_since + (SELECT remembered_for FROM oncebox.kind_version
                                                   WHERE kind = k.name AND version = e.catalog_version))
-                                   FILTER (WHERE doubt_since IS NOT NULL AND state <> 'in_doubt'),
-                               count(*) FILTER (WHERE {IS_FAILING}), count(*) FILTER (WHERE {IS_HELD}),
-                               count(*) FILTER (WHERE hold_type = 'success' AND state = 'waiting')
+                                   FILTER (WHERE doubt_since IS NOT NULL AND state <> 'in_doubt')
                         FROM (SELECT e.* {unfinished} AND e.state = queue.state
                               ORDER BY due_at LIMIT :cap) e) found
                 ) by_state) states
             WHERE {kinds_in_scope(tx)} ORDER BY k.name""",
         cap=cap,
     )
-
-
-IS_LIVE = "seen_at > clock_timestamp() - interval '30s'"
 
 
 class Presence(Struct, frozen=True):

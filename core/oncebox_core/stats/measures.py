@@ -14,6 +14,7 @@ from oncebox.shared.transactions import Transaction
 from oncebox_core.catalog import require_kind
 from oncebox_core.effects.search import Filter
 from oncebox_core.stats import tally
+from oncebox_core.stats.attention import Need, needs
 
 _MOST_LISTED = 50
 
@@ -69,6 +70,7 @@ class Measures:
     business_outcomes: list[BusinessOutcome]
     is_up_to_date: bool
     business_outcome_count: int  # This also counts the rarest labels, which are not listed.
+    needs: list[Need]  # These are of now, whatever the period, and of every caller.
 
 
 def measure(
@@ -123,6 +125,7 @@ def measure(
         ],
         is_up_to_date,
         total("outcome"),
+        needs(tx, kinds),
     )
 
 
@@ -184,14 +187,15 @@ def epoch_now(tx: Transaction) -> float:
 class Step(Struct, frozen=True):
     """What ended within a step of time, and what was unfinished at its end.
 
-    `peak` is the most that was unfinished in it. For some kinds or tenants alone, it is an upper bound.
+    An effect counts once, by its last ending. `peak` is the most that was unfinished in the step, which
+    is known only for all kinds and tenants together.
     """
 
     start: datetime
     done: int
     not_done: int
     backlog: int
-    peak: int
+    peak: int | None
 
 
 def flow(tx: Transaction, steps: int, seconds: int, kinds: tuple[str, ...] | None) -> list[Step]:
@@ -205,7 +209,8 @@ def flow(tx: Transaction, steps: int, seconds: int, kinds: tuple[str, ...] | Non
                         ELSE 'ever' END AS label
             FROM {_tally(tx)}
             WHERE (span = :span AND at >= to_timestamp(:first) OR span = {tally.ALL_TIME})
-              AND measure IN ('opened', 'closed', 'done', 'peak') AND {_OF_KINDS} GROUP BY 1, 3""",
+              AND measure IN ('opened', 'closed', 'done', 'peak', 'done_change', 'not_done_change')
+              AND {_OF_KINDS} GROUP BY 1, 3""",
         first=first,
         seconds=seconds,
         span=tally.MINUTE if seconds < tally.HOUR else tally.HOUR,
@@ -216,8 +221,10 @@ def flow(tx: Transaction, steps: int, seconds: int, kinds: tuple[str, ...] | Non
     for place in reversed(range(steps)):
         opened, closed, done = (sums[str(place)][name] for name in ("opened", "closed", "done"))
         before = backlog - opened + closed
-        peak = max(before, backlog, sums[str(place)].get("peak", before + opened))
+        is_whole, own = kinds is None and tx.tenants is None, sums[str(place)]
+        peak = int(max(before, backlog, own["peak"])) if is_whole else None
+        ended = int(done + own["done_change"]), int(closed - done + own["not_done_change"])
         start = epoch_moment(first + place * seconds)
-        found.append(Step(start, int(done), int(closed - done), int(backlog), int(peak)))
+        found.append(Step(start, *ended, int(backlog), peak))
         backlog = before
     return found[::-1]

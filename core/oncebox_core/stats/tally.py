@@ -136,7 +136,11 @@ def _add_for_tenants(tx: Transaction, counts: list[Count]) -> None:
 
 
 BATCH = 5000
-_BY_A_PERSON = "('sent_to_review', 'resolved', 'retried', 'cancelled')"
+# A doubt needs a person unless its kind has a lookup, which may settle it.
+_NEEDS_A_PERSON = """({0}.event IN ('sent_to_review', 'resolved', 'retried', 'cancelled')
+    OR {0}.state = 'in_doubt' AND (
+        SELECT v.definition ->> 'lookup' IS NULL FROM oncebox.kind k JOIN oncebox.kind_version v
+        ON (v.kind, v.version) = (k.name, k.version) WHERE k.name = i.kind))"""
 _OUTCOMES = frozenset(
     {"confirmed", "accepted", "not_sent", "refused", "errored", "unknown", "lease_lost"}
 )
@@ -155,6 +159,8 @@ class _Group(Struct, frozen=True):
     is_first_attempt: bool
     mark: str | None
     had_ended: bool | None
+    # This is the minute of an earlier ending that the row takes back, and whether that was `done`.
+    takes_back: tuple[int, bool] | None
     stopped_kind: str | None
     rows: int
 
@@ -177,12 +183,22 @@ class _Group(Struct, frozen=True):
             then.append("first_attempt")
         if self.is_first_attempt and self.event in ("confirmed", "accepted"):
             then.append("first_attempt_confirmed")
+        if self.takes_back:
+            minute, was_done = self.takes_back
+            yield self.tenant, minute, _change_of(was_done), self.kind, -self.rows
+            now += (
+                [_change_of(self.state == "done")] if self.had_ended and self.state in ENDED else []
+            )
         if self.stopped_kind:
             yield self.tenant, self.minute, "stopped", self.stopped_kind, self.rows
         for minute, measures in ((self.minute, now), (self.recorded_in, then)):
             yield from (
                 (self.tenant, minute, measure, self.kind, self.rows) for measure in measures
             )
+
+
+def _change_of(is_done: bool) -> str:
+    return "done_change" if is_done else "not_done_change"
 
 
 class Batch(Struct, frozen=True):
@@ -205,8 +221,8 @@ _MARKED = f"""marked AS (
                     WHEN jsonb_typeof(h.detail -> 'differs') = 'object' AND h.event = 'duplicate'
                         THEN 'reworded'
                     WHEN h.detail ? 'possible_duplicate' THEN 'possible_duplicate'
-                    WHEN h.event IN {_BY_A_PERSON}
-                         AND NOT EXISTS (SELECT {_EARLIER} AND e.event IN {_BY_A_PERSON})
+                    WHEN {_NEEDS_A_PERSON.format("h")}
+                         AND NOT EXISTS (SELECT {_EARLIER} AND {_NEEDS_A_PERSON.format("e")})
                         THEN 'needed_a_person'
                     WHEN h.state = 'rejected' AND NOT EXISTS (SELECT {_EARLIER} AND e.state = 'rejected')
                         THEN 'ever_rejected'
@@ -214,13 +230,19 @@ _MARKED = f"""marked AS (
                h.event IN ('late_confirmed', 'reported') AND oncebox.has_ended((
                    SELECT e.state {_EARLIER} AND e.state IS NOT NULL ORDER BY e.id + 0 DESC LIMIT 1
                )) AS had_ended,
+               CASE WHEN h.event IN ('retried', 'replaced', 'late_confirmed', 'reported')
+                         AND h.state IS NOT NULL THEN (
+                   SELECT CASE WHEN oncebox.has_ended(e.state)
+                       THEN jsonb_build_array(floor(date_part('epoch', e.at) / 60)::bigint, e.state = 'done')
+                   END
+                   {_EARLIER} AND e.state IS NOT NULL ORDER BY e.id + 0 DESC LIMIT 1) END AS takes_back,
                CASE h.event WHEN 'conflict'
                    THEN (SELECT kind FROM oncebox.stopped_call WHERE id = h.id) END AS stopped_kind
         FROM taken h JOIN oncebox.intent i ON i.id = h.effect_id
         WHERE h.event NOT IN ('claimed', 'allowed', 'held') AND (h.detail ? 'was_expected') IS NOT TRUE)"""
 _GROUPS = """SELECT minute, recorded_in, kind, tenant, event, state, is_first_attempt, mark,
-                    had_ended, stopped_kind, count(*) AS rows
-             FROM marked GROUP BY 1, 2, 3, 4, 5, 6, 7, 8, 9, 10"""
+                    had_ended, takes_back, stopped_kind, count(*) AS rows
+             FROM marked GROUP BY 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11"""
 
 
 def count_afresh(tx: Transaction, wanted: Filter, since: datetime) -> Iterator[Count]:

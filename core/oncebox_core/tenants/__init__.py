@@ -6,11 +6,11 @@ from oncebox_core.tenants.queries import (
     TenantStatus,
     due_tenants,
     has_due,
+    is_paused,
     lock_due_of_tenants,
     queues,
     standings,
     succeeding,
     tenant_exists,
     tenant_names,
-    troubled,
 )

@@ -1,6 +1,7 @@
 """Pause a kind or a tenant, and take a tenant off."""
 
 from dataclasses import replace
+from datetime import datetime
 from functools import partial
 
 from msgspec import Struct
@@ -64,6 +65,7 @@ def _switch(tx: Transaction, kind: str | None, paused: bool, order: Order) -> bo
 
 
 class Switch(Struct, frozen=True):
+    at: datetime
     event: str
     actor: str
     reason: str | None
@@ -71,7 +73,8 @@ class Switch(Struct, frozen=True):
 
 def last_switch(tx: Transaction, kind: str | None) -> Switch | None:
     sql = """SELECT * FROM oncebox.kind_history
-             WHERE kind IS NOT DISTINCT FROM :kind AND tenant = :tenant ORDER BY id DESC LIMIT 1"""
+             WHERE kind IS NOT DISTINCT FROM :kind AND tenant = :tenant
+               AND event IN ('paused', 'resumed') ORDER BY id DESC LIMIT 1"""
     return tx.object(Switch, sql, kind=kind, tenant=the_tenant(tx))
 
 

@@ -10,9 +10,10 @@ from oncebox.shared.jsontext import dumps
 from oncebox.shared.tenants import in_scope
 from oncebox.shared.transactions import Transaction
 from oncebox_core.effects import Job
+from oncebox_core.effects.causes import IS_FAILING, IS_HELD
 from oncebox_core.effects.jobs import read_batch
 from oncebox_core.effects.queue import IN_TENANT_QUEUE
-from oncebox_core.stats import IS_FAILING, IS_HELD
+from oncebox_core.stats import Need, needs
 
 _IS_PAUSED = """EXISTS (SELECT FROM oncebox.tenant_pause p
     WHERE p.tenant = turn.tenant AND p.kind IN ('', :kind))"""
@@ -78,6 +79,13 @@ def has_due(tx: Transaction, kind: str, states: Sequence[str]) -> bool:
                   WHERE kind = :kind AND state = ANY (CAST(:states AS text[])) AND finished_at IS NULL
                     AND due_at <= statement_timestamp() AND NOT {_IS_PAUSED})"""
     return bool(tx.value(sql, kind=kind, states=list(states)))
+
+
+def is_paused(tx: Transaction, kind: str, tenant: str) -> bool:
+    """Whether the whole kind is, or this tenant's part of it."""
+    sql = f"""SELECT paused_by IS NOT NULL OR {_IS_PAUSED}
+              FROM oncebox.kind, (SELECT CAST(:tenant AS text) AS tenant) turn WHERE name = :kind"""
+    return bool(tx.value(sql, kind=kind, tenant=tenant))
 
 
 _RECENT_EFFECTS, _RECENT_SECONDS = 1000, 600
@@ -187,24 +195,15 @@ class TenantStatus:
     held: dict[str, str]
     failing: dict[str, str]
     paused: list[Pause] = field(default_factory=list)
+    needs: list[Need] = field(default_factory=list)
 
     @property
     def is_troubled(self) -> bool:
-        return bool(self.in_doubt or self.held or self.failing or self.paused)
+        return bool(self.paused) or any(each.cause != "approval" for each in self.needs)
 
 
 def standings(tx: Transaction, kinds: tuple[str, ...] | None = None) -> list[TenantStatus]:
     """Every tenant, with those in trouble first."""
-    return _standings(tx, kinds, tenant_names(tx))
-
-
-def troubled(tx: Transaction, kinds: tuple[str, ...] | None = None) -> list[TenantStatus]:
-    return [each for each in _standings(tx, kinds, []) if each.is_troubled]
-
-
-def _standings(
-    tx: Transaction, kinds: tuple[str, ...] | None, also: list[str]
-) -> list[TenantStatus]:
     by_tenant: dict[str, list[TenantQueue]] = defaultdict(list)
     pauses: dict[str, list[Pause]] = defaultdict(list)
     for queue in queues(tx, kinds):
@@ -213,11 +212,17 @@ def _standings(
     for pause in tx.objects(Pause, paused):
         if kinds is None or pause.kind in ("", *kinds):
             pauses[pause.tenant].append(pause)
-    found = [_standing(t, by_tenant[t], pauses[t]) for t in {*also, *by_tenant, *pauses}]
+    needed: dict[str | None, list[Need]] = defaultdict(list)
+    for need in needs(tx, kinds):
+        needed[need.tenant].append(need)
+    names = {*tenant_names(tx), *by_tenant, *pauses}
+    found = [_standing(t, by_tenant[t], pauses[t], needed[t]) for t in names]
     return sorted(found, key=lambda each: (not each.is_troubled, each.tenant))
 
 
-def _standing(tenant: str, own: list[TenantQueue], pauses: list[Pause]) -> TenantStatus:
+def _standing(
+    tenant: str, own: list[TenantQueue], pauses: list[Pause], needed: list[Need]
+) -> TenantStatus:
     counts: Counter[str] = Counter()
     for queue in own:
         counts[queue.state] += queue.count
@@ -231,4 +236,5 @@ def _standing(tenant: str, own: list[TenantQueue], pauses: list[Pause]) -> Tenan
         {q.kind: q.reason or "" for q in own if q.held},
         {q.kind: reasons.get(q.kind, "Its provider is failing.") for q in own if q.is_failing},
         pauses,
+        needed,
     )

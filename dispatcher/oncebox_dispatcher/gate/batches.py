@@ -18,14 +18,13 @@ from oncebox.shared.schemas import describe_faults
 from oncebox.shared.transactions import Transaction, guard_transaction
 from oncebox.states import State
 from oncebox_core import gate
-from oncebox_core.approvals import ask_approvers
+from oncebox_core.approvals import ask_approvers, with_corrections_sent_back
 from oncebox_core.catalog import ExpressionError, Kind, Scope, StoredKind
 from oncebox_core.effects import Job, Move, move, queue
 from oncebox_core.effects.jobs import lock_unmoved
 from oncebox_core.effects.moves import Judged
 from oncebox_core.effects.scopes import masks_in
 from oncebox_core.gate import Tested, about_twins
-from oncebox_core.interventions import with_corrections_sent_back
 from oncebox_dispatcher.gate import ordering, screening
 from oncebox_dispatcher.gate.ordering import Candidate, screen_batch
 from oncebox_dispatcher.gate.verdicts import Case, FactTurns, SimilarEffects, conclude, turns_of
@@ -256,7 +255,7 @@ def _store(
     turns = FactTurns(tx, definition.kind, cases)
     verdicts = with_corrections_sent_back(tx, _conclude_in_turn(tx, definition, cases, turns))
     turns.store(tx)
-    stops += turns.holds
+    stops = [*with_corrections_sent_back(tx, stops, or_held=True), *turns.holds]
     move(tx, verdicts, worker.name)
     if definition.kind.askings:
         ask_approvers(tx, verdicts)

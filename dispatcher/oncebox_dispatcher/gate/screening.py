@@ -15,14 +15,18 @@ from oncebox.shared.schemas import describe_faults
 from oncebox.shared.transactions import Transaction
 from oncebox.states import State
 from oncebox_core import approvals, catalog, retention
-from oncebox_core.approvals import SECRET_VARIABLE, SHORTEST_SECRET, LinkTerms
+from oncebox_core.approvals import (
+    SECRET_VARIABLE,
+    SHORTEST_SECRET,
+    LinkTerms,
+    with_corrections_sent_back,
+)
 from oncebox_core.catalog import ExpressionError, MaskedValue, Scope, UnfitValue, mask_advice
 from oncebox_core.effects import Job, Move, follow_ups, holds, move
 from oncebox_core.effects.follow_ups import render_again
 from oncebox_core.effects.moves import Held, Regated, Rejected, Rerendered, Unmasked
 from oncebox_core.effects.scopes import copied_masks
 from oncebox_core.gate import own_concerns
-from oncebox_core.interventions import with_corrections_sent_back
 from oncebox_dispatcher.secrets import Secrets
 from oncebox_dispatcher.senders.base import Attempt, Call, Lease
 from oncebox_dispatcher.telemetry import log, where_raised

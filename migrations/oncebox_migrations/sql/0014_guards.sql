@@ -1625,3 +1625,6 @@ INSERT INTO oncebox.keyless_call
 SELECT DISTINCT ON (1, 2) substr(i.event_key, 6, 32), i.tenant, '', i.event_key, i.created_at, false
 FROM oncebox.effect e JOIN oncebox.intent i USING (id)
 WHERE e.finished_at IS NULL AND i.event_key ~ '^call-[0-9a-f]{32}-[0-9]{8}$' ORDER BY 1, 2, i.id DESC;
+
+-- Providers' ids are now searched too, so dispatchers index the history afresh.
+UPDATE oncebox.term_cursor SET upto = 0;

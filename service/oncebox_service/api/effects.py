@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from functools import partial
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Query, Request, Response
 from pydantic import AwareDatetime, Field
@@ -17,10 +17,11 @@ from oncebox.shared.transactions import Transaction, guard_order
 from oncebox_core import approvals, audit, catalog, interventions, reports, tenants
 from oncebox_core.access import Caller, Role
 from oncebox_core.effects import search
+from oncebox_core.effects.causes import CauseName
 from oncebox_core.effects.search import MAX_PAGE, Filter, Page
 from oncebox_core.interventions import Order
 from oncebox_core.stats import Measures, measure_afresh
-from oncebox_core.times import moment
+from oncebox_core.times import moment, time_zone
 from oncebox_core.undo import Undone, kinds_of, undo_event
 from oncebox_dispatcher.secrets import Secrets
 from oncebox_service import presenting
@@ -41,7 +42,13 @@ class Filters(schemas.Query):
     conversation: str | None = None
     since: AwareDatetime | None = None
     until: AwareDatetime | None = None
-    about: str | None = Field(None, description="The value of a bound or subject field.")
+    about: str | None = Field(
+        None, description="A provider's id, or the value of a bound or subject field."
+    )
+    need: CauseName | None = Field(None, description="Those that need a person for this cause.")
+    time: Literal["recorded", "done"] = Field(
+        "recorded", description="What `since` and `until` are of."
+    )
 
     def filter(self, caller: Caller) -> Filter:
         return Filter(
@@ -53,8 +60,14 @@ class Filters(schemas.Query):
             since=self.since,
             until=self.until,
             about=self.about,
+            need=self.need,
+            by_done=self.time == "done",
             asked_by=caller.only_actor,
         )
+
+
+class Download(Filters):
+    zone: str | None = Field(None, description="The time zone of the times, such as Europe/Berlin.")
 
 
 class Search(Filters):
@@ -82,18 +95,24 @@ async def search_effects(
     "/effects.csv", response_class=Response, responses={200: {"content": {"text/csv": {}}}}
 )
 async def export_effects(
-    request: Request, caller: Reader, query: Annotated[Filters, Query()]
+    request: Request, caller: Reader, query: Annotated[Download, Query()]
 ) -> Response:
     """Every effect that matches, oldest first, streamed as CSV."""
-    return await requests.csv_response(requests.backend_of(request), query.filter(caller))
+    return await requests.csv_response(
+        requests.backend_of(request), query.filter(caller), time_zone(query.zone)
+    )
 
 
 @reading_router.get("/effects/{effect_id}", response_model=schemas.StoryAnswer)
 async def get_effect(request: Request, caller: Reader, effect_id: int) -> Response:
     """One effect, with its history."""
     story = await requests.backend_of(request).run(
-        lambda tx: presenting.read_story(tx, visible_effect(tx, caller, effect_id), caller.kinds)
+        lambda tx: presenting.read_story(
+            tx, visible_effect(tx, caller, effect_id), caller.actor, caller.kinds
+        )
     )
+    own = [each for each in story.actions if caller.may(each.action, story.effect.tenant)]
+    story = replace(story, actions=own)
     if caller.only_actor:  # The details of its history hold facts, and what lookups found.
         own_stops = [each for each in story.stopped_calls if each.actor == caller.actor]
         entries = [replace(each, detail=None) for each in story.history]
@@ -238,7 +257,7 @@ async def retry(request: Request, caller: Decider, effect_id: int) -> Response:
 
 @_on_effect("dismiss", schemas.Ruling)
 async def dismiss(request: Request, caller: Decider, effect_id: int) -> Response:
-    """Say that a failure needs nothing more, so that no bulk retry takes it."""
+    """Say that a failure, a possible duplicate or a flagged report needs nothing more."""
     body = await requests.model_body(request, schemas.Ruling)
     return await _rule(request, caller, effect_id, body, interventions.dismiss)
 
@@ -337,9 +356,25 @@ async def tenants_webhook(request: Request, name: str, tenant: str) -> Response:
 
 @reporting_router.get("/reports", response_model=schemas.ReportsAnswer)
 async def list_reports(request: Request, caller: Viewer) -> Response:
-    """Up to 1,000 reports of the last seven days that settled nothing. Flagged ones come first."""
+    """Up to 1,000 reports that settled nothing. Flagged ones come first."""
     found = await requests.backend_of(request).run(reports.unapplied, caller.kinds, MAX_PAGE)
-    return requests.json_response({"reports": found})
+    total = await requests.backend_of(request).run(reports.count_unapplied, caller.kinds)
+    return requests.json_response({"reports": found, "total": total})
+
+
+@reporting_router.post(
+    "/reports/{report_id}/dismiss",
+    name="dismiss",
+    operation_id="dismiss_report",
+    response_model=schemas.DismissalAnswer,
+    openapi_extra=schemas.takes(schemas.Reasoned),
+)
+async def dismiss_report(request: Request, caller: Decider, report_id: str) -> Response:
+    """Say that a flagged report needs nothing more."""
+    order = (await requests.model_body(request, schemas.Reasoned)).order(caller.actor)
+    backend = requests.backend_of(request)
+    changed = await backend.run(interventions.dismiss_report, report_id, order, caller.kinds)
+    return requests.json_response({"changed": changed})
 
 
 def _secrets_of(tx: Transaction, kind: str) -> Secrets:

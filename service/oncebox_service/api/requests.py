@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import AsyncIterator, Callable, Collection, Mapping
+from datetime import tzinfo
 from typing import Annotated, Any, Concatenate, ParamSpec, TypeVar
 
 from fastapi import Depends, FastAPI, Request, Response
@@ -21,7 +22,7 @@ from oncebox_core import access
 from oncebox_core.access import Caller, Role
 from oncebox_core.effects.search import Filter
 from oncebox_dispatcher.telemetry import log_outage
-from oncebox_service import presenting
+from oncebox_service import downloads
 from oncebox_service.backend import Backend
 
 P = ParamSpec("P")
@@ -250,17 +251,16 @@ def answer_errors_with_problems(app: FastAPI) -> None:
 
 
 async def csv_response(
-    backend: Backend, wanted: Filter, headers: Mapping[str, str] = {}
+    backend: Backend, wanted: Filter, zone: tzinfo | None, headers: Mapping[str, str] = {}
 ) -> Response:
-    """The first part is read before the answer begins, so that a bad filter still gets its error."""
-    first = await backend.run(presenting.next_part, wanted, 0)
+    """The columns are found before the answer begins, so that a bad filter still gets its error."""
+    download = await backend.run(downloads.begin, wanted, zone)
 
     async def parts() -> AsyncIterator[str]:
-        part = first
-        yield presenting.HEADING + part.text
+        part = download.heading
         while part.last_id is not None:
-            part = await backend.run(presenting.next_part, wanted, part.last_id)
             yield part.text
+            part = await backend.run(download.part_after, part.last_id)
 
     saved_as = {"Content-Disposition": 'attachment; filename="effects.csv"'}
     return StreamingResponse(parts(), headers={**headers, **saved_as}, media_type="text/csv")

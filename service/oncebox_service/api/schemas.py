@@ -10,6 +10,7 @@ from oncebox.shared import claims, models
 from oncebox.shared.models import DEFAULT_DECISION
 from oncebox_core.effects.search import StoppedCall
 from oncebox_core.interventions import MAX_REASON_CHARACTERS, Order, Resolution
+from oncebox_core.prospects import Prospect
 from oncebox_core.reports import Unapplied
 from oncebox_core.tenants import TenantStatus
 
@@ -153,6 +154,7 @@ StoryAnswer = _extended(
     waiting_for=str | None,
     history=list[models.HistoryEntry],
     stopped_calls=list[StoppedCall],
+    actions=list[Prospect],
 )
 ToolAnswer = _extended("Tool", models.KindInfo, parameters=dict[str, Any])
 ToolsAnswer = create_model("Tools", tools=list[ToolAnswer])  # type: ignore[valid-type]
@@ -164,7 +166,8 @@ AmendmentAnswer = create_model("Amendment", outcome=models.Amendment)
 HeardAnswer = create_model(
     "Heard", outcome=Literal[models.Settled, "ignored"], id=int | None, reason=str | None
 )
-ReportsAnswer = create_model("Reports", reports=list[Unapplied])
+ReportsAnswer = create_model("Reports", reports=list[Unapplied], total=int)
+DismissalAnswer = create_model("Dismissal", changed=bool)
 PauseAnswer = create_model("Pause", kind=str, paused=bool, changed=bool)
 TenantPauseAnswer = create_model("TenantPause", tenant=str, paused=bool, changed=bool)
 TenantsAnswer = create_model("Tenants", tenants=list[TenantStatus])

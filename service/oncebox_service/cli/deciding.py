@@ -59,11 +59,9 @@ class Selection(Struct, frozen=True):
 
     def _select(self, database: Database, operation: str) -> list[int]:
         ids = database.run(interventions.select_for, operation, self.wanted)
-        if operation == "retry" and (
-            spared := database.run(interventions.count_spared, self.wanted)
-        ):
-            why = "that a person ended or undid, or that the agent was told to correct"
-            complain(f"Left out {counted(spared, 'effect')} {why}.")
+        spared = database.run(search.count_spared, self.wanted) if operation == "retry" else {}
+        for why, count in spared.items():
+            complain(f"Left out {counted(count, 'effect')} that {why}.")
         return ids
 
     def _one(self, database: Database, effect_id: int, act: Act) -> None:

@@ -2,23 +2,23 @@
 
 import sys
 from dataclasses import replace
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
-from oncebox.errors import Conflict, OnceboxError
+from oncebox.errors import Conflict, NotFound, OnceboxError
 from oncebox.outbox import Outbox
 from oncebox.shared import reading
 from oncebox.shared.jsontext import brief, dumps, encode
 from oncebox.shared.models import Effect, Intent
 from oncebox.shared.transactions import Transaction
-from oncebox_core import audit
+from oncebox_core import audit, interventions
 from oncebox_core.catalog import any_per_tenant, require_kind
 from oncebox_core.effects import search
-from oncebox_core.effects.search import Filter
-from oncebox_core.reports import unapplied
-from oncebox_core.times import moment
-from oncebox_service import presenting
+from oncebox_core.effects.causes import CauseName
+from oncebox_core.reports import count_unapplied, unapplied
+from oncebox_core.times import moment, time_zone
+from oncebox_service import downloads, presenting
 from oncebox_service.cli import options
 from oncebox_service.presenting import print_trace
 from oncebox_service.terminal import complain, print_json, print_table, say
@@ -71,16 +71,34 @@ def list_effects(
         str | None, typer.Option(help="Only those of this conversation.")
     ] = None,
     about: Annotated[
-        str | None, typer.Option(help="Only those with this value in a bound or subject field.")
+        str | None,
+        typer.Option(help="Only those with this provider's id, or bound or subject value."),
+    ] = None,
+    need: Annotated[
+        CauseName | None, typer.Option(help="Only those that need a person for this.")
     ] = None,
     server: options.Server = None,
     caller: options.Caller = None,
     since: options.Since = None,
+    until: Annotated[
+        str | None, typer.Option(help="Only those before this date or moment.")
+    ] = None,
+    time: Annotated[
+        Literal["recorded", "done"], typer.Option(help="What --since and --until are of.")
+    ] = "recorded",
+    zone: Annotated[
+        str | None, typer.Option(help="The time zone of those and of --csv, such as Europe/Berlin.")
+    ] = None,
     limit: Annotated[int, typer.Option(min=1, help="At most this many.")] = 50,
     as_csv: Annotated[bool, typer.Option("--csv", help="Print all that match, as CSV.")] = False,
 ) -> None:
+    tz = time_zone(zone)
     wanted = replace(
-        options.make_filter(None, state, key, since, run),
+        options.make_filter(None, state, key, None, run),
+        since=None if since is None else moment("--since", since, -1, tz),
+        until=None if until is None else moment("--until", until, -1, tz),
+        by_done=time == "done",
+        need=need,
         kinds=options.kinds_of(target, kind, server),
         conversation=conversation,
         about=about,
@@ -91,7 +109,7 @@ def list_effects(
         for name in kind or ():
             require_kind(tx, name)
         if as_csv:
-            return _print_csv(tx, wanted)
+            return _print_csv(tx, downloads.begin(tx, wanted, tz))
         page = search.Page([], "", has_more=True)
         while page.has_more and len(effects) < limit:
             size = min(limit - len(effects), search.MAX_PAGE)
@@ -114,22 +132,41 @@ def list_effects(
         complain(f"There are more than these {limit}. Raise --limit, or narrow the filters.")
 
 
-def _print_csv(tx: Transaction, wanted: Filter) -> None:
-    part = presenting.Part(presenting.HEADING, 0)
+def _print_csv(tx: Transaction, download: downloads.Download) -> None:
+    part = download.heading
     while part.last_id is not None:
         sys.stdout.buffer.write(part.text.encode())
-        part = presenting.next_part(tx, wanted, part.last_id)
+        part = download.part_after(tx, part.last_id)
 
 
-@options.on_outbox("as_json", "tenant")
-def reports(target: options.Target, kind: options.Kinds = None) -> None:
+@options.on_outbox("reason", "by", "as_json", "tenant")
+def reports(
+    target: options.Target,
+    kind: options.Kinds = None,
+    dismiss: Annotated[
+        str | None, typer.Option(metavar="ID", help="Say that this flagged one needs nothing more.")
+    ] = None,
+) -> None:
+    if dismiss is not None:
+        if not target.run(interventions.dismiss_report, dismiss, target.order):
+            raise NotFound("No report with that id is flagged. `oncebox reports` lists them.")
+        return say("The report is dismissed.")
     found = target.run(unapplied, kind or None, search.MAX_PAGE)
     target.exit_with_json(found)
     if found:
         print_table(
-            ("CAME (UTC)", "KIND", "TENANT", "REFERENCE OR KEY", "SAYS", "WHY IT SETTLED NOTHING"),
+            (
+                "ID",
+                "CAME (UTC)",
+                "KIND",
+                "TENANT",
+                "REFERENCE OR KEY",
+                "SAYS",
+                "WHY IT SETTLED NOTHING",
+            ),
             (
                 (
+                    r.id,
                     r.at,
                     r.kind,
                     r.tenant,
@@ -141,13 +178,15 @@ def reports(target: options.Target, kind: options.Kinds = None) -> None:
             ),
         )
     else:
-        say("Every report of the last seven days has found its effect.")
+        say("No report is flagged, or waits for its effect.")
+    if len(found) == search.MAX_PAGE:
+        complain(f"These are {len(found):,} of {target.run(count_unapplied, kind or None):,}.")
 
 
 @options.on_outbox("as_json", "tenant")
 def show(target: options.Target, effect_id: Annotated[int, typer.Argument(metavar="ID")]) -> None:
     with target.open() as database, database.transaction() as tx:
-        story = presenting.read_story(tx, reading.get_effect(tx, effect_id))
+        story = presenting.read_story(tx, reading.get_effect(tx, effect_id), options.actor())
         conversation = presenting.read_conversation(tx, story.effect.conversation, of=story.effect)
         twins = search.by_ids(tx, story.effect.twins or [])[::-1]
     target.exit_with_json(story.as_json() | {"conversation_effects": [e.id for e in conversation]})
@@ -176,6 +215,9 @@ def show(target: options.Target, effect_id: Annotated[int, typer.Argument(metava
         "Result": _json(effect.result),
         "Last reply": None if effect.result is not None else _json(effect.reply),
     }
+    for each in story.actions:
+        command = each.action + (f" --as {each.resolution}" if each.resolution else "")
+        facts[f"{'If you' if each.is_possible else 'Cannot'} {command}"] = each.says
     print_table((), (row for row in facts.items() if row[1] is not None))
     print()
     print_table(

@@ -13,7 +13,7 @@ from oncebox_core import failover, observations, tenants
 from oncebox_core.catalog import require_kind
 from oncebox_core.failover import Lost, Situation
 from oncebox_core.interventions import Order
-from oncebox_core.stats import measure, measure_afresh
+from oncebox_core.stats import by_cause, measure, measure_afresh
 from oncebox_core.times import moment
 from oncebox_service import presenting, terminal
 from oncebox_service.cli import options
@@ -69,6 +69,10 @@ def report(
     target.exit_with_json(found)
     say(f"Since {found.since:%Y-%m-%d %H:%M} UTC")
     print_table((), ((each.name, each.value, each.basis) for each in presenting.scores(found)))
+    print()
+    say("Needs a person now:" if found.needs else "Nothing needs a person now.")
+    for need in by_cause(found.needs):
+        say(f"  {presenting.tell_need(need)} {presenting.where_to_see(need)}")
     if len(found.workflows) > 1:
         print()
         print_table(

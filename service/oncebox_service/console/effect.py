@@ -13,7 +13,7 @@ from oncebox.errors import Forbidden, InvalidInput, OnceboxError, Unavailable, W
 from oncebox.shared import reading
 from oncebox.shared.models import Effect, HistoryEntry
 from oncebox.shared.transactions import Transaction
-from oncebox.states import CANCELLABLE, State
+from oncebox.states import State
 from oncebox_core import approvals, catalog, gate, interventions, stats
 from oncebox_core.access import Caller, Role
 from oncebox_core.approvals import SECRET_VARIABLE, LinkTerms
@@ -21,8 +21,7 @@ from oncebox_core.catalog import ExpressionError, Kind, Scope, UnfitValue, rende
 from oncebox_core.effects import history, holds, job_scope, jobs, search
 from oncebox_core.effects.history import DECISIONS
 from oncebox_core.effects.search import StoppedCall
-from oncebox_core.gate import may_approve
-from oncebox_core.interventions import Order
+from oncebox_core.prospects import prospects
 from oncebox_core.stats import epoch_now
 from oncebox_dispatcher.secrets import Secrets
 from oncebox_dispatcher.senders.mail import message_token
@@ -53,11 +52,14 @@ def read_effect(tx: Transaction, caller: Caller, effect_id: int, **more: object)
         "effect": effect,
         "editor": Editor(effect.payload, kind) if kind else None,
         "result_fields": result_fields(tx, effect.kind) if effect.state == State.IN_DOUBT else {},
-        "is_cancellable": effect.state in CANCELLABLE,
         "is_served": presenting.is_served(tx, effect),
-        "is_named": may_approve(caller.actor, (effect.verdict or {}).get("approvers", [])),
+        "prospects": [
+            each
+            for each in prospects(tx, effect_id, caller.actor)
+            if caller.may(each.action, effect.tenant)
+        ],
         "has_approved": approvals.has_approved(caller.actor, effect.approvals),
-        "is_recorder": approvals.is_recorder(tx, effect_id, caller.actor),
+        "following": None,
         "decided": None,
         "tried": None,
         "typed": {},
@@ -88,11 +90,9 @@ async def show(visit: SignedIn, effect_id: int, did: Verb | None = None) -> Resp
             if did and e.actor == visit.caller.actor
         ]
         if own and epoch_now(tx) - own[-1].at.timestamp() < _NEWS_SECONDS:
-            context |= {
-                "decided": own[-1],
-                "following": listings.following(tx, visit.caller, own[-1]),
-            }
-        return context
+            context["decided"] = own[-1]
+        queue = decisions.QUEUES.get(did or "", context["effect"].state)
+        return context | {"following": listings.following(tx, visit.caller, queue, effect_id)}
 
     return await visit.page("effect", read)
 
@@ -104,9 +104,12 @@ async def decide(visit: SignedIn, form: Form, effect_id: int, verb: Verb) -> Res
     try:
         await backend.run(decisions.decide, caller, effect_id, verb, form)
     except (InvalidInput, WrongState, Forbidden) as error:
-        read = partial(
-            read_effect, caller=caller, effect_id=effect_id, **after_a_refusal(error, verb, form)
-        )
+        refusal, queue = after_a_refusal(error, verb, form), decisions.QUEUES.get(verb)
+
+        def read(tx: Transaction) -> PageValues:
+            following = listings.following(tx, caller, queue, effect_id)
+            return read_effect(tx, caller, effect_id, following=following, **refusal)
+
         return await visit.page("effect", read, pages.status_of(error))
     await decisions.await_outcome(backend, effect_id)
     return visit.go_to(f"/effects/{effect_id}", did=verb)
@@ -131,6 +134,9 @@ class EffectDetails:
     # It has a lease, but its dispatcher shows no sign of life.
     is_abandoned: bool = False
     blocker: Effect | None = None
+    may_retry_blocker: bool = False
+    # It may have happened twice, and nobody has dismissed that.
+    is_unchecked: bool = False
     behind: list[Effect] = field(default_factory=list)
     # These are the effects that it may repeat, less any that the reader may not see.
     twins: list[Effect] = field(default_factory=list)
@@ -139,12 +145,31 @@ class EffectDetails:
     def entries(self, *events: str) -> list[HistoryEntry]:
         return [entry for entry in self.history if entry.event in events]
 
+    @property
+    def corrections(self) -> list[tuple[HistoryEntry, bool]]:
+        """People's corrections, each with whether it stands. Of those that do not, only a last one is told."""
+        found: list[tuple[HistoryEntry, bool]] = []
+        for entry in self.entries("approved", "retried", "sent_back", "replaced", "voided"):
+            found = [each for each in found if each[1]]
+            if entry.event == "sent_back":
+                found[-1:] = [(each, False) for each, _ in found[-1:]]
+            elif "set" in (entry.detail or {}):
+                found.append((entry, True))
+        return [
+            (entry, stands)
+            for entry, stands in found
+            if not stands or entry.detail["previous_payload"] != self.effect.payload
+        ]
+
 
 def read_details(tx: Transaction, effect: Effect, caller: Caller) -> EffectDetails:
     kind = catalog.stored_kind(tx, effect.kind, effect.catalog_version)
     details = EffectDetails(effect, kind, history.read(tx, effect.id))
     job = jobs.read_job(tx, effect.id)
     details.judged_at = job.gated_at
+    details.is_unchecked = effect.possible_duplicate and "duplicate" in interventions.dismissible(
+        tx, job
+    )
     twins = search.by_ids(tx, effect.twins)[::-1] if effect.twins else []
     details.twins = [each for each in twins if caller.sees(each.kind)]
     details.stops = presenting.stops_around(tx, effect, caller.kinds)
@@ -161,6 +186,10 @@ def read_details(tx: Transaction, effect: Effect, caller: Caller) -> EffectDetai
     ):
         if other.id == awaited:
             details.blocker = other
+            details.may_retry_blocker = any(
+                each.action == "retry" and each.is_possible
+                for each in prospects(tx, other.id, caller.actor)
+            )
         else:
             details.behind.insert(0, other)
     if not effect.erased:
@@ -206,7 +235,7 @@ def _request(kind: Kind, scope: Scope) -> tuple[str, Any]:
 def _reference(kind: Kind, effect: Effect) -> tuple[str, str] | None:
     """The name and value of the key that the request gave the provider, or None if it gave none."""
     key, keyed = effect.provider_key, kind.keyed
-    if key is None or not effect.attempt:
+    if key is None or not (effect.attempt or effect.doubt_since):
         return None
     if kind.smtp:
         return "Message-ID contains", message_token(effect.kind, effect.idempotency_key, key)
@@ -269,9 +298,8 @@ async def decide_by_link(
     backend = backend_of(request)
 
     def decide(tx: Transaction) -> HistoryEntry:
-        interventions.lock_for_order(tx, terms.id, Order(caller.actor))
-        approvals.require_open_link(tx, terms)
-        return decisions.decide(tx, caller, terms.id, verb, form)
+        admit = partial(approvals.require_open_link, terms=terms)
+        return decisions.decide(tx, caller, terms.id, verb, form, admit)
 
     try:
         decided = await backend.run(decide)

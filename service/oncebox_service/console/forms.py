@@ -52,6 +52,35 @@ def label(name: str) -> str:
     return text[:1].upper() + text[1:] or "(no name)"
 
 
+def label_of_input(name: str) -> str:
+    """An input is named by its path, in which lines count from 0."""
+    steps = re.findall(r"'([^']*)'|([0-9]+)", name) if "(" in name else [(name, "")]
+    said = " ".join(f"{int(number) + 1}." if number else label(field) for field, number in steps)
+    return f"Remove {said}" if name.startswith("remove(") else said
+
+
+def who(actor: str) -> str:
+    way, _, name = actor.partition(":")
+    return "your application" if way == "role" else name or actor
+
+
+_OUR_WORDS = re.compile(
+    r"(?P<actor>\b(?:token|user|link|delegate|role|webhook):[^\s:,;]*[^\s:,;.])"
+    r"|(?P<state>\b(?:in_doubt|awaiting_approval|not-sent)\b)|does not match \".*?\"(?=[.;,]|$)"
+)
+
+
+def in_plain_words(reason: str) -> str:
+    """Reasons are written for the command line too, so they have the names that it takes."""
+
+    def plain(found: re.Match[str]) -> str:
+        if found["actor"]:
+            return who(found[0])
+        return re.sub("[_-]", " ", found[0]) if found["state"] else "is not in the expected form"
+
+    return _OUR_WORDS.sub(plain, reason)
+
+
 def as_words(value: Any) -> str:
     if isinstance(value, bool):
         return "Yes" if value else "No"
@@ -116,6 +145,7 @@ _WORDS = {
     ".* has less than (.*) items?": r"At least \1 must be left.",
     '.* is not a "date"': "This must be a date such as 2027-01-31.",
     '.* is not a "email"': "This must be an email address.",
+    '.* (does not match|is not a) ".*"': "This is not in the expected form. Compare it with what was there.",
 }
 
 
@@ -154,6 +184,8 @@ class Input(Struct, frozen=True):
             return REMOVED
         if typed in self.choices:
             return self.choices[typed]
+        if not typed.strip():
+            raise ValueError("This is required.")
         if not self.is_number:
             return typed
         # 1,500 is fifteen hundred to some, and one and a half to others.

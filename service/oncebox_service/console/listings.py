@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Iterable
-from datetime import datetime, timedelta
-from typing import Annotated, Any
+from dataclasses import replace
+from datetime import UTC, datetime, timedelta, tzinfo
+from typing import Annotated, Any, cast
 
 from fastapi import Query, Response
 from pydantic import BaseModel
@@ -11,7 +12,7 @@ from pydantic import BaseModel
 from oncebox.errors import Forbidden, InvalidInput, NotFound
 from oncebox.shared import reading
 from oncebox.shared.limits import MAX_ID, checked_name
-from oncebox.shared.models import Effect, HistoryEntry
+from oncebox.shared.models import Effect
 from oncebox.shared.tenants import the_tenant
 from oncebox.shared.transactions import Transaction
 from oncebox.states import State
@@ -20,10 +21,11 @@ from oncebox_core.access import Caller
 from oncebox_core.approvals import ApprovalState, approval_states, has_approved
 from oncebox_core.catalog import Kind, person
 from oncebox_core.effects import Event, follow_ups, history, search
+from oncebox_core.effects.causes import CAUSES, CauseName
 from oncebox_core.effects.search import Filter
 from oncebox_core.gate import may_approve
-from oncebox_core.reports import unapplied
-from oncebox_core.times import moment
+from oncebox_core.reports import count_unapplied, flags_of, unapplied
+from oncebox_core.times import moment, time_zone
 from oncebox_service import presenting
 from oncebox_service.api.requests import backend_of, csv_response
 from oncebox_service.console import pages
@@ -45,14 +47,17 @@ class Search(BaseModel):
     state: str = ""
     since: str = ""
     until: str = ""
-    ended: str = ""
-    duplicates: str = ""
-    open: str = ""
+    time: str = ""
+    zone: str = ""
+    need: str = ""
 
     def filter(self, caller: Caller) -> Filter:
         if self.state and self.state not in list(State):
             raise InvalidInput(f"There is no such state. Choose from: {', '.join(State)}.")
-        until = _moment("Until", self.until)
+        if self.need and self.need not in CAUSES:
+            raise InvalidInput("There is no such need. Choose one from the list.")
+        zone = time_zone(self.zone.strip())
+        until = _moment("Until", self.until, zone)
         if until and until.year < 9999 and re.fullmatch(r"[0-9-]+", self.until.strip()):
             until += timedelta(days=1)  # A date means the whole of that day.
         return Filter(
@@ -63,18 +68,17 @@ class Search(BaseModel):
             conversation=self.conversation.strip() or None,
             value=self.value.strip() or None,
             about=self.about.strip() or None,
-            is_dismissed=False if self.open else None,
-            possible_duplicate=bool(self.duplicates),
-            since=_moment("From", self.since),
+            need=cast(CauseName, self.need) or None,
+            since=_moment("From", self.since, zone),
             until=until,
-            ended_since=_moment("Ended", self.ended),
+            by_done=self.time == "done",
         )
 
 
-def _moment(what: str, text: str) -> datetime | None:
-    """The form says that times are in UTC, and pages print them so."""
-    zoned = re.sub(r"([T ][0-9:]+)( UTC)?$", r"\1Z", text.strip()) if ":" in text else text.strip()
-    return moment(what, zoned, direction=-1) if zoned else None
+def _moment(what: str, text: str, zone: tzinfo | None) -> datetime | None:
+    """Pages print their times with UTC at the end, and people copy them from there."""
+    typed = re.sub(r"([T ][0-9:]+) UTC$", r"\1Z", text.strip())
+    return moment(what, typed, -1, zone or UTC) if typed else None
 
 
 def listed(tx: Transaction, effects: Iterable[Effect], caller: Caller) -> pages.PageValues:
@@ -90,12 +94,14 @@ def listed(tx: Transaction, effects: Iterable[Effect], caller: Caller) -> pages.
     reversals = {
         original: seen[reversal] for original, reversal in undone.items() if reversal in seen
     }
-    return {"effects": effects, "definitions": definitions, "reversals": reversals}
+    flags = flags_of(tx, [effect.id for effect in effects])
+    return {"effects": effects, "definitions": definitions, "reversals": reversals, "flags": flags}
 
 
 @router.get("/effects.csv")
 async def export(visit: pages.SignedIn, query: Annotated[Search, Query()]) -> Response:
-    return await csv_response(backend_of(visit.request), query.filter(visit.caller), pages.HEADERS)
+    wanted, zone = query.filter(visit.caller), time_zone(query.zone.strip())
+    return await csv_response(backend_of(visit.request), wanted, zone, pages.HEADERS)
 
 
 @router.get("/reports")
@@ -103,7 +109,7 @@ async def reports(visit: pages.SignedIn) -> Response:
     def read(tx: Transaction) -> pages.PageValues:
         return {
             "reports": unapplied(tx, visit.caller.kinds, _MOST_REPORTS),
-            "most": _MOST_REPORTS,
+            "total": count_unapplied(tx, visit.caller.kinds),
         }
 
     return await visit.page("reports", read)
@@ -117,17 +123,39 @@ class _Page(Search):
 async def find(visit: pages.SignedIn, query: Annotated[_Page, Query()]) -> Response:
     def form(tx: Transaction) -> pages.PageValues:
         names = sorted(filter(visit.caller.sees, catalog.read_kinds(tx)))
-        return {"query": query.model_dump(exclude={"cursor"}), "kinds": names, "effects": None}
+        return {
+            "query": query.model_dump(exclude={"cursor"}),
+            "kinds": names,
+            "effects": None,
+            "searched": {},
+        }
 
     def results(tx: Transaction) -> pages.PageValues:
-        page = search.search(tx, query.filter(visit.caller), PAGE_SIZE, query.cursor or None)
-        states = {effect.state for effect in page.effects}
+        wanted = query.filter(visit.caller)
+        page = search.search(tx, wanted, PAGE_SIZE, query.cursor or None)
+        is_whole = not (page.has_more or query.cursor)
         verbs = [
             verb
-            for verb in ("retry", "dismiss", "cancel")
-            if states & set(interventions.ELIGIBLE[verb])
+            for verb in ("resolve", "retry", "dismiss", "cancel")
+            if (tx.tenants or wanted != Filter(visit.caller.kinds)) and page.effects
+            if visit.caller.may(verb) and search.count(tx, _offered(verb, wanted), 1)
         ]
-        return form(tx) | listed(tx, page.effects, visit.caller) | {"page": page, "verbs": verbs}
+        fields = search.searched_fields(tx) if wanted.about else {}
+        return (
+            form(tx)
+            | listed(tx, page.effects, visit.caller)
+            | {
+                "page": page,
+                "verbs": verbs,
+                "total": len(page.effects)
+                if is_whole
+                else search.count(tx, wanted, pages.MOST_COUNTED),
+                "searched": {name: own for name, own in fields.items() if visit.caller.sees(name)},
+                "named": wanted.value
+                and not page.effects
+                and _named(tx, visit.caller, wanted.value),
+            }
+        )
 
     try:
         return await visit.page("search", results)
@@ -138,22 +166,31 @@ async def find(visit: pages.SignedIn, query: Annotated[_Page, Query()]) -> Respo
         )
 
 
+def _offered(verb: str, wanted: Filter) -> Filter:
+    """A retry is offered for any failure, since its page says which it leaves out, and why."""
+    return replace(interventions.eligible_among(verb, wanted), is_spared=None)
+
+
+def _named(tx: Transaction, caller: Caller, text: str) -> tuple[str, dict[str, str]] | None:
+    """The page of the key, run or conversation that has this name."""
+    if len(tx.tenants or ()) > 1:
+        return None
+    if search.count(tx, Filter(caller.kinds, key=text), 1):
+        return "/effects", {"key": text}
+    if search.count(tx, Filter(caller.kinds, run_id=text), 1):
+        return "/run", {"id": text}
+    if search.count(tx, Filter(caller.kinds, conversation=text), 1):
+        return "/conversation", {"id": text}
+    return None
+
+
 @router.get("/find")
 async def find_anything(visit: pages.SignedIn, q: str = "") -> Response:
     """One box for a key, a run, a conversation, an effect's number, or a value such as a customer's id."""
     text, seen = q.strip(), visit.caller.kinds
 
-    def named(tx: Transaction, text: str) -> tuple[str, dict[str, str]] | None:
-        if search.count(tx, Filter(seen, key=text), 1):
-            return "/effects", {"key": text}
-        if search.count(tx, Filter(seen, run_id=text), 1):
-            return "/run", {"id": text}
-        if search.count(tx, Filter(seen, conversation=text), 1):
-            return "/conversation", {"id": text}
-        return None
-
     def place(tx: Transaction) -> Response:
-        if len(tx.tenants or ()) <= 1 and (found := named(tx, text)):
+        if found := _named(tx, visit.caller, text):
             return visit.go_to(found[0], **found[1])
         # Lists show a tenant's key as TENANT:KEY, and people copy it from there.
         tenant, _, key = text.partition(":")
@@ -284,18 +321,13 @@ def _page(tx: Transaction, caller: Caller, state: State, page: int) -> pages.Pag
     }
 
 
-def following(tx: Transaction, caller: Caller, decision: HistoryEntry) -> int | None:
-    """The next in the same queue that this person can decide. After the last, that is the first."""
-    state = {
-        "approved": State.AWAITING_APPROVAL,
-        "declined": State.AWAITING_APPROVAL,
-        "resolved": State.IN_DOUBT,
-    }.get(decision.event)
-    if state is None:
+def following(tx: Transaction, caller: Caller, state: State | None, effect_id: int) -> int | None:
+    """The next in this state's queue that this person can decide. After the last, that is the first."""
+    if state is None or state not in (State.AWAITING_APPROVAL, State.IN_DOUBT):
         return None
     ids = search.matching_ids(tx, Filter(caller.kinds, (state,)), _MOST_SORTED)
-    others = [each for each in _decidable(tx, caller, state, ids) if each != decision.effect_id]
-    return min(others, key=lambda each: (each < decision.effect_id, each), default=None)
+    others = [each for each in _decidable(tx, caller, state, ids) if each != effect_id]
+    return min(others, key=lambda each: (each < effect_id, each), default=None)
 
 
 def _decidable(tx: Transaction, caller: Caller, state: State, ids: list[int]) -> list[int]:

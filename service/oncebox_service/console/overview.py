@@ -1,5 +1,6 @@
 """The overview, with pause and resume."""
 
+import re
 from datetime import UTC, datetime, timedelta
 from typing import Annotated, Literal
 
@@ -8,10 +9,7 @@ from msgspec import Struct
 
 from oncebox.errors import WrongState
 from oncebox.shared.transactions import Transaction
-from oncebox.states import State
 from oncebox_core import observations, reports, stats, tenants
-from oncebox_core.effects import search
-from oncebox_core.effects.search import Filter
 from oncebox_core.interventions import Order
 from oncebox_core.stats import Step, measure_afresh
 from oncebox_service import presenting
@@ -44,21 +42,15 @@ async def overview(visit: SignedIn, period: Literal["1h", "24h", "7d"] = "24h") 
 
     def read(tx: Transaction) -> PageValues:
         flow = stats.flow(tx, chosen.steps, chosen.step_seconds, seen)
-        standings = tenants.standings(tx, seen) if tx.tenants else tenants.troubled(tx, seen)
+        standings = tenants.standings(tx, seen) if len(tx.tenants or ()) == 1 else []
         return {
-            "troubled": [each for each in standings if each.held or each.failing],
-            "own": standings[0] if len(tx.tenants or ()) == len(standings) == 1 else None,
+            "own": standings[0] if standings else None,
             "may_pause": len(tx.tenants or ()) <= 1,
             "period": period,
             "periods": PERIODS,
             "report": report,
             "scores": presenting.scores(report),
-            "failed": search.count(
-                tx,
-                Filter(seen, (State.FAILED,), ended_since=since, is_dismissed=False),
-                pages.MOST_COUNTED,
-            ),
-            "flagged": sum(reports.flagged_by_kind(tx, seen, since).values()),
+            "unapplied": reports.count_unapplied(tx, seen),
             "throughput": throughput(flow),
             "backlog": backlog(flow),
             "kinds": [
@@ -71,8 +63,20 @@ async def overview(visit: SignedIn, period: Literal["1h", "24h", "7d"] = "24h") 
     return await visit.page("overview", read)
 
 
-def switch_or_say_why(tx: Transaction, verb: str, kind: str | None, order: Order) -> None:
-    """Pause or resume. A second click succeeds, but if someone else did it first, the page says so."""
+def switch_or_say_why(
+    tx: Transaction, verb: str, kind: str | None, actor: str, form: dict[str, str]
+) -> None:
+    """Pause or resume. A second click succeeds, but it never undoes what someone has done since."""
+    order, last = (
+        Order(actor, form.get("reason", "").strip() or None),
+        tenants.last_switch(tx, kind),
+    )
+    shown = re.fullmatch(r"[0-9]{1,12}\.[0-9]+", form.get("shown", ""))
+    if last and shown and last.at.timestamp() > float(shown[0]) and not last.event.startswith(verb):
+        since = Order(last.actor, last.reason).says(
+            f"Since that page was shown, it was {last.event}"
+        )
+        raise WrongState(f"{since} It stays so. Look again before you {verb} it.")
     if (tenants.pause if verb == "pause" else tenants.resume)(tx, kind, order):
         return
     last = tenants.last_switch(tx, kind)
@@ -87,8 +91,7 @@ async def switch(
 ) -> Response:
     visit.caller.require_right(verb)
     visit.caller.require_kind(kind)
-    order = Order(visit.caller.actor, form.get("reason", "").strip() or None)
-    await backend_of(visit.request).run(switch_or_say_why, verb, kind, order)
+    await backend_of(visit.request).run(switch_or_say_why, verb, kind, visit.caller.actor, form)
     return visit.go_to("/#kinds")
 
 
@@ -128,12 +131,16 @@ def throughput(flow: list[Step]) -> Chart:
 
 
 def backlog(flow: list[Step]) -> Chart:
-    bars = [
-        Bar(step.start, [("open", step.peak)], f"at most {step.peak:,} unfinished") for step in flow
-    ]
-    return Chart(
-        bars, f"{flow[-1].backlog:,} unfinished now, at most {max(s.peak for s in flow):,}"
-    )
+    def bar(step: Step) -> Bar:
+        if step.peak is None:
+            return Bar(
+                step.start, [("open", step.backlog)], f"{step.backlog:,} unfinished at its end"
+            )
+        return Bar(step.start, [("open", step.peak)], f"at most {step.peak:,} unfinished")
+
+    peaks = [step.peak for step in flow if step.peak is not None]
+    most = f", at most {max(peaks):,}" if peaks else ". Each bar is as it stood at its end"
+    return Chart([bar(step) for step in flow], f"{flow[-1].backlog:,} unfinished now{most}")
 
 
 @router.get("/observed")
@@ -167,6 +174,5 @@ async def list_tenants(visit: SignedIn, page: Annotated[int, Query(ge=1)] = 1) -
 async def switch_tenant(visit: SignedIn, form: Form, verb: Literal["pause", "resume"]) -> Response:
     visit.caller.require_right(verb)
     visit.caller.require_every_kind()
-    order = Order(visit.caller.actor, form.get("reason", "").strip() or None)
-    await backend_of(visit.request).run(switch_or_say_why, verb, None, order)
+    await backend_of(visit.request).run(switch_or_say_why, verb, None, visit.caller.actor, form)
     return pages.go_to("/tenants")

@@ -3,8 +3,10 @@
 import hmac
 import re
 import secrets
+import time
 from collections.abc import Callable, Coroutine
 from datetime import UTC, datetime
+from functools import partial
 from typing import Annotated, Any
 from urllib.parse import parse_qsl, quote, urlencode
 
@@ -23,9 +25,10 @@ from oncebox.shared.database import DATABASE_ERRORS, cause_of, sqlstate
 from oncebox.shared.jsontext import dumps
 from oncebox.shared.transactions import Transaction
 from oncebox.states import State
-from oncebox_core import access, catalog, failover, observations
+from oncebox_core import access, catalog, failover, observations, stats
 from oncebox_core.access import RIGHTS, Caller
 from oncebox_core.effects import search
+from oncebox_core.effects.causes import CAUSES
 from oncebox_core.effects.search import Filter
 from oncebox_dispatcher.telemetry import log_outage
 from oncebox_service import presenting, terminal
@@ -69,6 +72,7 @@ class Visit(Struct, frozen=True):
                 "has_tenants": catalog.any_per_tenant(tx),
                 "has_observed": observations.is_any_observed(tx),
                 "is_rewound": failover.is_rewound(tx),
+                "shown": f"{stats.epoch_now(tx):.6f}",
             }
             return {"waiting": waiting, **frame, **read(tx)}
 
@@ -94,7 +98,9 @@ async def _visit(request: Request) -> Visit:
 
 async def read_form(request: Request) -> dict[str, str]:
     try:
-        text = (await limited_body(request)).decode()
+        if not hasattr(request.state, "form_body"):  # It is read again if the form must be kept.
+            request.state.form_body = await limited_body(request)
+        text = request.state.form_body.decode()
         form = dict(parse_qsl(text, keep_blank_values=True, errors="strict", max_num_fields=1000))
     except ValueError as error:
         if isinstance(error, OnceboxError):
@@ -103,8 +109,19 @@ async def read_form(request: Request) -> dict[str, str]:
     return {name: value.replace("\r\n", "\n") for name, value in form.items()}
 
 
+class _OfAnotherSession(Exception):
+    """The form's page was opened before its reader signed in again, in another tab."""
+
+
 async def _form(request: Request) -> dict[str, str]:
     form = await read_form(request)
+    is_signed_in = getattr(request.state, "caller", None) is not None
+    if (
+        is_signed_in
+        and is_from_our_page(request)
+        and not _is_proven(request, form.get("proof", ""))
+    ):
+        raise _OfAnotherSession
     require_own_form(request, form.get("proof", ""))
     return form
 
@@ -128,6 +145,8 @@ def render_page(request: Request, name: str, context: PageValues, status: int = 
             if each[0] not in ("tenant", "cursor", "page", "did")
         ],
         "proof": proof(session_cookie(request)),
+        "shown": f"{time.time():.6f}",
+        "is_link": request.url.path.startswith("/approve/"),
         "waiting": {},
         "error": None,
     }
@@ -173,10 +192,25 @@ def error_page(request: Request, error: Exception) -> Response:
     return render_page(request, "error", {"message": message, "status": status}, status)
 
 
+class KeptForm(Struct):
+    to: str
+    form: dict[str, str]
+
+
+def offer_again(request: Request, kept: KeptForm, secret: str) -> Response:
+    """A form that was kept is shown once more, and is sent only if the person says so."""
+    context = {"to": own_path(kept.to), "form": kept.form, "proof": proof(secret), "me": None}
+    return render_page(request, "again", context)
+
+
+async def _kept(request: Request) -> KeptForm:
+    form = {name: value for name, value in (await read_form(request)).items() if name != "proof"}
+    return KeptForm(f"{request.url.path}?{request.url.query}".removesuffix("?"), form)
+
+
 async def _keeping_the_form(request: Request) -> Response:
     """The session ended while a form was open. What was typed waits in the page for the sign-in."""
-    form = {name: value for name, value in (await read_form(request)).items() if name != "proof"}
-    kept = {"to": f"{request.url.path}?{request.url.query}".removesuffix("?"), "form": form}
+    kept = await _kept(request)
     error = "Your session had ended, so nothing was changed. Sign in again, and what you typed comes back."
     return sign_in_page(request, "/", error, 403, dumps(kept))
 
@@ -211,6 +245,8 @@ class _PageRoute(APIRoute):
             try:
                 try:
                     return await handle(request)
+                except _OfAnotherSession:
+                    return offer_again(request, await _kept(request), session_cookie(request))
                 except Unauthenticated:
                     if request.method != "POST" or not is_from_our_page(request):
                         raise
@@ -226,6 +262,7 @@ def page_router() -> APIRouter:
 
 
 MOST_COUNTED = 1000
+_EFFECT = re.compile(r"\b[Ee]ffect ([0-9]{1,18})\b")
 
 
 def age(seconds: float) -> str:
@@ -248,10 +285,18 @@ def ago(moment: datetime) -> str:
 
 @pass_context
 def linked(context: Context, reason: str) -> Markup:
-    """A reason, with each effect that it names as a link."""
-    text = str(escape(forms.visible(reason)))
+    """A reason in plain words, with each effect that it names as a link."""
+    text = str(escape(forms.visible(forms.in_plain_words(reason))))
+    if context["is_link"]:  # Its reader cannot open an effect, and so has no use for its number.
+        own = context["effect"].id if context.get("effect") else None
+        return Markup(_EFFECT.sub(lambda found: _without_number(found, own), text))
     link = rf'<a href="{escape(context["root"])}/effects/\1">\g<0></a>'
-    return Markup(re.sub(r"\b[Ee]ffect ([0-9]{1,18})\b", link, text))
+    return Markup(_EFFECT.sub(link, text))
+
+
+def _without_number(found: re.Match[str], own: int | None) -> str:
+    words = "this request" if own in (None, int(found[1])) else "an earlier request"
+    return words.capitalize() if found[0].startswith("E") else words
 
 
 @pass_context
@@ -278,25 +323,30 @@ templates = Environment(
     lstrip_blocks=True,
     auto_reload=False,
 )
-templates.globals |= {"url": url, "counted": terminal.counted, "states": list(State)}
+templates.globals |= {
+    "url": url,
+    "counted": terminal.counted,
+    "states": list(State),
+    "causes": CAUSES,
+}
+templates.tests["chosen"] = lambda name: name.startswith("effects")
 templates.filters |= {
     "age": age,
     "ago": ago,
     "amount": lambda number: terminal.amount(float(number)),
     "capped": lambda count: f"{MOST_COUNTED:,}+" if count >= MOST_COUNTED else f"{count:,}",
     "fields": forms.describe,
-    "input_label": lambda name: forms.label(
-        " ".join(re.findall(r"\w+", name.removeprefix("field")))
-    ),
+    "input_label": forms.label_of_input,
     "label": forms.label,
     "linked": linked,
     "summary": forms.summary,
-    "tell": presenting.tell,
+    "tell": partial(presenting.tell, with_values=False),
     "tell_stop": presenting.tell_stop,
     "troubles": troubles,
+    "by_cause": stats.by_cause,
     "utc": lambda moment: f"{moment.astimezone(UTC):%Y-%m-%d %H:%M:%S} UTC",
     "words": forms.as_words,
-    "who": lambda actor: actor.partition(":")[2] or actor,
+    "who": forms.who,
 }
 
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
@@ -351,17 +401,20 @@ def is_from_our_page(request: Request) -> bool:
     return request.headers.get("sec-fetch-site") == "same-origin"
 
 
+def _is_proven(request: Request, given: str) -> bool:
+    expected = proof(session_cookie(request))
+    return hmac.compare_digest(given.encode(errors="replace"), expected.encode())
+
+
 def require_own_form(request: Request, given: str) -> None:
     """Refuse a form from another site. Other ports of this host share cookies, so the origin is checked too."""
-    if not (secret := session_cookie(request)):
+    if not session_cookie(request):
         raise Forbidden(
             "Your browser sent no cookie. Allow cookies, reload the page and try again. "
             "Except on localhost, the console needs HTTPS."
         )
     is_ours = request.headers.get("sec-fetch-site", "same-origin") == "same-origin"
-    if not (
-        is_ours and hmac.compare_digest(given.encode(errors="replace"), proof(secret).encode())
-    ):
+    if not (is_ours and _is_proven(request, given)):
         raise Forbidden(
             "This form is out of date, or from another site. Reload the page and try again."
         )

@@ -20,24 +20,12 @@ from oncebox_service.settings import Settings
 router = pages.page_router()
 
 
-class _Kept(msgspec.Struct):
-    to: str
-    form: dict[str, str]
-
-
 def _offer_again(request: Request, kept: str, secret: str) -> Response:
-    """A form that was kept is shown once more, and is sent only if the person says so."""
     try:
-        found = msgspec.json.decode(kept, type=_Kept)
+        found = msgspec.json.decode(kept, type=pages.KeptForm)
     except msgspec.DecodeError:
         raise InvalidInput("The form could not be read. Reload the page and try again.") from None
-    context = {
-        "to": pages.own_path(found.to),
-        "form": found.form,
-        "proof": pages.proof(secret),
-        "me": None,
-    }
-    return pages.render_page(request, "again", context)
+    return pages.offer_again(request, found, secret)
 
 
 async def begin_session(request: Request, who: str | Caller, next: str, kept: str = "") -> Response:
@@ -91,7 +79,9 @@ async def go_on(request: Request) -> Response:
 
 
 @router.post("/sign-out")
-async def sign_out(request: Request, _: pages.Form) -> Response:
+async def sign_out(request: Request) -> Response:
+    if not pages.is_from_our_page(request):  # Our own page may be of a session that has ended.
+        pages.require_own_form(request, (await pages.read_form(request)).get("proof", ""))
     await backend_for_signing_in(request).run(
         access.end_session, access.digest_of(pages.session_cookie(request))
     )

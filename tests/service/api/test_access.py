@@ -28,6 +28,7 @@ ALLOWED = {
     "POST /v1/runs/{run_id}/notes": {"agent"},
     "GET /v1/effects.csv": EVERYONE,
     "GET /v1/reports": EVERYONE - {"agent"},
+    "POST /v1/reports/{report_id}/dismiss": {"operator"},
     "POST /v1/kinds/{kind}/settle": {"reporter"},
     "POST /v1/effects/{effect_id}/approve": {"approver", "delegate"},
     "POST /v1/effects/{effect_id}/reject": {"approver", "delegate"},
@@ -58,7 +59,7 @@ def test_every_route_with_every_role_and_with_none(box, api):
     clients |= {"none": api.client(), "forged": api.client(token="obx_forged")}
     for route, allowed in ALLOWED.items():
         values = {"kind": "charge", "effect_id": 1, "run_id": "r", "key": "other", "tenant": "a"}
-        method, path = route.format(**values).split()
+        method, path = route.format(**values, report_id="0").split()
         for who, client in clients.items():
             # Nobody may guard a kind that dispatchers send.
             status = client.request(method, path.replace("guards/charge", "guards/new")).status_code

@@ -93,10 +93,19 @@ tests:
       - expr: count by (alertname, severity, kind) (ALERTS{alertstate="firing"})
         eval_time: 10m
         exp_samples: [{labels: '{alertname="OnceboxNoDispatcher", severity="critical", kind="charge"}', value: 1}]
-  - name: A possible duplicate is new
+  - name: A failure has waited an hour
     interval: 1m
     input_series:
-      - {series: 'oncebox_possible_duplicates_total{kind="mail"}', values: 0x5 1x15}
+      - {series: 'oncebox_needs_a_person{kind="mail",cause="failed"}', values: 1x70}
+      - {series: 'oncebox_database_up', values: 1x70}
+    promql_expr_test:
+      - expr: count by (alertname, severity, kind) (ALERTS{alertstate="firing"})
+        eval_time: 65m
+        exp_samples: [{labels: '{alertname="OnceboxNeedsAPerson", severity="warning", kind="mail"}', value: 1}]
+  - name: A possible duplicate has not been dismissed
+    interval: 1m
+    input_series:
+      - {series: 'oncebox_needs_a_person{kind="mail",cause="duplicate"}', values: 1x20}
       - {series: 'oncebox_possible_duplicates_total{kind="sms"}', values: 3x20}
       - {series: 'oncebox_database_up', values: 1x20}
     promql_expr_test:
