@@ -79,7 +79,7 @@ def test_every_library_that_the_source_imports_is_declared():
     declared = {re.match(r"[\w.-]+", each)[0].replace("_", "-") for each in listed}
     # These are imported only where the user's own program has brought them.
     declared |= {"oncebox", "pytest", "langchain-core", "langgraph"}
-    declared |= {"pydantic-core", "redis"}  # pydantic and dramatiq[redis] pin these themselves.
+    declared |= {"pydantic-core", "redis", "mcp-types"}  # The libraries above them pin these.
     providers = packages_distributions()
     imported = set(
         re.findall(r"^\s*(?:from (\w+)[\w.]* import |import (\w+)[\w.]*$)", source, re.M)

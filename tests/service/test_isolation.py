@@ -265,6 +265,7 @@ def test_no_sql_function_or_view_shows_or_changes_anothers(box, others):
     values = {
         "kind": ["reply", "charge", None],
         "keys": ["{}"],
+        "is_answered": [True],
         "lease": ["a-random-name-0123"],
         "leases": ["{a-random-name-0123}"],
         "mode": ["claim", "observe"],

@@ -5,7 +5,8 @@ from typing import Literal
 from msgspec import Struct
 
 # A breaker does not open for a provider that turns calls away, as it does a revoked token.
-IS_FAILING = "tries >= 3 AND state IN ('ready', 'running')"
+IS_FAILING = """state IN ('ready', 'running')
+    AND (tries >= 3 OR tries > 0 AND state = 'ready' AND waiting_since < now() - interval '10 minutes')"""
 IS_HELD = "hold_type = 'fault' AND state = 'waiting'"
 _IS_DUE = """e.finished_at IS NULL AND e.state IN ('proposed', 'ready')
              AND (e.state = 'ready' OR e.due_at <= now())"""

@@ -122,7 +122,8 @@ class Filter:
             params["since"] = self.since
         if self.until is not None and self.by_done:
             conditions.append("e.finished_at < :until")
-        if self.until is not None:
+            params["until"] = self.until
+        elif self.until is not None:
             # Ids and times rise together, give or take the records that were made at once. The
             # bound on ids spares a walk through all that came later.
             conditions.append(

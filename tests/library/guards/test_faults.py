@@ -50,6 +50,7 @@ def test_killed_callers_run_nothing_twice_and_leave_every_effect_ended_or_in_dou
             time.sleep(chance.uniform(0, 0.01))
             caller.kill()
         caller.join()
+    keys.append(["M-spared"])  # Every kill may have come before a call had ended.
     with FORKS.Pool(1) as process:
         answers = process.apply(callers.deliver, (box.url, provider.url, [*chain(*keys)]))
 

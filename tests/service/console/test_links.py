@@ -9,7 +9,7 @@ from playwright.sync_api import expect
 from oncebox.errors import CatalogError
 from oncebox_service.postgres import free_port
 from tests.support.api import Api
-from tests.support.browsing import examine, press, shown, words
+from tests.support.browsing import PHONE, examine, press, send_twice, shown, words
 from tests.support.dumps import dump
 from tests.support.http_provider import act_then, answer
 from tests.support.kinds import charge_kind, http_kind, kind
@@ -193,3 +193,27 @@ def test_a_lookup_that_shows_the_mail_stores_no_link(box, provider, desk):
 def test_check_names_the_mistake(desk, keys, complaint):
     with pytest.raises(CatalogError, match=complaint):
         desk.apply(policy=reviewed(**keys))
+
+
+def test_a_double_click_on_a_phone_is_told_as_saved_in_the_approvers_words(
+    box, desk, client, open_page
+):
+    desk.apply(policy=reviewed(approvals=2))
+    box.record(payload={"customer": "C-1", "amount": 5})
+    box.drain()
+    page = open_page(viewport=PHONE)
+    page.goto(desk.links(ANN)[0])
+    assert "needs 1 more approval after yours" in words(page)
+    send_twice(page, page.get_by_role("button", name="Approve", exact=True))
+    assert f"The decision is saved Approved by {ANN}" in words(page)
+    page.goto(desk.links(BOB)[0])
+    assert not re.search(r"link:|[Ee]ffect [0-9]", words(page))
+
+
+def test_an_approval_that_is_needed_again_after_recovery_is_asked_for_again(box, desk):
+    box.record(payload={"customer": "C-1", "amount": 5})
+    box.drain()
+    box.cli("recover", "--rewound"), box.cli("recover", "--doubt")
+    assert box.cli("resolve", 1, "--as", "not-sent").code == 0
+    box.drain()
+    assert (box.get(1).state, len(desk.links(ANN))) == ("awaiting_approval", 2)

@@ -26,7 +26,10 @@ def test_each_need_stays_however_old_and_leads_to_exactly_its_effects(box, provi
         charge=http_kind(),
         mail=http_kind(after=["charge"]),
         sms=http_kind(),
-        down=http_kind(http={"url": "${PROVIDER_URL}/down"}, retry={"first": "1h", "max": "1h"}),
+        down=http_kind(
+            http={"url": "${PROVIDER_URL}/down"},
+            breaker={"after": 5, "pause": "1h", "max_pause": "1h"},
+        ),
         payout=http_kind("at_most_once"),
     )
     provider.routes["/down"] = answer(500)
@@ -97,7 +100,6 @@ def test_a_returned_payout_is_not_green_and_its_flag_stays_until_it_is_dismissed
         ) == (True, 0)
         if is_open:
             examine(page, "returned")
-            page.get_by_text("Dismiss it").click()
             press(page, "Dismiss")
     (left,) = api.client("viewer").get("/v1/reports").json()["reports"]
     page.goto("/reports")

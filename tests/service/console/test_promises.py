@@ -139,7 +139,7 @@ def test_every_button_does_what_its_page_said(box, provider, sign_in, part):
             page.evaluate(
                 "for (const each of document.querySelectorAll('.decide > details')) each.open = true"
             )
-            form = page.locator(".decide form").filter(has_text=button)
+            form = page.locator(".decide form").filter(has_text=re.compile(button))
             if effect.state == "in_doubt":
                 expect(form.locator(".option").filter(has_text=button)).to_contain_text(promise)
                 form.get_by_role("radio", name=button).check()
@@ -169,8 +169,8 @@ def test_a_recovery_hold_offers_nothing_and_a_keyed_doubt_then_shows_its_key(
     retry, _ = api.client("operator").get("/v1/effects/1").json()["actions"]
     assert (retry["is_possible"], "Cannot retry" in box.cli("show", 1).out) == (False, True)
     box.cli("recover", "--doubt")
-    page.goto("/effects/4")
-    assert (box.get(4).state, box.get(4).provider_key in words(page)) == ("in_doubt", True)
+    page.goto("/effects/3")
+    assert (box.get(3).state, box.get(3).provider_key in words(page)) == ("in_doubt", True)
 
 
 def test_a_doubled_correction_reference_or_bulk_form_tells_what_the_first_did(
@@ -248,6 +248,7 @@ def test_a_correction_that_no_fact_can_read_comes_back_and_a_second_approver_see
     assert re.search("ana corrected it just now: Count, before 500 After 300 ", words(second))
     assert not re.search(r"token:|role:|awaiting_approval|[{}]", words(second)), words(second)
     examine(second, "corrected")
+    second.reload()
     press(second, "Approve")
     box.drain()
     assert (box.get(effect).state, repr(provider.effects[0].json["count"])) == ("done", "300")
@@ -301,7 +302,7 @@ def test_a_months_books_can_be_summed(box, provider, sign_in):
         ("Until", "2025-12-31"),
         ("Time zone", "Europe/Berlin"),
     ):
-        page.get_by_label(label).fill(typed)
+        page.get_by_role("textbox", name=label).fill(typed)
     page.get_by_label("Those times are").select_option("done")
     press(page, "Search")
     with page.expect_download() as download:

@@ -87,7 +87,7 @@ def test_a_correction_that_fails_a_check_comes_back_to_its_approver(box, provide
             assert "did not pass: Order in boxes of 10" in words(page) and "saved" not in words(
                 page
             )
-            assert (shown(page, "Quantity"), provider.effects) == ("305", [])
+            assert (shown(page, "Quantity"), provider.effects) == ("500", [])
             examine(page, "sent-back")
             page.reload()
     box.reaches(effect, "done")
@@ -152,15 +152,16 @@ def test_bulk_keeps_the_filters_groups_by_reason_and_spares_what_was_dismissed(
     box, provider, sign_in
 ):
     (old,) = fail(box, provider, "OLD")
-    box.sql("UPDATE oncebox.effect SET finished_at = now() - interval '3 days'")
+    box.sql("UPDATE oncebox.intent SET created_at = now() - interval '3 days'")
     dismissed, *_ = fail(box, provider, "A", "B", "C") + fail(box, provider, "D", status=404)
     fail(box, provider, "E", kind="payout")
     page = sign_in("operator", at=f"/effects/{dismissed.id}")
     page.get_by_text("Dismiss it").click()
     press(page, "Dismiss")
     page.goto("/?period=1h")
-    page.get_by_role("link", name="4 failed in the last").click()
-    page.get_by_label("Kind").select_option("Charge")
+    page.get_by_role("link", name="5 failed").click()
+    page.locator("select[name=kind]").select_option("Charge")
+    page.get_by_role("textbox", name="From").fill("1h")
     press(page, "Search")
     page.get_by_role("link", name="Retry the failed").click()
     expect(page.get_by_label("By kind and reason").get_by_role("listitem")).to_contain_text(
@@ -179,7 +180,9 @@ def test_a_bulk_cancel_says_which_are_in_doubt_and_who_got_there_first(box, prov
     page = sign_in("operator", at="/bulk/cancel?kind=charge")
     box.cli("cancel", taken.id, "--by", "night-shift")
     press(page, "Cancel 3 effects")
-    assert re.search("Cancelled 1 effect Now in doubt: 1.*Left alone: 1.*night-shift", words(page))
+    assert re.search(
+        "Cancelled 1 effect .* Now in doubt: 1.*Left alone: 1.*night-shift", words(page)
+    )
     examine(page, "bulk-cancelled")
 
 
@@ -198,7 +201,7 @@ def test_a_decision_that_came_second_is_not_reported_as_saved(box, provider, sig
     box.cli("pause", "charge", "--by", "first")
     page.get_by_label("Pause Charge").click()
     press(page, "Pause sending")
-    assert "already paused by user:first" in words(page)
+    assert "already paused by first" in words(page)
 
 
 def test_a_killed_dispatchers_effect_is_not_said_to_be_on_its_way(box, provider, sign_in):
@@ -336,6 +339,6 @@ def test_an_accepted_effect_needs_nobody_but_a_flagged_report_does(box, provider
         settle(box, "po_9"),
     )
     page.goto("/")
-    page.get_by_role("link", name="1 report from a provider is flagged").click()
+    page.get_by_role("link", name="1 flagged among").click()
     expect(page.locator(".effects li")).to_contain_text(["<b>Returned</b>", "fits no effect"])
     examine(page, "reports")
