@@ -117,6 +117,7 @@ def filled(path, ids):
         "run_id": [RUN],
         "tenant": ["b"],
         "name": ["any"],
+        "report_id": ["0" * 16],
         "token": [f"1-1-{'0' * 16}-YQ-{'0' * 32}"],
         "verb": ["approve", "reject", "retry", "dismiss", "cancel", "resolve", "pause", "resume"],
     }

@@ -104,7 +104,7 @@ CAUSES: dict[CauseName, Cause] = {
     ),
     "removed": Cause(
         "Not in the catalog",
-        "of a kind that has left the catalog",
+        "no longer in the catalog",
         "Apply a catalog that has the kind, or cancel them.",
         "k.removed AND e.finished_at IS NULL",
     ),

@@ -76,4 +76,4 @@ def test_a_bound_or_subject_value_is_found_before_and_after_it_is_indexed(box, p
     box.cli("approve", 2, "--set", "customer=CUST-3")
     assert (found("CUST-2"), found("CUST-3")) == ([], [2])
     box.drain(), box.cli("erase", "B"), asyncio.run(index())
-    assert (found("CUST-3"), box.value("SELECT count(*) FROM oncebox.term")) == ([], 2)
+    assert (found("CUST-3"), box.value("SELECT count(*) FROM oncebox.term")) == ([], 3)

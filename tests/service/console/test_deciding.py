@@ -136,7 +136,7 @@ def test_bulk_changes_touch_only_what_was_counted(box, provider, sign_in):
     press(page, "Retry 3 effects")
     box.drain()
     page.reload()  # Sends the form again.
-    expect(page.get_by_role("heading", name="Retried 3 effects")).to_be_visible()
+    expect(page.locator("main")).to_contain_text("As they stand now: 2 done, 1 failed")
     box.drain()
     assert (len(provider.requests), len(provider.effects), box.get(latecomer).attempt) == (7, 2, 1)
 

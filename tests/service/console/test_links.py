@@ -85,7 +85,7 @@ def test_a_mail_through_postfix_is_opened_on_a_phone_and_leaves_no_link_behind(
     page.reload()
     assert (box.get(effect).state, desk.charges()) == ("awaiting_approval", [])
     press(page, "Approve")
-    expect(page.get_by_role("status")).to_contain_text(f"Approved by link:{ANN}")
+    expect(page.get_by_role("status")).to_contain_text(f"Approved by {ANN}")
     examine(page, "link-decided")
     box.reaches(effect, "done")
     page.goto(link)
@@ -98,7 +98,7 @@ def test_a_mail_through_postfix_is_opened_on_a_phone_and_leaves_no_link_behind(
 
 def test_an_altered_used_or_overtaken_link_decides_nothing_and_says_why(box, desk, client):
     def refusal(link):
-        answers = client.get(link), client.post(f"{link}/approve", data=SEEN)
+        answers = client.get(link), client.post(f"{link}/approve", data=SEEN | {"reason": "Anew"})
         assert [each.status_code // 100 for each in answers] == [4, 4]
         assert answers[0].headers["referrer-policy"] == "no-referrer"
         return answers[1].text

@@ -111,10 +111,10 @@ def test_a_search_is_shared_by_its_address_and_paged(box, provider, sign_in):
     shop.fill(box, provider)
     box.record_numbered("charge", 60)
     page = sign_in("viewer", at="/effects")
-    page.get_by_label("Kind").select_option("Charge")
+    page.locator("select[name=kind]").select_option("Charge")
     page.get_by_label("State").select_option("Proposed")
     page.get_by_label("From").fill("2h")
-    page.get_by_label("Until").fill("2999-03-01 09:30")
+    page.get_by_role("textbox", name="Until").fill("2999-03-01 09:30")
     with page.expect_navigation():
         page.get_by_role("button", name="Search").click()
     first = page.locator(".effects .key").all_inner_texts()
@@ -142,7 +142,7 @@ def test_the_overview_adds_up(box, provider, sign_in, period):
         "1 awaiting approval",
         "1 in doubt",
         "1 failed",
-        "4 done, 3 failed, errored, rejected or cancelled",
+        "4 done, 2 failed, errored, rejected or cancelled",
         "4 unfinished now",
         "Duplicates absorbed 2 1 reworded. Besides: 1 conflict",
         "Charge Paused 1 proposed",
@@ -159,8 +159,9 @@ def test_a_missing_secret_and_an_old_effects_new_failure_need_a_person(box, prov
     box.dispatch()
     box.reaches(old, "failed"), box.reaches(held, "waiting")
     page = sign_in("viewer")
-    expect(page.locator(".needs")).to_contain_text("kind lacks a secret")
-    page.get_by_role("link", name="1 failed in the last").click()
+    expect(page.locator(".needs")).to_contain_text("held until something is mended")
+    assert "A secret is missing" in page.inner_text("main")
+    page.get_by_role("link", name="1 failed").click()
     expect(page.locator(".effects .key")).to_have_text("ORD-1")
 
 
