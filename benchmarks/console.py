@@ -32,6 +32,8 @@ PAGES = {
     "Bulk retry": "/bulk/retry?kind=refused",
     "A scrape": "/metrics",
     "Search: a bound value": "/effects?about=CUST-500",
+    "Search: a provider's id": "/effects?about=ch_500",
+    "Search: what has failed": "/effects?need=failed",
     "Search: a value in the payload": "/effects?value=CUST-5",
 }
 

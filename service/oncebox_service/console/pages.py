@@ -337,6 +337,7 @@ templates.filters |= {
     "capped": lambda count: f"{MOST_COUNTED:,}+" if count >= MOST_COUNTED else f"{count:,}",
     "fields": forms.describe,
     "input_label": forms.label_of_input,
+    "in_plain_words": forms.in_plain_words,
     "label": forms.label,
     "linked": linked,
     "summary": forms.summary,
