@@ -149,6 +149,19 @@ def flags_of(tx: Transaction, effect_ids: list[int]) -> dict[int, list[str]]:
     )
 
 
+def ever_flagged(tx: Transaction, effect_ids: list[int]) -> set[int]:
+    """Those with a flagged report, dismissed or not. One that is `done` may have been returned."""
+    return set(
+        tx.values(
+            """SELECT effect_id FROM oncebox.report
+               WHERE effect_id = ANY (CAST(:ids AS bigint[])) AND flag IS NOT NULL
+               UNION SELECT effect_id FROM oncebox.history
+               WHERE effect_id = ANY (CAST(:ids AS bigint[])) AND event = 'dismissed' AND detail ? 'flags'""",
+            ids=id_array(effect_ids),
+        )
+    )
+
+
 def drop_flags_of(tx: Transaction, effect_id: int) -> None:
     tx.values("DELETE FROM oncebox.report WHERE effect_id = :id AND flag IS NOT NULL", id=effect_id)
 

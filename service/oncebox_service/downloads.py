@@ -13,8 +13,9 @@ from msgspec import Struct
 from oncebox.shared.jsontext import dumps
 from oncebox.shared.models import Effect
 from oncebox.shared.transactions import Transaction
-from oncebox_core.effects import search
+from oncebox_core.effects import follow_ups, search
 from oncebox_core.effects.search import Filter
+from oncebox_core.reports import ever_flagged
 
 _COLUMNS = """id kind tenant idempotency_key state reason reference provider_key attempt created_at
     finished_at payload result""".split()  # noqa: SIM905
@@ -22,7 +23,11 @@ _MOST_FIELDS, _MOST_DIGITS = 200, 15
 # A spreadsheet would run these as formulas, or read them as numbers or dates and so change them.
 _NOT_TAKEN_AS_TEXT = re.compile(
     r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r\n']|(?!(0|[1-9][0-9]{0,14})\Z)[0-9.][0-9.,:/eE+% -]*\Z"
+    r"|[($€£] ?[0-9.]|(?i:true|false)\Z"
+    r"|(?i:(?=.{0,12}[0-9])[0-9 ./-]*(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}[0-9 ,./-]*\Z)"
 )
+_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,14})(\.[0-9]{1,15})?")
+_MONEY = re.compile(r"(?i)(amount|total|price|fee|cost|cents|tax|balance|gross|^net|^value)s?$")
 
 
 class Part(Struct, frozen=True):
@@ -41,44 +46,56 @@ class Download(Struct, frozen=True):
 
     @property
     def heading(self) -> Part:
-        names = [*_COLUMNS, "time_zone", *(".".join(path) for path in self.fields), "left_out"]
+        names = (".".join(f"[{n}]" if "." in n else n for n in path) for path in self.fields)
+        rest = _written([["time_zone", "warning", *names]])
         # The byte order mark tells Excel that this is UTF-8.
-        return Part("\ufeff" + _written([names], csv.QUOTE_MINIMAL), 0)
+        return Part(f"\ufeff{','.join(_COLUMNS)},{rest}", 0)
 
     def part_after(self, tx: Transaction, last_id: int) -> Part:
         effects = search.oldest_above(tx, self.wanted, last_id)
-        text = _written(map(self._row, effects), csv.QUOTE_NONNUMERIC)
-        return Part(text, effects[-1].id if effects else None)
+        ids = [each.id for each in effects]
+        flagged, undone = ever_flagged(tx, ids), follow_ups.reversals(tx, ids)
+        text = _written(self._row(each, each.id in flagged, each.id in undone) for each in effects)
+        return Part(text, ids[-1] if ids else None)
 
-    def _row(self, effect: Effect) -> list[Any]:
+    def _row(self, effect: Effect, is_flagged: bool, is_undone: bool) -> list[Any]:
         values = {**_members("payload", effect.payload), **_members("result", effect.result)}
-        whole = {"payload": effect.payload, "result": effect.result}
-        own = [
-            (None if whole[name] is None else dumps(whole[name]))
-            if name in whole
-            else getattr(effect, name)
-            for name in _COLUMNS
-        ]
-        row = [
-            *own,
-            str(self.zone or "UTC"),
-            *(values.pop(tuple(path), None) for path in self.fields),
-        ]
-        if effect.erased:
-            return [*map(self._cell, row), "Its fields were erased."]
-        return [*map(self._cell, row), "Some of its fields have no column." if values else ""]
+        fields = [_field(path[-1], values.pop(tuple(path), None)) for path in self.fields]
+        warnings = {
+            "The provider's reports disagree, so it may have been returned.": is_flagged,
+            "It may have happened twice.": effect.possible_duplicate,
+            "An undo has recorded its reversal.": is_undone,
+            "Its fields were erased.": effect.erased,
+            "Some of its fields have no column.": bool(values),
+        }
+        warning = " ".join(text for text, is_so in warnings.items() if is_so)
+        own = (self._cell(name, getattr(effect, name)) for name in _COLUMNS)
+        return [*own, str(self.zone or "UTC"), warning, *fields]
 
-    def _cell(self, value: Any) -> Any:
+    def _cell(self, name: str, value: Any) -> str | int:
+        if value is None or name in ("id", "attempt"):
+            return "" if value is None else int(value)
+        if isinstance(value, datetime) and self.zone:  # A spreadsheet reads this form as a time.
+            return f"{value.astimezone(self.zone):%Y-%m-%d %H:%M:%S}"
         if isinstance(value, datetime):
-            if self.zone:  # A spreadsheet reads this form as a time.
-                return f"{value.astimezone(self.zone):%Y-%m-%d %H:%M:%S}"
             return f"{value.astimezone(UTC):%Y-%m-%dT%H:%M:%SZ}"
-        is_number = isinstance(value, int | float | Decimal) and not isinstance(value, bool)
-        # A spreadsheet would round a longer whole number, which is an id and no amount.
-        if is_number and abs(value) < 10**_MOST_DIGITS:
-            return value
-        text = "" if value is None else value if isinstance(value, str) else dumps(value)
-        return f"'{text}" if _NOT_TAKEN_AS_TEXT.match(text) else text
+        return _as_text(dumps(value) if name in ("payload", "result") else str(value))
+
+
+def _field(name: str, value: Any) -> Any:
+    if value is None or isinstance(value, bool):
+        return "" if value is None else dumps(value)
+    if isinstance(value, str) and _NUMBER.fullmatch(value):
+        # Many providers take money as text. In any other column all such texts must stay text alike.
+        return Decimal(value) if _MONEY.search(name) else f"'{value}"
+    # A spreadsheet would round a longer number, which is an id and no amount.
+    if isinstance(value, int | float | Decimal) and abs(value) < 10**_MOST_DIGITS:
+        return value
+    return _as_text(value if isinstance(value, str) else dumps(value))
+
+
+def _as_text(text: str) -> str:
+    return f"'{text}" if _NOT_TAKEN_AS_TEXT.match(text) else text
 
 
 def begin(tx: Transaction, wanted: Filter, zone: tzinfo | None) -> Download:
@@ -95,6 +112,6 @@ def _members(part: str, value: Any) -> dict[tuple[str, ...], Any]:
     return found
 
 
-def _written(rows: Iterable[list[Any]], quoting: Any) -> str:
-    csv.writer(text := io.StringIO(), quoting=quoting).writerows(rows)
+def _written(rows: Iterable[list[Any]]) -> str:
+    csv.writer(text := io.StringIO(), quoting=csv.QUOTE_NONNUMERIC).writerows(rows)
     return text.getvalue()

@@ -43,12 +43,12 @@ _WAS_ASKED_BY = f"""EXISTS (SELECT FROM oncebox.history h
 
 _HISTORY_HAS = "EXISTS (SELECT FROM oncebox.history h WHERE h.effect_id = e.id AND {})"
 # A person's verdict on an earlier attempt does not count once the effect was retried.
+_SETTLED_IT = "h.attempt = e.attempt AND (h.event = 'dismissed' OR h.event = 'resolved' AND h.state = e.state)"
 _WHY_SPARED = f"""CASE
     WHEN e.followed_by IS NOT NULL THEN 'the agent has corrected'
     WHEN {_HISTORY_HAS.format(f"h.event IN {WITHDRAWALS}")} THEN 'a person cancelled or undid'
     WHEN e.erased THEN 'erasure has emptied'
-    WHEN {_HISTORY_HAS.format("h.event IN ('dismissed', 'resolved') AND h.at >= e.state_since")}
-        THEN 'a person dismissed, or resolved as failed'
+    WHEN {_HISTORY_HAS.format(_SETTLED_IT)} THEN 'a person dismissed, or resolved as failed'
     WHEN oncebox.was_left_to_agent(e.id) THEN 'the agent was told to correct, and may have done anew' END"""
 
 

@@ -24,11 +24,12 @@ from oncebox_core.access import Caller
 from oncebox_core.effects import history, search
 from oncebox_core.effects.search import Filter
 from oncebox_core.interventions import Order, Resolution
+from oncebox_core.prospects import prospects
 from oncebox_service.api.requests import backend_of
 from oncebox_service.backend import Backend, visible_effect
 from oncebox_service.console.forms import Editor, label, result_fields
 from oncebox_service.console.listings import Search, listed
-from oncebox_service.console.pages import Form, PageValues, SignedIn, page_router
+from oncebox_service.console.pages import Form, PageValues, SignedIn, page_router, shown_at
 
 Verb = Literal["approve", "reject", "retry", "dismiss", "cancel", "resolve"]
 QUEUES = {
@@ -88,9 +89,16 @@ def decide(
     except WrongState as error:
         if before is None or before.revision < seen[0] or before.attempt < seen[1]:
             raise
-        what = "Your earlier decision stands, and this form changed nothing."
-        what = what if before.actor == caller.actor else "Nothing of yours was saved."
-        raise WrongState(f"{error} {what} The last decision: {before.reason}") from None
+        what = (
+            "This form changed nothing."
+            if before.actor == caller.actor
+            else "Nothing of yours was saved."
+        )
+        is_void = any(
+            e.event == "sent_back" and e.id > before.id for e in history.read(tx, effect_id)
+        )
+        since = " That was taken back." if is_void else ""
+        raise WrongState(f"{error} {what} The last decision: {before.reason}{since}") from None
 
 
 def _made_by(tx: Transaction, effect_id: int, order: Order) -> HistoryEntry | None:
@@ -120,6 +128,13 @@ def _operation(
         return partial(
             approvals.approve if verb == "approve" else interventions.retry, changes=changes
         )
+    if verb == "dismiss" and (shown := shown_at(form)):
+        # A report changes neither the revision nor the attempt.
+        news = (e for e in history.read(tx, effect.id) if e.event.startswith(("reported", "late_")))
+        if any(entry.at.timestamp() > shown for entry in news):
+            raise WrongState(
+                f"Effect {effect.id} has been reported on since you saw it. Look at it again."
+            )
     if verb != "resolve":
         return {
             "reject": approvals.reject,
@@ -160,6 +175,18 @@ MOST_AT_ONCE, _MOST_DOUBTS = 2000, 200
 _SAMPLE = 10
 
 
+def _outlook(tx: Transaction, caller: Caller, verb: str, ids: list[int]) -> list[tuple[str, str]]:
+    """What sending again would lead to, as the operation says for the oldest of each kind and tenant."""
+    samples = {(each.kind, each.tenant): each for each in search.by_ids(tx, ids[:_MOST_DOUBTS])}
+    found = {
+        (effect.kind, each.says)
+        for effect in list(samples.values())[: 2 * _SAMPLE]
+        for each in prospects(tx, effect.id, caller.actor)
+        if each.action == verb and each.resolution in (None, "not-sent")
+    }
+    return sorted(found)
+
+
 @router.get("/bulk/{verb}")
 async def confirm(visit: SignedIn, verb: BulkVerb, query: Annotated[Search, Query()]) -> Response:
     visit.caller.require_right(verb)
@@ -174,6 +201,9 @@ async def confirm(visit: SignedIn, verb: BulkVerb, query: Annotated[Search, Quer
         return listed(tx, reversed(shown), visit.caller) | {
             "groups": search.groups(tx, ids),
             "verb": verb,
+            "outlook": _outlook(tx, visit.caller, verb, ids)
+            if verb in ("retry", "resolve")
+            else [],
             "attempts": search.attempts(tx, ids, None),
             "rest": total - len(ids),
             "spared": search.count_spared(tx, wanted) if verb == "retry" else {},

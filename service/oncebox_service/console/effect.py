@@ -14,7 +14,7 @@ from oncebox.shared import reading
 from oncebox.shared.models import Effect, HistoryEntry
 from oncebox.shared.transactions import Transaction
 from oncebox.states import State
-from oncebox_core import approvals, catalog, gate, interventions, stats
+from oncebox_core import approvals, catalog, gate, interventions, reports, stats
 from oncebox_core.access import Caller, Role
 from oncebox_core.approvals import SECRET_VARIABLE, LinkTerms
 from oncebox_core.catalog import ExpressionError, Kind, Scope, UnfitValue, render
@@ -60,6 +60,7 @@ def read_effect(tx: Transaction, caller: Caller, effect_id: int, **more: object)
         ],
         "has_approved": approvals.has_approved(caller.actor, effect.approvals),
         "following": None,
+        "flags": reports.flags_of(tx, [effect_id]).get(effect_id, []),
         "decided": None,
         "tried": None,
         "typed": {},

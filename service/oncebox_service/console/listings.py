@@ -24,7 +24,7 @@ from oncebox_core.effects import Event, follow_ups, history, search
 from oncebox_core.effects.causes import CAUSES, CauseName
 from oncebox_core.effects.search import Filter
 from oncebox_core.gate import may_approve
-from oncebox_core.reports import count_unapplied, flags_of, unapplied
+from oncebox_core.reports import count_unapplied, ever_flagged, unapplied
 from oncebox_core.times import moment, time_zone
 from oncebox_service import presenting
 from oncebox_service.api.requests import backend_of, csv_response
@@ -94,8 +94,13 @@ def listed(tx: Transaction, effects: Iterable[Effect], caller: Caller) -> pages.
     reversals = {
         original: seen[reversal] for original, reversal in undone.items() if reversal in seen
     }
-    flags = flags_of(tx, [effect.id for effect in effects])
-    return {"effects": effects, "definitions": definitions, "reversals": reversals, "flags": flags}
+    flagged = ever_flagged(tx, [effect.id for effect in effects])
+    return {
+        "effects": effects,
+        "definitions": definitions,
+        "reversals": reversals,
+        "flagged": flagged,
+    }
 
 
 @router.get("/effects.csv")

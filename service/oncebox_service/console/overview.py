@@ -1,6 +1,5 @@
 """The overview, with pause and resume."""
 
-import re
 from datetime import UTC, datetime, timedelta
 from typing import Annotated, Literal
 
@@ -71,8 +70,8 @@ def switch_or_say_why(
         Order(actor, form.get("reason", "").strip() or None),
         tenants.last_switch(tx, kind),
     )
-    shown = re.fullmatch(r"[0-9]{1,12}\.[0-9]+", form.get("shown", ""))
-    if last and shown and last.at.timestamp() > float(shown[0]) and not last.event.startswith(verb):
+    shown = pages.shown_at(form)
+    if last and shown and last.at.timestamp() > shown and not last.event.startswith(verb):
         since = Order(last.actor, last.reason).says(
             f"Since that page was shown, it was {last.event}"
         )

@@ -109,6 +109,12 @@ async def read_form(request: Request) -> dict[str, str]:
     return {name: value.replace("\r\n", "\n") for name, value in form.items()}
 
 
+def shown_at(form: dict[str, str]) -> float | None:
+    """When the form's page was shown, by the database's clock."""
+    found = re.fullmatch(r"[0-9]{1,12}\.[0-9]{1,9}", form.get("shown", ""))
+    return float(found[0]) if found else None
+
+
 class _OfAnotherSession(Exception):
     """The form's page was opened before its reader signed in again, in another tab."""
 

@@ -101,6 +101,9 @@ def test_a_returned_payout_is_not_green_and_its_flag_stays_until_it_is_dismissed
         if is_open:
             examine(page, "returned")
             press(page, "Dismiss")
+    page.goto("/effects")
+    assert "Done, but flagged" in words(page)
+    assert "may have been returned" in box.cli("list", "--csv").out
     (left,) = api.client("viewer").get("/v1/reports").json()["reports"]
     page.goto("/reports")
     page.get_by_text("Dismiss it").click()

@@ -291,7 +291,7 @@ def test_a_tenant_that_is_typed_counts_for_the_search_and_its_download(box, prov
 
 def test_a_months_books_can_be_summed(box, provider, sign_in):
     provider.then(*(answer(body={"id": f"re_{n}", "fee": {"cents": n}}) for n in range(3)))
-    for number, amount in enumerate([19.99, -5, 1000]):
+    for number, amount in enumerate([19.99, "-5", 1000]):
         box.record("charge", number, {"amount": amount, "note": "=1+1", "card": 10**16})
         box.drain()
     for number, moment in enumerate(["11-30 23:30", "12-31 22:30", "12-31 23:30"]):
@@ -387,3 +387,23 @@ def test_a_conversation_shows_long_texts_whole(box, sign_in):
         box.record("charge", key, {"text": text}, run={"conversation": "T-1"})
     told = words(sign_in("viewer", at="/conversation?id=T-1"))
     assert [each in told for each in texts] == [True, True]
+
+
+def test_a_dismissal_outlasts_a_failed_correction_and_covers_no_later_report(
+    box, provider, sign_in
+):
+    box.apply(
+        charge=http_kind(checks=[{"that": "payload.amount < 9", "else": "No."}]),
+        payout=payout_kind(),
+    )
+    fail(box, provider, "A", "B")
+    box.cli("dismiss", 1), box.cli("retry", 1, "--set", "amount=500"), box.drain()
+    box.cli("pause", "charge")
+    page = sign_in("operator", at="/bulk/retry?kind=charge")
+    assert re.search("Retry 1 effect.*since sending is paused", words(page))
+    recorded("payout", ACCEPTS)(box, provider, "C")
+    settle(box, "po_C", "failed")
+    page.goto("/bulk/dismiss?kind=payout")
+    settle(box, "po_C", "done")
+    press(page, "Dismiss 1 effect")
+    assert ("reported on since" in words(page), len(box.cli("reports", "--json").json)) == (True, 1)
