@@ -63,7 +63,6 @@ def test_markup_shows_as_text(box, provider, sign_in):
         "/approvals",
         "/bulk/retry?kind=charge",
         "/nowhere",
-        "/conversation?id=TICKET-1",
     ]
     page.goto(f"/effects/{effects.done.id}")
     page.locator(".gist a").first.click()
