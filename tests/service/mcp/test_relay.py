@@ -190,7 +190,7 @@ def test_an_error_is_judged_by_the_servers_own_words_and_keeps_no_secret(box, tr
         box, "--", "sh", "-c", 'shift 2; exec "$@"', "sh", "--api-key", "Zq81xw", *tracker.command
     )
     for title, error in [
-        ("timeouts/x.txt", "Parent directory does not exist: /work/timeouts"),
+        ("timeouts/x.txt", "Parent directory does not exist: /srv/timeouts"),
         ("a\n# request timed out", "No match for:\na\n# request timed out"),
         ("timeout", "No column 'timeout', says the key Zq81xw"),
         ("Fix the timeout", "Fix the timeout: the request timed out"),
