@@ -58,10 +58,8 @@ def plan_approval(
     tx: Transaction, job: Job, order: Order, changes: Mapping[str, Any] | None = None
 ) -> Move:
     correction, detail = corrected(tx, job, changes)
-    approvals, is_at_the_gate = (
-        [] if correction else job.approvals or [],
-        job.state == State.PROPOSED,
-    )
+    approvals = [] if correction else job.approvals or []
+    is_at_the_gate = job.state == State.PROPOSED
     if not _awaits_approval(job) or job.verdict is None:
         raise wrong_state(job, "Only an effect that awaits approval can be approved")
     if has_approved(order.actor, approvals):

@@ -59,7 +59,6 @@ def prospects(tx: Transaction, effect_id: int, actor: str) -> list[Prospect]:
 
 
 def _consequence(tx: Transaction, job: Job, planned: Move) -> str:
-    is_withdrawn = bool(interventions.withdrawal(tx, job))
     if planned.event == "dismissed":
         spared = ", and is left out of any bulk retry" if job.state == State.FAILED else ""
         return f"It stays as it is, leaves the list of what needs a person{spared}."
@@ -74,7 +73,7 @@ def _consequence(tx: Transaction, job: Job, planned: Move) -> str:
         case State.FAILED:
             later = (
                 "cannot be retried, since it was cancelled"
-                if is_withdrawn
+                if interventions.withdrawal(tx, job)
                 else "can be retried later"
             )
             return f"It is marked failed and is not sent. What depends on it keeps waiting. It {later}."

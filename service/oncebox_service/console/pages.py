@@ -152,7 +152,7 @@ def render_page(request: Request, name: str, context: PageValues, status: int = 
         ],
         "proof": proof(session_cookie(request)),
         "shown": f"{time.time():.6f}",
-        "is_link": request.url.path.startswith("/approve/"),
+        "is_link": _is_link(request),
         "waiting": {},
         "error": None,
     }
@@ -163,10 +163,13 @@ def render_page(request: Request, name: str, context: PageValues, status: int = 
     )
 
 
+def _is_link(request: Request) -> bool:
+    return request.url.path.startswith("/approve/")
+
+
 def _headers_for(request: Request) -> dict[str, str]:
     """The page's security headers. An approver's link is a secret, so it must not leak as a referrer."""
-    is_link = request.url.path.startswith("/approve/")
-    return HEADERS | ({"Referrer-Policy": "no-referrer"} if is_link else {})
+    return HEADERS | ({"Referrer-Policy": "no-referrer"} if _is_link(request) else {})
 
 
 def go_to(path: str, **query: object) -> Response:
