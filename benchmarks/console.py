@@ -73,6 +73,7 @@ def serve(rig, stack, total):
     proof = re.search(r'name="proof" value="(\w+)"', client.get("/sign-in").text)[1]
     client.post("/sign-in", data={"proof": proof, "token": token})
 
+    assert "ORD-500" in client.get(PAGES["Search: a provider's id"]).text
     began = time.perf_counter()
     with client.stream("GET", "/effects.csv") as download:
         assert sum(chunk.count(b"\n") for chunk in download.iter_bytes()) == total + 1

@@ -10,7 +10,7 @@ _COLUMNS = """SELECT string_agg(attname, ', ' ORDER BY attnum) FROM pg_attribute
 
 
 def multiply(url, original, count, prefix, days=0):
-    """Copies of one effect and its history, with keys and customers of their own, spread over `days`."""
+    """Copies of an effect and its history, spread over `days`. Each has its own key, customer and result."""
     first = sql(url, "SELECT last_value FROM oncebox.intent_id_seq")
     earlier = f" - interval '{days} days' * (1 - n / {count}.0)"
     key, run = f"'{prefix}-' || n", f"'run-{prefix}-' || n"
@@ -23,7 +23,11 @@ def multiply(url, original, count, prefix, days=0):
             "created_at": f"created_at{earlier}",
             "run": f"CASE WHEN run IS NOT NULL THEN run || jsonb_build_object('id', {run}) END",
         },
-        "effect": {"id": f"{first} + n", "finished_at": f"finished_at{earlier}"},
+        "effect": {
+            "id": f"{first} + n",
+            "finished_at": f"finished_at{earlier}",
+            "result": "jsonb_set(result, '{id}', to_jsonb('ch_' || n), false)",
+        },
         "history": {
             "id": "nextval('oncebox.history_id_seq')",
             "effect_id": f"{first} + n",

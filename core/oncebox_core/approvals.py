@@ -122,8 +122,9 @@ def _as_corrected(tx: Transaction, job: Job, correction: dict[str, Any]) -> dict
 def reject(tx: Transaction, effect_id: int, order: Order) -> Effect:
     """The rejection stands: no corrected payload replaces it."""
     job = lock_for_order(tx, effect_id, order)
-    _require_named(job, order)
-    if not _was_rejected(tx, job):
+    if _was_rejected(tx, job):
+        _require_named(job, order)
+    else:
         move(tx, [plan_rejection(tx, job, order)], order.actor)
     return reading.get_effect(tx, effect_id)
 
@@ -169,7 +170,7 @@ def _taken_back(tx: Transaction, correction: HistoryEntry, stop: Move) -> Move:
         to_state=State.AWAITING_APPROVAL if was_approval else State.FAILED,
         event="sent_back",
         reason=f"The correction by {correction.actor} {what}: {why}. Nothing was sent, and the request "
-        "is as it was before.",
+        f"is as it was before.{' Earlier approvals must be given again.' * was_approval}",
         correction=before,
         verdict=_as_corrected(tx, job, before) if was_approval else None,
     )
@@ -306,8 +307,10 @@ def require_open_link(tx: Transaction, terms: LinkTerms) -> None:
     ):
         raise WrongState("This link has expired with its request, which was not decided in time.")
     if job.state != State.AWAITING_APPROVAL:
+        last = f" {decision.reason}" if decision else ""
+        last += " They corrected it first." if decision and "set" in (decision.detail or {}) else ""
         raise WrongState(
-            f"This request no longer needs a decision. It is {job.state.replace('_', ' ')}."
+            f"This request no longer needs a decision. It is {job.state.replace('_', ' ')}.{last}"
         )
     if LinkTerms.of(job, terms.approver) != terms or not may_approve(
         terms.actor, (job.verdict or {})["approvers"]

@@ -304,6 +304,12 @@ ELIGIBLE: dict[str, list[State]] = {
 _PER_TRANSACTION = 100
 
 
+def takes(tx: Transaction, operation: str, job: Job) -> bool:
+    return (
+        bool(dismissible(tx, job)) if operation == "dismiss" else job.state in ELIGIBLE[operation]
+    )
+
+
 @dataclass(slots=True)
 class BulkResult:
     changed: list[int] = field(default_factory=list)

@@ -39,22 +39,32 @@ _PLANS: list[tuple[str, Resolution | None, Plan]] = [
 ]
 
 
-def prospects(tx: Transaction, effect_id: int, actor: str) -> list[Prospect]:
+def prospects(
+    tx: Transaction, effect_id: int, actor: str, only: str | None = None
+) -> list[Prospect]:
     """It leaves out the actions that do not take an effect in this state. It does not look at roles."""
     job, found = read_job(tx, effect_id), []
     for action, resolution, plan in _PLANS:
-        if action == "dismiss":
-            is_relevant = bool(interventions.dismissible(tx, job))
-        else:
-            is_relevant = job.state in interventions.ELIGIBLE[action]
+        if only not in (None, action) or not interventions.takes(tx, action, job):
+            continue
         try:
-            if is_relevant:
-                interventions.require_recovered(tx, effect_id)
-                planned = plan(tx, job, Order(actor, revision=job.revision))
-                says = _consequence(tx, job, planned)
-                found.append(Prospect(action, resolution, True, planned.to_state, says))
+            interventions.require_recovered(tx, effect_id)
+            planned = plan(tx, job, Order(actor, revision=job.revision))
+            says = _consequence(tx, job, planned)
+            found.append(Prospect(action, resolution, True, planned.to_state, says))
         except OnceboxError as refusal:
             found.append(Prospect(action, resolution, False, None, str(refusal)))
+    return found
+
+
+def outlook(
+    tx: Transaction, effect_ids: list[int], actor: str, action: str
+) -> dict[Resolution | None, dict[str, list[int]]]:
+    """For each way to take this action on many effects: what would follow, and for which of them."""
+    found: dict[Resolution | None, dict[str, list[int]]] = {}
+    for effect_id in effect_ids:
+        for each in prospects(tx, effect_id, actor, action):
+            found.setdefault(each.resolution, {}).setdefault(each.says, []).append(effect_id)
     return found
 
 

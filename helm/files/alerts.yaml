@@ -123,7 +123,7 @@ groups:
           runbook_url: docs/runbook.md#a-possible-duplicate
       # These are the causes that have no alert of their own.
       - alert: OnceboxNeedsAPerson
-        expr: max by (namespace, kind, cause) (oncebox_needs_a_person{cause=~"failed|held|orphaned|paused|removed"}) > 0
+        expr: max by (namespace, kind, cause) (oncebox_needs_a_person{cause=~"failed|held|orphaned|unclaimed|paused|removed"}) > 0
         for: 1h
         labels: {severity: warning}
         annotations:

@@ -13,7 +13,7 @@ from msgspec import Struct
 from oncebox.shared.jsontext import dumps
 from oncebox.shared.models import Effect
 from oncebox.shared.transactions import Transaction
-from oncebox_core.effects import follow_ups, search
+from oncebox_core.effects import follow_ups, history, search
 from oncebox_core.effects.search import Filter
 from oncebox_core.reports import ever_flagged
 
@@ -27,7 +27,10 @@ _NOT_TAKEN_AS_TEXT = re.compile(
     r"|(?i:(?=.{0,12}[0-9])[0-9 ./-]*(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}[0-9 ,./-]*\Z)"
 )
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,14})(\.[0-9]{1,15})?")
-_MONEY = re.compile(r"(?i)(amount|total|price|fee|cost|cents|tax|balance|gross|^net|^value)s?$")
+_MONEY = re.compile(
+    r"(?i)(amount|total|price|fee|cost|cents|tax|balance|gross|refund|^net|^value)s?$"
+    r"|^(amount|total|price|fee|cost)s?_(?!.*(id|code|number|type|currency|key|status)$)"
+)
 
 
 class Part(Struct, frozen=True):
@@ -54,17 +57,27 @@ class Download(Struct, frozen=True):
     def part_after(self, tx: Transaction, last_id: int) -> Part:
         effects = search.oldest_above(tx, self.wanted, last_id)
         ids = [each.id for each in effects]
-        flagged, undone = ever_flagged(tx, ids), follow_ups.reversals(tx, ids)
-        text = _written(self._row(each, each.id in flagged, each.id in undone) for each in effects)
+        marks = {
+            "The provider's reports disagree, so it may have been returned.": ever_flagged(tx, ids),
+            "An undo has recorded its reversal.": set(follow_ups.reversals(tx, ids)),
+            "It was confirmed only after a doubt, so it happened before its finished_at.": (
+                history.confirmed_late(tx, [each.id for each in effects if each.reason])
+            ),
+        }
+        text = _written(self._row(each, marks) for each in effects)
         return Part(text, ids[-1] if ids else None)
 
-    def _row(self, effect: Effect, is_flagged: bool, is_undone: bool) -> list[Any]:
+    def _row(self, effect: Effect, marks: dict[str, set[int]]) -> list[Any]:
         values = {**_members("payload", effect.payload), **_members("result", effect.result)}
         fields = [_field(path[-1], values.pop(tuple(path), None)) for path in self.fields]
-        warnings = {
-            "The provider's reports disagree, so it may have been returned.": is_flagged,
+        warnings = {text: effect.id in ids for text, ids in marks.items()} | {
             "It may have happened twice.": effect.possible_duplicate,
-            "An undo has recorded its reversal.": is_undone,
+            "An amount is no plain number, so a sum leaves it out.": any(
+                isinstance(cell, str)
+                and re.search("[0-9][.,][0-9]", cell)
+                and _MONEY.search(path[-1])
+                for path, cell in zip(self.fields, fields, strict=True)
+            ),
             "Its fields were erased.": effect.erased,
             "Some of its fields have no column.": bool(values),
         }

@@ -102,7 +102,10 @@ def tell_stop(stop: StoppedCall) -> str:
     if stop.effect_id:
         since = f"It has since been taken up as effect {stop.effect_id}."
     elif stop.review_at:
-        since = "If it names something new, it goes to review ten minutes after it was stopped."
+        since = (
+            "It has not been carried out. If it is about something else, such as another order, "
+            "it goes to an approver ten minutes after it was stopped."
+        )
     else:
         since = "It was not carried out."
     return f"It may repeat {twins}, because {DOUBTS[stop.cause]}. {since}"

@@ -8,10 +8,11 @@ from oncebox import WrongState
 from oncebox_core.failover import recovery
 from tests.chaos.agent import AT_ONCE
 from tests.chaos.people import ON_CALL, insist
-from tests.support.replicas import Standby
+from tests.support.replicas import Standby, ask
 from tests.support.waiting import until
 
 _ACCOUNTS_SECONDS = 6
+_BEATS = "SELECT sum(beat) FROM oncebox.witness"
 
 
 def switch_over_without_loss(fleet, dice):
@@ -35,6 +36,9 @@ def fail_over_with_loss(fleet, dice):
         last_safe = time.monotonic()
         standby.fall_behind()
         time.sleep(dice.uniform(0.3, 1.5))
+        # A heartbeat is lost then, so that the loss is seen even if nothing was sent meanwhile.
+        with suppress(AssertionError):
+            until(lambda: ask(fleet.cluster, _BEATS) > ask(standby.cluster, _BEATS), patience=20)
         fleet.cluster.stop(signal.SIGQUIT)
         reached = [len(agent.acknowledged()) + AT_ONCE for agent in fleet.agents]
         for agent, keys in zip(fleet.agents, safe, strict=True):

@@ -32,6 +32,7 @@ CauseName = Literal[
     "held",
     "stuck",
     "orphaned",
+    "unclaimed",
     "paused",
     "approval",
 ]
@@ -126,6 +127,14 @@ CAUSES: dict[CauseName, Cause] = {
         "waiting for an effect that was never recorded",
         "Have that effect recorded, or cancel this.",
         f"{_WAITS} AND e.hold_type = 'arrival' AND e.state_since < now() - interval '10 minutes'",
+    ),
+    "unclaimed": Cause(
+        "Waiting for its agent",
+        "waiting, since no agent has come to run them",
+        "A guarded tool runs only when it is called. Have the agent call it again, or cancel this.",
+        f"""k.in_place AND e.finished_at IS NULL AND e.state IN ('proposed', 'ready')
+            AND (e.state = 'ready' OR NOT k.is_gated) AND NOT {_IS_PAUSED}
+            AND e.state_since < now() - interval '10 minutes'""",
     ),
     "paused": Cause(
         "Paused",

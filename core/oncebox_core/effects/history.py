@@ -50,6 +50,13 @@ def actors(tx: Transaction, effect_id: int, *events: str) -> list[str]:
     )
 
 
+def confirmed_late(tx: Transaction, effect_ids: list[int]) -> set[int]:
+    """Those that a person or a lookup has found to be done."""
+    sql = """SELECT effect_id FROM oncebox.history WHERE effect_id = ANY (CAST(:ids AS bigint[]))
+               AND event IN ('resolved', 'found') AND state = 'done'"""
+    return set(tx.values(sql, ids=id_array(effect_ids)))
+
+
 # Someone has said that the effect must not be sent: by cancelling it, or by undoing its event.
 WITHDRAWALS = "('cancelled', 'called_off', 'undone')"
 

@@ -24,11 +24,11 @@ from oncebox_core.access import Caller
 from oncebox_core.effects import history, search
 from oncebox_core.effects.search import Filter
 from oncebox_core.interventions import Order, Resolution
-from oncebox_core.prospects import prospects
+from oncebox_core.prospects import outlook
 from oncebox_service.api.requests import backend_of
 from oncebox_service.backend import Backend, visible_effect
 from oncebox_service.console.forms import Editor, label, result_fields
-from oncebox_service.console.listings import Search, listed
+from oncebox_service.console.listings import Search, listed, reference_of
 from oncebox_service.console.pages import Form, PageValues, SignedIn, page_router, shown_at
 
 Verb = Literal["approve", "reject", "retry", "dismiss", "cancel", "resolve"]
@@ -175,18 +175,6 @@ MOST_AT_ONCE, _MOST_DOUBTS = 2000, 200
 _SAMPLE = 10
 
 
-def _outlook(tx: Transaction, caller: Caller, verb: str, ids: list[int]) -> list[tuple[str, str]]:
-    """What sending again would lead to, as the operation says for the oldest of each kind and tenant."""
-    samples = {(each.kind, each.tenant): each for each in search.by_ids(tx, ids[:_MOST_DOUBTS])}
-    found = {
-        (effect.kind, each.says)
-        for effect in list(samples.values())[: 2 * _SAMPLE]
-        for each in prospects(tx, effect.id, caller.actor)
-        if each.action == verb and each.resolution in (None, "not-sent")
-    }
-    return sorted(found)
-
-
 @router.get("/bulk/{verb}")
 async def confirm(visit: SignedIn, verb: BulkVerb, query: Annotated[Search, Query()]) -> Response:
     visit.caller.require_right(verb)
@@ -201,9 +189,14 @@ async def confirm(visit: SignedIn, verb: BulkVerb, query: Annotated[Search, Quer
         return listed(tx, reversed(shown), visit.caller) | {
             "groups": search.groups(tx, ids),
             "verb": verb,
-            "outlook": _outlook(tx, visit.caller, verb, ids)
-            if verb in ("retry", "resolve")
-            else [],
+            "outlook": outlook(tx, ids[:_MOST_DOUBTS], visit.caller.actor, verb),
+            "asked": len(ids[:_MOST_DOUBTS]),
+            "references": {
+                each.id: reference_of(
+                    catalog.stored_kind(tx, each.kind, each.catalog_version), each
+                )
+                for each in shown
+            },
             "attempts": search.attempts(tx, ids, None),
             "rest": total - len(ids),
             "spared": search.count_spared(tx, wanted) if verb == "retry" else {},
@@ -221,7 +214,9 @@ async def apply(visit: SignedIn, form: Form, verb: BulkVerb) -> Response:
     pairs = re.findall("([0-9]{1,18}):([0-9]{1,9})", picked)
     attempts = {int(effect_id): int(attempt) for effect_id, attempt in pairs}
     if not 0 < len(attempts) <= MOST_AT_ONCE:
-        raise InvalidInput("No effect was chosen. Go back, and choose at least one.")
+        raise InvalidInput(
+            "No effect was chosen. Use your browser's Back button, and tick at least one."
+        )
     if verb == "resolve" and form.get("as") not in get_args(Resolution):
         raise InvalidInput("Choose what happened.")
     order, ids = (

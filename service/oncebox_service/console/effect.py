@@ -14,7 +14,7 @@ from oncebox.shared import reading
 from oncebox.shared.models import Effect, HistoryEntry
 from oncebox.shared.transactions import Transaction
 from oncebox.states import State
-from oncebox_core import approvals, catalog, gate, interventions, reports, stats
+from oncebox_core import approvals, catalog, failover, gate, interventions, reports, stats
 from oncebox_core.access import Caller, Role
 from oncebox_core.approvals import SECRET_VARIABLE, LinkTerms
 from oncebox_core.catalog import ExpressionError, Kind, Scope, UnfitValue, render
@@ -24,7 +24,6 @@ from oncebox_core.effects.search import StoppedCall
 from oncebox_core.prospects import prospects
 from oncebox_core.stats import epoch_now
 from oncebox_dispatcher.secrets import Secrets
-from oncebox_dispatcher.senders.mail import message_token
 from oncebox_service import presenting
 from oncebox_service.api.requests import backend_for_signing_in, backend_of
 from oncebox_service.backend import visible_effect
@@ -59,6 +58,7 @@ def read_effect(tx: Transaction, caller: Caller, effect_id: int, **more: object)
             if caller.may(each.action, effect.tenant)
         ],
         "has_approved": approvals.has_approved(caller.actor, effect.approvals),
+        "is_rewound": failover.is_rewound(tx, effect_id),
         "following": None,
         "flags": reports.flags_of(tx, [effect_id]).get(effect_id, []),
         "decided": None,
@@ -196,7 +196,7 @@ def read_details(tx: Transaction, effect: Effect, caller: Caller) -> EffectDetai
     if not effect.erased:
         scope = job_scope(job, kind).plus(provider_key=effect.provider_key or "")
         with suppress(ExpressionError, UnfitValue):  # A new effect may not render yet.
-            details.reference = _reference(kind, effect)
+            details.reference = listings.reference_of(kind, effect)
             details.destination, details.request = _request(kind, scope)
         if effect.state == State.AWAITING_APPROVAL:
             details.budgets = _budgets(tx, catalog.newest_kind(tx, effect.kind), scope, effect)
@@ -231,19 +231,6 @@ def _request(kind: Kind, scope: Scope) -> tuple[str, Any]:
     if kind.in_place:
         return "The agent's own tool", scope.values["payload"]
     return f"The function {kind.python or kind.function}", scope.values["payload"]
-
-
-def _reference(kind: Kind, effect: Effect) -> tuple[str, str] | None:
-    """The name and value of the key that the request gave the provider, or None if it gave none."""
-    key, keyed = effect.provider_key, kind.keyed
-    if key is None or not (effect.attempt or effect.doubt_since):
-        return None
-    if kind.smtp:
-        return "Message-ID contains", message_token(effect.kind, effect.idempotency_key, key)
-    if keyed:
-        return keyed.key_header or keyed.key_field or "Provider key", key
-    is_carried = kind.python or kind.function or "provider_key" in str(kind.request_source)
-    return ("Reference", key) if is_carried or (kind.http and kind.http.sign) else None
 
 
 def _budgets(tx: Transaction, kind: Kind, scope: Scope, effect: Effect) -> list[dict[str, Any]]:

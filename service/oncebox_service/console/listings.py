@@ -16,7 +16,7 @@ from oncebox.shared.models import Effect
 from oncebox.shared.tenants import the_tenant
 from oncebox.shared.transactions import Transaction
 from oncebox.states import State
-from oncebox_core import audit, catalog, interventions, tenants
+from oncebox_core import audit, catalog, failover, interventions, tenants
 from oncebox_core.access import Caller
 from oncebox_core.approvals import ApprovalState, approval_states, has_approved
 from oncebox_core.catalog import Kind, person
@@ -26,6 +26,7 @@ from oncebox_core.effects.search import Filter
 from oncebox_core.gate import may_approve
 from oncebox_core.reports import count_unapplied, ever_flagged, unapplied
 from oncebox_core.times import moment, time_zone
+from oncebox_dispatcher.senders.mail import message_token
 from oncebox_service import presenting
 from oncebox_service.api.requests import backend_of, csv_response
 from oncebox_service.console import pages
@@ -103,6 +104,19 @@ def listed(tx: Transaction, effects: Iterable[Effect], caller: Caller) -> pages.
     }
 
 
+def reference_of(kind: Kind, effect: Effect) -> tuple[str, str] | None:
+    """The name and value of the key that the request gave the provider, or None if it gave none."""
+    key, keyed = effect.provider_key, kind.keyed
+    if key is None or not (effect.attempt or effect.doubt_since):
+        return None
+    if kind.smtp:
+        return "Message-ID contains", message_token(effect.kind, effect.idempotency_key, key)
+    if keyed:
+        return keyed.key_header or keyed.key_field or "Provider key", key
+    is_carried = kind.python or kind.function or "provider_key" in str(kind.request_source)
+    return ("Reference", key) if is_carried or (kind.http and kind.http.sign) else None
+
+
 @router.get("/effects.csv")
 async def export(visit: pages.SignedIn, query: Annotated[Search, Query()]) -> Response:
     wanted, zone = query.filter(visit.caller), time_zone(query.zone.strip())
@@ -133,6 +147,7 @@ async def find(visit: pages.SignedIn, query: Annotated[_Page, Query()]) -> Respo
             "kinds": names,
             "effects": None,
             "searched": {},
+            "unsettled": 0,
         }
 
     def results(tx: Transaction) -> pages.PageValues:
@@ -143,6 +158,7 @@ async def find(visit: pages.SignedIn, query: Annotated[_Page, Query()]) -> Respo
             verb
             for verb in ("resolve", "retry", "dismiss", "cancel")
             if (tx.tenants or wanted != Filter(visit.caller.kinds)) and page.effects
+            if not failover.is_rewound(tx, page.effects[0].id)
             if visit.caller.may(verb) and search.count(tx, _offered(verb, wanted), 1)
         ]
         fields = search.searched_fields(tx) if wanted.about else {}
@@ -152,6 +168,7 @@ async def find(visit: pages.SignedIn, query: Annotated[_Page, Query()]) -> Respo
             | {
                 "page": page,
                 "verbs": verbs,
+                "unsettled": _unsettled_beside(tx, wanted),
                 "total": len(page.effects)
                 if is_whole
                 else search.count(tx, wanted, pages.MOST_COUNTED),
@@ -169,6 +186,12 @@ async def find(visit: pages.SignedIn, query: Annotated[_Page, Query()]) -> Respo
         return await visit.page(
             "search", lambda tx: form(tx) | {"error": message}, pages.status_of(error)
         )
+
+
+def _unsettled_beside(tx: Transaction, wanted: Filter) -> int:
+    """Those that a search by the time done leaves out, though they may have happened by its end."""
+    undecided = replace(wanted, states=(State.IN_DOUBT, State.ACCEPTED), since=None, by_done=False)
+    return search.count(tx, undecided, pages.MOST_COUNTED) if wanted.by_done else 0
 
 
 def _offered(verb: str, wanted: Filter) -> Filter:
@@ -320,6 +343,7 @@ def _page(tx: Transaction, caller: Caller, state: State, page: int) -> pages.Pag
     return listed(tx, effects, caller) | {
         "state": state,
         "mine": set(mine),
+        "is_rewound": failover.is_rewound(tx),
         "total": total,
         "page": page,
         "has_more": total > end,
@@ -336,6 +360,8 @@ def following(tx: Transaction, caller: Caller, state: State | None, effect_id: i
 
 
 def _decidable(tx: Transaction, caller: Caller, state: State, ids: list[int]) -> list[int]:
+    if failover.is_rewound(tx):
+        ids = [each for each in ids if not failover.is_rewound(tx, each)]
     return [
         each.id
         for each in approval_states(tx, ids)

@@ -105,6 +105,7 @@ def test_a_late_report_after_not_sent_is_flagged_as_a_possible_duplicate(box, pr
     until(lambda: box.get(effect).possible_duplicate)
     assert box.history(effect)[-1].detail["reply"]["body"] == {"id": 1}
     assert "may have happened twice" in box.cli("show", effect.id).out
+    assert "1 possibly sent twice" in box.cli("report").out
 
 
 def test_a_worker_that_cannot_be_sure_of_its_lease_does_not_call(box, provider, monkeypatch):

@@ -6,6 +6,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
+from oncebox_core.effects import search
 from tests.service.console.test_truth import TWO, fail
 from tests.support import shop
 from tests.support.api import new_token
@@ -56,6 +57,27 @@ def recorded(kind, *answers):
     return record
 
 
+def guarded_call(outcome):
+    def call(box, _, key):
+        lease = key * 8
+        box.sql("SELECT oncebox.try_declare('tool', '{}', NULL)")
+        effect = box.value(
+            """SELECT (receipt).id FROM oncebox.try_claim(
+                   'tool', %s, '{}', NULL, NULL, NULL, NULL, NULL, %s, 3600, 'claim', NULL)""",
+            *(key, lease),
+        )
+        if outcome:
+            box.sql(
+                "SELECT oncebox.try_end_attempt(%s, %s, 'No.', NULL, NULL, NULL, NULL)",
+                lease,
+                outcome,
+            )
+        assert box.get(effect).state == (outcome or "running")
+        return effect
+
+    return call
+
+
 SENT, CANCELLED = ("sent if it passes", "done"), ("never be sent", "cancelled")
 DONE, FAILED = ("marked done", "done"), ("marked failed", "failed")
 WITHDRAWN = {
@@ -92,6 +114,8 @@ SITUATIONS = {
     "returned": (returned, {"Dismiss": ("stays as it is", "done")}),
     "accepted": (recorded("payout", ACCEPTS), {}),
     "done": (recorded("charge"), {}),
+    "errored": (guarded_call("errored"), {}),
+    "running": (guarded_call(None), {}),
     "rejected": (recorded("denied"), {}),
     "cancelled": (
         lambda box, _, key: box.cli("cancel", box.record("charge", key).id, "--json").json["id"],
@@ -125,6 +149,7 @@ def offered(page):
 @pytest.mark.parametrize("part", range(3))
 def test_every_button_does_what_its_page_said(box, provider, sign_in, part):
     page = sign_in("approver", "operator")
+    page.set_viewport_size(PHONE)
     for number, (name, (make, buttons)) in list(enumerate(SITUATIONS.items()))[part::3]:
         for place, (button, (promise, state)) in enumerate(buttons.items() or [(None, ("", ""))]):
             box.sql("DELETE FROM oncebox.breaker")
@@ -166,11 +191,24 @@ def test_a_recovery_hold_offers_nothing_and_a_keyed_doubt_then_shows_its_key(
     for effect in effects:
         page.goto(f"/effects/{effect.id}")
         assert (offered(page), "Nothing can be decided until" in words(page)) == ([], True)
+    assert "has not happened yet" not in words(page)
+    for queue in ("/approvals", "/doubts"):
+        page.goto(queue)
+        assert re.search("0 that you can decide.*Decisions wait until", words(page))
+    page.goto("/effects?kind=charge")
+    assert page.get_by_role("link", name=re.compile("Retry|Cancel")).count() == 0
     retry, _ = api.client("operator").get("/v1/effects/1").json()["actions"]
     assert (retry["is_possible"], "Cannot retry" in box.cli("show", 1).out) == (False, True)
     box.cli("recover", "--doubt")
     page.goto("/effects/3")
     assert (box.get(3).state, box.get(3).provider_key in words(page)) == ("in_doubt", True)
+    box.dispatch()
+    page.get_by_role("radio", name="send it again").check()
+    page.get_by_label("How you know").fill("Not there")
+    press(page, "Resolve")
+    box.reaches(3, "awaiting_approval")
+    page.reload()
+    assert ("decision is saved" in words(page), "lapsed" in words(page)) == (True, False)
 
 
 def test_a_doubled_correction_reference_or_bulk_form_tells_what_the_first_did(
@@ -246,6 +284,8 @@ def test_a_correction_that_no_fact_can_read_comes_back_and_a_second_approver_see
     box.drain()
     second = sign_in("approver", at="/effects/1")
     assert re.search("ana corrected it just now: Count, before 500 After 300 ", words(second))
+    second.get_by_text("Correct it first").click()
+    assert "A correction cancels the approvals given so far" in words(second)
     assert not re.search(r"token:|role:|awaiting_approval|[{}]", words(second)), words(second)
     examine(second, "corrected")
     second.reload()
@@ -265,6 +305,10 @@ def test_a_search_and_a_bulk_retry_say_what_they_leave_out(box, provider, sign_i
     page = sign_in("operator", at="/find?q=C-1")
     assert re.search("Customer in Charge.*left out, as were all fields of .*Mail", words(page))
     page.goto("/find?q=ch_77")
+    indexed = "SELECT upto = (SELECT max(id) FROM oncebox.history) FROM oncebox.term_cursor"
+    box.outbox.database.run(search.index_batch, box.value("SELECT max(id) FROM oncebox.history"))
+    assert box.value(indexed)  # So only the index can find it.
+    page.reload()
     assert ("about=ch_77" in page.url, "1 effect," in words(page)) == (True, True)
     page.goto("/effects?kind=mail")
     assert "58 effects" in words(page)
@@ -407,3 +451,39 @@ def test_a_dismissal_outlasts_a_failed_correction_and_covers_no_later_report(
     settle(box, "po_C", "done")
     press(page, "Dismiss 1 effect")
     assert ("reported on since" in words(page), len(box.cli("reports", "--json").json)) == (True, 1)
+
+
+def test_a_bulk_form_says_what_follows_for_each(box, provider, sign_in):
+    undone_doubt(box, provider, "A"), doubted(box, provider, "B"), doubted(box, provider, "C")
+    page = sign_in("operator", at="/bulk/resolve?need=doubt")
+    choice = page.locator(".option").filter(has_text="send them again")
+    expect(choice).to_contain_text(
+        re.compile("#1: .*is not sent.*#2, #3: .*sent if it passes", re.S)
+    )
+    assert box.get(2).provider_key not in words(page)  # Its request carried no key.
+    page.get_by_role("radio", name="send them again").check()
+    page.get_by_label("How you know").fill("Their export")
+    page.context.clear_cookies()
+    press(page, "Resolve those ticked")
+    page.get_by_label("Token").fill(new_token(box, "operator"))
+    press(page, "Sign in")
+    assert re.search("3 effects: #1 #2 #3.*did not happen: send it again", words(page))
+
+
+def test_the_books_say_what_a_sum_would_miss(box, provider, sign_in):
+    for key, amount in enumerate(["999.50", "1,200.50"]):
+        box.record("charge", key, {"amount": amount, "amount_usd": "10.00", "price_id": "7"})
+    box.drain()
+    box.cli("resolve", doubted(box, provider, "C").id, "--as", "done")
+    box.sql("DELETE FROM oncebox.breaker")
+    doubted(box, provider, "D")
+    assert "leaves out 1 that may have happened" in words(
+        sign_in("viewer", at="/effects?time=done")
+    )
+    rows = list(csv.DictReader(box.cli("list", "--csv", "--time", "done").out.splitlines()))
+    assert (rows[0]["payload.amount_usd"], rows[0]["payload.price_id"]) == ("10.00", "'7")
+    assert [row["warning"][:21] for row in rows] == [
+        "",
+        "An amount is no plain",
+        "It was confirmed only",
+    ]

@@ -29,6 +29,7 @@ def test_stopped_calls_are_shown_counted_and_put_beside_their_twins(box, provide
 
     page = sign_in("approver", at="/effects/2")
     assert all(each in words(page) for each in ("2511", "2622", "names the same things"))
+    assert "The two differ in: Cents." in words(page)
     examine(page, "twins")
     page.get_by_role("link", name="M-1", exact=True).first.click()
     assert all(each in words(page) for each in ("2733", "something else has been chosen"))
