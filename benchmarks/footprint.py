@@ -1,5 +1,7 @@
 """A dispatcher's memory under a small and a large backlog, and what each effect leaves stored."""
 
+import time
+
 from benchmarks import contenders, history
 from benchmarks.drain import timed
 from benchmarks.rig import spread, sql
@@ -25,5 +27,16 @@ def run(rig, repeats, count):
             history.settle_down(url)
         each = (sql(url, SIZE) - before) / count / batches
         cpu = (rig.database_cpu_seconds() - cpu) / count / batches * 1e6
+        folder, began = rig.folder / "archive", time.perf_counter()
+        history.command(url, "archive", folder, "--older-than", "1ms")
+        rate = count * batches / (time.perf_counter() - began)
+        # Space that a plain VACUUM frees is used again by new effects, so it does not count as staying.
+        sql(url, "VACUUM FULL")
+        stays = (sql(url, SIZE) - before) / count / batches
+        in_files = sum(each.stat().st_size for each in folder.iterdir()) / count / batches
+        history.command(url, "audit", "verify")
+    print(
+        f"Archived at {rate:,.0f} effects/s: {stays:.0f} bytes stay, and the files take {in_files:.0f}"
+    )
     print(f"Stored for each done effect, with its history, seal and indexes: {each:,.0f} bytes")
     print(f"Database CPU to record in bulk, send, seal, count and vacuum it: {cpu:.0f} µs")

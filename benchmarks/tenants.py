@@ -146,6 +146,9 @@ def idle_milliseconds(rig, tenants):
 
 
 def run(rig, repeats, count):
+    for sender, hanging in (("http", 50), ("python", 5), ("python", 50)):
+        waits = spread([longest_wait(rig, sender, hanging) for _ in range(repeats)], 2)
+        print(f"A healthy tenant's longest wait, beside {hanging} that hang in {sender}: {waits} s")
     port = free_port()
     with running(["redis-server", "--bind", "127.0.0.1", "--port", str(port), "--save", ""]):
         for mode, redis in (
@@ -171,3 +174,28 @@ def measure(rig, mode, redis, repeats):
             Many=partial(drain_tenants, rig, redis, MANY, connected=connected),
             One=partial(drain_tenants, rig, redis, 1, connected=connected),
         )
+
+
+def longest_wait(rig, sender, hanging):
+    """Of a healthy tenant that records an effect every 0.25 s, from the others' first hang on."""
+    with rig.database() as url:
+        kind = charge_kind(rig.provider_url, per_tenant=True, repeat="at_most_once", timeout="10s")
+        del kind["slots"], kind["http"]
+        target = f"{rig.provider_url}/{{{{ tenant == 'quiet' ? 'instant' : 'hanging' }}}}"
+        senders = {"http": {"url": target}, "python": "benchmarks.tools:hang_for_others"}
+        rig.outbox(url, charge=kind | {sender: senders[sender]})
+        outbox = oncebox.Outbox(url)
+        with running(dispatcher(url, []), quiet=True) as process:
+            outbox.wait(outbox.commit(oncebox.Intent("charge", payload(0), "0", tenant="quiet")))
+            record(url, 40 * hanging, f"'stuck-' || n % {hanging}")
+            for number in range(1, 141):
+                outbox.commit(
+                    oncebox.Intent("charge", payload(number), str(number), tenant="quiet")
+                )
+                time.sleep(0.25)
+            waits = """SELECT max(coalesce(finished_at, now()) - created_at)
+                       FROM oncebox.effect e JOIN oncebox.intent USING (id) WHERE e.tenant = 'quiet'"""
+            longest = sql(url, waits).total_seconds()
+            process.kill()
+        outbox.engine.dispose()
+    return longest

@@ -1,6 +1,7 @@
-"""The decorated functions that `call` and `function` measure."""
+"""The functions that `call`, `function` and `tenants` measure."""
 
 import os
+import time
 from functools import cache
 
 import aiohttp
@@ -28,3 +29,8 @@ def _session():
 async def pay(call: oncebox.Call, customer_id: str, amount: int, currency: str) -> dict:
     body = {"customer_id": customer_id, "amount": amount, "currency": currency}
     return await send(_session(), os.environ["PROVIDER_URL"], call.provider_key, body)
+
+
+def hang_for_others(payload, key, tenant):
+    time.sleep(0 if tenant == "quiet" else 3600)
+    return {}

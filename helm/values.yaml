@@ -33,7 +33,7 @@ lease: 30s
 logLevel: info
 metricsPort: 9477
 
-# What the service, the relay, the setup job, each pool and each gateway have, unless they say otherwise.
+# What the service, the relay, the jobs, each pool and each gateway have, unless they say otherwise.
 # Their own lists of Secrets add to these.
 defaults:
   resources:
@@ -61,6 +61,13 @@ relay:
 setup:
   deadlineSeconds: 600
   replace: false  # As `oncebox apply --replace`, for one upgrade that is meant to lose a kind or a rule.
+
+# Runs `oncebox archive`. The claim is yours, so that the files outlive the release. See docs/archive.md.
+archive:
+  enabled: false
+  existingClaim: ""
+  olderThan: 90d
+  schedule: "17 3 * * *"
 
 # A pool with no `kinds` serves every kind that no other pool names. Drop this one with
 # `default: null`. Resources are for a whole pod, so raise them with `processes`.

@@ -2,25 +2,28 @@
 
 import hashlib
 import time
+from collections import defaultdict, deque
 from collections.abc import Collection, Iterator
 from datetime import datetime
 from decimal import Decimal
+from itertools import islice
+from pathlib import Path
 from typing import Any
 
+import msgspec
 from msgspec import Struct
 
 from oncebox.errors import InvalidInput, NotFound
 from oncebox.shared.database import Database
-from oncebox.shared.jsontext import loads_exact
-from oncebox.shared.limits import checked_name
+from oncebox.shared.jsontext import dumps, loads_exact
+from oncebox.shared.limits import MAX_ID, checked_name
 from oncebox.shared.models import Effect, HistoryEntry
 from oncebox.shared.tenants import the_tenant
-from oncebox.shared.transactions import Transaction
+from oncebox.shared.transactions import Transaction, id_array
+from oncebox_core import archive_files
 from oncebox_core.access import Caller
 from oncebox_core.effects import history, jobs, search
 from oncebox_core.effects.history import KEPT_REASON, MAX_TRACE_ROWS, STANDING
-
-_LONGEST_STATEMENT_SECONDS = 3600  # One statement digests every payload.
 
 
 def seal_block(tx: Transaction, upto: int) -> bool:
@@ -72,71 +75,222 @@ class Verification(Struct, frozen=True):
     fault: str | None
 
 
-def verify(tx: Transaction, kept_head: str | None = None) -> Verification:
-    """Check the chain. `kept_head` is a head saved elsewhere, which exposes a shortened or rebuilt chain."""
+def verify(
+    tx: Transaction, kept_head: str | None = None, archive: Path | None = None
+) -> Verification:
+    """Check the chain. `kept_head` is a head saved elsewhere, which exposes a shortened or rebuilt chain.
+
+    `archive` is where the archive's files are, if that is not where they were written.
+    """
     kept_number, _, kept_hash = (kept_head or "0:").strip().partition(":")
     if not kept_number.isdecimal():
         raise InvalidInput("A head looks like 12:9f86d081..., as `oncebox audit head` prints it.")
-    tx.allow(_LONGEST_STATEMENT_SECONDS)
+    archive_files.lock(tx, shared=True)
     last, rows = Head(), 0
-    for stored in chain(tx):
-        entries = bytes(
-            tx.value("SELECT entries FROM oncebox.seal WHERE number = :n", n=stored.number)
+    try:
+        for stored, count in _checked_seals(tx, _ArchiveReader(tx, archive)):
+            if stored.number == int(kept_number) and stored.hash != kept_hash:
+                raise _Fault(f"Seal {stored.number} is not the head that you kept.")
+            last, rows = stored, rows + count
+        if last.number < int(kept_number):
+            raise _Fault(f"Seals {last.number + 1} to {kept_number} are missing.")
+        _require_payload(
+            tx.value(
+                """SELECT min(e.id) FROM oncebox.effect_detail e, LATERAL (
+                       SELECT payload_digest FROM oncebox.history
+                       WHERE effect_id = e.id AND payload_digest IS NOT NULL ORDER BY id DESC LIMIT 1) h
+                   WHERE oncebox.digest(e.payload) <> h.payload_digest"""
+            )
         )
-        if stored != last.next(stored.upto, entries):
-            return Verification(last, rows, f"Seal {last.number + 1} is altered or missing.")
-        if fault := _first_fault(
-            tx, entries, entries_between(tx, last.upto, stored.upto, BLOCK_ROWS + 1)
-        ):
-            return Verification(last, rows, fault)
-        if stored.number == int(kept_number) and stored.hash != kept_hash:
-            return Verification(last, rows, f"Seal {stored.number} is not the head that you kept.")
-        last, rows = stored, rows + len(entries) // ENTRY_BYTES
-    if last.number < int(kept_number):
-        return Verification(last, rows, f"Seals {last.number + 1} to {kept_number} are missing.")
-    altered = tx.value(
-        """SELECT min(e.id) FROM oncebox.effect_detail e, LATERAL (
-               SELECT payload_digest FROM oncebox.history
-               WHERE effect_id = e.id AND payload_digest IS NOT NULL ORDER BY id DESC LIMIT 1) h
-           WHERE oncebox.digest(e.payload) <> h.payload_digest"""
-    )
-    fault = f"The payload of effect {altered} is not the one that its history names."
-    return Verification(last, rows, fault if altered else None)
+    except (_Fault, archive_files.ArchiveError) as fault:
+        return Verification(last, rows, str(fault))
+    return Verification(last, rows, None)
 
 
-def _first_fault(tx: Transaction, sealed_entries: bytes, current_entries: bytes) -> str | None:
-    if sealed_entries == current_entries:
-        return None
-    sealed, current = _by_id(sealed_entries), _by_id(current_entries)
-    # Of an erased row, only the id and the digest of what is kept for ever can still be compared.
-    compared = dict.fromkeys(erased_rows(tx, min(sealed), max(sealed)), 24)
+class _Fault(Exception):
+    pass
+
+
+def _require_payload(altered: int | None) -> None:
+    if altered:
+        raise _Fault(f"The payload of effect {altered} is not the one that its history names.")
+
+
+class _Row(Struct, frozen=True):
+    """An archived history row, with its entry as worked out from the file."""
+
+    id: int
+    effect_id: int
+    entry: str
+    is_erased: bool
+
+
+class _MovedEntries(Struct, frozen=True, tag_field="type", tag="seal"):
+    """A seal, with those of its entries whose rows are in the same file."""
+
+    number: int
+    upto: int
+    hash: str
+    entries: str
+
+
+class _ArchiveReader:
+    """Reads the files in the order of their rows, and keeps only what no seal has asked for yet."""
+
+    def __init__(self, tx: Transaction, moved_to: Path | None) -> None:
+        self.rows: dict[int, _Row] = {}
+        self.seals: dict[int, list[_MovedEntries]] = defaultdict(list)
+        self._tx, self._moved_to = tx, moved_to
+        self._unread = deque(archive_files.listed(tx))
+        self._written = archive_files.how_it_was_written(tx)
+        folders = {moved_to} if moved_to else {Path(each.folder) for each in self._unread}
+        for path in archive_files.strangers(tx, folders):
+            raise _Fault(
+                f"The database does not know the file {path}. If the database was restored to a time "
+                "before that was written, move the file elsewhere."
+            )
+
+    def read_next(self, upto: int = MAX_ID) -> bool:
+        """Returns False if no further file has rows up to this one."""
+        if not (self._unread and self._unread[0].first_row <= upto):
+            return False
+        file = self._unread.popleft()
+        if file.digest not in self._written:
+            raise _Fault(f"The archive's file {file.name} is not one that the history names.")
+        lines = archive_files.read(archive_files.find(file, self._moved_to))
+        while part := list(islice(lines, 200)):
+            for line in part:
+                if archive_files.outline(line).type == "seal":
+                    seal = msgspec.json.decode(line, type=_MovedEntries)
+                    self.seals[seal.number].append(seal)
+            given = {
+                "lines": f"[{b','.join(part).decode()}]",
+                "was_rewritten": self._written[file.digest] == "erased",
+            }
+            self.rows |= {row.id: row for row in self._tx.objects(_Row, _ARCHIVED_ROWS, **given)}
+            _require_payload(self._tx.value(_ALTERED_IN_ARCHIVE, lines=given["lines"]))
+        return True
+
+
+def _checked_seals(tx: Transaction, archive: _ArchiveReader) -> Iterator[tuple[Head, int]]:
+    """Each seal that is intact, with its number of rows. Its parts may be in the database and in files."""
+    last, heads = Head(), {each.number: each for each in chain(tx)}
+    while True:
+        number = last.number + 1
+        while not (number in heads or number in archive.seals) and archive.read_next():
+            pass
+        if not (stored := heads.pop(number, None)):
+            if number not in archive.seals:
+                break
+            moved = archive.seals[number][0]
+            stored = Head(number, moved.upto, moved.hash)
+        while archive.read_next(stored.upto):
+            pass
+        own = tx.value("SELECT entries FROM oncebox.seal WHERE number = :n", n=number) or b""
+        parts = [
+            bytes(own),
+            *(bytes.fromhex(each.entries) for each in archive.seals.pop(number, ())),
+        ]
+        sealed = dict(sorted(_by_id(b"".join(parts)).items()))
+        if stored != last.next(stored.upto, b"".join(sealed.values())):
+            raise _Fault(f"Seal {number} is altered or missing.")
+        current = _by_id(entries_between(tx, last.upto, stored.upto, BLOCK_ROWS + 1))
+        archived = {row: archive.rows.pop(row) for row in sealed if row in archive.rows}
+        _compare(tx, sealed, current, archived)
+        yield (last := stored), len(sealed)
+    if heads or archive.seals:
+        raise _Fault(f"Seal {last.number + 1} is altered or missing.")
+    for row in archive.rows.values():
+        raise _Fault(
+            f"History row {row.id}, of effect {row.effect_id}, was slipped in after sealing."
+        )
+
+
+def _compare(
+    tx: Transaction, sealed: dict[int, bytes], current: dict[int, bytes], archived: dict[int, _Row]
+) -> None:
+    current = {row: bytes.fromhex(each.entry) for row, each in archived.items()} | current
+    if sealed == current:
+        return
+    erased = {*erased_rows(tx, min(sealed), max(sealed))}
+    erased |= {row for row, each in archived.items() if each.is_erased}
     for row in sorted(sealed.keys() | current.keys()):
-        length = compared.get(row, ENTRY_BYTES)
+        # Of an erased row, only the id and the digest of what is kept for ever can still be compared.
+        length = 24 if row in erased else ENTRY_BYTES
         if row not in current:
-            return f"History row {row} is missing."
+            raise _Fault(f"History row {row} is missing.")
         if sealed.get(row, b"")[:length] != current[row][:length]:
-            effect = tx.value("SELECT effect_id FROM oncebox.history WHERE id = :id", id=row)
+            sql = "SELECT effect_id FROM oncebox.history WHERE id = :id"
+            effect = archived[row].effect_id if row in archived else tx.value(sql, id=row)
             how = "is altered" if row in sealed else "was slipped in after sealing"
-            return f"History row {row}, of effect {effect}, {how}."
-    return None
+            raise _Fault(f"History row {row}, of effect {effect}, {how}.")
+
+
+def take_entries(tx: Transaction, rows: list[int]) -> Iterator[_MovedEntries]:
+    """Take the entries of these history rows out of their seals, for the file that gets the rows."""
+    numbers = tx.values(
+        """SELECT DISTINCT (SELECT number FROM oncebox.seal WHERE upto >= id ORDER BY upto LIMIT 1)
+           FROM unnest(CAST(:rows AS bigint[])) id ORDER BY 1""",
+        rows=id_array(rows),
+    )
+    leaving = set(rows)
+    for start in range(0, len(numbers), 50):
+        rests = {}
+        for seal in tx.objects(
+            _MovedEntries,
+            """SELECT number, upto, encode(hash, 'hex') AS hash, encode(entries, 'hex') AS entries
+               FROM oncebox.seal WHERE number = ANY (CAST(:numbers AS bigint[]))""",
+            numbers=id_array(numbers[start : start + 50]),
+        ):
+            entries = _by_id(bytes.fromhex(seal.entries))
+            taken = b"".join(entries.pop(row) for row in list(entries) if row in leaving)
+            rests[seal.number] = b"".join(entries.values()).hex()
+            yield msgspec.structs.replace(seal, entries=taken.hex())
+        tx.values(
+            """UPDATE oncebox.seal SET entries = decode(rest.value, 'hex')
+               FROM jsonb_each_text(CAST(:rests AS jsonb)) rest WHERE number = rest.key::bigint""",
+            rests=dumps(rests),
+        )
+    # The newest stays even if it is empty, since the next is made of it.
+    tx.values(
+        """DELETE FROM oncebox.seal WHERE number = ANY (CAST(:numbers AS bigint[])) AND entries = ''
+             AND number < (SELECT max(number) FROM oncebox.seal)""",
+        numbers=id_array(numbers),
+    )
 
 
 BLOCK_ROWS = 5000
 ENTRY_BYTES = 40
 _LOCK = (0x6F627802, 0)
 # This is the stored format. Changing it would break every chain.
-_ENTRY = f"""
+_ENTRY_FORMAT = f"""
     int8send(h.id)
     || substr(oncebox.digest(jsonb_build_array(
            h.effect_id, (extract(epoch FROM h.at) * 1000000)::bigint, h.revision, h.attempt, h.event,
            h.state, h.actor, h.run_id, encode(h.payload_digest, 'hex'),
            CASE WHEN {KEPT_REASON} THEN h.reason END,
-           CASE WHEN h.event = 'recorded' THEN (
-               SELECT jsonb_build_array(kind, idempotency_key) FROM oncebox.intent
-               WHERE id = h.effect_id) END)), 1, 16)
+           CASE WHEN h.event = 'recorded' THEN {{identity}} END)), 1, 16)
     || substr(CASE WHEN h.reason IS NULL AND h.detail IS NULL THEN (SELECT oncebox.digest('[null, null]'))
                    ELSE oncebox.digest(jsonb_build_array(h.reason, h.detail)) END, 1, 16)"""
 
+
+_ENTRY = _ENTRY_FORMAT.format(
+    identity="(SELECT jsonb_build_array(kind, idempotency_key) FROM oncebox.intent WHERE id = h.effect_id)"
+)
+_ARCHIVED = """jsonb_array_elements(CAST(:lines AS jsonb)) line,
+    jsonb_populate_recordset(NULL::oncebox.history, line -> 'history') h"""
+_ARCHIVED_ENTRY = _ENTRY_FORMAT.format(
+    identity="jsonb_build_array(line -> 'kind', line -> 'idempotency_key')"
+)
+_ARCHIVED_ROWS = f"""SELECT h.id, h.effect_id, encode({_ARCHIVED_ENTRY}, 'hex') AS entry,
+        h.detail IS NULL AND (h.reason IS NULL OR {KEPT_REASON}) AND (line -> 'erased')::boolean
+            AND (:was_rewritten OR line -> 'history' @> '[{{"event": "erased"}}]') AS is_erased
+    FROM {_ARCHIVED}"""
+_ALTERED_IN_ARCHIVE = f"""SELECT min(effect_id) FROM (
+        SELECT DISTINCT ON (h.effect_id) h.effect_id, h.payload_digest,
+               coalesce(nullif(line -> 'correction', 'null'), nullif(line -> 'payload', 'null')) AS payload
+        FROM {_ARCHIVED} WHERE h.payload_digest IS NOT NULL ORDER BY h.effect_id, h.id DESC) latest
+    WHERE oncebox.digest(payload) <> payload_digest"""
 
 _HEADS = "SELECT number, upto, encode(hash, 'hex') AS hash FROM oncebox.seal"
 

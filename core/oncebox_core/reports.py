@@ -200,10 +200,11 @@ def doubt_overdue(tx: Transaction, kind: str, deadline: float, actor: str) -> bo
     return bool(move(tx, overdue, actor)) and is_full(jobs, BATCH)
 
 
-def review_kept_reports(tx: Transaction) -> bool:
+def review_kept_reports(tx: Transaction, within_seconds: float = KEPT_DAYS * 86400) -> bool:
     """A report and the reply that it belongs to may commit side by side, and see nothing of each other.
 
-    Returns whether there may be more.
+    Those that fit nothing are only read, and only if they came within this time. Returns whether there
+    may be more.
     """
     guard_transaction(tx, _FROZEN_SECONDS)
     dropped = tx.values(
@@ -212,7 +213,15 @@ def review_kept_reports(tx: Transaction) -> bool:
                   AND flag IS NULL ORDER BY at LIMIT {BATCH} FOR UPDATE SKIP LOCKED)) RETURNING 1"""
     )
     applied = _apply(tx, f"look_at <= statement_timestamp() ORDER BY look_at LIMIT {BATCH}")
-    return BATCH in (len(dropped), applied)
+    fitted = _apply(
+        tx,
+        f"""look_at = 'infinity' AND at > now() - make_interval(secs => :within) AND (
+                SELECT true FROM oncebox.handle h WHERE h.since <= r.at AND h.digest IN (
+                    oncebox.handle_of(r.kind, r.tenant, 'reference', r.reference),
+                    oncebox.handle_of(r.kind, r.tenant, 'key', r.provider_key)) LIMIT 1) LIMIT {BATCH}""",
+        within=float(within_seconds),
+    )
+    return BATCH in (len(dropped), applied, fitted)
 
 
 class SettlementResult(Enum):

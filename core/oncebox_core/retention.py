@@ -11,10 +11,10 @@ from oncebox.shared.limits import checked_name
 from oncebox.shared.reading import of_event
 from oncebox.shared.transactions import Transaction, guard_order, guard_transaction, id_array
 from oncebox.states import State
-from oncebox_core import reports
+from oncebox_core import archive_files, reports
 from oncebox_core.effects import Event, Job, Move, move, queue, search
 from oncebox_core.effects.history import KEPT_REASON
-from oncebox_core.effects.jobs import KEY_ADVICE, OF_THE_EVENT, is_full
+from oncebox_core.effects.jobs import KEY_ADVICE, OF_THE_EVENT, is_full, restore_archived
 from oncebox_core.interventions import Order
 from oncebox_core.times import format_duration
 
@@ -60,10 +60,13 @@ class Erased(Struct, frozen=True):
 def erase(tx: Transaction, key: str, order: Order) -> Erased:
     """`key` is an effect's or an event's. Notifications and reversals go too, as they quote it.
 
-    So do the kept reports that have it as their reference or provider key.
+    So do the kept reports that have it as their reference or provider key. What the archive's files
+    have of it is left for `archive_files.erase_due`.
     """
     guard_order(tx)
-    ids = lock_under_key(tx, event := Event.named(tx, key))
+    restore_archived(tx, event := Event.named(tx, key))
+    ids = lock_under_key(tx, event)
+    archive_files.order_erasure(tx, ids, order)
     had_stops = search.erase_stops_of_event(tx, event, ids)
     had_reports = reports.drop_naming(tx, event.tenant, key)
     if not (erase_decisions(tx, event) or ids or had_stops or had_reports):

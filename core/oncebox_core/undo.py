@@ -16,7 +16,7 @@ from oncebox_core.catalog import ExpressionError
 from oncebox_core.effects import Event, Job, follow_ups, read_job, search
 from oncebox_core.effects.follow_ups import NOTIFIER, make_payload, record_for
 from oncebox_core.effects.history import actors, note, withdrawn_by
-from oncebox_core.effects.jobs import KEY_ADVICE, OF_THE_EVENT, set_columns
+from oncebox_core.effects.jobs import KEY_ADVICE, OF_THE_EVENT, restore_archived, set_columns
 from oncebox_core.interventions import Order, require_recovered
 
 _UNDECIDED = (State.RUNNING, State.ACCEPTED, State.IN_DOUBT)
@@ -33,8 +33,8 @@ class Undone:
 
 
 def kinds_of(tx: Transaction, event_key: str) -> set[str]:
-    sql = f"SELECT DISTINCT kind FROM ({_EFFECTS}) e"
-    return set(tx.values(sql, **Event.named(tx, event_key).params))
+    restore_archived(tx, event := Event.named(tx, event_key))
+    return set(tx.values(f"SELECT DISTINCT kind FROM ({_EFFECTS}) e", **event.params))
 
 
 def undo_event(tx: Transaction, event_key: str, order: Order) -> Undone:
@@ -113,7 +113,7 @@ def _reverse(tx: Transaction, job: Job, order: Order, previous: int | None) -> i
     if kind.undo is None:
         raise InvalidInput(f"{job.kind} names no kind that reverses it.")
     if job.erased:
-        raise InvalidInput("Its payload and result were erased.")
+        raise InvalidInput("Its payload and result were erased or archived.")
     made = make_payload(tx, kind.undo.payload, job, kind)
     suffix = f"undo-{follow_ups.lasting_name(job.kind, job.key)}"
     reversal = record_for(tx, job, kind.undo.kind, suffix, made, order.actor)

@@ -12,6 +12,7 @@ from typing import Any, Literal
 from oncebox.errors import CatalogError
 from oncebox.shared import tracing
 from oncebox.shared.database import DATABASE_ERRORS
+from oncebox.shared.tenants import tenant_and_name
 from oncebox.shared.transactions import QUIET_SECONDS
 from oncebox.shared.version import VERSION
 from oncebox.states import State
@@ -216,7 +217,7 @@ class Dispatcher:
 
     async def _announce(self) -> None:
         lanes = self._lanes.served()
-        hung = [lane.definition.name for lane in lanes if lane.pipeline.is_hung]
+        hung = [name for lane in lanes for name in lane.pipeline.hung_names]
         await self._announcer.announce([lane.definition for lane in lanes], hung)
 
     async def _count(self) -> None:
@@ -246,8 +247,10 @@ class Announcer:
         presence = Presence(
             self._worker.name, list(kinds), lacking(kinds), VERSION, hung, self._queue
         )
-        for kind in set(hung) - set(self._announced.hung if self._announced else ()):
-            log.error("every slot is taken by a call that hangs", kind=kind)
+        for name in set(hung) - set(self._announced.hung if self._announced else ()):
+            tenant, kind = tenant_and_name(name)
+            whose = {"tenant": tenant} if tenant else {}
+            log.error("every slot is taken by a call that hangs", kind=kind, **whose)
         if presence != self._announced or not await run(stats.touch_dispatcher, presence.name):
             await run(stats.announce_dispatcher, presence)
             self._announced = presence

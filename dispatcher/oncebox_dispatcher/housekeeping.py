@@ -28,6 +28,7 @@ from oncebox_dispatcher.telemetry import log_moves
 from oncebox_dispatcher.worker import Worker
 
 _RAREST_SECONDS = 60
+_YOUNG_REPORT_SECONDS = 10
 _BATCHES_A_ROUND = 10
 _LOCK_MILLISECONDS = 100
 
@@ -54,9 +55,12 @@ class Housekeeper:
     async def run_once(self) -> bool:
         """Returns whether more is waiting."""
         has_more = False
-        if self._takes_reports or self._is_due("reports", limit_seconds=math.inf):
-            with logging_errors("housekeeping"):
-                has_more = await self._run(reports.review_kept_reports)
+        with logging_errors("housekeeping"):
+            if self._is_due("reports", limit_seconds=math.inf):
+                if has_more := await self._run(reports.review_kept_reports):
+                    del self._due["reports",]
+            elif self._takes_reports:
+                has_more = await self._run(reports.review_kept_reports, _YOUNG_REPORT_SECONDS)
         pending = await self._run(follow_ups.oldest_pending, retention.BATCH)
         finished = 0
         for each in pending:

@@ -1,7 +1,9 @@
 """A lane for each kind that a dispatcher serves: its gate, its lookups, and the loop that claims and sends."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Callable, Collection, Coroutine
+from contextlib import suppress
 from datetime import datetime
 from enum import IntEnum, auto
 from functools import partial
@@ -9,6 +11,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from oncebox.shared.tenants import scoped
 from oncebox.shared.transactions import Transaction
 from oncebox.states import State
 from oncebox_core import catalog
@@ -19,7 +22,13 @@ from oncebox_dispatcher.attempts import Executor, Sent
 from oncebox_dispatcher.attempts.claim import Claimed, claimable
 from oncebox_dispatcher.gate import GateWorker, judge_observed
 from oncebox_dispatcher.polling import PeriodicTask, Poller
-from oncebox_dispatcher.tenants import MOST_BYTES, TenantBatches, TenantScheduler, Turn
+from oncebox_dispatcher.tenants import (
+    LOOK_AGAIN_SECONDS,
+    MOST_BYTES,
+    TenantBatches,
+    TenantScheduler,
+    Turn,
+)
 from oncebox_dispatcher.worker import Definition, Worker
 
 
@@ -184,6 +193,7 @@ class Pipeline:
         self._claiming = PeriodicTask("claim", self._claim)
         self._scheduler = TenantScheduler(executor.worker, self.wake)
         self._tasks: set[asyncio.Task[None]] = set()
+        self._lingering: Counter[str] = Counter()
 
     @property
     def is_idle(self) -> bool:
@@ -191,7 +201,17 @@ class Pipeline:
 
     @property
     def is_hung(self) -> bool:
-        return self._slots.are_hung(self.definition)
+        return self._slots.are_hung(self.definition) and not self._spare_slots
+
+    @property
+    def hung_names(self) -> list[str]:
+        """The kind's name if all its slots hang, and otherwise its name for each tenant whose share does."""
+        tenants = self._scheduler.hung_tenants(self._lingering, self._slots.free(self.definition))
+        return [scoped(each, self.definition.name) for each in ([""] if self.is_hung else tenants)]
+
+    @property
+    def _spare_slots(self) -> int:
+        return self._scheduler.spare.free(self.definition.slots) * self.definition.has_spare_slots
 
     def wake(self) -> None:
         self._claiming.wake()
@@ -210,14 +230,15 @@ class Pipeline:
         if not self.definition.kind.is_dispatched:
             return None
         await self._executor.worker.definitions.warm_up(self.definition.name)
-        free = await self._slots.await_free(self.definition)
-        if not free:
+        free = await self._slots.await_free(self.definition, lambda: self._spare_slots)
+        if free is None:
             return None
         # A claim takes half the slots, so that the database and the network work side by side.
         half = min(max(self.definition.slots // 2, _SMALLEST_BATCH), _LARGEST_BATCH)
-        definition, limit = self.definition, min(free, half)
-        turn = await self._scheduler.next_turn(definition, claimable(definition.kind), free, limit)
-        if turn is None:
+        definition, limit = self.definition, min(max(free, self._spare_slots), half)
+        slots, states = definition.slots * definition.has_spare_slots, claimable(definition.kind)
+        turn = await self._scheduler.next_turn(definition, states, free, limit, slots)
+        if not (turn and limit):
             return self._scheduler.rest_seconds
         claim = await self._executor.claim(turn, limit)
         for claimed in claim.calls:
@@ -234,19 +255,22 @@ class Pipeline:
         sent = await self._executor.send(claimed)
         if sent.lingering:
             self._slots.enter(Phase.LINGERING, job)
-            self._scheduler.enter(job)
             self._start(self._await_late_outcome(sent))
         self._slots.leave(Phase.CALLING, job)
-        if not keeps_its_slot:
-            self._scheduler.leave(job)
+        had_answer = sent.settlement.to_state in (State.DONE, State.ACCEPTED, State.FAILED)
+        if not (keeps_its_slot or sent.lingering):
+            self._scheduler.leave(job, had_answer=had_answer)
         await self._settle(sent)
-        if keeps_its_slot:
-            self._scheduler.leave(job)
+        if keeps_its_slot and not sent.lingering:
+            self._scheduler.leave(job, had_answer=had_answer)
 
     async def _await_late_outcome(self, sent: Sent) -> None:
+        job = sent.claimed.attempt.job
+        self._lingering[job.tenant] += 1
         late = await self._executor.await_late_outcome(sent)
-        self._slots.leave(Phase.LINGERING, sent.claimed.attempt.job)
-        self._scheduler.leave(sent.claimed.attempt.job)
+        self._lingering -= Counter([job.tenant])
+        self._slots.leave(Phase.LINGERING, job)
+        self._scheduler.leave(job, had_answer=False)
         await self._settle(late)
 
     async def _settle(self, sent: Sent) -> None:
@@ -287,7 +311,7 @@ class Slots:
 
     def are_hung(self, definition: Definition) -> bool:
         is_all_that_is_left = self.is_idle and self._counts[Phase.LINGERING] > 0
-        return is_all_that_is_left and self._free(definition) <= 0
+        return is_all_that_is_left and self.free(definition) <= 0
 
     def enter(self, phase: Phase, job: Job) -> None:
         self._counts[phase] += 1
@@ -302,13 +326,17 @@ class Slots:
         self._is_closed = True
         self._changed.set()
 
-    async def await_free(self, definition: Definition) -> int:
-        """Returns how many slots are free, once any is. After `close`, that is none."""
-        while self._free(definition) <= 0 and not self._is_closed:
-            await self._await_change()
-        if self._free(definition) < definition.slots // 4:
+    async def await_free(self, definition: Definition, spare: Callable[[], int]) -> int | None:
+        """Returns how many slots are free, once any is or there are spare ones. After `close`, None."""
+        while self.free(definition) <= 0 and not (self._is_closed or spare()):
+            with suppress(TimeoutError):
+                async with asyncio.timeout(
+                    LOOK_AGAIN_SECONDS if definition.has_spare_slots else None
+                ):
+                    await self._await_change()
+        if self.free(definition) < definition.slots // 4:
             await asyncio.sleep(_GATHER_SECONDS)
-        return 0 if self._is_closed else max(0, self._free(definition))
+        return None if self._is_closed else max(0, self.free(definition))
 
     async def await_no_calls(self) -> None:
         while self._counts[Phase.CALLING]:
@@ -318,7 +346,7 @@ class Slots:
         self._changed.clear()
         await self._changed.wait()
 
-    def _free(self, definition: Definition) -> int:
+    def free(self, definition: Definition) -> int:
         if self._bytes >= MOST_BYTES:
             return 0
         slots, unsettled = definition.slots, self._counts[Phase.SETTLING]

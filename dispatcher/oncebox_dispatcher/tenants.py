@@ -4,9 +4,10 @@ import asyncio
 import math
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import islice
+from enum import Enum, auto
+from itertools import islice, takewhile
 
 from msgspec import Struct
 
@@ -42,7 +43,8 @@ class Turn:
     """What one batch may take from a kind's queue. Without tenants, that is simply the oldest effects.
 
     `under_way` has the tenants in the order of their turn, each with the slots that it has now.
-    `free` is the number of unused slots. With `is_contended`, a tenant with no backlog has just had work.
+    `free` is the number of unused slots, unless `spare` says how many calls each may start.
+    With `is_contended`, a tenant with no backlog has just had work.
     """
 
     def __init__(
@@ -51,9 +53,11 @@ class Turn:
         under_way: Mapping[str, int] | None = None,
         free: int = 0,
         accounts: Mapping[str, Account | NoAnswer] | None = None,
+        spare: Mapping[str, int] | None = None,
         *,
         is_contended: bool = False,
     ) -> None:
+        self._spare = spare or {}
         self._is_contended = is_contended
         self.definition = definition
         self.shared_secrets = Secrets.of(definition.kind)
@@ -75,8 +79,14 @@ class Turn:
             math.ceil(limit / max(1, len(self.under_way))), min(_SMALLEST_SHARE, limit // 16)
         )
         even = min(even, _LARGEST_CONTENDED_SHARE) if self._is_contended else even
-        free = int(min(self._free, room))
-        return {tenant: min(even, fair_share(own, free)) for tenant, own in self.under_way.items()}
+        return {
+            tenant: min(
+                even,
+                self._spare.get(tenant) or fair_share(own, self._free),
+                fair_share(own, int(min(room, 2**31))),
+            )
+            for tenant, own in self.under_way.items()
+        }
 
     def take(
         self,
@@ -103,8 +113,78 @@ class Turn:
 
 
 def fair_share(own: int, free: int) -> int:
-    """A tenant takes no more than it leaves free, so calls that hang never fill the slots."""
+    """A tenant takes no more than it leaves free, so its calls alone never fill the slots."""
     return max(0, (free - own + 1) // 2)
+
+
+SLOW_SECONDS = 1.0
+SPARE_SLOTS = 200
+LOOK_AGAIN_SECONDS = 0.2
+_REMEMBERED_TENANTS = 10_000
+
+
+class _Pace(Enum):
+    """How a tenant's latest call ended."""
+
+    QUICK = auto()
+    SLOW = auto()
+    HUNG = auto()
+
+
+class SpareSlots:
+    """Many tenants' slow calls together can fill the slots. The other tenants then get these.
+
+    Nobody knows beforehand whose calls will hang, so a tenant gets one at a time until it has proved quick.
+    """
+
+    def __init__(self) -> None:
+        self._calls: dict[tuple[int, int], tuple[float, Job]] = {}
+        self._paces: dict[str, _Pace] = {}
+
+    def enter(self, job: Job) -> None:
+        self._calls[job.id, job.attempt] = time.monotonic(), job
+
+    def leave(self, job: Job, *, had_answer: bool) -> None:
+        began, _ = self._calls.pop((job.id, job.attempt), (math.inf, job))
+        pace = _Pace.SLOW if had_answer else _Pace.HUNG
+        self._paces.pop(job.tenant, None)
+        self._paces[job.tenant] = _Pace.QUICK if time.monotonic() - began < SLOW_SECONDS else pace
+        if len(self._paces) > _REMEMBERED_TENANTS:
+            del self._paces[next(iter(self._paces))]
+
+    def _slow(self) -> list[Job]:
+        since = time.monotonic() - SLOW_SECONDS
+        return [job for _, job in takewhile(lambda call: call[0] < since, self._calls.values())]
+
+    def free(self, slots: int) -> int:
+        """There are none until slow calls take half of the slots, or half of the memory."""
+        slow = self._slow()
+        if 2 * len(slow) < slots and 2 * sum(job.size for job in slow) < MOST_BYTES:
+            return 0
+        if sum(job.size for _, job in self._calls.values()) >= 2 * MOST_BYTES:
+            return 0
+        return max(0, slots + SPARE_SLOTS - len(self._calls))
+
+    def share(
+        self, waiting: Iterable[str], under_way: Counter[str], slots: int
+    ) -> dict[str, int] | None:
+        """How many calls each of these tenants may start now. None if there are no spare slots."""
+        if not (slots and (free := self.free(slots))):
+            return None
+        slow, shares = Counter(job.tenant for job in self._slow()), {}
+        quick_slots = slots - (len(self._calls) - slow.total()) if free > SPARE_SLOTS // 2 else 0
+        # However many tenants are known to hang, their probes together take no more than the slots.
+        probes = slots - sum(n for t, n in under_way.items() if self._paces.get(t) is _Pace.HUNG)
+        for tenant in waiting:
+            pace, own = self._paces.get(tenant), under_way[tenant]
+            share = int(not own)
+            if pace is _Pace.QUICK and tenant not in slow:
+                share = max(share, fair_share(own, quick_slots))
+            elif pace is _Pace.HUNG:
+                share, probes = share * (probes > 0), probes - share
+            if share := max(share, fair_share(own, free - SPARE_SLOTS)):
+                shares[tenant], free = share, free - share
+        return shares
 
 
 _STEPS = 500  # One look at the queue passes this many tenants.
@@ -131,6 +211,7 @@ class TenantScheduler:
         self._free_bytes = MOST_BYTES
         self._peaks: dict[str, int] = {}
         self._contended_until = 0.0
+        self.spare = SpareSlots()
 
     @property
     def under_way(self) -> int:
@@ -142,10 +223,12 @@ class TenantScheduler:
             self._bytes[tenant] += job.size
             self._free_bytes -= job.size
             self._peaks[tenant] = self._under_way[tenant]
+            self.spare.enter(job)
 
-    def leave(self, job: Job) -> None:
+    def leave(self, job: Job, *, had_answer: bool = True) -> None:
         if not (tenant := job.tenant):
             return
+        self.spare.leave(job, had_answer=had_answer)
         self._under_way[tenant] -= 1
         self._bytes[tenant] -= job.size
         self._free_bytes += job.size
@@ -156,12 +239,17 @@ class TenantScheduler:
             del self._under_way[tenant], self._bytes[tenant], self._peaks[tenant]
 
     async def next_turn(
-        self, definition: Definition, states: Sequence[str], free: int, limit: int
+        self,
+        definition: Definition,
+        states: Sequence[str],
+        free: int,
+        limit: int,
+        slots: int,
     ) -> Turn | None:
-        """None if no tenant can go on now."""
+        """None if no tenant can go on now. With 0 for `slots`, no spare ones are used."""
         if not definition.kind.per_tenant:
             return Turn(definition)
-        ready = self._ready(definition, free)
+        ready, spare = self._ready(definition, free, slots)
         if len(ready) < limit and len(self._line) < _LONGEST_LINE:
             due = await self._worker.database.run_async(
                 tenants.due_tenants, definition.name, states, self._after, _STEPS
@@ -171,12 +259,12 @@ class TenantScheduler:
                 dict.fromkeys(t for t in due.tenants if t not in self._returning) | self._returning
             )
             self._after, self._returning = due.after, {}
-            ready = self._ready(definition, free)
+            ready, spare = self._ready(definition, free, slots)
         under_way = {tenant: self._under_way[tenant] for tenant in islice(ready, limit)}
         accounts = {tenant: account for tenant in under_way if (account := ready[tenant])}
         is_contended = time.monotonic() < self._contended_until
         return (
-            Turn(definition, under_way, free, accounts, is_contended=is_contended)
+            Turn(definition, under_way, free, accounts, spare, is_contended=is_contended)
             if under_way
             else None
         )
@@ -195,27 +283,38 @@ class TenantScheduler:
 
     @property
     def rest_seconds(self) -> float | None:
-        """How long until the first tenant's rest is over."""
-        return max(0.001, min(self._resting.values()) - time.monotonic()) if self._resting else None
+        """How long until a tenant's rest is over, or calls may have turned slow and so freed spare slots."""
+        ends = [end - time.monotonic() for end in self._resting.values()]
+        ends += [LOOK_AGAIN_SECONDS] if self._under_way and (self._line or self._returning) else []
+        return max(0.001, min(ends)) if ends else None
 
-    def _ready(self, definition: Definition, free: int) -> Mapping[str, Account | NoAnswer | None]:
+    def hung_tenants(self, lingering: Counter[str], free: int) -> list[str]:
+        """Those that can start nothing, since all that they have under way has outlived its timeout."""
+        return [
+            tenant
+            for tenant, count in lingering.items()
+            if tenant and count >= self._under_way[tenant] > 0 and not self._has_room(tenant, free)
+        ]
+
+    def _ready(
+        self, definition: Definition, free: int, slots: int
+    ) -> tuple[Mapping[str, Account | NoAnswer | None], dict[str, int] | None]:
+        """The tenants that may go on, each with its account, and their shares if spare slots are in use."""
         now = time.monotonic()
         self._resting = {tenant: end for tenant, end in self._resting.items() if end > now}
-        for tenant in [tenant for tenant in self._line if not self._may_go_on(tenant, free)]:
-            del self._line[tenant]
-            if tenant not in self._resting:
+        self._line = {tenant: None for tenant in self._line if tenant not in self._resting}
+        spare = self.spare.share(self._line, self._under_way, slots)
+        for tenant in list(self._line):
+            if not (self._has_room(tenant, free) if spare is None else tenant in spare):
+                del self._line[tenant]
                 self._returning[tenant] = None
         if definition.connections is None:
-            return dict(self._line)
-        return definition.connections.cached(self._line, self._wake)
+            return dict(self._line), spare
+        return definition.connections.cached(self._line, self._wake), spare
 
-    def _may_go_on(self, tenant: str, free: int) -> bool:
-        if tenant not in self._under_way:
-            return tenant not in self._resting
-        has_room = fair_share(self._under_way[tenant], free) and fair_share(
-            self._bytes[tenant], self._free_bytes
-        )
-        return bool(has_room) and tenant not in self._resting
+    def _has_room(self, tenant: str, free: int) -> bool:
+        has_bytes = fair_share(self._bytes[tenant], self._free_bytes)
+        return bool(has_bytes and fair_share(self._under_way[tenant], free))
 
 
 class StartedBatch(Struct, frozen=True):
@@ -265,17 +364,18 @@ class TenantBatches:
         slots = self._slots(definition)
         free = slots - self._scheduler.under_way
         self._is_crowded = free <= 0
-        limit = min(free, max(1, slots // 2))
-        if self._is_crowded or not (
-            turn := await self._scheduler.next_turn(definition, self._states, free, limit)
-        ):
-            return None
+        limit = min(max(free, self._scheduler.spare.free(slots)), max(1, slots // 2))
+        if limit <= 0:
+            return LOOK_AGAIN_SECONDS
+        turn = await self._scheduler.next_turn(definition, self._states, max(0, free), limit, slots)
+        if not turn:
+            return self._scheduler.rest_seconds
         begun = await self._begin(turn, limit)
         for job in begun.jobs:
             self._scheduler.enter(job)
         self._batches.add(task := asyncio.create_task(self._finish(begun)))
         task.add_done_callback(self._batches.discard)
-        return 0 if self._scheduler.note(begun.taken) else None
+        return 0 if self._scheduler.note(begun.taken) else self._scheduler.rest_seconds
 
     async def _finish(self, begun: StartedBatch) -> None:
         left = {job.id: job for job in begun.jobs}

@@ -45,6 +45,12 @@ class Definition(Struct, frozen=True):
         )
 
     @property
+    def has_spare_slots(self) -> bool:
+        """A table, or an MCP server that all tenants share, takes only so many calls whoever makes them."""
+        is_shared = self.kind.sql or (self.kind.mcp and not self.kind.connection)
+        return self.kind.per_tenant and not (is_shared or self.kind.in_place)
+
+    @property
     def calls_out(self) -> bool:
         """Whether its facts take a call for each effect."""
         return any(source.sql is None for source in self.kind.facts.values())

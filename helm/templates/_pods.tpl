@@ -36,6 +36,9 @@ volumes:
   {{- range $place, $name := .own.secretFiles }}
   - {name: secret-{{ $place }}, secret: {secretName: {{ $name }}}}
   {{- end }}
+  {{- with .archiveClaim }}
+  - {name: archive, persistentVolumeClaim: {claimName: {{ . }}}}
+  {{- end }}
   {{- if .withCatalog }}
   - {name: catalog, configMap: {name: {{ include "oncebox.nameOf" (list .root "catalog") }}}}
   {{- end }}
@@ -57,6 +60,9 @@ volumeMounts:
   {{- end }}
   {{- range $place, $name := .own.secretFiles }}
   - {name: secret-{{ $place }}, mountPath: /run/secrets/{{ $name }}, readOnly: true}
+  {{- end }}
+  {{- if .archiveClaim }}
+  - {name: archive, mountPath: /archive}
   {{- end }}
   {{- if .withCatalog }}
   - {name: catalog, mountPath: /etc/oncebox, readOnly: true}

@@ -428,6 +428,7 @@ CREATE TABLE oncebox.pending_follow_up (
 );
 CREATE INDEX pending_follow_up_by_time ON oncebox.pending_follow_up (due_at, id);
 
+-- A row about one of the archive's files has 0 as its effect, and the file's digest as its payload's.
 CREATE TABLE oncebox.history (
     id        bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
     effect_id bigint NOT NULL,
@@ -468,7 +469,8 @@ CREATE TABLE oncebox.dispatcher (
     -- For each kind, the ${...} references that the dispatcher cannot read.
     lacks   jsonb NOT NULL DEFAULT '{}',
     version text,
-    -- The kinds whose slots are all taken by calls that outlived their timeout.
+    -- The kinds whose slots are all taken by calls that outlived their timeout. Where that is so of one
+    -- tenant's share, the name has the tenant in it too.
     hung    text[] NOT NULL DEFAULT '{}',
     -- With Redis, the Dramatiq queue that it takes messages from.
     queue   text
@@ -479,6 +481,9 @@ RETURN sha256(convert_to(value::text, 'UTF8'));
 
 CREATE FUNCTION oncebox.refuse_change() RETURNS trigger LANGUAGE plpgsql AS $$
 BEGIN
+    IF TG_OP <> 'TRUNCATE' AND current_setting('oncebox.archiving', true) = 'on' THEN
+        RETURN NEW;
+    END IF;
     RAISE EXCEPTION '% on oncebox.% is refused: these rows are kept for ever.', TG_OP, TG_TABLE_NAME
         USING ERRCODE = 'restrict_violation';
 END $$;
@@ -551,8 +556,8 @@ CREATE TABLE oncebox.handle (
 );
 CREATE INDEX handle_by_digest ON oncebox.handle (digest);
 
--- A report that has settled nothing. It is looked at again at look_at, or else has a flag that says
--- why a person should see it. Either sort is dropped after seven days.
+-- A report that has settled nothing. It has a flag that says why a person should see it, or else is
+-- kept for seven days. It is applied again at look_at, which is infinity while it fits no effect.
 CREATE TABLE oncebox.report (
     digest       bytea PRIMARY KEY,
     at           timestamptz NOT NULL,
@@ -572,6 +577,7 @@ CREATE TABLE oncebox.report (
 );
 CREATE INDEX report_by_reference ON oncebox.report (reference);
 CREATE INDEX report_by_time ON oncebox.report (at);
+CREATE INDEX report_strays ON oncebox.report (tenant, at) WHERE look_at = 'infinity';
 CREATE INDEX report_due ON oncebox.report (look_at) WHERE look_at IS NOT NULL;
 CREATE INDEX report_flagged ON oncebox.report (effect_id) WHERE flag IS NOT NULL;
 
@@ -721,6 +727,37 @@ CREATE TABLE oncebox.spending (
 );
 CREATE INDEX spending_by_budget ON oncebox.spending (budget, scope, at) INCLUDE (amount, effect_id);
 
+-- The sum of a scope's shares that were taken after `since`, less the changes that are listed below.
+-- Each check carries it forward, and so reads only what is new. It can always be worked out afresh.
+CREATE TABLE oncebox.spending_total (
+    budget text NOT NULL,
+    scope  text NOT NULL,
+    since  timestamptz NOT NULL,
+    amount numeric NOT NULL,
+    PRIMARY KEY (budget, scope)
+) WITH (fillfactor = 50);
+
+-- A change is listed, and not added at once, since a caller's open transaction would then lock the total.
+CREATE TABLE oncebox.spending_change (
+    budget text NOT NULL,
+    scope  text NOT NULL,
+    id     bigint GENERATED ALWAYS AS IDENTITY,
+    at     timestamptz NOT NULL,
+    amount numeric NOT NULL,
+    PRIMARY KEY (budget, scope, id)
+);
+
+CREATE FUNCTION oncebox.note_spending() RETURNS trigger LANGUAGE plpgsql AS $$
+BEGIN
+    INSERT INTO oncebox.spending_change (budget, scope, at, amount)
+    SELECT * FROM (VALUES (OLD.budget, OLD.scope, OLD.at, -OLD.amount), (NEW.budget, NEW.scope, NEW.at, NEW.amount))
+        change (budget, scope, at, amount) WHERE amount <> 0 AND OLD IS DISTINCT FROM NEW;
+    RETURN NULL;
+END $$;
+
+CREATE TRIGGER note_spending AFTER INSERT OR UPDATE OR DELETE ON oncebox.spending
+    FOR EACH ROW EXECUTE FUNCTION oncebox.note_spending();
+
 CREATE TABLE oncebox.run_note (
     id     bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
     run_id text NOT NULL,
@@ -742,14 +779,138 @@ CREATE TABLE oncebox.seal (
     upto        bigint NOT NULL,
     at          timestamptz NOT NULL DEFAULT clock_timestamp(),
     -- For each history row: its id (8 bytes), the digest of what is kept for ever (16), and the
-    -- digest of what may be erased (16).
+    -- digest of what may be erased (16). The entries of archived rows are in the archive's files.
     entries     bytea NOT NULL,
     hash        bytea NOT NULL
 );
 ALTER TABLE oncebox.seal ALTER entries SET STORAGE EXTERNAL;
+CREATE INDEX seal_by_row ON oncebox.seal (upto);
 CREATE TRIGGER append_only BEFORE UPDATE OR DELETE OR TRUNCATE ON oncebox.seal
     FOR EACH STATEMENT EXECUTE FUNCTION oncebox.refuse_change();
 
+
+-- ================================================================================================
+-- The archive
+-- ================================================================================================
+
+CREATE TABLE oncebox.archive_file (
+    number    integer GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    folder    text NOT NULL,
+    name      text NOT NULL UNIQUE,
+    digest    bytea NOT NULL,
+    first_row bigint NOT NULL,
+    -- For each kind, when the oldest of its effects ended that the file has not erased.
+    unerased  jsonb NOT NULL
+);
+
+-- An erasure that has yet to reach a file. It is of one effect, or else of all of a tenant's.
+CREATE TABLE oncebox.archive_erasure (
+    id        bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    file      integer NOT NULL,
+    effect_id bigint,
+    tenant    text COLLATE "C",
+    actor     text NOT NULL,
+    reason    text NOT NULL
+);
+
+-- What many archived effects have in common, such as their state and the names of their fields.
+CREATE TABLE oncebox.archived_shape (
+    id     integer GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    digest bytea NOT NULL UNIQUE,
+    kind   text NOT NULL,
+    tenant text COLLATE "C" NOT NULL,
+    traits jsonb NOT NULL
+);
+CREATE INDEX archived_shape_by_kind ON oncebox.archived_shape (kind);
+
+-- All that stays of an archived effect. `restore_event` makes an erased effect of it again.
+CREATE TABLE oncebox.archived_effect (
+    event       uuid NOT NULL,
+    id          bigint NOT NULL,
+    began_at    timestamptz NOT NULL,
+    finished_at timestamptz NOT NULL,
+    shape       integer NOT NULL,
+    -- The first file that had it. Any later one has it only as erased.
+    file        integer NOT NULL,
+    -- What its key has after the stem.
+    suffix      text NOT NULL,
+    -- Six bytes of each field's digest, in the order of the shape's fields.
+    digests     bytea NOT NULL,
+    -- What few effects have. One that has answered or stopped a call names its conversation here.
+    rest        jsonb,
+    PRIMARY KEY (event, id)
+);
+CREATE INDEX archived_effect_by_id ON oncebox.archived_effect USING brin (id) WITH (autosummarize);
+CREATE INDEX archived_effect_by_conversation ON oncebox.archived_effect ((rest ->> 'conversation'))
+    WHERE rest ->> 'conversation' IS NOT NULL;
+
+-- The events and conversations that are about to be archived. A call takes its own mark away, and the
+-- archiver waits for every transaction that began before the mark. So neither works beside the other.
+CREATE TABLE oncebox.archive_mark (name uuid PRIMARY KEY, at timestamptz NOT NULL);
+
+-- An event's own key may end in #2, as another's further effect does, so the two come back together.
+CREATE FUNCTION oncebox.stem_of(stored_key text) RETURNS text LANGUAGE sql IMMUTABLE
+RETURN CASE WHEN strpos(stored_key, '#') = 0 THEN stored_key ELSE regexp_replace(stored_key, '(#[0-9]+)+$', '') END;
+
+CREATE FUNCTION oncebox.archive_name(stem text) RETURNS uuid LANGUAGE sql STABLE
+RETURN left(encode(sha256(convert_to(stem, 'UTF8')), 'hex'), 32)::uuid;
+
+-- Field digests as an archived effect keeps them.
+CREATE FUNCTION oncebox.shortened(digests jsonb) RETURNS jsonb LANGUAGE sql IMMUTABLE STRICT AS $$
+    SELECT coalesce(jsonb_object_agg(key, left(value, 8)), '{}') FROM jsonb_each_text(digests)
+$$;
+
+-- Brings an event's archived effects back as erased ones, so that the one rule for repeats judges a call.
+-- The caller has locked `intent` in ROW EXCLUSIVE mode, by which the archiver knows to wait for it.
+CREATE FUNCTION oncebox.restore_event(stored_key text) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    stem constant text := oncebox.stem_of(stored_key);
+    own constant uuid := oncebox.archive_name(stem);
+BEGIN
+    PERFORM FROM oncebox.archive_mark WHERE name = own UNION ALL SELECT FROM oncebox.archived_effect WHERE event = own;
+    IF NOT FOUND THEN
+        RETURN;
+    END IF;
+    DELETE FROM oncebox.archive_mark WHERE name = own;
+    WITH gone AS (
+        DELETE FROM oncebox.archived_effect WHERE event = own RETURNING *
+    ), kept AS (
+        SELECT gone.*, s.kind, s.tenant, s.traits, format(
+            'It was archived. All but its key is in the file %s.',
+            (SELECT name FROM oncebox.archive_file WHERE number = gone.file)) AS reason
+        FROM gone, LATERAL (SELECT * FROM oncebox.archived_shape WHERE id = gone.shape OFFSET 0) s
+    ), intents AS (
+        -- An old transaction id keeps it from those who page through what is new.
+        INSERT INTO oncebox.intent (id, transaction_id, created_at, idempotency_key, kind, event_key, recorded_by,
+                                    tenant, run, digests) OVERRIDING SYSTEM VALUE
+        SELECT id, '3', began_at, stem || suffix, kind,
+               substr(concat(stem, rest ->> 'tail'), length(oncebox.tenants_key(tenant, '')) + 1),
+               traits ->> 'recorded_by', tenant,
+               nullif((traits -> 'run') || jsonb_strip_nulls(jsonb_build_object('conversation', rest -> 'conversation')), '{}'),
+               jsonb_build_object('archive', file, 'correction', rest -> 'correction', 'payload', (
+                   SELECT coalesce(jsonb_object_agg(field, encode(substr(digests, place::integer * 6 - 5, 6), 'base64')), '{}')
+                   FROM jsonb_array_elements_text(traits -> 'fields') WITH ORDINALITY AS listed (field, place)))
+        FROM kept
+    ), effects AS (
+        INSERT INTO oncebox.effect (id, kind, tenant, state, reason, due_at, waiting_since, state_since, finished_at,
+                                    erased, reached, bytes, followed_by, reversed_by)
+        SELECT id, kind, tenant, traits ->> 'state', reason, finished_at, began_at, finished_at, finished_at,
+               true, (traits -> 'reached')::boolean, 0, (rest -> 'followed_by')::bigint, (rest -> 'reversed_by')::bigint
+        FROM kept
+    )
+    INSERT INTO oncebox.history (effect_id, revision, attempt, event, actor, reason)
+    SELECT id, 1, 0, 'restored', 'oncebox:archive', reason FROM kept;
+END $$;
+
+-- The same for the other events of a conversation that bore on an event which began at this moment.
+CREATE FUNCTION oncebox.restore_conversation(conversation text, began_at timestamptz) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    DELETE FROM oncebox.archive_mark WHERE name = oncebox.archive_name(chr(31) || conversation);
+    PERFORM oncebox.restore_event(stem) FROM (
+        SELECT DISTINCT rest ->> 'stem' AS stem FROM oncebox.archived_effect
+        WHERE rest ->> 'conversation' = conversation AND finished_at > $2 - interval '1 hour' ORDER BY 1) others;
+END $$;
 
 -- ================================================================================================
 -- The tally
@@ -1077,9 +1238,14 @@ END $$;
 CREATE FUNCTION oncebox.has_claim(who text, effect bigint, number integer) RETURNS boolean
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    RETURN effect IS NULL OR EXISTS (
-        SELECT FROM oncebox.history
-        WHERE effect_id = effect AND attempt = number AND event = 'claimed' AND actor = who);
+    IF effect IS NULL OR EXISTS (
+        SELECT FROM oncebox.history WHERE effect_id = effect
+          AND (attempt = number AND event = 'claimed' AND actor = who OR event = 'restored'))
+    THEN
+        RETURN true;
+    END IF;
+    -- An idle dispatcher's last claim may be old enough to have been archived.
+    RETURN EXISTS (SELECT FROM oncebox.archived_effect WHERE id = effect);
 END $$;
 
 -- Whether the database lacks a dispatcher's last heartbeat or its last claim.
@@ -1212,6 +1378,11 @@ SELECT e.id,
                WHERE k.name = ANY (kinds) AND seen_at > clock_timestamp() - interval '30s')
                THEN format('Every slot of %s is taken by a call that hangs. Restart its dispatchers.',
                            k.name)
+           WHEN e.state <> 'waiting' AND e.tenant <> '' AND (
+               SELECT bool_and(chr(31) || e.tenant || chr(31) || k.name = ANY (hung)) FROM oncebox.dispatcher
+               WHERE k.name = ANY (kinds) AND seen_at > clock_timestamp() - interval '30s')
+               THEN format('Every slot that this tenant may have of %s is taken by a call that hangs. '
+                           'Restart its dispatchers.', k.name)
            WHEN e.state <> 'waiting'
                AND (SELECT open_until IS NOT NULL FROM oncebox.breaker
                     WHERE name = concat(chr(31) || nullif(e.tenant, '') || chr(31), k.breaker))
@@ -1222,6 +1393,11 @@ SELECT e.id,
            WHEN e.reason IS NULL AND NOT EXISTS (
                SELECT FROM oncebox.dispatcher WHERE k.name = ANY (kinds) AND seen_at > clock_timestamp() - interval '30s')
                THEN 'Waiting for a dispatcher. None is running for this kind, so start `oncebox dispatch`.'
+           WHEN e.reason IS NULL AND e.tenant <> '' AND (
+               SELECT o.state_since < clock_timestamp() - interval '2s' FROM oncebox.effect o
+               WHERE (o.kind, o.state, o.tenant) = (e.kind, 'running', e.tenant) AND o.tenant <> ''
+                 AND o.state NOT IN ('done', 'failed', 'rejected', 'cancelled') ORDER BY o.due_at LIMIT 1)
+               THEN 'Waiting for earlier calls of this tenant, which its provider is slow to answer.'
            ELSE coalesce(e.reason, 'Waiting for a dispatcher.')
        END AS reason,
        e.attempt,
@@ -1947,6 +2123,10 @@ BEGIN
         correction := nullif(i.digests -> 'correction', 'null');
         payload := oncebox.field_digests(i.id, payload);
         spelt := oncebox.field_digests(i.id, spelt);
+        IF i.digests ? 'archive' THEN
+            payload := oncebox.shortened(payload);
+            spelt := oncebox.shortened(spelt);
+        END IF;
         m.differs := ARRAY(
             SELECT field FROM unnest(oncebox.differing_fields(i.digests -> 'payload', payload)) field
             WHERE first -> field IS DISTINCT FROM spelt -> field);
@@ -2518,12 +2698,16 @@ RETURN ROW(c.tenant, c.event_key, c.execution, '{}', '{}', '{}', '{}', '{}')::on
 
 -- Waits until no other model's call of this event or conversation is being judged, and then reads what
 -- the execution has seen. The row is written and not just locked, so that a caller whose snapshot lacks
--- another's call gets 40001.
+-- another's call gets 40001. A plain call needs no turn. Either sort brings back what was archived.
 CREATE FUNCTION oncebox.take_turn(c oncebox.call) RETURNS oncebox.call LANGUAGE plpgsql AS $$
 DECLARE
     scope jsonb;
     x oncebox.execution;
 BEGIN
+    IF c.execution IS NULL THEN
+        PERFORM oncebox.restore_event(oncebox.tenants_key(c.tenant, c.event_key));
+        RETURN c;
+    END IF;
     FOREACH scope IN ARRAY array_remove(ARRAY[
         CASE WHEN c.run ->> 'conversation' IS NOT NULL
              THEN jsonb_build_array('conversation', c.tenant, c.run -> 'conversation') END,
@@ -2532,6 +2716,15 @@ BEGIN
         INSERT INTO oncebox.turn AS t VALUES (oncebox.digest(scope))
         ON CONFLICT (digest) DO UPDATE SET began_at = t.began_at RETURNING t.began_at INTO c.began_at;
     END LOOP;
+    PERFORM oncebox.restore_event(oncebox.tenants_key(c.tenant, c.event_key));
+    IF c.run ->> 'conversation' IS NOT NULL THEN
+        -- An archived event's turn is gone, but its effects know when it began.
+        c.began_at := least(c.began_at, (
+            SELECT min(i.created_at) FILTER (WHERE i.digests ? 'archive' AND i.event_key = c.event_key)
+            FROM oncebox.intent i, oncebox.tenants_key(c.tenant, c.event_key) stem
+            WHERE i.idempotency_key >= stem AND i.idempotency_key < stem || '0'));
+        PERFORM oncebox.restore_conversation(c.run ->> 'conversation', c.began_at);
+    END IF;
     c.seen := coalesce((SELECT own FROM oncebox.execution own
                         WHERE (own.tenant, own.event_key, own.name) = (c.tenant, c.event_key, c.execution)),
                        oncebox.new_execution(c));
@@ -2915,13 +3108,14 @@ DECLARE
     call_digest bytea;
     changed text[];
 BEGIN
-    IF c.execution IS NOT NULL THEN
-        c := oncebox.take_turn(c);
-    END IF;
+    c := oncebox.take_turn(c);
     IF call_id IS NOT NULL THEN
         call_digest := oncebox.digest(jsonb_build_array(
             c.tenant, c.event_key, (c.k).name, call_id, oncebox.call_digest(0, (c.k).name, c.payload)));
-        SELECT * INTO asked FROM oncebox.call_id WHERE digest = call_digest;
+        -- The row of an archived effect may not be swept away yet, and its twins may still be archived.
+        SELECT * INTO asked FROM oncebox.call_id own WHERE digest = call_digest AND NOT EXISTS (
+            SELECT FROM unnest(own.twins || own.effect_id) named
+            WHERE named IS NOT NULL AND (SELECT true FROM oncebox.effect WHERE id = named) IS NULL);
         v := ROW('repeat', asked.effect_id, asked.cause, asked.twins);
         -- This is line 1. Another execution has not heard of a stop, unless it has resumed, so it is judged.
         IF asked.outcome <> 'conflict' THEN
@@ -3182,6 +3376,7 @@ BEGIN
 
     -- A plain call whose key is free has nothing to be judged against.
     IF full_key IS NOT NULL AND run ->> 'execution' IS NULL THEN
+        PERFORM oncebox.restore_event(oncebox.tenants_key(tenant, key));
         new_id := oncebox.insert_effect(
             kind, full_key, key, payload, run, run_at, actor, coalesce(tenant, ''), NULL,
             CASE WHEN run IS NOT NULL OR k.ordered_by IS NOT NULL
@@ -3438,6 +3633,8 @@ BEGIN
     ON CONFLICT ON CONSTRAINT decision_pkey DO NOTHING
     RETURNING d.key, d.name, true, d.created_at, d.run, NULL INTO answer;
     IF NOT FOUND THEN
+        LOCK TABLE oncebox.intent IN ROW EXCLUSIVE MODE;
+        PERFORM oncebox.restore_event(oncebox.tenants_key(tenant, key));
         SELECT * INTO answer FROM oncebox.decision(key, name, tenant);
         IF cardinality(answer.effects) < (
             SELECT cardinality(d.effect_ids) FROM oncebox.decision d
@@ -3584,6 +3781,8 @@ BEGIN
     END IF;
     actor := oncebox.actor(actor);
     full_key := oncebox.tenants_key(answer.tenant, key);
+    LOCK TABLE oncebox.intent IN ROW EXCLUSIVE MODE;
+    PERFORM oncebox.restore_event(full_key);
     IF verb = 'cancel' THEN
         UPDATE oncebox.stopped_call s SET review_at = NULL
         WHERE (s.event_key, s.tenant, s.kind) = (key, answer.tenant, kind) AND s.review_at IS NOT NULL;
@@ -3751,6 +3950,18 @@ BEGIN
     RETURN answer;
 END $$;
 
+-- Of a tenant's reports that fit no effect, the newest 10,000 are kept, up to 16 MiB. One that is only
+-- early finds its effect within moments, so the oldest are worth the least.
+CREATE FUNCTION oncebox.drop_surplus_reports(of_tenant text) RETURNS void LANGUAGE sql AS $$
+    DELETE FROM oncebox.report WHERE digest = ANY (ARRAY(
+        SELECT digest FROM oncebox.report WHERE look_at = 'infinity' AND digest = ANY (ARRAY(
+            SELECT digest FROM (
+                SELECT digest, count(*) OVER newer AS place, sum(pg_column_size(result)) OVER newer AS bytes
+                FROM oncebox.report WHERE tenant = of_tenant AND look_at = 'infinity'
+                WINDOW newer AS (ORDER BY at DESC ROWS UNBOUNDED PRECEDING)) strays
+            WHERE place >= 10000 OR bytes > 16 * 2 ^ 20)) FOR UPDATE SKIP LOCKED))
+$$;
+
 -- The one implementation of settling, for a report that has just come or that was kept.
 -- With `may_wait`, it waits for the effect's row. Otherwise a locked row keeps the report for later.
 CREATE FUNCTION oncebox.apply_report(r oncebox.report, may_wait boolean) RETURNS oncebox.receipt
@@ -3792,7 +4003,13 @@ BEGIN
         answer.id := e.id;
     END IF;
 
-    IF answer.outcome = 'kept' THEN
+    IF answer.outcome = 'kept' AND fitting = '{}' THEN
+        r.look_at := 'infinity';
+        -- Counting them takes milliseconds, so a small report does that only now and then.
+        IF pg_column_size(r) > 2048 OR random() < 0.03 THEN
+            PERFORM oncebox.drop_surplus_reports(r.tenant);
+        END IF;
+    ELSIF answer.outcome = 'kept' THEN
         r.look_at := clock_timestamp() + least(greatest((clock_timestamp() - r.at) / 4, '0.2s'), '1h');
     ELSIF answer.reason IS NOT NULL THEN
         SELECT NULL, NULL, answer.reason, e.id INTO r.look_at, r.result, r.flag, r.effect_id;
@@ -3806,9 +4023,10 @@ BEGIN
             SELECT digest FROM oncebox.report WHERE digest = r.digest AND flag IS NULL FOR UPDATE SKIP LOCKED);
         RETURN answer;
     END IF;
-    INSERT INTO oncebox.report SELECT (r).* ON CONFLICT (digest) DO UPDATE
-    SET (at, look_at, flag, effect_id, result)
-        = (excluded.at, excluded.look_at, excluded.flag, excluded.effect_id, excluded.result);
+    -- A large result is stored apart from its row, and is not written again unless it has changed.
+    INSERT INTO oncebox.report AS kept SELECT (r).* ON CONFLICT (digest) DO UPDATE
+    SET (at, look_at, flag, effect_id) = (excluded.at, excluded.look_at, excluded.flag, excluded.effect_id),
+        result = CASE WHEN kept.result = excluded.result THEN kept.result ELSE excluded.result END;
     RETURN answer;
 END $$;
 
@@ -4036,7 +4254,9 @@ BEGIN
     wanted := '{"one_per": [], "per_tenant": false}' || oncebox.with_declared(sources.entry, keys, oncebox.server_of(keys))::jsonb;
     IF (to_jsonb(k.one_per), to_jsonb(k.per_tenant)) <> (wanted -> 'one_per', wanted -> 'per_tenant') THEN
         LOCK TABLE oncebox.intent IN SHARE MODE;
-        IF (SELECT true FROM oncebox.intent i WHERE i.kind COLLATE "C" = kind ORDER BY i.id LIMIT 1) THEN
+        IF (SELECT true FROM oncebox.intent i WHERE i.kind COLLATE "C" = kind ORDER BY i.id LIMIT 1)
+            OR EXISTS (SELECT FROM oncebox.archived_shape s WHERE s.kind = kind)
+        THEN
             RETURN oncebox.refusal('invalid', format(
                 'one_per and per_tenant of %s cannot change, because the kind has effects: a repeat of one would get '
                 'a new key and run again. Give the guard a new `name` instead.', kind), kind);
@@ -4194,9 +4414,7 @@ DECLARE
     new_id bigint;
     would text;
 BEGIN
-    IF c.execution IS NOT NULL THEN
-        c := oncebox.take_turn(c);
-    END IF;
+    c := oncebox.take_turn(c);
     WHILE new_id IS NULL LOOP
         s := oncebox.survey(c);
         v := oncebox.judge(c, s);
@@ -4319,9 +4537,7 @@ BEGIN
     ELSIF g.outcome = 'conflict' AND g.twins IS NOT NULL THEN
         r := oncebox.receipt_for_stop(ROW('stop', NULL, g.cause, g.twins), NULL, '{}');
     ELSIF NOT is_first THEN
-        IF c.execution IS NOT NULL THEN
-            c := oncebox.take_turn(c);
-        END IF;
+        c := oncebox.take_turn(c);
         r := oncebox.answer_with(c, ROW('repeat', g.effect_id, g.cause, g.twins), g.outcome, true);
     ELSIF k.observe THEN
         r := oncebox.observe(c, fault);

@@ -20,6 +20,7 @@ from oncebox.shared.database import (
     schema_revision,
     url_of,
 )
+from oncebox.shared.tenants import tenant_and_name
 from oncebox.shared.transactions import Transaction
 from oncebox_core import catalog, failover, stats
 from oncebox_core.catalog import StoredServer, require_kind
@@ -181,7 +182,8 @@ def _dispatchers(kinds: list[str], live: list[Presence]) -> Iterator[_Fault]:
         fix = "Start `oncebox dispatch`, or check its --kind flags and its log."
         yield "problem", f"None is running for {', '.join(unserved)}.", fix
     for each in live:
-        if hung := [kind for kind in each.hung if kind in kinds]:
+        named = map(tenant_and_name, each.hung)
+        if hung := [kind + (own and f" for {own}") for own, kind in named if kind in kinds]:
             fix = "Restart it, and give the function a timeout of its own."
             yield (
                 "problem",

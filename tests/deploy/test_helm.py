@@ -117,6 +117,7 @@ def test_the_chart_installs_upgrades_and_dispatches(tmp_path, provider, redis_se
                 "payments": payments | {"autoscaling": {"maxReplicas": 5}},
             },
             gateways={"tracker": {"existingSecrets": ["tracker"], "repeatWindow": "10m"}},
+            archive={"enabled": True, "existingClaim": "files", "schedule": "0 0 29 2 *"},
             ingress={"enabled": True, "host": "oncebox.example.com", "tlsSecret": "tls"},
             **{name: {"enabled": True} for name in EXTRAS},
         )
@@ -144,6 +145,11 @@ def test_the_chart_installs_upgrades_and_dispatches(tmp_path, provider, redis_se
         )
         assert (gateway.component, read.content[0].type) == ("gateway-tracker", "image")
         helm("test", "oncebox")
+        (nightly,) = plane.list("/apis/batch/v1/namespaces/shop/cronjobs")
+        (container,) = nightly["spec"]["jobTemplate"]["spec"]["template"]["spec"]["containers"]
+        verb, folder, *flags = container["args"]
+        assert {"name": "archive", "mountPath": folder} in container["volumeMounts"]
+        assert "Archived 0 effects" in box.cli(verb, tmp_path / "archive", *flags).out
 
         cluster.stop()
         for component in ("service", "relay", "dispatcher-default", "dispatcher-payments"):
@@ -179,6 +185,7 @@ def test_the_grace_period_outlasts_the_longest_call(tmp_path, catalog, seconds):
         ({"dispatchers": {"Payments": {}}}, "Payments"),
         ({"catalog": "include: [tools]"}, "Set dispatchers.default.graceSeconds"),
         ({"lease": 30}, "lease"),
+        ({"archive": {"enabled": True}}, "Set archive.existingClaim"),
         ({"ingress": {"enabled": True}}, "Set ingress.host"),
     ],
 )

@@ -117,7 +117,8 @@ def own_namespace(tx: Transaction) -> str:
 
 
 def has_effects(tx: Transaction, kind: str) -> bool:
-    sql = """SELECT true FROM oncebox.intent WHERE kind COLLATE "C" = :kind ORDER BY id LIMIT 1"""
+    sql = """SELECT (SELECT true FROM oncebox.intent WHERE kind COLLATE "C" = :kind ORDER BY id LIMIT 1)
+                    OR EXISTS (SELECT FROM oncebox.archived_shape WHERE kind = :kind)"""
     return bool(tx.value(sql, kind=kind))
 
 

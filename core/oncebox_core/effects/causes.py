@@ -27,6 +27,7 @@ CauseName = Literal[
     "failed",
     "blocked",
     "failing",
+    "hung",
     "unserved",
     "removed",
     "held",
@@ -81,7 +82,8 @@ CAUSES: dict[CauseName, Cause] = {
         "failed",
         "Retry each, or dismiss it.",
         f"""e.state = 'failed' AND e.followed_by IS NULL AND NOT EXISTS (
-                SELECT {_OWN_HISTORY} AND h.event IN ('dismissed', 'resolved') AND h.at >= e.state_since)""",
+                SELECT {_OWN_HISTORY} AND h.event IN ('dismissed', 'resolved', 'restored')
+                  AND h.at >= e.state_since)""",
     ),
     "blocked": Cause(
         "Breaker open",
@@ -94,6 +96,14 @@ CAUSES: dict[CauseName, Cause] = {
         "cannot get through to the provider",
         "Read an effect's reason, and mend the credential or the address.",
         f"e.finished_at IS NULL AND {IS_FAILING} AND NOT {_IS_BLOCKED} AND NOT {_IS_PAUSED}",
+    ),
+    "hung": Cause(
+        "Calls hang",
+        "waiting, since earlier calls hang and cannot be stopped",
+        "Have the dispatchers restarted, and the function given a timeout of its own.",
+        f"""EXISTS (SELECT FROM oncebox.dispatcher WHERE hung <> '{{}}') AND {_IS_DUE} AND (
+                SELECT bool_and(ARRAY[k.name, chr(31) || e.tenant || chr(31) || k.name] && hung)
+                FROM oncebox.dispatcher WHERE k.name = ANY (kinds) AND {IS_LIVE})""",
     ),
     "unserved": Cause(
         "No dispatcher",

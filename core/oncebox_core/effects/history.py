@@ -182,5 +182,5 @@ STANDING = f"""
                       FILTER (WHERE note ->> 'workflow' <> ''))[1] AS workflow
           FROM oncebox.run_note WHERE run_id = run.id AND tenant = run.tenant) notes"""
 # People's reasons outlast an erasure. Other reasons may quote the payload, and go with it.
-KEPT_REASON = """h.event IN (
-    'approved', 'declined', 'retried', 'cancelled', 'resolved', 'dismissed', 'undone', 'erased')"""
+KEEP_THEIR_REASON = (*DECISIONS, "undone", "erased")
+KEPT_REASON = f"h.event IN {KEEP_THEIR_REASON}"

@@ -321,6 +321,16 @@ def is_open_refusal(tx: Transaction, effect_id: int) -> bool:
     return bool(tx.value("SELECT oncebox.is_open_refusal(:id)", id=effect_id))
 
 
+def restore_archived(tx: Transaction, event: Event) -> None:
+    """Bring back what was archived under a key, which may be an event's with `one_per` values after it."""
+    steps = event.key.split("/")
+    tx.values("LOCK TABLE oncebox.intent IN ROW EXCLUSIVE MODE")
+    tx.values(
+        "SELECT oncebox.restore_event(key)::text FROM unnest(CAST(:keys AS text[])) key",
+        keys=[tenants_key(event.tenant, "/".join(steps[: n + 1])) for n in range(len(steps))],
+    )
+
+
 OF_THE_EVENT = of_event("CAST(:key AS text)", "CAST(:tenant AS text)")
 KEY_ADVICE = "`oncebox list` shows the keys. For a tenant's, give the tenant and the key apart."
 

@@ -1,6 +1,14 @@
 """The gate's rules: checks, policy, budgets, and what makes an effect need a person."""
 
-from oncebox_core.gate.budgets import Ledger, NoLimit, Share, read_ledger, reserve, shares
+from oncebox_core.gate.budgets import (
+    Ledger,
+    NoLimit,
+    Share,
+    forget_totals,
+    read_ledger,
+    reserve,
+    shares,
+)
 from oncebox_core.gate.rules import (
     Concern,
     Tested,

@@ -12,7 +12,7 @@ from oncebox.shared.tenants import scoped
 from oncebox.shared.transactions import Transaction, id_array
 from oncebox_core.catalog import Budget, ExpressionError, Kind, Scope
 
-_LOCK_CLASS = 0x6F627801
+_LOCK_CLASS, _LOCKS = 0x6F627801, 64
 
 
 class BudgetScope(Struct, frozen=True):
@@ -89,24 +89,60 @@ def read_ledger(
     if not scopes:
         return Ledger({})
     if lock:
-        # Pots share 64 locks, taken in order, so that no batch deadlocks or fills the lock table.
+        # Pots share a few locks, taken in order, so that no batch deadlocks or fills the lock table.
         tx.values(
             f"""SELECT pg_advisory_xact_lock({_LOCK_CLASS}, pot)::text FROM (
-                    SELECT DISTINCT hashtext((pot ->> 'budget') || (pot ->> 'scope')) & 63 AS pot
+                    SELECT DISTINCT hashtext((pot ->> 'budget') || (pot ->> 'scope')) & {_LOCKS - 1} AS pot
                     FROM jsonb_array_elements(CAST(:scopes AS jsonb)) pot ORDER BY 1) scopes""",
             scopes=dumps(scopes),
         )
-    spent = tx.values(
-        """SELECT (SELECT coalesce(sum(amount), 0) FROM oncebox.spending
-                   WHERE budget = pot ->> 'budget' AND scope = pot ->> 'scope'
-                     AND at > statement_timestamp() - make_interval(secs => (pot ->> 'period')::float8)
-                     AND effect_id <> ALL (CAST(:ids AS bigint[])))
-           FROM jsonb_array_elements(CAST(:scopes AS jsonb)) WITH ORDINALITY AS asked (pot, place)
-           ORDER BY place""",
-        scopes=dumps(scopes),
-        ids=id_array(effect_ids),
-    )
+    spent = tx.values(_spent(is_locked=lock), scopes=dumps(scopes), ids=id_array(effect_ids))
     return Ledger(dict(zip(scopes, spent, strict=True)))
+
+
+def _spent(*, is_locked: bool) -> str:
+    """Each pot's last total, plus its changes, less what has left its period. A locked one is carried forward.
+
+    It is one statement, since the shares and their changes must be read at one moment.
+    """
+    of_pot = "(own.budget, own.scope) = (pot.budget, pot.scope)"
+    between = f"""(SELECT coalesce(sum(amount), 0) FROM oncebox.spending own
+                   WHERE {of_pot} AND at > pot.{{}} AND at <= pot.{{}})"""
+    changes = (
+        f"DELETE FROM oncebox.spending_change own USING pot WHERE {of_pot} RETURNING own.*"
+        if is_locked
+        else f"SELECT own.* FROM oncebox.spending_change own WHERE EXISTS (SELECT FROM pot WHERE {of_pot})"
+    )
+    carried = """carried AS (
+        INSERT INTO oncebox.spending_total SELECT DISTINCT ON (1, 2) budget, scope, since, amount FROM total
+        ON CONFLICT (budget, scope) DO UPDATE SET since = excluded.since, amount = excluded.amount),"""
+    return f"""WITH pot AS MATERIALIZED (
+            SELECT place, budget, scope, statement_timestamp() - make_interval(secs => period) AS since,
+                   coalesce(last.since, 'infinity') AS last_since, coalesce(last.amount, 0) AS last_amount
+            FROM ROWS FROM (jsonb_to_recordset(CAST(:scopes AS jsonb))
+                AS (budget text, scope text, period float8)) WITH ORDINALITY pot (budget, scope, period, place)
+            LEFT JOIN LATERAL (
+                SELECT since, amount FROM oncebox.spending_total own WHERE {of_pot} OFFSET 0) last ON true
+        ), change AS ({changes}), total AS MATERIALIZED (
+            SELECT pot.*, last_amount + {between.format("since", "last_since")}
+                - {between.format("last_since", "since")}
+                + (SELECT coalesce(sum(amount), 0) FROM change own WHERE {of_pot} AND at > last_since) AS amount
+            FROM pot
+        ), {carried if is_locked else ""} judged_again AS MATERIALIZED (
+            SELECT * FROM oncebox.spending WHERE effect_id = ANY (CAST(:ids AS bigint[])))
+        SELECT amount - (
+            SELECT coalesce(sum(amount), 0) FROM judged_again own WHERE {of_pot} AND at > pot.since)
+        FROM total pot ORDER BY place"""
+
+
+def forget_totals(tx: Transaction) -> None:
+    """Scopes that are no longer used would keep their rows for ever. The others are summed afresh."""
+    tx.values(
+        f"SELECT pg_advisory_xact_lock({_LOCK_CLASS}, pot)::text FROM generate_series(0, {_LOCKS - 1}) pot"
+    )
+    tx.values(
+        "WITH totals AS (DELETE FROM oncebox.spending_total) DELETE FROM oncebox.spending_change"
+    )
 
 
 def reserve(tx: Transaction, shares_by_effect: Mapping[int, list[Share]]) -> None:

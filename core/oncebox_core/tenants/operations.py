@@ -13,7 +13,7 @@ from oncebox.shared.limits import MAX_ID
 from oncebox.shared.tenants import checked_tenant, the_tenant
 from oncebox.shared.transactions import Transaction, guard_order
 from oncebox.states import CANCELLABLE, ENDED, State
-from oncebox_core import access, catalog, interventions, reports, retention
+from oncebox_core import access, archive_files, catalog, interventions, reports, retention
 from oncebox_core.effects import search
 from oncebox_core.effects.search import Filter
 from oncebox_core.interventions import Order, require_recovered
@@ -146,6 +146,7 @@ def _carry_out(database: Database, tenant: str, order: Order) -> tuple[int, int]
         erased += database.run(_erase, kept[start : start + retention.BATCH], order)
     database.run(retention.erase_tenants_decisions, tenant)
     database.run(reports.drop_of_tenant, tenant)
+    database.run(archive_files.order_tenants_erasure, tenant, order)
     return cancelled, erased
 
 

@@ -155,7 +155,9 @@ def tenant_names(tx: Transaction) -> list[str]:
 
 
 def tenant_exists(tx: Transaction, tenant: str) -> bool:
-    sql = "SELECT true FROM oncebox.intent WHERE tenant = :tenant AND tenant <> '' ORDER BY id LIMIT 1"
+    sql = """SELECT coalesce(
+        (SELECT true FROM oncebox.intent WHERE tenant = :tenant AND tenant <> '' ORDER BY id LIMIT 1),
+        (SELECT true FROM oncebox.archived_shape WHERE tenant = :tenant AND tenant <> '' LIMIT 1))"""
     return bool(tx.value(sql, tenant=tenant))
 
 

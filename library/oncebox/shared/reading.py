@@ -43,7 +43,8 @@ def get_effect(tx: Transaction, effect_id: int) -> Effect:
 
 def no_such_effect(effect_id: int) -> NotFound:
     return NotFound(
-        f"There is no effect {effect_id}. Check the id, and that its transaction has committed."
+        f"There is no effect {effect_id}. Check the id, and that its transaction has committed. "
+        "An old one may have been archived."
     )
 
 

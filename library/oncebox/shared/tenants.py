@@ -115,3 +115,8 @@ def scoped(tenant: str, name: str) -> str:
     if tenant:
         return f"{_MARK}{tenant}{_MARK}{name}"
     return _MARK + name if name.startswith(_MARK) else name
+
+
+def tenant_and_name(scoped_name: str) -> tuple[str, str]:
+    tenant, _, name = scoped_name.rpartition(_MARK)
+    return tenant.removeprefix(_MARK), name

@@ -80,6 +80,158 @@ BEGIN
         END;
 END $$;
 
+CREATE INDEX IF NOT EXISTS effect_errors ON oncebox.effect (id) WHERE state = 'errored';
+
+CREATE OR REPLACE FUNCTION oncebox.refuse_change() RETURNS trigger LANGUAGE plpgsql AS $$
+BEGIN
+    IF TG_OP <> 'TRUNCATE' AND current_setting('oncebox.archiving', true) = 'on' THEN
+        RETURN NEW;
+    END IF;
+    RAISE EXCEPTION '% on oncebox.% is refused: these rows are kept for ever.', TG_OP, TG_TABLE_NAME
+        USING ERRCODE = 'restrict_violation';
+END $$;
+
+CREATE INDEX IF NOT EXISTS report_strays ON oncebox.report (tenant, at) WHERE look_at = 'infinity';
+
+CREATE TABLE oncebox.spending_total (
+    budget text NOT NULL,
+    scope  text NOT NULL,
+    since  timestamptz NOT NULL,
+    amount numeric NOT NULL,
+    PRIMARY KEY (budget, scope)
+) WITH (fillfactor = 50);
+
+CREATE TABLE oncebox.spending_change (
+    budget text NOT NULL,
+    scope  text NOT NULL,
+    id     bigint GENERATED ALWAYS AS IDENTITY,
+    at     timestamptz NOT NULL,
+    amount numeric NOT NULL,
+    PRIMARY KEY (budget, scope, id)
+);
+
+CREATE FUNCTION oncebox.note_spending() RETURNS trigger LANGUAGE plpgsql AS $$
+BEGIN
+    INSERT INTO oncebox.spending_change (budget, scope, at, amount)
+    SELECT * FROM (VALUES (OLD.budget, OLD.scope, OLD.at, -OLD.amount), (NEW.budget, NEW.scope, NEW.at, NEW.amount))
+        change (budget, scope, at, amount) WHERE amount <> 0 AND OLD IS DISTINCT FROM NEW;
+    RETURN NULL;
+END $$;
+
+CREATE INDEX IF NOT EXISTS seal_by_row ON oncebox.seal (upto);
+
+CREATE TABLE oncebox.archive_file (
+    number    integer GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    folder    text NOT NULL,
+    name      text NOT NULL UNIQUE,
+    digest    bytea NOT NULL,
+    first_row bigint NOT NULL,
+    -- For each kind, when the oldest of its effects ended that the file has not erased.
+    unerased  jsonb NOT NULL
+);
+
+CREATE TABLE oncebox.archive_erasure (
+    id        bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    file      integer NOT NULL,
+    effect_id bigint,
+    tenant    text COLLATE "C",
+    actor     text NOT NULL,
+    reason    text NOT NULL
+);
+
+CREATE TABLE oncebox.archived_shape (
+    id     integer GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    digest bytea NOT NULL UNIQUE,
+    kind   text NOT NULL,
+    tenant text COLLATE "C" NOT NULL,
+    traits jsonb NOT NULL
+);
+
+CREATE INDEX archived_shape_by_kind ON oncebox.archived_shape (kind);
+
+CREATE TABLE oncebox.archived_effect (
+    event       uuid NOT NULL,
+    id          bigint NOT NULL,
+    began_at    timestamptz NOT NULL,
+    finished_at timestamptz NOT NULL,
+    shape       integer NOT NULL,
+    -- The first file that had it. Any later one has it only as erased.
+    file        integer NOT NULL,
+    -- What its key has after the stem.
+    suffix      text NOT NULL,
+    -- Six bytes of each field's digest, in the order of the shape's fields.
+    digests     bytea NOT NULL,
+    -- What few effects have. One that has answered or stopped a call names its conversation here.
+    rest        jsonb,
+    PRIMARY KEY (event, id)
+);
+
+CREATE INDEX archived_effect_by_id ON oncebox.archived_effect USING brin (id) WITH (autosummarize);
+
+CREATE INDEX archived_effect_by_conversation ON oncebox.archived_effect ((rest ->> 'conversation'))
+    WHERE rest ->> 'conversation' IS NOT NULL;
+
+CREATE TABLE oncebox.archive_mark (name uuid PRIMARY KEY, at timestamptz NOT NULL);
+
+CREATE FUNCTION oncebox.stem_of(stored_key text) RETURNS text LANGUAGE sql IMMUTABLE
+RETURN CASE WHEN strpos(stored_key, '#') = 0 THEN stored_key ELSE regexp_replace(stored_key, '(#[0-9]+)+$', '') END;
+
+CREATE FUNCTION oncebox.archive_name(stem text) RETURNS uuid LANGUAGE sql STABLE
+RETURN left(encode(sha256(convert_to(stem, 'UTF8')), 'hex'), 32)::uuid;
+
+CREATE FUNCTION oncebox.shortened(digests jsonb) RETURNS jsonb LANGUAGE sql IMMUTABLE STRICT AS $$
+    SELECT coalesce(jsonb_object_agg(key, left(value, 8)), '{}') FROM jsonb_each_text(digests)
+$$;
+
+CREATE FUNCTION oncebox.restore_event(stored_key text) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    stem constant text := oncebox.stem_of(stored_key);
+    own constant uuid := oncebox.archive_name(stem);
+BEGIN
+    PERFORM FROM oncebox.archive_mark WHERE name = own UNION ALL SELECT FROM oncebox.archived_effect WHERE event = own;
+    IF NOT FOUND THEN
+        RETURN;
+    END IF;
+    DELETE FROM oncebox.archive_mark WHERE name = own;
+    WITH gone AS (
+        DELETE FROM oncebox.archived_effect WHERE event = own RETURNING *
+    ), kept AS (
+        SELECT gone.*, s.kind, s.tenant, s.traits, format(
+            'It was archived. All but its key is in the file %s.',
+            (SELECT name FROM oncebox.archive_file WHERE number = gone.file)) AS reason
+        FROM gone, LATERAL (SELECT * FROM oncebox.archived_shape WHERE id = gone.shape OFFSET 0) s
+    ), intents AS (
+        -- An old transaction id keeps it from those who page through what is new.
+        INSERT INTO oncebox.intent (id, transaction_id, created_at, idempotency_key, kind, event_key, recorded_by,
+                                    tenant, run, digests) OVERRIDING SYSTEM VALUE
+        SELECT id, '3', began_at, stem || suffix, kind,
+               substr(concat(stem, rest ->> 'tail'), length(oncebox.tenants_key(tenant, '')) + 1),
+               traits ->> 'recorded_by', tenant,
+               nullif((traits -> 'run') || jsonb_strip_nulls(jsonb_build_object('conversation', rest -> 'conversation')), '{}'),
+               jsonb_build_object('archive', file, 'correction', rest -> 'correction', 'payload', (
+                   SELECT coalesce(jsonb_object_agg(field, encode(substr(digests, place::integer * 6 - 5, 6), 'base64')), '{}')
+                   FROM jsonb_array_elements_text(traits -> 'fields') WITH ORDINALITY AS listed (field, place)))
+        FROM kept
+    ), effects AS (
+        INSERT INTO oncebox.effect (id, kind, tenant, state, reason, due_at, waiting_since, state_since, finished_at,
+                                    erased, reached, bytes, followed_by, reversed_by)
+        SELECT id, kind, tenant, traits ->> 'state', reason, finished_at, began_at, finished_at, finished_at,
+               true, (traits -> 'reached')::boolean, 0, (rest -> 'followed_by')::bigint, (rest -> 'reversed_by')::bigint
+        FROM kept
+    )
+    INSERT INTO oncebox.history (effect_id, revision, attempt, event, actor, reason)
+    SELECT id, 1, 0, 'restored', 'oncebox:archive', reason FROM kept;
+END $$;
+
+CREATE FUNCTION oncebox.restore_conversation(conversation text, began_at timestamptz) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    DELETE FROM oncebox.archive_mark WHERE name = oncebox.archive_name(chr(31) || conversation);
+    PERFORM oncebox.restore_event(stem) FROM (
+        SELECT DISTINCT rest ->> 'stem' AS stem FROM oncebox.archived_effect
+        WHERE rest ->> 'conversation' = conversation AND finished_at > $2 - interval '1 hour' ORDER BY 1) others;
+END $$;
+
 CREATE OR REPLACE FUNCTION oncebox.admit(grantee regrole) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     EXECUTE format(
@@ -111,6 +263,19 @@ BEGIN
         RETURN false;
     END IF;
     RETURN EXISTS (SELECT FROM oncebox.rewound_kind WHERE name = of_kind);
+END $$;
+
+CREATE OR REPLACE FUNCTION oncebox.has_claim(who text, effect bigint, number integer) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    IF effect IS NULL OR EXISTS (
+        SELECT FROM oncebox.history WHERE effect_id = effect
+          AND (attempt = number AND event = 'claimed' AND actor = who OR event = 'restored'))
+    THEN
+        RETURN true;
+    END IF;
+    -- An idle dispatcher's last claim may be old enough to have been archived.
+    RETURN EXISTS (SELECT FROM oncebox.archived_effect WHERE id = effect);
 END $$;
 
 CREATE OR REPLACE VIEW oncebox.effect_detail AS
@@ -158,6 +323,11 @@ SELECT e.id,
                WHERE k.name = ANY (kinds) AND seen_at > clock_timestamp() - interval '30s')
                THEN format('Every slot of %s is taken by a call that hangs. Restart its dispatchers.',
                            k.name)
+           WHEN e.state <> 'waiting' AND e.tenant <> '' AND (
+               SELECT bool_and(chr(31) || e.tenant || chr(31) || k.name = ANY (hung)) FROM oncebox.dispatcher
+               WHERE k.name = ANY (kinds) AND seen_at > clock_timestamp() - interval '30s')
+               THEN format('Every slot that this tenant may have of %s is taken by a call that hangs. '
+                           'Restart its dispatchers.', k.name)
            WHEN e.state <> 'waiting'
                AND (SELECT open_until IS NOT NULL FROM oncebox.breaker
                     WHERE name = concat(chr(31) || nullif(e.tenant, '') || chr(31), k.breaker))
@@ -168,6 +338,11 @@ SELECT e.id,
            WHEN e.reason IS NULL AND NOT EXISTS (
                SELECT FROM oncebox.dispatcher WHERE k.name = ANY (kinds) AND seen_at > clock_timestamp() - interval '30s')
                THEN 'Waiting for a dispatcher. None is running for this kind, so start `oncebox dispatch`.'
+           WHEN e.reason IS NULL AND e.tenant <> '' AND (
+               SELECT o.state_since < clock_timestamp() - interval '2s' FROM oncebox.effect o
+               WHERE (o.kind, o.state, o.tenant) = (e.kind, 'running', e.tenant) AND o.tenant <> ''
+                 AND o.state NOT IN ('done', 'failed', 'rejected', 'cancelled') ORDER BY o.due_at LIMIT 1)
+               THEN 'Waiting for earlier calls of this tenant, which its provider is slow to answer.'
            ELSE coalesce(e.reason, 'Waiting for a dispatcher.')
        END AS reason,
        e.attempt,
@@ -425,6 +600,47 @@ BEGIN
               AND CASE WHEN listed @> value THEN NOT oncebox.is_enum_value(value, path, schema) ELSE true END
             GROUP BY 1)
         SELECT coalesce(jsonb_object_agg(path, names), '{}') FROM named);
+END $$;
+
+CREATE OR REPLACE FUNCTION oncebox.compare(k oncebox.kind, i oncebox.intent, correction jsonb, payload jsonb)
+RETURNS oncebox.comparison LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    m oncebox.comparison;
+    spelt jsonb;
+    first jsonb;
+    standing jsonb;
+BEGIN
+    IF i.payload = payload AND correction IS NULL THEN
+        RETURN ROW(true, '{}', '{}', NULL)::oncebox.comparison;
+    END IF;
+    spelt := oncebox.spelt_out(k.name, payload);
+    IF i.digests IS NULL THEN
+        first := oncebox.spelt_out(k.name, i.payload);
+        correction := oncebox.spelt_out(k.name, correction);
+        standing := coalesce(correction, first);
+        m.differs := oncebox.differing_fields(first, spelt);
+        m.stands := (SELECT jsonb_object_agg(field, standing -> field)
+                     FROM unnest(oncebox.differing_fields(standing, spelt)) field);
+        payload := spelt;
+    ELSE
+        first := coalesce(i.digests -> 'spelt_out', i.digests -> 'payload');
+        correction := nullif(i.digests -> 'correction', 'null');
+        payload := oncebox.field_digests(i.id, payload);
+        spelt := oncebox.field_digests(i.id, spelt);
+        IF i.digests ? 'archive' THEN
+            payload := oncebox.shortened(payload);
+            spelt := oncebox.shortened(spelt);
+        END IF;
+        m.differs := ARRAY(
+            SELECT field FROM unnest(oncebox.differing_fields(i.digests -> 'payload', payload)) field
+            WHERE first -> field IS DISTINCT FROM spelt -> field);
+    END IF;
+    m.is_equal := m.differs = '{}' OR (correction = payload) IS TRUE;
+    m.conflicts := ARRAY(
+        SELECT field FROM unnest(m.differs) field
+        WHERE field <> ALL (k.may_differ)
+          AND (correction - k.may_differ = payload - k.may_differ) IS NOT TRUE);
+    RETURN m;
 END $$;
 
 CREATE OR REPLACE FUNCTION oncebox.read_call(
@@ -756,6 +972,46 @@ BEGIN
     RETURN v;
 END $$;
 
+CREATE OR REPLACE FUNCTION oncebox.take_turn(c oncebox.call) RETURNS oncebox.call LANGUAGE plpgsql AS $$
+DECLARE
+    scope jsonb;
+    x oncebox.execution;
+BEGIN
+    IF c.execution IS NULL THEN
+        PERFORM oncebox.restore_event(oncebox.tenants_key(c.tenant, c.event_key));
+        RETURN c;
+    END IF;
+    FOREACH scope IN ARRAY array_remove(ARRAY[
+        CASE WHEN c.run ->> 'conversation' IS NOT NULL
+             THEN jsonb_build_array('conversation', c.tenant, c.run -> 'conversation') END,
+        jsonb_build_array('event', c.tenant, c.event_key)], NULL)
+    LOOP
+        INSERT INTO oncebox.turn AS t VALUES (oncebox.digest(scope))
+        ON CONFLICT (digest) DO UPDATE SET began_at = t.began_at RETURNING t.began_at INTO c.began_at;
+    END LOOP;
+    PERFORM oncebox.restore_event(oncebox.tenants_key(c.tenant, c.event_key));
+    IF c.run ->> 'conversation' IS NOT NULL THEN
+        -- An archived event's turn is gone, but its effects know when it began.
+        c.began_at := least(c.began_at, (
+            SELECT min(i.created_at) FILTER (WHERE i.digests ? 'archive' AND i.event_key = c.event_key)
+            FROM oncebox.intent i, oncebox.tenants_key(c.tenant, c.event_key) stem
+            WHERE i.idempotency_key >= stem AND i.idempotency_key < stem || '0'));
+        PERFORM oncebox.restore_conversation(c.run ->> 'conversation', c.began_at);
+    END IF;
+    c.seen := coalesce((SELECT own FROM oncebox.execution own
+                        WHERE (own.tenant, own.event_key, own.name) = (c.tenant, c.event_key, c.execution)),
+                       oncebox.new_execution(c));
+    -- A resumed model has had its event's earlier answers, so a call under a new id is no rerun of one.
+    IF c.run -> 'resumed' = 'true' AND c.run ->> 'call_id' IS NOT NULL THEN
+        x := c.seen;
+        x.matched := x.matched + oncebox.id_set(ARRAY(
+            SELECT i.id FROM oncebox.intent i, oncebox.tenants_key(c.tenant, c.event_key) stem
+            WHERE i.idempotency_key >= stem AND i.idempotency_key < stem || '0' AND i.event_key = c.event_key));
+        c.seen := x;
+    END IF;
+    RETURN c;
+END $$;
+
 CREATE OR REPLACE FUNCTION oncebox.describe(ids bigint[]) RETURNS jsonb LANGUAGE plpgsql STABLE STRICT AS $$
 BEGIN
     RETURN (
@@ -836,6 +1092,85 @@ BEGIN
     RETURN receipt;
 END $$;
 
+CREATE OR REPLACE FUNCTION oncebox.carry_out(c oncebox.call, refusal oncebox.receipt) RETURNS oncebox.receipt
+LANGUAGE plpgsql SET jit = off AS $$
+DECLARE
+    s oncebox.survey;
+    v oncebox.verdict;
+    receipt oncebox.receipt;
+    call_id constant text := coalesce(c.run ->> 'call_id', c.run ->> 'retry_id');
+    asked oncebox.call_id;
+    call_digest bytea;
+    changed text[];
+BEGIN
+    c := oncebox.take_turn(c);
+    IF call_id IS NOT NULL THEN
+        call_digest := oncebox.digest(jsonb_build_array(
+            c.tenant, c.event_key, (c.k).name, call_id, oncebox.call_digest(0, (c.k).name, c.payload)));
+        -- The row of an archived effect may not be swept away yet, and its twins may still be archived.
+        SELECT * INTO asked FROM oncebox.call_id own WHERE digest = call_digest AND NOT EXISTS (
+            SELECT FROM unnest(own.twins || own.effect_id) named
+            WHERE named IS NOT NULL AND (SELECT true FROM oncebox.effect WHERE id = named) IS NULL);
+        v := ROW('repeat', asked.effect_id, asked.cause, asked.twins);
+        -- This is line 1. Another execution has not heard of a stop, unless it has resumed, so it is judged.
+        IF asked.outcome <> 'conflict' THEN
+            IF asked.execution <> c.execution AND asked.outcome <> 'duplicate' THEN
+                RETURN oncebox.answer_with(c, ROW('repeat', v.effect_id, 'rerun', v.twins), 'duplicate', false);
+            END IF;
+            RETURN oncebox.answer_with(c, v, asked.outcome, asked.execution = c.execution);
+        ELSIF asked.outcome = 'conflict' AND (asked.execution = c.execution OR c.run -> 'resumed' = 'true')
+            AND EXISTS (SELECT FROM oncebox.stops_repeated_by(c))
+        THEN
+            RETURN oncebox.receipt_for_stop(v, asked.effect_id, asked.differs);
+        END IF;
+    END IF;
+
+    LOOP
+        s := oncebox.survey(c);
+        v := oncebox.judge(c, s);
+        IF refusal.outcome IS NOT NULL AND v.action <> 'repeat' THEN
+            IF NOT EXISTS (SELECT FROM unnest(s.siblings) WHERE id = v.effect_id AND equality = 0) THEN
+                RETURN refusal;
+            END IF;
+            v := ROW('repeat', v.effect_id, NULL, NULL);
+        END IF;
+        IF v.action = 'create' THEN
+            v.effect_id := oncebox.add_effect(c, s);
+            EXIT WHEN v.effect_id IS NOT NULL;
+        ELSIF v.action = 'replace' THEN
+            changed := oncebox.replace_payload(c, v.effect_id);
+            EXIT WHEN changed IS NOT NULL;
+        ELSE
+            EXIT;
+        END IF;
+    END LOOP;
+
+    CASE v.action
+    WHEN 'refuse' THEN
+        RETURN oncebox.answer_with(c, v, 'conflict', false);
+    WHEN 'repeat' THEN
+        v.twins := CASE WHEN v.cause <> 'rerun' AND s.latest > v.effect_id THEN ARRAY[s.latest] END;
+        receipt := oncebox.answer_with(c, v, 'duplicate', false);
+    WHEN 'stop' THEN
+        s.latest := greatest(s.latest, s.countered_by, (
+            SELECT max(i.id) FROM oncebox.intent i JOIN oncebox.effect e ON e.id = i.id
+            WHERE i.run ->> 'conversation' = c.run ->> 'conversation' AND i.tenant = c.tenant
+              AND i.kind = (c.k).name AND i.event_key <> c.event_key AND NOT oncebox.is_refusal(i, e)));
+        receipt := oncebox.stop_call(c, s, v);
+        v.effect_id := s.latest;
+    ELSE
+        receipt := oncebox.note_recorded(c, s, v, changed);
+        v.cause := NULL;
+    END CASE;
+    IF call_digest IS NOT NULL THEN
+        INSERT INTO oncebox.call_id
+        VALUES (call_digest, c.execution, receipt.outcome, v.effect_id, v.cause, v.twins, receipt.differs)
+        ON CONFLICT (digest) DO UPDATE SET (execution, outcome, effect_id, cause, twins, differs)
+            = (c.execution, receipt.outcome, v.effect_id, v.cause, v.twins, receipt.differs);
+    END IF;
+    RETURN receipt;
+END $$;
+
 CREATE OR REPLACE FUNCTION oncebox.try_call(
     kind text, key text, payload jsonb, run jsonb, run_at timestamptz,
     actor text, checked_version integer, fault text, tenant text, matched int8multirange DEFAULT NULL
@@ -895,6 +1230,7 @@ BEGIN
 
     -- A plain call whose key is free has nothing to be judged against.
     IF full_key IS NOT NULL AND run ->> 'execution' IS NULL THEN
+        PERFORM oncebox.restore_event(oncebox.tenants_key(tenant, key));
         new_id := oncebox.insert_effect(
             kind, full_key, key, payload, run, run_at, actor, coalesce(tenant, ''), NULL,
             CASE WHEN run IS NOT NULL OR k.ordered_by IS NOT NULL
@@ -907,6 +1243,97 @@ BEGIN
     c := oncebox.read_call(k, tenant, key, payload, run, run_at, actor);
     c.seen := ROW(NULL, NULL, NULL, matched, NULL, NULL, NULL, NULL)::oncebox.execution;
     RETURN oncebox.carry_out(c, answer);
+END $$;
+
+CREATE OR REPLACE FUNCTION oncebox.try_decide(
+    key text, name text, effects jsonb, run jsonb, actor text, tenant text DEFAULT NULL
+) RETURNS oncebox.decision_receipt
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+#variable_conflict use_variable
+DECLARE
+    answer oncebox.decision_receipt;
+    whose oncebox.receipt := oncebox.try_tenant(NULL, tenant);
+    unowned record;
+    problem text;
+BEGIN
+    -- With no effects, nothing else would ask, and the event would be claimed all the same.
+    IF NOT oncebox.may_use(NULL) THEN
+        answer.effects := ARRAY[oncebox.refusal('forbidden', oncebox.rights_problem())];
+        RETURN answer;
+    END IF;
+    run := nullif(run, 'null');
+    problem := coalesce(
+        oncebox.key_problem('key', key),
+        oncebox.name_problem('decision''s name', name),
+        oncebox.batch_problem(effects, '{kind,payload,run_at,checked_version,fault,stopped}'),
+        CASE WHEN run IS NOT NULL THEN oncebox.run_problem(run) END);
+    IF problem IS NOT NULL THEN
+        answer.effects := ARRAY[oncebox.refusal('invalid', problem)];
+        RETURN answer;
+    END IF;
+
+    IF whose.tenant = '' THEN
+        -- Were it left to the effects to refuse, a missing tenant could find another's decision.
+        SELECT oncebox.refusal('invalid', format(
+                   '%s is a per_tenant kind, so say whose decision this is: pass tenant= or the header '
+                   'X-Oncebox-Tenant.', k.name), k.name) AS refusal
+        INTO unowned FROM jsonb_array_elements(effects) item
+        JOIN oncebox.kind k ON k.name = item ->> 'kind' WHERE k.per_tenant LIMIT 1;
+        whose := CASE WHEN FOUND THEN unowned.refusal ELSE whose END;
+    END IF;
+    IF whose.outcome IS NOT NULL THEN
+        answer.effects := ARRAY[whose];
+        RETURN answer;
+    END IF;
+    tenant := nullif(whose.tenant, '');
+    -- A plan adds the execution and the agent itself, and they matter only to its effects.
+    INSERT INTO oncebox.decision AS d (key, name, recorded_by, tenant, run)
+    VALUES (key, name, oncebox.actor(actor), whose.tenant, CASE WHEN run ? 'on_doubt'
+            THEN nullif(oncebox.lasting(run) - 'execution' - 'agent', '{}') ELSE oncebox.lasting(run) END)
+    ON CONFLICT ON CONSTRAINT decision_pkey DO NOTHING
+    RETURNING d.key, d.name, true, d.created_at, d.run, NULL INTO answer;
+    IF NOT FOUND THEN
+        LOCK TABLE oncebox.intent IN ROW EXCLUSIVE MODE;
+        PERFORM oncebox.restore_event(oncebox.tenants_key(tenant, key));
+        SELECT * INTO answer FROM oncebox.decision(key, name, tenant);
+        IF cardinality(answer.effects) < (
+            SELECT cardinality(d.effect_ids) FROM oncebox.decision d
+            WHERE (d.key, d.name, d.tenant) = (key, name, whose.tenant)
+        ) THEN
+            answer.created := NULL;
+            answer.effects := ARRAY[oncebox.refusal('forbidden',
+                'Another agent has a decision of that key and name. Give yours its own name.')];
+            RETURN answer;
+        END IF;
+        PERFORM oncebox.note_repeat(e.id, 'duplicate', oncebox.actor(actor), run, more => '{"by_decision": true}')
+        FROM unnest(answer.effects) e;
+        RETURN answer;
+    END IF;
+
+    effects := (
+        SELECT coalesce(jsonb_agg(
+            item || CASE WHEN tenant IS NULL OR k.per_tenant IS NOT FALSE
+                THEN jsonb_build_object('key', key, 'run', run, 'tenant', tenant)
+                -- The kind has no tenants, so its names get the tenant's, to keep two tenants' apart.
+                ELSE jsonb_build_object('key', oncebox.tenants_key(tenant, key), 'run', run || jsonb_strip_nulls(
+                    jsonb_build_object('conversation', oncebox.tenants_key(tenant, run ->> 'conversation')))) END
+            ORDER BY place), '[]')
+        FROM jsonb_array_elements(effects) WITH ORDINALITY AS listed (item, place)
+        LEFT JOIN oncebox.kind k ON k.name = item ->> 'kind');
+    answer.effects := oncebox.try_record_all(
+        jsonb_path_query_array(effects, '$[*] ? (!exists(@.stopped))'), actor);
+    IF (answer.effects[1]).outcome NOT IN ('created', 'duplicate', 'replaced') THEN
+        DELETE FROM oncebox.decision d WHERE (d.key, d.name, d.tenant) = (key, name, whose.tenant);
+        answer.created := NULL;
+    ELSE
+        UPDATE oncebox.decision d
+        SET effect_ids = ARRAY(
+            SELECT e.id FROM unnest(answer.effects) WITH ORDINALITY e
+            GROUP BY e.id ORDER BY min(e.ordinality))
+        WHERE (d.key, d.name, d.tenant) = (key, name, whose.tenant);
+        PERFORM oncebox.remember_stop(item, actor) FROM jsonb_array_elements(effects) item WHERE item ? 'stopped';
+    END IF;
+    RETURN answer;
 END $$;
 
 CREATE OR REPLACE FUNCTION oncebox.try_amend(
@@ -933,6 +1360,8 @@ BEGIN
     END IF;
     actor := oncebox.actor(actor);
     full_key := oncebox.tenants_key(answer.tenant, key);
+    LOCK TABLE oncebox.intent IN ROW EXCLUSIVE MODE;
+    PERFORM oncebox.restore_event(full_key);
     IF verb = 'cancel' THEN
         UPDATE oncebox.stopped_call s SET review_at = NULL
         WHERE (s.event_key, s.tenant, s.kind) = (key, answer.tenant, kind) AND s.review_at IS NOT NULL;
@@ -973,6 +1402,82 @@ BEGIN
         END IF;
     END LOOP;
     RETURN oncebox.refusal(outcome, NULL, kind);
+END $$;
+
+CREATE FUNCTION oncebox.drop_surplus_reports(of_tenant text) RETURNS void LANGUAGE sql AS $$
+    DELETE FROM oncebox.report WHERE digest = ANY (ARRAY(
+        SELECT digest FROM oncebox.report WHERE look_at = 'infinity' AND digest = ANY (ARRAY(
+            SELECT digest FROM (
+                SELECT digest, count(*) OVER newer AS place, sum(pg_column_size(result)) OVER newer AS bytes
+                FROM oncebox.report WHERE tenant = of_tenant AND look_at = 'infinity'
+                WINDOW newer AS (ORDER BY at DESC ROWS UNBOUNDED PRECEDING)) strays
+            WHERE place >= 10000 OR bytes > 16 * 2 ^ 20)) FOR UPDATE SKIP LOCKED))
+$$;
+
+CREATE OR REPLACE FUNCTION oncebox.apply_report(r oncebox.report, may_wait boolean) RETURNS oncebox.receipt
+LANGUAGE plpgsql AS $$
+DECLARE
+    fitting constant oncebox.handle[] := ARRAY(
+        SELECT DISTINCT ON (effect_id, generation) own FROM oncebox.handle own
+        WHERE since <= r.at AND digest IN (oncebox.handle_of(r.kind, r.tenant, 'reference', r.reference),
+                                           oncebox.handle_of(r.kind, r.tenant, 'key', r.provider_key))
+        ORDER BY effect_id, generation, since);
+    h oncebox.handle := fitting[1];
+    e oncebox.effect;
+    answer oncebox.receipt := oncebox.refusal('kept', NULL);
+BEGIN
+    IF r.reference IS NULL AND r.provider_key IS NULL THEN
+        answer := oncebox.refusal('flagged', 'It gives neither a reference nor a provider key.');
+    ELSIF cardinality(fitting) > 1 THEN
+        answer := oncebox.refusal('flagged', format(
+            'It fits more than one request, of effect %s. Check each at the provider.',
+            array_to_string(ARRAY(SELECT DISTINCT effect_id FROM unnest(fitting) ORDER BY 1 LIMIT 10),
+                            ' and effect ')));
+    ELSIF may_wait THEN
+        SELECT * INTO e FROM oncebox.effect WHERE id = h.effect_id FOR NO KEY UPDATE;
+    ELSE
+        SELECT * INTO e FROM oncebox.effect WHERE id = h.effect_id FOR NO KEY UPDATE SKIP LOCKED;
+    END IF;
+    IF e.id IS NOT NULL THEN
+        IF e.erased THEN
+            r.reason := NULL;
+            r.result := NULL;
+        END IF;
+        -- A reference tells two requests with one key apart, so what was heard goes by that.
+        -- It is read under the lock, since a repeat of this report may have held that.
+        h.digest := coalesce(oncebox.handle_of(r.kind, r.tenant, 'reference', r.reference), h.digest);
+        SELECT heard, heard_at INTO h.heard, h.heard_at FROM oncebox.handle
+        WHERE (effect_id, generation, digest) = (h.effect_id, h.generation, h.digest);
+        h.heard := coalesce(h.heard, '{}');
+        answer := oncebox.hear_report(e, h, r);
+        answer.id := e.id;
+    END IF;
+
+    IF answer.outcome = 'kept' AND fitting = '{}' THEN
+        r.look_at := 'infinity';
+        -- Counting them takes milliseconds, so a small report does that only now and then.
+        IF pg_column_size(r) > 2048 OR random() < 0.03 THEN
+            PERFORM oncebox.drop_surplus_reports(r.tenant);
+        END IF;
+    ELSIF answer.outcome = 'kept' THEN
+        r.look_at := clock_timestamp() + least(greatest((clock_timestamp() - r.at) / 4, '0.2s'), '1h');
+    ELSIF answer.reason IS NOT NULL THEN
+        SELECT NULL, NULL, answer.reason, e.id INTO r.look_at, r.result, r.flag, r.effect_id;
+        IF e.erased THEN
+            r.reference := NULL;
+            r.provider_key := NULL;
+        END IF;
+    ELSE
+        -- The copy that was kept is left to its holder if it is locked, who then finds it a duplicate.
+        DELETE FROM oncebox.report WHERE digest = (
+            SELECT digest FROM oncebox.report WHERE digest = r.digest AND flag IS NULL FOR UPDATE SKIP LOCKED);
+        RETURN answer;
+    END IF;
+    -- A large result is stored apart from its row, and is not written again unless it has changed.
+    INSERT INTO oncebox.report AS kept SELECT (r).* ON CONFLICT (digest) DO UPDATE
+    SET (at, look_at, flag, effect_id) = (excluded.at, excluded.look_at, excluded.flag, excluded.effect_id),
+        result = CASE WHEN kept.result = excluded.result THEN kept.result ELSE excluded.result END;
+    RETURN answer;
 END $$;
 
 CREATE FUNCTION oncebox.seconds_of(duration text) RETURNS double precision LANGUAGE sql IMMUTABLE AS $$
@@ -1110,7 +1615,9 @@ BEGIN
     wanted := '{"one_per": [], "per_tenant": false}' || oncebox.with_declared(sources.entry, keys, oncebox.server_of(keys))::jsonb;
     IF (to_jsonb(k.one_per), to_jsonb(k.per_tenant)) <> (wanted -> 'one_per', wanted -> 'per_tenant') THEN
         LOCK TABLE oncebox.intent IN SHARE MODE;
-        IF (SELECT true FROM oncebox.intent i WHERE i.kind COLLATE "C" = kind ORDER BY i.id LIMIT 1) THEN
+        IF (SELECT true FROM oncebox.intent i WHERE i.kind COLLATE "C" = kind ORDER BY i.id LIMIT 1)
+            OR EXISTS (SELECT FROM oncebox.archived_shape s WHERE s.kind = kind)
+        THEN
             RETURN oncebox.refusal('invalid', format(
                 'one_per and per_tenant of %s cannot change, because the kind has effects: a repeat of one would get '
                 'a new key and run again. Give the guard a new `name` instead.', kind), kind);
@@ -1251,9 +1758,7 @@ DECLARE
     new_id bigint;
     would text;
 BEGIN
-    IF c.execution IS NOT NULL THEN
-        c := oncebox.take_turn(c);
-    END IF;
+    c := oncebox.take_turn(c);
     WHILE new_id IS NULL LOOP
         s := oncebox.survey(c);
         v := oncebox.judge(c, s);
@@ -1364,9 +1869,7 @@ BEGIN
     ELSIF g.outcome = 'conflict' AND g.twins IS NOT NULL THEN
         r := oncebox.receipt_for_stop(ROW('stop', NULL, g.cause, g.twins), NULL, '{}');
     ELSIF NOT is_first THEN
-        IF c.execution IS NOT NULL THEN
-            c := oncebox.take_turn(c);
-        END IF;
+        c := oncebox.take_turn(c);
         r := oncebox.answer_with(c, ROW('repeat', g.effect_id, g.cause, g.twins), g.outcome, true);
     ELSIF k.observe THEN
         r := oncebox.observe(c, fault);
@@ -1612,8 +2115,6 @@ LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
     UPDATE oncebox.keyless_call SET is_answered = $2 WHERE call = substr($1, 6, 32) AND event_key = $1
 $$;
 
-CREATE INDEX IF NOT EXISTS effect_errors ON oncebox.effect (id) WHERE state = 'errored';
-
 REVOKE ALL ON ALL FUNCTIONS IN SCHEMA oncebox FROM PUBLIC;
 
 -- A role that could record gets the functions that are new.
@@ -1628,3 +2129,6 @@ WHERE e.finished_at IS NULL AND i.event_key ~ '^call-[0-9a-f]{32}-[0-9]{8}$' ORD
 
 -- Providers' ids are now searched too, so dispatchers index the history afresh.
 UPDATE oncebox.term_cursor SET upto = 0;
+
+CREATE TRIGGER note_spending AFTER INSERT OR UPDATE OR DELETE ON oncebox.spending
+    FOR EACH ROW EXECUTE FUNCTION oncebox.note_spending();

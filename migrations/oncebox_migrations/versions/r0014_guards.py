@@ -1,4 +1,4 @@
-"""Kinds that run in their caller's process, and the state `errored`. It reads no effect."""
+"""Kinds that run in their caller's process, the archive, and budgets' totals. It reads no effect."""
 
 from oncebox_migrations import run_scripts
 

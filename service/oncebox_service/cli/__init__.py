@@ -168,6 +168,10 @@ PANELS = {
             "effects:trace", "Show what a run intended, what ruled on it, and what came of it."
         ),
         "audit": Command("effects:audit_commands", "Check and export the sealed history."),
+        "archive": Command(
+            "operating:archive",
+            "Move old effects and their history to files. A repeat is still recognised.",
+        ),
     },
     "Operate": {
         "doctor": Command(

@@ -12,7 +12,7 @@ from oncebox.errors import InvalidInput, OnceboxError
 from oncebox.shared.database import Database
 from oncebox.shared.models import Effect
 from oncebox.shared.transactions import Transaction
-from oncebox_core import approvals, interventions, retention, tenants
+from oncebox_core import approvals, archive_files, interventions, retention, tenants
 from oncebox_core.effects import search
 from oncebox_core.effects.search import Filter
 from oncebox_core.interventions import Order, Resolution
@@ -211,12 +211,15 @@ def erase(
             "--reports", help="Take KEY as any text, and erase the kept reports that hold it."
         ),
     ] = False,
+    archive: options.Archive = None,
 ) -> None:
     with target.open() as database:
         if reports:
             say(f"Erased {counted(database.run(retention.erase_reports, key), 'report')}.")
             return
         result = database.run(retention.erase, key, target.order)
+        if files := archive_files.erase_due(database, archive):
+            say(f"Rewrote {counted(files, 'file')} of the archive.")
     say(f"Erased {counted(len(result.erased), 'effect')}.")
     if result.still_needed:
         listed = ", ".join(map(str, result.still_needed))

@@ -277,9 +277,10 @@ def head(target: options.Target) -> None:
 def verify(
     target: options.Target,
     head: Annotated[str | None, typer.Option(help="A head that you kept elsewhere.")] = None,
+    archive: options.Archive = None,
 ) -> None:
-    """Check the history against its seals. Exits with 1 at the first altered or missing row."""
-    found = target.run(audit.verify, head)
+    """Check the history and the archive against the seals. Exits with 1 at the first altered or missing row."""
+    found = target.run(audit.verify, head, archive)
     if found.fault:
         raise OnceboxError(found.fault)
     say(f"{found.sealed_rows} sealed history rows are intact. The head is {found.head}")

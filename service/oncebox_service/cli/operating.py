@@ -1,15 +1,16 @@
-"""The commands for whoever is on call: health, recovery and tenants."""
+"""The commands for whoever is on call: health, recovery, archiving and tenants."""
 
 import math
 from collections.abc import Sequence
 from datetime import datetime
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from oncebox.errors import InvalidInput
 from oncebox.shared.jsontext import brief
-from oncebox_core import failover, observations, tenants
+from oncebox_core import archive_files, archiving, failover, observations, tenants
 from oncebox_core.catalog import require_kind
 from oncebox_core.failover import Lost, Situation
 from oncebox_core.interventions import Order
@@ -189,6 +190,24 @@ def _advice(situation: Situation) -> str:
     )
 
 
+@options.on_outbox("as_json")
+def archive(
+    target: options.Target,
+    folder: Annotated[Path, typer.Argument(help="Where the files go. It is made if need be.")],
+    older_than: Annotated[
+        str, typer.Option(metavar="90d", help="How long ago an event must have ended.")
+    ],
+) -> None:
+    seconds = options.duration("--older-than", older_than)
+    with target.open() as database:
+        done = archiving.archive(database, folder, seconds)
+    target.exit_with_json(done)
+    notes = f" and {counted(done.notes, 'note')}" if done.notes else ""
+    say(f"Archived {counted(done.effects, 'effect')}{notes}, in {counted(done.files, 'file')}.")
+    for why, count in done.left.items():
+        say(f"Left in the database, of effects that {why}: {count:,}.")
+
+
 _NAMED = 20
 
 
@@ -224,6 +243,7 @@ def offboard(
     reason: options.Reason = None,
     by: options.By = None,
     dry_run: DryRun = False,
+    archive: options.Archive = None,
     as_json: options.AsJson = False,
     database_url: options.DatabaseUrl = None,
 ) -> None:
@@ -232,10 +252,12 @@ def offboard(
     name = given.pop() or ""
     with options.open_database(database_url) as database:
         done = tenants.offboard(database, name, Order(options.actor(by), reason), dry_run=dry_run)
-    if as_json:
-        print_json(done)
-    else:
-        _report(done, dry_run=dry_run)
+        if as_json:
+            print_json(done)
+        else:
+            _report(done, dry_run=dry_run)
+        if not dry_run and (files := archive_files.erase_due(database, archive)) and not as_json:
+            say(f"Rewrote {counted(files, 'file')} of the archive.")
     raise typer.Exit(bool(done.unsettled or done.still_needed) and not dry_run)
 
 

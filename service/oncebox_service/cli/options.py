@@ -62,6 +62,10 @@ Key = Annotated[str | None, typer.Option(help="Only this key, or this event's.")
 Since = Annotated[
     str | None, typer.Option(help="Only effects recorded since: 2h, 2026-03-01 (UTC) or a moment.")
 ]
+Archive = Annotated[
+    Path | None,
+    typer.Option(metavar="FOLDER", help="The archive's files, if they have been moved."),
+]
 By = Annotated[str | None, typer.Option(help="Who decides. Default: your login name.")]
 Reason = Annotated[str | None, typer.Option(help="Why. It is kept in the history.")]
 

@@ -239,3 +239,29 @@ def test_a_bad_report_names_its_fault_and_leaves_the_transaction_usable(box):
                 )
         assert box.outbox.record(connection, "payout", "A", {}).created
     assert unapplied(box) == []
+
+
+def test_those_that_fit_nothing_are_written_once_and_capped_for_each_tenant(box):
+    box.apply(payout=payout_kind(per_tenant=True))
+
+    def send(tenant, count):
+        box.sql(
+            """SELECT count(*) FROM generate_series(1, %s) n, oncebox.settle(
+                   'payout', 'stray-' || n, 'done', tenant => %s, result => to_jsonb(ARRAY(
+                       SELECT md5(n || '-' || m) FROM generate_series(1, 1500) m)))""",
+            count,
+            tenant,
+        )
+
+    send("quiet", 2)
+    send("flood", 500)
+    kept = "SELECT tenant, reference, xmin::text FROM oncebox.report ORDER BY at"
+    before = box.sql(kept)
+    assert [row[:2] for row in (*before[:2], before[-1])] == [
+        ("quiet", "stray-1"),
+        ("quiet", "stray-2"),
+        ("flood", "stray-500"),
+    ]
+    assert 15 < box.value("SELECT sum(pg_column_size(result)) / 2 ^ 20 FROM oncebox.report") < 16.5
+    box.drain()
+    assert box.sql(kept) == before

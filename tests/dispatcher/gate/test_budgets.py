@@ -1,3 +1,7 @@
+import random
+
+from oncebox_core import gate
+from oncebox_core.catalog import Budget
 from tests.support.bank import ACCEPTS, payout_kind, settle
 from tests.support.http_provider import answer
 from tests.support.kinds import http_kind
@@ -82,3 +86,27 @@ def test_a_share_is_taken_again_when_a_report_overturns_a_failure(box, provider)
     second = box.record("payout", "B", {"amount": 100})
     box.drain()
     assert (box.get(second).state, len(provider.effects)) == ("awaiting_approval", 1)
+
+
+def test_the_running_total_is_the_plain_sum_whatever_happens_to_the_shares(box):
+    dice, run = random.Random(7), box.outbox.database.run
+    changes = [
+        "INSERT INTO oncebox.spending (effect_id, budget, scope, at, amount) "
+        "VALUES ({n}, 'b', '', now() - interval '{hours}h 30m', {n})",
+        "UPDATE oncebox.spending SET amount = 0 WHERE effect_id % 7 = {hours}",
+        "UPDATE oncebox.spending SET amount = 3, at = at - interval '1h' WHERE effect_id % 7 = {hours}",
+        "DELETE FROM oncebox.spending WHERE effect_id % 23 = {hours}",
+    ]
+    for n in range(1, 200):
+        box.sql(dice.choices(changes, [5, 1, 1, 1])[0].format(n=n, hours=dice.randrange(7)))
+        if dice.random() < 0.03:
+            run(gate.forget_totals)
+        hours, again = dice.randint(1, 6), dice.sample(range(200), 20)
+        share = gate.Share(Budget(name="b", limit=1, period=f"{hours}h"), "", 0, 0)
+        ledger = run(gate.read_ledger, [share], again, lock=dice.random() < 0.6)
+        assert ledger.spent[share.pot] == box.value(
+            """SELECT coalesce(sum(amount), 0) FROM oncebox.spending
+               WHERE at > now() - make_interval(hours => %s) AND effect_id <> ALL (%s)""",
+            hours,
+            again,
+        )

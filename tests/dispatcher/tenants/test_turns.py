@@ -326,3 +326,70 @@ def test_offboarding_cancels_and_erases_and_says_what_it_left(box, provider):
     box.cli("resolve", doubt.id, "--as", "done")
     assert box.cli("offboard", "acme").code == 0
     assert ("unsettled" in box.everything_stored(), len(provider.effects)) == (False, 3)
+
+
+MANY = [f"stuck-{number}" for number in range(50)]
+
+
+@pytest.mark.parametrize("where", ["call", "function", "fact"])
+def test_fifty_tenants_that_hang_leave_room_for_a_healthy_one(box, provider, sdk, where):
+    release, sent = threading.Event(), []
+    sdk.send = lambda payload, key, tenant: (
+        sent.append(key) if tenant == "quiet" else release.wait()
+    )
+    provider.routes |= {f"/{tenant}": act_then("hang") for tenant in MANY}
+    kind = tenant_kind("at_most_once", BY_TENANT, timeout="1h")
+    if where == "function":
+        del kind["http"]
+        kind["python"] = "sdk:send"
+    elif where == "fact":
+        kind["facts"] = {"plan": {"http": BY_TENANT["url"], "timeout": "1h"}}
+    box.apply(reply=kind)
+    record_for_each(box, "reply", MANY, 30)
+    if where == "function":
+        box.dispatch()
+        box.callback(release.set)
+    else:
+        box.spawn_dispatcher(lease="30s")
+    until(lambda: box.counts().get("running", len(provider.requests)) >= 20)
+    record_for_each(box, "reply", ["quiet"], 35)
+    until(lambda: box.counts().get("done") == 35, box.counts)
+    assert (
+        len(
+            sent
+            or [
+                each
+                for each in provider.effects
+                if (each.method, each.target) == ("POST", "/quiet")
+            ]
+        )
+        == 35
+    )
+    assert box.counts().get("running", 0) <= 32 + 50
+
+
+def test_tenants_that_are_known_to_hang_take_no_spare_slots(box, provider):
+    provider.routes |= {f"/{tenant}": act_then("hang") for tenant in MANY}
+    box.apply(reply=tenant_kind("at_most_once", BY_TENANT, timeout="2s", slots=4, breaker=False))
+    record_for_each(box, "reply", MANY, 5)
+    box.spawn_dispatcher(lease="30s")
+    until(lambda: box.counts().get("in_doubt", 0) >= 50 + 8)
+    assert box.counts().get("running", 0) <= 4
+    assert box.settles(box.record("reply", tenant="quiet")).state == "done"
+
+
+def test_a_tenant_whose_function_hangs_is_told_so(box, sdk):
+    release = threading.Event()
+    sdk.send = lambda payload, key, tenant: tenant == "quiet" or release.wait()
+    kind = tenant_kind("at_most_once", timeout="0.2s", breaker=False) | {"python": "sdk:send"}
+    del kind["http"]
+    box.apply(reply=kind)
+    record_for_each(box, "reply", ["stuck"], 20)
+    box.dispatch()
+    box.callback(release.set)
+    last = until(lambda: box.counts().get("in_doubt") == 10 and box.record("reply", tenant="stuck"))
+    until(lambda: "that this tenant may have of reply is taken" in box.get(last).reason)
+    told = box.cli("doctor")
+    assert (told.code, "calls that hang fill the slots of reply for stuck" in told.out) == (1, True)
+    assert "since earlier calls hang" in told.out
+    assert box.settles(box.record("reply", tenant="quiet")).state == "done"
