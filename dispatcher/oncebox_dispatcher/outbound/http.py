@@ -28,6 +28,7 @@ from oncebox_core.times import format_duration
 from oncebox_dispatcher.outbound.requests import Request
 
 MAX_BODY_BYTES = 1024 * 1024
+_BUFFER_BYTES = 16 * 1024
 # Connecting must time out before the whole call does, since only that proves that nothing was sent.
 _CONNECTING_SHARE = 0.8
 
@@ -129,9 +130,11 @@ async def exchange(
         outgoing = outgoing.body_stream(unread.pop() for _ in range(1))
     elif request.body is not None:
         outgoing = outgoing.body_bytes(request.body)
+    # With no buffer, the status arrives before any fault in the body can hide it. That takes half as
+    # much CPU again. A call without proof can be made again, and then has it.
+    buffer = 0 if with_proof or not request.body else _BUFFER_BYTES
     try:
-        # With no buffer, the status arrives before any fault in the body can hide it.
-        async with outgoing.streamed_read_buffer_limit(0).build_streamed() as incoming:
+        async with outgoing.streamed_read_buffer_limit(buffer).build_streamed() as incoming:
             response = Response(incoming.status, _readable_headers(incoming.headers))
             reader, length = incoming.body_reader, response.length()
             while len(response.content) != length:

@@ -12,6 +12,8 @@ from oncebox.shared.limits import MAX_DEPTH, fits_a_double, storable
 MAX_STORED_BYTES = 64 * 1024
 MAX_REASON_CHARACTERS = 1000
 _ROOM = MAX_STORED_BYTES - 128  # This leaves space for the status beside the body.
+# Every reply and fact passes these. A tuple is quicker than a union, and `dict` than its abstract class.
+_NUMBERS, _MAPPINGS = (int, float, Decimal), (dict, Mapping)
 _parse = json.JSONDecoder(parse_float=Decimal, parse_constant=str).decode
 
 
@@ -29,7 +31,7 @@ def plain(value: Any, clean: Callable[[str], str], parents: tuple[int, ...] = ()
         return clean(str.__str__(value))
     if value is None or isinstance(value, bool):
         return value
-    if isinstance(value, int | float | Decimal):
+    if isinstance(value, _NUMBERS):
         if not fits_a_double(value):
             return "(a number out of range)"
         number = value if isinstance(value, Decimal) else value + 0  # Adding 0 drops a subclass.
@@ -38,7 +40,7 @@ def plain(value: Any, clean: Callable[[str], str], parents: tuple[int, ...] = ()
     if len(parents) >= MAX_DEPTH or id(value) in parents:
         return "(nested too deeply)"
     parents = (*parents, id(value))
-    if isinstance(value, Mapping):
+    if isinstance(value, _MAPPINGS):
         return {clean(str(name)): plain(item, clean, parents) for name, item in value.items()}
     if isinstance(value, list | tuple):
         return [plain(item, clean, parents) for item in value]

@@ -1182,11 +1182,15 @@ DECLARE
     c oncebox.call;
     answer oncebox.receipt;
     full_key text := key;
+    archive_name constant uuid := oncebox.archive_name(oncebox.stem_of(key));
     new_id bigint;
 BEGIN
     -- Taken before reading one_per and per_tenant: `apply` locks this table to change those.
     LOCK TABLE oncebox.intent IN ROW EXCLUSIVE MODE;
-    SELECT * INTO k FROM oncebox.kind WHERE name = kind;
+    -- An event that the archive knows takes the slower way below, so the usual call needs no further query.
+    SELECT * INTO k FROM oncebox.kind WHERE name = kind AND NOT EXISTS (
+        SELECT FROM oncebox.archive_mark m WHERE m.name = archive_name
+        UNION ALL SELECT FROM oncebox.archived_effect WHERE event = archive_name);
     actor := oncebox.actor(actor);
     IF (current_setting('transaction_isolation') = 'read committed'
         AND NOT k.removed AND k.one_per = '{}' AND k.several IS NULL AND NOT k.is_follow_up AND NOT k.in_place
@@ -1201,6 +1205,8 @@ BEGIN
         IF current_setting('transaction_isolation') <> 'read committed' THEN
             -- An older snapshot would show the old one_per. This raises 40001 instead.
             SELECT * INTO k FROM oncebox.kind WHERE name = kind FOR KEY SHARE;
+        ELSIF k.name IS NULL THEN
+            SELECT * INTO k FROM oncebox.kind WHERE name = kind;
         END IF;
         run := nullif(run, 'null');
         answer := oncebox.input_refusal(k, kind, key, payload, run, run_at, checked_version, fault, tenant);
@@ -1225,12 +1231,13 @@ BEGIN
         -- Under an older snapshot, an insert would raise 40001 on a row that has been erased since.
         IF answer.outcome IS NOT NULL OR current_setting('transaction_isolation') <> 'read committed' THEN
             full_key := NULL;
+        ELSIF run ->> 'execution' IS NULL THEN
+            PERFORM oncebox.restore_event(oncebox.tenants_key(tenant, key));
         END IF;
     END IF;
 
     -- A plain call whose key is free has nothing to be judged against.
     IF full_key IS NOT NULL AND run ->> 'execution' IS NULL THEN
-        PERFORM oncebox.restore_event(oncebox.tenants_key(tenant, key));
         new_id := oncebox.insert_effect(
             kind, full_key, key, payload, run, run_at, actor, coalesce(tenant, ''), NULL,
             CASE WHEN run IS NOT NULL OR k.ordered_by IS NOT NULL
