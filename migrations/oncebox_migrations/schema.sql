@@ -3544,6 +3544,9 @@ BEGIN
 EXCEPTION WHEN SQLSTATE 'OB001' THEN
     item := effects -> place;
     IF receipt.outcome = 'conflict' THEN
+        -- The rollback has also put back in the archive what the call had brought out.
+        LOCK TABLE oncebox.intent IN ROW EXCLUSIVE MODE;
+        PERFORM oncebox.restore_event(oncebox.tenants_key(receipt.tenant, item ->> 'key'));
         IF receipt.conflict_cause NOT IN ('too_many', 'no_execution') THEN
             PERFORM oncebox.remember_stop(item, actor);
         ELSE

@@ -11,8 +11,8 @@ from tests.chaos.sabotage import SAFEGUARDS
 
 parser = argparse.ArgumentParser(prog="make chaos")
 parser.add_argument("--seed", type=int, default=1)
-parser.add_argument("--effects", type=int, default=125_000, help="in each mode")
-parser.add_argument("--faults", type=int, default=250, help="in each mode")
+parser.add_argument("--effects", type=int, default=250_000, help="in each mode")
+parser.add_argument("--faults", type=int, default=375, help="in each mode")
 parser.add_argument("--only", nargs="+", choices=[*faults.BY_MODE, *SAFEGUARDS])
 arguments = parser.parse_args()
 # Every statement and every call passes through a thread of this process, and leases are short.
@@ -41,8 +41,9 @@ def passes(name):
     print(f"  Commit acknowledgements lost: {result.lost_acks}")
     print(f"  Sent before the last fault ended: {result.share_amid_faults:.0%}")
     print(f"  History: {listed(result.events)}")
+    print(f"  Models were told: {listed(result.answers)}")
     print(f"  Violations: {listed(names)}", flush=True)
-    if is_right := bool(names["duplicate"]) if is_sabotaged else not names:
+    if is_right := SAFEGUARDS[name].is_missed_in(result) if is_sabotaged else not names:
         shutil.rmtree(folder)
     else:
         print(

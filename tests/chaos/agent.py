@@ -40,7 +40,7 @@ def choose(dice, agent, number):
     kinds = ["charge", dice.choice(["points", "payout"]), dice.choice(["receipt", "booking"])]
     kinds += [
         dice.choice(["purchase", "refund", "text"]),
-        dice.choice(["ticket", *["profile"] * 7]),
+        dice.choice(["ticket", "letter", *["profile"] * 6]),
     ]
     place = {"event": f"{agent}-{number}", "account": f"{agent}/{number % 40}", "number": number}
     return {kind: {"amount": dice.randint(1, 1000), "wording": "first", **place} for kind in kinds}
@@ -165,6 +165,13 @@ def deliver(outbox, agent, seed, number):
     return key
 
 
+def deliver_or_redeliver(outbox, agent, seed, number):
+    """Now and then a far older event comes again too, which has most likely been archived."""
+    if number % 20 == 19:
+        deliver(outbox, agent, seed, random.Random(number).randrange(number - AT_ONCE * 2))
+    return deliver(outbox, agent, seed, number)
+
+
 def let_the_others_catch_up(outbox):
     """Otherwise the faults would strike a backlog that is sent only once they are over."""
     deadline = time.monotonic() + _LONGEST_WAIT
@@ -176,7 +183,7 @@ def let_the_others_catch_up(outbox):
 
 
 def run(agent, seed, events, gap, diary):
-    deliver_event = partial(deliver, outbox := oncebox.Outbox(), agent, seed)
+    deliver_event = partial(deliver_or_redeliver, outbox := oncebox.Outbox(), agent, seed)
     done = diary.read_text().count("\n") if diary.exists() else 0
     with diary.open("a", buffering=1) as acknowledged, ThreadPoolExecutor(AT_ONCE) as pool:
         for first in range(done, events, AT_ONCE):

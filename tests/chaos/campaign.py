@@ -8,15 +8,20 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
+from oncebox_core import archive_files, archiving
 from tests.chaos import checker, faults
 from tests.chaos.agent import EFFECTS_PER_EVENT
 from tests.chaos.fleet import Agent, Fleet
 from tests.chaos.people import name_of
+from tests.chaos.provider import DECLINED
 from tests.support.dumps import dump
 
 AGENTS = ("a", "b")
 SECONDS_PER_FAULT = 1.0
 STALLED_SECONDS = 90
+MESSAGES_PER_FAULT = 8
+_BUSY_SECONDS_PER_EVENT = 0.06
+_DELIVERED_AT_THE_END = 30
 _HURRY = """UPDATE oncebox.effect SET due_at = now() WHERE id IN (
     SELECT id FROM oncebox.effect WHERE state IN ('in_doubt', 'accepted') AND finished_at IS NULL
     AND due_at > now() + interval '5s' FOR NO KEY UPDATE SKIP LOCKED)"""
@@ -28,6 +33,7 @@ class Result:
     states: Counter
     faults: Counter
     events: Counter
+    answers: Counter
     gaps: Counter
     lost_acks: int
     share_amid_faults: float
@@ -47,7 +53,10 @@ def run(folder, mode, seed, effects, fault_count, without=None, deck=None):
         fleet.callback(people.leaving.set)
         _await(lambda: box.value("SELECT 3 - count(*) FROM oncebox.dispatcher"))
         gap = fault_count * SECONDS_PER_FAULT / each
-        fleet.agents += [Agent(fleet, name, seed, each, gap) for name in AGENTS]
+        fleet.agents += [Agent(fleet, "agent", name, seed, each, gap) for name in AGENTS]
+        messages = fault_count * MESSAGES_PER_FAULT
+        pace = max(gap, _BUSY_SECONDS_PER_EVENT) * each / messages
+        fleet.callers += [Agent(fleet, "callers", name, seed, messages, pace) for name in "xy"]
         with ThreadPoolExecutor(16) as pool:
             struck = []
             for place, fault in enumerate(planned, 1):
@@ -60,20 +69,58 @@ def run(folder, mode, seed, effects, fault_count, without=None, deck=None):
         amid_faults = len(fleet.provider.ledger)
         for fault in struck:
             fault.result()
-        _await(lambda: each * len(AGENTS) - len(acknowledged()))
-        unsettled = """SELECT count(*) + (SELECT count(*) FROM to_undo)
-                              + (SELECT count(*) FROM oncebox.undo_request WHERE is_open)
-                       FROM oncebox.effect WHERE finished_at IS NULL OR state = 'failed' AND kind <> 'credit'"""
+        _await_the_sources(fleet)
         # A dispatcher that was cut off has yet to hand in its old reports.
         _await(lambda: sum(member.link.is_down_for > -3 for member in fleet.members))
-        # Lookups back off, and waiting for that would only make the run longer.
-        _await(lambda: box.sql(_HURRY) or box.value(unsettled), pause=1)
+        _await_rest(box)
+        fleet.archiver.lives[-1].destroy()
+        archiving.archive(box.outbox.database, folder / "archive", 0)
+        for source in fleet.sources:
+            source.redeliver_after(source.acknowledged()[:-_DELIVERED_AT_THE_END], gap=0.001)
+        _await_the_sources(fleet)
+        _await_rest(box)
         people.leaving.set()
         people.join()
         crashes = [("crashed", member.name) for member in fleet.members if member.has_crashed()]
         for member in fleet.dispatchers:
             member.lives[-1].stop()
         return _judge(fleet, people, acknowledged(), crashes, planned, amid_faults)
+
+
+def _await_the_sources(fleet):
+    _await(lambda: sum(each.events - len(each.acknowledged()) for each in fleet.sources))
+
+
+def _await_rest(box):
+    unsettled = """SELECT count(*) + (SELECT count(*) FROM to_undo)
+                          + (SELECT count(*) FROM oncebox.undo_request WHERE is_open)
+                   FROM oncebox.effect WHERE finished_at IS NULL OR state = 'failed' AND kind = ANY (%s)"""
+    # Lookups back off, and waiting for that would only make the run longer.
+    _await(lambda: box.sql(_HURRY) or box.value(unsettled, list(DECLINED)), pause=1)
+
+
+def _stored(fleet, events, moves):
+    """Each effect's kind, payload and state, from the files and the database. It counts their history."""
+    database, folder, rows = fleet.box.outbox.database, fleet.folder / "archive", {}
+    # The runbook says to put away the files that were written in a failover's gap.
+    for path in database.run(archive_files.strangers, [folder]):
+        path.unlink()
+    for path in folder.glob("*.gz"):
+        for line in map(json.loads, archive_files.read(path)):
+            if line["type"] == "effect" and not line["erased"]:
+                rows[line["id"]] = (
+                    line["kind"],
+                    line["correction"] or line["payload"],
+                    line["state"],
+                )
+                events.update(row["event"] for row in line["history"])
+                steps = [row for row in line["history"] if row["state"]]
+                sources = [None, *(row["state"] for row in steps)]
+                moves |= {(s, row["event"], row["state"]) for s, row in zip(sources, steps)}  # noqa: B905
+    sql = "SELECT id, kind, payload, state FROM oncebox.effects WHERE payload IS NOT NULL"
+    rows |= {effect: row for effect, *row in fleet.box.sql(sql)}
+    events.update(dict(fleet.box.sql("SELECT event, count(*) FROM oncebox.history GROUP BY 1")))
+    return [rows[effect] for effect in sorted(rows)]
 
 
 def _await(left, pause=0.2, patience=STALLED_SECONDS):
@@ -87,7 +134,12 @@ def _await(left, pause=0.2, patience=STALLED_SECONDS):
 
 def _judge(fleet, people, acknowledged, crashes, planned, amid_faults):
     box = fleet.box
-    rows = box.sql("SELECT kind, payload, state FROM oncebox.effects")
+    rows = _stored(fleet, events := Counter(), moves := box.illegal_moves())
+    told = [
+        json.loads(line)
+        for path in fleet.folder.glob("*.told")
+        for line in path.read_text().splitlines()
+    ]
     bookings = [
         {"kind": "booking", "key": key, "amount": amount}
         for key, amount, writes in box.sql("SELECT key, amount, writes FROM bookings")
@@ -97,24 +149,30 @@ def _judge(fleet, people, acknowledged, crashes, planned, amid_faults):
         committed=dict(box.sql("SELECT key, effects FROM decisions")),
         corrected={key for (key,) in box.sql("SELECT key FROM corrections")},
         acknowledged=acknowledged,
+        told=told,
+        refused=fleet.provider.refused,
+        upheavals=fleet.upheavals,
         notes=people.notes,
         ledger=fleet.provider.ledger + bookings,
         changed_requests=fleet.provider.changed_requests,
         states={name_of(kind, payload): state for kind, payload, state in rows},
     )
-    (fleet.folder / "evidence.json").write_text(json.dumps([fleet.provider.ledger, people.notes]))
+    (fleet.folder / "evidence.json").write_text(
+        json.dumps([fleet.provider.ledger, people.notes, fleet.upheavals])
+    )
     if violations:
         (fleet.folder / "outbox.sql").write_text(dump(fleet.cluster.url))
     if (audit := box.cli("audit", "verify")).code:
         violations.append(("broken seal", audit.err))
-    violations += [("illegal move", each) for each in box.illegal_moves()]
+    violations += [("illegal move", each) for each in moves - box.legal_moves()]
     counted = box.cli("report", "--json").json["rejection"]["of"]
     violations += [("miscounted in the report", counted)] * (counted != len(rows))
     return Result(
         violations + crashes,
         Counter(state for *_, state in rows),
         Counter(fault.__name__.replace("_", " ") for fault in planned),
-        Counter(dict(box.sql("SELECT event, count(*) FROM oncebox.history GROUP BY 1"))),
+        events,
+        Counter(call["told"] for call in told if call["told"] != "nothing"),
         Counter(dict(box.sql("SELECT verdict, count(*) FROM oncebox.rewind GROUP BY 1"))),
         sum(member.link.dropped for member in fleet.members),
         amid_faults / len(fleet.provider.ledger),

@@ -13,7 +13,10 @@ LOOKUP = {
     "found": "answer.hits.exists(hit, hit.ended)",
     "absent_after": f"{MARGIN}s",
 }
-WITH_LOOKUP = ("text", "payout", "ticket", "coupon", "credit")
+# A model asks for these: through dispatchers, through a guard, and through the gateway.
+RECORDED, IN_PLACE = ("payback", "goodwill"), ("voucher", "upgrade", "labels_label")
+# A dispatcher that was cut off hands in its reports before their effects are this old.
+ARCHIVED_AFTER = 30
 TENANTS = ("acme", "birch", "cedar")
 HELPDESK = {
     "sql": "select account, 'token-of-' || tenant as token from accounts where tenant = :tenant",
@@ -28,7 +31,7 @@ POLICY = [
 TABLES = f"""
     CREATE TABLE accounts AS SELECT unnest(ARRAY{list(TENANTS)}) AS tenant, 1 AS account;
     CREATE TABLE corrections (key text NOT NULL);
-    CREATE TABLE to_undo (key text PRIMARY KEY);
+    CREATE TABLE to_undo (key text PRIMARY KEY, at timestamptz DEFAULT now());
     CREATE TABLE decisions (key text PRIMARY KEY, effects jsonb NOT NULL);
     CREATE TABLE caps AS SELECT 900.0 AS review_above, 990.0 AS deny_above;
     CREATE TABLE bookings (key text PRIMARY KEY, amount numeric, writes integer DEFAULT 1);
@@ -43,7 +46,7 @@ def make(edition):
     return {
         "include": ["tests.chaos.tools"],
         "connections": {"helpdesk": HELPDESK},
-        "mcp_servers": {"tracker": server},
+        "mcp_servers": {"tracker": server, "labels": server | {"offer": "all"}},
         "kinds": _kinds(edition),
     }
 
@@ -76,6 +79,14 @@ def _kinds(edition):
         "key_column": "key",
         "columns": {"amount": "{{ payload.amount }}"},
     }
+    letter = {
+        "url": "${SMTP_URL}",
+        "from": "shop@example.com",
+        "to": "{{ payload.event }}@example.com",
+        "subject": "{{ payload.amount }}",
+        "text": f"Edition {edition}",
+    }
+    asked_by_a_model = http(KEYED) | {"schema": {"properties": fields}, "may_differ": []}
     return {
         "charge": http(KEYED),
         "receipt": http("at_most_once", after=["charge"]),
@@ -95,4 +106,6 @@ def _kinds(edition):
         "seat": http(KEYED, undo={"kind": "release", "payload": arguments}, notify=[notice]),
         "notice": http(KEYED),
         "release": http(KEYED),
+        "letter": shared | breaker | {"repeat": "at_most_once", "smtp": letter},
+        **dict.fromkeys(RECORDED, asked_by_a_model),
     }

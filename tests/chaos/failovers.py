@@ -32,7 +32,7 @@ def fail_over_with_loss(fleet, dice):
     """The events of the gap are delivered again, and nobody decides anything until it is recovered."""
     with fleet.one_at_a_time, ExitStack() as servers:
         standby = Standby(servers, fleet.cluster)
-        safe = [agent.acknowledged() for agent in fleet.agents]
+        safe = [agent.acknowledged() for agent in fleet.sources]
         last_safe = time.monotonic()
         standby.fall_behind()
         time.sleep(dice.uniform(0.3, 1.5))
@@ -40,13 +40,13 @@ def fail_over_with_loss(fleet, dice):
         with suppress(AssertionError):
             until(lambda: ask(fleet.cluster, _BEATS) > ask(standby.cluster, _BEATS), patience=20)
         fleet.cluster.stop(signal.SIGQUIT)
-        reached = [len(agent.acknowledged()) + AT_ONCE for agent in fleet.agents]
-        for agent, keys in zip(fleet.agents, safe, strict=True):
+        reached = [len(agent.acknowledged()) + AT_ONCE for agent in fleet.sources]
+        for agent, keys in zip(fleet.sources, safe, strict=True):
             agent.redeliver_after(keys)
         with fleet.people.desk:
             fleet.people.forget_since(last_safe)
             fleet.move_to(standby.promote(), servers.pop_all())
-            for agent, count in zip(fleet.agents, reached, strict=True):
+            for agent, count in zip(fleet.sources, reached, strict=True):
                 until(lambda a=agent, n=count: len(a.acknowledged()) >= min(n, a.events))
             if _await_gap(fleet, lambda gap: gap.is_accounted_for and gap.is_loss_seen):
                 with suppress(WrongState):

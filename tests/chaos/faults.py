@@ -16,6 +16,24 @@ def kill_an_agent(fleet, dice):
     dice.choice(fleet.agents).kill_one(dice)
 
 
+def kill_a_caller_in_mid_call(fleet, dice):
+    _await_a_hanging_call(fleet, catalog.IN_PLACE[:2])
+    dice.choice(fleet.callers).kill_one(dice)
+
+
+def kill_the_gateway_in_mid_call(fleet, dice):
+    _await_a_hanging_call(fleet, catalog.IN_PLACE[2:])
+    fleet.gateway.kill_one(dice)
+
+
+def _await_a_hanging_call(fleet, kinds):
+    fleet.provider.hang_next(kinds).wait(5)
+
+
+def kill_the_archiver(fleet, dice):
+    fleet.archiver.kill_one(dice)
+
+
 def freeze_a_dispatcher_past_its_lease(fleet, dice):
     dice.choice(fleet.dispatchers).freeze(dice.uniform(catalog.LEASE + 1, catalog.LONGEST_FREEZE))
 
@@ -33,7 +51,7 @@ def lose_commit_acknowledgements(fleet, dice):
 
 
 def cut_connections(fleet, dice):
-    dice.choice(fleet.dispatchers + fleet.agents).link.cut()
+    dice.choice(fleet.dispatchers + fleet.sources).link.cut()
 
 
 def cut_a_dispatcher_off(fleet, dice):
@@ -72,6 +90,7 @@ def move_the_tenants_accounts(fleet, dice):
     time.sleep(0.3)
     with fleet.one_at_a_time:
         fleet.box.sql("UPDATE accounts SET account = account + 1")
+        fleet.upheavals["accounts"].append(time.time())
 
 
 def hang_the_provider(fleet, dice):
@@ -97,6 +116,9 @@ def refuse_repeats(fleet, dice):
 IN_EITHER_MODE = [
     *[kill_a_dispatcher] * 2,
     kill_an_agent,
+    kill_a_caller_in_mid_call,
+    kill_the_gateway_in_mid_call,
+    kill_the_archiver,
     *[freeze_a_dispatcher_past_its_lease] * 2,
     crash_postgresql,
     lose_commit_acknowledgements,

@@ -17,7 +17,8 @@ from oncebox_service import postgres
 from oncebox_service.postgres import Cluster, free_port
 from tests.chaos import catalog, sabotage
 from tests.chaos.people import People, insist
-from tests.chaos.provider import Provider
+from tests.chaos.provider import Mail, Provider
+from tests.support.api import new_token
 from tests.support.box import COMMAND, Box
 from tests.support.paths import ROOT
 from tests.support.processes import Process
@@ -75,19 +76,29 @@ class Member:
 
 
 class Agent(Member):
-    def __init__(self, fleet, name, seed, events, gap):
+    def __init__(self, fleet, module, name, seed, events, gap):
         self.events, self._diary = events, fleet.folder / f"{name}.diary"
         self._diary.touch()
-        command = [sys.executable, "-m", "tests.chaos.agent", name, seed, events, gap, self._diary]
-        super().__init__(fleet, name, command)
+        command = [
+            sys.executable,
+            "-m",
+            f"tests.chaos.{module}",
+            name,
+            seed,
+            events,
+            gap,
+            self._diary,
+        ]
+        super().__init__(fleet, name, command, **fleet.for_callers)
 
     def acknowledged(self):
         return self._diary.read_text().split()
 
-    def redeliver_after(self, keys):
+    def redeliver_after(self, keys, gap=None):
         """Its source delivers every later event again, as the runbook asks after a failover."""
         with self._busy:
             self.lives[-1].destroy()
+            self._command[-2] = str(gap or self._command[-2])
             self._diary.write_text("".join(f"{key}\n" for key in keys))
             self._start()
 
@@ -97,7 +108,9 @@ class Fleet(ExitStack):
         super().__init__()
         self.folder = folder
         self.one_at_a_time = threading.Lock()
-        self.agents, self.relays, self.links = [], [], []
+        self.agents, self.callers, self.relays, self.links = [], [], [], []
+        # When the campaign itself did each of the things that may leave doubt to a person.
+        self.upheavals = {"failover": [], "catalog": [], "accounts": []}
 
     def start(self, mode, seed, without):
         self._servers = ExitStack()
@@ -119,6 +132,16 @@ class Fleet(ExitStack):
         tracker = [sys.executable, "-m", "tests.chaos.mcp_server", port := free_port()]
         self.tracker = Member(self, "tracker", tracker, **variables)
         variables["TRACKER_URL"] = f"http://127.0.0.1:{port}/mcp"
+        variables["SMTP_URL"] = f"smtp://127.0.0.1:{self.enter_context(Mail(self.provider)).port}"
+        gateway = [*COMMAND, "gateway", "labels", "--port", port := free_port()]
+        self.gateway = Member(self, "gateway", gateway, **variables)
+        self.for_callers = {
+            "PROVIDER_URL": self.provider.url,
+            "GATEWAY_URL": f"http://127.0.0.1:{port}/mcp",
+            "GATEWAY_TOKEN": new_token(self.box, "agent"),
+        }
+        archiver = [sys.executable, "-m", "tests.chaos.archiver", self.folder / "archive"]
+        self.archiver = Member(self, "archiver", archiver)
         sizes = [1, 1, 1]
         if mode == "dramatiq":
             self.redis = self.enter_context(RedisServer())
@@ -136,9 +159,11 @@ class Fleet(ExitStack):
     def apply(self, edition):
         (path := self.folder / "catalog.yaml").write_text(json.dumps(catalog.make(edition)))
         insist(self.box.outbox.database.run, publishing.apply, load_catalog(path), "test")
+        self.upheavals["catalog"].append(time.time())
 
     def move_to(self, cluster, servers):
         """`servers` is what closes the new cluster."""
+        self.upheavals["failover"].append(time.time())
         for link in self.links:
             link.lead_to(cluster.url)
         former, self._servers, self.cluster = self._servers, servers, cluster
@@ -150,5 +175,9 @@ class Fleet(ExitStack):
         return [each for each in self.dispatchers if each.link.is_down_for < -2] or self.dispatchers
 
     @property
+    def sources(self):
+        return self.agents + self.callers
+
+    @property
     def members(self):
-        return [*self.dispatchers, *self.relays, *self.agents]
+        return [*self.dispatchers, *self.relays, *self.sources, self.gateway, self.archiver]

@@ -3,8 +3,9 @@
 import sys
 
 from mcp.server import MCPServer
+from mcp.server.mcpserver.exceptions import ToolError
 
-from tests.chaos.tools import send
+from tests.chaos.tools import DONE, Busy, Declined, send
 
 server = MCPServer("tracker", log_level="CRITICAL")
 
@@ -13,6 +14,17 @@ server = MCPServer("tracker", log_level="CRITICAL")
 def ticket(event: str, amount: int) -> str:
     send("ticket", event, amount)
     return "Opened."
+
+
+@server.tool()
+def label(event: str, amount: int) -> str:
+    try:
+        send("labels_label", event, amount)
+    except (Declined, Busy) as error:
+        raise ToolError(type(error).__name__) from None
+    except OSError:
+        raise ToolError("The carrier timed out.") from None
+    return DONE
 
 
 server.run("streamable-http", host="127.0.0.1", port=int(sys.argv[1]))

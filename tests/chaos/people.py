@@ -5,23 +5,24 @@ import time
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 
 from psycopg.errors import LockNotAvailable
 
 from oncebox import State, WrongState
 from oncebox.shared.database import DATABASE_ERRORS, sqlstate
 from oncebox_core import approvals, interventions, undo
-from oncebox_core.effects import search
+from oncebox_core.effects import history, search
 from oncebox_core.effects.search import Filter
 from oncebox_core.failover import queries, recovery
 from oncebox_core.interventions import Order
-from tests.chaos.catalog import MARGIN, WITH_LOOKUP, make
+from tests.chaos.catalog import IN_PLACE, MARGIN, RECORDED, make
+from tests.chaos.checker import WITH_LOOKUP
 from tests.chaos.provider import DECLINED
 
 ON_CALL = "user:on-call"
 CORRECTED_AMOUNT = 950
-_WITHOUT_LOOKUP = tuple(set(make(0)["kinds"]) - set(WITH_LOOKUP))
+_WITHOUT_LOOKUP = tuple({*make(0)["kinds"], *IN_PLACE} - set(WITH_LOOKUP))
 _AT_ONCE = 500
 
 
@@ -60,6 +61,9 @@ class People(threading.Thread):
             cancelled = _lot(effect) == 0 and self._do("cancel", effect, interventions.cancel)
             if cancelled and cancelled.state == State.CANCELLED:
                 self._note("stopped", effect)
+        for effect in self._find(State.PROPOSED, State.READY, kinds=IN_PLACE):
+            if _age(effect) > MARGIN:  # Its caller has given up.
+                self._do("cancel", effect, interventions.cancel)
 
     def _undo_events(self):
         for key in self._database.run(lambda tx: tx.values("SELECT key FROM to_undo")):
@@ -73,7 +77,7 @@ class People(threading.Thread):
         return [effect for effect in found if effect.state in states]
 
     def _judge(self, effect):
-        if _lot(effect) < 3:
+        if _lot(effect) < 3 or effect.kind in (*RECORDED, *IN_PLACE):
             self._do("reject", effect, approvals.reject)
         else:
             amount = CORRECTED_AMOUNT if _lot(effect) == 3 else effect.payload["amount"]
@@ -83,10 +87,21 @@ class People(threading.Thread):
         """Truthfully, by the provider's own records. An effect is left to its lookup, if that can tell."""
         if effect.kind in WITH_LOOKUP and "its request has changed" not in effect.reason:
             return
-        if name_of(effect.kind, effect.payload) in self._provider.happened:
-            self._do("resolve", effect, interventions.resolve, "done", why=effect.reason)
-        elif datetime.now(UTC) - effect.state_since > timedelta(seconds=MARGIN):
-            self._do("resolve", effect, interventions.resolve, "not-sent", why=effect.reason)
+        name, amounts = name_of(effect.kind, effect.payload), self._provider.amounts
+        has_happened, otherwise = name in amounts, "not-sent"
+        if effect.kind in (*RECORDED, *IN_PLACE):
+            has_happened = amounts.get(name) == effect.payload["amount"]
+            # A failover may have forgotten how another execution settled the same order.
+            is_settled = any((kind, name[1]) in amounts for kind in RECORDED)
+            otherwise = "failed" if is_settled or effect.kind in IN_PLACE else otherwise
+        # A caller gets time to run into its own doubt.
+        if _age(effect) > MARGIN or (has_happened and effect.kind not in IN_PLACE):
+            trail = [
+                (e.event, e.at.timestamp()) for e in self._database.run(history.read, effect.id)
+            ]
+            resolution = "done" if has_happened else otherwise
+            since = effect.state_since.timestamp()
+            self._do("resolve", effect, interventions.resolve, resolution, trail=trail, since=since)
 
     def _report_payouts(self):
         """Reports come early, late and twice. Those that a fault swallows are left to the lookup."""
@@ -112,6 +127,10 @@ class People(threading.Thread):
         with suppress(WrongState):
             order = Order(ON_CALL, None, effect.revision, effect.attempt)
             return self._database.run(operation, effect.id, order, *arguments)
+
+
+def _age(effect):
+    return (datetime.now(UTC) - effect.state_since).total_seconds()
 
 
 def name_of(kind, payload):

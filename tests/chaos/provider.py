@@ -1,8 +1,10 @@
-"""One provider for all HTTP kinds. Its ledger is what really happened."""
+"""One provider for all kinds, by HTTP and by mail. Its ledger is what really happened."""
 
 import asyncio
+import email
 import json
 import random
+import threading
 import time
 from collections import Counter, deque
 from urllib.parse import unquote
@@ -10,6 +12,7 @@ from urllib.parse import unquote
 from tests.chaos.catalog import MARGIN, WINDOW
 from tests.chaos.checker import REFUSED_ABOVE
 from tests.support.http_provider import HttpProvider
+from tests.support.mail_server import MailServer
 
 REMEMBERS_FOR = WINDOW + MARGIN
 # Only these are declined by chance. A failed refund would leave its line, and lose its place.
@@ -21,6 +24,8 @@ class Provider(HttpProvider):
         super().__init__()
         self.ledger = []
         self.changed_requests = []
+        self.refused = set()
+        self.amounts = {}
         self.happened = {}  # When each effect ended, or will. Only a payout takes time.
         self.to_report = deque()
         self.routes = {"/act": Provider._act, "/search": Provider._search}
@@ -29,10 +34,24 @@ class Provider(HttpProvider):
         self._mood, self._mood_until = None, 0
         self._curses_left = Counter()
         self._cursed = {}
+        self._to_hang = {}
 
     def misbehave(self, mood, seconds):
         """It acts and then hangs or drops the reply, or it fails with 503 or throttles with 429."""
         self._mood, self._mood_until = mood, time.monotonic() + seconds
+
+    def hang_next(self, kinds):
+        """The next call of one of these kinds acts and hangs. Returns what is set at that moment."""
+        return self._to_hang.setdefault(kinds, threading.Event())
+
+    @property
+    def mood(self):
+        return self._mood if time.monotonic() < self._mood_until else None
+
+    def enter(self, body, token=None):
+        self.ledger.append(body | {"at": (now := time.monotonic()), "token": token})
+        self.happened[body["kind"], body["key"]] = now
+        self.amounts[body["kind"], body["key"]] = body["amount"]
 
     def curse(self, how, count):
         """The next keyed calls take effect and lose their reply. Then their repeats are turned away:
@@ -49,7 +68,7 @@ class Provider(HttpProvider):
         self.requests.clear()  # The ledger has all that is needed.
         now, body, key = time.monotonic(), request.json, request.key
         key = key and (request.headers.get("x-account"), key)  # Each account has its own keys.
-        mood = self._mood if now < self._mood_until else None
+        mood = self.mood
         if mood == "throttle":
             await asyncio.sleep(0.5)
         if mood in ("throttle", "fail"):
@@ -61,15 +80,20 @@ class Provider(HttpProvider):
             curse = self._cursed.get(key)
             if curse == "refuse":
                 del self._cursed[key]
+                self.refused.add((body["kind"], body["key"]))
             return await _reply(writer, {"forget": 429, "refuse": 403}.get(curse, status))
         is_declined = body["kind"] in DECLINED and self._dice.random() < 0.002
         status = 402 if is_declined or body["amount"] > REFUSED_ABOVE else 200
         if key:
             self._keys[key] = now, request.body, status
             self._cursed.pop(key, None)
-        if status == 200:
-            self.ledger.append(body | {"at": now, "token": request.headers.get("x-token")})
-            self.happened[body["kind"], body["key"]] = now
+        if status != 200:
+            self.refused.add((body["kind"], body["key"]))
+        else:
+            self.enter(body, request.headers.get("x-token"))
+            for kinds in [each for each in list(self._to_hang) if body["kind"] in each]:
+                self._to_hang.pop(kinds).set()
+                mood = "hang"
             if body["kind"] == "payout":
                 status = 202
                 self._pay_out_later(body["key"], is_slow=mood is not None)
@@ -85,6 +109,26 @@ class Provider(HttpProvider):
         self.happened["payout", key] += MARGIN + 4 if is_slow else self._dice.choice([0, 2])
         if not is_slow and self._dice.random() < 0.9:
             self.to_report.append(key)
+
+
+class Mail(MailServer):
+    """It has the provider's moods, and writes to its ledger."""
+
+    def __init__(self, provider):
+        super().__init__()
+        self._provider = provider
+
+    async def handle_DATA(self, server, session, envelope):
+        self.greetings.clear()
+        if (mood := self._provider.mood) in ("throttle", "fail"):
+            return "451 Try again"
+        amount = int(email.message_from_bytes(envelope.original_content)["Subject"])
+        key = envelope.rcpt_tos[0].partition("@")[0]
+        self._provider.enter({"kind": "letter", "key": key, "amount": amount})
+        if mood == "drop":
+            server.transport.abort()
+        await asyncio.sleep(3 * (mood == "hang"))
+        return "250 Queued"
 
 
 async def _reply(writer, status, **fields):

@@ -17,9 +17,10 @@ from oncebox_core.failover import queries
 from oncebox_dispatcher import lookups
 from oncebox_dispatcher.attempts import claim, settlement
 from oncebox_dispatcher.secrets import Secrets
-from oncebox_dispatcher.senders import mcp, python
+from oncebox_dispatcher.senders import mcp, python, smtp
 from oncebox_service import cli
 from tests.chaos import faults
+from tests.chaos.catalog import IN_PLACE, RECORDED
 
 
 def remove_fence():
@@ -51,6 +52,11 @@ def remove_sticky_doubt():
 def remove_key_window():
     """A provider is taken to remember its keys for ever."""
     settlement.may_repeat = claim.may_repeat = lambda kind, *_: not kind.at_most_once
+
+
+def never_repeat():
+    """Every unknown outcome is left to a person, also where the provider has the key."""
+    settlement.may_repeat = claim.may_repeat = lambda *_: False
 
 
 def remove_the_hold_after_a_failover():
@@ -85,16 +91,27 @@ def take_unknown_for_not_sent(sender, method):
 class Safeguard:
     """It is removed from dispatchers by `remove`, or by `sql`, which replaces text in SQL functions.
 
-    `deck` has the faults that it is there for, where a run with all of them would rarely need it.
+    `deck` has the faults that it is there for, where a run with all of them would rarely need it. Without it,
+    the checker must find `violation`, in one of `kinds` if any are given.
     """
 
     remove: Callable = lambda: None
     sql: Sequence = ()
     deck: tuple = ()
+    violation: str = "duplicate"
+    kinds: tuple = ()
+
+    def is_missed_in(self, result):
+        return any(
+            name == self.violation and (not self.kinds or about[0] in self.kinds)
+            for name, about in result.violations
+        )
 
 
 _LOST_REPLIES = (faults.drop_replies, faults.hang_the_provider)
 _FAILOVERS = (faults.fail_over_with_loss, *[faults.refuse_repeats] * 4)
+_RERUNS_A_DOUBT = [("is_safe_to_repeat", "SELECT NOT e.erased", "SELECT true OR NOT e.erased")]
+_CALM = (faults.kill_an_agent,)
 SAFEGUARDS = {
     # Two of the three dispatchers are cut off, since one may hold only calls that are safe to repeat.
     "fence": Safeguard(
@@ -127,6 +144,43 @@ SAFEGUARDS = {
             ("require_transition", "IF NOT EXISTS", "IF source <> 'done' AND NOT EXISTS"),
         ],
         deck=(faults.kill_an_agent,),
+    ),
+    "smtp-doubt": Safeguard(
+        take_unknown_for_not_sent(smtp.SmtpSender, "_send"), deck=_LOST_REPLIES, kinds=("letter",)
+    ),
+    "other-choice": Safeguard(
+        sql=[("judge", "WHEN s.unmatched <> '{}' THEN 'other", "WHEN false THEN 'other")],
+        deck=_CALM,
+        kinds=(*RECORDED, *IN_PLACE),
+    ),
+    "event-turn": Safeguard(
+        sql=[("take_turn", "oncebox.digest(scope)", "oncebox.digest(to_jsonb(random()))")],
+        deck=_CALM,
+        kinds=(*RECORDED, *IN_PLACE),
+    ),
+    "guard-doubt": Safeguard(
+        sql=_RERUNS_A_DOUBT, deck=(faults.kill_a_caller_in_mid_call,), kinds=IN_PLACE[:2]
+    ),
+    "gateway-doubt": Safeguard(
+        sql=_RERUNS_A_DOUBT, deck=(faults.kill_the_gateway_in_mid_call,), kinds=IN_PLACE[2:]
+    ),
+    "archive-memory": Safeguard(
+        sql=[("restore_event", "IF NOT FOUND THEN", "IF true THEN")],
+        deck=(faults.kill_the_archiver,),
+    ),
+    "keyed-repeat": Safeguard(never_repeat, deck=_LOST_REPLIES, violation="needless hold"),
+    "refusal-rule": Safeguard(
+        sql=[("stands", "IF e.state NOT IN (", "IF c.execution IS NOT NULL OR e.state NOT IN (")],
+        deck=_CALM,
+        violation="dropped correction",
+    ),
+    "true-outcome": Safeguard(
+        sql=[
+            ("end_attempt", "'refused' THEN 'failed'", "'refused' THEN 'done'"),
+            ("require_transition", "IF NOT EXISTS", "IF event <> 'refused' AND NOT EXISTS"),
+        ],
+        deck=_CALM,
+        violation="untrue answer",
     ),
 }
 

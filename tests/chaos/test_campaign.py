@@ -4,17 +4,28 @@ from tests.chaos import campaign, checker, faults
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("mode", ["postgres", "dramatiq"])
+@pytest.mark.parametrize("mode", [pytest.param("postgres", marks=pytest.mark.thorough), "dramatiq"])
 def test_a_short_campaign_with_every_fault_finds_nothing(tmp_path, mode):
     result = campaign.run(tmp_path, mode, 7, 1500, len(faults.BY_MODE[mode]))
     assert result.violations == []
     assert result.states.total() >= 1500
     assert result.gaps["doubt"]
     assert all(result.events[name] for name in ("duplicate", "unknown", "approved", "resolved"))
+    assert all((result.events["restored"], result.answers["done"], result.answers["stopped"]))
 
 
 def entry(kind, key, amount=5, at=2):
     return {"kind": kind, "key": key, "amount": amount, "at": at}
+
+
+def call(amount, told, kind="voucher", order="m-1-order0"):
+    return entry(kind, order, amount) | {"message": "m-1", "plan": "one", "told": told}
+
+
+def resolved(kind, key, *events):
+    """It went into doubt a second after its claim."""
+    trail = [(event, 100) for event in ("claimed", *events)]
+    return entry(kind, key) | {"verb": "resolve", "trail": trail, "since": 101}
 
 
 def clean_run():
@@ -39,7 +50,10 @@ def clean_run():
         entry("release", "3"),
         entry("notice", "3"),
     ]
-    ledger.append(entry("purchase", "2", 950))
+    ledger += [
+        entry("voucher", "m-1-order0", checker.CORRECTED_CREDIT),
+        entry("purchase", "2", 950),
+    ]
     return {
         "committed": committed,
         "corrected": {"3"},
@@ -49,6 +63,9 @@ def clean_run():
             entry("seat", "3") | {"verb": "undo"},
         ],
         "ledger": ledger,
+        "told": [call(5001, "failed"), call(checker.CORRECTED_CREDIT, "done")],
+        "refused": set(),
+        "upheavals": {"failover": [], "catalog": [], "accounts": []},
         "changed_requests": [],
         "states": {(each["kind"], each["key"]): "done" for each in ledger},
     }
@@ -65,8 +82,15 @@ SPOILERS = {
     "lost (a correction)": lambda run: run["ledger"].pop(5),
     "sent but never committed (a reversal)": lambda run: run["notes"].pop(),
     "sent as another tenant": lambda run: run["ledger"][4].update(token="token-of-birch"),
-    "left to a person": lambda run: run["notes"].append(
-        entry("charge", "1") | {"verb": "resolve", "why": "It timed out."}
+    "needless hold": lambda run: run["notes"].append(resolved("charge", "1")),
+    "needless hold (with a lookup)": lambda run: run["notes"].append(resolved("credit", "4")),
+    "needless hold (of a model's call)": lambda run: run["told"].append(call(5, "stopped")),
+    "dropped correction": lambda run: run["told"][1].update(told="stopped"),
+    "untrue answer": lambda run: run["told"][0].update(told="done"),
+    "untrue answer (of a failure)": lambda run: run["told"][1].update(told="failed"),
+    "duplicate (by another tool)": lambda run: run["ledger"].append(entry("upgrade", "m-1-order0")),
+    "lost (a model's call)": lambda run: run["told"].append(
+        call(5, "ready", "payback", "m-1-order1")
     ),
     "wrong amount": lambda run: run["ledger"][0].update(amount=6),
     "sent but never committed": lambda run: run["ledger"].append(entry("charge", "3")),
@@ -98,8 +122,21 @@ def test_only_an_undo_excuses_a_notice_that_was_forgotten_or_left_to_a_person(is
         run["ledger"].remove(entry("release", "3"))
         del run["states"]["release", "3"]
     del run["states"]["notice", "3"]
-    run["notes"].append(entry("notice", "3") | {"verb": "resolve", "why": "It timed out."})
+    run["notes"].append(resolved("notice", "3"))
     found = set(dict(checker.check(**run)))
-    assert found == (set() if is_undone else {"left to a person", "unsettled"})
+    assert found == (set() if is_undone else {"needless hold", "unsettled"})
     run["ledger"].append(entry("notice", "3"))
     assert "duplicate" in dict(checker.check(**run))
+
+
+@pytest.mark.parametrize(
+    ("event", "upheaval"), [("rewound", "failover"), ("account_changed", "accounts")]
+)
+def test_the_outboxs_word_for_a_limit_counts_only_if_the_campaign_brought_that_about(
+    event, upheaval
+):
+    run = clean_run()
+    run["notes"].append(resolved("charge", "1", event))
+    assert checker.check(**run) == [("needless hold", ("charge", "1"))]
+    run["upheavals"][upheaval].append(100.5)
+    assert checker.check(**run) == []

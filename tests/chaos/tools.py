@@ -1,4 +1,4 @@
-"""The campaign's decorated function, and the client that it shares with the MCP server."""
+"""The campaign's decorated function, and the client that it shares with guards and the MCP server."""
 
 import json
 import os
@@ -6,6 +6,8 @@ import urllib.error
 import urllib.request
 
 import oncebox
+
+DONE = "Carried out."
 
 
 class Declined(Exception):

@@ -301,7 +301,7 @@ class Parameters:
     def arguments(self, payload: Mapping[str, Any], call: Call) -> inspect.BoundArguments:
         """What the body is called with."""
         given = self.validated(payload) | dict.fromkeys(self.call, call)
-        return inspect.BoundArguments(self._signature, given)  # type: ignore[arg-type]
+        return inspect.BoundArguments(self._signature, given)
 
 
 _FAULTS = {

@@ -1252,6 +1252,51 @@ BEGIN
     RETURN oncebox.carry_out(c, answer);
 END $$;
 
+CREATE OR REPLACE FUNCTION oncebox.try_record_all(effects jsonb, actor text) RETURNS oncebox.receipt[]
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    problem text := oncebox.batch_problem(
+        effects, '{kind,key,payload,run,run_at,checked_version,fault,tenant}');
+    receipts oncebox.receipt[];
+    receipt oncebox.receipt;
+    item jsonb;
+    place integer := -1;
+BEGIN
+    IF problem IS NOT NULL THEN
+        RETURN ARRAY[oncebox.refusal('invalid', problem)];
+    END IF;
+    receipts := oncebox.record_sorted(effects, actor);
+    FOREACH receipt IN ARRAY receipts LOOP
+        place := place + 1;
+        IF receipt.outcome NOT IN ('created', 'duplicate', 'replaced') THEN
+            RAISE SQLSTATE 'OB001';
+        END IF;
+    END LOOP;
+    RETURN receipts;
+EXCEPTION WHEN SQLSTATE 'OB001' THEN
+    item := effects -> place;
+    IF receipt.outcome = 'conflict' THEN
+        -- The rollback has also put back in the archive what the call had brought out.
+        LOCK TABLE oncebox.intent IN ROW EXCLUSIVE MODE;
+        PERFORM oncebox.restore_event(oncebox.tenants_key(receipt.tenant, item ->> 'key'));
+        IF receipt.conflict_cause NOT IN ('too_many', 'no_execution') THEN
+            PERFORM oncebox.remember_stop(item, actor);
+        ELSE
+            PERFORM oncebox.note_repeat(
+                receipt.id, 'conflict', oncebox.actor(actor), nullif(item -> 'run', 'null'),
+                receipt.differs, item -> 'payload', receipt.advice);
+        END IF;
+        IF NOT EXISTS (SELECT FROM oncebox.intent WHERE id = receipt.id) THEN
+            receipt := oncebox.refusal('invalid', CASE receipt.conflict_cause
+                WHEN 'too_many' THEN receipt.advice
+                WHEN 'same_request' THEN format('This call holds the same %s twice. Keep one of them.', receipt.kind)
+                ELSE format('This call holds %s twice for one key, with a different %s. Keep one of them.',
+                            receipt.kind, array_to_string(receipt.differs, ', ')) END, receipt.kind);
+        END IF;
+    END IF;
+    RETURN ARRAY[receipt];
+END $$;
+
 CREATE OR REPLACE FUNCTION oncebox.try_decide(
     key text, name text, effects jsonb, run jsonb, actor text, tenant text DEFAULT NULL
 ) RETURNS oncebox.decision_receipt

@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Awaitable, Collection
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -271,7 +271,7 @@ class GatewayEndpoint(McpEndpoint):
             )
         key = (host.actor, host.tenant)
         if (session := self._sessions.get(key)) is None or session.relay.has_ended:
-            session = self._open(key, host, None)
+            session = self._open(key, replace(host, has_session=False), None)
         stream = _Stream(send)
         asked = self._request(message, stream.send, request)
         async with self._using(session, request):

@@ -83,6 +83,7 @@ class Host:
     tenant: str | None = None
     kinds: tuple[str, ...] | None = None
     execution: str = field(default_factory=fresh_id)
+    has_session: bool = True
 
 
 @cache
@@ -214,7 +215,8 @@ class Write(GuardedCall):
             raise Forbidden(f"This token may not use {name}. Make one that has this kind.")
         run = {**(fixed.run or {}), "caller": host.name}
         self._key, self._retried = fixed.key(), None
-        if self._key is not None:
+        # Without a session, a redelivery would pass for a further call of the first execution.
+        if self._key is not None and (run.get("execution") or host.has_session):
             run["execution"] = run.get("execution") or host.execution
             asked = hashlib.sha256(json.dumps(arguments, sort_keys=True).encode()).digest()
             self._retried = (host.actor, host.tenant, self._key, run["execution"], name, asked)

@@ -74,6 +74,8 @@ def test_effects_and_history_move_whole_and_a_repeat_is_still_recognised(sent, p
         with pytest.raises(oncebox.Conflict, match="amount"):
             box.record(key="K-1", payload={"n": 1, "amount": 6})
         assert box.record_raw("charge", "K-2", {"n": 2}) == 2
+        with pytest.raises(oncebox.Conflict), box.engine.begin() as connection:
+            box.outbox.record_many(connection, [Intent("charge", {"n": 0}, "K-3")])
         assert "It was archived" in box.cli("show", 7).out
         box.drain()
         assert (verified(box), archive(box)["effects"], verified(box)) == ("intact", 2, "intact")

@@ -442,3 +442,18 @@ def test_mistakes_are_named(box, tracker):
     )
     assert (ran.returncode, "cannot be started" in ran.stderr) == (1, True)
     assert "No kind belongs to an MCP server named x" in box.cli("list", "--server", "x").err
+
+
+@pytest.mark.parametrize("mode", ["auto", "legacy"])
+def test_a_redelivery_under_its_key_is_not_written_again_in_either_era(box, mode):
+    ledger = box.folder / "ledger"
+    url = start_gateway(box, "shop", partial(to_command, [*WORKSHOP, str(ledger)], {}))
+    token = new_token(box, "agent")
+
+    def deliver(board):
+        call = "saw", {"board": board, "seconds": 0}
+        return said(*calls(over_http(f"{url}?key=M-1", token, mode), call))
+
+    assert [deliver("oak"), deliver("oak")] == ["Sawed oak."] * 2
+    assert "Sawed elm." not in deliver("elm")
+    assert ledger.read_text().splitlines() == ["sawed oak"]
