@@ -3,6 +3,7 @@
 import json
 import time
 from contextlib import ExitStack, contextmanager
+from statistics import median
 
 import psutil
 import redis
@@ -11,7 +12,8 @@ from benchmarks import history
 from benchmarks.contenders import KEYED
 from benchmarks.rig import ONCEBOX, peak_megabytes, running, sql
 from oncebox.shared.database import Database, connect
-from oncebox_core import undo
+from oncebox_core import gate, undo
+from oncebox_core.catalog import Budget
 from oncebox_core.interventions import Order
 from oncebox_service.postgres import free_port
 
@@ -195,7 +197,35 @@ def waiting_undos(stage, count):
         return stage.idle_cost()
 
 
+def budget_shares(stage, count):
+    """A budget's period has this many shares"""
+    budget = {"name": "daily", "limit": 10**9, "period": "1d"}
+    stage.rig.outbox(stage.url, charge=stage.kind("instant", budgets=[budget]))
+    share = gate.Share(Budget(**budget), "", 1, 10**9)
+    sql(
+        stage.url,
+        f"""INSERT INTO oncebox.spending (effect_id, budget, scope, at, amount)
+            SELECT -n, 'daily', '', now() - interval '1d' * n / {count}, 1 FROM generate_series(1, {count}) n""",
+    )
+    database = Database(connect(stage.url))
+
+    def milliseconds():
+        began = time.perf_counter()
+        database.run(gate.read_ledger, [share], [], lock=True)
+        return (time.perf_counter() - began) * 1000
+
+    first = milliseconds()
+    sql(stage.url, "VACUUM ANALYZE")
+    figures = {
+        "ms for the first check": first,
+        "ms a check": median(milliseconds() for _ in range(50)),
+    }
+    database.engine.dispose()
+    return figures
+
+
 SIZES = {
+    budget_shares: 2_000_000,
     large_payloads: 200,
     hanging_facts: 600,
     held_effects: 200_000,

@@ -10,11 +10,10 @@ from pathlib import Path
 from typing import Any, Literal
 
 from oncebox.errors import CatalogError
-from oncebox.shared import tracing
+from oncebox.shared import VERSION, tracing
 from oncebox.shared.database import DATABASE_ERRORS
 from oncebox.shared.tenants import tenant_and_name
 from oncebox.shared.transactions import QUIET_SECONDS
-from oncebox.shared.version import VERSION
 from oncebox.states import State
 from oncebox_core import audit, stats, tenants
 from oncebox_core.catalog import require_kind

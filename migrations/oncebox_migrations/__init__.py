@@ -1,5 +1,6 @@
 """Alembic revisions for the `oncebox` schema."""
 
+import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,8 +13,6 @@ from alembic.runtime.migration import MigrationContext
 from alembic.script import ScriptDirectory
 from sqlalchemy import Connection, Engine
 from sqlalchemy.exc import DBAPIError
-
-from oncebox_migrations.indexes import build_indexes
 
 SCHEMA = "oncebox"
 _MIGRATION_LOCK = 0x6F6E6365626F78  # "oncebox" in ASCII
@@ -147,3 +146,35 @@ def run_scripts(*names: str) -> None:
     """Run files from `sql/` as they are, inside the current revision."""
     for name in names:
         op.get_bind().exec_driver_sql(_script(name), execution_options={"no_parameters": True})
+
+
+# A revision's indexes are built ahead of it, without holding up anyone who writes.
+_BUILDING_LOCK = 0x6F6E6365626F79
+_INDEX = re.compile(r"^(CREATE (?:UNIQUE )?INDEX) IF NOT EXISTS (\w+)([^;]*);", re.MULTILINE)
+
+
+def build_indexes(engine: Engine, script: str) -> None:
+    """These are the script's `CREATE INDEX IF NOT EXISTS` statements, which then find nothing to do."""
+    with _alone(engine), engine.connect() as connection:
+        run = connection.execution_options(
+            isolation_level="AUTOCOMMIT", no_parameters=True
+        ).exec_driver_sql
+        for create, name, rest in _INDEX.findall(script):
+            is_valid = run(
+                f"SELECT indisvalid FROM pg_index WHERE indexrelid = to_regclass('oncebox.{name}')"
+            ).scalar()
+            if is_valid is False:  # An earlier run was interrupted.
+                run(f"DROP INDEX CONCURRENTLY oncebox.{name}")
+            if not is_valid:
+                run(f"{create} CONCURRENTLY {name}{rest}")
+
+
+@contextmanager
+def _alone(engine: Engine) -> Iterator[None]:
+    """The lock is polled for. A statement that waited for it would be one that a build waits for."""
+    with engine.begin() as connection:
+        run = connection.exec_driver_sql
+        run("SET LOCAL idle_in_transaction_session_timeout = 0")
+        while not run(f"SELECT pg_try_advisory_xact_lock({_BUILDING_LOCK})").scalar():
+            time.sleep(0.1)
+        yield

@@ -301,8 +301,12 @@ def matching_ids(tx: Transaction, wanted: Filter, limit: int = MAX_ID, above: in
 def count(tx: Transaction, wanted: Filter, cap: int) -> int:
     where, params = wanted.where(tx)
     # The planner drops a LEFT JOIN where no condition needs it.
-    tables = _TABLES.replace("JOIN", "LEFT JOIN")
-    sql = f"SELECT count(*) FROM (SELECT FROM {tables} WHERE {where} LIMIT :cap) found"
+    tables, order = _TABLES.replace("JOIN", "LEFT JOIN"), ""
+    if (wanted.since or wanted.until) and not wanted.by_done:
+        # Without an order, it would read the table from its start until it came to that time.
+        tables = "oncebox.intent i LEFT JOIN oncebox.effect e ON i.id = e.id"
+        order = "ORDER BY i.created_at"
+    sql = f"SELECT count(*) FROM (SELECT FROM {tables} WHERE {where} {order} LIMIT :cap) found"
     return int(tx.value(sql, **params, cap=cap))
 
 

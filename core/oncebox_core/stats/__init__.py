@@ -1,16 +1,18 @@
 """Counts and health, for reports, metrics and `doctor`."""
 
-from oncebox_core.stats.attention import Need, by_cause, needs
 from oncebox_core.stats.health import (
     KindHealth,
+    Need,
     Presence,
     announce_dispatcher,
+    by_cause,
     has_only_asynchronous_replicas,
     is_answering,
     is_neon,
     kind_health,
     live_dispatchers,
     may_read_tables,
+    needs,
     oldest_transaction,
     retire_dispatcher,
     sees_all_transactions,

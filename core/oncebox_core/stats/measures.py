@@ -14,7 +14,7 @@ from oncebox.shared.transactions import Transaction
 from oncebox_core.catalog import require_kind
 from oncebox_core.effects.search import Filter
 from oncebox_core.stats import tally
-from oncebox_core.stats.attention import Need, needs
+from oncebox_core.stats.health import Need, needs
 
 _MOST_LISTED = 50
 

@@ -12,8 +12,8 @@ from typing import Any
 
 from mcp import Client, ClientSession, types
 
+from oncebox.shared import VERSION
 from oncebox.shared.outcomes import Hold, NotSent, Unknown
-from oncebox.shared.version import VERSION
 from oncebox_core.times import format_duration
 from oncebox_dispatcher.outbound import mcp_transports
 from oncebox_dispatcher.outbound.mcp_calls import Program, Site

@@ -26,10 +26,9 @@ from mcp.shared.message import SessionMessage
 
 from oncebox.shared.jsontext import encode, loads
 from oncebox.shared.outcomes import Hold, NotSent, Refused, Unknown
-from oncebox_dispatcher.outbound.http import network_cause
+from oncebox_dispatcher.outbound.http import asked_wait, network_cause
 from oncebox_dispatcher.outbound.mcp_calls import REFUSALS, UNREAD, Program, Site, tool_reply
 from oncebox_dispatcher.outbound.oauth import AccessToken
-from oncebox_dispatcher.outbound.retry_after import asked_wait
 
 # A server that runs as a child process, and speaks on its standard input and output. The SDK's own transport
 # would pass on variables that the catalog does not give, read a line of any length, and leave the child

@@ -8,9 +8,14 @@ from oncebox.shared.outcomes import Confirmed, NotSent, Outcome, Pending, Refuse
 from oncebox.shared.replies import error_mark
 from oncebox_core.catalog import Http, Kind
 from oncebox_dispatcher.outbound import Exchange, Resources, prepare_exchange, sign
-from oncebox_dispatcher.outbound.http import Response, describe_status, reply_of, text_of
+from oncebox_dispatcher.outbound.http import (
+    Response,
+    asked_wait,
+    describe_status,
+    reply_of,
+    text_of,
+)
 from oncebox_dispatcher.outbound.requests import build_request, key_header_value
-from oncebox_dispatcher.outbound.retry_after import asked_wait
 from oncebox_dispatcher.senders.base import Attempt, Call, Sender, marked_as_error, ruling
 
 _BUSY_SECONDS = 0.05

@@ -28,7 +28,7 @@ from oncebox.shared.schemas import Shape
 from oncebox_core import catalog
 from oncebox_core.catalog import Kind, MaskedValue, UnfitValue, mask_advice
 from oncebox_core.times import format_duration
-from oncebox_dispatcher.outbound.retry_after import asked_wait
+from oncebox_dispatcher.outbound.http import asked_wait
 from oncebox_dispatcher.outbound.user_code import Threads, UserFunction, awaiting_its_threads
 from oncebox_dispatcher.senders.base import Attempt, Call, Sender, as_ruled, marked_as_error, ruling
 

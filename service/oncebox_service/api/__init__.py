@@ -11,10 +11,9 @@ from fastapi.responses import FileResponse
 from fastapi.staticfiles import StaticFiles
 
 from oncebox.errors import NotFound
-from oncebox.shared import problems, reading
+from oncebox.shared import VERSION, problems, reading
 from oncebox.shared.models import KindInfo
-from oncebox.shared.version import VERSION
-from oncebox_service.api import effects, guarding, recording, requests
+from oncebox_service.api import effects, recording, requests
 from oncebox_service.api.mcp import McpEndpoint
 from oncebox_service.backend import Backend
 from oncebox_service.mcp import OwnTools
@@ -28,7 +27,7 @@ def create_app(
     app = mcp_app(
         backend, {"/mcp": own, **{f"/mcp/{name}": each for name, each in gateways.items()}}
     )
-    for each in (recording.router, guarding.router, *effects.ROUTERS, router):
+    for each in (recording.router, recording.guard_router, *effects.ROUTERS, router):
         app.include_router(each)
     app.add_route("/mcp/{name}", _no_gateway, methods=["GET", "POST"], include_in_schema=False)
     app.mount("/docs/static", StaticFiles(directory=STATIC))

@@ -1,4 +1,4 @@
-"""Routes for agents: tools and decisions."""
+"""Routes for agents: tools, decisions and guards."""
 
 from dataclasses import replace
 from datetime import datetime
@@ -9,10 +9,12 @@ from pydantic import AwareDatetime
 from oncebox import Decision, Effect, Forbidden, Intent, InvalidInput, NotFound
 from oncebox.shared import reading, recording
 from oncebox.shared.bindings import BoundKind
-from oncebox.shared.limits import checked_event_key, checked_json, checked_name
-from oncebox.shared.models import DEFAULT_DECISION, StoppedIntent, as_dict
+from oncebox.shared.claims import ClaimTerms, Ending
+from oncebox.shared.limits import checked_event_key, checked_json, checked_name, storable
+from oncebox.shared.models import DEFAULT_DECISION, KindInfo, StoppedIntent, as_dict
 from oncebox.shared.reading import is_own
 from oncebox.shared.recording import PlannedCall
+from oncebox.shared.replies import cut, plain
 from oncebox.shared.transactions import Transaction, run_bridged
 from oncebox_core.access import Caller
 from oncebox_core.effects import search
@@ -227,3 +229,91 @@ def _decision_response(decision: Decision, caller: Caller) -> Response:
     if visible != decision.effects or not (visible or decision.created or caller.kinds is None):
         decision = replace(decision, effects=visible, run=None)
     return json_response(decision.as_json(), 201 if decision.created else 200)
+
+
+# By these routes a caller in any language runs a tool itself: it declares, claims, renews and settles.
+guard_router = APIRouter(prefix="/v1", tags=["Guard"])
+_ANY_OBJECT = {"requestBody": {"content": {"application/json": {"schema": {"type": "object"}}}}}
+
+
+@guard_router.get("/guards", response_model=schemas.GuardsAnswer)
+async def list_guards(request: Request, caller: Agent) -> Response:
+    """The token's kinds that run in place."""
+    kinds = await backend_of(request).run(reading.kinds, in_place=True)
+    return json_response({"tools": [kind for kind in kinds if caller.sees(kind.name)]})
+
+
+@guard_router.put("/guards/{kind}", response_model=KindInfo, openapi_extra=_ANY_OBJECT)
+async def declare(request: Request, caller: Agent, kind: str) -> Response:
+    """Register a kind that runs in place. The body has its keys, and perhaps the tool's `schema`."""
+    caller.require_kind(kind)
+    keys = checked_json("declaration", await requests.json_body(request, "body", when_empty=b"{}"))
+    if "tool" in keys:
+        raise Forbidden("Only a gateway can register an MCP server's tool. Leave `tool` out.")
+    # A kind belongs to no tenant, so only the token's own limit counts here.
+    backend = requests.backend_for_signing_in(request).scoped_to(caller.tenants)
+    return json_response(await run_bridged(backend.outbox_for(caller).declare, kind, keys))
+
+
+@guard_router.post(
+    "/guards/{kind}/claim",
+    response_model=schemas.ClaimAnswer,
+    openapi_extra=schemas.takes(schemas.Claiming),
+)
+async def claim(request: Request, caller: Agent, kind: str) -> Response:
+    """Record a call, and win its attempt if it may run. Under the same lease, this is safe to repeat."""
+    caller.require_kind(kind)
+    body = await requests.model_body(request, schemas.Claiming)
+    # Its policy trusts the gateway to say who is calling.
+    if (
+        (known := await backend_of(request).run(reading.find_kind, checked_name("kind", kind)))
+        and known.server
+        and known.in_place
+    ):
+        raise Forbidden(
+            f"{kind} is a tool of the MCP server {known.server}. Call it through that gateway."
+        )
+    run = requests.within_kinds(
+        {**(requests.run_claims(request) or {}), **(body.run or {})}, caller.kinds
+    )
+    intent = Intent(
+        kind,
+        body.payload,
+        checked_event_key(str(body.key)),
+        run or None,
+        tenant=request.state.tenant,
+    )
+    earlier = body.earlier and checked_name("earlier lease", body.earlier)
+    terms = ClaimTerms(checked_name("lease", body.lease), body.seconds, body.mode, earlier)
+    outbox = backend_of(request).outbox_for(caller, request.is_disconnected)
+    return json_response((await run_bridged(outbox.claim, intent, terms)).as_json())
+
+
+@guard_router.post(
+    "/attempts/renew",
+    response_model=schemas.RenewalAnswer,
+    openapi_extra=schemas.takes(schemas.Renewing),
+)
+async def renew(request: Request, caller: Agent) -> Response:
+    """Keep the leases of calls that are still running. `held` has those that were not lost."""
+    body = await requests.model_body(request, schemas.Renewing)
+    leases = [checked_name("lease", each) for each in body.leases]
+    outbox = backend_of(request).outbox_for(caller)
+    return json_response({"held": await run_bridged(outbox.renew, leases, body.seconds)})
+
+
+@guard_router.post(
+    "/attempts/settle",
+    response_model=schemas.EndingAnswer,
+    openapi_extra=schemas.takes(schemas.Ending),
+)
+async def end_attempt(request: Request, caller: Agent) -> Response:
+    """Say how the caller's own attempt ended. A result past 64 KiB is cut."""
+    body = await requests.model_body(request, schemas.Ending)
+    result, was_cut = cut(plain(body.result, storable))
+    reply = {"truncated": True} if was_cut else body.reply and checked_json("reply", body.reply)
+    call_id = body.call_id and checked_name("call id", body.call_id)
+    ending = Ending(body.outcome, body.reason and storable(body.reason), reply, result, call_id)
+    outbox = backend_of(request).outbox_for(caller)
+    state = await run_bridged(outbox.end_attempt, checked_name("lease", body.lease), ending)
+    return json_response({"state": state})

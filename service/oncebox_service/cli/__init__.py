@@ -9,7 +9,7 @@ from collections.abc import Container
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Annotated, NamedTuple
 
-from oncebox.shared.version import VERSION
+from oncebox.shared import VERSION
 from oncebox_service import MissingExtra, needing_extra
 
 if TYPE_CHECKING:
@@ -90,7 +90,7 @@ PANELS = {
     "Set up": {
         "init": Command("setup:init", "Write a starter catalog."),
         "import": Command(
-            "importing:import_commands",
+            "setup:import_commands",
             "Write a catalog's entry for an MCP server.",
             extra="serve",
         ),

@@ -1,6 +1,10 @@
 """Commands that keep running. Their imports wait until then, so that the others start quickly."""
 
+import os
+import subprocess
 import sys
+import time
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
@@ -16,7 +20,7 @@ from oncebox_core.catalog import load_catalog
 from oncebox_service.cli import options
 from oncebox_service.cli.setup import publish
 from oncebox_service.settings import Settings, load_settings
-from oncebox_service.terminal import say
+from oncebox_service.terminal import complain, say
 
 _EVERY_PROCESS = ("host", "metrics_port", "log_level", "database_url")
 
@@ -64,7 +68,6 @@ def up(
     from oncebox_service import postgres
     from oncebox_service.mcp import Fixed
     from oncebox_service.processes import exit_on_sigterm, run_parts
-    from oncebox_service.reloading import run_reloading
     from oncebox_service.server import ApiServer
 
     fixed = Fixed(
@@ -174,3 +177,51 @@ def relay(settings: Settings) -> None:
             "Without Redis, dispatchers need no relay."
         )
     run_parts([Relay(find_url(settings.database_url), settings.redis_url)], settings)
+
+
+# With `--reload`, the command is started anew whenever a catalog or a Python file changes.
+_COMMAND = (sys.executable, "-m", "oncebox_service")
+_WATCHED, _LOOK_SECONDS = (".py", ".yaml", ".yml", ".json"), 0.3
+_PASSED_OVER = ("__pycache__", "node_modules", "site-packages")
+
+
+def run_reloading(serving: Sequence[str], applying: Sequence[str], file: Path, url: str) -> None:
+    """A change that cannot be applied leaves the running process as it is. This returns only by a signal."""
+    # Python would take a file's cached bytecode for a change of equal size within the same second.
+    env = os.environ | {"ONCEBOX_DATABASE_URL": url, "PYTHONDONTWRITEBYTECODE": "1"}
+    seen = _stamps(folder := file.parent)
+    while True:
+        # In a session of its own, it gets only our signal, and not the terminal's as well.
+        with subprocess.Popen([*_COMMAND, *serving], env=env, start_new_session=True) as server:
+            try:
+                while True:
+                    seen = _await_change(folder, seen, server)
+                    if not file.exists() or subprocess.call([*_COMMAND, *applying], env=env) == 0:
+                        break
+                    complain("Nothing has changed. Mend the file, and it is tried again.")
+                say("Restarting, once the calls under way have ended.")
+            finally:
+                server.terminate()
+                server.wait()
+
+
+def _await_change(
+    folder: Path, seen: dict[Path, int], server: subprocess.Popen[bytes]
+) -> dict[Path, int]:
+    has_ended = server.returncode is not None
+    while (now := _stamps(folder)) == seen:
+        time.sleep(_LOOK_SECONDS)
+        if server.poll() is not None and not has_ended:
+            has_ended = True
+            complain("The server has stopped. It starts again when a file changes.")
+    return now
+
+
+def _stamps(folder: Path) -> dict[Path, int]:
+    stamps = {}
+    for parent, folders, names in os.walk(folder):
+        folders[:] = [each for each in folders if each[0] != "." and each not in _PASSED_OVER]
+        for path in (Path(parent, name) for name in names if name.endswith(_WATCHED)):
+            with suppress(OSError):  # An editor may be replacing it just now.
+                stamps[path] = path.stat().st_mtime_ns
+    return stamps

@@ -1,12 +1,14 @@
 """The commands that set an outbox up, and try its rules out."""
 
 import asyncio
+import sys
 from collections import defaultdict
 from importlib.resources import files
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
+from pydantic import ValidationError
 
 from oncebox.errors import InvalidInput, UnknownKind, suggest
 from oncebox.shared.database import find_url
@@ -17,9 +19,18 @@ from oncebox.shared.transactions import Transaction
 from oncebox_core import access, catalog, gate, publishing
 from oncebox_core.access import Role
 from oncebox_core.approvals import void_approvals
-from oncebox_core.catalog import Catalog, StoredKind, is_in_place, load_catalog, require_kind
+from oncebox_core.catalog import (
+    Catalog,
+    Outline,
+    StoredKind,
+    is_in_place,
+    load_catalog,
+    require_kind,
+    validation_problems,
+)
 from oncebox_core.effects.scopes import make_scope
 from oncebox_core.times import moment
+from oncebox_dispatcher.secrets import Secrets
 from oncebox_service.cli import options
 from oncebox_service.terminal import complain, counted, print_json, print_table, say
 
@@ -223,7 +234,6 @@ def explain(
     database_url: options.DatabaseUrl = None,
 ) -> None:
     from oncebox_dispatcher import gate
-    from oncebox_dispatcher.secrets import Secrets
 
     definition = _kind(kind, catalog, database_url)
     if definition.per_tenant and not checked_tenant(tenant):
@@ -287,3 +297,47 @@ def simulate(
         print_table(("ID", "KIND", "KEY", "WAS", "WOULD BE", "RULE", "A PERSON"), rows)
     if len(changes) > _SHOWN_CHANGES:
         say("--json lists them all.")
+
+
+import_commands = typer.Typer(no_args_is_help=True)
+
+
+@import_commands.command("mcp")
+def import_mcp(
+    name: Annotated[str, typer.Argument(help="What the catalog is to call the server.")],
+    command: Annotated[
+        list[str] | None, typer.Argument(metavar="[-- COMMAND...]", help="Its program.")
+    ] = None,
+    url: Annotated[str | None, typer.Option(help="Its Streamable HTTP endpoint.")] = None,
+    header: options.Headers = None,
+    env: Annotated[
+        list[str] | None, typer.Option(metavar="NAME[=VALUE]", help="For its program. Repeatable.")
+    ] = None,
+    errors: Annotated[
+        Literal["unknown", "refused"], typer.Option(help="What a tool's error says of its write.")
+    ] = "unknown",
+) -> None:
+    """Print a catalog that says how to reach an MCP server, once that has answered."""
+    # These are imported late, since the other commands need no MCP SDK.
+    from oncebox_service.mcp.importing import INHERITED, ServerSection, list_once, write_catalog
+
+    section = ServerSection(name)
+    if url and not (command or env):
+        section.reach_by_url(url, list(map(options.header, header or [])))
+    elif command and not (url or header):
+        section.reach_by_command(command, env or [])
+    else:
+        raise InvalidInput(
+            "Give either --url URL with any --header, or any --env and then -- COMMAND."
+        )
+    try:
+        outline = Outline.model_validate({"mcp_servers": {name: section.keys}, "kinds": {}})
+    except ValidationError as error:
+        raise InvalidInput(next(validation_problems(error)).message) from None
+    secrets = Secrets(INHERITED)
+    for variable, value in section.variables.items():
+        secrets.define(variable, value)
+    asyncio.run(list_once(name, outline.mcp_servers[name], secrets))
+    sys.stdout.buffer.write(write_catalog(name, section, errors).encode())
+    if section.variables:
+        complain(f"Where dispatchers and gateways run, set {', '.join(section.variables)}.")

@@ -15,7 +15,7 @@ from msgspec import Struct
 
 from oncebox import Effect, Outbox, Receipt, State, ToolResult
 from oncebox.errors import InvalidInput, OnceboxError, Unavailable, UnknownKind, suggest
-from oncebox.shared import reading
+from oncebox.shared import VERSION, reading
 from oncebox.shared.bindings import BoundKind, of_tenant, require_bindable
 from oncebox.shared.database import DATABASE_ERRORS, cause_of
 from oncebox.shared.jsontext import dumps
@@ -24,7 +24,6 @@ from oncebox.shared.models import KindInfo
 from oncebox.shared.reading import is_own
 from oncebox.shared.tenants import checked_tenant
 from oncebox.shared.transactions import Transaction, run_bridged
-from oncebox.shared.version import VERSION
 
 STATUS_TOOL = "oncebox_status"
 _STANDING: dict[str, Any] = {

@@ -19,11 +19,11 @@ from oncebox.shared.limits import storable
 from oncebox.shared.outcomes import Hold, NotSent
 from oncebox.shared.replies import plain
 from oncebox.shared.schemas import PayloadSchema, Shape, target_of
+from oncebox.shared.secrets import HOLDS_A_SECRET, exists, is_secret, values_in
 from oncebox_core.catalog import McpServer, StoredServer, is_keyword, standard_schema, subschemas
 from oncebox_dispatcher.outbound import Resources
 from oncebox_dispatcher.outbound.mcp_sessions import Tools
 from oncebox_dispatcher.secrets import Secrets
-from oncebox_service.mcp.credentials import HOLDS_A_SECRET, exists, is_secret, values_in
 
 
 class ServerSection:

@@ -26,9 +26,8 @@ from mcp.shared.message import ClientMessageMetadata, SessionMessage
 from oncebox.errors import InvalidInput, OnceboxError
 from oncebox.shared.claims import Ending
 from oncebox.shared.models import fresh_id
-from oncebox.shared.secrets import Scrubber
+from oncebox.shared.secrets import Scrubber, values_in
 from oncebox_service.mcp import Fixed
-from oncebox_service.mcp.credentials import values_in
 from oncebox_service.mcp.writes import Front, Host, Json, Reply, Write, refusal
 
 Message = types.JSONRPCMessage

@@ -398,7 +398,7 @@ class Write(GuardedCall):
             self._claiming.add_done_callback(lambda _: self._mark_keyless(has_reached))
         elif has_reached:
             self._front.retry_ids.pop(self._retried, None)
-        else:
+        elif self._retried:
             self._front.retry_ids[self._retried] = self._run["retry_id"]
 
     def _mark_keyless(self, has_reached: bool) -> None:
