@@ -205,7 +205,8 @@ def budget_shares(stage, count):
     sql(
         stage.url,
         f"""INSERT INTO oncebox.spending (effect_id, budget, scope, at, amount)
-            SELECT -n, 'daily', '', now() - interval '1d' * n / {count}, 1 FROM generate_series(1, {count}) n""",
+            SELECT -n, 'daily', '', now() - interval '1d' * n / {count}, 1
+            FROM generate_series(1, {count}) n""",
     )
     database = Database(connect(stage.url))
 

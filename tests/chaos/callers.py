@@ -26,7 +26,7 @@ from tests.chaos.tools import DONE, Busy, Declined, send
 from tests.support.mcp import over_http
 
 FAITHFUL, WAYWARD = "x", "y"
-_WAIT_SECONDS = 2
+_WAIT_SECONDS = 0.7
 
 
 def guarded(kind):

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from oncebox_core import archive_files, archiving
 from tests.chaos import checker, faults
-from tests.chaos.agent import EFFECTS_PER_EVENT
+from tests.chaos.agent import AT_ONCE, EFFECTS_PER_EVENT
 from tests.chaos.fleet import Agent, Fleet
 from tests.chaos.people import name_of
 from tests.chaos.provider import DECLINED
@@ -19,9 +19,7 @@ from tests.support.dumps import dump
 AGENTS = ("a", "b")
 SECONDS_PER_FAULT = 1.0
 STALLED_SECONDS = 90
-MESSAGES_PER_FAULT = 8
-_BUSY_SECONDS_PER_EVENT = 0.06
-_DELIVERED_AT_THE_END = 30
+_DELIVERED_AT_THE_END = 15
 _HURRY = """UPDATE oncebox.effect SET due_at = now() WHERE id IN (
     SELECT id FROM oncebox.effect WHERE state IN ('in_doubt', 'accepted') AND finished_at IS NULL
     AND due_at > now() + interval '5s' FOR NO KEY UPDATE SKIP LOCKED)"""
@@ -54,9 +52,8 @@ def run(folder, mode, seed, effects, fault_count, without=None, deck=None):
         _await(lambda: box.value("SELECT 3 - count(*) FROM oncebox.dispatcher"))
         gap = fault_count * SECONDS_PER_FAULT / each
         fleet.agents += [Agent(fleet, "agent", name, seed, each, gap) for name in AGENTS]
-        messages = fault_count * MESSAGES_PER_FAULT
-        pace = max(gap, _BUSY_SECONDS_PER_EVENT) * each / messages
-        fleet.callers += [Agent(fleet, "callers", name, seed, messages, pace) for name in "xy"]
+        # Messages come for as long as the faults do.
+        fleet.callers += [Agent(fleet, "callers", name, seed, 10**6, 0.25) for name in "xy"]
         with ThreadPoolExecutor(16) as pool:
             struck = []
             for place, fault in enumerate(planned, 1):
@@ -69,6 +66,10 @@ def run(folder, mode, seed, effects, fault_count, without=None, deck=None):
         amid_faults = len(fleet.provider.ledger)
         for fault in struck:
             fault.result()
+        last = max(len(caller.acknowledged()) for caller in fleet.callers) + 2 * AT_ONCE
+        for caller in fleet.callers:
+            caller.events = last
+            caller.redeliver_after(caller.acknowledged())
         _await_the_sources(fleet)
         # A dispatcher that was cut off has yet to hand in its old reports.
         _await(lambda: sum(member.link.is_down_for > -3 for member in fleet.members))

@@ -47,7 +47,9 @@ def fail_over_with_loss(fleet, dice):
             fleet.people.forget_since(last_safe)
             fleet.move_to(standby.promote(), servers.pop_all())
             for agent, count in zip(fleet.sources, reached, strict=True):
-                until(lambda a=agent, n=count: len(a.acknowledged()) >= min(n, a.events))
+                until(
+                    lambda a=agent, n=count: len(a.acknowledged()) >= min(n, a.events), patience=240
+                )
             if _await_gap(fleet, lambda gap: gap.is_accounted_for and gap.is_loss_seen):
                 with suppress(WrongState):
                     insist(recovery.end_in_doubt, fleet.box.outbox.database, ON_CALL)

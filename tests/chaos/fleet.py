@@ -98,7 +98,7 @@ class Agent(Member):
         """Its source delivers every later event again, as the runbook asks after a failover."""
         with self._busy:
             self.lives[-1].destroy()
-            self._command[-2] = str(gap or self._command[-2])
+            self._command[-3:-1] = str(self.events), str(gap or self._command[-2])
             self._diary.write_text("".join(f"{key}\n" for key in keys))
             self._start()
 

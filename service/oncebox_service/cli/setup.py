@@ -318,7 +318,7 @@ def import_mcp(
     ] = "unknown",
 ) -> None:
     """Print a catalog that says how to reach an MCP server, once that has answered."""
-    # These are imported late, since the other commands need no MCP SDK.
+    # This is imported late, since the other commands need no MCP SDK.
     from oncebox_service.mcp.importing import INHERITED, ServerSection, list_once, write_catalog
 
     section = ServerSection(name)
