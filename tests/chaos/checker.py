@@ -111,14 +111,17 @@ def _faults_of_messages(told, ledger, notes, states):
     for call in told:
         orders.setdefault(call["key"], []).append(call)
         asked.setdefault(call["message"], set()).add(call["plan"])
+    with_refusals = {call["message"] for call in told if call["amount"] > REFUSED_ABOVE}
     touched = {note["key"].rpartition("-")[0] for note in notes}
     for order, calls in orders.items():
         sent, message = entries.get(order, []), calls[0]["message"]
         own = [states[kind, order] for kind in ASKED_BY_A_MODEL if (kind, order) in states]
         answers = {(call["told"], (call["kind"], call["amount"])) for call in calls}
         name = (sent[0][0] if sent else calls[0]["kind"], order)
-        # Where both executions agree and no person has stepped in, nothing may be stopped.
+        # Where both executions agree and no person has stepped in, nothing may be stopped. They also
+        # diverge if one corrects a refusal while the other, not yet told of it, goes on to another order.
         is_plain = len(asked[message]) == 1 and message not in touched
+        is_plain &= message not in with_refusals or f"{message}-order1" not in orders
         stopped = {amount for answer, (_, amount) in answers if answer == "stopped"}
         faults = {
             "duplicate": len(sent) > 1,
