@@ -217,8 +217,11 @@ _RESTORED = "SELECT (digests -> 'archive')::integer AS file, id FROM oncebox.int
 def order_erasure(tx: Transaction, effect_ids: list[int], order: Order) -> None:
     """These effects have been restored, if they were archived."""
     tx.values(
-        f"""{_ORDER} SELECT *, NULL, :actor, :reason
-            FROM ({_RESTORED} AND id = ANY (CAST(:ids AS bigint[]))) own""",
+        f"""WITH own AS ({_RESTORED} AND id = ANY (CAST(:ids AS bigint[]))),
+            ordered AS ({_ORDER} SELECT *, NULL, :actor, :reason FROM own),
+            told AS (UPDATE oncebox.effect SET reason = :reason WHERE id IN (SELECT id FROM own))
+            INSERT INTO oncebox.history (effect_id, revision, attempt, event, actor, reason)
+            SELECT id, 1, 0, 'erased', :actor, :reason FROM own""",
         ids=id_array(effect_ids),
         actor=order.actor,
         reason=order.says("Erased"),
@@ -265,6 +268,11 @@ def erase_due(database: Database, moved_to: Path | None = None, *, by_age: bool 
     return count
 
 
+def count_unerased(tx: Transaction) -> int:
+    """How many files still hold something that a person has erased."""
+    return int(tx.value("SELECT count(DISTINCT file) FROM oncebox.archive_erasure"))
+
+
 def _due(tx: Transaction, ended_before: dict[str, datetime]) -> list[int]:
     return tx.values(
         """SELECT file FROM oncebox.archive_erasure UNION
@@ -305,9 +313,10 @@ def _erase_in(
         for line in read(path)
     )
     digest, unerased = _write(path, lines)
-    by_age = {(ARCHIVER, "Erased, since `keep_for` has passed.")}
-    for actor, reason in {(each.actor, each.reason) for each in orders} or by_age:
-        _note(tx, digest, "erased", actor, f"{reason} It rewrote {file.name}.")
+    for each in orders or [_Erasure(None, None, ARCHIVER, "Erased, since `keep_for` has passed.")]:
+        whose = f" for effect {each.effect_id}" if each.effect_id else ""
+        whose += f" for the tenant {each.tenant}" if each.tenant else ""
+        _note(tx, digest, "erased", each.actor, f"{each.reason} It rewrote {file.name}{whose}.")
     tx.values(
         """UPDATE oncebox.archive_file
            SET digest = decode(:digest, 'hex'), unerased = CAST(:unerased AS jsonb) WHERE number = :number""",

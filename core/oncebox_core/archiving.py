@@ -12,7 +12,7 @@ from datetime import datetime
 from itertools import chain
 from pathlib import Path
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from oncebox.errors import WrongState
 from oncebox.shared.database import Database
@@ -21,12 +21,12 @@ from oncebox.shared.reading import of_event
 from oncebox.shared.transactions import Transaction, guard_transaction, id_array
 from oncebox_core import archive_files, audit, catalog, failover, gate, stats
 from oncebox_core.effects import search
-from oncebox_core.effects.causes import CAUSES
+from oncebox_core.effects.causes import CAUSES, OWN_HISTORY
 from oncebox_core.effects.jobs import KEY_STEM_CHARACTERS
 
 BATCH, _PART = 5000, 200
 PATIENCE_SECONDS = 60.0
-_FROZEN_SECONDS = 120
+_FROZEN_SECONDS, _LAST_SEAL_SECONDS = 120, 2
 
 
 @dataclass(slots=True)
@@ -69,23 +69,24 @@ def archive(database: Database, folder: Path, older_than: float) -> Archived:
     if done.effects:
         database.run(gate.forget_totals)
     archive_files.erase_due(database, folder, by_age=True)
+    audit.seal_everything(database, _LAST_SEAL_SECONDS)  # This covers the new files' digests.
     return done
 
 
 class _Limits(Struct, frozen=True):
-    """`needed_for` has the seconds for which each kind's budgets and `similar` look back."""
+    """The seconds for which each kind's `similar`, and each budget, looks back are given as JSON."""
 
     before: datetime
-    needed_for: dict[str, float]
+    similar: str
+    budgets: str
 
 
 def _limits(tx: Transaction, older_than: float) -> _Limits:
     before = tx.value("SELECT now() - make_interval(secs => :seconds)", seconds=float(older_than))
-    needed_for = {
-        name: max([kind.similar.within if kind.similar else 0, *(b.period for b in kind.budgets)])
-        for name, kind in catalog.newest_kinds(tx).items()
-    }
-    return _Limits(before, needed_for)
+    kinds = catalog.newest_kinds(tx)
+    similar = {name: kind.similar.within for name, kind in kinds.items() if kind.similar}
+    budgets = sorted((each.name, each.period) for kind in kinds.values() for each in kind.budgets)
+    return _Limits(before, dumps(similar), dumps(dict(budgets)))
 
 
 def _begin(tx: Transaction) -> None:
@@ -114,7 +115,6 @@ class _Member(Struct, frozen=True):
 
 _NEED_A_PERSON = "need a person, or belong to an event that does"
 _IN_USE = "belong to an event that is unfinished or still in use"
-_HISTORY = "FROM oncebox.history h WHERE h.effect_id = e.id"
 _STEM = "oncebox.stem_of(oncebox.tenants_key(i.tenant, i.event_key))"
 _CONVERSATION = "CASE WHEN e.follows_key IS NULL THEN i.run ->> 'conversation' END"
 _IS_UNHANDLED = " OR ".join(
@@ -122,11 +122,13 @@ _IS_UNHANDLED = " OR ".join(
 )
 # A conversation's calls are compared for an hour, and a later upsert warns of sending an earlier one.
 _IS_IN_USE = f"""(e.finished_at < least(CAST(:before AS timestamptz), now() - make_interval(secs => greatest(
-            (CAST(:needed_for AS jsonb) ->> e.kind)::float8,
+            (CAST(:similar AS jsonb) ->> e.kind)::float8,
             CASE WHEN {_CONVERSATION} IS NOT NULL THEN 3600 END)))) IS NOT TRUE
     OR (SELECT bool_or(h.at >= :before AND h.event <> 'erased' OR h.id > (SELECT max(upto) FROM oncebox.seal)
-                       OR (SELECT uncounted FROM oncebox.tally_cursor) @> h.id) {_HISTORY})
+                       OR (SELECT uncounted FROM oncebox.tally_cursor) @> h.id) {OWN_HISTORY})
     OR NOT EXISTS (SELECT FROM oncebox.seal)
+    OR EXISTS (SELECT FROM oncebox.spending s WHERE s.effect_id = e.id
+               AND s.at > now() - make_interval(secs => (CAST(:budgets AS jsonb) ->> s.budget)::float8))
     OR e.id IN (SELECT effect_id FROM oncebox.pending_follow_up
                 UNION ALL SELECT effect_id FROM oncebox.observation WHERE look_at IS NOT NULL
                 UNION ALL SELECT unnest(twins) FROM oncebox.stopped_call WHERE review_at IS NOT NULL
@@ -164,10 +166,7 @@ _MEMBERS = f"""WITH own AS MATERIALIZED (
 def _members(tx: Transaction, ids: list[int], limits: _Limits) -> list[_Member]:
     """Every effect that would have to go with one of these."""
     _begin(tx)
-    needed_for = dumps(limits.needed_for)
-    return tx.objects(
-        _Member, _MEMBERS, ids=id_array(ids), before=limits.before, needed_for=needed_for
-    )
+    return tx.objects(_Member, _MEMBERS, ids=id_array(ids), **structs.asdict(limits))
 
 
 def _mark(tx: Transaction, members: list[_Member]) -> datetime:
@@ -241,7 +240,10 @@ def _move(
     return ids
 
 
-_OWN_STOPS = "(s.event_key, s.tenant) = (i.event_key, i.tenant)"
+_OF_THE_EVENT = "(s.event_key, s.tenant) = (i.event_key, i.tenant)"
+# A call that another event's effect stopped quotes that effect. It stays, where erasing that one finds it.
+_OWN_STOPS = f"""{_OF_THE_EVENT} AND s.event_key = ALL (
+    SELECT (SELECT event_key FROM oncebox.intent WHERE id = twin) FROM unnest(s.twins) twin)"""
 
 
 def _lines(tx: Transaction, ids: list[int]) -> Iterator[bytes]:
@@ -250,7 +252,7 @@ def _lines(tx: Transaction, ids: list[int]) -> Iterator[bytes]:
             str.encode,
             tx.values(
                 f"""SELECT (to_jsonb(i) || to_jsonb(e) || jsonb_build_object('type', 'effect',
-                        'history', ARRAY(SELECT h {_HISTORY} ORDER BY h.id + 0),
+                        'history', ARRAY(SELECT h {OWN_HISTORY} ORDER BY h.id + 0),
                         'stopped_calls', ARRAY(SELECT s FROM oncebox.stopped_call s WHERE {_OWN_STOPS}),
                         'budgets', ARRAY(SELECT s FROM oncebox.spending s WHERE s.effect_id = e.id)))::text
                     FROM oncebox.intent i JOIN oncebox.effect e ON e.id = i.id
@@ -270,25 +272,26 @@ _TRACES = f"""
            least(i.created_at, (SELECT began_at FROM oncebox.turn WHERE digest = {_TURN})) AS began_at,
            jsonb_build_object(
                'state', e.state, 'reached', e.reached, 'recorded_by', i.recorded_by,
-               'fields', fields.names, 'run', jsonb_strip_nulls(jsonb_build_object(
+               'fields', fields.names, 'left_out', fields.left_out, 'run', jsonb_strip_nulls(jsonb_build_object(
                    'agent', i.run -> 'agent',
                    'execution', CASE WHEN i.run ->> 'execution' IS NOT NULL THEN 'archived' END))
            ) AS traits,
            jsonb_strip_nulls(jsonb_build_object(
                'tail', nullif(substr(oncebox.tenants_key(i.tenant, i.event_key), length(stem) + 1), ''),
-               'followed_by', e.followed_by, 'reversed_by', e.reversed_by,
+               'followed_by', e.followed_by, 'reversed_by', e.reversed_by, 'given', fields.given,
+               'conversation', {_CONVERSATION}, 'stem', CASE WHEN {_CONVERSATION} IS NOT NULL THEN stem END,
                'correction', oncebox.shortened(coalesce(
                    nullif(i.digests -> 'correction', 'null'), oncebox.field_digests(e.id, e.correction)))
-           )) || CASE WHEN {_CONVERSATION} IS NOT NULL AND EXISTS (
-                   SELECT {_HISTORY} AND h.event IN ('duplicate', 'conflict', 'restored'))
-               THEN jsonb_build_object('conversation', {_CONVERSATION}, 'stem', stem) ELSE '{{}}'
-           END AS rest
+           )) AS rest
     FROM oncebox.intent i JOIN oncebox.effect e ON e.id = i.id, {_STEM} stem, LATERAL (
         SELECT coalesce(jsonb_agg(key), '[]') AS names,
-               coalesce(string_agg(decode(left(value, 8), 'base64'), ''), '') AS digests
-        FROM jsonb_each_text(coalesce(
-            i.digests -> 'spelt_out', i.digests -> 'payload',
-            oncebox.field_digests(i.id, oncebox.spelt_out(i.kind, i.payload))))) fields
+               coalesce(string_agg(decode(left(value, 8), 'base64'), ''), '') AS digests,
+               coalesce(jsonb_agg(key) FILTER (WHERE NOT recorded ? key), '[]') AS left_out,
+               jsonb_object_agg(key, left(recorded ->> key, 8))
+                   FILTER (WHERE recorded ->> key <> value) AS given
+        FROM coalesce(i.digests -> 'payload', oncebox.field_digests(i.id, i.payload)) recorded,
+             jsonb_each_text(coalesce(i.digests -> 'spelt_out', oncebox.field_digests(
+                 i.id, nullif(oncebox.spelt_out(i.kind, i.payload), i.payload)), recorded))) fields
     WHERE i.id = ANY (CAST(:ids AS bigint[]))"""
 
 
@@ -321,13 +324,14 @@ _OF_AN_EFFECT = ", ".join(
 _REMOVE = f"""WITH i AS (DELETE FROM oncebox.intent WHERE id = ANY (CAST(:ids AS bigint[])) RETURNING *),
     {_OF_AN_EFFECT},
     stops AS (DELETE FROM oncebox.stopped_call s USING i WHERE {_OWN_STOPS}),
-    executions AS (DELETE FROM oncebox.execution s USING i WHERE {_OWN_STOPS}),
+    executions AS (DELETE FROM oncebox.execution s USING i WHERE {_OF_THE_EVENT}),
     turns AS (DELETE FROM oncebox.turn WHERE digest = ANY (ARRAY(
         SELECT digest FROM oncebox.turn WHERE digest = ANY (ARRAY(
             SELECT unnest(ARRAY[{_TURN}, oncebox.digest(
                 jsonb_build_array('conversation', i.tenant, i.run -> 'conversation'))]) FROM i))
         FOR UPDATE SKIP LOCKED))),
-    undos AS (UPDATE oncebox.undo_request s SET reason = NULL FROM i WHERE {_OWN_STOPS} AND reason IS NOT NULL),
+    undos AS (UPDATE oncebox.undo_request s SET reason = NULL FROM i
+              WHERE {_OF_THE_EVENT} AND reason IS NOT NULL),
     decisions AS (UPDATE oncebox.decision d SET run = NULL FROM i
                   WHERE (d.key, d.tenant) = (i.event_key, i.tenant)
                     AND i.id = ANY (d.effect_ids) AND d.run = i.run)
@@ -357,7 +361,8 @@ def _sweep(tx: Transaction, limits: _Limits) -> None:
     is_gone = "NOT EXISTS (SELECT FROM oncebox.effect e WHERE e.id = coalesce(own.effect_id, {}))"
     run_id = "regexp_replace(own.run_id, '^\\x1f[^\\x1f]*\\x1f', '')"
     for table, condition in {
-        "call_id": is_gone.format("own.twins[1]"),
+        # Without its id, a call that was answered as a loop could pass for a further one.
+        "call_id": f"own.outcome <> 'duplicate' AND {is_gone.format('own.twins[1]')}",
         "guarded_call": is_gone.format("0"),
         "fact_turn": is_gone.format("0"),
         "keyless_call": "own.is_answered AND own.at < least(:before, now() - interval '1 day')",

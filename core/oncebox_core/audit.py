@@ -388,7 +388,8 @@ def trace(tx: Transaction, run_id: str, caller: Caller | None = None) -> dict[st
         notes = [note for note in notes if note.actor == caller.actor]
     if not (effects or notes):
         raise NotFound(
-            f"Nothing is recorded for the run {run_id}. Check its id, and its tenant if it has one."
+            f"Nothing is recorded for the run {run_id}. Check its id, and its tenant if it has one. "
+            "An old run may have been archived."
         )
     first_links: dict[int, HistoryEntry] = {}
     for link in links:

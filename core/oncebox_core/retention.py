@@ -67,6 +67,7 @@ def erase(tx: Transaction, key: str, order: Order) -> Erased:
     restore_archived(tx, event := Event.named(tx, key))
     ids = lock_under_key(tx, event)
     archive_files.order_erasure(tx, ids, order)
+    search.erase_stops_that_name(tx, ids)
     had_stops = search.erase_stops_of_event(tx, event, ids)
     had_reports = reports.drop_naming(tx, event.tenant, key)
     if not (erase_decisions(tx, event) or ids or had_stops or had_reports):

@@ -177,12 +177,13 @@ class SpareSlots:
         probes = slots - sum(n for t, n in under_way.items() if self._paces.get(t) is _Pace.HUNG)
         for tenant in waiting:
             pace, own = self._paces.get(tenant), under_way[tenant]
-            share = int(not own)
+            share = max(int(not own), fair_share(own, free - SPARE_SLOTS))
             if pace is _Pace.QUICK and tenant not in slow:
                 share = max(share, fair_share(own, quick_slots))
             elif pace is _Pace.HUNG:
-                share, probes = share * (probes > 0), probes - share
-            if share := max(share, fair_share(own, free - SPARE_SLOTS)):
+                share = max(0, min(share, probes))
+                probes -= share
+            if share:
                 shares[tenant], free = share, free - share
         return shares
 

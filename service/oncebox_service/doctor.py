@@ -22,7 +22,7 @@ from oncebox.shared.database import (
 )
 from oncebox.shared.tenants import tenant_and_name
 from oncebox.shared.transactions import Transaction
-from oncebox_core import catalog, failover, stats
+from oncebox_core import archive_files, catalog, failover, stats
 from oncebox_core.catalog import StoredServer, require_kind
 from oncebox_core.stats import Need, Presence
 from oncebox_core.times import format_duration
@@ -106,6 +106,9 @@ def _database(tx: Transaction, only: list[str], long_seconds: float) -> Iterator
     if failover.is_rewound(tx):
         detail = "The database may have gone back in time, so kinds hold."
         yield Finding("memory", "problem", detail, "Run `oncebox recover`.")
+    if archive_files.count_unerased(tx):
+        detail = "A file of the archive still holds what has been erased."
+        yield Finding("archive", "warning", detail, "Run `oncebox archive` where its folder is.")
     if failover.is_timeline_hidden(tx):
         detail = (
             "The server hides its timeline, as Aurora does. So a failover or restore is noticed only by a "

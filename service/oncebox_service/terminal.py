@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 import msgspec
-from psycopg.errors import LockNotAvailable
+from psycopg.errors import InsufficientPrivilege, LockNotAvailable
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
@@ -46,6 +46,8 @@ def complain_of(error: Exception) -> None:
         complain(str(error))
     elif sqlstate(error) == LockNotAvailable.sqlstate:
         complain("Another transaction holds a lock that this needs. Run the command again.")
+    elif sqlstate(error) == InsufficientPrivilege.sqlstate:
+        complain(f"The database refused: {describe(error)}\nConnect as the outbox's owner.")
     else:
         complain(
             f"The database failed: {describe(error)}\n"

@@ -154,7 +154,15 @@ SAFEGUARDS = {
         kinds=(*RECORDED, *IN_PLACE),
     ),
     "event-turn": Safeguard(
-        sql=[("take_turn", "oncebox.digest(scope)", "oncebox.digest(to_jsonb(random()))")],
+        sql=[
+            ("take_turn", "oncebox.digest(scope)", "oncebox.digest(to_jsonb(random()))"),
+            # On two cores, two calls are rarely judged at the same moment unless that takes longer.
+            (
+                "carry_out",
+                "v := oncebox.judge(c, s);",
+                "v := oncebox.judge(c, s); PERFORM pg_sleep(0.1);",
+            ),
+        ],
         deck=_CALM,
         kinds=(*RECORDED, *IN_PLACE),
     ),

@@ -17,7 +17,7 @@ _IS_BLOCKED = f"""EXISTS ({_OPEN_BREAKER} AND b.tenant = e.tenant AND k.breaker 
     CASE b.tenant WHEN '' THEN b.name ELSE substr(b.name, length(b.tenant) + 3) END)"""
 IS_LIVE = "seen_at > clock_timestamp() - interval '30s'"
 _WAITS = "e.finished_at IS NULL AND e.state = 'waiting'"
-_OWN_HISTORY = "FROM oncebox.history h WHERE h.effect_id = e.id"
+OWN_HISTORY = "FROM oncebox.history h WHERE h.effect_id = e.id"
 
 CauseName = Literal[
     "recovery",
@@ -67,7 +67,7 @@ CAUSES: dict[CauseName, Cause] = {
         "possibly sent twice",
         "Look for two entries at the provider, reverse one there, and dismiss this.",
         f"""e.possible_duplicate AND (
-                SELECT h.event = 'dismissed' {_OWN_HISTORY}
+                SELECT h.event = 'dismissed' {OWN_HISTORY}
                   AND (h.event = 'dismissed' OR h.detail ? 'possible_duplicate')
                 ORDER BY h.id + 0 DESC LIMIT 1) IS NOT TRUE""",
     ),
@@ -82,7 +82,7 @@ CAUSES: dict[CauseName, Cause] = {
         "failed",
         "Retry each, or dismiss it.",
         f"""e.state = 'failed' AND e.followed_by IS NULL AND NOT EXISTS (
-                SELECT {_OWN_HISTORY} AND h.event IN ('dismissed', 'resolved', 'restored')
+                SELECT {OWN_HISTORY} AND h.event IN ('dismissed', 'resolved', 'restored')
                   AND h.at >= e.state_since)""",
     ),
     "blocked": Cause(

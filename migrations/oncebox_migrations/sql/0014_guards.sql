@@ -87,7 +87,7 @@ BEGIN
     IF TG_OP <> 'TRUNCATE' AND current_setting('oncebox.archiving', true) = 'on' THEN
         RETURN NEW;
     END IF;
-    RAISE EXCEPTION '% on oncebox.% is refused: these rows are kept for ever.', TG_OP, TG_TABLE_NAME
+    RAISE EXCEPTION '% on oncebox.% is refused: these rows only ever leave for the archive.', TG_OP, TG_TABLE_NAME
         USING ERRCODE = 'restrict_violation';
 END $$;
 
@@ -161,7 +161,7 @@ CREATE TABLE oncebox.archived_effect (
     suffix      text NOT NULL,
     -- Six bytes of each field's digest, in the order of the shape's fields.
     digests     bytea NOT NULL,
-    -- What few effects have. One that has answered or stopped a call names its conversation here.
+    -- What not every effect has, such as a correction, or a conversation and with that its stem.
     rest        jsonb,
     PRIMARY KEY (event, id)
 );
@@ -183,6 +183,10 @@ CREATE FUNCTION oncebox.shortened(digests jsonb) RETURNS jsonb LANGUAGE sql IMMU
     SELECT coalesce(jsonb_object_agg(key, left(value, 8)), '{}') FROM jsonb_each_text(digests)
 $$;
 
+CREATE FUNCTION oncebox.archived_in(file integer) RETURNS text LANGUAGE sql STABLE AS $$
+    SELECT format('It was archived, to the file %s.', name) FROM oncebox.archive_file WHERE number = file
+$$;
+
 CREATE FUNCTION oncebox.restore_event(stored_key text) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     stem constant text := oncebox.stem_of(stored_key);
@@ -196,9 +200,9 @@ BEGIN
     WITH gone AS (
         DELETE FROM oncebox.archived_effect WHERE event = own RETURNING *
     ), kept AS (
-        SELECT gone.*, s.kind, s.tenant, s.traits, format(
-            'It was archived. All but its key is in the file %s.',
-            (SELECT name FROM oncebox.archive_file WHERE number = gone.file)) AS reason
+        SELECT gone.*, s.kind, s.tenant, s.traits, oncebox.archived_in(gone.file) AS reason, (
+            SELECT coalesce(jsonb_object_agg(field, encode(substr(digests, place::integer * 6 - 5, 6), 'base64')), '{}')
+            FROM jsonb_array_elements_text(traits -> 'fields') WITH ORDINALITY AS listed (field, place)) AS spelt_out
         FROM gone, LATERAL (SELECT * FROM oncebox.archived_shape WHERE id = gone.shape OFFSET 0) s
     ), intents AS (
         -- An old transaction id keeps it from those who page through what is new.
@@ -208,9 +212,8 @@ BEGIN
                substr(concat(stem, rest ->> 'tail'), length(oncebox.tenants_key(tenant, '')) + 1),
                traits ->> 'recorded_by', tenant,
                nullif((traits -> 'run') || jsonb_strip_nulls(jsonb_build_object('conversation', rest -> 'conversation')), '{}'),
-               jsonb_build_object('archive', file, 'correction', rest -> 'correction', 'payload', (
-                   SELECT coalesce(jsonb_object_agg(field, encode(substr(digests, place::integer * 6 - 5, 6), 'base64')), '{}')
-                   FROM jsonb_array_elements_text(traits -> 'fields') WITH ORDINALITY AS listed (field, place)))
+               jsonb_build_object('archive', file, 'correction', rest -> 'correction', 'spelt_out', spelt_out, 'payload',
+                   (spelt_out - ARRAY(SELECT jsonb_array_elements_text(traits -> 'left_out'))) || coalesce(rest -> 'given', '{}'))
         FROM kept
     ), effects AS (
         INSERT INTO oncebox.effect (id, kind, tenant, state, reason, due_at, waiting_since, state_since, finished_at,
@@ -343,6 +346,10 @@ SELECT e.id,
                WHERE (o.kind, o.state, o.tenant) = (e.kind, 'running', e.tenant) AND o.tenant <> ''
                  AND o.state NOT IN ('done', 'failed', 'rejected', 'cancelled') ORDER BY o.due_at LIMIT 1)
                THEN 'Waiting for earlier calls of this tenant, which its provider is slow to answer.'
+           WHEN e.reason IS NULL AND e.tenant <> '' AND e.due_at < clock_timestamp() - interval '2s' AND (
+               SELECT o.state_since < clock_timestamp() - interval '2s' FROM oncebox.effect o
+               WHERE (o.kind, o.state) = (e.kind, 'running') AND o.finished_at IS NULL ORDER BY o.due_at LIMIT 1)
+               THEN 'Waiting for a slot, while the providers of other tenants are slow to answer.'
            ELSE coalesce(e.reason, 'Waiting for a dispatcher.')
        END AS reason,
        e.attempt,
@@ -744,7 +751,7 @@ BEGIN
                 AND NOT (k.each_call AND oncebox.has_later_write(i));
             -- A guarded tool was not written to name its things. So a call that this execution makes after
             -- the twin's success, or alongside the twin, is the same only by a name that the model gave both.
-            IF s.names_the_same AND s.is_matched AND s.stands AND k.one_per = '{}' THEN
+            IF s.names_the_same AND s.is_matched AND s.stands AND k.one_per = '{}' AND i.digests IS NULL THEN
                 s.names_the_same := EXISTS (
                     SELECT oncebox.names_from_model(c)
                     INTERSECT (SELECT oncebox.each_name(names) UNION SELECT oncebox.each_name(corrected)));
@@ -1297,6 +1304,29 @@ EXCEPTION WHEN SQLSTATE 'OB001' THEN
     RETURN ARRAY[receipt];
 END $$;
 
+CREATE OR REPLACE FUNCTION oncebox.decision(key text, name text DEFAULT 'default', tenant text DEFAULT NULL)
+RETURNS SETOF oncebox.decision_receipt ROWS 1
+LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+    SELECT d.key, d.name, false, d.created_at,
+           CASE WHEN cardinality(mine.effects) = greatest(1, cardinality(d.effect_ids))
+                     OR oncebox.may_see('', d.tenant) THEN d.run END,
+           mine.effects
+    FROM oncebox.decision d, LATERAL (SELECT ARRAY(
+        SELECT receipt FROM unnest(d.effect_ids) WITH ORDINALITY AS listed (id, place), LATERAL (
+            SELECT oncebox.receipt_for(e.id, 'duplicate'), e.kind, e.tenant FROM oncebox.effect e WHERE e.id = listed.id
+            UNION ALL
+            SELECT ROW(a.id, 'duplicate', s.traits ->> 'state', '{}', NULL, oncebox.archived_in(a.file), NULL, s.kind,
+                       coalesce(a.rest ->> 'stem', oncebox.stem_of(oncebox.tenants_key(d.tenant, d.key))) || a.suffix,
+                       false, NULL, NULL, NULL, nullif(s.tenant, ''), NULL, NULL)::oncebox.receipt, s.kind, s.tenant
+            FROM oncebox.archived_effect a JOIN oncebox.archived_shape s ON s.id = a.shape WHERE a.id = listed.id
+            LIMIT 1) found (receipt, kind, tenant)
+        WHERE oncebox.may_see(found.kind, found.tenant)
+        ORDER BY place
+    ) AS effects) mine
+    WHERE d.key = $1 AND d.name = $2 AND d.tenant = (oncebox.try_tenant(NULL, $3)).tenant
+      AND oncebox.may_use(NULL)
+$$;
+
 CREATE OR REPLACE FUNCTION oncebox.try_decide(
     key text, name text, effects jsonb, run jsonb, actor text, tenant text DEFAULT NULL
 ) RETURNS oncebox.decision_receipt
@@ -1358,7 +1388,7 @@ BEGIN
             RETURN answer;
         END IF;
         PERFORM oncebox.note_repeat(e.id, 'duplicate', oncebox.actor(actor), run, more => '{"by_decision": true}')
-        FROM unnest(answer.effects) e;
+        FROM unnest(answer.effects) e WHERE EXISTS (SELECT FROM oncebox.effect WHERE id = e.id);
         RETURN answer;
     END IF;
 
@@ -1907,7 +1937,13 @@ BEGIN
     IF earlier IS NOT NULL AND NOT EXISTS (
         SELECT FROM oncebox.guarded_call own WHERE own.lease = oncebox.lease_of(actor, earlier) AND own.attempt IS NOT NULL)
     THEN
-        INSERT INTO oncebox.lost_event VALUES (kind, c.tenant, key, clock_timestamp()) ON CONFLICT DO NOTHING;
+        -- The database has lost the earlier call, unless it has archived it.
+        PERFORM oncebox.restore_event(oncebox.tenants_key(c.tenant, key));
+        INSERT INTO oncebox.lost_event SELECT kind, c.tenant, key, clock_timestamp() WHERE NOT EXISTS (
+            SELECT FROM oncebox.intent i, oncebox.tenants_key(c.tenant, key) stem
+            WHERE i.idempotency_key >= stem AND i.idempotency_key < stem || '0' AND i.event_key = key
+              AND i.digests ? 'archive')
+        ON CONFLICT DO NOTHING;
     END IF;
 
     asked := oncebox.digest(jsonb_build_array(kind, c.tenant, key, payload));

@@ -64,7 +64,12 @@ Since = Annotated[
 ]
 Archive = Annotated[
     Path | None,
-    typer.Option(metavar="FOLDER", help="The archive's files, if they have been moved."),
+    typer.Option(
+        metavar="FOLDER",
+        exists=True,
+        file_okay=False,
+        help="The archive's files, if they have been moved.",
+    ),
 ]
 By = Annotated[str | None, typer.Option(help="Who decides. Default: your login name.")]
 Reason = Annotated[str | None, typer.Option(help="Why. It is kept in the history.")]

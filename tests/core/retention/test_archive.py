@@ -108,24 +108,111 @@ def test_an_agents_redelivery_gets_each_of_its_calls_back(box, provider):
     assert len(provider.effects) == 6
 
 
-def test_a_call_that_an_earlier_message_answered_is_not_sent_on_redelivery(box, provider):
-    box.apply(refund=http_kind("at_most_once"))
-    box.dispatch()
-
-    def deliver(key):
-        tools = box.outbox.tools(key, run={"conversation": "T-1"}, wait=PATIENCE_SECONDS)
-        return tools.call("refund", A).receipt
-
-    assert [deliver(key).outcome for key in ("M-1", "M-2")] == ["created", "conflict"]
-    assert archive(box)["effects"] == 0
+def pass_two_hours(box):
     box.sql(
         """UPDATE oncebox.effect SET finished_at = finished_at - interval '2h';
            UPDATE oncebox.turn SET began_at = began_at - interval '2h';
            UPDATE oncebox.stopped_call SET review_at = NULL"""
     )
+
+
+@pytest.mark.parametrize("asked_at_first", [True, False])
+def test_a_request_of_an_earlier_message_is_not_sent_on_redelivery(box, provider, asked_at_first):
+    box.apply(refund=http_kind("at_most_once"), mail=http_kind())
+    box.dispatch()
+
+    def deliver(key, *kinds):
+        tools = box.outbox.tools(key, run={"conversation": "T-1"}, wait=PATIENCE_SECONDS)
+        payloads = {"refund": A | {"to": "PRIVATE"}, "mail": B}
+        return [tools.call(kind, payloads[kind]).receipt.outcome for kind in kinds]
+
+    deliver("M-1", "refund")
+    deliver("M-2", "mail", *["refund"] * asked_at_first)
+    assert archive(box)["effects"] == 0
+    pass_two_hours(box)
+    assert archive(box)["effects"] == 2
+    assert (deliver("M-2", "mail", "refund"), len(provider.effects)) == (
+        ["duplicate", "conflict"],
+        2,
+    )
+    pass_two_hours(box)
+    assert box.cli("erase", "M-1").code == 0
+    assert ("PRIVATE" in json.dumps(archived(box)) + dump(box.url), box.events(1)[-1]) == (
+        False,
+        "erased",
+    )
+
+
+def test_a_plan_that_another_message_answered_gets_its_decision_back(box, provider):
+    box.apply(refund=http_kind("at_most_once", policy=[]))
+
+    def deliver(key):
+        plan = box.outbox.plan(key, run={"conversation": "T-1"})
+        plan.call("refund", A)
+        return [(each.id, each.idempotency_key, each.state) for each in plan.record().effects]
+
+    deliver("M-1")
+    box.drain()
+    deliver("M-2")
+    box.cli("approve", 1)
+    box.drain()
+    pass_two_hours(box)
     assert archive(box)["effects"] == 1
-    assert deliver("M-2").outcome == "conflict"
-    assert len(provider.effects) == 1
+    (stored,) = box.outbox.decision("M-1").effects
+    assert (stored.id, stored.state, "archived" in stored.reason) == (1, "done", True)
+    assert (deliver("M-2"), len(provider.effects)) == ([(1, "M-1", "done")], 1)
+
+
+def test_a_call_that_was_answered_as_a_loop_is_still_known_by_its_id(box, provider):
+    box.apply(bag=http_kind("at_most_once", each_call=True))
+    for execution in "xz":
+        for call_id in ("c1", "c2"):
+            box.record("bag", "M-1", A, run={"execution": execution, "call_id": call_id})
+        box.drain()
+        assert (archive(box)["effects"], len(provider.effects)) == (1, 1)
+
+
+@pytest.mark.parametrize("command", ["archive", "erase"])
+def test_a_guarded_call_that_was_stopped_is_stopped_again(box, command):
+    paid = []
+
+    @oncebox.guard
+    def refund(order: str, reason: str):
+        paid.append(order)
+
+    for _ in range(2):
+        with box.outbox.tools("M-1"):
+            _, second = refund("A-1", "Damaged"), refund("A-1", "It was damaged")
+        assert (paid, second.receipt.conflict_cause) == (["A-1"], "same_things")
+        pass_two_hours(box)
+        assert archive(box)["effects"] if command == "archive" else not box.cli("erase", "M-1").code
+    assert box.value("SELECT count(*) FROM oncebox.lost_event") == 0
+
+
+def test_a_share_stays_while_any_kind_has_its_budget(box, provider):
+    budgets = [{"name": "pot", "limit": 1, "period": "365d"}]
+    box.apply(charge=http_kind(budgets=budgets), other=http_kind(budgets=budgets))
+    box.record()
+    box.drain()
+    box.apply(charge=http_kind(), other=http_kind(budgets=budgets))
+    assert archive(box)["effects"] == 0
+
+
+def test_a_repeat_is_known_whatever_has_become_of_the_defaults(box, provider):
+    def apply(**default):
+        inner = {"type": "object", "properties": {"unit": {"type": "string", **default}}}
+        fields = {"n": {}, "unit": {"type": "string", **default}, "size": inner}
+        box.apply(charge=http_kind(schema={"type": "object", "properties": fields}))
+
+    apply(default="kg")
+    box.record(payload=(given := {"n": 1, "size": {}}))
+    box.drain()
+    archive(box)
+    assert box.record(payload={"n": 1, "unit": "kg", "size": {"unit": "kg"}}).outcome == "duplicate"
+    for default in ({"default": "lb"}, {}):
+        apply(**default)
+        assert archive(box)["effects"] == 1
+        assert box.record(payload=given).outcome == "duplicate"
 
 
 def test_a_guarded_tool_and_a_decision_are_not_run_again(box, provider):
@@ -368,6 +455,7 @@ def test_erasure_offboarding_and_keep_for_reach_the_files(box, provider):
     (folder := box.folder / "archive").rename(moved := box.folder / "moved")
     unreached = box.cli("erase", "erased")
     assert (unreached.code, "still hold what is to be erased" in unreached.err) == (1, True)
+    assert "still holds what has been erased" in box.cli("doctor").out
     moved.rename(folder)
     assert "Rewrote 1 file" in box.cli("erase", "erased").out
     assert texts() == ["kept", "acme", "beta", "aged"]
@@ -397,4 +485,4 @@ def test_an_effect_that_comes_after_an_archived_one(box, provider):
     mail, receipt = box.record("mail"), box.record("receipt")
     box.drain()
     assert (box.get(mail).state, box.get(receipt).state) == ("done", "waiting")
-    assert "erased" in box.get(receipt).reason
+    assert "results.charge" in box.get(receipt).reason
