@@ -119,7 +119,8 @@ def kind_health(tx: Transaction, cap: int = NO_CAP) -> list[KindHealth]:
 class Presence(Struct, frozen=True):
     """`lacks` has, for a kind, why each of its ${...} references cannot be read there.
 
-    `hung` has the kinds whose slots are all taken by calls that outlived their timeout.
+    `hung` has the kinds whose slots are all taken by calls that outlived their timeout. Where that is
+    so of one tenant's share, the name is `scoped` to that tenant.
     """
 
     name: str
