@@ -12,6 +12,7 @@ from benchmarks import history
 from benchmarks.contenders import KEYED
 from benchmarks.rig import ONCEBOX, peak_megabytes, running, sql
 from oncebox.shared.database import Database, connect
+from oncebox.shared.transactions import guard_transaction
 from oncebox_core import gate, undo
 from oncebox_core.catalog import Budget
 from oncebox_core.interventions import Order
@@ -212,7 +213,9 @@ def budget_shares(stage, count):
 
     def milliseconds():
         began = time.perf_counter()
-        database.run(gate.read_ledger, [share], [], lock=True)
+        with database.transaction() as tx:  # These are the gate's own steps.
+            guard_transaction(tx, 30)
+            gate.read_ledger(tx, [share], [], lock=True)
         return (time.perf_counter() - began) * 1000
 
     first = milliseconds()
