@@ -34,7 +34,9 @@ def streets(provider):
     ],
     ids=["upsert", "by its url", "conversation", "gated"],
 )
-def test_a_correction_waits_for_the_write_that_met_a_rate_limit(box, provider, keys, run, mode):
+def test_a_correction_waits_for_the_write_that_met_a_rate_limit(
+    box, provider, keys, run, mode_if_thorough
+):
     box.apply(address=http_kind(schema=SCHEMA, **keys))
     provider.then(LIMITED)
     box.dispatch(), box.dispatch()

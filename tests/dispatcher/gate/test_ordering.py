@@ -7,7 +7,7 @@ from tests.support.http_provider import act_then, answer
 from tests.support.kinds import http_kind, kind
 from tests.support.waiting import until
 
-pytestmark = pytest.mark.usefixtures("mode")
+pytestmark = pytest.mark.usefixtures("mode_if_thorough")
 
 MAIL = http_kind(after=["charge"], http={"json": {"text": "Charge {{ results.charge.id }}"}})
 

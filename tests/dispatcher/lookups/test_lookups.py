@@ -7,7 +7,7 @@ from tests.support.http_provider import act_then, answer
 from tests.support.kinds import REFERENCE, http_kind, ledger_lookup
 from tests.support.waiting import until
 
-pytestmark = pytest.mark.usefixtures("mode")
+pytestmark = pytest.mark.usefixtures("mode_if_thorough")
 
 
 @pytest.fixture

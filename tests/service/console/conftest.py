@@ -13,7 +13,9 @@ expect.set_options(timeout=PATIENCE_SECONDS * 1000)
 @pytest.fixture(scope="module")
 def browser():
     """Not for the whole session, since Playwright keeps an event loop running in this thread."""
-    program = shutil.which("chromium") or shutil.which("chromium-browser")
+    # The headless shell renders alike, for under half the CPU.
+    names = ("chromium-headless-shell", "chromium", "chromium-browser")
+    program = next(filter(None, map(shutil.which, names)), None)
     assert program, "Install Chromium."
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=program, args=QUIET)
