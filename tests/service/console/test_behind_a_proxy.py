@@ -16,6 +16,7 @@ from tests.support.tenants import tenant_kind
 MOUNTS = [("", False), ("/ops/outbox", True), ("/ops/outbox", False)]
 LINK_SECRET = "s" * 32
 # It fetches one page of each shape, and every address on those, and notes what each answered.
+# It asks for one at a time, since a server on a busy machine rightly answers a burst with 503.
 # A form's address is asked with PUT, which changes nothing: a route that exists answers 405.
 CRAWL = """async ([base, starts]) => {
   const answers = {}, shapes = new Set();
@@ -28,11 +29,11 @@ CRAWL = """async ([base, starts]) => {
     answers[url] = [response.url, response.status];
     if (!response.headers.get("content-type").includes("html")) return;
     const page = new DOMParser().parseFromString(await response.text(), "text/html");
-    await Promise.all(["href", "src", "action"].flatMap((name) =>
-      [...page.querySelectorAll(`[${name}]`)].map((each) =>
-        visit(new URL(each.getAttribute(name), response.url), each.method == "post" ? "PUT" : "GET"))));
+    for (const name of ["href", "src", "action"])
+      for (const each of page.querySelectorAll(`[${name}]`))
+        await visit(new URL(each.getAttribute(name), response.url), each.method == "post" ? "PUT" : "GET");
   };
-  await Promise.all(starts.map((start) => visit(base + start)));
+  for (const start of starts) await visit(base + start);
   return answers;
 }"""
 SEND_FORM = """([action, fields]) => {
