@@ -6,7 +6,7 @@ from tests.support.http_provider import answer
 from tests.support.kinds import http_kind
 from tests.support.waiting import until
 
-pytestmark = pytest.mark.usefixtures("mode")
+pytestmark = pytest.mark.usefixtures("mode_if_thorough")
 
 
 def test_four_dispatchers_share_a_rate_and_a_concurrency_limit(box, provider):

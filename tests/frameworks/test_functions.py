@@ -27,6 +27,7 @@ def desk(box, provider, monkeypatch):
     box.dispatch()
 
 
+@pytest.mark.thorough
 def test_a_crews_cache_does_not_answer_one_customer_with_anothers_result(box, provider):
     play_apart("crewai", box, "-c", ONE_CREW)
     assert [each.json["to"] for each in provider.effects] == ["ANA", "BOB"]

@@ -12,7 +12,7 @@ from tests.support.http_provider import answer
 from tests.support.kinds import http_kind
 from tests.support.waiting import until
 
-pytestmark = pytest.mark.usefixtures("mode")
+pytestmark = pytest.mark.usefixtures("mode_if_thorough")
 
 
 def freeze_in_mid_call(box, provider):

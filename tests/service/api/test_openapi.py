@@ -39,6 +39,7 @@ def test_the_docs_page_needs_nothing_from_elsewhere(api):
     ] * 3
 
 
+@pytest.mark.thorough
 def test_schemathesis_finds_no_500(box, api, tmp_path):
     box.record()
     token = new_token(box, "agent", "approver", "operator")

@@ -106,6 +106,7 @@ def test_an_approval_from_start_to_end(box, provider, open_page, root, strips):
     assert (tried.value.url, tried.value.status) == (f"{url}/v1/tools", 401)
 
 
+@pytest.mark.thorough
 def test_no_page_leads_out_of_the_path(box, provider, open_page):
     effects, token = shop.fill(box, provider), new_token(box, "approver", "operator")
     job = box.outbox.database.run(jobs.read_job, effects.approval.id)

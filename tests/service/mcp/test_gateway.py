@@ -66,6 +66,7 @@ def with_typescript(box, mode, url, token, command, env):
 @pytest.mark.parametrize("version", VERSIONS)
 @pytest.mark.parametrize("way", ["stdio", "http"])
 @pytest.mark.parametrize("host", [with_python, with_typescript])
+@pytest.mark.thorough
 def test_official_clients_read_write_and_leave_an_approval_behind(box, tracker, host, way, version):
     tracker.apply(create=create_kind(several=5, policy=REVIEW))
     role, database_url = box.new_role()
