@@ -30,7 +30,6 @@ def main() -> None:
 
 
 def _show_help_or_usage() -> None:
-
     build(loaded=())(prog_name="oncebox")
 
 
