@@ -8,7 +8,7 @@ QUICK := tests/library/test_record.py tests/library/test_batches.py tests/core/c
 unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/.tools/bin:/usr/sbin
 
-.PHONY: demo test test-thorough test-quick test-deploy test-installs test-programs test-libraries lint chaos bench
+.PHONY: demo test test-thorough test-quick test-deploy test-installs test-programs thorough-programs test-libraries lint chaos bench
 
 demo: .venv/.product
 	@scripts/need-programs postgres
@@ -16,6 +16,7 @@ demo: .venv/.product
 
 test: VARIANTS = not thorough
 test-thorough: VARIANTS = thorough
+test-thorough: thorough-programs .venv/crewai/.done
 test test-thorough: test-programs test-libraries
 	@scripts/need-programs postgres
 	$(BIN)/pytest -n 4 --dist worksteal -m "$(VARIANTS)" --ignore tests/deploy --ignore tests/installs $(ARGS)
@@ -34,10 +35,12 @@ test-installs: .venv/.dev
 	$(BIN)/pytest tests/installs $(ARGS)
 
 test-programs:
-	@scripts/need-programs pgbouncer faketime tinyproxy redis-server promtool chromium postfix saslpasswd2 git \
-		caddy glewlwyd
+	@scripts/need-programs pgbouncer faketime tinyproxy redis-server promtool chromium postfix saslpasswd2 git caddy
 
-test-libraries: .venv/.dev .venv/apart/.done .venv/adk/.done .venv/crewai/.done .venv/node/.done
+thorough-programs:
+	@scripts/need-programs glewlwyd
+
+test-libraries: .venv/.dev .venv/apart/.done .venv/adk/.done .venv/node/.done
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -23,10 +23,15 @@ settings.load_profile("seeded")
 configure_logs("info")  # Or dispatchers in this process would write into a command's output.
 
 
+def pytest_collection():
+    """The libraries that tests import make many objects and no garbage, so collecting them is wasted."""
+    gc.disable()
+
+
 def pytest_collection_finish():
-    """The libraries that tests import make every full collection slow."""
     gc.freeze()
     gc.set_threshold(20_000)
+    gc.enable()
 
 
 @pytest.fixture(scope="session")

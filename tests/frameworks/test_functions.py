@@ -7,7 +7,7 @@ from tests.frameworks.apart import play_apart
 from tests.support.http_provider import answer
 
 CUSTOMERS = ["ANA", "BOB", "CYD", "DAN"]
-
+CREWAI = pytest.param("crewai", marks=pytest.mark.thorough)
 
 ONE_CREW = """
 import oncebox
@@ -34,7 +34,7 @@ def test_a_crews_cache_does_not_answer_one_customer_with_anothers_result(box, pr
 
 
 @pytest.mark.parametrize(
-    "framework", ["crewai", "adk", "langchain", "langgraph", "pydantic_ai", "openai_agents"]
+    "framework", [CREWAI, "adk", "langchain", "langgraph", "pydantic_ai", "openai_agents"]
 )
 def test_each_customer_gets_one_refund_and_two_replies(box, provider, framework):
     async def refund(provider, request, writer):

@@ -241,6 +241,7 @@ def test_a_bad_report_names_its_fault_and_leaves_the_transaction_usable(box):
     assert unapplied(box) == []
 
 
+@pytest.mark.thorough
 def test_those_that_fit_nothing_are_written_once_and_capped_for_each_tenant(box):
     box.apply(payout=payout_kind(per_tenant=True))
 

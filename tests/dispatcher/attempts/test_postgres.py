@@ -41,6 +41,7 @@ def test_a_lower_id_that_commits_late_runs_and_is_paged(box, provider):
     assert box.comes_to_rest() == {"done": 7}
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("mode_if_thorough", ["postgres"], indirect=True)
 def test_20_000_effects_drain_beside_a_long_snapshot_and_metrics_show_it(box, provider):
     box.apply(charge=http_kind(slots=200))

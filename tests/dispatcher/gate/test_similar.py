@@ -13,7 +13,10 @@ def send(box, key, n=1, **more):
     return box.get(effect)
 
 
-@pytest.mark.parametrize(("then", "state"), [("review", "awaiting_approval"), ("deny", "rejected")])
+@pytest.mark.parametrize(
+    ("then", "state"),
+    [("review", "awaiting_approval"), pytest.param("deny", "rejected", marks=pytest.mark.thorough)],
+)
 def test_of_100_racing_pairs_exactly_one_each_is_sent(box, provider, then, state):
     # Few slots make each batch small, so that the twins of a pair meet in different dispatchers.
     facts = {"f": {"http": "${PROVIDER_URL}/fact"}}

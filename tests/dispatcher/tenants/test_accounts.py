@@ -34,7 +34,7 @@ def apply(box, connection=HELPDESK, **kinds):
     box.apply(connections={"helpdesk": connection}, **kinds)
 
 
-def test_200_tenants_with_rotating_tokens_never_get_each_others(box, provider, mode):
+def test_200_tenants_with_rotating_tokens_never_get_each_others(box, provider, mode_if_thorough):
     tenants = [f"t{number}" for number in range(200)]
     open_accounts(box, provider, *tenants)
     apply(box, reply=connected_kind())

@@ -112,6 +112,7 @@ def test_up_runs_the_gateways_of_its_catalog_and_serve_does_not(up, tracker, api
     assert api.client("agent").post("/mcp/tracker", json={}).status_code == 404
 
 
+@pytest.mark.thorough
 def test_up_needs_no_catalog_and_follows_edits_with_reload(up):
     Path("oncebox.yaml").unlink()
     running = up("oncebox.yaml", "--reload").await_log("dispatcher started")

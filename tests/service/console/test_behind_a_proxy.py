@@ -55,7 +55,10 @@ def enter(page, token):
         page.keyboard.press("Enter")
 
 
-@pytest.mark.parametrize(("root", "strips"), MOUNTS)
+@pytest.mark.parametrize(
+    ("root", "strips"),
+    [pytest.param(*each, marks=[] if each[1] else [pytest.mark.thorough]) for each in MOUNTS],
+)
 def test_an_approval_from_start_to_end(box, provider, open_page, root, strips):
     (url,) = behind_caddy(box, root, strips=strips)
     shop.open_shop(box, provider)

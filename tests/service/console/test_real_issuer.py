@@ -5,6 +5,8 @@ from tests.support import shop
 from tests.support.caddy import behind_caddy
 from tests.support.glewlwyd import Glewlwyd, log_in
 
+pytestmark = pytest.mark.thorough
+
 
 @pytest.fixture
 def issuer(box):

@@ -5,6 +5,8 @@ import subprocess
 import sys
 import sysconfig
 
+import pytest
+
 from oncebox_service.demo import report
 from oncebox_service.demo.stage import LedgerLine
 from tests.support.api import Api
@@ -13,6 +15,7 @@ from tests.support.paths import ROOT
 from tests.support.waiting import until
 
 
+@pytest.mark.thorough
 def test_the_wheel_runs_the_demo_outside_the_checkout(tmp_path):
     subprocess.run(
         [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path],
