@@ -1,5 +1,7 @@
 """The command line, and all else that runs as a program."""
 
+import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -22,3 +24,11 @@ def needing_extra(who: str, extra: str) -> Iterator[None]:
             f"{who} needs {module}, which is not installed. Install oncebox-slim with its extra, "
             f"as oncebox-slim[{needed}], or install oncebox in its place, which brings everything."
         ) from None
+
+
+def host_environment() -> dict[str, str]:
+    """What an MCP host gave, less what was for the gateway alone."""
+    given = {name: value for name, value in os.environ.items() if not name.startswith("ONCEBOX_")}
+    if sys.flags.utf8_mode and "PYTHONUTF8" not in given:  # Python has added this itself.
+        given.pop("LC_CTYPE", None)
+    return given

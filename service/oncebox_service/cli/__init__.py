@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     import typer
 
 
-def main() -> None:
+def main(early_server: object = None) -> None:
     name = next((word for word in sys.argv[1:] if word in COMMANDS), None)
     try:
         if name is None:
@@ -24,7 +24,7 @@ def main() -> None:
                 _show_help_or_usage()
         else:
             with needing_extra(f"`oncebox {name}`", COMMANDS[name].extra):
-                _run(name)
+                _run(name, early_server)
     except MissingExtra as error:
         sys.exit(str(error))
 
@@ -33,13 +33,13 @@ def _show_help_or_usage() -> None:
     build(loaded=())(prog_name="oncebox")
 
 
-def _run(name: str) -> None:
+def _run(name: str, early_server: object) -> None:
     from oncebox.errors import OnceboxError
     from oncebox.shared.database import DATABASE_ERRORS
     from oncebox_service.terminal import complain_of
 
     try:
-        build(loaded=[name])(prog_name="oncebox")
+        build(loaded=[name])(prog_name="oncebox", obj=early_server)
     except (OnceboxError, *DATABASE_ERRORS) as error:
         complain_of(error)
         sys.exit(1)

@@ -25,11 +25,13 @@ from oncebox.shared.database import (
 from oncebox.shared.limits import checked_name
 from oncebox.shared.models import fresh_id
 from oncebox.shared.tenants import checked_tenant
+from oncebox_service import host_environment
 from oncebox_service.cli import options
 from oncebox_service.mcp import Binding, Fixed, OwnTools, serve_stdio, wrapping
 from oncebox_service.terminal import say
 
 if TYPE_CHECKING:
+    from oncebox_service.__main__ import EarlyServer
     from oncebox_service.mcp.relay import Connect
     from oncebox_service.mcp.writes import Front
 
@@ -81,6 +83,7 @@ Observe = Annotated[bool, typer.Option("--observe", help="Let every call run, an
 @options.options_of(_fixed)
 def gateway(
     fixed: Fixed,
+    context: typer.Context,
     name: Annotated[str, typer.Argument(help="What to call the server. Its kinds are NAME_TOOL.")],
     command: Annotated[
         list[str] | None,
@@ -119,7 +122,8 @@ def gateway(
     fixed = replace(
         fixed, repeat_window=window, caller="" if caller is None else checked_name("caller", caller)
     )
-    connect, address = _given_way(command, url, header or [])
+    early: EarlyServer | None = context.obj
+    connect, address = _given_way(command, url, header or [], early)
     if connect:
         fixed.require_transparent()
     front = Front(
@@ -130,7 +134,8 @@ def gateway(
         observes=observe,
     )
     if port is None:
-        return uvloop.run(_serve_stdio(front, fixed, connect))
+        serving = _serve_stdio(front, fixed, connect, early)
+        return early.runner.run(serving) if early else uvloop.run(serving)
     from oncebox_service.processes import run_parts
     from oncebox_service.server import GatewayServer
     from oncebox_service.settings import load_settings
@@ -140,7 +145,7 @@ def gateway(
 
 
 def _given_way(
-    command: list[str] | None, url: str | None, headers: list[str]
+    command: list[str] | None, url: str | None, headers: list[str], early: "EarlyServer | None"
 ) -> tuple["Connect | None", object]:
     """The way to the server, and what tells it from another of its name, such as one for staging."""
     from oncebox_service.mcp import relay
@@ -149,7 +154,8 @@ def _given_way(
         raise InvalidInput("Give either --url URL with any --header, or -- COMMAND.")
     if command:
         address = [command, Path.cwd(), relay.lasting_environment()]
-        return partial(relay.to_command, command, relay.host_environment()), address
+        started = early.streams() if early else None
+        return partial(relay.to_command, command, host_environment(), started=started), address
     if not url:
         return None, None
     if not url.startswith(("http://", "https://")):
@@ -178,21 +184,24 @@ def _console_url(url_file: Path | None) -> str:
     return "http://127.0.0.1:8477"
 
 
-async def _serve_stdio(front: "Front", fixed: Fixed, connect: "Connect | None") -> None:
+async def _serve_stdio(
+    front: "Front", fixed: Fixed, connect: "Connect | None", early: "EarlyServer | None"
+) -> None:
     from oncebox_service.mcp.relay import relay_stdio
     from oncebox_service.mcp.writes import Host
 
     following = await front.follow()
     if connect is None and front.served is None:
-        await (
-            front.load()
-        )  # A wrong name, or a database that is away, ends the process here with the fix.
+        # A wrong name, or a database that is away, ends the process here with the fix.
+        await front.load()
     if connect is None or not front.offers_all:
         # These are imported only for a server of the catalog, since they are slow to load.
         from oncebox_service.mcp.gateway import NamedTools, Reach
 
         reach = Reach(front, front.find_url())
         if not front.offers_all:
+            if early:
+                await early.stop()
             binding = _of_this_process(fixed, front.find_url())
             await (named := NamedTools(reach, binding.outbox)).load()
             return await serve_stdio(named, binding)

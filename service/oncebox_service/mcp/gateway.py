@@ -33,6 +33,7 @@ from oncebox_dispatcher.outbound.mcp_sessions import Tools
 from oncebox_dispatcher.outbound.oauth import AccessToken
 from oncebox_dispatcher.secrets import Secrets
 from oncebox_dispatcher.sources import NoAnswer, make_connections
+from oncebox_service import host_environment
 from oncebox_service.mcp import (
     Binding,
     Offer,
@@ -109,7 +110,7 @@ class Reach:
             raise Unreachable(explained(self.front.name, str(hold), secrets)) from None
         async with AsyncExitStack() as stack:
             if isinstance(address, Program):
-                given = relay.host_environment()
+                given = host_environment()
                 env = {
                     n: v for n, v in given.items() if is_hosts_own or _NETWORK.fullmatch(n)
                 } | dict(address.env)

@@ -27,6 +27,7 @@ from oncebox.errors import InvalidInput, OnceboxError
 from oncebox.shared.claims import Ending
 from oncebox.shared.models import fresh_id
 from oncebox.shared.secrets import Scrubber, values_in
+from oncebox_service import host_environment
 from oncebox_service.mcp import Fixed
 from oncebox_service.mcp.writes import Front, Host, Json, Reply, Write, refusal
 
@@ -486,14 +487,6 @@ def _hiding(*secrets: str) -> Callable[[str], str]:
     return scrubber.scrub
 
 
-def host_environment() -> dict[str, str]:
-    """What the host gave, less what was for the gateway alone."""
-    given = {name: value for name, value in os.environ.items() if not name.startswith("ONCEBOX_")}
-    if sys.flags.utf8_mode and "PYTHONUTF8" not in given:  # Python has added this itself.
-        given.pop("LC_CTYPE", None)
-    return given
-
-
 def lasting_environment() -> list[tuple[str, str]]:
     """The variables that may say where a server writes, less those that change when its host restarts."""
     return sorted(each for each in host_environment().items() if not _OF_A_LOGIN.search(each[0]))
@@ -506,9 +499,11 @@ async def to_command(
     cwd: str | None = None,
     errors: TextIO = sys.stderr,
     scrub: Callable[[str], str] | None = None,
+    started: AbstractAsyncContextManager[Any] | None = None,
 ) -> AsyncIterator[Any]:
+    """`started` gives the streams of this very program, if it is running already."""
     program = StdioServerParameters(command=words[0], args=[*words[1:]], env=dict(env), cwd=cwd)
-    async with stdio_client(program, errors) as streams:
+    async with started or stdio_client(program, errors) as streams:
         secrets = (
             part
             for _, value, _, is_hidden in values_in(words)

@@ -12,6 +12,7 @@ import threading
 from collections import Counter
 from functools import partial
 
+import psutil
 import pytest
 from mcp import MCPError
 
@@ -426,6 +427,28 @@ def test_a_tenants_reads_use_its_own_connection(box, tracker, offer):
         )
         assert f"TRACKER_TOKEN=token-of-{tenant}" in said(read)
     assert (tracker.titles(), "token-of-" in box.everything_stored()) == (["a", "a"], False)
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["--observe", "--caller", "me", "--", "sh", "-c"],
+        ["sh", "--", "-c"],
+        ["--caller=me", "sh", "--observe", "--", "-c"],
+    ],
+)
+def test_the_server_is_started_once_wherever_its_command_begins(box, words):
+    script = f"echo started >> {box.folder}/starts; cat"
+    ran = subprocess.run(stdio_command("--database-url", box.url, *words, script), input="")
+    assert (ran.returncode, (box.folder / "starts").read_text()) == (0, "started\n")
+
+
+def test_a_server_that_was_started_for_a_mistaken_command_is_ended(box):
+    script = f"echo $$ > {box.folder}/pid; exec sleep 600"
+    command = stdio_command("--bound", "a=1", "--", "sh", "-c", script)
+    ran = subprocess.run(command, input="", capture_output=True, text=True)
+    assert (ran.returncode, ran.stderr.count("\n")) == (1, 1)
+    assert not psutil.pid_exists(int((box.folder / "pid").read_text()))
 
 
 def test_mistakes_are_named(box, tracker):
