@@ -4542,16 +4542,18 @@ BEGIN
     actor := oncebox.actor(actor);
     c := oncebox.read_call(k, nullif(r.tenant, ''), key, payload, nullif(run, 'null'), NULL, actor);
     PERFORM oncebox.doubt_lost_leases(c);
-    IF earlier IS NOT NULL AND NOT EXISTS (
-        SELECT FROM oncebox.guarded_call own WHERE own.lease = oncebox.lease_of(actor, earlier) AND own.attempt IS NOT NULL)
-    THEN
-        -- The database has lost the earlier call, unless it has archived it.
-        PERFORM oncebox.restore_event(oncebox.tenants_key(c.tenant, key));
-        INSERT INTO oncebox.lost_event SELECT kind, c.tenant, key, clock_timestamp() WHERE NOT EXISTS (
-            SELECT FROM oncebox.intent i, oncebox.tenants_key(c.tenant, key) stem
-            WHERE i.idempotency_key >= stem AND i.idempotency_key < stem || '0' AND i.event_key = key
-              AND i.digests ? 'archive')
-        ON CONFLICT DO NOTHING;
+    -- Joined by AND, these two conditions would be planned anew for each call.
+    IF earlier IS NOT NULL THEN
+        IF NOT EXISTS (SELECT FROM oncebox.guarded_call own
+                       WHERE own.lease = oncebox.lease_of(actor, earlier) AND own.attempt IS NOT NULL) THEN
+            -- The database has lost the earlier call, unless it has archived it.
+            PERFORM oncebox.restore_event(oncebox.tenants_key(c.tenant, key));
+            INSERT INTO oncebox.lost_event SELECT kind, c.tenant, key, clock_timestamp() WHERE NOT EXISTS (
+                SELECT FROM oncebox.intent i, oncebox.tenants_key(c.tenant, key) stem
+                WHERE i.idempotency_key >= stem AND i.idempotency_key < stem || '0' AND i.event_key = key
+                  AND i.digests ? 'archive')
+            ON CONFLICT DO NOTHING;
+        END IF;
     END IF;
 
     asked := oncebox.digest(jsonb_build_array(kind, c.tenant, key, payload));
