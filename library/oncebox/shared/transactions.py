@@ -8,6 +8,7 @@ import re
 import socket
 import time
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Collection, Generator, Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from functools import cache, lru_cache
@@ -253,7 +254,8 @@ class AutocommitTransaction(Transaction):
 
     def __init__(self, connection: psycopg.Connection[Any]) -> None:
         self.connection: Any = connection
-        self._cursor = psycopg.RawCursor(connection)
+        # A cursor keeps its adapters only for as long as it runs one query.
+        self._cursors = defaultdict[str, Any](lambda: psycopg.RawCursor(connection))
         backend = connection.execute("SELECT pg_backend_pid()").fetchone()
         # A pooler, which would lose what is prepared, gives its clients a made-up process id.
         if backend == (connection.info.backend_pid,):
@@ -261,7 +263,7 @@ class AutocommitTransaction(Transaction):
 
     def values(self, sql: str, /, **params: Any) -> list[Any]:
         query, names = numbered(sql)
-        rows = self._cursor.execute(query, [params[name] for name in names]).fetchall()
+        rows = self._cursors[query].execute(query, [params[name] for name in names]).fetchall()
         return [row[0] for row in rows]
 
     def commits_each_statement(self) -> bool:
