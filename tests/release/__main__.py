@@ -28,7 +28,8 @@ def write(folder):
     (folder / "revisions.sha256").write_text("".join(f"{line}\n" for line in revision_digests()))
     with ExitStack() as stack:
         server_url = stack.enter_context(postgres.throwaway_cluster()).url
-        provider, mail = stack.enter_context(HttpProvider()), stack.enter_context(MailServer())
+        provider = stack.enter_context(HttpProvider(port=story.provider_port(folder)))
+        mail = stack.enter_context(MailServer())
         os.environ |= {"PROVIDER_URL": provider.url, "SMTP_URL": f"smtp://127.0.0.1:{mail.port}"}
         os.environ |= {"LOGNAME": "operator", "PGTZ": "UTC"}
         pinned = documented(surface(new_box(stack, server_url)), Path.cwd())

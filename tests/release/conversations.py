@@ -1,5 +1,6 @@
 """Events whose calls were corrected, numbered, reworded and erased, for releases from 0.2.0 on."""
 
+import oncebox
 from tests.support.http_provider import answer
 from tests.support.kinds import http_kind
 
@@ -41,6 +42,16 @@ EVENTS = ("MSG-kept", "MSG-erased")
 def deliver(box, event, calls=CALLS):
     tools = box.outbox.tools(event, kinds=KINDS, run={"conversation": f"of {event}"}, wait=30)
     return [tools.call(*call) for call in calls]
+
+
+def guarded_call(box, labels):
+    """The tool takes one of the labels each time that it runs. Releases from 0.3.0 on have guards."""
+
+    def buy_label(order: str):
+        return {"label": labels.pop()}
+
+    with box.outbox.tools("MSG-guarded"):
+        return oncebox.guard(buy_label)("ORD-1")
 
 
 def begin(box, provider):

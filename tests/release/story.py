@@ -51,6 +51,11 @@ _DISPATCH = """import socket; socket.gethostname = lambda: "host"
 from oncebox_service.__main__ import main; main()"""
 
 
+def provider_port(release):
+    """A repeat goes only to the address of its first attempt, so each release keeps one of its own."""
+    return 21000 + int(release.name.replace(".", ""))
+
+
 def begin(box, provider):
     """Returns the secret of each token."""
     box.sql(
@@ -66,6 +71,7 @@ def begin(box, provider):
     _run(box, "token", "revoke", "gone")
     dispatcher = _dispatcher(box)
     conversations.begin(box, provider)
+    conversations.guarded_call(box, ["L-1"])
 
     def leave(state, *effect, reply=None, **options):
         provider.then(*filter(None, [reply]))
@@ -84,7 +90,9 @@ def begin(box, provider):
     leave("done", "order", "allowed", order(50))
     approved = leave("awaiting_approval", "order", "approved", order(1000))
     _run(box, "approve", approved.id, "--by", "first", "--set", "quantity=900")
-    _run(box, "approve", approved.id, "--by", "second", "--reason", "Stock is short")
+    _run(
+        box, "approve", approved.id, "--by", "second", "--revision", 2, "--reason", "Stock is short"
+    )
     box.reaches(approved, "done")
     half = leave("awaiting_approval", "order", "awaiting_approval", order(700))
     _run(box, "approve", half.id, "--by", "first")
@@ -127,11 +135,16 @@ def observe(box):
     ]
     report = box.cli("report", "--json", "--since", "2020-01-01").json
     return {
-        "effects": [effect | {"waiting_for": None} for effect in effects],
+        "effects": list(map(_lasting, effects)),
         "tokens": box.cli("token", "list", "--json").json,
         "trace": box.cli("trace", "run-1", "--json").json,
-        "report": report,
+        "report": report | {"needs": None},
     }
+
+
+def _lasting(effect):
+    lease = {"due_at": None} if effect["state"] == "running" else {}
+    return effect | {"waiting_for": None, "actions": None} | lease
 
 
 def finish(box, provider, mail):
@@ -143,7 +156,8 @@ def finish(box, provider, mail):
     _run(box, "resolve", "--kind", "text", "--as", "not-sent")
     _run(box, "approve", "--kind", "order", "--by", "second")
     box.dispatch()
-    until(lambda: box.counts().keys() == {"done", "rejected", "cancelled"}, box.counts)
+    # A refusal that its agent has corrected stays failed.
+    until(lambda: box.counts().keys() - {"failed"} == {"done", "rejected", "cancelled"}, box.counts)
     requests = [
         [each.method, each.target, each.key or "", each.headers["content-type"], each.body.decode()]
         for each in provider.requests

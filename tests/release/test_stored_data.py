@@ -12,6 +12,7 @@ from tests.release import conversations, story
 from tests.release.revisions import revision_digests
 from tests.support.api import Api, post
 from tests.support.box import Box
+from tests.support.http_provider import HttpProvider
 from tests.support.kinds import order
 from tests.support.mail_server import MailServer
 
@@ -82,9 +83,10 @@ def test_tokens_grants_and_budgets_hold(box, expected):
     assert explained["budgets"] == [{"name": "purchasing", "amount": 1, "left": 2000 - 50 - 900}]
 
 
-def test_open_effects_are_sent_under_the_same_keys_and_bytes(box, expected, provider, monkeypatch):
+def test_open_effects_are_sent_under_the_same_keys_and_bytes(box, release, expected, monkeypatch):
     box.cli("recover", "--nothing-lost")  # A dump has been restored, so its kinds hold.
-    with MailServer() as mail:
+    with HttpProvider(port=story.provider_port(release)) as provider, MailServer() as mail:
+        monkeypatch.setenv("PROVIDER_URL", provider.url)
         monkeypatch.setenv("SMTP_URL", f"smtp://127.0.0.1:{mail.port}")
         assert story.finish(box, provider, mail) == expected["sent"]
     box.cli("audit", "head")
@@ -101,6 +103,12 @@ def test_corrected_numbered_and_erased_calls_are_recognised_in_any_order(box, pr
     assert box.value("SELECT count(*) FROM oncebox.effect") == before
     most = dict(box.sql("SELECT name, most_effects FROM oncebox.kind"))
     assert [most[name] for name in conversations.KINDS] == [5, 1000, 1000, 2, 1]
+
+
+@pytest.mark.parametrize("release", RELEASES[2:], ids=lambda folder: folder.name)
+def test_a_guarded_call_gives_its_result_and_does_not_run_again(box):
+    box.cli("recover", "--nothing-lost")
+    assert conversations.guarded_call(box, ["L-2"]) == {"label": "L-1"}
 
 
 def test_no_released_revision_was_edited(release):

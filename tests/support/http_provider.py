@@ -77,7 +77,8 @@ def stream(head, chunk=b"", pause=0.0, times=0):
 class HttpProvider:
     """`effects` is its ledger. A request with a key that it remembers adds nothing to it."""
 
-    def __init__(self, tls=None):
+    def __init__(self, tls=None, port=0):
+        self.port = port
         self.requests = []
         self.effects = []
         self.remembered = {}
@@ -122,7 +123,9 @@ class HttpProvider:
 
     async def _run(self, started):
         self._loop, self._stopping = asyncio.get_running_loop(), asyncio.Event()
-        server = await asyncio.start_server(self._serve, "127.0.0.1", ssl=self._tls, backlog=2048)
+        server = await asyncio.start_server(
+            self._serve, "127.0.0.1", self.port, ssl=self._tls, backlog=2048
+        )
         self.port = server.sockets[0].getsockname()[1]
         self.url = f"http{'s' if self._tls else ''}://127.0.0.1:{self.port}"
         started.set()
