@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 import uvicorn
 from fastapi import FastAPI
 
-from oncebox.errors import OnceboxError
+from oncebox.errors import OnceboxError, Unavailable
 from oncebox.shared.database import DATABASE_ERRORS
 from oncebox_core.effects.follow_ups import public_url
 from oncebox_dispatcher.telemetry import log, log_outage
@@ -87,7 +87,7 @@ class _WebServer:
         try:
             await self._ask_database()
             self._reaches_database = True
-        except DATABASE_ERRORS as error:
+        except (Unavailable, *DATABASE_ERRORS) as error:
             self._reaches_database = False
             log_outage("serve", error)
 

@@ -85,9 +85,10 @@ class Tracker:
         return found
 
 
-def start_gateway(box, name="tracker", connect=None, observes=False, **fixed):
+def start_gateway(box, name="tracker", connect=None, observes=False, find_url=None, **fixed):
     """Returns the URL of a gateway that runs in this process."""
-    front = Front(name, lambda: box.url, lambda: "https://console.example", observes=observes)
+    find_url = find_url or (lambda: box.url)
+    front = Front(name, find_url, lambda: "https://console.example", observes=observes)
     fixed = Fixed(**{"wait": PATIENCE_SECONDS} | fixed)
     server = GatewayServer(box.url, load_settings(port=0), front, fixed, connect)
     box.callback(PartThread(server).stop)

@@ -1,10 +1,14 @@
 import asyncio
 import json
+from functools import partial
+from itertools import chain, repeat
 
 import pytest
 from mcp import MCPError
 
+from oncebox_service.postgres import free_port
 from tests.support.api import new_token
+from tests.support.box import with_url
 from tests.support.kinds import http_kind
 from tests.support.mcp import (
     CREATE,
@@ -118,6 +122,14 @@ def test_mistakes_get_their_cause_and_their_fix(box, tracker):
     assert raised.group_contains(MCPError, match="Give a title")
     assert box.counts() == {}
     assert "no MCP server nope" in box.cli("gateway", "nope").err
+
+
+def test_a_gateway_outlasts_an_outage_that_begins_as_it_reads_its_entry(box, tracker):
+    tracker.apply()
+    urls = chain([with_url(box.url, port=free_port())], repeat(box.url))
+    box.dispatch()
+    agent_of(box, start_gateway(box, find_url=partial(next, urls)))(create("a"), query="?key=K")
+    assert tracker.titles() == ["a"]
 
 
 def test_while_the_server_is_down_reads_say_so_and_writes_wait_for_it(box, tracker):
