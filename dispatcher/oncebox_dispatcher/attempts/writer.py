@@ -83,7 +83,9 @@ class OutcomeWriter:
         self._waiting = later
         return list(batch.values())
 
-    async def _store_batch(self, batch: list[_Pending]) -> list[_Pending]:
+    async def _store_batch(
+        self, batch: list[_Pending], *, is_retry: bool = False
+    ) -> list[_Pending]:
         """Returns the settlements that must be tried again."""
         try:
             settled = await self._worker.database.run_async(self._settle_together, batch)
@@ -100,6 +102,10 @@ class OutcomeWriter:
             settled = set()
         _answer([item for item in batch if item.settlement.id in settled], had_lease=True)
         rest = [item for item in batch if item.settlement.id not in settled]
+        if rest and not is_retry:
+            # Our own renewal may have had all their rows locked, and storing each alone is slow.
+            await self.leases.is_not_renewing.wait()
+            return await self._store_batch(rest, is_retry=True)
         return [again for item in rest if (again := await self._store_alone(item))]
 
     def _settle_together(self, tx: Transaction, batch: list[_Pending]) -> set[int]:
@@ -176,6 +182,8 @@ class HeldLeases:
         self._lease_seconds = lease_seconds
         self._held: set[tuple[int, int]] = set()
         self._lingering: set[tuple[int, int]] = set()
+        self.is_not_renewing = asyncio.Event()
+        self.is_not_renewing.set()
 
     def __len__(self) -> int:
         return len(self._held)
@@ -195,7 +203,11 @@ class HeldLeases:
 
     async def renew(self, database: Database) -> None:
         if self._held or self._lingering:
-            await database.run_async(self._renew)
+            self.is_not_renewing.clear()
+            try:
+                await database.run_async(self._renew)
+            finally:
+                self.is_not_renewing.set()
 
     def _renew(self, tx: Transaction) -> None:
         guard_transaction(tx, self._lease_seconds)

@@ -138,3 +138,30 @@ def test_a_wrong_clock_takes_no_live_lease_and_keeps_schedules(box, provider, of
     assert box.settles(soon).finished_at >= box.get(soon).run_at
     time.sleep(1)  # Two more rounds of recovery.
     assert (box.events(held), box.events(later)) == (["recorded", "claimed"], ["recorded"])
+
+
+def test_outcomes_that_meet_a_renewal_are_still_stored_together(box, provider):
+    box.apply(charge=http_kind(slots=300, timeout="80s"))
+    box.record_numbered("charge", 300)
+    provider.holding = True
+    box.dispatch(lease_seconds=10)
+    until(lambda: provider.in_flight == 300)
+    # The next renewal keeps its rows locked, until an outcome has been tried.
+    (gate := box.connect(autocommit=True)).execute("SELECT pg_advisory_lock(1)")
+    box.sql(
+        """CREATE FUNCTION pause() RETURNS trigger LANGUAGE plpgsql
+               AS 'BEGIN PERFORM pg_advisory_xact_lock_shared(1); RETURN NULL; END';
+           CREATE TRIGGER pause AFTER UPDATE ON oncebox.effect FOR EACH ROW
+               WHEN (NEW.state = 'running') EXECUTE FUNCTION pause();
+           CREATE SEQUENCE tries;
+           CREATE FUNCTION count_try() RETURNS trigger LANGUAGE plpgsql
+               AS 'BEGIN PERFORM nextval(''public.tries''); RETURN NULL; END';
+           CREATE TRIGGER count_try BEFORE UPDATE OF reply ON oncebox.effect EXECUTE FUNCTION count_try()"""
+    )
+    until(lambda: box.value("SELECT count(*) FROM pg_locks WHERE objid = 1 AND NOT granted"))
+    provider.holding = False
+    until(lambda: provider.in_flight == 0 and box.value("SELECT is_called FROM tries"))
+    time.sleep(0.5)  # This lets the outcomes gather. The test holds however many do.
+    gate.close()
+    assert box.comes_to_rest() == {"done": 300}
+    assert box.value("SELECT count(DISTINCT xmin::text) FROM oncebox.effect") < 100
