@@ -50,7 +50,8 @@ def run(folder, mode, seed, effects, fault_count, without=None, deck=None):
         people.start()
         fleet.callback(people.leaving.set)
         _await(lambda: box.value("SELECT 3 - count(*) FROM oncebox.dispatcher"))
-        gap = fault_count * SECONDS_PER_FAULT / each
+        # On a saturated machine a key's window closes before any repeat, so no safeguard would be needed.
+        gap = fault_count * SECONDS_PER_FAULT * (4 if without else 1) / each
         fleet.agents += [Agent(fleet, "agent", name, seed, each, gap) for name in AGENTS]
         # Messages come for as long as the faults do.
         fleet.callers += [Agent(fleet, "callers", name, seed, 10**6, 0.25) for name in "xy"]
