@@ -16,7 +16,7 @@ demo: .venv/.product
 
 test: VARIANTS = not thorough
 test-thorough: VARIANTS = thorough
-test-thorough: thorough-programs .venv/crewai/.done
+test-thorough: thorough-programs .venv/adk/.done .venv/crewai/.done
 test test-thorough: test-programs test-libraries
 	@scripts/need-programs postgres
 	$(BIN)/pytest -n 4 --dist worksteal -m "$(VARIANTS)" --ignore tests/deploy --ignore tests/installs $(ARGS)
@@ -40,7 +40,7 @@ test-programs:
 thorough-programs:
 	@scripts/need-programs glewlwyd
 
-test-libraries: .venv/.dev .venv/apart/.done .venv/adk/.done .venv/node/.done
+test-libraries: .venv/.dev .venv/apart/.done .venv/node/.done
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

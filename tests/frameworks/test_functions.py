@@ -7,7 +7,7 @@ from tests.frameworks.apart import play_apart
 from tests.support.http_provider import answer
 
 CUSTOMERS = ["ANA", "BOB", "CYD", "DAN"]
-CREWAI = pytest.param("crewai", marks=pytest.mark.thorough)
+SLOW = [pytest.param(each, marks=pytest.mark.thorough) for each in ("crewai", "adk", "langchain")]
 
 ONE_CREW = """
 import oncebox
@@ -33,9 +33,7 @@ def test_a_crews_cache_does_not_answer_one_customer_with_anothers_result(box, pr
     assert [each.json["to"] for each in provider.effects] == ["ANA", "BOB"]
 
 
-@pytest.mark.parametrize(
-    "framework", [CREWAI, "adk", "langchain", "langgraph", "pydantic_ai", "openai_agents"]
-)
+@pytest.mark.parametrize("framework", [*SLOW, "langgraph", "pydantic_ai", "openai_agents"])
 def test_each_customer_gets_one_refund_and_two_replies(box, provider, framework):
     async def refund(provider, request, writer):
         behave = (

@@ -14,10 +14,10 @@ import oncebox
 from tests.frameworks.apart import play_apart
 from tests.support.http_provider import answer
 
+SLOW = [pytest.param(each, marks=pytest.mark.thorough) for each in ("adk", "langchain")]
 
-@pytest.mark.parametrize(
-    "framework", ["adk", "langchain", "langgraph", "pydantic_ai", "openai_agents"]
-)
+
+@pytest.mark.parametrize("framework", [*SLOW, "langgraph", "pydantic_ai", "openai_agents"])
 def test_an_agent_is_unchanged_runs_each_write_once_and_resumes_elsewhere(box, provider, framework):
     provider.default = answer(body={"id": "cus_1"})
     box.dispatch()

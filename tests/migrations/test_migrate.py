@@ -1,4 +1,5 @@
 import re
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psycopg
@@ -26,6 +27,7 @@ def test_two_migrations_at_once_both_succeed(empty_url, tmp_path):
         processes = [box.spawn("migrate"), box.spawn("migrate")]
         while box.value("SELECT count(*) FROM pg_locks WHERE NOT granted") < 2:
             assert [process.poll() for process in processes] == [None, None]
+            time.sleep(0.05)
         gate.commit()
         with ThreadPoolExecutor() as pool:
             assert list(pool.map(lambda process: process.wait(), processes)) == [0, 0]

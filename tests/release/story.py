@@ -143,8 +143,9 @@ def observe(box):
 
 
 def _lasting(effect):
-    lease = {"due_at": None} if effect["state"] == "running" else {}
-    return effect | {"waiting_for": None, "actions": None} | lease
+    """A lease runs out, and so does the time in which a refusal may be corrected."""
+    later = {"running": {"due_at": None}, "failed": {"correctable": False}}.get(effect["state"], {})
+    return effect | {"waiting_for": None, "actions": None} | later
 
 
 def finish(box, provider, mail):

@@ -41,7 +41,11 @@ def await_accounts(box):
     return until(lambda: (found := situation(box)) and not found["gap"]["owing"] and found)
 
 
-@pytest.mark.parametrize("is_pooled", [False, True], ids=["direct", "pgbouncer"])
+@pytest.mark.parametrize(
+    "is_pooled",
+    [False, pytest.param(True, marks=pytest.mark.thorough)],
+    ids=["direct", "pgbouncer"],
+)
 @pytest.mark.parametrize("way", ["standby", "point_in_time", "dump"])
 def test_what_the_gap_sent_is_not_sent_again(site, provider, tmp_path, way, is_pooled):
     box = site.open(tmp_path, is_pooled=is_pooled)

@@ -25,6 +25,7 @@ def pages(effects, text):
     ]
 
 
+@pytest.mark.thorough
 def test_empty_pages_are_accessible_and_fit_a_phone(box, provider, open_page, sign_in):
     page = open_page()
     page.goto("/")

@@ -16,6 +16,8 @@ from tests.support.http_provider import answer
 from tests.support.kinds import charge_kind, http_kind
 from tests.support.tenants import HELPDESK, connected_kind, open_accounts
 
+pytestmark = pytest.mark.thorough
+
 ONCE = "at_most_once"
 LATER = {"first": "1h", "max": "1h"}
 

@@ -14,6 +14,8 @@ from tests.support.http_provider import answer
 from tests.support.kinds import charge_kind, http_kind, purchase_kind
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.thorough
+
 SPEND = "double(payload.quantity) * facts.supplier.price"
 BUDGETS = [{"name": "purchasing", "limit": 500_000, "period": "30d", "amount": SPEND}]
 TWO = [{"name": "two", "then": "review", "approvals": 2}]

@@ -56,6 +56,7 @@ def test_the_wheel_runs_the_demo_outside_the_checkout(tmp_path):
         assert re.search(line, ran.stdout), ran.stdout
 
 
+@pytest.mark.thorough
 def test_on_a_given_server_the_demo_serves_its_console_and_leaves_no_trace(box):
     box.apply(charge=http_kind())
     before = box.everything_stored(), box.sql("SELECT datname FROM pg_database")

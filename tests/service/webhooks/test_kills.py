@@ -9,6 +9,7 @@ from contextlib import suppress
 from functools import partial
 
 import httpx
+import pytest
 
 from oncebox import Intent
 from oncebox_service.postgres import free_port
@@ -85,6 +86,7 @@ def kind_of(key):
     return "polled" if key.endswith("0") else "payout"
 
 
+@pytest.mark.thorough
 def test_each_is_sent_once_and_ends_as_the_ledger_says(box, provider, monkeypatch):
     monkeypatch.setenv("BANK_WEBHOOK_SECRET", SECRET)
 

@@ -20,7 +20,7 @@ from tests.support.processes import Process
 from tests.support.waiting import until
 
 SLOW_SECONDS = float(os.environ.get("MCP_SLOW_SECONDS", 0.3))
-QUICK = [("python", "stdio", "auto"), ("typescript", "http", "auto"), ("python", "url", "legacy")]
+QUICK = [("python", "stdio", "auto"), ("typescript", "http", "legacy")]
 EVERY = [
     pytest.param(*each, marks=[] if each in QUICK else [pytest.mark.thorough])
     for host in ("python", "typescript")
