@@ -83,30 +83,29 @@ class OutcomeWriter:
         self._waiting = later
         return list(batch.values())
 
-    async def _store_batch(
-        self, batch: list[_Pending], *, is_retry: bool = False
-    ) -> list[_Pending]:
+    async def _store_batch(self, batch: list[_Pending]) -> list[_Pending]:
         """Returns the settlements that must be tried again."""
         try:
-            settled = await self._worker.database.run_async(self._settle_together, batch)
+            if batch := await self._store_together(batch):
+                # Our own renewal may have had all their rows locked, and storing each alone is slow.
+                await self.leases.is_not_renewing.wait()
+                batch = await self._store_together(batch)
         except DATABASE_ERRORS as error:
             telemetry.log_outage("settle", error)
             if not blames_a_row(error):
                 return batch
-            settled = set()
         except Exception as error:
             # Stored one by one, only the settlement that is at fault is delayed.
             telemetry.log.error(
                 "unexpected error", step="settle", error=telemetry.where_raised(error)
             )
-            settled = set()
+        return [again for item in batch if (again := await self._store_alone(item))]
+
+    async def _store_together(self, batch: list[_Pending]) -> list[_Pending]:
+        """Returns the settlements whose rows were locked, or had moved on."""
+        settled = await self._worker.database.run_async(self._settle_together, batch)
         _answer([item for item in batch if item.settlement.id in settled], had_lease=True)
-        rest = [item for item in batch if item.settlement.id not in settled]
-        if rest and not is_retry:
-            # Our own renewal may have had all their rows locked, and storing each alone is slow.
-            await self.leases.is_not_renewing.wait()
-            return await self._store_batch(rest, is_retry=True)
-        return [again for item in rest if (again := await self._store_alone(item))]
+        return [item for item in batch if item.settlement.id not in settled]
 
     def _settle_together(self, tx: Transaction, batch: list[_Pending]) -> set[int]:
         guard_transaction(tx, self._worker.lease_seconds)
