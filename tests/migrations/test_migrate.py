@@ -1,5 +1,4 @@
 import re
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psycopg
@@ -16,6 +15,7 @@ from oncebox_service import postgres
 from tests.support.box import Box, run_cli
 from tests.support.kinds import http_kind
 from tests.support.paths import ROOT
+from tests.support.waiting import until
 
 
 def test_two_migrations_at_once_both_succeed(empty_url, tmp_path):
@@ -25,9 +25,10 @@ def test_two_migrations_at_once_both_succeed(empty_url, tmp_path):
         gate = box.connect()
         gate.execute("SELECT pg_advisory_xact_lock(x'6F6E6365626F78'::bigint)")
         processes = [box.spawn("migrate"), box.spawn("migrate")]
-        while box.value("SELECT count(*) FROM pg_locks WHERE NOT granted") < 2:
-            assert [process.poll() for process in processes] == [None, None]
-            time.sleep(0.05)
+        until(
+            lambda: box.value("SELECT count(*) FROM pg_locks WHERE NOT granted") >= 2,
+            lambda: [process.log for process in processes],
+        )
         gate.commit()
         with ThreadPoolExecutor() as pool:
             assert list(pool.map(lambda process: process.wait(), processes)) == [0, 0]

@@ -157,8 +157,10 @@ def finish(box, provider, mail):
     _run(box, "resolve", "--kind", "text", "--as", "not-sent")
     _run(box, "approve", "--kind", "order", "--by", "second")
     box.dispatch()
-    # A refusal that its agent has corrected stays failed.
-    until(lambda: box.counts().keys() - {"failed"} == {"done", "rejected", "cancelled"}, box.counts)
+    # The refusals in the conversations stay failed, since their agent has gone on.
+    states = "SELECT DISTINCT state FROM oncebox.effect WHERE kind <> ALL (%s) ORDER BY state"
+    ended = [("cancelled",), ("done",), ("rejected",)]
+    until(lambda: box.sql(states, list(conversations.KINDS)) == ended, box.counts)
     requests = [
         [each.method, each.target, each.key or "", each.headers["content-type"], each.body.decode()]
         for each in provider.requests

@@ -1,13 +1,17 @@
+import asyncio
 import signal
 import time
 from datetime import UTC, datetime, timedelta
 
 import pytest
 
+from oncebox.shared.outcomes import Confirmed
 from oncebox_core.effects import moves, queue
 from oncebox_core.effects.follow_ups import move
-from oncebox_dispatcher.attempts import claim
+from oncebox_dispatcher.attempts import Executor, Sent, claim
+from oncebox_dispatcher.attempts.settlement import settlement_of
 from oncebox_dispatcher.senders.base import Lease
+from oncebox_dispatcher.tenants import Turn
 from tests.support.http_provider import answer
 from tests.support.kinds import http_kind
 from tests.support.waiting import until
@@ -141,27 +145,38 @@ def test_a_wrong_clock_takes_no_live_lease_and_keeps_schedules(box, provider, of
 
 
 def test_outcomes_that_meet_a_renewal_are_still_stored_together(box, provider):
-    box.apply(charge=http_kind(slots=300, timeout="80s"))
+    box.apply(charge=http_kind(slots=300))
     box.record_numbered("charge", 300)
-    provider.holding = True
-    box.dispatch(lease_seconds=10)
-    until(lambda: provider.in_flight == 300)
-    # The next renewal keeps its rows locked, until an outcome has been tried.
+    # A renewal keeps its rows locked, until the outcomes have been tried.
     (gate := box.connect(autocommit=True)).execute("SELECT pg_advisory_lock(1)")
     box.sql(
         """CREATE FUNCTION pause() RETURNS trigger LANGUAGE plpgsql
                AS 'BEGIN PERFORM pg_advisory_xact_lock_shared(1); RETURN NULL; END';
            CREATE TRIGGER pause AFTER UPDATE ON oncebox.effect FOR EACH ROW
-               WHEN (NEW.state = 'running') EXECUTE FUNCTION pause();
+               WHEN (OLD.state = 'running' AND NEW.state = 'running') EXECUTE FUNCTION pause();
            CREATE SEQUENCE tries;
            CREATE FUNCTION count_try() RETURNS trigger LANGUAGE plpgsql
                AS 'BEGIN PERFORM nextval(''public.tries''); RETURN NULL; END';
-           CREATE TRIGGER count_try BEFORE UPDATE OF reply ON oncebox.effect EXECUTE FUNCTION count_try()"""
+           CREATE TRIGGER count_try AFTER UPDATE OF reply ON oncebox.effect EXECUTE FUNCTION count_try()"""
     )
-    until(lambda: box.value("SELECT count(*) FROM pg_locks WHERE objid = 1 AND NOT granted"))
-    provider.holding = False
-    until(lambda: provider.in_flight == 0 and box.value("SELECT is_called FROM tries"))
-    time.sleep(0.5)  # This lets the outcomes gather. The test holds however many do.
-    gate.close()
-    assert box.comes_to_rest() == {"done": 300}
-    assert box.value("SELECT count(DISTINCT xmin::text) FROM oncebox.effect") < 100
+
+    async def wait_for(query):
+        await asyncio.to_thread(until, lambda: box.value(query))
+
+    async def settle_all_during_a_renewal():
+        async with Executor(box.url, lease_seconds=8) as executor:
+            calls = (await executor.claim(Turn(await executor.definition("charge")), 300)).calls
+            await wait_for("SELECT count(*) FROM pg_locks WHERE objid = 1 AND NOT granted")
+            settling = asyncio.gather(
+                *(
+                    executor.settle(Sent(each, settlement_of(each.attempt, Confirmed({}))))
+                    for each in calls
+                )
+            )
+            await wait_for("SELECT is_called FROM tries")
+            gate.close()
+            await settling
+
+    asyncio.run(settle_all_during_a_renewal())
+    assert box.counts() == {"done": 300}
+    assert box.value("SELECT count(DISTINCT xmin::text) FROM oncebox.effect") == 1
