@@ -228,13 +228,21 @@ def order_erasure(tx: Transaction, effect_ids: list[int], order: Order) -> None:
     )
 
 
+_OF_TENANT = f"""{_RESTORED} AND tenant = :tenant AND tenant <> ''
+    UNION ALL SELECT file, id FROM oncebox.archived_effect
+    WHERE shape IN (SELECT id FROM oncebox.archived_shape WHERE tenant = :tenant)"""
+
+
+def count_of_tenant(tx: Transaction, tenant: str) -> int:
+    """How many of the tenant's effects the files have, erased or not."""
+    lock(tx, shared=True)
+    return int(tx.value(f"SELECT count(*) FROM ({_OF_TENANT}) own", tenant=tenant))
+
+
 def order_tenants_erasure(tx: Transaction, tenant: str, order: Order) -> None:
     lock(tx)  # A file that is being written may have some of the tenant's effects.
     tx.values(
-        f"""{_ORDER} SELECT file, NULL, :tenant, :actor, :reason FROM (
-                SELECT file FROM ({_RESTORED} AND tenant = :tenant AND tenant <> '') restored
-                UNION SELECT file FROM oncebox.archived_effect
-                WHERE shape IN (SELECT id FROM oncebox.archived_shape WHERE tenant = :tenant)) own""",
+        f"{_ORDER} SELECT file, NULL, :tenant, :actor, :reason FROM ({_OF_TENANT}) own GROUP BY file",
         tenant=tenant,
         actor=order.actor,
         reason=order.says("Erased"),

@@ -85,12 +85,14 @@ _MOST_ROUNDS = 10
 class Offboarded(Struct, frozen=True):
     """`unsettled` may have been sent, and `still_needed` belong to events that have such an effect.
 
+    `archived` are in the archive's files, and are erased there besides.
     The tokens in `revoked` were for this tenant alone. `tokens` and `roles` still have access to it.
     """
 
     tenant: str
     cancelled: int
     erased: int
+    archived: int
     unsettled: list[int]
     still_needed: list[int]
     revoked: list[str]
@@ -120,6 +122,7 @@ def offboard(whole: Database, tenant: str, order: Order, *, dry_run: bool = Fals
         tenant,
         cancelled,
         erased,
+        database.run(archive_files.count_of_tenant, tenant),
         unsettled,
         sorted({*kept} - {*unsettled}),
         own,

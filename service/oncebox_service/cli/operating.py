@@ -264,7 +264,8 @@ def offboard(
 def _report(done: tenants.Offboarded, *, dry_run: bool) -> None:
     cancelled, erased = counted(done.cancelled, "effect"), counted(done.erased, "effect")
     if dry_run:
-        say(f"Would cancel {cancelled}, and erase up to {erased}. Nothing was changed.")
+        archived = f", plus {done.archived:,} in the archive" if done.archived else ""
+        say(f"Would cancel {cancelled}, and erase up to {erased}{archived}. Nothing was changed.")
     else:
         say(
             f"Cancelled {cancelled}, and erased {erased}. Keys, run ids and who decided what are kept."

@@ -1,6 +1,7 @@
 """Reports that come early, late, twice, or about something else."""
 
 import asyncio
+import random
 import signal
 
 import psycopg
@@ -266,3 +267,15 @@ def test_those_that_fit_nothing_are_written_once_and_capped_for_each_tenant(box)
     assert 15 < box.value("SELECT sum(pg_column_size(result)) / 2 ^ 20 FROM oncebox.report") < 16.5
     box.drain()
     assert box.sql(kept) == before
+
+
+def test_only_the_newest_ten_thousand_small_strays_are_kept(box):
+    box.sql(
+        """INSERT INTO oncebox.report (digest, at, kind, tenant, reference, outcome, actor, look_at)
+           SELECT int4send(n), now() - n * interval '1s', 'payout', '', n, 'done', 'bank', 'infinity'
+           FROM generate_series(1, 10050) n"""
+    )
+    # A report of this size always counts the others.
+    assert settle(box, "0", result=random.Random(1).randbytes(3000).hex()) == "kept"
+    kept = "SELECT count(*), min(reference::int), max(reference::int) FROM oncebox.report"
+    assert box.sql(kept) == [(10_000, 0, 9_999)]

@@ -459,6 +459,10 @@ def test_erasure_offboarding_and_keep_for_reach_the_files(box, provider):
     moved.rename(folder)
     assert "Rewrote 1 file" in box.cli("erase", "erased").out
     assert texts() == ["kept", "acme", "beta", "aged"]
+    assert "0 effects, plus 1 in the archive" in box.cli("offboard", "acme", "--dry-run").out
+    assert box.record("reply", "acme", {"text": "of-acme"}, tenant="acme").outcome == "duplicate"
+    assert box.cli("offboard", "acme", "--dry-run", "--json").json["archived"] == 1
+    assert "acme" in texts()
     assert box.cli("offboard", "acme").code == 0
     assert texts() == ["kept", "beta", "aged"]
     box.apply(**kinds | {"brief": http_kind(keep_for="1ms")})
