@@ -196,11 +196,10 @@ def _remembered(attempt: Attempt, started: Started) -> tuple[object, ...]:
     """One call, as `RememberedClaim` describes it."""
     job = attempt.job
     call = job.key, job.tenant, job.generation, started.catalog_version, started.account
-    return (
-        (*call, job.event_key, job.payload_digest)
-        if failover.may_change_key(job, attempt.kind)
-        else call
-    )
+    may_change_key = failover.may_change_key(job, attempt.kind)
+    if not (may_change_key or job.is_from_a_model):
+        return call
+    return *call, job.event_key, job.payload_digest, may_change_key, job.is_from_a_model
 
 
 # Keep each dispatcher's last commit in a file, where no restore of the database can take it back. A

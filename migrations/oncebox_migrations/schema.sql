@@ -1211,7 +1211,7 @@ CREATE TABLE oncebox.lost_claim (
     account         text,
     is_harmless     boolean NOT NULL,
     rewind          bigint NOT NULL,
-    -- Where a redelivery may give this key to another call, a digest of the payload that was sent.
+    -- Where a redelivery may put another call under this key, a digest of the payload that was sent.
     payload_digest  text,
     PRIMARY KEY (kind, key)
 );
@@ -1236,6 +1236,35 @@ BEGIN
              WHERE (l.kind, l.tenant, l.event_key) = (i.kind, i.tenant, i.event_key)
                AND NOT (SELECT reached FROM oncebox.effect WHERE id = effect_id)))
         FROM oncebox.intent i WHERE i.id = effect_id);
+END $$;
+
+-- A model's call that was sent in a gap. Unlike a lost claim, it does not go by a key that another call can take.
+CREATE TABLE oncebox.lost_call (
+    tenant         text COLLATE "C" NOT NULL,
+    event_key      text COLLATE "C" NOT NULL,
+    kind           text NOT NULL,
+    payload_digest text NOT NULL,
+    since          timestamptz NOT NULL,
+    PRIMARY KEY (tenant, event_key, kind, payload_digest)
+);
+
+-- The kinds of the calls that this effect's event made in a gap, and has not made again. A model that
+-- reruns the event may have chosen this effect in their place, and nothing is left to match it with.
+CREATE FUNCTION oncebox.lost_choices(effect_id bigint) RETURNS text[]
+LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    RETURN (
+        SELECT array_agg(DISTINCT l.kind)
+        FROM oncebox.intent i, oncebox.effect e, oncebox.tenants_key(i.tenant, i.event_key) stem, oncebox.lost_call l
+        WHERE i.id = effect_id AND e.id = effect_id AND i.run ->> 'execution' IS NOT NULL
+          AND (l.tenant, l.event_key) = (i.tenant, i.event_key) AND l.since < i.created_at
+          AND NOT e.reached AND e.follows_key IS NULL AND oncebox.lost_claim_on(effect_id) IS NULL
+          AND NOT EXISTS (
+              SELECT FROM oncebox.intent own
+              WHERE own.idempotency_key >= stem AND own.idempotency_key < stem || '0'
+                AND (own.event_key, own.kind) = (l.event_key, l.kind) AND starts_with(encode(sha256(convert_to(
+                    coalesce((SELECT correction FROM oncebox.effect WHERE id = own.id), own.payload)::text,
+                    'UTF8')), 'hex'), l.payload_digest) OFFSET 0));
 END $$;
 
 CREATE FUNCTION oncebox.has_claim(who text, effect bigint, number integer) RETURNS boolean
@@ -4373,6 +4402,7 @@ LANGUAGE plpgsql AS $$
 DECLARE
     from_state constant text := e.state;
     lost json;
+    lost_choices text[];
     d jsonb;
     event text;
 BEGIN
@@ -4381,6 +4411,7 @@ BEGIN
     END IF;
     IF EXISTS (SELECT FROM oncebox.rewind) OR EXISTS (SELECT FROM oncebox.lost_event) THEN
         lost := oncebox.lost_claim_on(e.id);
+        lost_choices := oncebox.lost_choices(e.id);
     END IF;
     IF lost IS NOT NULL THEN
         DELETE FROM oncebox.lost_claim l USING oncebox.intent i WHERE i.id = e.id AND (l.kind, l.key) = (i.kind, i.idempotency_key);
@@ -4390,7 +4421,7 @@ BEGIN
     ELSIF EXISTS (SELECT FROM oncebox.undo_request u WHERE u.tenant = e.tenant AND u.event_key = CASE
                       WHEN is_new THEN c.event_key ELSE (SELECT event_key FROM oncebox.intent WHERE id = e.id) END) THEN
         SELECT 'cancelled', 'cancelled', 'Its event is undone.' INTO event, e.state, e.reason;
-    ELSIF is_new AND e.twins IS NULL THEN
+    ELSIF is_new AND e.twins IS NULL AND lost_choices IS NULL THEN
         RETURN NOT k.is_gated;
     ELSIF EXISTS (SELECT FROM oncebox.history h WHERE h.effect_id = e.id AND h.event = 'called_off') THEN
         SELECT 'called_off', 'cancelled', 'Its agent cancelled it during an attempt that did nothing.' INTO event, e.state, e.reason;
@@ -4407,12 +4438,18 @@ BEGIN
         SELECT 'regated', 'proposed', 'Its kind has changed, or its facts have grown old, since it passed the gate.',
                clock_timestamp()
         INTO event, e.state, e.reason, e.due_at;
-    ELSIF NOT k.is_gated AND e.state = 'proposed' AND e.twins IS NOT NULL AND coalesce(e.approvals, '[]') = '[]' THEN
+    ELSIF NOT k.is_gated AND e.state = 'proposed' AND num_nonnulls(e.twins, lost_choices) > 0
+        AND coalesce(e.approvals, '[]') = '[]'
+    THEN
         -- This is the verdict that a dispatcher's gate would reach for a kind with no rules.
         SELECT 'sent_to_review', 'awaiting_approval', k.version,
-               format('It may repeat effect %s, and its agent made the call again.', array_to_string(e.twins, ' or effect ')),
+               concat_ws(' ',
+                   'It may repeat effect ' || array_to_string(e.twins, ' or effect ') || ', and its agent made the call again.',
+                   'Its event has already called ' || array_to_string(lost_choices, ' and ')
+                   || ', but the database went back in time and lost that. This may do the same in another way.'),
                '{"decision": "allow", "rule": null, "approvals": 1, "approvers": [], "over": [], "request": ""}'::jsonb
-               || jsonb_build_object('named', ARRAY(SELECT 'twin ' || twin FROM unnest(e.twins) twin))
+               || jsonb_build_object('named', ARRAY(SELECT 'twin ' || twin FROM unnest(e.twins) twin
+                                                    UNION ALL SELECT 'lost ' || name FROM unnest(lost_choices) name))
         INTO event, e.state, e.catalog_version, e.reason, e.verdict;
     ELSE
         RETURN (e.state = 'ready' OR NOT k.is_gated AND e.state <> 'awaiting_approval')

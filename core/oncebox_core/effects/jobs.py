@@ -114,6 +114,7 @@ class Job(msgspec.Struct):
     followed_by: int | None = None
     twins: list[int] | None = None
     doubt_cause: str | None = None
+    lost_choices: list[str] | None = None  # A failover lost its event's calls of these kinds.
     line: int | None = None
     behind: int | None = None  # This earlier effect of its line is being sent.
     overtaken_by: int | None = None  # This later one may have been sent.
@@ -126,7 +127,8 @@ class Job(msgspec.Struct):
 
     @property
     def payload_digest(self) -> str:
-        return hashlib.blake2b(self.payload, digest_size=8).hexdigest()
+        """`oncebox.lost_choices` computes the same in SQL."""
+        return hashlib.sha256(self.payload).hexdigest()[:16]
 
     @property
     def plain_key(self) -> str:
@@ -198,6 +200,8 @@ def read_jobs(tx: Transaction, effects: str, **params: Any) -> list[Job]:
                        CASE WHEN (SELECT EXISTS (SELECT FROM oncebox.lost_claim)
                                       OR EXISTS (SELECT FROM oncebox.lost_event))
                             THEN oncebox.lost_claim_on(e.id) END AS lost_claim,
+                       CASE WHEN (SELECT EXISTS (SELECT FROM oncebox.lost_call)) AND i.run ? 'execution'
+                            THEN oncebox.lost_choices(e.id) END AS lost_choices,
                        statement_timestamp() AS now
                 FROM ({effects}) e,
                 LATERAL (SELECT * FROM oncebox.intent WHERE id = e.id OFFSET 0) i

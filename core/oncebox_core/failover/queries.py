@@ -285,7 +285,8 @@ class RememberedClaim(msgspec.Struct):
     """One claim, as its dispatcher remembers it. It is lost if the history lacks this `attempt` of `effect`.
 
     `calls` is JSON, with each call's key, tenant, generation, catalog version and account. Where a
-    redelivery may give its key to another call, its event's key and its payload's digest follow.
+    redelivery may put another call under its key, four more follow: its event's key, its payload's
+    digest, whether its key goes by the order of the calls, and whether a model made it.
     """
 
     kind: str
@@ -314,14 +315,18 @@ def store_lost_claims(
                ), events AS (
                    INSERT INTO oncebox.lost_event
                    SELECT kind, call ->> 1, call ->> 5, CAST(:since AS timestamptz) FROM lost
-                   WHERE call ->> 5 IS NOT NULL ON CONFLICT DO NOTHING)
+                   WHERE call ->> 7 = 'true' ON CONFLICT DO NOTHING
+               ), models_calls AS (
+                   INSERT INTO oncebox.lost_call
+                   SELECT call ->> 1, call ->> 5, kind, call ->> 6, CAST(:since AS timestamptz) FROM lost
+                   WHERE call ->> 8 = 'true' ON CONFLICT DO NOTHING)
                INSERT INTO oncebox.lost_claim AS l
                SELECT DISTINCT ON (1, 2) kind, call ->> 0, call ->> 1, CAST(:since AS timestamptz),
                       (call ->> 2)::integer,
                       (SELECT version FROM oncebox.kind_version v
                        WHERE (v.kind, v.version) = (lost.kind, (call ->> 3)::integer) LIMIT 1),
-                      call ->> 4, kind = ANY (CAST(:harmless AS text[])) AND call ->> 5 IS NULL, :gap,
-                      call ->> 6
+                      call ->> 4, kind = ANY (CAST(:harmless AS text[])) AND (call ->> 7 = 'true') IS NOT TRUE,
+                      :gap, call ->> 6
                FROM lost ORDER BY 1, 2, 5 DESC
                ON CONFLICT (kind, key) DO UPDATE
                SET (generation, catalog_version, account, rewind, payload_digest)

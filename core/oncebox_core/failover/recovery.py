@@ -107,7 +107,8 @@ def taken_as_sent(job: Job, kind: StoredKind, version: int) -> Rewound:
     lost = job.lost_claim
     assert lost
     may_change_key = detection.may_change_key(job, kind)
-    if may_change_key and job.created_at > lost.since and lost.payload_digest != job.payload_digest:
+    is_compared = may_change_key or lost.payload_digest is not None
+    if is_compared and job.created_at > lost.since and lost.payload_digest != job.payload_digest:
         # Its key may have been another call's. A lookup must not find that call under it, and the
         # provider must not take this one for a repeat of it.
         generation = max(job.generation, lost.generation or 0) + 1

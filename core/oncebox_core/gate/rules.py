@@ -134,12 +134,26 @@ class Concern(Struct, frozen=True):
 
 def own_concerns(job: Job, kind: Kind) -> list[Concern]:
     """The reasons for review that any effect can have, even if its kind has no rules."""
+    return [*_about_doubt(job), *_about_lost_choices(job), *_about_overtaking(job, kind)]
+
+
+def _about_overtaking(job: Job, kind: Kind) -> list[Concern]:
     if not (job.overtaken_by and kind.repeat == "upsert"):
-        return _about_doubt(job)
+        return []
     sentence = (
         f"The later effect {job.overtaken_by} has overtaken it, and this may write over that."
     )
-    return [*_about_doubt(job), Concern([f"overtaken by {job.overtaken_by}"], sentence)]
+    return [Concern([f"overtaken by {job.overtaken_by}"], sentence)]
+
+
+def _about_lost_choices(job: Job) -> list[Concern]:
+    if not job.lost_choices:
+        return []
+    sentence = (
+        f"Its event has already called {' and '.join(job.lost_choices)}, but the database went back "
+        "in time and lost that. This may do the same in another way."
+    )
+    return [Concern([f"lost {kind}" for kind in job.lost_choices], sentence)]
 
 
 def _about_doubt(job: Job) -> list[Concern]:

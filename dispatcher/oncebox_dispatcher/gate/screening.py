@@ -123,7 +123,7 @@ def stale_verdict(job: Job, definition: Definition, secrets: Secrets) -> Regated
     if job.gated_at is None or job.catalog_version != definition.version:
         why = "The kind has changed since this passed the gate."
     elif not concerns <= {*(job.verdict or {}).get("named", ())}:
-        why = "A later effect has overtaken it since it passed the gate."
+        why = "A reason for review has come up since it passed the gate."
     elif (job.verdict or {}).get("account") != secrets.account_digest:
         why = "Its connection has changed since it passed the gate."
     else:

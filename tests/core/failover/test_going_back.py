@@ -4,9 +4,11 @@ import signal
 from collections import Counter
 from datetime import UTC, datetime, timedelta
 
+import httpx
 import psycopg
 import pytest
 
+import oncebox
 from tests.support.box import with_url
 from tests.support.kinds import KEYED, REFERENCE, http_kind, ledger_lookup
 from tests.support.replicas import Standby
@@ -314,6 +316,70 @@ def test_a_redelivery_in_another_order_does_not_swap_keys(site, provider, tmp_pa
     box.cli("recover", "--doubt")
     assert [box.reaches(each, "in_doubt").payload["n"] for each in again] == [2, 1]
     assert len(provider.requests) == 1
+
+
+def test_a_rerun_that_chooses_otherwise_than_the_gap_did_needs_a_person(site, provider, tmp_path):
+    def deliver(event, *calls):
+        tools = box.outbox.tools(event, kinds=[kind for kind, _ in calls], wait=0)
+        return [tools.call(kind, {"order": order, "à": 1.50}).receipt for kind, order in calls]
+
+    @oncebox.guard
+    def voucher(order):
+        return httpx.post(provider.url, json={"order": order}, verify=False).json()
+
+    def give_voucher():
+        with box.outbox.tools("guard", wait=0):
+            return voucher("O-1")
+
+    box = site.open(tmp_path)
+    lookup = ledger_lookup(provider, absent_after="100ms")
+    kinds = {
+        "credit": http_kind(KEYED, several=1),
+        "refund": http_kind("at_most_once"),
+        "payout": http_kind("at_most_once", REFERENCE, several=1, lookup=lookup),
+        "judged": http_kind(KEYED, checks=[{"that": "true", "else": "Never."}]),
+        "ship": http_kind("at_most_once", one_per=["order"], several=1),
+    }
+    box.apply(**kinds)
+    box.dispatch()
+    go_back = site.dump()
+    box.apply(**kinds, newer=http_kind("at_most_once"))
+    # Each event has the kind that the gap sent for O-1, and the calls of its rerun.
+    diverging = {
+        "gated": ("refund", [("judged", "O-1")]),
+        "keyed": ("credit", [("refund", "O-1")]),
+        "order": ("ship", [("ship", "O-2")]),
+        "catalog": ("newer", [("refund", "O-1")]),
+        "takes the key": ("refund", [("refund", "O-2"), ("credit", "O-1")]),
+        "takes the only key": ("payout", [("payout", "O-2"), ("credit", "O-1")]),
+    }
+    lost = {event: kind for event, (kind, _) in diverging.items()}
+    lost |= {"guard": "refund", "same": "refund", "M/1": "ship"}
+    for event, kind in lost.items():
+        box.reaches(deliver(event, (kind, "O-1"))[0], "done")
+    go_back()
+    await_accounts(box)
+    box.cli("recover", "--doubt")
+    reruns = {event: deliver(event, *calls) for event, (_, calls) in diverging.items()}
+    reruns["guard"] = [give_voucher().receipt]
+    for event, (*_, last) in reruns.items():
+        assert f"already called {lost[event]}," in box.reaches(last, "awaiting_approval").reason
+    # The lookup must not take the gap's payout for this one.
+    until(lambda: "looked_up" in box.events(reruns["takes the only key"][0]))
+    assert box.get(reruns["takes the only key"][0]).state == "in_doubt"
+
+    # A rerun that chooses as before, an event with a like key and a program's own effect need nobody.
+    again, further = deliver("same", ("refund", "O-1"), ("judged", "O-2"))
+    box.reaches(again, "in_doubt")
+    for each in (further, *deliver("M", ("refund", "O-1")), box.record("refund", "order")):
+        box.reaches(each, "done")
+    assert len(provider.effects) == len(lost) + 3
+    for *_, last in reruns.values():
+        assert box.cli("approve", last.id).code == 0
+    give_voucher()
+    for *_, last in reruns.values():
+        box.reaches(last, "done")
+    assert len(provider.effects) == len(lost) + 3 + len(reruns)
 
 
 def run_for_a_while(box):
