@@ -121,6 +121,11 @@ SAFEGUARDS = {
     "key-window": Safeguard(remove_key_window, deck=(faults.forget_keys,)),
     "failover-hold": Safeguard(remove_the_hold_after_a_failover, deck=_FAILOVERS),
     "lost-claims": Safeguard(remove_the_lost_claims, deck=_FAILOVERS),
+    "lost-choice": Safeguard(
+        sql=[("lost_choices", "WHERE i.id = effect_id", "WHERE false AND i.id = effect_id")],
+        deck=(faults.fail_over_with_loss,),
+        kinds=RECORDED,
+    ),
     "account-check": Safeguard(remove_the_account_check, deck=(faults.move_the_tenants_accounts,)),
     "pending-check": Safeguard(take_pending_for_absent, deck=_LOST_REPLIES),
     "function-doubt": Safeguard(
