@@ -44,7 +44,7 @@ _OF_A_LOGIN = re.compile(
     r"|^(_|(COLOR|I|WEZ)?TERM|TMUX|ZELLIJ|KITTY|KONSOLE|ALACRITTY|GHOSTTY|WARP|WT_|WSL_|SSH_|GPG_|XAUTH|XDG_|XPC_|GIO_"
     r"|GNOME_|DESKTOP_|INVOCATION_|JOURNAL_|FNM_|DIRENV_|VSCODE_|CURSOR_|CLAUDE|PYTEST_|NPM_|UV_RUN)"
 )
-_LISTING_SECONDS, _TURN_SECONDS = 5, 1
+_LISTING_SECONDS, _TURN_SECONDS, _ANSWERING_SECONDS = 5, 1, 5
 _CANCELLED_SECONDS, _ABANDONED_SECONDS, _CLOSING_SECONDS = 2, 600, 30
 _SIGNALLED_SECONDS = 0.5
 _MOST_RECENT = 64
@@ -71,6 +71,7 @@ class Request:
     # This is its id on the server's side.
     id: types.RequestId = ""
     is_sent: bool = False
+    is_being_answered: bool = False
     is_cancelled: bool = False
     is_stopped: bool = False
     status: int | None = None
@@ -309,12 +310,14 @@ class Relay:
 
     async def _serve(self, request: Request, earlier: asyncio.Event) -> None:
         try:
+            await self._await_answers_going_out(request)
             await earlier.wait()
             body = await self._answer(request)
             if request.is_cancelled or not request.is_awaited():
                 return
             sort = types.JSONRPCError if "error" in body else types.JSONRPCResponse
             answer = sort(jsonrpc="2.0", id=request.message.id, **body)
+            request.is_being_answered = True
             await request.send(answer if self._notify else _as_its_hosts(answer, request))
             if request.write and not request.is_cancelled and request.has_reached():
                 request.write.mark(has_reached=True)
@@ -325,6 +328,16 @@ class Relay:
             if request.is_cancelled and request.on_unanswered:
                 with suppress(*CLOSED):
                     await request.on_unanswered()
+
+    async def _await_answers_going_out(self, request: Request) -> None:
+        """A host can call again before we have noted that its answer got out, which would look like a retry."""
+        if tasks := [
+            each.task
+            for each in self._requests.values()
+            if each.is_being_answered and each.write and each.task
+            if each.params.get("name") == request.params.get("name")
+        ]:
+            await asyncio.wait(tasks, timeout=_ANSWERING_SECONDS)
 
     async def _answer(self, request: Request) -> Json:
         if not self._front.offers_all:

@@ -14,9 +14,11 @@ from functools import partial
 
 import psutil
 import pytest
-from mcp import MCPError
+from mcp import MCPError, types
 
-from oncebox_service.mcp.relay import to_command
+from oncebox_service.mcp import Fixed, writes
+from oncebox_service.mcp.relay import Relay, Request, to_command
+from oncebox_service.mcp.writes import Front
 from tests.support.api import new_token
 from tests.support.mcp import (
     CREATE,
@@ -480,3 +482,37 @@ def test_a_redelivery_under_its_key_is_not_written_again_in_either_era(box, mode
     assert [deliver("oak"), deliver("oak")] == ["Sawed oak."] * 2
     assert "Sawed elm." not in deliver("elm")
     assert ledger.read_text().splitlines() == ["sawed oak"]
+
+
+def test_a_call_made_the_moment_that_its_twin_is_answered_is_a_new_one(box):
+    ledger, answers = box.folder / "ledger", []
+
+    async def ship_twice():
+        async def send(message):
+            answers.append(message)
+            if len(answers) == 2:
+                ask("tools/call", name="ship", arguments={"region": "Bern"})
+                # The host has its answer, and the thread that wrote it is slow to say so.
+                await asyncio.sleep(0.5)
+
+        def ask(method, **params):
+            asked = types.JSONRPCRequest(
+                jsonrpc="2.0", id=len(answers), method=method, params=params
+            )
+            relay.ask(Request(asked, send, Fixed))
+
+        front = Front("workshop", lambda: box.url, str)
+        connect = partial(to_command, [*WORKSHOP, str(ledger)], {})
+        relay = Relay(front, writes.Host("host"), connect, send)
+        client = {"name": "host", "version": "1"}
+        ask("initialize", protocolVersion="2025-11-25", capabilities={}, clientInfo=client)
+        await asyncio.to_thread(until, lambda: answers)
+        await relay.pass_on(
+            types.JSONRPCNotification(jsonrpc="2.0", method="notifications/initialized")
+        )
+        ask("tools/call", name="ship", arguments={"region": "Bern"})
+        await asyncio.to_thread(until, lambda: len(answers) == 3)
+        await relay.close()
+
+    asyncio.run(ship_twice())
+    assert ledger.read_text().count("Bern") == 2
