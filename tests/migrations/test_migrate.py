@@ -25,10 +25,12 @@ def test_two_migrations_at_once_both_succeed(empty_url, tmp_path):
         gate = box.connect()
         gate.execute("SELECT pg_advisory_xact_lock(x'6F6E6365626F78'::bigint)")
         processes = [box.spawn("migrate"), box.spawn("migrate")]
-        until(
-            lambda: box.value("SELECT count(*) FROM pg_locks WHERE NOT granted") >= 2,
-            lambda: [process.log for process in processes],
-        )
+
+        def both_wait():
+            assert [process.poll() for process in processes] == [None, None]
+            return box.value("SELECT count(*) FROM pg_locks WHERE NOT granted") >= 2
+
+        until(both_wait, lambda: [process.log for process in processes])
         gate.commit()
         with ThreadPoolExecutor() as pool:
             assert list(pool.map(lambda process: process.wait(), processes)) == [0, 0]

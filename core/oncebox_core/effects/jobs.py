@@ -200,7 +200,8 @@ def read_jobs(tx: Transaction, effects: str, **params: Any) -> list[Job]:
                        CASE WHEN (SELECT EXISTS (SELECT FROM oncebox.lost_claim)
                                       OR EXISTS (SELECT FROM oncebox.lost_event))
                             THEN oncebox.lost_claim_on(e.id) END AS lost_claim,
-                       CASE WHEN (SELECT EXISTS (SELECT FROM oncebox.lost_call)) AND i.run ? 'execution'
+                       CASE WHEN (SELECT EXISTS (SELECT FROM oncebox.lost_call))
+                                 AND i.run ->> 'execution' IS NOT NULL
                             THEN oncebox.lost_choices(e.id) END AS lost_choices,
                        statement_timestamp() AS now
                 FROM ({effects}) e,

@@ -307,27 +307,29 @@ def store_lost_claims(
     for start in range(0, len(claims), _AT_ONCE):
         tx.values(
             """WITH lost AS (
-                   SELECT claim.kind, call
+                   SELECT claim.kind, CAST(:since AS timestamptz) AS since,
+                          call ->> 0 AS key, call ->> 1 AS tenant, (call ->> 2)::integer AS generation,
+                          (call ->> 3)::integer AS version, call ->> 4 AS account, call ->> 5 AS event_key,
+                          call ->> 6 AS payload_digest, (call ->> 7 = 'true') IS TRUE AS may_change_key,
+                          call ->> 8 = 'true' AS is_from_a_model
                    FROM json_to_recordset(CAST(:claims AS json))
                             AS claim (kind text, effect bigint, attempt integer, calls json),
                         json_array_elements(calls) call
                    WHERE NOT oncebox.has_claim(:name, effect, attempt)
                ), events AS (
                    INSERT INTO oncebox.lost_event
-                   SELECT kind, call ->> 1, call ->> 5, CAST(:since AS timestamptz) FROM lost
-                   WHERE call ->> 7 = 'true' ON CONFLICT DO NOTHING
+                   SELECT kind, tenant, event_key, since FROM lost WHERE may_change_key ON CONFLICT DO NOTHING
                ), models_calls AS (
                    INSERT INTO oncebox.lost_call
-                   SELECT call ->> 1, call ->> 5, kind, call ->> 6, CAST(:since AS timestamptz) FROM lost
-                   WHERE call ->> 8 = 'true' ON CONFLICT DO NOTHING)
+                   SELECT tenant, event_key, kind, payload_digest, since FROM lost
+                   WHERE is_from_a_model ON CONFLICT DO NOTHING)
                INSERT INTO oncebox.lost_claim AS l
-               SELECT DISTINCT ON (1, 2) kind, call ->> 0, call ->> 1, CAST(:since AS timestamptz),
-                      (call ->> 2)::integer,
-                      (SELECT version FROM oncebox.kind_version v
-                       WHERE (v.kind, v.version) = (lost.kind, (call ->> 3)::integer) LIMIT 1),
-                      call ->> 4, kind = ANY (CAST(:harmless AS text[])) AND (call ->> 7 = 'true') IS NOT TRUE,
-                      :gap, call ->> 6
-               FROM lost ORDER BY 1, 2, 5 DESC
+               SELECT DISTINCT ON (kind, key) kind, key, tenant, since, generation,
+                      (SELECT v.version FROM oncebox.kind_version v
+                       WHERE (v.kind, v.version) = (lost.kind, lost.version) LIMIT 1),
+                      account, kind = ANY (CAST(:harmless AS text[])) AND NOT may_change_key,
+                      :gap, payload_digest
+               FROM lost ORDER BY kind, key, generation DESC
                ON CONFLICT (kind, key) DO UPDATE
                SET (generation, catalog_version, account, rewind, payload_digest)
                    = (excluded.generation, excluded.catalog_version, excluded.account, excluded.rewind,

@@ -1794,9 +1794,9 @@ BEGIN
           AND NOT EXISTS (
               SELECT FROM oncebox.intent own
               WHERE own.idempotency_key >= stem AND own.idempotency_key < stem || '0'
-                AND (own.event_key, own.kind) = (l.event_key, l.kind) AND starts_with(encode(sha256(convert_to(
-                    coalesce((SELECT correction FROM oncebox.effect WHERE id = own.id), own.payload)::text,
-                    'UTF8')), 'hex'), l.payload_digest) OFFSET 0));
+                AND (own.event_key, own.kind) = (l.event_key, l.kind) AND starts_with(encode(oncebox.digest(
+                    coalesce((SELECT correction FROM oncebox.effect WHERE id = own.id), own.payload)
+                ), 'hex'), l.payload_digest) OFFSET 0));
 END $$;
 
 CREATE FUNCTION oncebox.screen(k oncebox.kind, e oncebox.effect, c oncebox.call, is_new boolean) RETURNS boolean
@@ -1813,7 +1813,7 @@ BEGIN
     END IF;
     IF EXISTS (SELECT FROM oncebox.rewind) OR EXISTS (SELECT FROM oncebox.lost_event) THEN
         lost := oncebox.lost_claim_on(e.id);
-        lost_choices := oncebox.lost_choices(e.id);
+        lost_choices := CASE WHEN lost IS NULL THEN oncebox.lost_choices(e.id) END;
     END IF;
     IF lost IS NOT NULL THEN
         DELETE FROM oncebox.lost_claim l USING oncebox.intent i WHERE i.id = e.id AND (l.kind, l.key) = (i.kind, i.idempotency_key);

@@ -18,7 +18,6 @@ from mcp import MCPError, types
 
 from oncebox_service.mcp import Fixed, writes
 from oncebox_service.mcp.relay import Relay, Request, to_command
-from oncebox_service.mcp.writes import Front
 from tests.support.api import new_token
 from tests.support.mcp import (
     CREATE,
@@ -501,7 +500,7 @@ def test_a_call_made_the_moment_that_its_twin_is_answered_is_a_new_one(box):
             )
             relay.ask(Request(asked, send, Fixed))
 
-        front = Front("workshop", lambda: box.url, str)
+        front = writes.Front("workshop", lambda: box.url, str)
         connect = partial(to_command, [*WORKSHOP, str(ledger)], {})
         relay = Relay(front, writes.Host("host"), connect, send)
         client = {"name": "host", "version": "1"}
