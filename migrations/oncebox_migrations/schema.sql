@@ -1249,22 +1249,23 @@ CREATE TABLE oncebox.lost_call (
 );
 
 -- The kinds of the calls that this effect's event made in a gap, and has not made again. A model that
--- reruns the event may have chosen this effect in their place, and nothing is left to match it with.
+-- reruns the event may have chosen this effect in their place, unless it is one of the lost calls itself.
+-- That stays so when a doubt about this effect ends with the finding that it was not sent.
 CREATE FUNCTION oncebox.lost_choices(effect_id bigint) RETURNS text[]
 LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     RETURN (
-        SELECT array_agg(DISTINCT l.kind)
-        FROM oncebox.intent i, oncebox.effect e, oncebox.tenants_key(i.tenant, i.event_key) stem, oncebox.lost_call l
-        WHERE i.id = effect_id AND e.id = effect_id AND i.run ->> 'execution' IS NOT NULL
+        SELECT array_agg(DISTINCT l.kind) FILTER (WHERE again.ids IS NULL)
+        FROM oncebox.intent i, oncebox.effect e, oncebox.tenants_key(i.tenant, i.event_key) stem, oncebox.lost_call l,
+             LATERAL (
+                 SELECT array_agg(own.id) AS ids FROM oncebox.intent own
+                 WHERE own.idempotency_key >= stem AND own.idempotency_key < stem || '0'
+                   AND (own.event_key, own.kind) = (l.event_key, l.kind) AND starts_with(encode(oncebox.digest(
+                       coalesce((SELECT correction FROM oncebox.effect WHERE id = own.id), own.payload)
+                   ), 'hex'), l.payload_digest)) again
+        WHERE i.id = effect_id AND e.id = effect_id AND i.run ->> 'execution' IS NOT NULL AND e.follows_key IS NULL
           AND (l.tenant, l.event_key) = (i.tenant, i.event_key) AND l.since < i.created_at
-          AND NOT e.reached AND e.follows_key IS NULL AND oncebox.lost_claim_on(effect_id) IS NULL
-          AND NOT EXISTS (
-              SELECT FROM oncebox.intent own
-              WHERE own.idempotency_key >= stem AND own.idempotency_key < stem || '0'
-                AND (own.event_key, own.kind) = (l.event_key, l.kind) AND starts_with(encode(oncebox.digest(
-                    coalesce((SELECT correction FROM oncebox.effect WHERE id = own.id), own.payload)
-                ), 'hex'), l.payload_digest) OFFSET 0));
+        HAVING bool_or(effect_id = ANY (again.ids)) IS NOT TRUE);
 END $$;
 
 CREATE FUNCTION oncebox.has_claim(who text, effect bigint, number integer) RETURNS boolean

@@ -126,6 +126,11 @@ class Job(msgspec.Struct):
         return self.run is not None and self.run.get("execution") is not None
 
     @property
+    def has_unsafe_claim(self) -> bool:
+        """A provider's key makes a repeat harmless, but not a call that may stand in for a lost one."""
+        return bool(self.lost_claim and (self.lost_choices or not self.lost_claim.is_harmless))
+
+    @property
     def payload_digest(self) -> str:
         """`oncebox.lost_choices` computes the same in SQL."""
         return hashlib.sha256(self.payload).hexdigest()[:16]

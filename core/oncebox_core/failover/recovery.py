@@ -120,9 +120,8 @@ def taken_as_sent(job: Job, kind: StoredKind, version: int) -> Rewound:
         key = choose_provider_key(job, kind, job_scope(job, kind))
     what = "may have forgotten" if lost.generation is None else "has forgotten"
     when = f"{lost.since.astimezone(UTC):%Y-%m-%d %H:%M:%S} UTC"
-    is_repeated = (
-        lost.is_harmless and kind.replays_alike and not may_change_key and job.state in CLAIMABLE
-    )
+    is_harmless = lost.is_harmless and not (may_change_key or job.has_unsafe_claim)
+    is_repeated = is_harmless and kind.replays_alike and job.state in CLAIMABLE
     return Rewound.of(
         job,
         State.READY if is_repeated else State.IN_DOUBT,

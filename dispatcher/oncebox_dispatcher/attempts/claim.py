@@ -166,7 +166,7 @@ def _prepare_or_stop(
     lease: Lease,
     secrets: Secrets | NoAnswer,
 ) -> gate.Prepared | Move:
-    if job.lost_claim and not job.lost_claim.is_harmless:
+    if job.has_unsafe_claim:
         return taken_as_sent(job, newest.kind, newest.version)
     if job.is_being_undone:
         return gate.undone(job)

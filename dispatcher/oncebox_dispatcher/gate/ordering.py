@@ -127,7 +127,7 @@ class Predecessors:
 def _screen_one(
     tx: Transaction, definition: Definition, job: Job, earlier: list[Predecessors], secrets: Secrets
 ) -> Candidate | Move:
-    if job.lost_claim and not job.lost_claim.is_harmless:
+    if job.has_unsafe_claim:
         return taken_as_sent(job, definition.kind, definition.version)
     scope = job_scope(job, definition.kind, secrets.reveal)
     if stop := obstacle(tx, job, definition, scope, secrets):

@@ -382,6 +382,43 @@ def test_a_rerun_that_chooses_otherwise_than_the_gap_did_needs_a_person(site, pr
     assert len(provider.effects) == len(lost) + 3 + len(reruns)
 
 
+def test_another_choice_still_needs_approval_once_it_is_known_not_to_be_sent(
+    site, provider, tmp_path
+):
+    def deliver(event, kind):
+        tools = box.outbox.tools(event, kinds=[kind], wait=0)
+        return tools.call(kind, {"order": event}).receipt
+
+    box = site.open(tmp_path)
+    lookup = ledger_lookup(provider, absent_after="100ms")
+    others = {
+        "payout": http_kind("at_most_once", REFERENCE, several=1, lookup=lookup),
+        "credit": http_kind(KEYED, several=1),
+        "mail": http_kind("at_most_once"),
+    }
+    box.apply(refund=http_kind("at_most_once"), **others)
+    box.dispatch()
+    go_back = site.dump()
+    for event in others:
+        box.reaches(deliver(event, "refund"), "done")
+    go_back()
+    await_accounts(box)
+    box.cli("pause", "credit")
+    reruns = {kind: deliver(kind, kind) for kind in others}
+    # With incomplete accounts, the reruns' calls are presumed to have been sent.
+    box.cli("recover", "--doubt", "--rewound")
+    box.cli("resume", "credit")
+    for kind in ("credit", "mail"):
+        box.cli("resolve", box.reaches(reruns[kind], "in_doubt").id, "--as", "not-sent")
+    for each in reruns.values():
+        assert "already called refund," in box.reaches(each, "awaiting_approval").reason
+    assert len(provider.effects) == 3
+    for each in reruns.values():
+        box.cli("approve", each.id)
+        box.reaches(each, "done")
+    assert len(provider.effects) == 6
+
+
 def run_for_a_while(box):
     box.drain(state_folder=box.folder / "state")
 
