@@ -44,7 +44,7 @@ _OF_A_LOGIN = re.compile(
     r"|^(_|(COLOR|I|WEZ)?TERM|TMUX|ZELLIJ|KITTY|KONSOLE|ALACRITTY|GHOSTTY|WARP|WT_|WSL_|SSH_|GPG_|XAUTH|XDG_|XPC_|GIO_"
     r"|GNOME_|DESKTOP_|INVOCATION_|JOURNAL_|FNM_|DIRENV_|VSCODE_|CURSOR_|CLAUDE|PYTEST_|NPM_|UV_RUN)"
 )
-_LISTING_SECONDS, _TURN_SECONDS, _ANSWERING_SECONDS = 5, 1, 5
+_LISTING_SECONDS, _TURN_SECONDS = 5, 1
 _CANCELLED_SECONDS, _ABANDONED_SECONDS, _CLOSING_SECONDS = 2, 600, 30
 _SIGNALLED_SECONDS = 0.5
 _MOST_RECENT = 64
@@ -77,7 +77,10 @@ class Request:
     status: int | None = None
     write: Write | None = None
     task: asyncio.Task[None] | None = None
+    # These are the equal writes whose answers had got out when this came.
+    follows: list["Request"] = field(default_factory=list)
     turn: asyncio.Event = field(default_factory=asyncio.Event)
+    is_judged: asyncio.Event = field(default_factory=asyncio.Event)
     reply: asyncio.Future[Reply] = field(default_factory=asyncio.Future)
 
     @property
@@ -87,6 +90,14 @@ class Request:
     @property
     def meta(self) -> Json:
         return _meta_of(self.message)
+
+    def equals(self, other: "Request") -> bool:
+        return all(self.params.get(n) == other.params.get(n) for n in ("name", "arguments"))
+
+    def give_way(self) -> None:
+        """It has been sent or has its answer, so no other request need wait for it."""
+        self.turn.set()
+        self.is_judged.set()
 
     def end(self, reply: Reply) -> None:
         if not self.reply.done():
@@ -143,7 +154,7 @@ class Relay:
 
     async def close(self) -> None:
         """A write that is under way may finish, so that its caller finds its outcome when it is back."""
-        for request in list(self._requests.values()):
+        for request in [each for each in self._requests.values() if not each.is_being_answered]:
             request.is_cancelled = True
             if request.task and not (request.write and request.is_sent):
                 request.task.cancel()
@@ -298,46 +309,61 @@ class Relay:
         earlier = self._turn
         if self._notify:
             self._turn = request.turn
+        request.follows = [
+            each
+            for each in self._requests.values()
+            if each.is_being_answered and each.write and each.equals(request)
+        ]
         self._requests[request.id] = request
         self._answered.pop(request.id, None)
         request.task = asyncio.create_task(self._serve(request, earlier))
         request.task.add_done_callback(lambda _: self._forget(request))
 
     def _forget(self, request: Request) -> None:
-        request.turn.set()
+        request.give_way()
         if self._requests.get(request.id) is request:
             del self._requests[request.id]
 
     async def _serve(self, request: Request, earlier: asyncio.Event) -> None:
         try:
-            await self._await_answers_going_out(request)
+            if tasks := [each.task for each in request.follows if each.task]:
+                await asyncio.wait(tasks)
+                request.follows.clear()
             await earlier.wait()
             body = await self._answer(request)
+            request.give_way()
             if request.is_cancelled or not request.is_awaited():
                 return
             sort = types.JSONRPCError if "error" in body else types.JSONRPCResponse
             answer = sort(jsonrpc="2.0", id=request.message.id, **body)
-            request.is_being_answered = True
             await request.send(answer if self._notify else _as_its_hosts(answer, request))
-            if request.write and not request.is_cancelled and request.has_reached():
-                request.write.mark(has_reached=True)
-                self._answered[request.id] = request.write
-                if len(self._answered) > _MOST_RECENT:
-                    del self._answered[next(iter(self._answered))]
+            if request.write and request.has_reached():
+                await self._mark_answered(request, request.write)
         finally:
             if request.is_cancelled and request.on_unanswered:
                 with suppress(*CLOSED):
                     await request.on_unanswered()
 
-    async def _await_answers_going_out(self, request: Request) -> None:
-        """A host can call again before we have noted that its answer got out, which would look like a retry."""
-        if tasks := [
-            each.task
-            for each in self._requests.values()
-            if each.is_being_answered and each.write and each.task
-            if each.params.get("name") == request.params.get("name")
-        ]:
-            await asyncio.wait(tasks, timeout=_ANSWERING_SECONDS)
+    def note_going_out(self, message: Message) -> None:
+        """The host may have this message from now on, though the `send` that carries it has not returned."""
+        is_answer = isinstance(message, types.JSONRPCResponse | types.JSONRPCError)
+        if is_answer and (request := self._requests.get(getattr(message, "id", ""))):
+            request.is_being_answered = True
+
+    async def _mark_answered(self, request: Request, write: Write) -> None:
+        """An equal call is a retry if it came before the answer got out, however late it is judged.
+
+        So the mark waits for those that came before, and those that come later wait for the mark.
+        """
+        request.is_being_answered = True
+        for each in list(self._requests.values()):
+            if each.equals(request) and request not in each.follows:
+                await each.is_judged.wait()
+        if not request.is_cancelled:
+            write.mark(has_reached=True)
+            self._answered[request.id] = write
+            if len(self._answered) > _MOST_RECENT:
+                del self._answered[next(iter(self._answered))]
 
     async def _answer(self, request: Request) -> Json:
         if not self._front.offers_all:
@@ -384,7 +410,7 @@ class Relay:
         request.is_sent = True
         if not await self._to_server(request.message.model_copy(update=update)):
             return _lost("not_sent", self.failure or "The server has ended.")
-        request.turn.set()
+        request.give_way()
         return await request.reply
 
     async def _to_server(self, message: Message) -> bool:
@@ -555,11 +581,17 @@ class _Output(anyio.AsyncFile[str]):
         super().__init__(sys.stdout)
         self.is_open = True
         self.flushed = asyncio.Event()
+        self.before_last_byte: Callable[[], None] = lambda: None
 
     async def write(self, text: Any) -> int:
         def write_through() -> None:
-            sys.stdout.buffer.write(text.encode())
-            sys.stdout.buffer.flush()
+            # A host that is not reading holds this up, and has no message until its line ends.
+            line, out = text.encode(), sys.stdout.buffer
+            out.write(line[:-1])
+            out.flush()
+            self.before_last_byte()
+            out.write(line[-1:])
+            out.flush()
 
         try:
             await asyncio.to_thread(write_through)
@@ -579,6 +611,7 @@ async def relay_stdio(front: Front, host: Host, fixed: Fixed, connect: Connect) 
         async def send(message: Message) -> None:
             async with one_at_a_time:
                 output.flushed.clear()
+                output.before_last_byte = lambda: relay.note_going_out(message)
                 await writer.send(SessionMessage(message))
                 await output.flushed.wait()
 

@@ -58,6 +58,7 @@ class Host:
         box.callback(self.process.wait)
         box.callback(self.process.kill)
         self._ids, self.answers = itertools.count(1), {}
+        self.reading = threading.Lock()  # Whoever holds this keeps the host from reading on.
         threading.Thread(target=self._read, daemon=True).start()
         hello = {
             "protocolVersion": "2025-06-18",
@@ -69,7 +70,8 @@ class Host:
 
     def _read(self):
         for message in map(json.loads, self.process.stdout):
-            self.answers[message.get("id")] = message.get("result") or message
+            with self.reading:
+                self.answers[message.get("id")] = message.get("result") or message
 
     def _send(self, **message):
         self.process.stdin.write(json.dumps({"jsonrpc": "2.0", **message}).encode() + b"\n")
@@ -488,6 +490,7 @@ def test_a_call_made_the_moment_that_its_twin_is_answered_is_a_new_one(box):
 
     async def ship_twice():
         async def send(message):
+            relay.note_going_out(message)
             answers.append(message)
             if len(answers) == 2:
                 ask("tools/call", name="ship", arguments={"region": "Bern"})
@@ -515,3 +518,41 @@ def test_a_call_made_the_moment_that_its_twin_is_answered_is_a_new_one(box):
 
     asyncio.run(ship_twice())
     assert ledger.read_text().count("Bern") == 2
+
+
+def test_a_retry_that_comes_while_a_busy_host_holds_up_the_answer_is_a_repeat(box):
+    def count(rows):
+        return box.value(f"SELECT count(*) FROM oncebox.{rows}")
+
+    ledger = box.folder / "ledger"
+    host = Host(box, "--", *WORKSHOP, str(ledger))
+    photograph = {"name": "photograph", "arguments": {"size": 300_000}}
+    ship = {"name": "ship", "arguments": {"region": "Bern"}}
+    with host.reading:
+        host.ask("ping")
+        # The first answer is too large for the pipe, and the second is queued behind it.
+        host.ask("tools/call", **photograph)
+        until(lambda: count("effect WHERE state = 'done'") == 1)
+        host.ask("tools/call", **ship)
+        until(lambda: count("effect WHERE state = 'done'") == 2)
+        retries = [host.ask("tools/call", **call) for call in (ship, photograph)]
+        until(lambda: count("guarded_call") == 4)
+    assert all(host.answer(each)["content"] for each in retries)
+    assert ledger.read_text().splitlines() == ["photographed", "shipped to Bern"]
+
+
+def test_a_retry_that_is_judged_only_after_the_answer_got_out_is_a_repeat(box):
+    ledger = box.folder / "ledger"
+    host = Host(box, "--", *WORKSHOP, str(ledger))
+    saw = {"name": "saw", "arguments": {"board": "oak", "seconds": 3}}
+    with box.connect() as stall:
+        first = host.ask("tools/call", **saw)
+        until(lambda: box.value("SELECT count(*) FROM oncebox.effect"))
+        # Each of these calls cannot be recorded, and holds up the retry for a second.
+        stall.execute("LOCK oncebox.keyless_call")
+        for region in "ABCDE":
+            host.ask("tools/call", name="ship", arguments={"region": region})
+        retry = host.ask("tools/call", **saw)
+        host.answer(first)
+    assert host.answer(retry)["content"]
+    assert ledger.read_text().count("sawed oak") == 1
