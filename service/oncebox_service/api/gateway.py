@@ -320,7 +320,7 @@ class _Stream:
                 self._send,
                 200 if is_general else inbound.ERROR_CODE_HTTP_STATUS.get(code, 200),
             )
-        await self.write(b"event: message\ndata: %b\n\n" % _encoded(message))
+        await self.write(b"event: message\ndata: %b\n\n" % relay.encoded(message))
         if is_answer:
             await self.end()
 
@@ -337,13 +337,9 @@ class _Stream:
 
 
 async def _send_whole(message: relay.Message, send: Send, status: int) -> None:
-    response = Response(_encoded(message), status, media_type="application/json")
+    response = Response(relay.encoded(message), status, media_type="application/json")
     await send({"type": "http.response.start", "status": status, "headers": response.raw_headers})
     await send({"type": "http.response.body", "body": response.body})
-
-
-def _encoded(message: relay.Message) -> bytes:
-    return message.model_dump_json(by_alias=True, exclude_unset=True).encode()
 
 
 def _parsed(body: bytes) -> relay.Message | None:

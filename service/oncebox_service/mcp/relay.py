@@ -7,6 +7,7 @@ import re
 import signal
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -574,46 +575,49 @@ async def to_url(
         yield *streams, scrub or _hiding(url, *headers.values())
 
 
+def encoded(message: Message) -> bytes:
+    return message.model_dump_json(by_alias=True, exclude_unset=True).encode()
+
+
 class _Output(anyio.AsyncFile[str]):
     """Says when a message has left this process, since only then has an answer reached its caller."""
 
     def __init__(self) -> None:
         super().__init__(sys.stdout)
         self.is_open = True
-        self.flushed = asyncio.Event()
-        self.before_last_byte: Callable[[], None] = lambda: None
+        # One thread keeps the lines whole and in order, even if a task is cancelled while its line goes out.
+        self._thread = ThreadPoolExecutor(1)
 
-    async def write(self, text: Any) -> int:
+    async def write_line(self, line: bytes, before_its_end: Callable[[], None]) -> None:
         def write_through() -> None:
             # A host that is not reading holds this up, and has no message until its line ends.
-            line, out = text.encode(), sys.stdout.buffer
-            out.write(line[:-1])
-            out.flush()
-            self.before_last_byte()
-            out.write(line[-1:])
-            out.flush()
+            sys.stdout.buffer.write(line)
+            sys.stdout.buffer.flush()
+            before_its_end()
+            sys.stdout.buffer.write(b"\n")
+            sys.stdout.buffer.flush()
 
         try:
-            await asyncio.to_thread(write_through)
+            await asyncio.wrap_future(self._thread.submit(write_through))
         except OSError:
             self.is_open = False
+
+    async def write(self, text: Any) -> int:
+        """The SDK answers a malformed request by itself."""
+        await self.write_line(text.encode().removesuffix(b"\n"), lambda: None)
         return len(text)
 
     async def flush(self) -> None:
-        self.flushed.set()
+        """Each line has been flushed already."""
 
 
 async def relay_stdio(front: Front, host: Host, fixed: Fixed, connect: Connect) -> NoReturn:
     """It ends when the host or the server does, as the server itself would."""
-    output, one_at_a_time = _Output(), asyncio.Lock()
-    async with stdio_server(stdout=output) as (reader, writer):
+    output = _Output()
+    async with stdio_server(stdout=output) as (reader, _):
 
         async def send(message: Message) -> None:
-            async with one_at_a_time:
-                output.flushed.clear()
-                output.before_last_byte = lambda: relay.note_going_out(message)
-                await writer.send(SessionMessage(message))
-                await output.flushed.wait()
+            await output.write_line(encoded(message), lambda: relay.note_going_out(message))
 
         async def read_host() -> None:
             async for each in reader:

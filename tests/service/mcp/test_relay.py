@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from collections import Counter
 from functools import partial
 
@@ -539,6 +540,27 @@ def test_a_retry_that_comes_while_a_busy_host_holds_up_the_answer_is_a_repeat(bo
         until(lambda: count("guarded_call") == 4)
     assert all(host.answer(each)["content"] for each in retries)
     assert ledger.read_text().splitlines() == ["photographed", "shipped to Bern"]
+
+
+def test_a_cancelled_answer_that_goes_out_is_not_taken_for_the_next(box):
+    ledger = box.folder / "ledger"
+    host = Host(box, "--", *WORKSHOP, str(ledger))
+    photograph = {"name": "photograph", "arguments": {"size": 300_000}}
+    host.reading.acquire()
+    host.ask("ping")
+    plan = host.ask("resources/read", uri=f"plans://{'a' * 50_000}")
+    host.ask("tools/call", **photograph)
+    until(lambda: box.value("SELECT count(*) FROM oncebox.effect WHERE state = 'done'"))
+    host.cancel(plan)
+    time.sleep(0.3)
+    # The host takes the cancelled answer, and stops reading again.
+    assert host.process.stdout.readline().endswith(b"}\n")
+    time.sleep(0.3)
+    retry = host.ask("tools/call", **photograph)
+    until(lambda: box.value("SELECT count(*) FROM oncebox.guarded_call") == 2)
+    host.reading.release()
+    assert host.answer(retry)["content"]
+    assert ledger.read_text().splitlines() == ["photographed"]
 
 
 def test_a_retry_that_is_judged_only_after_the_answer_got_out_is_a_repeat(box):
