@@ -213,7 +213,7 @@ class GatewayEndpoint(McpEndpoint):
                     if isinstance(each, Exception):
                         continue
                     if not isinstance(message := each.message, types.JSONRPCRequest):
-                        await session.relay.pass_on(message)
+                        session.relay.pass_on(message)
                         continue
                     asked = self._request(
                         message, partial(send, about=message.id), each.metadata.request_context
@@ -290,7 +290,7 @@ class GatewayEndpoint(McpEndpoint):
             if (
                 not stream.is_over and not asked.task.done()
             ):  # In this era, that is how a host cancels.
-                await session.relay.cancel(asked, {})
+                session.relay.cancel(asked, {})
             elif not asked.task.done():
                 await asyncio.wait([asked.task])
             await stream.end()

@@ -93,10 +93,11 @@ class Request:
         return _meta_of(self.message)
 
     def equals(self, other: "Request") -> bool:
-        return all(self.params.get(n) == other.params.get(n) for n in ("name", "arguments"))
+        own, its = self.params, other.params
+        return all((own.get(n) or {}) == (its.get(n) or {}) for n in ("name", "arguments"))
 
     def give_way(self) -> None:
-        """It has been sent or has its answer, so no other request need wait for it."""
+        """It has been sent, answered or told to wait, so no other request need wait for it."""
         self.turn.set()
         self.is_judged.set()
 
@@ -132,6 +133,7 @@ class Relay:
         self._front, self._connect, self._notify = front, connect, notify
         self._requests: dict[types.RequestId, Request] = {}
         self._answered: dict[types.RequestId, Write] = {}
+        self._forwarding: set[asyncio.Task[bool]] = set()
         self._ids = count(1)
         self._turn = asyncio.Event()
         self._turn.set()
@@ -167,7 +169,8 @@ class Relay:
         self._reading.cancel()
 
     async def _finish_requests(self, seconds: float) -> None:
-        if tasks := [each.task for each in self._requests.values() if each.task]:
+        serving = [each.task for each in self._requests.values() if each.task]
+        if tasks := [*serving, *self._forwarding]:
             await asyncio.wait(tasks, timeout=seconds)
 
     async def _run(self) -> None:
@@ -272,20 +275,25 @@ class Relay:
             }
         return Reply({"result": message.result})
 
-    async def pass_on(self, message: Message) -> None:
+    def pass_on(self, message: Message) -> None:
         """Takes the host's notification, or its answer to the server."""
         if isinstance(message, types.JSONRPCNotification) and message.method == _CANCELLED:
             params = message.params or {}
             if isinstance(named := params.get("requestId"), int | str):
                 if request := self._requests.get(named):
-                    return await self.cancel(request, params)
+                    return self.cancel(request, params)
                 if write := self._answered.pop(named, None):
                     write.mark(has_reached=False)
         elif getattr(message, "method", None) == "notifications/initialized":
             self._handshake.append(message)
-        await self._to_server(message)
+        self._forward(message)
 
-    async def cancel(self, request: Request, params: Json) -> None:
+    def _forward(self, message: Message) -> None:
+        """A server that is not reading must not keep us from seeing when the host's next call comes."""
+        self._forwarding.add(task := asyncio.create_task(self._to_server(message)))
+        task.add_done_callback(self._forwarding.discard)
+
+    def cancel(self, request: Request, params: Json) -> None:
         """A write whose host has only stopped waiting goes on, so that its retry gets its outcome."""
         request.is_cancelled = True
         assert request.task
@@ -300,7 +308,7 @@ class Relay:
             request.task.cancel()
         if request.is_sent:
             params = params | {"requestId": request.id}
-            await self._to_server(
+            self._forward(
                 types.JSONRPCNotification(jsonrpc="2.0", method=_CANCELLED, params=params)
             )
 
@@ -327,9 +335,6 @@ class Relay:
 
     async def _serve(self, request: Request, earlier: asyncio.Event) -> None:
         try:
-            if tasks := [each.task for each in request.follows if each.task]:
-                await asyncio.wait(tasks)
-                request.follows.clear()
             await earlier.wait()
             body = await self._answer(request)
             request.give_way()
@@ -381,6 +386,9 @@ class Relay:
         # One that waits for the gate or the database holds up the requests behind it only this long.
         timer = asyncio.get_running_loop().call_later(_TURN_SECONDS, request.turn.set)
         try:
+            if tasks := [each.task for each in request.follows if each.task]:
+                await asyncio.wait(tasks)
+                request.follows.clear()
             await self._is_ready.wait()
             fixed = request.fixed().with_meta(request.meta)
             fixed.require_transparent()
@@ -389,7 +397,7 @@ class Relay:
                     "A session is for one tenant. Name it with --tenant or X-Oncebox-Tenant."
                 )
             request.write = Write(
-                self._front, self.host, fixed, tool, arguments or {}, self._scrub, request.turn.set
+                self._front, self.host, fixed, tool, arguments or {}, self._scrub, request.give_way
             )
             body = await request.write.answer(lambda corrected: self._exchange(request, corrected))
         except OnceboxError as error:
@@ -630,7 +638,7 @@ async def relay_stdio(front: Front, host: Host, fixed: Fixed, connect: Connect) 
                         )
                     )
                 else:
-                    await relay.pass_on(each.message)
+                    relay.pass_on(each.message)
 
         def hurry() -> None:
             """A host soon kills what it has signalled, and the server must not be left behind."""

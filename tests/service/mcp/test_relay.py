@@ -510,9 +510,7 @@ def test_a_call_made_the_moment_that_its_twin_is_answered_is_a_new_one(box):
         client = {"name": "host", "version": "1"}
         ask("initialize", protocolVersion="2025-11-25", capabilities={}, clientInfo=client)
         await asyncio.to_thread(until, lambda: answers)
-        await relay.pass_on(
-            types.JSONRPCNotification(jsonrpc="2.0", method="notifications/initialized")
-        )
+        relay.pass_on(types.JSONRPCNotification(jsonrpc="2.0", method="notifications/initialized"))
         ask("tools/call", name="ship", arguments={"region": "Bern"})
         await asyncio.to_thread(until, lambda: len(answers) == 3)
         await relay.close()
