@@ -576,3 +576,36 @@ def test_a_retry_that_is_judged_only_after_the_answer_got_out_is_a_repeat(box):
         host.answer(first)
     assert host.answer(retry)["content"]
     assert ledger.read_text().count("sawed oak") == 1
+
+
+def test_a_retry_behind_what_a_frozen_server_does_not_read_is_a_repeat(box):
+    ledger = box.folder / "ledger"
+    host = Host(box, "--", *WORKSHOP, str(ledger))
+    (server,) = psutil.Process(host.process.pid).children()
+    photograph = {"name": "photograph", "arguments": {"size": 300_000}}
+    with host.reading:
+        host.ask("ping")
+        first = host.ask("tools/call", **photograph)
+        until(lambda: box.value("SELECT count(*) FROM oncebox.effect WHERE state = 'done'"))
+        server.suspend()
+        for _ in range(3):
+            host.ask("resources/read", uri=f"plans://{'a' * 400_000}")
+        host.tell("notifications/roots/list_changed")
+        retry = host.ask("tools/call", **photograph)
+        time.sleep(2)  # Nothing shows that the gateway has read the retry.
+    host.answer(first)
+    server.resume()
+    assert host.answer(retry)["content"]
+    assert ledger.read_text().splitlines() == ["photographed"]
+
+
+def test_a_call_with_no_arguments_equals_one_with_empty_arguments():
+    def call(**params):
+        asked = types.JSONRPCRequest(jsonrpc="2.0", id=1, method="tools/call", params=params)
+        return Request(asked, None, Fixed)
+
+    async def compare():
+        others = (call(name="sweep"), call(name="mop"), call(name="sweep", arguments={"room": 1}))
+        return [call(name="sweep", arguments={}).equals(each) for each in others]
+
+    assert asyncio.run(compare()) == [True, False, False]
