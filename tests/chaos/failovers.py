@@ -3,10 +3,12 @@
 import signal
 import time
 from contextlib import ExitStack, suppress
+from functools import partial
 
 from oncebox import WrongState
 from oncebox_core.failover import recovery
 from tests.chaos.agent import AT_ONCE
+from tests.chaos.catalog import LONGEST_FREEZE
 from tests.chaos.people import ON_CALL, insist
 from tests.support.replicas import Standby, ask
 from tests.support.waiting import until
@@ -28,13 +30,21 @@ def switch_over_without_loss(fleet, dice):
                     insist(fleet.box.outbox.database.run, recovery.end_with_nothing_lost, ON_CALL)
 
 
-def fail_over_with_loss(fleet, dice):
+def fail_over_between_two_choices(fleet, dice):
+    """One model runs alone in the gap, and its rival is the first to rerun, so that their choices differ."""
+    faithful, wayward = (partial(caller.freeze, LONGEST_FREEZE) for caller in fleet.callers)
+    fail_over_with_loss(fleet, dice, in_the_gap=faithful, afterwards=wayward)
+
+
+def fail_over_with_loss(fleet, dice, in_the_gap=None, afterwards=None):
     """The events of the gap are delivered again, and nobody decides anything until it is recovered."""
     with fleet.one_at_a_time, ExitStack() as servers:
         standby = Standby(servers, fleet.cluster)
         safe = [agent.acknowledged() for agent in fleet.sources]
         last_safe = time.monotonic()
         standby.fall_behind()
+        if in_the_gap:
+            in_the_gap()
         time.sleep(dice.uniform(0.3, 1.5))
         # A heartbeat is lost then, so that the loss is seen even if nothing was sent meanwhile.
         with suppress(AssertionError):
@@ -46,6 +56,8 @@ def fail_over_with_loss(fleet, dice):
         with fleet.people.desk:
             fleet.people.forget_since(last_safe)
             fleet.move_to(standby.promote(), servers.pop_all())
+            if afterwards:
+                afterwards()
             for agent, count in zip(fleet.sources, reached, strict=True):
                 until(
                     lambda a=agent, n=count: len(a.acknowledged()) >= min(n, a.events), patience=240

@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import re
 import signal
 import sys
@@ -24,6 +25,11 @@ from tests.support.paths import ROOT
 from tests.support.processes import Process
 from tests.support.proxies import Link
 from tests.support.redis_server import RedisServer
+
+
+def _lasting_port():
+    """It is below those that the system lends to connections, so none takes it while its server is down."""
+    return free_port(random.randrange(20_000, 30_000))
 
 
 class Member:
@@ -129,11 +135,11 @@ class Fleet(ExitStack):
             sabotage.weaken_the_database(self.box, without)
             command = [sys.executable, "-m", "tests.chaos.sabotage", without]
         variables = {"PROVIDER_URL": self.provider.url, "ONCEBOX_LOG_LEVEL": "warning"}
-        tracker = [sys.executable, "-m", "tests.chaos.mcp_server", port := free_port()]
+        tracker = [sys.executable, "-m", "tests.chaos.mcp_server", port := _lasting_port()]
         self.tracker = Member(self, "tracker", tracker, **variables)
         variables["TRACKER_URL"] = f"http://127.0.0.1:{port}/mcp"
         variables["SMTP_URL"] = f"smtp://127.0.0.1:{self.enter_context(Mail(self.provider)).port}"
-        gateway = [*COMMAND, "gateway", "labels", "--port", port := free_port()]
+        gateway = [*COMMAND, "gateway", "labels", "--port", port := _lasting_port()]
         self.gateway = Member(self, "gateway", gateway, **variables)
         self.for_callers = {
             "PROVIDER_URL": self.provider.url,

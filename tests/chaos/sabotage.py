@@ -19,7 +19,7 @@ from oncebox_dispatcher.attempts import claim, settlement
 from oncebox_dispatcher.secrets import Secrets
 from oncebox_dispatcher.senders import mcp, python, smtp
 from oncebox_service import cli
-from tests.chaos import faults
+from tests.chaos import failovers, faults
 from tests.chaos.catalog import IN_PLACE, RECORDED
 
 
@@ -123,7 +123,7 @@ SAFEGUARDS = {
     "lost-claims": Safeguard(remove_the_lost_claims, deck=_FAILOVERS),
     "lost-choice": Safeguard(
         sql=[("lost_choices", "WHERE i.id = effect_id", "WHERE false AND i.id = effect_id")],
-        deck=(faults.fail_over_with_loss,),
+        deck=(failovers.fail_over_between_two_choices,),
         kinds=RECORDED,
     ),
     "account-check": Safeguard(remove_the_account_check, deck=(faults.move_the_tenants_accounts,)),
