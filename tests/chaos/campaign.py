@@ -81,6 +81,7 @@ def run(folder, mode, seed, effects, fault_count, without=None, deck=None):
             source.redeliver_after(source.acknowledged()[:-_DELIVERED_AT_THE_END], gap=0.001)
         _await_the_sources(fleet)
         _await_rest(box)
+        assert people.is_alive(), "The simulated people crashed, so the run proves nothing."
         people.leaving.set()
         people.join()
         crashes = [("crashed", member.name) for member in fleet.members if member.has_crashed()]

@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 
 from psycopg.errors import LockNotAvailable
 
-from oncebox import State, WrongState
+from oncebox import NotFound, State, WrongState
 from oncebox.shared.database import DATABASE_ERRORS, sqlstate
 from oncebox_core import approvals, interventions, undo
 from oncebox_core.effects import history, search
@@ -99,6 +99,8 @@ class People(threading.Thread):
             trail = [
                 (e.event, e.at.timestamp()) for e in self._database.run(history.read, effect.id)
             ]
+            if not trail:  # It has ended by itself since it was found, and has been archived.
+                return
             resolution = "done" if has_happened else otherwise
             since = effect.state_since.timestamp()
             self._do("resolve", effect, interventions.resolve, resolution, trail=trail, since=since)
@@ -124,7 +126,8 @@ class People(threading.Thread):
 
     def _do(self, verb, effect, operation, *arguments, **more):
         self._note(verb, effect, **more)
-        with suppress(WrongState):
+        # On a busy machine an effect can end, and be archived, before its turn in the list comes.
+        with suppress(WrongState, NotFound):
             order = Order(ON_CALL, None, effect.revision, effect.attempt)
             return self._database.run(operation, effect.id, order, *arguments)
 
