@@ -43,11 +43,14 @@ def await_accounts(box):
     return until(lambda: (found := situation(box)) and not found["gap"]["owing"] and found)
 
 
-@pytest.mark.parametrize(
+direct_and_pooled = pytest.mark.parametrize(
     "is_pooled",
     [False, pytest.param(True, marks=pytest.mark.thorough)],
     ids=["direct", "pgbouncer"],
 )
+
+
+@direct_and_pooled
 @pytest.mark.parametrize("way", ["standby", "point_in_time", "dump"])
 def test_what_the_gap_sent_is_not_sent_again(site, provider, tmp_path, way, is_pooled):
     box = site.open(tmp_path, is_pooled=is_pooled)
@@ -88,7 +91,7 @@ def test_what_the_gap_sent_is_not_sent_again(site, provider, tmp_path, way, is_p
     assert (situation(box), box.cli("audit", "verify").code) == (None, 0)
 
 
-@pytest.mark.parametrize("is_pooled", [False, True], ids=["direct", "pgbouncer"])
+@direct_and_pooled
 def test_a_restart_a_crash_and_a_caught_up_switchover_need_no_person(
     site, provider, tmp_path, is_pooled
 ):

@@ -81,7 +81,11 @@ def test_everything_works_through_pgbouncer(empty_url, provider, tmp_path):
         assert "database error" not in dispatcher.log
 
 
-@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGQUIT], ids=["restart", "crash"])
+@pytest.mark.parametrize(
+    "how",
+    [pytest.param(signal.SIGINT, marks=pytest.mark.thorough), signal.SIGQUIT],
+    ids=["restart", "crash"],
+)
 def test_dispatchers_ride_out_a_restart(own_cluster, provider, tmp_path, how):
     provider.default = answer(delay=0.02)
     port = free_port()

@@ -123,6 +123,7 @@ def test_a_pydantic_ai_run_that_resumes_in_a_new_block_is_no_rerun(box, provider
     assert (len(provider.effects), mail.copies()) == (1, {"cust-118@example.com": 1})
 
 
+@pytest.mark.thorough
 def test_a_langgraph_that_resumes_at_its_next_node_is_no_rerun(box, provider, mail):
     from langgraph.checkpoint.memory import InMemorySaver
     from langgraph.graph import START, StateGraph

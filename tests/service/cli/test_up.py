@@ -48,6 +48,7 @@ def record():
     return run_cli("record", "charge_customer", "--key", "K", "--payload", PAYLOAD, "--json").json
 
 
+@pytest.mark.thorough
 def test_up_runs_a_private_database_that_keeps_its_data(up, provider):
     first = up().await_log("dispatcher started")
     api, token = re.search(r"API are at (\S+),.*^(obx_\S+)$", first.log, re.S | re.M).groups()

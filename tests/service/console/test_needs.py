@@ -123,6 +123,7 @@ def test_a_possible_duplicate_stays_until_it_is_dismissed(box, provider, sign_in
     assert (needs(box), box.get(1).state) == ({}, "done")
 
 
+@pytest.mark.thorough
 def test_the_figures_are_those_of_a_count_over_several_days(box, provider, sign_in):
     open_accounts(box, provider, "acme", "beta")
     box.apply(connections={"helpdesk": HELPDESK}, reply=connected_kind())

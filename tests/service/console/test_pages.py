@@ -36,6 +36,7 @@ def test_empty_pages_are_accessible_and_fit_a_phone(box, provider, open_page, si
         examine(page, f"empty-{place}")
 
 
+@pytest.mark.thorough
 def test_full_pages_are_accessible_and_fit_a_phone(box, provider, sign_in):
     effects = shop.fill(box, provider)
     page = sign_in("approver", "operator")

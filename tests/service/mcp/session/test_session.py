@@ -20,9 +20,9 @@ from tests.support.processes import Process
 from tests.support.waiting import until
 
 SLOW_SECONDS = float(os.environ.get("MCP_SLOW_SECONDS", 0.3))
-QUICK = [("python", "stdio", "auto"), ("typescript", "http", "legacy")]
+QUICK = ("python", "stdio", "auto")
 EVERY = [
-    pytest.param(*each, marks=[] if each in QUICK else [pytest.mark.thorough])
+    pytest.param(*each, marks=[] if each == QUICK else [pytest.mark.thorough])
     for host in ("python", "typescript")
     for way in ("stdio", "http", "url", "observed")
     for each in [(host, way, "auto"), (host, way, "legacy")]
