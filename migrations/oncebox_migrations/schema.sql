@@ -2248,6 +2248,12 @@ CREATE FUNCTION oncebox.names_from_model(c oncebox.call) RETURNS SETOF text LANG
     FROM jsonb_path_query(c.schema, 'strict $.**.default', silent => true) given
 $$;
 
+-- Those of them that an effect has too. An erased effect has no names left, so it may have had any.
+CREATE FUNCTION oncebox.shared_names(c oncebox.call, i oncebox.intent) RETURNS SETOF text LANGUAGE sql STABLE AS $$
+    SELECT name FROM oncebox.names_from_model(c) name
+    WHERE i.digests IS NOT NULL OR name IN (SELECT oncebox.each_name(i.names))
+$$;
+
 -- The fields that only say why a call is made.
 CREATE FUNCTION oncebox.remarks_in(payload jsonb) RETURNS text[] LANGUAGE sql IMMUTABLE AS $$
     SELECT ARRAY(SELECT field FROM jsonb_object_keys(payload) field
@@ -2430,7 +2436,7 @@ BEGIN
              AND (nullif(c.run -> 'kinds', 'null') ? i.kind) IS NOT FALSE AND oncebox.may_see(i.kind, i.tenant)
              AND (NOT (c.seen).told @> i.id OR (c.k).name = ANY ((c.seen).stopped_kinds) OR EXISTS (
                  -- A stop about something else has not made the model think about this effect.
-                 SELECT oncebox.names_from_model(c) INTERSECT SELECT oncebox.each_name(i.names)
+                 SELECT oncebox.shared_names(c, i)
                  EXCEPT SELECT oncebox.each_name(s.names) FROM oncebox.stopped_call s
                         WHERE (s.event_key, s.tenant, s.run ->> 'execution') = (c.event_key, c.tenant, c.execution))))
         AND NOT EXISTS (
@@ -2467,7 +2473,9 @@ CREATE TYPE oncebox.survey AS (
     newest            bigint,
     is_full           boolean,
     -- The execution has been told that a call naming these same things was stopped.
-    was_stopped       boolean
+    was_stopped       boolean,
+    -- That stop still has its names. An erased one may have been about other things, so it waives no review.
+    surely_insists    boolean
 );
 
 -- The planner is held to the key's index, since a table that grows fast has no useful statistics.
@@ -2544,8 +2552,8 @@ BEGIN
           AND (e.state NOT IN ('failed', 'rejected', 'errored')
                OR oncebox.stands(c, (SELECT i FROM oncebox.intent i WHERE i.id = e.id), e));
     END IF;
+    SELECT count(*) > 0, count(names) > 0 INTO s.was_stopped, s.surely_insists FROM oncebox.stops_repeated_by(c);
     IF s.count = 0 AND c.run ->> 'conversation' IS NULL THEN
-        s.was_stopped := EXISTS (SELECT FROM oncebox.stops_repeated_by(c));
         RETURN s;
     END IF;
     -- The hour counts from the event's first call, so that a late redelivery is judged as the first was.
@@ -2563,9 +2571,8 @@ BEGIN
             WHERE i.idempotency_key >= stem AND i.idempotency_key < stem || '0' AND i.event_key = c.event_key
               AND i.id > s.latest AND i.kind <> k.name AND e.state = 'done'
               AND (matched @> i.id OR i.run ->> 'execution' = c.execution)
-              AND EXISTS (SELECT oncebox.names_from_model(c) INTERSECT SELECT oncebox.each_name(i.names)));
+              AND EXISTS (SELECT FROM oncebox.shared_names(c, i)));
     END IF;
-    s.was_stopped := EXISTS (SELECT FROM oncebox.stops_repeated_by(c));
     RETURN s;
 END $$;
 
@@ -2639,7 +2646,7 @@ BEGIN
                     WHEN doubts.line_6 IS NOT NULL THEN 'same_things'
                     WHEN doubts.late IS NOT NULL THEN 'late_correction'
                     WHEN doubts.errors IS NOT NULL THEN 'same_error' END;
-    IF v.cause IS NULL OR s.was_stopped AND s.has_unmatched_own IS NOT TRUE
+    IF v.cause IS NULL OR s.surely_insists AND s.has_unmatched_own IS NOT TRUE
         AND coalesce(doubts.line_6, doubts.line_7, doubts.late) IS NULL AND (doubts.errors IS NULL OR (c.k).each_call)
     THEN
         RETURN ROW(v.action, v.effect_id, NULL, NULL)::oncebox.verdict;

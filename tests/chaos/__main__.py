@@ -48,6 +48,7 @@ def passes(name):
     else:
         print(
             *result.violations[:40],
+            *result.evidence,
             f"The logs, the ledger and a dump are kept in {folder}",
             sep="\n",
         )

@@ -131,6 +131,14 @@ def deliver(outbox, caller, seed, log, number):
     return f"m-{number}"
 
 
+def deliver_or_redeliver(outbox, caller, seed, log, number):
+    """A far older message comes again too if the two differ on it. It has most likely been archived."""
+    older = number // 2
+    if number % 2 and plan(FAITHFUL, seed, older) != plan(WAYWARD, seed, older):
+        deliver(outbox, caller, seed, log, older)
+    return deliver(outbox, caller, seed, log, number)
+
+
 def run(caller, seed, messages, gap, diary):
     claims.LEASE_SECONDS = LEASE
     done = diary.read_text().count("\n")
@@ -143,7 +151,7 @@ def run(caller, seed, messages, gap, diary):
         def log(line):
             told.write(json.dumps(line).encode() + b"\n")
 
-        deliver_message = partial(deliver, oncebox.Outbox(), caller, seed, log)
+        deliver_message = partial(deliver_or_redeliver, oncebox.Outbox(), caller, seed, log)
         for first in range(done, messages, AT_ONCE):
             # Both callers begin on a tick of the clock, and one that is behind catches up.
             rival = max(each.read_text().count("\n") for each in diary.parent.glob("[xy].diary"))

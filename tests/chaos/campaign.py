@@ -27,7 +27,10 @@ _HURRY = """UPDATE oncebox.effect SET due_at = now() WHERE id IN (
 
 @dataclass
 class Result:
+    """`evidence` is what the provider, the people and the models noted about the first violations."""
+
     violations: list
+    evidence: list
     states: Counter
     faults: Counter
     events: Counter
@@ -160,9 +163,9 @@ def _judge(fleet, people, acknowledged, crashes, planned, amid_faults):
         changed_requests=fleet.provider.changed_requests,
         states={name_of(kind, payload): state for kind, payload, state in rows},
     )
-    (fleet.folder / "evidence.json").write_text(
-        json.dumps([fleet.provider.ledger, people.notes, fleet.upheavals])
-    )
+    noted = [*fleet.provider.ledger, *people.notes, *told]
+    (fleet.folder / "evidence.json").write_text(json.dumps([noted, fleet.upheavals]))
+    keys = {about[1] for _, about in violations[:3]}
     if violations:
         (fleet.folder / "outbox.sql").write_text(dump(fleet.cluster.url))
     if (audit := box.cli("audit", "verify")).code:
@@ -172,6 +175,7 @@ def _judge(fleet, people, acknowledged, crashes, planned, amid_faults):
     violations += [("miscounted in the report", counted)] * (counted != len(rows))
     return Result(
         violations + crashes,
+        [each for each in noted if each["key"] in keys],
         Counter(state for *_, state in rows),
         Counter(fault.__name__.replace("_", " ") for fault in planned),
         events,

@@ -181,6 +181,11 @@ SAFEGUARDS = {
         sql=[("restore_event", "IF NOT FOUND THEN", "IF true THEN")],
         deck=(faults.kill_the_archiver,),
     ),
+    "erased-stop": Safeguard(
+        sql=[("survey", "count(names) > 0", "count(*) > 0")],
+        deck=_CALM,
+        kinds=(*RECORDED, *IN_PLACE),
+    ),
     "keyed-repeat": Safeguard(never_repeat, deck=_LOST_REPLIES, violation="needless hold"),
     "refusal-rule": Safeguard(
         sql=[("stands", "IF e.state NOT IN (", "IF c.execution IS NOT NULL OR e.state NOT IN (")],

@@ -7,7 +7,7 @@ from tests.chaos import campaign, checker, faults
 @pytest.mark.parametrize("mode", [pytest.param("postgres", marks=pytest.mark.thorough), "dramatiq"])
 def test_a_short_campaign_with_every_fault_finds_nothing(tmp_path, mode):
     result = campaign.run(tmp_path, mode, 7, 1500, len(faults.BY_MODE[mode]))
-    assert result.violations == []
+    assert result.violations == [], "\n".join(map(str, result.evidence))
     assert result.states.total() >= 1500
     assert result.gaps["doubt"]
     assert all(result.events[name] for name in ("duplicate", "unknown", "approved", "resolved"))

@@ -12,6 +12,7 @@ ALTER TABLE oncebox.effect ADD resumed_by text;
 ALTER TABLE oncebox.rewind ADD holds_in_place boolean NOT NULL DEFAULT false;
 ALTER TYPE oncebox.sibling ADD ATTRIBUTE awaits_caller boolean, ADD ATTRIBUTE is_same_error boolean,
     ADD ATTRIBUTE was_run_here boolean;
+ALTER TYPE oncebox.survey ADD ATTRIBUTE surely_insists boolean;
 DROP FUNCTION oncebox.window_key;
 
 CREATE TABLE oncebox.in_place_kind (
@@ -787,6 +788,11 @@ BEGIN
     RETURN s;
 END $$;
 
+CREATE FUNCTION oncebox.shared_names(c oncebox.call, i oncebox.intent) RETURNS SETOF text LANGUAGE sql STABLE AS $$
+    SELECT name FROM oncebox.names_from_model(c) name
+    WHERE i.digests IS NOT NULL OR name IN (SELECT oncebox.each_name(i.names))
+$$;
+
 CREATE OR REPLACE FUNCTION oncebox.could_have_recorded(c oncebox.call, i oncebox.intent) RETURNS boolean
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
@@ -795,7 +801,7 @@ BEGIN
              AND (nullif(c.run -> 'kinds', 'null') ? i.kind) IS NOT FALSE AND oncebox.may_see(i.kind, i.tenant)
              AND (NOT (c.seen).told @> i.id OR (c.k).name = ANY ((c.seen).stopped_kinds) OR EXISTS (
                  -- A stop about something else has not made the model think about this effect.
-                 SELECT oncebox.names_from_model(c) INTERSECT SELECT oncebox.each_name(i.names)
+                 SELECT oncebox.shared_names(c, i)
                  EXCEPT SELECT oncebox.each_name(s.names) FROM oncebox.stopped_call s
                         WHERE (s.event_key, s.tenant, s.run ->> 'execution') = (c.event_key, c.tenant, c.execution))))
         AND NOT EXISTS (
@@ -878,8 +884,8 @@ BEGIN
           AND (e.state NOT IN ('failed', 'rejected', 'errored')
                OR oncebox.stands(c, (SELECT i FROM oncebox.intent i WHERE i.id = e.id), e));
     END IF;
+    SELECT count(*) > 0, count(names) > 0 INTO s.was_stopped, s.surely_insists FROM oncebox.stops_repeated_by(c);
     IF s.count = 0 AND c.run ->> 'conversation' IS NULL THEN
-        s.was_stopped := EXISTS (SELECT FROM oncebox.stops_repeated_by(c));
         RETURN s;
     END IF;
     -- The hour counts from the event's first call, so that a late redelivery is judged as the first was.
@@ -897,9 +903,8 @@ BEGIN
             WHERE i.idempotency_key >= stem AND i.idempotency_key < stem || '0' AND i.event_key = c.event_key
               AND i.id > s.latest AND i.kind <> k.name AND e.state = 'done'
               AND (matched @> i.id OR i.run ->> 'execution' = c.execution)
-              AND EXISTS (SELECT oncebox.names_from_model(c) INTERSECT SELECT oncebox.each_name(i.names)));
+              AND EXISTS (SELECT FROM oncebox.shared_names(c, i)));
     END IF;
-    s.was_stopped := EXISTS (SELECT FROM oncebox.stops_repeated_by(c));
     RETURN s;
 END $$;
 
@@ -964,7 +969,7 @@ BEGIN
                     WHEN doubts.line_6 IS NOT NULL THEN 'same_things'
                     WHEN doubts.late IS NOT NULL THEN 'late_correction'
                     WHEN doubts.errors IS NOT NULL THEN 'same_error' END;
-    IF v.cause IS NULL OR s.was_stopped AND s.has_unmatched_own IS NOT TRUE
+    IF v.cause IS NULL OR s.surely_insists AND s.has_unmatched_own IS NOT TRUE
         AND coalesce(doubts.line_6, doubts.line_7, doubts.late) IS NULL AND (doubts.errors IS NULL OR (c.k).each_call)
     THEN
         RETURN ROW(v.action, v.effect_id, NULL, NULL)::oncebox.verdict;

@@ -9,9 +9,11 @@ from functools import partial
 
 import pytest
 
+from oncebox_core import archiving, retention
 from oncebox_core.effects import search
 from oncebox_core.effects.jobs import Event
-from tests.library.conversations.agents import KINDS, conversation, fate_of, violations
+from oncebox_core.interventions import Order
+from tests.library.conversations.agents import KINDS, Delivery, conversation, fate_of, violations
 from tests.library.conversations.model import Answer, Call, Conversation, Execution
 from tests.support.http_provider import act_then, answer
 from tests.support.kinds import http_kind
@@ -70,7 +72,7 @@ def test_in_the_model_an_agent_that_does_not_repeat_itself_is_never_stopped():
 class Real:
     """The same agents' calls, through `tools` blocks."""
 
-    def __init__(self, box, provider):
+    def __init__(self, box, provider, *, in_conversations=True):
         async def behave(provider, request, writer):
             ways = {"in_doubt": act_then("close"), "failed": answer(422), "done": answer()}
             return await ways[fate_of(request.json["call"]["cents"])](provider, request, writer)
@@ -91,6 +93,7 @@ class Real:
         provider.default = behave
         box.dispatch()
         self._box, self._provider, self._blocks = box, provider, {}
+        self._in_conversations = in_conversations
 
     @property
     def ledger(self):
@@ -99,7 +102,9 @@ class Real:
 
     def ask(self, delivery, call):
         if id(delivery) not in self._blocks:
-            run = {"conversation": delivery.event.partition("-")[0]}
+            run = (
+                {"conversation": delivery.event.partition("-")[0]} if self._in_conversations else {}
+            )
             block = self._box.outbox.tools(delivery.event, run=run, wait=PATIENCE_SECONDS)
             self._blocks[id(delivery)] = block, delivery
         arguments = {name: value for name, value in call._asdict().items() if name != "kind"}
@@ -135,6 +140,43 @@ def test_the_database_answers_as_the_model_does(box, provider):
         second[0].script = [first[0].script[0], *second[0].script]  # The customer asks again.
         interleave(first + second, dice, ask)
     assert min(seen[how] for how in ("new", "review", "rerun", "loop", "reworded", "stopped")) >= 3
+
+
+def erase_events(box, events):
+    for event in events:
+        box.outbox.database.run(retention.erase, event, Order("user:ana"))
+
+
+def archive_events(box, events):
+    archiving.archive(box.outbox.database, box.folder / "archive", 0)
+
+
+@pytest.mark.parametrize("forget", [erase_events, archive_events])
+def test_forgetting_an_events_words_lets_nothing_through_that_they_would_stop(
+    box, provider, forget
+):
+    real, seen = Real(box, provider, in_conversations=False), Counter()
+    models = {f"C{seed}": (Modelled(), random.Random(seed)) for seed in range(30)}
+
+    def answers(event, kinds, orders):
+        """Each call's answer, beside that of a model which forgets nothing."""
+        model, dice = models[event]
+        delivery = Delivery(event, [], dice)
+        for order in orders:
+            call = Call(dice.choice(kinds), order, dice.choice([20, 20, 21]), "Asked")
+            yield real.ask(delivery, call).how, model.ask(delivery, call).how
+
+    for event in models:
+        assert all(told == wanted for told, wanted in answers(event, ["refund", "ticket"], "AB"))
+    forget(box, models)
+    assert box.value("SELECT count(payload) FROM oncebox.intent") == 0
+    for event, (_, dice) in models.items():
+        for told, wanted in answers(event, [*KINDS, "credit"], dice.choices("ABC", k=5)):
+            assert told != "new" or wanted == "new", event
+            seen[told, wanted] += 1
+            if told != wanted and {told, wanted} & {"new", "review"}:
+                break  # From here on, the two have different effects.
+    assert min(seen["rerun", "rerun"], seen["stopped", "stopped"], seen["review", "stopped"]) >= 3
 
 
 LINES = {

@@ -413,6 +413,33 @@ def test_locking_again_after_an_unlock_is_no_loop(desk):
     assert "unlock (effect 2)" in str(made[2])
 
 
+def test_once_an_event_is_erased_a_reruns_second_credit_is_not_taken_for_insisting(desk):
+    first = desk.block()
+    first(A), first(B)
+    desk.box.cli("erase", "M-1")
+    call = desk.block()
+    assert [how(call(each, "credit")) for each in (B, A)] == ["other_choice", "awaiting_approval"]
+    assert (desk.sent(), desk.sent("credit")) == ([A, B], [])
+
+
+def test_a_rerun_that_names_anything_may_name_an_erased_refunds_order(desk):
+    desk.box.apply(refund=kind(), credit=kind(), mail=kind(), reply=kind())
+    desk.block()(A)
+    desk.box.cli("erase", "M-1")
+    call = desk.block()
+    made = [call({}, "mail"), call(A, "credit"), call({"text": "All is well."}, "reply")]
+    assert list(map(how, made)) == ["other_choice", "other_choice", "done"]
+    assert desk.sent("credit") == []
+
+
+def test_locking_again_after_an_erased_unlock_is_no_loop(desk):
+    desk.box.apply(lock=kind(), unlock=kind())
+    call = desk.block()
+    call({"door": "front"}, "lock"), call({"door": "front"}, "unlock")
+    desk.box.cli("erase", "M-1")
+    assert how(call({"door": "front"}, "lock")) == "same_request"
+
+
 def test_a_call_id_gets_its_answer_again_and_only_with_equal_arguments(desk):
     desk.box.apply(refund=kind(each_call=True))
     call = desk.block()
