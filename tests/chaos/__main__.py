@@ -27,9 +27,7 @@ def passes(name):
     """A mode passes with no violation. A run without a safeguard passes if the checker objects."""
     folder, began = Path(tempfile.mkdtemp(prefix=f"oncebox-chaos-{name}-")), time.monotonic()
     if is_sabotaged := name in SAFEGUARDS:
-        result = campaign.run(
-            folder, "postgres", arguments.seed, 1500, 10, name, SAFEGUARDS[name].deck
-        )
+        result = campaign.run(folder, "postgres", arguments.seed, 1500, 10, name)
     else:
         result = campaign.run(folder, name, arguments.seed, arguments.effects, arguments.faults)
     names = Counter(violation for violation, _ in result.violations)

@@ -14,15 +14,16 @@ from tests.chaos.agent import AT_ONCE, EFFECTS_PER_EVENT
 from tests.chaos.fleet import Agent, Fleet
 from tests.chaos.people import name_of
 from tests.chaos.provider import DECLINED
+from tests.chaos.sabotage import SAFEGUARDS, Safeguard
 from tests.support.dumps import dump
 
 AGENTS = ("a", "b")
 SECONDS_PER_FAULT = 1.0
 STALLED_SECONDS = 90
-_DELIVERED_AT_THE_END = 15
 _HURRY = """UPDATE oncebox.effect SET due_at = now() WHERE id IN (
     SELECT id FROM oncebox.effect WHERE state IN ('in_doubt', 'accepted') AND finished_at IS NULL
-    AND due_at > now() + interval '5s' FOR NO KEY UPDATE SKIP LOCKED)"""
+    AND due_at > now() + interval '5s' FOR NO KEY UPDATE SKIP LOCKED);
+    UPDATE oncebox.stopped_call SET review_at = now() WHERE review_at > now()"""
 
 
 @dataclass
@@ -40,9 +41,10 @@ class Result:
     share_amid_faults: float
 
 
-def run(folder, mode, seed, effects, fault_count, without=None, deck=None):
+def run(folder, mode, seed, effects, fault_count, without=None):
+    safeguard = SAFEGUARDS[without] if without else Safeguard()
     dice, each = random.Random(seed), math.ceil(effects / EFFECTS_PER_EVENT / len(AGENTS))
-    planned = faults.schedule(deck or faults.BY_MODE[mode], fault_count, dice)
+    planned = faults.schedule(safeguard.deck or faults.BY_MODE[mode], fault_count, dice)
 
     def acknowledged():
         return [key for agent in fleet.agents for key in agent.acknowledged()]
@@ -81,7 +83,7 @@ def run(folder, mode, seed, effects, fault_count, without=None, deck=None):
         fleet.archiver.lives[-1].destroy()
         archiving.archive(box.outbox.database, folder / "archive", 0)
         for source in fleet.sources:
-            source.redeliver_after(source.acknowledged()[:-_DELIVERED_AT_THE_END], gap=0.001)
+            source.redeliver_after(source.acknowledged()[: -safeguard.redelivered], gap=0.001)
         _await_the_sources(fleet)
         _await_rest(box)
         assert people.is_alive(), "The simulated people crashed, so the run proves nothing."
@@ -100,8 +102,9 @@ def _await_the_sources(fleet):
 def _await_rest(box):
     unsettled = """SELECT count(*) + (SELECT count(*) FROM to_undo)
                           + (SELECT count(*) FROM oncebox.undo_request WHERE is_open)
+                          + (SELECT count(review_at) FROM oncebox.stopped_call)
                    FROM oncebox.effect WHERE finished_at IS NULL OR state = 'failed' AND kind = ANY (%s)"""
-    # Lookups back off, and waiting for that would only make the run longer.
+    # Lookups back off, and a stopped call keeps its event out of the archive for ten minutes.
     _await(lambda: box.sql(_HURRY) or box.value(unsettled, list(DECLINED)), pause=1)
 
 

@@ -92,7 +92,8 @@ class Safeguard:
     """It is removed from dispatchers by `remove`, or by `sql`, which replaces text in SQL functions.
 
     `deck` has the faults that it is there for, where a run with all of them would rarely need it. Without it,
-    the checker must find `violation`, in one of `kinds` if any are given.
+    the checker must find `violation`, in one of `kinds` if any are given. Each source's last `redelivered`
+    events come again once everything is archived.
     """
 
     remove: Callable = lambda: None
@@ -100,6 +101,7 @@ class Safeguard:
     deck: tuple = ()
     violation: str = "duplicate"
     kinds: tuple = ()
+    redelivered: int = 15
 
     def is_missed_in(self, result):
         return any(
@@ -185,6 +187,7 @@ SAFEGUARDS = {
         sql=[("survey", "count(names) > 0", "count(*) > 0")],
         deck=_CALM,
         kinds=(*RECORDED, *IN_PLACE),
+        redelivered=200,
     ),
     "keyed-repeat": Safeguard(never_repeat, deck=_LOST_REPLIES, violation="needless hold"),
     "refusal-rule": Safeguard(
