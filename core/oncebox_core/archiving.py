@@ -281,7 +281,8 @@ _TRACES = f"""
                'followed_by', e.followed_by, 'reversed_by', e.reversed_by, 'given', fields.given,
                'conversation', {_CONVERSATION}, 'stem', CASE WHEN {_CONVERSATION} IS NOT NULL THEN stem END,
                'correction', oncebox.shortened(coalesce(
-                   nullif(i.digests -> 'correction', 'null'), oncebox.field_digests(e.id, e.correction)))
+                   nullif(i.digests -> 'correction', 'null'),
+                   oncebox.field_digests(e.id, oncebox.spelt_out(e.kind, e.correction))))
            )) AS rest
     FROM oncebox.intent i JOIN oncebox.effect e ON e.id = i.id, {_STEM} stem, LATERAL (
         SELECT coalesce(jsonb_agg(key), '[]') AS names,

@@ -105,7 +105,7 @@ def erase_effects(tx: Transaction, ids: list[int], actor: str, reason: str) -> N
         """UPDATE oncebox.intent i
            SET digests = jsonb_build_object(
                    'payload', oncebox.field_digests(i.id, i.payload),
-                   'correction', oncebox.field_digests(i.id, e.correction))
+                   'correction', oncebox.field_digests(i.id, oncebox.spelt_out(i.kind, e.correction)))
                    || jsonb_strip_nulls(jsonb_build_object('spelt_out', oncebox.field_digests(
                           i.id, nullif(oncebox.spelt_out(i.kind, i.payload), i.payload)))),
                payload = NULL, names = NULL, run = i.run - 'recommendations'
@@ -121,8 +121,6 @@ def erase_effects(tx: Transaction, ids: list[int], actor: str, reason: str) -> N
             ), undos AS (
                 UPDATE oncebox.undo_request u SET reason = NULL FROM oncebox.intent i
                 WHERE i.id = ANY (CAST(:ids AS bigint[])) AND (u.event_key, u.tenant) = (i.event_key, i.tenant)
-            ), likenesses AS (
-                DELETE FROM oncebox.likeness WHERE effect_id = ANY (CAST(:ids AS bigint[]))
             ), terms AS (
                 DELETE FROM oncebox.term WHERE effect_id = ANY (CAST(:ids AS bigint[]))
             ), reports AS (

@@ -2167,6 +2167,10 @@ BEGIN
         m.differs := ARRAY(
             SELECT field FROM unnest(oncebox.differing_fields(i.digests -> 'payload', payload)) field
             WHERE first -> field IS DISTINCT FROM spelt -> field);
+        -- A correction's digests are spelt out, unless an earlier release erased it.
+        IF correction - k.may_differ <> payload - k.may_differ THEN
+            payload := spelt;
+        END IF;
     END IF;
     m.is_equal := m.differs = '{}' OR (correction = payload) IS TRUE;
     m.conflicts := ARRAY(
@@ -2248,12 +2252,6 @@ CREATE FUNCTION oncebox.names_from_model(c oncebox.call) RETURNS SETOF text LANG
     FROM jsonb_path_query(c.schema, 'strict $.**.default', silent => true) given
 $$;
 
--- Those of them that an effect has too. An erased effect has no names left, so it may have had any.
-CREATE FUNCTION oncebox.shared_names(c oncebox.call, i oncebox.intent) RETURNS SETOF text LANGUAGE sql STABLE AS $$
-    SELECT name FROM oncebox.names_from_model(c) name
-    WHERE i.digests IS NOT NULL OR name IN (SELECT oncebox.each_name(i.names))
-$$;
-
 -- The fields that only say why a call is made.
 CREATE FUNCTION oncebox.remarks_in(payload jsonb) RETURNS text[] LANGUAGE sql IMMUTABLE AS $$
     SELECT ARRAY(SELECT field FROM jsonb_object_keys(payload) field
@@ -2305,7 +2303,7 @@ RETURN e.followed_by IS NULL AND oncebox.is_refusal(i, e)
     AND (e.state = 'rejected' OR k.may_correct AND NOT oncebox.is_old_refusal(i, e));
 
 -- Whether an effect counts against a call. With `several`, a plain call gets past a failure, unless that
--- was withdrawn or has likely been redone. Its late correction would otherwise be a further effect.
+-- was withdrawn, is erased or has likely been redone. Its late correction would otherwise be a further effect.
 CREATE FUNCTION oncebox.stands(c oncebox.call, i oncebox.intent, e oncebox.effect) RETURNS boolean
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
@@ -2315,7 +2313,7 @@ BEGIN
         RETURN NOT oncebox.is_refusal(i, e);
     END IF;
     RETURN NOT oncebox.is_correctable(c.k, i, e) AND (
-        NOT c.has_several OR e.state = 'rejected' OR e.progress IS NOT NULL OR oncebox.is_superseded(i)
+        NOT c.has_several OR e.state = 'rejected' OR e.erased OR e.progress IS NOT NULL OR oncebox.is_superseded(i)
         OR (c.k).may_correct AND oncebox.is_agents_refusal(e) AND oncebox.is_old_refusal(i, e)
         OR EXISTS (SELECT FROM oncebox.history h
                    WHERE h.effect_id = e.id AND h.event IN ('cancelled', 'called_off', 'undone')));
@@ -2385,7 +2383,7 @@ BEGIN
             END IF;
         END IF;
         -- Without an amount, as for two replies on one ticket, the words may be all that is asked for.
-        IF NOT s.is_of_event AND m.conflicts <@ oncebox.remarks_in(c.payload || coalesce(i.payload, '{}')) THEN
+        IF NOT s.is_of_event AND m.conflicts <@ oncebox.remarks_in(c.payload || coalesce(i.payload, i.digests -> 'payload')) THEN
             s.is_restated := EXISTS (SELECT FROM oncebox.names_from_model(c)) AND (s.needs_a_person OR EXISTS (
                 SELECT FROM jsonb_each(c.payload) WHERE jsonb_typeof(value) = 'number' AND NOT c.names ? key));
         END IF;
@@ -2410,6 +2408,9 @@ BEGIN
         -- After a failover, the provider may have refused only because it has seen this key before.
         s.is_old_refusal := c.execution IS NOT NULL AND (
             oncebox.is_old_refusal(i, e) OR s.is_replaceable AND e.state = 'failed' AND oncebox.is_rewound());
+    ELSIF e.erased THEN
+        -- Nothing says any more whether it was a refusal, so it may be an old one.
+        s.is_old_refusal := s.is_of_event AND e.state IN ('failed', 'rejected') AND e.followed_by IS NULL;
     END IF;
     RETURN s;
 END $$;
@@ -2435,8 +2436,10 @@ BEGIN
         AND (i.kind = (c.k).name OR i.run ->> 'execution' IS NOT NULL
              AND (nullif(c.run -> 'kinds', 'null') ? i.kind) IS NOT FALSE AND oncebox.may_see(i.kind, i.tenant)
              AND (NOT (c.seen).told @> i.id OR (c.k).name = ANY ((c.seen).stopped_kinds) OR EXISTS (
-                 -- A stop about something else has not made the model think about this effect.
-                 SELECT oncebox.shared_names(c, i)
+                 -- A stop about something else has not made the model think about this effect, which
+                 -- may have had any name if it is erased.
+                 SELECT name FROM oncebox.names_from_model(c) name
+                 WHERE i.digests IS NOT NULL OR name IN (SELECT oncebox.each_name(i.names))
                  EXCEPT SELECT oncebox.each_name(s.names) FROM oncebox.stopped_call s
                         WHERE (s.event_key, s.tenant, s.run ->> 'execution') = (c.event_key, c.tenant, c.execution))))
         AND NOT EXISTS (
@@ -2571,7 +2574,11 @@ BEGIN
             WHERE i.idempotency_key >= stem AND i.idempotency_key < stem || '0' AND i.event_key = c.event_key
               AND i.id > s.latest AND i.kind <> k.name AND e.state = 'done'
               AND (matched @> i.id OR i.run ->> 'execution' = c.execution)
-              AND EXISTS (SELECT FROM oncebox.shared_names(c, i)));
+              AND (EXISTS (SELECT oncebox.names_from_model(c) INTERSECT SELECT oncebox.each_name(i.names))
+                   -- An erased effect's digests still show a name that is in the same field.
+                   OR i.digests IS NOT NULL AND EXISTS (
+                       SELECT FROM jsonb_each(oncebox.shortened(oncebox.field_digests(i.id, c.payload - c.bound)))
+                       WHERE c.names ? key AND oncebox.shortened(i.digests -> 'payload') -> key = value)));
     END IF;
     RETURN s;
 END $$;
@@ -3099,8 +3106,9 @@ BEGIN
         x.told := x.told + oncebox.id_set(s.all_unmatched);
         x.stopped_kinds := array_remove(x.stopped_kinds, (c.k).name) || (c.k).name;
     ELSIF (c.k).each_call THEN
+        -- The model cannot be told what an erased twin was, so it has not heard that.
         x.heard := x.heard + oncebox.id_set(ARRAY(
-            SELECT id FROM oncebox.effect WHERE id = ANY (v.twins) AND state IN ('done', 'failed')));
+            SELECT id FROM oncebox.effect WHERE id = ANY (v.twins) AND state IN ('done', 'failed') AND NOT erased));
     END IF;
     IF x <> c.seen THEN
         PERFORM oncebox.store_execution(x);

@@ -171,6 +171,8 @@ def _standing(receipt: "Receipt") -> str:
     if (error := _tools_error(body)) is not None:
         why, body = f"{why}: {brief(error, _LONGEST_REPLY)}", None
     match receipt.state:
+        case State.DONE if receipt.result is None:
+            return "is done; do not call it again"
         case State.DONE:
             return "is done; use its result and do not call it again"
         case State.REJECTED if receipt.correctable:
@@ -181,10 +183,11 @@ def _standing(receipt: "Receipt") -> str:
             said = "" if body is None else f": {brief(body, _LONGEST_REPLY)}"
             return f"did not happen ({why}{said}); you may correct the fields and call it again"
         case State.FAILED:
-            return f"has failed ({why}); only a person can retry it, so tell one"
+            return f"has failed ({why}); do not call it again, and tell a person"
         case State.ERRORED:
-            said = brief(error or body, _LONGEST_REPLY)
-            return f"gave an error ({said}); you may correct the fields and call it again"
+            error = error or body
+            said = "" if error is None else f" ({brief(error, _LONGEST_REPLY)})"
+            return f"gave an error{said}; you may correct the fields and call it again"
         case State.IN_DOUBT:
             error = error or body
             said = "" if error is None else f" (its answer was {brief(error, _LONGEST_REPLY)})"

@@ -1580,8 +1580,9 @@ BEGIN
         x.told := x.told + oncebox.id_set(s.all_unmatched);
         x.stopped_kinds := array_remove(x.stopped_kinds, (c.k).name) || (c.k).name;
     ELSIF (c.k).each_call THEN
+        -- The model cannot be told what an erased twin was, so it has not heard that.
         x.heard := x.heard + oncebox.id_set(ARRAY(
-            SELECT id FROM oncebox.effect WHERE id = ANY (v.twins) AND state IN ('done', 'failed')));
+            SELECT id FROM oncebox.effect WHERE id = ANY (v.twins) AND state IN ('done', 'failed') AND NOT erased));
     END IF;
     IF x <> c.seen THEN
         PERFORM oncebox.store_execution(x);

@@ -1,8 +1,14 @@
 import pytest
 
 import oncebox
+from tests.library.conversations.desk import Desk
 from tests.support.http_provider import answer
 from tests.support.waiting import PATIENCE_SECONDS
+
+
+@pytest.fixture
+def desk(box, provider):
+    return Desk(box, provider)
 
 
 @pytest.fixture

@@ -7,61 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import oncebox
-from oncebox_core.effects import search
-from tests.support.http_provider import act_then, answer
+from tests.library.conversations.desk import BODY, TOO_MUCH, A, B, how, kind
+from tests.support.http_provider import act_then
 from tests.support.kinds import http_kind
 from tests.support.waiting import PATIENCE_SECONDS, until
-
-BODY = {"json": {"kind": "{{ kind }}", "call": "{{ payload }}"}}
-A, B = {"order": "A-1", "cents": 500}, {"order": "B-2", "cents": 900}
-TOO_MUCH = A | {"cents": 9000}
-
-
-def kind(repeat="at_most_once", **keys):
-    return http_kind(repeat, BODY, **keys)
-
-
-class Desk:
-    """The provider refuses more than 5,000 cents."""
-
-    def __init__(self, box, provider):
-        async def judge(provider, request, writer):
-            is_refused = request.json["call"].get("cents", 0) > 5000
-            return await answer(422 if is_refused else 200)(provider, request, writer)
-
-        provider.default = judge
-        self.box, self.provider = box, provider
-        box.apply(refund=kind(), credit=kind())
-        box.dispatch()
-
-    def block(self, key="M-1", bound=None, conversation="T-1", **options):
-        """A function that makes one call of a new execution, and returns its receipt and sentence."""
-        options = {"run": {"conversation": conversation}, "wait": PATIENCE_SECONDS} | options
-        tools = self.box.outbox.tools(key, bound, **options)
-        return lambda arguments, kind="refund", call_id=None: tools.call(kind, arguments, call_id)
-
-    def sent(self, kind="refund"):
-        self.box.comes_to_rest()
-        return [each.json["call"] for each in self.provider.effects if each.json["kind"] == kind]
-
-    def pass_minutes(self, minutes):
-        ago = f"- interval '{minutes} minutes'"
-        self.box.sql(
-            f"""UPDATE oncebox.effect SET finished_at = finished_at {ago};
-                UPDATE oncebox.turn SET began_at = began_at {ago};
-                UPDATE oncebox.stopped_call SET review_at = review_at {ago}"""
-        )
-        until(lambda: not self.box.outbox.database.run(search.stops_due_for_review, 1))
-
-
-@pytest.fixture
-def desk(box, provider):
-    return Desk(box, provider)
-
-
-def how(result):
-    receipt = result.receipt
-    return receipt.conflict_cause or receipt.repeat or receipt.state
 
 
 def test_refunds_of_two_orders_are_both_paid_and_a_rerun_gets_both_results(desk):
@@ -411,33 +360,6 @@ def test_locking_again_after_an_unlock_is_no_loop(desk):
     made = [call({"door": "front"}, each) for each in ("lock", "unlock", "lock", "lock")]
     assert list(map(how, made)) == ["done", "done", "same_request", "awaiting_approval"]
     assert "unlock (effect 2)" in str(made[2])
-
-
-def test_once_an_event_is_erased_a_reruns_second_credit_is_not_taken_for_insisting(desk):
-    first = desk.block()
-    first(A), first(B)
-    desk.box.cli("erase", "M-1")
-    call = desk.block()
-    assert [how(call(each, "credit")) for each in (B, A)] == ["other_choice", "awaiting_approval"]
-    assert (desk.sent(), desk.sent("credit")) == ([A, B], [])
-
-
-def test_a_rerun_that_names_anything_may_name_an_erased_refunds_order(desk):
-    desk.box.apply(refund=kind(), credit=kind(), mail=kind(), reply=kind())
-    desk.block()(A)
-    desk.box.cli("erase", "M-1")
-    call = desk.block()
-    made = [call({}, "mail"), call(A, "credit"), call({"text": "All is well."}, "reply")]
-    assert list(map(how, made)) == ["other_choice", "other_choice", "done"]
-    assert desk.sent("credit") == []
-
-
-def test_locking_again_after_an_erased_unlock_is_no_loop(desk):
-    desk.box.apply(lock=kind(), unlock=kind())
-    call = desk.block()
-    call({"door": "front"}, "lock"), call({"door": "front"}, "unlock")
-    desk.box.cli("erase", "M-1")
-    assert how(call({"door": "front"}, "lock")) == "same_request"
 
 
 def test_a_call_id_gets_its_answer_again_and_only_with_equal_arguments(desk):

@@ -1,0 +1,120 @@
+"""Erasing or archiving an event lets no call through that its words would have held."""
+
+import pytest
+
+import oncebox
+from tests.library.conversations.desk import TOO_MUCH, A, B, how, kind
+
+
+@pytest.fixture(params=["erase", "archive"])
+def forget(request, desk):
+    def forget():
+        box = desk.box
+        box.comes_to_rest()
+        if request.param == "erase":
+            box.cli("erase", "M-1")
+        else:
+            box.cli("dismiss", "--state", "failed")
+            box.cli("archive", box.folder / "archive", "--older-than", "1ms")
+        assert box.value("SELECT count(payload) FROM oncebox.intent WHERE event_key = 'M-1'") == 0
+
+    return forget
+
+
+def test_a_reruns_second_credit_is_not_taken_for_insisting(desk, forget):
+    first = desk.block(run={})
+    first(A), first(B)
+    forget()
+    call = desk.block(run={})
+    assert [how(call(each, "credit")) for each in (B, A)] == ["other_choice", "awaiting_approval"]
+    assert (desk.sent(), desk.sent("credit")) == ([A, B], [])
+
+
+def test_a_rerun_that_names_anything_may_name_the_refunds_order(desk, forget):
+    desk.box.apply(refund=kind(), credit=kind(), mail=kind(), reply=kind())
+    desk.block(run={})(A)
+    forget()
+    call = desk.block(run={})
+    made = [call({}, "mail"), call(A, "credit"), call({"text": "All is well."}, "reply")]
+    assert list(map(how, made)) == ["other_choice", "other_choice", "done"]
+    assert desk.sent("credit") == []
+
+
+@pytest.mark.parametrize(("door", "answer"), [("front", "same_request"), ("back", "loop")])
+def test_locking_again_is_a_loop_unless_that_door_was_unlocked(desk, forget, door, answer):
+    desk.box.apply(lock=kind(), unlock=kind())
+    first, rerun = desk.block(run={}), desk.block(run={})
+    first({"door": "front"}, "lock"), first({"door": door}, "unlock")
+    forget()
+    rerun({"door": "front"}, "lock"), rerun({"door": door}, "unlock")
+    assert how(rerun({"door": "front"}, "lock")) == answer
+
+
+@pytest.mark.parametrize("call_ids", [("c1", "c2"), ("c3", "c4")])
+def test_a_resumed_model_that_is_stopped_once_has_not_heard_of_every_bag(desk, forget, call_ids):
+    desk.box.apply(bag=kind(each_call=True))
+    first, resumed = desk.block(run={}), desk.block(run={}, resumed=True)
+    first(A, "bag", "c1"), first(B, "bag", "c2")
+    forget()
+    resumed(A, "bag", call_ids[0]), resumed(B, "bag", call_ids[1])
+    assert desk.sent("bag") == [A, B]
+
+
+@pytest.mark.parametrize("keys", [{"several": 3}, {"each_call": True}])
+def test_a_late_correction_is_still_doubtful(desk, forget, keys):
+    desk.box.apply(refund=kind(**keys))
+    desk.block(run={})(TOO_MUCH)
+    desk.pass_minutes(11)
+    forget()
+    call = desk.block(run={})
+    refusal = call(TOO_MUCH)
+    assert (how(refusal), "retry" in str(refusal)) == ("rerun", False)
+    assert (how(call(A)), desk.sent()) == ("late_correction", [])
+
+
+def test_a_programs_late_correction_is_no_further_effect(desk, forget):
+    box = desk.box
+    box.apply(refund=kind(several=3, may_correct=True))
+    box.record("refund", "M-1", TOO_MUCH)
+    box.comes_to_rest()
+    desk.pass_minutes(11)
+    forget()
+    with pytest.raises(oncebox.Conflict), box.engine.begin() as connection:
+        box.outbox.record_many(connection, [oncebox.Intent("refund", A, "M-1")])
+    assert desk.sent() == []
+
+
+@pytest.mark.parametrize("again", [A, A | {"note": "Damaged"}])
+def test_the_next_message_may_leave_out_the_reason(desk, again):
+    desk.block()(A | {"reason": "Damaged"})
+    desk.box.cli("erase", "M-1")
+    assert (how(desk.block("M-2")(again)), len(desk.sent())) == ("same_request", 1)
+
+
+@pytest.mark.parametrize("more", [{}, {"currency": "usd"}])
+def test_the_next_message_may_ask_for_what_an_approver_made_of_it(desk, more):
+    fields = {"order": {}, "cents": {"type": "integer"}, "currency": {"default": "usd"}}
+    rules = [
+        {"name": "large", "when": "payload.cents > 900", "then": "review"},
+        {"name": "small", "then": "allow"},
+    ]
+    desk.box.apply(refund=kind(schema={"type": "object", "properties": fields}, policy=rules))
+    desk.block()(A | {"cents": 2000})
+    desk.box.cli("approve", 1, "--set", "cents=500")
+    desk.box.reaches(1, "done")
+    desk.box.cli("erase", "M-1")
+    assert (how(desk.block("M-2")(A | more)), len(desk.sent())) == ("same_request", 1)
+
+
+def test_an_erased_effect_is_still_a_twin(desk):
+    desk.box.apply(refund=kind(similar={"same": ["order"], "within": "7d", "then": "review"}))
+    desk.block()(A)
+    desk.box.cli("erase", "M-1")
+    assert how(desk.block("M-2", conversation="T-2")(A)) == "awaiting_approval"
+    assert desk.sent() == [A]
+
+
+def test_an_answer_speaks_of_no_result_that_is_gone(desk, forget):
+    assert "use its result" in str(desk.block(run={})(A))
+    forget()
+    assert str(desk.block(run={})(A)).endswith("is done; do not call it again.")
