@@ -64,8 +64,9 @@ def run(folder, mode, seed, effects, fault_count, without=None):
             struck = []
             for place, fault in enumerate(planned, 1):
                 due = each * len(AGENTS) * place // (fault_count + 1)
-                _await(lambda due=due: max(0, due - len(acknowledged())))
-                assert len(acknowledged()) >= due, f"The agents have stalled. See {folder}."
+                # A failover takes acknowledgements back, so they must not be counted a second time.
+                has_come = _await(lambda due=due: max(0, due - len(acknowledged())))
+                assert has_come, f"The agents have stalled. See {folder}."
                 # So that each fault meets calls, also where the dispatchers are slow to start.
                 _await(lambda due=due: max(0, due * 3 - len(fleet.provider.ledger)), patience=5)
                 struck.append(pool.submit(fault, fleet, random.Random(dice.random())))
@@ -133,12 +134,13 @@ def _stored(fleet, events, moves):
 
 
 def _await(left, pause=0.2, patience=STALLED_SECONDS):
-    """Until nothing is left, or it has stopped changing. The checker then says what is wrong."""
+    """Returns whether nothing is left. If that stops changing first, the checker says what is wrong."""
     last, since = None, time.monotonic()
     while (now := left()) > 0 and time.monotonic() - since < patience:
         if now != last:
             last, since = now, time.monotonic()
         time.sleep(pause)
+    return now <= 0
 
 
 def _judge(fleet, people, acknowledged, crashes, planned, amid_faults):
