@@ -112,7 +112,8 @@ def _faults_of_messages(told, ledger, notes, states):
         orders.setdefault(call["key"], []).append(call)
         asked.setdefault(call["message"], set()).add(call["plan"])
     with_refusals = {call["message"] for call in told if call["amount"] > REFUSED_ABOVE}
-    touched = {note["key"].rpartition("-")[0] for note in notes}
+    # The review of a stopped call follows from the stop, so it cannot excuse it.
+    touched = {note["key"].rpartition("-")[0] for note in notes if not note.get("was_stopped")}
     for order, calls in orders.items():
         sent, message = entries.get(order, []), calls[0]["message"]
         own = [states[kind, order] for kind in ASKED_BY_A_MODEL if (kind, order) in states]

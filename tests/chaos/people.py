@@ -78,7 +78,8 @@ class People(threading.Thread):
 
     def _judge(self, effect):
         if _lot(effect) < 3 or effect.kind in (*RECORDED, *IN_PLACE):
-            self._do("reject", effect, approvals.reject)
+            events = {each.event for each in self._database.run(history.read, effect.id)}
+            self._do("reject", effect, approvals.reject, was_stopped="taken_up" in events)
         else:
             amount = CORRECTED_AMOUNT if _lot(effect) == 3 else effect.payload["amount"]
             self._do("approve", effect, approvals.approve, {"amount": amount}, amount=amount)

@@ -86,6 +86,12 @@ SPOILERS = {
     "needless hold (with a lookup)": lambda run: run["notes"].append(resolved("credit", "4")),
     "needless hold (of a model's call)": lambda run: run["told"].append(call(5, "stopped")),
     "dropped correction": lambda run: run["told"][1].update(told="stopped"),
+    "dropped correction (that was then rejected)": lambda run: (
+        run["told"][1].update(told="stopped"),
+        run["notes"].append(
+            entry("voucher", "m-1-order0") | {"verb": "reject", "was_stopped": True}
+        ),
+    ),
     "untrue answer": lambda run: run["told"][0].update(told="done"),
     "untrue answer (of a failure)": lambda run: run["told"][1].update(told="failed"),
     "duplicate (by another tool)": lambda run: run["ledger"].append(entry("upgrade", "m-1-order0")),
