@@ -23,6 +23,7 @@ from oncebox_core import archive_files, audit, catalog, failover, gate, stats
 from oncebox_core.effects import search
 from oncebox_core.effects.causes import CAUSES, OWN_HISTORY
 from oncebox_core.effects.jobs import KEY_STEM_CHARACTERS
+from oncebox_core.retention import DIGESTS
 
 BATCH, _PART = 5000, 200
 PATIENCE_SECONDS = 60.0
@@ -280,19 +281,17 @@ _TRACES = f"""
                'tail', nullif(substr(oncebox.tenants_key(i.tenant, i.event_key), length(stem) + 1), ''),
                'followed_by', e.followed_by, 'reversed_by', e.reversed_by, 'given', fields.given,
                'conversation', {_CONVERSATION}, 'stem', CASE WHEN {_CONVERSATION} IS NOT NULL THEN stem END,
-               'correction', oncebox.shortened(coalesce(
-                   nullif(i.digests -> 'correction', 'null'),
-                   oncebox.field_digests(e.id, oncebox.spelt_out(e.kind, e.correction))))
+               'correction', oncebox.shortened(nullif(whole.digests -> 'correction', 'null'))
            )) AS rest
-    FROM oncebox.intent i JOIN oncebox.effect e ON e.id = i.id, {_STEM} stem, LATERAL (
+    FROM oncebox.intent i JOIN oncebox.effect e ON e.id = i.id, {_STEM} stem,
+    LATERAL (SELECT coalesce(i.digests, {DIGESTS}) AS digests OFFSET 0) whole, LATERAL (
         SELECT coalesce(jsonb_agg(key), '[]') AS names,
                coalesce(string_agg(decode(left(value, 8), 'base64'), ''), '') AS digests,
                coalesce(jsonb_agg(key) FILTER (WHERE NOT recorded ? key), '[]') AS left_out,
                jsonb_object_agg(key, left(recorded ->> key, 8))
                    FILTER (WHERE recorded ->> key <> value) AS given
-        FROM coalesce(i.digests -> 'payload', oncebox.field_digests(i.id, i.payload)) recorded,
-             jsonb_each_text(coalesce(i.digests -> 'spelt_out', oncebox.field_digests(
-                 i.id, nullif(oncebox.spelt_out(i.kind, i.payload), i.payload)), recorded))) fields
+        FROM jsonb_extract_path(whole.digests, 'payload') recorded,
+             jsonb_each_text(coalesce(whole.digests -> 'spelt_out', recorded))) fields
     WHERE i.id = ANY (CAST(:ids AS bigint[]))"""
 
 

@@ -93,23 +93,25 @@ _NO_LONGER_NEEDED = f"""e.finished_at IS NOT NULL AND NOT e.erased
     AND NOT EXISTS (SELECT FROM oncebox.intent i JOIN oncebox.effect other ON other.id = i.id
                     WHERE {of_event("own.event_key", "own.tenant")} AND other.finished_at IS NULL)"""
 
+# What tells a repeat from a conflict once an effect's words are erased or archived.
+DIGESTS = """jsonb_build_object(
+        'payload', oncebox.field_digests(i.id, i.payload),
+        'correction', oncebox.field_digests(i.id, oncebox.spelt_out(i.kind, e.correction)))
+    || jsonb_strip_nulls(jsonb_build_object('spelt_out', oncebox.field_digests(
+           i.id, nullif(oncebox.spelt_out(i.kind, i.payload), i.payload))))"""
+
 
 def erase_effects(tx: Transaction, ids: list[int], actor: str, reason: str) -> None:
-    """Erase payloads and results. Keys and field digests stay, so a repeat is still told from a conflict."""
+    """Erase payloads and results. Keys and field digests stay, and so does whether a part was delivered."""
     if not ids:
         return
     search.hold_off_indexing(tx)
     # This comes first, in a statement of its own. It waits for repeats that are committing, so that
     # the next one sees what they wrote. Any later repeat finds the digests and drops its own text.
     tx.values(
-        """UPDATE oncebox.intent i
-           SET digests = jsonb_build_object(
-                   'payload', oncebox.field_digests(i.id, i.payload),
-                   'correction', oncebox.field_digests(i.id, oncebox.spelt_out(i.kind, e.correction)))
-                   || jsonb_strip_nulls(jsonb_build_object('spelt_out', oncebox.field_digests(
-                          i.id, nullif(oncebox.spelt_out(i.kind, i.payload), i.payload)))),
-               payload = NULL, names = NULL, run = i.run - 'recommendations'
-           FROM oncebox.effect e WHERE e.id = i.id AND i.id = ANY (CAST(:ids AS bigint[]))""",
+        f"""UPDATE oncebox.intent i
+            SET digests = {DIGESTS}, payload = NULL, names = NULL, run = i.run - 'recommendations'
+            FROM oncebox.effect e WHERE e.id = i.id AND i.id = ANY (CAST(:ids AS bigint[]))""",
         ids=id_array(ids),
     )
     tx.values(
@@ -134,7 +136,8 @@ def erase_effects(tx: Transaction, ids: list[int], actor: str, reason: str) -> N
             ), effects AS (
                 UPDATE oncebox.effect
                 SET erased = true, correctable = false, reason = :reason, correction = NULL,
-                    facts = NULL, results = NULL, progress = NULL, reply = NULL, result = NULL,
+                    facts = NULL, results = NULL, reply = NULL, result = NULL,
+                    progress = CASE WHEN progress IS NOT NULL THEN CAST('{{}}' AS jsonb) END,
                     provider_key = substring(provider_key FROM '^[0-9a-f-]{{36}}$'),
                     subject = NULL, hold_key = NULL, account = NULL, reference = NULL, ask = NULL,
                     verdict = verdict - 'budgets' - 'request' - 'account'

@@ -170,6 +170,7 @@ def _standing(receipt: "Receipt") -> str:
     body = (receipt.reply or {}).get("body")
     if (error := _tools_error(body)) is not None:
         why, body = f"{why}: {brief(error, _LONGEST_REPLY)}", None
+    answer = error or body
     match receipt.state:
         case State.DONE if receipt.result is None:
             return "is done; do not call it again"
@@ -185,12 +186,10 @@ def _standing(receipt: "Receipt") -> str:
         case State.FAILED:
             return f"has failed ({why}); do not call it again, and tell a person"
         case State.ERRORED:
-            error = error or body
-            said = "" if error is None else f" ({brief(error, _LONGEST_REPLY)})"
+            said = "" if answer is None else f" ({brief(answer, _LONGEST_REPLY)})"
             return f"gave an error{said}; you may correct the fields and call it again"
         case State.IN_DOUBT:
-            error = error or body
-            said = "" if error is None else f" (its answer was {brief(error, _LONGEST_REPLY)})"
+            said = "" if answer is None else f" (its answer was {brief(answer, _LONGEST_REPLY)})"
             advice = "a lookup or a person must settle that, so do not call it again"
             return f"may or may not have happened{said}; {advice}"
         case State.ACCEPTED:
