@@ -87,6 +87,19 @@ def test_a_retry_by_a_person_spares_those_who_have_their_copy(box, send, server)
     assert (box.settles(effect).state, server.copies()) == ("done", {A: 1, B: 1})
 
 
+def test_a_mail_that_reached_some_before_it_failed_is_a_twin_even_once_erased(box, send, server):
+    server.recipient_answers[B] = ["452 Full"] * 99
+    keys = {
+        "retry": {"first": "20ms", "give_up_after": "100ms"},
+        "similar": {"same": ["subject"], "within": "7d", "then": "review"},
+    }
+    assert box.settles(first := send({"to": [A, B]}, **keys)).state == "failed"
+    box.cli("erase", "ORD-1")
+    assert box.value("SELECT e::text !~ '@' FROM oncebox.effect e WHERE id = %s", first.id)
+    send({"to": [A, B]}, key="ORD-2", **keys)
+    assert (box.comes_to_rest(), server.copies()) == ({"failed": 1, "awaiting_approval": 1}, {A: 1})
+
+
 def test_text_and_html_in_any_language_arrive_as_written(box, send, server):
     subject = "¡Tu pedido está confirmado! 注文 " * 4 + "=?utf-8?q?x?="
     text = "Añejo <b>&\n.\n..dots\n" + "long " * 400
