@@ -23,7 +23,7 @@ from oncebox_core import archive_files, audit, catalog, failover, gate, stats
 from oncebox_core.effects import search
 from oncebox_core.effects.causes import CAUSES, OWN_HISTORY
 from oncebox_core.effects.jobs import KEY_STEM_CHARACTERS
-from oncebox_core.retention import DIGESTS
+from oncebox_core.retention import ANY_PROGRESS, DIGESTS
 
 BATCH, _PART = 5000, 200
 PATIENCE_SECONDS = 60.0
@@ -281,7 +281,9 @@ _TRACES = f"""
                'tail', nullif(substr(oncebox.tenants_key(i.tenant, i.event_key), length(stem) + 1), ''),
                'followed_by', e.followed_by, 'reversed_by', e.reversed_by, 'given', fields.given,
                'conversation', {_CONVERSATION}, 'stem', CASE WHEN {_CONVERSATION} IS NOT NULL THEN stem END,
-               'correction', oncebox.shortened(nullif(whole.digests -> 'correction', 'null'))
+               'correction', oncebox.shortened(nullif(whole.digests -> 'correction', 'null')),
+               'correction_spelt_out', oncebox.shortened(whole.digests -> 'correction_spelt_out'),
+               'progress', {ANY_PROGRESS}
            )) AS rest
     FROM oncebox.intent i JOIN oncebox.effect e ON e.id = i.id, {_STEM} stem,
     LATERAL (SELECT coalesce(i.digests, {DIGESTS}) AS digests OFFSET 0) whole, LATERAL (

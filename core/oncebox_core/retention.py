@@ -94,15 +94,18 @@ _NO_LONGER_NEEDED = f"""e.finished_at IS NOT NULL AND NOT e.erased
                     WHERE {of_event("own.event_key", "own.tenant")} AND other.finished_at IS NULL)"""
 
 # What tells a repeat from a conflict once an effect's words are erased or archived.
-DIGESTS = """jsonb_build_object(
-        'payload', oncebox.field_digests(i.id, i.payload),
-        'correction', oncebox.field_digests(i.id, oncebox.spelt_out(i.kind, e.correction)))
-    || jsonb_strip_nulls(jsonb_build_object('spelt_out', oncebox.field_digests(
-           i.id, nullif(oncebox.spelt_out(i.kind, i.payload), i.payload))))"""
+DIGESTS = """jsonb_strip_nulls(jsonb_build_object(
+    'payload', oncebox.field_digests(i.id, i.payload),
+    'spelt_out', oncebox.field_digests(i.id, nullif(oncebox.spelt_out(i.kind, i.payload), i.payload)),
+    'correction', oncebox.field_digests(i.id, e.correction),
+    'correction_spelt_out', oncebox.field_digests(
+        i.id, nullif(oncebox.spelt_out(i.kind, e.correction), e.correction))))"""
+# What stays of an effect's progress is only that a part was delivered.
+ANY_PROGRESS = "CASE WHEN progress IS NOT NULL THEN jsonb_build_object() END"
 
 
 def erase_effects(tx: Transaction, ids: list[int], actor: str, reason: str) -> None:
-    """Erase payloads and results. Keys and field digests stay, and so does whether a part was delivered."""
+    """Erase payloads and results. Keys and field digests stay."""
     if not ids:
         return
     search.hold_off_indexing(tx)
@@ -136,8 +139,7 @@ def erase_effects(tx: Transaction, ids: list[int], actor: str, reason: str) -> N
             ), effects AS (
                 UPDATE oncebox.effect
                 SET erased = true, correctable = false, reason = :reason, correction = NULL,
-                    facts = NULL, results = NULL, reply = NULL, result = NULL,
-                    progress = CASE WHEN progress IS NOT NULL THEN CAST('{{}}' AS jsonb) END,
+                    facts = NULL, results = NULL, progress = {ANY_PROGRESS}, reply = NULL, result = NULL,
                     provider_key = substring(provider_key FROM '^[0-9a-f-]{{36}}$'),
                     subject = NULL, hold_key = NULL, account = NULL, reference = NULL, ask = NULL,
                     verdict = verdict - 'budgets' - 'request' - 'account'

@@ -72,6 +72,9 @@ def _advance(tx: Transaction, event: Event, order: Order) -> Undone:
     undone = Undone(
         cancelled=[each.id for each in members if each.state == State.CANCELLED],
         waiting_on=[each.id for each in members if each.state in _UNDECIDED],
+        irreversible={
+            each.id: "A part of it was delivered." for each in members if each.is_partial
+        },
     )
     _set_open(tx, event, is_open=bool(undone.waiting_on))
     if undone.waiting_on:
@@ -90,9 +93,12 @@ def _advance(tx: Transaction, event: Event, order: Order) -> Undone:
 
 
 class Member(Struct, frozen=True):
+    """`is_partial` means that it has ended unsuccessfully after a part was delivered."""
+
     id: int
     state: str
     state_since: datetime
+    is_partial: bool
 
 
 def _withdraw(tx: Transaction, member: Member, order: Order) -> None:
@@ -183,7 +189,9 @@ def _set_open(tx: Transaction, event: Event, *, is_open: bool) -> None:
 
 
 def _lock_event(tx: Transaction, event: Event) -> list[Member]:
-    sql = f"SELECT id, state, state_since FROM ({_EFFECTS} ORDER BY e.id FOR NO KEY UPDATE OF e) e"
+    sql = f"""SELECT id, state, state_since,
+                     progress IS NOT NULL AND finished_at IS NOT NULL AND state <> 'done' AS is_partial
+              FROM ({_EFFECTS} ORDER BY e.id FOR NO KEY UPDATE OF e) e"""
     return tx.objects(Member, sql, **event.params)
 
 

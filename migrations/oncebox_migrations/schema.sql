@@ -336,7 +336,7 @@ CREATE TABLE oncebox.effect (
     results            jsonb,
     verdict            jsonb,
     approvals          jsonb,
-    -- The part that is already delivered, such as the recipients who have their copy.
+    -- The part that is already delivered, such as the recipients who have their copy. Erasing leaves {}.
     progress           jsonb,
     -- An older attempt's reply and result, which arrived while a newer one was running.
     late_confirmation  jsonb,
@@ -891,14 +891,17 @@ BEGIN
                substr(concat(stem, rest ->> 'tail'), length(oncebox.tenants_key(tenant, '')) + 1),
                traits ->> 'recorded_by', tenant,
                nullif((traits -> 'run') || jsonb_strip_nulls(jsonb_build_object('conversation', rest -> 'conversation')), '{}'),
-               jsonb_build_object('archive', file, 'correction', rest -> 'correction', 'spelt_out', spelt_out, 'payload',
-                   (spelt_out - ARRAY(SELECT jsonb_array_elements_text(traits -> 'left_out'))) || coalesce(rest -> 'given', '{}'))
+               jsonb_strip_nulls(jsonb_build_object(
+                   'archive', file, 'correction', rest -> 'correction', 'correction_spelt_out', rest -> 'correction_spelt_out',
+                   'spelt_out', spelt_out, 'payload',
+                   (spelt_out - ARRAY(SELECT jsonb_array_elements_text(traits -> 'left_out'))) || coalesce(rest -> 'given', '{}')))
         FROM kept
     ), effects AS (
         INSERT INTO oncebox.effect (id, kind, tenant, state, reason, due_at, waiting_since, state_since, finished_at,
-                                    erased, reached, bytes, followed_by, reversed_by)
+                                    erased, reached, progress, bytes, followed_by, reversed_by)
         SELECT id, kind, tenant, traits ->> 'state', reason, finished_at, began_at, finished_at, finished_at,
-               true, (traits -> 'reached')::boolean, 0, (rest -> 'followed_by')::bigint, (rest -> 'reversed_by')::bigint
+               true, (traits -> 'reached')::boolean, rest -> 'progress', 0,
+               (rest -> 'followed_by')::bigint, (rest -> 'reversed_by')::bigint
         FROM kept
     )
     INSERT INTO oncebox.history (effect_id, revision, attempt, event, actor, reason)
@@ -2125,6 +2128,14 @@ $$;
 CREATE FUNCTION oncebox.name_the_same(first jsonb, second jsonb) RETURNS boolean LANGUAGE sql IMMUTABLE
 RETURN first || second = second || first;
 
+-- An erased payload cannot be spelt out again when its schema's defaults change. So a field differs
+-- only if it does both as it was given and as it was spelt out.
+CREATE FUNCTION oncebox.differing_digests(given jsonb, spelt jsonb, other_given jsonb, other_spelt jsonb) RETURNS text[]
+LANGUAGE sql IMMUTABLE AS $$
+    SELECT ARRAY(SELECT field FROM unnest(oncebox.differing_fields(given, other_given)) field
+                 WHERE coalesce(spelt, given) -> field IS DISTINCT FROM other_spelt -> field)
+$$;
+
 CREATE TYPE oncebox.comparison AS (
     is_equal  boolean,
     -- The fields that differ from the caller's standing payload, and those of them outside may_differ.
@@ -2142,6 +2153,8 @@ DECLARE
     spelt jsonb;
     first jsonb;
     standing jsonb;
+    -- The fields that differ from the correction. It is null if there is no correction.
+    uncorrected text[];
 BEGIN
     IF i.payload = payload AND correction IS NULL THEN
         RETURN ROW(true, '{}', '{}', NULL)::oncebox.comparison;
@@ -2154,29 +2167,26 @@ BEGIN
         m.differs := oncebox.differing_fields(first, spelt);
         m.stands := (SELECT jsonb_object_agg(field, standing -> field)
                      FROM unnest(oncebox.differing_fields(standing, spelt)) field);
-        payload := spelt;
+        IF correction IS NOT NULL THEN
+            uncorrected := oncebox.differing_fields(correction, spelt);
+        END IF;
     ELSE
-        first := coalesce(i.digests -> 'spelt_out', i.digests -> 'payload');
-        correction := nullif(i.digests -> 'correction', 'null');
         payload := oncebox.field_digests(i.id, payload);
         spelt := oncebox.field_digests(i.id, spelt);
         IF i.digests ? 'archive' THEN
             payload := oncebox.shortened(payload);
             spelt := oncebox.shortened(spelt);
         END IF;
-        m.differs := ARRAY(
-            SELECT field FROM unnest(oncebox.differing_fields(i.digests -> 'payload', payload)) field
-            WHERE first -> field IS DISTINCT FROM spelt -> field);
-        -- A correction's digests are spelt out, unless an earlier release erased it.
-        IF correction - k.may_differ <> payload - k.may_differ THEN
-            payload := spelt;
+        m.differs := oncebox.differing_digests(i.digests -> 'payload', i.digests -> 'spelt_out', payload, spelt);
+        IF i.digests -> 'correction' <> 'null' THEN
+            uncorrected := oncebox.differing_digests(
+                i.digests -> 'correction', i.digests -> 'correction_spelt_out', payload, spelt);
         END IF;
     END IF;
-    m.is_equal := m.differs = '{}' OR (correction = payload) IS TRUE;
+    m.is_equal := m.differs = '{}' OR (uncorrected = '{}') IS TRUE;
     m.conflicts := ARRAY(
         SELECT field FROM unnest(m.differs) field
-        WHERE field <> ALL (k.may_differ)
-          AND (correction - k.may_differ = payload - k.may_differ) IS NOT TRUE);
+        WHERE field <> ALL (k.may_differ) AND (uncorrected <@ k.may_differ) IS NOT TRUE);
     RETURN m;
 END $$;
 
@@ -2250,6 +2260,12 @@ CREATE FUNCTION oncebox.names_from_model(c oncebox.call) RETURNS SETOF text LANG
     EXCEPT
     SELECT unnest(ARRAY[given #>> '{}', lower(given #>> '{}')])
     FROM jsonb_path_query(c.schema, 'strict $.**.default', silent => true) given
+$$;
+
+-- Those of them that an effect has too. An erased effect has no names left, so it may have had any.
+CREATE FUNCTION oncebox.shared_names(c oncebox.call, i oncebox.intent) RETURNS SETOF text LANGUAGE sql STABLE AS $$
+    SELECT name FROM oncebox.names_from_model(c) name
+    WHERE i.digests IS NOT NULL OR name IN (SELECT oncebox.each_name(i.names))
 $$;
 
 -- The fields that only say why a call is made.
@@ -2436,10 +2452,8 @@ BEGIN
         AND (i.kind = (c.k).name OR i.run ->> 'execution' IS NOT NULL
              AND (nullif(c.run -> 'kinds', 'null') ? i.kind) IS NOT FALSE AND oncebox.may_see(i.kind, i.tenant)
              AND (NOT (c.seen).told @> i.id OR (c.k).name = ANY ((c.seen).stopped_kinds) OR EXISTS (
-                 -- A stop about something else has not made the model think about this effect, which
-                 -- may have had any name if it is erased.
-                 SELECT name FROM oncebox.names_from_model(c) name
-                 WHERE i.digests IS NOT NULL OR name IN (SELECT oncebox.each_name(i.names))
+                 -- A stop about something else has not made the model think about this effect.
+                 SELECT oncebox.shared_names(c, i)
                  EXCEPT SELECT oncebox.each_name(s.names) FROM oncebox.stopped_call s
                         WHERE (s.event_key, s.tenant, s.run ->> 'execution') = (c.event_key, c.tenant, c.execution))))
         AND NOT EXISTS (
@@ -2574,11 +2588,7 @@ BEGIN
             WHERE i.idempotency_key >= stem AND i.idempotency_key < stem || '0' AND i.event_key = c.event_key
               AND i.id > s.latest AND i.kind <> k.name AND e.state = 'done'
               AND (matched @> i.id OR i.run ->> 'execution' = c.execution)
-              AND (EXISTS (SELECT oncebox.names_from_model(c) INTERSECT SELECT oncebox.each_name(i.names))
-                   -- An erased effect's digests still show a name that is in the same field.
-                   OR i.digests IS NOT NULL AND EXISTS (
-                       SELECT FROM jsonb_each(oncebox.shortened(oncebox.field_digests(i.id, c.payload - c.bound)))
-                       WHERE c.names ? key AND oncebox.shortened(i.digests -> 'payload') -> key = value)));
+              AND EXISTS (SELECT FROM oncebox.shared_names(c, i)));
     END IF;
     RETURN s;
 END $$;
@@ -3091,8 +3101,10 @@ DECLARE
     differs constant text[] := CASE i.kind WHEN (c.k).name THEN (oncebox.compare(c.k, i, NULL, c.payload)).differs
                                ELSE '{}' END;
     x oncebox.execution := c.seen;
+    -- If an erased effect has not reversed its twin after all, the call is a loop, which waives no later doubt.
+    may_be_a_loop constant boolean := EXISTS (SELECT FROM oncebox.effect WHERE id = s.countered_by AND erased);
     -- The words of an event that has been erased are not stored again.
-    is_kept constant boolean := i.digests IS NULL OR i.event_key <> c.event_key;
+    is_kept constant boolean := (i.digests IS NULL OR i.event_key <> c.event_key) AND NOT may_be_a_loop;
 BEGIN
     INSERT INTO oncebox.stopped_call
         (id, tenant, event_key, kind, first_key, run, run_at, actor, cause, twins, payload, names, review_at)
@@ -3102,10 +3114,10 @@ BEGIN
             CASE WHEN is_kept THEN oncebox.lasting(c.run) ELSE oncebox.lasting(c.run) - 'recommendations' END,
             c.run_at, c.actor, v.cause, v.twins, CASE WHEN is_kept THEN c.payload END, CASE WHEN is_kept THEN c.names END,
             CASE WHEN is_kept THEN clock_timestamp() + interval '10 minutes' END);
-    IF v.cause = 'other_choice' THEN
+    IF v.cause = 'other_choice' AND NOT may_be_a_loop THEN
         x.told := x.told + oncebox.id_set(s.all_unmatched);
         x.stopped_kinds := array_remove(x.stopped_kinds, (c.k).name) || (c.k).name;
-    ELSIF (c.k).each_call THEN
+    ELSIF (c.k).each_call AND NOT may_be_a_loop THEN
         -- The model cannot be told what an erased twin was, so it has not heard that.
         x.heard := x.heard + oncebox.id_set(ARRAY(
             SELECT id FROM oncebox.effect WHERE id = ANY (v.twins) AND state IN ('done', 'failed') AND NOT erased));

@@ -96,10 +96,15 @@ def test_open_effects_are_sent_under_the_same_keys_and_bytes(box, release, expec
 @pytest.mark.parametrize("release", RELEASES[1:], ids=lambda folder: folder.name)
 def test_corrected_numbered_and_erased_calls_are_recognised_in_any_order(box, provider):
     before = box.value("SELECT count(*) FROM oncebox.effect")
-    for event in conversations.EVENTS:
-        for calls in (conversations.CALLS, conversations.CALLS[::-1]):
-            answers = conversations.deliver(box, event, calls)
-            assert {each.receipt.outcome for each in answers} == {"duplicate"}
+    stops = {
+        (event, order, each.receipt.conflict_cause)
+        for event in conversations.EVENTS
+        for order in (1, -1)
+        for each in conversations.deliver(box, event, conversations.CALLS[::order])
+        if each.receipt.outcome != "duplicate"
+    }
+    # Backwards, an effect is asked for again after erased ones that may have reversed it.
+    assert stops == {("MSG-erased", -1, "other_choice")}
     assert box.value("SELECT count(*) FROM oncebox.effect") == before
     most = dict(box.sql("SELECT name, most_effects FROM oncebox.kind"))
     assert [most[name] for name in conversations.KINDS] == [5, 1000, 1000, 2, 1]

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from oncebox.shared.jsontext import brief, differing
 from oncebox.shared.sentences import DOUBTS
 from oncebox.shared.transactions import Transaction, id_array
-from oncebox.states import State
+from oncebox.states import UNSUCCESSFUL, State
 from oncebox_core.catalog import ExpressionError, Kind, Rule, Scope, Similar, folded, person
 from oncebox_core.effects import Job
 from oncebox_core.effects.holds import Correction
@@ -208,7 +208,11 @@ def twins_of(job: Job, alike: list[Twin]) -> list[Twin]:
 def about_twins(similar: Similar, twins: list[Twin]) -> Concern | None:
     if not (named := twins[-MOST_NAMED:]):
         return None
-    listed = ", ".join(f"effect {twin.id} ({twin.state})" for twin in named)
+    # An unsuccessful effect is a twin only if a part of it was delivered.
+    listed = ", ".join(
+        f"effect {twin.id} ({twin.state}{', but partly delivered' * (twin.state in UNSUCCESSFUL)})"
+        for twin in named
+    )
     return Concern(
         [_name_of(twin.id) for twin in named],
         f"It has the same {' and '.join(similar.same)} as {listed}.",

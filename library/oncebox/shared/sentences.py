@@ -20,7 +20,7 @@ DOUBTS = {
     "other_choice": "something else has been chosen for this event already",
     "same_things": "it names the same things as an earlier call",
     "same_request": "the same request has been made before",
-    "late_correction": "it follows a refusal that may have been dealt with in another way by now",
+    "late_correction": "it follows an unsuccessful call that may have been dealt with in another way by now",
     "same_error": "the same call has given an error before, and may have acted all the same",
 }
 _TWIN_STATES = {

@@ -1565,8 +1565,10 @@ DECLARE
     differs constant text[] := CASE i.kind WHEN (c.k).name THEN (oncebox.compare(c.k, i, NULL, c.payload)).differs
                                ELSE '{}' END;
     x oncebox.execution := c.seen;
+    -- If an erased effect has not reversed its twin after all, the call is a loop, which waives no later doubt.
+    may_be_a_loop constant boolean := EXISTS (SELECT FROM oncebox.effect WHERE id = s.countered_by AND erased);
     -- The words of an event that has been erased are not stored again.
-    is_kept constant boolean := i.digests IS NULL OR i.event_key <> c.event_key;
+    is_kept constant boolean := (i.digests IS NULL OR i.event_key <> c.event_key) AND NOT may_be_a_loop;
 BEGIN
     INSERT INTO oncebox.stopped_call
         (id, tenant, event_key, kind, first_key, run, run_at, actor, cause, twins, payload, names, review_at)
@@ -1576,10 +1578,10 @@ BEGIN
             CASE WHEN is_kept THEN oncebox.lasting(c.run) ELSE oncebox.lasting(c.run) - 'recommendations' END,
             c.run_at, c.actor, v.cause, v.twins, CASE WHEN is_kept THEN c.payload END, CASE WHEN is_kept THEN c.names END,
             CASE WHEN is_kept THEN clock_timestamp() + interval '10 minutes' END);
-    IF v.cause = 'other_choice' THEN
+    IF v.cause = 'other_choice' AND NOT may_be_a_loop THEN
         x.told := x.told + oncebox.id_set(s.all_unmatched);
         x.stopped_kinds := array_remove(x.stopped_kinds, (c.k).name) || (c.k).name;
-    ELSIF (c.k).each_call THEN
+    ELSIF (c.k).each_call AND NOT may_be_a_loop THEN
         -- The model cannot be told what an erased twin was, so it has not heard that.
         x.heard := x.heard + oncebox.id_set(ARRAY(
             SELECT id FROM oncebox.effect WHERE id = ANY (v.twins) AND state IN ('done', 'failed') AND NOT erased));

@@ -213,14 +213,17 @@ BEGIN
                substr(concat(stem, rest ->> 'tail'), length(oncebox.tenants_key(tenant, '')) + 1),
                traits ->> 'recorded_by', tenant,
                nullif((traits -> 'run') || jsonb_strip_nulls(jsonb_build_object('conversation', rest -> 'conversation')), '{}'),
-               jsonb_build_object('archive', file, 'correction', rest -> 'correction', 'spelt_out', spelt_out, 'payload',
-                   (spelt_out - ARRAY(SELECT jsonb_array_elements_text(traits -> 'left_out'))) || coalesce(rest -> 'given', '{}'))
+               jsonb_strip_nulls(jsonb_build_object(
+                   'archive', file, 'correction', rest -> 'correction', 'correction_spelt_out', rest -> 'correction_spelt_out',
+                   'spelt_out', spelt_out, 'payload',
+                   (spelt_out - ARRAY(SELECT jsonb_array_elements_text(traits -> 'left_out'))) || coalesce(rest -> 'given', '{}')))
         FROM kept
     ), effects AS (
         INSERT INTO oncebox.effect (id, kind, tenant, state, reason, due_at, waiting_since, state_since, finished_at,
-                                    erased, reached, bytes, followed_by, reversed_by)
+                                    erased, reached, progress, bytes, followed_by, reversed_by)
         SELECT id, kind, tenant, traits ->> 'state', reason, finished_at, began_at, finished_at, finished_at,
-               true, (traits -> 'reached')::boolean, 0, (rest -> 'followed_by')::bigint, (rest -> 'reversed_by')::bigint
+               true, (traits -> 'reached')::boolean, rest -> 'progress', 0,
+               (rest -> 'followed_by')::bigint, (rest -> 'reversed_by')::bigint
         FROM kept
     )
     INSERT INTO oncebox.history (effect_id, revision, attempt, event, actor, reason)
@@ -610,6 +613,12 @@ BEGIN
         SELECT coalesce(jsonb_object_agg(path, names), '{}') FROM named);
 END $$;
 
+CREATE FUNCTION oncebox.differing_digests(given jsonb, spelt jsonb, other_given jsonb, other_spelt jsonb) RETURNS text[]
+LANGUAGE sql IMMUTABLE AS $$
+    SELECT ARRAY(SELECT field FROM unnest(oncebox.differing_fields(given, other_given)) field
+                 WHERE coalesce(spelt, given) -> field IS DISTINCT FROM other_spelt -> field)
+$$;
+
 CREATE OR REPLACE FUNCTION oncebox.compare(k oncebox.kind, i oncebox.intent, correction jsonb, payload jsonb)
 RETURNS oncebox.comparison LANGUAGE plpgsql STABLE AS $$
 DECLARE
@@ -617,6 +626,8 @@ DECLARE
     spelt jsonb;
     first jsonb;
     standing jsonb;
+    -- The fields that differ from the correction. It is null if there is no correction.
+    uncorrected text[];
 BEGIN
     IF i.payload = payload AND correction IS NULL THEN
         RETURN ROW(true, '{}', '{}', NULL)::oncebox.comparison;
@@ -629,29 +640,26 @@ BEGIN
         m.differs := oncebox.differing_fields(first, spelt);
         m.stands := (SELECT jsonb_object_agg(field, standing -> field)
                      FROM unnest(oncebox.differing_fields(standing, spelt)) field);
-        payload := spelt;
+        IF correction IS NOT NULL THEN
+            uncorrected := oncebox.differing_fields(correction, spelt);
+        END IF;
     ELSE
-        first := coalesce(i.digests -> 'spelt_out', i.digests -> 'payload');
-        correction := nullif(i.digests -> 'correction', 'null');
         payload := oncebox.field_digests(i.id, payload);
         spelt := oncebox.field_digests(i.id, spelt);
         IF i.digests ? 'archive' THEN
             payload := oncebox.shortened(payload);
             spelt := oncebox.shortened(spelt);
         END IF;
-        m.differs := ARRAY(
-            SELECT field FROM unnest(oncebox.differing_fields(i.digests -> 'payload', payload)) field
-            WHERE first -> field IS DISTINCT FROM spelt -> field);
-        -- A correction's digests are spelt out, unless an earlier release erased it.
-        IF correction - k.may_differ <> payload - k.may_differ THEN
-            payload := spelt;
+        m.differs := oncebox.differing_digests(i.digests -> 'payload', i.digests -> 'spelt_out', payload, spelt);
+        IF i.digests -> 'correction' <> 'null' THEN
+            uncorrected := oncebox.differing_digests(
+                i.digests -> 'correction', i.digests -> 'correction_spelt_out', payload, spelt);
         END IF;
     END IF;
-    m.is_equal := m.differs = '{}' OR (correction = payload) IS TRUE;
+    m.is_equal := m.differs = '{}' OR (uncorrected = '{}') IS TRUE;
     m.conflicts := ARRAY(
         SELECT field FROM unnest(m.differs) field
-        WHERE field <> ALL (k.may_differ)
-          AND (correction - k.may_differ = payload - k.may_differ) IS NOT TRUE);
+        WHERE field <> ALL (k.may_differ) AND (uncorrected <@ k.may_differ) IS NOT TRUE);
     RETURN m;
 END $$;
 
@@ -795,6 +803,11 @@ BEGIN
     RETURN s;
 END $$;
 
+CREATE FUNCTION oncebox.shared_names(c oncebox.call, i oncebox.intent) RETURNS SETOF text LANGUAGE sql STABLE AS $$
+    SELECT name FROM oncebox.names_from_model(c) name
+    WHERE i.digests IS NOT NULL OR name IN (SELECT oncebox.each_name(i.names))
+$$;
+
 CREATE OR REPLACE FUNCTION oncebox.could_have_recorded(c oncebox.call, i oncebox.intent) RETURNS boolean
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
@@ -802,10 +815,8 @@ BEGIN
         AND (i.kind = (c.k).name OR i.run ->> 'execution' IS NOT NULL
              AND (nullif(c.run -> 'kinds', 'null') ? i.kind) IS NOT FALSE AND oncebox.may_see(i.kind, i.tenant)
              AND (NOT (c.seen).told @> i.id OR (c.k).name = ANY ((c.seen).stopped_kinds) OR EXISTS (
-                 -- A stop about something else has not made the model think about this effect, which
-                 -- may have had any name if it is erased.
-                 SELECT name FROM oncebox.names_from_model(c) name
-                 WHERE i.digests IS NOT NULL OR name IN (SELECT oncebox.each_name(i.names))
+                 -- A stop about something else has not made the model think about this effect.
+                 SELECT oncebox.shared_names(c, i)
                  EXCEPT SELECT oncebox.each_name(s.names) FROM oncebox.stopped_call s
                         WHERE (s.event_key, s.tenant, s.run ->> 'execution') = (c.event_key, c.tenant, c.execution))))
         AND NOT EXISTS (
@@ -907,11 +918,7 @@ BEGIN
             WHERE i.idempotency_key >= stem AND i.idempotency_key < stem || '0' AND i.event_key = c.event_key
               AND i.id > s.latest AND i.kind <> k.name AND e.state = 'done'
               AND (matched @> i.id OR i.run ->> 'execution' = c.execution)
-              AND (EXISTS (SELECT oncebox.names_from_model(c) INTERSECT SELECT oncebox.each_name(i.names))
-                   -- An erased effect's digests still show a name that is in the same field.
-                   OR i.digests IS NOT NULL AND EXISTS (
-                       SELECT FROM jsonb_each(oncebox.shortened(oncebox.field_digests(i.id, c.payload - c.bound)))
-                       WHERE c.names ? key AND oncebox.shortened(i.digests -> 'payload') -> key = value)));
+              AND EXISTS (SELECT FROM oncebox.shared_names(c, i)));
     END IF;
     RETURN s;
 END $$;

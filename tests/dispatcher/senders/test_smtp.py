@@ -96,8 +96,24 @@ def test_a_mail_that_reached_some_before_it_failed_is_a_twin_even_once_erased(bo
     assert box.settles(first := send({"to": [A, B]}, **keys)).state == "failed"
     box.cli("erase", "ORD-1")
     assert box.value("SELECT e::text !~ '@' FROM oncebox.effect e WHERE id = %s", first.id)
-    send({"to": [A, B]}, key="ORD-2", **keys)
+    again = send({"to": [A, B]}, key="ORD-2", **keys)
     assert (box.comes_to_rest(), server.copies()) == ({"failed": 1, "awaiting_approval": 1}, {A: 1})
+    assert "(failed, but partly delivered)" in box.get(again).reason
+
+
+def test_a_mail_that_reached_some_is_too_late_to_cancel_or_undo_even_once_archived(
+    box, send, server
+):
+    server.recipient_answers[B] = ["452 Full"]
+    effect = send({"to": [A, B]}, retry={"first": "1m"})
+    until(lambda: box.value("SELECT progress IS NOT NULL FROM oncebox.effect"))
+    box.cli("cancel", effect.id)
+    assert (
+        box.cli("archive", box.folder / "a", "--older-than", "1ms", "--json").json["effects"] == 1
+    )
+    with box.engine.begin() as connection:
+        assert box.outbox.cancel(connection, "mail", "ORD-1") == "too_late"
+    assert "cannot be reversed: A part of it was delivered." in box.cli("undo", "ORD-1").out
 
 
 def test_text_and_html_in_any_language_arrive_as_written(box, send, server):

@@ -40,14 +40,23 @@ def test_a_rerun_that_names_anything_may_name_the_refunds_order(desk, forget):
     assert desk.sent("credit") == []
 
 
-@pytest.mark.parametrize(("door", "answer"), [("front", "same_request"), ("back", "loop")])
-def test_locking_again_is_a_loop_unless_that_door_was_unlocked(desk, forget, door, answer):
+def test_locking_again_is_no_loop_since_that_door_may_have_been_unlocked(desk, forget):
     desk.box.apply(lock=kind(), unlock=kind())
+    lock, unlock = {"door": {"id": "Front"}}, {"doors": ["front", "back"]}
     first, rerun = desk.block(run={}), desk.block(run={})
-    first({"door": "front"}, "lock"), first({"door": door}, "unlock")
+    first(lock, "lock"), first(unlock, "unlock")
     forget()
-    rerun({"door": "front"}, "lock"), rerun({"door": door}, "unlock")
-    assert how(rerun({"door": "front"}, "lock")) == answer
+    rerun(lock, "lock"), rerun(unlock, "unlock")
+    assert [how(rerun(lock, "lock")) for _ in range(2)] == ["same_request", "awaiting_approval"]
+
+
+def test_a_stop_that_may_be_for_a_loop_lets_no_other_choice_through(desk, forget):
+    desk.box.apply(refund=kind(), mail=kind(), ticket=kind(), reply=kind())
+    first, rerun = desk.block(run={}), desk.block(run={})
+    first(A), first(B, "mail"), first(B, "ticket")
+    forget()
+    rerun(A), rerun(B, "mail")
+    assert [how(rerun(A)), how(rerun({}, "reply"))] == ["other_choice"] * 2
 
 
 @pytest.mark.parametrize("call_ids", [("c1", "c2"), ("c3", "c4")])
@@ -91,19 +100,44 @@ def test_the_next_message_may_leave_out_the_reason(desk, again):
     assert (how(desk.block("M-2")(again)), len(desk.sent())) == ("same_request", 1)
 
 
-@pytest.mark.parametrize("more", [{}, {"currency": "usd"}])
-def test_the_next_message_may_ask_for_what_an_approver_made_of_it(desk, more):
-    fields = {"order": {}, "cents": {"type": "integer"}, "currency": {"default": "usd"}}
+def reship(**defaults):
+    fields = {"order": {}, "speed": {"type": "string"}, "box": {"default": "small"}}
+    fields |= {name: {"default": value} for name, value in defaults.items()}
     rules = [
-        {"name": "large", "when": "payload.cents > 900", "then": "review"},
-        {"name": "small", "then": "allow"},
+        {"name": "dear", "when": "payload.speed == 'express'", "then": "review"},
+        {"name": "cheap", "then": "allow"},
     ]
-    desk.box.apply(refund=kind(schema={"type": "object", "properties": fields}, policy=rules))
-    desk.block()(A | {"cents": 2000})
-    desk.box.cli("approve", 1, "--set", "cents=500")
-    desk.box.reaches(1, "done")
-    desk.box.cli("erase", "M-1")
-    assert (how(desk.block("M-2")(A | more)), len(desk.sent())) == ("same_request", 1)
+    schema = {"type": "object", "properties": fields | {"note": {"default": ""}}}
+    return kind(schema=schema, policy=rules, may_differ=["note"])
+
+
+@pytest.mark.parametrize("new_defaults", [{}, {"notify": True, "box": "large"}])
+def test_a_later_call_may_ask_for_what_an_approver_made_of_it(desk, forget, new_defaults):
+    box, corrected = desk.box, {"order": "A-1", "speed": "standard"}
+    box.apply(reship=reship())
+    desk.block(run={}, wait=0)(corrected | {"speed": "express"}, "reship")
+    box.reaches(1, "awaiting_approval")
+    box.cli("approve", 1, "--set", "speed=standard")
+    forget()
+    box.apply(reship=reship(**new_defaults))
+    calls = [corrected, corrected | {"box": "small"}, corrected | {"box": "huge"}]
+    answers = [how(desk.block(run={})(each, "reship")) for each in calls]
+    assert answers == ["rerun", "rerun", "other_choice"]
+    assert len(desk.sent("reship")) == 1
+
+
+@pytest.mark.parametrize("new_defaults", [{}, {"notify": True, "box": "large"}])
+def test_the_next_message_may_ask_for_what_an_approver_made_of_it(desk, new_defaults):
+    box, corrected = desk.box, {"order": "A-1", "speed": "standard"}
+    box.apply(reship=reship())
+    desk.block(wait=0)(corrected | {"speed": "express"}, "reship")
+    box.reaches(1, "awaiting_approval")
+    box.cli("approve", 1, "--set", "speed=standard")
+    box.reaches(1, "done")
+    box.cli("erase", "M-1")
+    box.apply(reship=reship(**new_defaults))
+    assert how(desk.block("M-2")(corrected, "reship")) == "same_request"
+    assert len(desk.sent("reship")) == 1
 
 
 def test_an_erased_effect_is_still_a_twin(desk):

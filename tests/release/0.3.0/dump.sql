@@ -710,6 +710,8 @@ DECLARE
     spelt jsonb;
     first jsonb;
     standing jsonb;
+    -- The fields that differ from the correction. It is null if there is no correction.
+    uncorrected text[];
 BEGIN
     IF i.payload = payload AND correction IS NULL THEN
         RETURN ROW(true, '{}', '{}', NULL)::oncebox.comparison;
@@ -722,29 +724,26 @@ BEGIN
         m.differs := oncebox.differing_fields(first, spelt);
         m.stands := (SELECT jsonb_object_agg(field, standing -> field)
                      FROM unnest(oncebox.differing_fields(standing, spelt)) field);
-        payload := spelt;
+        IF correction IS NOT NULL THEN
+            uncorrected := oncebox.differing_fields(correction, spelt);
+        END IF;
     ELSE
-        first := coalesce(i.digests -> 'spelt_out', i.digests -> 'payload');
-        correction := nullif(i.digests -> 'correction', 'null');
         payload := oncebox.field_digests(i.id, payload);
         spelt := oncebox.field_digests(i.id, spelt);
         IF i.digests ? 'archive' THEN
             payload := oncebox.shortened(payload);
             spelt := oncebox.shortened(spelt);
         END IF;
-        m.differs := ARRAY(
-            SELECT field FROM unnest(oncebox.differing_fields(i.digests -> 'payload', payload)) field
-            WHERE first -> field IS DISTINCT FROM spelt -> field);
-        -- A correction's digests are spelt out, unless an earlier release erased it.
-        IF correction - k.may_differ <> payload - k.may_differ THEN
-            payload := spelt;
+        m.differs := oncebox.differing_digests(i.digests -> 'payload', i.digests -> 'spelt_out', payload, spelt);
+        IF i.digests -> 'correction' <> 'null' THEN
+            uncorrected := oncebox.differing_digests(
+                i.digests -> 'correction', i.digests -> 'correction_spelt_out', payload, spelt);
         END IF;
     END IF;
-    m.is_equal := m.differs = '{}' OR (correction = payload) IS TRUE;
+    m.is_equal := m.differs = '{}' OR (uncorrected = '{}') IS TRUE;
     m.conflicts := ARRAY(
         SELECT field FROM unnest(m.differs) field
-        WHERE field <> ALL (k.may_differ)
-          AND (correction - k.may_differ = payload - k.may_differ) IS NOT TRUE);
+        WHERE field <> ALL (k.may_differ) AND (uncorrected <@ k.may_differ) IS NOT TRUE);
     RETURN m;
 END $$;
 
@@ -757,10 +756,8 @@ BEGIN
         AND (i.kind = (c.k).name OR i.run ->> 'execution' IS NOT NULL
              AND (nullif(c.run -> 'kinds', 'null') ? i.kind) IS NOT FALSE AND oncebox.may_see(i.kind, i.tenant)
              AND (NOT (c.seen).told @> i.id OR (c.k).name = ANY ((c.seen).stopped_kinds) OR EXISTS (
-                 -- A stop about something else has not made the model think about this effect, which
-                 -- may have had any name if it is erased.
-                 SELECT name FROM oncebox.names_from_model(c) name
-                 WHERE i.digests IS NOT NULL OR name IN (SELECT oncebox.each_name(i.names))
+                 -- A stop about something else has not made the model think about this effect.
+                 SELECT oncebox.shared_names(c, i)
                  EXCEPT SELECT oncebox.each_name(s.names) FROM oncebox.stopped_call s
                         WHERE (s.event_key, s.tenant, s.run ->> 'execution') = (c.event_key, c.tenant, c.execution))))
         AND NOT EXISTS (
@@ -872,6 +869,14 @@ END $$;
 CREATE FUNCTION oncebox.did_not_happen(state text) RETURNS boolean
     LANGUAGE sql IMMUTABLE
     RETURN (state = ANY (ARRAY['failed'::text, 'rejected'::text, 'cancelled'::text]));
+
+
+CREATE FUNCTION oncebox.differing_digests(given jsonb, spelt jsonb, other_given jsonb, other_spelt jsonb) RETURNS text[]
+    LANGUAGE sql IMMUTABLE
+    AS $$
+    SELECT ARRAY(SELECT field FROM unnest(oncebox.differing_fields(given, other_given)) field
+                 WHERE coalesce(spelt, given) -> field IS DISTINCT FROM other_spelt -> field)
+$$;
 
 
 CREATE FUNCTION oncebox.differing_fields(first jsonb, second jsonb) RETURNS text[]
@@ -2547,14 +2552,17 @@ BEGIN
                substr(concat(stem, rest ->> 'tail'), length(oncebox.tenants_key(tenant, '')) + 1),
                traits ->> 'recorded_by', tenant,
                nullif((traits -> 'run') || jsonb_strip_nulls(jsonb_build_object('conversation', rest -> 'conversation')), '{}'),
-               jsonb_build_object('archive', file, 'correction', rest -> 'correction', 'spelt_out', spelt_out, 'payload',
-                   (spelt_out - ARRAY(SELECT jsonb_array_elements_text(traits -> 'left_out'))) || coalesce(rest -> 'given', '{}'))
+               jsonb_strip_nulls(jsonb_build_object(
+                   'archive', file, 'correction', rest -> 'correction', 'correction_spelt_out', rest -> 'correction_spelt_out',
+                   'spelt_out', spelt_out, 'payload',
+                   (spelt_out - ARRAY(SELECT jsonb_array_elements_text(traits -> 'left_out'))) || coalesce(rest -> 'given', '{}')))
         FROM kept
     ), effects AS (
         INSERT INTO oncebox.effect (id, kind, tenant, state, reason, due_at, waiting_since, state_since, finished_at,
-                                    erased, reached, bytes, followed_by, reversed_by)
+                                    erased, reached, progress, bytes, followed_by, reversed_by)
         SELECT id, kind, tenant, traits ->> 'state', reason, finished_at, began_at, finished_at, finished_at,
-               true, (traits -> 'reached')::boolean, 0, (rest -> 'followed_by')::bigint, (rest -> 'reversed_by')::bigint
+               true, (traits -> 'reached')::boolean, rest -> 'progress', 0,
+               (rest -> 'followed_by')::bigint, (rest -> 'reversed_by')::bigint
         FROM kept
     )
     INSERT INTO oncebox.history (effect_id, revision, attempt, event, actor, reason)
@@ -2793,6 +2801,14 @@ BEGIN
 END $$;
 
 
+CREATE FUNCTION oncebox.shared_names(c oncebox.call, i oncebox.intent) RETURNS SETOF text
+    LANGUAGE sql STABLE
+    AS $$
+    SELECT name FROM oncebox.names_from_model(c) name
+    WHERE i.digests IS NOT NULL OR name IN (SELECT oncebox.each_name(i.names))
+$$;
+
+
 CREATE FUNCTION oncebox.shortened(digests jsonb) RETURNS jsonb
     LANGUAGE sql IMMUTABLE STRICT
     AS $$
@@ -2897,8 +2913,10 @@ DECLARE
     differs constant text[] := CASE i.kind WHEN (c.k).name THEN (oncebox.compare(c.k, i, NULL, c.payload)).differs
                                ELSE '{}' END;
     x oncebox.execution := c.seen;
+    -- If an erased effect has not reversed its twin after all, the call is a loop, which waives no later doubt.
+    may_be_a_loop constant boolean := EXISTS (SELECT FROM oncebox.effect WHERE id = s.countered_by AND erased);
     -- The words of an event that has been erased are not stored again.
-    is_kept constant boolean := i.digests IS NULL OR i.event_key <> c.event_key;
+    is_kept constant boolean := (i.digests IS NULL OR i.event_key <> c.event_key) AND NOT may_be_a_loop;
 BEGIN
     INSERT INTO oncebox.stopped_call
         (id, tenant, event_key, kind, first_key, run, run_at, actor, cause, twins, payload, names, review_at)
@@ -2908,10 +2926,10 @@ BEGIN
             CASE WHEN is_kept THEN oncebox.lasting(c.run) ELSE oncebox.lasting(c.run) - 'recommendations' END,
             c.run_at, c.actor, v.cause, v.twins, CASE WHEN is_kept THEN c.payload END, CASE WHEN is_kept THEN c.names END,
             CASE WHEN is_kept THEN clock_timestamp() + interval '10 minutes' END);
-    IF v.cause = 'other_choice' THEN
+    IF v.cause = 'other_choice' AND NOT may_be_a_loop THEN
         x.told := x.told + oncebox.id_set(s.all_unmatched);
         x.stopped_kinds := array_remove(x.stopped_kinds, (c.k).name) || (c.k).name;
-    ELSIF (c.k).each_call THEN
+    ELSIF (c.k).each_call AND NOT may_be_a_loop THEN
         -- The model cannot be told what an erased twin was, so it has not heard that.
         x.heard := x.heard + oncebox.id_set(ARRAY(
             SELECT id FROM oncebox.effect WHERE id = ANY (v.twins) AND state IN ('done', 'failed') AND NOT erased));
@@ -3097,11 +3115,7 @@ BEGIN
             WHERE i.idempotency_key >= stem AND i.idempotency_key < stem || '0' AND i.event_key = c.event_key
               AND i.id > s.latest AND i.kind <> k.name AND e.state = 'done'
               AND (matched @> i.id OR i.run ->> 'execution' = c.execution)
-              AND (EXISTS (SELECT oncebox.names_from_model(c) INTERSECT SELECT oncebox.each_name(i.names))
-                   -- An erased effect's digests still show a name that is in the same field.
-                   OR i.digests IS NOT NULL AND EXISTS (
-                       SELECT FROM jsonb_each(oncebox.shortened(oncebox.field_digests(i.id, c.payload - c.bound)))
-                       WHERE c.names ? key AND oncebox.shortened(i.digests -> 'payload') -> key = value)));
+              AND EXISTS (SELECT FROM oncebox.shared_names(c, i)));
     END IF;
     RETURN s;
 END $_$;
@@ -4825,233 +4839,233 @@ CREATE TABLE public.suppliers (
 INSERT INTO oncebox.alembic_version VALUES ('0014');
 
 
-INSERT INTO oncebox.answered_call VALUES (7, '\x1bd8d755bc85aea5ad7e036c183dfcbdc478d4431ba855718636ed359299b768', 'a6ba99f7-4a19-442f-a275-29e7dfa0ebf8', 0);
-INSERT INTO oncebox.answered_call VALUES (18, '\xeaee9d2174ed163c860e6b7d97cce73053b32c03c782bd0b8d8b99bd0f240383', 'e1640bdd-4a03-47a4-b600-efaa4c914341', 0);
+INSERT INTO oncebox.answered_call VALUES (7, '\x1bd8d755bc85aea5ad7e036c183dfcbdc478d4431ba855718636ed359299b768', '7444adcf-9529-4695-a390-0b2895738fba', 0);
+INSERT INTO oncebox.answered_call VALUES (18, '\xeaee9d2174ed163c860e6b7d97cce73053b32c03c782bd0b8d8b99bd0f240383', 'a8c1e88d-2208-480f-82de-aea27a40754a', 0);
 
 
-INSERT INTO oncebox.catalog VALUES (1, '{"namespace":"released","limits":{},"plain":[],"kinds":{"charge":{"schema":{"type":"object"},"repeat":{"key_header":"Idempotency-Key","remembered_for":"3650d"},"retry":{"first":"1s","max":"1s"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"expires_after":"3650d","may_differ":["note"]},"refund":{"schema":{"type":"object"},"repeat":{"key_header":"Idempotency-Key","remembered_for":"3650d"},"retry":{"first":"1s","max":"1s"},"breaker":false,"http":{"url":"${PROVIDER_URL}/refunds","form":{"amount":"{{ minor_units(payload.amount, 2) }}","metadata":{"order":"{{ key }}"}}},"expires_after":"3650d"},"text":{"schema":{"type":"object"},"repeat":"at_most_once","retry":{"first":"1s","max":"1s"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges","json":{"ref":"{{ provider_key }}"}},"expires_after":"3650d"},"receipt":{"schema":{"type":"object"},"repeat":"at_most_once","retry":{"first":"1s","max":"1s"},"breaker":false,"smtp":{"url":"${SMTP_URL}","from":"Tienda Ñandú <orders@example.com>","to":"{{ payload.to }}","subject":"Recibo de {{ key }} ✓","text":"Cargo {{ results.charge.id }}. ¡Gracias!","html":"<p>{{ payload.name }}</p>"},"after":["charge"],"expires_after":"3650d"},"order":{"schema":{"type":"object","properties":{"quantity":{"type":"integer","minimum":1},"supplier":{"type":"string"}}},"repeat":{"key_header":"Idempotency-Key","remembered_for":"3650d"},"retry":{"first":"1s","max":"1s"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"facts":{"supplier":{"sql":"select active, price from suppliers where id = :id -- not :this","params":{"id":"{{ payload.supplier }}"},"stable":true}},"checks":[{"that":"facts.supplier != null && facts.supplier.active","else":"No active supplier {{ payload.supplier }}."}],"policy":[{"name":"small","when":"payload.quantity < 100","then":"allow"},{"name":"large","then":"review","approvals":2}],"one_per":["supplier"],"budgets":[{"name":"purchasing","limit":2000,"period":"3650d","amount":"payload.quantity"}],"expires_after":"3650d"},"numbered":{"schema":{"type":"object","properties":{"charge":{"type":"string"},"cents":{"type":"integer"},"currency":{"type":"string","default":"EUR"},"note":{"type":"string"}}},"repeat":"at_most_once","retry":{"first":"20ms","max":"50ms"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"fill_defaults":false,"may_differ":["note"],"several":5,"may_correct":true},"corrected":{"schema":{"type":"object","properties":{"charge":{"type":"string"},"cents":{"type":"integer"},"currency":{"type":"string","default":"EUR"},"note":{"type":"string"}}},"repeat":"at_most_once","retry":{"first":"20ms","max":"50ms"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"fill_defaults":false,"may_differ":["note"],"may_correct":true},"single":{"schema":{"type":"object","properties":{"charge":{"type":"string"},"cents":{"type":"integer"},"currency":{"type":"string","default":"EUR"},"note":{"type":"string"}}},"repeat":"at_most_once","retry":{"first":"20ms","max":"50ms"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"fill_defaults":false,"may_differ":["note"]},"line":{"schema":{"type":"object","properties":{"charge":{"type":"string"},"cents":{"type":"integer"},"currency":{"type":"string","default":"EUR"},"note":{"type":"string"}}},"repeat":"at_most_once","retry":{"first":"20ms","max":"50ms"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"fill_defaults":false,"may_differ":["note"],"one_per":["charge"],"several":2},"keyed_row":{"schema":{"type":"object","properties":{"charge":{"type":"string"},"cents":{"type":"integer"},"currency":{"type":"string","default":"EUR"},"note":{"type":"string"}}},"repeat":"at_most_once","retry":{"first":"20ms","max":"50ms"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges","json":{"order":"{{ key }}"}},"fill_defaults":false,"may_differ":["note"]}}}', '2027-01-02 06:52:34.474938+00', 'test');
-INSERT INTO oncebox.catalog VALUES (2, '{"namespace":"released","limits":{},"plain":[],"kinds":{"charge":{"schema":{"type":"object"},"repeat":{"key_header":"Idempotency-Key","remembered_for":"3650d"},"retry":{"first":"1s","max":"1s"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"expires_after":"3650d","may_differ":["note"]},"refund":{"schema":{"type":"object"},"repeat":{"key_header":"Idempotency-Key","remembered_for":"3650d"},"retry":{"first":"1s","max":"1s"},"breaker":false,"http":{"url":"${PROVIDER_URL}/refunds","form":{"amount":"{{ minor_units(payload.amount, 2) }}","metadata":{"order":"{{ key }}"}}},"expires_after":"3650d"},"text":{"schema":{"type":"object"},"repeat":"at_most_once","retry":{"first":"1s","max":"1s"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges","json":{"ref":"{{ provider_key }}"}},"expires_after":"3650d"},"receipt":{"schema":{"type":"object"},"repeat":"at_most_once","retry":{"first":"1s","max":"1s"},"breaker":false,"smtp":{"url":"${SMTP_URL}","from":"Tienda Ñandú <orders@example.com>","to":"{{ payload.to }}","subject":"Recibo de {{ key }} ✓","text":"Cargo {{ results.charge.id }}. ¡Gracias!","html":"<p>{{ payload.name }}</p>"},"after":["charge"],"expires_after":"3650d"},"order":{"schema":{"type":"object","properties":{"quantity":{"type":"integer","minimum":1},"supplier":{"type":"string"}}},"repeat":{"key_header":"Idempotency-Key","remembered_for":"3650d"},"retry":{"first":"1s","max":"1s"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"facts":{"supplier":{"sql":"select active, price from suppliers where id = :id -- not :this","params":{"id":"{{ payload.supplier }}"},"stable":true}},"checks":[{"that":"facts.supplier != null && facts.supplier.active","else":"No active supplier {{ payload.supplier }}."}],"policy":[{"name":"small","when":"payload.quantity < 100","then":"allow"},{"name":"large","then":"review","approvals":2}],"one_per":["supplier"],"budgets":[{"name":"purchasing","limit":2000,"period":"3650d","amount":"payload.quantity"}],"expires_after":"3650d"},"numbered":{"schema":{"type":"object","properties":{"charge":{"type":"string"},"cents":{"type":"integer"},"currency":{"type":"string","default":"EUR"},"note":{"type":"string"}}},"repeat":"at_most_once","retry":{"first":"20ms","max":"50ms"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"fill_defaults":false,"may_differ":["note"],"several":5,"may_correct":true},"corrected":{"schema":{"type":"object","properties":{"charge":{"type":"string"},"cents":{"type":"integer"},"currency":{"type":"string","default":"EUR"},"note":{"type":"string"}}},"repeat":"at_most_once","retry":{"first":"20ms","max":"50ms"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"fill_defaults":false,"may_differ":["note"],"may_correct":true},"single":{"schema":{"type":"object","properties":{"charge":{"type":"string"},"cents":{"type":"integer"},"currency":{"type":"string","default":"EUR"},"note":{"type":"string"}}},"repeat":"at_most_once","retry":{"first":"20ms","max":"50ms"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"fill_defaults":false,"may_differ":["note"]},"line":{"schema":{"type":"object","properties":{"charge":{"type":"string"},"cents":{"type":"integer"},"currency":{"type":"string","default":"EUR"},"note":{"type":"string"}}},"repeat":"at_most_once","retry":{"first":"20ms","max":"50ms"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"fill_defaults":false,"may_differ":["note"],"one_per":["charge"],"several":2},"keyed_row":{"schema":{"type":"object","properties":{"charge":{"type":"string"},"cents":{"type":"integer"},"currency":{"type":"string","default":"EUR"},"note":{"type":"string"}}},"repeat":"at_most_once","retry":{"first":"20ms","max":"50ms"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges","json":{"order":"{{ key }}"}},"fill_defaults":false,"may_differ":["note"]}}}', '2027-01-02 06:52:36.61581+00', 'role:postgres');
+INSERT INTO oncebox.catalog VALUES (1, '{"namespace":"released","limits":{},"plain":[],"kinds":{"charge":{"schema":{"type":"object"},"repeat":{"key_header":"Idempotency-Key","remembered_for":"3650d"},"retry":{"first":"1s","max":"1s"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"expires_after":"3650d","may_differ":["note"]},"refund":{"schema":{"type":"object"},"repeat":{"key_header":"Idempotency-Key","remembered_for":"3650d"},"retry":{"first":"1s","max":"1s"},"breaker":false,"http":{"url":"${PROVIDER_URL}/refunds","form":{"amount":"{{ minor_units(payload.amount, 2) }}","metadata":{"order":"{{ key }}"}}},"expires_after":"3650d"},"text":{"schema":{"type":"object"},"repeat":"at_most_once","retry":{"first":"1s","max":"1s"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges","json":{"ref":"{{ provider_key }}"}},"expires_after":"3650d"},"receipt":{"schema":{"type":"object"},"repeat":"at_most_once","retry":{"first":"1s","max":"1s"},"breaker":false,"smtp":{"url":"${SMTP_URL}","from":"Tienda Ñandú <orders@example.com>","to":"{{ payload.to }}","subject":"Recibo de {{ key }} ✓","text":"Cargo {{ results.charge.id }}. ¡Gracias!","html":"<p>{{ payload.name }}</p>"},"after":["charge"],"expires_after":"3650d"},"order":{"schema":{"type":"object","properties":{"quantity":{"type":"integer","minimum":1},"supplier":{"type":"string"}}},"repeat":{"key_header":"Idempotency-Key","remembered_for":"3650d"},"retry":{"first":"1s","max":"1s"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"facts":{"supplier":{"sql":"select active, price from suppliers where id = :id -- not :this","params":{"id":"{{ payload.supplier }}"},"stable":true}},"checks":[{"that":"facts.supplier != null && facts.supplier.active","else":"No active supplier {{ payload.supplier }}."}],"policy":[{"name":"small","when":"payload.quantity < 100","then":"allow"},{"name":"large","then":"review","approvals":2}],"one_per":["supplier"],"budgets":[{"name":"purchasing","limit":2000,"period":"3650d","amount":"payload.quantity"}],"expires_after":"3650d"},"numbered":{"schema":{"type":"object","properties":{"charge":{"type":"string"},"cents":{"type":"integer"},"currency":{"type":"string","default":"EUR"},"note":{"type":"string"}}},"repeat":"at_most_once","retry":{"first":"20ms","max":"50ms"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"fill_defaults":false,"may_differ":["note"],"several":5,"may_correct":true},"corrected":{"schema":{"type":"object","properties":{"charge":{"type":"string"},"cents":{"type":"integer"},"currency":{"type":"string","default":"EUR"},"note":{"type":"string"}}},"repeat":"at_most_once","retry":{"first":"20ms","max":"50ms"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"fill_defaults":false,"may_differ":["note"],"may_correct":true},"single":{"schema":{"type":"object","properties":{"charge":{"type":"string"},"cents":{"type":"integer"},"currency":{"type":"string","default":"EUR"},"note":{"type":"string"}}},"repeat":"at_most_once","retry":{"first":"20ms","max":"50ms"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"fill_defaults":false,"may_differ":["note"]},"line":{"schema":{"type":"object","properties":{"charge":{"type":"string"},"cents":{"type":"integer"},"currency":{"type":"string","default":"EUR"},"note":{"type":"string"}}},"repeat":"at_most_once","retry":{"first":"20ms","max":"50ms"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"fill_defaults":false,"may_differ":["note"],"one_per":["charge"],"several":2},"keyed_row":{"schema":{"type":"object","properties":{"charge":{"type":"string"},"cents":{"type":"integer"},"currency":{"type":"string","default":"EUR"},"note":{"type":"string"}}},"repeat":"at_most_once","retry":{"first":"20ms","max":"50ms"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges","json":{"order":"{{ key }}"}},"fill_defaults":false,"may_differ":["note"]}}}', '2027-01-02 09:40:55.047658+00', 'test');
+INSERT INTO oncebox.catalog VALUES (2, '{"namespace":"released","limits":{},"plain":[],"kinds":{"charge":{"schema":{"type":"object"},"repeat":{"key_header":"Idempotency-Key","remembered_for":"3650d"},"retry":{"first":"1s","max":"1s"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"expires_after":"3650d","may_differ":["note"]},"refund":{"schema":{"type":"object"},"repeat":{"key_header":"Idempotency-Key","remembered_for":"3650d"},"retry":{"first":"1s","max":"1s"},"breaker":false,"http":{"url":"${PROVIDER_URL}/refunds","form":{"amount":"{{ minor_units(payload.amount, 2) }}","metadata":{"order":"{{ key }}"}}},"expires_after":"3650d"},"text":{"schema":{"type":"object"},"repeat":"at_most_once","retry":{"first":"1s","max":"1s"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges","json":{"ref":"{{ provider_key }}"}},"expires_after":"3650d"},"receipt":{"schema":{"type":"object"},"repeat":"at_most_once","retry":{"first":"1s","max":"1s"},"breaker":false,"smtp":{"url":"${SMTP_URL}","from":"Tienda Ñandú <orders@example.com>","to":"{{ payload.to }}","subject":"Recibo de {{ key }} ✓","text":"Cargo {{ results.charge.id }}. ¡Gracias!","html":"<p>{{ payload.name }}</p>"},"after":["charge"],"expires_after":"3650d"},"order":{"schema":{"type":"object","properties":{"quantity":{"type":"integer","minimum":1},"supplier":{"type":"string"}}},"repeat":{"key_header":"Idempotency-Key","remembered_for":"3650d"},"retry":{"first":"1s","max":"1s"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"facts":{"supplier":{"sql":"select active, price from suppliers where id = :id -- not :this","params":{"id":"{{ payload.supplier }}"},"stable":true}},"checks":[{"that":"facts.supplier != null && facts.supplier.active","else":"No active supplier {{ payload.supplier }}."}],"policy":[{"name":"small","when":"payload.quantity < 100","then":"allow"},{"name":"large","then":"review","approvals":2}],"one_per":["supplier"],"budgets":[{"name":"purchasing","limit":2000,"period":"3650d","amount":"payload.quantity"}],"expires_after":"3650d"},"numbered":{"schema":{"type":"object","properties":{"charge":{"type":"string"},"cents":{"type":"integer"},"currency":{"type":"string","default":"EUR"},"note":{"type":"string"}}},"repeat":"at_most_once","retry":{"first":"20ms","max":"50ms"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"fill_defaults":false,"may_differ":["note"],"several":5,"may_correct":true},"corrected":{"schema":{"type":"object","properties":{"charge":{"type":"string"},"cents":{"type":"integer"},"currency":{"type":"string","default":"EUR"},"note":{"type":"string"}}},"repeat":"at_most_once","retry":{"first":"20ms","max":"50ms"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"fill_defaults":false,"may_differ":["note"],"may_correct":true},"single":{"schema":{"type":"object","properties":{"charge":{"type":"string"},"cents":{"type":"integer"},"currency":{"type":"string","default":"EUR"},"note":{"type":"string"}}},"repeat":"at_most_once","retry":{"first":"20ms","max":"50ms"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"fill_defaults":false,"may_differ":["note"]},"line":{"schema":{"type":"object","properties":{"charge":{"type":"string"},"cents":{"type":"integer"},"currency":{"type":"string","default":"EUR"},"note":{"type":"string"}}},"repeat":"at_most_once","retry":{"first":"20ms","max":"50ms"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"fill_defaults":false,"may_differ":["note"],"one_per":["charge"],"several":2},"keyed_row":{"schema":{"type":"object","properties":{"charge":{"type":"string"},"cents":{"type":"integer"},"currency":{"type":"string","default":"EUR"},"note":{"type":"string"}}},"repeat":"at_most_once","retry":{"first":"20ms","max":"50ms"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges","json":{"order":"{{ key }}"}},"fill_defaults":false,"may_differ":["note"]}}}', '2027-01-02 09:40:57.633796+00', 'role:postgres');
 
 
-INSERT INTO oncebox.decision VALUES ('erased', 'default', '2027-01-02 06:52:36.735005+00', 'role:postgres', NULL, '{26}', '');
+INSERT INTO oncebox.decision VALUES ('erased', 'default', '2027-01-02 09:40:57.756968+00', 'role:postgres', NULL, '{26}', '');
 
 
-INSERT INTO oncebox.dispatcher VALUES ('host:3385:43dc', '{charge,refund,text,receipt,order,numbered,corrected,single,line,keyed_row,buy_label}', '2027-01-02 06:52:36.711846+00', '{}', '0.3.0', '{}', NULL);
+INSERT INTO oncebox.dispatcher VALUES ('host:27328:c4e1', '{charge,refund,text,receipt,order,numbered,corrected,single,line,keyed_row,buy_label}', '2027-01-02 09:40:57.729734+00', '{}', '0.3.0', '{}', NULL);
 
 
-INSERT INTO oncebox.effect VALUES (1, '2027-01-02 06:52:35.811227+00', '2027-01-02 06:52:35.811228+00', '2027-01-02 06:52:35.811229+00', NULL, '2027-01-02 06:52:34.683548+00', NULL, NULL, NULL, NULL, 0.05540201700023317, 1, 1, 1, 0, 1, true, false, false, false, false, 'numbered', NULL, NULL, 'done', NULL, '001432a9-02b2-5d8a-8bd5-afaa5e6114d0', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": 1}, "status": 200}', '{"id": 1}', 133, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -8706910839230422749, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (2, '2027-01-02 06:52:35.874709+00', '2027-01-02 06:52:35.87471+00', '2027-01-02 06:52:35.874711+00', NULL, '2027-01-02 06:52:35.855833+00', NULL, NULL, NULL, NULL, 0.0128554590010026, 1, 1, 1, 0, 1, true, false, false, false, false, 'numbered', NULL, NULL, 'failed', 'The provider answered 422.', '56ae2042-89fb-5757-be68-e8b6f1314c88', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": null}, "status": 422}', NULL, 117, NULL, NULL, NULL, '', NULL, false, NULL, NULL, 3, NULL, NULL, -8706910839230422749, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (3, '2027-01-02 06:52:35.925887+00', '2027-01-02 06:52:35.925888+00', '2027-01-02 06:52:35.925889+00', NULL, '2027-01-02 06:52:35.898263+00', NULL, NULL, NULL, NULL, 0.01425911700061988, 1, 1, 1, 0, 1, true, false, false, false, false, 'numbered', NULL, NULL, 'done', NULL, '75f64f3b-9be1-5f7a-b281-684f0ba5801b', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": 2}, "status": 200}', '{"id": 2}', 116, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -8706910839230422749, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (4, '2027-01-02 06:52:35.968879+00', '2027-01-02 06:52:35.96888+00', '2027-01-02 06:52:35.968881+00', NULL, '2027-01-02 06:52:35.938065+00', NULL, NULL, NULL, NULL, 0.018854612000723137, 1, 1, 1, 0, 1, true, false, false, false, false, 'numbered', NULL, NULL, 'done', NULL, '2009795f-c0f3-51ee-9228-38308b8baea5', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": 3}, "status": 200}', '{"id": 3}', 116, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -8706910839230422749, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (5, '2027-01-02 06:52:36.011621+00', '2027-01-02 06:52:36.011622+00', '2027-01-02 06:52:36.011622+00', NULL, '2027-01-02 06:52:35.980538+00', NULL, NULL, NULL, NULL, 0.02380875000017113, 1, 1, 1, 0, 1, true, false, false, false, false, 'corrected', NULL, NULL, 'failed', 'The provider answered 422.', '18c11948-a18b-5a43-abeb-8d761f6b1932', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": null}, "status": 422}', NULL, 120, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -5003002918932807681, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (6, '2027-01-02 06:52:36.04709+00', '2027-01-02 06:52:36.047091+00', '2027-01-02 06:52:36.047091+00', NULL, '2027-01-02 06:52:36.028538+00', NULL, NULL, NULL, NULL, 0.012460865000321064, 1, 1, 1, 0, 1, true, false, false, false, false, 'corrected', NULL, NULL, 'done', NULL, 'fb9dac99-3024-5020-963e-05edf172f79c', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": 4}, "status": 200}', '{"id": 4}', 116, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -5003002918932807681, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (7, '2027-01-02 06:52:36.076491+00', '2027-01-02 06:52:36.076492+00', '2027-01-02 06:52:36.076493+00', NULL, '2027-01-02 06:52:36.056946+00', NULL, NULL, NULL, NULL, 0.013426625999272801, 1, 1, 1, 0, 1, true, false, false, false, false, 'single', NULL, NULL, 'done', NULL, 'a07fac16-09b9-5f06-9d09-c600058b874a', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": 5}, "status": 200}', '{"id": 5}', 143, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, 686588448299076884, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (8, '2027-01-02 06:52:36.131034+00', '2027-01-02 06:52:36.131035+00', '2027-01-02 06:52:36.131035+00', NULL, '2027-01-02 06:52:36.107033+00', NULL, NULL, NULL, NULL, 0.014796278001085739, 1, 1, 1, 0, 1, true, false, false, false, false, 'line', NULL, NULL, 'done', NULL, '3350f938-cad3-5c60-be19-3ad7f2d58fa6', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": 6}, "status": 200}', '{"id": 6}', 114, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -1126624003835439270, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (9, '2027-01-02 06:52:36.15051+00', '2027-01-02 06:52:36.150511+00', '2027-01-02 06:52:36.150512+00', NULL, '2027-01-02 06:52:36.139644+00', NULL, NULL, NULL, NULL, 0.006513054000606644, 1, 1, 1, 0, 1, true, false, false, false, false, 'line', NULL, NULL, 'done', NULL, '4ce786ea-28c1-5096-a3fb-4df535311291', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": 7}, "status": 200}', '{"id": 7}', 114, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -1126624003835439270, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (10, '2027-01-02 06:52:36.183571+00', '2027-01-02 06:52:36.183572+00', '2027-01-02 06:52:36.183573+00', NULL, '2027-01-02 06:52:36.158029+00', NULL, NULL, NULL, NULL, 0.014802977999352152, 1, 1, 1, 0, 1, true, false, false, false, false, 'line', NULL, NULL, 'done', NULL, 'ab8e02ed-5932-59d1-8256-b37f8b698e70', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": 8}, "status": 200}', '{"id": 8}', 114, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -1126624003835439270, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (11, '2027-01-02 06:52:36.205769+00', '2027-01-02 06:52:36.20577+00', '2027-01-02 06:52:36.205771+00', NULL, '2027-01-02 06:52:36.192024+00', NULL, NULL, NULL, NULL, 0.007300178998775664, 1, 1, 1, 0, 1, true, false, false, false, false, 'keyed_row', NULL, NULL, 'done', NULL, '614322db-450f-5fc4-8ce5-59ba511fce33', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": 9}, "status": 200}', '{"id": 9}', 114, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, 5866093329491016871, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (12, '2027-01-02 06:52:36.23084+00', '2027-01-02 06:52:36.23084+00', '2027-01-02 06:52:36.230841+00', NULL, '2027-01-02 06:52:36.215456+00', NULL, NULL, NULL, NULL, 0.008649089999380521, 1, 1, 1, 0, 1, true, false, false, true, false, 'numbered', NULL, NULL, 'done', 'Erased by user:operator.', 'f3cf5edc-5bdf-5d91-80d0-9b0e6560a5a7', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 135, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -6372044864459754546, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (13, '2027-01-02 06:52:36.252414+00', '2027-01-02 06:52:36.252415+00', '2027-01-02 06:52:36.252416+00', NULL, '2027-01-02 06:52:36.238149+00', NULL, NULL, NULL, NULL, 0.010831294999661623, 1, 1, 1, 0, 1, true, false, false, true, false, 'numbered', NULL, NULL, 'failed', 'Erased by user:operator.', '59d0ed01-d0d3-51db-8284-e2fd7bcdefca', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 119, NULL, NULL, NULL, '', NULL, false, NULL, NULL, 14, NULL, NULL, -6372044864459754546, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (14, '2027-01-02 06:52:36.280296+00', '2027-01-02 06:52:36.280297+00', '2027-01-02 06:52:36.280297+00', NULL, '2027-01-02 06:52:36.269461+00', NULL, NULL, NULL, NULL, 0.006125695999799063, 1, 1, 1, 0, 1, true, false, false, true, false, 'numbered', NULL, NULL, 'done', 'Erased by user:operator.', 'fa484806-afbc-5d86-a580-b8b39e5ec4db', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 118, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -6372044864459754546, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (15, '2027-01-02 06:52:36.301706+00', '2027-01-02 06:52:36.301707+00', '2027-01-02 06:52:36.301708+00', NULL, '2027-01-02 06:52:36.288861+00', NULL, NULL, NULL, NULL, 0.0073052160005318, 1, 1, 1, 0, 1, true, false, false, true, false, 'numbered', NULL, NULL, 'done', 'Erased by user:operator.', '59886337-2500-5e32-93ba-261b9e8fd88e', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 118, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -6372044864459754546, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (16, '2027-01-02 06:52:36.324861+00', '2027-01-02 06:52:36.324862+00', '2027-01-02 06:52:36.324863+00', NULL, '2027-01-02 06:52:36.309068+00', NULL, NULL, NULL, NULL, 0.005675714999597403, 1, 1, 1, 0, 1, true, false, false, true, false, 'corrected', NULL, NULL, 'failed', 'Erased by user:operator.', '4eee7444-89a7-5472-adae-0cc3a258a1ff', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 122, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -8469012681030727534, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (17, '2027-01-02 06:52:36.350103+00', '2027-01-02 06:52:36.350104+00', '2027-01-02 06:52:36.350105+00', NULL, '2027-01-02 06:52:36.33785+00', NULL, NULL, NULL, NULL, 0.007629870999153354, 1, 1, 1, 0, 1, true, false, false, true, false, 'corrected', NULL, NULL, 'done', 'Erased by user:operator.', '50796d20-9761-5349-b9a8-47038b254988', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 118, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -8469012681030727534, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (18, '2027-01-02 06:52:36.376284+00', '2027-01-02 06:52:36.376285+00', '2027-01-02 06:52:36.376285+00', NULL, '2027-01-02 06:52:36.356485+00', NULL, NULL, NULL, NULL, 0.007332560999202542, 1, 1, 1, 0, 1, true, false, false, true, false, 'single', NULL, NULL, 'done', 'Erased by user:operator.', '14d6f63f-7482-510c-9a21-be0bb65124ab', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 145, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, 2124582135891823692, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (24, '2027-01-02 06:52:36.689058+00', '2027-01-02 06:52:36.689059+00', '2027-01-02 06:52:36.689059+00', NULL, '2027-01-02 06:52:36.661695+00', NULL, NULL, NULL, NULL, 0.017894630000228062, 1, 1, 1, 0, 1, true, false, false, false, false, 'charge', NULL, NULL, 'done', NULL, '1c40ea1c-a3ff-57ee-a0d1-f14e8e675249', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": 19}, "status": 200}', '{"id": 19}', 103, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (26, '2027-01-02 06:52:36.756049+00', '2027-01-02 06:52:36.75605+00', '2027-01-02 06:52:36.75605+00', NULL, '2027-01-02 06:52:36.73801+00', NULL, NULL, NULL, NULL, 0.005080086999441846, 1, 1, 1, 0, 1, true, false, false, true, false, 'charge', NULL, NULL, 'done', 'Erased by user:operator: The customer asked.', '7ef060a0-6e3d-50dc-b536-95bea9a6f75b', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 74, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (27, '2027-01-02 06:52:36.829706+00', '2027-01-02 06:52:36.829707+00', '2027-01-02 06:52:36.829708+00', NULL, '2027-01-02 06:52:36.816281+00', NULL, NULL, NULL, NULL, 0.009655460999056231, 1, 1, 1, 0, 1, true, false, false, false, false, 'refund', NULL, NULL, 'failed', 'The provider answered 402.', '5a070db1-ac99-5cbc-8200-b5d3aa0b06d3', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": null}, "status": 402}', NULL, 17, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (28, '2027-01-02 06:52:36.849162+00', '2027-01-02 06:52:36.849162+00', NULL, NULL, '2027-01-02 06:52:36.837712+00', NULL, NULL, '2027-01-02 06:52:36.844121+00', NULL, 0.007336726999710663, 1, 1, 1, 0, 1, true, false, false, false, false, 'text', NULL, NULL, 'in_doubt', 'The provider answered 500. It may have happened, and a repeat is not safe.', '9372d353-7d2b-5102-8b5e-c7474d86811d', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": null}, "status": 500}', NULL, 2, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (29, '2027-01-02 06:52:36.9021+00', '2027-01-02 06:52:36.9021+00', '2027-01-02 06:52:36.9021+00', '2027-01-02 06:52:36.9021+00', '2027-01-02 06:52:36.861078+00', NULL, NULL, NULL, NULL, 0, 0, 0, 1, 0, 1, false, true, false, false, false, 'order', NULL, NULL, 'rejected', 'No active supplier SUP-0.', NULL, NULL, '{"supplier": null}', '{}', '{"rule": null, "decision": "reject"}', NULL, NULL, NULL, NULL, NULL, 36, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (30, '2027-01-02 06:52:36.966827+00', '2027-01-02 06:52:36.966828+00', '2027-01-02 06:52:36.966828+00', '2027-01-02 06:52:36.954627+00', '2027-01-02 06:52:36.930068+00', NULL, NULL, NULL, NULL, 0.008792089000053238, 1, 1, 1, 0, 1, true, false, false, false, false, 'order', NULL, NULL, 'done', NULL, '0a4061e0-8366-5f2c-94d6-d8a306c077b0', NULL, '{"supplier": {"price": 38.0, "active": true}}', '{}', '{"rule": "small", "budgets": [{"left": 2000, "name": "purchasing", "amount": 50}], "decision": "allow"}', NULL, NULL, NULL, '{"body": {"id": 21}, "status": 200}', '{"id": 21}', 38, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (32, '2027-01-02 06:52:37.431326+00', '2027-01-02 06:52:37.374861+00', NULL, '2027-01-02 06:52:37.374862+00', '2027-01-02 06:52:37.34732+00', NULL, NULL, NULL, NULL, 0, 0, 0, 1, 0, 1, false, false, false, false, false, 'order', NULL, NULL, 'awaiting_approval', 'Approved by user:first. It needs 1 more.', NULL, NULL, '{"supplier": {"price": 38.0, "active": true}}', '{}', '{"over": [], "rule": "large", "budgets": [{"left": 1050, "name": "purchasing", "amount": 700}], "request": "bcef2338da47047730a39ae667c18855a0a2bbd1d46b1f4f42a2cd0bc86fb22e", "decision": "review", "approvals": 2, "approvers": []}', '[{"at": "2027-01-02T06:52:37.425724Z", "by": "user:first", "reason": null}]', NULL, NULL, NULL, NULL, 39, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (33, '2027-01-02 06:52:39.456065+00', '2027-01-02 06:52:37.456066+00', NULL, NULL, '2027-01-02 06:52:37.443838+00', NULL, NULL, NULL, NULL, 0, 0, 0, 1, 0, 1, false, false, false, false, false, 'receipt', NULL, NULL, 'waiting', 'Waiting for charge, which is not recorded for this event.', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 53, 'aae907e3e56d226de0e626d2', NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 'arrival', false, NULL);
-INSERT INTO oncebox.effect VALUES (34, '2027-01-02 06:52:37.50853+00', '2027-01-02 06:52:37.508531+00', '2027-01-02 06:52:37.508531+00', NULL, '2099-01-01 00:00:00+00', NULL, NULL, NULL, NULL, 0, 0, 0, 1, 0, NULL, false, false, false, false, false, 'charge', NULL, NULL, 'cancelled', 'Cancelled by user:operator.', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 13, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (35, '2027-01-02 06:52:38.478612+00', '2027-01-02 06:52:37.583622+00', NULL, NULL, '2027-01-02 06:52:37.531238+00', NULL, NULL, '2027-01-02 06:52:37.543225+00', NULL, 0.9420731657928036, 1, 1, 1, 0, 1, true, false, false, false, false, 'refund', NULL, NULL, 'ready', 'The provider answered 503. Next try after 895ms.', '60b4f9bf-9006-5a30-a418-5b9604f5502a', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": 23}, "status": 503}', NULL, 16, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (37, '2027-01-02 06:52:37.651911+00', '2027-01-02 06:52:37.651966+00', NULL, NULL, '2027-01-02 06:52:37.651911+00', NULL, NULL, NULL, NULL, 0, 0, 0, 1, 0, NULL, false, false, false, false, false, 'charge', NULL, NULL, 'proposed', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 74, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (19, '2027-01-02 06:52:36.428945+00', '2027-01-02 06:52:36.428946+00', '2027-01-02 06:52:36.428946+00', NULL, '2027-01-02 06:52:36.398637+00', NULL, NULL, NULL, NULL, 0.006004464999932679, 1, 1, 1, 0, 1, true, false, false, true, false, 'line', NULL, NULL, 'done', 'Erased by user:operator.', '12208053-1401-5f38-8852-58d55b7725c8', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 116, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, 5919776071804257578, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (20, '2027-01-02 06:52:36.448642+00', '2027-01-02 06:52:36.448644+00', '2027-01-02 06:52:36.448644+00', NULL, '2027-01-02 06:52:36.437067+00', NULL, NULL, NULL, NULL, 0.006043433999366243, 1, 1, 1, 0, 1, true, false, false, true, false, 'line', NULL, NULL, 'done', 'Erased by user:operator.', '5f41ee48-ef46-5d25-a14f-72e69282fb11', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 116, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, 5919776071804257578, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (21, '2027-01-02 06:52:36.471691+00', '2027-01-02 06:52:36.471692+00', '2027-01-02 06:52:36.471693+00', NULL, '2027-01-02 06:52:36.455556+00', NULL, NULL, NULL, NULL, 0.006463229001383297, 1, 1, 1, 0, 1, true, false, false, true, false, 'line', NULL, NULL, 'done', 'Erased by user:operator.', '78ebc790-bf9a-501a-a606-653c7b02453e', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 116, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, 5919776071804257578, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (22, '2027-01-02 06:52:36.488625+00', '2027-01-02 06:52:36.488626+00', '2027-01-02 06:52:36.488626+00', NULL, '2027-01-02 06:52:36.477662+00', NULL, NULL, NULL, NULL, 0.006914764000612195, 1, 1, 1, 0, 1, true, false, false, true, false, 'keyed_row', NULL, NULL, 'done', 'Erased by user:operator.', '3dadc5da-b53d-595b-861d-5593a24f8747', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 116, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, 6702223384569610146, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (23, '2027-01-02 06:52:36.655974+00', '2027-01-02 06:52:36.656721+00', '2027-01-02 06:52:36.65653+00', NULL, '2027-01-02 06:52:36.64396+00', NULL, NULL, NULL, NULL, 0, 1, 1, 1, 0, 2, true, false, false, false, false, 'buy_label', NULL, NULL, 'done', NULL, 'd27affe2-50d3-0f4d-2f21-ffaa90ae1ab2', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"json": "{\"label\":\"L-1\"}"}', '{"label": "L-1"}', 71, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (31, '2027-01-02 06:52:37.327709+00', '2027-01-02 06:52:37.32771+00', '2027-01-02 06:52:37.327711+00', '2027-01-02 06:52:37.312119+00', '2027-01-02 06:52:36.978459+00', NULL, NULL, NULL, NULL, 0.009775239999726182, 1, 1, 3, 0, 1, true, false, false, false, false, 'order', NULL, NULL, 'done', NULL, 'ac3c93a5-d148-5ddd-a807-138efcb0f03d', '{"quantity": 900, "supplier": "SUP-42"}', '{"supplier": {"price": 38.0, "active": true}}', '{}', '{"over": [], "rule": "large", "budgets": [{"left": 1950, "name": "purchasing", "amount": 900}], "request": "c7ea26c6b25ab102dd85614c59ac78035e727cca77a584519f70d45dffb5c2e5", "decision": "review", "approvals": 2, "approvers": []}', '[{"at": "2027-01-02T06:52:37.063878Z", "by": "user:first", "reason": null}, {"at": "2027-01-02T06:52:37.147884Z", "by": "user:second", "reason": "Stock is short"}]', NULL, NULL, '{"body": {"id": 22}, "status": 200}', '{"id": 22}', 40, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (36, '2027-01-02 06:52:39.606571+00', '2027-01-02 06:52:37.606572+00', NULL, NULL, '2027-01-02 06:52:37.599663+00', NULL, NULL, NULL, 689924789750812198, 0, 1, 1, 1, 0, 1, false, false, false, false, false, 'charge', NULL, NULL, 'running', NULL, '5be22086-ac06-5571-b60a-621b03831258', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 74, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (1, '2027-01-02 09:40:56.845986+00', '2027-01-02 09:40:56.845986+00', '2027-01-02 09:40:56.845987+00', NULL, '2027-01-02 09:40:55.241656+00', NULL, NULL, NULL, NULL, 0.05248260699954699, 1, 1, 1, 0, 1, true, false, false, false, false, 'numbered', NULL, NULL, 'done', NULL, '001432a9-02b2-5d8a-8bd5-afaa5e6114d0', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": 1}, "status": 200}', '{"id": 1}', 133, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -8706910839230422749, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (2, '2027-01-02 09:40:56.907175+00', '2027-01-02 09:40:56.907176+00', '2027-01-02 09:40:56.907176+00', NULL, '2027-01-02 09:40:56.882636+00', NULL, NULL, NULL, NULL, 0.0179697630010196, 1, 1, 1, 0, 1, true, false, false, false, false, 'numbered', NULL, NULL, 'failed', 'The provider answered 422.', '56ae2042-89fb-5757-be68-e8b6f1314c88', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": null}, "status": 422}', NULL, 117, NULL, NULL, NULL, '', NULL, false, NULL, NULL, 3, NULL, NULL, -8706910839230422749, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (3, '2027-01-02 09:40:56.967072+00', '2027-01-02 09:40:56.967073+00', '2027-01-02 09:40:56.967073+00', NULL, '2027-01-02 09:40:56.930492+00', NULL, NULL, NULL, NULL, 0.027541646999452496, 1, 1, 1, 0, 1, true, false, false, false, false, 'numbered', NULL, NULL, 'done', NULL, '75f64f3b-9be1-5f7a-b281-684f0ba5801b', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": 2}, "status": 200}', '{"id": 2}', 116, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -8706910839230422749, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (4, '2027-01-02 09:40:56.996881+00', '2027-01-02 09:40:56.996882+00', '2027-01-02 09:40:56.996883+00', NULL, '2027-01-02 09:40:56.981782+00', NULL, NULL, NULL, NULL, 0.009724221999931615, 1, 1, 1, 0, 1, true, false, false, false, false, 'numbered', NULL, NULL, 'done', NULL, '2009795f-c0f3-51ee-9228-38308b8baea5', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": 3}, "status": 200}', '{"id": 3}', 116, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -8706910839230422749, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (5, '2027-01-02 09:40:57.034353+00', '2027-01-02 09:40:57.034354+00', '2027-01-02 09:40:57.034355+00', NULL, '2027-01-02 09:40:57.007263+00', NULL, NULL, NULL, NULL, 0.019701044002431445, 1, 1, 1, 0, 1, true, false, false, false, false, 'corrected', NULL, NULL, 'failed', 'The provider answered 422.', '18c11948-a18b-5a43-abeb-8d761f6b1932', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": null}, "status": 422}', NULL, 120, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -5003002918932807681, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (6, '2027-01-02 09:40:57.07009+00', '2027-01-02 09:40:57.070091+00', '2027-01-02 09:40:57.070092+00', NULL, '2027-01-02 09:40:57.049911+00', NULL, NULL, NULL, NULL, 0.012769586002832511, 1, 1, 1, 0, 1, true, false, false, false, false, 'corrected', NULL, NULL, 'done', NULL, 'fb9dac99-3024-5020-963e-05edf172f79c', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": 4}, "status": 200}', '{"id": 4}', 116, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -5003002918932807681, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (7, '2027-01-02 09:40:57.106729+00', '2027-01-02 09:40:57.10673+00', '2027-01-02 09:40:57.10673+00', NULL, '2027-01-02 09:40:57.079754+00', NULL, NULL, NULL, NULL, 0.02073517600001651, 1, 1, 1, 0, 1, true, false, false, false, false, 'single', NULL, NULL, 'done', NULL, 'a07fac16-09b9-5f06-9d09-c600058b874a', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": 5}, "status": 200}', '{"id": 5}', 143, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, 686588448299076884, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (8, '2027-01-02 09:40:57.1663+00', '2027-01-02 09:40:57.166301+00', '2027-01-02 09:40:57.166301+00', NULL, '2027-01-02 09:40:57.137066+00', NULL, NULL, NULL, NULL, 0.007504263001465006, 1, 1, 1, 0, 1, true, false, false, false, false, 'line', NULL, NULL, 'done', NULL, '3350f938-cad3-5c60-be19-3ad7f2d58fa6', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": 6}, "status": 200}', '{"id": 6}', 114, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -1126624003835439270, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (9, '2027-01-02 09:40:57.18186+00', '2027-01-02 09:40:57.181861+00', '2027-01-02 09:40:57.181861+00', NULL, '2027-01-02 09:40:57.17331+00', NULL, NULL, NULL, NULL, 0.005137202002515551, 1, 1, 1, 0, 1, true, false, false, false, false, 'line', NULL, NULL, 'done', NULL, '4ce786ea-28c1-5096-a3fb-4df535311291', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": 7}, "status": 200}', '{"id": 7}', 114, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -1126624003835439270, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (10, '2027-01-02 09:40:57.216362+00', '2027-01-02 09:40:57.216363+00', '2027-01-02 09:40:57.216364+00', NULL, '2027-01-02 09:40:57.188945+00', NULL, NULL, NULL, NULL, 0.014090986998780863, 1, 1, 1, 0, 1, true, false, false, false, false, 'line', NULL, NULL, 'done', NULL, 'ab8e02ed-5932-59d1-8256-b37f8b698e70', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": 8}, "status": 200}', '{"id": 8}', 114, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -1126624003835439270, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (11, '2027-01-02 09:40:57.236341+00', '2027-01-02 09:40:57.236342+00', '2027-01-02 09:40:57.236343+00', NULL, '2027-01-02 09:40:57.222761+00', NULL, NULL, NULL, NULL, 0.009807853002712363, 1, 1, 1, 0, 1, true, false, false, false, false, 'keyed_row', NULL, NULL, 'done', NULL, '614322db-450f-5fc4-8ce5-59ba511fce33', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": 9}, "status": 200}', '{"id": 9}', 114, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, 5866093329491016871, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (12, '2027-01-02 09:40:57.25772+00', '2027-01-02 09:40:57.257721+00', '2027-01-02 09:40:57.257721+00', NULL, '2027-01-02 09:40:57.24556+00', NULL, NULL, NULL, NULL, 0.0063096710000536405, 1, 1, 1, 0, 1, true, false, false, true, false, 'numbered', NULL, NULL, 'done', 'Erased by user:operator.', 'f3cf5edc-5bdf-5d91-80d0-9b0e6560a5a7', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 135, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -6372044864459754546, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (13, '2027-01-02 09:40:57.278965+00', '2027-01-02 09:40:57.278966+00', '2027-01-02 09:40:57.278967+00', NULL, '2027-01-02 09:40:57.265853+00', NULL, NULL, NULL, NULL, 0.005647252997732721, 1, 1, 1, 0, 1, true, false, false, true, false, 'numbered', NULL, NULL, 'failed', 'Erased by user:operator.', '59d0ed01-d0d3-51db-8284-e2fd7bcdefca', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 119, NULL, NULL, NULL, '', NULL, false, NULL, NULL, 14, NULL, NULL, -6372044864459754546, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (14, '2027-01-02 09:40:57.306516+00', '2027-01-02 09:40:57.306517+00', '2027-01-02 09:40:57.306517+00', NULL, '2027-01-02 09:40:57.294635+00', NULL, NULL, NULL, NULL, 0.005933248998189811, 1, 1, 1, 0, 1, true, false, false, true, false, 'numbered', NULL, NULL, 'done', 'Erased by user:operator.', 'fa484806-afbc-5d86-a580-b8b39e5ec4db', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 118, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -6372044864459754546, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (15, '2027-01-02 09:40:57.330392+00', '2027-01-02 09:40:57.330393+00', '2027-01-02 09:40:57.330393+00', NULL, '2027-01-02 09:40:57.313547+00', NULL, NULL, NULL, NULL, 0.006413695999071933, 1, 1, 1, 0, 1, true, false, false, true, false, 'numbered', NULL, NULL, 'done', 'Erased by user:operator.', '59886337-2500-5e32-93ba-261b9e8fd88e', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 118, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -6372044864459754546, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (16, '2027-01-02 09:40:57.350576+00', '2027-01-02 09:40:57.350577+00', '2027-01-02 09:40:57.350577+00', NULL, '2027-01-02 09:40:57.338268+00', NULL, NULL, NULL, NULL, 0.006459833999542752, 1, 1, 1, 0, 1, true, false, false, true, false, 'corrected', NULL, NULL, 'failed', 'Erased by user:operator.', '4eee7444-89a7-5472-adae-0cc3a258a1ff', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 122, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -8469012681030727534, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (17, '2027-01-02 09:40:57.372185+00', '2027-01-02 09:40:57.372186+00', '2027-01-02 09:40:57.372186+00', NULL, '2027-01-02 09:40:57.361659+00', NULL, NULL, NULL, NULL, 0.006533094001497375, 1, 1, 1, 0, 1, true, false, false, true, false, 'corrected', NULL, NULL, 'done', 'Erased by user:operator.', '50796d20-9761-5349-b9a8-47038b254988', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 118, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -8469012681030727534, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (18, '2027-01-02 09:40:57.395223+00', '2027-01-02 09:40:57.395224+00', '2027-01-02 09:40:57.395225+00', NULL, '2027-01-02 09:40:57.379509+00', NULL, NULL, NULL, NULL, 0.005928861999564106, 1, 1, 1, 0, 1, true, false, false, true, false, 'single', NULL, NULL, 'done', 'Erased by user:operator.', '14d6f63f-7482-510c-9a21-be0bb65124ab', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 145, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, 2124582135891823692, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (24, '2027-01-02 09:40:57.717143+00', '2027-01-02 09:40:57.717144+00', '2027-01-02 09:40:57.717144+00', NULL, '2027-01-02 09:40:57.685783+00', NULL, NULL, NULL, NULL, 0.021213550000538817, 1, 1, 1, 0, 1, true, false, false, false, false, 'charge', NULL, NULL, 'done', NULL, '1c40ea1c-a3ff-57ee-a0d1-f14e8e675249', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": 19}, "status": 200}', '{"id": 19}', 103, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (26, '2027-01-02 09:40:57.780615+00', '2027-01-02 09:40:57.780616+00', '2027-01-02 09:40:57.780617+00', NULL, '2027-01-02 09:40:57.760016+00', NULL, NULL, NULL, NULL, 0.005861492001713486, 1, 1, 1, 0, 1, true, false, false, true, false, 'charge', NULL, NULL, 'done', 'Erased by user:operator: The customer asked.', '7ef060a0-6e3d-50dc-b536-95bea9a6f75b', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 74, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (27, '2027-01-02 09:40:57.88161+00', '2027-01-02 09:40:57.881611+00', '2027-01-02 09:40:57.881611+00', NULL, '2027-01-02 09:40:57.87228+00', NULL, NULL, NULL, NULL, 0.0062702020004508086, 1, 1, 1, 0, 1, true, false, false, false, false, 'refund', NULL, NULL, 'failed', 'The provider answered 402.', '5a070db1-ac99-5cbc-8200-b5d3aa0b06d3', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": null}, "status": 402}', NULL, 17, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (28, '2027-01-02 09:40:57.904765+00', '2027-01-02 09:40:57.904766+00', NULL, NULL, '2027-01-02 09:40:57.894155+00', NULL, NULL, '2027-01-02 09:40:57.900591+00', NULL, 0.0058260349978809245, 1, 1, 1, 0, 1, true, false, false, false, false, 'text', NULL, NULL, 'in_doubt', 'The provider answered 500. It may have happened, and a repeat is not safe.', '9372d353-7d2b-5102-8b5e-c7474d86811d', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": null}, "status": 500}', NULL, 2, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (29, '2027-01-02 09:40:57.954532+00', '2027-01-02 09:40:57.954532+00', '2027-01-02 09:40:57.954533+00', '2027-01-02 09:40:57.954533+00', '2027-01-02 09:40:57.915328+00', NULL, NULL, NULL, NULL, 0, 0, 0, 1, 0, 1, false, true, false, false, false, 'order', NULL, NULL, 'rejected', 'No active supplier SUP-0.', NULL, NULL, '{"supplier": null}', '{}', '{"rule": null, "decision": "reject"}', NULL, NULL, NULL, NULL, NULL, 36, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (30, '2027-01-02 09:40:58.015099+00', '2027-01-02 09:40:58.0151+00', '2027-01-02 09:40:58.015101+00', '2027-01-02 09:40:57.995388+00', '2027-01-02 09:40:57.975143+00', NULL, NULL, NULL, NULL, 0.010805877001985209, 1, 1, 1, 0, 1, true, false, false, false, false, 'order', NULL, NULL, 'done', NULL, '0a4061e0-8366-5f2c-94d6-d8a306c077b0', NULL, '{"supplier": {"price": 38.0, "active": true}}', '{}', '{"rule": "small", "budgets": [{"left": 2000, "name": "purchasing", "amount": 50}], "decision": "allow"}', NULL, NULL, NULL, '{"body": {"id": 21}, "status": 200}', '{"id": 21}', 38, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (32, '2027-01-02 09:40:58.457089+00', '2027-01-02 09:40:58.401269+00', NULL, '2027-01-02 09:40:58.40127+00', '2027-01-02 09:40:58.383629+00', NULL, NULL, NULL, NULL, 0, 0, 0, 1, 0, 1, false, false, false, false, false, 'order', NULL, NULL, 'awaiting_approval', 'Approved by user:first. It needs 1 more.', NULL, NULL, '{"supplier": {"price": 38.0, "active": true}}', '{}', '{"over": [], "rule": "large", "budgets": [{"left": 1050, "name": "purchasing", "amount": 700}], "request": "bcef2338da47047730a39ae667c18855a0a2bbd1d46b1f4f42a2cd0bc86fb22e", "decision": "review", "approvals": 2, "approvers": []}', '[{"at": "2027-01-02T09:40:58.449469Z", "by": "user:first", "reason": null}]', NULL, NULL, NULL, NULL, 39, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (33, '2027-01-02 09:41:00.487305+00', '2027-01-02 09:40:58.487306+00', NULL, NULL, '2027-01-02 09:40:58.475901+00', NULL, NULL, NULL, NULL, 0, 0, 0, 1, 0, 1, false, false, false, false, false, 'receipt', NULL, NULL, 'waiting', 'Waiting for charge, which is not recorded for this event.', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 53, 'aae907e3e56d226de0e626d2', NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 'arrival', false, NULL);
+INSERT INTO oncebox.effect VALUES (34, '2027-01-02 09:40:58.547635+00', '2027-01-02 09:40:58.547635+00', '2027-01-02 09:40:58.547635+00', NULL, '2099-01-01 00:00:00+00', NULL, NULL, NULL, NULL, 0, 0, 0, 1, 0, NULL, false, false, false, false, false, 'charge', NULL, NULL, 'cancelled', 'Cancelled by user:operator.', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 13, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (35, '2027-01-02 09:40:59.53375+00', '2027-01-02 09:40:58.632679+00', NULL, NULL, '2027-01-02 09:40:58.568354+00', NULL, NULL, '2027-01-02 09:40:58.57363+00', NULL, 0.9615187100970743, 1, 1, 1, 0, 1, true, false, false, false, false, 'refund', NULL, NULL, 'ready', 'The provider answered 503. Next try after 901.1ms.', '60b4f9bf-9006-5a30-a418-5b9604f5502a', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": 23}, "status": 503}', NULL, 16, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (37, '2027-01-02 09:40:58.699207+00', '2027-01-02 09:40:58.699284+00', NULL, NULL, '2027-01-02 09:40:58.699207+00', NULL, NULL, NULL, NULL, 0, 0, 0, 1, 0, NULL, false, false, false, false, false, 'charge', NULL, NULL, 'proposed', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 74, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (19, '2027-01-02 09:40:57.450707+00', '2027-01-02 09:40:57.450708+00', '2027-01-02 09:40:57.450708+00', NULL, '2027-01-02 09:40:57.420883+00', NULL, NULL, NULL, NULL, 0.006470635998994112, 1, 1, 1, 0, 1, true, false, false, true, false, 'line', NULL, NULL, 'done', 'Erased by user:operator.', '12208053-1401-5f38-8852-58d55b7725c8', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 116, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, 5919776071804257578, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (20, '2027-01-02 09:40:57.47063+00', '2027-01-02 09:40:57.470631+00', '2027-01-02 09:40:57.470631+00', NULL, '2027-01-02 09:40:57.457947+00', NULL, NULL, NULL, NULL, 0.006762436001736205, 1, 1, 1, 0, 1, true, false, false, true, false, 'line', NULL, NULL, 'done', 'Erased by user:operator.', '5f41ee48-ef46-5d25-a14f-72e69282fb11', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 116, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, 5919776071804257578, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (21, '2027-01-02 09:40:57.492286+00', '2027-01-02 09:40:57.492287+00', '2027-01-02 09:40:57.492288+00', NULL, '2027-01-02 09:40:57.477116+00', NULL, NULL, NULL, NULL, 0.005811973001982551, 1, 1, 1, 0, 1, true, false, false, true, false, 'line', NULL, NULL, 'done', 'Erased by user:operator.', '78ebc790-bf9a-501a-a606-653c7b02453e', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 116, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, 5919776071804257578, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (22, '2027-01-02 09:40:57.511941+00', '2027-01-02 09:40:57.511941+00', '2027-01-02 09:40:57.511942+00', NULL, '2027-01-02 09:40:57.500382+00', NULL, NULL, NULL, NULL, 0.006885971000883728, 1, 1, 1, 0, 1, true, false, false, true, false, 'keyed_row', NULL, NULL, 'done', 'Erased by user:operator.', '3dadc5da-b53d-595b-861d-5593a24f8747', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 116, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, 6702223384569610146, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (23, '2027-01-02 09:40:57.678487+00', '2027-01-02 09:40:57.680056+00', '2027-01-02 09:40:57.679765+00', NULL, '2027-01-02 09:40:57.660952+00', NULL, NULL, NULL, NULL, 0, 1, 1, 1, 0, 2, true, false, false, false, false, 'buy_label', NULL, NULL, 'done', NULL, '043b0eff-3c34-4763-b273-2ee1cc7f9bc4', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"json": "{\"label\":\"L-1\"}"}', '{"label": "L-1"}', 71, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (31, '2027-01-02 09:40:58.376748+00', '2027-01-02 09:40:58.376749+00', '2027-01-02 09:40:58.37675+00', '2027-01-02 09:40:58.366453+00', '2027-01-02 09:40:58.036889+00', NULL, NULL, NULL, NULL, 0.007053189998259768, 1, 1, 3, 0, 1, true, false, false, false, false, 'order', NULL, NULL, 'done', NULL, 'ac3c93a5-d148-5ddd-a807-138efcb0f03d', '{"quantity": 900, "supplier": "SUP-42"}', '{"supplier": {"price": 38.0, "active": true}}', '{}', '{"over": [], "rule": "large", "budgets": [{"left": 1950, "name": "purchasing", "amount": 900}], "request": "c7ea26c6b25ab102dd85614c59ac78035e727cca77a584519f70d45dffb5c2e5", "decision": "review", "approvals": 2, "approvers": []}', '[{"at": "2027-01-02T09:40:58.121474Z", "by": "user:first", "reason": null}, {"at": "2027-01-02T09:40:58.197168Z", "by": "user:second", "reason": "Stock is short"}]', NULL, NULL, '{"body": {"id": 22}, "status": 200}', '{"id": 22}', 40, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (36, '2027-01-02 09:41:00.649647+00', '2027-01-02 09:40:58.649648+00', NULL, NULL, '2027-01-02 09:40:58.645245+00', NULL, NULL, NULL, 900622500655666841, 0, 1, 1, 1, 0, 1, false, false, false, false, false, 'charge', NULL, NULL, 'running', NULL, '5be22086-ac06-5571-b60a-621b03831258', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 74, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, '4bd104', NULL, NULL, false, NULL);
 
 
-INSERT INTO oncebox.execution VALUES ('', 'MSG-kept', 'a6ba99f7-4a19-442f-a275-29e7dfa0ebf8', '{[7,8)}', '{}', '{}', '{}', '{"single": 7}');
-INSERT INTO oncebox.execution VALUES ('', 'MSG-erased', 'e1640bdd-4a03-47a4-b600-efaa4c914341', '{[18,19)}', '{}', '{}', '{}', '{"single": 18}');
+INSERT INTO oncebox.execution VALUES ('', 'MSG-kept', '7444adcf-9529-4695-a390-0b2895738fba', '{[7,8)}', '{}', '{}', '{}', '{"single": 7}');
+INSERT INTO oncebox.execution VALUES ('', 'MSG-erased', 'a8c1e88d-2208-480f-82de-aea27a40754a', '{[18,19)}', '{}', '{}', '{}', '{"single": 18}');
 
 
-INSERT INTO oncebox.guarded_call VALUES ('\x45c0a534d3624191f808bec02dfdb23880912225add1ac909ce023df9c91f50f', 23, 1, '\x928f2d374f557e3e0aca1ba733b585de5122e458a8d5554f842ec4898df404ce', 'MSG-guarded', NULL, 'created', NULL, NULL);
+INSERT INTO oncebox.guarded_call VALUES ('\x84e901e0161f35f7fe83ea66bc3c4dcf8abde5f82233cf1218a2f16cb59dcd6a', 23, 1, '\x928f2d374f557e3e0aca1ba733b585de5122e458a8d5554f842ec4898df404ce', 'MSG-guarded', NULL, 'created', NULL, NULL);
 
 
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (1, 1, '2027-01-02 06:52:34.683582+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x74450923531674cc2c3b5f072284b63b418fa3ead0c9e930bb878b3d071c4a05', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (2, 1, '2027-01-02 06:52:35.800381+00', 1, 1, 'claimed', 'running', 'host:3385:43dc', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (3, 1, '2027-01-02 06:52:35.811926+00', 1, 1, 'confirmed', 'done', 'host:3385:43dc', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (4, 2, '2027-01-02 06:52:35.855842+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xa36966171af5c600c3cda16c58ad9ea2a8110956912c9f8482bd9d9b2db9e48c', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (5, 2, '2027-01-02 06:52:35.868302+00', 1, 1, 'claimed', 'running', 'host:3385:43dc', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (6, 2, '2027-01-02 06:52:35.875191+00', 1, 1, 'refused', 'failed', 'host:3385:43dc', NULL, 'The provider answered 422.', '{"reply": {"body": {"id": null}, "status": 422}}', NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (7, 3, '2027-01-02 06:52:35.898268+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xb18c8b509a6152ecf1b0a0253a505960bd80916081132d77116b776a639c8b47', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (8, 2, '2027-01-02 06:52:35.898815+00', 1, 1, 'followed', NULL, 'role:postgres', NULL, 'The agent called again, as effect 3.', NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (9, 3, '2027-01-02 06:52:35.912329+00', 1, 1, 'claimed', 'running', 'host:3385:43dc', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (10, 3, '2027-01-02 06:52:35.927822+00', 1, 1, 'confirmed', 'done', 'host:3385:43dc', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (11, 4, '2027-01-02 06:52:35.938071+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x98015f03cb39cf7ad1ae143c69739749cfede2c187746d510e3f228eaa10221c', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (12, 4, '2027-01-02 06:52:35.954507+00', 1, 1, 'claimed', 'running', 'host:3385:43dc', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (13, 4, '2027-01-02 06:52:35.970281+00', 1, 1, 'confirmed', 'done', 'host:3385:43dc', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (14, 5, '2027-01-02 06:52:35.980543+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x9fc177d10c0ce9b6e660e7aab90289a505086c7ab674651144b67fa48c3d94a9', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (15, 5, '2027-01-02 06:52:36.00242+00', 1, 1, 'claimed', 'running', 'host:3385:43dc', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (16, 5, '2027-01-02 06:52:36.011993+00', 1, 1, 'refused', 'failed', 'host:3385:43dc', NULL, 'The provider answered 422.', '{"reply": {"body": {"id": null}, "status": 422}}', NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (17, 6, '2027-01-02 06:52:36.028545+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xf295ba4e8a939907ed6bb3e79cf224e88ae09cf1993a685a28bcfdaa1f58c306', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (18, 6, '2027-01-02 06:52:36.038832+00', 1, 1, 'claimed', 'running', 'host:3385:43dc', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (19, 6, '2027-01-02 06:52:36.047302+00', 1, 1, 'confirmed', 'done', 'host:3385:43dc', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (20, 7, '2027-01-02 06:52:36.056951+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xb8706e67d766d14943e4716c917c3e02eab84ab891e6bb3fe2f84587f602beda', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (21, 7, '2027-01-02 06:52:36.069579+00', 1, 1, 'claimed', 'running', 'host:3385:43dc', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (22, 7, '2027-01-02 06:52:36.077074+00', 1, 1, 'confirmed', 'done', 'host:3385:43dc', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (23, 7, '2027-01-02 06:52:36.096574+00', 1, 1, 'duplicate', NULL, 'role:postgres', NULL, 'single was called again for one event, with a different note. If both calls are meant, give the kind `several: 2`.', '{"run": {"execution": "a6ba99f7-4a19-442f-a275-29e7dfa0ebf8", "conversation": "of MSG-kept"}, "differs": {"note": "Reworded"}}', NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (24, 8, '2027-01-02 06:52:36.107039+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xa20f15f92342dfb6cfbb04d8366d7c62454f7bde6399c626eb618b42e8731458', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (25, 8, '2027-01-02 06:52:36.123268+00', 1, 1, 'claimed', 'running', 'host:3385:43dc', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (26, 8, '2027-01-02 06:52:36.13129+00', 1, 1, 'confirmed', 'done', 'host:3385:43dc', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (27, 9, '2027-01-02 06:52:36.139652+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x73a230dd5e952cbfdbba79af70f0ced9bba04ada43ae8f2efdc0c26c06248cb4', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (28, 9, '2027-01-02 06:52:36.145348+00', 1, 1, 'claimed', 'running', 'host:3385:43dc', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (29, 9, '2027-01-02 06:52:36.1508+00', 1, 1, 'confirmed', 'done', 'host:3385:43dc', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (30, 10, '2027-01-02 06:52:36.158033+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xd5d72d2b7c20266271927b4699c800f71e18df75cec80af9bfd606c354a27854', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (31, 10, '2027-01-02 06:52:36.175519+00', 1, 1, 'claimed', 'running', 'host:3385:43dc', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (32, 10, '2027-01-02 06:52:36.183921+00', 1, 1, 'confirmed', 'done', 'host:3385:43dc', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (33, 11, '2027-01-02 06:52:36.192031+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xadc2da6797b824a57ef1449ddd8214618a2cde823f2937000edc096b799b54c7', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (34, 11, '2027-01-02 06:52:36.198868+00', 1, 1, 'claimed', 'running', 'host:3385:43dc', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (35, 11, '2027-01-02 06:52:36.206024+00', 1, 1, 'confirmed', 'done', 'host:3385:43dc', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (36, 12, '2027-01-02 06:52:36.215463+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x74450923531674cc2c3b5f072284b63b418fa3ead0c9e930bb878b3d071c4a05', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (37, 12, '2027-01-02 06:52:36.222694+00', 1, 1, 'claimed', 'running', 'host:3385:43dc', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (38, 12, '2027-01-02 06:52:36.231108+00', 1, 1, 'confirmed', 'done', 'host:3385:43dc', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (39, 13, '2027-01-02 06:52:36.238155+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xa36966171af5c600c3cda16c58ad9ea2a8110956912c9f8482bd9d9b2db9e48c', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (40, 13, '2027-01-02 06:52:36.246151+00', 1, 1, 'claimed', 'running', 'host:3385:43dc', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (42, 14, '2027-01-02 06:52:36.269467+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xb18c8b509a6152ecf1b0a0253a505960bd80916081132d77116b776a639c8b47', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (44, 14, '2027-01-02 06:52:36.275796+00', 1, 1, 'claimed', 'running', 'host:3385:43dc', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (45, 14, '2027-01-02 06:52:36.280647+00', 1, 1, 'confirmed', 'done', 'host:3385:43dc', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (46, 15, '2027-01-02 06:52:36.288867+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x98015f03cb39cf7ad1ae143c69739749cfede2c187746d510e3f228eaa10221c', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (47, 15, '2027-01-02 06:52:36.297147+00', 1, 1, 'claimed', 'running', 'host:3385:43dc', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (48, 15, '2027-01-02 06:52:36.301993+00', 1, 1, 'confirmed', 'done', 'host:3385:43dc', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (49, 16, '2027-01-02 06:52:36.309073+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x9fc177d10c0ce9b6e660e7aab90289a505086c7ab674651144b67fa48c3d94a9', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (50, 16, '2027-01-02 06:52:36.318545+00', 1, 1, 'claimed', 'running', 'host:3385:43dc', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (52, 17, '2027-01-02 06:52:36.337857+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xf295ba4e8a939907ed6bb3e79cf224e88ae09cf1993a685a28bcfdaa1f58c306', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (53, 17, '2027-01-02 06:52:36.34382+00', 1, 1, 'claimed', 'running', 'host:3385:43dc', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (54, 17, '2027-01-02 06:52:36.350432+00', 1, 1, 'confirmed', 'done', 'host:3385:43dc', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (55, 18, '2027-01-02 06:52:36.356491+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xb8706e67d766d14943e4716c917c3e02eab84ab891e6bb3fe2f84587f602beda', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (56, 18, '2027-01-02 06:52:36.368785+00', 1, 1, 'claimed', 'running', 'host:3385:43dc', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (57, 18, '2027-01-02 06:52:36.376734+00', 1, 1, 'confirmed', 'done', 'host:3385:43dc', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (59, 19, '2027-01-02 06:52:36.398642+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xa20f15f92342dfb6cfbb04d8366d7c62454f7bde6399c626eb618b42e8731458', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (60, 19, '2027-01-02 06:52:36.424028+00', 1, 1, 'claimed', 'running', 'host:3385:43dc', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (61, 19, '2027-01-02 06:52:36.429155+00', 1, 1, 'confirmed', 'done', 'host:3385:43dc', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (62, 20, '2027-01-02 06:52:36.437072+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x73a230dd5e952cbfdbba79af70f0ced9bba04ada43ae8f2efdc0c26c06248cb4', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (63, 20, '2027-01-02 06:52:36.443805+00', 1, 1, 'claimed', 'running', 'host:3385:43dc', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (64, 20, '2027-01-02 06:52:36.448951+00', 1, 1, 'confirmed', 'done', 'host:3385:43dc', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (66, 21, '2027-01-02 06:52:36.467735+00', 1, 1, 'claimed', 'running', 'host:3385:43dc', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (67, 21, '2027-01-02 06:52:36.471932+00', 1, 1, 'confirmed', 'done', 'host:3385:43dc', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (69, 22, '2027-01-02 06:52:36.483487+00', 1, 1, 'claimed', 'running', 'host:3385:43dc', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (70, 22, '2027-01-02 06:52:36.48887+00', 1, 1, 'confirmed', 'done', 'host:3385:43dc', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (98, 28, '2027-01-02 06:52:36.849456+00', 1, 1, 'unknown', 'in_doubt', 'host:3385:43dc', NULL, 'The provider answered 500. It may have happened, and a repeat is not safe.', '{"reply": {"body": {"id": null}, "status": 500}}', NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (102, 30, '2027-01-02 06:52:36.954941+00', 1, 0, 'allowed', 'ready', 'host:3385:43dc', NULL, 'The rule small allows it.', '{"facts": {"supplier": {"price": 38.0, "active": true}}, "verdict": {"rule": "small", "budgets": [{"left": 2000, "name": "purchasing", "amount": 50}], "decision": "allow"}, "catalog_version": 1}', NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (103, 30, '2027-01-02 06:52:36.962191+00', 1, 1, 'claimed', 'running', 'host:3385:43dc', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (104, 30, '2027-01-02 06:52:36.967116+00', 1, 1, 'confirmed', 'done', 'host:3385:43dc', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (106, 31, '2027-01-02 06:52:37.002331+00', 1, 0, 'sent_to_review', 'awaiting_approval', 'host:3385:43dc', NULL, 'The rule large asks for review. It needs 2 different approvers.', '{"facts": {"supplier": {"price": 38.0, "active": true}}, "verdict": {"over": [], "rule": "large", "budgets": [{"left": 1950, "name": "purchasing", "amount": 1000}], "request": "f4bdcb9b5918400ec74beaf3e259ff83bf4f8b3f9fadd2f2a4b0d73621ee7065", "decision": "review", "approvals": 2, "approvers": []}, "catalog_version": 1}', NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (65, 21, '2027-01-02 06:52:36.455561+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xd5d72d2b7c20266271927b4699c800f71e18df75cec80af9bfd606c354a27854', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (68, 22, '2027-01-02 06:52:36.477668+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xadc2da6797b824a57ef1449ddd8214618a2cde823f2937000edc096b799b54c7', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (71, 12, '2027-01-02 06:52:36.556124+00', 1, 1, 'erased', NULL, 'user:operator', NULL, 'Erased by user:operator.', NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (72, 13, '2027-01-02 06:52:36.556245+00', 1, 1, 'erased', NULL, 'user:operator', NULL, 'Erased by user:operator.', NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (73, 14, '2027-01-02 06:52:36.556271+00', 1, 1, 'erased', NULL, 'user:operator', NULL, 'Erased by user:operator.', NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (74, 15, '2027-01-02 06:52:36.556289+00', 1, 1, 'erased', NULL, 'user:operator', NULL, 'Erased by user:operator.', NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (75, 16, '2027-01-02 06:52:36.55631+00', 1, 1, 'erased', NULL, 'user:operator', NULL, 'Erased by user:operator.', NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (76, 17, '2027-01-02 06:52:36.556328+00', 1, 1, 'erased', NULL, 'user:operator', NULL, 'Erased by user:operator.', NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (77, 18, '2027-01-02 06:52:36.556355+00', 1, 1, 'erased', NULL, 'user:operator', NULL, 'Erased by user:operator.', NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (78, 19, '2027-01-02 06:52:36.556583+00', 1, 1, 'erased', NULL, 'user:operator', NULL, 'Erased by user:operator.', NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (79, 20, '2027-01-02 06:52:36.556617+00', 1, 1, 'erased', NULL, 'user:operator', NULL, 'Erased by user:operator.', NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (80, 21, '2027-01-02 06:52:36.556634+00', 1, 1, 'erased', NULL, 'user:operator', NULL, 'Erased by user:operator.', NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (81, 22, '2027-01-02 06:52:36.55665+00', 1, 1, 'erased', NULL, 'user:operator', NULL, 'Erased by user:operator.', NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (41, 13, '2027-01-02 06:52:36.252994+00', 1, 1, 'refused', 'failed', 'host:3385:43dc', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (43, 13, '2027-01-02 06:52:36.269943+00', 1, 1, 'followed', NULL, 'role:postgres', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (51, 16, '2027-01-02 06:52:36.32513+00', 1, 1, 'refused', 'failed', 'host:3385:43dc', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (58, 18, '2027-01-02 06:52:36.389722+00', 1, 1, 'duplicate', NULL, 'role:postgres', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (82, 23, '2027-01-02 06:52:36.643994+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xee897f9a5fadf153b9257dd72b313135cd70fa3c835618df9e3d8f99f988cd9a', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (83, 23, '2027-01-02 06:52:36.6512+00', 1, 1, 'claimed', 'running', 'role:postgres', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (84, 23, '2027-01-02 06:52:36.656908+00', 1, 1, 'confirmed', 'done', 'role:postgres', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (85, 24, '2027-01-02 06:52:36.661701+00', 1, 0, 'recorded', 'proposed', 'role:postgres', 'run-1', NULL, NULL, '\x0f9063a6cc79a1c636944cc316e9591c71f1c8f13f9f57633e6b3e4c8aacf28b', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (88, 24, '2027-01-02 06:52:36.723079+00', 1, 1, 'duplicate', NULL, 'role:postgres', 'run-2', NULL, '{"run": {"id": "run-2"}, "differs": {"note": "Reworded."}}', NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (89, 26, '2027-01-02 06:52:36.738016+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x0f9063a6cc79a1c636944cc316e9591c71f1c8f13f9f57633e6b3e4c8aacf28b', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (93, 27, '2027-01-02 06:52:36.816287+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xe3e6b851d5f6f0dc835ff97d2d1a05276217fe3de3d0f9c29be9fe6d57e1a02d', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (96, 28, '2027-01-02 06:52:36.837717+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x44136fa355b3678a1146ad16f7e8649e94fb4fc21fe77e8310c060f61caaff8a', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (99, 29, '2027-01-02 06:52:36.861084+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x37069f36dfa1754ed8244ce2761b3d61aa411fdd9f0e497685c29bedef2b665a', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (101, 30, '2027-01-02 06:52:36.930074+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x6161af0d6f498ed2910493f8a25e2afee53544777aaf4713ab06c3687ce81186', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (105, 31, '2027-01-02 06:52:36.978466+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x0732fa0fd0773de3465301555ec60f96d16b78b12673dda7c5383317354b8aba', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (112, 32, '2027-01-02 06:52:37.347326+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xaa03d0ea148ed6a5c50f177105a65a8cc042da3cc0f5d10d7634b867db75f443', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (115, 33, '2027-01-02 06:52:37.443846+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x1f6e02511b1c89bd72ef1acdbbe726cccdede084d735298766fb50d057da6d78', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (117, 34, '2027-01-02 06:52:37.46757+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xba0045583c6e765a5ba6d529a963e2fda41f894a79277f5f94b51f8184a3936a', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (119, 35, '2027-01-02 06:52:37.531244+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x85b64d729bd44aeeee102d1e16b906ba42f894e14c871ba440bc87853f5bbea8', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (122, 36, '2027-01-02 06:52:37.59967+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x0f9063a6cc79a1c636944cc316e9591c71f1c8f13f9f57633e6b3e4c8aacf28b', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (124, 37, '2027-01-02 06:52:37.651919+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x0f9063a6cc79a1c636944cc316e9591c71f1c8f13f9f57633e6b3e4c8aacf28b', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (86, 24, '2027-01-02 06:52:36.681364+00', 1, 1, 'claimed', 'running', 'host:3385:43dc', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (87, 24, '2027-01-02 06:52:36.689261+00', 1, 1, 'confirmed', 'done', 'host:3385:43dc', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (90, 26, '2027-01-02 06:52:36.752499+00', 1, 1, 'claimed', 'running', 'host:3385:43dc', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (91, 26, '2027-01-02 06:52:36.756302+00', 1, 1, 'confirmed', 'done', 'host:3385:43dc', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (92, 26, '2027-01-02 06:52:36.810209+00', 1, 1, 'erased', NULL, 'user:operator', NULL, 'Erased by user:operator: The customer asked.', NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (94, 27, '2027-01-02 06:52:36.825382+00', 1, 1, 'claimed', 'running', 'host:3385:43dc', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (95, 27, '2027-01-02 06:52:36.830028+00', 1, 1, 'refused', 'failed', 'host:3385:43dc', NULL, 'The provider answered 402.', '{"reply": {"body": {"id": null}, "status": 402}}', NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (97, 28, '2027-01-02 06:52:36.844265+00', 1, 1, 'claimed', 'running', 'host:3385:43dc', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (100, 29, '2027-01-02 06:52:36.902323+00', 1, 0, 'rejected', 'rejected', 'host:3385:43dc', NULL, 'No active supplier SUP-0.', '{"facts": {"supplier": null}, "verdict": {"rule": null, "decision": "reject"}, "catalog_version": 1}', NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (107, 31, '2027-01-02 06:52:37.084051+00', 2, 0, 'approved', 'proposed', 'user:first', NULL, 'Approved by user:first. It needs 1 more.', '{"set": {"quantity": 900}, "previous_payload": {"quantity": 1000, "supplier": "SUP-42"}}', '\x39dc73dd14b04b765c89626a8331ada18d0c3e71a378f79421be382242a8d4d9', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (108, 31, '2027-01-02 06:52:37.157843+00', 3, 0, 'approved', 'proposed', 'user:second', NULL, 'Approved by user:second: Stock is short.', NULL, '\x39dc73dd14b04b765c89626a8331ada18d0c3e71a378f79421be382242a8d4d9', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (109, 31, '2027-01-02 06:52:37.312518+00', 3, 0, 'allowed', 'ready', 'host:3385:43dc', NULL, 'Approved by user:first and user:second, and checked again.', '{"facts": {"supplier": {"price": 38.0, "active": true}}, "verdict": {"over": [], "rule": "large", "budgets": [{"left": 1950, "name": "purchasing", "amount": 900}], "request": "c7ea26c6b25ab102dd85614c59ac78035e727cca77a584519f70d45dffb5c2e5", "decision": "review", "approvals": 2, "approvers": []}, "catalog_version": 1}', NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (110, 31, '2027-01-02 06:52:37.32076+00', 3, 1, 'claimed', 'running', 'host:3385:43dc', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (111, 31, '2027-01-02 06:52:37.328061+00', 3, 1, 'confirmed', 'done', 'host:3385:43dc', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (113, 32, '2027-01-02 06:52:37.375268+00', 1, 0, 'sent_to_review', 'awaiting_approval', 'host:3385:43dc', NULL, 'The rule large asks for review. It needs 2 different approvers.', '{"facts": {"supplier": {"price": 38.0, "active": true}}, "verdict": {"over": [], "rule": "large", "budgets": [{"left": 1050, "name": "purchasing", "amount": 700}], "request": "bcef2338da47047730a39ae667c18855a0a2bbd1d46b1f4f42a2cd0bc86fb22e", "decision": "review", "approvals": 2, "approvers": []}, "catalog_version": 1}', NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (114, 32, '2027-01-02 06:52:37.432779+00', 1, 0, 'approved', 'awaiting_approval', 'user:first', NULL, 'Approved by user:first. It needs 1 more.', NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (116, 33, '2027-01-02 06:52:37.45646+00', 1, 0, 'held', 'waiting', 'host:3385:43dc', NULL, 'Waiting for charge, which is not recorded for this event.', NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (118, 34, '2027-01-02 06:52:37.509581+00', 1, 0, 'cancelled', 'cancelled', 'user:operator', NULL, 'Cancelled by user:operator.', NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (120, 35, '2027-01-02 06:52:37.543368+00', 1, 1, 'claimed', 'running', 'host:3385:43dc', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (121, 35, '2027-01-02 06:52:37.583818+00', 1, 1, 'unknown', 'ready', 'host:3385:43dc', NULL, 'The provider answered 503. Next try after 895ms.', '{"reply": {"body": {"id": 23}, "status": 503}}', NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (123, 36, '2027-01-02 06:52:37.606718+00', 1, 1, 'claimed', 'running', 'host:3385:43dc', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (1, 1, '2027-01-02 09:40:55.241702+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x74450923531674cc2c3b5f072284b63b418fa3ead0c9e930bb878b3d071c4a05', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (2, 1, '2027-01-02 09:40:56.836845+00', 1, 1, 'claimed', 'running', 'host:27328:c4e1', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (3, 1, '2027-01-02 09:40:56.846583+00', 1, 1, 'confirmed', 'done', 'host:27328:c4e1', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (4, 2, '2027-01-02 09:40:56.882644+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xa36966171af5c600c3cda16c58ad9ea2a8110956912c9f8482bd9d9b2db9e48c', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (5, 2, '2027-01-02 09:40:56.900149+00', 1, 1, 'claimed', 'running', 'host:27328:c4e1', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (6, 2, '2027-01-02 09:40:56.908004+00', 1, 1, 'refused', 'failed', 'host:27328:c4e1', NULL, 'The provider answered 422.', '{"reply": {"body": {"id": null}, "status": 422}}', NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (7, 3, '2027-01-02 09:40:56.930497+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xb18c8b509a6152ecf1b0a0253a505960bd80916081132d77116b776a639c8b47', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (8, 2, '2027-01-02 09:40:56.931112+00', 1, 1, 'followed', NULL, 'role:postgres', NULL, 'The agent called again, as effect 3.', NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (9, 3, '2027-01-02 09:40:56.961298+00', 1, 1, 'claimed', 'running', 'host:27328:c4e1', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (10, 3, '2027-01-02 09:40:56.967307+00', 1, 1, 'confirmed', 'done', 'host:27328:c4e1', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (11, 4, '2027-01-02 09:40:56.981787+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x98015f03cb39cf7ad1ae143c69739749cfede2c187746d510e3f228eaa10221c', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (12, 4, '2027-01-02 09:40:56.989617+00', 1, 1, 'claimed', 'running', 'host:27328:c4e1', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (13, 4, '2027-01-02 09:40:56.997352+00', 1, 1, 'confirmed', 'done', 'host:27328:c4e1', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (14, 5, '2027-01-02 09:40:57.007268+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x9fc177d10c0ce9b6e660e7aab90289a505086c7ab674651144b67fa48c3d94a9', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (15, 5, '2027-01-02 09:40:57.026229+00', 1, 1, 'claimed', 'running', 'host:27328:c4e1', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (16, 5, '2027-01-02 09:40:57.034655+00', 1, 1, 'refused', 'failed', 'host:27328:c4e1', NULL, 'The provider answered 422.', '{"reply": {"body": {"id": null}, "status": 422}}', NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (17, 6, '2027-01-02 09:40:57.049917+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xf295ba4e8a939907ed6bb3e79cf224e88ae09cf1993a685a28bcfdaa1f58c306', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (18, 6, '2027-01-02 09:40:57.061722+00', 1, 1, 'claimed', 'running', 'host:27328:c4e1', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (19, 6, '2027-01-02 09:40:57.070294+00', 1, 1, 'confirmed', 'done', 'host:27328:c4e1', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (20, 7, '2027-01-02 09:40:57.079758+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xb8706e67d766d14943e4716c917c3e02eab84ab891e6bb3fe2f84587f602beda', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (21, 7, '2027-01-02 09:40:57.098819+00', 1, 1, 'claimed', 'running', 'host:27328:c4e1', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (22, 7, '2027-01-02 09:40:57.107015+00', 1, 1, 'confirmed', 'done', 'host:27328:c4e1', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (23, 7, '2027-01-02 09:40:57.125984+00', 1, 1, 'duplicate', NULL, 'role:postgres', NULL, 'single was called again for one event, with a different note. If both calls are meant, give the kind `several: 2`.', '{"run": {"execution": "7444adcf-9529-4695-a390-0b2895738fba", "conversation": "of MSG-kept"}, "differs": {"note": "Reworded"}}', NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (24, 8, '2027-01-02 09:40:57.137072+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xa20f15f92342dfb6cfbb04d8366d7c62454f7bde6399c626eb618b42e8731458', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (25, 8, '2027-01-02 09:40:57.162199+00', 1, 1, 'claimed', 'running', 'host:27328:c4e1', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (26, 8, '2027-01-02 09:40:57.166526+00', 1, 1, 'confirmed', 'done', 'host:27328:c4e1', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (27, 9, '2027-01-02 09:40:57.173316+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x73a230dd5e952cbfdbba79af70f0ced9bba04ada43ae8f2efdc0c26c06248cb4', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (28, 9, '2027-01-02 09:40:57.178123+00', 1, 1, 'claimed', 'running', 'host:27328:c4e1', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (29, 9, '2027-01-02 09:40:57.182224+00', 1, 1, 'confirmed', 'done', 'host:27328:c4e1', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (30, 10, '2027-01-02 09:40:57.188951+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xd5d72d2b7c20266271927b4699c800f71e18df75cec80af9bfd606c354a27854', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (31, 10, '2027-01-02 09:40:57.210084+00', 1, 1, 'claimed', 'running', 'host:27328:c4e1', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (32, 10, '2027-01-02 09:40:57.216752+00', 1, 1, 'confirmed', 'done', 'host:27328:c4e1', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (33, 11, '2027-01-02 09:40:57.222765+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xadc2da6797b824a57ef1449ddd8214618a2cde823f2937000edc096b799b54c7', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (34, 11, '2027-01-02 09:40:57.230276+00', 1, 1, 'claimed', 'running', 'host:27328:c4e1', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (35, 11, '2027-01-02 09:40:57.236605+00', 1, 1, 'confirmed', 'done', 'host:27328:c4e1', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (36, 12, '2027-01-02 09:40:57.245565+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x74450923531674cc2c3b5f072284b63b418fa3ead0c9e930bb878b3d071c4a05', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (37, 12, '2027-01-02 09:40:57.251231+00', 1, 1, 'claimed', 'running', 'host:27328:c4e1', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (38, 12, '2027-01-02 09:40:57.257969+00', 1, 1, 'confirmed', 'done', 'host:27328:c4e1', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (39, 13, '2027-01-02 09:40:57.265858+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xa36966171af5c600c3cda16c58ad9ea2a8110956912c9f8482bd9d9b2db9e48c', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (40, 13, '2027-01-02 09:40:57.27321+00', 1, 1, 'claimed', 'running', 'host:27328:c4e1', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (42, 14, '2027-01-02 09:40:57.294642+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xb18c8b509a6152ecf1b0a0253a505960bd80916081132d77116b776a639c8b47', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (44, 14, '2027-01-02 09:40:57.300962+00', 1, 1, 'claimed', 'running', 'host:27328:c4e1', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (45, 14, '2027-01-02 09:40:57.306736+00', 1, 1, 'confirmed', 'done', 'host:27328:c4e1', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (46, 15, '2027-01-02 09:40:57.313552+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x98015f03cb39cf7ad1ae143c69739749cfede2c187746d510e3f228eaa10221c', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (47, 15, '2027-01-02 09:40:57.324753+00', 1, 1, 'claimed', 'running', 'host:27328:c4e1', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (48, 15, '2027-01-02 09:40:57.330633+00', 1, 1, 'confirmed', 'done', 'host:27328:c4e1', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (49, 16, '2027-01-02 09:40:57.338273+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x9fc177d10c0ce9b6e660e7aab90289a505086c7ab674651144b67fa48c3d94a9', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (50, 16, '2027-01-02 09:40:57.343852+00', 1, 1, 'claimed', 'running', 'host:27328:c4e1', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (52, 17, '2027-01-02 09:40:57.361665+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xf295ba4e8a939907ed6bb3e79cf224e88ae09cf1993a685a28bcfdaa1f58c306', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (53, 17, '2027-01-02 09:40:57.367713+00', 1, 1, 'claimed', 'running', 'host:27328:c4e1', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (54, 17, '2027-01-02 09:40:57.372532+00', 1, 1, 'confirmed', 'done', 'host:27328:c4e1', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (55, 18, '2027-01-02 09:40:57.379514+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xb8706e67d766d14943e4716c917c3e02eab84ab891e6bb3fe2f84587f602beda', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (56, 18, '2027-01-02 09:40:57.390941+00', 1, 1, 'claimed', 'running', 'host:27328:c4e1', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (57, 18, '2027-01-02 09:40:57.395575+00', 1, 1, 'confirmed', 'done', 'host:27328:c4e1', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (59, 19, '2027-01-02 09:40:57.420888+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xa20f15f92342dfb6cfbb04d8366d7c62454f7bde6399c626eb618b42e8731458', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (60, 19, '2027-01-02 09:40:57.445871+00', 1, 1, 'claimed', 'running', 'host:27328:c4e1', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (61, 19, '2027-01-02 09:40:57.451016+00', 1, 1, 'confirmed', 'done', 'host:27328:c4e1', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (62, 20, '2027-01-02 09:40:57.457953+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x73a230dd5e952cbfdbba79af70f0ced9bba04ada43ae8f2efdc0c26c06248cb4', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (63, 20, '2027-01-02 09:40:57.46405+00', 1, 1, 'claimed', 'running', 'host:27328:c4e1', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (64, 20, '2027-01-02 09:40:57.470898+00', 1, 1, 'confirmed', 'done', 'host:27328:c4e1', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (66, 21, '2027-01-02 09:40:57.487757+00', 1, 1, 'claimed', 'running', 'host:27328:c4e1', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (67, 21, '2027-01-02 09:40:57.492692+00', 1, 1, 'confirmed', 'done', 'host:27328:c4e1', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (69, 22, '2027-01-02 09:40:57.506856+00', 1, 1, 'claimed', 'running', 'host:27328:c4e1', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (70, 22, '2027-01-02 09:40:57.512209+00', 1, 1, 'confirmed', 'done', 'host:27328:c4e1', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (87, 24, '2027-01-02 09:40:57.717386+00', 1, 1, 'confirmed', 'done', 'host:27328:c4e1', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (91, 26, '2027-01-02 09:40:57.780874+00', 1, 1, 'confirmed', 'done', 'host:27328:c4e1', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (94, 27, '2027-01-02 09:40:57.878863+00', 1, 1, 'claimed', 'running', 'host:27328:c4e1', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (95, 27, '2027-01-02 09:40:57.881835+00', 1, 1, 'refused', 'failed', 'host:27328:c4e1', NULL, 'The provider answered 402.', '{"reply": {"body": {"id": null}, "status": 402}}', NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (98, 28, '2027-01-02 09:40:57.905004+00', 1, 1, 'unknown', 'in_doubt', 'host:27328:c4e1', NULL, 'The provider answered 500. It may have happened, and a repeat is not safe.', '{"reply": {"body": {"id": null}, "status": 500}}', NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (100, 29, '2027-01-02 09:40:57.954756+00', 1, 0, 'rejected', 'rejected', 'host:27328:c4e1', NULL, 'No active supplier SUP-0.', '{"facts": {"supplier": null}, "verdict": {"rule": null, "decision": "reject"}, "catalog_version": 1}', NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (104, 30, '2027-01-02 09:40:58.015351+00', 1, 1, 'confirmed', 'done', 'host:27328:c4e1', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (109, 31, '2027-01-02 09:40:58.366651+00', 3, 0, 'allowed', 'ready', 'host:27328:c4e1', NULL, 'Approved by user:first and user:second, and checked again.', '{"facts": {"supplier": {"price": 38.0, "active": true}}, "verdict": {"over": [], "rule": "large", "budgets": [{"left": 1950, "name": "purchasing", "amount": 900}], "request": "c7ea26c6b25ab102dd85614c59ac78035e727cca77a584519f70d45dffb5c2e5", "decision": "review", "approvals": 2, "approvers": []}, "catalog_version": 1}', NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (110, 31, '2027-01-02 09:40:58.372888+00', 3, 1, 'claimed', 'running', 'host:27328:c4e1', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (111, 31, '2027-01-02 09:40:58.377016+00', 3, 1, 'confirmed', 'done', 'host:27328:c4e1', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (113, 32, '2027-01-02 09:40:58.401499+00', 1, 0, 'sent_to_review', 'awaiting_approval', 'host:27328:c4e1', NULL, 'The rule large asks for review. It needs 2 different approvers.', '{"facts": {"supplier": {"price": 38.0, "active": true}}, "verdict": {"over": [], "rule": "large", "budgets": [{"left": 1050, "name": "purchasing", "amount": 700}], "request": "bcef2338da47047730a39ae667c18855a0a2bbd1d46b1f4f42a2cd0bc86fb22e", "decision": "review", "approvals": 2, "approvers": []}, "catalog_version": 1}', NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (120, 35, '2027-01-02 09:40:58.573814+00', 1, 1, 'claimed', 'running', 'host:27328:c4e1', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (121, 35, '2027-01-02 09:40:58.632942+00', 1, 1, 'unknown', 'ready', 'host:27328:c4e1', NULL, 'The provider answered 503. Next try after 901.1ms.', '{"reply": {"body": {"id": 23}, "status": 503}}', NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (123, 36, '2027-01-02 09:40:58.649866+00', 1, 1, 'claimed', 'running', 'host:27328:c4e1', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (65, 21, '2027-01-02 09:40:57.477124+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xd5d72d2b7c20266271927b4699c800f71e18df75cec80af9bfd606c354a27854', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (68, 22, '2027-01-02 09:40:57.50039+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xadc2da6797b824a57ef1449ddd8214618a2cde823f2937000edc096b799b54c7', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (71, 12, '2027-01-02 09:40:57.583006+00', 1, 1, 'erased', NULL, 'user:operator', NULL, 'Erased by user:operator.', NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (72, 13, '2027-01-02 09:40:57.583118+00', 1, 1, 'erased', NULL, 'user:operator', NULL, 'Erased by user:operator.', NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (73, 14, '2027-01-02 09:40:57.583143+00', 1, 1, 'erased', NULL, 'user:operator', NULL, 'Erased by user:operator.', NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (74, 15, '2027-01-02 09:40:57.583163+00', 1, 1, 'erased', NULL, 'user:operator', NULL, 'Erased by user:operator.', NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (75, 16, '2027-01-02 09:40:57.583184+00', 1, 1, 'erased', NULL, 'user:operator', NULL, 'Erased by user:operator.', NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (76, 17, '2027-01-02 09:40:57.583202+00', 1, 1, 'erased', NULL, 'user:operator', NULL, 'Erased by user:operator.', NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (77, 18, '2027-01-02 09:40:57.583228+00', 1, 1, 'erased', NULL, 'user:operator', NULL, 'Erased by user:operator.', NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (78, 19, '2027-01-02 09:40:57.583743+00', 1, 1, 'erased', NULL, 'user:operator', NULL, 'Erased by user:operator.', NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (79, 20, '2027-01-02 09:40:57.583785+00', 1, 1, 'erased', NULL, 'user:operator', NULL, 'Erased by user:operator.', NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (80, 21, '2027-01-02 09:40:57.583806+00', 1, 1, 'erased', NULL, 'user:operator', NULL, 'Erased by user:operator.', NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (81, 22, '2027-01-02 09:40:57.583824+00', 1, 1, 'erased', NULL, 'user:operator', NULL, 'Erased by user:operator.', NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (41, 13, '2027-01-02 09:40:57.279206+00', 1, 1, 'refused', 'failed', 'host:27328:c4e1', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (43, 13, '2027-01-02 09:40:57.295018+00', 1, 1, 'followed', NULL, 'role:postgres', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (51, 16, '2027-01-02 09:40:57.350846+00', 1, 1, 'refused', 'failed', 'host:27328:c4e1', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (58, 18, '2027-01-02 09:40:57.413691+00', 1, 1, 'duplicate', NULL, 'role:postgres', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (82, 23, '2027-01-02 09:40:57.66102+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xee897f9a5fadf153b9257dd72b313135cd70fa3c835618df9e3d8f99f988cd9a', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (83, 23, '2027-01-02 09:40:57.673739+00', 1, 1, 'claimed', 'running', 'role:postgres', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (84, 23, '2027-01-02 09:40:57.680228+00', 1, 1, 'confirmed', 'done', 'role:postgres', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (85, 24, '2027-01-02 09:40:57.685795+00', 1, 0, 'recorded', 'proposed', 'role:postgres', 'run-1', NULL, NULL, '\x0f9063a6cc79a1c636944cc316e9591c71f1c8f13f9f57633e6b3e4c8aacf28b', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (88, 24, '2027-01-02 09:40:57.746747+00', 1, 1, 'duplicate', NULL, 'role:postgres', 'run-2', NULL, '{"run": {"id": "run-2"}, "differs": {"note": "Reworded."}}', NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (89, 26, '2027-01-02 09:40:57.760022+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x0f9063a6cc79a1c636944cc316e9591c71f1c8f13f9f57633e6b3e4c8aacf28b', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (93, 27, '2027-01-02 09:40:57.872287+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xe3e6b851d5f6f0dc835ff97d2d1a05276217fe3de3d0f9c29be9fe6d57e1a02d', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (96, 28, '2027-01-02 09:40:57.894161+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x44136fa355b3678a1146ad16f7e8649e94fb4fc21fe77e8310c060f61caaff8a', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (99, 29, '2027-01-02 09:40:57.915332+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x37069f36dfa1754ed8244ce2761b3d61aa411fdd9f0e497685c29bedef2b665a', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (101, 30, '2027-01-02 09:40:57.975149+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x6161af0d6f498ed2910493f8a25e2afee53544777aaf4713ab06c3687ce81186', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (105, 31, '2027-01-02 09:40:58.036895+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x0732fa0fd0773de3465301555ec60f96d16b78b12673dda7c5383317354b8aba', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (112, 32, '2027-01-02 09:40:58.383637+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xaa03d0ea148ed6a5c50f177105a65a8cc042da3cc0f5d10d7634b867db75f443', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (115, 33, '2027-01-02 09:40:58.475907+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x1f6e02511b1c89bd72ef1acdbbe726cccdede084d735298766fb50d057da6d78', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (117, 34, '2027-01-02 09:40:58.499226+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xba0045583c6e765a5ba6d529a963e2fda41f894a79277f5f94b51f8184a3936a', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (119, 35, '2027-01-02 09:40:58.568361+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x85b64d729bd44aeeee102d1e16b906ba42f894e14c871ba440bc87853f5bbea8', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (122, 36, '2027-01-02 09:40:58.645253+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x0f9063a6cc79a1c636944cc316e9591c71f1c8f13f9f57633e6b3e4c8aacf28b', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (124, 37, '2027-01-02 09:40:58.699215+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x0f9063a6cc79a1c636944cc316e9591c71f1c8f13f9f57633e6b3e4c8aacf28b', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (86, 24, '2027-01-02 09:40:57.705439+00', 1, 1, 'claimed', 'running', 'host:27328:c4e1', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (90, 26, '2027-01-02 09:40:57.77605+00', 1, 1, 'claimed', 'running', 'host:27328:c4e1', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (92, 26, '2027-01-02 09:40:57.863716+00', 1, 1, 'erased', NULL, 'user:operator', NULL, 'Erased by user:operator: The customer asked.', NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (97, 28, '2027-01-02 09:40:57.900799+00', 1, 1, 'claimed', 'running', 'host:27328:c4e1', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (102, 30, '2027-01-02 09:40:57.99599+00', 1, 0, 'allowed', 'ready', 'host:27328:c4e1', NULL, 'The rule small allows it.', '{"facts": {"supplier": {"price": 38.0, "active": true}}, "verdict": {"rule": "small", "budgets": [{"left": 2000, "name": "purchasing", "amount": 50}], "decision": "allow"}, "catalog_version": 1}', NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (103, 30, '2027-01-02 09:40:58.00752+00', 1, 1, 'claimed', 'running', 'host:27328:c4e1', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (106, 31, '2027-01-02 09:40:58.060616+00', 1, 0, 'sent_to_review', 'awaiting_approval', 'host:27328:c4e1', NULL, 'The rule large asks for review. It needs 2 different approvers.', '{"facts": {"supplier": {"price": 38.0, "active": true}}, "verdict": {"over": [], "rule": "large", "budgets": [{"left": 1950, "name": "purchasing", "amount": 1000}], "request": "f4bdcb9b5918400ec74beaf3e259ff83bf4f8b3f9fadd2f2a4b0d73621ee7065", "decision": "review", "approvals": 2, "approvers": []}, "catalog_version": 1}', NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (107, 31, '2027-01-02 09:40:58.143757+00', 2, 0, 'approved', 'proposed', 'user:first', NULL, 'Approved by user:first. It needs 1 more.', '{"set": {"quantity": 900}, "previous_payload": {"quantity": 1000, "supplier": "SUP-42"}}', '\x39dc73dd14b04b765c89626a8331ada18d0c3e71a378f79421be382242a8d4d9', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (108, 31, '2027-01-02 09:40:58.204856+00', 3, 0, 'approved', 'proposed', 'user:second', NULL, 'Approved by user:second: Stock is short.', NULL, '\x39dc73dd14b04b765c89626a8331ada18d0c3e71a378f79421be382242a8d4d9', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (114, 32, '2027-01-02 09:40:58.459671+00', 1, 0, 'approved', 'awaiting_approval', 'user:first', NULL, 'Approved by user:first. It needs 1 more.', NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (116, 33, '2027-01-02 09:40:58.48781+00', 1, 0, 'held', 'waiting', 'host:27328:c4e1', NULL, 'Waiting for charge, which is not recorded for this event.', NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (118, 34, '2027-01-02 09:40:58.54918+00', 1, 0, 'cancelled', 'cancelled', 'user:operator', NULL, 'Cancelled by user:operator.', NULL, NULL, '');
 
 
 INSERT INTO oncebox.in_place_kind VALUES ('buy_label', NULL, '{"schema":{"type":"object","properties":{"order":{"type":"string"}},"additionalProperties":true}}');
 
 
-INSERT INTO oncebox.installation VALUES ('ba5c9fbd-57d5-4384-8186-f4d975f8a622', '8f793630-d4cd-44f6-8c7e-8387742d294e');
+INSERT INTO oncebox.installation VALUES ('df1f74ee-f9f8-4477-a22d-03cd1f3ce466', '97360d19-3895-432a-b1d2-94168ab46d57');
 
 
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (1, '736', '2027-01-02 06:52:34.683139+00', NULL, 0, 'MSG-kept', 'numbered', 'MSG-kept', 'role:postgres', '{"note": "First", "cents": 100, "charge": "ch_1"}', NULL, '{"execution": "a6ba99f7-4a19-442f-a275-29e7dfa0ebf8", "conversation": "of MSG-kept"}', '', '{"charge": "ch_1"}');
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (2, '743', '2027-01-02 06:52:35.855764+00', NULL, 0, 'MSG-kept#2', 'numbered', 'MSG-kept', 'role:postgres', '{"cents": 9000, "charge": "ch_2"}', NULL, '{"execution": "a6ba99f7-4a19-442f-a275-29e7dfa0ebf8", "conversation": "of MSG-kept"}', '', '{"charge": "ch_2"}');
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (3, '747', '2027-01-02 06:52:35.898215+00', NULL, 0, 'MSG-kept#3', 'numbered', 'MSG-kept', 'role:postgres', '{"cents": 200, "charge": "ch_2"}', NULL, '{"execution": "a6ba99f7-4a19-442f-a275-29e7dfa0ebf8", "conversation": "of MSG-kept"}', '', '{"charge": "ch_2"}');
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (4, '751', '2027-01-02 06:52:35.938012+00', NULL, 0, 'MSG-kept#4', 'numbered', 'MSG-kept', 'role:postgres', '{"cents": 300, "charge": "ch_1"}', NULL, '{"execution": "a6ba99f7-4a19-442f-a275-29e7dfa0ebf8", "conversation": "of MSG-kept"}', '', '{"charge": "ch_1"}');
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (5, '755', '2027-01-02 06:52:35.980488+00', NULL, 0, 'MSG-kept', 'corrected', 'MSG-kept', 'role:postgres', '{"cents": 9000, "charge": "ch_typo"}', NULL, '{"execution": "a6ba99f7-4a19-442f-a275-29e7dfa0ebf8", "conversation": "of MSG-kept"}', '', '{"charge": "ch_typo"}');
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (6, '759', '2027-01-02 06:52:36.028463+00', NULL, 0, 'MSG-kept#2', 'corrected', 'MSG-kept', 'role:postgres', '{"cents": 400, "charge": "ch_3"}', NULL, '{"execution": "a6ba99f7-4a19-442f-a275-29e7dfa0ebf8", "conversation": "of MSG-kept"}', '', '{"charge": "ch_3"}');
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (7, '763', '2027-01-02 06:52:36.056887+00', NULL, 0, 'MSG-kept', 'single', 'MSG-kept', 'role:postgres', '{"note": "As first worded", "cents": 500, "charge": "ch_4"}', NULL, '{"execution": "a6ba99f7-4a19-442f-a275-29e7dfa0ebf8", "conversation": "of MSG-kept"}', '', '{"charge": "ch_4"}');
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (8, '769', '2027-01-02 06:52:36.106968+00', NULL, 0, 'MSG-kept/ch_5', 'line', 'MSG-kept', 'role:postgres', '{"cents": 1, "charge": "ch_5"}', NULL, '{"execution": "a6ba99f7-4a19-442f-a275-29e7dfa0ebf8", "conversation": "of MSG-kept"}', '', '{"charge": "ch_5"}');
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (9, '772', '2027-01-02 06:52:36.139359+00', NULL, 0, 'MSG-kept/ch_5#2', 'line', 'MSG-kept', 'role:postgres', '{"cents": 2, "charge": "ch_5"}', NULL, '{"execution": "a6ba99f7-4a19-442f-a275-29e7dfa0ebf8", "conversation": "of MSG-kept"}', '', '{"charge": "ch_5"}');
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (10, '776', '2027-01-02 06:52:36.157982+00', NULL, 0, 'MSG-kept/ch_6', 'line', 'MSG-kept', 'role:postgres', '{"cents": 1, "charge": "ch_6"}', NULL, '{"execution": "a6ba99f7-4a19-442f-a275-29e7dfa0ebf8", "conversation": "of MSG-kept"}', '', '{"charge": "ch_6"}');
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (11, '779', '2027-01-02 06:52:36.191954+00', NULL, 0, 'MSG-kept', 'keyed_row', 'MSG-kept', 'role:postgres', '{"cents": 1, "charge": "ch_7"}', NULL, '{"execution": "a6ba99f7-4a19-442f-a275-29e7dfa0ebf8", "conversation": "of MSG-kept"}', '', '{"charge": "ch_7"}');
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (12, '783', '2027-01-02 06:52:36.215328+00', NULL, 0, 'MSG-erased', 'numbered', 'MSG-erased', 'role:postgres', NULL, '{"payload": {"note": "/bvE/a4InA8qy0dmgwkIGmOPk1O09bcuUY8zRM+UQx8=", "cents": "7nMZu0ziciF15HHbFphnO1xvXyjQg9JnX1Ocis8ChDo=", "charge": "UTfKV9unB3QXtLbDrbatiFpBJtmcJYxsh1BHNPSOL/k="}, "spelt_out": {"note": "/bvE/a4InA8qy0dmgwkIGmOPk1O09bcuUY8zRM+UQx8=", "cents": "7nMZu0ziciF15HHbFphnO1xvXyjQg9JnX1Ocis8ChDo=", "charge": "UTfKV9unB3QXtLbDrbatiFpBJtmcJYxsh1BHNPSOL/k=", "currency": "Ip4PCBF878HmABL7UBcFegFCpTrLv4KskO7ecBo56QA="}, "correction": null}', '{"execution": "e1640bdd-4a03-47a4-b600-efaa4c914341", "conversation": "of MSG-erased"}', '', NULL);
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (13, '787', '2027-01-02 06:52:36.238091+00', NULL, 0, 'MSG-erased#2', 'numbered', 'MSG-erased', 'role:postgres', NULL, '{"payload": {"cents": "HKAPQwv/ruvMO0nHmroj3m0oPxucS+CmkcEM+pq+QO4=", "charge": "3zWgHJU70zI3JJTEQR5kNyiZ/jg2Vcn0gmzqfqxnmmQ="}, "spelt_out": {"cents": "HKAPQwv/ruvMO0nHmroj3m0oPxucS+CmkcEM+pq+QO4=", "charge": "3zWgHJU70zI3JJTEQR5kNyiZ/jg2Vcn0gmzqfqxnmmQ=", "currency": "E8t281HBlPXo5wQmztMUyibAt7wEDI5gFsg74G494gc="}, "correction": null}', '{"execution": "e1640bdd-4a03-47a4-b600-efaa4c914341", "conversation": "of MSG-erased"}', '', NULL);
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (14, '791', '2027-01-02 06:52:36.269392+00', NULL, 0, 'MSG-erased#3', 'numbered', 'MSG-erased', 'role:postgres', NULL, '{"payload": {"cents": "OWJcRgdI1U7wfYAd8TtNkpAUl6tx0XolFAUtkoz04pQ=", "charge": "2pvrZrlDImcd4nAVLjMdSFeTXXMirryJ4vuQXv5jH8A="}, "spelt_out": {"cents": "OWJcRgdI1U7wfYAd8TtNkpAUl6tx0XolFAUtkoz04pQ=", "charge": "2pvrZrlDImcd4nAVLjMdSFeTXXMirryJ4vuQXv5jH8A=", "currency": "CHLW26n6sAP0exK3q47wMawdZvOyiT2vfycAbHCycNc="}, "correction": null}', '{"execution": "e1640bdd-4a03-47a4-b600-efaa4c914341", "conversation": "of MSG-erased"}', '', NULL);
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (24, '830', '2027-01-02 06:52:36.661601+00', NULL, 0, 'done', 'charge', 'done', 'role:postgres', '{"id": 1234567890123456789, "note": "Señor <&> \"Q\"", "amount": 1780.10}', NULL, '{"id": "run-1", "cost": 0.04}', '', NULL);
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (26, '838', '2027-01-02 06:52:36.73794+00', NULL, 0, 'erased', 'charge', 'erased', 'role:postgres', NULL, '{"payload": {"id": "eVPO4ifU0UVsGdLUdiv1ttRmYy1w41kHEENgRkfGXgk=", "note": "BOZISiw5iDpjE/tPjkx+pLyRCqczWqQB6guHRi/VtIY=", "amount": "QIbyc1EhENWjiTJid28z6q+bvKz2+azJyaPmA5s+fWY="}, "correction": null}', NULL, '', NULL);
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (27, '843', '2027-01-02 06:52:36.816223+00', NULL, 0, 'failed', 'refund', 'failed', 'role:postgres', '{"amount": 19.99}', NULL, NULL, '', NULL);
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (28, '847', '2027-01-02 06:52:36.837663+00', NULL, 0, 'in_doubt', 'text', 'in_doubt', 'role:postgres', '{}', NULL, NULL, '', NULL);
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (29, '851', '2027-01-02 06:52:36.861009+00', NULL, 0, 'rejected/SUP-0', 'order', 'rejected', 'role:postgres', '{"quantity": 5, "supplier": "SUP-0"}', NULL, NULL, '', NULL);
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (30, '855', '2027-01-02 06:52:36.929994+00', NULL, 0, 'allowed/SUP-42', 'order', 'allowed', 'role:postgres', '{"quantity": 50, "supplier": "SUP-42"}', NULL, NULL, '', NULL);
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (31, '861', '2027-01-02 06:52:36.978375+00', NULL, 0, 'approved/SUP-42', 'order', 'approved', 'role:postgres', '{"quantity": 1000, "supplier": "SUP-42"}', NULL, NULL, '', NULL);
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (32, '871', '2027-01-02 06:52:37.347247+00', NULL, 0, 'awaiting_approval/SUP-42', 'order', 'awaiting_approval', 'role:postgres', '{"quantity": 700, "supplier": "SUP-42"}', NULL, NULL, '', NULL);
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (33, '876', '2027-01-02 06:52:37.443752+00', NULL, 0, 'running', 'receipt', 'running', 'role:postgres', '{"to": "Zoë <zoe@example.com>", "name": "Zoë & Co"}', NULL, NULL, '', NULL);
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (34, '879', '2027-01-02 06:52:37.467503+00', '2099-01-01 00:00:00+00', 0, 'cancelled', 'charge', 'cancelled', 'role:postgres', '{"amount": 5}', NULL, NULL, '', NULL);
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (35, '883', '2027-01-02 06:52:37.531158+00', NULL, 0, 'ready', 'refund', 'ready', 'role:postgres', '{"amount": 0.07}', NULL, NULL, '', NULL);
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (36, '888', '2027-01-02 06:52:37.599591+00', NULL, 0, 'running', 'charge', 'running', 'role:postgres', '{"id": 1234567890123456789, "note": "Señor <&> \"Q\"", "amount": 1780.10}', NULL, NULL, '', NULL);
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (37, '891', '2027-01-02 06:52:37.65183+00', NULL, 0, 'proposed', 'charge', 'proposed', 'role:postgres', '{"id": 1234567890123456789, "note": "Señor <&> \"Q\"", "amount": 1780.10}', NULL, NULL, '', NULL);
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (15, '795', '2027-01-02 06:52:36.288803+00', NULL, 0, 'MSG-erased#4', 'numbered', 'MSG-erased', 'role:postgres', NULL, '{"payload": {"cents": "PetIh823D5rNvTjyFP4M8QJM9KXsTHIMBcJYSLULnPg=", "charge": "0HDoTLPrHm0Zx8Te4jR/VjUFGbqnuwVtYzm1S53nJm8="}, "spelt_out": {"cents": "PetIh823D5rNvTjyFP4M8QJM9KXsTHIMBcJYSLULnPg=", "charge": "0HDoTLPrHm0Zx8Te4jR/VjUFGbqnuwVtYzm1S53nJm8=", "currency": "TljUtdv4AWS4de0keI+jtV4oy5izYpZqXWdBZNfc8Xc="}, "correction": null}', '{"execution": "e1640bdd-4a03-47a4-b600-efaa4c914341", "conversation": "of MSG-erased"}', '', NULL);
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (16, '799', '2027-01-02 06:52:36.309+00', NULL, 0, 'MSG-erased', 'corrected', 'MSG-erased', 'role:postgres', NULL, '{"payload": {"cents": "PO7sbyOZHj5Nz6n4ccK31+hAU0kP7BE3ut/79wFaJhQ=", "charge": "M+rLROsG/5yRtDCFnOGtnCitQlymDypMbTsbdI9B6YM="}, "spelt_out": {"cents": "PO7sbyOZHj5Nz6n4ccK31+hAU0kP7BE3ut/79wFaJhQ=", "charge": "M+rLROsG/5yRtDCFnOGtnCitQlymDypMbTsbdI9B6YM=", "currency": "IhAhw5iv/dbe0QIHM+YkZ4SQAkRpzupFIGSCTCLDL/c="}, "correction": null}', '{"execution": "e1640bdd-4a03-47a4-b600-efaa4c914341", "conversation": "of MSG-erased"}', '', NULL);
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (17, '802', '2027-01-02 06:52:36.337782+00', NULL, 0, 'MSG-erased#2', 'corrected', 'MSG-erased', 'role:postgres', NULL, '{"payload": {"cents": "PMGXhL0CUEGkDAfuOs4HcQ41oZpq+aCmt5dStTGI1IU=", "charge": "NIninkI00PQrXg8KmQ8f1eXYBsPSpy/sfky8gE6OKPs="}, "spelt_out": {"cents": "PMGXhL0CUEGkDAfuOs4HcQ41oZpq+aCmt5dStTGI1IU=", "charge": "NIninkI00PQrXg8KmQ8f1eXYBsPSpy/sfky8gE6OKPs=", "currency": "UWNTIx2BmsG2X4K2S2CqhtqdZrx5zI2g+BkIRbJ4SIA="}, "correction": null}', '{"execution": "e1640bdd-4a03-47a4-b600-efaa4c914341", "conversation": "of MSG-erased"}', '', NULL);
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (18, '806', '2027-01-02 06:52:36.356422+00', NULL, 0, 'MSG-erased', 'single', 'MSG-erased', 'role:postgres', NULL, '{"payload": {"note": "9QAHKTyXKnOIeQ3yVNkWIUoi/dxvUnCesDLKGK+DuCE=", "cents": "1AtBPnf/DVVPOBuFaVTjIFMVCOf/soqWxVIyc6txAz0=", "charge": "BDFMJSQ0ElZkhlMVyKtEXEfpCfDRdjCIkFQOMbEdvX0="}, "spelt_out": {"note": "9QAHKTyXKnOIeQ3yVNkWIUoi/dxvUnCesDLKGK+DuCE=", "cents": "1AtBPnf/DVVPOBuFaVTjIFMVCOf/soqWxVIyc6txAz0=", "charge": "BDFMJSQ0ElZkhlMVyKtEXEfpCfDRdjCIkFQOMbEdvX0=", "currency": "e8x+QIo4JkJ62MCHXEWK7eh2pNIFbtxkBFlUYyfTGuM="}, "correction": null}', '{"execution": "e1640bdd-4a03-47a4-b600-efaa4c914341", "conversation": "of MSG-erased"}', '', NULL);
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (19, '811', '2027-01-02 06:52:36.398578+00', NULL, 0, 'MSG-erased/ch_5', 'line', 'MSG-erased', 'role:postgres', NULL, '{"payload": {"cents": "8RJ2pF9W09gOu6QicxQkBbfMIdeIuD+A+Wa5uVrDLXE=", "charge": "FOD7bnkVex4ylufZSDB2ZINcgdzjBj51YAks3DcGkcg="}, "spelt_out": {"cents": "8RJ2pF9W09gOu6QicxQkBbfMIdeIuD+A+Wa5uVrDLXE=", "charge": "FOD7bnkVex4ylufZSDB2ZINcgdzjBj51YAks3DcGkcg=", "currency": "eRywNaOC1CgPek3jjeCi/9TQLKz/iV68LxpvIvY4Kp0="}, "correction": null}', '{"execution": "e1640bdd-4a03-47a4-b600-efaa4c914341", "conversation": "of MSG-erased"}', '', NULL);
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (20, '814', '2027-01-02 06:52:36.437012+00', NULL, 0, 'MSG-erased/ch_5#2', 'line', 'MSG-erased', 'role:postgres', NULL, '{"payload": {"cents": "XI/Z5oDmCT+1tSkc03g3oRDNit7xPIk5wwB1VNzHCxY=", "charge": "GZdXbJF9mrUZ0PvC6gfNKCwHBygS2IZ2zkNQFQBviqc="}, "spelt_out": {"cents": "XI/Z5oDmCT+1tSkc03g3oRDNit7xPIk5wwB1VNzHCxY=", "charge": "GZdXbJF9mrUZ0PvC6gfNKCwHBygS2IZ2zkNQFQBviqc=", "currency": "Ke+bFYVjCd8FWcHNY3/r3wJgePJaWVZQey74vlhNM0c="}, "correction": null}', '{"execution": "e1640bdd-4a03-47a4-b600-efaa4c914341", "conversation": "of MSG-erased"}', '', NULL);
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (21, '818', '2027-01-02 06:52:36.455498+00', NULL, 0, 'MSG-erased/ch_6', 'line', 'MSG-erased', 'role:postgres', NULL, '{"payload": {"cents": "kHOuNHIyoBiEgFpGihhM8lyqXZZT1Ltj9K4qUU1b4iw=", "charge": "JuAH+2gtXC3BKheeFlgVbng8FCXwZ9Fg8adeBz/tsno="}, "spelt_out": {"cents": "kHOuNHIyoBiEgFpGihhM8lyqXZZT1Ltj9K4qUU1b4iw=", "charge": "JuAH+2gtXC3BKheeFlgVbng8FCXwZ9Fg8adeBz/tsno=", "currency": "nPQUGovm47zjJgcrRDt2ZLcR1smy3mXybyvg5YTKp+M="}, "correction": null}', '{"execution": "e1640bdd-4a03-47a4-b600-efaa4c914341", "conversation": "of MSG-erased"}', '', NULL);
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (22, '821', '2027-01-02 06:52:36.477603+00', NULL, 0, 'MSG-erased', 'keyed_row', 'MSG-erased', 'role:postgres', NULL, '{"payload": {"cents": "uS3Swk9TEwHVkC/j58N30sAnqDsEAQJy04V06yF2q48=", "charge": "4AmNaPCYp+mEYqZfGkmQOr5B7dltfYLwJm2KGQ1ViJM="}, "spelt_out": {"cents": "uS3Swk9TEwHVkC/j58N30sAnqDsEAQJy04V06yF2q48=", "charge": "4AmNaPCYp+mEYqZfGkmQOr5B7dltfYLwJm2KGQ1ViJM=", "currency": "i1EVynrWlmJG6j9f+/kPe4hBH+v+VNNgcljHLkGI5T8="}, "correction": null}', '{"execution": "e1640bdd-4a03-47a4-b600-efaa4c914341", "conversation": "of MSG-erased"}', '', NULL);
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (23, '828', '2027-01-02 06:52:36.643833+00', NULL, 0, 'MSG-guarded', 'buy_label', 'MSG-guarded', 'role:postgres', '{"order": "ORD-1"}', NULL, '{"execution": "0727a4e5-6ed9-4ea8-bac6-b321a87430d3"}', '', '{"order": "ord-1"}');
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (1, '736', '2027-01-02 09:40:55.241125+00', NULL, 0, 'MSG-kept', 'numbered', 'MSG-kept', 'role:postgres', '{"note": "First", "cents": 100, "charge": "ch_1"}', NULL, '{"execution": "7444adcf-9529-4695-a390-0b2895738fba", "conversation": "of MSG-kept"}', '', '{"charge": "ch_1"}');
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (2, '743', '2027-01-02 09:40:56.882562+00', NULL, 0, 'MSG-kept#2', 'numbered', 'MSG-kept', 'role:postgres', '{"cents": 9000, "charge": "ch_2"}', NULL, '{"execution": "7444adcf-9529-4695-a390-0b2895738fba", "conversation": "of MSG-kept"}', '', '{"charge": "ch_2"}');
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (3, '747', '2027-01-02 09:40:56.930443+00', NULL, 0, 'MSG-kept#3', 'numbered', 'MSG-kept', 'role:postgres', '{"cents": 200, "charge": "ch_2"}', NULL, '{"execution": "7444adcf-9529-4695-a390-0b2895738fba", "conversation": "of MSG-kept"}', '', '{"charge": "ch_2"}');
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (4, '751', '2027-01-02 09:40:56.981729+00', NULL, 0, 'MSG-kept#4', 'numbered', 'MSG-kept', 'role:postgres', '{"cents": 300, "charge": "ch_1"}', NULL, '{"execution": "7444adcf-9529-4695-a390-0b2895738fba", "conversation": "of MSG-kept"}', '', '{"charge": "ch_1"}');
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (5, '755', '2027-01-02 09:40:57.007208+00', NULL, 0, 'MSG-kept', 'corrected', 'MSG-kept', 'role:postgres', '{"cents": 9000, "charge": "ch_typo"}', NULL, '{"execution": "7444adcf-9529-4695-a390-0b2895738fba", "conversation": "of MSG-kept"}', '', '{"charge": "ch_typo"}');
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (6, '759', '2027-01-02 09:40:57.049849+00', NULL, 0, 'MSG-kept#2', 'corrected', 'MSG-kept', 'role:postgres', '{"cents": 400, "charge": "ch_3"}', NULL, '{"execution": "7444adcf-9529-4695-a390-0b2895738fba", "conversation": "of MSG-kept"}', '', '{"charge": "ch_3"}');
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (7, '763', '2027-01-02 09:40:57.079703+00', NULL, 0, 'MSG-kept', 'single', 'MSG-kept', 'role:postgres', '{"note": "As first worded", "cents": 500, "charge": "ch_4"}', NULL, '{"execution": "7444adcf-9529-4695-a390-0b2895738fba", "conversation": "of MSG-kept"}', '', '{"charge": "ch_4"}');
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (8, '769', '2027-01-02 09:40:57.137+00', NULL, 0, 'MSG-kept/ch_5', 'line', 'MSG-kept', 'role:postgres', '{"cents": 1, "charge": "ch_5"}', NULL, '{"execution": "7444adcf-9529-4695-a390-0b2895738fba", "conversation": "of MSG-kept"}', '', '{"charge": "ch_5"}');
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (9, '772', '2027-01-02 09:40:57.173248+00', NULL, 0, 'MSG-kept/ch_5#2', 'line', 'MSG-kept', 'role:postgres', '{"cents": 2, "charge": "ch_5"}', NULL, '{"execution": "7444adcf-9529-4695-a390-0b2895738fba", "conversation": "of MSG-kept"}', '', '{"charge": "ch_5"}');
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (10, '776', '2027-01-02 09:40:57.188883+00', NULL, 0, 'MSG-kept/ch_6', 'line', 'MSG-kept', 'role:postgres', '{"cents": 1, "charge": "ch_6"}', NULL, '{"execution": "7444adcf-9529-4695-a390-0b2895738fba", "conversation": "of MSG-kept"}', '', '{"charge": "ch_6"}');
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (11, '779', '2027-01-02 09:40:57.222706+00', NULL, 0, 'MSG-kept', 'keyed_row', 'MSG-kept', 'role:postgres', '{"cents": 1, "charge": "ch_7"}', NULL, '{"execution": "7444adcf-9529-4695-a390-0b2895738fba", "conversation": "of MSG-kept"}', '', '{"charge": "ch_7"}');
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (12, '783', '2027-01-02 09:40:57.245506+00', NULL, 0, 'MSG-erased', 'numbered', 'MSG-erased', 'role:postgres', NULL, '{"payload": {"note": "/bvE/a4InA8qy0dmgwkIGmOPk1O09bcuUY8zRM+UQx8=", "cents": "7nMZu0ziciF15HHbFphnO1xvXyjQg9JnX1Ocis8ChDo=", "charge": "UTfKV9unB3QXtLbDrbatiFpBJtmcJYxsh1BHNPSOL/k="}, "spelt_out": {"note": "/bvE/a4InA8qy0dmgwkIGmOPk1O09bcuUY8zRM+UQx8=", "cents": "7nMZu0ziciF15HHbFphnO1xvXyjQg9JnX1Ocis8ChDo=", "charge": "UTfKV9unB3QXtLbDrbatiFpBJtmcJYxsh1BHNPSOL/k=", "currency": "Ip4PCBF878HmABL7UBcFegFCpTrLv4KskO7ecBo56QA="}}', '{"execution": "a8c1e88d-2208-480f-82de-aea27a40754a", "conversation": "of MSG-erased"}', '', NULL);
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (13, '787', '2027-01-02 09:40:57.265784+00', NULL, 0, 'MSG-erased#2', 'numbered', 'MSG-erased', 'role:postgres', NULL, '{"payload": {"cents": "HKAPQwv/ruvMO0nHmroj3m0oPxucS+CmkcEM+pq+QO4=", "charge": "3zWgHJU70zI3JJTEQR5kNyiZ/jg2Vcn0gmzqfqxnmmQ="}, "spelt_out": {"cents": "HKAPQwv/ruvMO0nHmroj3m0oPxucS+CmkcEM+pq+QO4=", "charge": "3zWgHJU70zI3JJTEQR5kNyiZ/jg2Vcn0gmzqfqxnmmQ=", "currency": "E8t281HBlPXo5wQmztMUyibAt7wEDI5gFsg74G494gc="}}', '{"execution": "a8c1e88d-2208-480f-82de-aea27a40754a", "conversation": "of MSG-erased"}', '', NULL);
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (14, '791', '2027-01-02 09:40:57.294575+00', NULL, 0, 'MSG-erased#3', 'numbered', 'MSG-erased', 'role:postgres', NULL, '{"payload": {"cents": "OWJcRgdI1U7wfYAd8TtNkpAUl6tx0XolFAUtkoz04pQ=", "charge": "2pvrZrlDImcd4nAVLjMdSFeTXXMirryJ4vuQXv5jH8A="}, "spelt_out": {"cents": "OWJcRgdI1U7wfYAd8TtNkpAUl6tx0XolFAUtkoz04pQ=", "charge": "2pvrZrlDImcd4nAVLjMdSFeTXXMirryJ4vuQXv5jH8A=", "currency": "CHLW26n6sAP0exK3q47wMawdZvOyiT2vfycAbHCycNc="}}', '{"execution": "a8c1e88d-2208-480f-82de-aea27a40754a", "conversation": "of MSG-erased"}', '', NULL);
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (24, '830', '2027-01-02 09:40:57.685692+00', NULL, 0, 'done', 'charge', 'done', 'role:postgres', '{"id": 1234567890123456789, "note": "Señor <&> \"Q\"", "amount": 1780.10}', NULL, '{"id": "run-1", "cost": 0.04}', '', NULL);
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (26, '838', '2027-01-02 09:40:57.759933+00', NULL, 0, 'erased', 'charge', 'erased', 'role:postgres', NULL, '{"payload": {"id": "eVPO4ifU0UVsGdLUdiv1ttRmYy1w41kHEENgRkfGXgk=", "note": "BOZISiw5iDpjE/tPjkx+pLyRCqczWqQB6guHRi/VtIY=", "amount": "QIbyc1EhENWjiTJid28z6q+bvKz2+azJyaPmA5s+fWY="}}', NULL, '', NULL);
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (27, '843', '2027-01-02 09:40:57.872212+00', NULL, 0, 'failed', 'refund', 'failed', 'role:postgres', '{"amount": 19.99}', NULL, NULL, '', NULL);
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (28, '847', '2027-01-02 09:40:57.894096+00', NULL, 0, 'in_doubt', 'text', 'in_doubt', 'role:postgres', '{}', NULL, NULL, '', NULL);
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (29, '851', '2027-01-02 09:40:57.915278+00', NULL, 0, 'rejected/SUP-0', 'order', 'rejected', 'role:postgres', '{"quantity": 5, "supplier": "SUP-0"}', NULL, NULL, '', NULL);
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (30, '855', '2027-01-02 09:40:57.975072+00', NULL, 0, 'allowed/SUP-42', 'order', 'allowed', 'role:postgres', '{"quantity": 50, "supplier": "SUP-42"}', NULL, NULL, '', NULL);
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (31, '861', '2027-01-02 09:40:58.036821+00', NULL, 0, 'approved/SUP-42', 'order', 'approved', 'role:postgres', '{"quantity": 1000, "supplier": "SUP-42"}', NULL, NULL, '', NULL);
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (32, '871', '2027-01-02 09:40:58.383553+00', NULL, 0, 'awaiting_approval/SUP-42', 'order', 'awaiting_approval', 'role:postgres', '{"quantity": 700, "supplier": "SUP-42"}', NULL, NULL, '', NULL);
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (33, '876', '2027-01-02 09:40:58.47583+00', NULL, 0, 'running', 'receipt', 'running', 'role:postgres', '{"to": "Zoë <zoe@example.com>", "name": "Zoë & Co"}', NULL, NULL, '', NULL);
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (34, '879', '2027-01-02 09:40:58.49916+00', '2099-01-01 00:00:00+00', 0, 'cancelled', 'charge', 'cancelled', 'role:postgres', '{"amount": 5}', NULL, NULL, '', NULL);
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (35, '883', '2027-01-02 09:40:58.568277+00', NULL, 0, 'ready', 'refund', 'ready', 'role:postgres', '{"amount": 0.07}', NULL, NULL, '', NULL);
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (36, '888', '2027-01-02 09:40:58.645172+00', NULL, 0, 'running', 'charge', 'running', 'role:postgres', '{"id": 1234567890123456789, "note": "Señor <&> \"Q\"", "amount": 1780.10}', NULL, NULL, '', NULL);
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (37, '891', '2027-01-02 09:40:58.699126+00', NULL, 0, 'proposed', 'charge', 'proposed', 'role:postgres', '{"id": 1234567890123456789, "note": "Señor <&> \"Q\"", "amount": 1780.10}', NULL, NULL, '', NULL);
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (15, '795', '2027-01-02 09:40:57.31349+00', NULL, 0, 'MSG-erased#4', 'numbered', 'MSG-erased', 'role:postgres', NULL, '{"payload": {"cents": "PetIh823D5rNvTjyFP4M8QJM9KXsTHIMBcJYSLULnPg=", "charge": "0HDoTLPrHm0Zx8Te4jR/VjUFGbqnuwVtYzm1S53nJm8="}, "spelt_out": {"cents": "PetIh823D5rNvTjyFP4M8QJM9KXsTHIMBcJYSLULnPg=", "charge": "0HDoTLPrHm0Zx8Te4jR/VjUFGbqnuwVtYzm1S53nJm8=", "currency": "TljUtdv4AWS4de0keI+jtV4oy5izYpZqXWdBZNfc8Xc="}}', '{"execution": "a8c1e88d-2208-480f-82de-aea27a40754a", "conversation": "of MSG-erased"}', '', NULL);
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (16, '798', '2027-01-02 09:40:57.338187+00', NULL, 0, 'MSG-erased', 'corrected', 'MSG-erased', 'role:postgres', NULL, '{"payload": {"cents": "PO7sbyOZHj5Nz6n4ccK31+hAU0kP7BE3ut/79wFaJhQ=", "charge": "M+rLROsG/5yRtDCFnOGtnCitQlymDypMbTsbdI9B6YM="}, "spelt_out": {"cents": "PO7sbyOZHj5Nz6n4ccK31+hAU0kP7BE3ut/79wFaJhQ=", "charge": "M+rLROsG/5yRtDCFnOGtnCitQlymDypMbTsbdI9B6YM=", "currency": "IhAhw5iv/dbe0QIHM+YkZ4SQAkRpzupFIGSCTCLDL/c="}}', '{"execution": "a8c1e88d-2208-480f-82de-aea27a40754a", "conversation": "of MSG-erased"}', '', NULL);
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (17, '802', '2027-01-02 09:40:57.361585+00', NULL, 0, 'MSG-erased#2', 'corrected', 'MSG-erased', 'role:postgres', NULL, '{"payload": {"cents": "PMGXhL0CUEGkDAfuOs4HcQ41oZpq+aCmt5dStTGI1IU=", "charge": "NIninkI00PQrXg8KmQ8f1eXYBsPSpy/sfky8gE6OKPs="}, "spelt_out": {"cents": "PMGXhL0CUEGkDAfuOs4HcQ41oZpq+aCmt5dStTGI1IU=", "charge": "NIninkI00PQrXg8KmQ8f1eXYBsPSpy/sfky8gE6OKPs=", "currency": "UWNTIx2BmsG2X4K2S2CqhtqdZrx5zI2g+BkIRbJ4SIA="}}', '{"execution": "a8c1e88d-2208-480f-82de-aea27a40754a", "conversation": "of MSG-erased"}', '', NULL);
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (18, '806', '2027-01-02 09:40:57.379452+00', NULL, 0, 'MSG-erased', 'single', 'MSG-erased', 'role:postgres', NULL, '{"payload": {"note": "9QAHKTyXKnOIeQ3yVNkWIUoi/dxvUnCesDLKGK+DuCE=", "cents": "1AtBPnf/DVVPOBuFaVTjIFMVCOf/soqWxVIyc6txAz0=", "charge": "BDFMJSQ0ElZkhlMVyKtEXEfpCfDRdjCIkFQOMbEdvX0="}, "spelt_out": {"note": "9QAHKTyXKnOIeQ3yVNkWIUoi/dxvUnCesDLKGK+DuCE=", "cents": "1AtBPnf/DVVPOBuFaVTjIFMVCOf/soqWxVIyc6txAz0=", "charge": "BDFMJSQ0ElZkhlMVyKtEXEfpCfDRdjCIkFQOMbEdvX0=", "currency": "e8x+QIo4JkJ62MCHXEWK7eh2pNIFbtxkBFlUYyfTGuM="}}', '{"execution": "a8c1e88d-2208-480f-82de-aea27a40754a", "conversation": "of MSG-erased"}', '', NULL);
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (19, '811', '2027-01-02 09:40:57.420822+00', NULL, 0, 'MSG-erased/ch_5', 'line', 'MSG-erased', 'role:postgres', NULL, '{"payload": {"cents": "8RJ2pF9W09gOu6QicxQkBbfMIdeIuD+A+Wa5uVrDLXE=", "charge": "FOD7bnkVex4ylufZSDB2ZINcgdzjBj51YAks3DcGkcg="}, "spelt_out": {"cents": "8RJ2pF9W09gOu6QicxQkBbfMIdeIuD+A+Wa5uVrDLXE=", "charge": "FOD7bnkVex4ylufZSDB2ZINcgdzjBj51YAks3DcGkcg=", "currency": "eRywNaOC1CgPek3jjeCi/9TQLKz/iV68LxpvIvY4Kp0="}}', '{"execution": "a8c1e88d-2208-480f-82de-aea27a40754a", "conversation": "of MSG-erased"}', '', NULL);
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (20, '814', '2027-01-02 09:40:57.457879+00', NULL, 0, 'MSG-erased/ch_5#2', 'line', 'MSG-erased', 'role:postgres', NULL, '{"payload": {"cents": "XI/Z5oDmCT+1tSkc03g3oRDNit7xPIk5wwB1VNzHCxY=", "charge": "GZdXbJF9mrUZ0PvC6gfNKCwHBygS2IZ2zkNQFQBviqc="}, "spelt_out": {"cents": "XI/Z5oDmCT+1tSkc03g3oRDNit7xPIk5wwB1VNzHCxY=", "charge": "GZdXbJF9mrUZ0PvC6gfNKCwHBygS2IZ2zkNQFQBviqc=", "currency": "Ke+bFYVjCd8FWcHNY3/r3wJgePJaWVZQey74vlhNM0c="}}', '{"execution": "a8c1e88d-2208-480f-82de-aea27a40754a", "conversation": "of MSG-erased"}', '', NULL);
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (21, '818', '2027-01-02 09:40:57.477041+00', NULL, 0, 'MSG-erased/ch_6', 'line', 'MSG-erased', 'role:postgres', NULL, '{"payload": {"cents": "kHOuNHIyoBiEgFpGihhM8lyqXZZT1Ltj9K4qUU1b4iw=", "charge": "JuAH+2gtXC3BKheeFlgVbng8FCXwZ9Fg8adeBz/tsno="}, "spelt_out": {"cents": "kHOuNHIyoBiEgFpGihhM8lyqXZZT1Ltj9K4qUU1b4iw=", "charge": "JuAH+2gtXC3BKheeFlgVbng8FCXwZ9Fg8adeBz/tsno=", "currency": "nPQUGovm47zjJgcrRDt2ZLcR1smy3mXybyvg5YTKp+M="}}', '{"execution": "a8c1e88d-2208-480f-82de-aea27a40754a", "conversation": "of MSG-erased"}', '', NULL);
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (22, '821', '2027-01-02 09:40:57.50031+00', NULL, 0, 'MSG-erased', 'keyed_row', 'MSG-erased', 'role:postgres', NULL, '{"payload": {"cents": "uS3Swk9TEwHVkC/j58N30sAnqDsEAQJy04V06yF2q48=", "charge": "4AmNaPCYp+mEYqZfGkmQOr5B7dltfYLwJm2KGQ1ViJM="}, "spelt_out": {"cents": "uS3Swk9TEwHVkC/j58N30sAnqDsEAQJy04V06yF2q48=", "charge": "4AmNaPCYp+mEYqZfGkmQOr5B7dltfYLwJm2KGQ1ViJM=", "currency": "i1EVynrWlmJG6j9f+/kPe4hBH+v+VNNgcljHLkGI5T8="}}', '{"execution": "a8c1e88d-2208-480f-82de-aea27a40754a", "conversation": "of MSG-erased"}', '', NULL);
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (23, '828', '2027-01-02 09:40:57.660757+00', NULL, 0, 'MSG-guarded', 'buy_label', 'MSG-guarded', 'role:postgres', '{"order": "ORD-1"}', NULL, '{"execution": "12f26c94-12a4-4628-8138-0bad26ea3eea"}', '', '{"order": "ord-1"}');
 
 
 INSERT INTO oncebox.kind VALUES ('charge', 1, '{}', '{note}', '{cancelled,done,errored,failed,rejected}', false, '{}', NULL, false, NULL, NULL, NULL, false, false, 1, false, true, NULL, false, false, false, false);
@@ -5067,7 +5081,7 @@ INSERT INTO oncebox.kind VALUES ('buy_label', 2, '{}', '{}', '{}', false, '{}', 
 INSERT INTO oncebox.kind VALUES ('refund', 1, '{}', '{}', '{}', false, '{}', NULL, false, 'user:operator', 'Gateway incident', NULL, false, false, 1, false, false, NULL, false, false, false, false);
 
 
-INSERT INTO oncebox.kind_history OVERRIDING SYSTEM VALUE VALUES (1, 'refund', '2027-01-02 06:52:37.574218+00', 'paused', 'user:operator', 'Gateway incident', '');
+INSERT INTO oncebox.kind_history OVERRIDING SYSTEM VALUE VALUES (1, 'refund', '2027-01-02 09:40:58.618129+00', 'paused', 'user:operator', 'Gateway incident', '');
 
 
 INSERT INTO oncebox.kind_version VALUES ('charge', 1, '{"schema":{"type":"object"},"repeat":{"key_header":"Idempotency-Key","remembered_for":"3650d"},"retry":{"first":"1s","max":"1s"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"expires_after":"3650d","may_differ":["note"],"namespace":"released","language":2,"has_dependants":true}', '87600:00:00');
@@ -5083,255 +5097,255 @@ INSERT INTO oncebox.kind_version VALUES ('keyed_row', 1, '{"schema":{"type":"obj
 INSERT INTO oncebox.kind_version VALUES ('buy_label', 2, '{ "declared" : ["schema"], "fill_defaults" : true, "language" : 2, "repeat" : "at_most_once", "schema" : {"type":"object","properties":{"order":{"type":"string"}},"additionalProperties":true} }', NULL);
 
 
-INSERT INTO oncebox.lineage VALUES (true, '7726099638139219230 00000001 17358/17436', '2027-01-02 06:52:34.233113+00');
+INSERT INTO oncebox.lineage VALUES (true, '7726143019609258661 00000001 17360/17438', '2027-01-02 09:40:54.80153+00');
 
 
 INSERT INTO oncebox.role_grant OVERRIDING SYSTEM VALUE VALUES ('released_agent', 'charge', NULL, false, 1);
 
 
-INSERT INTO oncebox.run_note OVERRIDING SYSTEM VALUE VALUES (1, 'run-1', '2027-01-02 06:52:36.728607+00', 'role:postgres', '{"value": 12.5, "outcome": "paid"}', '\x428d3a298dc360998649ab102504d6a01dcf866c055fa812e79264736652ce48', true, '');
+INSERT INTO oncebox.run_note OVERRIDING SYSTEM VALUE VALUES (1, 'run-1', '2027-01-02 09:40:57.750748+00', 'role:postgres', '{"value": 12.5, "outcome": "paid"}', '\x428d3a298dc360998649ab102504d6a01dcf866c055fa812e79264736652ce48', true, '');
 
 
-INSERT INTO oncebox.run_tally VALUES ('run-1', 29981212, '', 0.04, true);
-INSERT INTO oncebox.run_tally VALUES ('run-2', 29981212, '', 0, false);
+INSERT INTO oncebox.run_tally VALUES ('run-1', 29981380, '', 0.04, true);
+INSERT INTO oncebox.run_tally VALUES ('run-2', 29981380, '', 0, false);
 
 
-INSERT INTO oncebox.seal VALUES (1, 124, '2027-01-02 06:52:37.687204+00', '\x00000000000000013e5a998478299c4d22272b5f092da4a46d9695b0f6f0de8c737c15a199b1658000000000000000021b61a5c385a2d14fd827857fb920f9476d9695b0f6f0de8c737c15a199b16580000000000000000384597fd85ca3fb062fa8c73ddecf23bf6d9695b0f6f0de8c737c15a199b165800000000000000004cecb093d306659e52dab264a2d99ce486d9695b0f6f0de8c737c15a199b16580000000000000000507b1ed09576be12c44c505d20277f2696d9695b0f6f0de8c737c15a199b1658000000000000000061693e888c4594343325c64b8c6f2e98f679b8c6c40a0ea45e21feeea871b2f2c0000000000000007179aa0d68328e0a4c71e9dc365dc8f2e6d9695b0f6f0de8c737c15a199b16580000000000000000891df8d195c9b497a8a2509cc0db914dfd7730d056adae534f611d282e5e0952400000000000000090c6afbe4c82531a118acf5cdf103b99c6d9695b0f6f0de8c737c15a199b16580000000000000000a8a89ffeb31326555f789e5b7593c48c26d9695b0f6f0de8c737c15a199b16580000000000000000bbbe3f33f6f943295652c09b651c6660b6d9695b0f6f0de8c737c15a199b16580000000000000000c8e2d48f05cf065773483e1aab534a05f6d9695b0f6f0de8c737c15a199b16580000000000000000d15b264f8a8b0afc0aad8e05de9c857766d9695b0f6f0de8c737c15a199b16580000000000000000e6a18e078907e16f4f89d41cac96b1aa66d9695b0f6f0de8c737c15a199b16580000000000000000fb5621f600074cb1d866e023a721c8d466d9695b0f6f0de8c737c15a199b165800000000000000010141904bb78feafbb56b90d203afde0c6679b8c6c40a0ea45e21feeea871b2f2c0000000000000011f196025bb43434d72eeb1a9f6c1242776d9695b0f6f0de8c737c15a199b16580000000000000001273b89c5edbea2741fe1bb55fc0a73c216d9695b0f6f0de8c737c15a199b1658000000000000000131ed9790fc83b0e01132f270814a972e16d9695b0f6f0de8c737c15a199b1658000000000000000145e4f69d9a5e12e1065e9b0d52f0853846d9695b0f6f0de8c737c15a199b1658000000000000000158d2f0b1a387588e54ee5c76dbcf92c766d9695b0f6f0de8c737c15a199b165800000000000000016485b41b767323b30e716eb65168152b96d9695b0f6f0de8c737c15a199b16580000000000000001702967fd558ade31e35f72dce67ddcfd36a25ee22d226a9eff233706aae8b0f9000000000000000188771ff64c1ea37bba6c65b80103cbaf06d9695b0f6f0de8c737c15a199b165800000000000000019c8564535f46448c86c5ce86edd2d74606d9695b0f6f0de8c737c15a199b16580000000000000001ad6978c418fa613b23159b2c6d76126776d9695b0f6f0de8c737c15a199b16580000000000000001b11f6ea8602529f12d9fc64c59c662ed86d9695b0f6f0de8c737c15a199b16580000000000000001c95a94c6d62ed8be864908f238999ecf16d9695b0f6f0de8c737c15a199b16580000000000000001d545585a8fa5c03fe0d94b56e00a62b866d9695b0f6f0de8c737c15a199b16580000000000000001e734b622091f47892be59cab92b5571256d9695b0f6f0de8c737c15a199b16580000000000000001f16fc740040c1300cf48832399f0048646d9695b0f6f0de8c737c15a199b1658000000000000000201b044b6e688e417f0097fe068d5f4bfd6d9695b0f6f0de8c737c15a199b165800000000000000021dcbed250c9e2d2b91c907ccc58d153846d9695b0f6f0de8c737c15a199b165800000000000000022cfcb4d8e601e9d846e3646e84200d0246d9695b0f6f0de8c737c15a199b165800000000000000023684a7ed367a76bcc2459e12596059e236d9695b0f6f0de8c737c15a199b165800000000000000024199f92f79c56746ce5e983eaf3c9dcb06d9695b0f6f0de8c737c15a199b16580000000000000002536fe3458b87d867f9cd795db92a30c816d9695b0f6f0de8c737c15a199b165800000000000000026fbc21524031efce96a7e1a30baaa48e16d9695b0f6f0de8c737c15a199b165800000000000000027fb52f406a843b0b8540794dd298f1d216d9695b0f6f0de8c737c15a199b165800000000000000028c6f4af052e3d517590647ef2a3abab3c6d9695b0f6f0de8c737c15a199b165800000000000000029c005ac726733b0b9886f6f256140a1dd6d9695b0f6f0de8c737c15a199b16580000000000000002ae8ea4e629b95cb3712e0c3da1cd96a9c6d9695b0f6f0de8c737c15a199b16580000000000000002b46abe3f6d78e2f63074e6116cfe3d5ff6d9695b0f6f0de8c737c15a199b16580000000000000002ca8bbcc1e30a46294d9465be7ea9aaae16d9695b0f6f0de8c737c15a199b16580000000000000002d82a73e0c149bf1549735a6a121560e486d9695b0f6f0de8c737c15a199b16580000000000000002ef3e97daacf2de2e9b859e3535f63a9906d9695b0f6f0de8c737c15a199b16580000000000000002f1f1300668867d90c98b0e2707e05ad4d6d9695b0f6f0de8c737c15a199b165800000000000000030c3edb071d26750acfa89dc8574bb42aa6d9695b0f6f0de8c737c15a199b165800000000000000031a24ccfcbb9b2d3183c90a10ff9b436516d9695b0f6f0de8c737c15a199b165800000000000000032a38efda5031f478dec034662df4fe3d26d9695b0f6f0de8c737c15a199b165800000000000000033533551380d7454cae0b9da57ac0791ba6d9695b0f6f0de8c737c15a199b1658000000000000000349e3b7fe4afa4e650742cae0ad54510fc6d9695b0f6f0de8c737c15a199b16580000000000000003515f150d783eef60ef9763c6c3afac6e06d9695b0f6f0de8c737c15a199b16580000000000000003685a1b2656fc5c17edb5da127f653f7426d9695b0f6f0de8c737c15a199b165800000000000000037c24811456fa0bbe33cf55fd6b19deece6d9695b0f6f0de8c737c15a199b165800000000000000038a4ad1e084ff1258a1251c62965ddb9366d9695b0f6f0de8c737c15a199b165800000000000000039d039cb732b7a5fe05653587d9ea055ea6d9695b0f6f0de8c737c15a199b16580000000000000003ae7ed2a6867001ce43696b66f8aac943f6d9695b0f6f0de8c737c15a199b16580000000000000003b0ab0f8343521fd903d102abd6d6439d66d9695b0f6f0de8c737c15a199b16580000000000000003c41fd92665e614106090e647610dbe1bb6d9695b0f6f0de8c737c15a199b16580000000000000003d446f784e1a09db7dc54d0d108f17af876d9695b0f6f0de8c737c15a199b16580000000000000003edf36b1968e72a7f5b239b0f4296882956d9695b0f6f0de8c737c15a199b16580000000000000003f8aa859580e53a5685862789e77c046726d9695b0f6f0de8c737c15a199b165800000000000000040cb444193c5dce15d6814ec5e24ac19c96d9695b0f6f0de8c737c15a199b1658000000000000000416b475050465066c4f7d0f2b3aa5a644c6d9695b0f6f0de8c737c15a199b16580000000000000004205f073935bea9246ff770c9233094adf6d9695b0f6f0de8c737c15a199b1658000000000000000439dee337526776b86210d5c49dfa262f66d9695b0f6f0de8c737c15a199b165800000000000000044ede2f545b2f9e1b93115fec7aafc68526d9695b0f6f0de8c737c15a199b16580000000000000004576ae0f5e3b8a616995b462a6026eeb2b6d9695b0f6f0de8c737c15a199b165800000000000000046808198c487d2033559a0126458fe9e0a6d9695b0f6f0de8c737c15a199b165800000000000000047daaa3e914510dd48326cc067c6d7134a32960bffce8ee1c91a26471d388fc14b00000000000000486dff4fa846b898d3bde50741ebf8a3fb32960bffce8ee1c91a26471d388fc14b0000000000000049749b72fc977ca61f5558ebb812a3379e32960bffce8ee1c91a26471d388fc14b000000000000004a573c747de79c255f39f73d23edbeb55532960bffce8ee1c91a26471d388fc14b000000000000004bb9f4e1c5eaa71ee1c45541a434dd236632960bffce8ee1c91a26471d388fc14b000000000000004c321d81a444ed4a53d1bdce84aa3bcf7e32960bffce8ee1c91a26471d388fc14b000000000000004d2341bec0c065d6fcd4d6c2495e0bd32f32960bffce8ee1c91a26471d388fc14b000000000000004e9a21f24381e0890004400dfa2250335d32960bffce8ee1c91a26471d388fc14b000000000000004fc648d0d4b4650b797ca659eb4b24e0e132960bffce8ee1c91a26471d388fc14b00000000000000508156b7629a7e36412d33a7dae50dfd6632960bffce8ee1c91a26471d388fc14b0000000000000051df6721eef925a7b506fb6a1fb24e7bd532960bffce8ee1c91a26471d388fc14b000000000000005217df12c384eeffbfe8303db916e7ba096d9695b0f6f0de8c737c15a199b165800000000000000053e67dc0099320d93fe84738618d4783856d9695b0f6f0de8c737c15a199b16580000000000000005469687fb255ffdf6cfdde8a859d0025996d9695b0f6f0de8c737c15a199b1658000000000000000554d688d036891fe7c0e1de945a5eccfb66d9695b0f6f0de8c737c15a199b16580000000000000005667e5a0bc7813a7a9b07fee0467fe12c16d9695b0f6f0de8c737c15a199b165800000000000000057295d9e4b3571226a57b82a04d53a9cb56d9695b0f6f0de8c737c15a199b165800000000000000058176bc8653fc200be1c5abd788a6872b44ceb5fc1d241639fa2655f14d60160610000000000000059af28332ebd92eeeef7c090cec0ecd42d6d9695b0f6f0de8c737c15a199b16580000000000000005aecaab7c8a5b9d353315268745ff4418c6d9695b0f6f0de8c737c15a199b16580000000000000005b763da45f4afeca01a4d5bc695c69480b6d9695b0f6f0de8c737c15a199b16580000000000000005ca70eb24e027f82abc5e55d736b87c50c0ac9a53161d3d1fd033551fd50afa038000000000000005de5dcfdd0708a859e4b467df0befc4e666d9695b0f6f0de8c737c15a199b16580000000000000005e95371a39365e284f6ac586412cf058bf6d9695b0f6f0de8c737c15a199b16580000000000000005ff75ed375528f38bbb37f7d169251e32065d0ef4d21cd4ed1bd26c05b64a07ffb00000000000000609b2dc23ebeb1e9082050c21951146e636d9695b0f6f0de8c737c15a199b1658000000000000000615df2598092ec0167f29182cc33dcc7ca6d9695b0f6f0de8c737c15a199b165800000000000000062940e86b3d33a9a311d28eee8e02518fff10b899fa72a24cea47a58667c59936000000000000000639d3693cd2632bdd0aed0e9fd1e7d25546d9695b0f6f0de8c737c15a199b1658000000000000000648b916f20c464c817a59c337987daa955b65009091f86509744ec516caf62cff3000000000000006583593f09a86c1935424c95985883a34f6d9695b0f6f0de8c737c15a199b16580000000000000006690e73b45801ec337b8f49594f9bd8dfc1b327d46e6303d1fbdc6c6ff3bfbe23500000000000000673a6d072791f59cd8083d74a19f2b4e636d9695b0f6f0de8c737c15a199b165800000000000000068dc83d1f6fe18059c9906e6e8a66109e36d9695b0f6f0de8c737c15a199b165800000000000000069e31b24c567ae849ed9f6ebdcdced1a5b6d9695b0f6f0de8c737c15a199b16580000000000000006a55afb2931943371b5dd4e10854381c2ad207b80cffdeb1855d4220e826293656000000000000006bae6097cae2835a465855cf872032e66b2db76640cae10707defd32e1f6930693000000000000006c32ddab6588df3fd7a00e8d3b5ed8c70b73be1cb422c79a46eeb15c1a82f322b6000000000000006d17058ec06bc4996619e9b6210f5a7c3390fbb9906228d322131fa31ab4e28fd2000000000000006e722519f74613199a8c04aae94096f52f6d9695b0f6f0de8c737c15a199b16580000000000000006f9ac8fafc9e3611e98aa5bbc3b910f3856d9695b0f6f0de8c737c15a199b165800000000000000070ef8d969a88850eb29a43f3accc5f5e2f6d9695b0f6f0de8c737c15a199b1658000000000000000719834dba62d686cfb11e5c7f006c80a4ff691516ed5a8b4387edfc81170d39cbb000000000000007258c92e462488a2ca44907e316af44d6e1c3850845bec0da13953ba838043f2310000000000000073fd87080c05c006ab067a7b107ff454666d9695b0f6f0de8c737c15a199b1658000000000000000749fe4d34ef4d673536e4aed97cc60483f104feb2bdcc283dd8dbc41fde99c298a0000000000000075f78fcbb6f45733023108d82f38ee702b6d9695b0f6f0de8c737c15a199b165800000000000000076220a9585f1aeed004c15c36dc6e2084323b19628d81f75d5167933988967867b0000000000000077c3e209a3e910cd06bc36e4e486eea0556d9695b0f6f0de8c737c15a199b165800000000000000078c1e6fea3f4916ec7f49fdd987240a5596d9695b0f6f0de8c737c15a199b165800000000000000079c3050e0bd2cff8e21d7e65a470450dc5a757a49d6f051abdd7dacc5af922893b000000000000007a2d3a8f2e0eddc661c4ef4ebece853e1c6d9695b0f6f0de8c737c15a199b16580000000000000007bc8cc91b6f734b817cb72d76a18a936236d9695b0f6f0de8c737c15a199b16580000000000000007c37de06324d821d0393991ac67f2aad786d9695b0f6f0de8c737c15a199b16580', '\x829b7afbde40230939bbfb4d587d84a0f66ab9c9f625b572c10e8afb7f09d013');
+INSERT INTO oncebox.seal VALUES (1, 124, '2027-01-02 09:40:58.732597+00', '\x0000000000000001140c9bc2762ca0af71dfb430eaee19f16d9695b0f6f0de8c737c15a199b165800000000000000002b985533c0214d3a2d69dbc8e6c1127c36d9695b0f6f0de8c737c15a199b165800000000000000003ca78dc284b90b49b75d59e52dd4e90016d9695b0f6f0de8c737c15a199b165800000000000000004b1efb148505dcf6345a22df7bac687146d9695b0f6f0de8c737c15a199b1658000000000000000059bbaf2cb472ab5d0a959b89613a1c5026d9695b0f6f0de8c737c15a199b16580000000000000000629317918c465f437e57c1830e931796a679b8c6c40a0ea45e21feeea871b2f2c0000000000000007d6b832e9bb68cdec0da3efbfba9734566d9695b0f6f0de8c737c15a199b1658000000000000000089d34d39319dda3a9b35d6960f380db1fd7730d056adae534f611d282e5e0952400000000000000095055b35edcd9b667c82bba488730e2be6d9695b0f6f0de8c737c15a199b16580000000000000000a82ee0f941af49f9d4daf6fe13b573d606d9695b0f6f0de8c737c15a199b16580000000000000000b70589ea20fd9bc273af42d5295336f1d6d9695b0f6f0de8c737c15a199b16580000000000000000cb6856eddaa8a51e101c8db81a0b095176d9695b0f6f0de8c737c15a199b16580000000000000000dbdf71e9065f37c2bd2ba47c33750316e6d9695b0f6f0de8c737c15a199b16580000000000000000e6e07bb01d36f172e400603434ae6d8036d9695b0f6f0de8c737c15a199b16580000000000000000ff275379f814224ccf1609064608edce96d9695b0f6f0de8c737c15a199b165800000000000000010c6c1067f34621c0fe6a508077c9fd6d9679b8c6c40a0ea45e21feeea871b2f2c000000000000001163f711b1709826b3a29b5bc87f180c496d9695b0f6f0de8c737c15a199b165800000000000000012578a1ff008eb1487e9e66d915fefafbe6d9695b0f6f0de8c737c15a199b1658000000000000000132cfa9c2da3bc59e5102a700a33fed1256d9695b0f6f0de8c737c15a199b165800000000000000014465345ea54802b5b0f51d7e573c9fc926d9695b0f6f0de8c737c15a199b1658000000000000000159536f5ab533de9b9c09e017ba1f1ee4d6d9695b0f6f0de8c737c15a199b165800000000000000016449ed9f7c55fb5c99ed13c1fa6bb029a6d9695b0f6f0de8c737c15a199b165800000000000000017f1dd73a8b358563ce249b6ce41958de2f39fcbde20d896963b62eebc0df6eb0200000000000000184a6dffc387b49f79e66f33c009f4356a6d9695b0f6f0de8c737c15a199b165800000000000000019014e07db4e33bf8cd332890dfa2b5d256d9695b0f6f0de8c737c15a199b16580000000000000001a92e857551ba20716885a4261539dbd9e6d9695b0f6f0de8c737c15a199b16580000000000000001b2b77f004120619a5afbaeec3230cddfa6d9695b0f6f0de8c737c15a199b16580000000000000001c24e6c95f461c6024f5823d813c12614f6d9695b0f6f0de8c737c15a199b16580000000000000001dc232d8d7bda450a263ef2416ced458b26d9695b0f6f0de8c737c15a199b16580000000000000001ec63997c864594262cf387c38c95cfff26d9695b0f6f0de8c737c15a199b16580000000000000001f18f0ce9169ebacefbbf9da42de05f7ae6d9695b0f6f0de8c737c15a199b1658000000000000000202c1e4f94bb458caa14e3b59dbe04263a6d9695b0f6f0de8c737c15a199b16580000000000000002134798bd89f05063cee8140aac8481f3a6d9695b0f6f0de8c737c15a199b165800000000000000022c54855f1a36f46172840f494ba7cf29d6d9695b0f6f0de8c737c15a199b16580000000000000002306997e519945cdebd2d2261a80b4172a6d9695b0f6f0de8c737c15a199b16580000000000000002430346fe7ac5c926fa6e4191faa46adf76d9695b0f6f0de8c737c15a199b165800000000000000025cccd1b7356cd082f64c6ce8a7680f7866d9695b0f6f0de8c737c15a199b1658000000000000000265d32abeb35fbdf2a121ee95b3ce28e006d9695b0f6f0de8c737c15a199b165800000000000000027b7ddb1f3775a7f01ff43e1cb8da70e126d9695b0f6f0de8c737c15a199b16580000000000000002861217a6e214073164763de5d24a435086d9695b0f6f0de8c737c15a199b1658000000000000000294e56973d409c19ec53c76ac3e1eff9256d9695b0f6f0de8c737c15a199b16580000000000000002a30ab0d82eae1f9cb9b9606937c668c196d9695b0f6f0de8c737c15a199b16580000000000000002beccab1a70f43e2c9b9fd77333f05049c6d9695b0f6f0de8c737c15a199b16580000000000000002cfb06d5190819beae3edf21bdede17d5f6d9695b0f6f0de8c737c15a199b16580000000000000002d38744dfa451b18d26aa322a75aa47b9d6d9695b0f6f0de8c737c15a199b16580000000000000002ea8214723e8941df0e2278f64abc6bb9a6d9695b0f6f0de8c737c15a199b16580000000000000002f2f4c48acf43c2ff8361a2ddb8fd6fe1d6d9695b0f6f0de8c737c15a199b165800000000000000030df5c47b4f88759b6891afeb5e226f0406d9695b0f6f0de8c737c15a199b1658000000000000000311b1f71d71be780880357d2f0d62506ba6d9695b0f6f0de8c737c15a199b165800000000000000032672bd90ef84e00f1c749022978d06a916d9695b0f6f0de8c737c15a199b1658000000000000000335cafefd3eb71f9bd69486d40d774ef786d9695b0f6f0de8c737c15a199b165800000000000000034dd1569c9701e3e2b3e45c628ff369b3a6d9695b0f6f0de8c737c15a199b16580000000000000003517b688a7e2b28c81c109cca1282a8a3a6d9695b0f6f0de8c737c15a199b165800000000000000036cfcb9441b847c5ef46c98f412e3c36bc6d9695b0f6f0de8c737c15a199b1658000000000000000371c94ead69ca09c81b0af5e0d9a5bb6cb6d9695b0f6f0de8c737c15a199b165800000000000000038a3d4c09e96dc2a2977e1566d80e82c8c6d9695b0f6f0de8c737c15a199b16580000000000000003903495c22b408b08d5cb664808576c26d6d9695b0f6f0de8c737c15a199b16580000000000000003a44e50b27e23e00f3b803d7215b36baa56d9695b0f6f0de8c737c15a199b16580000000000000003bad2583ba54f39184859db0e1643be5816d9695b0f6f0de8c737c15a199b16580000000000000003cb0146dff3c602d7643a3be53ae1944766d9695b0f6f0de8c737c15a199b16580000000000000003dca7760ab2843707098b85fd4d60a58246d9695b0f6f0de8c737c15a199b16580000000000000003e1aafb1f3c805bad98ee1121d4e0896136d9695b0f6f0de8c737c15a199b16580000000000000003f515a6a95ef29f4fe00203a509223599d6d9695b0f6f0de8c737c15a199b165800000000000000040e4f393c4264b6cdb5db39efeb8222a2f6d9695b0f6f0de8c737c15a199b165800000000000000041565b52233e8e84618204a69d1edea03e6d9695b0f6f0de8c737c15a199b1658000000000000000428dedcb2f7e3005aec05963d7b7a077a26d9695b0f6f0de8c737c15a199b16580000000000000004354a854185fe0a3daffd7a3bc65d28c976d9695b0f6f0de8c737c15a199b1658000000000000000440732938dc4cba88fcc30dc79996412176d9695b0f6f0de8c737c15a199b165800000000000000045c2b9cf9248860fd9c6abe35f530940866d9695b0f6f0de8c737c15a199b165800000000000000046d119638aeff2131d3403ddbcf6ebb9a56d9695b0f6f0de8c737c15a199b1658000000000000000472dd7af7164f1966acf7fd87fbd1d413032960bffce8ee1c91a26471d388fc14b00000000000000485d17e9a67dd69d625b0ab23edf67af3732960bffce8ee1c91a26471d388fc14b00000000000000496f2068e496a682c83f408990e3b963d732960bffce8ee1c91a26471d388fc14b000000000000004a9ad8df0dca925339b2171865ea5b995a32960bffce8ee1c91a26471d388fc14b000000000000004bf82e3010b380f3c70deede2a1d27674532960bffce8ee1c91a26471d388fc14b000000000000004c16ccead300e102eead2522be793d3db632960bffce8ee1c91a26471d388fc14b000000000000004dadce55e753f9bb861a945e77d7c344b732960bffce8ee1c91a26471d388fc14b000000000000004e3a3e1cb46c0a5313c38e20b27b5549cc32960bffce8ee1c91a26471d388fc14b000000000000004ff7ad4637869df8faf9ff19a86ace1c2632960bffce8ee1c91a26471d388fc14b00000000000000503e518f59488929a9e1b5d5a124908b9332960bffce8ee1c91a26471d388fc14b00000000000000516a981349db5232c081d00e05b47f2cc232960bffce8ee1c91a26471d388fc14b0000000000000052535f033535625b84c56c86ced6805f8c6d9695b0f6f0de8c737c15a199b165800000000000000053291b61e0a01b1c1138e1faefdd4d23356d9695b0f6f0de8c737c15a199b1658000000000000000540278531dd8cd59a66c263adbe9a9fc1d6d9695b0f6f0de8c737c15a199b16580000000000000005553c0e1e89213255712dbda03fa9b11aa6d9695b0f6f0de8c737c15a199b165800000000000000056bb8313ad7f0d1b06b1725bfde72ea33c6d9695b0f6f0de8c737c15a199b1658000000000000000571d0f9d91476d72f1021f43c267ffca2b6d9695b0f6f0de8c737c15a199b165800000000000000058f0d231b815126b0ae389d122b4cb553a4ceb5fc1d241639fa2655f14d601606100000000000000599f79463a3d3e7b9ef4232c31940a18316d9695b0f6f0de8c737c15a199b16580000000000000005a20a1f20abc27ed83a7eabc40da7f04c56d9695b0f6f0de8c737c15a199b16580000000000000005b8201b034484a6c4267fa66dd2b17f46b6d9695b0f6f0de8c737c15a199b16580000000000000005c59d0706d69002cbc0af5911e6f4b81090ac9a53161d3d1fd033551fd50afa038000000000000005d334944f0dd00bcc256497e3e0b22a8276d9695b0f6f0de8c737c15a199b16580000000000000005e2b5c9a141138035f977d04588efff1006d9695b0f6f0de8c737c15a199b16580000000000000005f2a6383a98fbeb323ecc0b948d496bfe465d0ef4d21cd4ed1bd26c05b64a07ffb00000000000000605875c33e87b42ecf76a316b6755656916d9695b0f6f0de8c737c15a199b165800000000000000061ec83dadcb5f6ecba1ee6341bc21911a56d9695b0f6f0de8c737c15a199b16580000000000000006223ce72a84c56c1899a968cc146592ef8f10b899fa72a24cea47a58667c59936000000000000000639131fe60761f384ba064a4fd893873616d9695b0f6f0de8c737c15a199b165800000000000000064b8d82c7eb0d50c9204b6d033abfff00ab65009091f86509744ec516caf62cff30000000000000065f5939baadcb8261380b95d8a5c6fb0786d9695b0f6f0de8c737c15a199b1658000000000000000664d3a22167e5be842ca56b5a9489d59bf1b327d46e6303d1fbdc6c6ff3bfbe2350000000000000067cf275a63c169c8a7b6d00a32d9ce3e616d9695b0f6f0de8c737c15a199b1658000000000000000680c1354e93cd1795d1631a1eb8200f0846d9695b0f6f0de8c737c15a199b165800000000000000069995e1afb62d07b1e6e07b55a98f757d46d9695b0f6f0de8c737c15a199b16580000000000000006a84b61909c091c50282c697a15119558cd207b80cffdeb1855d4220e826293656000000000000006badce8b26f50daa10143739605a4eda9b2db76640cae10707defd32e1f6930693000000000000006c11b4575a2fdace0ee52724f4dc89beb673be1cb422c79a46eeb15c1a82f322b6000000000000006d8149ae52c22f9b892f05da3c1916478b90fbb9906228d322131fa31ab4e28fd2000000000000006e483e0e7c6d50a5f3ff6d822441fd494d6d9695b0f6f0de8c737c15a199b16580000000000000006f22db8c5f414ade3ae007cb921cd421816d9695b0f6f0de8c737c15a199b165800000000000000070b7600007956ed35296126c7c7893a1036d9695b0f6f0de8c737c15a199b16580000000000000007197aa1d06b28634627c84c9d7ef76fd03f691516ed5a8b4387edfc81170d39cbb0000000000000072694e3421cf876e9109f0f262989b01d81c3850845bec0da13953ba838043f2310000000000000073d41329c3d8af29f3e1041e1f8ae6831e6d9695b0f6f0de8c737c15a199b1658000000000000000745aaa6746eed8ec8dd937193cce0099a0104feb2bdcc283dd8dbc41fde99c298a0000000000000075819fd0409e037b875fe94eeaa8d820026d9695b0f6f0de8c737c15a199b1658000000000000000764a74a65bfae1e7cea4def127171bc39a23b19628d81f75d5167933988967867b0000000000000077b6eb862700c4d00d68edec836e1de6836d9695b0f6f0de8c737c15a199b1658000000000000000780909181f54edbed9f12d6c69f731bd876d9695b0f6f0de8c737c15a199b1658000000000000000795809f6a01ff257bcae988abf6a7adea5b15c6cbe28db767616b250f9fc9e1af3000000000000007a05c1d7d82c00c16e339f7e046eaf7c776d9695b0f6f0de8c737c15a199b16580000000000000007be7ecd2f47b6ef5429099e83bda1848b16d9695b0f6f0de8c737c15a199b16580000000000000007cb964e30561fb8255701f18ceadcdeb3d6d9695b0f6f0de8c737c15a199b16580', '\x10cbd1c1ba9d45ad359223969d40ceccba67c3f2ae3d9d88de990f2b6892342b');
 
 
-INSERT INTO oncebox.spending VALUES (30, 'purchasing', 'e3b0c44298fc1c149afbf4c8996fb924', 50, '2027-01-02 06:52:36.949418+00', 0);
-INSERT INTO oncebox.spending VALUES (31, 'purchasing', 'e3b0c44298fc1c149afbf4c8996fb924', 900, '2027-01-02 06:52:37.308105+00', 0);
+INSERT INTO oncebox.spending VALUES (30, 'purchasing', 'e3b0c44298fc1c149afbf4c8996fb924', 50, '2027-01-02 09:40:57.991221+00', 0);
+INSERT INTO oncebox.spending VALUES (31, 'purchasing', 'e3b0c44298fc1c149afbf4c8996fb924', 900, '2027-01-02 09:40:58.363499+00', 0);
 
 
-INSERT INTO oncebox.spending_total VALUES ('purchasing', 'e3b0c44298fc1c149afbf4c8996fb924', '2017-01-04 06:52:37.368509+00', 950);
+INSERT INTO oncebox.spending_total VALUES ('purchasing', 'e3b0c44298fc1c149afbf4c8996fb924', '2017-01-04 09:40:58.39659+00', 950);
 
 
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 06:00:00+00', 'peak', '', 6);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 06:52:00+00', 'peak', '', 6);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 06:52:00+00', 'opened', 'refund', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 06:00:00+00', 'opened', 'refund', 2);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'opened', 'refund', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 06:52:00+00', 'recorded', 'refund', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 06:00:00+00', 'recorded', 'refund', 2);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'recorded', 'refund', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 06:52:00+00', 'closed', 'order', 3);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 06:00:00+00', 'closed', 'order', 3);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'closed', 'order', 3);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 06:52:00+00', 'done', 'order', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 06:00:00+00', 'done', 'order', 2);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'done', 'order', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 06:52:00+00', 'first_attempt', 'order', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 06:00:00+00', 'first_attempt', 'order', 2);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt', 'order', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 06:52:00+00', 'first_attempt_confirmed', 'order', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 06:00:00+00', 'first_attempt_confirmed', 'order', 2);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt_confirmed', 'order', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 06:52:00+00', 'closed', 'charge', 3);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 06:00:00+00', 'closed', 'charge', 3);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'closed', 'charge', 3);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 06:52:00+00', 'done', 'charge', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 06:00:00+00', 'done', 'charge', 2);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'done', 'charge', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 06:52:00+00', 'first_attempt', 'charge', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 06:00:00+00', 'first_attempt', 'charge', 2);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt', 'charge', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 06:52:00+00', 'first_attempt_confirmed', 'charge', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 06:00:00+00', 'first_attempt_confirmed', 'charge', 2);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt_confirmed', 'charge', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 06:52:00+00', 'opened', 'text', 1);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 06:00:00+00', 'opened', 'text', 1);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'opened', 'text', 1);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 06:52:00+00', 'recorded', 'text', 1);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 06:00:00+00', 'recorded', 'text', 1);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'recorded', 'text', 1);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 06:52:00+00', 'opened', 'buy_label', 1);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 06:00:00+00', 'opened', 'buy_label', 1);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'opened', 'buy_label', 1);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 06:52:00+00', 'recorded', 'buy_label', 1);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 06:00:00+00', 'recorded', 'buy_label', 1);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'recorded', 'buy_label', 1);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 06:52:00+00', 'closed', 'buy_label', 1);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 06:00:00+00', 'closed', 'buy_label', 1);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'closed', 'buy_label', 1);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 06:52:00+00', 'done', 'buy_label', 1);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 06:00:00+00', 'done', 'buy_label', 1);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'done', 'buy_label', 1);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 06:52:00+00', 'first_attempt', 'buy_label', 1);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 06:00:00+00', 'first_attempt', 'buy_label', 1);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt', 'buy_label', 1);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 06:52:00+00', 'first_attempt_confirmed', 'buy_label', 1);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 06:00:00+00', 'first_attempt_confirmed', 'buy_label', 1);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt_confirmed', 'buy_label', 1);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 06:52:00+00', 'opened', 'single', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 06:00:00+00', 'opened', 'single', 2);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'opened', 'single', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 06:52:00+00', 'recorded', 'single', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 06:00:00+00', 'recorded', 'single', 2);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'recorded', 'single', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 06:52:00+00', 'opened', 'numbered', 8);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 06:00:00+00', 'opened', 'numbered', 8);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'opened', 'numbered', 8);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 06:52:00+00', 'recorded', 'numbered', 8);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 06:00:00+00', 'recorded', 'numbered', 8);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'recorded', 'numbered', 8);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 06:52:00+00', 'closed', 'single', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 06:00:00+00', 'closed', 'single', 2);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'closed', 'single', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 06:52:00+00', 'done', 'single', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 06:00:00+00', 'done', 'single', 2);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'done', 'single', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 06:52:00+00', 'first_attempt', 'single', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 06:00:00+00', 'first_attempt', 'single', 2);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt', 'single', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 06:52:00+00', 'first_attempt_confirmed', 'single', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 06:00:00+00', 'first_attempt_confirmed', 'single', 2);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt_confirmed', 'single', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 06:52:00+00', 'cancelled', 'charge', 1);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 06:00:00+00', 'cancelled', 'charge', 1);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'cancelled', 'charge', 1);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 06:52:00+00', 'needed_a_person', 'charge', 1);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 06:00:00+00', 'needed_a_person', 'charge', 1);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'needed_a_person', 'charge', 1);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 06:52:00+00', 'closed', 'numbered', 8);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 06:00:00+00', 'closed', 'numbered', 8);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'closed', 'numbered', 8);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 06:52:00+00', 'done', 'numbered', 6);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 06:00:00+00', 'done', 'numbered', 6);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'done', 'numbered', 6);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 06:52:00+00', 'first_attempt', 'numbered', 8);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 06:00:00+00', 'first_attempt', 'numbered', 8);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt', 'numbered', 8);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 06:52:00+00', 'first_attempt_confirmed', 'numbered', 6);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 06:00:00+00', 'first_attempt_confirmed', 'numbered', 6);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt_confirmed', 'numbered', 6);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 06:52:00+00', 'closed', 'line', 6);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 06:00:00+00', 'closed', 'line', 6);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'closed', 'line', 6);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 06:52:00+00', 'done', 'line', 6);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 06:00:00+00', 'done', 'line', 6);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'done', 'line', 6);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 06:52:00+00', 'first_attempt', 'line', 6);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 06:00:00+00', 'first_attempt', 'line', 6);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt', 'line', 6);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 06:52:00+00', 'first_attempt_confirmed', 'line', 6);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 06:00:00+00', 'first_attempt_confirmed', 'line', 6);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt_confirmed', 'line', 6);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 06:52:00+00', 'rejected', 'order', 1);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 06:00:00+00', 'rejected', 'order', 1);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'rejected', 'order', 1);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 06:52:00+00', 'ever_rejected', 'order', 1);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 06:00:00+00', 'ever_rejected', 'order', 1);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'ever_rejected', 'order', 1);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 06:52:00+00', 'opened', 'keyed_row', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 06:00:00+00', 'opened', 'keyed_row', 2);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'opened', 'keyed_row', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 06:52:00+00', 'recorded', 'keyed_row', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 06:00:00+00', 'recorded', 'keyed_row', 2);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'recorded', 'keyed_row', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 06:52:00+00', 'first_attempt', 'refund', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 06:00:00+00', 'first_attempt', 'refund', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 09:00:00+00', 'peak', '', 6);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 09:40:00+00', 'peak', '', 6);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 09:40:00+00', 'first_attempt', 'refund', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 09:00:00+00', 'first_attempt', 'refund', 2);
 INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt', 'refund', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 06:52:00+00', 'opened', 'charge', 5);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 06:00:00+00', 'opened', 'charge', 5);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'opened', 'charge', 5);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 06:52:00+00', 'recorded', 'charge', 5);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 06:00:00+00', 'recorded', 'charge', 5);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'recorded', 'charge', 5);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 06:52:00+00', 'needed_a_person', 'text', 1);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 06:00:00+00', 'needed_a_person', 'text', 1);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'needed_a_person', 'text', 1);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 06:52:00+00', 'first_attempt', 'text', 1);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 06:00:00+00', 'first_attempt', 'text', 1);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt', 'text', 1);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 06:52:00+00', 'opened', 'line', 6);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 06:00:00+00', 'opened', 'line', 6);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'opened', 'line', 6);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 06:52:00+00', 'recorded', 'line', 6);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 06:00:00+00', 'recorded', 'line', 6);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'recorded', 'line', 6);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 06:52:00+00', 'duplicate', 'charge', 1);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 06:00:00+00', 'duplicate', 'charge', 1);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'duplicate', 'charge', 1);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 06:52:00+00', 'reworded', 'charge', 1);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 06:00:00+00', 'reworded', 'charge', 1);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'reworded', 'charge', 1);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 06:52:00+00', 'duplicate', 'single', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 06:00:00+00', 'duplicate', 'single', 2);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'duplicate', 'single', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 06:52:00+00', 'closed', 'corrected', 4);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 06:00:00+00', 'closed', 'corrected', 4);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 09:40:00+00', 'closed', 'corrected', 4);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 09:00:00+00', 'closed', 'corrected', 4);
 INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'closed', 'corrected', 4);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 06:52:00+00', 'done', 'corrected', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 06:00:00+00', 'done', 'corrected', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 09:40:00+00', 'done', 'corrected', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 09:00:00+00', 'done', 'corrected', 2);
 INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'done', 'corrected', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 06:52:00+00', 'first_attempt', 'corrected', 4);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 06:00:00+00', 'first_attempt', 'corrected', 4);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 09:40:00+00', 'first_attempt', 'corrected', 4);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 09:00:00+00', 'first_attempt', 'corrected', 4);
 INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt', 'corrected', 4);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 06:52:00+00', 'first_attempt_confirmed', 'corrected', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 06:00:00+00', 'first_attempt_confirmed', 'corrected', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 09:40:00+00', 'first_attempt_confirmed', 'corrected', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 09:00:00+00', 'first_attempt_confirmed', 'corrected', 2);
 INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt_confirmed', 'corrected', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 06:52:00+00', 'closed', 'refund', 1);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 06:00:00+00', 'closed', 'refund', 1);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'closed', 'refund', 1);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 06:52:00+00', 'failed', 'refund', 1);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 06:00:00+00', 'failed', 'refund', 1);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'failed', 'refund', 1);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 06:52:00+00', 'failed', 'corrected', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 06:00:00+00', 'failed', 'corrected', 2);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'failed', 'corrected', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 06:52:00+00', 'opened', 'receipt', 1);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 06:00:00+00', 'opened', 'receipt', 1);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 09:40:00+00', 'closed', 'charge', 3);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 09:00:00+00', 'closed', 'charge', 3);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'closed', 'charge', 3);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 09:40:00+00', 'cancelled', 'charge', 1);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 09:00:00+00', 'cancelled', 'charge', 1);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'cancelled', 'charge', 1);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 09:40:00+00', 'needed_a_person', 'charge', 1);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 09:00:00+00', 'needed_a_person', 'charge', 1);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'needed_a_person', 'charge', 1);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 09:40:00+00', 'opened', 'line', 6);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 09:00:00+00', 'opened', 'line', 6);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'opened', 'line', 6);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 09:40:00+00', 'recorded', 'line', 6);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 09:00:00+00', 'recorded', 'line', 6);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'recorded', 'line', 6);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 09:40:00+00', 'opened', 'numbered', 8);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 09:00:00+00', 'opened', 'numbered', 8);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'opened', 'numbered', 8);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 09:40:00+00', 'recorded', 'numbered', 8);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 09:00:00+00', 'recorded', 'numbered', 8);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'recorded', 'numbered', 8);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 09:40:00+00', 'opened', 'receipt', 1);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 09:00:00+00', 'opened', 'receipt', 1);
 INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'opened', 'receipt', 1);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 06:52:00+00', 'recorded', 'receipt', 1);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 06:00:00+00', 'recorded', 'receipt', 1);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 09:40:00+00', 'recorded', 'receipt', 1);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 09:00:00+00', 'recorded', 'receipt', 1);
 INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'recorded', 'receipt', 1);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 06:52:00+00', 'failed', 'numbered', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 06:00:00+00', 'failed', 'numbered', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 09:40:00+00', 'closed', 'numbered', 8);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 09:00:00+00', 'closed', 'numbered', 8);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'closed', 'numbered', 8);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 09:40:00+00', 'failed', 'numbered', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 09:00:00+00', 'failed', 'numbered', 2);
 INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'failed', 'numbered', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 06:52:00+00', 'needed_a_person', 'order', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 06:00:00+00', 'needed_a_person', 'order', 2);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'needed_a_person', 'order', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 06:52:00+00', 'closed', 'keyed_row', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 06:00:00+00', 'closed', 'keyed_row', 2);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'closed', 'keyed_row', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 06:52:00+00', 'done', 'keyed_row', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 06:00:00+00', 'done', 'keyed_row', 2);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'done', 'keyed_row', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 06:52:00+00', 'first_attempt', 'keyed_row', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 06:00:00+00', 'first_attempt', 'keyed_row', 2);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt', 'keyed_row', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 06:52:00+00', 'first_attempt_confirmed', 'keyed_row', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 06:00:00+00', 'first_attempt_confirmed', 'keyed_row', 2);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt_confirmed', 'keyed_row', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 06:52:00+00', 'opened', 'order', 4);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 06:00:00+00', 'opened', 'order', 4);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 09:40:00+00', 'first_attempt', 'numbered', 8);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 09:00:00+00', 'first_attempt', 'numbered', 8);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt', 'numbered', 8);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 09:40:00+00', 'opened', 'order', 4);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 09:00:00+00', 'opened', 'order', 4);
 INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'opened', 'order', 4);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 06:52:00+00', 'recorded', 'order', 4);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 06:00:00+00', 'recorded', 'order', 4);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 09:40:00+00', 'recorded', 'order', 4);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 09:00:00+00', 'recorded', 'order', 4);
 INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'recorded', 'order', 4);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 06:52:00+00', 'opened', 'corrected', 4);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 06:00:00+00', 'opened', 'corrected', 4);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 09:40:00+00', 'closed', 'buy_label', 1);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 09:00:00+00', 'closed', 'buy_label', 1);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'closed', 'buy_label', 1);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 09:40:00+00', 'done', 'buy_label', 1);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 09:00:00+00', 'done', 'buy_label', 1);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'done', 'buy_label', 1);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 09:40:00+00', 'first_attempt', 'buy_label', 1);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 09:00:00+00', 'first_attempt', 'buy_label', 1);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt', 'buy_label', 1);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 09:40:00+00', 'first_attempt_confirmed', 'buy_label', 1);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 09:00:00+00', 'first_attempt_confirmed', 'buy_label', 1);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt_confirmed', 'buy_label', 1);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 09:40:00+00', 'opened', 'single', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 09:00:00+00', 'opened', 'single', 2);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'opened', 'single', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 09:40:00+00', 'recorded', 'single', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 09:00:00+00', 'recorded', 'single', 2);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'recorded', 'single', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 09:40:00+00', 'closed', 'refund', 1);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 09:00:00+00', 'closed', 'refund', 1);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'closed', 'refund', 1);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 09:40:00+00', 'failed', 'refund', 1);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 09:00:00+00', 'failed', 'refund', 1);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'failed', 'refund', 1);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 09:40:00+00', 'needed_a_person', 'text', 1);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 09:00:00+00', 'needed_a_person', 'text', 1);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'needed_a_person', 'text', 1);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 09:40:00+00', 'first_attempt', 'text', 1);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 09:00:00+00', 'first_attempt', 'text', 1);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt', 'text', 1);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 09:40:00+00', 'duplicate', 'single', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 09:00:00+00', 'duplicate', 'single', 2);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'duplicate', 'single', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 09:40:00+00', 'opened', 'text', 1);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 09:00:00+00', 'opened', 'text', 1);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'opened', 'text', 1);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 09:40:00+00', 'recorded', 'text', 1);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 09:00:00+00', 'recorded', 'text', 1);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'recorded', 'text', 1);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 09:40:00+00', 'done', 'charge', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 09:00:00+00', 'done', 'charge', 2);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'done', 'charge', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 09:40:00+00', 'first_attempt', 'charge', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 09:00:00+00', 'first_attempt', 'charge', 2);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt', 'charge', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 09:40:00+00', 'first_attempt_confirmed', 'charge', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 09:00:00+00', 'first_attempt_confirmed', 'charge', 2);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt_confirmed', 'charge', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 09:40:00+00', 'opened', 'charge', 5);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 09:00:00+00', 'opened', 'charge', 5);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'opened', 'charge', 5);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 09:40:00+00', 'recorded', 'charge', 5);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 09:00:00+00', 'recorded', 'charge', 5);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'recorded', 'charge', 5);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 09:40:00+00', 'closed', 'order', 3);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 09:00:00+00', 'closed', 'order', 3);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'closed', 'order', 3);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 09:40:00+00', 'done', 'order', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 09:00:00+00', 'done', 'order', 2);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'done', 'order', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 09:40:00+00', 'first_attempt', 'order', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 09:00:00+00', 'first_attempt', 'order', 2);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt', 'order', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 09:40:00+00', 'first_attempt_confirmed', 'order', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 09:00:00+00', 'first_attempt_confirmed', 'order', 2);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt_confirmed', 'order', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 09:40:00+00', 'duplicate', 'charge', 1);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 09:00:00+00', 'duplicate', 'charge', 1);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'duplicate', 'charge', 1);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 09:40:00+00', 'reworded', 'charge', 1);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 09:00:00+00', 'reworded', 'charge', 1);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'reworded', 'charge', 1);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 09:40:00+00', 'rejected', 'order', 1);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 09:00:00+00', 'rejected', 'order', 1);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'rejected', 'order', 1);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 09:40:00+00', 'ever_rejected', 'order', 1);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 09:00:00+00', 'ever_rejected', 'order', 1);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'ever_rejected', 'order', 1);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 09:40:00+00', 'opened', 'corrected', 4);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 09:00:00+00', 'opened', 'corrected', 4);
 INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'opened', 'corrected', 4);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 06:52:00+00', 'recorded', 'corrected', 4);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 06:00:00+00', 'recorded', 'corrected', 4);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 09:40:00+00', 'recorded', 'corrected', 4);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 09:00:00+00', 'recorded', 'corrected', 4);
 INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'recorded', 'corrected', 4);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 06:52:00+00', 'reworded', 'single', 1);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 06:00:00+00', 'reworded', 'single', 1);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 09:40:00+00', 'closed', 'keyed_row', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 09:00:00+00', 'closed', 'keyed_row', 2);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'closed', 'keyed_row', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 09:40:00+00', 'done', 'keyed_row', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 09:00:00+00', 'done', 'keyed_row', 2);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'done', 'keyed_row', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 09:40:00+00', 'first_attempt', 'keyed_row', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 09:00:00+00', 'first_attempt', 'keyed_row', 2);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt', 'keyed_row', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 09:40:00+00', 'first_attempt_confirmed', 'keyed_row', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 09:00:00+00', 'first_attempt_confirmed', 'keyed_row', 2);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt_confirmed', 'keyed_row', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 09:40:00+00', 'opened', 'buy_label', 1);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 09:00:00+00', 'opened', 'buy_label', 1);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'opened', 'buy_label', 1);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 09:40:00+00', 'recorded', 'buy_label', 1);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 09:00:00+00', 'recorded', 'buy_label', 1);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'recorded', 'buy_label', 1);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 09:40:00+00', 'opened', 'refund', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 09:00:00+00', 'opened', 'refund', 2);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'opened', 'refund', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 09:40:00+00', 'recorded', 'refund', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 09:00:00+00', 'recorded', 'refund', 2);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'recorded', 'refund', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 09:40:00+00', 'closed', 'single', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 09:00:00+00', 'closed', 'single', 2);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'closed', 'single', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 09:40:00+00', 'done', 'single', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 09:00:00+00', 'done', 'single', 2);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'done', 'single', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 09:40:00+00', 'first_attempt', 'single', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 09:00:00+00', 'first_attempt', 'single', 2);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt', 'single', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 09:40:00+00', 'first_attempt_confirmed', 'single', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 09:00:00+00', 'first_attempt_confirmed', 'single', 2);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt_confirmed', 'single', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 09:40:00+00', 'failed', 'corrected', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 09:00:00+00', 'failed', 'corrected', 2);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'failed', 'corrected', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 09:40:00+00', 'reworded', 'single', 1);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 09:00:00+00', 'reworded', 'single', 1);
 INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'reworded', 'single', 1);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 06:52:00+00', 'outcome', 'paid', 1);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 06:00:00+00', 'outcome', 'paid', 1);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 09:40:00+00', 'closed', 'line', 6);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 09:00:00+00', 'closed', 'line', 6);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'closed', 'line', 6);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 09:40:00+00', 'done', 'line', 6);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 09:00:00+00', 'done', 'line', 6);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'done', 'line', 6);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 09:40:00+00', 'first_attempt', 'line', 6);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 09:00:00+00', 'first_attempt', 'line', 6);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt', 'line', 6);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 09:40:00+00', 'first_attempt_confirmed', 'line', 6);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 09:00:00+00', 'first_attempt_confirmed', 'line', 6);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt_confirmed', 'line', 6);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 09:40:00+00', 'opened', 'keyed_row', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 09:00:00+00', 'opened', 'keyed_row', 2);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'opened', 'keyed_row', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 09:40:00+00', 'recorded', 'keyed_row', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 09:00:00+00', 'recorded', 'keyed_row', 2);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'recorded', 'keyed_row', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 09:40:00+00', 'done', 'numbered', 6);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 09:00:00+00', 'done', 'numbered', 6);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'done', 'numbered', 6);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 09:40:00+00', 'first_attempt_confirmed', 'numbered', 6);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 09:00:00+00', 'first_attempt_confirmed', 'numbered', 6);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt_confirmed', 'numbered', 6);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 09:40:00+00', 'needed_a_person', 'order', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 09:00:00+00', 'needed_a_person', 'order', 2);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'needed_a_person', 'order', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 09:40:00+00', 'outcome', 'paid', 1);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 09:00:00+00', 'outcome', 'paid', 1);
 INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'outcome', 'paid', 1);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 06:52:00+00', 'outcome_value', 'paid', 12.5);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 06:00:00+00', 'outcome_value', 'paid', 12.5);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 09:40:00+00', 'outcome_value', 'paid', 12.5);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 09:00:00+00', 'outcome_value', 'paid', 12.5);
 INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'outcome_value', 'paid', 12.5);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 06:52:00+00', 'run', '', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 06:00:00+00', 'run', '', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 09:40:00+00', 'run', '', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 09:00:00+00', 'run', '', 2);
 INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'run', '', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 06:52:00+00', 'complete', '', 1);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 06:00:00+00', 'complete', '', 1);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 09:40:00+00', 'complete', '', 1);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 09:00:00+00', 'complete', '', 1);
 INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'complete', '', 1);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 06:52:00+00', 'cost', '', 0.04);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 06:00:00+00', 'cost', '', 0.04);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 09:40:00+00', 'cost', '', 0.04);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 09:00:00+00', 'cost', '', 0.04);
 INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'cost', '', 0.04);
 
 
@@ -5341,18 +5355,18 @@ INSERT INTO oncebox.tally_cursor VALUES (true, '{[125,9223372036854775807)}', 12
 INSERT INTO oncebox.term_cursor VALUES (true, '{}', 0);
 
 
-INSERT INTO oncebox.token VALUES ('50baab2a6fac77d545efe184e05c58cdb5e6bae978d8bc1f62dbb5804fafaaf1', 'bot', '{agent}', '{charge}', '2027-01-02 06:52:34.589097+00', 'user:operator', NULL, NULL, NULL);
-INSERT INTO oncebox.token VALUES ('e40affcc723f34af995f1e05576099f91a93d06d88b2e240e2aa2c53883ca5d3', 'gone', '{operator}', NULL, '2027-01-02 06:52:34.621799+00', 'user:operator', NULL, '2027-01-02 06:52:34.647118+00', NULL);
+INSERT INTO oncebox.token VALUES ('cfc4ba220a3dbf04de872eea541cd378e4f974e0eb8f53b8a98f8ee26df1d565', 'bot', '{agent}', '{charge}', '2027-01-02 09:40:55.14867+00', 'user:operator', NULL, NULL, NULL);
+INSERT INTO oncebox.token VALUES ('251ffb9d9c9808084ee1dada175853f758a510f1073039de3ae1b203a536346f', 'gone', '{operator}', NULL, '2027-01-02 09:40:55.178257+00', 'user:operator', NULL, '2027-01-02 09:40:55.204784+00', NULL);
 
 
-INSERT INTO oncebox.turn VALUES ('\xe51429f272467052a2140a3a4a28c5d12576d6365d96b6e4c2a9d27e216622bf', '2027-01-02 06:52:34.674547+00');
-INSERT INTO oncebox.turn VALUES ('\x147a01c7ae9fd41962d79f68ea88778e6398a491ba1b903669de42fd8e968d4a', '2027-01-02 06:52:34.674876+00');
-INSERT INTO oncebox.turn VALUES ('\x7dcda79d0ac3cd7fa46ce4128795e11bfde39f1854a9b65e06d4ccc91e7cc67a', '2027-01-02 06:52:36.21444+00');
-INSERT INTO oncebox.turn VALUES ('\x919c6ce3aef930d0089802e54ee8c84b394a387e939b57917fb4d121d453c8de', '2027-01-02 06:52:36.214515+00');
-INSERT INTO oncebox.turn VALUES ('\x547b96e408b5f50419476da201fc041de0dd214b9f41fec1cc125c9d13f7b98d', '2027-01-02 06:52:36.637321+00');
+INSERT INTO oncebox.turn VALUES ('\xe51429f272467052a2140a3a4a28c5d12576d6365d96b6e4c2a9d27e216622bf', '2027-01-02 09:40:55.232962+00');
+INSERT INTO oncebox.turn VALUES ('\x147a01c7ae9fd41962d79f68ea88778e6398a491ba1b903669de42fd8e968d4a', '2027-01-02 09:40:55.233316+00');
+INSERT INTO oncebox.turn VALUES ('\x7dcda79d0ac3cd7fa46ce4128795e11bfde39f1854a9b65e06d4ccc91e7cc67a', '2027-01-02 09:40:57.244844+00');
+INSERT INTO oncebox.turn VALUES ('\x919c6ce3aef930d0089802e54ee8c84b394a387e939b57917fb4d121d453c8de', '2027-01-02 09:40:57.244898+00');
+INSERT INTO oncebox.turn VALUES ('\x547b96e408b5f50419476da201fc041de0dd214b9f41fec1cc125c9d13f7b98d', '2027-01-02 09:40:57.652389+00');
 
 
-INSERT INTO oncebox.witness VALUES ('host:3385:43dc', 3, '2027-01-02 06:52:37.479795+00', '2027-01-02 06:52:35.662485+00', NULL, false, NULL, false);
+INSERT INTO oncebox.witness VALUES ('host:27328:c4e1', 3, '2027-01-02 09:40:58.529744+00', '2027-01-02 09:40:56.717333+00', NULL, false, NULL, false);
 
 
 INSERT INTO public.suppliers VALUES ('SUP-42', true, 38.0);
@@ -5903,6 +5917,9 @@ REVOKE ALL ON FUNCTION oncebox.describe(ids bigint[]) FROM PUBLIC;
 REVOKE ALL ON FUNCTION oncebox.did_not_happen(state text) FROM PUBLIC;
 
 
+REVOKE ALL ON FUNCTION oncebox.differing_digests(given jsonb, spelt jsonb, other_given jsonb, other_spelt jsonb) FROM PUBLIC;
+
+
 REVOKE ALL ON FUNCTION oncebox.differing_fields(first jsonb, second jsonb) FROM PUBLIC;
 
 
@@ -6226,6 +6243,9 @@ REVOKE ALL ON FUNCTION oncebox.server_of(declared json) FROM PUBLIC;
 
 REVOKE ALL ON FUNCTION oncebox.settle(kind text, reference text, outcome text, result jsonb, provider_key text, reason text, tenant text, occurred_at timestamp with time zone) FROM PUBLIC;
 GRANT ALL ON FUNCTION oncebox.settle(kind text, reference text, outcome text, result jsonb, provider_key text, reason text, tenant text, occurred_at timestamp with time zone) TO released_agent;
+
+
+REVOKE ALL ON FUNCTION oncebox.shared_names(c oncebox.call, i oncebox.intent) FROM PUBLIC;
 
 
 REVOKE ALL ON FUNCTION oncebox.shortened(digests jsonb) FROM PUBLIC;
