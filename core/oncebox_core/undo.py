@@ -16,7 +16,13 @@ from oncebox_core.catalog import ExpressionError
 from oncebox_core.effects import Event, Job, follow_ups, read_job, search
 from oncebox_core.effects.follow_ups import NOTIFIER, make_payload, record_for
 from oncebox_core.effects.history import actors, note, withdrawn_by
-from oncebox_core.effects.jobs import KEY_ADVICE, OF_THE_EVENT, restore_archived, set_columns
+from oncebox_core.effects.jobs import (
+    IS_PARTIAL,
+    KEY_ADVICE,
+    OF_THE_EVENT,
+    restore_archived,
+    set_columns,
+)
 from oncebox_core.interventions import Order, require_recovered
 
 _UNDECIDED = (State.RUNNING, State.ACCEPTED, State.IN_DOUBT)
@@ -93,8 +99,6 @@ def _advance(tx: Transaction, event: Event, order: Order) -> Undone:
 
 
 class Member(Struct, frozen=True):
-    """`is_partial` means that it has ended unsuccessfully after a part was delivered."""
-
     id: int
     state: str
     state_since: datetime
@@ -189,8 +193,7 @@ def _set_open(tx: Transaction, event: Event, *, is_open: bool) -> None:
 
 
 def _lock_event(tx: Transaction, event: Event) -> list[Member]:
-    sql = f"""SELECT id, state, state_since,
-                     progress IS NOT NULL AND finished_at IS NOT NULL AND state <> 'done' AS is_partial
+    sql = f"""SELECT id, state, state_since, {IS_PARTIAL} AS is_partial
               FROM ({_EFFECTS} ORDER BY e.id FOR NO KEY UPDATE OF e) e"""
     return tx.objects(Member, sql, **event.params)
 

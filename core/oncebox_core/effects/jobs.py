@@ -22,6 +22,8 @@ SIZE = """coalesce(e.bytes, (SELECT octet_length(concat(payload, run)) FROM once
 # Effects of one conversation or record form a line. One that waits for a person or its time is not in it.
 IN_LINE = """finished_at IS NULL AND (state IN ('proposed', 'ready', 'running')) IS TRUE
     AND waiting_since <= statement_timestamp()"""
+# It has ended unsuccessfully after a part was delivered, as a mail that reached some recipients.
+IS_PARTIAL = "(finished_at IS NOT NULL AND state <> 'done' AND progress IS NOT NULL)"
 
 
 class LostClaim(msgspec.Struct):

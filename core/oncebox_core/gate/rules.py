@@ -10,10 +10,11 @@ from msgspec.structs import replace
 from oncebox.shared.jsontext import brief, differing
 from oncebox.shared.sentences import DOUBTS
 from oncebox.shared.transactions import Transaction, id_array
-from oncebox.states import UNSUCCESSFUL, State
+from oncebox.states import State
 from oncebox_core.catalog import ExpressionError, Kind, Rule, Scope, Similar, folded, person
 from oncebox_core.effects import Job
 from oncebox_core.effects.holds import Correction
+from oncebox_core.effects.jobs import IS_PARTIAL
 
 Decision = Literal["allow", "review", "deny", "reject", "hold"]
 
@@ -186,6 +187,7 @@ class Twin(Struct, frozen=True):
     state: str
     likeness: str
     waits_on: list[str] | None = None
+    is_partial: bool = False
 
 
 def twins_of(job: Job, alike: list[Twin]) -> list[Twin]:
@@ -208,9 +210,8 @@ def twins_of(job: Job, alike: list[Twin]) -> list[Twin]:
 def about_twins(similar: Similar, twins: list[Twin]) -> Concern | None:
     if not (named := twins[-MOST_NAMED:]):
         return None
-    # An unsuccessful effect is a twin only if a part of it was delivered.
     listed = ", ".join(
-        f"effect {twin.id} ({twin.state}{', but partly delivered' * (twin.state in UNSUCCESSFUL)})"
+        f"effect {twin.id} ({twin.state}{', but partly delivered' if twin.is_partial else ''})"
         for twin in named
     )
     return Concern(
@@ -228,9 +229,9 @@ _LOCK_CLASS = 0x6F627805
 _LIKENESS = """oncebox.likeness_of(e.kind, CAST(:same AS text[]),
     coalesce(e.correction, (SELECT payload FROM oncebox.intent WHERE id = e.id)), e.tenant)"""
 # An effect that went back to the gate still counts as a twin, unless a person has restarted it since.
-_COUNTS = """CASE WHEN e.finished_at IS NULL
+_COUNTS = f"""CASE WHEN e.finished_at IS NULL
     THEN e.state NOT IN ('proposed', 'waiting') OR e.gated_at >= e.waiting_since OR e.tries > 0
-    ELSE (e.state = 'done' OR e.progress IS NOT NULL)
+    ELSE (e.state = 'done' OR {IS_PARTIAL})
          AND coalesce(e.gated_at, e.finished_at) > statement_timestamp() - make_interval(secs => :within)
     END"""
 
@@ -285,7 +286,8 @@ def counted_twins(tx: Transaction, likenesses: set[str], similar: Similar) -> di
     twins = tx.objects(
         Twin,
         f"""SELECT found.*, likeness FROM unnest(CAST(:likenesses AS text[])) likeness, LATERAL (
-                SELECT e.id, e.state, e.verdict -> 'named' AS waits_on FROM oncebox.likeness l,
+                SELECT e.id, e.state, e.verdict -> 'named' AS waits_on, {IS_PARTIAL} AS is_partial
+                FROM oncebox.likeness l,
                 LATERAL (SELECT * FROM oncebox.effect WHERE id = l.effect_id OFFSET 0) e
                 WHERE l.digest = decode(likeness, 'hex') AND {_COUNTS}
                 ORDER BY l.effect_id DESC LIMIT {MOST_NAMED + 1}) found

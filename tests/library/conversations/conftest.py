@@ -11,6 +11,24 @@ def desk(box, provider):
     return Desk(box, provider)
 
 
+@pytest.fixture(params=["erase", "archive"])
+def forget(request, box):
+    """Takes the words of these events out of the database."""
+
+    def forget(*events):
+        box.comes_to_rest()
+        if request.param == "erase":
+            for event in events:
+                box.cli("erase", event)
+        else:
+            box.cli("dismiss", "--state", "failed")
+            box.cli("archive", box.folder / "archive", "--older-than", "1ms")
+        left = "SELECT count(payload) FROM oncebox.intent WHERE event_key = ANY (%s)"
+        assert box.value(left, list(events)) == 0
+
+    return forget
+
+
 @pytest.fixture
 def call(box, provider):
     """Records a refund and lets it be sent. The provider refuses any of more than 100."""

@@ -6,25 +6,10 @@ import oncebox
 from tests.library.conversations.desk import TOO_MUCH, A, B, how, kind
 
 
-@pytest.fixture(params=["erase", "archive"])
-def forget(request, desk):
-    def forget():
-        box = desk.box
-        box.comes_to_rest()
-        if request.param == "erase":
-            box.cli("erase", "M-1")
-        else:
-            box.cli("dismiss", "--state", "failed")
-            box.cli("archive", box.folder / "archive", "--older-than", "1ms")
-        assert box.value("SELECT count(payload) FROM oncebox.intent WHERE event_key = 'M-1'") == 0
-
-    return forget
-
-
 def test_a_reruns_second_credit_is_not_taken_for_insisting(desk, forget):
     first = desk.block(run={})
     first(A), first(B)
-    forget()
+    forget("M-1")
     call = desk.block(run={})
     assert [how(call(each, "credit")) for each in (B, A)] == ["other_choice", "awaiting_approval"]
     assert (desk.sent(), desk.sent("credit")) == ([A, B], [])
@@ -33,7 +18,7 @@ def test_a_reruns_second_credit_is_not_taken_for_insisting(desk, forget):
 def test_a_rerun_that_names_anything_may_name_the_refunds_order(desk, forget):
     desk.box.apply(refund=kind(), credit=kind(), mail=kind(), reply=kind())
     desk.block(run={})(A)
-    forget()
+    forget("M-1")
     call = desk.block(run={})
     made = [call({}, "mail"), call(A, "credit"), call({"text": "All is well."}, "reply")]
     assert list(map(how, made)) == ["other_choice", "other_choice", "done"]
@@ -45,7 +30,7 @@ def test_locking_again_is_no_loop_since_that_door_may_have_been_unlocked(desk, f
     lock, unlock = {"door": {"id": "Front"}}, {"doors": ["front", "back"]}
     first, rerun = desk.block(run={}), desk.block(run={})
     first(lock, "lock"), first(unlock, "unlock")
-    forget()
+    forget("M-1")
     rerun(lock, "lock"), rerun(unlock, "unlock")
     assert [how(rerun(lock, "lock")) for _ in range(2)] == ["same_request", "awaiting_approval"]
 
@@ -54,7 +39,7 @@ def test_a_stop_that_may_be_for_a_loop_lets_no_other_choice_through(desk, forget
     desk.box.apply(refund=kind(), mail=kind(), ticket=kind(), reply=kind())
     first, rerun = desk.block(run={}), desk.block(run={})
     first(A), first(B, "mail"), first(B, "ticket")
-    forget()
+    forget("M-1")
     rerun(A), rerun(B, "mail")
     assert [how(rerun(A)), how(rerun({}, "reply"))] == ["other_choice"] * 2
 
@@ -64,7 +49,7 @@ def test_a_resumed_model_that_is_stopped_once_has_not_heard_of_every_bag(desk, f
     desk.box.apply(bag=kind(each_call=True))
     first, resumed = desk.block(run={}), desk.block(run={}, resumed=True)
     first(A, "bag", "c1"), first(B, "bag", "c2")
-    forget()
+    forget("M-1")
     resumed(A, "bag", call_ids[0]), resumed(B, "bag", call_ids[1])
     assert desk.sent("bag") == [A, B]
 
@@ -74,7 +59,7 @@ def test_a_late_correction_is_still_doubtful(desk, forget, keys):
     desk.box.apply(refund=kind(**keys))
     desk.block(run={})(TOO_MUCH)
     desk.pass_minutes(11)
-    forget()
+    forget("M-1")
     call = desk.block(run={})
     refusal = call(TOO_MUCH)
     assert (how(refusal), "retry" in str(refusal)) == ("rerun", False)
@@ -87,7 +72,7 @@ def test_a_programs_late_correction_is_no_further_effect(desk, forget):
     box.record("refund", "M-1", TOO_MUCH)
     box.comes_to_rest()
     desk.pass_minutes(11)
-    forget()
+    forget("M-1")
     with pytest.raises(oncebox.Conflict), box.engine.begin() as connection:
         box.outbox.record_many(connection, [oncebox.Intent("refund", A, "M-1")])
     assert desk.sent() == []
@@ -111,32 +96,36 @@ def reship(**defaults):
     return kind(schema=schema, policy=rules, may_differ=["note"])
 
 
-@pytest.mark.parametrize("new_defaults", [{}, {"notify": True, "box": "large"}])
+CORRECTED = {"order": "A-1", "speed": "standard"}
+NEW_DEFAULTS = [{}, {"notify": True, "box": "large"}]
+
+
+def correct_a_reship(desk, **block):
+    desk.box.apply(reship=reship())
+    desk.block(wait=0, **block)(CORRECTED | {"speed": "express"}, "reship")
+    desk.box.reaches(1, "awaiting_approval")
+    desk.box.cli("approve", 1, "--set", "speed=standard")
+    desk.box.reaches(1, "done")
+
+
+@pytest.mark.parametrize("new_defaults", NEW_DEFAULTS)
 def test_a_later_call_may_ask_for_what_an_approver_made_of_it(desk, forget, new_defaults):
-    box, corrected = desk.box, {"order": "A-1", "speed": "standard"}
-    box.apply(reship=reship())
-    desk.block(run={}, wait=0)(corrected | {"speed": "express"}, "reship")
-    box.reaches(1, "awaiting_approval")
-    box.cli("approve", 1, "--set", "speed=standard")
-    forget()
-    box.apply(reship=reship(**new_defaults))
-    calls = [corrected, corrected | {"box": "small"}, corrected | {"box": "huge"}]
+    correct_a_reship(desk, run={})
+    forget("M-1")
+    desk.box.apply(reship=reship(**new_defaults))
+    calls = [CORRECTED, CORRECTED | {"box": "small"}, CORRECTED | {"box": "huge"}]
     answers = [how(desk.block(run={})(each, "reship")) for each in calls]
     assert answers == ["rerun", "rerun", "other_choice"]
     assert len(desk.sent("reship")) == 1
 
 
-@pytest.mark.parametrize("new_defaults", [{}, {"notify": True, "box": "large"}])
-def test_the_next_message_may_ask_for_what_an_approver_made_of_it(desk, new_defaults):
-    box, corrected = desk.box, {"order": "A-1", "speed": "standard"}
-    box.apply(reship=reship())
-    desk.block(wait=0)(corrected | {"speed": "express"}, "reship")
-    box.reaches(1, "awaiting_approval")
-    box.cli("approve", 1, "--set", "speed=standard")
-    box.reaches(1, "done")
-    box.cli("erase", "M-1")
-    box.apply(reship=reship(**new_defaults))
-    assert how(desk.block("M-2")(corrected, "reship")) == "same_request"
+@pytest.mark.parametrize("new_defaults", NEW_DEFAULTS)
+@pytest.mark.parametrize("spelt_out", [{}, {"box": "small"}])
+def test_the_next_message_may_ask_for_what_an_approver_made_of_it(desk, new_defaults, spelt_out):
+    correct_a_reship(desk)
+    desk.box.cli("erase", "M-1")
+    desk.box.apply(reship=reship(**new_defaults))
+    assert how(desk.block("M-2")(CORRECTED | spelt_out, "reship")) == "same_request"
     assert len(desk.sent("reship")) == 1
 
 
@@ -150,5 +139,5 @@ def test_an_erased_effect_is_still_a_twin(desk):
 
 def test_an_answer_speaks_of_no_result_that_is_gone(desk, forget):
     assert "use its result" in str(desk.block(run={})(A))
-    forget()
+    forget("M-1")
     assert str(desk.block(run={})(A)).endswith("is done; do not call it again.")

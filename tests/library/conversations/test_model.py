@@ -9,10 +9,8 @@ from functools import partial
 
 import pytest
 
-from oncebox_core import archiving, retention
 from oncebox_core.effects import search
 from oncebox_core.effects.jobs import Event
-from oncebox_core.interventions import Order
 from tests.library.conversations.agents import KINDS, Delivery, conversation, fate_of, violations
 from tests.library.conversations.model import Answer, Call, Conversation, Execution
 from tests.support.http_provider import act_then, answer
@@ -142,16 +140,6 @@ def test_the_database_answers_as_the_model_does(box, provider):
     assert min(seen[how] for how in ("new", "review", "rerun", "loop", "reworded", "stopped")) >= 3
 
 
-def erase_events(box, events):
-    for event in events:
-        box.outbox.database.run(retention.erase, event, Order("user:ana"))
-
-
-def archive_events(box, events):
-    archiving.archive(box.outbox.database, box.folder / "archive", 0)
-
-
-@pytest.mark.parametrize("forget", [erase_events, archive_events])
 def test_forgetting_an_events_words_lets_nothing_through_that_they_would_stop(
     box, provider, forget
 ):
@@ -168,8 +156,7 @@ def test_forgetting_an_events_words_lets_nothing_through_that_they_would_stop(
 
     for event in models:
         assert all(told == wanted for told, wanted in answers(event, ["refund", "ticket"], "AB"))
-    forget(box, models)
-    assert box.value("SELECT count(payload) FROM oncebox.intent") == 0
+    forget(*models)
     for event, (_, dice) in models.items():
         for told, wanted in answers(event, [*KINDS, "credit"], dice.choices("ABC", k=5)):
             assert told != "new" or wanted == "new", event
