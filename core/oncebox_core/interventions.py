@@ -258,8 +258,6 @@ def plan_cancellation(tx: Transaction, job: Job, order: Order) -> Move:
     if job.doubt_since:
         state = State.IN_DOUBT
         reason += " An earlier attempt may have reached the provider."
-    elif job.progress:
-        reason += " The part that its reply shows was delivered."
     return Move.of(job, state, "cancelled", reason, detail=order.detail())
 
 

@@ -14,7 +14,14 @@ from oncebox.states import State
 from oncebox_core import archive_files, reports
 from oncebox_core.effects import Event, Job, Move, move, queue, search
 from oncebox_core.effects.history import KEPT_REASON
-from oncebox_core.effects.jobs import KEY_ADVICE, OF_THE_EVENT, is_full, restore_archived
+from oncebox_core.effects.jobs import (
+    IS_PARTIAL,
+    KEY_ADVICE,
+    OF_THE_EVENT,
+    PARTLY_DELIVERED,
+    is_full,
+    restore_archived,
+)
 from oncebox_core.interventions import Order
 from oncebox_core.times import format_duration
 
@@ -101,7 +108,7 @@ DIGESTS = """jsonb_strip_nulls(jsonb_build_object(
     'correction_spelt_out', oncebox.field_digests(
         i.id, nullif(oncebox.spelt_out(i.kind, e.correction), e.correction))))"""
 # What stays of an effect's progress is only that a part was delivered.
-ANY_PROGRESS = "CASE WHEN progress IS NOT NULL THEN jsonb_build_object() END"
+ANY_PROGRESS = f"CASE WHEN {IS_PARTIAL} THEN jsonb_build_object() END"
 
 
 def erase_effects(tx: Transaction, ids: list[int], actor: str, reason: str) -> None:
@@ -138,7 +145,8 @@ def erase_effects(tx: Transaction, ids: list[int], actor: str, reason: str) -> N
                   AND (h.detail IS NOT NULL OR h.reason IS NOT NULL)
             ), effects AS (
                 UPDATE oncebox.effect
-                SET erased = true, correctable = false, reason = :reason, correction = NULL,
+                SET erased = true, correctable = false, correction = NULL,
+                    reason = CASE WHEN {IS_PARTIAL} THEN :reason || ' {PARTLY_DELIVERED}' ELSE :reason END,
                     facts = NULL, results = NULL, progress = {ANY_PROGRESS}, reply = NULL, result = NULL,
                     provider_key = substring(provider_key FROM '^[0-9a-f-]{{36}}$'),
                     subject = NULL, hold_key = NULL, account = NULL, reference = NULL, ask = NULL,

@@ -20,6 +20,7 @@ from oncebox_core.effects.jobs import (
     IS_PARTIAL,
     KEY_ADVICE,
     OF_THE_EVENT,
+    PARTLY_DELIVERED,
     restore_archived,
     set_columns,
 )
@@ -78,10 +79,10 @@ def _advance(tx: Transaction, event: Event, order: Order) -> Undone:
     undone = Undone(
         cancelled=[each.id for each in members if each.state == State.CANCELLED],
         waiting_on=[each.id for each in members if each.state in _UNDECIDED],
-        irreversible={
-            each.id: "A part of it was delivered." for each in members if each.is_partial
-        },
     )
+    for member in members:
+        if member.is_partial:
+            _leave(tx, undone, member.id, PARTLY_DELIVERED, order)
     _set_open(tx, event, is_open=bool(undone.waiting_on))
     if undone.waiting_on:
         return undone
@@ -92,10 +93,14 @@ def _advance(tx: Transaction, event: Event, order: Order) -> Undone:
         try:
             previous = undone.reversals[job.id] = _reverse(tx, job, order, previous)
         except (ExpressionError, InvalidInput) as error:
-            undone.irreversible[job.id] = why = storable(str(error))
-            if not actors(tx, job.id, "undo_failed"):
-                note(tx, job.id, "undo_failed", order.actor, f"Could not be undone. {why}")
+            _leave(tx, undone, job.id, storable(str(error)), order)
     return undone
+
+
+def _leave(tx: Transaction, undone: Undone, effect_id: int, why: str, order: Order) -> None:
+    undone.irreversible[effect_id] = why
+    if not actors(tx, effect_id, "undo_failed"):
+        note(tx, effect_id, "undo_failed", order.actor, f"Could not be undone. {why}")
 
 
 class Member(Struct, frozen=True):

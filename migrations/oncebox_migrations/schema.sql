@@ -860,8 +860,10 @@ CREATE FUNCTION oncebox.shortened(digests jsonb) RETURNS jsonb LANGUAGE sql IMMU
     SELECT coalesce(jsonb_object_agg(key, left(value, 8)), '{}') FROM jsonb_each_text(digests)
 $$;
 
-CREATE FUNCTION oncebox.archived_in(file integer) RETURNS text LANGUAGE sql STABLE AS $$
-    SELECT format('It was archived, to the file %s.', name) FROM oncebox.archive_file WHERE number = file
+CREATE FUNCTION oncebox.archived_in(file integer, rest jsonb) RETURNS text LANGUAGE sql STABLE AS $$
+    SELECT format('It was archived, to the file %s.', name)
+        || CASE WHEN rest ? 'progress' THEN ' A part of it was delivered.' ELSE '' END
+    FROM oncebox.archive_file WHERE number = file
 $$;
 
 -- Brings an event's archived effects back as erased ones, so that the one rule for repeats judges a call.
@@ -879,7 +881,7 @@ BEGIN
     WITH gone AS (
         DELETE FROM oncebox.archived_effect WHERE event = own RETURNING *
     ), kept AS (
-        SELECT gone.*, s.kind, s.tenant, s.traits, oncebox.archived_in(gone.file) AS reason, (
+        SELECT gone.*, s.kind, s.tenant, s.traits, oncebox.archived_in(gone.file, gone.rest) AS reason, (
             SELECT coalesce(jsonb_object_agg(field, encode(substr(digests, place::integer * 6 - 5, 6), 'base64')), '{}')
             FROM jsonb_array_elements_text(traits -> 'fields') WITH ORDINALITY AS listed (field, place)) AS spelt_out
         FROM gone, LATERAL (SELECT * FROM oncebox.archived_shape WHERE id = gone.shape OFFSET 0) s
@@ -2128,12 +2130,52 @@ $$;
 CREATE FUNCTION oncebox.name_the_same(first jsonb, second jsonb) RETURNS boolean LANGUAGE sql IMMUTABLE
 RETURN first || second = second || first;
 
--- An erased payload cannot be spelt out again when its schema's defaults change. So a field differs
--- only if it does both as it was given and as it was spelt out.
-CREATE FUNCTION oncebox.differing_digests(given jsonb, spelt jsonb, other_given jsonb, other_spelt jsonb) RETURNS text[]
-LANGUAGE sql IMMUTABLE AS $$
-    SELECT ARRAY(SELECT field FROM unnest(oncebox.differing_fields(given, other_given)) field
-                 WHERE coalesce(spelt, given) -> field IS DISTINCT FROM other_spelt -> field)
+-- The value without each field that only says its default.
+CREATE FUNCTION oncebox.without_defaults(value jsonb, parts jsonb[], root jsonb) RETURNS jsonb
+LANGUAGE plpgsql IMMUTABLE AS $$
+#variable_conflict use_variable
+BEGIN
+    IF jsonb_typeof(value) = 'array' THEN
+        parts := oncebox.schema_parts(ARRAY(SELECT part -> 'items' FROM unnest(parts) part), root);
+        RETURN (
+            SELECT coalesce(jsonb_agg(oncebox.without_defaults(item, parts, root) ORDER BY place), '[]')
+            FROM jsonb_array_elements(value) WITH ORDINALITY AS listed (item, place));
+    ELSIF jsonb_typeof(value) = 'object' AND EXISTS (SELECT FROM unnest(parts) part WHERE part ? 'properties') THEN
+        RETURN (
+            SELECT coalesce(jsonb_object_agg(name, oncebox.without_defaults(given, declared, root)), '{}')
+            FROM jsonb_each(value) field (name, given), LATERAL (
+                SELECT oncebox.schema_parts(array_agg(part -> 'properties' -> name), root) FROM unnest(parts) part
+            ) found (declared)
+            WHERE NOT EXISTS (SELECT FROM unnest(declared) part WHERE part -> 'default' = given));
+    END IF;
+    RETURN value;
+END $$;
+
+-- An erased payload cannot be spelt out again when its schema's defaults change. So a call is spelt out
+-- in its stead, by each schema that the kind has had since the effect was recorded.
+CREATE FUNCTION oncebox.earlier_spellings(k oncebox.kind, since timestamptz, payload jsonb) RETURNS jsonb[]
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    oldest constant integer := (
+        SELECT max(v.version) FROM oncebox.kind_version v JOIN oncebox.catalog USING (version)
+        WHERE v.kind = k.name AND applied_at <= since);
+BEGIN
+    RETURN ARRAY(
+        WITH schemas AS MATERIALIZED (
+            SELECT (v.definition -> 'schema')::jsonb AS schema, bool_or(v.version = k.version) AS is_current
+            FROM oncebox.kind_version v WHERE v.kind = k.name AND v.version >= coalesce(oldest, 0) GROUP BY 1
+        ), bare AS MATERIALIZED (
+            SELECT oncebox.without_defaults(payload, oncebox.schema_parts(ARRAY[schema], schema), schema) AS value
+            FROM schemas WHERE is_current AND EXISTS (SELECT FROM schemas WHERE NOT is_current))
+        SELECT DISTINCT oncebox.with_defaults(bare.value, oncebox.schema_parts(ARRAY[schema], schema), schema)
+        FROM schemas, bare WHERE NOT is_current);
+END $$;
+
+-- A field differs only if it does both as it was given and however the other call is spelt out.
+CREATE FUNCTION oncebox.differing_digests(given jsonb, spelt jsonb, other_given jsonb, other_spellings jsonb[])
+RETURNS text[] LANGUAGE sql IMMUTABLE AS $$
+    SELECT ARRAY(SELECT field FROM unnest(oncebox.differing_fields(given, other_given)) field WHERE NOT EXISTS (
+        SELECT FROM unnest(other_spellings) other WHERE coalesce(spelt, given) -> field IS NOT DISTINCT FROM other -> field))
 $$;
 
 CREATE TYPE oncebox.comparison AS (
@@ -2142,8 +2184,14 @@ CREATE TYPE oncebox.comparison AS (
     differs   text[],
     conflicts text[],
     -- The effect's values in the fields where this call has others.
-    stands    jsonb
+    stands    jsonb,
+    -- The fields outside may_differ that differ from a person's correction. It is null if there is none.
+    uncorrected text[]
 );
+
+-- Whether the call differs from the payload, or else from its correction, only in these fields and in may_differ.
+CREATE FUNCTION oncebox.differs_only_in(m oncebox.comparison, fields text[]) RETURNS boolean LANGUAGE sql IMMUTABLE
+RETURN m.conflicts <@ fields OR (m.uncorrected <@ fields) IS TRUE;
 
 -- Compares a call with an effect's payload. A person's correction counts as equal too.
 CREATE FUNCTION oncebox.compare(k oncebox.kind, i oncebox.intent, correction jsonb, payload jsonb)
@@ -2153,11 +2201,11 @@ DECLARE
     spelt jsonb;
     first jsonb;
     standing jsonb;
-    -- The fields that differ from the correction. It is null if there is no correction.
+    spellings jsonb[];
     uncorrected text[];
 BEGIN
     IF i.payload = payload AND correction IS NULL THEN
-        RETURN ROW(true, '{}', '{}', NULL)::oncebox.comparison;
+        RETURN ROW(true, '{}', '{}', NULL, NULL)::oncebox.comparison;
     END IF;
     spelt := oncebox.spelt_out(k.name, payload);
     IF i.digests IS NULL THEN
@@ -2171,22 +2219,26 @@ BEGIN
             uncorrected := oncebox.differing_fields(correction, spelt);
         END IF;
     ELSE
+        spellings := ARRAY(SELECT oncebox.field_digests(i.id, unnest(
+            spelt || oncebox.earlier_spellings(k, i.created_at, payload))));
         payload := oncebox.field_digests(i.id, payload);
-        spelt := oncebox.field_digests(i.id, spelt);
         IF i.digests ? 'archive' THEN
             payload := oncebox.shortened(payload);
-            spelt := oncebox.shortened(spelt);
+            spellings := ARRAY(SELECT oncebox.shortened(unnest(spellings)));
         END IF;
-        m.differs := oncebox.differing_digests(i.digests -> 'payload', i.digests -> 'spelt_out', payload, spelt);
+        m.differs := oncebox.differing_digests(i.digests -> 'payload', i.digests -> 'spelt_out', payload, spellings);
         IF i.digests -> 'correction' <> 'null' THEN
             uncorrected := oncebox.differing_digests(
-                i.digests -> 'correction', i.digests -> 'correction_spelt_out', payload, spelt);
+                i.digests -> 'correction', i.digests -> 'correction_spelt_out', payload, spellings);
         END IF;
     END IF;
     m.is_equal := m.differs = '{}' OR (uncorrected = '{}') IS TRUE;
     m.conflicts := ARRAY(
         SELECT field FROM unnest(m.differs) field
         WHERE field <> ALL (k.may_differ) AND (uncorrected <@ k.may_differ) IS NOT TRUE);
+    IF uncorrected IS NOT NULL THEN
+        m.uncorrected := ARRAY(SELECT field FROM unnest(uncorrected) field WHERE field <> ALL (k.may_differ));
+    END IF;
     RETURN m;
 END $$;
 
@@ -2269,8 +2321,8 @@ CREATE FUNCTION oncebox.shared_names(c oncebox.call, i oncebox.intent) RETURNS S
 $$;
 
 -- The fields that only say why a call is made.
-CREATE FUNCTION oncebox.remarks_in(payload jsonb) RETURNS text[] LANGUAGE sql IMMUTABLE AS $$
-    SELECT ARRAY(SELECT field FROM jsonb_object_keys(payload) field
+CREATE FUNCTION oncebox.remarks_among(fields text[]) RETURNS text[] LANGUAGE sql IMMUTABLE AS $$
+    SELECT ARRAY(SELECT field FROM unnest(fields) field
                  WHERE field ~* '(comment|description|explanation|justification|memo|note|rationale|reason|remark)s?$')
 $$;
 
@@ -2387,8 +2439,8 @@ BEGIN
             s.awaits_caller := e.state IN ('proposed', 'waiting', 'ready');
             s.was_run_here := EXISTS (SELECT FROM oncebox.guarded_call g WHERE g.effect_id = e.id
                                       AND g.outcome = 'duplicate' AND g.attempt IS NOT NULL AND g.event_key = c.event_key);
-            s.is_same_error := e.state = 'errored' AND (s.equality IS NOT NULL OR NOT EXISTS (
-                SELECT FROM unnest(m.conflicts) field WHERE oncebox.is_prose(oncebox.last_word(field)) IS NOT TRUE))
+            s.is_same_error := e.state = 'errored' AND (s.equality IS NOT NULL OR oncebox.differs_only_in(m, ARRAY(
+                SELECT field FROM unnest(m.conflicts || m.uncorrected) field WHERE oncebox.is_prose(oncebox.last_word(field)))))
                 AND NOT (k.each_call AND oncebox.has_later_write(i));
             -- A guarded tool was not written to name its things. So a call that this execution makes after
             -- the twin's success, or alongside the twin, is the same only by a name that the model gave both.
@@ -2399,7 +2451,7 @@ BEGIN
             END IF;
         END IF;
         -- Without an amount, as for two replies on one ticket, the words may be all that is asked for.
-        IF NOT s.is_of_event AND m.conflicts <@ oncebox.remarks_in(c.payload || coalesce(i.payload, i.digests -> 'payload')) THEN
+        IF NOT s.is_of_event AND oncebox.differs_only_in(m, oncebox.remarks_among(m.conflicts || m.uncorrected)) THEN
             s.is_restated := EXISTS (SELECT FROM oncebox.names_from_model(c)) AND (s.needs_a_person OR EXISTS (
                 SELECT FROM jsonb_each(c.payload) WHERE jsonb_typeof(value) = 'number' AND NOT c.names ? key));
         END IF;
@@ -2581,7 +2633,7 @@ BEGIN
           AND i.event_key <> c.event_key AND i.kind = k.name AND (e).follows_key IS NULL
           AND coalesce((e).finished_at > c.began_at - interval '1 hour', true)
           AND (i.replacements > 0 OR (e).correction IS NOT NULL OR (e).state = 'errored'
-               OR (i.payload @> (SELECT core - oncebox.remarks_in(core))) IS NOT FALSE));
+               OR (i.payload @> (SELECT core - oncebox.remarks_among(ARRAY(SELECT jsonb_object_keys(core))))) IS NOT FALSE));
     IF EXISTS (SELECT FROM unnest(s.siblings) WHERE equality IS NOT NULL AND is_done AND id = s.latest) THEN
         s.countered_by := (
             SELECT max(i.id) FROM oncebox.intent i JOIN oncebox.effect e ON e.id = i.id
@@ -2829,6 +2881,17 @@ BEGIN
     RETURN entry;
 END $$;
 
+-- Notes a judged call. Erasing its event would not reach another event's history, so its words stay out of that.
+CREATE FUNCTION oncebox.note_call(
+    c oncebox.call, i oncebox.intent, event text, differs text[], advice text, more jsonb
+) RETURNS bigint LANGUAGE plpgsql AS $$
+BEGIN
+    IF i.event_key <> c.event_key OR c.payload IS NULL THEN
+        RETURN oncebox.note_repeat(i.id, event, c.actor, c.run - 'recommendations', advice => advice, more => more);
+    END IF;
+    RETURN oncebox.note_repeat(i.id, event, c.actor, c.run, differs, c.payload, advice, more);
+END $$;
+
 CREATE FUNCTION oncebox.keeps_answers(c oncebox.call) RETURNS boolean LANGUAGE sql IMMUTABLE
 RETURN c.execution IS NOT NULL OR c.has_several OR (c.k).may_correct;
 
@@ -2846,7 +2909,8 @@ BEGIN
     RETURN (
         SELECT jsonb_agg(jsonb_build_object(
                    'id', e.id, 'kind', e.kind, 'state', e.state, 'result', e.result,
-                   'reason', CASE WHEN e.state IN ('failed', 'rejected', 'errored') THEN e.reason END,
+                   'reason', CASE WHEN e.state IN ('failed', 'rejected', 'errored')
+                                    OR e.state = 'cancelled' AND e.progress IS NOT NULL THEN e.reason END,
                    'payload', coalesce(e.correction, i.payload)
                               - ARRAY(SELECT json_array_elements_text(v.definition -> 'bound')))
                ORDER BY e.id)
@@ -3045,7 +3109,7 @@ BEGIN
     END IF;
     IF NOT is_asked_again THEN
         -- A caller that was told to come again saves nothing by doing so.
-        PERFORM oncebox.note_repeat(i.id, outcome, c.actor, c.run, m.differs, c.payload, receipt.advice, CASE
+        PERFORM oncebox.note_call(c, i, outcome, m.differs, receipt.advice, CASE
             WHEN (c.k).in_place AND outcome = 'duplicate' AND (c.run ? 'caller' AND e.approvals <> '[]'
                 OR e.state IN ('proposed', 'waiting', 'awaiting_approval', 'ready', 'rejected', 'cancelled'))
             THEN '{"was_expected": true}'::jsonb ELSE '{}' END);
@@ -3104,16 +3168,18 @@ DECLARE
     -- If an erased effect has not reversed its twin after all, the call is a loop, which waives no later doubt.
     may_be_a_loop constant boolean := EXISTS (SELECT FROM oncebox.effect WHERE id = s.countered_by AND erased);
     -- The words of an event that has been erased are not stored again.
-    is_kept constant boolean := (i.digests IS NULL OR i.event_key <> c.event_key) AND NOT may_be_a_loop;
+    is_kept constant boolean := NOT may_be_a_loop AND NOT EXISTS (
+        SELECT FROM oncebox.intent twin
+        WHERE twin.id = ANY (v.twins) AND twin.digests IS NOT NULL AND twin.event_key = c.event_key);
 BEGIN
+    IF NOT is_kept THEN
+        SELECT NULL, NULL, c.run - 'recommendations' INTO c.payload, c.names, c.run;
+    END IF;
     INSERT INTO oncebox.stopped_call
         (id, tenant, event_key, kind, first_key, run, run_at, actor, cause, twins, payload, names, review_at)
-    VALUES (oncebox.note_repeat(i.id, 'conflict', c.actor, c.run, differs, c.payload,
-                                more => jsonb_build_object('stopped', v.cause)),
-            c.tenant, c.event_key, (c.k).name, c.first_key,
-            CASE WHEN is_kept THEN oncebox.lasting(c.run) ELSE oncebox.lasting(c.run) - 'recommendations' END,
-            c.run_at, c.actor, v.cause, v.twins, CASE WHEN is_kept THEN c.payload END, CASE WHEN is_kept THEN c.names END,
-            CASE WHEN is_kept THEN clock_timestamp() + interval '10 minutes' END);
+    VALUES (oncebox.note_call(c, i, 'conflict', differs, NULL, jsonb_build_object('stopped', v.cause)),
+            c.tenant, c.event_key, (c.k).name, c.first_key, oncebox.lasting(c.run), c.run_at, c.actor, v.cause, v.twins,
+            c.payload, c.names, CASE WHEN is_kept THEN clock_timestamp() + interval '10 minutes' END);
     IF v.cause = 'other_choice' AND NOT may_be_a_loop THEN
         x.told := x.told + oncebox.id_set(s.all_unmatched);
         x.stopped_kinds := array_remove(x.stopped_kinds, (c.k).name) || (c.k).name;
@@ -3650,7 +3716,7 @@ LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
         SELECT receipt FROM unnest(d.effect_ids) WITH ORDINALITY AS listed (id, place), LATERAL (
             SELECT oncebox.receipt_for(e.id, 'duplicate'), e.kind, e.tenant FROM oncebox.effect e WHERE e.id = listed.id
             UNION ALL
-            SELECT ROW(a.id, 'duplicate', s.traits ->> 'state', '{}', NULL, oncebox.archived_in(a.file), NULL, s.kind,
+            SELECT ROW(a.id, 'duplicate', s.traits ->> 'state', '{}', NULL, oncebox.archived_in(a.file, a.rest), NULL, s.kind,
                        coalesce(a.rest ->> 'stem', oncebox.stem_of(oncebox.tenants_key(d.tenant, d.key))) || a.suffix,
                        false, NULL, NULL, NULL, nullif(s.tenant, ''), NULL, NULL)::oncebox.receipt, s.kind, s.tenant
             FROM oncebox.archived_effect a JOIN oncebox.archived_shape s ON s.id = a.shape WHERE a.id = listed.id

@@ -24,6 +24,7 @@ IN_LINE = """finished_at IS NULL AND (state IN ('proposed', 'ready', 'running'))
     AND waiting_since <= statement_timestamp()"""
 # It has ended unsuccessfully after a part was delivered, as a mail that reached some recipients.
 IS_PARTIAL = "(finished_at IS NOT NULL AND state <> 'done' AND progress IS NOT NULL)"
+PARTLY_DELIVERED = "A part of it was delivered."
 
 
 class LostClaim(msgspec.Struct):

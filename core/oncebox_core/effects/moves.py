@@ -13,7 +13,8 @@ from msgspec import Struct
 
 from oncebox.shared.jsontext import dumps, loads
 from oncebox.shared.transactions import Hot, Transaction, id_array
-from oncebox_core.effects.jobs import Job
+from oncebox.states import UNSUCCESSFUL
+from oncebox_core.effects.jobs import PARTLY_DELIVERED, Job
 
 # A held effect waits for a fault to pass, for its subject, or for another effect to arrive, end or succeed.
 HoldType = Literal["fault", "subject", "arrival", "ending", "success"]
@@ -21,6 +22,13 @@ DUE_NOW = "due_at = clock_timestamp()"
 _DUE_AFTER_DELAY = "due_at = clock_timestamp() + make_interval(secs => coalesce(m.delay, 0))"
 CORRECT = """correction = coalesce(m.correction, e.correction),
               revision = e.revision + (m.correction IS NOT NULL)::integer"""
+
+
+def with_progress(reason: str | None, to_state: str, progress: Any) -> str | None:
+    """An unsuccessful end would otherwise suggest that nothing was done."""
+    if progress and to_state in UNSUCCESSFUL:
+        return f"{reason or ''} {PARTLY_DELIVERED}".lstrip()
+    return reason
 
 
 class Move(msgspec.Struct, kw_only=True, omit_defaults=True):
@@ -44,6 +52,7 @@ class Move(msgspec.Struct, kw_only=True, omit_defaults=True):
     ) -> Self:
         """The move of an effect from where it stood when it was read."""
         more |= {"id": job.id, "revision": job.revision, "attempt": job.attempt}
+        reason = with_progress(reason, to_state, job.progress)
         return cls(from_state=job.state, to_state=to_state, event=event, reason=reason, **more)
 
     @classmethod

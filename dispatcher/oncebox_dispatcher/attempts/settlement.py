@@ -18,7 +18,7 @@ from oncebox.states import State
 from oncebox_core.catalog import ExpressionError, Kind, Retry, render
 from oncebox_core.effects import Job, move
 from oncebox_core.effects.jobs import lock_row
-from oncebox_core.effects.moves import Settlement
+from oncebox_core.effects.moves import Settlement, with_progress
 from oncebox_core.reports import Accepted, NewReference
 from oncebox_core.times import format_duration
 from oncebox_dispatcher.senders.base import Attempt, Lease, RowWrite
@@ -181,10 +181,7 @@ def make_settlement(
     result: Any = None,
 ) -> Settlement:
     step = next_step(kind, so_far, outcome, lease.seconds)
-    reason = step.reason
     progress = outcome.progress if isinstance(outcome, outcomes.NotSent) else None
-    if step.state == State.FAILED and (progress or job.progress):
-        reason = f"{reason} The part that its reply shows was delivered."
     return Settlement(
         id=job.id,
         from_state=State.RUNNING,
@@ -193,7 +190,7 @@ def make_settlement(
         lease_id=lease.id,
         event=outcome.event,
         to_state=step.state,
-        reason=reason,
+        reason=with_progress(step.reason, step.state, progress or job.progress),
         doubt=step.doubt,
         delay=step.delay,
         retried_for=so_far.retried_for + step.delay,

@@ -775,7 +775,8 @@ CREATE TYPE oncebox.comparison AS (
     is_equal  boolean,
     differs   text[],
     conflicts text[],
-    stands    jsonb
+    stands    jsonb,
+    uncorrected text[]
 );
 
 CREATE FUNCTION oncebox.compare(k oncebox.kind, i oncebox.intent, correction jsonb, payload jsonb)
@@ -787,7 +788,7 @@ DECLARE
     standing jsonb;
 BEGIN
     IF i.payload = payload AND correction IS NULL THEN
-        RETURN ROW(true, '{}', '{}', NULL)::oncebox.comparison;
+        RETURN ROW(true, '{}', '{}', NULL, NULL)::oncebox.comparison;
     END IF;
     spelt := oncebox.spelt_out(k.name, payload);
     IF i.digests IS NULL THEN
@@ -870,8 +871,8 @@ CREATE FUNCTION oncebox.names_from_model(c oncebox.call) RETURNS SETOF text LANG
     FROM jsonb_path_query(c.schema, 'strict $.**.default', silent => true) given
 $$;
 
-CREATE FUNCTION oncebox.remarks_in(payload jsonb) RETURNS text[] LANGUAGE sql IMMUTABLE AS $$
-    SELECT ARRAY(SELECT field FROM jsonb_object_keys(payload) field
+CREATE FUNCTION oncebox.remarks_among(fields text[]) RETURNS text[] LANGUAGE sql IMMUTABLE AS $$
+    SELECT ARRAY(SELECT field FROM unnest(fields) field
                  WHERE field ~* '(comment|description|explanation|justification|memo|note|rationale|reason|remark)s?$')
 $$;
 
@@ -952,7 +953,7 @@ BEGIN
         END IF;
         s.is_done := e.state = 'done';
         -- Without an amount, as for two replies on one ticket, the words may be all that is asked for.
-        IF NOT s.is_of_event AND m.conflicts <@ oncebox.remarks_in(c.payload || coalesce(i.payload, '{}')) THEN
+        IF NOT s.is_of_event AND m.conflicts <@ oncebox.remarks_among(m.conflicts) THEN
             s.is_restated := EXISTS (SELECT FROM oncebox.names_from_model(c)) AND (s.needs_a_person OR EXISTS (
                 SELECT FROM jsonb_each(c.payload) WHERE jsonb_typeof(value) = 'number' AND NOT c.names ? key));
         END IF;
@@ -1110,7 +1111,7 @@ BEGIN
           AND i.event_key <> c.event_key AND i.kind = k.name AND (e).follows_key IS NULL
           AND coalesce((e).finished_at > c.began_at - interval '1 hour', true)
           AND (i.replacements > 0 OR (e).correction IS NOT NULL
-               OR (i.payload @> (SELECT core - oncebox.remarks_in(core))) IS NOT FALSE));
+               OR (i.payload @> (SELECT core - oncebox.remarks_among(ARRAY(SELECT jsonb_object_keys(core))))) IS NOT FALSE));
     IF EXISTS (SELECT FROM unnest(s.siblings) WHERE equality IS NOT NULL AND is_done AND id = s.latest) THEN
         s.countered_by := (
             SELECT max(i.id) FROM oncebox.intent i JOIN oncebox.effect e ON e.id = i.id
@@ -1317,6 +1318,16 @@ BEGIN
            END
     FROM oncebox.effect e WHERE e.id = note_repeat.id RETURNING h.id INTO entry;
     RETURN entry;
+END $$;
+
+CREATE FUNCTION oncebox.note_call(
+    c oncebox.call, i oncebox.intent, event text, differs text[], advice text, more jsonb
+) RETURNS bigint LANGUAGE plpgsql AS $$
+BEGIN
+    IF i.event_key <> c.event_key OR c.payload IS NULL THEN
+        RETURN oncebox.note_repeat(i.id, event, c.actor, c.run - 'recommendations', advice => advice, more => more);
+    END IF;
+    RETURN oncebox.note_repeat(i.id, event, c.actor, c.run, differs, c.payload, advice, more);
 END $$;
 
 CREATE FUNCTION oncebox.keeps_answers(c oncebox.call) RETURNS boolean LANGUAGE sql IMMUTABLE
@@ -1568,16 +1579,18 @@ DECLARE
     -- If an erased effect has not reversed its twin after all, the call is a loop, which waives no later doubt.
     may_be_a_loop constant boolean := EXISTS (SELECT FROM oncebox.effect WHERE id = s.countered_by AND erased);
     -- The words of an event that has been erased are not stored again.
-    is_kept constant boolean := (i.digests IS NULL OR i.event_key <> c.event_key) AND NOT may_be_a_loop;
+    is_kept constant boolean := NOT may_be_a_loop AND NOT EXISTS (
+        SELECT FROM oncebox.intent twin
+        WHERE twin.id = ANY (v.twins) AND twin.digests IS NOT NULL AND twin.event_key = c.event_key);
 BEGIN
+    IF NOT is_kept THEN
+        SELECT NULL, NULL, c.run - 'recommendations' INTO c.payload, c.names, c.run;
+    END IF;
     INSERT INTO oncebox.stopped_call
         (id, tenant, event_key, kind, first_key, run, run_at, actor, cause, twins, payload, names, review_at)
-    VALUES (oncebox.note_repeat(i.id, 'conflict', c.actor, c.run, differs, c.payload,
-                                more => jsonb_build_object('stopped', v.cause)),
-            c.tenant, c.event_key, (c.k).name, c.first_key,
-            CASE WHEN is_kept THEN oncebox.lasting(c.run) ELSE oncebox.lasting(c.run) - 'recommendations' END,
-            c.run_at, c.actor, v.cause, v.twins, CASE WHEN is_kept THEN c.payload END, CASE WHEN is_kept THEN c.names END,
-            CASE WHEN is_kept THEN clock_timestamp() + interval '10 minutes' END);
+    VALUES (oncebox.note_call(c, i, 'conflict', differs, NULL, jsonb_build_object('stopped', v.cause)),
+            c.tenant, c.event_key, (c.k).name, c.first_key, oncebox.lasting(c.run), c.run_at, c.actor, v.cause, v.twins,
+            c.payload, c.names, CASE WHEN is_kept THEN clock_timestamp() + interval '10 minutes' END);
     IF v.cause = 'other_choice' AND NOT may_be_a_loop THEN
         x.told := x.told + oncebox.id_set(s.all_unmatched);
         x.stopped_kinds := array_remove(x.stopped_kinds, (c.k).name) || (c.k).name;

@@ -242,8 +242,11 @@ def show(target: options.Target, effect_id: Annotated[int, typer.Argument(metava
 def _print_others(heading: str, effects: list[Effect]) -> None:
     print()
     print_table(
-        (heading, "KIND", "KEY", "STATE", "PAYLOAD"),
-        ((e.id, e.kind, e.idempotency_key, e.state, brief(e.payload, 100)) for e in effects),
+        (heading, "KIND", "KEY", "STATE", "PAYLOAD", "REASON"),
+        (
+            (e.id, e.kind, e.idempotency_key, e.state, brief(e.payload, 100), e.reason)
+            for e in effects
+        ),
     )
 
 

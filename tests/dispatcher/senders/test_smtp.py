@@ -114,6 +114,25 @@ def test_a_mail_that_reached_some_is_too_late_to_cancel_or_undo_even_once_archiv
     with box.engine.begin() as connection:
         assert box.outbox.cancel(connection, "mail", "ORD-1") == "too_late"
     assert "cannot be reversed: A part of it was delivered." in box.cli("undo", "ORD-1").out
+    assert "undo_failed" in box.events(effect)
+
+
+@pytest.mark.parametrize("then", ["nothing", "erase", "archive"])
+def test_whoever_may_repeat_a_cancelled_mail_is_told_that_it_reached_some(box, send, server, then):
+    server.recipient_answers[B] = ["452 Full"]
+    effect = send({"to": [A, B]}, retry={"first": "1m"})
+    until(lambda: box.value("SELECT progress IS NOT NULL FROM oncebox.effect"))
+    payload, told = box.get(effect).payload, "A part of it was delivered"
+    box.cli("cancel", effect.id)
+    if then == "erase":
+        box.cli("erase", "ORD-1")
+    elif then == "archive":
+        box.cli("archive", box.folder / "a", "--older-than", "1ms")
+    assert told in box.record("mail", "ORD-1", payload).message
+    tools, other = box.outbox.tools("ORD-1", wait=0), payload | {"text": "Once more"}
+    assert told in str(tools.call("mail", other))
+    box.reaches(again := tools.call("mail", other).receipt.id, "awaiting_approval")
+    assert told in box.cli("show", again).out
 
 
 def test_text_and_html_in_any_language_arrive_as_written(box, send, server):

@@ -129,6 +129,86 @@ def test_the_next_message_may_ask_for_what_an_approver_made_of_it(desk, new_defa
     assert len(desk.sent("reship")) == 1
 
 
+@pytest.mark.parametrize("is_erased", [False, True])
+def test_the_next_message_may_ask_for_that_with_another_reason(desk, is_erased):
+    rules = [
+        {"name": "large", "when": "payload.cents > 900", "then": "review"},
+        {"name": "small", "then": "allow"},
+    ]
+    desk.box.apply(refund=kind(policy=rules))
+    desk.block(wait=0)(A | {"cents": 2000, "reason": "It came broken"})
+    desk.box.reaches(1, "awaiting_approval")
+    desk.box.cli("approve", 1, "--set", "cents=500")
+    desk.box.reaches(1, "done")
+    if is_erased:
+        desk.box.cli("erase", "M-1")
+    again = A | {"reason": "Arrived broken"}
+    assert (how(desk.block("M-2")(again)), len(desk.sent())) == ("same_request", 1)
+    assert how(desk.block("M-3")(again | {"cents": 400})) == "done"
+
+
+def parcel(**defaults):
+    """These defaults stand at the top, in an object and in a list's items."""
+    fields = {name: {"default": value} for name, value in defaults.items()}
+    part = {"type": "object", "properties": fields | {"name": {}}}
+    fields |= {"order": {}, "to": part, "items": {"type": "array", "items": part}}
+    return kind(schema={"type": "object", "properties": fields})
+
+
+def spelt(**values):
+    part = values | {"name": "Ana"}
+    return values | {"order": "A-1", "to": part, "items": [part]}
+
+
+@pytest.mark.parametrize("first", [{}, {"box": "small"}])
+@pytest.mark.parametrize("size", ["small", "large"])
+def test_a_later_call_may_spell_out_defaults_that_are_new(desk, forget, first, size):
+    desk.box.apply(ship=parcel(box="small"))
+    desk.block(run={})(spelt(**first), "ship")
+    forget("M-1")
+    desk.box.apply(ship=parcel(box=size, notify=True))
+    calls = [
+        spelt(),
+        spelt(box=size, notify=True),
+        spelt(box=size, notify=False),
+        spelt(box="huge"),
+    ]
+    answers = [how(desk.block(run={})(each, "ship")) for each in calls]
+    assert answers == ["rerun", "rerun", "other_choice", "other_choice"]
+    assert desk.box.record("ship", "M-1", calls[1]).outcome == "duplicate"
+    assert len(desk.sent("ship")) == 1
+
+
+def test_the_next_message_may_spell_out_defaults_that_are_new(desk):
+    desk.box.apply(ship=parcel())
+    desk.block()(spelt(), "ship")
+    desk.box.cli("erase", "M-1")
+    desk.box.apply(ship=parcel(notify=True))
+    assert how(desk.block("M-2")(spelt(notify=True), "ship")) == "same_request"
+    assert len(desk.sent("ship")) == 1
+
+
+def test_a_default_from_before_an_effect_does_not_make_a_call_equal_to_it(desk, forget):
+    desk.box.apply(ship=parcel(box="small"))
+    desk.box.apply(ship=parcel(box="large"))
+    desk.block(run={})(spelt(box="small"), "ship")
+    forget("M-1")
+    assert how(desk.block(run={})(spelt(), "ship")) == "other_choice"
+
+
+def test_an_erased_events_words_are_not_stored_again_beside_another_events_twin(desk):
+    desk.block()(A | {"reason": "It came broken"})
+    run = {"conversation": "T-1", "recommendations": [{"source": "chat", "evidence": "Ana asked"}]}
+    call, again = desk.block("M-2", run=run), A | {"reason": "Ana asked for it"}
+    call(again), call(B)
+    desk.box.cli("erase", "M-2")
+    has_words = """SELECT count(*) FROM (SELECT s::text FROM oncebox.stopped_call s
+        UNION ALL SELECT h::text FROM oncebox.history h) each (line) WHERE line ~ 'Ana asked'"""
+    assert desk.box.value(has_words) == 0
+    assert how(desk.block("M-2", run=run)(again)) == "other_choice"
+    assert desk.box.value(has_words) == 0
+
+
 def test_an_erased_effect_is_still_a_twin(desk):
     desk.box.apply(refund=kind(similar={"same": ["order"], "within": "7d", "then": "review"}))
     desk.block()(A)

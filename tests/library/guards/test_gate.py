@@ -3,6 +3,7 @@
 import pytest
 
 import oncebox
+from tests.support.http_provider import answer
 from tests.support.kinds import http_kind
 from tests.support.waiting import until
 
@@ -50,6 +51,19 @@ def test_an_approved_effect_wakes_the_application_and_runs_corrected_for_the_nex
     assert "already recorded for this event" in deliver("M-2", call, run=TICKET)[0]
     assert "This call was not carried out" in deliver("M-3", call, run=TICKET)[0]
     assert store.paid == [1, None, 1500]
+
+
+def test_a_correction_that_gave_an_error_is_not_tried_again_with_another_reason(
+    box, store, provider, deliver
+):
+    box.apply(refund={"policy": POLICY})
+    box.dispatch()
+    call = (refund := oncebox.guard(store.refund)), "A-1", 2000
+    box.cli("approve", waiting := deliver("M-1", call)[0].receipt.id, "--set", "cents=5")
+    box.reaches(waiting, "ready")
+    provider.then(answer(422, {"error": "It is closed"}))
+    _, again = deliver("M-1", call, (refund, "A-1", 5, "Please, this time"))
+    assert (again.receipt.conflict_cause, len(provider.requests)) == ("same_error", 1)
 
 
 def test_a_reworded_call_runs_only_what_was_approved(box, deliver):
