@@ -23,6 +23,7 @@ from oncebox.shared.jsontext import dumps, encode, loads_exact
 from oncebox.shared.transactions import Transaction, guard_order, id_array
 from oncebox_core import catalog, failover
 from oncebox_core.effects.history import KEEP_THEIR_REASON
+from oncebox_core.effects.jobs import ERASED_REASON
 from oncebox_core.interventions import Order
 
 ARCHIVER = "oncebox:archive"
@@ -219,7 +220,7 @@ def order_erasure(tx: Transaction, effect_ids: list[int], order: Order) -> None:
     tx.values(
         f"""WITH own AS ({_RESTORED} AND id = ANY (CAST(:ids AS bigint[]))),
             ordered AS ({_ORDER} SELECT *, NULL, :actor, :reason FROM own),
-            told AS (UPDATE oncebox.effect SET reason = :reason WHERE id IN (SELECT id FROM own))
+            told AS (UPDATE oncebox.effect SET reason = {ERASED_REASON} WHERE id IN (SELECT id FROM own))
             INSERT INTO oncebox.history (effect_id, revision, attempt, event, actor, reason)
             SELECT id, 1, 0, 'erased', :actor, :reason FROM own""",
         ids=id_array(effect_ids),

@@ -394,7 +394,7 @@ def trace(tx: Transaction, run_id: str, caller: Caller | None = None) -> dict[st
     first_links: dict[int, HistoryEntry] = {}
     for link in links:
         first_links.setdefault(link.effect_id, link)
-    claims = {id_: _claims(first_links[id_], effect) for id_, effect in effects.items()}
+    claims = {id_: _claims(tx, first_links[id_], effect) for id_, effect in effects.items()}
     said = [*claims.values(), *(note.note for note in notes)]
     whole = tx.object(RunTotals, _RUNS_TOTALS, **run) if is_whole else None
     totals = whole or _totals(claims.values(), notes)
@@ -417,8 +417,22 @@ def _totals(claims: Collection[dict[str, Any]], notes: list[RunNote]) -> RunTota
     return RunTotals(workflow, sum((Decimal(str(cost)) for cost in costs), Decimal()))
 
 
-def _claims(link: HistoryEntry, effect: Effect) -> dict[str, Any]:
-    run = (link.detail or {}).get("run") or effect.run or {}
+class _Stop(Struct, frozen=True):
+    run: dict[str, Any] | None = None
+    payload: dict[str, Any] | None = None
+
+
+def _stop(tx: Transaction, link: HistoryEntry, effect: Effect) -> _Stop | None:
+    """A stopped call keeps its words in a row of its own, since its twin may be another event's."""
+    if "stopped" not in (link.detail or {}):
+        return None
+    sql = "SELECT run, payload FROM oncebox.stopped_call WHERE id = :id AND kind = :kind"
+    return tx.object(_Stop, sql, id=link.id, kind=effect.kind) or _Stop()
+
+
+def _claims(tx: Transaction, link: HistoryEntry, effect: Effect) -> dict[str, Any]:
+    stop = _stop(tx, link, effect)
+    run = (stop and stop.run) or (link.detail or {}).get("run") or effect.run or {}
     return run if run.get("id") == link.run_id else {}
 
 
@@ -426,6 +440,8 @@ def _asked(tx: Transaction, effect: Effect, link: HistoryEntry) -> Any:
     """The payload that the run itself gave. A repeat is stored as its differences from the caller's."""
     if effect.erased:
         return None
+    if stop := _stop(tx, link, effect):
+        return stop.payload
     entries = history.read(tx, effect.id) if effect.revision > 1 else []
     replaced = [e.detail or {} for e in entries if e.id > link.id and e.event == "replaced"]
     if replaced:

@@ -75,6 +75,7 @@ def _consequence(tx: Transaction, job: Job, planned: Move) -> str:
     if isinstance(planned, approvals.Approved) and planned.lacking > 0:
         more = "1 more approval" if planned.lacking == 1 else f"{planned.lacking} more approvals"
         return f"It is not sent yet, since it needs {more} after yours."
+    part = "The rest of it" if job.progress else "It"
     match planned.to_state:
         case State.DONE if job.is_being_undone:
             return "It is marked done, and the undo goes on. If you are wrong, what never was is reversed."
@@ -88,13 +89,12 @@ def _consequence(tx: Transaction, job: Job, planned: Move) -> str:
             )
             return f"It is marked failed and is not sent. What depends on it keeps waiting. It {later}."
         case State.REJECTED:
-            return "It will never be sent, and the agent cannot make this request again for this event."
+            return f"{part} will never be sent, and the agent cannot make this request again for this event."
         case State.IN_DOUBT:
             return "It is not tried again. An attempt may have reached the provider, so it is left in doubt."
         case State.CANCELLED if planned.event == "resolved":
             return "It was cancelled or undone, so it is marked cancelled and is not sent."
         case State.CANCELLED:
-            part = "The rest of it" if job.progress else "It"
             return f"{part} will never be sent. This cannot be taken back."
     risk = " If you are wrong, it happens twice." if planned.event == "resolved" else ""
     return _how_it_goes_on(tx, job, planned) + risk

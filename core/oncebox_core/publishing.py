@@ -69,7 +69,9 @@ def apply(tx: Transaction, new: Catalog, actor: str, *, may_loosen: bool = False
 def _take_in_older_effects(
     tx: Transaction, name: str, was: dict[str, Any], wanted: dict[str, Any]
 ) -> None:
-    if (similar := wanted.get("similar")) and similar != was.get("similar"):
+    # A likeness has the schema's defaults filled in.
+    has_changed = any(wanted.get(key) != was.get(key) for key in ("similar", "schema"))
+    if (similar := wanted.get("similar")) and has_changed:
         gate.index_likenesses(tx, name, Similar.model_validate(similar))
     if wanted.get("accepted") is not None and was.get("accepted") is None:
         reports.add_keys_of_unsettled(tx, name)

@@ -15,10 +15,10 @@ from oncebox_core import archive_files, reports
 from oncebox_core.effects import Event, Job, Move, move, queue, search
 from oncebox_core.effects.history import KEPT_REASON
 from oncebox_core.effects.jobs import (
+    ERASED_REASON,
     IS_PARTIAL,
     KEY_ADVICE,
     OF_THE_EVENT,
-    PARTLY_DELIVERED,
     is_full,
     restore_archived,
 )
@@ -145,8 +145,7 @@ def erase_effects(tx: Transaction, ids: list[int], actor: str, reason: str) -> N
                   AND (h.detail IS NOT NULL OR h.reason IS NOT NULL)
             ), effects AS (
                 UPDATE oncebox.effect
-                SET erased = true, correctable = false, correction = NULL,
-                    reason = CASE WHEN {IS_PARTIAL} THEN :reason || ' {PARTLY_DELIVERED}' ELSE :reason END,
+                SET erased = true, correctable = false, reason = {ERASED_REASON}, correction = NULL,
                     facts = NULL, results = NULL, progress = {ANY_PROGRESS}, reply = NULL, result = NULL,
                     provider_key = substring(provider_key FROM '^[0-9a-f-]{{36}}$'),
                     subject = NULL, hold_key = NULL, account = NULL, reference = NULL, ask = NULL,

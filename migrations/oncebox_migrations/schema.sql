@@ -2130,52 +2130,13 @@ $$;
 CREATE FUNCTION oncebox.name_the_same(first jsonb, second jsonb) RETURNS boolean LANGUAGE sql IMMUTABLE
 RETURN first || second = second || first;
 
--- The value without each field that only says its default.
-CREATE FUNCTION oncebox.without_defaults(value jsonb, parts jsonb[], root jsonb) RETURNS jsonb
-LANGUAGE plpgsql IMMUTABLE AS $$
-#variable_conflict use_variable
-BEGIN
-    IF jsonb_typeof(value) = 'array' THEN
-        parts := oncebox.schema_parts(ARRAY(SELECT part -> 'items' FROM unnest(parts) part), root);
-        RETURN (
-            SELECT coalesce(jsonb_agg(oncebox.without_defaults(item, parts, root) ORDER BY place), '[]')
-            FROM jsonb_array_elements(value) WITH ORDINALITY AS listed (item, place));
-    ELSIF jsonb_typeof(value) = 'object' AND EXISTS (SELECT FROM unnest(parts) part WHERE part ? 'properties') THEN
-        RETURN (
-            SELECT coalesce(jsonb_object_agg(name, oncebox.without_defaults(given, declared, root)), '{}')
-            FROM jsonb_each(value) field (name, given), LATERAL (
-                SELECT oncebox.schema_parts(array_agg(part -> 'properties' -> name), root) FROM unnest(parts) part
-            ) found (declared)
-            WHERE NOT EXISTS (SELECT FROM unnest(declared) part WHERE part -> 'default' = given));
-    END IF;
-    RETURN value;
-END $$;
-
--- An erased payload cannot be spelt out again when its schema's defaults change. So a call is spelt out
--- in its stead, by each schema that the kind has had since the effect was recorded.
-CREATE FUNCTION oncebox.earlier_spellings(k oncebox.kind, since timestamptz, payload jsonb) RETURNS jsonb[]
-LANGUAGE plpgsql STABLE AS $$
-DECLARE
-    oldest constant integer := (
-        SELECT max(v.version) FROM oncebox.kind_version v JOIN oncebox.catalog USING (version)
-        WHERE v.kind = k.name AND applied_at <= since);
-BEGIN
-    RETURN ARRAY(
-        WITH schemas AS MATERIALIZED (
-            SELECT (v.definition -> 'schema')::jsonb AS schema, bool_or(v.version = k.version) AS is_current
-            FROM oncebox.kind_version v WHERE v.kind = k.name AND v.version >= coalesce(oldest, 0) GROUP BY 1
-        ), bare AS MATERIALIZED (
-            SELECT oncebox.without_defaults(payload, oncebox.schema_parts(ARRAY[schema], schema), schema) AS value
-            FROM schemas WHERE is_current AND EXISTS (SELECT FROM schemas WHERE NOT is_current))
-        SELECT DISTINCT oncebox.with_defaults(bare.value, oncebox.schema_parts(ARRAY[schema], schema), schema)
-        FROM schemas, bare WHERE NOT is_current);
-END $$;
-
--- A field differs only if it does both as it was given and however the other call is spelt out.
-CREATE FUNCTION oncebox.differing_digests(given jsonb, spelt jsonb, other_given jsonb, other_spellings jsonb[])
+-- An erased payload cannot be spelt out again when its schema's defaults change. So a field differs only if it
+-- does as it was given, as it was spelt out, and with today's `defaults` for the fields that were left out.
+CREATE FUNCTION oncebox.differing_digests(given jsonb, spelt jsonb, other_given jsonb, other_spelt jsonb, defaults jsonb)
 RETURNS text[] LANGUAGE sql IMMUTABLE AS $$
-    SELECT ARRAY(SELECT field FROM unnest(oncebox.differing_fields(given, other_given)) field WHERE NOT EXISTS (
-        SELECT FROM unnest(other_spellings) other WHERE coalesce(spelt, given) -> field IS NOT DISTINCT FROM other -> field))
+    SELECT ARRAY(SELECT field FROM unnest(oncebox.differing_fields(given, other_given)) field
+                 WHERE coalesce(spelt, given) -> field IS DISTINCT FROM other_spelt -> field
+                   AND (defaults || given) -> field IS DISTINCT FROM other_spelt -> field)
 $$;
 
 CREATE TYPE oncebox.comparison AS (
@@ -2201,7 +2162,7 @@ DECLARE
     spelt jsonb;
     first jsonb;
     standing jsonb;
-    spellings jsonb[];
+    defaults jsonb;
     uncorrected text[];
 BEGIN
     IF i.payload = payload AND correction IS NULL THEN
@@ -2219,17 +2180,18 @@ BEGIN
             uncorrected := oncebox.differing_fields(correction, spelt);
         END IF;
     ELSE
-        spellings := ARRAY(SELECT oncebox.field_digests(i.id, unnest(
-            spelt || oncebox.earlier_spellings(k, i.created_at, payload))));
         payload := oncebox.field_digests(i.id, payload);
+        spelt := oncebox.field_digests(i.id, spelt);
+        defaults := oncebox.field_digests(i.id, oncebox.spelt_out(k.name, '{}'));
         IF i.digests ? 'archive' THEN
             payload := oncebox.shortened(payload);
-            spellings := ARRAY(SELECT oncebox.shortened(unnest(spellings)));
+            spelt := oncebox.shortened(spelt);
+            defaults := oncebox.shortened(defaults);
         END IF;
-        m.differs := oncebox.differing_digests(i.digests -> 'payload', i.digests -> 'spelt_out', payload, spellings);
+        m.differs := oncebox.differing_digests(i.digests -> 'payload', i.digests -> 'spelt_out', payload, spelt, defaults);
         IF i.digests -> 'correction' <> 'null' THEN
             uncorrected := oncebox.differing_digests(
-                i.digests -> 'correction', i.digests -> 'correction_spelt_out', payload, spellings);
+                i.digests -> 'correction', i.digests -> 'correction_spelt_out', payload, spelt, defaults);
         END IF;
     END IF;
     m.is_equal := m.differs = '{}' OR (uncorrected = '{}') IS TRUE;
@@ -2337,7 +2299,8 @@ CREATE TYPE oncebox.sibling AS (
     -- its payload was replaced. It is null if the call equals none of these.
     equality         integer,
     is_reworded      boolean,
-    -- It is another event's, and the call asks for it again with another note or reason.
+    -- It is another event's, and the call asks for it again with another note or reason. Or it is erased,
+    -- and the call may equal it.
     is_restated      boolean,
     is_done          boolean,
     names_the_same   boolean,
@@ -2400,6 +2363,17 @@ BEGIN
           AND (SELECT follows_key IS NULL FROM oncebox.effect WHERE id = i.id));
 END $$;
 
+-- An object or a list has one digest, so a new default inside it makes it seem to differ from an erased effect's.
+-- These are such fields among those that differ, if the kind has changed since the effect was recorded.
+CREATE FUNCTION oncebox.unsure_fields(c oncebox.call, i oncebox.intent, m oncebox.comparison) RETURNS text[]
+LANGUAGE sql STABLE AS $$
+    SELECT ARRAY(
+        SELECT field FROM jsonb_each(oncebox.spelt_out((c.k).name, '{}') || c.payload) f (field, value)
+        WHERE field = ANY (m.conflicts || m.uncorrected) AND jsonb_typeof(value) IN ('object', 'array')
+          AND c.schema @? 'strict $.**.default'
+          AND (SELECT applied_at FROM oncebox.catalog WHERE version = (c.k).version) > i.created_at)
+$$;
+
 CREATE FUNCTION oncebox.relate(c oncebox.call, i oncebox.intent, e oncebox.effect) RETURNS oncebox.sibling
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
@@ -2408,6 +2382,7 @@ DECLARE
     s oncebox.sibling;
     names jsonb;
     corrected jsonb;
+    unsure text[];
 BEGIN
     s.id := i.id;
     s.is_of_event := i.event_key = c.event_key;
@@ -2435,11 +2410,14 @@ BEGIN
                 INTERSECT (SELECT oncebox.each_name(names) UNION SELECT oncebox.each_name(corrected)));
         END IF;
         s.is_done := e.state = 'done';
+        IF i.digests IS NOT NULL THEN
+            unsure := oncebox.unsure_fields(c, i, m);
+        END IF;
         IF k.in_place THEN
             s.awaits_caller := e.state IN ('proposed', 'waiting', 'ready');
             s.was_run_here := EXISTS (SELECT FROM oncebox.guarded_call g WHERE g.effect_id = e.id
                                       AND g.outcome = 'duplicate' AND g.attempt IS NOT NULL AND g.event_key = c.event_key);
-            s.is_same_error := e.state = 'errored' AND (s.equality IS NOT NULL OR oncebox.differs_only_in(m, ARRAY(
+            s.is_same_error := e.state = 'errored' AND (s.equality IS NOT NULL OR oncebox.differs_only_in(m, unsure || ARRAY(
                 SELECT field FROM unnest(m.conflicts || m.uncorrected) field WHERE oncebox.is_prose(oncebox.last_word(field)))))
                 AND NOT (k.each_call AND oncebox.has_later_write(i));
             -- A guarded tool was not written to name its things. So a call that this execution makes after
@@ -2450,8 +2428,10 @@ BEGIN
                     INTERSECT (SELECT oncebox.each_name(names) UNION SELECT oncebox.each_name(corrected)));
             END IF;
         END IF;
+        IF unsure <> '{}' AND oncebox.differs_only_in(m, unsure) THEN
+            s.is_restated := true;
         -- Without an amount, as for two replies on one ticket, the words may be all that is asked for.
-        IF NOT s.is_of_event AND oncebox.differs_only_in(m, oncebox.remarks_among(m.conflicts || m.uncorrected)) THEN
+        ELSIF NOT s.is_of_event AND oncebox.differs_only_in(m, unsure || oncebox.remarks_among(m.conflicts || m.uncorrected)) THEN
             s.is_restated := EXISTS (SELECT FROM oncebox.names_from_model(c)) AND (s.needs_a_person OR EXISTS (
                 SELECT FROM jsonb_each(c.payload) WHERE jsonb_typeof(value) = 'number' AND NOT c.names ? key));
         END IF;
@@ -2881,13 +2861,15 @@ BEGIN
     RETURN entry;
 END $$;
 
--- Notes a judged call. Erasing its event would not reach another event's history, so its words stay out of that.
+-- Notes a judged call. Erasing its event would not reach another event's history, so its own words
+-- stay out of that. A duplicate's payload has none.
 CREATE FUNCTION oncebox.note_call(
     c oncebox.call, i oncebox.intent, event text, differs text[], advice text, more jsonb
 ) RETURNS bigint LANGUAGE plpgsql AS $$
 BEGIN
     IF i.event_key <> c.event_key OR c.payload IS NULL THEN
-        RETURN oncebox.note_repeat(i.id, event, c.actor, c.run - 'recommendations', advice => advice, more => more);
+        c.run := c.run - 'recommendations';
+        differs := CASE event WHEN 'duplicate' THEN differs END;
     END IF;
     RETURN oncebox.note_repeat(i.id, event, c.actor, c.run, differs, c.payload, advice, more);
 END $$;
@@ -3241,7 +3223,7 @@ BEGIN
     c := oncebox.take_turn(c);
     IF call_id IS NOT NULL THEN
         call_digest := oncebox.digest(jsonb_build_array(
-            c.tenant, c.event_key, (c.k).name, call_id, oncebox.call_digest(0, (c.k).name, c.payload)));
+            c.tenant, c.event_key, (c.k).name, call_id, oncebox.field_digests(0, c.payload)));
         -- The row of an archived effect may not be swept away yet, and its twins may still be archived.
         SELECT * INTO asked FROM oncebox.call_id own WHERE digest = call_digest AND NOT EXISTS (
             SELECT FROM unnest(own.twins || own.effect_id) named

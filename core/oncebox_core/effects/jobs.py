@@ -25,6 +25,10 @@ IN_LINE = """finished_at IS NULL AND (state IN ('proposed', 'ready', 'running'))
 # It has ended unsuccessfully after a part was delivered, as a mail that reached some recipients.
 IS_PARTIAL = "(finished_at IS NOT NULL AND state <> 'done' AND progress IS NOT NULL)"
 PARTLY_DELIVERED = "A part of it was delivered."
+# Erasing replaces an effect's reason, which must still say that.
+ERASED_REASON = (
+    f"concat_ws(' ', CAST(:reason AS text), CASE WHEN {IS_PARTIAL} THEN '{PARTLY_DELIVERED}' END)"
+)
 
 
 class LostClaim(msgspec.Struct):

@@ -237,7 +237,7 @@ _COUNTS = f"""CASE WHEN e.finished_at IS NULL
 
 
 def index_likenesses(tx: Transaction, kind: str, similar: Similar) -> None:
-    """Index the effects that were recorded before the kind had these `similar` settings."""
+    """Index the effects that were recorded before the kind had these `similar` settings or this schema."""
     tx.allow(3600)
     tx.values(
         f"""INSERT INTO oncebox.likeness

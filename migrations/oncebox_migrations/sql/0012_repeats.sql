@@ -1325,7 +1325,8 @@ CREATE FUNCTION oncebox.note_call(
 ) RETURNS bigint LANGUAGE plpgsql AS $$
 BEGIN
     IF i.event_key <> c.event_key OR c.payload IS NULL THEN
-        RETURN oncebox.note_repeat(i.id, event, c.actor, c.run - 'recommendations', advice => advice, more => more);
+        c.run := c.run - 'recommendations';
+        differs := CASE event WHEN 'duplicate' THEN differs END;
     END IF;
     RETURN oncebox.note_repeat(i.id, event, c.actor, c.run, differs, c.payload, advice, more);
 END $$;

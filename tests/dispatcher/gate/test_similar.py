@@ -48,6 +48,15 @@ def test_only_what_may_have_happened_within_the_period_counts(box, provider):
     assert box.outbox.get(kind="refund", key="A").state == "awaiting_approval"
 
 
+def test_a_twin_is_still_found_once_its_field_has_gained_a_default(box, provider):
+    similar = SIMILAR | {"same": ["n", "currency"]}
+    for key, currency in (("A", {}), ("B", {"default": "USD"})):
+        schema = {"type": "object", "properties": {"n": {}, "currency": currency}}
+        box.apply(refund=http_kind(similar=similar, schema=schema))
+        latest = send(box, key)
+    assert (latest.state, len(provider.effects)) == ("awaiting_approval", 1)
+
+
 def test_an_unfinished_twin_counts_at_any_age(box, provider):
     box.apply(refund=http_kind("at_most_once", similar=SIMILAR))
     provider.then(answer(500))

@@ -117,17 +117,17 @@ def test_a_mail_that_reached_some_is_too_late_to_cancel_or_undo_even_once_archiv
     assert "undo_failed" in box.events(effect)
 
 
-@pytest.mark.parametrize("then", ["nothing", "erase", "archive"])
+@pytest.mark.parametrize("then", ["nothing", "erase", "archive", "archive and erase"])
 def test_whoever_may_repeat_a_cancelled_mail_is_told_that_it_reached_some(box, send, server, then):
     server.recipient_answers[B] = ["452 Full"]
     effect = send({"to": [A, B]}, retry={"first": "1m"})
     until(lambda: box.value("SELECT progress IS NOT NULL FROM oncebox.effect"))
     payload, told = box.get(effect).payload, "A part of it was delivered"
     box.cli("cancel", effect.id)
-    if then == "erase":
-        box.cli("erase", "ORD-1")
-    elif then == "archive":
+    if "archive" in then:
         box.cli("archive", box.folder / "a", "--older-than", "1ms")
+    if "erase" in then:
+        box.cli("erase", "ORD-1")
     assert told in box.record("mail", "ORD-1", payload).message
     tools, other = box.outbox.tools("ORD-1", wait=0), payload | {"text": "Once more"}
     assert told in str(tools.call("mail", other))

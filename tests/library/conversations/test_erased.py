@@ -148,59 +148,61 @@ def test_the_next_message_may_ask_for_that_with_another_reason(desk, is_erased):
 
 
 def parcel(**defaults):
-    """These defaults stand at the top, in an object and in a list's items."""
     fields = {name: {"default": value} for name, value in defaults.items()}
-    part = {"type": "object", "properties": fields | {"name": {}}}
-    fields |= {"order": {}, "to": part, "items": {"type": "array", "items": part}}
-    return kind(schema={"type": "object", "properties": fields})
+    return {"type": "object", "properties": {"order": {}, "cents": {}, "box": {}} | fields}
 
 
-def spelt(**values):
-    part = values | {"name": "Ana"}
-    return values | {"order": "A-1", "to": part, "items": [part]}
-
-
-@pytest.mark.parametrize("first", [{}, {"box": "small"}])
-@pytest.mark.parametrize("size", ["small", "large"])
-def test_a_later_call_may_spell_out_defaults_that_are_new(desk, forget, first, size):
-    desk.box.apply(ship=parcel(box="small"))
-    desk.block(run={})(spelt(**first), "ship")
+@pytest.mark.parametrize(("first", "large"), [({}, "rerun"), ({"box": "small"}, "other_choice")])
+def test_a_later_call_may_spell_out_defaults_that_are_new(desk, forget, first, large):
+    desk.box.apply(ship=kind(schema=parcel(box="small")))
+    desk.block(run={})(A | first, "ship")
     forget("M-1")
-    desk.box.apply(ship=parcel(box=size, notify=True))
-    calls = [
-        spelt(),
-        spelt(box=size, notify=True),
-        spelt(box=size, notify=False),
-        spelt(box="huge"),
-    ]
+    desk.box.apply(ship=kind(schema=parcel(box="large", notify=True)))
+    again = A | first | {"notify": True}
+    calls = [again, again | {"box": "large"}, again | {"notify": False}]
     answers = [how(desk.block(run={})(each, "ship")) for each in calls]
-    assert answers == ["rerun", "rerun", "other_choice", "other_choice"]
-    assert desk.box.record("ship", "M-1", calls[1]).outcome == "duplicate"
+    assert answers == ["rerun", large, "other_choice"]
+    assert desk.box.record("ship", "M-1", again).outcome == "duplicate"
     assert len(desk.sent("ship")) == 1
 
 
-def test_the_next_message_may_spell_out_defaults_that_are_new(desk):
-    desk.box.apply(ship=parcel())
-    desk.block()(spelt(), "ship")
+PLACES = {
+    "top": (lambda schema: schema, lambda value: value),
+    "object": (lambda schema: {"properties": {"to": schema}}, lambda value: {"to": value}),
+    "list": (
+        lambda schema: {"properties": {"all": {"items": schema}}},
+        lambda value: {"all": [value]},
+    ),
+}
+
+
+@pytest.mark.parametrize(("in_schema", "in_call"), PLACES.values(), ids=PLACES)
+def test_the_next_message_may_spell_out_defaults_that_are_new(desk, in_schema, in_call):
+    def apply(**defaults):
+        fields = in_schema(parcel(**defaults))["properties"] | {"cents": {}}
+        desk.box.apply(ship=kind(schema={"type": "object", "properties": fields}))
+
+    apply(size=1)
+    assert how(desk.block()(in_call({"order": "A-1", "box": "small"}), "ship")) == "done"
     desk.box.cli("erase", "M-1")
-    desk.box.apply(ship=parcel(notify=True))
-    assert how(desk.block("M-2")(spelt(notify=True), "ship")) == "same_request"
-    assert len(desk.sent("ship")) == 1
-
-
-def test_a_default_from_before_an_effect_does_not_make_a_call_equal_to_it(desk, forget):
-    desk.box.apply(ship=parcel(box="small"))
-    desk.box.apply(ship=parcel(box="large"))
-    desk.block(run={})(spelt(box="small"), "ship")
-    forget("M-1")
-    assert how(desk.block(run={})(spelt(), "ship")) == "other_choice"
+    assert how(desk.block("M-2")(in_call({"order": "B-2"}), "ship")) == "done"
+    apply(size=1, box="small", notify=True)
+    again = in_call({"order": "A-1", "box": "small", "notify": True})
+    assert how(desk.block("M-3")(again, "ship")) == "same_request"
+    assert how(desk.block("M-4")(again | {"cents": 2}, "ship")) == "done"
 
 
 def test_an_erased_events_words_are_not_stored_again_beside_another_events_twin(desk):
     desk.block()(A | {"reason": "It came broken"})
-    run = {"conversation": "T-1", "recommendations": [{"source": "chat", "evidence": "Ana asked"}]}
+    run = {
+        "id": "R-2",
+        "conversation": "T-1",
+        "recommendations": [{"source": "chat", "evidence": "Ana asked"}],
+    }
     call, again = desk.block("M-2", run=run), A | {"reason": "Ana asked for it"}
     call(again), call(B)
+    traced = desk.box.cli("trace", "R-2", "--json").json["effects"][0]["decision"]
+    assert (traced["asked"], traced["recommendations"]) == (again, run["recommendations"])
     desk.box.cli("erase", "M-2")
     has_words = """SELECT count(*) FROM (SELECT s::text FROM oncebox.stopped_call s
         UNION ALL SELECT h::text FROM oncebox.history h) each (line) WHERE line ~ 'Ana asked'"""

@@ -616,7 +616,7 @@ BEGIN
     c := oncebox.take_turn(c);
     IF call_id IS NOT NULL THEN
         call_digest := oncebox.digest(jsonb_build_array(
-            c.tenant, c.event_key, (c.k).name, call_id, oncebox.call_digest(0, (c.k).name, c.payload)));
+            c.tenant, c.event_key, (c.k).name, call_id, oncebox.field_digests(0, c.payload)));
         -- The row of an archived effect may not be swept away yet, and its twins may still be archived.
         SELECT * INTO asked FROM oncebox.call_id own WHERE digest = call_digest AND NOT EXISTS (
             SELECT FROM unnest(own.twins || own.effect_id) named
@@ -713,7 +713,7 @@ DECLARE
     spelt jsonb;
     first jsonb;
     standing jsonb;
-    spellings jsonb[];
+    defaults jsonb;
     uncorrected text[];
 BEGIN
     IF i.payload = payload AND correction IS NULL THEN
@@ -731,17 +731,18 @@ BEGIN
             uncorrected := oncebox.differing_fields(correction, spelt);
         END IF;
     ELSE
-        spellings := ARRAY(SELECT oncebox.field_digests(i.id, unnest(
-            spelt || oncebox.earlier_spellings(k, i.created_at, payload))));
         payload := oncebox.field_digests(i.id, payload);
+        spelt := oncebox.field_digests(i.id, spelt);
+        defaults := oncebox.field_digests(i.id, oncebox.spelt_out(k.name, '{}'));
         IF i.digests ? 'archive' THEN
             payload := oncebox.shortened(payload);
-            spellings := ARRAY(SELECT oncebox.shortened(unnest(spellings)));
+            spelt := oncebox.shortened(spelt);
+            defaults := oncebox.shortened(defaults);
         END IF;
-        m.differs := oncebox.differing_digests(i.digests -> 'payload', i.digests -> 'spelt_out', payload, spellings);
+        m.differs := oncebox.differing_digests(i.digests -> 'payload', i.digests -> 'spelt_out', payload, spelt, defaults);
         IF i.digests -> 'correction' <> 'null' THEN
             uncorrected := oncebox.differing_digests(
-                i.digests -> 'correction', i.digests -> 'correction_spelt_out', payload, spellings);
+                i.digests -> 'correction', i.digests -> 'correction_spelt_out', payload, spelt, defaults);
         END IF;
     END IF;
     m.is_equal := m.differs = '{}' OR (uncorrected = '{}') IS TRUE;
@@ -879,11 +880,12 @@ CREATE FUNCTION oncebox.did_not_happen(state text) RETURNS boolean
     RETURN (state = ANY (ARRAY['failed'::text, 'rejected'::text, 'cancelled'::text]));
 
 
-CREATE FUNCTION oncebox.differing_digests(given jsonb, spelt jsonb, other_given jsonb, other_spellings jsonb[]) RETURNS text[]
+CREATE FUNCTION oncebox.differing_digests(given jsonb, spelt jsonb, other_given jsonb, other_spelt jsonb, defaults jsonb) RETURNS text[]
     LANGUAGE sql IMMUTABLE
     AS $$
-    SELECT ARRAY(SELECT field FROM unnest(oncebox.differing_fields(given, other_given)) field WHERE NOT EXISTS (
-        SELECT FROM unnest(other_spellings) other WHERE coalesce(spelt, given) -> field IS NOT DISTINCT FROM other -> field))
+    SELECT ARRAY(SELECT field FROM unnest(oncebox.differing_fields(given, other_given)) field
+                 WHERE coalesce(spelt, given) -> field IS DISTINCT FROM other_spelt -> field
+                   AND (defaults || given) -> field IS DISTINCT FROM other_spelt -> field)
 $$;
 
 
@@ -1024,26 +1026,6 @@ CREATE FUNCTION oncebox.each_name(names jsonb) RETURNS SETOF text
     AS $$
     SELECT string_to_table(value, ' ') FROM jsonb_each_text(names)
 $$;
-
-
-CREATE FUNCTION oncebox.earlier_spellings(k oncebox.kind, since timestamp with time zone, payload jsonb) RETURNS jsonb[]
-    LANGUAGE plpgsql STABLE
-    AS $$
-DECLARE
-    oldest constant integer := (
-        SELECT max(v.version) FROM oncebox.kind_version v JOIN oncebox.catalog USING (version)
-        WHERE v.kind = k.name AND applied_at <= since);
-BEGIN
-    RETURN ARRAY(
-        WITH schemas AS MATERIALIZED (
-            SELECT (v.definition -> 'schema')::jsonb AS schema, bool_or(v.version = k.version) AS is_current
-            FROM oncebox.kind_version v WHERE v.kind = k.name AND v.version >= coalesce(oldest, 0) GROUP BY 1
-        ), bare AS MATERIALIZED (
-            SELECT oncebox.without_defaults(payload, oncebox.schema_parts(ARRAY[schema], schema), schema) AS value
-            FROM schemas WHERE is_current AND EXISTS (SELECT FROM schemas WHERE NOT is_current))
-        SELECT DISTINCT oncebox.with_defaults(bare.value, oncebox.schema_parts(ARRAY[schema], schema), schema)
-        FROM schemas, bare WHERE NOT is_current);
-END $$;
 
 
 CREATE FUNCTION oncebox.effect_at_rest(kind text, key text) RETURNS text
@@ -2093,7 +2075,8 @@ CREATE FUNCTION oncebox.note_call(c oncebox.call, i oncebox.intent, event text, 
     AS $$
 BEGIN
     IF i.event_key <> c.event_key OR c.payload IS NULL THEN
-        RETURN oncebox.note_repeat(i.id, event, c.actor, c.run - 'recommendations', advice => advice, more => more);
+        c.run := c.run - 'recommendations';
+        differs := CASE event WHEN 'duplicate' THEN differs END;
     END IF;
     RETURN oncebox.note_repeat(i.id, event, c.actor, c.run, differs, c.payload, advice, more);
 END $$;
@@ -2357,6 +2340,7 @@ DECLARE
     s oncebox.sibling;
     names jsonb;
     corrected jsonb;
+    unsure text[];
 BEGIN
     s.id := i.id;
     s.is_of_event := i.event_key = c.event_key;
@@ -2384,11 +2368,14 @@ BEGIN
                 INTERSECT (SELECT oncebox.each_name(names) UNION SELECT oncebox.each_name(corrected)));
         END IF;
         s.is_done := e.state = 'done';
+        IF i.digests IS NOT NULL THEN
+            unsure := oncebox.unsure_fields(c, i, m);
+        END IF;
         IF k.in_place THEN
             s.awaits_caller := e.state IN ('proposed', 'waiting', 'ready');
             s.was_run_here := EXISTS (SELECT FROM oncebox.guarded_call g WHERE g.effect_id = e.id
                                       AND g.outcome = 'duplicate' AND g.attempt IS NOT NULL AND g.event_key = c.event_key);
-            s.is_same_error := e.state = 'errored' AND (s.equality IS NOT NULL OR oncebox.differs_only_in(m, ARRAY(
+            s.is_same_error := e.state = 'errored' AND (s.equality IS NOT NULL OR oncebox.differs_only_in(m, unsure || ARRAY(
                 SELECT field FROM unnest(m.conflicts || m.uncorrected) field WHERE oncebox.is_prose(oncebox.last_word(field)))))
                 AND NOT (k.each_call AND oncebox.has_later_write(i));
             -- A guarded tool was not written to name its things. So a call that this execution makes after
@@ -2399,8 +2386,10 @@ BEGIN
                     INTERSECT (SELECT oncebox.each_name(names) UNION SELECT oncebox.each_name(corrected)));
             END IF;
         END IF;
+        IF unsure <> '{}' AND oncebox.differs_only_in(m, unsure) THEN
+            s.is_restated := true;
         -- Without an amount, as for two replies on one ticket, the words may be all that is asked for.
-        IF NOT s.is_of_event AND oncebox.differs_only_in(m, oncebox.remarks_among(m.conflicts || m.uncorrected)) THEN
+        ELSIF NOT s.is_of_event AND oncebox.differs_only_in(m, unsure || oncebox.remarks_among(m.conflicts || m.uncorrected)) THEN
             s.is_restated := EXISTS (SELECT FROM oncebox.names_from_model(c)) AND (s.needs_a_person OR EXISTS (
                 SELECT FROM jsonb_each(c.payload) WHERE jsonb_typeof(value) = 'number' AND NOT c.names ? key));
         END IF;
@@ -4035,6 +4024,17 @@ BEGIN
 END $$;
 
 
+CREATE FUNCTION oncebox.unsure_fields(c oncebox.call, i oncebox.intent, m oncebox.comparison) RETURNS text[]
+    LANGUAGE sql STABLE
+    AS $_$
+    SELECT ARRAY(
+        SELECT field FROM jsonb_each(oncebox.spelt_out((c.k).name, '{}') || c.payload) f (field, value)
+        WHERE field = ANY (m.conflicts || m.uncorrected) AND jsonb_typeof(value) IN ('object', 'array')
+          AND c.schema @? 'strict $.**.default'
+          AND (SELECT applied_at FROM oncebox.catalog WHERE version = (c.k).version) > i.created_at)
+$_$;
+
+
 CREATE FUNCTION oncebox.was_left_to_agent(effect_id bigint) RETURNS boolean
     LANGUAGE plpgsql STABLE SECURITY DEFINER
     SET search_path TO 'pg_catalog', 'pg_temp'
@@ -4114,28 +4114,6 @@ BEGIN
             FROM jsonb_array_elements($1) WITH ORDINALITY AS listed (item, place))
         ELSE value END;
 END $_$;
-
-
-CREATE FUNCTION oncebox.without_defaults(value jsonb, parts jsonb[], root jsonb) RETURNS jsonb
-    LANGUAGE plpgsql IMMUTABLE
-    AS $$
-#variable_conflict use_variable
-BEGIN
-    IF jsonb_typeof(value) = 'array' THEN
-        parts := oncebox.schema_parts(ARRAY(SELECT part -> 'items' FROM unnest(parts) part), root);
-        RETURN (
-            SELECT coalesce(jsonb_agg(oncebox.without_defaults(item, parts, root) ORDER BY place), '[]')
-            FROM jsonb_array_elements(value) WITH ORDINALITY AS listed (item, place));
-    ELSIF jsonb_typeof(value) = 'object' AND EXISTS (SELECT FROM unnest(parts) part WHERE part ? 'properties') THEN
-        RETURN (
-            SELECT coalesce(jsonb_object_agg(name, oncebox.without_defaults(given, declared, root)), '{}')
-            FROM jsonb_each(value) field (name, given), LATERAL (
-                SELECT oncebox.schema_parts(array_agg(part -> 'properties' -> name), root) FROM unnest(parts) part
-            ) found (declared)
-            WHERE NOT EXISTS (SELECT FROM unnest(declared) part WHERE part -> 'default' = given));
-    END IF;
-    RETURN value;
-END $$;
 
 
 CREATE TABLE oncebox.alembic_version (
@@ -4907,233 +4885,233 @@ CREATE TABLE public.suppliers (
 INSERT INTO oncebox.alembic_version VALUES ('0014');
 
 
-INSERT INTO oncebox.answered_call VALUES (7, '\x1bd8d755bc85aea5ad7e036c183dfcbdc478d4431ba855718636ed359299b768', '71970af0-f50d-4ed9-a65e-dda3c678b99f', 0);
-INSERT INTO oncebox.answered_call VALUES (18, '\xeaee9d2174ed163c860e6b7d97cce73053b32c03c782bd0b8d8b99bd0f240383', 'd0cc786d-4b97-4788-ab55-b77416eb7db1', 0);
+INSERT INTO oncebox.answered_call VALUES (7, '\x1bd8d755bc85aea5ad7e036c183dfcbdc478d4431ba855718636ed359299b768', '957d54c2-3ade-4d92-873b-41afc7eeddb9', 0);
+INSERT INTO oncebox.answered_call VALUES (18, '\xeaee9d2174ed163c860e6b7d97cce73053b32c03c782bd0b8d8b99bd0f240383', '937e1efc-1f40-424c-8531-f6c814ef5885', 0);
 
 
-INSERT INTO oncebox.catalog VALUES (1, '{"namespace":"released","limits":{},"plain":[],"kinds":{"charge":{"schema":{"type":"object"},"repeat":{"key_header":"Idempotency-Key","remembered_for":"3650d"},"retry":{"first":"1s","max":"1s"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"expires_after":"3650d","may_differ":["note"]},"refund":{"schema":{"type":"object"},"repeat":{"key_header":"Idempotency-Key","remembered_for":"3650d"},"retry":{"first":"1s","max":"1s"},"breaker":false,"http":{"url":"${PROVIDER_URL}/refunds","form":{"amount":"{{ minor_units(payload.amount, 2) }}","metadata":{"order":"{{ key }}"}}},"expires_after":"3650d"},"text":{"schema":{"type":"object"},"repeat":"at_most_once","retry":{"first":"1s","max":"1s"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges","json":{"ref":"{{ provider_key }}"}},"expires_after":"3650d"},"receipt":{"schema":{"type":"object"},"repeat":"at_most_once","retry":{"first":"1s","max":"1s"},"breaker":false,"smtp":{"url":"${SMTP_URL}","from":"Tienda Ñandú <orders@example.com>","to":"{{ payload.to }}","subject":"Recibo de {{ key }} ✓","text":"Cargo {{ results.charge.id }}. ¡Gracias!","html":"<p>{{ payload.name }}</p>"},"after":["charge"],"expires_after":"3650d"},"order":{"schema":{"type":"object","properties":{"quantity":{"type":"integer","minimum":1},"supplier":{"type":"string"}}},"repeat":{"key_header":"Idempotency-Key","remembered_for":"3650d"},"retry":{"first":"1s","max":"1s"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"facts":{"supplier":{"sql":"select active, price from suppliers where id = :id -- not :this","params":{"id":"{{ payload.supplier }}"},"stable":true}},"checks":[{"that":"facts.supplier != null && facts.supplier.active","else":"No active supplier {{ payload.supplier }}."}],"policy":[{"name":"small","when":"payload.quantity < 100","then":"allow"},{"name":"large","then":"review","approvals":2}],"one_per":["supplier"],"budgets":[{"name":"purchasing","limit":2000,"period":"3650d","amount":"payload.quantity"}],"expires_after":"3650d"},"numbered":{"schema":{"type":"object","properties":{"charge":{"type":"string"},"cents":{"type":"integer"},"currency":{"type":"string","default":"EUR"},"note":{"type":"string"}}},"repeat":"at_most_once","retry":{"first":"20ms","max":"50ms"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"fill_defaults":false,"may_differ":["note"],"several":5,"may_correct":true},"corrected":{"schema":{"type":"object","properties":{"charge":{"type":"string"},"cents":{"type":"integer"},"currency":{"type":"string","default":"EUR"},"note":{"type":"string"}}},"repeat":"at_most_once","retry":{"first":"20ms","max":"50ms"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"fill_defaults":false,"may_differ":["note"],"may_correct":true},"single":{"schema":{"type":"object","properties":{"charge":{"type":"string"},"cents":{"type":"integer"},"currency":{"type":"string","default":"EUR"},"note":{"type":"string"}}},"repeat":"at_most_once","retry":{"first":"20ms","max":"50ms"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"fill_defaults":false,"may_differ":["note"]},"line":{"schema":{"type":"object","properties":{"charge":{"type":"string"},"cents":{"type":"integer"},"currency":{"type":"string","default":"EUR"},"note":{"type":"string"}}},"repeat":"at_most_once","retry":{"first":"20ms","max":"50ms"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"fill_defaults":false,"may_differ":["note"],"one_per":["charge"],"several":2},"keyed_row":{"schema":{"type":"object","properties":{"charge":{"type":"string"},"cents":{"type":"integer"},"currency":{"type":"string","default":"EUR"},"note":{"type":"string"}}},"repeat":"at_most_once","retry":{"first":"20ms","max":"50ms"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges","json":{"order":"{{ key }}"}},"fill_defaults":false,"may_differ":["note"]}}}', '2027-01-02 12:52:04.028548+00', 'test');
-INSERT INTO oncebox.catalog VALUES (2, '{"namespace":"released","limits":{},"plain":[],"kinds":{"charge":{"schema":{"type":"object"},"repeat":{"key_header":"Idempotency-Key","remembered_for":"3650d"},"retry":{"first":"1s","max":"1s"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"expires_after":"3650d","may_differ":["note"]},"refund":{"schema":{"type":"object"},"repeat":{"key_header":"Idempotency-Key","remembered_for":"3650d"},"retry":{"first":"1s","max":"1s"},"breaker":false,"http":{"url":"${PROVIDER_URL}/refunds","form":{"amount":"{{ minor_units(payload.amount, 2) }}","metadata":{"order":"{{ key }}"}}},"expires_after":"3650d"},"text":{"schema":{"type":"object"},"repeat":"at_most_once","retry":{"first":"1s","max":"1s"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges","json":{"ref":"{{ provider_key }}"}},"expires_after":"3650d"},"receipt":{"schema":{"type":"object"},"repeat":"at_most_once","retry":{"first":"1s","max":"1s"},"breaker":false,"smtp":{"url":"${SMTP_URL}","from":"Tienda Ñandú <orders@example.com>","to":"{{ payload.to }}","subject":"Recibo de {{ key }} ✓","text":"Cargo {{ results.charge.id }}. ¡Gracias!","html":"<p>{{ payload.name }}</p>"},"after":["charge"],"expires_after":"3650d"},"order":{"schema":{"type":"object","properties":{"quantity":{"type":"integer","minimum":1},"supplier":{"type":"string"}}},"repeat":{"key_header":"Idempotency-Key","remembered_for":"3650d"},"retry":{"first":"1s","max":"1s"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"facts":{"supplier":{"sql":"select active, price from suppliers where id = :id -- not :this","params":{"id":"{{ payload.supplier }}"},"stable":true}},"checks":[{"that":"facts.supplier != null && facts.supplier.active","else":"No active supplier {{ payload.supplier }}."}],"policy":[{"name":"small","when":"payload.quantity < 100","then":"allow"},{"name":"large","then":"review","approvals":2}],"one_per":["supplier"],"budgets":[{"name":"purchasing","limit":2000,"period":"3650d","amount":"payload.quantity"}],"expires_after":"3650d"},"numbered":{"schema":{"type":"object","properties":{"charge":{"type":"string"},"cents":{"type":"integer"},"currency":{"type":"string","default":"EUR"},"note":{"type":"string"}}},"repeat":"at_most_once","retry":{"first":"20ms","max":"50ms"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"fill_defaults":false,"may_differ":["note"],"several":5,"may_correct":true},"corrected":{"schema":{"type":"object","properties":{"charge":{"type":"string"},"cents":{"type":"integer"},"currency":{"type":"string","default":"EUR"},"note":{"type":"string"}}},"repeat":"at_most_once","retry":{"first":"20ms","max":"50ms"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"fill_defaults":false,"may_differ":["note"],"may_correct":true},"single":{"schema":{"type":"object","properties":{"charge":{"type":"string"},"cents":{"type":"integer"},"currency":{"type":"string","default":"EUR"},"note":{"type":"string"}}},"repeat":"at_most_once","retry":{"first":"20ms","max":"50ms"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"fill_defaults":false,"may_differ":["note"]},"line":{"schema":{"type":"object","properties":{"charge":{"type":"string"},"cents":{"type":"integer"},"currency":{"type":"string","default":"EUR"},"note":{"type":"string"}}},"repeat":"at_most_once","retry":{"first":"20ms","max":"50ms"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"fill_defaults":false,"may_differ":["note"],"one_per":["charge"],"several":2},"keyed_row":{"schema":{"type":"object","properties":{"charge":{"type":"string"},"cents":{"type":"integer"},"currency":{"type":"string","default":"EUR"},"note":{"type":"string"}}},"repeat":"at_most_once","retry":{"first":"20ms","max":"50ms"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges","json":{"order":"{{ key }}"}},"fill_defaults":false,"may_differ":["note"]}}}', '2027-01-02 12:52:05.73521+00', 'role:postgres');
+INSERT INTO oncebox.catalog VALUES (1, '{"namespace":"released","limits":{},"plain":[],"kinds":{"charge":{"schema":{"type":"object"},"repeat":{"key_header":"Idempotency-Key","remembered_for":"3650d"},"retry":{"first":"1s","max":"1s"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"expires_after":"3650d","may_differ":["note"]},"refund":{"schema":{"type":"object"},"repeat":{"key_header":"Idempotency-Key","remembered_for":"3650d"},"retry":{"first":"1s","max":"1s"},"breaker":false,"http":{"url":"${PROVIDER_URL}/refunds","form":{"amount":"{{ minor_units(payload.amount, 2) }}","metadata":{"order":"{{ key }}"}}},"expires_after":"3650d"},"text":{"schema":{"type":"object"},"repeat":"at_most_once","retry":{"first":"1s","max":"1s"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges","json":{"ref":"{{ provider_key }}"}},"expires_after":"3650d"},"receipt":{"schema":{"type":"object"},"repeat":"at_most_once","retry":{"first":"1s","max":"1s"},"breaker":false,"smtp":{"url":"${SMTP_URL}","from":"Tienda Ñandú <orders@example.com>","to":"{{ payload.to }}","subject":"Recibo de {{ key }} ✓","text":"Cargo {{ results.charge.id }}. ¡Gracias!","html":"<p>{{ payload.name }}</p>"},"after":["charge"],"expires_after":"3650d"},"order":{"schema":{"type":"object","properties":{"quantity":{"type":"integer","minimum":1},"supplier":{"type":"string"}}},"repeat":{"key_header":"Idempotency-Key","remembered_for":"3650d"},"retry":{"first":"1s","max":"1s"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"facts":{"supplier":{"sql":"select active, price from suppliers where id = :id -- not :this","params":{"id":"{{ payload.supplier }}"},"stable":true}},"checks":[{"that":"facts.supplier != null && facts.supplier.active","else":"No active supplier {{ payload.supplier }}."}],"policy":[{"name":"small","when":"payload.quantity < 100","then":"allow"},{"name":"large","then":"review","approvals":2}],"one_per":["supplier"],"budgets":[{"name":"purchasing","limit":2000,"period":"3650d","amount":"payload.quantity"}],"expires_after":"3650d"},"numbered":{"schema":{"type":"object","properties":{"charge":{"type":"string"},"cents":{"type":"integer"},"currency":{"type":"string","default":"EUR"},"note":{"type":"string"}}},"repeat":"at_most_once","retry":{"first":"20ms","max":"50ms"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"fill_defaults":false,"may_differ":["note"],"several":5,"may_correct":true},"corrected":{"schema":{"type":"object","properties":{"charge":{"type":"string"},"cents":{"type":"integer"},"currency":{"type":"string","default":"EUR"},"note":{"type":"string"}}},"repeat":"at_most_once","retry":{"first":"20ms","max":"50ms"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"fill_defaults":false,"may_differ":["note"],"may_correct":true},"single":{"schema":{"type":"object","properties":{"charge":{"type":"string"},"cents":{"type":"integer"},"currency":{"type":"string","default":"EUR"},"note":{"type":"string"}}},"repeat":"at_most_once","retry":{"first":"20ms","max":"50ms"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"fill_defaults":false,"may_differ":["note"]},"line":{"schema":{"type":"object","properties":{"charge":{"type":"string"},"cents":{"type":"integer"},"currency":{"type":"string","default":"EUR"},"note":{"type":"string"}}},"repeat":"at_most_once","retry":{"first":"20ms","max":"50ms"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"fill_defaults":false,"may_differ":["note"],"one_per":["charge"],"several":2},"keyed_row":{"schema":{"type":"object","properties":{"charge":{"type":"string"},"cents":{"type":"integer"},"currency":{"type":"string","default":"EUR"},"note":{"type":"string"}}},"repeat":"at_most_once","retry":{"first":"20ms","max":"50ms"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges","json":{"order":"{{ key }}"}},"fill_defaults":false,"may_differ":["note"]}}}', '2027-01-02 13:11:47.718276+00', 'test');
+INSERT INTO oncebox.catalog VALUES (2, '{"namespace":"released","limits":{},"plain":[],"kinds":{"charge":{"schema":{"type":"object"},"repeat":{"key_header":"Idempotency-Key","remembered_for":"3650d"},"retry":{"first":"1s","max":"1s"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"expires_after":"3650d","may_differ":["note"]},"refund":{"schema":{"type":"object"},"repeat":{"key_header":"Idempotency-Key","remembered_for":"3650d"},"retry":{"first":"1s","max":"1s"},"breaker":false,"http":{"url":"${PROVIDER_URL}/refunds","form":{"amount":"{{ minor_units(payload.amount, 2) }}","metadata":{"order":"{{ key }}"}}},"expires_after":"3650d"},"text":{"schema":{"type":"object"},"repeat":"at_most_once","retry":{"first":"1s","max":"1s"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges","json":{"ref":"{{ provider_key }}"}},"expires_after":"3650d"},"receipt":{"schema":{"type":"object"},"repeat":"at_most_once","retry":{"first":"1s","max":"1s"},"breaker":false,"smtp":{"url":"${SMTP_URL}","from":"Tienda Ñandú <orders@example.com>","to":"{{ payload.to }}","subject":"Recibo de {{ key }} ✓","text":"Cargo {{ results.charge.id }}. ¡Gracias!","html":"<p>{{ payload.name }}</p>"},"after":["charge"],"expires_after":"3650d"},"order":{"schema":{"type":"object","properties":{"quantity":{"type":"integer","minimum":1},"supplier":{"type":"string"}}},"repeat":{"key_header":"Idempotency-Key","remembered_for":"3650d"},"retry":{"first":"1s","max":"1s"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"facts":{"supplier":{"sql":"select active, price from suppliers where id = :id -- not :this","params":{"id":"{{ payload.supplier }}"},"stable":true}},"checks":[{"that":"facts.supplier != null && facts.supplier.active","else":"No active supplier {{ payload.supplier }}."}],"policy":[{"name":"small","when":"payload.quantity < 100","then":"allow"},{"name":"large","then":"review","approvals":2}],"one_per":["supplier"],"budgets":[{"name":"purchasing","limit":2000,"period":"3650d","amount":"payload.quantity"}],"expires_after":"3650d"},"numbered":{"schema":{"type":"object","properties":{"charge":{"type":"string"},"cents":{"type":"integer"},"currency":{"type":"string","default":"EUR"},"note":{"type":"string"}}},"repeat":"at_most_once","retry":{"first":"20ms","max":"50ms"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"fill_defaults":false,"may_differ":["note"],"several":5,"may_correct":true},"corrected":{"schema":{"type":"object","properties":{"charge":{"type":"string"},"cents":{"type":"integer"},"currency":{"type":"string","default":"EUR"},"note":{"type":"string"}}},"repeat":"at_most_once","retry":{"first":"20ms","max":"50ms"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"fill_defaults":false,"may_differ":["note"],"may_correct":true},"single":{"schema":{"type":"object","properties":{"charge":{"type":"string"},"cents":{"type":"integer"},"currency":{"type":"string","default":"EUR"},"note":{"type":"string"}}},"repeat":"at_most_once","retry":{"first":"20ms","max":"50ms"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"fill_defaults":false,"may_differ":["note"]},"line":{"schema":{"type":"object","properties":{"charge":{"type":"string"},"cents":{"type":"integer"},"currency":{"type":"string","default":"EUR"},"note":{"type":"string"}}},"repeat":"at_most_once","retry":{"first":"20ms","max":"50ms"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"fill_defaults":false,"may_differ":["note"],"one_per":["charge"],"several":2},"keyed_row":{"schema":{"type":"object","properties":{"charge":{"type":"string"},"cents":{"type":"integer"},"currency":{"type":"string","default":"EUR"},"note":{"type":"string"}}},"repeat":"at_most_once","retry":{"first":"20ms","max":"50ms"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges","json":{"order":"{{ key }}"}},"fill_defaults":false,"may_differ":["note"]}}}', '2027-01-02 13:11:50.274584+00', 'role:postgres');
 
 
-INSERT INTO oncebox.decision VALUES ('erased', 'default', '2027-01-02 12:52:05.827544+00', 'role:postgres', NULL, '{26}', '');
+INSERT INTO oncebox.decision VALUES ('erased', 'default', '2027-01-02 13:11:50.368654+00', 'role:postgres', NULL, '{26}', '');
 
 
-INSERT INTO oncebox.dispatcher VALUES ('host:18648:8560', '{charge,refund,text,receipt,order,numbered,corrected,single,line,keyed_row,buy_label}', '2027-01-02 12:52:05.811224+00', '{}', '0.3.0', '{}', NULL);
+INSERT INTO oncebox.dispatcher VALUES ('host:21873:db9a', '{charge,refund,text,receipt,order,numbered,corrected,single,line,keyed_row,buy_label}', '2027-01-02 13:11:50.341355+00', '{}', '0.3.0', '{}', NULL);
 
 
-INSERT INTO oncebox.effect VALUES (1, '2027-01-02 12:52:05.048681+00', '2027-01-02 12:52:05.048682+00', '2027-01-02 12:52:05.048682+00', NULL, '2027-01-02 12:52:04.170334+00', NULL, NULL, NULL, NULL, 0.054117870997288264, 1, 1, 1, 0, 1, true, false, false, false, false, 'numbered', NULL, NULL, 'done', NULL, '001432a9-02b2-5d8a-8bd5-afaa5e6114d0', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": 1}, "status": 200}', '{"id": 1}', 133, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -8706910839230422749, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (2, '2027-01-02 12:52:05.19351+00', '2027-01-02 12:52:05.193511+00', '2027-01-02 12:52:05.193512+00', NULL, '2027-01-02 12:52:05.170785+00', NULL, NULL, NULL, NULL, 0.016412297998613212, 1, 1, 1, 0, 1, true, false, false, false, false, 'numbered', NULL, NULL, 'failed', 'The provider answered 422.', '56ae2042-89fb-5757-be68-e8b6f1314c88', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": null}, "status": 422}', NULL, 117, NULL, NULL, NULL, '', NULL, false, NULL, NULL, 3, NULL, NULL, -8706910839230422749, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (3, '2027-01-02 12:52:05.233235+00', '2027-01-02 12:52:05.233236+00', '2027-01-02 12:52:05.233237+00', NULL, '2027-01-02 12:52:05.215109+00', NULL, NULL, NULL, NULL, 0.01185108599747764, 1, 1, 1, 0, 1, true, false, false, false, false, 'numbered', NULL, NULL, 'done', NULL, '75f64f3b-9be1-5f7a-b281-684f0ba5801b', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": 2}, "status": 200}', '{"id": 2}', 116, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -8706910839230422749, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (4, '2027-01-02 12:52:05.260375+00', '2027-01-02 12:52:05.260376+00', '2027-01-02 12:52:05.260377+00', NULL, '2027-01-02 12:52:05.242332+00', NULL, NULL, NULL, NULL, 0.011676864996843506, 1, 1, 1, 0, 1, true, false, false, false, false, 'numbered', NULL, NULL, 'done', NULL, '2009795f-c0f3-51ee-9228-38308b8baea5', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": 3}, "status": 200}', '{"id": 3}', 116, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -8706910839230422749, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (5, '2027-01-02 12:52:05.286057+00', '2027-01-02 12:52:05.286057+00', '2027-01-02 12:52:05.286058+00', NULL, '2027-01-02 12:52:05.268541+00', NULL, NULL, NULL, NULL, 0.012326023002970032, 1, 1, 1, 0, 1, true, false, false, false, false, 'corrected', NULL, NULL, 'failed', 'The provider answered 422.', '18c11948-a18b-5a43-abeb-8d761f6b1932', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": null}, "status": 422}', NULL, 120, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -5003002918932807681, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (6, '2027-01-02 12:52:05.317146+00', '2027-01-02 12:52:05.317147+00', '2027-01-02 12:52:05.317148+00', NULL, '2027-01-02 12:52:05.300737+00', NULL, NULL, NULL, NULL, 0.010369634997914545, 1, 1, 1, 0, 1, true, false, false, false, false, 'corrected', NULL, NULL, 'done', NULL, 'fb9dac99-3024-5020-963e-05edf172f79c', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": 4}, "status": 200}', '{"id": 4}', 116, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -5003002918932807681, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (7, '2027-01-02 12:52:05.342088+00', '2027-01-02 12:52:05.342089+00', '2027-01-02 12:52:05.342089+00', NULL, '2027-01-02 12:52:05.325621+00', NULL, NULL, NULL, NULL, 0.01141984300193144, 1, 1, 1, 0, 1, true, false, false, false, false, 'single', NULL, NULL, 'done', NULL, 'a07fac16-09b9-5f06-9d09-c600058b874a', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": 5}, "status": 200}', '{"id": 5}', 143, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, 686588448299076884, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (8, '2027-01-02 12:52:05.388445+00', '2027-01-02 12:52:05.388445+00', '2027-01-02 12:52:05.388446+00', NULL, '2027-01-02 12:52:05.372757+00', NULL, NULL, NULL, NULL, 0.006465862999903038, 1, 1, 1, 0, 1, true, false, false, false, false, 'line', NULL, NULL, 'done', NULL, '3350f938-cad3-5c60-be19-3ad7f2d58fa6', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": 6}, "status": 200}', '{"id": 6}', 114, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -1126624003835439270, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (9, '2027-01-02 12:52:05.404697+00', '2027-01-02 12:52:05.404698+00', '2027-01-02 12:52:05.404698+00', NULL, '2027-01-02 12:52:05.394445+00', NULL, NULL, NULL, NULL, 0.0048916960004135035, 1, 1, 1, 0, 1, true, false, false, false, false, 'line', NULL, NULL, 'done', NULL, '4ce786ea-28c1-5096-a3fb-4df535311291', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": 7}, "status": 200}', '{"id": 7}', 114, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -1126624003835439270, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (10, '2027-01-02 12:52:05.428175+00', '2027-01-02 12:52:05.428176+00', '2027-01-02 12:52:05.428177+00', NULL, '2027-01-02 12:52:05.409949+00', NULL, NULL, NULL, NULL, 0.00518269999884069, 1, 1, 1, 0, 1, true, false, false, false, false, 'line', NULL, NULL, 'done', NULL, 'ab8e02ed-5932-59d1-8256-b37f8b698e70', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": 8}, "status": 200}', '{"id": 8}', 114, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -1126624003835439270, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (11, '2027-01-02 12:52:05.443718+00', '2027-01-02 12:52:05.443719+00', '2027-01-02 12:52:05.443719+00', NULL, '2027-01-02 12:52:05.433789+00', NULL, NULL, NULL, NULL, 0.006061370004317723, 1, 1, 1, 0, 1, true, false, false, false, false, 'keyed_row', NULL, NULL, 'done', NULL, '614322db-450f-5fc4-8ce5-59ba511fce33', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": 9}, "status": 200}', '{"id": 9}', 114, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, 5866093329491016871, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (12, '2027-01-02 12:52:05.466413+00', '2027-01-02 12:52:05.466414+00', '2027-01-02 12:52:05.466414+00', NULL, '2027-01-02 12:52:05.452868+00', NULL, NULL, NULL, NULL, 0.005534094001632184, 1, 1, 1, 0, 1, true, false, false, true, false, 'numbered', NULL, NULL, 'done', 'Erased by user:operator.', 'f3cf5edc-5bdf-5d91-80d0-9b0e6560a5a7', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 135, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -6372044864459754546, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (13, '2027-01-02 12:52:05.480683+00', '2027-01-02 12:52:05.480684+00', '2027-01-02 12:52:05.480685+00', NULL, '2027-01-02 12:52:05.472567+00', NULL, NULL, NULL, NULL, 0.005130341996846255, 1, 1, 1, 0, 1, true, false, false, true, false, 'numbered', NULL, NULL, 'failed', 'Erased by user:operator.', '59d0ed01-d0d3-51db-8284-e2fd7bcdefca', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 119, NULL, NULL, NULL, '', NULL, false, NULL, NULL, 14, NULL, NULL, -6372044864459754546, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (14, '2027-01-02 12:52:05.503682+00', '2027-01-02 12:52:05.503684+00', '2027-01-02 12:52:05.503684+00', NULL, '2027-01-02 12:52:05.491123+00', NULL, NULL, NULL, NULL, 0.004721060999145266, 1, 1, 1, 0, 1, true, false, false, true, false, 'numbered', NULL, NULL, 'done', 'Erased by user:operator.', 'fa484806-afbc-5d86-a580-b8b39e5ec4db', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 118, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -6372044864459754546, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (15, '2027-01-02 12:52:05.519085+00', '2027-01-02 12:52:05.519086+00', '2027-01-02 12:52:05.519086+00', NULL, '2027-01-02 12:52:05.509615+00', NULL, NULL, NULL, NULL, 0.006075425997551065, 1, 1, 1, 0, 1, true, false, false, true, false, 'numbered', NULL, NULL, 'done', 'Erased by user:operator.', '59886337-2500-5e32-93ba-261b9e8fd88e', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 118, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -6372044864459754546, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (16, '2027-01-02 12:52:05.54079+00', '2027-01-02 12:52:05.54079+00', '2027-01-02 12:52:05.540791+00', NULL, '2027-01-02 12:52:05.524493+00', NULL, NULL, NULL, NULL, 0.0046697149955434725, 1, 1, 1, 0, 1, true, false, false, true, false, 'corrected', NULL, NULL, 'failed', 'Erased by user:operator.', '4eee7444-89a7-5472-adae-0cc3a258a1ff', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 122, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -8469012681030727534, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (17, '2027-01-02 12:52:05.555163+00', '2027-01-02 12:52:05.555164+00', '2027-01-02 12:52:05.555165+00', NULL, '2027-01-02 12:52:05.547167+00', NULL, NULL, NULL, NULL, 0.004622204003680963, 1, 1, 1, 0, 1, true, false, false, true, false, 'corrected', NULL, NULL, 'done', 'Erased by user:operator.', '50796d20-9761-5349-b9a8-47038b254988', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 118, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -8469012681030727534, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (18, '2027-01-02 12:52:05.578629+00', '2027-01-02 12:52:05.57863+00', '2027-01-02 12:52:05.57863+00', NULL, '2027-01-02 12:52:05.564007+00', NULL, NULL, NULL, NULL, 0.004726229002699256, 1, 1, 1, 0, 1, true, false, false, true, false, 'single', NULL, NULL, 'done', 'Erased by user:operator.', '14d6f63f-7482-510c-9a21-be0bb65124ab', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 145, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, 2124582135891823692, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (24, '2027-01-02 12:52:05.793881+00', '2027-01-02 12:52:05.793882+00', '2027-01-02 12:52:05.793883+00', NULL, '2027-01-02 12:52:05.767679+00', NULL, NULL, NULL, NULL, 0.021773295993625652, 1, 1, 1, 0, 1, true, false, false, false, false, 'charge', NULL, NULL, 'done', NULL, '1c40ea1c-a3ff-57ee-a0d1-f14e8e675249', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": 19}, "status": 200}', '{"id": 19}', 103, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (26, '2027-01-02 12:52:05.852932+00', '2027-01-02 12:52:05.852932+00', '2027-01-02 12:52:05.852933+00', NULL, '2027-01-02 12:52:05.82958+00', NULL, NULL, NULL, NULL, 0.009151660000497941, 1, 1, 1, 0, 1, true, false, false, true, false, 'charge', NULL, NULL, 'done', 'Erased by user:operator: The customer asked.', '7ef060a0-6e3d-50dc-b536-95bea9a6f75b', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 74, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (27, '2027-01-02 12:52:05.921142+00', '2027-01-02 12:52:05.921143+00', '2027-01-02 12:52:05.921143+00', NULL, '2027-01-02 12:52:05.912305+00', NULL, NULL, NULL, NULL, 0.006066852998628747, 1, 1, 1, 0, 1, true, false, false, false, false, 'refund', NULL, NULL, 'failed', 'The provider answered 402.', '5a070db1-ac99-5cbc-8200-b5d3aa0b06d3', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": null}, "status": 402}', NULL, 17, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (28, '2027-01-02 12:52:05.943679+00', '2027-01-02 12:52:05.94368+00', NULL, NULL, '2027-01-02 12:52:05.933222+00', NULL, NULL, '2027-01-02 12:52:05.938401+00', NULL, 0.0069152840005699545, 1, 1, 1, 0, 1, true, false, false, false, false, 'text', NULL, NULL, 'in_doubt', 'The provider answered 500. It may have happened, and a repeat is not safe.', '9372d353-7d2b-5102-8b5e-c7474d86811d', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": null}, "status": 500}', NULL, 2, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (29, '2027-01-02 12:52:05.98718+00', '2027-01-02 12:52:05.987181+00', '2027-01-02 12:52:05.987181+00', '2027-01-02 12:52:05.987181+00', '2027-01-02 12:52:05.951645+00', NULL, NULL, NULL, NULL, 0, 0, 0, 1, 0, 1, false, true, false, false, false, 'order', NULL, NULL, 'rejected', 'No active supplier SUP-0.', NULL, NULL, '{"supplier": null}', '{}', '{"rule": null, "decision": "reject"}', NULL, NULL, NULL, NULL, NULL, 36, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (30, '2027-01-02 12:52:06.035534+00', '2027-01-02 12:52:06.035535+00', '2027-01-02 12:52:06.035535+00', '2027-01-02 12:52:06.026542+00', '2027-01-02 12:52:06.008972+00', NULL, NULL, NULL, NULL, 0.006551271995704155, 1, 1, 1, 0, 1, true, false, false, false, false, 'order', NULL, NULL, 'done', NULL, '0a4061e0-8366-5f2c-94d6-d8a306c077b0', NULL, '{"supplier": {"price": 38.0, "active": true}}', '{}', '{"rule": "small", "budgets": [{"left": 2000, "name": "purchasing", "amount": 50}], "decision": "allow"}', NULL, NULL, NULL, '{"body": {"id": 21}, "status": 200}', '{"id": 21}', 38, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (32, '2027-01-02 12:52:06.475253+00', '2027-01-02 12:52:06.432738+00', NULL, '2027-01-02 12:52:06.432739+00', '2027-01-02 12:52:06.42064+00', NULL, NULL, NULL, NULL, 0, 0, 0, 1, 0, 1, false, false, false, false, false, 'order', NULL, NULL, 'awaiting_approval', 'Approved by user:first. It needs 1 more.', NULL, NULL, '{"supplier": {"price": 38.0, "active": true}}', '{}', '{"over": [], "rule": "large", "budgets": [{"left": 1050, "name": "purchasing", "amount": 700}], "request": "bcef2338da47047730a39ae667c18855a0a2bbd1d46b1f4f42a2cd0bc86fb22e", "decision": "review", "approvals": 2, "approvers": []}', '[{"at": "2027-01-02T12:52:06.470301Z", "by": "user:first", "reason": null}]', NULL, NULL, NULL, NULL, 39, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (33, '2027-01-02 12:52:08.494956+00', '2027-01-02 12:52:06.494956+00', NULL, NULL, '2027-01-02 12:52:06.484165+00', NULL, NULL, NULL, NULL, 0, 0, 0, 1, 0, 1, false, false, false, false, false, 'receipt', NULL, NULL, 'waiting', 'Waiting for charge, which is not recorded for this event.', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 53, 'aae907e3e56d226de0e626d2', NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 'arrival', false, NULL);
-INSERT INTO oncebox.effect VALUES (34, '2027-01-02 12:52:06.543246+00', '2027-01-02 12:52:06.543246+00', '2027-01-02 12:52:06.543247+00', NULL, '2099-01-01 00:00:00+00', NULL, NULL, NULL, NULL, 0, 0, 0, 1, 0, NULL, false, false, false, false, false, 'charge', NULL, NULL, 'cancelled', 'Cancelled by user:operator.', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 13, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (35, '2027-01-02 12:52:07.453303+00', '2027-01-02 12:52:06.604684+00', NULL, NULL, '2027-01-02 12:52:06.558996+00', NULL, NULL, '2027-01-02 12:52:06.567174+00', NULL, 0.8890349498986623, 1, 1, 1, 0, 1, true, false, false, false, false, 'refund', NULL, NULL, 'ready', 'The provider answered 503. Next try after 848.6ms.', '60b4f9bf-9006-5a30-a418-5b9604f5502a', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": 23}, "status": 503}', NULL, 16, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (37, '2027-01-02 12:52:06.660904+00', '2027-01-02 12:52:06.660948+00', NULL, NULL, '2027-01-02 12:52:06.660904+00', NULL, NULL, NULL, NULL, 0, 0, 0, 1, 0, NULL, false, false, false, false, false, 'charge', NULL, NULL, 'proposed', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 74, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (19, '2027-01-02 12:52:05.605643+00', '2027-01-02 12:52:05.605644+00', '2027-01-02 12:52:05.605644+00', NULL, '2027-01-02 12:52:05.596433+00', NULL, NULL, NULL, NULL, 0.004314074998546857, 1, 1, 1, 0, 1, true, false, false, true, false, 'line', NULL, NULL, 'done', 'Erased by user:operator.', '12208053-1401-5f38-8852-58d55b7725c8', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 116, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, 5919776071804257578, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (20, '2027-01-02 12:52:05.622013+00', '2027-01-02 12:52:05.622014+00', '2027-01-02 12:52:05.622014+00', NULL, '2027-01-02 12:52:05.611073+00', NULL, NULL, NULL, NULL, 0.004386351996799931, 1, 1, 1, 0, 1, true, false, false, true, false, 'line', NULL, NULL, 'done', 'Erased by user:operator.', '5f41ee48-ef46-5d25-a14f-72e69282fb11', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 116, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, 5919776071804257578, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (21, '2027-01-02 12:52:05.63467+00', '2027-01-02 12:52:05.634671+00', '2027-01-02 12:52:05.634671+00', NULL, '2027-01-02 12:52:05.627019+00', NULL, NULL, NULL, NULL, 0.004567692994896788, 1, 1, 1, 0, 1, true, false, false, true, false, 'line', NULL, NULL, 'done', 'Erased by user:operator.', '78ebc790-bf9a-501a-a606-653c7b02453e', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 116, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, 5919776071804257578, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (22, '2027-01-02 12:52:05.652353+00', '2027-01-02 12:52:05.652354+00', '2027-01-02 12:52:05.652355+00', NULL, '2027-01-02 12:52:05.640467+00', NULL, NULL, NULL, NULL, 0.005463588997372426, 1, 1, 1, 0, 1, true, false, false, true, false, 'keyed_row', NULL, NULL, 'done', 'Erased by user:operator.', '3dadc5da-b53d-595b-861d-5593a24f8747', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 116, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, 6702223384569610146, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (23, '2027-01-02 12:52:05.763856+00', '2027-01-02 12:52:05.764244+00', '2027-01-02 12:52:05.764173+00', NULL, '2027-01-02 12:52:05.755205+00', NULL, NULL, NULL, NULL, 0, 1, 1, 1, 0, 2, true, false, false, false, false, 'buy_label', NULL, NULL, 'done', NULL, '5f861b69-7861-f1dc-aaa7-5f8417b2a5a5', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"json": "{\"label\":\"L-1\"}"}', '{"label": "L-1"}', 71, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (31, '2027-01-02 12:52:06.3732+00', '2027-01-02 12:52:06.373201+00', '2027-01-02 12:52:06.373201+00', '2027-01-02 12:52:06.365242+00', '2027-01-02 12:52:06.045524+00', NULL, NULL, NULL, NULL, 0.005417140004283283, 1, 1, 3, 0, 1, true, false, false, false, false, 'order', NULL, NULL, 'done', NULL, 'ac3c93a5-d148-5ddd-a807-138efcb0f03d', '{"quantity": 900, "supplier": "SUP-42"}', '{"supplier": {"price": 38.0, "active": true}}', '{}', '{"over": [], "rule": "large", "budgets": [{"left": 1950, "name": "purchasing", "amount": 900}], "request": "c7ea26c6b25ab102dd85614c59ac78035e727cca77a584519f70d45dffb5c2e5", "decision": "review", "approvals": 2, "approvers": []}', '[{"at": "2027-01-02T12:52:06.086210Z", "by": "user:first", "reason": null}, {"at": "2027-01-02T12:52:06.128301Z", "by": "user:second", "reason": "Stock is short"}]', NULL, NULL, '{"body": {"id": 22}, "status": 200}', '{"id": 22}', 40, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (36, '2027-01-02 12:52:08.624479+00', '2027-01-02 12:52:06.62448+00', NULL, NULL, '2027-01-02 12:52:06.61967+00', NULL, NULL, NULL, 1958106827750265874, 0, 1, 1, 1, 0, 1, false, false, false, false, false, 'charge', NULL, NULL, 'running', NULL, '5be22086-ac06-5571-b60a-621b03831258', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 74, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (1, '2027-01-02 13:11:49.462697+00', '2027-01-02 13:11:49.462697+00', '2027-01-02 13:11:49.462699+00', NULL, '2027-01-02 13:11:47.959988+00', NULL, NULL, NULL, NULL, 0.054229473003942985, 1, 1, 1, 0, 1, true, false, false, false, false, 'numbered', NULL, NULL, 'done', NULL, '001432a9-02b2-5d8a-8bd5-afaa5e6114d0', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": 1}, "status": 200}', '{"id": 1}', 133, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -8706910839230422749, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (2, '2027-01-02 13:11:49.58877+00', '2027-01-02 13:11:49.588771+00', '2027-01-02 13:11:49.588772+00', NULL, '2027-01-02 13:11:49.569335+00', NULL, NULL, NULL, NULL, 0.01316967199818464, 1, 1, 1, 0, 1, true, false, false, false, false, 'numbered', NULL, NULL, 'failed', 'The provider answered 422.', '56ae2042-89fb-5757-be68-e8b6f1314c88', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": null}, "status": 422}', NULL, 117, NULL, NULL, NULL, '', NULL, false, NULL, NULL, 3, NULL, NULL, -8706910839230422749, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (3, '2027-01-02 13:11:49.643965+00', '2027-01-02 13:11:49.643966+00', '2027-01-02 13:11:49.643967+00', NULL, '2027-01-02 13:11:49.610609+00', NULL, NULL, NULL, NULL, 0.024036509996221866, 1, 1, 1, 0, 1, true, false, false, false, false, 'numbered', NULL, NULL, 'done', NULL, '75f64f3b-9be1-5f7a-b281-684f0ba5801b', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": 2}, "status": 200}', '{"id": 2}', 116, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -8706910839230422749, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (4, '2027-01-02 13:11:49.720148+00', '2027-01-02 13:11:49.720149+00', '2027-01-02 13:11:49.720149+00', NULL, '2027-01-02 13:11:49.655274+00', NULL, NULL, NULL, NULL, 0.02548388899595011, 1, 1, 1, 0, 1, true, false, false, false, false, 'numbered', NULL, NULL, 'done', NULL, '2009795f-c0f3-51ee-9228-38308b8baea5', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": 3}, "status": 200}', '{"id": 3}', 116, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -8706910839230422749, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (5, '2027-01-02 13:11:49.748796+00', '2027-01-02 13:11:49.748797+00', '2027-01-02 13:11:49.748797+00', NULL, '2027-01-02 13:11:49.733544+00', NULL, NULL, NULL, NULL, 0.00990753699443303, 1, 1, 1, 0, 1, true, false, false, false, false, 'corrected', NULL, NULL, 'failed', 'The provider answered 422.', '18c11948-a18b-5a43-abeb-8d761f6b1932', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": null}, "status": 422}', NULL, 120, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -5003002918932807681, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (6, '2027-01-02 13:11:49.77792+00', '2027-01-02 13:11:49.777921+00', '2027-01-02 13:11:49.777921+00', NULL, '2027-01-02 13:11:49.764582+00', NULL, NULL, NULL, NULL, 0.009240772000339348, 1, 1, 1, 0, 1, true, false, false, false, false, 'corrected', NULL, NULL, 'done', NULL, 'fb9dac99-3024-5020-963e-05edf172f79c', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": 4}, "status": 200}', '{"id": 4}', 116, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -5003002918932807681, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (7, '2027-01-02 13:11:49.802593+00', '2027-01-02 13:11:49.802594+00', '2027-01-02 13:11:49.802594+00', NULL, '2027-01-02 13:11:49.788248+00', NULL, NULL, NULL, NULL, 0.009135746004176326, 1, 1, 1, 0, 1, true, false, false, false, false, 'single', NULL, NULL, 'done', NULL, 'a07fac16-09b9-5f06-9d09-c600058b874a', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": 5}, "status": 200}', '{"id": 5}', 143, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, 686588448299076884, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (8, '2027-01-02 13:11:49.858652+00', '2027-01-02 13:11:49.858652+00', '2027-01-02 13:11:49.858653+00', NULL, '2027-01-02 13:11:49.832615+00', NULL, NULL, NULL, NULL, 0.012033307997626252, 1, 1, 1, 0, 1, true, false, false, false, false, 'line', NULL, NULL, 'done', NULL, '3350f938-cad3-5c60-be19-3ad7f2d58fa6', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": 6}, "status": 200}', '{"id": 6}', 114, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -1126624003835439270, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (9, '2027-01-02 13:11:49.884032+00', '2027-01-02 13:11:49.884033+00', '2027-01-02 13:11:49.884034+00', NULL, '2027-01-02 13:11:49.865297+00', NULL, NULL, NULL, NULL, 0.014860703995509539, 1, 1, 1, 0, 1, true, false, false, false, false, 'line', NULL, NULL, 'done', NULL, '4ce786ea-28c1-5096-a3fb-4df535311291', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": 7}, "status": 200}', '{"id": 7}', 114, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -1126624003835439270, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (10, '2027-01-02 13:11:49.90099+00', '2027-01-02 13:11:49.900991+00', '2027-01-02 13:11:49.900991+00', NULL, '2027-01-02 13:11:49.891588+00', NULL, NULL, NULL, NULL, 0.005423769005574286, 1, 1, 1, 0, 1, true, false, false, false, false, 'line', NULL, NULL, 'done', NULL, 'ab8e02ed-5932-59d1-8256-b37f8b698e70', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": 8}, "status": 200}', '{"id": 8}', 114, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -1126624003835439270, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (11, '2027-01-02 13:11:49.923736+00', '2027-01-02 13:11:49.923737+00', '2027-01-02 13:11:49.923738+00', NULL, '2027-01-02 13:11:49.90722+00', NULL, NULL, NULL, NULL, 0.005115399995702319, 1, 1, 1, 0, 1, true, false, false, false, false, 'keyed_row', NULL, NULL, 'done', NULL, '614322db-450f-5fc4-8ce5-59ba511fce33', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": 9}, "status": 200}', '{"id": 9}', 114, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, 5866093329491016871, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (12, '2027-01-02 13:11:49.939784+00', '2027-01-02 13:11:49.939785+00', '2027-01-02 13:11:49.939785+00', NULL, '2027-01-02 13:11:49.931913+00', NULL, NULL, NULL, NULL, 0.004953248004312627, 1, 1, 1, 0, 1, true, false, false, true, false, 'numbered', NULL, NULL, 'done', 'Erased by user:operator.', 'f3cf5edc-5bdf-5d91-80d0-9b0e6560a5a7', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 135, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -6372044864459754546, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (13, '2027-01-02 13:11:49.962759+00', '2027-01-02 13:11:49.96276+00', '2027-01-02 13:11:49.96276+00', NULL, '2027-01-02 13:11:49.946141+00', NULL, NULL, NULL, NULL, 0.005079346003185492, 1, 1, 1, 0, 1, true, false, false, true, false, 'numbered', NULL, NULL, 'failed', 'Erased by user:operator.', '59d0ed01-d0d3-51db-8284-e2fd7bcdefca', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 119, NULL, NULL, NULL, '', NULL, false, NULL, NULL, 14, NULL, NULL, -6372044864459754546, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (14, '2027-01-02 13:11:49.98722+00', '2027-01-02 13:11:49.987221+00', '2027-01-02 13:11:49.987222+00', NULL, '2027-01-02 13:11:49.974159+00', NULL, NULL, NULL, NULL, 0.008148173001245596, 1, 1, 1, 0, 1, true, false, false, true, false, 'numbered', NULL, NULL, 'done', 'Erased by user:operator.', 'fa484806-afbc-5d86-a580-b8b39e5ec4db', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 118, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -6372044864459754546, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (15, '2027-01-02 13:11:50.010208+00', '2027-01-02 13:11:50.010209+00', '2027-01-02 13:11:50.010209+00', NULL, '2027-01-02 13:11:49.991589+00', NULL, NULL, NULL, NULL, 0.00873587000387488, 1, 1, 1, 0, 1, true, false, false, true, false, 'numbered', NULL, NULL, 'done', 'Erased by user:operator.', '59886337-2500-5e32-93ba-261b9e8fd88e', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 118, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -6372044864459754546, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (16, '2027-01-02 13:11:50.029159+00', '2027-01-02 13:11:50.02916+00', '2027-01-02 13:11:50.02916+00', NULL, '2027-01-02 13:11:50.016456+00', NULL, NULL, NULL, NULL, 0.010024620998592582, 1, 1, 1, 0, 1, true, false, false, true, false, 'corrected', NULL, NULL, 'failed', 'Erased by user:operator.', '4eee7444-89a7-5472-adae-0cc3a258a1ff', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 122, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -8469012681030727534, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (17, '2027-01-02 13:11:50.049608+00', '2027-01-02 13:11:50.049609+00', '2027-01-02 13:11:50.04961+00', NULL, '2027-01-02 13:11:50.036808+00', NULL, NULL, NULL, NULL, 0.008206540005630814, 1, 1, 1, 0, 1, true, false, false, true, false, 'corrected', NULL, NULL, 'done', 'Erased by user:operator.', '50796d20-9761-5349-b9a8-47038b254988', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 118, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -8469012681030727534, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (18, '2027-01-02 13:11:50.071047+00', '2027-01-02 13:11:50.071048+00', '2027-01-02 13:11:50.071049+00', NULL, '2027-01-02 13:11:50.055283+00', NULL, NULL, NULL, NULL, 0.0074225600037607364, 1, 1, 1, 0, 1, true, false, false, true, false, 'single', NULL, NULL, 'done', 'Erased by user:operator.', '14d6f63f-7482-510c-9a21-be0bb65124ab', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 145, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, 2124582135891823692, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (24, '2027-01-02 13:11:50.328668+00', '2027-01-02 13:11:50.328669+00', '2027-01-02 13:11:50.328669+00', NULL, '2027-01-02 13:11:50.309723+00', NULL, NULL, NULL, NULL, 0.015695680005592294, 1, 1, 1, 0, 1, true, false, false, false, false, 'charge', NULL, NULL, 'done', NULL, '1c40ea1c-a3ff-57ee-a0d1-f14e8e675249', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": 19}, "status": 200}', '{"id": 19}', 103, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (26, '2027-01-02 13:11:50.390818+00', '2027-01-02 13:11:50.390819+00', '2027-01-02 13:11:50.390819+00', NULL, '2027-01-02 13:11:50.370082+00', NULL, NULL, NULL, NULL, 0.008083209999313112, 1, 1, 1, 0, 1, true, false, false, true, false, 'charge', NULL, NULL, 'done', 'Erased by user:operator: The customer asked.', '7ef060a0-6e3d-50dc-b536-95bea9a6f75b', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 74, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (27, '2027-01-02 13:11:50.451323+00', '2027-01-02 13:11:50.451323+00', '2027-01-02 13:11:50.451324+00', NULL, '2027-01-02 13:11:50.444065+00', NULL, NULL, NULL, NULL, 0.0052163399959681556, 1, 1, 1, 0, 1, true, false, false, false, false, 'refund', NULL, NULL, 'failed', 'The provider answered 402.', '5a070db1-ac99-5cbc-8200-b5d3aa0b06d3', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": null}, "status": 402}', NULL, 17, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (28, '2027-01-02 13:11:50.479105+00', '2027-01-02 13:11:50.479106+00', NULL, NULL, '2027-01-02 13:11:50.469128+00', NULL, NULL, '2027-01-02 13:11:50.473971+00', NULL, 0.007157580002967734, 1, 1, 1, 0, 1, true, false, false, false, false, 'text', NULL, NULL, 'in_doubt', 'The provider answered 500. It may have happened, and a repeat is not safe.', '9372d353-7d2b-5102-8b5e-c7474d86811d', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": null}, "status": 500}', NULL, 2, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (29, '2027-01-02 13:11:50.534897+00', '2027-01-02 13:11:50.534897+00', '2027-01-02 13:11:50.534898+00', '2027-01-02 13:11:50.534898+00', '2027-01-02 13:11:50.495059+00', NULL, NULL, NULL, NULL, 0, 0, 0, 1, 0, 1, false, true, false, false, false, 'order', NULL, NULL, 'rejected', 'No active supplier SUP-0.', NULL, NULL, '{"supplier": null}', '{}', '{"rule": null, "decision": "reject"}', NULL, NULL, NULL, NULL, NULL, 36, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (30, '2027-01-02 13:11:50.58423+00', '2027-01-02 13:11:50.584231+00', '2027-01-02 13:11:50.584231+00', '2027-01-02 13:11:50.573176+00', '2027-01-02 13:11:50.557943+00', NULL, NULL, NULL, NULL, 0.0069465599954128265, 1, 1, 1, 0, 1, true, false, false, false, false, 'order', NULL, NULL, 'done', NULL, '0a4061e0-8366-5f2c-94d6-d8a306c077b0', NULL, '{"supplier": {"price": 38.0, "active": true}}', '{}', '{"rule": "small", "budgets": [{"left": 2000, "name": "purchasing", "amount": 50}], "decision": "allow"}', NULL, NULL, NULL, '{"body": {"id": 21}, "status": 200}', '{"id": 21}', 38, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (32, '2027-01-02 13:11:51.047097+00', '2027-01-02 13:11:50.996288+00', NULL, '2027-01-02 13:11:50.996289+00', '2027-01-02 13:11:50.979184+00', NULL, NULL, NULL, NULL, 0, 0, 0, 1, 0, 1, false, false, false, false, false, 'order', NULL, NULL, 'awaiting_approval', 'Approved by user:first. It needs 1 more.', NULL, NULL, '{"supplier": {"price": 38.0, "active": true}}', '{}', '{"over": [], "rule": "large", "budgets": [{"left": 1050, "name": "purchasing", "amount": 700}], "request": "bcef2338da47047730a39ae667c18855a0a2bbd1d46b1f4f42a2cd0bc86fb22e", "decision": "review", "approvals": 2, "approvers": []}', '[{"at": "2027-01-02T13:11:51.042585Z", "by": "user:first", "reason": null}]', NULL, NULL, NULL, NULL, 39, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (33, '2027-01-02 13:11:53.072478+00', '2027-01-02 13:11:51.072479+00', NULL, NULL, '2027-01-02 13:11:51.057528+00', NULL, NULL, NULL, NULL, 0, 0, 0, 1, 0, 1, false, false, false, false, false, 'receipt', NULL, NULL, 'waiting', 'Waiting for charge, which is not recorded for this event.', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 53, 'aae907e3e56d226de0e626d2', NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 'arrival', false, NULL);
+INSERT INTO oncebox.effect VALUES (34, '2027-01-02 13:11:51.114459+00', '2027-01-02 13:11:51.114459+00', '2027-01-02 13:11:51.114459+00', NULL, '2099-01-01 00:00:00+00', NULL, NULL, NULL, NULL, 0, 0, 0, 1, 0, NULL, false, false, false, false, false, 'charge', NULL, NULL, 'cancelled', 'Cancelled by user:operator.', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 13, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (35, '2027-01-02 13:11:52.101263+00', '2027-01-02 13:11:51.193952+00', NULL, NULL, '2027-01-02 13:11:51.13634+00', NULL, NULL, '2027-01-02 13:11:51.144911+00', NULL, 0.9611938190846206, 1, 1, 1, 0, 1, true, false, false, false, false, 'refund', NULL, NULL, 'ready', 'The provider answered 503. Next try after 907.3ms.', '60b4f9bf-9006-5a30-a418-5b9604f5502a', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": 23}, "status": 503}', NULL, 16, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (37, '2027-01-02 13:11:51.299677+00', '2027-01-02 13:11:51.299728+00', NULL, NULL, '2027-01-02 13:11:51.299677+00', NULL, NULL, NULL, NULL, 0, 0, 0, 1, 0, NULL, false, false, false, false, false, 'charge', NULL, NULL, 'proposed', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 74, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (19, '2027-01-02 13:11:50.124417+00', '2027-01-02 13:11:50.124418+00', '2027-01-02 13:11:50.124418+00', NULL, '2027-01-02 13:11:50.093388+00', NULL, NULL, NULL, NULL, 0.004175046997261234, 1, 1, 1, 0, 1, true, false, false, true, false, 'line', NULL, NULL, 'done', 'Erased by user:operator.', '12208053-1401-5f38-8852-58d55b7725c8', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 116, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, 5919776071804257578, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (20, '2027-01-02 13:11:50.138498+00', '2027-01-02 13:11:50.138499+00', '2027-01-02 13:11:50.138499+00', NULL, '2027-01-02 13:11:50.128832+00', NULL, NULL, NULL, NULL, 0.00724491599976318, 1, 1, 1, 0, 1, true, false, false, true, false, 'line', NULL, NULL, 'done', 'Erased by user:operator.', '5f41ee48-ef46-5d25-a14f-72e69282fb11', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 116, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, 5919776071804257578, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (21, '2027-01-02 13:11:50.158055+00', '2027-01-02 13:11:50.158055+00', '2027-01-02 13:11:50.158056+00', NULL, '2027-01-02 13:11:50.144353+00', NULL, NULL, NULL, NULL, 0.003829031003988348, 1, 1, 1, 0, 1, true, false, false, true, false, 'line', NULL, NULL, 'done', 'Erased by user:operator.', '78ebc790-bf9a-501a-a606-653c7b02453e', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 116, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, 5919776071804257578, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (22, '2027-01-02 13:11:50.170179+00', '2027-01-02 13:11:50.17018+00', '2027-01-02 13:11:50.170181+00', NULL, '2027-01-02 13:11:50.162728+00', NULL, NULL, NULL, NULL, 0.004786770005011931, 1, 1, 1, 0, 1, true, false, false, true, false, 'keyed_row', NULL, NULL, 'done', 'Erased by user:operator.', '3dadc5da-b53d-595b-861d-5593a24f8747', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 116, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, 6702223384569610146, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (23, '2027-01-02 13:11:50.305917+00', '2027-01-02 13:11:50.306346+00', '2027-01-02 13:11:50.306263+00', NULL, '2027-01-02 13:11:50.297629+00', NULL, NULL, NULL, NULL, 0, 1, 1, 1, 0, 2, true, false, false, false, false, 'buy_label', NULL, NULL, 'done', NULL, 'e811a2be-775a-dad3-d6cc-8a8652bd1795', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"json": "{\"label\":\"L-1\"}"}', '{"label": "L-1"}', 71, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (31, '2027-01-02 13:11:50.933053+00', '2027-01-02 13:11:50.933053+00', '2027-01-02 13:11:50.933054+00', '2027-01-02 13:11:50.925064+00', '2027-01-02 13:11:50.59961+00', NULL, NULL, NULL, NULL, 0.004536697000730783, 1, 1, 3, 0, 1, true, false, false, false, false, 'order', NULL, NULL, 'done', NULL, 'ac3c93a5-d148-5ddd-a807-138efcb0f03d', '{"quantity": 900, "supplier": "SUP-42"}', '{"supplier": {"price": 38.0, "active": true}}', '{}', '{"over": [], "rule": "large", "budgets": [{"left": 1950, "name": "purchasing", "amount": 900}], "request": "c7ea26c6b25ab102dd85614c59ac78035e727cca77a584519f70d45dffb5c2e5", "decision": "review", "approvals": 2, "approvers": []}', '[{"at": "2027-01-02T13:11:50.647774Z", "by": "user:first", "reason": null}, {"at": "2027-01-02T13:11:50.689438Z", "by": "user:second", "reason": "Stock is short"}]', NULL, NULL, '{"body": {"id": 22}, "status": 200}', '{"id": 22}', 40, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (36, '2027-01-02 13:11:53.22125+00', '2027-01-02 13:11:51.221251+00', NULL, NULL, '2027-01-02 13:11:51.205167+00', NULL, NULL, NULL, 9011958578402813370, 0, 1, 1, 1, 0, 1, false, false, false, false, false, 'charge', NULL, NULL, 'running', NULL, '5be22086-ac06-5571-b60a-621b03831258', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 74, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, '4bd104', NULL, NULL, false, NULL);
 
 
-INSERT INTO oncebox.execution VALUES ('', 'MSG-kept', '71970af0-f50d-4ed9-a65e-dda3c678b99f', '{[7,8)}', '{}', '{}', '{}', '{"single": 7}');
-INSERT INTO oncebox.execution VALUES ('', 'MSG-erased', 'd0cc786d-4b97-4788-ab55-b77416eb7db1', '{[18,19)}', '{}', '{}', '{}', '{"single": 18}');
+INSERT INTO oncebox.execution VALUES ('', 'MSG-kept', '957d54c2-3ade-4d92-873b-41afc7eeddb9', '{[7,8)}', '{}', '{}', '{}', '{"single": 7}');
+INSERT INTO oncebox.execution VALUES ('', 'MSG-erased', '937e1efc-1f40-424c-8531-f6c814ef5885', '{[18,19)}', '{}', '{}', '{}', '{"single": 18}');
 
 
-INSERT INTO oncebox.guarded_call VALUES ('\x088bb34743c3aeac3a7db5488f3a8b72d2352acdcbace6379982e9c33be6c54a', 23, 1, '\x928f2d374f557e3e0aca1ba733b585de5122e458a8d5554f842ec4898df404ce', 'MSG-guarded', NULL, 'created', NULL, NULL);
+INSERT INTO oncebox.guarded_call VALUES ('\xdd6e9ec6e8f100ce95f5c86544afa169dcbe2d1fa234cafb715311ba0c294861', 23, 1, '\x928f2d374f557e3e0aca1ba733b585de5122e458a8d5554f842ec4898df404ce', 'MSG-guarded', NULL, 'created', NULL, NULL);
 
 
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (1, 1, '2027-01-02 12:52:04.17036+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x74450923531674cc2c3b5f072284b63b418fa3ead0c9e930bb878b3d071c4a05', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (2, 1, '2027-01-02 12:52:05.039074+00', 1, 1, 'claimed', 'running', 'host:18648:8560', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (3, 1, '2027-01-02 12:52:05.050075+00', 1, 1, 'confirmed', 'done', 'host:18648:8560', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (4, 2, '2027-01-02 12:52:05.170791+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xa36966171af5c600c3cda16c58ad9ea2a8110956912c9f8482bd9d9b2db9e48c', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (5, 2, '2027-01-02 12:52:05.186735+00', 1, 1, 'claimed', 'running', 'host:18648:8560', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (6, 2, '2027-01-02 12:52:05.194053+00', 1, 1, 'refused', 'failed', 'host:18648:8560', NULL, 'The provider answered 422.', '{"reply": {"body": {"id": null}, "status": 422}}', NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (7, 3, '2027-01-02 12:52:05.215114+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xb18c8b509a6152ecf1b0a0253a505960bd80916081132d77116b776a639c8b47', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (8, 2, '2027-01-02 12:52:05.215707+00', 1, 1, 'followed', NULL, 'role:postgres', NULL, 'The agent called again, as effect 3.', NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (9, 3, '2027-01-02 12:52:05.226977+00', 1, 1, 'claimed', 'running', 'host:18648:8560', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (10, 3, '2027-01-02 12:52:05.233543+00', 1, 1, 'confirmed', 'done', 'host:18648:8560', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (11, 4, '2027-01-02 12:52:05.242336+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x98015f03cb39cf7ad1ae143c69739749cfede2c187746d510e3f228eaa10221c', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (12, 4, '2027-01-02 12:52:05.252987+00', 1, 1, 'claimed', 'running', 'host:18648:8560', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (13, 4, '2027-01-02 12:52:05.2607+00', 1, 1, 'confirmed', 'done', 'host:18648:8560', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (14, 5, '2027-01-02 12:52:05.268546+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x9fc177d10c0ce9b6e660e7aab90289a505086c7ab674651144b67fa48c3d94a9', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (15, 5, '2027-01-02 12:52:05.279329+00', 1, 1, 'claimed', 'running', 'host:18648:8560', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (16, 5, '2027-01-02 12:52:05.286389+00', 1, 1, 'refused', 'failed', 'host:18648:8560', NULL, 'The provider answered 422.', '{"reply": {"body": {"id": null}, "status": 422}}', NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (17, 6, '2027-01-02 12:52:05.300742+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xf295ba4e8a939907ed6bb3e79cf224e88ae09cf1993a685a28bcfdaa1f58c306', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (18, 6, '2027-01-02 12:52:05.310684+00', 1, 1, 'claimed', 'running', 'host:18648:8560', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (19, 6, '2027-01-02 12:52:05.317395+00', 1, 1, 'confirmed', 'done', 'host:18648:8560', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (20, 7, '2027-01-02 12:52:05.325627+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xb8706e67d766d14943e4716c917c3e02eab84ab891e6bb3fe2f84587f602beda', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (21, 7, '2027-01-02 12:52:05.335244+00', 1, 1, 'claimed', 'running', 'host:18648:8560', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (22, 7, '2027-01-02 12:52:05.34253+00', 1, 1, 'confirmed', 'done', 'host:18648:8560', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (23, 7, '2027-01-02 12:52:05.363053+00', 1, 1, 'duplicate', NULL, 'role:postgres', NULL, 'single was called again for one event, with a different note. If both calls are meant, give the kind `several: 2`.', '{"run": {"execution": "71970af0-f50d-4ed9-a65e-dda3c678b99f", "conversation": "of MSG-kept"}, "differs": {"note": "Reworded"}}', NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (24, 8, '2027-01-02 12:52:05.372762+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xa20f15f92342dfb6cfbb04d8366d7c62454f7bde6399c626eb618b42e8731458', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (25, 8, '2027-01-02 12:52:05.382265+00', 1, 1, 'claimed', 'running', 'host:18648:8560', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (26, 8, '2027-01-02 12:52:05.388671+00', 1, 1, 'confirmed', 'done', 'host:18648:8560', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (27, 9, '2027-01-02 12:52:05.394451+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x73a230dd5e952cbfdbba79af70f0ced9bba04ada43ae8f2efdc0c26c06248cb4', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (28, 9, '2027-01-02 12:52:05.399491+00', 1, 1, 'claimed', 'running', 'host:18648:8560', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (29, 9, '2027-01-02 12:52:05.404923+00', 1, 1, 'confirmed', 'done', 'host:18648:8560', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (30, 10, '2027-01-02 12:52:05.409954+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xd5d72d2b7c20266271927b4699c800f71e18df75cec80af9bfd606c354a27854', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (31, 10, '2027-01-02 12:52:05.42311+00', 1, 1, 'claimed', 'running', 'host:18648:8560', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (32, 10, '2027-01-02 12:52:05.428436+00', 1, 1, 'confirmed', 'done', 'host:18648:8560', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (33, 11, '2027-01-02 12:52:05.433795+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xadc2da6797b824a57ef1449ddd8214618a2cde823f2937000edc096b799b54c7', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (34, 11, '2027-01-02 12:52:05.439524+00', 1, 1, 'claimed', 'running', 'host:18648:8560', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (35, 11, '2027-01-02 12:52:05.443914+00', 1, 1, 'confirmed', 'done', 'host:18648:8560', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (36, 12, '2027-01-02 12:52:05.452875+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x74450923531674cc2c3b5f072284b63b418fa3ead0c9e930bb878b3d071c4a05', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (37, 12, '2027-01-02 12:52:05.461776+00', 1, 1, 'claimed', 'running', 'host:18648:8560', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (38, 12, '2027-01-02 12:52:05.466631+00', 1, 1, 'confirmed', 'done', 'host:18648:8560', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (39, 13, '2027-01-02 12:52:05.472574+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xa36966171af5c600c3cda16c58ad9ea2a8110956912c9f8482bd9d9b2db9e48c', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (40, 13, '2027-01-02 12:52:05.477275+00', 1, 1, 'claimed', 'running', 'host:18648:8560', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (42, 14, '2027-01-02 12:52:05.491129+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xb18c8b509a6152ecf1b0a0253a505960bd80916081132d77116b776a639c8b47', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (44, 14, '2027-01-02 12:52:05.499998+00', 1, 1, 'claimed', 'running', 'host:18648:8560', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (45, 14, '2027-01-02 12:52:05.503971+00', 1, 1, 'confirmed', 'done', 'host:18648:8560', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (46, 15, '2027-01-02 12:52:05.509621+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x98015f03cb39cf7ad1ae143c69739749cfede2c187746d510e3f228eaa10221c', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (47, 15, '2027-01-02 12:52:05.515211+00', 1, 1, 'claimed', 'running', 'host:18648:8560', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (48, 15, '2027-01-02 12:52:05.519331+00', 1, 1, 'confirmed', 'done', 'host:18648:8560', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (49, 16, '2027-01-02 12:52:05.524498+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x9fc177d10c0ce9b6e660e7aab90289a505086c7ab674651144b67fa48c3d94a9', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (50, 16, '2027-01-02 12:52:05.537228+00', 1, 1, 'claimed', 'running', 'host:18648:8560', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (52, 17, '2027-01-02 12:52:05.54717+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xf295ba4e8a939907ed6bb3e79cf224e88ae09cf1993a685a28bcfdaa1f58c306', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (53, 17, '2027-01-02 12:52:05.551499+00', 1, 1, 'claimed', 'running', 'host:18648:8560', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (54, 17, '2027-01-02 12:52:05.555492+00', 1, 1, 'confirmed', 'done', 'host:18648:8560', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (55, 18, '2027-01-02 12:52:05.564012+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xb8706e67d766d14943e4716c917c3e02eab84ab891e6bb3fe2f84587f602beda', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (56, 18, '2027-01-02 12:52:05.575347+00', 1, 1, 'claimed', 'running', 'host:18648:8560', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (57, 18, '2027-01-02 12:52:05.578906+00', 1, 1, 'confirmed', 'done', 'host:18648:8560', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (59, 19, '2027-01-02 12:52:05.596438+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xa20f15f92342dfb6cfbb04d8366d7c62454f7bde6399c626eb618b42e8731458', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (60, 19, '2027-01-02 12:52:05.602629+00', 1, 1, 'claimed', 'running', 'host:18648:8560', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (61, 19, '2027-01-02 12:52:05.605842+00', 1, 1, 'confirmed', 'done', 'host:18648:8560', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (62, 20, '2027-01-02 12:52:05.611077+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x73a230dd5e952cbfdbba79af70f0ced9bba04ada43ae8f2efdc0c26c06248cb4', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (63, 20, '2027-01-02 12:52:05.618502+00', 1, 1, 'claimed', 'running', 'host:18648:8560', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (64, 20, '2027-01-02 12:52:05.62229+00', 1, 1, 'confirmed', 'done', 'host:18648:8560', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (66, 21, '2027-01-02 12:52:05.631079+00', 1, 1, 'claimed', 'running', 'host:18648:8560', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (67, 21, '2027-01-02 12:52:05.634859+00', 1, 1, 'confirmed', 'done', 'host:18648:8560', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (69, 22, '2027-01-02 12:52:05.646581+00', 1, 1, 'claimed', 'running', 'host:18648:8560', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (91, 26, '2027-01-02 12:52:05.853124+00', 1, 1, 'confirmed', 'done', 'host:18648:8560', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (94, 27, '2027-01-02 12:52:05.918238+00', 1, 1, 'claimed', 'running', 'host:18648:8560', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (95, 27, '2027-01-02 12:52:05.921333+00', 1, 1, 'refused', 'failed', 'host:18648:8560', NULL, 'The provider answered 402.', '{"reply": {"body": {"id": null}, "status": 402}}', NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (97, 28, '2027-01-02 12:52:05.938583+00', 1, 1, 'claimed', 'running', 'host:18648:8560', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (104, 30, '2027-01-02 12:52:06.035715+00', 1, 1, 'confirmed', 'done', 'host:18648:8560', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (65, 21, '2027-01-02 12:52:05.627024+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xd5d72d2b7c20266271927b4699c800f71e18df75cec80af9bfd606c354a27854', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (68, 22, '2027-01-02 12:52:05.640472+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xadc2da6797b824a57ef1449ddd8214618a2cde823f2937000edc096b799b54c7', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (85, 24, '2027-01-02 12:52:05.767685+00', 1, 0, 'recorded', 'proposed', 'role:postgres', 'run-1', NULL, NULL, '\x0f9063a6cc79a1c636944cc316e9591c71f1c8f13f9f57633e6b3e4c8aacf28b', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (88, 24, '2027-01-02 12:52:05.820497+00', 1, 1, 'duplicate', NULL, 'role:postgres', 'run-2', NULL, '{"run": {"id": "run-2"}, "differs": {"note": "Reworded."}}', NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (89, 26, '2027-01-02 12:52:05.829585+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x0f9063a6cc79a1c636944cc316e9591c71f1c8f13f9f57633e6b3e4c8aacf28b', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (93, 27, '2027-01-02 12:52:05.912312+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xe3e6b851d5f6f0dc835ff97d2d1a05276217fe3de3d0f9c29be9fe6d57e1a02d', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (96, 28, '2027-01-02 12:52:05.933227+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x44136fa355b3678a1146ad16f7e8649e94fb4fc21fe77e8310c060f61caaff8a', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (99, 29, '2027-01-02 12:52:05.95165+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x37069f36dfa1754ed8244ce2761b3d61aa411fdd9f0e497685c29bedef2b665a', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (101, 30, '2027-01-02 12:52:06.008978+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x6161af0d6f498ed2910493f8a25e2afee53544777aaf4713ab06c3687ce81186', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (105, 31, '2027-01-02 12:52:06.045531+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x0732fa0fd0773de3465301555ec60f96d16b78b12673dda7c5383317354b8aba', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (112, 32, '2027-01-02 12:52:06.420646+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xaa03d0ea148ed6a5c50f177105a65a8cc042da3cc0f5d10d7634b867db75f443', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (115, 33, '2027-01-02 12:52:06.484172+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x1f6e02511b1c89bd72ef1acdbbe726cccdede084d735298766fb50d057da6d78', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (117, 34, '2027-01-02 12:52:06.507994+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xba0045583c6e765a5ba6d529a963e2fda41f894a79277f5f94b51f8184a3936a', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (119, 35, '2027-01-02 12:52:06.559002+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x85b64d729bd44aeeee102d1e16b906ba42f894e14c871ba440bc87853f5bbea8', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (122, 36, '2027-01-02 12:52:06.619677+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x0f9063a6cc79a1c636944cc316e9591c71f1c8f13f9f57633e6b3e4c8aacf28b', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (124, 37, '2027-01-02 12:52:06.660911+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x0f9063a6cc79a1c636944cc316e9591c71f1c8f13f9f57633e6b3e4c8aacf28b', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (70, 22, '2027-01-02 12:52:05.652593+00', 1, 1, 'confirmed', 'done', 'host:18648:8560', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (71, 12, '2027-01-02 12:52:05.700155+00', 1, 1, 'erased', NULL, 'user:operator', NULL, 'Erased by user:operator.', NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (72, 13, '2027-01-02 12:52:05.700221+00', 1, 1, 'erased', NULL, 'user:operator', NULL, 'Erased by user:operator.', NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (73, 14, '2027-01-02 12:52:05.700236+00', 1, 1, 'erased', NULL, 'user:operator', NULL, 'Erased by user:operator.', NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (74, 15, '2027-01-02 12:52:05.700255+00', 1, 1, 'erased', NULL, 'user:operator', NULL, 'Erased by user:operator.', NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (75, 16, '2027-01-02 12:52:05.700268+00', 1, 1, 'erased', NULL, 'user:operator', NULL, 'Erased by user:operator.', NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (76, 17, '2027-01-02 12:52:05.700279+00', 1, 1, 'erased', NULL, 'user:operator', NULL, 'Erased by user:operator.', NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (77, 18, '2027-01-02 12:52:05.70029+00', 1, 1, 'erased', NULL, 'user:operator', NULL, 'Erased by user:operator.', NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (78, 19, '2027-01-02 12:52:05.700436+00', 1, 1, 'erased', NULL, 'user:operator', NULL, 'Erased by user:operator.', NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (79, 20, '2027-01-02 12:52:05.700449+00', 1, 1, 'erased', NULL, 'user:operator', NULL, 'Erased by user:operator.', NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (80, 21, '2027-01-02 12:52:05.70046+00', 1, 1, 'erased', NULL, 'user:operator', NULL, 'Erased by user:operator.', NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (81, 22, '2027-01-02 12:52:05.700471+00', 1, 1, 'erased', NULL, 'user:operator', NULL, 'Erased by user:operator.', NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (41, 13, '2027-01-02 12:52:05.481039+00', 1, 1, 'refused', 'failed', 'host:18648:8560', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (43, 13, '2027-01-02 12:52:05.491556+00', 1, 1, 'followed', NULL, 'role:postgres', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (51, 16, '2027-01-02 12:52:05.540979+00', 1, 1, 'refused', 'failed', 'host:18648:8560', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (58, 18, '2027-01-02 12:52:05.590597+00', 1, 1, 'duplicate', NULL, 'role:postgres', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (82, 23, '2027-01-02 12:52:05.75523+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xee897f9a5fadf153b9257dd72b313135cd70fa3c835618df9e3d8f99f988cd9a', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (83, 23, '2027-01-02 12:52:05.760221+00', 1, 1, 'claimed', 'running', 'role:postgres', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (84, 23, '2027-01-02 12:52:05.76433+00', 1, 1, 'confirmed', 'done', 'role:postgres', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (86, 24, '2027-01-02 12:52:05.788705+00', 1, 1, 'claimed', 'running', 'host:18648:8560', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (87, 24, '2027-01-02 12:52:05.794045+00', 1, 1, 'confirmed', 'done', 'host:18648:8560', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (90, 26, '2027-01-02 12:52:05.848461+00', 1, 1, 'claimed', 'running', 'host:18648:8560', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (92, 26, '2027-01-02 12:52:05.906379+00', 1, 1, 'erased', NULL, 'user:operator', NULL, 'Erased by user:operator: The customer asked.', NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (98, 28, '2027-01-02 12:52:05.943863+00', 1, 1, 'unknown', 'in_doubt', 'host:18648:8560', NULL, 'The provider answered 500. It may have happened, and a repeat is not safe.', '{"reply": {"body": {"id": null}, "status": 500}}', NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (100, 29, '2027-01-02 12:52:05.987486+00', 1, 0, 'rejected', 'rejected', 'host:18648:8560', NULL, 'No active supplier SUP-0.', '{"facts": {"supplier": null}, "verdict": {"rule": null, "decision": "reject"}, "catalog_version": 1}', NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (102, 30, '2027-01-02 12:52:06.026831+00', 1, 0, 'allowed', 'ready', 'host:18648:8560', NULL, 'The rule small allows it.', '{"facts": {"supplier": {"price": 38.0, "active": true}}, "verdict": {"rule": "small", "budgets": [{"left": 2000, "name": "purchasing", "amount": 50}], "decision": "allow"}, "catalog_version": 1}', NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (103, 30, '2027-01-02 12:52:06.032585+00', 1, 1, 'claimed', 'running', 'host:18648:8560', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (106, 31, '2027-01-02 12:52:06.0576+00', 1, 0, 'sent_to_review', 'awaiting_approval', 'host:18648:8560', NULL, 'The rule large asks for review. It needs 2 different approvers.', '{"facts": {"supplier": {"price": 38.0, "active": true}}, "verdict": {"over": [], "rule": "large", "budgets": [{"left": 1950, "name": "purchasing", "amount": 1000}], "request": "f4bdcb9b5918400ec74beaf3e259ff83bf4f8b3f9fadd2f2a4b0d73621ee7065", "decision": "review", "approvals": 2, "approvers": []}, "catalog_version": 1}', NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (107, 31, '2027-01-02 12:52:06.097411+00', 2, 0, 'approved', 'proposed', 'user:first', NULL, 'Approved by user:first. It needs 1 more.', '{"set": {"quantity": 900}, "previous_payload": {"quantity": 1000, "supplier": "SUP-42"}}', '\x39dc73dd14b04b765c89626a8331ada18d0c3e71a378f79421be382242a8d4d9', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (108, 31, '2027-01-02 12:52:06.134765+00', 3, 0, 'approved', 'proposed', 'user:second', NULL, 'Approved by user:second: Stock is short.', NULL, '\x39dc73dd14b04b765c89626a8331ada18d0c3e71a378f79421be382242a8d4d9', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (109, 31, '2027-01-02 12:52:06.365397+00', 3, 0, 'allowed', 'ready', 'host:18648:8560', NULL, 'Approved by user:first and user:second, and checked again.', '{"facts": {"supplier": {"price": 38.0, "active": true}}, "verdict": {"over": [], "rule": "large", "budgets": [{"left": 1950, "name": "purchasing", "amount": 900}], "request": "c7ea26c6b25ab102dd85614c59ac78035e727cca77a584519f70d45dffb5c2e5", "decision": "review", "approvals": 2, "approvers": []}, "catalog_version": 1}', NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (110, 31, '2027-01-02 12:52:06.370208+00', 3, 1, 'claimed', 'running', 'host:18648:8560', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (111, 31, '2027-01-02 12:52:06.373356+00', 3, 1, 'confirmed', 'done', 'host:18648:8560', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (113, 32, '2027-01-02 12:52:06.432891+00', 1, 0, 'sent_to_review', 'awaiting_approval', 'host:18648:8560', NULL, 'The rule large asks for review. It needs 2 different approvers.', '{"facts": {"supplier": {"price": 38.0, "active": true}}, "verdict": {"over": [], "rule": "large", "budgets": [{"left": 1050, "name": "purchasing", "amount": 700}], "request": "bcef2338da47047730a39ae667c18855a0a2bbd1d46b1f4f42a2cd0bc86fb22e", "decision": "review", "approvals": 2, "approvers": []}, "catalog_version": 1}', NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (114, 32, '2027-01-02 12:52:06.476302+00', 1, 0, 'approved', 'awaiting_approval', 'user:first', NULL, 'Approved by user:first. It needs 1 more.', NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (116, 33, '2027-01-02 12:52:06.49526+00', 1, 0, 'held', 'waiting', 'host:18648:8560', NULL, 'Waiting for charge, which is not recorded for this event.', NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (118, 34, '2027-01-02 12:52:06.544797+00', 1, 0, 'cancelled', 'cancelled', 'user:operator', NULL, 'Cancelled by user:operator.', NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (120, 35, '2027-01-02 12:52:06.567312+00', 1, 1, 'claimed', 'running', 'host:18648:8560', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (121, 35, '2027-01-02 12:52:06.604934+00', 1, 1, 'unknown', 'ready', 'host:18648:8560', NULL, 'The provider answered 503. Next try after 848.6ms.', '{"reply": {"body": {"id": 23}, "status": 503}}', NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (123, 36, '2027-01-02 12:52:06.624669+00', 1, 1, 'claimed', 'running', 'host:18648:8560', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (1, 1, '2027-01-02 13:11:47.960054+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x74450923531674cc2c3b5f072284b63b418fa3ead0c9e930bb878b3d071c4a05', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (2, 1, '2027-01-02 13:11:49.454499+00', 1, 1, 'claimed', 'running', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (3, 1, '2027-01-02 13:11:49.46316+00', 1, 1, 'confirmed', 'done', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (4, 2, '2027-01-02 13:11:49.569342+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xa36966171af5c600c3cda16c58ad9ea2a8110956912c9f8482bd9d9b2db9e48c', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (5, 2, '2027-01-02 13:11:49.58087+00', 1, 1, 'claimed', 'running', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (6, 2, '2027-01-02 13:11:49.589255+00', 1, 1, 'refused', 'failed', 'host:21873:db9a', NULL, 'The provider answered 422.', '{"reply": {"body": {"id": null}, "status": 422}}', NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (7, 3, '2027-01-02 13:11:49.610615+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xb18c8b509a6152ecf1b0a0253a505960bd80916081132d77116b776a639c8b47', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (8, 2, '2027-01-02 13:11:49.611048+00', 1, 1, 'followed', NULL, 'role:postgres', NULL, 'The agent called again, as effect 3.', NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (9, 3, '2027-01-02 13:11:49.627924+00', 1, 1, 'claimed', 'running', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (10, 3, '2027-01-02 13:11:49.64425+00', 1, 1, 'confirmed', 'done', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (11, 4, '2027-01-02 13:11:49.65528+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x98015f03cb39cf7ad1ae143c69739749cfede2c187746d510e3f228eaa10221c', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (12, 4, '2027-01-02 13:11:49.677916+00', 1, 1, 'claimed', 'running', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (13, 4, '2027-01-02 13:11:49.722828+00', 1, 1, 'confirmed', 'done', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (14, 5, '2027-01-02 13:11:49.733549+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x9fc177d10c0ce9b6e660e7aab90289a505086c7ab674651144b67fa48c3d94a9', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (15, 5, '2027-01-02 13:11:49.742894+00', 1, 1, 'claimed', 'running', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (16, 5, '2027-01-02 13:11:49.749064+00', 1, 1, 'refused', 'failed', 'host:21873:db9a', NULL, 'The provider answered 422.', '{"reply": {"body": {"id": null}, "status": 422}}', NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (17, 6, '2027-01-02 13:11:49.764587+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xf295ba4e8a939907ed6bb3e79cf224e88ae09cf1993a685a28bcfdaa1f58c306', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (18, 6, '2027-01-02 13:11:49.773209+00', 1, 1, 'claimed', 'running', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (19, 6, '2027-01-02 13:11:49.778147+00', 1, 1, 'confirmed', 'done', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (20, 7, '2027-01-02 13:11:49.788253+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xb8706e67d766d14943e4716c917c3e02eab84ab891e6bb3fe2f84587f602beda', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (21, 7, '2027-01-02 13:11:49.797669+00', 1, 1, 'claimed', 'running', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (22, 7, '2027-01-02 13:11:49.802828+00', 1, 1, 'confirmed', 'done', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (23, 7, '2027-01-02 13:11:49.820797+00', 1, 1, 'duplicate', NULL, 'role:postgres', NULL, 'single was called again for one event, with a different note. If both calls are meant, give the kind `several: 2`.', '{"run": {"execution": "957d54c2-3ade-4d92-873b-41afc7eeddb9", "conversation": "of MSG-kept"}, "differs": {"note": "Reworded"}}', NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (24, 8, '2027-01-02 13:11:49.83262+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xa20f15f92342dfb6cfbb04d8366d7c62454f7bde6399c626eb618b42e8731458', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (25, 8, '2027-01-02 13:11:49.851061+00', 1, 1, 'claimed', 'running', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (26, 8, '2027-01-02 13:11:49.858881+00', 1, 1, 'confirmed', 'done', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (27, 9, '2027-01-02 13:11:49.865301+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x73a230dd5e952cbfdbba79af70f0ced9bba04ada43ae8f2efdc0c26c06248cb4', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (28, 9, '2027-01-02 13:11:49.877848+00', 1, 1, 'claimed', 'running', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (29, 9, '2027-01-02 13:11:49.884345+00', 1, 1, 'confirmed', 'done', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (30, 10, '2027-01-02 13:11:49.891593+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xd5d72d2b7c20266271927b4699c800f71e18df75cec80af9bfd606c354a27854', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (31, 10, '2027-01-02 13:11:49.896547+00', 1, 1, 'claimed', 'running', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (32, 10, '2027-01-02 13:11:49.901159+00', 1, 1, 'confirmed', 'done', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (33, 11, '2027-01-02 13:11:49.907227+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xadc2da6797b824a57ef1449ddd8214618a2cde823f2937000edc096b799b54c7', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (34, 11, '2027-01-02 13:11:49.919367+00', 1, 1, 'claimed', 'running', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (35, 11, '2027-01-02 13:11:49.923896+00', 1, 1, 'confirmed', 'done', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (36, 12, '2027-01-02 13:11:49.931918+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x74450923531674cc2c3b5f072284b63b418fa3ead0c9e930bb878b3d071c4a05', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (37, 12, '2027-01-02 13:11:49.93631+00', 1, 1, 'claimed', 'running', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (38, 12, '2027-01-02 13:11:49.939991+00', 1, 1, 'confirmed', 'done', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (39, 13, '2027-01-02 13:11:49.946146+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xa36966171af5c600c3cda16c58ad9ea2a8110956912c9f8482bd9d9b2db9e48c', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (40, 13, '2027-01-02 13:11:49.959214+00', 1, 1, 'claimed', 'running', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (42, 14, '2027-01-02 13:11:49.974165+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xb18c8b509a6152ecf1b0a0253a505960bd80916081132d77116b776a639c8b47', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (44, 14, '2027-01-02 13:11:49.97932+00', 1, 1, 'claimed', 'running', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (45, 14, '2027-01-02 13:11:49.987606+00', 1, 1, 'confirmed', 'done', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (46, 15, '2027-01-02 13:11:49.991595+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x98015f03cb39cf7ad1ae143c69739749cfede2c187746d510e3f228eaa10221c', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (47, 15, '2027-01-02 13:11:50.005334+00', 1, 1, 'claimed', 'running', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (48, 15, '2027-01-02 13:11:50.010527+00', 1, 1, 'confirmed', 'done', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (49, 16, '2027-01-02 13:11:50.01646+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x9fc177d10c0ce9b6e660e7aab90289a505086c7ab674651144b67fa48c3d94a9', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (50, 16, '2027-01-02 13:11:50.023163+00', 1, 1, 'claimed', 'running', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (52, 17, '2027-01-02 13:11:50.036814+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xf295ba4e8a939907ed6bb3e79cf224e88ae09cf1993a685a28bcfdaa1f58c306', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (53, 17, '2027-01-02 13:11:50.043263+00', 1, 1, 'claimed', 'running', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (54, 17, '2027-01-02 13:11:50.049799+00', 1, 1, 'confirmed', 'done', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (55, 18, '2027-01-02 13:11:50.055287+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xb8706e67d766d14943e4716c917c3e02eab84ab891e6bb3fe2f84587f602beda', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (56, 18, '2027-01-02 13:11:50.066095+00', 1, 1, 'claimed', 'running', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (57, 18, '2027-01-02 13:11:50.071246+00', 1, 1, 'confirmed', 'done', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (59, 19, '2027-01-02 13:11:50.093392+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xa20f15f92342dfb6cfbb04d8366d7c62454f7bde6399c626eb618b42e8731458', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (60, 19, '2027-01-02 13:11:50.121068+00', 1, 1, 'claimed', 'running', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (61, 19, '2027-01-02 13:11:50.124639+00', 1, 1, 'confirmed', 'done', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (62, 20, '2027-01-02 13:11:50.128836+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x73a230dd5e952cbfdbba79af70f0ced9bba04ada43ae8f2efdc0c26c06248cb4', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (63, 20, '2027-01-02 13:11:50.132936+00', 1, 1, 'claimed', 'running', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (64, 20, '2027-01-02 13:11:50.138703+00', 1, 1, 'confirmed', 'done', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (66, 21, '2027-01-02 13:11:50.155039+00', 1, 1, 'claimed', 'running', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (67, 21, '2027-01-02 13:11:50.158253+00', 1, 1, 'confirmed', 'done', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (69, 22, '2027-01-02 13:11:50.166901+00', 1, 1, 'claimed', 'running', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (70, 22, '2027-01-02 13:11:50.17038+00', 1, 1, 'confirmed', 'done', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (86, 24, '2027-01-02 13:11:50.32529+00', 1, 1, 'claimed', 'running', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (87, 24, '2027-01-02 13:11:50.328886+00', 1, 1, 'confirmed', 'done', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (91, 26, '2027-01-02 13:11:50.390982+00', 1, 1, 'confirmed', 'done', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (94, 27, '2027-01-02 13:11:50.449239+00', 1, 1, 'claimed', 'running', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (95, 27, '2027-01-02 13:11:50.451556+00', 1, 1, 'refused', 'failed', 'host:21873:db9a', NULL, 'The provider answered 402.', '{"reply": {"body": {"id": null}, "status": 402}}', NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (97, 28, '2027-01-02 13:11:50.474144+00', 1, 1, 'claimed', 'running', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (98, 28, '2027-01-02 13:11:50.479375+00', 1, 1, 'unknown', 'in_doubt', 'host:21873:db9a', NULL, 'The provider answered 500. It may have happened, and a repeat is not safe.', '{"reply": {"body": {"id": null}, "status": 500}}', NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (100, 29, '2027-01-02 13:11:50.535124+00', 1, 0, 'rejected', 'rejected', 'host:21873:db9a', NULL, 'No active supplier SUP-0.', '{"facts": {"supplier": null}, "verdict": {"rule": null, "decision": "reject"}, "catalog_version": 1}', NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (102, 30, '2027-01-02 13:11:50.573533+00', 1, 0, 'allowed', 'ready', 'host:21873:db9a', NULL, 'The rule small allows it.', '{"facts": {"supplier": {"price": 38.0, "active": true}}, "verdict": {"rule": "small", "budgets": [{"left": 2000, "name": "purchasing", "amount": 50}], "decision": "allow"}, "catalog_version": 1}', NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (103, 30, '2027-01-02 13:11:50.580355+00', 1, 1, 'claimed', 'running', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (106, 31, '2027-01-02 13:11:50.613922+00', 1, 0, 'sent_to_review', 'awaiting_approval', 'host:21873:db9a', NULL, 'The rule large asks for review. It needs 2 different approvers.', '{"facts": {"supplier": {"price": 38.0, "active": true}}, "verdict": {"over": [], "rule": "large", "budgets": [{"left": 1950, "name": "purchasing", "amount": 1000}], "request": "f4bdcb9b5918400ec74beaf3e259ff83bf4f8b3f9fadd2f2a4b0d73621ee7065", "decision": "review", "approvals": 2, "approvers": []}, "catalog_version": 1}', NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (109, 31, '2027-01-02 13:11:50.925237+00', 3, 0, 'allowed', 'ready', 'host:21873:db9a', NULL, 'Approved by user:first and user:second, and checked again.', '{"facts": {"supplier": {"price": 38.0, "active": true}}, "verdict": {"over": [], "rule": "large", "budgets": [{"left": 1950, "name": "purchasing", "amount": 900}], "request": "c7ea26c6b25ab102dd85614c59ac78035e727cca77a584519f70d45dffb5c2e5", "decision": "review", "approvals": 2, "approvers": []}, "catalog_version": 1}', NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (110, 31, '2027-01-02 13:11:50.930293+00', 3, 1, 'claimed', 'running', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (111, 31, '2027-01-02 13:11:50.933237+00', 3, 1, 'confirmed', 'done', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (113, 32, '2027-01-02 13:11:50.996511+00', 1, 0, 'sent_to_review', 'awaiting_approval', 'host:21873:db9a', NULL, 'The rule large asks for review. It needs 2 different approvers.', '{"facts": {"supplier": {"price": 38.0, "active": true}}, "verdict": {"over": [], "rule": "large", "budgets": [{"left": 1050, "name": "purchasing", "amount": 700}], "request": "bcef2338da47047730a39ae667c18855a0a2bbd1d46b1f4f42a2cd0bc86fb22e", "decision": "review", "approvals": 2, "approvers": []}, "catalog_version": 1}', NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (116, 33, '2027-01-02 13:11:51.072786+00', 1, 0, 'held', 'waiting', 'host:21873:db9a', NULL, 'Waiting for charge, which is not recorded for this event.', NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (120, 35, '2027-01-02 13:11:51.145081+00', 1, 1, 'claimed', 'running', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (121, 35, '2027-01-02 13:11:51.19416+00', 1, 1, 'unknown', 'ready', 'host:21873:db9a', NULL, 'The provider answered 503. Next try after 907.3ms.', '{"reply": {"body": {"id": 23}, "status": 503}}', NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (123, 36, '2027-01-02 13:11:51.221425+00', 1, 1, 'claimed', 'running', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (65, 21, '2027-01-02 13:11:50.144358+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xd5d72d2b7c20266271927b4699c800f71e18df75cec80af9bfd606c354a27854', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (68, 22, '2027-01-02 13:11:50.162732+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xadc2da6797b824a57ef1449ddd8214618a2cde823f2937000edc096b799b54c7', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (71, 12, '2027-01-02 13:11:50.234016+00', 1, 1, 'erased', NULL, 'user:operator', NULL, 'Erased by user:operator.', NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (72, 13, '2027-01-02 13:11:50.234089+00', 1, 1, 'erased', NULL, 'user:operator', NULL, 'Erased by user:operator.', NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (73, 14, '2027-01-02 13:11:50.234105+00', 1, 1, 'erased', NULL, 'user:operator', NULL, 'Erased by user:operator.', NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (74, 15, '2027-01-02 13:11:50.234118+00', 1, 1, 'erased', NULL, 'user:operator', NULL, 'Erased by user:operator.', NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (75, 16, '2027-01-02 13:11:50.234131+00', 1, 1, 'erased', NULL, 'user:operator', NULL, 'Erased by user:operator.', NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (76, 17, '2027-01-02 13:11:50.234142+00', 1, 1, 'erased', NULL, 'user:operator', NULL, 'Erased by user:operator.', NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (77, 18, '2027-01-02 13:11:50.234154+00', 1, 1, 'erased', NULL, 'user:operator', NULL, 'Erased by user:operator.', NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (78, 19, '2027-01-02 13:11:50.234307+00', 1, 1, 'erased', NULL, 'user:operator', NULL, 'Erased by user:operator.', NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (79, 20, '2027-01-02 13:11:50.234321+00', 1, 1, 'erased', NULL, 'user:operator', NULL, 'Erased by user:operator.', NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (80, 21, '2027-01-02 13:11:50.234332+00', 1, 1, 'erased', NULL, 'user:operator', NULL, 'Erased by user:operator.', NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (81, 22, '2027-01-02 13:11:50.234342+00', 1, 1, 'erased', NULL, 'user:operator', NULL, 'Erased by user:operator.', NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (41, 13, '2027-01-02 13:11:49.962962+00', 1, 1, 'refused', 'failed', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (43, 13, '2027-01-02 13:11:49.97446+00', 1, 1, 'followed', NULL, 'role:postgres', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (51, 16, '2027-01-02 13:11:50.029368+00', 1, 1, 'refused', 'failed', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (58, 18, '2027-01-02 13:11:50.087364+00', 1, 1, 'duplicate', NULL, 'role:postgres', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (82, 23, '2027-01-02 13:11:50.29765+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xee897f9a5fadf153b9257dd72b313135cd70fa3c835618df9e3d8f99f988cd9a', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (83, 23, '2027-01-02 13:11:50.302564+00', 1, 1, 'claimed', 'running', 'role:postgres', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (84, 23, '2027-01-02 13:11:50.306442+00', 1, 1, 'confirmed', 'done', 'role:postgres', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (85, 24, '2027-01-02 13:11:50.309731+00', 1, 0, 'recorded', 'proposed', 'role:postgres', 'run-1', NULL, NULL, '\x0f9063a6cc79a1c636944cc316e9591c71f1c8f13f9f57633e6b3e4c8aacf28b', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (88, 24, '2027-01-02 13:11:50.363188+00', 1, 1, 'duplicate', NULL, 'role:postgres', 'run-2', NULL, '{"run": {"id": "run-2"}, "differs": {"note": "Reworded."}}', NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (89, 26, '2027-01-02 13:11:50.370086+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x0f9063a6cc79a1c636944cc316e9591c71f1c8f13f9f57633e6b3e4c8aacf28b', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (93, 27, '2027-01-02 13:11:50.44407+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xe3e6b851d5f6f0dc835ff97d2d1a05276217fe3de3d0f9c29be9fe6d57e1a02d', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (96, 28, '2027-01-02 13:11:50.469136+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x44136fa355b3678a1146ad16f7e8649e94fb4fc21fe77e8310c060f61caaff8a', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (99, 29, '2027-01-02 13:11:50.495065+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x37069f36dfa1754ed8244ce2761b3d61aa411fdd9f0e497685c29bedef2b665a', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (101, 30, '2027-01-02 13:11:50.557949+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x6161af0d6f498ed2910493f8a25e2afee53544777aaf4713ab06c3687ce81186', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (105, 31, '2027-01-02 13:11:50.599615+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x0732fa0fd0773de3465301555ec60f96d16b78b12673dda7c5383317354b8aba', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (112, 32, '2027-01-02 13:11:50.979189+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xaa03d0ea148ed6a5c50f177105a65a8cc042da3cc0f5d10d7634b867db75f443', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (115, 33, '2027-01-02 13:11:51.057535+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x1f6e02511b1c89bd72ef1acdbbe726cccdede084d735298766fb50d057da6d78', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (117, 34, '2027-01-02 13:11:51.079658+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xba0045583c6e765a5ba6d529a963e2fda41f894a79277f5f94b51f8184a3936a', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (119, 35, '2027-01-02 13:11:51.136346+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x85b64d729bd44aeeee102d1e16b906ba42f894e14c871ba440bc87853f5bbea8', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (122, 36, '2027-01-02 13:11:51.205172+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x0f9063a6cc79a1c636944cc316e9591c71f1c8f13f9f57633e6b3e4c8aacf28b', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (124, 37, '2027-01-02 13:11:51.299683+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x0f9063a6cc79a1c636944cc316e9591c71f1c8f13f9f57633e6b3e4c8aacf28b', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (90, 26, '2027-01-02 13:11:50.387028+00', 1, 1, 'claimed', 'running', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (92, 26, '2027-01-02 13:11:50.43853+00', 1, 1, 'erased', NULL, 'user:operator', NULL, 'Erased by user:operator: The customer asked.', NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (104, 30, '2027-01-02 13:11:50.584444+00', 1, 1, 'confirmed', 'done', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (107, 31, '2027-01-02 13:11:50.658325+00', 2, 0, 'approved', 'proposed', 'user:first', NULL, 'Approved by user:first. It needs 1 more.', '{"set": {"quantity": 900}, "previous_payload": {"quantity": 1000, "supplier": "SUP-42"}}', '\x39dc73dd14b04b765c89626a8331ada18d0c3e71a378f79421be382242a8d4d9', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (108, 31, '2027-01-02 13:11:50.694092+00', 3, 0, 'approved', 'proposed', 'user:second', NULL, 'Approved by user:second: Stock is short.', NULL, '\x39dc73dd14b04b765c89626a8331ada18d0c3e71a378f79421be382242a8d4d9', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (114, 32, '2027-01-02 13:11:51.048372+00', 1, 0, 'approved', 'awaiting_approval', 'user:first', NULL, 'Approved by user:first. It needs 1 more.', NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (118, 34, '2027-01-02 13:11:51.119258+00', 1, 0, 'cancelled', 'cancelled', 'user:operator', NULL, 'Cancelled by user:operator.', NULL, NULL, '');
 
 
 INSERT INTO oncebox.in_place_kind VALUES ('buy_label', NULL, '{"schema":{"type":"object","properties":{"order":{"type":"string"}},"additionalProperties":true}}');
 
 
-INSERT INTO oncebox.installation VALUES ('89771f7c-6a2c-43f8-a429-c5ac4e72344e', 'e4ade19a-8dac-4573-a97a-7bb2c201b43b');
+INSERT INTO oncebox.installation VALUES ('cf923a4a-4607-4322-9a1e-114d9c415d3c', 'a8b64a60-964f-4d5b-bf04-a18be1eb43c0');
 
 
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (1, '736', '2027-01-02 12:52:04.169974+00', NULL, 0, 'MSG-kept', 'numbered', 'MSG-kept', 'role:postgres', '{"note": "First", "cents": 100, "charge": "ch_1"}', NULL, '{"execution": "71970af0-f50d-4ed9-a65e-dda3c678b99f", "conversation": "of MSG-kept"}', '', '{"charge": "ch_1"}');
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (2, '743', '2027-01-02 12:52:05.170733+00', NULL, 0, 'MSG-kept#2', 'numbered', 'MSG-kept', 'role:postgres', '{"cents": 9000, "charge": "ch_2"}', NULL, '{"execution": "71970af0-f50d-4ed9-a65e-dda3c678b99f", "conversation": "of MSG-kept"}', '', '{"charge": "ch_2"}');
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (3, '747', '2027-01-02 12:52:05.215067+00', NULL, 0, 'MSG-kept#3', 'numbered', 'MSG-kept', 'role:postgres', '{"cents": 200, "charge": "ch_2"}', NULL, '{"execution": "71970af0-f50d-4ed9-a65e-dda3c678b99f", "conversation": "of MSG-kept"}', '', '{"charge": "ch_2"}');
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (4, '751', '2027-01-02 12:52:05.242288+00', NULL, 0, 'MSG-kept#4', 'numbered', 'MSG-kept', 'role:postgres', '{"cents": 300, "charge": "ch_1"}', NULL, '{"execution": "71970af0-f50d-4ed9-a65e-dda3c678b99f", "conversation": "of MSG-kept"}', '', '{"charge": "ch_1"}');
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (5, '755', '2027-01-02 12:52:05.268502+00', NULL, 0, 'MSG-kept', 'corrected', 'MSG-kept', 'role:postgres', '{"cents": 9000, "charge": "ch_typo"}', NULL, '{"execution": "71970af0-f50d-4ed9-a65e-dda3c678b99f", "conversation": "of MSG-kept"}', '', '{"charge": "ch_typo"}');
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (6, '759', '2027-01-02 12:52:05.300678+00', NULL, 0, 'MSG-kept#2', 'corrected', 'MSG-kept', 'role:postgres', '{"cents": 400, "charge": "ch_3"}', NULL, '{"execution": "71970af0-f50d-4ed9-a65e-dda3c678b99f", "conversation": "of MSG-kept"}', '', '{"charge": "ch_3"}');
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (7, '763', '2027-01-02 12:52:05.325567+00', NULL, 0, 'MSG-kept', 'single', 'MSG-kept', 'role:postgres', '{"note": "As first worded", "cents": 500, "charge": "ch_4"}', NULL, '{"execution": "71970af0-f50d-4ed9-a65e-dda3c678b99f", "conversation": "of MSG-kept"}', '', '{"charge": "ch_4"}');
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (8, '769', '2027-01-02 12:52:05.372703+00', NULL, 0, 'MSG-kept/ch_5', 'line', 'MSG-kept', 'role:postgres', '{"cents": 1, "charge": "ch_5"}', NULL, '{"execution": "71970af0-f50d-4ed9-a65e-dda3c678b99f", "conversation": "of MSG-kept"}', '', '{"charge": "ch_5"}');
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (9, '772', '2027-01-02 12:52:05.394392+00', NULL, 0, 'MSG-kept/ch_5#2', 'line', 'MSG-kept', 'role:postgres', '{"cents": 2, "charge": "ch_5"}', NULL, '{"execution": "71970af0-f50d-4ed9-a65e-dda3c678b99f", "conversation": "of MSG-kept"}', '', '{"charge": "ch_5"}');
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (10, '776', '2027-01-02 12:52:05.409898+00', NULL, 0, 'MSG-kept/ch_6', 'line', 'MSG-kept', 'role:postgres', '{"cents": 1, "charge": "ch_6"}', NULL, '{"execution": "71970af0-f50d-4ed9-a65e-dda3c678b99f", "conversation": "of MSG-kept"}', '', '{"charge": "ch_6"}');
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (11, '779', '2027-01-02 12:52:05.433739+00', NULL, 0, 'MSG-kept', 'keyed_row', 'MSG-kept', 'role:postgres', '{"cents": 1, "charge": "ch_7"}', NULL, '{"execution": "71970af0-f50d-4ed9-a65e-dda3c678b99f", "conversation": "of MSG-kept"}', '', '{"charge": "ch_7"}');
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (12, '783', '2027-01-02 12:52:05.452799+00', NULL, 0, 'MSG-erased', 'numbered', 'MSG-erased', 'role:postgres', NULL, '{"payload": {"note": "/bvE/a4InA8qy0dmgwkIGmOPk1O09bcuUY8zRM+UQx8=", "cents": "7nMZu0ziciF15HHbFphnO1xvXyjQg9JnX1Ocis8ChDo=", "charge": "UTfKV9unB3QXtLbDrbatiFpBJtmcJYxsh1BHNPSOL/k="}, "spelt_out": {"note": "/bvE/a4InA8qy0dmgwkIGmOPk1O09bcuUY8zRM+UQx8=", "cents": "7nMZu0ziciF15HHbFphnO1xvXyjQg9JnX1Ocis8ChDo=", "charge": "UTfKV9unB3QXtLbDrbatiFpBJtmcJYxsh1BHNPSOL/k=", "currency": "Ip4PCBF878HmABL7UBcFegFCpTrLv4KskO7ecBo56QA="}}', '{"execution": "d0cc786d-4b97-4788-ab55-b77416eb7db1", "conversation": "of MSG-erased"}', '', NULL);
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (13, '786', '2027-01-02 12:52:05.472504+00', NULL, 0, 'MSG-erased#2', 'numbered', 'MSG-erased', 'role:postgres', NULL, '{"payload": {"cents": "HKAPQwv/ruvMO0nHmroj3m0oPxucS+CmkcEM+pq+QO4=", "charge": "3zWgHJU70zI3JJTEQR5kNyiZ/jg2Vcn0gmzqfqxnmmQ="}, "spelt_out": {"cents": "HKAPQwv/ruvMO0nHmroj3m0oPxucS+CmkcEM+pq+QO4=", "charge": "3zWgHJU70zI3JJTEQR5kNyiZ/jg2Vcn0gmzqfqxnmmQ=", "currency": "E8t281HBlPXo5wQmztMUyibAt7wEDI5gFsg74G494gc="}}', '{"execution": "d0cc786d-4b97-4788-ab55-b77416eb7db1", "conversation": "of MSG-erased"}', '', NULL);
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (14, '790', '2027-01-02 12:52:05.491066+00', NULL, 0, 'MSG-erased#3', 'numbered', 'MSG-erased', 'role:postgres', NULL, '{"payload": {"cents": "OWJcRgdI1U7wfYAd8TtNkpAUl6tx0XolFAUtkoz04pQ=", "charge": "2pvrZrlDImcd4nAVLjMdSFeTXXMirryJ4vuQXv5jH8A="}, "spelt_out": {"cents": "OWJcRgdI1U7wfYAd8TtNkpAUl6tx0XolFAUtkoz04pQ=", "charge": "2pvrZrlDImcd4nAVLjMdSFeTXXMirryJ4vuQXv5jH8A=", "currency": "CHLW26n6sAP0exK3q47wMawdZvOyiT2vfycAbHCycNc="}}', '{"execution": "d0cc786d-4b97-4788-ab55-b77416eb7db1", "conversation": "of MSG-erased"}', '', NULL);
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (24, '826', '2027-01-02 12:52:05.767628+00', NULL, 0, 'done', 'charge', 'done', 'role:postgres', '{"id": 1234567890123456789, "note": "Señor <&> \"Q\"", "amount": 1780.10}', NULL, '{"id": "run-1", "cost": 0.04}', '', NULL);
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (26, '834', '2027-01-02 12:52:05.829522+00', NULL, 0, 'erased', 'charge', 'erased', 'role:postgres', NULL, '{"payload": {"id": "eVPO4ifU0UVsGdLUdiv1ttRmYy1w41kHEENgRkfGXgk=", "note": "BOZISiw5iDpjE/tPjkx+pLyRCqczWqQB6guHRi/VtIY=", "amount": "QIbyc1EhENWjiTJid28z6q+bvKz2+azJyaPmA5s+fWY="}}', NULL, '', NULL);
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (27, '840', '2027-01-02 12:52:05.912238+00', NULL, 0, 'failed', 'refund', 'failed', 'role:postgres', '{"amount": 19.99}', NULL, NULL, '', NULL);
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (28, '844', '2027-01-02 12:52:05.93317+00', NULL, 0, 'in_doubt', 'text', 'in_doubt', 'role:postgres', '{}', NULL, NULL, '', NULL);
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (29, '848', '2027-01-02 12:52:05.951595+00', NULL, 0, 'rejected/SUP-0', 'order', 'rejected', 'role:postgres', '{"quantity": 5, "supplier": "SUP-0"}', NULL, NULL, '', NULL);
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (30, '851', '2027-01-02 12:52:06.008913+00', NULL, 0, 'allowed/SUP-42', 'order', 'allowed', 'role:postgres', '{"quantity": 50, "supplier": "SUP-42"}', NULL, NULL, '', NULL);
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (31, '857', '2027-01-02 12:52:06.045462+00', NULL, 0, 'approved/SUP-42', 'order', 'approved', 'role:postgres', '{"quantity": 1000, "supplier": "SUP-42"}', NULL, NULL, '', NULL);
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (32, '867', '2027-01-02 12:52:06.420568+00', NULL, 0, 'awaiting_approval/SUP-42', 'order', 'awaiting_approval', 'role:postgres', '{"quantity": 700, "supplier": "SUP-42"}', NULL, NULL, '', NULL);
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (33, '872', '2027-01-02 12:52:06.484075+00', NULL, 0, 'running', 'receipt', 'running', 'role:postgres', '{"to": "Zoë <zoe@example.com>", "name": "Zoë & Co"}', NULL, NULL, '', NULL);
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (34, '875', '2027-01-02 12:52:06.50794+00', '2099-01-01 00:00:00+00', 0, 'cancelled', 'charge', 'cancelled', 'role:postgres', '{"amount": 5}', NULL, NULL, '', NULL);
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (35, '878', '2027-01-02 12:52:06.558941+00', NULL, 0, 'ready', 'refund', 'ready', 'role:postgres', '{"amount": 0.07}', NULL, NULL, '', NULL);
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (36, '883', '2027-01-02 12:52:06.619611+00', NULL, 0, 'running', 'charge', 'running', 'role:postgres', '{"id": 1234567890123456789, "note": "Señor <&> \"Q\"", "amount": 1780.10}', NULL, NULL, '', NULL);
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (37, '886', '2027-01-02 12:52:06.660835+00', NULL, 0, 'proposed', 'charge', 'proposed', 'role:postgres', '{"id": 1234567890123456789, "note": "Señor <&> \"Q\"", "amount": 1780.10}', NULL, NULL, '', NULL);
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (15, '793', '2027-01-02 12:52:05.509555+00', NULL, 0, 'MSG-erased#4', 'numbered', 'MSG-erased', 'role:postgres', NULL, '{"payload": {"cents": "PetIh823D5rNvTjyFP4M8QJM9KXsTHIMBcJYSLULnPg=", "charge": "0HDoTLPrHm0Zx8Te4jR/VjUFGbqnuwVtYzm1S53nJm8="}, "spelt_out": {"cents": "PetIh823D5rNvTjyFP4M8QJM9KXsTHIMBcJYSLULnPg=", "charge": "0HDoTLPrHm0Zx8Te4jR/VjUFGbqnuwVtYzm1S53nJm8=", "currency": "TljUtdv4AWS4de0keI+jtV4oy5izYpZqXWdBZNfc8Xc="}}', '{"execution": "d0cc786d-4b97-4788-ab55-b77416eb7db1", "conversation": "of MSG-erased"}', '', NULL);
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (16, '797', '2027-01-02 12:52:05.524439+00', NULL, 0, 'MSG-erased', 'corrected', 'MSG-erased', 'role:postgres', NULL, '{"payload": {"cents": "PO7sbyOZHj5Nz6n4ccK31+hAU0kP7BE3ut/79wFaJhQ=", "charge": "M+rLROsG/5yRtDCFnOGtnCitQlymDypMbTsbdI9B6YM="}, "spelt_out": {"cents": "PO7sbyOZHj5Nz6n4ccK31+hAU0kP7BE3ut/79wFaJhQ=", "charge": "M+rLROsG/5yRtDCFnOGtnCitQlymDypMbTsbdI9B6YM=", "currency": "IhAhw5iv/dbe0QIHM+YkZ4SQAkRpzupFIGSCTCLDL/c="}}', '{"execution": "d0cc786d-4b97-4788-ab55-b77416eb7db1", "conversation": "of MSG-erased"}', '', NULL);
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (17, '800', '2027-01-02 12:52:05.547128+00', NULL, 0, 'MSG-erased#2', 'corrected', 'MSG-erased', 'role:postgres', NULL, '{"payload": {"cents": "PMGXhL0CUEGkDAfuOs4HcQ41oZpq+aCmt5dStTGI1IU=", "charge": "NIninkI00PQrXg8KmQ8f1eXYBsPSpy/sfky8gE6OKPs="}, "spelt_out": {"cents": "PMGXhL0CUEGkDAfuOs4HcQ41oZpq+aCmt5dStTGI1IU=", "charge": "NIninkI00PQrXg8KmQ8f1eXYBsPSpy/sfky8gE6OKPs=", "currency": "UWNTIx2BmsG2X4K2S2CqhtqdZrx5zI2g+BkIRbJ4SIA="}}', '{"execution": "d0cc786d-4b97-4788-ab55-b77416eb7db1", "conversation": "of MSG-erased"}', '', NULL);
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (18, '804', '2027-01-02 12:52:05.563951+00', NULL, 0, 'MSG-erased', 'single', 'MSG-erased', 'role:postgres', NULL, '{"payload": {"note": "9QAHKTyXKnOIeQ3yVNkWIUoi/dxvUnCesDLKGK+DuCE=", "cents": "1AtBPnf/DVVPOBuFaVTjIFMVCOf/soqWxVIyc6txAz0=", "charge": "BDFMJSQ0ElZkhlMVyKtEXEfpCfDRdjCIkFQOMbEdvX0="}, "spelt_out": {"note": "9QAHKTyXKnOIeQ3yVNkWIUoi/dxvUnCesDLKGK+DuCE=", "cents": "1AtBPnf/DVVPOBuFaVTjIFMVCOf/soqWxVIyc6txAz0=", "charge": "BDFMJSQ0ElZkhlMVyKtEXEfpCfDRdjCIkFQOMbEdvX0=", "currency": "e8x+QIo4JkJ62MCHXEWK7eh2pNIFbtxkBFlUYyfTGuM="}}', '{"execution": "d0cc786d-4b97-4788-ab55-b77416eb7db1", "conversation": "of MSG-erased"}', '', NULL);
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (19, '809', '2027-01-02 12:52:05.596382+00', NULL, 0, 'MSG-erased/ch_5', 'line', 'MSG-erased', 'role:postgres', NULL, '{"payload": {"cents": "8RJ2pF9W09gOu6QicxQkBbfMIdeIuD+A+Wa5uVrDLXE=", "charge": "FOD7bnkVex4ylufZSDB2ZINcgdzjBj51YAks3DcGkcg="}, "spelt_out": {"cents": "8RJ2pF9W09gOu6QicxQkBbfMIdeIuD+A+Wa5uVrDLXE=", "charge": "FOD7bnkVex4ylufZSDB2ZINcgdzjBj51YAks3DcGkcg=", "currency": "eRywNaOC1CgPek3jjeCi/9TQLKz/iV68LxpvIvY4Kp0="}}', '{"execution": "d0cc786d-4b97-4788-ab55-b77416eb7db1", "conversation": "of MSG-erased"}', '', NULL);
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (20, '812', '2027-01-02 12:52:05.611032+00', NULL, 0, 'MSG-erased/ch_5#2', 'line', 'MSG-erased', 'role:postgres', NULL, '{"payload": {"cents": "XI/Z5oDmCT+1tSkc03g3oRDNit7xPIk5wwB1VNzHCxY=", "charge": "GZdXbJF9mrUZ0PvC6gfNKCwHBygS2IZ2zkNQFQBviqc="}, "spelt_out": {"cents": "XI/Z5oDmCT+1tSkc03g3oRDNit7xPIk5wwB1VNzHCxY=", "charge": "GZdXbJF9mrUZ0PvC6gfNKCwHBygS2IZ2zkNQFQBviqc=", "currency": "Ke+bFYVjCd8FWcHNY3/r3wJgePJaWVZQey74vlhNM0c="}}', '{"execution": "d0cc786d-4b97-4788-ab55-b77416eb7db1", "conversation": "of MSG-erased"}', '', NULL);
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (21, '815', '2027-01-02 12:52:05.626982+00', NULL, 0, 'MSG-erased/ch_6', 'line', 'MSG-erased', 'role:postgres', NULL, '{"payload": {"cents": "kHOuNHIyoBiEgFpGihhM8lyqXZZT1Ltj9K4qUU1b4iw=", "charge": "JuAH+2gtXC3BKheeFlgVbng8FCXwZ9Fg8adeBz/tsno="}, "spelt_out": {"cents": "kHOuNHIyoBiEgFpGihhM8lyqXZZT1Ltj9K4qUU1b4iw=", "charge": "JuAH+2gtXC3BKheeFlgVbng8FCXwZ9Fg8adeBz/tsno=", "currency": "nPQUGovm47zjJgcrRDt2ZLcR1smy3mXybyvg5YTKp+M="}}', '{"execution": "d0cc786d-4b97-4788-ab55-b77416eb7db1", "conversation": "of MSG-erased"}', '', NULL);
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (22, '819', '2027-01-02 12:52:05.640412+00', NULL, 0, 'MSG-erased', 'keyed_row', 'MSG-erased', 'role:postgres', NULL, '{"payload": {"cents": "uS3Swk9TEwHVkC/j58N30sAnqDsEAQJy04V06yF2q48=", "charge": "4AmNaPCYp+mEYqZfGkmQOr5B7dltfYLwJm2KGQ1ViJM="}, "spelt_out": {"cents": "uS3Swk9TEwHVkC/j58N30sAnqDsEAQJy04V06yF2q48=", "charge": "4AmNaPCYp+mEYqZfGkmQOr5B7dltfYLwJm2KGQ1ViJM=", "currency": "i1EVynrWlmJG6j9f+/kPe4hBH+v+VNNgcljHLkGI5T8="}}', '{"execution": "d0cc786d-4b97-4788-ab55-b77416eb7db1", "conversation": "of MSG-erased"}', '', NULL);
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (23, '824', '2027-01-02 12:52:05.755119+00', NULL, 0, 'MSG-guarded', 'buy_label', 'MSG-guarded', 'role:postgres', '{"order": "ORD-1"}', NULL, '{"execution": "f6fd6967-b776-4732-b994-38025a0eb1c8"}', '', '{"order": "ord-1"}');
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (1, '736', '2027-01-02 13:11:47.959651+00', NULL, 0, 'MSG-kept', 'numbered', 'MSG-kept', 'role:postgres', '{"note": "First", "cents": 100, "charge": "ch_1"}', NULL, '{"execution": "957d54c2-3ade-4d92-873b-41afc7eeddb9", "conversation": "of MSG-kept"}', '', '{"charge": "ch_1"}');
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (2, '743', '2027-01-02 13:11:49.569293+00', NULL, 0, 'MSG-kept#2', 'numbered', 'MSG-kept', 'role:postgres', '{"cents": 9000, "charge": "ch_2"}', NULL, '{"execution": "957d54c2-3ade-4d92-873b-41afc7eeddb9", "conversation": "of MSG-kept"}', '', '{"charge": "ch_2"}');
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (3, '747', '2027-01-02 13:11:49.610573+00', NULL, 0, 'MSG-kept#3', 'numbered', 'MSG-kept', 'role:postgres', '{"cents": 200, "charge": "ch_2"}', NULL, '{"execution": "957d54c2-3ade-4d92-873b-41afc7eeddb9", "conversation": "of MSG-kept"}', '', '{"charge": "ch_2"}');
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (4, '751', '2027-01-02 13:11:49.655227+00', NULL, 0, 'MSG-kept#4', 'numbered', 'MSG-kept', 'role:postgres', '{"cents": 300, "charge": "ch_1"}', NULL, '{"execution": "957d54c2-3ade-4d92-873b-41afc7eeddb9", "conversation": "of MSG-kept"}', '', '{"charge": "ch_1"}');
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (5, '755', '2027-01-02 13:11:49.73351+00', NULL, 0, 'MSG-kept', 'corrected', 'MSG-kept', 'role:postgres', '{"cents": 9000, "charge": "ch_typo"}', NULL, '{"execution": "957d54c2-3ade-4d92-873b-41afc7eeddb9", "conversation": "of MSG-kept"}', '', '{"charge": "ch_typo"}');
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (6, '759', '2027-01-02 13:11:49.76454+00', NULL, 0, 'MSG-kept#2', 'corrected', 'MSG-kept', 'role:postgres', '{"cents": 400, "charge": "ch_3"}', NULL, '{"execution": "957d54c2-3ade-4d92-873b-41afc7eeddb9", "conversation": "of MSG-kept"}', '', '{"charge": "ch_3"}');
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (7, '763', '2027-01-02 13:11:49.788206+00', NULL, 0, 'MSG-kept', 'single', 'MSG-kept', 'role:postgres', '{"note": "As first worded", "cents": 500, "charge": "ch_4"}', NULL, '{"execution": "957d54c2-3ade-4d92-873b-41afc7eeddb9", "conversation": "of MSG-kept"}', '', '{"charge": "ch_4"}');
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (8, '769', '2027-01-02 13:11:49.832565+00', NULL, 0, 'MSG-kept/ch_5', 'line', 'MSG-kept', 'role:postgres', '{"cents": 1, "charge": "ch_5"}', NULL, '{"execution": "957d54c2-3ade-4d92-873b-41afc7eeddb9", "conversation": "of MSG-kept"}', '', '{"charge": "ch_5"}');
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (9, '772', '2027-01-02 13:11:49.865258+00', NULL, 0, 'MSG-kept/ch_5#2', 'line', 'MSG-kept', 'role:postgres', '{"cents": 2, "charge": "ch_5"}', NULL, '{"execution": "957d54c2-3ade-4d92-873b-41afc7eeddb9", "conversation": "of MSG-kept"}', '', '{"charge": "ch_5"}');
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (10, '776', '2027-01-02 13:11:49.891547+00', NULL, 0, 'MSG-kept/ch_6', 'line', 'MSG-kept', 'role:postgres', '{"cents": 1, "charge": "ch_6"}', NULL, '{"execution": "957d54c2-3ade-4d92-873b-41afc7eeddb9", "conversation": "of MSG-kept"}', '', '{"charge": "ch_6"}');
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (11, '780', '2027-01-02 13:11:49.907173+00', NULL, 0, 'MSG-kept', 'keyed_row', 'MSG-kept', 'role:postgres', '{"cents": 1, "charge": "ch_7"}', NULL, '{"execution": "957d54c2-3ade-4d92-873b-41afc7eeddb9", "conversation": "of MSG-kept"}', '', '{"charge": "ch_7"}');
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (12, '783', '2027-01-02 13:11:49.931875+00', NULL, 0, 'MSG-erased', 'numbered', 'MSG-erased', 'role:postgres', NULL, '{"payload": {"note": "/bvE/a4InA8qy0dmgwkIGmOPk1O09bcuUY8zRM+UQx8=", "cents": "7nMZu0ziciF15HHbFphnO1xvXyjQg9JnX1Ocis8ChDo=", "charge": "UTfKV9unB3QXtLbDrbatiFpBJtmcJYxsh1BHNPSOL/k="}, "spelt_out": {"note": "/bvE/a4InA8qy0dmgwkIGmOPk1O09bcuUY8zRM+UQx8=", "cents": "7nMZu0ziciF15HHbFphnO1xvXyjQg9JnX1Ocis8ChDo=", "charge": "UTfKV9unB3QXtLbDrbatiFpBJtmcJYxsh1BHNPSOL/k=", "currency": "Ip4PCBF878HmABL7UBcFegFCpTrLv4KskO7ecBo56QA="}}', '{"execution": "937e1efc-1f40-424c-8531-f6c814ef5885", "conversation": "of MSG-erased"}', '', NULL);
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (13, '787', '2027-01-02 13:11:49.946095+00', NULL, 0, 'MSG-erased#2', 'numbered', 'MSG-erased', 'role:postgres', NULL, '{"payload": {"cents": "HKAPQwv/ruvMO0nHmroj3m0oPxucS+CmkcEM+pq+QO4=", "charge": "3zWgHJU70zI3JJTEQR5kNyiZ/jg2Vcn0gmzqfqxnmmQ="}, "spelt_out": {"cents": "HKAPQwv/ruvMO0nHmroj3m0oPxucS+CmkcEM+pq+QO4=", "charge": "3zWgHJU70zI3JJTEQR5kNyiZ/jg2Vcn0gmzqfqxnmmQ=", "currency": "E8t281HBlPXo5wQmztMUyibAt7wEDI5gFsg74G494gc="}}', '{"execution": "937e1efc-1f40-424c-8531-f6c814ef5885", "conversation": "of MSG-erased"}', '', NULL);
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (14, '790', '2027-01-02 13:11:49.974107+00', NULL, 0, 'MSG-erased#3', 'numbered', 'MSG-erased', 'role:postgres', NULL, '{"payload": {"cents": "OWJcRgdI1U7wfYAd8TtNkpAUl6tx0XolFAUtkoz04pQ=", "charge": "2pvrZrlDImcd4nAVLjMdSFeTXXMirryJ4vuQXv5jH8A="}, "spelt_out": {"cents": "OWJcRgdI1U7wfYAd8TtNkpAUl6tx0XolFAUtkoz04pQ=", "charge": "2pvrZrlDImcd4nAVLjMdSFeTXXMirryJ4vuQXv5jH8A=", "currency": "CHLW26n6sAP0exK3q47wMawdZvOyiT2vfycAbHCycNc="}}', '{"execution": "937e1efc-1f40-424c-8531-f6c814ef5885", "conversation": "of MSG-erased"}', '', NULL);
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (24, '829', '2027-01-02 13:11:50.309641+00', NULL, 0, 'done', 'charge', 'done', 'role:postgres', '{"id": 1234567890123456789, "note": "Señor <&> \"Q\"", "amount": 1780.10}', NULL, '{"id": "run-1", "cost": 0.04}', '', NULL);
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (26, '837', '2027-01-02 13:11:50.370042+00', NULL, 0, 'erased', 'charge', 'erased', 'role:postgres', NULL, '{"payload": {"id": "eVPO4ifU0UVsGdLUdiv1ttRmYy1w41kHEENgRkfGXgk=", "note": "BOZISiw5iDpjE/tPjkx+pLyRCqczWqQB6guHRi/VtIY=", "amount": "QIbyc1EhENWjiTJid28z6q+bvKz2+azJyaPmA5s+fWY="}}', NULL, '', NULL);
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (27, '842', '2027-01-02 13:11:50.444006+00', NULL, 0, 'failed', 'refund', 'failed', 'role:postgres', '{"amount": 19.99}', NULL, NULL, '', NULL);
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (28, '846', '2027-01-02 13:11:50.469062+00', NULL, 0, 'in_doubt', 'text', 'in_doubt', 'role:postgres', '{}', NULL, NULL, '', NULL);
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (29, '850', '2027-01-02 13:11:50.494995+00', NULL, 0, 'rejected/SUP-0', 'order', 'rejected', 'role:postgres', '{"quantity": 5, "supplier": "SUP-0"}', NULL, NULL, '', NULL);
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (30, '854', '2027-01-02 13:11:50.557872+00', NULL, 0, 'allowed/SUP-42', 'order', 'allowed', 'role:postgres', '{"quantity": 50, "supplier": "SUP-42"}', NULL, NULL, '', NULL);
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (31, '860', '2027-01-02 13:11:50.599559+00', NULL, 0, 'approved/SUP-42', 'order', 'approved', 'role:postgres', '{"quantity": 1000, "supplier": "SUP-42"}', NULL, NULL, '', NULL);
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (32, '870', '2027-01-02 13:11:50.979131+00', NULL, 0, 'awaiting_approval/SUP-42', 'order', 'awaiting_approval', 'role:postgres', '{"quantity": 700, "supplier": "SUP-42"}', NULL, NULL, '', NULL);
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (33, '875', '2027-01-02 13:11:51.057468+00', NULL, 0, 'running', 'receipt', 'running', 'role:postgres', '{"to": "Zoë <zoe@example.com>", "name": "Zoë & Co"}', NULL, NULL, '', NULL);
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (34, '878', '2027-01-02 13:11:51.079603+00', '2099-01-01 00:00:00+00', 0, 'cancelled', 'charge', 'cancelled', 'role:postgres', '{"amount": 5}', NULL, NULL, '', NULL);
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (35, '881', '2027-01-02 13:11:51.136264+00', NULL, 0, 'ready', 'refund', 'ready', 'role:postgres', '{"amount": 0.07}', NULL, NULL, '', NULL);
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (36, '886', '2027-01-02 13:11:51.205112+00', NULL, 0, 'running', 'charge', 'running', 'role:postgres', '{"id": 1234567890123456789, "note": "Señor <&> \"Q\"", "amount": 1780.10}', NULL, NULL, '', NULL);
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (37, '889', '2027-01-02 13:11:51.299609+00', NULL, 0, 'proposed', 'charge', 'proposed', 'role:postgres', '{"id": 1234567890123456789, "note": "Señor <&> \"Q\"", "amount": 1780.10}', NULL, NULL, '', NULL);
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (15, '794', '2027-01-02 13:11:49.991539+00', NULL, 0, 'MSG-erased#4', 'numbered', 'MSG-erased', 'role:postgres', NULL, '{"payload": {"cents": "PetIh823D5rNvTjyFP4M8QJM9KXsTHIMBcJYSLULnPg=", "charge": "0HDoTLPrHm0Zx8Te4jR/VjUFGbqnuwVtYzm1S53nJm8="}, "spelt_out": {"cents": "PetIh823D5rNvTjyFP4M8QJM9KXsTHIMBcJYSLULnPg=", "charge": "0HDoTLPrHm0Zx8Te4jR/VjUFGbqnuwVtYzm1S53nJm8=", "currency": "TljUtdv4AWS4de0keI+jtV4oy5izYpZqXWdBZNfc8Xc="}}', '{"execution": "937e1efc-1f40-424c-8531-f6c814ef5885", "conversation": "of MSG-erased"}', '', NULL);
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (16, '797', '2027-01-02 13:11:50.016409+00', NULL, 0, 'MSG-erased', 'corrected', 'MSG-erased', 'role:postgres', NULL, '{"payload": {"cents": "PO7sbyOZHj5Nz6n4ccK31+hAU0kP7BE3ut/79wFaJhQ=", "charge": "M+rLROsG/5yRtDCFnOGtnCitQlymDypMbTsbdI9B6YM="}, "spelt_out": {"cents": "PO7sbyOZHj5Nz6n4ccK31+hAU0kP7BE3ut/79wFaJhQ=", "charge": "M+rLROsG/5yRtDCFnOGtnCitQlymDypMbTsbdI9B6YM=", "currency": "IhAhw5iv/dbe0QIHM+YkZ4SQAkRpzupFIGSCTCLDL/c="}}', '{"execution": "937e1efc-1f40-424c-8531-f6c814ef5885", "conversation": "of MSG-erased"}', '', NULL);
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (17, '801', '2027-01-02 13:11:50.036739+00', NULL, 0, 'MSG-erased#2', 'corrected', 'MSG-erased', 'role:postgres', NULL, '{"payload": {"cents": "PMGXhL0CUEGkDAfuOs4HcQ41oZpq+aCmt5dStTGI1IU=", "charge": "NIninkI00PQrXg8KmQ8f1eXYBsPSpy/sfky8gE6OKPs="}, "spelt_out": {"cents": "PMGXhL0CUEGkDAfuOs4HcQ41oZpq+aCmt5dStTGI1IU=", "charge": "NIninkI00PQrXg8KmQ8f1eXYBsPSpy/sfky8gE6OKPs=", "currency": "UWNTIx2BmsG2X4K2S2CqhtqdZrx5zI2g+BkIRbJ4SIA="}}', '{"execution": "937e1efc-1f40-424c-8531-f6c814ef5885", "conversation": "of MSG-erased"}', '', NULL);
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (18, '805', '2027-01-02 13:11:50.055243+00', NULL, 0, 'MSG-erased', 'single', 'MSG-erased', 'role:postgres', NULL, '{"payload": {"note": "9QAHKTyXKnOIeQ3yVNkWIUoi/dxvUnCesDLKGK+DuCE=", "cents": "1AtBPnf/DVVPOBuFaVTjIFMVCOf/soqWxVIyc6txAz0=", "charge": "BDFMJSQ0ElZkhlMVyKtEXEfpCfDRdjCIkFQOMbEdvX0="}, "spelt_out": {"note": "9QAHKTyXKnOIeQ3yVNkWIUoi/dxvUnCesDLKGK+DuCE=", "cents": "1AtBPnf/DVVPOBuFaVTjIFMVCOf/soqWxVIyc6txAz0=", "charge": "BDFMJSQ0ElZkhlMVyKtEXEfpCfDRdjCIkFQOMbEdvX0=", "currency": "e8x+QIo4JkJ62MCHXEWK7eh2pNIFbtxkBFlUYyfTGuM="}}', '{"execution": "937e1efc-1f40-424c-8531-f6c814ef5885", "conversation": "of MSG-erased"}', '', NULL);
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (19, '810', '2027-01-02 13:11:50.093348+00', NULL, 0, 'MSG-erased/ch_5', 'line', 'MSG-erased', 'role:postgres', NULL, '{"payload": {"cents": "8RJ2pF9W09gOu6QicxQkBbfMIdeIuD+A+Wa5uVrDLXE=", "charge": "FOD7bnkVex4ylufZSDB2ZINcgdzjBj51YAks3DcGkcg="}, "spelt_out": {"cents": "8RJ2pF9W09gOu6QicxQkBbfMIdeIuD+A+Wa5uVrDLXE=", "charge": "FOD7bnkVex4ylufZSDB2ZINcgdzjBj51YAks3DcGkcg=", "currency": "eRywNaOC1CgPek3jjeCi/9TQLKz/iV68LxpvIvY4Kp0="}}', '{"execution": "937e1efc-1f40-424c-8531-f6c814ef5885", "conversation": "of MSG-erased"}', '', NULL);
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (20, '813', '2027-01-02 13:11:50.12879+00', NULL, 0, 'MSG-erased/ch_5#2', 'line', 'MSG-erased', 'role:postgres', NULL, '{"payload": {"cents": "XI/Z5oDmCT+1tSkc03g3oRDNit7xPIk5wwB1VNzHCxY=", "charge": "GZdXbJF9mrUZ0PvC6gfNKCwHBygS2IZ2zkNQFQBviqc="}, "spelt_out": {"cents": "XI/Z5oDmCT+1tSkc03g3oRDNit7xPIk5wwB1VNzHCxY=", "charge": "GZdXbJF9mrUZ0PvC6gfNKCwHBygS2IZ2zkNQFQBviqc=", "currency": "Ke+bFYVjCd8FWcHNY3/r3wJgePJaWVZQey74vlhNM0c="}}', '{"execution": "937e1efc-1f40-424c-8531-f6c814ef5885", "conversation": "of MSG-erased"}', '', NULL);
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (21, '817', '2027-01-02 13:11:50.144313+00', NULL, 0, 'MSG-erased/ch_6', 'line', 'MSG-erased', 'role:postgres', NULL, '{"payload": {"cents": "kHOuNHIyoBiEgFpGihhM8lyqXZZT1Ltj9K4qUU1b4iw=", "charge": "JuAH+2gtXC3BKheeFlgVbng8FCXwZ9Fg8adeBz/tsno="}, "spelt_out": {"cents": "kHOuNHIyoBiEgFpGihhM8lyqXZZT1Ltj9K4qUU1b4iw=", "charge": "JuAH+2gtXC3BKheeFlgVbng8FCXwZ9Fg8adeBz/tsno=", "currency": "nPQUGovm47zjJgcrRDt2ZLcR1smy3mXybyvg5YTKp+M="}}', '{"execution": "937e1efc-1f40-424c-8531-f6c814ef5885", "conversation": "of MSG-erased"}', '', NULL);
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (22, '820', '2027-01-02 13:11:50.162684+00', NULL, 0, 'MSG-erased', 'keyed_row', 'MSG-erased', 'role:postgres', NULL, '{"payload": {"cents": "uS3Swk9TEwHVkC/j58N30sAnqDsEAQJy04V06yF2q48=", "charge": "4AmNaPCYp+mEYqZfGkmQOr5B7dltfYLwJm2KGQ1ViJM="}, "spelt_out": {"cents": "uS3Swk9TEwHVkC/j58N30sAnqDsEAQJy04V06yF2q48=", "charge": "4AmNaPCYp+mEYqZfGkmQOr5B7dltfYLwJm2KGQ1ViJM=", "currency": "i1EVynrWlmJG6j9f+/kPe4hBH+v+VNNgcljHLkGI5T8="}}', '{"execution": "937e1efc-1f40-424c-8531-f6c814ef5885", "conversation": "of MSG-erased"}', '', NULL);
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (23, '827', '2027-01-02 13:11:50.297544+00', NULL, 0, 'MSG-guarded', 'buy_label', 'MSG-guarded', 'role:postgres', '{"order": "ORD-1"}', NULL, '{"execution": "4a10c40a-b8bf-4460-aa30-19e290385bb6"}', '', '{"order": "ord-1"}');
 
 
 INSERT INTO oncebox.kind VALUES ('charge', 1, '{}', '{note}', '{cancelled,done,errored,failed,rejected}', false, '{}', NULL, false, NULL, NULL, NULL, false, false, 1, false, true, NULL, false, false, false, false);
@@ -5149,7 +5127,7 @@ INSERT INTO oncebox.kind VALUES ('buy_label', 2, '{}', '{}', '{}', false, '{}', 
 INSERT INTO oncebox.kind VALUES ('refund', 1, '{}', '{}', '{}', false, '{}', NULL, false, 'user:operator', 'Gateway incident', NULL, false, false, 1, false, false, NULL, false, false, false, false);
 
 
-INSERT INTO oncebox.kind_history OVERRIDING SYSTEM VALUE VALUES (1, 'refund', '2027-01-02 12:52:06.597993+00', 'paused', 'user:operator', 'Gateway incident', '');
+INSERT INTO oncebox.kind_history OVERRIDING SYSTEM VALUE VALUES (1, 'refund', '2027-01-02 13:11:51.177952+00', 'paused', 'user:operator', 'Gateway incident', '');
 
 
 INSERT INTO oncebox.kind_version VALUES ('charge', 1, '{"schema":{"type":"object"},"repeat":{"key_header":"Idempotency-Key","remembered_for":"3650d"},"retry":{"first":"1s","max":"1s"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"expires_after":"3650d","may_differ":["note"],"namespace":"released","language":2,"has_dependants":true}', '87600:00:00');
@@ -5165,255 +5143,255 @@ INSERT INTO oncebox.kind_version VALUES ('keyed_row', 1, '{"schema":{"type":"obj
 INSERT INTO oncebox.kind_version VALUES ('buy_label', 2, '{ "declared" : ["schema"], "fill_defaults" : true, "language" : 2, "repeat" : "at_most_once", "schema" : {"type":"object","properties":{"order":{"type":"string"}},"additionalProperties":true} }', NULL);
 
 
-INSERT INTO oncebox.lineage VALUES (true, '7726192283021478075 00000001 17364/17442', '2027-01-02 12:52:03.880951+00');
+INSERT INTO oncebox.lineage VALUES (true, '7726197353144948022 00000001 17363/17441', '2027-01-02 13:11:47.391941+00');
 
 
 INSERT INTO oncebox.role_grant OVERRIDING SYSTEM VALUE VALUES ('released_agent', 'charge', NULL, false, 1);
 
 
-INSERT INTO oncebox.run_note OVERRIDING SYSTEM VALUE VALUES (1, 'run-1', '2027-01-02 12:52:05.824058+00', 'role:postgres', '{"value": 12.5, "outcome": "paid"}', '\x428d3a298dc360998649ab102504d6a01dcf866c055fa812e79264736652ce48', true, '');
+INSERT INTO oncebox.run_note OVERRIDING SYSTEM VALUE VALUES (1, 'run-1', '2027-01-02 13:11:50.36606+00', 'role:postgres', '{"value": 12.5, "outcome": "paid"}', '\x428d3a298dc360998649ab102504d6a01dcf866c055fa812e79264736652ce48', true, '');
 
 
-INSERT INTO oncebox.run_tally VALUES ('run-1', 29981572, '', 0.04, true);
-INSERT INTO oncebox.run_tally VALUES ('run-2', 29981572, '', 0, false);
+INSERT INTO oncebox.run_tally VALUES ('run-1', 29981591, '', 0.04, true);
+INSERT INTO oncebox.run_tally VALUES ('run-2', 29981591, '', 0, false);
 
 
-INSERT INTO oncebox.seal VALUES (1, 124, '2027-01-02 12:52:06.686335+00', '\x00000000000000017479ecd5d30dcc92fd83c0802e83e0946d9695b0f6f0de8c737c15a199b1658000000000000000027bac4c89bea748177410234e7e840f816d9695b0f6f0de8c737c15a199b1658000000000000000033123f3dff39715fcf4f64d9170ab64c06d9695b0f6f0de8c737c15a199b165800000000000000004f4feb90cf3c774a0893d093d7a43a6266d9695b0f6f0de8c737c15a199b1658000000000000000059f74cd510897eb813fad0cdbee43ff926d9695b0f6f0de8c737c15a199b1658000000000000000064862ca3a10a1df97a608fe35f91fe759679b8c6c40a0ea45e21feeea871b2f2c000000000000000771428c7cf47deb0b932f443c36311dfb6d9695b0f6f0de8c737c15a199b1658000000000000000083cecffb41752d47b50f14f11e7b3f696d7730d056adae534f611d282e5e095240000000000000009da3a7c4674061d6a90cd59f374bfb7a36d9695b0f6f0de8c737c15a199b16580000000000000000ab8fb59d22f510d4b6047773789c803536d9695b0f6f0de8c737c15a199b16580000000000000000b4b5c6f1d20fdc5dc5526ef06257342346d9695b0f6f0de8c737c15a199b16580000000000000000c1fa55bf6b321ccf570d5b4760ab8061c6d9695b0f6f0de8c737c15a199b16580000000000000000dcd4e9e9cc7d61fbbd3921c31d399d13a6d9695b0f6f0de8c737c15a199b16580000000000000000e22e2fa1cd0d76fe6ac46e349037d1f9d6d9695b0f6f0de8c737c15a199b16580000000000000000f6c8f244e0a9cea430dc7927aea3aa7126d9695b0f6f0de8c737c15a199b165800000000000000010b69470f0dfe06d6618d00dbc8787a283679b8c6c40a0ea45e21feeea871b2f2c0000000000000011f1075c2e6dd01af4e0f1aa378e594d3c6d9695b0f6f0de8c737c15a199b16580000000000000001294d1a4b34ce8608ee7ace2686d6d495d6d9695b0f6f0de8c737c15a199b165800000000000000013ee849b34839926c7894473787d08322c6d9695b0f6f0de8c737c15a199b1658000000000000000143366b8702cc2cd050dcbbe8a3a4e05cd6d9695b0f6f0de8c737c15a199b1658000000000000000151c3bf52924c1896cc3e1a74d3a7c16fc6d9695b0f6f0de8c737c15a199b165800000000000000016fe107332418bc58bb95a6388a80f32bb6d9695b0f6f0de8c737c15a199b165800000000000000017b622be65642b70d14f7b88f8483e4b60d9521ddda2e7860e65eccce789cfff190000000000000018690fd50903e2b5f7ef699644b67125286d9695b0f6f0de8c737c15a199b165800000000000000019e9603fb7112520a2d60b6cf278865a876d9695b0f6f0de8c737c15a199b16580000000000000001a69fea071d98fbeeec65ad4f702c201f96d9695b0f6f0de8c737c15a199b16580000000000000001b325332cadebbd0eedd0e5c86a6bc40426d9695b0f6f0de8c737c15a199b16580000000000000001ce2327fe51e94b1e890a22fef3948606a6d9695b0f6f0de8c737c15a199b16580000000000000001dda11e97ac5fdb98ea914be0038beb6126d9695b0f6f0de8c737c15a199b16580000000000000001e7f30d0859f85073a7af8d381087c9a0e6d9695b0f6f0de8c737c15a199b16580000000000000001fe093194d7faa1cae88d13f4d37dca7996d9695b0f6f0de8c737c15a199b165800000000000000020339625ce7f486b47e8ccf82d5a2c6dd36d9695b0f6f0de8c737c15a199b16580000000000000002197374fd2675ac9ff21ad626c6227c8806d9695b0f6f0de8c737c15a199b1658000000000000000222799cd90fd2d56e3abc155b2e6d4063e6d9695b0f6f0de8c737c15a199b1658000000000000000234a099531175695a3265208224430f4be6d9695b0f6f0de8c737c15a199b165800000000000000024220b184660603c9f7cff51cc19005e366d9695b0f6f0de8c737c15a199b1658000000000000000256977142a4005ef32d84dbd92dc85e0a56d9695b0f6f0de8c737c15a199b165800000000000000026f6e2a7c1287ecd9f61bf0c298b537f736d9695b0f6f0de8c737c15a199b165800000000000000027fedbd088a520dca7db523f4d5a37d5ab6d9695b0f6f0de8c737c15a199b165800000000000000028d5905569aa23fce4315969df48d0d05d6d9695b0f6f0de8c737c15a199b1658000000000000000294815e4b97de2ba437a94214fa3a0b68a6d9695b0f6f0de8c737c15a199b16580000000000000002a840e110479a2acca934e705af3066c5f6d9695b0f6f0de8c737c15a199b16580000000000000002b800620de3ecbb57a458a454d58705c9c6d9695b0f6f0de8c737c15a199b16580000000000000002c802f76dc30f40274e3f25bd4dac78e616d9695b0f6f0de8c737c15a199b16580000000000000002dd888486e64cdf5143d4dcbe3c762949d6d9695b0f6f0de8c737c15a199b16580000000000000002e9a7bacdd30b60913e03772f508d3f8996d9695b0f6f0de8c737c15a199b16580000000000000002fc7e83ee2421bdbe9001cccb154b684176d9695b0f6f0de8c737c15a199b16580000000000000003097e05c1a0f70655ba8f3f7ace13e930e6d9695b0f6f0de8c737c15a199b165800000000000000031812174717dbc30ef45751007edcee21c6d9695b0f6f0de8c737c15a199b165800000000000000032eeb44bede2f6e0929699875ab578585c6d9695b0f6f0de8c737c15a199b1658000000000000000332084290d4d73fbd6b1d0ca09fe29c2f56d9695b0f6f0de8c737c15a199b1658000000000000000342f439b38761b7525fc163eea1d0f6bb26d9695b0f6f0de8c737c15a199b165800000000000000035887a51106fe4c06554f786c66872f9f86d9695b0f6f0de8c737c15a199b165800000000000000036ac4424136592eee0bfb4435f5fa83e2d6d9695b0f6f0de8c737c15a199b165800000000000000037421d111b75b8caed894e113ef7b0a2816d9695b0f6f0de8c737c15a199b16580000000000000003873e980478b408d802f81f0aa3149575a6d9695b0f6f0de8c737c15a199b1658000000000000000397c2ad9e4c6f6db575c51c1ca63d8e3c76d9695b0f6f0de8c737c15a199b16580000000000000003ac9285ee22d5d7f93cb09f41b484786d96d9695b0f6f0de8c737c15a199b16580000000000000003b48f7717ab05e8f4285b350ed53a303016d9695b0f6f0de8c737c15a199b16580000000000000003c9c8a4ae7a64851b8cb6f79fd02d93abf6d9695b0f6f0de8c737c15a199b16580000000000000003d29277d0f7ca17ef4689ff1323160cdf26d9695b0f6f0de8c737c15a199b16580000000000000003e1886f87c8d507858952cd08fa17cafdc6d9695b0f6f0de8c737c15a199b16580000000000000003fd4312ba024ac22710767901acc8eb73a6d9695b0f6f0de8c737c15a199b1658000000000000000408704ce550a3495f11017f0cbbb04e52b6d9695b0f6f0de8c737c15a199b1658000000000000000419f0ab1835483e94ce737f19972ee651c6d9695b0f6f0de8c737c15a199b16580000000000000004282c91757ba692f87d9083966e3a7f87b6d9695b0f6f0de8c737c15a199b1658000000000000000434d9fae0384d9d0c876ad161b49c616786d9695b0f6f0de8c737c15a199b16580000000000000004487f89498649511609bd9440f3de4381c6d9695b0f6f0de8c737c15a199b1658000000000000000456817dc23fb09122a453ca8f15f71e6526d9695b0f6f0de8c737c15a199b1658000000000000000464ea7dbec88628738471a049920bba9586d9695b0f6f0de8c737c15a199b165800000000000000047e54c3cb21536f699c6ddc0b8ab7e332432960bffce8ee1c91a26471d388fc14b0000000000000048b0b48709f76aaedbc31c4d3c65b4d91832960bffce8ee1c91a26471d388fc14b0000000000000049b320c36e92b7a0b5514ae6bdd0ffdd0232960bffce8ee1c91a26471d388fc14b000000000000004a0c354f1499499f8be688edab1542668a32960bffce8ee1c91a26471d388fc14b000000000000004bd1001a3d4609ff24973890d0d304d8dd32960bffce8ee1c91a26471d388fc14b000000000000004ce3e97155083f9361f5b9c6e5d979edeb32960bffce8ee1c91a26471d388fc14b000000000000004d612908fe9cdf006dbdc218f9a8cc478532960bffce8ee1c91a26471d388fc14b000000000000004e89244a2964bb621a5ca366f6badca7aa32960bffce8ee1c91a26471d388fc14b000000000000004f937d25bad3d93edf7fed33289a1d1b4c32960bffce8ee1c91a26471d388fc14b0000000000000050157659fed92387d01c84e5cce063978432960bffce8ee1c91a26471d388fc14b0000000000000051f7bc2a4cb3688afbfa95031ad3167f1932960bffce8ee1c91a26471d388fc14b0000000000000052dff35086bb5a3b93be15360af77bc3836d9695b0f6f0de8c737c15a199b16580000000000000005330896be64d6953e9cf1cf9b2eaeed0fa6d9695b0f6f0de8c737c15a199b16580000000000000005410df219a721e1d974c589b9fb88e9d336d9695b0f6f0de8c737c15a199b16580000000000000005509144cf6b7cee7ff0ee45576bf1078666d9695b0f6f0de8c737c15a199b165800000000000000056aab7cdb5934f3ccd5fbad1751acdaec76d9695b0f6f0de8c737c15a199b165800000000000000057af159e48101bd3d7d6b1409d3670323a6d9695b0f6f0de8c737c15a199b165800000000000000058954aa9995926a12590f1b466b887dc634ceb5fc1d241639fa2655f14d6016061000000000000005938e3483d7c94ea0c98ae43b01a330ad76d9695b0f6f0de8c737c15a199b16580000000000000005a7b60dc3a001bce03729b7f3df51bba096d9695b0f6f0de8c737c15a199b16580000000000000005b6e00f4099696ccd7bc52123bddac8ccb6d9695b0f6f0de8c737c15a199b16580000000000000005c200451ad012a5ce3f901c472865bf43e0ac9a53161d3d1fd033551fd50afa038000000000000005d6ddb8eb11a93aa395ad443d6aaccbf626d9695b0f6f0de8c737c15a199b16580000000000000005e214b7ed8528afd1010e3a169d1d0d4936d9695b0f6f0de8c737c15a199b16580000000000000005f08310d96462e55fc4750ce9e3dcb813465d0ef4d21cd4ed1bd26c05b64a07ffb0000000000000060a027ce27a3c25f1709f9fbba7a651ef36d9695b0f6f0de8c737c15a199b165800000000000000061237bcf39b846cbf0a218d637f79779b66d9695b0f6f0de8c737c15a199b1658000000000000000623531c13d6808aa0b86cc42c6c66ed17ef10b899fa72a24cea47a58667c5993600000000000000063355ff66a11d4c1a1594fac7548318d996d9695b0f6f0de8c737c15a199b165800000000000000064eadcbb3f25525759b6176e4682a36384b65009091f86509744ec516caf62cff300000000000000651d05f837a06506fb4dc50383e56105ad6d9695b0f6f0de8c737c15a199b165800000000000000066d0da9d8bf78535211cc2e2761c1f8ce51b327d46e6303d1fbdc6c6ff3bfbe23500000000000000679814924fd411e9db5fcec8183e1247d96d9695b0f6f0de8c737c15a199b16580000000000000006806db3e80dbb7f5274830895fecbcece26d9695b0f6f0de8c737c15a199b1658000000000000000699dcd87e7e1457d1daea2e40ba6f17bfa6d9695b0f6f0de8c737c15a199b16580000000000000006a1cfc92447555d36bc1487513c793dc30d207b80cffdeb1855d4220e826293656000000000000006b8f5e5e89361d0f5360b89b61497ff1962db76640cae10707defd32e1f6930693000000000000006c8b77fbdff0f4e96b3a6cb03fe9e6c26173be1cb422c79a46eeb15c1a82f322b6000000000000006d7a9b1c2a69e7b5c5d8a27a05d49b4f6190fbb9906228d322131fa31ab4e28fd2000000000000006e6d237b61fe999d4fb01b3e690728622d6d9695b0f6f0de8c737c15a199b16580000000000000006f19c91812c1cf7e52453cb83639e7e0f96d9695b0f6f0de8c737c15a199b1658000000000000000700319a6c843af0550992658cd6764ec586d9695b0f6f0de8c737c15a199b1658000000000000000714fada9c7604eb0047dec00c22437a845f691516ed5a8b4387edfc81170d39cbb0000000000000072571a1c7da14bf3e12b0a08ed70706e9c1c3850845bec0da13953ba838043f2310000000000000073877d1adae6cfbe0df875172e1dfdb4d26d9695b0f6f0de8c737c15a199b165800000000000000074f148ab07dd9ecb853b52e9bb24f168ed104feb2bdcc283dd8dbc41fde99c298a0000000000000075294f2f87a62f458a096f18d7be6e22c76d9695b0f6f0de8c737c15a199b1658000000000000000769e17b58de3eec740ec6a5f001694a48723b19628d81f75d5167933988967867b00000000000000772fcc52be67f911052526ce9e3f3f48a36d9695b0f6f0de8c737c15a199b1658000000000000000785d6592158649ff32914b2d07912936316d9695b0f6f0de8c737c15a199b165800000000000000079d119bedddee6b8af4705f40e30474f37e58e04a2ca0de8177065163cdb883e33000000000000007a858e39a837cc379083ed66c37c95894d6d9695b0f6f0de8c737c15a199b16580000000000000007b53a064207757e9889ddafce64df8d0ce6d9695b0f6f0de8c737c15a199b16580000000000000007c0dc10f52c2dba5f3a37bdf7c369bdb086d9695b0f6f0de8c737c15a199b16580', '\x88e16488b74cf6a6bd2367fd41e98cf941f1ec15ec7817c4f655f7166993c533');
+INSERT INTO oncebox.seal VALUES (1, 124, '2027-01-02 13:11:51.37566+00', '\x000000000000000185c81bfb965a903f52498d34887adddf6d9695b0f6f0de8c737c15a199b16580000000000000000289108c87d775bd20d205397dfcbdba4d6d9695b0f6f0de8c737c15a199b165800000000000000003058d15e4c3b095fefe62513006b5f6376d9695b0f6f0de8c737c15a199b1658000000000000000045ffbbcd783cd03a13206cbde478183c26d9695b0f6f0de8c737c15a199b16580000000000000000590e4c7e887114cb95663914e7f1214eb6d9695b0f6f0de8c737c15a199b165800000000000000006176b63cc4d4557afbfd96d5d708a3d6d679b8c6c40a0ea45e21feeea871b2f2c00000000000000071b8b895e1429944ac7002fa07d05b78b6d9695b0f6f0de8c737c15a199b165800000000000000008cfc956fc7007627c40e671e224367dd6d7730d056adae534f611d282e5e095240000000000000009ef099d6e172f6d1312a11e7b85b8618c6d9695b0f6f0de8c737c15a199b16580000000000000000a2764b553b863e5544ab7047c2603ccce6d9695b0f6f0de8c737c15a199b16580000000000000000b57ac72509f161aecf793262ae78e7f766d9695b0f6f0de8c737c15a199b16580000000000000000ccbd21e6fdaf5ce62689491da2ffe96e96d9695b0f6f0de8c737c15a199b16580000000000000000d5e6834fcf8e7152724ce20943752df536d9695b0f6f0de8c737c15a199b16580000000000000000e0a0e1ffb5cb12d9ce44ea5a7b9df33656d9695b0f6f0de8c737c15a199b16580000000000000000ff1af195aa386c952cfc5a12d49c5dc346d9695b0f6f0de8c737c15a199b165800000000000000010f436d8399da92054e3e316a2921d62a0679b8c6c40a0ea45e21feeea871b2f2c0000000000000011d9b8f12a62149107224df758492f31c06d9695b0f6f0de8c737c15a199b165800000000000000012cc3f243b0f0b760b68fec7526a8424e66d9695b0f6f0de8c737c15a199b165800000000000000013be80a58a22c8a7bc82944ed7948137566d9695b0f6f0de8c737c15a199b16580000000000000001493c403231169d7478b7f15cbc7ae10e46d9695b0f6f0de8c737c15a199b16580000000000000001550893f50e6ade5b580ff717cb9d530376d9695b0f6f0de8c737c15a199b16580000000000000001667e2ca036cad03b0a045e973fd985a4a6d9695b0f6f0de8c737c15a199b1658000000000000000178defe0de678c44790de123fd74402b22a42d238703423bcb7cb9a214e1c2f8b900000000000000184919b370c7e1241b75ec3e3de321b7026d9695b0f6f0de8c737c15a199b1658000000000000000191bfbe73702ad731a196b2417bd4f56976d9695b0f6f0de8c737c15a199b16580000000000000001ae3a0f3f435ba627f690c52b08f2889926d9695b0f6f0de8c737c15a199b16580000000000000001bde19657806e6afdd50ad4150aaaa0ea46d9695b0f6f0de8c737c15a199b16580000000000000001c7efe835dd78c715a720d039c9624e5a26d9695b0f6f0de8c737c15a199b16580000000000000001de685968e203def7ccf8c371eb81274f66d9695b0f6f0de8c737c15a199b16580000000000000001e3a89b16283039395637bfab8f8cb66356d9695b0f6f0de8c737c15a199b16580000000000000001f2510af086432ee73707af95c20bf91726d9695b0f6f0de8c737c15a199b165800000000000000020d95b223d689a77ff6005dc530ab0f6066d9695b0f6f0de8c737c15a199b165800000000000000021f4ba0a89d237db46923d3292fa12ee696d9695b0f6f0de8c737c15a199b165800000000000000022a3746ee806bad02e983350f8069635096d9695b0f6f0de8c737c15a199b165800000000000000023b970fa17face80a075c6335942cc03ab6d9695b0f6f0de8c737c15a199b1658000000000000000242960f596fb046309cd318c6da0c36b006d9695b0f6f0de8c737c15a199b1658000000000000000252cf2e5c5ea1d51d5a830206cbc3546ed6d9695b0f6f0de8c737c15a199b165800000000000000026efe504b02131707e9fc00896e50d7dff6d9695b0f6f0de8c737c15a199b16580000000000000002704e4676227764f76c34af02ff6e21d236d9695b0f6f0de8c737c15a199b165800000000000000028d0ef696eb0e5497b4acf2440e84d8bc36d9695b0f6f0de8c737c15a199b165800000000000000029febce9b5a0abec644a4332df257784926d9695b0f6f0de8c737c15a199b16580000000000000002aea4526aa5c60affc3d6c8d3ed40a738b6d9695b0f6f0de8c737c15a199b16580000000000000002b8b02713a43c9f0ea2a8ac716cab762646d9695b0f6f0de8c737c15a199b16580000000000000002c8fb8f17ec47c9a0b21437c11622e1aa56d9695b0f6f0de8c737c15a199b16580000000000000002df39925eff974216dcb4a153a71612dd46d9695b0f6f0de8c737c15a199b16580000000000000002e7a4a89369d43957cff8f50b41d12d59e6d9695b0f6f0de8c737c15a199b16580000000000000002f4c7edfa3ddfc1d0b5c8a6cfb8f22448f6d9695b0f6f0de8c737c15a199b1658000000000000000305738756e57bdaae7c53db81ef0432deb6d9695b0f6f0de8c737c15a199b16580000000000000003142ef94432c2a153a484f7e84e7cb72886d9695b0f6f0de8c737c15a199b16580000000000000003203f62d252b6a52601811d162845cc1186d9695b0f6f0de8c737c15a199b1658000000000000000330a97b6375db116cf35edc49461291ab66d9695b0f6f0de8c737c15a199b165800000000000000034c71e1623027d11978981b304ff7dcb5e6d9695b0f6f0de8c737c15a199b1658000000000000000355ecd50e6c4d878465fded58dbd271a0b6d9695b0f6f0de8c737c15a199b165800000000000000036541ec6ab92390e1195c9020ad95853b76d9695b0f6f0de8c737c15a199b165800000000000000037344cef46f7778aab6cdedb05bcf328096d9695b0f6f0de8c737c15a199b165800000000000000038a44b4a42e350174f79677d45a5b1a17a6d9695b0f6f0de8c737c15a199b165800000000000000039aca23373b6f6fcd460ea0573040aaf246d9695b0f6f0de8c737c15a199b16580000000000000003ad58b84c2fad007c11546d7c5cc69b58c6d9695b0f6f0de8c737c15a199b16580000000000000003bda046a10fe88e1fce0aaf55444533c486d9695b0f6f0de8c737c15a199b16580000000000000003cad755510b6f258a16fe298f40cc12c806d9695b0f6f0de8c737c15a199b16580000000000000003d4e39123d7c76749c043ba92d1feae0546d9695b0f6f0de8c737c15a199b16580000000000000003e7bc8cb0ed34efa06cd7426d5425ff0166d9695b0f6f0de8c737c15a199b16580000000000000003fb6ac44d74ace3f71677f3ca68af56ec26d9695b0f6f0de8c737c15a199b165800000000000000040ca98c179242c1cc3da4a4fab21f1df7f6d9695b0f6f0de8c737c15a199b165800000000000000041916a506948edcf7040577b4fa52c6dd76d9695b0f6f0de8c737c15a199b165800000000000000042b49b3aaa657eb6302f213703b070197e6d9695b0f6f0de8c737c15a199b165800000000000000043837ae5bd2b4d080d221d59463606a2106d9695b0f6f0de8c737c15a199b16580000000000000004453483dc6e92ee62be74eb5689809c7a96d9695b0f6f0de8c737c15a199b16580000000000000004534f5c7d4da90c4d2eb2c40eeeaadec116d9695b0f6f0de8c737c15a199b165800000000000000046065952bb06d2c04f3b00537d7dc548fd6d9695b0f6f0de8c737c15a199b1658000000000000000475d62effc040520c90139123075be03da32960bffce8ee1c91a26471d388fc14b000000000000004878e2d6fa73ce704e62302fb6e38244b832960bffce8ee1c91a26471d388fc14b0000000000000049ba247d8475515cd09421a5e1f299e33c32960bffce8ee1c91a26471d388fc14b000000000000004aa6e371b823c6924890678bd901697f2a32960bffce8ee1c91a26471d388fc14b000000000000004bcd42069ba4cade3c3c434c2df592e8e532960bffce8ee1c91a26471d388fc14b000000000000004cc67120e104eaf8d5a74cdb89c9fe0fe132960bffce8ee1c91a26471d388fc14b000000000000004d1e017ad617b2b11a046a17bf153e292432960bffce8ee1c91a26471d388fc14b000000000000004ef21c27af23e422f11e738b8d039c397932960bffce8ee1c91a26471d388fc14b000000000000004fedfbc01d6cf9a61a739d27c8508c99ab32960bffce8ee1c91a26471d388fc14b0000000000000050f95659adbe85b99169ba6001fb1d3ee432960bffce8ee1c91a26471d388fc14b0000000000000051313a98042458b4ad3ad29728da64016c32960bffce8ee1c91a26471d388fc14b000000000000005206194176bec3bdf2b621018935cbdc276d9695b0f6f0de8c737c15a199b16580000000000000005331e1d1d7d9cc21b1f6a93da4852575626d9695b0f6f0de8c737c15a199b165800000000000000054d6a8bf59683ae92df40fa1fefe38257d6d9695b0f6f0de8c737c15a199b1658000000000000000553ca9f546796c1e938737e97fc79d10626d9695b0f6f0de8c737c15a199b165800000000000000056441f72581e6d71cd8e669d040513f4f36d9695b0f6f0de8c737c15a199b16580000000000000005710ed1665d6bb4d6c08ba394b395b2e616d9695b0f6f0de8c737c15a199b165800000000000000058a7676310a82e2ce9ff8b54d9f2db682c4ceb5fc1d241639fa2655f14d6016061000000000000005913404dca69a84e5c5dfd57970d459feb6d9695b0f6f0de8c737c15a199b16580000000000000005a7074dabe0e677b84422e5f8340d1005f6d9695b0f6f0de8c737c15a199b16580000000000000005bc70d816627136caba54da7d805e5a2ea6d9695b0f6f0de8c737c15a199b16580000000000000005cc990d962caccd7601f3fc6c32bb1b35c0ac9a53161d3d1fd033551fd50afa038000000000000005d273c27578268a236606bf2abf530a8636d9695b0f6f0de8c737c15a199b16580000000000000005ee282f02ea0b89ade56758b4f625f86436d9695b0f6f0de8c737c15a199b16580000000000000005f3b7ee288d11ab0694cd543b21042cef065d0ef4d21cd4ed1bd26c05b64a07ffb0000000000000060977b5a319507ec9ec8d0d401ddc187096d9695b0f6f0de8c737c15a199b165800000000000000061f805b49cc035d2c4df4d2a2aef250ba76d9695b0f6f0de8c737c15a199b1658000000000000000623a22aa8a96afe2e5460cbe7471aa9a6df10b899fa72a24cea47a58667c599360000000000000006338903f19feba05855cb89c710866d5236d9695b0f6f0de8c737c15a199b16580000000000000006460d874806c7d526f45c5dbadd205d738b65009091f86509744ec516caf62cff3000000000000006552aee80fea780c4c054ed65f82fbbe1e6d9695b0f6f0de8c737c15a199b165800000000000000066f48525d82296e4a75d36db569a1187dd1b327d46e6303d1fbdc6c6ff3bfbe2350000000000000067983f2437669036a7feb3fb01bd1913b76d9695b0f6f0de8c737c15a199b165800000000000000068c1f30cf85172938a04a9afbf430863306d9695b0f6f0de8c737c15a199b1658000000000000000690a2206633cf3cc5953c4f64a925c90296d9695b0f6f0de8c737c15a199b16580000000000000006a9cddd3bf3dd17dfa60f9dfca0b08d6b2d207b80cffdeb1855d4220e826293656000000000000006bd7f0ff95405d1ed9e77a206ae8a954e72db76640cae10707defd32e1f6930693000000000000006ccae0226b414f02e888990c7afcfcdebf73be1cb422c79a46eeb15c1a82f322b6000000000000006d400f13ad5ca9075557e74cce3e6ecc0490fbb9906228d322131fa31ab4e28fd2000000000000006e072517fc2f216139fb94c370c5950aa56d9695b0f6f0de8c737c15a199b16580000000000000006ff317cb1fb332f56c1216ccecacad59186d9695b0f6f0de8c737c15a199b165800000000000000070e44c9355855fa0c79dca816fa17d2c376d9695b0f6f0de8c737c15a199b165800000000000000071b6d30fc57be5465bcbde2a0497fcd3a7f691516ed5a8b4387edfc81170d39cbb000000000000007288a754cd11ac77a13b67129147a7c5fa1c3850845bec0da13953ba838043f2310000000000000073f56052f6fd9213a6eba2916008b434376d9695b0f6f0de8c737c15a199b1658000000000000000741f5d7eec63f2e76981e2dcf35158e56a104feb2bdcc283dd8dbc41fde99c298a0000000000000075aa54bce3b5b3a7082b4a53e3040ac0156d9695b0f6f0de8c737c15a199b165800000000000000076bb6d4bbe63fa81f57f0b77a53f2f589423b19628d81f75d5167933988967867b0000000000000077448d351d443b6caac69866fe8bb26f826d9695b0f6f0de8c737c15a199b16580000000000000007843665e933f8500a1a7dd334466a6c0dd6d9695b0f6f0de8c737c15a199b165800000000000000079a7c652d8ca49899216ae3f6bd7c9d34ea2ec200da0abc099d0dfcf1d025a3226000000000000007a26cadf7d169295a2a1b9941eb167e1f66d9695b0f6f0de8c737c15a199b16580000000000000007ba25b9a081ac859a99d0867364224131d6d9695b0f6f0de8c737c15a199b16580000000000000007ce0813a715843115535c977b5b41e8f956d9695b0f6f0de8c737c15a199b16580', '\xbfb15643f02bb1ad18408bdce6779a0ca7b54097927e602dd60eca022bdcea87');
 
 
-INSERT INTO oncebox.spending VALUES (30, 'purchasing', 'e3b0c44298fc1c149afbf4c8996fb924', 50, '2027-01-02 12:52:06.023892+00', 0);
-INSERT INTO oncebox.spending VALUES (31, 'purchasing', 'e3b0c44298fc1c149afbf4c8996fb924', 900, '2027-01-02 12:52:06.363668+00', 0);
+INSERT INTO oncebox.spending VALUES (30, 'purchasing', 'e3b0c44298fc1c149afbf4c8996fb924', 50, '2027-01-02 13:11:50.569809+00', 0);
+INSERT INTO oncebox.spending VALUES (31, 'purchasing', 'e3b0c44298fc1c149afbf4c8996fb924', 900, '2027-01-02 13:11:50.92318+00', 0);
 
 
-INSERT INTO oncebox.spending_total VALUES ('purchasing', 'e3b0c44298fc1c149afbf4c8996fb924', '2017-01-04 12:52:06.430411+00', 950);
+INSERT INTO oncebox.spending_total VALUES ('purchasing', 'e3b0c44298fc1c149afbf4c8996fb924', '2017-01-04 13:11:50.990534+00', 950);
 
 
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 12:52:00+00', 'peak', '', 6);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 12:00:00+00', 'peak', '', 6);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 12:52:00+00', 'closed', 'line', 6);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 12:00:00+00', 'closed', 'line', 6);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'closed', 'line', 6);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 12:52:00+00', 'done', 'line', 6);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 12:00:00+00', 'done', 'line', 6);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'done', 'line', 6);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 12:52:00+00', 'first_attempt', 'line', 6);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 12:00:00+00', 'first_attempt', 'line', 6);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt', 'line', 6);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 12:52:00+00', 'first_attempt_confirmed', 'line', 6);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 12:00:00+00', 'first_attempt_confirmed', 'line', 6);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt_confirmed', 'line', 6);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 12:52:00+00', 'closed', 'keyed_row', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 12:00:00+00', 'closed', 'keyed_row', 2);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'closed', 'keyed_row', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 12:52:00+00', 'done', 'keyed_row', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 12:00:00+00', 'done', 'keyed_row', 2);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'done', 'keyed_row', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 12:52:00+00', 'first_attempt', 'keyed_row', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 12:00:00+00', 'first_attempt', 'keyed_row', 2);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt', 'keyed_row', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 12:52:00+00', 'first_attempt_confirmed', 'keyed_row', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 12:00:00+00', 'first_attempt_confirmed', 'keyed_row', 2);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt_confirmed', 'keyed_row', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 12:52:00+00', 'opened', 'order', 4);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 12:00:00+00', 'opened', 'order', 4);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'opened', 'order', 4);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 12:52:00+00', 'recorded', 'order', 4);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 12:00:00+00', 'recorded', 'order', 4);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'recorded', 'order', 4);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 12:52:00+00', 'opened', 'refund', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 12:00:00+00', 'opened', 'refund', 2);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'opened', 'refund', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 12:52:00+00', 'recorded', 'refund', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 12:00:00+00', 'recorded', 'refund', 2);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'recorded', 'refund', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 12:52:00+00', 'opened', 'keyed_row', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 12:00:00+00', 'opened', 'keyed_row', 2);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'opened', 'keyed_row', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 12:52:00+00', 'recorded', 'keyed_row', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 12:00:00+00', 'recorded', 'keyed_row', 2);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'recorded', 'keyed_row', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 12:52:00+00', 'closed', 'numbered', 8);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 12:00:00+00', 'closed', 'numbered', 8);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'closed', 'numbered', 8);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 12:52:00+00', 'failed', 'numbered', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 12:00:00+00', 'failed', 'numbered', 2);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'failed', 'numbered', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 12:52:00+00', 'first_attempt', 'numbered', 8);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 12:00:00+00', 'first_attempt', 'numbered', 8);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt', 'numbered', 8);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 12:52:00+00', 'closed', 'single', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 12:00:00+00', 'closed', 'single', 2);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'closed', 'single', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 12:52:00+00', 'done', 'single', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 12:00:00+00', 'done', 'single', 2);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'done', 'single', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 12:52:00+00', 'first_attempt', 'single', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 12:00:00+00', 'first_attempt', 'single', 2);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt', 'single', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 12:52:00+00', 'first_attempt_confirmed', 'single', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 12:00:00+00', 'first_attempt_confirmed', 'single', 2);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt_confirmed', 'single', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 12:52:00+00', 'needed_a_person', 'order', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 12:00:00+00', 'needed_a_person', 'order', 2);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'needed_a_person', 'order', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 12:52:00+00', 'first_attempt', 'refund', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 12:00:00+00', 'first_attempt', 'refund', 2);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt', 'refund', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 12:52:00+00', 'duplicate', 'charge', 1);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 12:00:00+00', 'duplicate', 'charge', 1);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'duplicate', 'charge', 1);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 12:52:00+00', 'reworded', 'charge', 1);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 12:00:00+00', 'reworded', 'charge', 1);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'reworded', 'charge', 1);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 12:52:00+00', 'duplicate', 'single', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 12:00:00+00', 'duplicate', 'single', 2);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'duplicate', 'single', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 12:52:00+00', 'reworded', 'single', 1);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 12:00:00+00', 'reworded', 'single', 1);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'reworded', 'single', 1);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 12:52:00+00', 'closed', 'charge', 3);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 12:00:00+00', 'closed', 'charge', 3);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'closed', 'charge', 3);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 12:52:00+00', 'cancelled', 'charge', 1);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 12:00:00+00', 'cancelled', 'charge', 1);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'cancelled', 'charge', 1);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 12:52:00+00', 'needed_a_person', 'charge', 1);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 12:00:00+00', 'needed_a_person', 'charge', 1);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'needed_a_person', 'charge', 1);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 12:52:00+00', 'done', 'numbered', 6);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 12:00:00+00', 'done', 'numbered', 6);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'done', 'numbered', 6);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 12:52:00+00', 'first_attempt_confirmed', 'numbered', 6);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 12:00:00+00', 'first_attempt_confirmed', 'numbered', 6);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt_confirmed', 'numbered', 6);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 12:52:00+00', 'opened', 'receipt', 1);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 12:00:00+00', 'opened', 'receipt', 1);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'opened', 'receipt', 1);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 12:52:00+00', 'recorded', 'receipt', 1);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 12:00:00+00', 'recorded', 'receipt', 1);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'recorded', 'receipt', 1);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 12:52:00+00', 'closed', 'order', 3);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 12:00:00+00', 'closed', 'order', 3);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'closed', 'order', 3);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 12:52:00+00', 'rejected', 'order', 1);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 12:00:00+00', 'rejected', 'order', 1);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'rejected', 'order', 1);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 12:52:00+00', 'ever_rejected', 'order', 1);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 12:00:00+00', 'ever_rejected', 'order', 1);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'ever_rejected', 'order', 1);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 12:52:00+00', 'opened', 'line', 6);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 12:00:00+00', 'opened', 'line', 6);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'opened', 'line', 6);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 12:52:00+00', 'recorded', 'line', 6);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 12:00:00+00', 'recorded', 'line', 6);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'recorded', 'line', 6);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 12:52:00+00', 'opened', 'charge', 5);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 12:00:00+00', 'opened', 'charge', 5);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'opened', 'charge', 5);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 12:52:00+00', 'recorded', 'charge', 5);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 12:00:00+00', 'recorded', 'charge', 5);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'recorded', 'charge', 5);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 12:52:00+00', 'closed', 'corrected', 4);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 12:00:00+00', 'closed', 'corrected', 4);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'closed', 'corrected', 4);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 12:52:00+00', 'done', 'corrected', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 12:00:00+00', 'done', 'corrected', 2);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'done', 'corrected', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 12:52:00+00', 'first_attempt', 'corrected', 4);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 12:00:00+00', 'first_attempt', 'corrected', 4);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt', 'corrected', 4);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 12:52:00+00', 'first_attempt_confirmed', 'corrected', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 12:00:00+00', 'first_attempt_confirmed', 'corrected', 2);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt_confirmed', 'corrected', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 12:52:00+00', 'closed', 'refund', 1);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 12:00:00+00', 'closed', 'refund', 1);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'closed', 'refund', 1);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 12:52:00+00', 'failed', 'refund', 1);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 12:00:00+00', 'failed', 'refund', 1);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'failed', 'refund', 1);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 12:52:00+00', 'done', 'charge', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 12:00:00+00', 'done', 'charge', 2);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'done', 'charge', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 12:52:00+00', 'first_attempt', 'charge', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 12:00:00+00', 'first_attempt', 'charge', 2);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt', 'charge', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 12:52:00+00', 'first_attempt_confirmed', 'charge', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 12:00:00+00', 'first_attempt_confirmed', 'charge', 2);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt_confirmed', 'charge', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 12:52:00+00', 'opened', 'corrected', 4);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 12:00:00+00', 'opened', 'corrected', 4);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'opened', 'corrected', 4);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 12:52:00+00', 'recorded', 'corrected', 4);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 12:00:00+00', 'recorded', 'corrected', 4);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'recorded', 'corrected', 4);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 12:52:00+00', 'opened', 'numbered', 8);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 12:00:00+00', 'opened', 'numbered', 8);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'opened', 'numbered', 8);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 12:52:00+00', 'recorded', 'numbered', 8);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 12:00:00+00', 'recorded', 'numbered', 8);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'recorded', 'numbered', 8);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 12:52:00+00', 'closed', 'buy_label', 1);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 12:00:00+00', 'closed', 'buy_label', 1);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'closed', 'buy_label', 1);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 12:52:00+00', 'done', 'buy_label', 1);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 12:00:00+00', 'done', 'buy_label', 1);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'done', 'buy_label', 1);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 12:52:00+00', 'first_attempt', 'buy_label', 1);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 12:00:00+00', 'first_attempt', 'buy_label', 1);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt', 'buy_label', 1);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 12:52:00+00', 'first_attempt_confirmed', 'buy_label', 1);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 12:00:00+00', 'first_attempt_confirmed', 'buy_label', 1);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt_confirmed', 'buy_label', 1);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 12:52:00+00', 'opened', 'buy_label', 1);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 12:00:00+00', 'opened', 'buy_label', 1);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'peak', '', 6);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'peak', '', 6);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'opened', 'buy_label', 1);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'opened', 'buy_label', 1);
 INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'opened', 'buy_label', 1);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 12:52:00+00', 'recorded', 'buy_label', 1);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 12:00:00+00', 'recorded', 'buy_label', 1);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'recorded', 'buy_label', 1);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'recorded', 'buy_label', 1);
 INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'recorded', 'buy_label', 1);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 12:52:00+00', 'failed', 'corrected', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 12:00:00+00', 'failed', 'corrected', 2);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'failed', 'corrected', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 12:52:00+00', 'opened', 'text', 1);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 12:00:00+00', 'opened', 'text', 1);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'closed', 'order', 3);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'closed', 'order', 3);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'closed', 'order', 3);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'rejected', 'order', 1);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'rejected', 'order', 1);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'rejected', 'order', 1);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'ever_rejected', 'order', 1);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'ever_rejected', 'order', 1);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'ever_rejected', 'order', 1);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'opened', 'text', 1);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'opened', 'text', 1);
 INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'opened', 'text', 1);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 12:52:00+00', 'recorded', 'text', 1);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 12:00:00+00', 'recorded', 'text', 1);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'recorded', 'text', 1);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'recorded', 'text', 1);
 INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'recorded', 'text', 1);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 12:52:00+00', 'done', 'order', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 12:00:00+00', 'done', 'order', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'closed', 'charge', 3);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'closed', 'charge', 3);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'closed', 'charge', 3);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'cancelled', 'charge', 1);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'cancelled', 'charge', 1);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'cancelled', 'charge', 1);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'needed_a_person', 'charge', 1);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'needed_a_person', 'charge', 1);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'needed_a_person', 'charge', 1);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'done', 'order', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'done', 'order', 2);
 INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'done', 'order', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 12:52:00+00', 'first_attempt', 'order', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 12:00:00+00', 'first_attempt', 'order', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'first_attempt', 'order', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'first_attempt', 'order', 2);
 INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt', 'order', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 12:52:00+00', 'first_attempt_confirmed', 'order', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 12:00:00+00', 'first_attempt_confirmed', 'order', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'first_attempt_confirmed', 'order', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'first_attempt_confirmed', 'order', 2);
 INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt_confirmed', 'order', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 12:52:00+00', 'needed_a_person', 'text', 1);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 12:00:00+00', 'needed_a_person', 'text', 1);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'needed_a_person', 'text', 1);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 12:52:00+00', 'first_attempt', 'text', 1);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 12:00:00+00', 'first_attempt', 'text', 1);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt', 'text', 1);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 12:52:00+00', 'opened', 'single', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 12:00:00+00', 'opened', 'single', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'closed', 'corrected', 4);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'closed', 'corrected', 4);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'closed', 'corrected', 4);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'failed', 'corrected', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'failed', 'corrected', 2);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'failed', 'corrected', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'first_attempt', 'corrected', 4);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'first_attempt', 'corrected', 4);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt', 'corrected', 4);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'opened', 'numbered', 8);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'opened', 'numbered', 8);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'opened', 'numbered', 8);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'recorded', 'numbered', 8);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'recorded', 'numbered', 8);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'recorded', 'numbered', 8);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'needed_a_person', 'order', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'needed_a_person', 'order', 2);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'needed_a_person', 'order', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'duplicate', 'charge', 1);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'duplicate', 'charge', 1);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'duplicate', 'charge', 1);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'reworded', 'charge', 1);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'reworded', 'charge', 1);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'reworded', 'charge', 1);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'opened', 'single', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'opened', 'single', 2);
 INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'opened', 'single', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 12:52:00+00', 'recorded', 'single', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 12:00:00+00', 'recorded', 'single', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'recorded', 'single', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'recorded', 'single', 2);
 INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'recorded', 'single', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 12:52:00+00', 'outcome', 'paid', 1);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 12:00:00+00', 'outcome', 'paid', 1);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'closed', 'single', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'closed', 'single', 2);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'closed', 'single', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'done', 'single', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'done', 'single', 2);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'done', 'single', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'first_attempt', 'single', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'first_attempt', 'single', 2);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt', 'single', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'first_attempt_confirmed', 'single', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'first_attempt_confirmed', 'single', 2);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt_confirmed', 'single', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'needed_a_person', 'text', 1);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'needed_a_person', 'text', 1);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'needed_a_person', 'text', 1);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'first_attempt', 'text', 1);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'first_attempt', 'text', 1);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt', 'text', 1);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'done', 'charge', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'done', 'charge', 2);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'done', 'charge', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'first_attempt', 'charge', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'first_attempt', 'charge', 2);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt', 'charge', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'first_attempt_confirmed', 'charge', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'first_attempt_confirmed', 'charge', 2);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt_confirmed', 'charge', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'opened', 'line', 6);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'opened', 'line', 6);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'opened', 'line', 6);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'recorded', 'line', 6);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'recorded', 'line', 6);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'recorded', 'line', 6);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'opened', 'refund', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'opened', 'refund', 2);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'opened', 'refund', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'recorded', 'refund', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'recorded', 'refund', 2);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'recorded', 'refund', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'closed', 'keyed_row', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'closed', 'keyed_row', 2);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'closed', 'keyed_row', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'done', 'keyed_row', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'done', 'keyed_row', 2);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'done', 'keyed_row', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'first_attempt', 'keyed_row', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'first_attempt', 'keyed_row', 2);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt', 'keyed_row', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'first_attempt_confirmed', 'keyed_row', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'first_attempt_confirmed', 'keyed_row', 2);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt_confirmed', 'keyed_row', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'duplicate', 'single', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'duplicate', 'single', 2);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'duplicate', 'single', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'reworded', 'single', 1);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'reworded', 'single', 1);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'reworded', 'single', 1);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'done', 'corrected', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'done', 'corrected', 2);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'done', 'corrected', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'first_attempt_confirmed', 'corrected', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'first_attempt_confirmed', 'corrected', 2);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt_confirmed', 'corrected', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'closed', 'line', 6);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'closed', 'line', 6);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'closed', 'line', 6);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'done', 'line', 6);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'done', 'line', 6);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'done', 'line', 6);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'first_attempt', 'line', 6);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'first_attempt', 'line', 6);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt', 'line', 6);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'first_attempt_confirmed', 'line', 6);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'first_attempt_confirmed', 'line', 6);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt_confirmed', 'line', 6);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'closed', 'refund', 1);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'closed', 'refund', 1);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'closed', 'refund', 1);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'failed', 'refund', 1);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'failed', 'refund', 1);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'failed', 'refund', 1);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'first_attempt', 'refund', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'first_attempt', 'refund', 2);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt', 'refund', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'closed', 'buy_label', 1);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'closed', 'buy_label', 1);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'closed', 'buy_label', 1);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'done', 'buy_label', 1);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'done', 'buy_label', 1);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'done', 'buy_label', 1);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'first_attempt', 'buy_label', 1);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'first_attempt', 'buy_label', 1);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt', 'buy_label', 1);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'first_attempt_confirmed', 'buy_label', 1);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'first_attempt_confirmed', 'buy_label', 1);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt_confirmed', 'buy_label', 1);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'closed', 'numbered', 8);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'closed', 'numbered', 8);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'closed', 'numbered', 8);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'failed', 'numbered', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'failed', 'numbered', 2);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'failed', 'numbered', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'first_attempt', 'numbered', 8);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'first_attempt', 'numbered', 8);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt', 'numbered', 8);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'opened', 'corrected', 4);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'opened', 'corrected', 4);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'opened', 'corrected', 4);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'recorded', 'corrected', 4);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'recorded', 'corrected', 4);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'recorded', 'corrected', 4);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'opened', 'keyed_row', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'opened', 'keyed_row', 2);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'opened', 'keyed_row', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'recorded', 'keyed_row', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'recorded', 'keyed_row', 2);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'recorded', 'keyed_row', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'opened', 'receipt', 1);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'opened', 'receipt', 1);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'opened', 'receipt', 1);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'recorded', 'receipt', 1);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'recorded', 'receipt', 1);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'recorded', 'receipt', 1);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'opened', 'order', 4);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'opened', 'order', 4);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'opened', 'order', 4);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'recorded', 'order', 4);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'recorded', 'order', 4);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'recorded', 'order', 4);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'done', 'numbered', 6);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'done', 'numbered', 6);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'done', 'numbered', 6);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'first_attempt_confirmed', 'numbered', 6);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'first_attempt_confirmed', 'numbered', 6);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt_confirmed', 'numbered', 6);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'opened', 'charge', 5);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'opened', 'charge', 5);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'opened', 'charge', 5);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'recorded', 'charge', 5);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'recorded', 'charge', 5);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'recorded', 'charge', 5);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'outcome', 'paid', 1);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'outcome', 'paid', 1);
 INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'outcome', 'paid', 1);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 12:52:00+00', 'outcome_value', 'paid', 12.5);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 12:00:00+00', 'outcome_value', 'paid', 12.5);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'outcome_value', 'paid', 12.5);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'outcome_value', 'paid', 12.5);
 INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'outcome_value', 'paid', 12.5);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 12:52:00+00', 'run', '', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 12:00:00+00', 'run', '', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'run', '', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'run', '', 2);
 INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'run', '', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 12:52:00+00', 'complete', '', 1);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 12:00:00+00', 'complete', '', 1);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'complete', '', 1);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'complete', '', 1);
 INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'complete', '', 1);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 12:52:00+00', 'cost', '', 0.04);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 12:00:00+00', 'cost', '', 0.04);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'cost', '', 0.04);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'cost', '', 0.04);
 INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'cost', '', 0.04);
 
 
@@ -5423,18 +5401,18 @@ INSERT INTO oncebox.tally_cursor VALUES (true, '{[125,9223372036854775807)}', 12
 INSERT INTO oncebox.term_cursor VALUES (true, '{}', 0);
 
 
-INSERT INTO oncebox.token VALUES ('ca946a1d174c86dd09298743a6ccd143ab004d45b4851934e7f7b9c6247dc34e', 'bot', '{agent}', '{charge}', '2027-01-02 12:52:04.096581+00', 'user:operator', NULL, NULL, NULL);
-INSERT INTO oncebox.token VALUES ('7d0fb24c71f137654933c910b6c01ee783d30e9cc4baae0ca87dcd952af258ce', 'gone', '{operator}', NULL, '2027-01-02 12:52:04.116493+00', 'user:operator', NULL, '2027-01-02 12:52:04.135738+00', NULL);
+INSERT INTO oncebox.token VALUES ('9de8080d09948eb01fd3837cda172c24dd95e22c09282b7a2541b243c986ed01', 'bot', '{agent}', '{charge}', '2027-01-02 13:11:47.839982+00', 'user:operator', NULL, NULL, NULL);
+INSERT INTO oncebox.token VALUES ('d57a9701bacd84254d81d6eb4fc78d880876fd7009b4056ad8fbb07c4140b07b', 'gone', '{operator}', NULL, '2027-01-02 13:11:47.866464+00', 'user:operator', NULL, '2027-01-02 13:11:47.895973+00', NULL);
 
 
-INSERT INTO oncebox.turn VALUES ('\xe51429f272467052a2140a3a4a28c5d12576d6365d96b6e4c2a9d27e216622bf', '2027-01-02 12:52:04.162484+00');
-INSERT INTO oncebox.turn VALUES ('\x147a01c7ae9fd41962d79f68ea88778e6398a491ba1b903669de42fd8e968d4a', '2027-01-02 12:52:04.162825+00');
-INSERT INTO oncebox.turn VALUES ('\x7dcda79d0ac3cd7fa46ce4128795e11bfde39f1854a9b65e06d4ccc91e7cc67a', '2027-01-02 12:52:05.451997+00');
-INSERT INTO oncebox.turn VALUES ('\x919c6ce3aef930d0089802e54ee8c84b394a387e939b57917fb4d121d453c8de', '2027-01-02 12:52:05.452058+00');
-INSERT INTO oncebox.turn VALUES ('\x547b96e408b5f50419476da201fc041de0dd214b9f41fec1cc125c9d13f7b98d', '2027-01-02 12:52:05.75003+00');
+INSERT INTO oncebox.turn VALUES ('\xe51429f272467052a2140a3a4a28c5d12576d6365d96b6e4c2a9d27e216622bf', '2027-01-02 13:11:47.944817+00');
+INSERT INTO oncebox.turn VALUES ('\x147a01c7ae9fd41962d79f68ea88778e6398a491ba1b903669de42fd8e968d4a', '2027-01-02 13:11:47.945039+00');
+INSERT INTO oncebox.turn VALUES ('\x7dcda79d0ac3cd7fa46ce4128795e11bfde39f1854a9b65e06d4ccc91e7cc67a', '2027-01-02 13:11:49.931336+00');
+INSERT INTO oncebox.turn VALUES ('\x919c6ce3aef930d0089802e54ee8c84b394a387e939b57917fb4d121d453c8de', '2027-01-02 13:11:49.931375+00');
+INSERT INTO oncebox.turn VALUES ('\x547b96e408b5f50419476da201fc041de0dd214b9f41fec1cc125c9d13f7b98d', '2027-01-02 13:11:50.293132+00');
 
 
-INSERT INTO oncebox.witness VALUES ('host:18648:8560', 2, '2027-01-02 12:52:05.828726+00', '2027-01-02 12:52:04.920712+00', NULL, false, NULL, false);
+INSERT INTO oncebox.witness VALUES ('host:21873:db9a', 3, '2027-01-02 13:11:51.116996+00', '2027-01-02 13:11:49.3001+00', NULL, false, NULL, false);
 
 
 INSERT INTO public.suppliers VALUES ('SUP-42', true, 38.0);
@@ -5985,7 +5963,7 @@ REVOKE ALL ON FUNCTION oncebox.describe(ids bigint[]) FROM PUBLIC;
 REVOKE ALL ON FUNCTION oncebox.did_not_happen(state text) FROM PUBLIC;
 
 
-REVOKE ALL ON FUNCTION oncebox.differing_digests(given jsonb, spelt jsonb, other_given jsonb, other_spellings jsonb[]) FROM PUBLIC;
+REVOKE ALL ON FUNCTION oncebox.differing_digests(given jsonb, spelt jsonb, other_given jsonb, other_spelt jsonb, defaults jsonb) FROM PUBLIC;
 
 
 REVOKE ALL ON FUNCTION oncebox.differing_fields(first jsonb, second jsonb) FROM PUBLIC;
@@ -6010,9 +5988,6 @@ REVOKE ALL ON FUNCTION oncebox.due_tenants(kind text, states text[], after text,
 
 
 REVOKE ALL ON FUNCTION oncebox.each_name(names jsonb) FROM PUBLIC;
-
-
-REVOKE ALL ON FUNCTION oncebox.earlier_spellings(k oncebox.kind, since timestamp with time zone, payload jsonb) FROM PUBLIC;
 
 
 REVOKE ALL ON FUNCTION oncebox.effect_at_rest(kind text, key text) FROM PUBLIC;
@@ -6426,6 +6401,9 @@ GRANT ALL ON FUNCTION oncebox.try_tenant(kind text, tenant text) TO released_age
 REVOKE ALL ON FUNCTION oncebox.turn_away() FROM PUBLIC;
 
 
+REVOKE ALL ON FUNCTION oncebox.unsure_fields(c oncebox.call, i oncebox.intent, m oncebox.comparison) FROM PUBLIC;
+
+
 REVOKE ALL ON FUNCTION oncebox.was_left_to_agent(effect_id bigint) FROM PUBLIC;
 
 
@@ -6436,9 +6414,6 @@ REVOKE ALL ON FUNCTION oncebox.with_defaults(value jsonb, parts jsonb[], root js
 
 
 REVOKE ALL ON FUNCTION oncebox.without_credentials(value jsonb) FROM PUBLIC;
-
-
-REVOKE ALL ON FUNCTION oncebox.without_defaults(value jsonb, parts jsonb[], root jsonb) FROM PUBLIC;
 
 
 GRANT SELECT ON TABLE oncebox.effects TO released_agent;
