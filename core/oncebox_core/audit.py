@@ -394,7 +394,8 @@ def trace(tx: Transaction, run_id: str, caller: Caller | None = None) -> dict[st
     first_links: dict[int, HistoryEntry] = {}
     for link in links:
         first_links.setdefault(link.effect_id, link)
-    claims = {id_: _claims(tx, first_links[id_], effect) for id_, effect in effects.items()}
+    stops = {id_: _stop(tx, first_links[id_], caller) for id_ in effects}
+    claims = {id_: _claims(first_links[id_], each, stops[id_]) for id_, each in effects.items()}
     said = [*claims.values(), *(note.note for note in notes)]
     whole = tx.object(RunTotals, _RUNS_TOTALS, **run) if is_whole else None
     totals = whole or _totals(claims.values(), notes)
@@ -404,7 +405,10 @@ def trace(tx: Transaction, run_id: str, caller: Caller | None = None) -> dict[st
         "tools_used": list(dict.fromkeys(t for each in said for t in each.get("tools_used") or [])),
         "cost": totals.cost,
         "notes": [{"at": note.at, "by": note.actor, **note.note} for note in notes],
-        "effects": [_step(tx, effects[id_], first_links[id_], claims[id_]) for id_ in effects],
+        "effects": [
+            _step(tx, each, first_links[id_], claims[id_], stops[id_])
+            for id_, each in effects.items()
+        ],
     }
 
 
@@ -418,20 +422,23 @@ def _totals(claims: Collection[dict[str, Any]], notes: list[RunNote]) -> RunTota
 
 
 class _Stop(Struct, frozen=True):
+    kind: str | None = None
     run: dict[str, Any] | None = None
     payload: dict[str, Any] | None = None
 
 
-def _stop(tx: Transaction, link: HistoryEntry, effect: Effect) -> _Stop | None:
+def _stop(tx: Transaction, link: HistoryEntry, caller: Caller | None) -> _Stop | None:
     """A stopped call keeps its words in a row of its own, since its twin may be another event's."""
-    if "stopped" not in (link.detail or {}):
+    if link.event != "conflict":
         return None
-    sql = "SELECT run, payload FROM oncebox.stopped_call WHERE id = :id AND kind = :kind"
-    return tx.object(_Stop, sql, id=link.id, kind=effect.kind) or _Stop()
+    sql = "SELECT kind, run, payload FROM oncebox.stopped_call WHERE id = :id"
+    stop = tx.object(_Stop, sql, id=link.id)
+    if stop and (not caller or caller.sees(stop.kind or "")):
+        return stop
+    return _Stop() if "stopped" in (link.detail or {}) else None
 
 
-def _claims(tx: Transaction, link: HistoryEntry, effect: Effect) -> dict[str, Any]:
-    stop = _stop(tx, link, effect)
+def _claims(link: HistoryEntry, effect: Effect, stop: _Stop | None) -> dict[str, Any]:
     run = (stop and stop.run) or (link.detail or {}).get("run") or effect.run or {}
     return run if run.get("id") == link.run_id else {}
 
@@ -440,8 +447,6 @@ def _asked(tx: Transaction, effect: Effect, link: HistoryEntry) -> Any:
     """The payload that the run itself gave. A repeat is stored as its differences from the caller's."""
     if effect.erased:
         return None
-    if stop := _stop(tx, link, effect):
-        return stop.payload
     entries = history.read(tx, effect.id) if effect.revision > 1 else []
     replaced = [e.detail or {} for e in entries if e.id > link.id and e.event == "replaced"]
     if replaced:
@@ -456,7 +461,7 @@ def _asked(tx: Transaction, effect: Effect, link: HistoryEntry) -> Any:
 
 
 def _step(
-    tx: Transaction, effect: Effect, link: HistoryEntry, claims: dict[str, Any]
+    tx: Transaction, effect: Effect, link: HistoryEntry, claims: dict[str, Any], stop: _Stop | None
 ) -> dict[str, Any]:
     verdict, approvals = effect.verdict, effect.approvals or []
     policy = verdict and {
@@ -479,7 +484,8 @@ def _step(
             "outcome": "created" if link.event == "recorded" else link.event,
             "step": claims.get("step"),
             "payload": effect.payload,
-            "asked": _asked(tx, effect, link),
+            "asked": stop.payload if stop else _asked(tx, effect, link),
+            "stopped": stop and stop.kind,
             "recommendations": claims.get("recommendations") or [],
             "recorded_by": link.actor,
             "recorded_at": link.at,

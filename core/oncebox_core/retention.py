@@ -103,10 +103,10 @@ _NO_LONGER_NEEDED = f"""e.finished_at IS NOT NULL AND NOT e.erased
 # What tells a repeat from a conflict once an effect's words are erased or archived.
 DIGESTS = """jsonb_strip_nulls(jsonb_build_object(
     'payload', oncebox.field_digests(i.id, i.payload),
-    'spelt_out', oncebox.field_digests(i.id, nullif(oncebox.spelt_out(i.kind, i.payload), i.payload)),
+    'spelt_out', oncebox.field_digests(i.id, nullif(oncebox.as_sent(e, i.payload), i.payload)),
     'correction', oncebox.field_digests(i.id, e.correction),
     'correction_spelt_out', oncebox.field_digests(
-        i.id, nullif(oncebox.spelt_out(i.kind, e.correction), e.correction))))"""
+        i.id, nullif(oncebox.as_sent(e, e.correction), e.correction))))"""
 # What stays of an effect's progress is only that a part was delivered.
 ANY_PROGRESS = f"CASE WHEN {IS_PARTIAL} THEN jsonb_build_object() END"
 

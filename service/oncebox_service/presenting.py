@@ -278,6 +278,7 @@ def print_trace(found: dict[str, Any]) -> None:
         execution = effect["execution"]
         rows += [
             (f"Effect {effect['id']}", f"{decision['action']}, {effect['state']}"),
+            ("  stopped", decision["stopped"] and f"a call of {decision['stopped']}"),
             ("  decision", dumps(decision["asked"])),
             ("  stands", decision["payload"] != decision["asked"] and dumps(decision["payload"])),
             *(("  recommended", dumps(each)) for each in decision["recommendations"]),

@@ -176,7 +176,9 @@ STANDING = f"""
                 LIMIT {MAX_TRACE_ROWS}) h
           JOIN oncebox.intent i ON i.id = h.effect_id JOIN oncebox.effect e ON e.id = i.id,
           LATERAL (SELECT CASE WHEN h.detail -> 'run' ->> 'id' = run.id THEN h.detail -> 'run'
-                               WHEN i.run ->> 'id' = run.id THEN i.run END AS claims) said) links,
+                               WHEN i.run ->> 'id' = run.id THEN i.run
+                               ELSE (SELECT s.run FROM oncebox.stopped_call s WHERE s.id = h.id)
+                          END AS claims) said) links,
          (SELECT min(at) AS began, sum((note ->> 'cost')::numeric) AS cost,
                  (array_agg(note ->> 'workflow' ORDER BY id)
                       FILTER (WHERE note ->> 'workflow' <> ''))[1] AS workflow

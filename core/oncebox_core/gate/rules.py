@@ -226,8 +226,8 @@ def _name_of(twin_id: int) -> str:
 
 MOST_NAMED = 10
 _LOCK_CLASS = 0x6F627805
-_LIKENESS = """oncebox.likeness_of(e.kind, CAST(:same AS text[]),
-    coalesce(e.correction, (SELECT payload FROM oncebox.intent WHERE id = e.id)), e.tenant)"""
+_LIKENESS = """oncebox.likeness_of(e.kind, CAST(:same AS text[]), oncebox.as_sent(
+    e, coalesce(e.correction, (SELECT payload FROM oncebox.intent WHERE id = e.id))), e.tenant)"""
 # An effect that went back to the gate still counts as a twin, unless a person has restarted it since.
 _COUNTS = f"""CASE WHEN e.finished_at IS NULL
     THEN e.state NOT IN ('proposed', 'waiting') OR e.gated_at >= e.waiting_since OR e.tries > 0
@@ -244,7 +244,7 @@ def index_likenesses(tx: Transaction, kind: str, similar: Similar) -> None:
             SELECT e.id, {_LIKENESS} FROM oncebox.effect e
             WHERE e.kind = :kind AND NOT e.erased AND (e.finished_at IS NULL
                 OR e.finished_at > statement_timestamp() - make_interval(secs => :within))
-            ON CONFLICT (effect_id) DO UPDATE SET digest = excluded.digest
+            ORDER BY e.id ON CONFLICT (effect_id) DO UPDATE SET digest = excluded.digest
             WHERE likeness.digest <> excluded.digest""",
         kind=kind,
         same=similar.same,

@@ -62,8 +62,11 @@ def stopped(cause: str, twins: list[dict[str, Any]]) -> str:
         if has_happened
         else "Only if you are sure that it is still needed,"
     )
+    doubt = DOUBTS[cause]
+    if cause == "same_request" and any(each["payload"] is None for each in twins):
+        doubt = "it may repeat an earlier call, whose arguments are no longer kept"
     return (
-        f"{_NOT_CARRIED_OUT}, because {DOUBTS[cause]}.{_listed('Earlier calls, oldest first', twins)} "
+        f"{_NOT_CARRIED_OUT}, because {doubt}.{_listed('Earlier calls, oldest first', twins)} "
         f"{advice} make it again. A person may be asked to approve it."
     )
 

@@ -779,9 +779,10 @@ CREATE TYPE oncebox.comparison AS (
     uncorrected text[]
 );
 
-CREATE FUNCTION oncebox.compare(k oncebox.kind, i oncebox.intent, correction jsonb, payload jsonb)
+CREATE FUNCTION oncebox.compare(k oncebox.kind, i oncebox.intent, e oncebox.effect, payload jsonb)
 RETURNS oncebox.comparison LANGUAGE plpgsql STABLE AS $$
 DECLARE
+    correction jsonb := e.correction;
     m oncebox.comparison;
     spelt jsonb;
     first jsonb;
@@ -921,7 +922,7 @@ CREATE FUNCTION oncebox.relate(c oncebox.call, i oncebox.intent, e oncebox.effec
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     k constant oncebox.kind := c.k;
-    m constant oncebox.comparison := oncebox.compare(k, i, e.correction, c.payload);
+    m constant oncebox.comparison := oncebox.compare(k, i, e, c.payload);
     s oncebox.sibling;
     names jsonb;
     corrected jsonb;
@@ -1221,7 +1222,7 @@ BEGIN
     END IF;
     c := oncebox.read_call(k, NULL, '', payload, (run - 'on_doubt') || '{"execution": "plan"}', NULL, NULL);
     c.seen := oncebox.new_execution(c);
-    SELECT '', c.run, 0, 0, false INTO i.event_key, i.run, i.replacements, s.count, s.was_stopped;
+    SELECT kind, '', c.run, 0, 0, false INTO e.kind, i.event_key, i.run, i.replacements, s.count, s.was_stopped;
     FOR planned IN
         SELECT * FROM ROWS FROM (jsonb_to_recordset(earlier) AS (payload jsonb, names jsonb, action text))
             WITH ORDINALITY AS listed (payload, names, action, place)
@@ -1256,7 +1257,7 @@ BEGIN
     END IF;
     i.payload := earlier -> (coalesce(v.effect_id, v.twins[1])::integer - 1) -> 'payload';
     RETURN jsonb_strip_nulls(to_jsonb(v)) || jsonb_build_object('names', c.names, 'takes_up', takes_up)
-        || CASE WHEN i.payload IS NULL THEN '{}' ELSE to_jsonb(oncebox.compare(k, i, NULL, payload)) END;
+        || CASE WHEN i.payload IS NULL THEN '{}' ELSE to_jsonb(oncebox.compare(k, i, e, payload)) END;
 END $$;
 
 CREATE FUNCTION oncebox.lasting(run jsonb) RETURNS jsonb LANGUAGE sql IMMUTABLE
@@ -1517,7 +1518,7 @@ RETURNS oncebox.receipt LANGUAGE plpgsql AS $$
 DECLARE
     i constant oncebox.intent := (SELECT own FROM oncebox.intent own WHERE own.id = v.effect_id);
     e constant oncebox.effect := (SELECT own FROM oncebox.effect own WHERE own.id = v.effect_id);
-    m constant oncebox.comparison := oncebox.compare(c.k, i, e.correction, c.payload);
+    m constant oncebox.comparison := oncebox.compare(c.k, i, e, c.payload);
     receipt oncebox.receipt := oncebox.receipt_for(i.id, outcome, m.differs);
     x oncebox.execution := c.seen;
 BEGIN
@@ -1574,8 +1575,8 @@ CREATE FUNCTION oncebox.stop_call(c oncebox.call, s oncebox.survey, v oncebox.ve
 LANGUAGE plpgsql AS $$
 DECLARE
     i constant oncebox.intent := (SELECT own FROM oncebox.intent own WHERE own.id = v.twins[1]);
-    differs constant text[] := CASE i.kind WHEN (c.k).name THEN (oncebox.compare(c.k, i, NULL, c.payload)).differs
-                               ELSE '{}' END;
+    differs constant text[] := CASE i.kind WHEN (c.k).name
+        THEN (SELECT (oncebox.compare(c.k, i, e, c.payload)).differs FROM oncebox.effect e WHERE e.id = i.id) ELSE '{}' END;
     x oncebox.execution := c.seen;
     -- If an erased effect has not reversed its twin after all, the call is a loop, which waives no later doubt.
     may_be_a_loop constant boolean := EXISTS (SELECT FROM oncebox.effect WHERE id = s.countered_by AND erased);

@@ -9,6 +9,8 @@ ALTER TABLE oncebox.kind
     ADD in_place boolean NOT NULL DEFAULT false, ADD is_gated boolean NOT NULL DEFAULT false,
     ADD observe boolean NOT NULL DEFAULT false;
 ALTER TABLE oncebox.effect ADD resumed_by text;
+ALTER TABLE oncebox.kind_version ADD defaults jsonb GENERATED ALWAYS AS (
+    jsonb_path_query_array((definition -> 'schema')::jsonb, 'strict $.**.default', '{}', true)) STORED;
 ALTER TABLE oncebox.rewind ADD holds_in_place boolean NOT NULL DEFAULT false;
 ALTER TYPE oncebox.sibling ADD ATTRIBUTE awaits_caller boolean, ADD ATTRIBUTE is_same_error boolean,
     ADD ATTRIBUTE was_run_here boolean;
@@ -615,41 +617,114 @@ BEGIN
         SELECT coalesce(jsonb_object_agg(path, names), '{}') FROM named);
 END $$;
 
-CREATE FUNCTION oncebox.differing_digests(given jsonb, spelt jsonb, other_given jsonb, other_spelt jsonb, defaults jsonb)
+DROP FUNCTION oncebox.spelt_out;
+
+CREATE FUNCTION oncebox.without_defaults(value jsonb, parts jsonb[], root jsonb) RETURNS jsonb
+LANGUAGE plpgsql IMMUTABLE AS $$
+#variable_conflict use_variable
+BEGIN
+    IF jsonb_typeof(value) = 'array' THEN
+        parts := oncebox.schema_parts(ARRAY(SELECT part -> 'items' FROM unnest(parts) part), root);
+        RETURN (
+            SELECT coalesce(jsonb_agg(oncebox.without_defaults(item, parts, root) ORDER BY place), '[]')
+            FROM jsonb_array_elements(value) WITH ORDINALITY AS listed (item, place));
+    ELSIF jsonb_typeof(value) = 'object' AND EXISTS (SELECT FROM unnest(parts) part WHERE part ? 'properties') THEN
+        RETURN (
+            SELECT coalesce(jsonb_object_agg(name, oncebox.without_defaults(given, declared, root)), '{}')
+            FROM jsonb_each(value) field (name, given), LATERAL (
+                SELECT oncebox.schema_parts(array_agg(part -> 'properties' -> name), root) FROM unnest(parts) part
+            ) found (declared)
+            WHERE NOT EXISTS (SELECT FROM unnest(declared) part WHERE part -> 'default' = given));
+    END IF;
+    RETURN value;
+END $$;
+
+CREATE FUNCTION oncebox.spelt_out(kind text, payload jsonb, version integer DEFAULT 2147483647) RETURNS jsonb
+LANGUAGE plpgsql STABLE STRICT AS $$
+DECLARE
+    schema constant jsonb := (
+        SELECT CASE WHEN v.defaults <> '[]' THEN (v.definition -> 'schema')::jsonb END FROM oncebox.kind_version v
+        WHERE v.kind = $1 AND v.version <= $3 ORDER BY v.version DESC LIMIT 1);
+BEGIN
+    IF schema IS NULL THEN
+        RETURN payload;
+    END IF;
+    RETURN oncebox.with_defaults(payload, oncebox.schema_parts(ARRAY[schema], schema), schema);
+END $$;
+
+CREATE FUNCTION oncebox.as_sent(e oncebox.effect, payload jsonb) RETURNS jsonb LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    IF (e.state NOT IN ('proposed', 'waiting', 'awaiting_approval', 'ready') OR num_nonnulls(e.doubt_since, e.progress) > 0)
+        AND e.catalog_version < (SELECT version FROM oncebox.kind WHERE name = e.kind)
+    THEN
+        payload := oncebox.spelt_out(e.kind, payload, e.catalog_version);
+    END IF;
+    RETURN oncebox.spelt_out(e.kind, payload);
+END $$;
+
+CREATE FUNCTION oncebox.earlier_schemas(k oncebox.kind, since timestamptz) RETURNS jsonb[]
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN ARRAY(
+        SELECT DISTINCT (v.definition -> 'schema')::jsonb FROM oncebox.kind_version v
+        WHERE v.kind = k.name AND v.version < k.version AND v.version >= (
+            SELECT coalesce(max(version), 0) FROM oncebox.kind_version
+            WHERE kind = k.name AND (
+                SELECT applied_at FROM oncebox.catalog WHERE version = kind_version.version) < since - interval '1 hour'
+        ) AND (v.definition -> 'schema')::jsonb <> (
+            SELECT (definition -> 'schema')::jsonb FROM oncebox.kind_version WHERE (kind, version) = (k.name, k.version)));
+END $$;
+
+CREATE FUNCTION oncebox.call_digests(id bigint, k oncebox.kind, payload jsonb, since timestamptz) RETURNS bytea[]
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    earlier constant jsonb[] := oncebox.earlier_schemas(k, since);
+    digests constant bytea[] := ARRAY[oncebox.call_digest(id, k.name, payload)];
+    bare jsonb;
+BEGIN
+    IF earlier = '{}' THEN
+        RETURN digests;
+    END IF;
+    SELECT oncebox.without_defaults(payload, oncebox.schema_parts(ARRAY[schema], schema), schema) INTO bare
+    FROM oncebox.kind_version v, CAST(v.definition -> 'schema' AS jsonb) schema WHERE (v.kind, v.version) = (k.name, k.version);
+    RETURN digests || ARRAY(
+        SELECT DISTINCT oncebox.digest(oncebox.field_digests(
+            id, oncebox.with_defaults(form, oncebox.schema_parts(ARRAY[schema], schema), schema)))
+        FROM unnest(earlier) schema, (SELECT payload UNION SELECT bare) forms (form));
+END $$;
+
+CREATE FUNCTION oncebox.differing_both_ways(given jsonb, spelt jsonb, other_given jsonb, other_spelt jsonb)
 RETURNS text[] LANGUAGE sql IMMUTABLE AS $$
     SELECT ARRAY(SELECT field FROM unnest(oncebox.differing_fields(given, other_given)) field
-                 WHERE coalesce(spelt, given) -> field IS DISTINCT FROM other_spelt -> field
-                   AND (defaults || given) -> field IS DISTINCT FROM other_spelt -> field)
+                 WHERE spelt -> field IS DISTINCT FROM other_spelt -> field)
 $$;
 
 CREATE FUNCTION oncebox.differs_only_in(m oncebox.comparison, fields text[]) RETURNS boolean LANGUAGE sql IMMUTABLE
 RETURN m.conflicts <@ fields OR (m.uncorrected <@ fields) IS TRUE;
 
-CREATE OR REPLACE FUNCTION oncebox.compare(k oncebox.kind, i oncebox.intent, correction jsonb, payload jsonb)
+CREATE OR REPLACE FUNCTION oncebox.compare(k oncebox.kind, i oncebox.intent, e oncebox.effect, payload jsonb)
 RETURNS oncebox.comparison LANGUAGE plpgsql STABLE AS $$
 DECLARE
     m oncebox.comparison;
     spelt jsonb;
-    first jsonb;
     standing jsonb;
     defaults jsonb;
     uncorrected text[];
 BEGIN
-    IF i.payload = payload AND correction IS NULL THEN
+    IF i.payload = payload AND e.correction IS NULL THEN
         RETURN ROW(true, '{}', '{}', NULL, NULL)::oncebox.comparison;
     END IF;
     spelt := oncebox.spelt_out(k.name, payload);
     IF i.digests IS NULL THEN
-        first := oncebox.spelt_out(k.name, i.payload);
-        correction := oncebox.spelt_out(k.name, correction);
-        standing := coalesce(correction, first);
-        m.differs := oncebox.differing_fields(first, spelt);
-        m.stands := (SELECT jsonb_object_agg(field, standing -> field)
-                     FROM unnest(oncebox.differing_fields(standing, spelt)) field);
-        IF correction IS NOT NULL THEN
-            uncorrected := oncebox.differing_fields(correction, spelt);
+        standing := oncebox.as_sent(e, i.payload);
+        m.differs := oncebox.differing_both_ways(i.payload, standing, payload, spelt);
+        IF e.correction IS NOT NULL THEN
+            standing := oncebox.as_sent(e, e.correction);
+            uncorrected := oncebox.differing_both_ways(e.correction, standing, payload, spelt);
         END IF;
+        m.stands := (SELECT jsonb_object_agg(field, standing -> field) FROM unnest(coalesce(uncorrected, m.differs)) field);
     ELSE
+        -- An erased payload cannot be spelt out again, but it can take the defaults of fields that it lacks.
         payload := oncebox.field_digests(i.id, payload);
         spelt := oncebox.field_digests(i.id, spelt);
         defaults := oncebox.field_digests(i.id, oncebox.spelt_out(k.name, '{}'));
@@ -658,10 +733,12 @@ BEGIN
             spelt := oncebox.shortened(spelt);
             defaults := oncebox.shortened(defaults);
         END IF;
-        m.differs := oncebox.differing_digests(i.digests -> 'payload', i.digests -> 'spelt_out', payload, spelt, defaults);
+        m.differs := oncebox.differing_both_ways(
+            i.digests -> 'payload', defaults || coalesce(i.digests -> 'spelt_out', i.digests -> 'payload'), payload, spelt);
         IF i.digests -> 'correction' <> 'null' THEN
-            uncorrected := oncebox.differing_digests(
-                i.digests -> 'correction', i.digests -> 'correction_spelt_out', payload, spelt, defaults);
+            uncorrected := oncebox.differing_both_ways(
+                i.digests -> 'correction',
+                defaults || coalesce(i.digests -> 'correction_spelt_out', i.digests -> 'correction'), payload, spelt);
         END IF;
     END IF;
     m.is_equal := m.differs = '{}' OR (uncorrected = '{}') IS TRUE;
@@ -690,8 +767,10 @@ BEGIN
     END IF;
     SELECT (v.definition -> 'schema')::jsonb, ARRAY(SELECT json_array_elements_text(v.definition -> 'bound'))
     INTO c.schema, c.bound FROM oncebox.kind_version v WHERE (v.kind, v.version) = (k.name, k.version);
-    defaults := jsonb_path_query_array(c.schema, 'strict $.**.default', silent => true);
-    c.core := CASE WHEN defaults = '[]' THEN payload - k.may_differ ELSE (
+    -- An effect may have been sent with a default that the kind no longer has.
+    defaults := (SELECT jsonb_agg(given) FROM oncebox.kind_version v, jsonb_array_elements(v.defaults) given
+                 WHERE v.kind = k.name);
+    c.core := CASE WHEN defaults IS NULL THEN payload - k.may_differ ELSE (
         SELECT coalesce(jsonb_object_agg(field, value), '{}') FROM jsonb_each(payload - k.may_differ) f (field, value)
         WHERE jsonb_typeof(value) NOT IN ('object', 'array') AND NOT defaults @> value) END;
     IF c.execution IS NOT NULL THEN
@@ -734,21 +813,22 @@ END $$;
 CREATE FUNCTION oncebox.unsure_fields(c oncebox.call, i oncebox.intent, m oncebox.comparison) RETURNS text[]
 LANGUAGE sql STABLE AS $$
     SELECT ARRAY(
-        SELECT field FROM jsonb_each(oncebox.spelt_out((c.k).name, '{}') || c.payload) f (field, value)
+        SELECT field FROM oncebox.spelt_out((c.k).name, c.payload) spelt, jsonb_each(spelt) f (field, value),
+            oncebox.without_defaults(spelt, oncebox.schema_parts(ARRAY[c.schema], c.schema), c.schema) bare
         WHERE field = ANY (m.conflicts || m.uncorrected) AND jsonb_typeof(value) IN ('object', 'array')
-          AND c.schema @? 'strict $.**.default'
-          AND (SELECT applied_at FROM oncebox.catalog WHERE version = (c.k).version) > i.created_at)
+          AND value IS DISTINCT FROM bare -> field AND oncebox.earlier_schemas(c.k, i.created_at) <> '{}')
 $$;
 
 CREATE OR REPLACE FUNCTION oncebox.relate(c oncebox.call, i oncebox.intent, e oncebox.effect) RETURNS oncebox.sibling
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     k constant oncebox.kind := c.k;
-    m constant oncebox.comparison := oncebox.compare(k, i, e.correction, c.payload);
+    m constant oncebox.comparison := oncebox.compare(k, i, e, c.payload);
     s oncebox.sibling;
     names jsonb;
     corrected jsonb;
     unsure text[];
+    may_be_a_rerun boolean;
 BEGIN
     s.id := i.id;
     s.is_of_event := i.event_key = c.event_key;
@@ -757,7 +837,7 @@ BEGIN
     s.stands := oncebox.stands(c, i, e);
     s.equality := CASE WHEN m.is_equal THEN 0 ELSE (
         SELECT 1 + (min(a.round) < i.replacements)::integer FROM oncebox.answered_call a
-        WHERE a.effect_id = i.id AND a.digest = (SELECT oncebox.call_digest(i.id, k.name, c.payload))) END;
+        WHERE a.effect_id = i.id AND a.digest = ANY ((SELECT oncebox.call_digests(i.id, k, c.payload, i.created_at))::bytea[])) END;
     s.is_reworded := s.equality IS NULL AND m.conflicts = '{}';
 
     IF c.execution IS NOT NULL THEN
@@ -794,15 +874,18 @@ BEGIN
                     INTERSECT (SELECT oncebox.each_name(names) UNION SELECT oncebox.each_name(corrected)));
             END IF;
         END IF;
-        IF unsure <> '{}' AND oncebox.differs_only_in(m, unsure) THEN
-            s.is_restated := true;
+        s.is_restated := unsure <> '{}' AND oncebox.differs_only_in(m, unsure);
+        -- A call that may be a rerun is doubted even though an earlier execution has had the result.
+        may_be_a_rerun := s.is_restated AND (s.is_of_event OR s.was_run_here) AND NOT s.is_matched;
         -- Without an amount, as for two replies on one ticket, the words may be all that is asked for.
-        ELSIF NOT s.is_of_event AND oncebox.differs_only_in(m, unsure || oncebox.remarks_among(m.conflicts || m.uncorrected)) THEN
+        IF s.is_restated IS NOT TRUE AND NOT s.is_of_event
+            AND oncebox.differs_only_in(m, unsure || oncebox.remarks_among(m.conflicts || m.uncorrected))
+        THEN
             s.is_restated := EXISTS (SELECT FROM oncebox.names_from_model(c)) AND (s.needs_a_person OR EXISTS (
                 SELECT FROM jsonb_each(c.payload) WHERE jsonb_typeof(value) = 'number' AND NOT c.names ? key));
         END IF;
         -- Calls in one transaction, as a plan's are, cannot be retries of each other.
-        s.is_heard := k.each_call AND ((c.seen).heard @> i.id
+        s.is_heard := k.each_call AND may_be_a_rerun IS NOT TRUE AND ((c.seen).heard @> i.id
             OR s.was_recorded_now AND (i.transaction_id = pg_current_xact_id_if_assigned()) IS TRUE
             OR NOT s.is_matched AND EXISTS (
             SELECT FROM oncebox.execution x
@@ -1100,7 +1183,7 @@ RETURNS oncebox.receipt LANGUAGE plpgsql AS $$
 DECLARE
     i constant oncebox.intent := (SELECT own FROM oncebox.intent own WHERE own.id = v.effect_id);
     e constant oncebox.effect := (SELECT own FROM oncebox.effect own WHERE own.id = v.effect_id);
-    m constant oncebox.comparison := oncebox.compare(c.k, i, e.correction, c.payload);
+    m constant oncebox.comparison := oncebox.compare(c.k, i, e, c.payload);
     receipt oncebox.receipt := oncebox.receipt_for(i.id, outcome, m.differs);
     x oncebox.execution := c.seen;
 BEGIN
@@ -1154,17 +1237,19 @@ DECLARE
     receipt oncebox.receipt;
     call_id constant text := coalesce(c.run ->> 'call_id', c.run ->> 'retry_id');
     asked oncebox.call_id;
-    call_digest bytea;
+    digests bytea[];
     changed text[];
 BEGIN
     c := oncebox.take_turn(c);
     IF call_id IS NOT NULL THEN
-        call_digest := oncebox.digest(jsonb_build_array(
-            c.tenant, c.event_key, (c.k).name, call_id, oncebox.field_digests(0, c.payload)));
+        digests := ARRAY(
+            SELECT oncebox.digest(jsonb_build_array(c.tenant, c.event_key, (c.k).name, call_id, arguments))
+            FROM unnest(oncebox.call_digests(0, c.k, c.payload, c.began_at)) arguments);
         -- The row of an archived effect may not be swept away yet, and its twins may still be archived.
-        SELECT * INTO asked FROM oncebox.call_id own WHERE digest = call_digest AND NOT EXISTS (
+        SELECT * INTO asked FROM oncebox.call_id own WHERE digest = ANY (digests) AND NOT EXISTS (
             SELECT FROM unnest(own.twins || own.effect_id) named
-            WHERE named IS NOT NULL AND (SELECT true FROM oncebox.effect WHERE id = named) IS NULL);
+            WHERE named IS NOT NULL AND (SELECT true FROM oncebox.effect WHERE id = named) IS NULL)
+        ORDER BY digest = digests[1] DESC LIMIT 1;
         v := ROW('repeat', asked.effect_id, asked.cause, asked.twins);
         -- This is line 1. Another execution has not heard of a stop, unless it has resumed, so it is judged.
         IF asked.outcome <> 'conflict' THEN
@@ -1216,9 +1301,9 @@ BEGIN
         receipt := oncebox.note_recorded(c, s, v, changed);
         v.cause := NULL;
     END CASE;
-    IF call_digest IS NOT NULL THEN
+    IF call_id IS NOT NULL THEN
         INSERT INTO oncebox.call_id
-        VALUES (call_digest, c.execution, receipt.outcome, v.effect_id, v.cause, v.twins, receipt.differs)
+        VALUES (digests[1], c.execution, receipt.outcome, v.effect_id, v.cause, v.twins, receipt.differs)
         ON CONFLICT (digest) DO UPDATE SET (execution, outcome, effect_id, cause, twins, differs)
             = (c.execution, receipt.outcome, v.effect_id, v.cause, v.twins, receipt.differs);
     END IF;
@@ -2231,9 +2316,12 @@ CREATE FUNCTION oncebox.key_for_call(
 DECLARE
     whose constant oncebox.receipt := oncebox.try_tenant(kind, tenant);
     who constant bytea := oncebox.digest(jsonb_build_array(oncebox.actor(actor), caller, whose.tenant));
-    asked constant text := left(encode(oncebox.digest(jsonb_build_array(
-        oncebox.actor(actor), caller, oncebox.call_digest(0, kind, payload))), 'hex'), 32);
-    key text := 'call-' || asked || '-' || left(gen_random_uuid()::text, 8);
+    asked constant text[] := ARRAY(
+        SELECT left(encode(oncebox.digest(jsonb_build_array(oncebox.actor(actor), caller, arguments)), 'hex'), 32)
+        FROM unnest(oncebox.call_digests(
+            0, (SELECT k FROM oncebox.kind k WHERE k.name = kind), payload,
+            (SELECT coalesce(min(own.at), now()) FROM oncebox.keyless_call own WHERE own.caller = who))) arguments);
+    key text := 'call-' || asked[1] || '-' || left(gen_random_uuid()::text, 8);
     earlier record;
     repeat text;
 BEGIN
@@ -2247,7 +2335,7 @@ BEGIN
             SELECT e.* FROM oncebox.intent i JOIN oncebox.effect e USING (id), oncebox.tenants_key(own.tenant, own.event_key) stem
             WHERE i.idempotency_key >= stem AND i.idempotency_key < stem || '0' AND i.kind = kind
             ORDER BY i.id DESC LIMIT 1) e ON true
-        WHERE own.call = asked AND own.tenant = whose.tenant;
+        WHERE own.call = ANY (asked) AND own.tenant = whose.tenant ORDER BY own.at DESC LIMIT 1;
         repeat := CASE
             WHEN earlier.is_answered THEN CASE WHEN earlier.is_last AND earlier.state = 'done'
                 AND earlier.finished_at > clock_timestamp() - make_interval(secs => seconds) THEN 'window' END
@@ -2262,7 +2350,7 @@ BEGIN
             -- A late cancellation may still take back the mark of a recent answer.
             DELETE FROM oncebox.keyless_call own
             WHERE own.caller = who AND own.is_answered AND own.at < clock_timestamp() - interval '1 minute';
-            INSERT INTO oncebox.keyless_call VALUES (asked, whose.tenant, who, key, clock_timestamp(), false)
+            INSERT INTO oncebox.keyless_call VALUES (substr(key, 6, 32), whose.tenant, who, key, clock_timestamp(), false)
             ON CONFLICT ON CONSTRAINT keyless_call_pkey DO UPDATE
             SET (caller, event_key, at, is_answered) = (who, key, excluded.at, false);
         END IF;

@@ -57,6 +57,19 @@ def test_a_twin_is_still_found_once_its_field_has_gained_a_default(box, provider
     assert (latest.state, len(provider.effects)) == ("awaiting_approval", 1)
 
 
+@pytest.mark.parametrize("later", [{}, {"default": "EUR"}])
+def test_a_twin_has_the_default_that_it_was_sent_with(box, provider, later):
+    def apply(currency):
+        schema = {"type": "object", "properties": {"n": {}, "currency": currency}}
+        box.apply(refund=http_kind(similar=SIMILAR | {"same": ["n", "currency"]}, schema=schema))
+
+    apply({"default": "USD"})
+    send(box, "A")
+    apply(later)
+    states = [send(box, each, currency=each).state for each in ("USD", "EUR")]
+    assert (states, len(provider.effects)) == (["awaiting_approval", "done"], 2)
+
+
 def test_an_unfinished_twin_counts_at_any_age(box, provider):
     box.apply(refund=http_kind("at_most_once", similar=SIMILAR))
     provider.then(answer(500))

@@ -152,8 +152,8 @@ def parcel(**defaults):
     return {"type": "object", "properties": {"order": {}, "cents": {}, "box": {}} | fields}
 
 
-@pytest.mark.parametrize(("first", "large"), [({}, "rerun"), ({"box": "small"}, "other_choice")])
-def test_a_later_call_may_spell_out_defaults_that_are_new(desk, forget, first, large):
+@pytest.mark.parametrize("first", [{}, {"box": "small"}])
+def test_a_later_call_may_spell_out_defaults_that_are_new(desk, forget, first):
     desk.box.apply(ship=kind(schema=parcel(box="small")))
     desk.block(run={})(A | first, "ship")
     forget("M-1")
@@ -161,7 +161,7 @@ def test_a_later_call_may_spell_out_defaults_that_are_new(desk, forget, first, l
     again = A | first | {"notify": True}
     calls = [again, again | {"box": "large"}, again | {"notify": False}]
     answers = [how(desk.block(run={})(each, "ship")) for each in calls]
-    assert answers == ["rerun", large, "other_choice"]
+    assert answers == ["rerun", "other_choice", "other_choice"]
     assert desk.box.record("ship", "M-1", again).outcome == "duplicate"
     assert len(desk.sent("ship")) == 1
 
@@ -190,6 +190,18 @@ def test_the_next_message_may_spell_out_defaults_that_are_new(desk, in_schema, i
     again = in_call({"order": "A-1", "box": "small", "notify": True})
     assert how(desk.block("M-3")(again, "ship")) == "same_request"
     assert how(desk.block("M-4")(again | {"cents": 2}, "ship")) == "done"
+
+
+def test_the_trace_has_a_call_that_an_erased_effect_or_another_kind_stopped(desk):
+    desk.block()(A), desk.block("M-3")(B)
+    desk.box.cli("erase", "M-1")
+    for key, kind_, asked in (("M-2", "refund", A), ("M-3", "credit", B)):
+        run = {"id": f"R-{key}", "conversation": "T-1", "workflow": "desk", "cost": 2}
+        desk.block(key, run=run)(asked, kind_)
+        trace = desk.box.cli("trace", run["id"], "--json").json
+        decision = trace["effects"][0]["decision"]
+        assert (trace["workflow"], trace["cost"]) == ("desk", 2)
+        assert (decision["stopped"], decision["asked"]) == (kind_, asked)
 
 
 def test_an_erased_events_words_are_not_stored_again_beside_another_events_twin(desk):

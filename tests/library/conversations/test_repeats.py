@@ -369,15 +369,6 @@ def test_a_call_id_gets_its_answer_again_and_only_with_equal_arguments(desk):
     assert (results, call(A, call_id="c2").receipt.result) == ([1, 1, 2, 1], {"id": 3})
 
 
-def test_a_call_id_is_still_known_once_the_schema_has_gained_a_default(desk):
-    desk.box.apply(refund=kind(each_call=True))
-    call = desk.block()
-    call(A, call_id="c1")
-    schema = {"type": "object", "properties": {"notify": {"default": True}}}
-    desk.box.apply(refund=kind(each_call=True, schema=schema))
-    assert (call(A, call_id="c1").receipt.id, desk.sent()) == (1, [A])
-
-
 def test_running_a_stopped_call_again_under_its_id_is_not_insisting(desk):
     call = desk.block()
     call(A)

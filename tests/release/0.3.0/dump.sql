@@ -387,7 +387,7 @@ CREATE FUNCTION oncebox.answer_with(c oncebox.call, v oncebox.verdict, outcome t
 DECLARE
     i constant oncebox.intent := (SELECT own FROM oncebox.intent own WHERE own.id = v.effect_id);
     e constant oncebox.effect := (SELECT own FROM oncebox.effect own WHERE own.id = v.effect_id);
-    m constant oncebox.comparison := oncebox.compare(c.k, i, e.correction, c.payload);
+    m constant oncebox.comparison := oncebox.compare(c.k, i, e, c.payload);
     receipt oncebox.receipt := oncebox.receipt_for(i.id, outcome, m.differs);
     x oncebox.execution := c.seen;
 BEGIN
@@ -535,6 +535,19 @@ CREATE FUNCTION oncebox.archived_in(file integer, rest jsonb) RETURNS text
 $$;
 
 
+CREATE FUNCTION oncebox.as_sent(e oncebox.effect, payload jsonb) RETURNS jsonb
+    LANGUAGE plpgsql STABLE
+    AS $$
+BEGIN
+    IF (e.state NOT IN ('proposed', 'waiting', 'awaiting_approval', 'ready') OR num_nonnulls(e.doubt_since, e.progress) > 0)
+        AND e.catalog_version < (SELECT version FROM oncebox.kind WHERE name = e.kind)
+    THEN
+        payload := oncebox.spelt_out(e.kind, payload, e.catalog_version);
+    END IF;
+    RETURN oncebox.spelt_out(e.kind, payload);
+END $$;
+
+
 CREATE FUNCTION oncebox.batch_problem(effects jsonb, fields text[]) RETURNS text
     LANGUAGE plpgsql STABLE
     AS $$
@@ -560,6 +573,26 @@ CREATE FUNCTION oncebox.call_digest(id bigint, kind text, payload jsonb) RETURNS
     AS $$
 BEGIN
     RETURN oncebox.digest(oncebox.field_digests(id, oncebox.spelt_out(kind, payload)));
+END $$;
+
+
+CREATE FUNCTION oncebox.call_digests(id bigint, k oncebox.kind, payload jsonb, since timestamp with time zone) RETURNS bytea[]
+    LANGUAGE plpgsql STABLE
+    AS $$
+DECLARE
+    earlier constant jsonb[] := oncebox.earlier_schemas(k, since);
+    digests constant bytea[] := ARRAY[oncebox.call_digest(id, k.name, payload)];
+    bare jsonb;
+BEGIN
+    IF earlier = '{}' THEN
+        RETURN digests;
+    END IF;
+    SELECT oncebox.without_defaults(payload, oncebox.schema_parts(ARRAY[schema], schema), schema) INTO bare
+    FROM oncebox.kind_version v, CAST(v.definition -> 'schema' AS jsonb) schema WHERE (v.kind, v.version) = (k.name, k.version);
+    RETURN digests || ARRAY(
+        SELECT DISTINCT oncebox.digest(oncebox.field_digests(
+            id, oncebox.with_defaults(form, oncebox.schema_parts(ARRAY[schema], schema), schema)))
+        FROM unnest(earlier) schema, (SELECT payload UNION SELECT bare) forms (form));
 END $$;
 
 
@@ -610,17 +643,19 @@ DECLARE
     receipt oncebox.receipt;
     call_id constant text := coalesce(c.run ->> 'call_id', c.run ->> 'retry_id');
     asked oncebox.call_id;
-    call_digest bytea;
+    digests bytea[];
     changed text[];
 BEGIN
     c := oncebox.take_turn(c);
     IF call_id IS NOT NULL THEN
-        call_digest := oncebox.digest(jsonb_build_array(
-            c.tenant, c.event_key, (c.k).name, call_id, oncebox.field_digests(0, c.payload)));
+        digests := ARRAY(
+            SELECT oncebox.digest(jsonb_build_array(c.tenant, c.event_key, (c.k).name, call_id, arguments))
+            FROM unnest(oncebox.call_digests(0, c.k, c.payload, c.began_at)) arguments);
         -- The row of an archived effect may not be swept away yet, and its twins may still be archived.
-        SELECT * INTO asked FROM oncebox.call_id own WHERE digest = call_digest AND NOT EXISTS (
+        SELECT * INTO asked FROM oncebox.call_id own WHERE digest = ANY (digests) AND NOT EXISTS (
             SELECT FROM unnest(own.twins || own.effect_id) named
-            WHERE named IS NOT NULL AND (SELECT true FROM oncebox.effect WHERE id = named) IS NULL);
+            WHERE named IS NOT NULL AND (SELECT true FROM oncebox.effect WHERE id = named) IS NULL)
+        ORDER BY digest = digests[1] DESC LIMIT 1;
         v := ROW('repeat', asked.effect_id, asked.cause, asked.twins);
         -- This is line 1. Another execution has not heard of a stop, unless it has resumed, so it is judged.
         IF asked.outcome <> 'conflict' THEN
@@ -672,9 +707,9 @@ BEGIN
         receipt := oncebox.note_recorded(c, s, v, changed);
         v.cause := NULL;
     END CASE;
-    IF call_digest IS NOT NULL THEN
+    IF call_id IS NOT NULL THEN
         INSERT INTO oncebox.call_id
-        VALUES (call_digest, c.execution, receipt.outcome, v.effect_id, v.cause, v.twins, receipt.differs)
+        VALUES (digests[1], c.execution, receipt.outcome, v.effect_id, v.cause, v.twins, receipt.differs)
         ON CONFLICT (digest) DO UPDATE SET (execution, outcome, effect_id, cause, twins, differs)
             = (c.execution, receipt.outcome, v.effect_id, v.cause, v.twins, receipt.differs);
     END IF;
@@ -705,32 +740,30 @@ CREATE FUNCTION oncebox.commit_durably() RETURNS text
     RETURN CASE WHEN (current_setting('synchronous_commit'::text) = ANY (ARRAY['off'::text, 'local'::text])) THEN set_config('synchronous_commit'::text, 'on'::text, true) ELSE NULL::text END;
 
 
-CREATE FUNCTION oncebox.compare(k oncebox.kind, i oncebox.intent, correction jsonb, payload jsonb) RETURNS oncebox.comparison
+CREATE FUNCTION oncebox.compare(k oncebox.kind, i oncebox.intent, e oncebox.effect, payload jsonb) RETURNS oncebox.comparison
     LANGUAGE plpgsql STABLE
     AS $$
 DECLARE
     m oncebox.comparison;
     spelt jsonb;
-    first jsonb;
     standing jsonb;
     defaults jsonb;
     uncorrected text[];
 BEGIN
-    IF i.payload = payload AND correction IS NULL THEN
+    IF i.payload = payload AND e.correction IS NULL THEN
         RETURN ROW(true, '{}', '{}', NULL, NULL)::oncebox.comparison;
     END IF;
     spelt := oncebox.spelt_out(k.name, payload);
     IF i.digests IS NULL THEN
-        first := oncebox.spelt_out(k.name, i.payload);
-        correction := oncebox.spelt_out(k.name, correction);
-        standing := coalesce(correction, first);
-        m.differs := oncebox.differing_fields(first, spelt);
-        m.stands := (SELECT jsonb_object_agg(field, standing -> field)
-                     FROM unnest(oncebox.differing_fields(standing, spelt)) field);
-        IF correction IS NOT NULL THEN
-            uncorrected := oncebox.differing_fields(correction, spelt);
+        standing := oncebox.as_sent(e, i.payload);
+        m.differs := oncebox.differing_both_ways(i.payload, standing, payload, spelt);
+        IF e.correction IS NOT NULL THEN
+            standing := oncebox.as_sent(e, e.correction);
+            uncorrected := oncebox.differing_both_ways(e.correction, standing, payload, spelt);
         END IF;
+        m.stands := (SELECT jsonb_object_agg(field, standing -> field) FROM unnest(coalesce(uncorrected, m.differs)) field);
     ELSE
+        -- An erased payload cannot be spelt out again, but it can take the defaults of fields that it lacks.
         payload := oncebox.field_digests(i.id, payload);
         spelt := oncebox.field_digests(i.id, spelt);
         defaults := oncebox.field_digests(i.id, oncebox.spelt_out(k.name, '{}'));
@@ -739,10 +772,12 @@ BEGIN
             spelt := oncebox.shortened(spelt);
             defaults := oncebox.shortened(defaults);
         END IF;
-        m.differs := oncebox.differing_digests(i.digests -> 'payload', i.digests -> 'spelt_out', payload, spelt, defaults);
+        m.differs := oncebox.differing_both_ways(
+            i.digests -> 'payload', defaults || coalesce(i.digests -> 'spelt_out', i.digests -> 'payload'), payload, spelt);
         IF i.digests -> 'correction' <> 'null' THEN
-            uncorrected := oncebox.differing_digests(
-                i.digests -> 'correction', i.digests -> 'correction_spelt_out', payload, spelt, defaults);
+            uncorrected := oncebox.differing_both_ways(
+                i.digests -> 'correction',
+                defaults || coalesce(i.digests -> 'correction_spelt_out', i.digests -> 'correction'), payload, spelt);
         END IF;
     END IF;
     m.is_equal := m.differs = '{}' OR (uncorrected = '{}') IS TRUE;
@@ -880,12 +915,11 @@ CREATE FUNCTION oncebox.did_not_happen(state text) RETURNS boolean
     RETURN (state = ANY (ARRAY['failed'::text, 'rejected'::text, 'cancelled'::text]));
 
 
-CREATE FUNCTION oncebox.differing_digests(given jsonb, spelt jsonb, other_given jsonb, other_spelt jsonb, defaults jsonb) RETURNS text[]
+CREATE FUNCTION oncebox.differing_both_ways(given jsonb, spelt jsonb, other_given jsonb, other_spelt jsonb) RETURNS text[]
     LANGUAGE sql IMMUTABLE
     AS $$
     SELECT ARRAY(SELECT field FROM unnest(oncebox.differing_fields(given, other_given)) field
-                 WHERE coalesce(spelt, given) -> field IS DISTINCT FROM other_spelt -> field
-                   AND (defaults || given) -> field IS DISTINCT FROM other_spelt -> field)
+                 WHERE spelt -> field IS DISTINCT FROM other_spelt -> field)
 $$;
 
 
@@ -1026,6 +1060,21 @@ CREATE FUNCTION oncebox.each_name(names jsonb) RETURNS SETOF text
     AS $$
     SELECT string_to_table(value, ' ') FROM jsonb_each_text(names)
 $$;
+
+
+CREATE FUNCTION oncebox.earlier_schemas(k oncebox.kind, since timestamp with time zone) RETURNS jsonb[]
+    LANGUAGE plpgsql STABLE
+    AS $$
+BEGIN
+    RETURN ARRAY(
+        SELECT DISTINCT (v.definition -> 'schema')::jsonb FROM oncebox.kind_version v
+        WHERE v.kind = k.name AND v.version < k.version AND v.version >= (
+            SELECT coalesce(max(version), 0) FROM oncebox.kind_version
+            WHERE kind = k.name AND (
+                SELECT applied_at FROM oncebox.catalog WHERE version = kind_version.version) < since - interval '1 hour'
+        ) AND (v.definition -> 'schema')::jsonb <> (
+            SELECT (definition -> 'schema')::jsonb FROM oncebox.kind_version WHERE (kind, version) = (k.name, k.version)));
+END $$;
 
 
 CREATE FUNCTION oncebox.effect_at_rest(kind text, key text) RETURNS text
@@ -1742,9 +1791,12 @@ CREATE FUNCTION oncebox.key_for_call(kind text, payload jsonb, caller text, seco
 DECLARE
     whose constant oncebox.receipt := oncebox.try_tenant(kind, tenant);
     who constant bytea := oncebox.digest(jsonb_build_array(oncebox.actor(actor), caller, whose.tenant));
-    asked constant text := left(encode(oncebox.digest(jsonb_build_array(
-        oncebox.actor(actor), caller, oncebox.call_digest(0, kind, payload))), 'hex'), 32);
-    key text := 'call-' || asked || '-' || left(gen_random_uuid()::text, 8);
+    asked constant text[] := ARRAY(
+        SELECT left(encode(oncebox.digest(jsonb_build_array(oncebox.actor(actor), caller, arguments)), 'hex'), 32)
+        FROM unnest(oncebox.call_digests(
+            0, (SELECT k FROM oncebox.kind k WHERE k.name = kind), payload,
+            (SELECT coalesce(min(own.at), now()) FROM oncebox.keyless_call own WHERE own.caller = who))) arguments);
+    key text := 'call-' || asked[1] || '-' || left(gen_random_uuid()::text, 8);
     earlier record;
     repeat text;
 BEGIN
@@ -1758,7 +1810,7 @@ BEGIN
             SELECT e.* FROM oncebox.intent i JOIN oncebox.effect e USING (id), oncebox.tenants_key(own.tenant, own.event_key) stem
             WHERE i.idempotency_key >= stem AND i.idempotency_key < stem || '0' AND i.kind = kind
             ORDER BY i.id DESC LIMIT 1) e ON true
-        WHERE own.call = asked AND own.tenant = whose.tenant;
+        WHERE own.call = ANY (asked) AND own.tenant = whose.tenant ORDER BY own.at DESC LIMIT 1;
         repeat := CASE
             WHEN earlier.is_answered THEN CASE WHEN earlier.is_last AND earlier.state = 'done'
                 AND earlier.finished_at > clock_timestamp() - make_interval(secs => seconds) THEN 'window' END
@@ -1773,7 +1825,7 @@ BEGIN
             -- A late cancellation may still take back the mark of a recent answer.
             DELETE FROM oncebox.keyless_call own
             WHERE own.caller = who AND own.is_answered AND own.at < clock_timestamp() - interval '1 minute';
-            INSERT INTO oncebox.keyless_call VALUES (asked, whose.tenant, who, key, clock_timestamp(), false)
+            INSERT INTO oncebox.keyless_call VALUES (substr(key, 6, 32), whose.tenant, who, key, clock_timestamp(), false)
             ON CONFLICT ON CONSTRAINT keyless_call_pkey DO UPDATE
             SET (caller, event_key, at, is_answered) = (who, key, excluded.at, false);
         END IF;
@@ -2202,7 +2254,7 @@ END $$;
 
 CREATE FUNCTION oncebox.read_call(k oncebox.kind, tenant text, key text, payload jsonb, run jsonb, run_at timestamp with time zone, actor text) RETURNS oncebox.call
     LANGUAGE plpgsql STABLE
-    AS $_$
+    AS $$
 DECLARE
     full_key constant text := oncebox.effect_key(key, k.one_per, payload);
     c oncebox.call := ROW(
@@ -2216,8 +2268,10 @@ BEGIN
     END IF;
     SELECT (v.definition -> 'schema')::jsonb, ARRAY(SELECT json_array_elements_text(v.definition -> 'bound'))
     INTO c.schema, c.bound FROM oncebox.kind_version v WHERE (v.kind, v.version) = (k.name, k.version);
-    defaults := jsonb_path_query_array(c.schema, 'strict $.**.default', silent => true);
-    c.core := CASE WHEN defaults = '[]' THEN payload - k.may_differ ELSE (
+    -- An effect may have been sent with a default that the kind no longer has.
+    defaults := (SELECT jsonb_agg(given) FROM oncebox.kind_version v, jsonb_array_elements(v.defaults) given
+                 WHERE v.kind = k.name);
+    c.core := CASE WHEN defaults IS NULL THEN payload - k.may_differ ELSE (
         SELECT coalesce(jsonb_object_agg(field, value), '{}') FROM jsonb_each(payload - k.may_differ) f (field, value)
         WHERE jsonb_typeof(value) NOT IN ('object', 'array') AND NOT defaults @> value) END;
     IF c.execution IS NOT NULL THEN
@@ -2228,7 +2282,7 @@ BEGIN
             WHERE starts_with(field, k.name || '.'));
     END IF;
     RETURN c;
-END $_$;
+END $$;
 
 
 CREATE FUNCTION oncebox.receipt_for(id bigint, outcome text, differs text[] DEFAULT '{}'::text[]) RETURNS oncebox.receipt
@@ -2336,11 +2390,12 @@ CREATE FUNCTION oncebox.relate(c oncebox.call, i oncebox.intent, e oncebox.effec
     AS $$
 DECLARE
     k constant oncebox.kind := c.k;
-    m constant oncebox.comparison := oncebox.compare(k, i, e.correction, c.payload);
+    m constant oncebox.comparison := oncebox.compare(k, i, e, c.payload);
     s oncebox.sibling;
     names jsonb;
     corrected jsonb;
     unsure text[];
+    may_be_a_rerun boolean;
 BEGIN
     s.id := i.id;
     s.is_of_event := i.event_key = c.event_key;
@@ -2349,7 +2404,7 @@ BEGIN
     s.stands := oncebox.stands(c, i, e);
     s.equality := CASE WHEN m.is_equal THEN 0 ELSE (
         SELECT 1 + (min(a.round) < i.replacements)::integer FROM oncebox.answered_call a
-        WHERE a.effect_id = i.id AND a.digest = (SELECT oncebox.call_digest(i.id, k.name, c.payload))) END;
+        WHERE a.effect_id = i.id AND a.digest = ANY ((SELECT oncebox.call_digests(i.id, k, c.payload, i.created_at))::bytea[])) END;
     s.is_reworded := s.equality IS NULL AND m.conflicts = '{}';
 
     IF c.execution IS NOT NULL THEN
@@ -2386,15 +2441,18 @@ BEGIN
                     INTERSECT (SELECT oncebox.each_name(names) UNION SELECT oncebox.each_name(corrected)));
             END IF;
         END IF;
-        IF unsure <> '{}' AND oncebox.differs_only_in(m, unsure) THEN
-            s.is_restated := true;
+        s.is_restated := unsure <> '{}' AND oncebox.differs_only_in(m, unsure);
+        -- A call that may be a rerun is doubted even though an earlier execution has had the result.
+        may_be_a_rerun := s.is_restated AND (s.is_of_event OR s.was_run_here) AND NOT s.is_matched;
         -- Without an amount, as for two replies on one ticket, the words may be all that is asked for.
-        ELSIF NOT s.is_of_event AND oncebox.differs_only_in(m, unsure || oncebox.remarks_among(m.conflicts || m.uncorrected)) THEN
+        IF s.is_restated IS NOT TRUE AND NOT s.is_of_event
+            AND oncebox.differs_only_in(m, unsure || oncebox.remarks_among(m.conflicts || m.uncorrected))
+        THEN
             s.is_restated := EXISTS (SELECT FROM oncebox.names_from_model(c)) AND (s.needs_a_person OR EXISTS (
                 SELECT FROM jsonb_each(c.payload) WHERE jsonb_typeof(value) = 'number' AND NOT c.names ? key));
         END IF;
         -- Calls in one transaction, as a plan's are, cannot be retries of each other.
-        s.is_heard := k.each_call AND ((c.seen).heard @> i.id
+        s.is_heard := k.each_call AND may_be_a_rerun IS NOT TRUE AND ((c.seen).heard @> i.id
             OR s.was_recorded_now AND (i.transaction_id = pg_current_xact_id_if_assigned()) IS TRUE
             OR NOT s.is_matched AND EXISTS (
             SELECT FROM oncebox.execution x
@@ -2849,17 +2907,18 @@ CREATE FUNCTION oncebox.shortened(digests jsonb) RETURNS jsonb
 $$;
 
 
-CREATE FUNCTION oncebox.spelt_out(kind text, payload jsonb) RETURNS jsonb
+CREATE FUNCTION oncebox.spelt_out(kind text, payload jsonb, version integer DEFAULT 2147483647) RETURNS jsonb
     LANGUAGE plpgsql STABLE STRICT
     AS $_$
+DECLARE
+    schema constant jsonb := (
+        SELECT CASE WHEN v.defaults <> '[]' THEN (v.definition -> 'schema')::jsonb END FROM oncebox.kind_version v
+        WHERE v.kind = $1 AND v.version <= $3 ORDER BY v.version DESC LIMIT 1);
 BEGIN
-    RETURN (
-        SELECT CASE WHEN schema @? 'strict $.**.default'
-                    THEN oncebox.with_defaults($2, oncebox.schema_parts(ARRAY[schema], schema), schema)
-                    ELSE $2 END
-        FROM oncebox.kind k JOIN oncebox.kind_version v ON (v.kind, v.version) = (k.name, k.version),
-             CAST(v.definition -> 'schema' AS jsonb) schema
-        WHERE k.name = $1);
+    IF schema IS NULL THEN
+        RETURN payload;
+    END IF;
+    RETURN oncebox.with_defaults(payload, oncebox.schema_parts(ARRAY[schema], schema), schema);
 END $_$;
 
 
@@ -2943,8 +3002,8 @@ CREATE FUNCTION oncebox.stop_call(c oncebox.call, s oncebox.survey, v oncebox.ve
     AS $$
 DECLARE
     i constant oncebox.intent := (SELECT own FROM oncebox.intent own WHERE own.id = v.twins[1]);
-    differs constant text[] := CASE i.kind WHEN (c.k).name THEN (oncebox.compare(c.k, i, NULL, c.payload)).differs
-                               ELSE '{}' END;
+    differs constant text[] := CASE i.kind WHEN (c.k).name
+        THEN (SELECT (oncebox.compare(c.k, i, e, c.payload)).differs FROM oncebox.effect e WHERE e.id = i.id) ELSE '{}' END;
     x oncebox.execution := c.seen;
     -- If an erased effect has not reversed its twin after all, the call is a loop, which waives no later doubt.
     may_be_a_loop constant boolean := EXISTS (SELECT FROM oncebox.effect WHERE id = s.countered_by AND erased);
@@ -3819,7 +3878,7 @@ BEGIN
     END IF;
     c := oncebox.read_call(k, NULL, '', payload, (run - 'on_doubt') || '{"execution": "plan"}', NULL, NULL);
     c.seen := oncebox.new_execution(c);
-    SELECT '', c.run, 0, 0, false INTO i.event_key, i.run, i.replacements, s.count, s.was_stopped;
+    SELECT kind, '', c.run, 0, 0, false INTO e.kind, i.event_key, i.run, i.replacements, s.count, s.was_stopped;
     FOR planned IN
         SELECT * FROM ROWS FROM (jsonb_to_recordset(earlier) AS (payload jsonb, names jsonb, action text))
             WITH ORDINALITY AS listed (payload, names, action, place)
@@ -3854,7 +3913,7 @@ BEGIN
     END IF;
     i.payload := earlier -> (coalesce(v.effect_id, v.twins[1])::integer - 1) -> 'payload';
     RETURN jsonb_strip_nulls(to_jsonb(v)) || jsonb_build_object('names', c.names, 'takes_up', takes_up)
-        || CASE WHEN i.payload IS NULL THEN '{}' ELSE to_jsonb(oncebox.compare(k, i, NULL, payload)) END;
+        || CASE WHEN i.payload IS NULL THEN '{}' ELSE to_jsonb(oncebox.compare(k, i, e, payload)) END;
 END $$;
 
 
@@ -4026,13 +4085,13 @@ END $$;
 
 CREATE FUNCTION oncebox.unsure_fields(c oncebox.call, i oncebox.intent, m oncebox.comparison) RETURNS text[]
     LANGUAGE sql STABLE
-    AS $_$
+    AS $$
     SELECT ARRAY(
-        SELECT field FROM jsonb_each(oncebox.spelt_out((c.k).name, '{}') || c.payload) f (field, value)
+        SELECT field FROM oncebox.spelt_out((c.k).name, c.payload) spelt, jsonb_each(spelt) f (field, value),
+            oncebox.without_defaults(spelt, oncebox.schema_parts(ARRAY[c.schema], c.schema), c.schema) bare
         WHERE field = ANY (m.conflicts || m.uncorrected) AND jsonb_typeof(value) IN ('object', 'array')
-          AND c.schema @? 'strict $.**.default'
-          AND (SELECT applied_at FROM oncebox.catalog WHERE version = (c.k).version) > i.created_at)
-$_$;
+          AND value IS DISTINCT FROM bare -> field AND oncebox.earlier_schemas(c.k, i.created_at) <> '{}')
+$$;
 
 
 CREATE FUNCTION oncebox.was_left_to_agent(effect_id bigint) RETURNS boolean
@@ -4114,6 +4173,28 @@ BEGIN
             FROM jsonb_array_elements($1) WITH ORDINALITY AS listed (item, place))
         ELSE value END;
 END $_$;
+
+
+CREATE FUNCTION oncebox.without_defaults(value jsonb, parts jsonb[], root jsonb) RETURNS jsonb
+    LANGUAGE plpgsql IMMUTABLE
+    AS $$
+#variable_conflict use_variable
+BEGIN
+    IF jsonb_typeof(value) = 'array' THEN
+        parts := oncebox.schema_parts(ARRAY(SELECT part -> 'items' FROM unnest(parts) part), root);
+        RETURN (
+            SELECT coalesce(jsonb_agg(oncebox.without_defaults(item, parts, root) ORDER BY place), '[]')
+            FROM jsonb_array_elements(value) WITH ORDINALITY AS listed (item, place));
+    ELSIF jsonb_typeof(value) = 'object' AND EXISTS (SELECT FROM unnest(parts) part WHERE part ? 'properties') THEN
+        RETURN (
+            SELECT coalesce(jsonb_object_agg(name, oncebox.without_defaults(given, declared, root)), '{}')
+            FROM jsonb_each(value) field (name, given), LATERAL (
+                SELECT oncebox.schema_parts(array_agg(part -> 'properties' -> name), root) FROM unnest(parts) part
+            ) found (declared)
+            WHERE NOT EXISTS (SELECT FROM unnest(declared) part WHERE part -> 'default' = given));
+    END IF;
+    RETURN value;
+END $$;
 
 
 CREATE TABLE oncebox.alembic_version (
@@ -4263,7 +4344,8 @@ CREATE TABLE oncebox.kind_version (
     kind text NOT NULL,
     version integer NOT NULL,
     definition json NOT NULL,
-    remembered_for interval
+    remembered_for interval,
+    defaults jsonb GENERATED ALWAYS AS (jsonb_path_query_array(((definition -> 'schema'::text))::jsonb, 'strict $.**."default"'::jsonpath, '{}'::jsonb, true)) STORED
 );
 
 
@@ -4885,233 +4967,233 @@ CREATE TABLE public.suppliers (
 INSERT INTO oncebox.alembic_version VALUES ('0014');
 
 
-INSERT INTO oncebox.answered_call VALUES (7, '\x1bd8d755bc85aea5ad7e036c183dfcbdc478d4431ba855718636ed359299b768', '957d54c2-3ade-4d92-873b-41afc7eeddb9', 0);
-INSERT INTO oncebox.answered_call VALUES (18, '\xeaee9d2174ed163c860e6b7d97cce73053b32c03c782bd0b8d8b99bd0f240383', '937e1efc-1f40-424c-8531-f6c814ef5885', 0);
+INSERT INTO oncebox.answered_call VALUES (7, '\x1bd8d755bc85aea5ad7e036c183dfcbdc478d4431ba855718636ed359299b768', '4cbe401a-5e48-4a6b-b5f9-c469ad67f053', 0);
+INSERT INTO oncebox.answered_call VALUES (18, '\xeaee9d2174ed163c860e6b7d97cce73053b32c03c782bd0b8d8b99bd0f240383', 'fd9c14fb-7e2e-4206-915e-9c629ba522a8', 0);
 
 
-INSERT INTO oncebox.catalog VALUES (1, '{"namespace":"released","limits":{},"plain":[],"kinds":{"charge":{"schema":{"type":"object"},"repeat":{"key_header":"Idempotency-Key","remembered_for":"3650d"},"retry":{"first":"1s","max":"1s"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"expires_after":"3650d","may_differ":["note"]},"refund":{"schema":{"type":"object"},"repeat":{"key_header":"Idempotency-Key","remembered_for":"3650d"},"retry":{"first":"1s","max":"1s"},"breaker":false,"http":{"url":"${PROVIDER_URL}/refunds","form":{"amount":"{{ minor_units(payload.amount, 2) }}","metadata":{"order":"{{ key }}"}}},"expires_after":"3650d"},"text":{"schema":{"type":"object"},"repeat":"at_most_once","retry":{"first":"1s","max":"1s"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges","json":{"ref":"{{ provider_key }}"}},"expires_after":"3650d"},"receipt":{"schema":{"type":"object"},"repeat":"at_most_once","retry":{"first":"1s","max":"1s"},"breaker":false,"smtp":{"url":"${SMTP_URL}","from":"Tienda Ñandú <orders@example.com>","to":"{{ payload.to }}","subject":"Recibo de {{ key }} ✓","text":"Cargo {{ results.charge.id }}. ¡Gracias!","html":"<p>{{ payload.name }}</p>"},"after":["charge"],"expires_after":"3650d"},"order":{"schema":{"type":"object","properties":{"quantity":{"type":"integer","minimum":1},"supplier":{"type":"string"}}},"repeat":{"key_header":"Idempotency-Key","remembered_for":"3650d"},"retry":{"first":"1s","max":"1s"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"facts":{"supplier":{"sql":"select active, price from suppliers where id = :id -- not :this","params":{"id":"{{ payload.supplier }}"},"stable":true}},"checks":[{"that":"facts.supplier != null && facts.supplier.active","else":"No active supplier {{ payload.supplier }}."}],"policy":[{"name":"small","when":"payload.quantity < 100","then":"allow"},{"name":"large","then":"review","approvals":2}],"one_per":["supplier"],"budgets":[{"name":"purchasing","limit":2000,"period":"3650d","amount":"payload.quantity"}],"expires_after":"3650d"},"numbered":{"schema":{"type":"object","properties":{"charge":{"type":"string"},"cents":{"type":"integer"},"currency":{"type":"string","default":"EUR"},"note":{"type":"string"}}},"repeat":"at_most_once","retry":{"first":"20ms","max":"50ms"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"fill_defaults":false,"may_differ":["note"],"several":5,"may_correct":true},"corrected":{"schema":{"type":"object","properties":{"charge":{"type":"string"},"cents":{"type":"integer"},"currency":{"type":"string","default":"EUR"},"note":{"type":"string"}}},"repeat":"at_most_once","retry":{"first":"20ms","max":"50ms"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"fill_defaults":false,"may_differ":["note"],"may_correct":true},"single":{"schema":{"type":"object","properties":{"charge":{"type":"string"},"cents":{"type":"integer"},"currency":{"type":"string","default":"EUR"},"note":{"type":"string"}}},"repeat":"at_most_once","retry":{"first":"20ms","max":"50ms"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"fill_defaults":false,"may_differ":["note"]},"line":{"schema":{"type":"object","properties":{"charge":{"type":"string"},"cents":{"type":"integer"},"currency":{"type":"string","default":"EUR"},"note":{"type":"string"}}},"repeat":"at_most_once","retry":{"first":"20ms","max":"50ms"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"fill_defaults":false,"may_differ":["note"],"one_per":["charge"],"several":2},"keyed_row":{"schema":{"type":"object","properties":{"charge":{"type":"string"},"cents":{"type":"integer"},"currency":{"type":"string","default":"EUR"},"note":{"type":"string"}}},"repeat":"at_most_once","retry":{"first":"20ms","max":"50ms"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges","json":{"order":"{{ key }}"}},"fill_defaults":false,"may_differ":["note"]}}}', '2027-01-02 13:11:47.718276+00', 'test');
-INSERT INTO oncebox.catalog VALUES (2, '{"namespace":"released","limits":{},"plain":[],"kinds":{"charge":{"schema":{"type":"object"},"repeat":{"key_header":"Idempotency-Key","remembered_for":"3650d"},"retry":{"first":"1s","max":"1s"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"expires_after":"3650d","may_differ":["note"]},"refund":{"schema":{"type":"object"},"repeat":{"key_header":"Idempotency-Key","remembered_for":"3650d"},"retry":{"first":"1s","max":"1s"},"breaker":false,"http":{"url":"${PROVIDER_URL}/refunds","form":{"amount":"{{ minor_units(payload.amount, 2) }}","metadata":{"order":"{{ key }}"}}},"expires_after":"3650d"},"text":{"schema":{"type":"object"},"repeat":"at_most_once","retry":{"first":"1s","max":"1s"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges","json":{"ref":"{{ provider_key }}"}},"expires_after":"3650d"},"receipt":{"schema":{"type":"object"},"repeat":"at_most_once","retry":{"first":"1s","max":"1s"},"breaker":false,"smtp":{"url":"${SMTP_URL}","from":"Tienda Ñandú <orders@example.com>","to":"{{ payload.to }}","subject":"Recibo de {{ key }} ✓","text":"Cargo {{ results.charge.id }}. ¡Gracias!","html":"<p>{{ payload.name }}</p>"},"after":["charge"],"expires_after":"3650d"},"order":{"schema":{"type":"object","properties":{"quantity":{"type":"integer","minimum":1},"supplier":{"type":"string"}}},"repeat":{"key_header":"Idempotency-Key","remembered_for":"3650d"},"retry":{"first":"1s","max":"1s"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"facts":{"supplier":{"sql":"select active, price from suppliers where id = :id -- not :this","params":{"id":"{{ payload.supplier }}"},"stable":true}},"checks":[{"that":"facts.supplier != null && facts.supplier.active","else":"No active supplier {{ payload.supplier }}."}],"policy":[{"name":"small","when":"payload.quantity < 100","then":"allow"},{"name":"large","then":"review","approvals":2}],"one_per":["supplier"],"budgets":[{"name":"purchasing","limit":2000,"period":"3650d","amount":"payload.quantity"}],"expires_after":"3650d"},"numbered":{"schema":{"type":"object","properties":{"charge":{"type":"string"},"cents":{"type":"integer"},"currency":{"type":"string","default":"EUR"},"note":{"type":"string"}}},"repeat":"at_most_once","retry":{"first":"20ms","max":"50ms"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"fill_defaults":false,"may_differ":["note"],"several":5,"may_correct":true},"corrected":{"schema":{"type":"object","properties":{"charge":{"type":"string"},"cents":{"type":"integer"},"currency":{"type":"string","default":"EUR"},"note":{"type":"string"}}},"repeat":"at_most_once","retry":{"first":"20ms","max":"50ms"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"fill_defaults":false,"may_differ":["note"],"may_correct":true},"single":{"schema":{"type":"object","properties":{"charge":{"type":"string"},"cents":{"type":"integer"},"currency":{"type":"string","default":"EUR"},"note":{"type":"string"}}},"repeat":"at_most_once","retry":{"first":"20ms","max":"50ms"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"fill_defaults":false,"may_differ":["note"]},"line":{"schema":{"type":"object","properties":{"charge":{"type":"string"},"cents":{"type":"integer"},"currency":{"type":"string","default":"EUR"},"note":{"type":"string"}}},"repeat":"at_most_once","retry":{"first":"20ms","max":"50ms"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"fill_defaults":false,"may_differ":["note"],"one_per":["charge"],"several":2},"keyed_row":{"schema":{"type":"object","properties":{"charge":{"type":"string"},"cents":{"type":"integer"},"currency":{"type":"string","default":"EUR"},"note":{"type":"string"}}},"repeat":"at_most_once","retry":{"first":"20ms","max":"50ms"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges","json":{"order":"{{ key }}"}},"fill_defaults":false,"may_differ":["note"]}}}', '2027-01-02 13:11:50.274584+00', 'role:postgres');
+INSERT INTO oncebox.catalog VALUES (1, '{"namespace":"released","limits":{},"plain":[],"kinds":{"charge":{"schema":{"type":"object"},"repeat":{"key_header":"Idempotency-Key","remembered_for":"3650d"},"retry":{"first":"1s","max":"1s"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"expires_after":"3650d","may_differ":["note"]},"refund":{"schema":{"type":"object"},"repeat":{"key_header":"Idempotency-Key","remembered_for":"3650d"},"retry":{"first":"1s","max":"1s"},"breaker":false,"http":{"url":"${PROVIDER_URL}/refunds","form":{"amount":"{{ minor_units(payload.amount, 2) }}","metadata":{"order":"{{ key }}"}}},"expires_after":"3650d"},"text":{"schema":{"type":"object"},"repeat":"at_most_once","retry":{"first":"1s","max":"1s"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges","json":{"ref":"{{ provider_key }}"}},"expires_after":"3650d"},"receipt":{"schema":{"type":"object"},"repeat":"at_most_once","retry":{"first":"1s","max":"1s"},"breaker":false,"smtp":{"url":"${SMTP_URL}","from":"Tienda Ñandú <orders@example.com>","to":"{{ payload.to }}","subject":"Recibo de {{ key }} ✓","text":"Cargo {{ results.charge.id }}. ¡Gracias!","html":"<p>{{ payload.name }}</p>"},"after":["charge"],"expires_after":"3650d"},"order":{"schema":{"type":"object","properties":{"quantity":{"type":"integer","minimum":1},"supplier":{"type":"string"}}},"repeat":{"key_header":"Idempotency-Key","remembered_for":"3650d"},"retry":{"first":"1s","max":"1s"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"facts":{"supplier":{"sql":"select active, price from suppliers where id = :id -- not :this","params":{"id":"{{ payload.supplier }}"},"stable":true}},"checks":[{"that":"facts.supplier != null && facts.supplier.active","else":"No active supplier {{ payload.supplier }}."}],"policy":[{"name":"small","when":"payload.quantity < 100","then":"allow"},{"name":"large","then":"review","approvals":2}],"one_per":["supplier"],"budgets":[{"name":"purchasing","limit":2000,"period":"3650d","amount":"payload.quantity"}],"expires_after":"3650d"},"numbered":{"schema":{"type":"object","properties":{"charge":{"type":"string"},"cents":{"type":"integer"},"currency":{"type":"string","default":"EUR"},"note":{"type":"string"}}},"repeat":"at_most_once","retry":{"first":"20ms","max":"50ms"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"fill_defaults":false,"may_differ":["note"],"several":5,"may_correct":true},"corrected":{"schema":{"type":"object","properties":{"charge":{"type":"string"},"cents":{"type":"integer"},"currency":{"type":"string","default":"EUR"},"note":{"type":"string"}}},"repeat":"at_most_once","retry":{"first":"20ms","max":"50ms"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"fill_defaults":false,"may_differ":["note"],"may_correct":true},"single":{"schema":{"type":"object","properties":{"charge":{"type":"string"},"cents":{"type":"integer"},"currency":{"type":"string","default":"EUR"},"note":{"type":"string"}}},"repeat":"at_most_once","retry":{"first":"20ms","max":"50ms"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"fill_defaults":false,"may_differ":["note"]},"line":{"schema":{"type":"object","properties":{"charge":{"type":"string"},"cents":{"type":"integer"},"currency":{"type":"string","default":"EUR"},"note":{"type":"string"}}},"repeat":"at_most_once","retry":{"first":"20ms","max":"50ms"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"fill_defaults":false,"may_differ":["note"],"one_per":["charge"],"several":2},"keyed_row":{"schema":{"type":"object","properties":{"charge":{"type":"string"},"cents":{"type":"integer"},"currency":{"type":"string","default":"EUR"},"note":{"type":"string"}}},"repeat":"at_most_once","retry":{"first":"20ms","max":"50ms"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges","json":{"order":"{{ key }}"}},"fill_defaults":false,"may_differ":["note"]}}}', '2027-01-02 19:43:52.482825+00', 'test');
+INSERT INTO oncebox.catalog VALUES (2, '{"namespace":"released","limits":{},"plain":[],"kinds":{"charge":{"schema":{"type":"object"},"repeat":{"key_header":"Idempotency-Key","remembered_for":"3650d"},"retry":{"first":"1s","max":"1s"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"expires_after":"3650d","may_differ":["note"]},"refund":{"schema":{"type":"object"},"repeat":{"key_header":"Idempotency-Key","remembered_for":"3650d"},"retry":{"first":"1s","max":"1s"},"breaker":false,"http":{"url":"${PROVIDER_URL}/refunds","form":{"amount":"{{ minor_units(payload.amount, 2) }}","metadata":{"order":"{{ key }}"}}},"expires_after":"3650d"},"text":{"schema":{"type":"object"},"repeat":"at_most_once","retry":{"first":"1s","max":"1s"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges","json":{"ref":"{{ provider_key }}"}},"expires_after":"3650d"},"receipt":{"schema":{"type":"object"},"repeat":"at_most_once","retry":{"first":"1s","max":"1s"},"breaker":false,"smtp":{"url":"${SMTP_URL}","from":"Tienda Ñandú <orders@example.com>","to":"{{ payload.to }}","subject":"Recibo de {{ key }} ✓","text":"Cargo {{ results.charge.id }}. ¡Gracias!","html":"<p>{{ payload.name }}</p>"},"after":["charge"],"expires_after":"3650d"},"order":{"schema":{"type":"object","properties":{"quantity":{"type":"integer","minimum":1},"supplier":{"type":"string"}}},"repeat":{"key_header":"Idempotency-Key","remembered_for":"3650d"},"retry":{"first":"1s","max":"1s"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"facts":{"supplier":{"sql":"select active, price from suppliers where id = :id -- not :this","params":{"id":"{{ payload.supplier }}"},"stable":true}},"checks":[{"that":"facts.supplier != null && facts.supplier.active","else":"No active supplier {{ payload.supplier }}."}],"policy":[{"name":"small","when":"payload.quantity < 100","then":"allow"},{"name":"large","then":"review","approvals":2}],"one_per":["supplier"],"budgets":[{"name":"purchasing","limit":2000,"period":"3650d","amount":"payload.quantity"}],"expires_after":"3650d"},"numbered":{"schema":{"type":"object","properties":{"charge":{"type":"string"},"cents":{"type":"integer"},"currency":{"type":"string","default":"EUR"},"note":{"type":"string"}}},"repeat":"at_most_once","retry":{"first":"20ms","max":"50ms"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"fill_defaults":false,"may_differ":["note"],"several":5,"may_correct":true},"corrected":{"schema":{"type":"object","properties":{"charge":{"type":"string"},"cents":{"type":"integer"},"currency":{"type":"string","default":"EUR"},"note":{"type":"string"}}},"repeat":"at_most_once","retry":{"first":"20ms","max":"50ms"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"fill_defaults":false,"may_differ":["note"],"may_correct":true},"single":{"schema":{"type":"object","properties":{"charge":{"type":"string"},"cents":{"type":"integer"},"currency":{"type":"string","default":"EUR"},"note":{"type":"string"}}},"repeat":"at_most_once","retry":{"first":"20ms","max":"50ms"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"fill_defaults":false,"may_differ":["note"]},"line":{"schema":{"type":"object","properties":{"charge":{"type":"string"},"cents":{"type":"integer"},"currency":{"type":"string","default":"EUR"},"note":{"type":"string"}}},"repeat":"at_most_once","retry":{"first":"20ms","max":"50ms"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"fill_defaults":false,"may_differ":["note"],"one_per":["charge"],"several":2},"keyed_row":{"schema":{"type":"object","properties":{"charge":{"type":"string"},"cents":{"type":"integer"},"currency":{"type":"string","default":"EUR"},"note":{"type":"string"}}},"repeat":"at_most_once","retry":{"first":"20ms","max":"50ms"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges","json":{"order":"{{ key }}"}},"fill_defaults":false,"may_differ":["note"]}}}', '2027-01-02 19:43:54.431387+00', 'role:postgres');
 
 
-INSERT INTO oncebox.decision VALUES ('erased', 'default', '2027-01-02 13:11:50.368654+00', 'role:postgres', NULL, '{26}', '');
+INSERT INTO oncebox.decision VALUES ('erased', 'default', '2027-01-02 19:43:54.539454+00', 'role:postgres', NULL, '{26}', '');
 
 
-INSERT INTO oncebox.dispatcher VALUES ('host:21873:db9a', '{charge,refund,text,receipt,order,numbered,corrected,single,line,keyed_row,buy_label}', '2027-01-02 13:11:50.341355+00', '{}', '0.3.0', '{}', NULL);
+INSERT INTO oncebox.dispatcher VALUES ('host:16288:240e', '{charge,refund,text,receipt,order,numbered,corrected,single,line,keyed_row,buy_label}', '2027-01-02 19:43:54.52105+00', '{}', '0.3.0', '{}', NULL);
 
 
-INSERT INTO oncebox.effect VALUES (1, '2027-01-02 13:11:49.462697+00', '2027-01-02 13:11:49.462697+00', '2027-01-02 13:11:49.462699+00', NULL, '2027-01-02 13:11:47.959988+00', NULL, NULL, NULL, NULL, 0.054229473003942985, 1, 1, 1, 0, 1, true, false, false, false, false, 'numbered', NULL, NULL, 'done', NULL, '001432a9-02b2-5d8a-8bd5-afaa5e6114d0', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": 1}, "status": 200}', '{"id": 1}', 133, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -8706910839230422749, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (2, '2027-01-02 13:11:49.58877+00', '2027-01-02 13:11:49.588771+00', '2027-01-02 13:11:49.588772+00', NULL, '2027-01-02 13:11:49.569335+00', NULL, NULL, NULL, NULL, 0.01316967199818464, 1, 1, 1, 0, 1, true, false, false, false, false, 'numbered', NULL, NULL, 'failed', 'The provider answered 422.', '56ae2042-89fb-5757-be68-e8b6f1314c88', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": null}, "status": 422}', NULL, 117, NULL, NULL, NULL, '', NULL, false, NULL, NULL, 3, NULL, NULL, -8706910839230422749, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (3, '2027-01-02 13:11:49.643965+00', '2027-01-02 13:11:49.643966+00', '2027-01-02 13:11:49.643967+00', NULL, '2027-01-02 13:11:49.610609+00', NULL, NULL, NULL, NULL, 0.024036509996221866, 1, 1, 1, 0, 1, true, false, false, false, false, 'numbered', NULL, NULL, 'done', NULL, '75f64f3b-9be1-5f7a-b281-684f0ba5801b', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": 2}, "status": 200}', '{"id": 2}', 116, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -8706910839230422749, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (4, '2027-01-02 13:11:49.720148+00', '2027-01-02 13:11:49.720149+00', '2027-01-02 13:11:49.720149+00', NULL, '2027-01-02 13:11:49.655274+00', NULL, NULL, NULL, NULL, 0.02548388899595011, 1, 1, 1, 0, 1, true, false, false, false, false, 'numbered', NULL, NULL, 'done', NULL, '2009795f-c0f3-51ee-9228-38308b8baea5', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": 3}, "status": 200}', '{"id": 3}', 116, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -8706910839230422749, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (5, '2027-01-02 13:11:49.748796+00', '2027-01-02 13:11:49.748797+00', '2027-01-02 13:11:49.748797+00', NULL, '2027-01-02 13:11:49.733544+00', NULL, NULL, NULL, NULL, 0.00990753699443303, 1, 1, 1, 0, 1, true, false, false, false, false, 'corrected', NULL, NULL, 'failed', 'The provider answered 422.', '18c11948-a18b-5a43-abeb-8d761f6b1932', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": null}, "status": 422}', NULL, 120, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -5003002918932807681, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (6, '2027-01-02 13:11:49.77792+00', '2027-01-02 13:11:49.777921+00', '2027-01-02 13:11:49.777921+00', NULL, '2027-01-02 13:11:49.764582+00', NULL, NULL, NULL, NULL, 0.009240772000339348, 1, 1, 1, 0, 1, true, false, false, false, false, 'corrected', NULL, NULL, 'done', NULL, 'fb9dac99-3024-5020-963e-05edf172f79c', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": 4}, "status": 200}', '{"id": 4}', 116, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -5003002918932807681, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (7, '2027-01-02 13:11:49.802593+00', '2027-01-02 13:11:49.802594+00', '2027-01-02 13:11:49.802594+00', NULL, '2027-01-02 13:11:49.788248+00', NULL, NULL, NULL, NULL, 0.009135746004176326, 1, 1, 1, 0, 1, true, false, false, false, false, 'single', NULL, NULL, 'done', NULL, 'a07fac16-09b9-5f06-9d09-c600058b874a', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": 5}, "status": 200}', '{"id": 5}', 143, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, 686588448299076884, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (8, '2027-01-02 13:11:49.858652+00', '2027-01-02 13:11:49.858652+00', '2027-01-02 13:11:49.858653+00', NULL, '2027-01-02 13:11:49.832615+00', NULL, NULL, NULL, NULL, 0.012033307997626252, 1, 1, 1, 0, 1, true, false, false, false, false, 'line', NULL, NULL, 'done', NULL, '3350f938-cad3-5c60-be19-3ad7f2d58fa6', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": 6}, "status": 200}', '{"id": 6}', 114, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -1126624003835439270, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (9, '2027-01-02 13:11:49.884032+00', '2027-01-02 13:11:49.884033+00', '2027-01-02 13:11:49.884034+00', NULL, '2027-01-02 13:11:49.865297+00', NULL, NULL, NULL, NULL, 0.014860703995509539, 1, 1, 1, 0, 1, true, false, false, false, false, 'line', NULL, NULL, 'done', NULL, '4ce786ea-28c1-5096-a3fb-4df535311291', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": 7}, "status": 200}', '{"id": 7}', 114, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -1126624003835439270, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (10, '2027-01-02 13:11:49.90099+00', '2027-01-02 13:11:49.900991+00', '2027-01-02 13:11:49.900991+00', NULL, '2027-01-02 13:11:49.891588+00', NULL, NULL, NULL, NULL, 0.005423769005574286, 1, 1, 1, 0, 1, true, false, false, false, false, 'line', NULL, NULL, 'done', NULL, 'ab8e02ed-5932-59d1-8256-b37f8b698e70', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": 8}, "status": 200}', '{"id": 8}', 114, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -1126624003835439270, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (11, '2027-01-02 13:11:49.923736+00', '2027-01-02 13:11:49.923737+00', '2027-01-02 13:11:49.923738+00', NULL, '2027-01-02 13:11:49.90722+00', NULL, NULL, NULL, NULL, 0.005115399995702319, 1, 1, 1, 0, 1, true, false, false, false, false, 'keyed_row', NULL, NULL, 'done', NULL, '614322db-450f-5fc4-8ce5-59ba511fce33', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": 9}, "status": 200}', '{"id": 9}', 114, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, 5866093329491016871, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (12, '2027-01-02 13:11:49.939784+00', '2027-01-02 13:11:49.939785+00', '2027-01-02 13:11:49.939785+00', NULL, '2027-01-02 13:11:49.931913+00', NULL, NULL, NULL, NULL, 0.004953248004312627, 1, 1, 1, 0, 1, true, false, false, true, false, 'numbered', NULL, NULL, 'done', 'Erased by user:operator.', 'f3cf5edc-5bdf-5d91-80d0-9b0e6560a5a7', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 135, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -6372044864459754546, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (13, '2027-01-02 13:11:49.962759+00', '2027-01-02 13:11:49.96276+00', '2027-01-02 13:11:49.96276+00', NULL, '2027-01-02 13:11:49.946141+00', NULL, NULL, NULL, NULL, 0.005079346003185492, 1, 1, 1, 0, 1, true, false, false, true, false, 'numbered', NULL, NULL, 'failed', 'Erased by user:operator.', '59d0ed01-d0d3-51db-8284-e2fd7bcdefca', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 119, NULL, NULL, NULL, '', NULL, false, NULL, NULL, 14, NULL, NULL, -6372044864459754546, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (14, '2027-01-02 13:11:49.98722+00', '2027-01-02 13:11:49.987221+00', '2027-01-02 13:11:49.987222+00', NULL, '2027-01-02 13:11:49.974159+00', NULL, NULL, NULL, NULL, 0.008148173001245596, 1, 1, 1, 0, 1, true, false, false, true, false, 'numbered', NULL, NULL, 'done', 'Erased by user:operator.', 'fa484806-afbc-5d86-a580-b8b39e5ec4db', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 118, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -6372044864459754546, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (15, '2027-01-02 13:11:50.010208+00', '2027-01-02 13:11:50.010209+00', '2027-01-02 13:11:50.010209+00', NULL, '2027-01-02 13:11:49.991589+00', NULL, NULL, NULL, NULL, 0.00873587000387488, 1, 1, 1, 0, 1, true, false, false, true, false, 'numbered', NULL, NULL, 'done', 'Erased by user:operator.', '59886337-2500-5e32-93ba-261b9e8fd88e', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 118, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -6372044864459754546, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (16, '2027-01-02 13:11:50.029159+00', '2027-01-02 13:11:50.02916+00', '2027-01-02 13:11:50.02916+00', NULL, '2027-01-02 13:11:50.016456+00', NULL, NULL, NULL, NULL, 0.010024620998592582, 1, 1, 1, 0, 1, true, false, false, true, false, 'corrected', NULL, NULL, 'failed', 'Erased by user:operator.', '4eee7444-89a7-5472-adae-0cc3a258a1ff', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 122, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -8469012681030727534, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (17, '2027-01-02 13:11:50.049608+00', '2027-01-02 13:11:50.049609+00', '2027-01-02 13:11:50.04961+00', NULL, '2027-01-02 13:11:50.036808+00', NULL, NULL, NULL, NULL, 0.008206540005630814, 1, 1, 1, 0, 1, true, false, false, true, false, 'corrected', NULL, NULL, 'done', 'Erased by user:operator.', '50796d20-9761-5349-b9a8-47038b254988', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 118, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -8469012681030727534, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (18, '2027-01-02 13:11:50.071047+00', '2027-01-02 13:11:50.071048+00', '2027-01-02 13:11:50.071049+00', NULL, '2027-01-02 13:11:50.055283+00', NULL, NULL, NULL, NULL, 0.0074225600037607364, 1, 1, 1, 0, 1, true, false, false, true, false, 'single', NULL, NULL, 'done', 'Erased by user:operator.', '14d6f63f-7482-510c-9a21-be0bb65124ab', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 145, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, 2124582135891823692, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (24, '2027-01-02 13:11:50.328668+00', '2027-01-02 13:11:50.328669+00', '2027-01-02 13:11:50.328669+00', NULL, '2027-01-02 13:11:50.309723+00', NULL, NULL, NULL, NULL, 0.015695680005592294, 1, 1, 1, 0, 1, true, false, false, false, false, 'charge', NULL, NULL, 'done', NULL, '1c40ea1c-a3ff-57ee-a0d1-f14e8e675249', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": 19}, "status": 200}', '{"id": 19}', 103, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (26, '2027-01-02 13:11:50.390818+00', '2027-01-02 13:11:50.390819+00', '2027-01-02 13:11:50.390819+00', NULL, '2027-01-02 13:11:50.370082+00', NULL, NULL, NULL, NULL, 0.008083209999313112, 1, 1, 1, 0, 1, true, false, false, true, false, 'charge', NULL, NULL, 'done', 'Erased by user:operator: The customer asked.', '7ef060a0-6e3d-50dc-b536-95bea9a6f75b', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 74, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (27, '2027-01-02 13:11:50.451323+00', '2027-01-02 13:11:50.451323+00', '2027-01-02 13:11:50.451324+00', NULL, '2027-01-02 13:11:50.444065+00', NULL, NULL, NULL, NULL, 0.0052163399959681556, 1, 1, 1, 0, 1, true, false, false, false, false, 'refund', NULL, NULL, 'failed', 'The provider answered 402.', '5a070db1-ac99-5cbc-8200-b5d3aa0b06d3', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": null}, "status": 402}', NULL, 17, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (28, '2027-01-02 13:11:50.479105+00', '2027-01-02 13:11:50.479106+00', NULL, NULL, '2027-01-02 13:11:50.469128+00', NULL, NULL, '2027-01-02 13:11:50.473971+00', NULL, 0.007157580002967734, 1, 1, 1, 0, 1, true, false, false, false, false, 'text', NULL, NULL, 'in_doubt', 'The provider answered 500. It may have happened, and a repeat is not safe.', '9372d353-7d2b-5102-8b5e-c7474d86811d', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": null}, "status": 500}', NULL, 2, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (29, '2027-01-02 13:11:50.534897+00', '2027-01-02 13:11:50.534897+00', '2027-01-02 13:11:50.534898+00', '2027-01-02 13:11:50.534898+00', '2027-01-02 13:11:50.495059+00', NULL, NULL, NULL, NULL, 0, 0, 0, 1, 0, 1, false, true, false, false, false, 'order', NULL, NULL, 'rejected', 'No active supplier SUP-0.', NULL, NULL, '{"supplier": null}', '{}', '{"rule": null, "decision": "reject"}', NULL, NULL, NULL, NULL, NULL, 36, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (30, '2027-01-02 13:11:50.58423+00', '2027-01-02 13:11:50.584231+00', '2027-01-02 13:11:50.584231+00', '2027-01-02 13:11:50.573176+00', '2027-01-02 13:11:50.557943+00', NULL, NULL, NULL, NULL, 0.0069465599954128265, 1, 1, 1, 0, 1, true, false, false, false, false, 'order', NULL, NULL, 'done', NULL, '0a4061e0-8366-5f2c-94d6-d8a306c077b0', NULL, '{"supplier": {"price": 38.0, "active": true}}', '{}', '{"rule": "small", "budgets": [{"left": 2000, "name": "purchasing", "amount": 50}], "decision": "allow"}', NULL, NULL, NULL, '{"body": {"id": 21}, "status": 200}', '{"id": 21}', 38, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (32, '2027-01-02 13:11:51.047097+00', '2027-01-02 13:11:50.996288+00', NULL, '2027-01-02 13:11:50.996289+00', '2027-01-02 13:11:50.979184+00', NULL, NULL, NULL, NULL, 0, 0, 0, 1, 0, 1, false, false, false, false, false, 'order', NULL, NULL, 'awaiting_approval', 'Approved by user:first. It needs 1 more.', NULL, NULL, '{"supplier": {"price": 38.0, "active": true}}', '{}', '{"over": [], "rule": "large", "budgets": [{"left": 1050, "name": "purchasing", "amount": 700}], "request": "bcef2338da47047730a39ae667c18855a0a2bbd1d46b1f4f42a2cd0bc86fb22e", "decision": "review", "approvals": 2, "approvers": []}', '[{"at": "2027-01-02T13:11:51.042585Z", "by": "user:first", "reason": null}]', NULL, NULL, NULL, NULL, 39, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (33, '2027-01-02 13:11:53.072478+00', '2027-01-02 13:11:51.072479+00', NULL, NULL, '2027-01-02 13:11:51.057528+00', NULL, NULL, NULL, NULL, 0, 0, 0, 1, 0, 1, false, false, false, false, false, 'receipt', NULL, NULL, 'waiting', 'Waiting for charge, which is not recorded for this event.', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 53, 'aae907e3e56d226de0e626d2', NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 'arrival', false, NULL);
-INSERT INTO oncebox.effect VALUES (34, '2027-01-02 13:11:51.114459+00', '2027-01-02 13:11:51.114459+00', '2027-01-02 13:11:51.114459+00', NULL, '2099-01-01 00:00:00+00', NULL, NULL, NULL, NULL, 0, 0, 0, 1, 0, NULL, false, false, false, false, false, 'charge', NULL, NULL, 'cancelled', 'Cancelled by user:operator.', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 13, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (35, '2027-01-02 13:11:52.101263+00', '2027-01-02 13:11:51.193952+00', NULL, NULL, '2027-01-02 13:11:51.13634+00', NULL, NULL, '2027-01-02 13:11:51.144911+00', NULL, 0.9611938190846206, 1, 1, 1, 0, 1, true, false, false, false, false, 'refund', NULL, NULL, 'ready', 'The provider answered 503. Next try after 907.3ms.', '60b4f9bf-9006-5a30-a418-5b9604f5502a', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": 23}, "status": 503}', NULL, 16, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (37, '2027-01-02 13:11:51.299677+00', '2027-01-02 13:11:51.299728+00', NULL, NULL, '2027-01-02 13:11:51.299677+00', NULL, NULL, NULL, NULL, 0, 0, 0, 1, 0, NULL, false, false, false, false, false, 'charge', NULL, NULL, 'proposed', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 74, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (19, '2027-01-02 13:11:50.124417+00', '2027-01-02 13:11:50.124418+00', '2027-01-02 13:11:50.124418+00', NULL, '2027-01-02 13:11:50.093388+00', NULL, NULL, NULL, NULL, 0.004175046997261234, 1, 1, 1, 0, 1, true, false, false, true, false, 'line', NULL, NULL, 'done', 'Erased by user:operator.', '12208053-1401-5f38-8852-58d55b7725c8', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 116, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, 5919776071804257578, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (20, '2027-01-02 13:11:50.138498+00', '2027-01-02 13:11:50.138499+00', '2027-01-02 13:11:50.138499+00', NULL, '2027-01-02 13:11:50.128832+00', NULL, NULL, NULL, NULL, 0.00724491599976318, 1, 1, 1, 0, 1, true, false, false, true, false, 'line', NULL, NULL, 'done', 'Erased by user:operator.', '5f41ee48-ef46-5d25-a14f-72e69282fb11', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 116, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, 5919776071804257578, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (21, '2027-01-02 13:11:50.158055+00', '2027-01-02 13:11:50.158055+00', '2027-01-02 13:11:50.158056+00', NULL, '2027-01-02 13:11:50.144353+00', NULL, NULL, NULL, NULL, 0.003829031003988348, 1, 1, 1, 0, 1, true, false, false, true, false, 'line', NULL, NULL, 'done', 'Erased by user:operator.', '78ebc790-bf9a-501a-a606-653c7b02453e', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 116, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, 5919776071804257578, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (22, '2027-01-02 13:11:50.170179+00', '2027-01-02 13:11:50.17018+00', '2027-01-02 13:11:50.170181+00', NULL, '2027-01-02 13:11:50.162728+00', NULL, NULL, NULL, NULL, 0.004786770005011931, 1, 1, 1, 0, 1, true, false, false, true, false, 'keyed_row', NULL, NULL, 'done', 'Erased by user:operator.', '3dadc5da-b53d-595b-861d-5593a24f8747', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 116, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, 6702223384569610146, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (23, '2027-01-02 13:11:50.305917+00', '2027-01-02 13:11:50.306346+00', '2027-01-02 13:11:50.306263+00', NULL, '2027-01-02 13:11:50.297629+00', NULL, NULL, NULL, NULL, 0, 1, 1, 1, 0, 2, true, false, false, false, false, 'buy_label', NULL, NULL, 'done', NULL, 'e811a2be-775a-dad3-d6cc-8a8652bd1795', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"json": "{\"label\":\"L-1\"}"}', '{"label": "L-1"}', 71, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (31, '2027-01-02 13:11:50.933053+00', '2027-01-02 13:11:50.933053+00', '2027-01-02 13:11:50.933054+00', '2027-01-02 13:11:50.925064+00', '2027-01-02 13:11:50.59961+00', NULL, NULL, NULL, NULL, 0.004536697000730783, 1, 1, 3, 0, 1, true, false, false, false, false, 'order', NULL, NULL, 'done', NULL, 'ac3c93a5-d148-5ddd-a807-138efcb0f03d', '{"quantity": 900, "supplier": "SUP-42"}', '{"supplier": {"price": 38.0, "active": true}}', '{}', '{"over": [], "rule": "large", "budgets": [{"left": 1950, "name": "purchasing", "amount": 900}], "request": "c7ea26c6b25ab102dd85614c59ac78035e727cca77a584519f70d45dffb5c2e5", "decision": "review", "approvals": 2, "approvers": []}', '[{"at": "2027-01-02T13:11:50.647774Z", "by": "user:first", "reason": null}, {"at": "2027-01-02T13:11:50.689438Z", "by": "user:second", "reason": "Stock is short"}]', NULL, NULL, '{"body": {"id": 22}, "status": 200}', '{"id": 22}', 40, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (36, '2027-01-02 13:11:53.22125+00', '2027-01-02 13:11:51.221251+00', NULL, NULL, '2027-01-02 13:11:51.205167+00', NULL, NULL, NULL, 9011958578402813370, 0, 1, 1, 1, 0, 1, false, false, false, false, false, 'charge', NULL, NULL, 'running', NULL, '5be22086-ac06-5571-b60a-621b03831258', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 74, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (1, '2027-01-02 19:43:53.752225+00', '2027-01-02 19:43:53.752226+00', '2027-01-02 19:43:53.752227+00', NULL, '2027-01-02 19:43:52.615331+00', NULL, NULL, NULL, NULL, 0.07105726099689491, 1, 1, 1, 0, 1, true, false, false, false, false, 'numbered', NULL, NULL, 'done', NULL, '001432a9-02b2-5d8a-8bd5-afaa5e6114d0', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": 1}, "status": 200}', '{"id": 1}', 133, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -8706910839230422749, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (2, '2027-01-02 19:43:53.787889+00', '2027-01-02 19:43:53.78789+00', '2027-01-02 19:43:53.78789+00', NULL, '2027-01-02 19:43:53.769988+00', NULL, NULL, NULL, NULL, 0.013450655002088752, 1, 1, 1, 0, 1, true, false, false, false, false, 'numbered', NULL, NULL, 'failed', 'The provider answered 422.', '56ae2042-89fb-5757-be68-e8b6f1314c88', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": null}, "status": 422}', NULL, 117, NULL, NULL, NULL, '', NULL, false, NULL, NULL, 3, NULL, NULL, -8706910839230422749, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (3, '2027-01-02 19:43:53.853574+00', '2027-01-02 19:43:53.853575+00', '2027-01-02 19:43:53.853576+00', NULL, '2027-01-02 19:43:53.81914+00', NULL, NULL, NULL, NULL, 0.02620683200075291, 1, 1, 1, 0, 1, true, false, false, false, false, 'numbered', NULL, NULL, 'done', NULL, '75f64f3b-9be1-5f7a-b281-684f0ba5801b', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": 2}, "status": 200}', '{"id": 2}', 116, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -8706910839230422749, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (4, '2027-01-02 19:43:53.875184+00', '2027-01-02 19:43:53.875185+00', '2027-01-02 19:43:53.875185+00', NULL, '2027-01-02 19:43:53.861425+00', NULL, NULL, NULL, NULL, 0.009994896994612645, 1, 1, 1, 0, 1, true, false, false, false, false, 'numbered', NULL, NULL, 'done', NULL, '2009795f-c0f3-51ee-9228-38308b8baea5', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": 3}, "status": 200}', '{"id": 3}', 116, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -8706910839230422749, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (5, '2027-01-02 19:43:53.905143+00', '2027-01-02 19:43:53.905144+00', '2027-01-02 19:43:53.905144+00', NULL, '2027-01-02 19:43:53.881301+00', NULL, NULL, NULL, NULL, 0.016422562002844643, 1, 1, 1, 0, 1, true, false, false, false, false, 'corrected', NULL, NULL, 'failed', 'The provider answered 422.', '18c11948-a18b-5a43-abeb-8d761f6b1932', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": null}, "status": 422}', NULL, 120, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -5003002918932807681, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (6, '2027-01-02 19:43:53.930421+00', '2027-01-02 19:43:53.930422+00', '2027-01-02 19:43:53.930422+00', NULL, '2027-01-02 19:43:53.916591+00', NULL, NULL, NULL, NULL, 0.009811283001909032, 1, 1, 1, 0, 1, true, false, false, false, false, 'corrected', NULL, NULL, 'done', NULL, 'fb9dac99-3024-5020-963e-05edf172f79c', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": 4}, "status": 200}', '{"id": 4}', 116, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -5003002918932807681, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (7, '2027-01-02 19:43:53.946562+00', '2027-01-02 19:43:53.946562+00', '2027-01-02 19:43:53.946563+00', NULL, '2027-01-02 19:43:53.937332+00', NULL, NULL, NULL, NULL, 0.006116001997725107, 1, 1, 1, 0, 1, true, false, false, false, false, 'single', NULL, NULL, 'done', NULL, 'a07fac16-09b9-5f06-9d09-c600058b874a', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": 5}, "status": 200}', '{"id": 5}', 143, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, 686588448299076884, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (8, '2027-01-02 19:43:54.00168+00', '2027-01-02 19:43:54.001681+00', '2027-01-02 19:43:54.001681+00', NULL, '2027-01-02 19:43:53.968233+00', NULL, NULL, NULL, NULL, 0.009363305005535949, 1, 1, 1, 0, 1, true, false, false, false, false, 'line', NULL, NULL, 'done', NULL, '3350f938-cad3-5c60-be19-3ad7f2d58fa6', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": 6}, "status": 200}', '{"id": 6}', 114, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -1126624003835439270, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (9, '2027-01-02 19:43:54.030048+00', '2027-01-02 19:43:54.030049+00', '2027-01-02 19:43:54.030049+00', NULL, '2027-01-02 19:43:54.008956+00', NULL, NULL, NULL, NULL, 0.016459800004668068, 1, 1, 1, 0, 1, true, false, false, false, false, 'line', NULL, NULL, 'done', NULL, '4ce786ea-28c1-5096-a3fb-4df535311291', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": 7}, "status": 200}', '{"id": 7}', 114, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -1126624003835439270, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (10, '2027-01-02 19:43:54.050591+00', '2027-01-02 19:43:54.050592+00', '2027-01-02 19:43:54.050593+00', NULL, '2027-01-02 19:43:54.037321+00', NULL, NULL, NULL, NULL, 0.008028715004911646, 1, 1, 1, 0, 1, true, false, false, false, false, 'line', NULL, NULL, 'done', NULL, 'ab8e02ed-5932-59d1-8256-b37f8b698e70', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": 8}, "status": 200}', '{"id": 8}', 114, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -1126624003835439270, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (11, '2027-01-02 19:43:54.100389+00', '2027-01-02 19:43:54.100389+00', '2027-01-02 19:43:54.10039+00', NULL, '2027-01-02 19:43:54.055315+00', NULL, NULL, NULL, NULL, 0.03201574100239668, 1, 1, 1, 0, 1, true, false, false, false, false, 'keyed_row', NULL, NULL, 'done', NULL, '614322db-450f-5fc4-8ce5-59ba511fce33', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": 9}, "status": 200}', '{"id": 9}', 114, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, 5866093329491016871, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (12, '2027-01-02 19:43:54.12222+00', '2027-01-02 19:43:54.122221+00', '2027-01-02 19:43:54.122221+00', NULL, '2027-01-02 19:43:54.108628+00', NULL, NULL, NULL, NULL, 0.007865902000048663, 1, 1, 1, 0, 1, true, false, false, true, false, 'numbered', NULL, NULL, 'done', 'Erased by user:operator.', 'f3cf5edc-5bdf-5d91-80d0-9b0e6560a5a7', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 135, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -6372044864459754546, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (13, '2027-01-02 19:43:54.14506+00', '2027-01-02 19:43:54.14506+00', '2027-01-02 19:43:54.145061+00', NULL, '2027-01-02 19:43:54.127081+00', NULL, NULL, NULL, NULL, 0.009007798995298799, 1, 1, 1, 0, 1, true, false, false, true, false, 'numbered', NULL, NULL, 'failed', 'Erased by user:operator.', '59d0ed01-d0d3-51db-8284-e2fd7bcdefca', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 119, NULL, NULL, NULL, '', NULL, false, NULL, NULL, 14, NULL, NULL, -6372044864459754546, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (14, '2027-01-02 19:43:54.170723+00', '2027-01-02 19:43:54.170723+00', '2027-01-02 19:43:54.170724+00', NULL, '2027-01-02 19:43:54.156639+00', NULL, NULL, NULL, NULL, 0.010230733001662884, 1, 1, 1, 0, 1, true, false, false, true, false, 'numbered', NULL, NULL, 'done', 'Erased by user:operator.', 'fa484806-afbc-5d86-a580-b8b39e5ec4db', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 118, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -6372044864459754546, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (15, '2027-01-02 19:43:54.185887+00', '2027-01-02 19:43:54.185888+00', '2027-01-02 19:43:54.185888+00', NULL, '2027-01-02 19:43:54.175787+00', NULL, NULL, NULL, NULL, 0.004574096004944295, 1, 1, 1, 0, 1, true, false, false, true, false, 'numbered', NULL, NULL, 'done', 'Erased by user:operator.', '59886337-2500-5e32-93ba-261b9e8fd88e', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 118, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -6372044864459754546, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (16, '2027-01-02 19:43:54.19733+00', '2027-01-02 19:43:54.19733+00', '2027-01-02 19:43:54.19733+00', NULL, '2027-01-02 19:43:54.189937+00', NULL, NULL, NULL, NULL, 0.0050764769985107705, 1, 1, 1, 0, 1, true, false, false, true, false, 'corrected', NULL, NULL, 'failed', 'Erased by user:operator.', '4eee7444-89a7-5472-adae-0cc3a258a1ff', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 122, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -8469012681030727534, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (17, '2027-01-02 19:43:54.218676+00', '2027-01-02 19:43:54.218676+00', '2027-01-02 19:43:54.218677+00', NULL, '2027-01-02 19:43:54.206496+00', NULL, NULL, NULL, NULL, 0.0038605579975410365, 1, 1, 1, 0, 1, true, false, false, true, false, 'corrected', NULL, NULL, 'done', 'Erased by user:operator.', '50796d20-9761-5349-b9a8-47038b254988', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 118, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -8469012681030727534, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (18, '2027-01-02 19:43:54.230891+00', '2027-01-02 19:43:54.230891+00', '2027-01-02 19:43:54.230892+00', NULL, '2027-01-02 19:43:54.224153+00', NULL, NULL, NULL, NULL, 0.004167645995039493, 1, 1, 1, 0, 1, true, false, false, true, false, 'single', NULL, NULL, 'done', 'Erased by user:operator.', '14d6f63f-7482-510c-9a21-be0bb65124ab', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 145, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, 2124582135891823692, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (24, '2027-01-02 19:43:54.506891+00', '2027-01-02 19:43:54.506892+00', '2027-01-02 19:43:54.506892+00', NULL, '2027-01-02 19:43:54.481787+00', NULL, NULL, NULL, NULL, 0.020367117002024315, 1, 1, 1, 0, 1, true, false, false, false, false, 'charge', NULL, NULL, 'done', NULL, '1c40ea1c-a3ff-57ee-a0d1-f14e8e675249', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": 19}, "status": 200}', '{"id": 19}', 103, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (26, '2027-01-02 19:43:54.558374+00', '2027-01-02 19:43:54.558375+00', '2027-01-02 19:43:54.558375+00', NULL, '2027-01-02 19:43:54.541615+00', NULL, NULL, NULL, NULL, 0.003990272001828998, 1, 1, 1, 0, 1, true, false, false, true, false, 'charge', NULL, NULL, 'done', 'Erased by user:operator: The customer asked.', '7ef060a0-6e3d-50dc-b536-95bea9a6f75b', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 74, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (27, '2027-01-02 19:43:54.629208+00', '2027-01-02 19:43:54.629209+00', '2027-01-02 19:43:54.629209+00', NULL, '2027-01-02 19:43:54.618576+00', NULL, NULL, NULL, NULL, 0.007970167003804818, 1, 1, 1, 0, 1, true, false, false, false, false, 'refund', NULL, NULL, 'failed', 'The provider answered 402.', '5a070db1-ac99-5cbc-8200-b5d3aa0b06d3', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": null}, "status": 402}', NULL, 17, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (28, '2027-01-02 19:43:54.649414+00', '2027-01-02 19:43:54.649415+00', NULL, NULL, '2027-01-02 19:43:54.640296+00', NULL, NULL, '2027-01-02 19:43:54.645665+00', NULL, 0.00552526100364048, 1, 1, 1, 0, 1, true, false, false, false, false, 'text', NULL, NULL, 'in_doubt', 'The provider answered 500. It may have happened, and a repeat is not safe.', '9372d353-7d2b-5102-8b5e-c7474d86811d', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": null}, "status": 500}', NULL, 2, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (29, '2027-01-02 19:43:54.694234+00', '2027-01-02 19:43:54.694234+00', '2027-01-02 19:43:54.694235+00', '2027-01-02 19:43:54.694235+00', '2027-01-02 19:43:54.662187+00', NULL, NULL, NULL, NULL, 0, 0, 0, 1, 0, 1, false, true, false, false, false, 'order', NULL, NULL, 'rejected', 'No active supplier SUP-0.', NULL, NULL, '{"supplier": null}', '{}', '{"rule": null, "decision": "reject"}', NULL, NULL, NULL, NULL, NULL, 36, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (30, '2027-01-02 19:43:54.729894+00', '2027-01-02 19:43:54.729895+00', '2027-01-02 19:43:54.729895+00', '2027-01-02 19:43:54.720554+00', '2027-01-02 19:43:54.70497+00', NULL, NULL, NULL, NULL, 0.006167329003801569, 1, 1, 1, 0, 1, true, false, false, false, false, 'order', NULL, NULL, 'done', NULL, '0a4061e0-8366-5f2c-94d6-d8a306c077b0', NULL, '{"supplier": {"price": 38.0, "active": true}}', '{}', '{"rule": "small", "budgets": [{"left": 2000, "name": "purchasing", "amount": 50}], "decision": "allow"}', NULL, NULL, NULL, '{"body": {"id": 21}, "status": 200}', '{"id": 21}', 38, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (32, '2027-01-02 19:43:55.131362+00', '2027-01-02 19:43:55.086679+00', NULL, '2027-01-02 19:43:55.08668+00', '2027-01-02 19:43:55.073384+00', NULL, NULL, NULL, NULL, 0, 0, 0, 1, 0, 1, false, false, false, false, false, 'order', NULL, NULL, 'awaiting_approval', 'Approved by user:first. It needs 1 more.', NULL, NULL, '{"supplier": {"price": 38.0, "active": true}}', '{}', '{"over": [], "rule": "large", "budgets": [{"left": 1050, "name": "purchasing", "amount": 700}], "request": "bcef2338da47047730a39ae667c18855a0a2bbd1d46b1f4f42a2cd0bc86fb22e", "decision": "review", "approvals": 2, "approvers": []}', '[{"at": "2027-01-02T19:43:55.126672Z", "by": "user:first", "reason": null}]', NULL, NULL, NULL, NULL, 39, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (33, '2027-01-02 19:43:57.153338+00', '2027-01-02 19:43:55.153339+00', NULL, NULL, '2027-01-02 19:43:55.143845+00', NULL, NULL, NULL, NULL, 0, 0, 0, 1, 0, 1, false, false, false, false, false, 'receipt', NULL, NULL, 'waiting', 'Waiting for charge, which is not recorded for this event.', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 53, 'aae907e3e56d226de0e626d2', NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 'arrival', false, NULL);
+INSERT INTO oncebox.effect VALUES (34, '2027-01-02 19:43:55.200881+00', '2027-01-02 19:43:55.200881+00', '2027-01-02 19:43:55.200881+00', NULL, '2099-01-01 00:00:00+00', NULL, NULL, NULL, NULL, 0, 0, 0, 1, 0, NULL, false, false, false, false, false, 'charge', NULL, NULL, 'cancelled', 'Cancelled by user:operator.', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 13, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (35, '2027-01-02 19:43:56.201123+00', '2027-01-02 19:43:55.253604+00', NULL, NULL, '2027-01-02 19:43:55.212572+00', NULL, NULL, '2027-01-02 19:43:55.215971+00', NULL, 0.9846765990879085, 1, 1, 1, 0, 1, true, false, false, false, false, 'refund', NULL, NULL, 'ready', 'The provider answered 503. Next try after 947.5ms.', '60b4f9bf-9006-5a30-a418-5b9604f5502a', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": 23}, "status": 503}', NULL, 16, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (37, '2027-01-02 19:43:55.288709+00', '2027-01-02 19:43:55.288747+00', NULL, NULL, '2027-01-02 19:43:55.288709+00', NULL, NULL, NULL, NULL, 0, 0, 0, 1, 0, NULL, false, false, false, false, false, 'charge', NULL, NULL, 'proposed', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 74, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (19, '2027-01-02 19:43:54.279279+00', '2027-01-02 19:43:54.27928+00', '2027-01-02 19:43:54.27928+00', NULL, '2027-01-02 19:43:54.249802+00', NULL, NULL, NULL, NULL, 0.005407763994298875, 1, 1, 1, 0, 1, true, false, false, true, false, 'line', NULL, NULL, 'done', 'Erased by user:operator.', '12208053-1401-5f38-8852-58d55b7725c8', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 116, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, 5919776071804257578, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (20, '2027-01-02 19:43:54.295825+00', '2027-01-02 19:43:54.295825+00', '2027-01-02 19:43:54.295826+00', NULL, '2027-01-02 19:43:54.284583+00', NULL, NULL, NULL, NULL, 0.007025939004961401, 1, 1, 1, 0, 1, true, false, false, true, false, 'line', NULL, NULL, 'done', 'Erased by user:operator.', '5f41ee48-ef46-5d25-a14f-72e69282fb11', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 116, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, 5919776071804257578, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (21, '2027-01-02 19:43:54.316036+00', '2027-01-02 19:43:54.316036+00', '2027-01-02 19:43:54.316037+00', NULL, '2027-01-02 19:43:54.30015+00', NULL, NULL, NULL, NULL, 0.004381113998533692, 1, 1, 1, 0, 1, true, false, false, true, false, 'line', NULL, NULL, 'done', 'Erased by user:operator.', '78ebc790-bf9a-501a-a606-653c7b02453e', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 116, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, 5919776071804257578, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (22, '2027-01-02 19:43:54.331152+00', '2027-01-02 19:43:54.331152+00', '2027-01-02 19:43:54.331153+00', NULL, '2027-01-02 19:43:54.322525+00', NULL, NULL, NULL, NULL, 0.004763794997415971, 1, 1, 1, 0, 1, true, false, false, true, false, 'keyed_row', NULL, NULL, 'done', 'Erased by user:operator.', '3dadc5da-b53d-595b-861d-5593a24f8747', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 116, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, 6702223384569610146, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (23, '2027-01-02 19:43:54.47664+00', '2027-01-02 19:43:54.477806+00', '2027-01-02 19:43:54.47765+00', NULL, '2027-01-02 19:43:54.461441+00', NULL, NULL, NULL, NULL, 0, 1, 1, 1, 0, 2, true, false, false, false, false, 'buy_label', NULL, NULL, 'done', NULL, '173b9eba-3ea4-d257-aa49-93ae4f24bbfa', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"json": "{\"label\":\"L-1\"}"}', '{"label": "L-1"}', 71, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (31, '2027-01-02 19:43:55.068318+00', '2027-01-02 19:43:55.068319+00', '2027-01-02 19:43:55.068319+00', '2027-01-02 19:43:55.06257+00', '2027-01-02 19:43:54.745362+00', NULL, NULL, NULL, NULL, 0.004024312002002262, 1, 1, 3, 0, 1, true, false, false, false, false, 'order', NULL, NULL, 'done', NULL, 'ac3c93a5-d148-5ddd-a807-138efcb0f03d', '{"quantity": 900, "supplier": "SUP-42"}', '{"supplier": {"price": 38.0, "active": true}}', '{}', '{"over": [], "rule": "large", "budgets": [{"left": 1950, "name": "purchasing", "amount": 900}], "request": "c7ea26c6b25ab102dd85614c59ac78035e727cca77a584519f70d45dffb5c2e5", "decision": "review", "approvals": 2, "approvers": []}', '[{"at": "2027-01-02T19:43:54.795904Z", "by": "user:first", "reason": null}, {"at": "2027-01-02T19:43:54.841723Z", "by": "user:second", "reason": "Stock is short"}]', NULL, NULL, '{"body": {"id": 22}, "status": 200}', '{"id": 22}', 40, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (36, '2027-01-02 19:43:57.272556+00', '2027-01-02 19:43:55.272557+00', NULL, NULL, '2027-01-02 19:43:55.2687+00', NULL, NULL, NULL, 5822847964366847448, 0, 1, 1, 1, 0, 1, false, false, false, false, false, 'charge', NULL, NULL, 'running', NULL, '5be22086-ac06-5571-b60a-621b03831258', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 74, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, '4bd104', NULL, NULL, false, NULL);
 
 
-INSERT INTO oncebox.execution VALUES ('', 'MSG-kept', '957d54c2-3ade-4d92-873b-41afc7eeddb9', '{[7,8)}', '{}', '{}', '{}', '{"single": 7}');
-INSERT INTO oncebox.execution VALUES ('', 'MSG-erased', '937e1efc-1f40-424c-8531-f6c814ef5885', '{[18,19)}', '{}', '{}', '{}', '{"single": 18}');
+INSERT INTO oncebox.execution VALUES ('', 'MSG-kept', '4cbe401a-5e48-4a6b-b5f9-c469ad67f053', '{[7,8)}', '{}', '{}', '{}', '{"single": 7}');
+INSERT INTO oncebox.execution VALUES ('', 'MSG-erased', 'fd9c14fb-7e2e-4206-915e-9c629ba522a8', '{[18,19)}', '{}', '{}', '{}', '{"single": 18}');
 
 
-INSERT INTO oncebox.guarded_call VALUES ('\xdd6e9ec6e8f100ce95f5c86544afa169dcbe2d1fa234cafb715311ba0c294861', 23, 1, '\x928f2d374f557e3e0aca1ba733b585de5122e458a8d5554f842ec4898df404ce', 'MSG-guarded', NULL, 'created', NULL, NULL);
+INSERT INTO oncebox.guarded_call VALUES ('\x06e6058a5fc66eb70f34cd5a463e2b88fcd6c3501b75a91079161c6c171cbf10', 23, 1, '\x928f2d374f557e3e0aca1ba733b585de5122e458a8d5554f842ec4898df404ce', 'MSG-guarded', NULL, 'created', NULL, NULL);
 
 
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (1, 1, '2027-01-02 13:11:47.960054+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x74450923531674cc2c3b5f072284b63b418fa3ead0c9e930bb878b3d071c4a05', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (2, 1, '2027-01-02 13:11:49.454499+00', 1, 1, 'claimed', 'running', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (3, 1, '2027-01-02 13:11:49.46316+00', 1, 1, 'confirmed', 'done', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (4, 2, '2027-01-02 13:11:49.569342+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xa36966171af5c600c3cda16c58ad9ea2a8110956912c9f8482bd9d9b2db9e48c', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (5, 2, '2027-01-02 13:11:49.58087+00', 1, 1, 'claimed', 'running', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (6, 2, '2027-01-02 13:11:49.589255+00', 1, 1, 'refused', 'failed', 'host:21873:db9a', NULL, 'The provider answered 422.', '{"reply": {"body": {"id": null}, "status": 422}}', NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (7, 3, '2027-01-02 13:11:49.610615+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xb18c8b509a6152ecf1b0a0253a505960bd80916081132d77116b776a639c8b47', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (8, 2, '2027-01-02 13:11:49.611048+00', 1, 1, 'followed', NULL, 'role:postgres', NULL, 'The agent called again, as effect 3.', NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (9, 3, '2027-01-02 13:11:49.627924+00', 1, 1, 'claimed', 'running', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (10, 3, '2027-01-02 13:11:49.64425+00', 1, 1, 'confirmed', 'done', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (11, 4, '2027-01-02 13:11:49.65528+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x98015f03cb39cf7ad1ae143c69739749cfede2c187746d510e3f228eaa10221c', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (12, 4, '2027-01-02 13:11:49.677916+00', 1, 1, 'claimed', 'running', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (13, 4, '2027-01-02 13:11:49.722828+00', 1, 1, 'confirmed', 'done', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (14, 5, '2027-01-02 13:11:49.733549+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x9fc177d10c0ce9b6e660e7aab90289a505086c7ab674651144b67fa48c3d94a9', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (15, 5, '2027-01-02 13:11:49.742894+00', 1, 1, 'claimed', 'running', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (16, 5, '2027-01-02 13:11:49.749064+00', 1, 1, 'refused', 'failed', 'host:21873:db9a', NULL, 'The provider answered 422.', '{"reply": {"body": {"id": null}, "status": 422}}', NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (17, 6, '2027-01-02 13:11:49.764587+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xf295ba4e8a939907ed6bb3e79cf224e88ae09cf1993a685a28bcfdaa1f58c306', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (18, 6, '2027-01-02 13:11:49.773209+00', 1, 1, 'claimed', 'running', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (19, 6, '2027-01-02 13:11:49.778147+00', 1, 1, 'confirmed', 'done', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (20, 7, '2027-01-02 13:11:49.788253+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xb8706e67d766d14943e4716c917c3e02eab84ab891e6bb3fe2f84587f602beda', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (21, 7, '2027-01-02 13:11:49.797669+00', 1, 1, 'claimed', 'running', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (22, 7, '2027-01-02 13:11:49.802828+00', 1, 1, 'confirmed', 'done', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (23, 7, '2027-01-02 13:11:49.820797+00', 1, 1, 'duplicate', NULL, 'role:postgres', NULL, 'single was called again for one event, with a different note. If both calls are meant, give the kind `several: 2`.', '{"run": {"execution": "957d54c2-3ade-4d92-873b-41afc7eeddb9", "conversation": "of MSG-kept"}, "differs": {"note": "Reworded"}}', NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (24, 8, '2027-01-02 13:11:49.83262+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xa20f15f92342dfb6cfbb04d8366d7c62454f7bde6399c626eb618b42e8731458', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (25, 8, '2027-01-02 13:11:49.851061+00', 1, 1, 'claimed', 'running', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (26, 8, '2027-01-02 13:11:49.858881+00', 1, 1, 'confirmed', 'done', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (27, 9, '2027-01-02 13:11:49.865301+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x73a230dd5e952cbfdbba79af70f0ced9bba04ada43ae8f2efdc0c26c06248cb4', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (28, 9, '2027-01-02 13:11:49.877848+00', 1, 1, 'claimed', 'running', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (29, 9, '2027-01-02 13:11:49.884345+00', 1, 1, 'confirmed', 'done', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (30, 10, '2027-01-02 13:11:49.891593+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xd5d72d2b7c20266271927b4699c800f71e18df75cec80af9bfd606c354a27854', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (31, 10, '2027-01-02 13:11:49.896547+00', 1, 1, 'claimed', 'running', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (32, 10, '2027-01-02 13:11:49.901159+00', 1, 1, 'confirmed', 'done', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (33, 11, '2027-01-02 13:11:49.907227+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xadc2da6797b824a57ef1449ddd8214618a2cde823f2937000edc096b799b54c7', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (34, 11, '2027-01-02 13:11:49.919367+00', 1, 1, 'claimed', 'running', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (35, 11, '2027-01-02 13:11:49.923896+00', 1, 1, 'confirmed', 'done', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (36, 12, '2027-01-02 13:11:49.931918+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x74450923531674cc2c3b5f072284b63b418fa3ead0c9e930bb878b3d071c4a05', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (37, 12, '2027-01-02 13:11:49.93631+00', 1, 1, 'claimed', 'running', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (38, 12, '2027-01-02 13:11:49.939991+00', 1, 1, 'confirmed', 'done', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (39, 13, '2027-01-02 13:11:49.946146+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xa36966171af5c600c3cda16c58ad9ea2a8110956912c9f8482bd9d9b2db9e48c', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (40, 13, '2027-01-02 13:11:49.959214+00', 1, 1, 'claimed', 'running', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (42, 14, '2027-01-02 13:11:49.974165+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xb18c8b509a6152ecf1b0a0253a505960bd80916081132d77116b776a639c8b47', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (44, 14, '2027-01-02 13:11:49.97932+00', 1, 1, 'claimed', 'running', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (45, 14, '2027-01-02 13:11:49.987606+00', 1, 1, 'confirmed', 'done', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (46, 15, '2027-01-02 13:11:49.991595+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x98015f03cb39cf7ad1ae143c69739749cfede2c187746d510e3f228eaa10221c', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (47, 15, '2027-01-02 13:11:50.005334+00', 1, 1, 'claimed', 'running', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (48, 15, '2027-01-02 13:11:50.010527+00', 1, 1, 'confirmed', 'done', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (49, 16, '2027-01-02 13:11:50.01646+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x9fc177d10c0ce9b6e660e7aab90289a505086c7ab674651144b67fa48c3d94a9', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (50, 16, '2027-01-02 13:11:50.023163+00', 1, 1, 'claimed', 'running', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (52, 17, '2027-01-02 13:11:50.036814+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xf295ba4e8a939907ed6bb3e79cf224e88ae09cf1993a685a28bcfdaa1f58c306', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (53, 17, '2027-01-02 13:11:50.043263+00', 1, 1, 'claimed', 'running', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (54, 17, '2027-01-02 13:11:50.049799+00', 1, 1, 'confirmed', 'done', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (55, 18, '2027-01-02 13:11:50.055287+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xb8706e67d766d14943e4716c917c3e02eab84ab891e6bb3fe2f84587f602beda', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (56, 18, '2027-01-02 13:11:50.066095+00', 1, 1, 'claimed', 'running', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (57, 18, '2027-01-02 13:11:50.071246+00', 1, 1, 'confirmed', 'done', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (59, 19, '2027-01-02 13:11:50.093392+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xa20f15f92342dfb6cfbb04d8366d7c62454f7bde6399c626eb618b42e8731458', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (60, 19, '2027-01-02 13:11:50.121068+00', 1, 1, 'claimed', 'running', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (61, 19, '2027-01-02 13:11:50.124639+00', 1, 1, 'confirmed', 'done', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (62, 20, '2027-01-02 13:11:50.128836+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x73a230dd5e952cbfdbba79af70f0ced9bba04ada43ae8f2efdc0c26c06248cb4', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (63, 20, '2027-01-02 13:11:50.132936+00', 1, 1, 'claimed', 'running', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (64, 20, '2027-01-02 13:11:50.138703+00', 1, 1, 'confirmed', 'done', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (66, 21, '2027-01-02 13:11:50.155039+00', 1, 1, 'claimed', 'running', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (67, 21, '2027-01-02 13:11:50.158253+00', 1, 1, 'confirmed', 'done', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (69, 22, '2027-01-02 13:11:50.166901+00', 1, 1, 'claimed', 'running', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (70, 22, '2027-01-02 13:11:50.17038+00', 1, 1, 'confirmed', 'done', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (86, 24, '2027-01-02 13:11:50.32529+00', 1, 1, 'claimed', 'running', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (87, 24, '2027-01-02 13:11:50.328886+00', 1, 1, 'confirmed', 'done', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (91, 26, '2027-01-02 13:11:50.390982+00', 1, 1, 'confirmed', 'done', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (94, 27, '2027-01-02 13:11:50.449239+00', 1, 1, 'claimed', 'running', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (95, 27, '2027-01-02 13:11:50.451556+00', 1, 1, 'refused', 'failed', 'host:21873:db9a', NULL, 'The provider answered 402.', '{"reply": {"body": {"id": null}, "status": 402}}', NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (97, 28, '2027-01-02 13:11:50.474144+00', 1, 1, 'claimed', 'running', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (98, 28, '2027-01-02 13:11:50.479375+00', 1, 1, 'unknown', 'in_doubt', 'host:21873:db9a', NULL, 'The provider answered 500. It may have happened, and a repeat is not safe.', '{"reply": {"body": {"id": null}, "status": 500}}', NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (100, 29, '2027-01-02 13:11:50.535124+00', 1, 0, 'rejected', 'rejected', 'host:21873:db9a', NULL, 'No active supplier SUP-0.', '{"facts": {"supplier": null}, "verdict": {"rule": null, "decision": "reject"}, "catalog_version": 1}', NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (102, 30, '2027-01-02 13:11:50.573533+00', 1, 0, 'allowed', 'ready', 'host:21873:db9a', NULL, 'The rule small allows it.', '{"facts": {"supplier": {"price": 38.0, "active": true}}, "verdict": {"rule": "small", "budgets": [{"left": 2000, "name": "purchasing", "amount": 50}], "decision": "allow"}, "catalog_version": 1}', NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (103, 30, '2027-01-02 13:11:50.580355+00', 1, 1, 'claimed', 'running', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (106, 31, '2027-01-02 13:11:50.613922+00', 1, 0, 'sent_to_review', 'awaiting_approval', 'host:21873:db9a', NULL, 'The rule large asks for review. It needs 2 different approvers.', '{"facts": {"supplier": {"price": 38.0, "active": true}}, "verdict": {"over": [], "rule": "large", "budgets": [{"left": 1950, "name": "purchasing", "amount": 1000}], "request": "f4bdcb9b5918400ec74beaf3e259ff83bf4f8b3f9fadd2f2a4b0d73621ee7065", "decision": "review", "approvals": 2, "approvers": []}, "catalog_version": 1}', NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (109, 31, '2027-01-02 13:11:50.925237+00', 3, 0, 'allowed', 'ready', 'host:21873:db9a', NULL, 'Approved by user:first and user:second, and checked again.', '{"facts": {"supplier": {"price": 38.0, "active": true}}, "verdict": {"over": [], "rule": "large", "budgets": [{"left": 1950, "name": "purchasing", "amount": 900}], "request": "c7ea26c6b25ab102dd85614c59ac78035e727cca77a584519f70d45dffb5c2e5", "decision": "review", "approvals": 2, "approvers": []}, "catalog_version": 1}', NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (110, 31, '2027-01-02 13:11:50.930293+00', 3, 1, 'claimed', 'running', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (111, 31, '2027-01-02 13:11:50.933237+00', 3, 1, 'confirmed', 'done', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (113, 32, '2027-01-02 13:11:50.996511+00', 1, 0, 'sent_to_review', 'awaiting_approval', 'host:21873:db9a', NULL, 'The rule large asks for review. It needs 2 different approvers.', '{"facts": {"supplier": {"price": 38.0, "active": true}}, "verdict": {"over": [], "rule": "large", "budgets": [{"left": 1050, "name": "purchasing", "amount": 700}], "request": "bcef2338da47047730a39ae667c18855a0a2bbd1d46b1f4f42a2cd0bc86fb22e", "decision": "review", "approvals": 2, "approvers": []}, "catalog_version": 1}', NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (116, 33, '2027-01-02 13:11:51.072786+00', 1, 0, 'held', 'waiting', 'host:21873:db9a', NULL, 'Waiting for charge, which is not recorded for this event.', NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (120, 35, '2027-01-02 13:11:51.145081+00', 1, 1, 'claimed', 'running', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (121, 35, '2027-01-02 13:11:51.19416+00', 1, 1, 'unknown', 'ready', 'host:21873:db9a', NULL, 'The provider answered 503. Next try after 907.3ms.', '{"reply": {"body": {"id": 23}, "status": 503}}', NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (123, 36, '2027-01-02 13:11:51.221425+00', 1, 1, 'claimed', 'running', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (65, 21, '2027-01-02 13:11:50.144358+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xd5d72d2b7c20266271927b4699c800f71e18df75cec80af9bfd606c354a27854', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (68, 22, '2027-01-02 13:11:50.162732+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xadc2da6797b824a57ef1449ddd8214618a2cde823f2937000edc096b799b54c7', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (71, 12, '2027-01-02 13:11:50.234016+00', 1, 1, 'erased', NULL, 'user:operator', NULL, 'Erased by user:operator.', NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (72, 13, '2027-01-02 13:11:50.234089+00', 1, 1, 'erased', NULL, 'user:operator', NULL, 'Erased by user:operator.', NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (73, 14, '2027-01-02 13:11:50.234105+00', 1, 1, 'erased', NULL, 'user:operator', NULL, 'Erased by user:operator.', NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (74, 15, '2027-01-02 13:11:50.234118+00', 1, 1, 'erased', NULL, 'user:operator', NULL, 'Erased by user:operator.', NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (75, 16, '2027-01-02 13:11:50.234131+00', 1, 1, 'erased', NULL, 'user:operator', NULL, 'Erased by user:operator.', NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (76, 17, '2027-01-02 13:11:50.234142+00', 1, 1, 'erased', NULL, 'user:operator', NULL, 'Erased by user:operator.', NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (77, 18, '2027-01-02 13:11:50.234154+00', 1, 1, 'erased', NULL, 'user:operator', NULL, 'Erased by user:operator.', NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (78, 19, '2027-01-02 13:11:50.234307+00', 1, 1, 'erased', NULL, 'user:operator', NULL, 'Erased by user:operator.', NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (79, 20, '2027-01-02 13:11:50.234321+00', 1, 1, 'erased', NULL, 'user:operator', NULL, 'Erased by user:operator.', NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (80, 21, '2027-01-02 13:11:50.234332+00', 1, 1, 'erased', NULL, 'user:operator', NULL, 'Erased by user:operator.', NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (81, 22, '2027-01-02 13:11:50.234342+00', 1, 1, 'erased', NULL, 'user:operator', NULL, 'Erased by user:operator.', NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (41, 13, '2027-01-02 13:11:49.962962+00', 1, 1, 'refused', 'failed', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (43, 13, '2027-01-02 13:11:49.97446+00', 1, 1, 'followed', NULL, 'role:postgres', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (51, 16, '2027-01-02 13:11:50.029368+00', 1, 1, 'refused', 'failed', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (58, 18, '2027-01-02 13:11:50.087364+00', 1, 1, 'duplicate', NULL, 'role:postgres', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (82, 23, '2027-01-02 13:11:50.29765+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xee897f9a5fadf153b9257dd72b313135cd70fa3c835618df9e3d8f99f988cd9a', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (83, 23, '2027-01-02 13:11:50.302564+00', 1, 1, 'claimed', 'running', 'role:postgres', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (84, 23, '2027-01-02 13:11:50.306442+00', 1, 1, 'confirmed', 'done', 'role:postgres', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (85, 24, '2027-01-02 13:11:50.309731+00', 1, 0, 'recorded', 'proposed', 'role:postgres', 'run-1', NULL, NULL, '\x0f9063a6cc79a1c636944cc316e9591c71f1c8f13f9f57633e6b3e4c8aacf28b', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (88, 24, '2027-01-02 13:11:50.363188+00', 1, 1, 'duplicate', NULL, 'role:postgres', 'run-2', NULL, '{"run": {"id": "run-2"}, "differs": {"note": "Reworded."}}', NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (89, 26, '2027-01-02 13:11:50.370086+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x0f9063a6cc79a1c636944cc316e9591c71f1c8f13f9f57633e6b3e4c8aacf28b', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (93, 27, '2027-01-02 13:11:50.44407+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xe3e6b851d5f6f0dc835ff97d2d1a05276217fe3de3d0f9c29be9fe6d57e1a02d', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (96, 28, '2027-01-02 13:11:50.469136+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x44136fa355b3678a1146ad16f7e8649e94fb4fc21fe77e8310c060f61caaff8a', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (99, 29, '2027-01-02 13:11:50.495065+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x37069f36dfa1754ed8244ce2761b3d61aa411fdd9f0e497685c29bedef2b665a', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (101, 30, '2027-01-02 13:11:50.557949+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x6161af0d6f498ed2910493f8a25e2afee53544777aaf4713ab06c3687ce81186', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (105, 31, '2027-01-02 13:11:50.599615+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x0732fa0fd0773de3465301555ec60f96d16b78b12673dda7c5383317354b8aba', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (112, 32, '2027-01-02 13:11:50.979189+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xaa03d0ea148ed6a5c50f177105a65a8cc042da3cc0f5d10d7634b867db75f443', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (115, 33, '2027-01-02 13:11:51.057535+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x1f6e02511b1c89bd72ef1acdbbe726cccdede084d735298766fb50d057da6d78', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (117, 34, '2027-01-02 13:11:51.079658+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xba0045583c6e765a5ba6d529a963e2fda41f894a79277f5f94b51f8184a3936a', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (119, 35, '2027-01-02 13:11:51.136346+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x85b64d729bd44aeeee102d1e16b906ba42f894e14c871ba440bc87853f5bbea8', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (122, 36, '2027-01-02 13:11:51.205172+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x0f9063a6cc79a1c636944cc316e9591c71f1c8f13f9f57633e6b3e4c8aacf28b', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (124, 37, '2027-01-02 13:11:51.299683+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x0f9063a6cc79a1c636944cc316e9591c71f1c8f13f9f57633e6b3e4c8aacf28b', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (90, 26, '2027-01-02 13:11:50.387028+00', 1, 1, 'claimed', 'running', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (92, 26, '2027-01-02 13:11:50.43853+00', 1, 1, 'erased', NULL, 'user:operator', NULL, 'Erased by user:operator: The customer asked.', NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (104, 30, '2027-01-02 13:11:50.584444+00', 1, 1, 'confirmed', 'done', 'host:21873:db9a', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (107, 31, '2027-01-02 13:11:50.658325+00', 2, 0, 'approved', 'proposed', 'user:first', NULL, 'Approved by user:first. It needs 1 more.', '{"set": {"quantity": 900}, "previous_payload": {"quantity": 1000, "supplier": "SUP-42"}}', '\x39dc73dd14b04b765c89626a8331ada18d0c3e71a378f79421be382242a8d4d9', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (108, 31, '2027-01-02 13:11:50.694092+00', 3, 0, 'approved', 'proposed', 'user:second', NULL, 'Approved by user:second: Stock is short.', NULL, '\x39dc73dd14b04b765c89626a8331ada18d0c3e71a378f79421be382242a8d4d9', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (114, 32, '2027-01-02 13:11:51.048372+00', 1, 0, 'approved', 'awaiting_approval', 'user:first', NULL, 'Approved by user:first. It needs 1 more.', NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (118, 34, '2027-01-02 13:11:51.119258+00', 1, 0, 'cancelled', 'cancelled', 'user:operator', NULL, 'Cancelled by user:operator.', NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (1, 1, '2027-01-02 19:43:52.615349+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x74450923531674cc2c3b5f072284b63b418fa3ead0c9e930bb878b3d071c4a05', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (2, 1, '2027-01-02 19:43:53.744761+00', 1, 1, 'claimed', 'running', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (3, 1, '2027-01-02 19:43:53.752706+00', 1, 1, 'confirmed', 'done', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (4, 2, '2027-01-02 19:43:53.769992+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xa36966171af5c600c3cda16c58ad9ea2a8110956912c9f8482bd9d9b2db9e48c', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (5, 2, '2027-01-02 19:43:53.782587+00', 1, 1, 'claimed', 'running', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (6, 2, '2027-01-02 19:43:53.788365+00', 1, 1, 'refused', 'failed', 'host:16288:240e', NULL, 'The provider answered 422.', '{"reply": {"body": {"id": null}, "status": 422}}', NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (7, 3, '2027-01-02 19:43:53.819143+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xb18c8b509a6152ecf1b0a0253a505960bd80916081132d77116b776a639c8b47', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (8, 2, '2027-01-02 19:43:53.819734+00', 1, 1, 'followed', NULL, 'role:postgres', NULL, 'The agent called again, as effect 3.', NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (9, 3, '2027-01-02 19:43:53.842791+00', 1, 1, 'claimed', 'running', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (10, 3, '2027-01-02 19:43:53.854459+00', 1, 1, 'confirmed', 'done', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (11, 4, '2027-01-02 19:43:53.861429+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x98015f03cb39cf7ad1ae143c69739749cfede2c187746d510e3f228eaa10221c', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (12, 4, '2027-01-02 19:43:53.869946+00', 1, 1, 'claimed', 'running', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (13, 4, '2027-01-02 19:43:53.875438+00', 1, 1, 'confirmed', 'done', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (14, 5, '2027-01-02 19:43:53.881305+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x9fc177d10c0ce9b6e660e7aab90289a505086c7ab674651144b67fa48c3d94a9', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (15, 5, '2027-01-02 19:43:53.900902+00', 1, 1, 'claimed', 'running', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (16, 5, '2027-01-02 19:43:53.90537+00', 1, 1, 'refused', 'failed', 'host:16288:240e', NULL, 'The provider answered 422.', '{"reply": {"body": {"id": null}, "status": 422}}', NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (17, 6, '2027-01-02 19:43:53.916595+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xf295ba4e8a939907ed6bb3e79cf224e88ae09cf1993a685a28bcfdaa1f58c306', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (18, 6, '2027-01-02 19:43:53.925931+00', 1, 1, 'claimed', 'running', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (19, 6, '2027-01-02 19:43:53.930728+00', 1, 1, 'confirmed', 'done', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (20, 7, '2027-01-02 19:43:53.937336+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xb8706e67d766d14943e4716c917c3e02eab84ab891e6bb3fe2f84587f602beda', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (21, 7, '2027-01-02 19:43:53.941632+00', 1, 1, 'claimed', 'running', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (22, 7, '2027-01-02 19:43:53.946736+00', 1, 1, 'confirmed', 'done', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (23, 7, '2027-01-02 19:43:53.961106+00', 1, 1, 'duplicate', NULL, 'role:postgres', NULL, 'single was called again for one event, with a different note. If both calls are meant, give the kind `several: 2`.', '{"run": {"execution": "4cbe401a-5e48-4a6b-b5f9-c469ad67f053", "conversation": "of MSG-kept"}, "differs": {"note": "Reworded"}}', NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (24, 8, '2027-01-02 19:43:53.968236+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xa20f15f92342dfb6cfbb04d8366d7c62454f7bde6399c626eb618b42e8731458', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (25, 8, '2027-01-02 19:43:53.995953+00', 1, 1, 'claimed', 'running', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (26, 8, '2027-01-02 19:43:54.001867+00', 1, 1, 'confirmed', 'done', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (27, 9, '2027-01-02 19:43:54.008961+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x73a230dd5e952cbfdbba79af70f0ced9bba04ada43ae8f2efdc0c26c06248cb4', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (28, 9, '2027-01-02 19:43:54.024355+00', 1, 1, 'claimed', 'running', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (29, 9, '2027-01-02 19:43:54.030278+00', 1, 1, 'confirmed', 'done', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (30, 10, '2027-01-02 19:43:54.037326+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xd5d72d2b7c20266271927b4699c800f71e18df75cec80af9bfd606c354a27854', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (31, 10, '2027-01-02 19:43:54.04525+00', 1, 1, 'claimed', 'running', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (32, 10, '2027-01-02 19:43:54.0508+00', 1, 1, 'confirmed', 'done', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (33, 11, '2027-01-02 19:43:54.055318+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xadc2da6797b824a57ef1449ddd8214618a2cde823f2937000edc096b799b54c7', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (34, 11, '2027-01-02 19:43:54.09479+00', 1, 1, 'claimed', 'running', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (35, 11, '2027-01-02 19:43:54.100633+00', 1, 1, 'confirmed', 'done', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (36, 12, '2027-01-02 19:43:54.108632+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x74450923531674cc2c3b5f072284b63b418fa3ead0c9e930bb878b3d071c4a05', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (37, 12, '2027-01-02 19:43:54.116002+00', 1, 1, 'claimed', 'running', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (38, 12, '2027-01-02 19:43:54.122564+00', 1, 1, 'confirmed', 'done', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (39, 13, '2027-01-02 19:43:54.127085+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xa36966171af5c600c3cda16c58ad9ea2a8110956912c9f8482bd9d9b2db9e48c', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (40, 13, '2027-01-02 19:43:54.139714+00', 1, 1, 'claimed', 'running', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (42, 14, '2027-01-02 19:43:54.156644+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xb18c8b509a6152ecf1b0a0253a505960bd80916081132d77116b776a639c8b47', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (44, 14, '2027-01-02 19:43:54.166074+00', 1, 1, 'claimed', 'running', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (45, 14, '2027-01-02 19:43:54.170896+00', 1, 1, 'confirmed', 'done', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (46, 15, '2027-01-02 19:43:54.17579+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x98015f03cb39cf7ad1ae143c69739749cfede2c187746d510e3f228eaa10221c', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (47, 15, '2027-01-02 19:43:54.182875+00', 1, 1, 'claimed', 'running', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (48, 15, '2027-01-02 19:43:54.186083+00', 1, 1, 'confirmed', 'done', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (49, 16, '2027-01-02 19:43:54.189941+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x9fc177d10c0ce9b6e660e7aab90289a505086c7ab674651144b67fa48c3d94a9', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (50, 16, '2027-01-02 19:43:54.194058+00', 1, 1, 'claimed', 'running', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (52, 17, '2027-01-02 19:43:54.206501+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xf295ba4e8a939907ed6bb3e79cf224e88ae09cf1993a685a28bcfdaa1f58c306', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (53, 17, '2027-01-02 19:43:54.216018+00', 1, 1, 'claimed', 'running', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (54, 17, '2027-01-02 19:43:54.218914+00', 1, 1, 'confirmed', 'done', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (55, 18, '2027-01-02 19:43:54.224157+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xb8706e67d766d14943e4716c917c3e02eab84ab891e6bb3fe2f84587f602beda', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (56, 18, '2027-01-02 19:43:54.2282+00', 1, 1, 'claimed', 'running', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (57, 18, '2027-01-02 19:43:54.23107+00', 1, 1, 'confirmed', 'done', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (59, 19, '2027-01-02 19:43:54.249806+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xa20f15f92342dfb6cfbb04d8366d7c62454f7bde6399c626eb618b42e8731458', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (60, 19, '2027-01-02 19:43:54.274763+00', 1, 1, 'claimed', 'running', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (61, 19, '2027-01-02 19:43:54.279504+00', 1, 1, 'confirmed', 'done', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (62, 20, '2027-01-02 19:43:54.284587+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x73a230dd5e952cbfdbba79af70f0ced9bba04ada43ae8f2efdc0c26c06248cb4', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (63, 20, '2027-01-02 19:43:54.289498+00', 1, 1, 'claimed', 'running', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (64, 20, '2027-01-02 19:43:54.295998+00', 1, 1, 'confirmed', 'done', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (66, 21, '2027-01-02 19:43:54.311367+00', 1, 1, 'claimed', 'running', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (67, 21, '2027-01-02 19:43:54.316205+00', 1, 1, 'confirmed', 'done', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (69, 22, '2027-01-02 19:43:54.326827+00', 1, 1, 'claimed', 'running', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (70, 22, '2027-01-02 19:43:54.331311+00', 1, 1, 'confirmed', 'done', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (86, 24, '2027-01-02 19:43:54.499672+00', 1, 1, 'claimed', 'running', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (87, 24, '2027-01-02 19:43:54.507121+00', 1, 1, 'confirmed', 'done', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (97, 28, '2027-01-02 19:43:54.645823+00', 1, 1, 'claimed', 'running', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (100, 29, '2027-01-02 19:43:54.694385+00', 1, 0, 'rejected', 'rejected', 'host:16288:240e', NULL, 'No active supplier SUP-0.', '{"facts": {"supplier": null}, "verdict": {"rule": null, "decision": "reject"}, "catalog_version": 1}', NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (102, 30, '2027-01-02 19:43:54.720824+00', 1, 0, 'allowed', 'ready', 'host:16288:240e', NULL, 'The rule small allows it.', '{"facts": {"supplier": {"price": 38.0, "active": true}}, "verdict": {"rule": "small", "budgets": [{"left": 2000, "name": "purchasing", "amount": 50}], "decision": "allow"}, "catalog_version": 1}', NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (103, 30, '2027-01-02 19:43:54.726226+00', 1, 1, 'claimed', 'running', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (104, 30, '2027-01-02 19:43:54.730092+00', 1, 1, 'confirmed', 'done', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (106, 31, '2027-01-02 19:43:54.758895+00', 1, 0, 'sent_to_review', 'awaiting_approval', 'host:16288:240e', NULL, 'The rule large asks for review. It needs 2 different approvers.', '{"facts": {"supplier": {"price": 38.0, "active": true}}, "verdict": {"over": [], "rule": "large", "budgets": [{"left": 1950, "name": "purchasing", "amount": 1000}], "request": "f4bdcb9b5918400ec74beaf3e259ff83bf4f8b3f9fadd2f2a4b0d73621ee7065", "decision": "review", "approvals": 2, "approvers": []}, "catalog_version": 1}', NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (109, 31, '2027-01-02 19:43:55.062699+00', 3, 0, 'allowed', 'ready', 'host:16288:240e', NULL, 'Approved by user:first and user:second, and checked again.', '{"facts": {"supplier": {"price": 38.0, "active": true}}, "verdict": {"over": [], "rule": "large", "budgets": [{"left": 1950, "name": "purchasing", "amount": 900}], "request": "c7ea26c6b25ab102dd85614c59ac78035e727cca77a584519f70d45dffb5c2e5", "decision": "review", "approvals": 2, "approvers": []}, "catalog_version": 1}', NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (110, 31, '2027-01-02 19:43:55.066229+00', 3, 1, 'claimed', 'running', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (111, 31, '2027-01-02 19:43:55.068485+00', 3, 1, 'confirmed', 'done', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (113, 32, '2027-01-02 19:43:55.08686+00', 1, 0, 'sent_to_review', 'awaiting_approval', 'host:16288:240e', NULL, 'The rule large asks for review. It needs 2 different approvers.', '{"facts": {"supplier": {"price": 38.0, "active": true}}, "verdict": {"over": [], "rule": "large", "budgets": [{"left": 1050, "name": "purchasing", "amount": 700}], "request": "bcef2338da47047730a39ae667c18855a0a2bbd1d46b1f4f42a2cd0bc86fb22e", "decision": "review", "approvals": 2, "approvers": []}, "catalog_version": 1}', NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (116, 33, '2027-01-02 19:43:55.153706+00', 1, 0, 'held', 'waiting', 'host:16288:240e', NULL, 'Waiting for charge, which is not recorded for this event.', NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (120, 35, '2027-01-02 19:43:55.216123+00', 1, 1, 'claimed', 'running', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (121, 35, '2027-01-02 19:43:55.2538+00', 1, 1, 'unknown', 'ready', 'host:16288:240e', NULL, 'The provider answered 503. Next try after 947.5ms.', '{"reply": {"body": {"id": 23}, "status": 503}}', NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (123, 36, '2027-01-02 19:43:55.272689+00', 1, 1, 'claimed', 'running', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (65, 21, '2027-01-02 19:43:54.300153+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xd5d72d2b7c20266271927b4699c800f71e18df75cec80af9bfd606c354a27854', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (68, 22, '2027-01-02 19:43:54.32253+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xadc2da6797b824a57ef1449ddd8214618a2cde823f2937000edc096b799b54c7', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (71, 12, '2027-01-02 19:43:54.389119+00', 1, 1, 'erased', NULL, 'user:operator', NULL, 'Erased by user:operator.', NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (72, 13, '2027-01-02 19:43:54.389208+00', 1, 1, 'erased', NULL, 'user:operator', NULL, 'Erased by user:operator.', NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (73, 14, '2027-01-02 19:43:54.389231+00', 1, 1, 'erased', NULL, 'user:operator', NULL, 'Erased by user:operator.', NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (74, 15, '2027-01-02 19:43:54.389249+00', 1, 1, 'erased', NULL, 'user:operator', NULL, 'Erased by user:operator.', NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (75, 16, '2027-01-02 19:43:54.389271+00', 1, 1, 'erased', NULL, 'user:operator', NULL, 'Erased by user:operator.', NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (76, 17, '2027-01-02 19:43:54.389289+00', 1, 1, 'erased', NULL, 'user:operator', NULL, 'Erased by user:operator.', NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (77, 18, '2027-01-02 19:43:54.389312+00', 1, 1, 'erased', NULL, 'user:operator', NULL, 'Erased by user:operator.', NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (78, 19, '2027-01-02 19:43:54.389659+00', 1, 1, 'erased', NULL, 'user:operator', NULL, 'Erased by user:operator.', NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (79, 20, '2027-01-02 19:43:54.389693+00', 1, 1, 'erased', NULL, 'user:operator', NULL, 'Erased by user:operator.', NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (80, 21, '2027-01-02 19:43:54.389711+00', 1, 1, 'erased', NULL, 'user:operator', NULL, 'Erased by user:operator.', NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (81, 22, '2027-01-02 19:43:54.389729+00', 1, 1, 'erased', NULL, 'user:operator', NULL, 'Erased by user:operator.', NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (41, 13, '2027-01-02 19:43:54.145416+00', 1, 1, 'refused', 'failed', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (43, 13, '2027-01-02 19:43:54.156926+00', 1, 1, 'followed', NULL, 'role:postgres', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (51, 16, '2027-01-02 19:43:54.197543+00', 1, 1, 'refused', 'failed', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (58, 18, '2027-01-02 19:43:54.243585+00', 1, 1, 'duplicate', NULL, 'role:postgres', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (82, 23, '2027-01-02 19:43:54.461496+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xee897f9a5fadf153b9257dd72b313135cd70fa3c835618df9e3d8f99f988cd9a', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (83, 23, '2027-01-02 19:43:54.472556+00', 1, 1, 'claimed', 'running', 'role:postgres', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (84, 23, '2027-01-02 19:43:54.477919+00', 1, 1, 'confirmed', 'done', 'role:postgres', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (85, 24, '2027-01-02 19:43:54.481792+00', 1, 0, 'recorded', 'proposed', 'role:postgres', 'run-1', NULL, NULL, '\x0f9063a6cc79a1c636944cc316e9591c71f1c8f13f9f57633e6b3e4c8aacf28b', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (88, 24, '2027-01-02 19:43:54.532695+00', 1, 1, 'duplicate', NULL, 'role:postgres', 'run-2', NULL, '{"run": {"id": "run-2"}, "differs": {"note": "Reworded."}}', NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (89, 26, '2027-01-02 19:43:54.54162+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x0f9063a6cc79a1c636944cc316e9591c71f1c8f13f9f57633e6b3e4c8aacf28b', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (93, 27, '2027-01-02 19:43:54.618581+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xe3e6b851d5f6f0dc835ff97d2d1a05276217fe3de3d0f9c29be9fe6d57e1a02d', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (96, 28, '2027-01-02 19:43:54.640302+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x44136fa355b3678a1146ad16f7e8649e94fb4fc21fe77e8310c060f61caaff8a', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (99, 29, '2027-01-02 19:43:54.662192+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x37069f36dfa1754ed8244ce2761b3d61aa411fdd9f0e497685c29bedef2b665a', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (101, 30, '2027-01-02 19:43:54.704975+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x6161af0d6f498ed2910493f8a25e2afee53544777aaf4713ab06c3687ce81186', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (105, 31, '2027-01-02 19:43:54.745366+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x0732fa0fd0773de3465301555ec60f96d16b78b12673dda7c5383317354b8aba', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (112, 32, '2027-01-02 19:43:55.073388+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xaa03d0ea148ed6a5c50f177105a65a8cc042da3cc0f5d10d7634b867db75f443', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (115, 33, '2027-01-02 19:43:55.143851+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x1f6e02511b1c89bd72ef1acdbbe726cccdede084d735298766fb50d057da6d78', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (117, 34, '2027-01-02 19:43:55.168893+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xba0045583c6e765a5ba6d529a963e2fda41f894a79277f5f94b51f8184a3936a', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (119, 35, '2027-01-02 19:43:55.212578+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x85b64d729bd44aeeee102d1e16b906ba42f894e14c871ba440bc87853f5bbea8', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (122, 36, '2027-01-02 19:43:55.268706+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x0f9063a6cc79a1c636944cc316e9591c71f1c8f13f9f57633e6b3e4c8aacf28b', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (124, 37, '2027-01-02 19:43:55.288715+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x0f9063a6cc79a1c636944cc316e9591c71f1c8f13f9f57633e6b3e4c8aacf28b', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (90, 26, '2027-01-02 19:43:54.555763+00', 1, 1, 'claimed', 'running', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (91, 26, '2027-01-02 19:43:54.55852+00', 1, 1, 'confirmed', 'done', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (92, 26, '2027-01-02 19:43:54.610087+00', 1, 1, 'erased', NULL, 'user:operator', NULL, 'Erased by user:operator: The customer asked.', NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (94, 27, '2027-01-02 19:43:54.62641+00', 1, 1, 'claimed', 'running', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (95, 27, '2027-01-02 19:43:54.62942+00', 1, 1, 'refused', 'failed', 'host:16288:240e', NULL, 'The provider answered 402.', '{"reply": {"body": {"id": null}, "status": 402}}', NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (98, 28, '2027-01-02 19:43:54.649652+00', 1, 1, 'unknown', 'in_doubt', 'host:16288:240e', NULL, 'The provider answered 500. It may have happened, and a repeat is not safe.', '{"reply": {"body": {"id": null}, "status": 500}}', NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (107, 31, '2027-01-02 19:43:54.809253+00', 2, 0, 'approved', 'proposed', 'user:first', NULL, 'Approved by user:first. It needs 1 more.', '{"set": {"quantity": 900}, "previous_payload": {"quantity": 1000, "supplier": "SUP-42"}}', '\x39dc73dd14b04b765c89626a8331ada18d0c3e71a378f79421be382242a8d4d9', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (108, 31, '2027-01-02 19:43:54.845867+00', 3, 0, 'approved', 'proposed', 'user:second', NULL, 'Approved by user:second: Stock is short.', NULL, '\x39dc73dd14b04b765c89626a8331ada18d0c3e71a378f79421be382242a8d4d9', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (114, 32, '2027-01-02 19:43:55.132745+00', 1, 0, 'approved', 'awaiting_approval', 'user:first', NULL, 'Approved by user:first. It needs 1 more.', NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (118, 34, '2027-01-02 19:43:55.201829+00', 1, 0, 'cancelled', 'cancelled', 'user:operator', NULL, 'Cancelled by user:operator.', NULL, NULL, '');
 
 
 INSERT INTO oncebox.in_place_kind VALUES ('buy_label', NULL, '{"schema":{"type":"object","properties":{"order":{"type":"string"}},"additionalProperties":true}}');
 
 
-INSERT INTO oncebox.installation VALUES ('cf923a4a-4607-4322-9a1e-114d9c415d3c', 'a8b64a60-964f-4d5b-bf04-a18be1eb43c0');
+INSERT INTO oncebox.installation VALUES ('73d74e15-1631-42a5-92f9-956e53077830', '30a1c2df-d8f2-430c-af54-9eed030a91a5');
 
 
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (1, '736', '2027-01-02 13:11:47.959651+00', NULL, 0, 'MSG-kept', 'numbered', 'MSG-kept', 'role:postgres', '{"note": "First", "cents": 100, "charge": "ch_1"}', NULL, '{"execution": "957d54c2-3ade-4d92-873b-41afc7eeddb9", "conversation": "of MSG-kept"}', '', '{"charge": "ch_1"}');
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (2, '743', '2027-01-02 13:11:49.569293+00', NULL, 0, 'MSG-kept#2', 'numbered', 'MSG-kept', 'role:postgres', '{"cents": 9000, "charge": "ch_2"}', NULL, '{"execution": "957d54c2-3ade-4d92-873b-41afc7eeddb9", "conversation": "of MSG-kept"}', '', '{"charge": "ch_2"}');
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (3, '747', '2027-01-02 13:11:49.610573+00', NULL, 0, 'MSG-kept#3', 'numbered', 'MSG-kept', 'role:postgres', '{"cents": 200, "charge": "ch_2"}', NULL, '{"execution": "957d54c2-3ade-4d92-873b-41afc7eeddb9", "conversation": "of MSG-kept"}', '', '{"charge": "ch_2"}');
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (4, '751', '2027-01-02 13:11:49.655227+00', NULL, 0, 'MSG-kept#4', 'numbered', 'MSG-kept', 'role:postgres', '{"cents": 300, "charge": "ch_1"}', NULL, '{"execution": "957d54c2-3ade-4d92-873b-41afc7eeddb9", "conversation": "of MSG-kept"}', '', '{"charge": "ch_1"}');
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (5, '755', '2027-01-02 13:11:49.73351+00', NULL, 0, 'MSG-kept', 'corrected', 'MSG-kept', 'role:postgres', '{"cents": 9000, "charge": "ch_typo"}', NULL, '{"execution": "957d54c2-3ade-4d92-873b-41afc7eeddb9", "conversation": "of MSG-kept"}', '', '{"charge": "ch_typo"}');
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (6, '759', '2027-01-02 13:11:49.76454+00', NULL, 0, 'MSG-kept#2', 'corrected', 'MSG-kept', 'role:postgres', '{"cents": 400, "charge": "ch_3"}', NULL, '{"execution": "957d54c2-3ade-4d92-873b-41afc7eeddb9", "conversation": "of MSG-kept"}', '', '{"charge": "ch_3"}');
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (7, '763', '2027-01-02 13:11:49.788206+00', NULL, 0, 'MSG-kept', 'single', 'MSG-kept', 'role:postgres', '{"note": "As first worded", "cents": 500, "charge": "ch_4"}', NULL, '{"execution": "957d54c2-3ade-4d92-873b-41afc7eeddb9", "conversation": "of MSG-kept"}', '', '{"charge": "ch_4"}');
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (8, '769', '2027-01-02 13:11:49.832565+00', NULL, 0, 'MSG-kept/ch_5', 'line', 'MSG-kept', 'role:postgres', '{"cents": 1, "charge": "ch_5"}', NULL, '{"execution": "957d54c2-3ade-4d92-873b-41afc7eeddb9", "conversation": "of MSG-kept"}', '', '{"charge": "ch_5"}');
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (9, '772', '2027-01-02 13:11:49.865258+00', NULL, 0, 'MSG-kept/ch_5#2', 'line', 'MSG-kept', 'role:postgres', '{"cents": 2, "charge": "ch_5"}', NULL, '{"execution": "957d54c2-3ade-4d92-873b-41afc7eeddb9", "conversation": "of MSG-kept"}', '', '{"charge": "ch_5"}');
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (10, '776', '2027-01-02 13:11:49.891547+00', NULL, 0, 'MSG-kept/ch_6', 'line', 'MSG-kept', 'role:postgres', '{"cents": 1, "charge": "ch_6"}', NULL, '{"execution": "957d54c2-3ade-4d92-873b-41afc7eeddb9", "conversation": "of MSG-kept"}', '', '{"charge": "ch_6"}');
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (11, '780', '2027-01-02 13:11:49.907173+00', NULL, 0, 'MSG-kept', 'keyed_row', 'MSG-kept', 'role:postgres', '{"cents": 1, "charge": "ch_7"}', NULL, '{"execution": "957d54c2-3ade-4d92-873b-41afc7eeddb9", "conversation": "of MSG-kept"}', '', '{"charge": "ch_7"}');
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (12, '783', '2027-01-02 13:11:49.931875+00', NULL, 0, 'MSG-erased', 'numbered', 'MSG-erased', 'role:postgres', NULL, '{"payload": {"note": "/bvE/a4InA8qy0dmgwkIGmOPk1O09bcuUY8zRM+UQx8=", "cents": "7nMZu0ziciF15HHbFphnO1xvXyjQg9JnX1Ocis8ChDo=", "charge": "UTfKV9unB3QXtLbDrbatiFpBJtmcJYxsh1BHNPSOL/k="}, "spelt_out": {"note": "/bvE/a4InA8qy0dmgwkIGmOPk1O09bcuUY8zRM+UQx8=", "cents": "7nMZu0ziciF15HHbFphnO1xvXyjQg9JnX1Ocis8ChDo=", "charge": "UTfKV9unB3QXtLbDrbatiFpBJtmcJYxsh1BHNPSOL/k=", "currency": "Ip4PCBF878HmABL7UBcFegFCpTrLv4KskO7ecBo56QA="}}', '{"execution": "937e1efc-1f40-424c-8531-f6c814ef5885", "conversation": "of MSG-erased"}', '', NULL);
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (13, '787', '2027-01-02 13:11:49.946095+00', NULL, 0, 'MSG-erased#2', 'numbered', 'MSG-erased', 'role:postgres', NULL, '{"payload": {"cents": "HKAPQwv/ruvMO0nHmroj3m0oPxucS+CmkcEM+pq+QO4=", "charge": "3zWgHJU70zI3JJTEQR5kNyiZ/jg2Vcn0gmzqfqxnmmQ="}, "spelt_out": {"cents": "HKAPQwv/ruvMO0nHmroj3m0oPxucS+CmkcEM+pq+QO4=", "charge": "3zWgHJU70zI3JJTEQR5kNyiZ/jg2Vcn0gmzqfqxnmmQ=", "currency": "E8t281HBlPXo5wQmztMUyibAt7wEDI5gFsg74G494gc="}}', '{"execution": "937e1efc-1f40-424c-8531-f6c814ef5885", "conversation": "of MSG-erased"}', '', NULL);
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (14, '790', '2027-01-02 13:11:49.974107+00', NULL, 0, 'MSG-erased#3', 'numbered', 'MSG-erased', 'role:postgres', NULL, '{"payload": {"cents": "OWJcRgdI1U7wfYAd8TtNkpAUl6tx0XolFAUtkoz04pQ=", "charge": "2pvrZrlDImcd4nAVLjMdSFeTXXMirryJ4vuQXv5jH8A="}, "spelt_out": {"cents": "OWJcRgdI1U7wfYAd8TtNkpAUl6tx0XolFAUtkoz04pQ=", "charge": "2pvrZrlDImcd4nAVLjMdSFeTXXMirryJ4vuQXv5jH8A=", "currency": "CHLW26n6sAP0exK3q47wMawdZvOyiT2vfycAbHCycNc="}}', '{"execution": "937e1efc-1f40-424c-8531-f6c814ef5885", "conversation": "of MSG-erased"}', '', NULL);
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (24, '829', '2027-01-02 13:11:50.309641+00', NULL, 0, 'done', 'charge', 'done', 'role:postgres', '{"id": 1234567890123456789, "note": "Señor <&> \"Q\"", "amount": 1780.10}', NULL, '{"id": "run-1", "cost": 0.04}', '', NULL);
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (26, '837', '2027-01-02 13:11:50.370042+00', NULL, 0, 'erased', 'charge', 'erased', 'role:postgres', NULL, '{"payload": {"id": "eVPO4ifU0UVsGdLUdiv1ttRmYy1w41kHEENgRkfGXgk=", "note": "BOZISiw5iDpjE/tPjkx+pLyRCqczWqQB6guHRi/VtIY=", "amount": "QIbyc1EhENWjiTJid28z6q+bvKz2+azJyaPmA5s+fWY="}}', NULL, '', NULL);
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (27, '842', '2027-01-02 13:11:50.444006+00', NULL, 0, 'failed', 'refund', 'failed', 'role:postgres', '{"amount": 19.99}', NULL, NULL, '', NULL);
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (28, '846', '2027-01-02 13:11:50.469062+00', NULL, 0, 'in_doubt', 'text', 'in_doubt', 'role:postgres', '{}', NULL, NULL, '', NULL);
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (29, '850', '2027-01-02 13:11:50.494995+00', NULL, 0, 'rejected/SUP-0', 'order', 'rejected', 'role:postgres', '{"quantity": 5, "supplier": "SUP-0"}', NULL, NULL, '', NULL);
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (30, '854', '2027-01-02 13:11:50.557872+00', NULL, 0, 'allowed/SUP-42', 'order', 'allowed', 'role:postgres', '{"quantity": 50, "supplier": "SUP-42"}', NULL, NULL, '', NULL);
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (31, '860', '2027-01-02 13:11:50.599559+00', NULL, 0, 'approved/SUP-42', 'order', 'approved', 'role:postgres', '{"quantity": 1000, "supplier": "SUP-42"}', NULL, NULL, '', NULL);
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (32, '870', '2027-01-02 13:11:50.979131+00', NULL, 0, 'awaiting_approval/SUP-42', 'order', 'awaiting_approval', 'role:postgres', '{"quantity": 700, "supplier": "SUP-42"}', NULL, NULL, '', NULL);
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (33, '875', '2027-01-02 13:11:51.057468+00', NULL, 0, 'running', 'receipt', 'running', 'role:postgres', '{"to": "Zoë <zoe@example.com>", "name": "Zoë & Co"}', NULL, NULL, '', NULL);
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (34, '878', '2027-01-02 13:11:51.079603+00', '2099-01-01 00:00:00+00', 0, 'cancelled', 'charge', 'cancelled', 'role:postgres', '{"amount": 5}', NULL, NULL, '', NULL);
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (35, '881', '2027-01-02 13:11:51.136264+00', NULL, 0, 'ready', 'refund', 'ready', 'role:postgres', '{"amount": 0.07}', NULL, NULL, '', NULL);
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (36, '886', '2027-01-02 13:11:51.205112+00', NULL, 0, 'running', 'charge', 'running', 'role:postgres', '{"id": 1234567890123456789, "note": "Señor <&> \"Q\"", "amount": 1780.10}', NULL, NULL, '', NULL);
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (37, '889', '2027-01-02 13:11:51.299609+00', NULL, 0, 'proposed', 'charge', 'proposed', 'role:postgres', '{"id": 1234567890123456789, "note": "Señor <&> \"Q\"", "amount": 1780.10}', NULL, NULL, '', NULL);
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (15, '794', '2027-01-02 13:11:49.991539+00', NULL, 0, 'MSG-erased#4', 'numbered', 'MSG-erased', 'role:postgres', NULL, '{"payload": {"cents": "PetIh823D5rNvTjyFP4M8QJM9KXsTHIMBcJYSLULnPg=", "charge": "0HDoTLPrHm0Zx8Te4jR/VjUFGbqnuwVtYzm1S53nJm8="}, "spelt_out": {"cents": "PetIh823D5rNvTjyFP4M8QJM9KXsTHIMBcJYSLULnPg=", "charge": "0HDoTLPrHm0Zx8Te4jR/VjUFGbqnuwVtYzm1S53nJm8=", "currency": "TljUtdv4AWS4de0keI+jtV4oy5izYpZqXWdBZNfc8Xc="}}', '{"execution": "937e1efc-1f40-424c-8531-f6c814ef5885", "conversation": "of MSG-erased"}', '', NULL);
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (16, '797', '2027-01-02 13:11:50.016409+00', NULL, 0, 'MSG-erased', 'corrected', 'MSG-erased', 'role:postgres', NULL, '{"payload": {"cents": "PO7sbyOZHj5Nz6n4ccK31+hAU0kP7BE3ut/79wFaJhQ=", "charge": "M+rLROsG/5yRtDCFnOGtnCitQlymDypMbTsbdI9B6YM="}, "spelt_out": {"cents": "PO7sbyOZHj5Nz6n4ccK31+hAU0kP7BE3ut/79wFaJhQ=", "charge": "M+rLROsG/5yRtDCFnOGtnCitQlymDypMbTsbdI9B6YM=", "currency": "IhAhw5iv/dbe0QIHM+YkZ4SQAkRpzupFIGSCTCLDL/c="}}', '{"execution": "937e1efc-1f40-424c-8531-f6c814ef5885", "conversation": "of MSG-erased"}', '', NULL);
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (17, '801', '2027-01-02 13:11:50.036739+00', NULL, 0, 'MSG-erased#2', 'corrected', 'MSG-erased', 'role:postgres', NULL, '{"payload": {"cents": "PMGXhL0CUEGkDAfuOs4HcQ41oZpq+aCmt5dStTGI1IU=", "charge": "NIninkI00PQrXg8KmQ8f1eXYBsPSpy/sfky8gE6OKPs="}, "spelt_out": {"cents": "PMGXhL0CUEGkDAfuOs4HcQ41oZpq+aCmt5dStTGI1IU=", "charge": "NIninkI00PQrXg8KmQ8f1eXYBsPSpy/sfky8gE6OKPs=", "currency": "UWNTIx2BmsG2X4K2S2CqhtqdZrx5zI2g+BkIRbJ4SIA="}}', '{"execution": "937e1efc-1f40-424c-8531-f6c814ef5885", "conversation": "of MSG-erased"}', '', NULL);
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (18, '805', '2027-01-02 13:11:50.055243+00', NULL, 0, 'MSG-erased', 'single', 'MSG-erased', 'role:postgres', NULL, '{"payload": {"note": "9QAHKTyXKnOIeQ3yVNkWIUoi/dxvUnCesDLKGK+DuCE=", "cents": "1AtBPnf/DVVPOBuFaVTjIFMVCOf/soqWxVIyc6txAz0=", "charge": "BDFMJSQ0ElZkhlMVyKtEXEfpCfDRdjCIkFQOMbEdvX0="}, "spelt_out": {"note": "9QAHKTyXKnOIeQ3yVNkWIUoi/dxvUnCesDLKGK+DuCE=", "cents": "1AtBPnf/DVVPOBuFaVTjIFMVCOf/soqWxVIyc6txAz0=", "charge": "BDFMJSQ0ElZkhlMVyKtEXEfpCfDRdjCIkFQOMbEdvX0=", "currency": "e8x+QIo4JkJ62MCHXEWK7eh2pNIFbtxkBFlUYyfTGuM="}}', '{"execution": "937e1efc-1f40-424c-8531-f6c814ef5885", "conversation": "of MSG-erased"}', '', NULL);
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (19, '810', '2027-01-02 13:11:50.093348+00', NULL, 0, 'MSG-erased/ch_5', 'line', 'MSG-erased', 'role:postgres', NULL, '{"payload": {"cents": "8RJ2pF9W09gOu6QicxQkBbfMIdeIuD+A+Wa5uVrDLXE=", "charge": "FOD7bnkVex4ylufZSDB2ZINcgdzjBj51YAks3DcGkcg="}, "spelt_out": {"cents": "8RJ2pF9W09gOu6QicxQkBbfMIdeIuD+A+Wa5uVrDLXE=", "charge": "FOD7bnkVex4ylufZSDB2ZINcgdzjBj51YAks3DcGkcg=", "currency": "eRywNaOC1CgPek3jjeCi/9TQLKz/iV68LxpvIvY4Kp0="}}', '{"execution": "937e1efc-1f40-424c-8531-f6c814ef5885", "conversation": "of MSG-erased"}', '', NULL);
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (20, '813', '2027-01-02 13:11:50.12879+00', NULL, 0, 'MSG-erased/ch_5#2', 'line', 'MSG-erased', 'role:postgres', NULL, '{"payload": {"cents": "XI/Z5oDmCT+1tSkc03g3oRDNit7xPIk5wwB1VNzHCxY=", "charge": "GZdXbJF9mrUZ0PvC6gfNKCwHBygS2IZ2zkNQFQBviqc="}, "spelt_out": {"cents": "XI/Z5oDmCT+1tSkc03g3oRDNit7xPIk5wwB1VNzHCxY=", "charge": "GZdXbJF9mrUZ0PvC6gfNKCwHBygS2IZ2zkNQFQBviqc=", "currency": "Ke+bFYVjCd8FWcHNY3/r3wJgePJaWVZQey74vlhNM0c="}}', '{"execution": "937e1efc-1f40-424c-8531-f6c814ef5885", "conversation": "of MSG-erased"}', '', NULL);
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (21, '817', '2027-01-02 13:11:50.144313+00', NULL, 0, 'MSG-erased/ch_6', 'line', 'MSG-erased', 'role:postgres', NULL, '{"payload": {"cents": "kHOuNHIyoBiEgFpGihhM8lyqXZZT1Ltj9K4qUU1b4iw=", "charge": "JuAH+2gtXC3BKheeFlgVbng8FCXwZ9Fg8adeBz/tsno="}, "spelt_out": {"cents": "kHOuNHIyoBiEgFpGihhM8lyqXZZT1Ltj9K4qUU1b4iw=", "charge": "JuAH+2gtXC3BKheeFlgVbng8FCXwZ9Fg8adeBz/tsno=", "currency": "nPQUGovm47zjJgcrRDt2ZLcR1smy3mXybyvg5YTKp+M="}}', '{"execution": "937e1efc-1f40-424c-8531-f6c814ef5885", "conversation": "of MSG-erased"}', '', NULL);
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (22, '820', '2027-01-02 13:11:50.162684+00', NULL, 0, 'MSG-erased', 'keyed_row', 'MSG-erased', 'role:postgres', NULL, '{"payload": {"cents": "uS3Swk9TEwHVkC/j58N30sAnqDsEAQJy04V06yF2q48=", "charge": "4AmNaPCYp+mEYqZfGkmQOr5B7dltfYLwJm2KGQ1ViJM="}, "spelt_out": {"cents": "uS3Swk9TEwHVkC/j58N30sAnqDsEAQJy04V06yF2q48=", "charge": "4AmNaPCYp+mEYqZfGkmQOr5B7dltfYLwJm2KGQ1ViJM=", "currency": "i1EVynrWlmJG6j9f+/kPe4hBH+v+VNNgcljHLkGI5T8="}}', '{"execution": "937e1efc-1f40-424c-8531-f6c814ef5885", "conversation": "of MSG-erased"}', '', NULL);
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (23, '827', '2027-01-02 13:11:50.297544+00', NULL, 0, 'MSG-guarded', 'buy_label', 'MSG-guarded', 'role:postgres', '{"order": "ORD-1"}', NULL, '{"execution": "4a10c40a-b8bf-4460-aa30-19e290385bb6"}', '', '{"order": "ord-1"}');
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (1, '736', '2027-01-02 19:43:52.614923+00', NULL, 0, 'MSG-kept', 'numbered', 'MSG-kept', 'role:postgres', '{"note": "First", "cents": 100, "charge": "ch_1"}', NULL, '{"execution": "4cbe401a-5e48-4a6b-b5f9-c469ad67f053", "conversation": "of MSG-kept"}', '', '{"charge": "ch_1"}');
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (2, '743', '2027-01-02 19:43:53.769954+00', NULL, 0, 'MSG-kept#2', 'numbered', 'MSG-kept', 'role:postgres', '{"cents": 9000, "charge": "ch_2"}', NULL, '{"execution": "4cbe401a-5e48-4a6b-b5f9-c469ad67f053", "conversation": "of MSG-kept"}', '', '{"charge": "ch_2"}');
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (3, '747', '2027-01-02 19:43:53.819068+00', NULL, 0, 'MSG-kept#3', 'numbered', 'MSG-kept', 'role:postgres', '{"cents": 200, "charge": "ch_2"}', NULL, '{"execution": "4cbe401a-5e48-4a6b-b5f9-c469ad67f053", "conversation": "of MSG-kept"}', '', '{"charge": "ch_2"}');
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (4, '751', '2027-01-02 19:43:53.861395+00', NULL, 0, 'MSG-kept#4', 'numbered', 'MSG-kept', 'role:postgres', '{"cents": 300, "charge": "ch_1"}', NULL, '{"execution": "4cbe401a-5e48-4a6b-b5f9-c469ad67f053", "conversation": "of MSG-kept"}', '', '{"charge": "ch_1"}');
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (5, '755', '2027-01-02 19:43:53.88126+00', NULL, 0, 'MSG-kept', 'corrected', 'MSG-kept', 'role:postgres', '{"cents": 9000, "charge": "ch_typo"}', NULL, '{"execution": "4cbe401a-5e48-4a6b-b5f9-c469ad67f053", "conversation": "of MSG-kept"}', '', '{"charge": "ch_typo"}');
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (6, '758', '2027-01-02 19:43:53.916556+00', NULL, 0, 'MSG-kept#2', 'corrected', 'MSG-kept', 'role:postgres', '{"cents": 400, "charge": "ch_3"}', NULL, '{"execution": "4cbe401a-5e48-4a6b-b5f9-c469ad67f053", "conversation": "of MSG-kept"}', '', '{"charge": "ch_3"}');
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (7, '762', '2027-01-02 19:43:53.937298+00', NULL, 0, 'MSG-kept', 'single', 'MSG-kept', 'role:postgres', '{"note": "As first worded", "cents": 500, "charge": "ch_4"}', NULL, '{"execution": "4cbe401a-5e48-4a6b-b5f9-c469ad67f053", "conversation": "of MSG-kept"}', '', '{"charge": "ch_4"}');
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (8, '768', '2027-01-02 19:43:53.96818+00', NULL, 0, 'MSG-kept/ch_5', 'line', 'MSG-kept', 'role:postgres', '{"cents": 1, "charge": "ch_5"}', NULL, '{"execution": "4cbe401a-5e48-4a6b-b5f9-c469ad67f053", "conversation": "of MSG-kept"}', '', '{"charge": "ch_5"}');
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (9, '771', '2027-01-02 19:43:54.008906+00', NULL, 0, 'MSG-kept/ch_5#2', 'line', 'MSG-kept', 'role:postgres', '{"cents": 2, "charge": "ch_5"}', NULL, '{"execution": "4cbe401a-5e48-4a6b-b5f9-c469ad67f053", "conversation": "of MSG-kept"}', '', '{"charge": "ch_5"}');
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (10, '775', '2027-01-02 19:43:54.037267+00', NULL, 0, 'MSG-kept/ch_6', 'line', 'MSG-kept', 'role:postgres', '{"cents": 1, "charge": "ch_6"}', NULL, '{"execution": "4cbe401a-5e48-4a6b-b5f9-c469ad67f053", "conversation": "of MSG-kept"}', '', '{"charge": "ch_6"}');
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (11, '779', '2027-01-02 19:43:54.055272+00', NULL, 0, 'MSG-kept', 'keyed_row', 'MSG-kept', 'role:postgres', '{"cents": 1, "charge": "ch_7"}', NULL, '{"execution": "4cbe401a-5e48-4a6b-b5f9-c469ad67f053", "conversation": "of MSG-kept"}', '', '{"charge": "ch_7"}');
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (12, '782', '2027-01-02 19:43:54.108588+00', NULL, 0, 'MSG-erased', 'numbered', 'MSG-erased', 'role:postgres', NULL, '{"payload": {"note": "/bvE/a4InA8qy0dmgwkIGmOPk1O09bcuUY8zRM+UQx8=", "cents": "7nMZu0ziciF15HHbFphnO1xvXyjQg9JnX1Ocis8ChDo=", "charge": "UTfKV9unB3QXtLbDrbatiFpBJtmcJYxsh1BHNPSOL/k="}, "spelt_out": {"note": "/bvE/a4InA8qy0dmgwkIGmOPk1O09bcuUY8zRM+UQx8=", "cents": "7nMZu0ziciF15HHbFphnO1xvXyjQg9JnX1Ocis8ChDo=", "charge": "UTfKV9unB3QXtLbDrbatiFpBJtmcJYxsh1BHNPSOL/k=", "currency": "Ip4PCBF878HmABL7UBcFegFCpTrLv4KskO7ecBo56QA="}}', '{"execution": "fd9c14fb-7e2e-4206-915e-9c629ba522a8", "conversation": "of MSG-erased"}', '', NULL);
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (13, '786', '2027-01-02 19:43:54.127044+00', NULL, 0, 'MSG-erased#2', 'numbered', 'MSG-erased', 'role:postgres', NULL, '{"payload": {"cents": "HKAPQwv/ruvMO0nHmroj3m0oPxucS+CmkcEM+pq+QO4=", "charge": "3zWgHJU70zI3JJTEQR5kNyiZ/jg2Vcn0gmzqfqxnmmQ="}, "spelt_out": {"cents": "HKAPQwv/ruvMO0nHmroj3m0oPxucS+CmkcEM+pq+QO4=", "charge": "3zWgHJU70zI3JJTEQR5kNyiZ/jg2Vcn0gmzqfqxnmmQ=", "currency": "E8t281HBlPXo5wQmztMUyibAt7wEDI5gFsg74G494gc="}}', '{"execution": "fd9c14fb-7e2e-4206-915e-9c629ba522a8", "conversation": "of MSG-erased"}', '', NULL);
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (14, '789', '2027-01-02 19:43:54.156588+00', NULL, 0, 'MSG-erased#3', 'numbered', 'MSG-erased', 'role:postgres', NULL, '{"payload": {"cents": "OWJcRgdI1U7wfYAd8TtNkpAUl6tx0XolFAUtkoz04pQ=", "charge": "2pvrZrlDImcd4nAVLjMdSFeTXXMirryJ4vuQXv5jH8A="}, "spelt_out": {"cents": "OWJcRgdI1U7wfYAd8TtNkpAUl6tx0XolFAUtkoz04pQ=", "charge": "2pvrZrlDImcd4nAVLjMdSFeTXXMirryJ4vuQXv5jH8A=", "currency": "CHLW26n6sAP0exK3q47wMawdZvOyiT2vfycAbHCycNc="}}', '{"execution": "fd9c14fb-7e2e-4206-915e-9c629ba522a8", "conversation": "of MSG-erased"}', '', NULL);
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (24, '827', '2027-01-02 19:43:54.481713+00', NULL, 0, 'done', 'charge', 'done', 'role:postgres', '{"id": 1234567890123456789, "note": "Señor <&> \"Q\"", "amount": 1780.10}', NULL, '{"id": "run-1", "cost": 0.04}', '', NULL);
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (26, '836', '2027-01-02 19:43:54.541553+00', NULL, 0, 'erased', 'charge', 'erased', 'role:postgres', NULL, '{"payload": {"id": "eVPO4ifU0UVsGdLUdiv1ttRmYy1w41kHEENgRkfGXgk=", "note": "BOZISiw5iDpjE/tPjkx+pLyRCqczWqQB6guHRi/VtIY=", "amount": "QIbyc1EhENWjiTJid28z6q+bvKz2+azJyaPmA5s+fWY="}}', NULL, '', NULL);
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (27, '841', '2027-01-02 19:43:54.618503+00', NULL, 0, 'failed', 'refund', 'failed', 'role:postgres', '{"amount": 19.99}', NULL, NULL, '', NULL);
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (28, '845', '2027-01-02 19:43:54.64024+00', NULL, 0, 'in_doubt', 'text', 'in_doubt', 'role:postgres', '{}', NULL, NULL, '', NULL);
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (29, '849', '2027-01-02 19:43:54.662138+00', NULL, 0, 'rejected/SUP-0', 'order', 'rejected', 'role:postgres', '{"quantity": 5, "supplier": "SUP-0"}', NULL, NULL, '', NULL);
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (30, '853', '2027-01-02 19:43:54.704909+00', NULL, 0, 'allowed/SUP-42', 'order', 'allowed', 'role:postgres', '{"quantity": 50, "supplier": "SUP-42"}', NULL, NULL, '', NULL);
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (31, '859', '2027-01-02 19:43:54.745311+00', NULL, 0, 'approved/SUP-42', 'order', 'approved', 'role:postgres', '{"quantity": 1000, "supplier": "SUP-42"}', NULL, NULL, '', NULL);
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (32, '869', '2027-01-02 19:43:55.073333+00', NULL, 0, 'awaiting_approval/SUP-42', 'order', 'awaiting_approval', 'role:postgres', '{"quantity": 700, "supplier": "SUP-42"}', NULL, NULL, '', NULL);
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (33, '874', '2027-01-02 19:43:55.143777+00', NULL, 0, 'running', 'receipt', 'running', 'role:postgres', '{"to": "Zoë <zoe@example.com>", "name": "Zoë & Co"}', NULL, NULL, '', NULL);
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (34, '877', '2027-01-02 19:43:55.168845+00', '2099-01-01 00:00:00+00', 0, 'cancelled', 'charge', 'cancelled', 'role:postgres', '{"amount": 5}', NULL, NULL, '', NULL);
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (35, '880', '2027-01-02 19:43:55.212503+00', NULL, 0, 'ready', 'refund', 'ready', 'role:postgres', '{"amount": 0.07}', NULL, NULL, '', NULL);
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (36, '885', '2027-01-02 19:43:55.268641+00', NULL, 0, 'running', 'charge', 'running', 'role:postgres', '{"id": 1234567890123456789, "note": "Señor <&> \"Q\"", "amount": 1780.10}', NULL, NULL, '', NULL);
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (37, '888', '2027-01-02 19:43:55.288649+00', NULL, 0, 'proposed', 'charge', 'proposed', 'role:postgres', '{"id": 1234567890123456789, "note": "Señor <&> \"Q\"", "amount": 1780.10}', NULL, NULL, '', NULL);
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (15, '793', '2027-01-02 19:43:54.175749+00', NULL, 0, 'MSG-erased#4', 'numbered', 'MSG-erased', 'role:postgres', NULL, '{"payload": {"cents": "PetIh823D5rNvTjyFP4M8QJM9KXsTHIMBcJYSLULnPg=", "charge": "0HDoTLPrHm0Zx8Te4jR/VjUFGbqnuwVtYzm1S53nJm8="}, "spelt_out": {"cents": "PetIh823D5rNvTjyFP4M8QJM9KXsTHIMBcJYSLULnPg=", "charge": "0HDoTLPrHm0Zx8Te4jR/VjUFGbqnuwVtYzm1S53nJm8=", "currency": "TljUtdv4AWS4de0keI+jtV4oy5izYpZqXWdBZNfc8Xc="}}', '{"execution": "fd9c14fb-7e2e-4206-915e-9c629ba522a8", "conversation": "of MSG-erased"}', '', NULL);
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (16, '796', '2027-01-02 19:43:54.189883+00', NULL, 0, 'MSG-erased', 'corrected', 'MSG-erased', 'role:postgres', NULL, '{"payload": {"cents": "PO7sbyOZHj5Nz6n4ccK31+hAU0kP7BE3ut/79wFaJhQ=", "charge": "M+rLROsG/5yRtDCFnOGtnCitQlymDypMbTsbdI9B6YM="}, "spelt_out": {"cents": "PO7sbyOZHj5Nz6n4ccK31+hAU0kP7BE3ut/79wFaJhQ=", "charge": "M+rLROsG/5yRtDCFnOGtnCitQlymDypMbTsbdI9B6YM=", "currency": "IhAhw5iv/dbe0QIHM+YkZ4SQAkRpzupFIGSCTCLDL/c="}}', '{"execution": "fd9c14fb-7e2e-4206-915e-9c629ba522a8", "conversation": "of MSG-erased"}', '', NULL);
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (17, '800', '2027-01-02 19:43:54.20644+00', NULL, 0, 'MSG-erased#2', 'corrected', 'MSG-erased', 'role:postgres', NULL, '{"payload": {"cents": "PMGXhL0CUEGkDAfuOs4HcQ41oZpq+aCmt5dStTGI1IU=", "charge": "NIninkI00PQrXg8KmQ8f1eXYBsPSpy/sfky8gE6OKPs="}, "spelt_out": {"cents": "PMGXhL0CUEGkDAfuOs4HcQ41oZpq+aCmt5dStTGI1IU=", "charge": "NIninkI00PQrXg8KmQ8f1eXYBsPSpy/sfky8gE6OKPs=", "currency": "UWNTIx2BmsG2X4K2S2CqhtqdZrx5zI2g+BkIRbJ4SIA="}}', '{"execution": "fd9c14fb-7e2e-4206-915e-9c629ba522a8", "conversation": "of MSG-erased"}', '', NULL);
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (18, '803', '2027-01-02 19:43:54.224114+00', NULL, 0, 'MSG-erased', 'single', 'MSG-erased', 'role:postgres', NULL, '{"payload": {"note": "9QAHKTyXKnOIeQ3yVNkWIUoi/dxvUnCesDLKGK+DuCE=", "cents": "1AtBPnf/DVVPOBuFaVTjIFMVCOf/soqWxVIyc6txAz0=", "charge": "BDFMJSQ0ElZkhlMVyKtEXEfpCfDRdjCIkFQOMbEdvX0="}, "spelt_out": {"note": "9QAHKTyXKnOIeQ3yVNkWIUoi/dxvUnCesDLKGK+DuCE=", "cents": "1AtBPnf/DVVPOBuFaVTjIFMVCOf/soqWxVIyc6txAz0=", "charge": "BDFMJSQ0ElZkhlMVyKtEXEfpCfDRdjCIkFQOMbEdvX0=", "currency": "e8x+QIo4JkJ62MCHXEWK7eh2pNIFbtxkBFlUYyfTGuM="}}', '{"execution": "fd9c14fb-7e2e-4206-915e-9c629ba522a8", "conversation": "of MSG-erased"}', '', NULL);
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (19, '809', '2027-01-02 19:43:54.249749+00', NULL, 0, 'MSG-erased/ch_5', 'line', 'MSG-erased', 'role:postgres', NULL, '{"payload": {"cents": "8RJ2pF9W09gOu6QicxQkBbfMIdeIuD+A+Wa5uVrDLXE=", "charge": "FOD7bnkVex4ylufZSDB2ZINcgdzjBj51YAks3DcGkcg="}, "spelt_out": {"cents": "8RJ2pF9W09gOu6QicxQkBbfMIdeIuD+A+Wa5uVrDLXE=", "charge": "FOD7bnkVex4ylufZSDB2ZINcgdzjBj51YAks3DcGkcg=", "currency": "eRywNaOC1CgPek3jjeCi/9TQLKz/iV68LxpvIvY4Kp0="}}', '{"execution": "fd9c14fb-7e2e-4206-915e-9c629ba522a8", "conversation": "of MSG-erased"}', '', NULL);
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (20, '812', '2027-01-02 19:43:54.284538+00', NULL, 0, 'MSG-erased/ch_5#2', 'line', 'MSG-erased', 'role:postgres', NULL, '{"payload": {"cents": "XI/Z5oDmCT+1tSkc03g3oRDNit7xPIk5wwB1VNzHCxY=", "charge": "GZdXbJF9mrUZ0PvC6gfNKCwHBygS2IZ2zkNQFQBviqc="}, "spelt_out": {"cents": "XI/Z5oDmCT+1tSkc03g3oRDNit7xPIk5wwB1VNzHCxY=", "charge": "GZdXbJF9mrUZ0PvC6gfNKCwHBygS2IZ2zkNQFQBviqc=", "currency": "Ke+bFYVjCd8FWcHNY3/r3wJgePJaWVZQey74vlhNM0c="}}', '{"execution": "fd9c14fb-7e2e-4206-915e-9c629ba522a8", "conversation": "of MSG-erased"}', '', NULL);
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (21, '816', '2027-01-02 19:43:54.300114+00', NULL, 0, 'MSG-erased/ch_6', 'line', 'MSG-erased', 'role:postgres', NULL, '{"payload": {"cents": "kHOuNHIyoBiEgFpGihhM8lyqXZZT1Ltj9K4qUU1b4iw=", "charge": "JuAH+2gtXC3BKheeFlgVbng8FCXwZ9Fg8adeBz/tsno="}, "spelt_out": {"cents": "kHOuNHIyoBiEgFpGihhM8lyqXZZT1Ltj9K4qUU1b4iw=", "charge": "JuAH+2gtXC3BKheeFlgVbng8FCXwZ9Fg8adeBz/tsno=", "currency": "nPQUGovm47zjJgcrRDt2ZLcR1smy3mXybyvg5YTKp+M="}}', '{"execution": "fd9c14fb-7e2e-4206-915e-9c629ba522a8", "conversation": "of MSG-erased"}', '', NULL);
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (22, '819', '2027-01-02 19:43:54.322422+00', NULL, 0, 'MSG-erased', 'keyed_row', 'MSG-erased', 'role:postgres', NULL, '{"payload": {"cents": "uS3Swk9TEwHVkC/j58N30sAnqDsEAQJy04V06yF2q48=", "charge": "4AmNaPCYp+mEYqZfGkmQOr5B7dltfYLwJm2KGQ1ViJM="}, "spelt_out": {"cents": "uS3Swk9TEwHVkC/j58N30sAnqDsEAQJy04V06yF2q48=", "charge": "4AmNaPCYp+mEYqZfGkmQOr5B7dltfYLwJm2KGQ1ViJM=", "currency": "i1EVynrWlmJG6j9f+/kPe4hBH+v+VNNgcljHLkGI5T8="}}', '{"execution": "fd9c14fb-7e2e-4206-915e-9c629ba522a8", "conversation": "of MSG-erased"}', '', NULL);
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (23, '825', '2027-01-02 19:43:54.461297+00', NULL, 0, 'MSG-guarded', 'buy_label', 'MSG-guarded', 'role:postgres', '{"order": "ORD-1"}', NULL, '{"execution": "129e347d-a9d7-4186-be8b-511ad5ed5da8"}', '', '{"order": "ord-1"}');
 
 
 INSERT INTO oncebox.kind VALUES ('charge', 1, '{}', '{note}', '{cancelled,done,errored,failed,rejected}', false, '{}', NULL, false, NULL, NULL, NULL, false, false, 1, false, true, NULL, false, false, false, false);
@@ -5127,271 +5209,271 @@ INSERT INTO oncebox.kind VALUES ('buy_label', 2, '{}', '{}', '{}', false, '{}', 
 INSERT INTO oncebox.kind VALUES ('refund', 1, '{}', '{}', '{}', false, '{}', NULL, false, 'user:operator', 'Gateway incident', NULL, false, false, 1, false, false, NULL, false, false, false, false);
 
 
-INSERT INTO oncebox.kind_history OVERRIDING SYSTEM VALUE VALUES (1, 'refund', '2027-01-02 13:11:51.177952+00', 'paused', 'user:operator', 'Gateway incident', '');
+INSERT INTO oncebox.kind_history OVERRIDING SYSTEM VALUE VALUES (1, 'refund', '2027-01-02 19:43:55.248697+00', 'paused', 'user:operator', 'Gateway incident', '');
 
 
-INSERT INTO oncebox.kind_version VALUES ('charge', 1, '{"schema":{"type":"object"},"repeat":{"key_header":"Idempotency-Key","remembered_for":"3650d"},"retry":{"first":"1s","max":"1s"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"expires_after":"3650d","may_differ":["note"],"namespace":"released","language":2,"has_dependants":true}', '87600:00:00');
-INSERT INTO oncebox.kind_version VALUES ('refund', 1, '{"schema":{"type":"object"},"repeat":{"key_header":"Idempotency-Key","remembered_for":"3650d"},"retry":{"first":"1s","max":"1s"},"breaker":false,"http":{"url":"${PROVIDER_URL}/refunds","form":{"amount":"{{ minor_units(payload.amount, 2) }}","metadata":{"order":"{{ key }}"}}},"expires_after":"3650d","namespace":"released","language":2}', '87600:00:00');
-INSERT INTO oncebox.kind_version VALUES ('text', 1, '{"schema":{"type":"object"},"repeat":"at_most_once","retry":{"first":"1s","max":"1s"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges","json":{"ref":"{{ provider_key }}"}},"expires_after":"3650d","namespace":"released","language":2}', NULL);
-INSERT INTO oncebox.kind_version VALUES ('receipt', 1, '{"schema":{"type":"object"},"repeat":"at_most_once","retry":{"first":"1s","max":"1s"},"breaker":false,"smtp":{"url":"${SMTP_URL}","from":"Tienda Ñandú <orders@example.com>","to":"{{ payload.to }}","subject":"Recibo de {{ key }} ✓","text":"Cargo {{ results.charge.id }}. ¡Gracias!","html":"<p>{{ payload.name }}</p>"},"after":["charge"],"expires_after":"3650d","namespace":"released","language":2}', NULL);
-INSERT INTO oncebox.kind_version VALUES ('order', 1, '{"schema":{"type":"object","properties":{"quantity":{"type":"integer","minimum":1},"supplier":{"type":"string"}}},"repeat":{"key_header":"Idempotency-Key","remembered_for":"3650d"},"retry":{"first":"1s","max":"1s"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"facts":{"supplier":{"sql":"select active, price from suppliers where id = :id -- not :this","params":{"id":"{{ payload.supplier }}"},"stable":true}},"checks":[{"that":"facts.supplier != null && facts.supplier.active","else":"No active supplier {{ payload.supplier }}."}],"policy":[{"name":"small","when":"payload.quantity < 100","then":"allow"},{"name":"large","then":"review","approvals":2}],"one_per":["supplier"],"budgets":[{"name":"purchasing","limit":2000,"period":"3650d","amount":"payload.quantity"}],"expires_after":"3650d","namespace":"released","language":2}', '87600:00:00');
-INSERT INTO oncebox.kind_version VALUES ('numbered', 1, '{"schema":{"type":"object","properties":{"charge":{"type":"string"},"cents":{"type":"integer"},"currency":{"type":"string","default":"EUR"},"note":{"type":"string"}}},"repeat":"at_most_once","retry":{"first":"20ms","max":"50ms"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"fill_defaults":false,"may_differ":["note"],"several":5,"may_correct":true,"namespace":"released","language":2}', NULL);
-INSERT INTO oncebox.kind_version VALUES ('corrected', 1, '{"schema":{"type":"object","properties":{"charge":{"type":"string"},"cents":{"type":"integer"},"currency":{"type":"string","default":"EUR"},"note":{"type":"string"}}},"repeat":"at_most_once","retry":{"first":"20ms","max":"50ms"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"fill_defaults":false,"may_differ":["note"],"may_correct":true,"namespace":"released","language":2}', NULL);
-INSERT INTO oncebox.kind_version VALUES ('single', 1, '{"schema":{"type":"object","properties":{"charge":{"type":"string"},"cents":{"type":"integer"},"currency":{"type":"string","default":"EUR"},"note":{"type":"string"}}},"repeat":"at_most_once","retry":{"first":"20ms","max":"50ms"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"fill_defaults":false,"may_differ":["note"],"namespace":"released","language":2}', NULL);
-INSERT INTO oncebox.kind_version VALUES ('line', 1, '{"schema":{"type":"object","properties":{"charge":{"type":"string"},"cents":{"type":"integer"},"currency":{"type":"string","default":"EUR"},"note":{"type":"string"}}},"repeat":"at_most_once","retry":{"first":"20ms","max":"50ms"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"fill_defaults":false,"may_differ":["note"],"one_per":["charge"],"several":2,"namespace":"released","language":2}', NULL);
-INSERT INTO oncebox.kind_version VALUES ('keyed_row', 1, '{"schema":{"type":"object","properties":{"charge":{"type":"string"},"cents":{"type":"integer"},"currency":{"type":"string","default":"EUR"},"note":{"type":"string"}}},"repeat":"at_most_once","retry":{"first":"20ms","max":"50ms"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges","json":{"order":"{{ key }}"}},"fill_defaults":false,"may_differ":["note"],"namespace":"released","language":2}', NULL);
-INSERT INTO oncebox.kind_version VALUES ('buy_label', 2, '{ "declared" : ["schema"], "fill_defaults" : true, "language" : 2, "repeat" : "at_most_once", "schema" : {"type":"object","properties":{"order":{"type":"string"}},"additionalProperties":true} }', NULL);
+INSERT INTO oncebox.kind_version VALUES ('charge', 1, '{"schema":{"type":"object"},"repeat":{"key_header":"Idempotency-Key","remembered_for":"3650d"},"retry":{"first":"1s","max":"1s"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"expires_after":"3650d","may_differ":["note"],"namespace":"released","language":2,"has_dependants":true}', '87600:00:00', DEFAULT);
+INSERT INTO oncebox.kind_version VALUES ('refund', 1, '{"schema":{"type":"object"},"repeat":{"key_header":"Idempotency-Key","remembered_for":"3650d"},"retry":{"first":"1s","max":"1s"},"breaker":false,"http":{"url":"${PROVIDER_URL}/refunds","form":{"amount":"{{ minor_units(payload.amount, 2) }}","metadata":{"order":"{{ key }}"}}},"expires_after":"3650d","namespace":"released","language":2}', '87600:00:00', DEFAULT);
+INSERT INTO oncebox.kind_version VALUES ('text', 1, '{"schema":{"type":"object"},"repeat":"at_most_once","retry":{"first":"1s","max":"1s"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges","json":{"ref":"{{ provider_key }}"}},"expires_after":"3650d","namespace":"released","language":2}', NULL, DEFAULT);
+INSERT INTO oncebox.kind_version VALUES ('receipt', 1, '{"schema":{"type":"object"},"repeat":"at_most_once","retry":{"first":"1s","max":"1s"},"breaker":false,"smtp":{"url":"${SMTP_URL}","from":"Tienda Ñandú <orders@example.com>","to":"{{ payload.to }}","subject":"Recibo de {{ key }} ✓","text":"Cargo {{ results.charge.id }}. ¡Gracias!","html":"<p>{{ payload.name }}</p>"},"after":["charge"],"expires_after":"3650d","namespace":"released","language":2}', NULL, DEFAULT);
+INSERT INTO oncebox.kind_version VALUES ('order', 1, '{"schema":{"type":"object","properties":{"quantity":{"type":"integer","minimum":1},"supplier":{"type":"string"}}},"repeat":{"key_header":"Idempotency-Key","remembered_for":"3650d"},"retry":{"first":"1s","max":"1s"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"facts":{"supplier":{"sql":"select active, price from suppliers where id = :id -- not :this","params":{"id":"{{ payload.supplier }}"},"stable":true}},"checks":[{"that":"facts.supplier != null && facts.supplier.active","else":"No active supplier {{ payload.supplier }}."}],"policy":[{"name":"small","when":"payload.quantity < 100","then":"allow"},{"name":"large","then":"review","approvals":2}],"one_per":["supplier"],"budgets":[{"name":"purchasing","limit":2000,"period":"3650d","amount":"payload.quantity"}],"expires_after":"3650d","namespace":"released","language":2}', '87600:00:00', DEFAULT);
+INSERT INTO oncebox.kind_version VALUES ('numbered', 1, '{"schema":{"type":"object","properties":{"charge":{"type":"string"},"cents":{"type":"integer"},"currency":{"type":"string","default":"EUR"},"note":{"type":"string"}}},"repeat":"at_most_once","retry":{"first":"20ms","max":"50ms"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"fill_defaults":false,"may_differ":["note"],"several":5,"may_correct":true,"namespace":"released","language":2}', NULL, DEFAULT);
+INSERT INTO oncebox.kind_version VALUES ('corrected', 1, '{"schema":{"type":"object","properties":{"charge":{"type":"string"},"cents":{"type":"integer"},"currency":{"type":"string","default":"EUR"},"note":{"type":"string"}}},"repeat":"at_most_once","retry":{"first":"20ms","max":"50ms"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"fill_defaults":false,"may_differ":["note"],"may_correct":true,"namespace":"released","language":2}', NULL, DEFAULT);
+INSERT INTO oncebox.kind_version VALUES ('single', 1, '{"schema":{"type":"object","properties":{"charge":{"type":"string"},"cents":{"type":"integer"},"currency":{"type":"string","default":"EUR"},"note":{"type":"string"}}},"repeat":"at_most_once","retry":{"first":"20ms","max":"50ms"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"fill_defaults":false,"may_differ":["note"],"namespace":"released","language":2}', NULL, DEFAULT);
+INSERT INTO oncebox.kind_version VALUES ('line', 1, '{"schema":{"type":"object","properties":{"charge":{"type":"string"},"cents":{"type":"integer"},"currency":{"type":"string","default":"EUR"},"note":{"type":"string"}}},"repeat":"at_most_once","retry":{"first":"20ms","max":"50ms"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"fill_defaults":false,"may_differ":["note"],"one_per":["charge"],"several":2,"namespace":"released","language":2}', NULL, DEFAULT);
+INSERT INTO oncebox.kind_version VALUES ('keyed_row', 1, '{"schema":{"type":"object","properties":{"charge":{"type":"string"},"cents":{"type":"integer"},"currency":{"type":"string","default":"EUR"},"note":{"type":"string"}}},"repeat":"at_most_once","retry":{"first":"20ms","max":"50ms"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges","json":{"order":"{{ key }}"}},"fill_defaults":false,"may_differ":["note"],"namespace":"released","language":2}', NULL, DEFAULT);
+INSERT INTO oncebox.kind_version VALUES ('buy_label', 2, '{ "declared" : ["schema"], "fill_defaults" : true, "language" : 2, "repeat" : "at_most_once", "schema" : {"type":"object","properties":{"order":{"type":"string"}},"additionalProperties":true} }', NULL, DEFAULT);
 
 
-INSERT INTO oncebox.lineage VALUES (true, '7726197353144948022 00000001 17363/17441', '2027-01-02 13:11:47.391941+00');
+INSERT INTO oncebox.lineage VALUES (true, '7726298401511309189 00000001 17375/17453', '2027-01-02 19:43:52.268826+00');
 
 
 INSERT INTO oncebox.role_grant OVERRIDING SYSTEM VALUE VALUES ('released_agent', 'charge', NULL, false, 1);
 
 
-INSERT INTO oncebox.run_note OVERRIDING SYSTEM VALUE VALUES (1, 'run-1', '2027-01-02 13:11:50.36606+00', 'role:postgres', '{"value": 12.5, "outcome": "paid"}', '\x428d3a298dc360998649ab102504d6a01dcf866c055fa812e79264736652ce48', true, '');
+INSERT INTO oncebox.run_note OVERRIDING SYSTEM VALUE VALUES (1, 'run-1', '2027-01-02 19:43:54.535962+00', 'role:postgres', '{"value": 12.5, "outcome": "paid"}', '\x428d3a298dc360998649ab102504d6a01dcf866c055fa812e79264736652ce48', true, '');
 
 
-INSERT INTO oncebox.run_tally VALUES ('run-1', 29981591, '', 0.04, true);
-INSERT INTO oncebox.run_tally VALUES ('run-2', 29981591, '', 0, false);
+INSERT INTO oncebox.run_tally VALUES ('run-1', 29981983, '', 0.04, true);
+INSERT INTO oncebox.run_tally VALUES ('run-2', 29981983, '', 0, false);
 
 
-INSERT INTO oncebox.seal VALUES (1, 124, '2027-01-02 13:11:51.37566+00', '\x000000000000000185c81bfb965a903f52498d34887adddf6d9695b0f6f0de8c737c15a199b16580000000000000000289108c87d775bd20d205397dfcbdba4d6d9695b0f6f0de8c737c15a199b165800000000000000003058d15e4c3b095fefe62513006b5f6376d9695b0f6f0de8c737c15a199b1658000000000000000045ffbbcd783cd03a13206cbde478183c26d9695b0f6f0de8c737c15a199b16580000000000000000590e4c7e887114cb95663914e7f1214eb6d9695b0f6f0de8c737c15a199b165800000000000000006176b63cc4d4557afbfd96d5d708a3d6d679b8c6c40a0ea45e21feeea871b2f2c00000000000000071b8b895e1429944ac7002fa07d05b78b6d9695b0f6f0de8c737c15a199b165800000000000000008cfc956fc7007627c40e671e224367dd6d7730d056adae534f611d282e5e095240000000000000009ef099d6e172f6d1312a11e7b85b8618c6d9695b0f6f0de8c737c15a199b16580000000000000000a2764b553b863e5544ab7047c2603ccce6d9695b0f6f0de8c737c15a199b16580000000000000000b57ac72509f161aecf793262ae78e7f766d9695b0f6f0de8c737c15a199b16580000000000000000ccbd21e6fdaf5ce62689491da2ffe96e96d9695b0f6f0de8c737c15a199b16580000000000000000d5e6834fcf8e7152724ce20943752df536d9695b0f6f0de8c737c15a199b16580000000000000000e0a0e1ffb5cb12d9ce44ea5a7b9df33656d9695b0f6f0de8c737c15a199b16580000000000000000ff1af195aa386c952cfc5a12d49c5dc346d9695b0f6f0de8c737c15a199b165800000000000000010f436d8399da92054e3e316a2921d62a0679b8c6c40a0ea45e21feeea871b2f2c0000000000000011d9b8f12a62149107224df758492f31c06d9695b0f6f0de8c737c15a199b165800000000000000012cc3f243b0f0b760b68fec7526a8424e66d9695b0f6f0de8c737c15a199b165800000000000000013be80a58a22c8a7bc82944ed7948137566d9695b0f6f0de8c737c15a199b16580000000000000001493c403231169d7478b7f15cbc7ae10e46d9695b0f6f0de8c737c15a199b16580000000000000001550893f50e6ade5b580ff717cb9d530376d9695b0f6f0de8c737c15a199b16580000000000000001667e2ca036cad03b0a045e973fd985a4a6d9695b0f6f0de8c737c15a199b1658000000000000000178defe0de678c44790de123fd74402b22a42d238703423bcb7cb9a214e1c2f8b900000000000000184919b370c7e1241b75ec3e3de321b7026d9695b0f6f0de8c737c15a199b1658000000000000000191bfbe73702ad731a196b2417bd4f56976d9695b0f6f0de8c737c15a199b16580000000000000001ae3a0f3f435ba627f690c52b08f2889926d9695b0f6f0de8c737c15a199b16580000000000000001bde19657806e6afdd50ad4150aaaa0ea46d9695b0f6f0de8c737c15a199b16580000000000000001c7efe835dd78c715a720d039c9624e5a26d9695b0f6f0de8c737c15a199b16580000000000000001de685968e203def7ccf8c371eb81274f66d9695b0f6f0de8c737c15a199b16580000000000000001e3a89b16283039395637bfab8f8cb66356d9695b0f6f0de8c737c15a199b16580000000000000001f2510af086432ee73707af95c20bf91726d9695b0f6f0de8c737c15a199b165800000000000000020d95b223d689a77ff6005dc530ab0f6066d9695b0f6f0de8c737c15a199b165800000000000000021f4ba0a89d237db46923d3292fa12ee696d9695b0f6f0de8c737c15a199b165800000000000000022a3746ee806bad02e983350f8069635096d9695b0f6f0de8c737c15a199b165800000000000000023b970fa17face80a075c6335942cc03ab6d9695b0f6f0de8c737c15a199b1658000000000000000242960f596fb046309cd318c6da0c36b006d9695b0f6f0de8c737c15a199b1658000000000000000252cf2e5c5ea1d51d5a830206cbc3546ed6d9695b0f6f0de8c737c15a199b165800000000000000026efe504b02131707e9fc00896e50d7dff6d9695b0f6f0de8c737c15a199b16580000000000000002704e4676227764f76c34af02ff6e21d236d9695b0f6f0de8c737c15a199b165800000000000000028d0ef696eb0e5497b4acf2440e84d8bc36d9695b0f6f0de8c737c15a199b165800000000000000029febce9b5a0abec644a4332df257784926d9695b0f6f0de8c737c15a199b16580000000000000002aea4526aa5c60affc3d6c8d3ed40a738b6d9695b0f6f0de8c737c15a199b16580000000000000002b8b02713a43c9f0ea2a8ac716cab762646d9695b0f6f0de8c737c15a199b16580000000000000002c8fb8f17ec47c9a0b21437c11622e1aa56d9695b0f6f0de8c737c15a199b16580000000000000002df39925eff974216dcb4a153a71612dd46d9695b0f6f0de8c737c15a199b16580000000000000002e7a4a89369d43957cff8f50b41d12d59e6d9695b0f6f0de8c737c15a199b16580000000000000002f4c7edfa3ddfc1d0b5c8a6cfb8f22448f6d9695b0f6f0de8c737c15a199b1658000000000000000305738756e57bdaae7c53db81ef0432deb6d9695b0f6f0de8c737c15a199b16580000000000000003142ef94432c2a153a484f7e84e7cb72886d9695b0f6f0de8c737c15a199b16580000000000000003203f62d252b6a52601811d162845cc1186d9695b0f6f0de8c737c15a199b1658000000000000000330a97b6375db116cf35edc49461291ab66d9695b0f6f0de8c737c15a199b165800000000000000034c71e1623027d11978981b304ff7dcb5e6d9695b0f6f0de8c737c15a199b1658000000000000000355ecd50e6c4d878465fded58dbd271a0b6d9695b0f6f0de8c737c15a199b165800000000000000036541ec6ab92390e1195c9020ad95853b76d9695b0f6f0de8c737c15a199b165800000000000000037344cef46f7778aab6cdedb05bcf328096d9695b0f6f0de8c737c15a199b165800000000000000038a44b4a42e350174f79677d45a5b1a17a6d9695b0f6f0de8c737c15a199b165800000000000000039aca23373b6f6fcd460ea0573040aaf246d9695b0f6f0de8c737c15a199b16580000000000000003ad58b84c2fad007c11546d7c5cc69b58c6d9695b0f6f0de8c737c15a199b16580000000000000003bda046a10fe88e1fce0aaf55444533c486d9695b0f6f0de8c737c15a199b16580000000000000003cad755510b6f258a16fe298f40cc12c806d9695b0f6f0de8c737c15a199b16580000000000000003d4e39123d7c76749c043ba92d1feae0546d9695b0f6f0de8c737c15a199b16580000000000000003e7bc8cb0ed34efa06cd7426d5425ff0166d9695b0f6f0de8c737c15a199b16580000000000000003fb6ac44d74ace3f71677f3ca68af56ec26d9695b0f6f0de8c737c15a199b165800000000000000040ca98c179242c1cc3da4a4fab21f1df7f6d9695b0f6f0de8c737c15a199b165800000000000000041916a506948edcf7040577b4fa52c6dd76d9695b0f6f0de8c737c15a199b165800000000000000042b49b3aaa657eb6302f213703b070197e6d9695b0f6f0de8c737c15a199b165800000000000000043837ae5bd2b4d080d221d59463606a2106d9695b0f6f0de8c737c15a199b16580000000000000004453483dc6e92ee62be74eb5689809c7a96d9695b0f6f0de8c737c15a199b16580000000000000004534f5c7d4da90c4d2eb2c40eeeaadec116d9695b0f6f0de8c737c15a199b165800000000000000046065952bb06d2c04f3b00537d7dc548fd6d9695b0f6f0de8c737c15a199b1658000000000000000475d62effc040520c90139123075be03da32960bffce8ee1c91a26471d388fc14b000000000000004878e2d6fa73ce704e62302fb6e38244b832960bffce8ee1c91a26471d388fc14b0000000000000049ba247d8475515cd09421a5e1f299e33c32960bffce8ee1c91a26471d388fc14b000000000000004aa6e371b823c6924890678bd901697f2a32960bffce8ee1c91a26471d388fc14b000000000000004bcd42069ba4cade3c3c434c2df592e8e532960bffce8ee1c91a26471d388fc14b000000000000004cc67120e104eaf8d5a74cdb89c9fe0fe132960bffce8ee1c91a26471d388fc14b000000000000004d1e017ad617b2b11a046a17bf153e292432960bffce8ee1c91a26471d388fc14b000000000000004ef21c27af23e422f11e738b8d039c397932960bffce8ee1c91a26471d388fc14b000000000000004fedfbc01d6cf9a61a739d27c8508c99ab32960bffce8ee1c91a26471d388fc14b0000000000000050f95659adbe85b99169ba6001fb1d3ee432960bffce8ee1c91a26471d388fc14b0000000000000051313a98042458b4ad3ad29728da64016c32960bffce8ee1c91a26471d388fc14b000000000000005206194176bec3bdf2b621018935cbdc276d9695b0f6f0de8c737c15a199b16580000000000000005331e1d1d7d9cc21b1f6a93da4852575626d9695b0f6f0de8c737c15a199b165800000000000000054d6a8bf59683ae92df40fa1fefe38257d6d9695b0f6f0de8c737c15a199b1658000000000000000553ca9f546796c1e938737e97fc79d10626d9695b0f6f0de8c737c15a199b165800000000000000056441f72581e6d71cd8e669d040513f4f36d9695b0f6f0de8c737c15a199b16580000000000000005710ed1665d6bb4d6c08ba394b395b2e616d9695b0f6f0de8c737c15a199b165800000000000000058a7676310a82e2ce9ff8b54d9f2db682c4ceb5fc1d241639fa2655f14d6016061000000000000005913404dca69a84e5c5dfd57970d459feb6d9695b0f6f0de8c737c15a199b16580000000000000005a7074dabe0e677b84422e5f8340d1005f6d9695b0f6f0de8c737c15a199b16580000000000000005bc70d816627136caba54da7d805e5a2ea6d9695b0f6f0de8c737c15a199b16580000000000000005cc990d962caccd7601f3fc6c32bb1b35c0ac9a53161d3d1fd033551fd50afa038000000000000005d273c27578268a236606bf2abf530a8636d9695b0f6f0de8c737c15a199b16580000000000000005ee282f02ea0b89ade56758b4f625f86436d9695b0f6f0de8c737c15a199b16580000000000000005f3b7ee288d11ab0694cd543b21042cef065d0ef4d21cd4ed1bd26c05b64a07ffb0000000000000060977b5a319507ec9ec8d0d401ddc187096d9695b0f6f0de8c737c15a199b165800000000000000061f805b49cc035d2c4df4d2a2aef250ba76d9695b0f6f0de8c737c15a199b1658000000000000000623a22aa8a96afe2e5460cbe7471aa9a6df10b899fa72a24cea47a58667c599360000000000000006338903f19feba05855cb89c710866d5236d9695b0f6f0de8c737c15a199b16580000000000000006460d874806c7d526f45c5dbadd205d738b65009091f86509744ec516caf62cff3000000000000006552aee80fea780c4c054ed65f82fbbe1e6d9695b0f6f0de8c737c15a199b165800000000000000066f48525d82296e4a75d36db569a1187dd1b327d46e6303d1fbdc6c6ff3bfbe2350000000000000067983f2437669036a7feb3fb01bd1913b76d9695b0f6f0de8c737c15a199b165800000000000000068c1f30cf85172938a04a9afbf430863306d9695b0f6f0de8c737c15a199b1658000000000000000690a2206633cf3cc5953c4f64a925c90296d9695b0f6f0de8c737c15a199b16580000000000000006a9cddd3bf3dd17dfa60f9dfca0b08d6b2d207b80cffdeb1855d4220e826293656000000000000006bd7f0ff95405d1ed9e77a206ae8a954e72db76640cae10707defd32e1f6930693000000000000006ccae0226b414f02e888990c7afcfcdebf73be1cb422c79a46eeb15c1a82f322b6000000000000006d400f13ad5ca9075557e74cce3e6ecc0490fbb9906228d322131fa31ab4e28fd2000000000000006e072517fc2f216139fb94c370c5950aa56d9695b0f6f0de8c737c15a199b16580000000000000006ff317cb1fb332f56c1216ccecacad59186d9695b0f6f0de8c737c15a199b165800000000000000070e44c9355855fa0c79dca816fa17d2c376d9695b0f6f0de8c737c15a199b165800000000000000071b6d30fc57be5465bcbde2a0497fcd3a7f691516ed5a8b4387edfc81170d39cbb000000000000007288a754cd11ac77a13b67129147a7c5fa1c3850845bec0da13953ba838043f2310000000000000073f56052f6fd9213a6eba2916008b434376d9695b0f6f0de8c737c15a199b1658000000000000000741f5d7eec63f2e76981e2dcf35158e56a104feb2bdcc283dd8dbc41fde99c298a0000000000000075aa54bce3b5b3a7082b4a53e3040ac0156d9695b0f6f0de8c737c15a199b165800000000000000076bb6d4bbe63fa81f57f0b77a53f2f589423b19628d81f75d5167933988967867b0000000000000077448d351d443b6caac69866fe8bb26f826d9695b0f6f0de8c737c15a199b16580000000000000007843665e933f8500a1a7dd334466a6c0dd6d9695b0f6f0de8c737c15a199b165800000000000000079a7c652d8ca49899216ae3f6bd7c9d34ea2ec200da0abc099d0dfcf1d025a3226000000000000007a26cadf7d169295a2a1b9941eb167e1f66d9695b0f6f0de8c737c15a199b16580000000000000007ba25b9a081ac859a99d0867364224131d6d9695b0f6f0de8c737c15a199b16580000000000000007ce0813a715843115535c977b5b41e8f956d9695b0f6f0de8c737c15a199b16580', '\xbfb15643f02bb1ad18408bdce6779a0ca7b54097927e602dd60eca022bdcea87');
+INSERT INTO oncebox.seal VALUES (1, 124, '2027-01-02 19:43:55.310427+00', '\x000000000000000172f29c9139126e071114ba432771a7726d9695b0f6f0de8c737c15a199b165800000000000000002c49bbce7cb903aa705b449450cbd01476d9695b0f6f0de8c737c15a199b165800000000000000003721c5bab8f4e451b8c235bc753bff6ef6d9695b0f6f0de8c737c15a199b16580000000000000000446f0b4bd47172962a40352ffb05065426d9695b0f6f0de8c737c15a199b1658000000000000000054d165b9960bbb96476f0e93093f8b6256d9695b0f6f0de8c737c15a199b165800000000000000006c695e7b03a30ab436717e9e1eb38d49b679b8c6c40a0ea45e21feeea871b2f2c0000000000000007d533c4644c76c1a2ef64df59007b50346d9695b0f6f0de8c737c15a199b165800000000000000008178ad27aa748d0ae01324b61b3c52705d7730d056adae534f611d282e5e095240000000000000009ea579d5ef15d61847c17b3c618b061576d9695b0f6f0de8c737c15a199b16580000000000000000ae477bce024a4d834aa4aa1c73e67fda56d9695b0f6f0de8c737c15a199b16580000000000000000bea508ad2b81dbdc5f26c7711aaad690f6d9695b0f6f0de8c737c15a199b16580000000000000000cb6380fa8f889416f38c31dd7bbb091a96d9695b0f6f0de8c737c15a199b16580000000000000000d5365432a06bb589f778e9c310bb4b40c6d9695b0f6f0de8c737c15a199b16580000000000000000e30b397398b6893dfea49e213e8d6dfd86d9695b0f6f0de8c737c15a199b16580000000000000000fb4b5d9b2aaf4baf0a2e65b4cba4a1ec36d9695b0f6f0de8c737c15a199b1658000000000000000107084a65f3a40cbbc516d012446eee941679b8c6c40a0ea45e21feeea871b2f2c00000000000000111db9a8175f8f51a5855215b42700c28b6d9695b0f6f0de8c737c15a199b16580000000000000001222258d6d88632bd34688d860c41b0fd56d9695b0f6f0de8c737c15a199b16580000000000000001314045b071779fe98c7eff05135eb65476d9695b0f6f0de8c737c15a199b165800000000000000014b8498cf5b1c0e9818254a288f60841bf6d9695b0f6f0de8c737c15a199b165800000000000000015bd313117f087bf834ef519110519e2656d9695b0f6f0de8c737c15a199b16580000000000000001689028e5df91efcd09a93e4dda120a4146d9695b0f6f0de8c737c15a199b16580000000000000001778b060607353b868ee2776aa6f68224b375435b13337c1f78f7ccf0d0e10490f000000000000001811c8fc8726c6260e7ac89fbffc46098d6d9695b0f6f0de8c737c15a199b165800000000000000019a4801bc3612ee5a020e842c28c791cfd6d9695b0f6f0de8c737c15a199b16580000000000000001a3fb45a0c6dd52cc545f2e633113175846d9695b0f6f0de8c737c15a199b16580000000000000001b6004946d5be5e78ac66ab2cd401840366d9695b0f6f0de8c737c15a199b16580000000000000001cdfe07cf9d1460b3f8c8c8e6d0c3f7dd66d9695b0f6f0de8c737c15a199b16580000000000000001d215c711d57eb532861445bffd9dca9516d9695b0f6f0de8c737c15a199b16580000000000000001e4759a8bee305f3840931d807c1ecb4466d9695b0f6f0de8c737c15a199b16580000000000000001fe613fe90445cc3f16ee276affdb324a16d9695b0f6f0de8c737c15a199b165800000000000000020bff6cb7d6c22f33d644a9d384269e0e66d9695b0f6f0de8c737c15a199b16580000000000000002126b5c520f19504f93dc678410a5fcd246d9695b0f6f0de8c737c15a199b165800000000000000022499096f61d03d5b5a30d4672efbd4f356d9695b0f6f0de8c737c15a199b165800000000000000023d2a58b1ba6ef646ba1bd7185d7e33a256d9695b0f6f0de8c737c15a199b16580000000000000002434253af4ca9a82c8aaf38d620d2684dd6d9695b0f6f0de8c737c15a199b16580000000000000002599d14908adafc989e43a69dd728f342a6d9695b0f6f0de8c737c15a199b1658000000000000000265d1ecd27f1179337b56fc33364e731386d9695b0f6f0de8c737c15a199b165800000000000000027280ea7a59768b0f5f99505ceddacf7e16d9695b0f6f0de8c737c15a199b165800000000000000028bb42d278577ea73d1c26a6a548e65ec06d9695b0f6f0de8c737c15a199b165800000000000000029cc1bd512b420f49564a06e7e9d2f17066d9695b0f6f0de8c737c15a199b16580000000000000002a920b1cb35817020dca40f3c9ae80677a6d9695b0f6f0de8c737c15a199b16580000000000000002b604465a8db62e6064df33ab99c1615a56d9695b0f6f0de8c737c15a199b16580000000000000002c1d1f1f70e7e2c634b637699333866b236d9695b0f6f0de8c737c15a199b16580000000000000002d58b1edac880f87ec368f71fe08b05b576d9695b0f6f0de8c737c15a199b16580000000000000002e5dd74eaa041cb9d05c5f4565cd3f5f6d6d9695b0f6f0de8c737c15a199b16580000000000000002f292c24796df49535158e8e6317ffc59a6d9695b0f6f0de8c737c15a199b16580000000000000003025c7950bc3a6a1ba7095753d38d3d2a36d9695b0f6f0de8c737c15a199b1658000000000000000314ab3fb732e33fe9d11f0f48788bcd9c66d9695b0f6f0de8c737c15a199b1658000000000000000320d4ed0e513b29322dab23b8435ffc87e6d9695b0f6f0de8c737c15a199b165800000000000000033d7d836df404c02ff67d2e91f846f95bd6d9695b0f6f0de8c737c15a199b165800000000000000034c51473672a1f5bd8eb42e8d26dde1a916d9695b0f6f0de8c737c15a199b165800000000000000035fe8adbdfd2332171b06697a01d47e7296d9695b0f6f0de8c737c15a199b165800000000000000036b5f941068b3c912d5b000d4354905e3a6d9695b0f6f0de8c737c15a199b165800000000000000037cbb0abaff3596612853abb1ad288ae6a6d9695b0f6f0de8c737c15a199b165800000000000000038d8a6a937c84c7c23bce7344145b27ae76d9695b0f6f0de8c737c15a199b165800000000000000039ef4fa3a56a4c1c47af2f403196bd07e66d9695b0f6f0de8c737c15a199b16580000000000000003a1cbb111ad5e01ced93c43acf7fccfacf6d9695b0f6f0de8c737c15a199b16580000000000000003b5eaf75eff4b3f23ed7dc5e71b80c423d6d9695b0f6f0de8c737c15a199b16580000000000000003cdb4446d207a0290fd13c2cd393b73a426d9695b0f6f0de8c737c15a199b16580000000000000003d32f0e87cef251d9c332e6937ed9055056d9695b0f6f0de8c737c15a199b16580000000000000003ebbae57adb586de546edd9f484bae55ad6d9695b0f6f0de8c737c15a199b16580000000000000003f9066279c0011310c329506f25abf1da66d9695b0f6f0de8c737c15a199b16580000000000000004059a53fdcbbca8d7aff41d62722990ee16d9695b0f6f0de8c737c15a199b165800000000000000041c6a5ebf2df1a51a6d9f7a2dec1f92c2c6d9695b0f6f0de8c737c15a199b165800000000000000042f8a39ca2056d2615838bc7c624c5d71e6d9695b0f6f0de8c737c15a199b165800000000000000043e2691069889bd74665f8ad8f734192766d9695b0f6f0de8c737c15a199b16580000000000000004489b2ca4d475e5fcd7fb795d38d4f8e846d9695b0f6f0de8c737c15a199b1658000000000000000456465cecf6ba4fd4d3fae5059a2fa41bc6d9695b0f6f0de8c737c15a199b16580000000000000004651a403df73e3d0721b39074f68f13af36d9695b0f6f0de8c737c15a199b165800000000000000047338c3a3df2dd7151cf673d9a60eb117a32960bffce8ee1c91a26471d388fc14b0000000000000048e33e829a68d675f20cdff079f3c40d0e32960bffce8ee1c91a26471d388fc14b0000000000000049a67df113422d5e6c9ea0791964773d1132960bffce8ee1c91a26471d388fc14b000000000000004aa6ee27155588779105f9f33fba113ba932960bffce8ee1c91a26471d388fc14b000000000000004b09f22de04f163a82b7740cb1a418566b32960bffce8ee1c91a26471d388fc14b000000000000004c0d2ac3b4ba9d545c66a070c258cd653f32960bffce8ee1c91a26471d388fc14b000000000000004db08d31263a6a1744cef0572e899818e132960bffce8ee1c91a26471d388fc14b000000000000004e9018a7437968867cccde742e5c07298932960bffce8ee1c91a26471d388fc14b000000000000004fa461ca880d1b1ae145749ec5af2e604a32960bffce8ee1c91a26471d388fc14b000000000000005092cb334e4bc1ca1c34245823720e95f332960bffce8ee1c91a26471d388fc14b000000000000005190065770532c1916f6f25136a8e0a7ed32960bffce8ee1c91a26471d388fc14b0000000000000052f5a795699bd85df561fd63d9df3b18786d9695b0f6f0de8c737c15a199b1658000000000000000537fd909f5d37a1b8f3c4ff5b72f3229196d9695b0f6f0de8c737c15a199b1658000000000000000545156225c82d5889babde24fbce821ced6d9695b0f6f0de8c737c15a199b165800000000000000055091f62aabeeaa4ac5e358e7e2437e2176d9695b0f6f0de8c737c15a199b16580000000000000005619ec6c89e2816d7b0ac618d74d9088d66d9695b0f6f0de8c737c15a199b1658000000000000000579f80b034c8c332328c80258ab44c68fb6d9695b0f6f0de8c737c15a199b165800000000000000058321be9074cebaf877d1567207c7e50744ceb5fc1d241639fa2655f14d601606100000000000000597545d3831896d367d063b595c258977b6d9695b0f6f0de8c737c15a199b16580000000000000005a05990b611d0fcef760dc29009402f1446d9695b0f6f0de8c737c15a199b16580000000000000005b15c733a1896b997341feaf1b6b1084e06d9695b0f6f0de8c737c15a199b16580000000000000005cfb5f7794addd197f120f625b2d2f249a0ac9a53161d3d1fd033551fd50afa038000000000000005d269e9788f516492ca7ee11762f9aedb26d9695b0f6f0de8c737c15a199b16580000000000000005eba564d289833580b5558a655ef027e6a6d9695b0f6f0de8c737c15a199b16580000000000000005ffb2e0da3d7b92c0d81e8cee3e1b5a74265d0ef4d21cd4ed1bd26c05b64a07ffb00000000000000604364b18071e057723744f3ec3f4418466d9695b0f6f0de8c737c15a199b165800000000000000061c0d0254f27d671b6d9702fc17fb992436d9695b0f6f0de8c737c15a199b165800000000000000062bbf5a1b424ca6e82d4db8c542f43d05df10b899fa72a24cea47a58667c5993600000000000000063caeec8e0ef169cb2aeab050ca40a02286d9695b0f6f0de8c737c15a199b165800000000000000064b7641f21a2dade5586b2253f5f95aaa8b65009091f86509744ec516caf62cff3000000000000006539a90ee496603601f20a4dffc6c0cb4a6d9695b0f6f0de8c737c15a199b165800000000000000066046e010063eb92760da3a70609e0c2941b327d46e6303d1fbdc6c6ff3bfbe235000000000000006712201e85bc64855b0364108ba0d29ad56d9695b0f6f0de8c737c15a199b1658000000000000000681780e0df2dde1c231b42151fa225f9146d9695b0f6f0de8c737c15a199b1658000000000000000692ea12bad11dfbbc134dd36f5aeda106d6d9695b0f6f0de8c737c15a199b16580000000000000006afb9801577fcad99f36f1c8d7a80ed895d207b80cffdeb1855d4220e826293656000000000000006bfd4ea7ada4e4a453107ca18c525106e02db76640cae10707defd32e1f6930693000000000000006cb775281d0ef5df2c4ff5befd3a969d7873be1cb422c79a46eeb15c1a82f322b6000000000000006d7891f2d7820f37e2b53430dfeef0470590fbb9906228d322131fa31ab4e28fd2000000000000006e2fe0589325b363a638cca5e458e854536d9695b0f6f0de8c737c15a199b16580000000000000006fbc8247384c59cf9cb97d07eac393ee3f6d9695b0f6f0de8c737c15a199b1658000000000000000709d42aea8a908d5b96d5fcaf8cffe9a5a6d9695b0f6f0de8c737c15a199b165800000000000000071e244b649e549ca58269327433f02e88cf691516ed5a8b4387edfc81170d39cbb0000000000000072fe400fcbf1b29a013258251170bc9e9d1c3850845bec0da13953ba838043f231000000000000007334395a6207a2847d49b313c543968c986d9695b0f6f0de8c737c15a199b16580000000000000007489bd196e08f486c7290d9abd67a29bbd104feb2bdcc283dd8dbc41fde99c298a000000000000007549af9a1435b991f0daef896b8a5583bb6d9695b0f6f0de8c737c15a199b165800000000000000076267f2d4bea7c0b505696f2cfe48833cd23b19628d81f75d5167933988967867b0000000000000077b4638bf9b6e5e4d8d495081dda82f8376d9695b0f6f0de8c737c15a199b165800000000000000078a2314fec99c0b4833cd8e947d4cac6516d9695b0f6f0de8c737c15a199b1658000000000000000790d3a354eaa700b27c26024440919ca6ebbac3ce48cd930a8fb4de4b8623fd7b8000000000000007ae608ae12fbb4588f6f37595e6f8aa1966d9695b0f6f0de8c737c15a199b16580000000000000007bde15e2fd8024a1fc3c19ce06858443466d9695b0f6f0de8c737c15a199b16580000000000000007c4ce276e1f3486216b294a7b17815102c6d9695b0f6f0de8c737c15a199b16580', '\x3f7737a73a53da710bf13e7a642d434bd11b34c87709d0a063e7b2757902503e');
 
 
-INSERT INTO oncebox.spending VALUES (30, 'purchasing', 'e3b0c44298fc1c149afbf4c8996fb924', 50, '2027-01-02 13:11:50.569809+00', 0);
-INSERT INTO oncebox.spending VALUES (31, 'purchasing', 'e3b0c44298fc1c149afbf4c8996fb924', 900, '2027-01-02 13:11:50.92318+00', 0);
+INSERT INTO oncebox.spending VALUES (30, 'purchasing', 'e3b0c44298fc1c149afbf4c8996fb924', 50, '2027-01-02 19:43:54.717709+00', 0);
+INSERT INTO oncebox.spending VALUES (31, 'purchasing', 'e3b0c44298fc1c149afbf4c8996fb924', 900, '2027-01-02 19:43:55.061088+00', 0);
 
 
-INSERT INTO oncebox.spending_total VALUES ('purchasing', 'e3b0c44298fc1c149afbf4c8996fb924', '2017-01-04 13:11:50.990534+00', 950);
+INSERT INTO oncebox.spending_total VALUES ('purchasing', 'e3b0c44298fc1c149afbf4c8996fb924', '2017-01-04 19:43:55.083969+00', 950);
 
 
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'peak', '', 6);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'peak', '', 6);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'opened', 'buy_label', 1);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'opened', 'buy_label', 1);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'opened', 'buy_label', 1);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'recorded', 'buy_label', 1);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'recorded', 'buy_label', 1);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'recorded', 'buy_label', 1);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'closed', 'order', 3);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'closed', 'order', 3);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'peak', '', 6);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'peak', '', 6);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'closed', 'order', 3);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'closed', 'order', 3);
 INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'closed', 'order', 3);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'rejected', 'order', 1);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'rejected', 'order', 1);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'rejected', 'order', 1);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'rejected', 'order', 1);
 INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'rejected', 'order', 1);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'ever_rejected', 'order', 1);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'ever_rejected', 'order', 1);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'ever_rejected', 'order', 1);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'ever_rejected', 'order', 1);
 INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'ever_rejected', 'order', 1);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'opened', 'text', 1);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'opened', 'text', 1);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'opened', 'text', 1);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'recorded', 'text', 1);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'recorded', 'text', 1);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'recorded', 'text', 1);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'closed', 'charge', 3);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'closed', 'charge', 3);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'closed', 'charge', 3);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'cancelled', 'charge', 1);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'cancelled', 'charge', 1);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'cancelled', 'charge', 1);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'needed_a_person', 'charge', 1);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'needed_a_person', 'charge', 1);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'needed_a_person', 'charge', 1);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'done', 'order', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'done', 'order', 2);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'done', 'order', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'first_attempt', 'order', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'first_attempt', 'order', 2);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt', 'order', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'first_attempt_confirmed', 'order', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'first_attempt_confirmed', 'order', 2);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt_confirmed', 'order', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'closed', 'corrected', 4);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'closed', 'corrected', 4);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'closed', 'corrected', 4);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'failed', 'corrected', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'failed', 'corrected', 2);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'failed', 'corrected', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'first_attempt', 'corrected', 4);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'first_attempt', 'corrected', 4);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt', 'corrected', 4);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'opened', 'numbered', 8);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'opened', 'numbered', 8);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'opened', 'numbered', 8);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'recorded', 'numbered', 8);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'recorded', 'numbered', 8);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'recorded', 'numbered', 8);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'needed_a_person', 'order', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'needed_a_person', 'order', 2);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'needed_a_person', 'order', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'duplicate', 'charge', 1);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'duplicate', 'charge', 1);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'duplicate', 'charge', 1);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'reworded', 'charge', 1);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'reworded', 'charge', 1);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'reworded', 'charge', 1);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'opened', 'single', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'opened', 'single', 2);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'opened', 'single', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'recorded', 'single', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'recorded', 'single', 2);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'recorded', 'single', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'closed', 'single', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'closed', 'single', 2);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'closed', 'single', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'done', 'single', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'done', 'single', 2);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'done', 'single', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'first_attempt', 'single', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'first_attempt', 'single', 2);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt', 'single', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'first_attempt_confirmed', 'single', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'first_attempt_confirmed', 'single', 2);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt_confirmed', 'single', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'needed_a_person', 'text', 1);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'needed_a_person', 'text', 1);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'needed_a_person', 'text', 1);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'first_attempt', 'text', 1);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'first_attempt', 'text', 1);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt', 'text', 1);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'done', 'charge', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'done', 'charge', 2);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'done', 'charge', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'first_attempt', 'charge', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'first_attempt', 'charge', 2);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt', 'charge', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'first_attempt_confirmed', 'charge', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'first_attempt_confirmed', 'charge', 2);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt_confirmed', 'charge', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'opened', 'line', 6);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'opened', 'line', 6);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'opened', 'line', 6);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'recorded', 'line', 6);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'recorded', 'line', 6);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'recorded', 'line', 6);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'opened', 'refund', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'opened', 'refund', 2);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'opened', 'refund', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'recorded', 'refund', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'recorded', 'refund', 2);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'recorded', 'refund', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'closed', 'keyed_row', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'closed', 'keyed_row', 2);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'closed', 'keyed_row', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'done', 'keyed_row', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'done', 'keyed_row', 2);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'done', 'keyed_row', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'first_attempt', 'keyed_row', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'first_attempt', 'keyed_row', 2);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt', 'keyed_row', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'first_attempt_confirmed', 'keyed_row', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'first_attempt_confirmed', 'keyed_row', 2);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt_confirmed', 'keyed_row', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'duplicate', 'single', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'duplicate', 'single', 2);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'duplicate', 'single', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'reworded', 'single', 1);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'reworded', 'single', 1);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'reworded', 'single', 1);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'done', 'corrected', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'done', 'corrected', 2);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'done', 'corrected', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'first_attempt_confirmed', 'corrected', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'first_attempt_confirmed', 'corrected', 2);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt_confirmed', 'corrected', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'closed', 'line', 6);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'closed', 'line', 6);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'closed', 'line', 6);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'done', 'line', 6);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'done', 'line', 6);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'done', 'line', 6);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'first_attempt', 'line', 6);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'first_attempt', 'line', 6);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt', 'line', 6);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'first_attempt_confirmed', 'line', 6);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'first_attempt_confirmed', 'line', 6);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt_confirmed', 'line', 6);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'closed', 'refund', 1);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'closed', 'refund', 1);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'closed', 'refund', 1);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'failed', 'refund', 1);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'failed', 'refund', 1);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'failed', 'refund', 1);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'first_attempt', 'refund', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'first_attempt', 'refund', 2);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt', 'refund', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'closed', 'buy_label', 1);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'closed', 'buy_label', 1);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'closed', 'buy_label', 1);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'done', 'buy_label', 1);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'done', 'buy_label', 1);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'done', 'buy_label', 1);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'first_attempt', 'buy_label', 1);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'first_attempt', 'buy_label', 1);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt', 'buy_label', 1);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'first_attempt_confirmed', 'buy_label', 1);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'first_attempt_confirmed', 'buy_label', 1);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt_confirmed', 'buy_label', 1);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'closed', 'numbered', 8);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'closed', 'numbered', 8);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'closed', 'numbered', 8);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'failed', 'numbered', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'failed', 'numbered', 2);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'failed', 'numbered', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'first_attempt', 'numbered', 8);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'first_attempt', 'numbered', 8);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt', 'numbered', 8);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'opened', 'corrected', 4);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'opened', 'corrected', 4);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'opened', 'corrected', 4);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'recorded', 'corrected', 4);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'recorded', 'corrected', 4);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'recorded', 'corrected', 4);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'opened', 'keyed_row', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'opened', 'keyed_row', 2);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'opened', 'keyed_row', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'recorded', 'keyed_row', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'recorded', 'keyed_row', 2);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'recorded', 'keyed_row', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'opened', 'receipt', 1);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'opened', 'receipt', 1);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'opened', 'receipt', 1);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'opened', 'receipt', 1);
 INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'opened', 'receipt', 1);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'recorded', 'receipt', 1);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'recorded', 'receipt', 1);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'recorded', 'receipt', 1);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'recorded', 'receipt', 1);
 INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'recorded', 'receipt', 1);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'opened', 'order', 4);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'opened', 'order', 4);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'opened', 'order', 4);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'opened', 'order', 4);
 INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'opened', 'order', 4);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'recorded', 'order', 4);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'recorded', 'order', 4);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'recorded', 'order', 4);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'recorded', 'order', 4);
 INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'recorded', 'order', 4);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'done', 'numbered', 6);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'done', 'numbered', 6);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'done', 'numbered', 6);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'first_attempt_confirmed', 'numbered', 6);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'first_attempt_confirmed', 'numbered', 6);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt_confirmed', 'numbered', 6);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'opened', 'charge', 5);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'opened', 'charge', 5);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'opened', 'line', 6);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'opened', 'line', 6);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'opened', 'line', 6);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'recorded', 'line', 6);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'recorded', 'line', 6);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'recorded', 'line', 6);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'opened', 'charge', 5);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'opened', 'charge', 5);
 INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'opened', 'charge', 5);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'recorded', 'charge', 5);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'recorded', 'charge', 5);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'recorded', 'charge', 5);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'recorded', 'charge', 5);
 INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'recorded', 'charge', 5);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'outcome', 'paid', 1);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'outcome', 'paid', 1);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'closed', 'numbered', 8);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'closed', 'numbered', 8);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'closed', 'numbered', 8);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'done', 'numbered', 6);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'done', 'numbered', 6);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'done', 'numbered', 6);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'first_attempt', 'numbered', 8);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'first_attempt', 'numbered', 8);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt', 'numbered', 8);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'first_attempt_confirmed', 'numbered', 6);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'first_attempt_confirmed', 'numbered', 6);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt_confirmed', 'numbered', 6);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'opened', 'keyed_row', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'opened', 'keyed_row', 2);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'opened', 'keyed_row', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'recorded', 'keyed_row', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'recorded', 'keyed_row', 2);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'recorded', 'keyed_row', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'opened', 'corrected', 4);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'opened', 'corrected', 4);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'opened', 'corrected', 4);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'recorded', 'corrected', 4);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'recorded', 'corrected', 4);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'recorded', 'corrected', 4);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'done', 'order', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'done', 'order', 2);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'done', 'order', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'first_attempt', 'order', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'first_attempt', 'order', 2);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt', 'order', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'first_attempt_confirmed', 'order', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'first_attempt_confirmed', 'order', 2);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt_confirmed', 'order', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'needed_a_person', 'order', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'needed_a_person', 'order', 2);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'needed_a_person', 'order', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'closed', 'corrected', 4);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'closed', 'corrected', 4);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'closed', 'corrected', 4);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'failed', 'corrected', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'failed', 'corrected', 2);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'failed', 'corrected', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'first_attempt', 'corrected', 4);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'first_attempt', 'corrected', 4);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt', 'corrected', 4);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'closed', 'refund', 1);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'closed', 'refund', 1);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'closed', 'refund', 1);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'failed', 'refund', 1);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'failed', 'refund', 1);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'failed', 'refund', 1);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'first_attempt', 'refund', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'first_attempt', 'refund', 2);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt', 'refund', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'opened', 'single', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'opened', 'single', 2);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'opened', 'single', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'recorded', 'single', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'recorded', 'single', 2);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'recorded', 'single', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'done', 'corrected', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'done', 'corrected', 2);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'done', 'corrected', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'first_attempt_confirmed', 'corrected', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'first_attempt_confirmed', 'corrected', 2);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt_confirmed', 'corrected', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'closed', 'line', 6);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'closed', 'line', 6);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'closed', 'line', 6);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'done', 'line', 6);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'done', 'line', 6);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'done', 'line', 6);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'first_attempt', 'line', 6);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'first_attempt', 'line', 6);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt', 'line', 6);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'first_attempt_confirmed', 'line', 6);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'first_attempt_confirmed', 'line', 6);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt_confirmed', 'line', 6);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'duplicate', 'single', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'duplicate', 'single', 2);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'duplicate', 'single', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'closed', 'charge', 3);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'closed', 'charge', 3);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'closed', 'charge', 3);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'cancelled', 'charge', 1);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'cancelled', 'charge', 1);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'cancelled', 'charge', 1);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'needed_a_person', 'charge', 1);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'needed_a_person', 'charge', 1);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'needed_a_person', 'charge', 1);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'opened', 'buy_label', 1);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'opened', 'buy_label', 1);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'opened', 'buy_label', 1);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'recorded', 'buy_label', 1);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'recorded', 'buy_label', 1);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'recorded', 'buy_label', 1);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'closed', 'keyed_row', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'closed', 'keyed_row', 2);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'closed', 'keyed_row', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'done', 'keyed_row', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'done', 'keyed_row', 2);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'done', 'keyed_row', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'first_attempt', 'keyed_row', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'first_attempt', 'keyed_row', 2);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt', 'keyed_row', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'first_attempt_confirmed', 'keyed_row', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'first_attempt_confirmed', 'keyed_row', 2);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt_confirmed', 'keyed_row', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'duplicate', 'charge', 1);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'duplicate', 'charge', 1);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'duplicate', 'charge', 1);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'reworded', 'charge', 1);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'reworded', 'charge', 1);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'reworded', 'charge', 1);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'opened', 'refund', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'opened', 'refund', 2);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'opened', 'refund', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'recorded', 'refund', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'recorded', 'refund', 2);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'recorded', 'refund', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'opened', 'text', 1);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'opened', 'text', 1);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'opened', 'text', 1);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'recorded', 'text', 1);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'recorded', 'text', 1);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'recorded', 'text', 1);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'closed', 'buy_label', 1);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'closed', 'buy_label', 1);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'closed', 'buy_label', 1);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'done', 'buy_label', 1);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'done', 'buy_label', 1);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'done', 'buy_label', 1);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'first_attempt', 'buy_label', 1);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'first_attempt', 'buy_label', 1);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt', 'buy_label', 1);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'first_attempt_confirmed', 'buy_label', 1);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'first_attempt_confirmed', 'buy_label', 1);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt_confirmed', 'buy_label', 1);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'done', 'charge', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'done', 'charge', 2);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'done', 'charge', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'first_attempt', 'charge', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'first_attempt', 'charge', 2);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt', 'charge', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'first_attempt_confirmed', 'charge', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'first_attempt_confirmed', 'charge', 2);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt_confirmed', 'charge', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'closed', 'single', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'closed', 'single', 2);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'closed', 'single', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'done', 'single', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'done', 'single', 2);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'done', 'single', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'first_attempt', 'single', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'first_attempt', 'single', 2);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt', 'single', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'first_attempt_confirmed', 'single', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'first_attempt_confirmed', 'single', 2);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt_confirmed', 'single', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'needed_a_person', 'text', 1);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'needed_a_person', 'text', 1);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'needed_a_person', 'text', 1);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'first_attempt', 'text', 1);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'first_attempt', 'text', 1);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt', 'text', 1);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'opened', 'numbered', 8);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'opened', 'numbered', 8);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'opened', 'numbered', 8);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'recorded', 'numbered', 8);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'recorded', 'numbered', 8);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'recorded', 'numbered', 8);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'failed', 'numbered', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'failed', 'numbered', 2);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'failed', 'numbered', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'reworded', 'single', 1);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'reworded', 'single', 1);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'reworded', 'single', 1);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'outcome', 'paid', 1);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'outcome', 'paid', 1);
 INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'outcome', 'paid', 1);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'outcome_value', 'paid', 12.5);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'outcome_value', 'paid', 12.5);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'outcome_value', 'paid', 12.5);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'outcome_value', 'paid', 12.5);
 INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'outcome_value', 'paid', 12.5);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'run', '', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'run', '', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'run', '', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'run', '', 2);
 INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'run', '', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'complete', '', 1);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'complete', '', 1);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'complete', '', 1);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'complete', '', 1);
 INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'complete', '', 1);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 13:11:00+00', 'cost', '', 0.04);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 13:00:00+00', 'cost', '', 0.04);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'cost', '', 0.04);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'cost', '', 0.04);
 INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'cost', '', 0.04);
 
 
@@ -5401,18 +5483,18 @@ INSERT INTO oncebox.tally_cursor VALUES (true, '{[125,9223372036854775807)}', 12
 INSERT INTO oncebox.term_cursor VALUES (true, '{}', 0);
 
 
-INSERT INTO oncebox.token VALUES ('9de8080d09948eb01fd3837cda172c24dd95e22c09282b7a2541b243c986ed01', 'bot', '{agent}', '{charge}', '2027-01-02 13:11:47.839982+00', 'user:operator', NULL, NULL, NULL);
-INSERT INTO oncebox.token VALUES ('d57a9701bacd84254d81d6eb4fc78d880876fd7009b4056ad8fbb07c4140b07b', 'gone', '{operator}', NULL, '2027-01-02 13:11:47.866464+00', 'user:operator', NULL, '2027-01-02 13:11:47.895973+00', NULL);
+INSERT INTO oncebox.token VALUES ('fa8c233a5cddba5bc6bea7537efaec8af2bfc1cb10e433c07aa8d15c1e52264c', 'bot', '{agent}', '{charge}', '2027-01-02 19:43:52.549553+00', 'user:operator', NULL, NULL, NULL);
+INSERT INTO oncebox.token VALUES ('a1f1aa830889b2c4c21337196626649e4c6ebdf032f60cd302e8fdfea2300412', 'gone', '{operator}', NULL, '2027-01-02 19:43:52.570149+00', 'user:operator', NULL, '2027-01-02 19:43:52.589998+00', NULL);
 
 
-INSERT INTO oncebox.turn VALUES ('\xe51429f272467052a2140a3a4a28c5d12576d6365d96b6e4c2a9d27e216622bf', '2027-01-02 13:11:47.944817+00');
-INSERT INTO oncebox.turn VALUES ('\x147a01c7ae9fd41962d79f68ea88778e6398a491ba1b903669de42fd8e968d4a', '2027-01-02 13:11:47.945039+00');
-INSERT INTO oncebox.turn VALUES ('\x7dcda79d0ac3cd7fa46ce4128795e11bfde39f1854a9b65e06d4ccc91e7cc67a', '2027-01-02 13:11:49.931336+00');
-INSERT INTO oncebox.turn VALUES ('\x919c6ce3aef930d0089802e54ee8c84b394a387e939b57917fb4d121d453c8de', '2027-01-02 13:11:49.931375+00');
-INSERT INTO oncebox.turn VALUES ('\x547b96e408b5f50419476da201fc041de0dd214b9f41fec1cc125c9d13f7b98d', '2027-01-02 13:11:50.293132+00');
+INSERT INTO oncebox.turn VALUES ('\xe51429f272467052a2140a3a4a28c5d12576d6365d96b6e4c2a9d27e216622bf', '2027-01-02 19:43:52.609314+00');
+INSERT INTO oncebox.turn VALUES ('\x147a01c7ae9fd41962d79f68ea88778e6398a491ba1b903669de42fd8e968d4a', '2027-01-02 19:43:52.609626+00');
+INSERT INTO oncebox.turn VALUES ('\x7dcda79d0ac3cd7fa46ce4128795e11bfde39f1854a9b65e06d4ccc91e7cc67a', '2027-01-02 19:43:54.108104+00');
+INSERT INTO oncebox.turn VALUES ('\x919c6ce3aef930d0089802e54ee8c84b394a387e939b57917fb4d121d453c8de', '2027-01-02 19:43:54.108142+00');
+INSERT INTO oncebox.turn VALUES ('\x547b96e408b5f50419476da201fc041de0dd214b9f41fec1cc125c9d13f7b98d', '2027-01-02 19:43:54.452108+00');
 
 
-INSERT INTO oncebox.witness VALUES ('host:21873:db9a', 3, '2027-01-02 13:11:51.116996+00', '2027-01-02 13:11:49.3001+00', NULL, false, NULL, false);
+INSERT INTO oncebox.witness VALUES ('host:16288:240e', 2, '2027-01-02 19:43:54.514825+00', '2027-01-02 19:43:53.608673+00', NULL, false, NULL, false);
 
 
 INSERT INTO public.suppliers VALUES ('SUP-42', true, 38.0);
@@ -5911,10 +5993,16 @@ REVOKE ALL ON FUNCTION oncebox.archive_name(stem text) FROM PUBLIC;
 REVOKE ALL ON FUNCTION oncebox.archived_in(file integer, rest jsonb) FROM PUBLIC;
 
 
+REVOKE ALL ON FUNCTION oncebox.as_sent(e oncebox.effect, payload jsonb) FROM PUBLIC;
+
+
 REVOKE ALL ON FUNCTION oncebox.batch_problem(effects jsonb, fields text[]) FROM PUBLIC;
 
 
 REVOKE ALL ON FUNCTION oncebox.call_digest(id bigint, kind text, payload jsonb) FROM PUBLIC;
+
+
+REVOKE ALL ON FUNCTION oncebox.call_digests(id bigint, k oncebox.kind, payload jsonb, since timestamp with time zone) FROM PUBLIC;
 
 
 REVOKE ALL ON FUNCTION oncebox.call_off(lease text, actor text) FROM PUBLIC;
@@ -5937,7 +6025,7 @@ REVOKE ALL ON FUNCTION oncebox.choose_searched_fields() FROM PUBLIC;
 REVOKE ALL ON FUNCTION oncebox.commit_durably() FROM PUBLIC;
 
 
-REVOKE ALL ON FUNCTION oncebox.compare(k oncebox.kind, i oncebox.intent, correction jsonb, payload jsonb) FROM PUBLIC;
+REVOKE ALL ON FUNCTION oncebox.compare(k oncebox.kind, i oncebox.intent, e oncebox.effect, payload jsonb) FROM PUBLIC;
 
 
 REVOKE ALL ON FUNCTION oncebox.could_have_recorded(c oncebox.call, i oncebox.intent) FROM PUBLIC;
@@ -5963,7 +6051,7 @@ REVOKE ALL ON FUNCTION oncebox.describe(ids bigint[]) FROM PUBLIC;
 REVOKE ALL ON FUNCTION oncebox.did_not_happen(state text) FROM PUBLIC;
 
 
-REVOKE ALL ON FUNCTION oncebox.differing_digests(given jsonb, spelt jsonb, other_given jsonb, other_spelt jsonb, defaults jsonb) FROM PUBLIC;
+REVOKE ALL ON FUNCTION oncebox.differing_both_ways(given jsonb, spelt jsonb, other_given jsonb, other_spelt jsonb) FROM PUBLIC;
 
 
 REVOKE ALL ON FUNCTION oncebox.differing_fields(first jsonb, second jsonb) FROM PUBLIC;
@@ -5988,6 +6076,9 @@ REVOKE ALL ON FUNCTION oncebox.due_tenants(kind text, states text[], after text,
 
 
 REVOKE ALL ON FUNCTION oncebox.each_name(names jsonb) FROM PUBLIC;
+
+
+REVOKE ALL ON FUNCTION oncebox.earlier_schemas(k oncebox.kind, since timestamp with time zone) FROM PUBLIC;
 
 
 REVOKE ALL ON FUNCTION oncebox.effect_at_rest(kind text, key text) FROM PUBLIC;
@@ -6303,7 +6394,7 @@ REVOKE ALL ON FUNCTION oncebox.shared_names(c oncebox.call, i oncebox.intent) FR
 REVOKE ALL ON FUNCTION oncebox.shortened(digests jsonb) FROM PUBLIC;
 
 
-REVOKE ALL ON FUNCTION oncebox.spelt_out(kind text, payload jsonb) FROM PUBLIC;
+REVOKE ALL ON FUNCTION oncebox.spelt_out(kind text, payload jsonb, version integer) FROM PUBLIC;
 
 
 REVOKE ALL ON FUNCTION oncebox.standing_effect(kind text, key text, tenant text) FROM PUBLIC;
@@ -6414,6 +6505,9 @@ REVOKE ALL ON FUNCTION oncebox.with_defaults(value jsonb, parts jsonb[], root js
 
 
 REVOKE ALL ON FUNCTION oncebox.without_credentials(value jsonb) FROM PUBLIC;
+
+
+REVOKE ALL ON FUNCTION oncebox.without_defaults(value jsonb, parts jsonb[], root jsonb) FROM PUBLIC;
 
 
 GRANT SELECT ON TABLE oncebox.effects TO released_agent;
