@@ -84,7 +84,7 @@ class _Guarded:
         if inspect.isgeneratorfunction(inner) or inspect.isasyncgenfunction(inner):
             raise InvalidFunction(f"The guard of {name}: It is a generator. Use return, not yield.")
         source = ".".join(str(getattr(inner, part, "")) for part in ("__module__", "__qualname__"))
-        self.kind = GuardedKind.of(str(name), keys, source)
+        self.kind = GuardedKind.of(str(name), keys, source, getattr(inner, "__code__", None))
         self.is_async = any(map(inspect.iscoroutinefunction, (function, inner)))
         self.owner = getattr(inspect.unwrap(function), "__self__", inspect.unwrap(function))
         self._return_type = declarations.ReturnType(function)

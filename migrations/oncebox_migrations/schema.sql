@@ -261,12 +261,15 @@ CREATE TABLE oncebox.observation (
 );
 CREATE INDEX observation_due ON oncebox.observation (kind, look_at) WHERE look_at IS NOT NULL;
 
--- For kinds with `similar`, a digest of the fields by which an effect's twins are found.
+-- For kinds with `similar`, digests of the fields by which an effect's twins are found: with their
+-- defaults, and as they were given. The second finds an equal request once a default has changed.
 CREATE TABLE oncebox.likeness (
     effect_id bigint PRIMARY KEY,
-    digest    bytea NOT NULL
+    digest    bytea NOT NULL,
+    as_given  bytea
 );
 CREATE INDEX likeness_by_digest ON oncebox.likeness (digest, effect_id);
+CREATE INDEX likeness_by_given ON oncebox.likeness (as_given, effect_id) WHERE as_given IS NOT NULL;
 
 -- A function, because each statement parses a constraint's own text anew, and a record is one row.
 CREATE FUNCTION oncebox.is_consistent(
@@ -2068,7 +2071,7 @@ BEGIN
 END $$;
 
 -- The schemas other than today's that calls of a kind may have met since this moment.
--- An `apply` may take an hour to commit, and calls meet the schema before it until then.
+-- Calls go on meeting the one before until an `apply` has committed, so this looks a little further back.
 CREATE FUNCTION oncebox.earlier_schemas(k oncebox.kind, since timestamptz) RETURNS jsonb[]
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
@@ -2077,7 +2080,7 @@ BEGIN
         WHERE v.kind = k.name AND v.version < k.version AND v.version >= (
             SELECT coalesce(max(version), 0) FROM oncebox.kind_version
             WHERE kind = k.name AND (
-                SELECT applied_at FROM oncebox.catalog WHERE version = kind_version.version) < since - interval '1 hour'
+                SELECT applied_at FROM oncebox.catalog WHERE version = kind_version.version) < since - interval '1 minute'
         ) AND (v.definition -> 'schema')::jsonb <> (
             SELECT (definition -> 'schema')::jsonb FROM oncebox.kind_version WHERE (kind, version) = (k.name, k.version)));
 END $$;
@@ -2103,6 +2106,12 @@ LANGUAGE sql STABLE STRICT AS $$
     FROM unnest($2) field, oncebox.spelt_out($1, $3) spelt
 $$;
 
+CREATE FUNCTION oncebox.likeness_as_given(kind text, fields text[], payload jsonb, tenant text) RETURNS bytea
+LANGUAGE sql STABLE STRICT AS $$
+    SELECT oncebox.digest(jsonb_build_array('given', $1, $4, $2, oncebox.field_digests(0, jsonb_object_agg(key, oncebox.in_utc(value)))))
+    FROM jsonb_each($3) WHERE key = ANY ($2)
+$$;
+
 CREATE FUNCTION oncebox.call_digest(id bigint, kind text, payload jsonb) RETURNS bytea
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
@@ -2111,8 +2120,10 @@ END $$;
 
 -- The digests under which this call may have been noted since that moment, with today's first. It may
 -- spell out defaults that did not exist then, as a guarded tool's call does once the tool has a new parameter.
-CREATE FUNCTION oncebox.call_digests(id bigint, k oncebox.kind, payload jsonb, since timestamptz) RETURNS bytea[]
-LANGUAGE plpgsql STABLE AS $$
+-- Only if its defaults `may_be_filled_in` for the model can today's default stand for an earlier one.
+CREATE FUNCTION oncebox.call_digests(
+    id bigint, k oncebox.kind, payload jsonb, since timestamptz, may_be_filled_in boolean DEFAULT false
+) RETURNS bytea[] LANGUAGE plpgsql STABLE AS $$
 DECLARE
     earlier constant jsonb[] := oncebox.earlier_schemas(k, since);
     digests constant bytea[] := ARRAY[oncebox.call_digest(id, k.name, payload)];
@@ -2124,9 +2135,10 @@ BEGIN
     SELECT oncebox.without_defaults(payload, oncebox.schema_parts(ARRAY[schema], schema), schema) INTO bare
     FROM oncebox.kind_version v, CAST(v.definition -> 'schema' AS jsonb) schema WHERE (v.kind, v.version) = (k.name, k.version);
     RETURN digests || ARRAY(
-        SELECT DISTINCT oncebox.digest(oncebox.field_digests(
-            id, oncebox.with_defaults(form, oncebox.schema_parts(ARRAY[schema], schema), schema)))
-        FROM unnest(earlier) schema, (SELECT payload UNION SELECT bare) forms (form));
+        SELECT DISTINCT oncebox.digest(oncebox.field_digests(id, spelt))
+        FROM unnest(earlier) schema, (SELECT payload UNION SELECT bare) forms (form),
+            oncebox.with_defaults(form, oncebox.schema_parts(ARRAY[schema], schema), schema) spelt
+        WHERE form = payload OR may_be_filled_in OR oncebox.call_digest(id, k.name, spelt) = digests[1]);
 END $$;
 
 -- Whether the schema lists this value for the place that the path leads to. A null step is a list's item.
@@ -2203,11 +2215,11 @@ $$;
 CREATE FUNCTION oncebox.name_the_same(first jsonb, second jsonb) RETURNS boolean LANGUAGE sql IMMUTABLE
 RETURN first || second = second || first;
 
--- A field differs only if it does both as it was given and as it is spelt out. So a call that is made
--- again as it was stays equal, whatever has become of the defaults.
-CREATE FUNCTION oncebox.differing_both_ways(given jsonb, spelt jsonb, other_given jsonb, other_spelt jsonb)
+-- A field differs only if it does both as the call would have been then and as it is spelt out today.
+-- So a call that is made again stays equal, whatever has become of the defaults.
+CREATE FUNCTION oncebox.differing_both_ways(first jsonb, spelt jsonb, other_then jsonb, other_spelt jsonb)
 RETURNS text[] LANGUAGE sql IMMUTABLE AS $$
-    SELECT ARRAY(SELECT field FROM unnest(oncebox.differing_fields(given, other_given)) field
+    SELECT ARRAY(SELECT field FROM unnest(oncebox.differing_fields(first, other_then)) field
                  WHERE spelt -> field IS DISTINCT FROM other_spelt -> field)
 $$;
 
@@ -2233,6 +2245,7 @@ DECLARE
     m oncebox.comparison;
     spelt jsonb;
     standing jsonb;
+    as_it_was jsonb;
     defaults jsonb;
     uncorrected text[];
 BEGIN
@@ -2241,13 +2254,14 @@ BEGIN
     END IF;
     spelt := oncebox.spelt_out(k.name, payload);
     IF i.digests IS NULL THEN
+        as_it_was := oncebox.as_sent(e, payload);
         standing := oncebox.as_sent(e, i.payload);
-        m.differs := oncebox.differing_both_ways(i.payload, standing, payload, spelt);
+        m.differs := oncebox.differing_both_ways(standing, standing, as_it_was, spelt);
         IF e.correction IS NOT NULL THEN
             standing := oncebox.as_sent(e, e.correction);
-            uncorrected := oncebox.differing_both_ways(e.correction, standing, payload, spelt);
+            uncorrected := oncebox.differing_both_ways(standing, standing, as_it_was, spelt);
         END IF;
-        m.stands := (SELECT jsonb_object_agg(field, standing -> field) FROM unnest(coalesce(uncorrected, m.differs)) field);
+        m.stands := (SELECT jsonb_object_agg(field, standing -> field) FROM unnest(oncebox.differing_fields(standing, spelt)) field);
     ELSE
         -- An erased payload cannot be spelt out again, but it can take the defaults of fields that it lacks.
         payload := oncebox.field_digests(i.id, payload);
@@ -2437,15 +2451,18 @@ BEGIN
           AND (SELECT follows_key IS NULL FROM oncebox.effect WHERE id = i.id));
 END $$;
 
--- An object or a list has one digest, so a new default inside it makes it seem to differ from an erased effect's.
--- These are the differing fields that hold a default, if the schema has changed since the effect was recorded.
+-- An object or a list has one digest, so another default inside it makes it seem to differ from an erased effect's.
+-- These are the differing fields that hold or held a default, if the schema has changed since the effect was recorded.
 CREATE FUNCTION oncebox.unsure_fields(c oncebox.call, i oncebox.intent, m oncebox.comparison) RETURNS text[]
 LANGUAGE sql STABLE AS $$
     SELECT ARRAY(
-        SELECT field FROM oncebox.spelt_out((c.k).name, c.payload) spelt, jsonb_each(spelt) f (field, value),
-            oncebox.without_defaults(spelt, oncebox.schema_parts(ARRAY[c.schema], c.schema), c.schema) bare
+        SELECT DISTINCT field FROM oncebox.earlier_schemas(c.k, i.created_at) earlier,
+            unnest(CASE WHEN earlier <> '{}' THEN earlier || c.schema END) schema,
+            oncebox.schema_parts(ARRAY[schema], schema) parts,
+            oncebox.with_defaults(c.payload, parts, schema) spelt,
+            oncebox.without_defaults(spelt, parts, schema) bare, jsonb_each(spelt) f (field, value)
         WHERE field = ANY (m.conflicts || m.uncorrected) AND jsonb_typeof(value) IN ('object', 'array')
-          AND value IS DISTINCT FROM bare -> field AND oncebox.earlier_schemas(c.k, i.created_at) <> '{}')
+          AND value IS DISTINCT FROM bare -> field)
 $$;
 
 CREATE FUNCTION oncebox.relate(c oncebox.call, i oncebox.intent, e oncebox.effect) RETURNS oncebox.sibling
@@ -3302,7 +3319,7 @@ BEGIN
     IF call_id IS NOT NULL THEN
         digests := ARRAY(
             SELECT oncebox.digest(jsonb_build_array(c.tenant, c.event_key, (c.k).name, call_id, arguments))
-            FROM unnest(oncebox.call_digests(0, c.k, c.payload, c.began_at)) arguments);
+            FROM unnest(oncebox.call_digests(0, c.k, c.payload, c.began_at, (c.k).in_place)) arguments);
         -- The row of an archived effect may not be swept away yet, and its twins may still be archived.
         SELECT * INTO asked FROM oncebox.call_id own WHERE digest = ANY (digests) AND NOT EXISTS (
             SELECT FROM unnest(own.twins || own.effect_id) named

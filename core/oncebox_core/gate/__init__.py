@@ -19,11 +19,12 @@ from oncebox_core.gate.rules import (
     counted_twins,
     index_likenesses,
     judge,
-    likeness_of,
+    likenesses_of,
     lock_likenesses,
     may_approve,
     may_delegate,
     own_concerns,
     twins_of,
+    with_any_likeness,
 )
 from oncebox_core.gate.simulation import simulate

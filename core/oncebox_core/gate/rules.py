@@ -226,8 +226,13 @@ def _name_of(twin_id: int) -> str:
 
 MOST_NAMED = 10
 _LOCK_CLASS = 0x6F627805
-_LIKENESS = """oncebox.likeness_of(e.kind, CAST(:same AS text[]), oncebox.as_sent(
-    e, coalesce(e.correction, (SELECT payload FROM oncebox.intent WHERE id = e.id))), e.tenant)"""
+_STORE_LIKENESSES = """INSERT INTO oncebox.likeness
+    SELECT e.id, oncebox.likeness_of(e.kind, same, oncebox.as_sent(e, payload), e.tenant),
+           oncebox.likeness_as_given(e.kind, same, payload, e.tenant)
+    FROM oncebox.effect e, CAST(:same AS text[]) same,
+         coalesce(e.correction, (SELECT i.payload FROM oncebox.intent i WHERE i.id = e.id)) payload
+    WHERE {} ORDER BY e.id
+    ON CONFLICT (effect_id) DO UPDATE SET (digest, as_given) = (excluded.digest, excluded.as_given)"""
 # An effect that went back to the gate still counts as a twin, unless a person has restarted it since.
 _COUNTS = f"""CASE WHEN e.finished_at IS NULL
     THEN e.state NOT IN ('proposed', 'waiting') OR e.gated_at >= e.waiting_since OR e.tries > 0
@@ -239,45 +244,48 @@ _COUNTS = f"""CASE WHEN e.finished_at IS NULL
 def index_likenesses(tx: Transaction, kind: str, similar: Similar) -> None:
     """Index the effects that were recorded before the kind had these `similar` settings or this schema."""
     tx.allow(3600)
+    recent = """e.kind = :kind AND NOT e.erased AND (e.finished_at IS NULL
+        OR e.finished_at > statement_timestamp() - make_interval(secs => :within))"""
     tx.values(
-        f"""INSERT INTO oncebox.likeness
-            SELECT e.id, {_LIKENESS} FROM oncebox.effect e
-            WHERE e.kind = :kind AND NOT e.erased AND (e.finished_at IS NULL
-                OR e.finished_at > statement_timestamp() - make_interval(secs => :within))
-            ORDER BY e.id ON CONFLICT (effect_id) DO UPDATE SET digest = excluded.digest
-            WHERE likeness.digest <> excluded.digest""",
+        f"{_STORE_LIKENESSES.format(recent)} WHERE likeness IS DISTINCT FROM excluded",
         kind=kind,
         same=similar.same,
         within=similar.within,
     )
 
 
-def lock_likenesses(tx: Transaction, effect_ids: list[int], similar: Similar) -> dict[int, str]:
-    """Store each effect's likeness and return it. No twin is judged until this transaction ends."""
+def lock_likenesses(
+    tx: Transaction, effect_ids: list[int], similar: Similar
+) -> dict[int, list[str]]:
+    """Store each effect's likenesses and return them. No twin is judged until this transaction ends."""
     rows = tx.values(
-        f"""INSERT INTO oncebox.likeness
-            SELECT e.id, {_LIKENESS} FROM oncebox.effect e WHERE e.id = ANY (CAST(:ids AS bigint[]))
-            ORDER BY e.id ON CONFLICT (effect_id) DO UPDATE SET digest = excluded.digest
-            RETURNING effect_id || ' ' || encode(digest, 'hex')""",
+        f"""{_STORE_LIKENESSES.format("e.id = ANY (CAST(:ids AS bigint[]))")}
+            RETURNING concat_ws(' ', effect_id, encode(digest, 'hex'), encode(as_given, 'hex'))""",
         ids=id_array(effect_ids),
         same=similar.same,
     )
-    likenesses = {int(effect_id): digest for effect_id, digest in map(str.split, rows)}
+    likenesses = {int(effect_id): digests for effect_id, *digests in map(str.split, rows)}
     # They share 64 locks, taken in order, so that no batch deadlocks or fills the lock table.
     tx.values(
         f"""SELECT pg_advisory_xact_lock({_LOCK_CLASS}, slot)::text
             FROM unnest(CAST(:slots AS integer[])) slot""",
-        slots=id_array(sorted({int(digest[:2], 16) % 64 for digest in likenesses.values()})),
+        slots=id_array(sorted({int(digest[:2], 16) % 64 for digest, _ in likenesses.values()})),
     )
     return likenesses
 
 
-def likeness_of(
+def likenesses_of(
     tx: Transaction, kind: str, payload: str, tenant: str, similar: Similar
-) -> str | None:
-    sql = """SELECT encode(oncebox.likeness_of(
-                 :kind, CAST(:same AS text[]), CAST(:payload AS jsonb), :tenant), 'hex')"""
-    return tx.maybe(str, sql, kind=kind, same=similar.same, payload=payload, tenant=tenant)
+) -> list[str]:
+    arguments = ":kind, CAST(:same AS text[]), CAST(:payload AS jsonb), :tenant"
+    sql = f"""SELECT encode(unnest(ARRAY[
+                  oncebox.likeness_of({arguments}), oncebox.likeness_as_given({arguments})]), 'hex')"""
+    return tx.values(sql, kind=kind, same=similar.same, payload=payload, tenant=tenant)
+
+
+def with_any_likeness(counted: Mapping[str, list[Twin]], likenesses: list[str]) -> list[Twin]:
+    twins = {twin.id: twin for likeness in likenesses for twin in counted.get(likeness, [])}
+    return [twins[effect_id] for effect_id in sorted(twins)]
 
 
 def counted_twins(tx: Transaction, likenesses: set[str], similar: Similar) -> dict[str, list[Twin]]:
@@ -287,7 +295,8 @@ def counted_twins(tx: Transaction, likenesses: set[str], similar: Similar) -> di
         Twin,
         f"""SELECT found.*, likeness FROM unnest(CAST(:likenesses AS text[])) likeness, LATERAL (
                 SELECT e.id, e.state, e.verdict -> 'named' AS waits_on, {IS_PARTIAL} AS is_partial
-                FROM oncebox.likeness l,
+                FROM (SELECT effect_id, digest FROM oncebox.likeness
+                      UNION ALL SELECT effect_id, as_given FROM oncebox.likeness) l,
                 LATERAL (SELECT * FROM oncebox.effect WHERE id = l.effect_id OFFSET 0) e
                 WHERE l.digest = decode(likeness, 'hex') AND {_COUNTS}
                 ORDER BY l.effect_id DESC LIMIT {MOST_NAMED + 1}) found

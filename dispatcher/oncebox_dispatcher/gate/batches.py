@@ -19,7 +19,7 @@ from oncebox.shared.transactions import Transaction, guard_transaction
 from oncebox.states import State
 from oncebox_core import gate
 from oncebox_core.approvals import ask_approvers, with_corrections_sent_back
-from oncebox_core.catalog import ExpressionError, Kind, Scope, StoredKind
+from oncebox_core.catalog import ExpressionError, Kind, Scope, Similar, StoredKind
 from oncebox_core.effects import Job, Move, move, queue
 from oncebox_core.effects.jobs import lock_unmoved
 from oncebox_core.effects.moves import Judged
@@ -336,8 +336,10 @@ class Explanation:
     budgets: list[dict[str, Any]] = field(default_factory=list)
 
 
-async def explain(url: str, kind: StoredKind, scope: Scope, secrets: Secrets) -> Explanation:
-    """It reads the facts for real, so it needs the variables that a dispatcher has."""
+async def explain(
+    url: str, kind: StoredKind, payload: Any, scope: Scope, secrets: Secrets
+) -> Explanation:
+    """`payload` is as it was given. The facts are read for real, which needs a dispatcher's variables."""
     name = scope.values["kind"]
     if faults := kind.faults_in(scope.values["payload"]):
         return Explanation("reject", describe_faults(name, faults))
@@ -364,7 +366,7 @@ async def explain(url: str, kind: StoredKind, scope: Scope, secrets: Secrets) ->
             database = resources.database(name, 1)
             found = await _with_budgets(found, database, kind, gathered)
             return (
-                await database.run_async(_with_twins, found, kind, gathered)
+                await database.run_async(_with_twins, found, kind.similar, gathered, payload)
                 if kind.similar
                 else found
             )
@@ -389,12 +391,11 @@ async def _with_budgets(
     return found
 
 
-def _with_twins(tx: Transaction, found: Explanation, kind: Kind, scope: Scope) -> Explanation:
-    assert kind.similar
-    payload = dumps(scope.values["payload"])
-    likeness = (
-        gate.likeness_of(tx, scope.values["kind"], payload, scope.values["tenant"], kind.similar)
-        or ""
-    )
-    concern = about_twins(kind.similar, gate.counted_twins(tx, {likeness}, kind.similar)[likeness])
-    return replace(found, decision=kind.similar.then, reason=concern.sentence) if concern else found
+def _with_twins(
+    tx: Transaction, found: Explanation, similar: Similar, scope: Scope, payload: Any
+) -> Explanation:
+    kind, tenant = scope.values["kind"], scope.values["tenant"]
+    likenesses = gate.likenesses_of(tx, kind, dumps(payload), tenant, similar)
+    counted = gate.counted_twins(tx, set(likenesses), similar)
+    concern = about_twins(similar, gate.with_any_likeness(counted, likenesses))
+    return replace(found, decision=similar.then, reason=concern.sentence) if concern else found

@@ -149,7 +149,7 @@ class SimilarEffects:
     """The effects that count as twins, by their likeness. It holds until its transaction ends."""
 
     similar: Similar | None
-    likenesses: dict[int, str]
+    likenesses: dict[int, list[str]]
     counting: dict[str, list[gate.Twin]]
 
     @classmethod
@@ -157,12 +157,13 @@ class SimilarEffects:
         if similar is None or not cases:
             return cls(None, {}, {})
         likenesses = gate.lock_likenesses(tx, [case.job.id for case in cases], similar)
-        return cls(similar, likenesses, gate.counted_twins(tx, set(likenesses.values()), similar))
+        digests = {digest for each in likenesses.values() for digest in each}
+        return cls(similar, likenesses, gate.counted_twins(tx, digests, similar))
 
     def weigh(self, case: Case) -> Case:
         if self.similar is None or case.verdict.decision in ("reject", "deny"):
             return case
-        alike = self.counting.get(self.likenesses[case.job.id], [])
+        alike = gate.with_any_likeness(self.counting, self.likenesses[case.job.id])
         if (concern := gate.about_twins(self.similar, gate.twins_of(case.job, alike))) is None:
             return case
         if self.similar.then == "deny":
@@ -171,13 +172,16 @@ class SimilarEffects:
 
     def after(self, verdict: Judged) -> "SimilarEffects":
         """A copy that includes this verdict, for judging the rest of the batch."""
-        if (likeness := self.likenesses.get(verdict.id)) is None:
+        if verdict.id not in self.likenesses:
             return self
-        alike = [twin for twin in self.counting.get(likeness, []) if twin.id != verdict.id]
-        if verdict.to_state != State.REJECTED:
-            named = (verdict.verdict or {}).get("named")
-            alike.append(gate.Twin(verdict.id, verdict.to_state, likeness, named))
-        return replace(self, counting={**self.counting, likeness: alike})
+        counting = dict(self.counting)
+        for likeness in self.likenesses[verdict.id]:
+            alike = [twin for twin in counting.get(likeness, []) if twin.id != verdict.id]
+            if verdict.to_state != State.REJECTED:
+                named = (verdict.verdict or {}).get("named")
+                alike.append(gate.Twin(verdict.id, verdict.to_state, likeness, named))
+            counting[likeness] = alike
+        return replace(self, counting=counting)
 
 
 # Effects whose checks read the same fact pass the gate one at a time. Three refunds may each find enough

@@ -33,8 +33,8 @@ _EXIT_SECONDS = 2
 
 class Keeper:
     def __init__(self) -> None:
-        # For each kind, the keys that were declared, and the answer.
-        self.declared: dict[str, tuple[object, KindInfo]] = {}
+        # For each kind, the keys and the code that were declared, and the answer.
+        self.declared: dict[str, tuple[object, object, KindInfo]] = {}
         self.is_observed: dict[str, bool] = {}
         self._requests: SimpleQueue[tuple[Future[Any], Callable[[], Any]]] = SimpleQueue()
         self._under_way: set[Future[Any]] = set()

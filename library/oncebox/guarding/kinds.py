@@ -39,11 +39,14 @@ class GuardedKind:
     name: str
     keys: dict[str, Any]
     promises: Promises
-    # For a function's guard, the function's full name.
+    # For a function's guard, the function's full name and its code. Closures share their code.
     source: str | None = None
+    code: object = None
 
     @classmethod
-    def of(cls, name: str, given: Mapping[str, Any], source: str | None = None) -> "GuardedKind":
+    def of(
+        cls, name: str, given: Mapping[str, Any], source: str | None = None, code: object = None
+    ) -> "GuardedKind":
         """`given` has the kind's keys, and perhaps `name`, `refused` and `not_sent`."""
         # This is imported late, since pydantic is slow to import and plain recording does not need it.
         from oncebox.shared.declarations import as_key, promises_of
@@ -61,7 +64,11 @@ class GuardedKind:
         for key in keys.keys() - KEYS:
             raise fault(f"A guard has no key `{key}`. {suggest(key, KEYS)}")
         kind = cls(
-            name, {key: as_key(fault, key, value) for key, value in keys.items()}, promises, source
+            name,
+            {key: as_key(fault, key, value) for key, value in keys.items()},
+            promises,
+            source,
+            code,
         )
         # A guard that is no longer used may still be waiting for the garbage collector.
         if kind.rival() and gc.collect() >= 0 and (other := kind.rival()):
@@ -96,12 +103,15 @@ class GuardedKind:
         return self.is_observed(outbox)
 
     def declared(self, outbox: "BaseOutbox", describe: Callable[[], dict[str, Any]]) -> KindInfo:
-        """Registers the kind, once in each process. `describe` gives further keys, such as its schema."""
+        """Registers the kind once in each process, and again if its function is defined anew, as in a notebook.
+
+        `describe` gives further keys, such as its schema.
+        """
         keeper = keeper_of(outbox)
-        keys, info = keeper.declared.get(self.name, (None, None))
-        if info is None or keys != self.keys:
+        keys, code, info = keeper.declared.get(self.name, (None, None, None))
+        if info is None or keys != self.keys or code is not self.code:
             info = outbox.for_a_guard().declare(self.name, describe() | self.keys)
-            keeper.declared[self.name] = self.keys, info
+            keeper.declared[self.name] = self.keys, self.code, info
             keeper.is_observed[self.name] = info.observe
         return info
 

@@ -59,6 +59,9 @@ CREATE TABLE oncebox.observation (
 
 CREATE INDEX observation_due ON oncebox.observation (kind, look_at) WHERE look_at IS NOT NULL;
 
+ALTER TABLE oncebox.likeness ADD as_given bytea;
+CREATE INDEX likeness_by_given ON oncebox.likeness (as_given, effect_id) WHERE as_given IS NOT NULL;
+
 CREATE OR REPLACE FUNCTION oncebox.is_consistent(
     state text, reason text, lease_id bigint, finished_at timestamptz, doubt_since timestamptz,
     correctable boolean, reached boolean
@@ -670,13 +673,20 @@ BEGIN
         WHERE v.kind = k.name AND v.version < k.version AND v.version >= (
             SELECT coalesce(max(version), 0) FROM oncebox.kind_version
             WHERE kind = k.name AND (
-                SELECT applied_at FROM oncebox.catalog WHERE version = kind_version.version) < since - interval '1 hour'
+                SELECT applied_at FROM oncebox.catalog WHERE version = kind_version.version) < since - interval '1 minute'
         ) AND (v.definition -> 'schema')::jsonb <> (
             SELECT (definition -> 'schema')::jsonb FROM oncebox.kind_version WHERE (kind, version) = (k.name, k.version)));
 END $$;
 
-CREATE FUNCTION oncebox.call_digests(id bigint, k oncebox.kind, payload jsonb, since timestamptz) RETURNS bytea[]
-LANGUAGE plpgsql STABLE AS $$
+CREATE FUNCTION oncebox.likeness_as_given(kind text, fields text[], payload jsonb, tenant text) RETURNS bytea
+LANGUAGE sql STABLE STRICT AS $$
+    SELECT oncebox.digest(jsonb_build_array('given', $1, $4, $2, oncebox.field_digests(0, jsonb_object_agg(key, oncebox.in_utc(value)))))
+    FROM jsonb_each($3) WHERE key = ANY ($2)
+$$;
+
+CREATE FUNCTION oncebox.call_digests(
+    id bigint, k oncebox.kind, payload jsonb, since timestamptz, may_be_filled_in boolean DEFAULT false
+) RETURNS bytea[] LANGUAGE plpgsql STABLE AS $$
 DECLARE
     earlier constant jsonb[] := oncebox.earlier_schemas(k, since);
     digests constant bytea[] := ARRAY[oncebox.call_digest(id, k.name, payload)];
@@ -688,14 +698,15 @@ BEGIN
     SELECT oncebox.without_defaults(payload, oncebox.schema_parts(ARRAY[schema], schema), schema) INTO bare
     FROM oncebox.kind_version v, CAST(v.definition -> 'schema' AS jsonb) schema WHERE (v.kind, v.version) = (k.name, k.version);
     RETURN digests || ARRAY(
-        SELECT DISTINCT oncebox.digest(oncebox.field_digests(
-            id, oncebox.with_defaults(form, oncebox.schema_parts(ARRAY[schema], schema), schema)))
-        FROM unnest(earlier) schema, (SELECT payload UNION SELECT bare) forms (form));
+        SELECT DISTINCT oncebox.digest(oncebox.field_digests(id, spelt))
+        FROM unnest(earlier) schema, (SELECT payload UNION SELECT bare) forms (form),
+            oncebox.with_defaults(form, oncebox.schema_parts(ARRAY[schema], schema), schema) spelt
+        WHERE form = payload OR may_be_filled_in OR oncebox.call_digest(id, k.name, spelt) = digests[1]);
 END $$;
 
-CREATE FUNCTION oncebox.differing_both_ways(given jsonb, spelt jsonb, other_given jsonb, other_spelt jsonb)
+CREATE FUNCTION oncebox.differing_both_ways(first jsonb, spelt jsonb, other_then jsonb, other_spelt jsonb)
 RETURNS text[] LANGUAGE sql IMMUTABLE AS $$
-    SELECT ARRAY(SELECT field FROM unnest(oncebox.differing_fields(given, other_given)) field
+    SELECT ARRAY(SELECT field FROM unnest(oncebox.differing_fields(first, other_then)) field
                  WHERE spelt -> field IS DISTINCT FROM other_spelt -> field)
 $$;
 
@@ -708,6 +719,7 @@ DECLARE
     m oncebox.comparison;
     spelt jsonb;
     standing jsonb;
+    as_it_was jsonb;
     defaults jsonb;
     uncorrected text[];
 BEGIN
@@ -716,13 +728,14 @@ BEGIN
     END IF;
     spelt := oncebox.spelt_out(k.name, payload);
     IF i.digests IS NULL THEN
+        as_it_was := oncebox.as_sent(e, payload);
         standing := oncebox.as_sent(e, i.payload);
-        m.differs := oncebox.differing_both_ways(i.payload, standing, payload, spelt);
+        m.differs := oncebox.differing_both_ways(standing, standing, as_it_was, spelt);
         IF e.correction IS NOT NULL THEN
             standing := oncebox.as_sent(e, e.correction);
-            uncorrected := oncebox.differing_both_ways(e.correction, standing, payload, spelt);
+            uncorrected := oncebox.differing_both_ways(standing, standing, as_it_was, spelt);
         END IF;
-        m.stands := (SELECT jsonb_object_agg(field, standing -> field) FROM unnest(coalesce(uncorrected, m.differs)) field);
+        m.stands := (SELECT jsonb_object_agg(field, standing -> field) FROM unnest(oncebox.differing_fields(standing, spelt)) field);
     ELSE
         -- An erased payload cannot be spelt out again, but it can take the defaults of fields that it lacks.
         payload := oncebox.field_digests(i.id, payload);
@@ -813,10 +826,13 @@ END $$;
 CREATE FUNCTION oncebox.unsure_fields(c oncebox.call, i oncebox.intent, m oncebox.comparison) RETURNS text[]
 LANGUAGE sql STABLE AS $$
     SELECT ARRAY(
-        SELECT field FROM oncebox.spelt_out((c.k).name, c.payload) spelt, jsonb_each(spelt) f (field, value),
-            oncebox.without_defaults(spelt, oncebox.schema_parts(ARRAY[c.schema], c.schema), c.schema) bare
+        SELECT DISTINCT field FROM oncebox.earlier_schemas(c.k, i.created_at) earlier,
+            unnest(CASE WHEN earlier <> '{}' THEN earlier || c.schema END) schema,
+            oncebox.schema_parts(ARRAY[schema], schema) parts,
+            oncebox.with_defaults(c.payload, parts, schema) spelt,
+            oncebox.without_defaults(spelt, parts, schema) bare, jsonb_each(spelt) f (field, value)
         WHERE field = ANY (m.conflicts || m.uncorrected) AND jsonb_typeof(value) IN ('object', 'array')
-          AND value IS DISTINCT FROM bare -> field AND oncebox.earlier_schemas(c.k, i.created_at) <> '{}')
+          AND value IS DISTINCT FROM bare -> field)
 $$;
 
 CREATE OR REPLACE FUNCTION oncebox.relate(c oncebox.call, i oncebox.intent, e oncebox.effect) RETURNS oncebox.sibling
@@ -1244,7 +1260,7 @@ BEGIN
     IF call_id IS NOT NULL THEN
         digests := ARRAY(
             SELECT oncebox.digest(jsonb_build_array(c.tenant, c.event_key, (c.k).name, call_id, arguments))
-            FROM unnest(oncebox.call_digests(0, c.k, c.payload, c.began_at)) arguments);
+            FROM unnest(oncebox.call_digests(0, c.k, c.payload, c.began_at, (c.k).in_place)) arguments);
         -- The row of an archived effect may not be swept away yet, and its twins may still be archived.
         SELECT * INTO asked FROM oncebox.call_id own WHERE digest = ANY (digests) AND NOT EXISTS (
             SELECT FROM unnest(own.twins || own.effect_id) named

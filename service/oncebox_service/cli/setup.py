@@ -246,7 +246,7 @@ def explain(
     scope = make_scope(definition, kind, tenants_key(tenant, key), fields, claims, secrets.reveal)
     scope = scope.plus(event_key=key, tenant=tenant or "")
     options.import_from(Path.cwd())
-    found = asyncio.run(gate.explain(find_url(database_url), definition, scope, secrets))
+    found = asyncio.run(gate.explain(find_url(database_url), definition, fields, scope, secrets))
     if as_json:
         print_json(found)
         return

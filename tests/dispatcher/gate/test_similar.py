@@ -68,6 +68,9 @@ def test_a_twin_has_the_default_that_it_was_sent_with(box, provider, later):
     apply(later)
     states = [send(box, each, currency=each).state for each in ("USD", "EUR")]
     assert (states, len(provider.effects)) == (["awaiting_approval", "done"], 2)
+    box.cli("erase", "A")
+    assert "effect 1 (done)" in send(box, "B").reason
+    assert "effect 1 (done)" in box.cli("explain", "refund", "--payload", '{"n": 1}').out
 
 
 def test_an_unfinished_twin_counts_at_any_age(box, provider):

@@ -49,11 +49,40 @@ def test_a_call_id_is_known_however_its_defaults_are_spelt(desk):
     call, first = desk.block(), {"to": A | {"box": "small"}}
     answers = [call({"to": A}, "bag", "c1"), call(first, "bag", "c1")]
     desk.box.apply(bag=kind(each_call=True, schema=nested(box="large", notify=True)))
-    # The last is what a guarded tool says, since it spells out each of its defaults.
-    for again in (A, A | {"box": "small"}, A | {"box": "large", "notify": True}):
+    for again in (A, A | {"box": "small"}, A | {"box": "small", "notify": True}):
         answers.append(call({"to": again}, "bag", "c1"))
     assert ({each.receipt.id for each in answers}, desk.sent("bag")) == ({1}, [first])
-    assert call({"to": A | {"notify": False}}, "bag", "c1").receipt.outcome == "created"
+    for other in ({"notify": False}, {"box": "large"}):
+        call({"to": A | other}, "bag", "c1")
+    assert len(desk.sent("bag")) == 3
+
+
+def test_a_guards_call_id_is_known_although_it_spells_out_other_defaults(box):
+    sent = []
+
+    def before(order: str, size: str = "small"):
+        sent.append(size)
+
+    def after(order: str, size: str = "large", notify: bool = True):
+        sent.append(size)
+
+    for tool in (before, after):
+        tool.__qualname__ = "bag"
+        with box.outbox.tools("M-1", run={"execution": "x", "call_id": "c1"}):
+            oncebox.guard(tool, name="bag", each_call=True)("A-1")
+    assert (sent, box.value("SELECT count(*) FROM oncebox.kind_version")) == (["small"], 2)
+
+
+@pytest.mark.parametrize("later", [{"box": "large", "notify": True}, {}])
+@pytest.mark.parametrize("is_erased", [False, True])
+def test_a_nested_field_that_both_leave_out_is_equal(desk, later, is_erased):
+    desk.box.apply(ship=kind(schema=nested(box="small", notify=True)))
+    desk.block()({"to": A}, "ship")
+    if is_erased:
+        desk.box.cli("erase", "M-1")
+    desk.box.apply(ship=kind(schema=nested(**later)))
+    again = {"to": A | ({"notify": True} if later else {"box": "small"})}
+    assert (how(desk.block("M-2")(again, "ship")), len(desk.sent("ship"))) == ("same_request", 1)
 
 
 @pytest.mark.parametrize("spelt_out", [{}, {"notify": True}])
@@ -83,6 +112,9 @@ def test_a_gateways_unanswered_call_keeps_its_key(box):
     assert key_of(A) == key_of(A | {"notify": True}) == first != key_of(A | {"notify": False})
     box.outbox.database.run(mark_answered, first, True)
     assert key_of(A) != first
+    unanswered = key_of(A | {"notify": True})
+    box.apply(ship=kind(schema=fields(notify=False)))
+    assert key_of(A | {"notify": False}) != unanswered
 
 
 @pytest.mark.parametrize("block", [{"resumed": True}, {"name": "other"}])

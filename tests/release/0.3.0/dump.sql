@@ -576,7 +576,7 @@ BEGIN
 END $$;
 
 
-CREATE FUNCTION oncebox.call_digests(id bigint, k oncebox.kind, payload jsonb, since timestamp with time zone) RETURNS bytea[]
+CREATE FUNCTION oncebox.call_digests(id bigint, k oncebox.kind, payload jsonb, since timestamp with time zone, may_be_filled_in boolean DEFAULT false) RETURNS bytea[]
     LANGUAGE plpgsql STABLE
     AS $$
 DECLARE
@@ -590,9 +590,10 @@ BEGIN
     SELECT oncebox.without_defaults(payload, oncebox.schema_parts(ARRAY[schema], schema), schema) INTO bare
     FROM oncebox.kind_version v, CAST(v.definition -> 'schema' AS jsonb) schema WHERE (v.kind, v.version) = (k.name, k.version);
     RETURN digests || ARRAY(
-        SELECT DISTINCT oncebox.digest(oncebox.field_digests(
-            id, oncebox.with_defaults(form, oncebox.schema_parts(ARRAY[schema], schema), schema)))
-        FROM unnest(earlier) schema, (SELECT payload UNION SELECT bare) forms (form));
+        SELECT DISTINCT oncebox.digest(oncebox.field_digests(id, spelt))
+        FROM unnest(earlier) schema, (SELECT payload UNION SELECT bare) forms (form),
+            oncebox.with_defaults(form, oncebox.schema_parts(ARRAY[schema], schema), schema) spelt
+        WHERE form = payload OR may_be_filled_in OR oncebox.call_digest(id, k.name, spelt) = digests[1]);
 END $$;
 
 
@@ -650,7 +651,7 @@ BEGIN
     IF call_id IS NOT NULL THEN
         digests := ARRAY(
             SELECT oncebox.digest(jsonb_build_array(c.tenant, c.event_key, (c.k).name, call_id, arguments))
-            FROM unnest(oncebox.call_digests(0, c.k, c.payload, c.began_at)) arguments);
+            FROM unnest(oncebox.call_digests(0, c.k, c.payload, c.began_at, (c.k).in_place)) arguments);
         -- The row of an archived effect may not be swept away yet, and its twins may still be archived.
         SELECT * INTO asked FROM oncebox.call_id own WHERE digest = ANY (digests) AND NOT EXISTS (
             SELECT FROM unnest(own.twins || own.effect_id) named
@@ -747,6 +748,7 @@ DECLARE
     m oncebox.comparison;
     spelt jsonb;
     standing jsonb;
+    as_it_was jsonb;
     defaults jsonb;
     uncorrected text[];
 BEGIN
@@ -755,13 +757,14 @@ BEGIN
     END IF;
     spelt := oncebox.spelt_out(k.name, payload);
     IF i.digests IS NULL THEN
+        as_it_was := oncebox.as_sent(e, payload);
         standing := oncebox.as_sent(e, i.payload);
-        m.differs := oncebox.differing_both_ways(i.payload, standing, payload, spelt);
+        m.differs := oncebox.differing_both_ways(standing, standing, as_it_was, spelt);
         IF e.correction IS NOT NULL THEN
             standing := oncebox.as_sent(e, e.correction);
-            uncorrected := oncebox.differing_both_ways(e.correction, standing, payload, spelt);
+            uncorrected := oncebox.differing_both_ways(standing, standing, as_it_was, spelt);
         END IF;
-        m.stands := (SELECT jsonb_object_agg(field, standing -> field) FROM unnest(coalesce(uncorrected, m.differs)) field);
+        m.stands := (SELECT jsonb_object_agg(field, standing -> field) FROM unnest(oncebox.differing_fields(standing, spelt)) field);
     ELSE
         -- An erased payload cannot be spelt out again, but it can take the defaults of fields that it lacks.
         payload := oncebox.field_digests(i.id, payload);
@@ -915,10 +918,10 @@ CREATE FUNCTION oncebox.did_not_happen(state text) RETURNS boolean
     RETURN (state = ANY (ARRAY['failed'::text, 'rejected'::text, 'cancelled'::text]));
 
 
-CREATE FUNCTION oncebox.differing_both_ways(given jsonb, spelt jsonb, other_given jsonb, other_spelt jsonb) RETURNS text[]
+CREATE FUNCTION oncebox.differing_both_ways(first jsonb, spelt jsonb, other_then jsonb, other_spelt jsonb) RETURNS text[]
     LANGUAGE sql IMMUTABLE
     AS $$
-    SELECT ARRAY(SELECT field FROM unnest(oncebox.differing_fields(given, other_given)) field
+    SELECT ARRAY(SELECT field FROM unnest(oncebox.differing_fields(first, other_then)) field
                  WHERE spelt -> field IS DISTINCT FROM other_spelt -> field)
 $$;
 
@@ -1071,7 +1074,7 @@ BEGIN
         WHERE v.kind = k.name AND v.version < k.version AND v.version >= (
             SELECT coalesce(max(version), 0) FROM oncebox.kind_version
             WHERE kind = k.name AND (
-                SELECT applied_at FROM oncebox.catalog WHERE version = kind_version.version) < since - interval '1 hour'
+                SELECT applied_at FROM oncebox.catalog WHERE version = kind_version.version) < since - interval '1 minute'
         ) AND (v.definition -> 'schema')::jsonb <> (
             SELECT (definition -> 'schema')::jsonb FROM oncebox.kind_version WHERE (kind, version) = (k.name, k.version)));
 END $$;
@@ -1864,6 +1867,14 @@ CREATE FUNCTION oncebox.lease_id_of(lease bytea) RETURNS bigint
 CREATE FUNCTION oncebox.lease_of(actor text, lease text) RETURNS bytea
     LANGUAGE sql STABLE
     RETURN oncebox.digest(jsonb_build_array(actor, lease));
+
+
+CREATE FUNCTION oncebox.likeness_as_given(kind text, fields text[], payload jsonb, tenant text) RETURNS bytea
+    LANGUAGE sql STABLE STRICT
+    AS $_$
+    SELECT oncebox.digest(jsonb_build_array('given', $1, $4, $2, oncebox.field_digests(0, jsonb_object_agg(key, oncebox.in_utc(value)))))
+    FROM jsonb_each($3) WHERE key = ANY ($2)
+$_$;
 
 
 CREATE FUNCTION oncebox.likeness_of(kind text, fields text[], payload jsonb, tenant text) RETURNS bytea
@@ -4087,10 +4098,13 @@ CREATE FUNCTION oncebox.unsure_fields(c oncebox.call, i oncebox.intent, m oncebo
     LANGUAGE sql STABLE
     AS $$
     SELECT ARRAY(
-        SELECT field FROM oncebox.spelt_out((c.k).name, c.payload) spelt, jsonb_each(spelt) f (field, value),
-            oncebox.without_defaults(spelt, oncebox.schema_parts(ARRAY[c.schema], c.schema), c.schema) bare
+        SELECT DISTINCT field FROM oncebox.earlier_schemas(c.k, i.created_at) earlier,
+            unnest(CASE WHEN earlier <> '{}' THEN earlier || c.schema END) schema,
+            oncebox.schema_parts(ARRAY[schema], schema) parts,
+            oncebox.with_defaults(c.payload, parts, schema) spelt,
+            oncebox.without_defaults(spelt, parts, schema) bare, jsonb_each(spelt) f (field, value)
         WHERE field = ANY (m.conflicts || m.uncorrected) AND jsonb_typeof(value) IN ('object', 'array')
-          AND value IS DISTINCT FROM bare -> field AND oncebox.earlier_schemas(c.k, i.created_at) <> '{}')
+          AND value IS DISTINCT FROM bare -> field)
 $$;
 
 
@@ -4636,7 +4650,8 @@ CREATE VIEW oncebox.kinds WITH (security_barrier='true') AS
 
 CREATE TABLE oncebox.likeness (
     effect_id bigint NOT NULL,
-    digest bytea NOT NULL
+    digest bytea NOT NULL,
+    as_given bytea
 );
 
 
@@ -4967,233 +4982,233 @@ CREATE TABLE public.suppliers (
 INSERT INTO oncebox.alembic_version VALUES ('0014');
 
 
-INSERT INTO oncebox.answered_call VALUES (7, '\x1bd8d755bc85aea5ad7e036c183dfcbdc478d4431ba855718636ed359299b768', '4cbe401a-5e48-4a6b-b5f9-c469ad67f053', 0);
-INSERT INTO oncebox.answered_call VALUES (18, '\xeaee9d2174ed163c860e6b7d97cce73053b32c03c782bd0b8d8b99bd0f240383', 'fd9c14fb-7e2e-4206-915e-9c629ba522a8', 0);
+INSERT INTO oncebox.answered_call VALUES (7, '\x1bd8d755bc85aea5ad7e036c183dfcbdc478d4431ba855718636ed359299b768', '1797766f-c0f1-4804-888a-fae99349f282', 0);
+INSERT INTO oncebox.answered_call VALUES (18, '\xeaee9d2174ed163c860e6b7d97cce73053b32c03c782bd0b8d8b99bd0f240383', '1692aee5-6d24-41c9-96a2-554460982bc2', 0);
 
 
-INSERT INTO oncebox.catalog VALUES (1, '{"namespace":"released","limits":{},"plain":[],"kinds":{"charge":{"schema":{"type":"object"},"repeat":{"key_header":"Idempotency-Key","remembered_for":"3650d"},"retry":{"first":"1s","max":"1s"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"expires_after":"3650d","may_differ":["note"]},"refund":{"schema":{"type":"object"},"repeat":{"key_header":"Idempotency-Key","remembered_for":"3650d"},"retry":{"first":"1s","max":"1s"},"breaker":false,"http":{"url":"${PROVIDER_URL}/refunds","form":{"amount":"{{ minor_units(payload.amount, 2) }}","metadata":{"order":"{{ key }}"}}},"expires_after":"3650d"},"text":{"schema":{"type":"object"},"repeat":"at_most_once","retry":{"first":"1s","max":"1s"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges","json":{"ref":"{{ provider_key }}"}},"expires_after":"3650d"},"receipt":{"schema":{"type":"object"},"repeat":"at_most_once","retry":{"first":"1s","max":"1s"},"breaker":false,"smtp":{"url":"${SMTP_URL}","from":"Tienda Ñandú <orders@example.com>","to":"{{ payload.to }}","subject":"Recibo de {{ key }} ✓","text":"Cargo {{ results.charge.id }}. ¡Gracias!","html":"<p>{{ payload.name }}</p>"},"after":["charge"],"expires_after":"3650d"},"order":{"schema":{"type":"object","properties":{"quantity":{"type":"integer","minimum":1},"supplier":{"type":"string"}}},"repeat":{"key_header":"Idempotency-Key","remembered_for":"3650d"},"retry":{"first":"1s","max":"1s"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"facts":{"supplier":{"sql":"select active, price from suppliers where id = :id -- not :this","params":{"id":"{{ payload.supplier }}"},"stable":true}},"checks":[{"that":"facts.supplier != null && facts.supplier.active","else":"No active supplier {{ payload.supplier }}."}],"policy":[{"name":"small","when":"payload.quantity < 100","then":"allow"},{"name":"large","then":"review","approvals":2}],"one_per":["supplier"],"budgets":[{"name":"purchasing","limit":2000,"period":"3650d","amount":"payload.quantity"}],"expires_after":"3650d"},"numbered":{"schema":{"type":"object","properties":{"charge":{"type":"string"},"cents":{"type":"integer"},"currency":{"type":"string","default":"EUR"},"note":{"type":"string"}}},"repeat":"at_most_once","retry":{"first":"20ms","max":"50ms"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"fill_defaults":false,"may_differ":["note"],"several":5,"may_correct":true},"corrected":{"schema":{"type":"object","properties":{"charge":{"type":"string"},"cents":{"type":"integer"},"currency":{"type":"string","default":"EUR"},"note":{"type":"string"}}},"repeat":"at_most_once","retry":{"first":"20ms","max":"50ms"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"fill_defaults":false,"may_differ":["note"],"may_correct":true},"single":{"schema":{"type":"object","properties":{"charge":{"type":"string"},"cents":{"type":"integer"},"currency":{"type":"string","default":"EUR"},"note":{"type":"string"}}},"repeat":"at_most_once","retry":{"first":"20ms","max":"50ms"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"fill_defaults":false,"may_differ":["note"]},"line":{"schema":{"type":"object","properties":{"charge":{"type":"string"},"cents":{"type":"integer"},"currency":{"type":"string","default":"EUR"},"note":{"type":"string"}}},"repeat":"at_most_once","retry":{"first":"20ms","max":"50ms"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"fill_defaults":false,"may_differ":["note"],"one_per":["charge"],"several":2},"keyed_row":{"schema":{"type":"object","properties":{"charge":{"type":"string"},"cents":{"type":"integer"},"currency":{"type":"string","default":"EUR"},"note":{"type":"string"}}},"repeat":"at_most_once","retry":{"first":"20ms","max":"50ms"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges","json":{"order":"{{ key }}"}},"fill_defaults":false,"may_differ":["note"]}}}', '2027-01-02 19:43:52.482825+00', 'test');
-INSERT INTO oncebox.catalog VALUES (2, '{"namespace":"released","limits":{},"plain":[],"kinds":{"charge":{"schema":{"type":"object"},"repeat":{"key_header":"Idempotency-Key","remembered_for":"3650d"},"retry":{"first":"1s","max":"1s"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"expires_after":"3650d","may_differ":["note"]},"refund":{"schema":{"type":"object"},"repeat":{"key_header":"Idempotency-Key","remembered_for":"3650d"},"retry":{"first":"1s","max":"1s"},"breaker":false,"http":{"url":"${PROVIDER_URL}/refunds","form":{"amount":"{{ minor_units(payload.amount, 2) }}","metadata":{"order":"{{ key }}"}}},"expires_after":"3650d"},"text":{"schema":{"type":"object"},"repeat":"at_most_once","retry":{"first":"1s","max":"1s"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges","json":{"ref":"{{ provider_key }}"}},"expires_after":"3650d"},"receipt":{"schema":{"type":"object"},"repeat":"at_most_once","retry":{"first":"1s","max":"1s"},"breaker":false,"smtp":{"url":"${SMTP_URL}","from":"Tienda Ñandú <orders@example.com>","to":"{{ payload.to }}","subject":"Recibo de {{ key }} ✓","text":"Cargo {{ results.charge.id }}. ¡Gracias!","html":"<p>{{ payload.name }}</p>"},"after":["charge"],"expires_after":"3650d"},"order":{"schema":{"type":"object","properties":{"quantity":{"type":"integer","minimum":1},"supplier":{"type":"string"}}},"repeat":{"key_header":"Idempotency-Key","remembered_for":"3650d"},"retry":{"first":"1s","max":"1s"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"facts":{"supplier":{"sql":"select active, price from suppliers where id = :id -- not :this","params":{"id":"{{ payload.supplier }}"},"stable":true}},"checks":[{"that":"facts.supplier != null && facts.supplier.active","else":"No active supplier {{ payload.supplier }}."}],"policy":[{"name":"small","when":"payload.quantity < 100","then":"allow"},{"name":"large","then":"review","approvals":2}],"one_per":["supplier"],"budgets":[{"name":"purchasing","limit":2000,"period":"3650d","amount":"payload.quantity"}],"expires_after":"3650d"},"numbered":{"schema":{"type":"object","properties":{"charge":{"type":"string"},"cents":{"type":"integer"},"currency":{"type":"string","default":"EUR"},"note":{"type":"string"}}},"repeat":"at_most_once","retry":{"first":"20ms","max":"50ms"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"fill_defaults":false,"may_differ":["note"],"several":5,"may_correct":true},"corrected":{"schema":{"type":"object","properties":{"charge":{"type":"string"},"cents":{"type":"integer"},"currency":{"type":"string","default":"EUR"},"note":{"type":"string"}}},"repeat":"at_most_once","retry":{"first":"20ms","max":"50ms"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"fill_defaults":false,"may_differ":["note"],"may_correct":true},"single":{"schema":{"type":"object","properties":{"charge":{"type":"string"},"cents":{"type":"integer"},"currency":{"type":"string","default":"EUR"},"note":{"type":"string"}}},"repeat":"at_most_once","retry":{"first":"20ms","max":"50ms"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"fill_defaults":false,"may_differ":["note"]},"line":{"schema":{"type":"object","properties":{"charge":{"type":"string"},"cents":{"type":"integer"},"currency":{"type":"string","default":"EUR"},"note":{"type":"string"}}},"repeat":"at_most_once","retry":{"first":"20ms","max":"50ms"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"fill_defaults":false,"may_differ":["note"],"one_per":["charge"],"several":2},"keyed_row":{"schema":{"type":"object","properties":{"charge":{"type":"string"},"cents":{"type":"integer"},"currency":{"type":"string","default":"EUR"},"note":{"type":"string"}}},"repeat":"at_most_once","retry":{"first":"20ms","max":"50ms"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges","json":{"order":"{{ key }}"}},"fill_defaults":false,"may_differ":["note"]}}}', '2027-01-02 19:43:54.431387+00', 'role:postgres');
+INSERT INTO oncebox.catalog VALUES (1, '{"namespace":"released","limits":{},"plain":[],"kinds":{"charge":{"schema":{"type":"object"},"repeat":{"key_header":"Idempotency-Key","remembered_for":"3650d"},"retry":{"first":"1s","max":"1s"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"expires_after":"3650d","may_differ":["note"]},"refund":{"schema":{"type":"object"},"repeat":{"key_header":"Idempotency-Key","remembered_for":"3650d"},"retry":{"first":"1s","max":"1s"},"breaker":false,"http":{"url":"${PROVIDER_URL}/refunds","form":{"amount":"{{ minor_units(payload.amount, 2) }}","metadata":{"order":"{{ key }}"}}},"expires_after":"3650d"},"text":{"schema":{"type":"object"},"repeat":"at_most_once","retry":{"first":"1s","max":"1s"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges","json":{"ref":"{{ provider_key }}"}},"expires_after":"3650d"},"receipt":{"schema":{"type":"object"},"repeat":"at_most_once","retry":{"first":"1s","max":"1s"},"breaker":false,"smtp":{"url":"${SMTP_URL}","from":"Tienda Ñandú <orders@example.com>","to":"{{ payload.to }}","subject":"Recibo de {{ key }} ✓","text":"Cargo {{ results.charge.id }}. ¡Gracias!","html":"<p>{{ payload.name }}</p>"},"after":["charge"],"expires_after":"3650d"},"order":{"schema":{"type":"object","properties":{"quantity":{"type":"integer","minimum":1},"supplier":{"type":"string"}}},"repeat":{"key_header":"Idempotency-Key","remembered_for":"3650d"},"retry":{"first":"1s","max":"1s"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"facts":{"supplier":{"sql":"select active, price from suppliers where id = :id -- not :this","params":{"id":"{{ payload.supplier }}"},"stable":true}},"checks":[{"that":"facts.supplier != null && facts.supplier.active","else":"No active supplier {{ payload.supplier }}."}],"policy":[{"name":"small","when":"payload.quantity < 100","then":"allow"},{"name":"large","then":"review","approvals":2}],"one_per":["supplier"],"budgets":[{"name":"purchasing","limit":2000,"period":"3650d","amount":"payload.quantity"}],"expires_after":"3650d"},"numbered":{"schema":{"type":"object","properties":{"charge":{"type":"string"},"cents":{"type":"integer"},"currency":{"type":"string","default":"EUR"},"note":{"type":"string"}}},"repeat":"at_most_once","retry":{"first":"20ms","max":"50ms"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"fill_defaults":false,"may_differ":["note"],"several":5,"may_correct":true},"corrected":{"schema":{"type":"object","properties":{"charge":{"type":"string"},"cents":{"type":"integer"},"currency":{"type":"string","default":"EUR"},"note":{"type":"string"}}},"repeat":"at_most_once","retry":{"first":"20ms","max":"50ms"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"fill_defaults":false,"may_differ":["note"],"may_correct":true},"single":{"schema":{"type":"object","properties":{"charge":{"type":"string"},"cents":{"type":"integer"},"currency":{"type":"string","default":"EUR"},"note":{"type":"string"}}},"repeat":"at_most_once","retry":{"first":"20ms","max":"50ms"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"fill_defaults":false,"may_differ":["note"]},"line":{"schema":{"type":"object","properties":{"charge":{"type":"string"},"cents":{"type":"integer"},"currency":{"type":"string","default":"EUR"},"note":{"type":"string"}}},"repeat":"at_most_once","retry":{"first":"20ms","max":"50ms"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"fill_defaults":false,"may_differ":["note"],"one_per":["charge"],"several":2},"keyed_row":{"schema":{"type":"object","properties":{"charge":{"type":"string"},"cents":{"type":"integer"},"currency":{"type":"string","default":"EUR"},"note":{"type":"string"}}},"repeat":"at_most_once","retry":{"first":"20ms","max":"50ms"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges","json":{"order":"{{ key }}"}},"fill_defaults":false,"may_differ":["note"]}}}', '2027-01-02 20:11:51.230884+00', 'test');
+INSERT INTO oncebox.catalog VALUES (2, '{"namespace":"released","limits":{},"plain":[],"kinds":{"charge":{"schema":{"type":"object"},"repeat":{"key_header":"Idempotency-Key","remembered_for":"3650d"},"retry":{"first":"1s","max":"1s"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"expires_after":"3650d","may_differ":["note"]},"refund":{"schema":{"type":"object"},"repeat":{"key_header":"Idempotency-Key","remembered_for":"3650d"},"retry":{"first":"1s","max":"1s"},"breaker":false,"http":{"url":"${PROVIDER_URL}/refunds","form":{"amount":"{{ minor_units(payload.amount, 2) }}","metadata":{"order":"{{ key }}"}}},"expires_after":"3650d"},"text":{"schema":{"type":"object"},"repeat":"at_most_once","retry":{"first":"1s","max":"1s"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges","json":{"ref":"{{ provider_key }}"}},"expires_after":"3650d"},"receipt":{"schema":{"type":"object"},"repeat":"at_most_once","retry":{"first":"1s","max":"1s"},"breaker":false,"smtp":{"url":"${SMTP_URL}","from":"Tienda Ñandú <orders@example.com>","to":"{{ payload.to }}","subject":"Recibo de {{ key }} ✓","text":"Cargo {{ results.charge.id }}. ¡Gracias!","html":"<p>{{ payload.name }}</p>"},"after":["charge"],"expires_after":"3650d"},"order":{"schema":{"type":"object","properties":{"quantity":{"type":"integer","minimum":1},"supplier":{"type":"string"}}},"repeat":{"key_header":"Idempotency-Key","remembered_for":"3650d"},"retry":{"first":"1s","max":"1s"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"facts":{"supplier":{"sql":"select active, price from suppliers where id = :id -- not :this","params":{"id":"{{ payload.supplier }}"},"stable":true}},"checks":[{"that":"facts.supplier != null && facts.supplier.active","else":"No active supplier {{ payload.supplier }}."}],"policy":[{"name":"small","when":"payload.quantity < 100","then":"allow"},{"name":"large","then":"review","approvals":2}],"one_per":["supplier"],"budgets":[{"name":"purchasing","limit":2000,"period":"3650d","amount":"payload.quantity"}],"expires_after":"3650d"},"numbered":{"schema":{"type":"object","properties":{"charge":{"type":"string"},"cents":{"type":"integer"},"currency":{"type":"string","default":"EUR"},"note":{"type":"string"}}},"repeat":"at_most_once","retry":{"first":"20ms","max":"50ms"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"fill_defaults":false,"may_differ":["note"],"several":5,"may_correct":true},"corrected":{"schema":{"type":"object","properties":{"charge":{"type":"string"},"cents":{"type":"integer"},"currency":{"type":"string","default":"EUR"},"note":{"type":"string"}}},"repeat":"at_most_once","retry":{"first":"20ms","max":"50ms"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"fill_defaults":false,"may_differ":["note"],"may_correct":true},"single":{"schema":{"type":"object","properties":{"charge":{"type":"string"},"cents":{"type":"integer"},"currency":{"type":"string","default":"EUR"},"note":{"type":"string"}}},"repeat":"at_most_once","retry":{"first":"20ms","max":"50ms"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"fill_defaults":false,"may_differ":["note"]},"line":{"schema":{"type":"object","properties":{"charge":{"type":"string"},"cents":{"type":"integer"},"currency":{"type":"string","default":"EUR"},"note":{"type":"string"}}},"repeat":"at_most_once","retry":{"first":"20ms","max":"50ms"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"fill_defaults":false,"may_differ":["note"],"one_per":["charge"],"several":2},"keyed_row":{"schema":{"type":"object","properties":{"charge":{"type":"string"},"cents":{"type":"integer"},"currency":{"type":"string","default":"EUR"},"note":{"type":"string"}}},"repeat":"at_most_once","retry":{"first":"20ms","max":"50ms"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges","json":{"order":"{{ key }}"}},"fill_defaults":false,"may_differ":["note"]}}}', '2027-01-02 20:11:53.526578+00', 'role:postgres');
 
 
-INSERT INTO oncebox.decision VALUES ('erased', 'default', '2027-01-02 19:43:54.539454+00', 'role:postgres', NULL, '{26}', '');
+INSERT INTO oncebox.decision VALUES ('erased', 'default', '2027-01-02 20:11:53.672415+00', 'role:postgres', NULL, '{26}', '');
 
 
-INSERT INTO oncebox.dispatcher VALUES ('host:16288:240e', '{charge,refund,text,receipt,order,numbered,corrected,single,line,keyed_row,buy_label}', '2027-01-02 19:43:54.52105+00', '{}', '0.3.0', '{}', NULL);
+INSERT INTO oncebox.dispatcher VALUES ('host:15905:c5e5', '{charge,refund,text,receipt,order,numbered,corrected,single,line,keyed_row,buy_label}', '2027-01-02 20:11:53.644856+00', '{}', '0.3.0', '{}', NULL);
 
 
-INSERT INTO oncebox.effect VALUES (1, '2027-01-02 19:43:53.752225+00', '2027-01-02 19:43:53.752226+00', '2027-01-02 19:43:53.752227+00', NULL, '2027-01-02 19:43:52.615331+00', NULL, NULL, NULL, NULL, 0.07105726099689491, 1, 1, 1, 0, 1, true, false, false, false, false, 'numbered', NULL, NULL, 'done', NULL, '001432a9-02b2-5d8a-8bd5-afaa5e6114d0', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": 1}, "status": 200}', '{"id": 1}', 133, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -8706910839230422749, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (2, '2027-01-02 19:43:53.787889+00', '2027-01-02 19:43:53.78789+00', '2027-01-02 19:43:53.78789+00', NULL, '2027-01-02 19:43:53.769988+00', NULL, NULL, NULL, NULL, 0.013450655002088752, 1, 1, 1, 0, 1, true, false, false, false, false, 'numbered', NULL, NULL, 'failed', 'The provider answered 422.', '56ae2042-89fb-5757-be68-e8b6f1314c88', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": null}, "status": 422}', NULL, 117, NULL, NULL, NULL, '', NULL, false, NULL, NULL, 3, NULL, NULL, -8706910839230422749, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (3, '2027-01-02 19:43:53.853574+00', '2027-01-02 19:43:53.853575+00', '2027-01-02 19:43:53.853576+00', NULL, '2027-01-02 19:43:53.81914+00', NULL, NULL, NULL, NULL, 0.02620683200075291, 1, 1, 1, 0, 1, true, false, false, false, false, 'numbered', NULL, NULL, 'done', NULL, '75f64f3b-9be1-5f7a-b281-684f0ba5801b', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": 2}, "status": 200}', '{"id": 2}', 116, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -8706910839230422749, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (4, '2027-01-02 19:43:53.875184+00', '2027-01-02 19:43:53.875185+00', '2027-01-02 19:43:53.875185+00', NULL, '2027-01-02 19:43:53.861425+00', NULL, NULL, NULL, NULL, 0.009994896994612645, 1, 1, 1, 0, 1, true, false, false, false, false, 'numbered', NULL, NULL, 'done', NULL, '2009795f-c0f3-51ee-9228-38308b8baea5', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": 3}, "status": 200}', '{"id": 3}', 116, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -8706910839230422749, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (5, '2027-01-02 19:43:53.905143+00', '2027-01-02 19:43:53.905144+00', '2027-01-02 19:43:53.905144+00', NULL, '2027-01-02 19:43:53.881301+00', NULL, NULL, NULL, NULL, 0.016422562002844643, 1, 1, 1, 0, 1, true, false, false, false, false, 'corrected', NULL, NULL, 'failed', 'The provider answered 422.', '18c11948-a18b-5a43-abeb-8d761f6b1932', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": null}, "status": 422}', NULL, 120, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -5003002918932807681, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (6, '2027-01-02 19:43:53.930421+00', '2027-01-02 19:43:53.930422+00', '2027-01-02 19:43:53.930422+00', NULL, '2027-01-02 19:43:53.916591+00', NULL, NULL, NULL, NULL, 0.009811283001909032, 1, 1, 1, 0, 1, true, false, false, false, false, 'corrected', NULL, NULL, 'done', NULL, 'fb9dac99-3024-5020-963e-05edf172f79c', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": 4}, "status": 200}', '{"id": 4}', 116, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -5003002918932807681, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (7, '2027-01-02 19:43:53.946562+00', '2027-01-02 19:43:53.946562+00', '2027-01-02 19:43:53.946563+00', NULL, '2027-01-02 19:43:53.937332+00', NULL, NULL, NULL, NULL, 0.006116001997725107, 1, 1, 1, 0, 1, true, false, false, false, false, 'single', NULL, NULL, 'done', NULL, 'a07fac16-09b9-5f06-9d09-c600058b874a', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": 5}, "status": 200}', '{"id": 5}', 143, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, 686588448299076884, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (8, '2027-01-02 19:43:54.00168+00', '2027-01-02 19:43:54.001681+00', '2027-01-02 19:43:54.001681+00', NULL, '2027-01-02 19:43:53.968233+00', NULL, NULL, NULL, NULL, 0.009363305005535949, 1, 1, 1, 0, 1, true, false, false, false, false, 'line', NULL, NULL, 'done', NULL, '3350f938-cad3-5c60-be19-3ad7f2d58fa6', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": 6}, "status": 200}', '{"id": 6}', 114, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -1126624003835439270, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (9, '2027-01-02 19:43:54.030048+00', '2027-01-02 19:43:54.030049+00', '2027-01-02 19:43:54.030049+00', NULL, '2027-01-02 19:43:54.008956+00', NULL, NULL, NULL, NULL, 0.016459800004668068, 1, 1, 1, 0, 1, true, false, false, false, false, 'line', NULL, NULL, 'done', NULL, '4ce786ea-28c1-5096-a3fb-4df535311291', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": 7}, "status": 200}', '{"id": 7}', 114, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -1126624003835439270, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (10, '2027-01-02 19:43:54.050591+00', '2027-01-02 19:43:54.050592+00', '2027-01-02 19:43:54.050593+00', NULL, '2027-01-02 19:43:54.037321+00', NULL, NULL, NULL, NULL, 0.008028715004911646, 1, 1, 1, 0, 1, true, false, false, false, false, 'line', NULL, NULL, 'done', NULL, 'ab8e02ed-5932-59d1-8256-b37f8b698e70', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": 8}, "status": 200}', '{"id": 8}', 114, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -1126624003835439270, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (11, '2027-01-02 19:43:54.100389+00', '2027-01-02 19:43:54.100389+00', '2027-01-02 19:43:54.10039+00', NULL, '2027-01-02 19:43:54.055315+00', NULL, NULL, NULL, NULL, 0.03201574100239668, 1, 1, 1, 0, 1, true, false, false, false, false, 'keyed_row', NULL, NULL, 'done', NULL, '614322db-450f-5fc4-8ce5-59ba511fce33', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": 9}, "status": 200}', '{"id": 9}', 114, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, 5866093329491016871, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (12, '2027-01-02 19:43:54.12222+00', '2027-01-02 19:43:54.122221+00', '2027-01-02 19:43:54.122221+00', NULL, '2027-01-02 19:43:54.108628+00', NULL, NULL, NULL, NULL, 0.007865902000048663, 1, 1, 1, 0, 1, true, false, false, true, false, 'numbered', NULL, NULL, 'done', 'Erased by user:operator.', 'f3cf5edc-5bdf-5d91-80d0-9b0e6560a5a7', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 135, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -6372044864459754546, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (13, '2027-01-02 19:43:54.14506+00', '2027-01-02 19:43:54.14506+00', '2027-01-02 19:43:54.145061+00', NULL, '2027-01-02 19:43:54.127081+00', NULL, NULL, NULL, NULL, 0.009007798995298799, 1, 1, 1, 0, 1, true, false, false, true, false, 'numbered', NULL, NULL, 'failed', 'Erased by user:operator.', '59d0ed01-d0d3-51db-8284-e2fd7bcdefca', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 119, NULL, NULL, NULL, '', NULL, false, NULL, NULL, 14, NULL, NULL, -6372044864459754546, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (14, '2027-01-02 19:43:54.170723+00', '2027-01-02 19:43:54.170723+00', '2027-01-02 19:43:54.170724+00', NULL, '2027-01-02 19:43:54.156639+00', NULL, NULL, NULL, NULL, 0.010230733001662884, 1, 1, 1, 0, 1, true, false, false, true, false, 'numbered', NULL, NULL, 'done', 'Erased by user:operator.', 'fa484806-afbc-5d86-a580-b8b39e5ec4db', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 118, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -6372044864459754546, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (15, '2027-01-02 19:43:54.185887+00', '2027-01-02 19:43:54.185888+00', '2027-01-02 19:43:54.185888+00', NULL, '2027-01-02 19:43:54.175787+00', NULL, NULL, NULL, NULL, 0.004574096004944295, 1, 1, 1, 0, 1, true, false, false, true, false, 'numbered', NULL, NULL, 'done', 'Erased by user:operator.', '59886337-2500-5e32-93ba-261b9e8fd88e', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 118, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -6372044864459754546, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (16, '2027-01-02 19:43:54.19733+00', '2027-01-02 19:43:54.19733+00', '2027-01-02 19:43:54.19733+00', NULL, '2027-01-02 19:43:54.189937+00', NULL, NULL, NULL, NULL, 0.0050764769985107705, 1, 1, 1, 0, 1, true, false, false, true, false, 'corrected', NULL, NULL, 'failed', 'Erased by user:operator.', '4eee7444-89a7-5472-adae-0cc3a258a1ff', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 122, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -8469012681030727534, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (17, '2027-01-02 19:43:54.218676+00', '2027-01-02 19:43:54.218676+00', '2027-01-02 19:43:54.218677+00', NULL, '2027-01-02 19:43:54.206496+00', NULL, NULL, NULL, NULL, 0.0038605579975410365, 1, 1, 1, 0, 1, true, false, false, true, false, 'corrected', NULL, NULL, 'done', 'Erased by user:operator.', '50796d20-9761-5349-b9a8-47038b254988', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 118, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -8469012681030727534, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (18, '2027-01-02 19:43:54.230891+00', '2027-01-02 19:43:54.230891+00', '2027-01-02 19:43:54.230892+00', NULL, '2027-01-02 19:43:54.224153+00', NULL, NULL, NULL, NULL, 0.004167645995039493, 1, 1, 1, 0, 1, true, false, false, true, false, 'single', NULL, NULL, 'done', 'Erased by user:operator.', '14d6f63f-7482-510c-9a21-be0bb65124ab', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 145, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, 2124582135891823692, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (24, '2027-01-02 19:43:54.506891+00', '2027-01-02 19:43:54.506892+00', '2027-01-02 19:43:54.506892+00', NULL, '2027-01-02 19:43:54.481787+00', NULL, NULL, NULL, NULL, 0.020367117002024315, 1, 1, 1, 0, 1, true, false, false, false, false, 'charge', NULL, NULL, 'done', NULL, '1c40ea1c-a3ff-57ee-a0d1-f14e8e675249', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": 19}, "status": 200}', '{"id": 19}', 103, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (26, '2027-01-02 19:43:54.558374+00', '2027-01-02 19:43:54.558375+00', '2027-01-02 19:43:54.558375+00', NULL, '2027-01-02 19:43:54.541615+00', NULL, NULL, NULL, NULL, 0.003990272001828998, 1, 1, 1, 0, 1, true, false, false, true, false, 'charge', NULL, NULL, 'done', 'Erased by user:operator: The customer asked.', '7ef060a0-6e3d-50dc-b536-95bea9a6f75b', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 74, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (27, '2027-01-02 19:43:54.629208+00', '2027-01-02 19:43:54.629209+00', '2027-01-02 19:43:54.629209+00', NULL, '2027-01-02 19:43:54.618576+00', NULL, NULL, NULL, NULL, 0.007970167003804818, 1, 1, 1, 0, 1, true, false, false, false, false, 'refund', NULL, NULL, 'failed', 'The provider answered 402.', '5a070db1-ac99-5cbc-8200-b5d3aa0b06d3', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": null}, "status": 402}', NULL, 17, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (28, '2027-01-02 19:43:54.649414+00', '2027-01-02 19:43:54.649415+00', NULL, NULL, '2027-01-02 19:43:54.640296+00', NULL, NULL, '2027-01-02 19:43:54.645665+00', NULL, 0.00552526100364048, 1, 1, 1, 0, 1, true, false, false, false, false, 'text', NULL, NULL, 'in_doubt', 'The provider answered 500. It may have happened, and a repeat is not safe.', '9372d353-7d2b-5102-8b5e-c7474d86811d', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": null}, "status": 500}', NULL, 2, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (29, '2027-01-02 19:43:54.694234+00', '2027-01-02 19:43:54.694234+00', '2027-01-02 19:43:54.694235+00', '2027-01-02 19:43:54.694235+00', '2027-01-02 19:43:54.662187+00', NULL, NULL, NULL, NULL, 0, 0, 0, 1, 0, 1, false, true, false, false, false, 'order', NULL, NULL, 'rejected', 'No active supplier SUP-0.', NULL, NULL, '{"supplier": null}', '{}', '{"rule": null, "decision": "reject"}', NULL, NULL, NULL, NULL, NULL, 36, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (30, '2027-01-02 19:43:54.729894+00', '2027-01-02 19:43:54.729895+00', '2027-01-02 19:43:54.729895+00', '2027-01-02 19:43:54.720554+00', '2027-01-02 19:43:54.70497+00', NULL, NULL, NULL, NULL, 0.006167329003801569, 1, 1, 1, 0, 1, true, false, false, false, false, 'order', NULL, NULL, 'done', NULL, '0a4061e0-8366-5f2c-94d6-d8a306c077b0', NULL, '{"supplier": {"price": 38.0, "active": true}}', '{}', '{"rule": "small", "budgets": [{"left": 2000, "name": "purchasing", "amount": 50}], "decision": "allow"}', NULL, NULL, NULL, '{"body": {"id": 21}, "status": 200}', '{"id": 21}', 38, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (32, '2027-01-02 19:43:55.131362+00', '2027-01-02 19:43:55.086679+00', NULL, '2027-01-02 19:43:55.08668+00', '2027-01-02 19:43:55.073384+00', NULL, NULL, NULL, NULL, 0, 0, 0, 1, 0, 1, false, false, false, false, false, 'order', NULL, NULL, 'awaiting_approval', 'Approved by user:first. It needs 1 more.', NULL, NULL, '{"supplier": {"price": 38.0, "active": true}}', '{}', '{"over": [], "rule": "large", "budgets": [{"left": 1050, "name": "purchasing", "amount": 700}], "request": "bcef2338da47047730a39ae667c18855a0a2bbd1d46b1f4f42a2cd0bc86fb22e", "decision": "review", "approvals": 2, "approvers": []}', '[{"at": "2027-01-02T19:43:55.126672Z", "by": "user:first", "reason": null}]', NULL, NULL, NULL, NULL, 39, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (33, '2027-01-02 19:43:57.153338+00', '2027-01-02 19:43:55.153339+00', NULL, NULL, '2027-01-02 19:43:55.143845+00', NULL, NULL, NULL, NULL, 0, 0, 0, 1, 0, 1, false, false, false, false, false, 'receipt', NULL, NULL, 'waiting', 'Waiting for charge, which is not recorded for this event.', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 53, 'aae907e3e56d226de0e626d2', NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 'arrival', false, NULL);
-INSERT INTO oncebox.effect VALUES (34, '2027-01-02 19:43:55.200881+00', '2027-01-02 19:43:55.200881+00', '2027-01-02 19:43:55.200881+00', NULL, '2099-01-01 00:00:00+00', NULL, NULL, NULL, NULL, 0, 0, 0, 1, 0, NULL, false, false, false, false, false, 'charge', NULL, NULL, 'cancelled', 'Cancelled by user:operator.', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 13, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (35, '2027-01-02 19:43:56.201123+00', '2027-01-02 19:43:55.253604+00', NULL, NULL, '2027-01-02 19:43:55.212572+00', NULL, NULL, '2027-01-02 19:43:55.215971+00', NULL, 0.9846765990879085, 1, 1, 1, 0, 1, true, false, false, false, false, 'refund', NULL, NULL, 'ready', 'The provider answered 503. Next try after 947.5ms.', '60b4f9bf-9006-5a30-a418-5b9604f5502a', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": 23}, "status": 503}', NULL, 16, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (37, '2027-01-02 19:43:55.288709+00', '2027-01-02 19:43:55.288747+00', NULL, NULL, '2027-01-02 19:43:55.288709+00', NULL, NULL, NULL, NULL, 0, 0, 0, 1, 0, NULL, false, false, false, false, false, 'charge', NULL, NULL, 'proposed', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 74, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (19, '2027-01-02 19:43:54.279279+00', '2027-01-02 19:43:54.27928+00', '2027-01-02 19:43:54.27928+00', NULL, '2027-01-02 19:43:54.249802+00', NULL, NULL, NULL, NULL, 0.005407763994298875, 1, 1, 1, 0, 1, true, false, false, true, false, 'line', NULL, NULL, 'done', 'Erased by user:operator.', '12208053-1401-5f38-8852-58d55b7725c8', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 116, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, 5919776071804257578, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (20, '2027-01-02 19:43:54.295825+00', '2027-01-02 19:43:54.295825+00', '2027-01-02 19:43:54.295826+00', NULL, '2027-01-02 19:43:54.284583+00', NULL, NULL, NULL, NULL, 0.007025939004961401, 1, 1, 1, 0, 1, true, false, false, true, false, 'line', NULL, NULL, 'done', 'Erased by user:operator.', '5f41ee48-ef46-5d25-a14f-72e69282fb11', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 116, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, 5919776071804257578, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (21, '2027-01-02 19:43:54.316036+00', '2027-01-02 19:43:54.316036+00', '2027-01-02 19:43:54.316037+00', NULL, '2027-01-02 19:43:54.30015+00', NULL, NULL, NULL, NULL, 0.004381113998533692, 1, 1, 1, 0, 1, true, false, false, true, false, 'line', NULL, NULL, 'done', 'Erased by user:operator.', '78ebc790-bf9a-501a-a606-653c7b02453e', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 116, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, 5919776071804257578, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (22, '2027-01-02 19:43:54.331152+00', '2027-01-02 19:43:54.331152+00', '2027-01-02 19:43:54.331153+00', NULL, '2027-01-02 19:43:54.322525+00', NULL, NULL, NULL, NULL, 0.004763794997415971, 1, 1, 1, 0, 1, true, false, false, true, false, 'keyed_row', NULL, NULL, 'done', 'Erased by user:operator.', '3dadc5da-b53d-595b-861d-5593a24f8747', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 116, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, 6702223384569610146, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (23, '2027-01-02 19:43:54.47664+00', '2027-01-02 19:43:54.477806+00', '2027-01-02 19:43:54.47765+00', NULL, '2027-01-02 19:43:54.461441+00', NULL, NULL, NULL, NULL, 0, 1, 1, 1, 0, 2, true, false, false, false, false, 'buy_label', NULL, NULL, 'done', NULL, '173b9eba-3ea4-d257-aa49-93ae4f24bbfa', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"json": "{\"label\":\"L-1\"}"}', '{"label": "L-1"}', 71, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (31, '2027-01-02 19:43:55.068318+00', '2027-01-02 19:43:55.068319+00', '2027-01-02 19:43:55.068319+00', '2027-01-02 19:43:55.06257+00', '2027-01-02 19:43:54.745362+00', NULL, NULL, NULL, NULL, 0.004024312002002262, 1, 1, 3, 0, 1, true, false, false, false, false, 'order', NULL, NULL, 'done', NULL, 'ac3c93a5-d148-5ddd-a807-138efcb0f03d', '{"quantity": 900, "supplier": "SUP-42"}', '{"supplier": {"price": 38.0, "active": true}}', '{}', '{"over": [], "rule": "large", "budgets": [{"left": 1950, "name": "purchasing", "amount": 900}], "request": "c7ea26c6b25ab102dd85614c59ac78035e727cca77a584519f70d45dffb5c2e5", "decision": "review", "approvals": 2, "approvers": []}', '[{"at": "2027-01-02T19:43:54.795904Z", "by": "user:first", "reason": null}, {"at": "2027-01-02T19:43:54.841723Z", "by": "user:second", "reason": "Stock is short"}]', NULL, NULL, '{"body": {"id": 22}, "status": 200}', '{"id": 22}', 40, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, '4bd104', NULL, NULL, false, NULL);
-INSERT INTO oncebox.effect VALUES (36, '2027-01-02 19:43:57.272556+00', '2027-01-02 19:43:55.272557+00', NULL, NULL, '2027-01-02 19:43:55.2687+00', NULL, NULL, NULL, 5822847964366847448, 0, 1, 1, 1, 0, 1, false, false, false, false, false, 'charge', NULL, NULL, 'running', NULL, '5be22086-ac06-5571-b60a-621b03831258', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 74, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (1, '2027-01-02 20:11:52.754743+00', '2027-01-02 20:11:52.754743+00', '2027-01-02 20:11:52.754744+00', NULL, '2027-01-02 20:11:51.436077+00', NULL, NULL, NULL, NULL, 0.07010431900562253, 1, 1, 1, 0, 1, true, false, false, false, false, 'numbered', NULL, NULL, 'done', NULL, '001432a9-02b2-5d8a-8bd5-afaa5e6114d0', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": 1}, "status": 200}', '{"id": 1}', 133, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -8706910839230422749, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (2, '2027-01-02 20:11:52.833414+00', '2027-01-02 20:11:52.833415+00', '2027-01-02 20:11:52.833415+00', NULL, '2027-01-02 20:11:52.816417+00', NULL, NULL, NULL, NULL, 0.012278649002837483, 1, 1, 1, 0, 1, true, false, false, false, false, 'numbered', NULL, NULL, 'failed', 'The provider answered 422.', '56ae2042-89fb-5757-be68-e8b6f1314c88', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": null}, "status": 422}', NULL, 117, NULL, NULL, NULL, '', NULL, false, NULL, NULL, 3, NULL, NULL, -8706910839230422749, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (3, '2027-01-02 20:11:52.875576+00', '2027-01-02 20:11:52.875578+00', '2027-01-02 20:11:52.875579+00', NULL, '2027-01-02 20:11:52.854055+00', NULL, NULL, NULL, NULL, 0.014572434993169736, 1, 1, 1, 0, 1, true, false, false, false, false, 'numbered', NULL, NULL, 'done', NULL, '75f64f3b-9be1-5f7a-b281-684f0ba5801b', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": 2}, "status": 200}', '{"id": 2}', 116, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -8706910839230422749, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (4, '2027-01-02 20:11:52.908158+00', '2027-01-02 20:11:52.908159+00', '2027-01-02 20:11:52.908159+00', NULL, '2027-01-02 20:11:52.886049+00', NULL, NULL, NULL, NULL, 0.017364245999488048, 1, 1, 1, 0, 1, true, false, false, false, false, 'numbered', NULL, NULL, 'done', NULL, '2009795f-c0f3-51ee-9228-38308b8baea5', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": 3}, "status": 200}', '{"id": 3}', 116, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -8706910839230422749, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (5, '2027-01-02 20:11:52.937441+00', '2027-01-02 20:11:52.937443+00', '2027-01-02 20:11:52.937443+00', NULL, '2027-01-02 20:11:52.917207+00', NULL, NULL, NULL, NULL, 0.016046618002292234, 1, 1, 1, 0, 1, true, false, false, false, false, 'corrected', NULL, NULL, 'failed', 'The provider answered 422.', '18c11948-a18b-5a43-abeb-8d761f6b1932', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": null}, "status": 422}', NULL, 120, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -5003002918932807681, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (6, '2027-01-02 20:11:52.971647+00', '2027-01-02 20:11:52.971648+00', '2027-01-02 20:11:52.971649+00', NULL, '2027-01-02 20:11:52.95161+00', NULL, NULL, NULL, NULL, 0.014179018005961552, 1, 1, 1, 0, 1, true, false, false, false, false, 'corrected', NULL, NULL, 'done', NULL, 'fb9dac99-3024-5020-963e-05edf172f79c', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": 4}, "status": 200}', '{"id": 4}', 116, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -5003002918932807681, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (7, '2027-01-02 20:11:52.997544+00', '2027-01-02 20:11:52.997545+00', '2027-01-02 20:11:52.997546+00', NULL, '2027-01-02 20:11:52.980353+00', NULL, NULL, NULL, NULL, 0.012674603996856604, 1, 1, 1, 0, 1, true, false, false, false, false, 'single', NULL, NULL, 'done', NULL, 'a07fac16-09b9-5f06-9d09-c600058b874a', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": 5}, "status": 200}', '{"id": 5}', 143, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, 686588448299076884, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (8, '2027-01-02 20:11:53.04949+00', '2027-01-02 20:11:53.049492+00', '2027-01-02 20:11:53.049492+00', NULL, '2027-01-02 20:11:53.021407+00', NULL, NULL, NULL, NULL, 0.010390303003077861, 1, 1, 1, 0, 1, true, false, false, false, false, 'line', NULL, NULL, 'done', NULL, '3350f938-cad3-5c60-be19-3ad7f2d58fa6', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": 6}, "status": 200}', '{"id": 6}', 114, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -1126624003835439270, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (9, '2027-01-02 20:11:53.082768+00', '2027-01-02 20:11:53.082769+00', '2027-01-02 20:11:53.08277+00', NULL, '2027-01-02 20:11:53.057295+00', NULL, NULL, NULL, NULL, 0.018463666005118284, 1, 1, 1, 0, 1, true, false, false, false, false, 'line', NULL, NULL, 'done', NULL, '4ce786ea-28c1-5096-a3fb-4df535311291', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": 7}, "status": 200}', '{"id": 7}', 114, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -1126624003835439270, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (10, '2027-01-02 20:11:53.111862+00', '2027-01-02 20:11:53.111864+00', '2027-01-02 20:11:53.111864+00', NULL, '2027-01-02 20:11:53.089882+00', NULL, NULL, NULL, NULL, 0.012980079001863487, 1, 1, 1, 0, 1, true, false, false, false, false, 'line', NULL, NULL, 'done', NULL, 'ab8e02ed-5932-59d1-8256-b37f8b698e70', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": 8}, "status": 200}', '{"id": 8}', 114, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -1126624003835439270, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (11, '2027-01-02 20:11:53.130305+00', '2027-01-02 20:11:53.130306+00', '2027-01-02 20:11:53.130307+00', NULL, '2027-01-02 20:11:53.119317+00', NULL, NULL, NULL, NULL, 0.00802942700101994, 1, 1, 1, 0, 1, true, false, false, false, false, 'keyed_row', NULL, NULL, 'done', NULL, '614322db-450f-5fc4-8ce5-59ba511fce33', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": 9}, "status": 200}', '{"id": 9}', 114, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, 5866093329491016871, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (12, '2027-01-02 20:11:53.153441+00', '2027-01-02 20:11:53.153442+00', '2027-01-02 20:11:53.153443+00', NULL, '2027-01-02 20:11:53.140176+00', NULL, NULL, NULL, NULL, 0.0066105500009143725, 1, 1, 1, 0, 1, true, false, false, true, false, 'numbered', NULL, NULL, 'done', 'Erased by user:operator.', 'f3cf5edc-5bdf-5d91-80d0-9b0e6560a5a7', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 135, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -6372044864459754546, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (13, '2027-01-02 20:11:53.170928+00', '2027-01-02 20:11:53.170928+00', '2027-01-02 20:11:53.170929+00', NULL, '2027-01-02 20:11:53.162213+00', NULL, NULL, NULL, NULL, 0.006027399998856708, 1, 1, 1, 0, 1, true, false, false, true, false, 'numbered', NULL, NULL, 'failed', 'Erased by user:operator.', '59d0ed01-d0d3-51db-8284-e2fd7bcdefca', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 119, NULL, NULL, NULL, '', NULL, false, NULL, NULL, 14, NULL, NULL, -6372044864459754546, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (14, '2027-01-02 20:11:53.208452+00', '2027-01-02 20:11:53.208453+00', '2027-01-02 20:11:53.208454+00', NULL, '2027-01-02 20:11:53.183159+00', NULL, NULL, NULL, NULL, 0.01830068499839399, 1, 1, 1, 0, 1, true, false, false, true, false, 'numbered', NULL, NULL, 'done', 'Erased by user:operator.', 'fa484806-afbc-5d86-a580-b8b39e5ec4db', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 118, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -6372044864459754546, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (15, '2027-01-02 20:11:53.230192+00', '2027-01-02 20:11:53.230193+00', '2027-01-02 20:11:53.230193+00', NULL, '2027-01-02 20:11:53.214198+00', NULL, NULL, NULL, NULL, 0.010810284002218395, 1, 1, 1, 0, 1, true, false, false, true, false, 'numbered', NULL, NULL, 'done', 'Erased by user:operator.', '59886337-2500-5e32-93ba-261b9e8fd88e', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 118, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -6372044864459754546, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (16, '2027-01-02 20:11:53.257897+00', '2027-01-02 20:11:53.257898+00', '2027-01-02 20:11:53.257899+00', NULL, '2027-01-02 20:11:53.236894+00', NULL, NULL, NULL, NULL, 0.016453809999802615, 1, 1, 1, 0, 1, true, false, false, true, false, 'corrected', NULL, NULL, 'failed', 'Erased by user:operator.', '4eee7444-89a7-5472-adae-0cc3a258a1ff', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 122, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -8469012681030727534, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (17, '2027-01-02 20:11:53.277723+00', '2027-01-02 20:11:53.277724+00', '2027-01-02 20:11:53.277724+00', NULL, '2027-01-02 20:11:53.267583+00', NULL, NULL, NULL, NULL, 0.005713001002732199, 1, 1, 1, 0, 1, true, false, false, true, false, 'corrected', NULL, NULL, 'done', 'Erased by user:operator.', '50796d20-9761-5349-b9a8-47038b254988', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 118, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, -8469012681030727534, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (18, '2027-01-02 20:11:53.303758+00', '2027-01-02 20:11:53.303759+00', '2027-01-02 20:11:53.303759+00', NULL, '2027-01-02 20:11:53.283363+00', NULL, NULL, NULL, NULL, 0.00973914899805095, 1, 1, 1, 0, 1, true, false, false, true, false, 'single', NULL, NULL, 'done', 'Erased by user:operator.', '14d6f63f-7482-510c-9a21-be0bb65124ab', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 145, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, 2124582135891823692, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (24, '2027-01-02 20:11:53.631232+00', '2027-01-02 20:11:53.631233+00', '2027-01-02 20:11:53.631233+00', NULL, '2027-01-02 20:11:53.613058+00', NULL, NULL, NULL, NULL, 0.015256555001542438, 1, 1, 1, 0, 1, true, false, false, false, false, 'charge', NULL, NULL, 'done', NULL, '1c40ea1c-a3ff-57ee-a0d1-f14e8e675249', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": 19}, "status": 200}', '{"id": 19}', 103, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (26, '2027-01-02 20:11:53.686226+00', '2027-01-02 20:11:53.686227+00', '2027-01-02 20:11:53.686228+00', NULL, '2027-01-02 20:11:53.674679+00', NULL, NULL, NULL, NULL, 0.005657868998241611, 1, 1, 1, 0, 1, true, false, false, true, false, 'charge', NULL, NULL, 'done', 'Erased by user:operator: The customer asked.', '7ef060a0-6e3d-50dc-b536-95bea9a6f75b', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 74, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (27, '2027-01-02 20:11:53.758873+00', '2027-01-02 20:11:53.758874+00', '2027-01-02 20:11:53.758875+00', NULL, '2027-01-02 20:11:53.748684+00', NULL, NULL, NULL, NULL, 0.007536946002801415, 1, 1, 1, 0, 1, true, false, false, false, false, 'refund', NULL, NULL, 'failed', 'The provider answered 402.', '5a070db1-ac99-5cbc-8200-b5d3aa0b06d3', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": null}, "status": 402}', NULL, 17, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (28, '2027-01-02 20:11:53.783626+00', '2027-01-02 20:11:53.783627+00', NULL, NULL, '2027-01-02 20:11:53.775182+00', NULL, NULL, '2027-01-02 20:11:53.77995+00', NULL, 0.0058033440000144765, 1, 1, 1, 0, 1, true, false, false, false, false, 'text', NULL, NULL, 'in_doubt', 'The provider answered 500. It may have happened, and a repeat is not safe.', '9372d353-7d2b-5102-8b5e-c7474d86811d', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": null}, "status": 500}', NULL, 2, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (29, '2027-01-02 20:11:53.833261+00', '2027-01-02 20:11:53.833262+00', '2027-01-02 20:11:53.833262+00', '2027-01-02 20:11:53.833262+00', '2027-01-02 20:11:53.800769+00', NULL, NULL, NULL, NULL, 0, 0, 0, 1, 0, 1, false, true, false, false, false, 'order', NULL, NULL, 'rejected', 'No active supplier SUP-0.', NULL, NULL, '{"supplier": null}', '{}', '{"rule": null, "decision": "reject"}', NULL, NULL, NULL, NULL, NULL, 36, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (30, '2027-01-02 20:11:53.867654+00', '2027-01-02 20:11:53.867656+00', '2027-01-02 20:11:53.867656+00', '2027-01-02 20:11:53.857608+00', '2027-01-02 20:11:53.84155+00', NULL, NULL, NULL, NULL, 0.0074547080002957955, 1, 1, 1, 0, 1, true, false, false, false, false, 'order', NULL, NULL, 'done', NULL, '0a4061e0-8366-5f2c-94d6-d8a306c077b0', NULL, '{"supplier": {"price": 38.0, "active": true}}', '{}', '{"rule": "small", "budgets": [{"left": 2000, "name": "purchasing", "amount": 50}], "decision": "allow"}', NULL, NULL, NULL, '{"body": {"id": 21}, "status": 200}', '{"id": 21}', 38, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (32, '2027-01-02 20:11:54.294723+00', '2027-01-02 20:11:54.249568+00', NULL, '2027-01-02 20:11:54.249569+00', '2027-01-02 20:11:54.235829+00', NULL, NULL, NULL, NULL, 0, 0, 0, 1, 0, 1, false, false, false, false, false, 'order', NULL, NULL, 'awaiting_approval', 'Approved by user:first. It needs 1 more.', NULL, NULL, '{"supplier": {"price": 38.0, "active": true}}', '{}', '{"over": [], "rule": "large", "budgets": [{"left": 1050, "name": "purchasing", "amount": 700}], "request": "bcef2338da47047730a39ae667c18855a0a2bbd1d46b1f4f42a2cd0bc86fb22e", "decision": "review", "approvals": 2, "approvers": []}', '[{"at": "2027-01-02T20:11:54.290297Z", "by": "user:first", "reason": null}]', NULL, NULL, NULL, NULL, 39, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (33, '2027-01-02 20:11:56.322095+00', '2027-01-02 20:11:54.322096+00', NULL, NULL, '2027-01-02 20:11:54.308769+00', NULL, NULL, NULL, NULL, 0, 0, 0, 1, 0, 1, false, false, false, false, false, 'receipt', NULL, NULL, 'waiting', 'Waiting for charge, which is not recorded for this event.', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 53, 'aae907e3e56d226de0e626d2', NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 'arrival', false, NULL);
+INSERT INTO oncebox.effect VALUES (34, '2027-01-02 20:11:54.371337+00', '2027-01-02 20:11:54.371337+00', '2027-01-02 20:11:54.371338+00', NULL, '2099-01-01 00:00:00+00', NULL, NULL, NULL, NULL, 0, 0, 0, 1, 0, NULL, false, false, false, false, false, 'charge', NULL, NULL, 'cancelled', 'Cancelled by user:operator.', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 13, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (35, '2027-01-02 20:11:55.25001+00', '2027-01-02 20:11:54.442249+00', NULL, NULL, '2027-01-02 20:11:54.388058+00', NULL, NULL, '2027-01-02 20:11:54.394439+00', NULL, 0.858418650386594, 1, 1, 1, 0, 1, true, false, false, false, false, 'refund', NULL, NULL, 'ready', 'The provider answered 503. Next try after 807.8ms.', '60b4f9bf-9006-5a30-a418-5b9604f5502a', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"body": {"id": 23}, "status": 503}', NULL, 16, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (37, '2027-01-02 20:11:54.499941+00', '2027-01-02 20:11:54.499989+00', NULL, NULL, '2027-01-02 20:11:54.499941+00', NULL, NULL, NULL, NULL, 0, 0, 0, 1, 0, NULL, false, false, false, false, false, 'charge', NULL, NULL, 'proposed', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 74, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (19, '2027-01-02 20:11:53.358734+00', '2027-01-02 20:11:53.358735+00', '2027-01-02 20:11:53.358736+00', NULL, '2027-01-02 20:11:53.327322+00', NULL, NULL, NULL, NULL, 0.0063121889979811385, 1, 1, 1, 0, 1, true, false, false, true, false, 'line', NULL, NULL, 'done', 'Erased by user:operator.', '12208053-1401-5f38-8852-58d55b7725c8', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 116, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, 5919776071804257578, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (20, '2027-01-02 20:11:53.381214+00', '2027-01-02 20:11:53.381215+00', '2027-01-02 20:11:53.381215+00', NULL, '2027-01-02 20:11:53.366466+00', NULL, NULL, NULL, NULL, 0.009661727002821863, 1, 1, 1, 0, 1, true, false, false, true, false, 'line', NULL, NULL, 'done', 'Erased by user:operator.', '5f41ee48-ef46-5d25-a14f-72e69282fb11', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 116, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, 5919776071804257578, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (21, '2027-01-02 20:11:53.396746+00', '2027-01-02 20:11:53.396747+00', '2027-01-02 20:11:53.396747+00', NULL, '2027-01-02 20:11:53.385663+00', NULL, NULL, NULL, NULL, 0.004661752995161805, 1, 1, 1, 0, 1, true, false, false, true, false, 'line', NULL, NULL, 'done', 'Erased by user:operator.', '78ebc790-bf9a-501a-a606-653c7b02453e', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 116, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, 5919776071804257578, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (22, '2027-01-02 20:11:53.407992+00', '2027-01-02 20:11:53.407993+00', '2027-01-02 20:11:53.407993+00', NULL, '2027-01-02 20:11:53.400934+00', NULL, NULL, NULL, NULL, 0.004722733996459283, 1, 1, 1, 0, 1, true, false, false, true, false, 'keyed_row', NULL, NULL, 'done', 'Erased by user:operator.', '3dadc5da-b53d-595b-861d-5593a24f8747', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 116, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, 6702223384569610146, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (23, '2027-01-02 20:11:53.608404+00', '2027-01-02 20:11:53.609674+00', '2027-01-02 20:11:53.609511+00', NULL, '2027-01-02 20:11:53.576491+00', NULL, NULL, NULL, NULL, 0, 1, 1, 1, 0, 2, true, false, false, false, false, 'buy_label', NULL, NULL, 'done', NULL, 'f91ab298-e6f9-0750-d4f8-556fca9a88c2', NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"json": "{\"label\":\"L-1\"}"}', '{"label": "L-1"}', 71, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (31, '2027-01-02 20:11:54.207145+00', '2027-01-02 20:11:54.207145+00', '2027-01-02 20:11:54.207146+00', '2027-01-02 20:11:54.200959+00', '2027-01-02 20:11:53.88776+00', NULL, NULL, NULL, NULL, 0.004559721004625317, 1, 1, 3, 0, 1, true, false, false, false, false, 'order', NULL, NULL, 'done', NULL, 'ac3c93a5-d148-5ddd-a807-138efcb0f03d', '{"quantity": 900, "supplier": "SUP-42"}', '{"supplier": {"price": 38.0, "active": true}}', '{}', '{"over": [], "rule": "large", "budgets": [{"left": 1950, "name": "purchasing", "amount": 900}], "request": "c7ea26c6b25ab102dd85614c59ac78035e727cca77a584519f70d45dffb5c2e5", "decision": "review", "approvals": 2, "approvers": []}', '[{"at": "2027-01-02T20:11:53.949055Z", "by": "user:first", "reason": null}, {"at": "2027-01-02T20:11:54.001543Z", "by": "user:second", "reason": "Stock is short"}]', NULL, NULL, '{"body": {"id": 22}, "status": 200}', '{"id": 22}', 40, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, '4bd104', NULL, NULL, false, NULL);
+INSERT INTO oncebox.effect VALUES (36, '2027-01-02 20:11:56.460385+00', '2027-01-02 20:11:54.460386+00', NULL, NULL, '2027-01-02 20:11:54.456098+00', NULL, NULL, NULL, 435954610518214238, 0, 1, 1, 1, 0, 1, false, false, false, false, false, 'charge', NULL, NULL, 'running', NULL, '5be22086-ac06-5571-b60a-621b03831258', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 74, NULL, NULL, NULL, '', NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, '4bd104', NULL, NULL, false, NULL);
 
 
-INSERT INTO oncebox.execution VALUES ('', 'MSG-kept', '4cbe401a-5e48-4a6b-b5f9-c469ad67f053', '{[7,8)}', '{}', '{}', '{}', '{"single": 7}');
-INSERT INTO oncebox.execution VALUES ('', 'MSG-erased', 'fd9c14fb-7e2e-4206-915e-9c629ba522a8', '{[18,19)}', '{}', '{}', '{}', '{"single": 18}');
+INSERT INTO oncebox.execution VALUES ('', 'MSG-kept', '1797766f-c0f1-4804-888a-fae99349f282', '{[7,8)}', '{}', '{}', '{}', '{"single": 7}');
+INSERT INTO oncebox.execution VALUES ('', 'MSG-erased', '1692aee5-6d24-41c9-96a2-554460982bc2', '{[18,19)}', '{}', '{}', '{}', '{"single": 18}');
 
 
-INSERT INTO oncebox.guarded_call VALUES ('\x06e6058a5fc66eb70f34cd5a463e2b88fcd6c3501b75a91079161c6c171cbf10', 23, 1, '\x928f2d374f557e3e0aca1ba733b585de5122e458a8d5554f842ec4898df404ce', 'MSG-guarded', NULL, 'created', NULL, NULL);
+INSERT INTO oncebox.guarded_call VALUES ('\xcb49547f71319e3d6ad214d2ed0757a28f52868d8a377fa09cc6fa870315a9ae', 23, 1, '\x928f2d374f557e3e0aca1ba733b585de5122e458a8d5554f842ec4898df404ce', 'MSG-guarded', NULL, 'created', NULL, NULL);
 
 
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (1, 1, '2027-01-02 19:43:52.615349+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x74450923531674cc2c3b5f072284b63b418fa3ead0c9e930bb878b3d071c4a05', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (2, 1, '2027-01-02 19:43:53.744761+00', 1, 1, 'claimed', 'running', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (3, 1, '2027-01-02 19:43:53.752706+00', 1, 1, 'confirmed', 'done', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (4, 2, '2027-01-02 19:43:53.769992+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xa36966171af5c600c3cda16c58ad9ea2a8110956912c9f8482bd9d9b2db9e48c', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (5, 2, '2027-01-02 19:43:53.782587+00', 1, 1, 'claimed', 'running', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (6, 2, '2027-01-02 19:43:53.788365+00', 1, 1, 'refused', 'failed', 'host:16288:240e', NULL, 'The provider answered 422.', '{"reply": {"body": {"id": null}, "status": 422}}', NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (7, 3, '2027-01-02 19:43:53.819143+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xb18c8b509a6152ecf1b0a0253a505960bd80916081132d77116b776a639c8b47', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (8, 2, '2027-01-02 19:43:53.819734+00', 1, 1, 'followed', NULL, 'role:postgres', NULL, 'The agent called again, as effect 3.', NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (9, 3, '2027-01-02 19:43:53.842791+00', 1, 1, 'claimed', 'running', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (10, 3, '2027-01-02 19:43:53.854459+00', 1, 1, 'confirmed', 'done', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (11, 4, '2027-01-02 19:43:53.861429+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x98015f03cb39cf7ad1ae143c69739749cfede2c187746d510e3f228eaa10221c', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (12, 4, '2027-01-02 19:43:53.869946+00', 1, 1, 'claimed', 'running', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (13, 4, '2027-01-02 19:43:53.875438+00', 1, 1, 'confirmed', 'done', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (14, 5, '2027-01-02 19:43:53.881305+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x9fc177d10c0ce9b6e660e7aab90289a505086c7ab674651144b67fa48c3d94a9', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (15, 5, '2027-01-02 19:43:53.900902+00', 1, 1, 'claimed', 'running', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (16, 5, '2027-01-02 19:43:53.90537+00', 1, 1, 'refused', 'failed', 'host:16288:240e', NULL, 'The provider answered 422.', '{"reply": {"body": {"id": null}, "status": 422}}', NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (17, 6, '2027-01-02 19:43:53.916595+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xf295ba4e8a939907ed6bb3e79cf224e88ae09cf1993a685a28bcfdaa1f58c306', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (18, 6, '2027-01-02 19:43:53.925931+00', 1, 1, 'claimed', 'running', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (19, 6, '2027-01-02 19:43:53.930728+00', 1, 1, 'confirmed', 'done', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (20, 7, '2027-01-02 19:43:53.937336+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xb8706e67d766d14943e4716c917c3e02eab84ab891e6bb3fe2f84587f602beda', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (21, 7, '2027-01-02 19:43:53.941632+00', 1, 1, 'claimed', 'running', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (22, 7, '2027-01-02 19:43:53.946736+00', 1, 1, 'confirmed', 'done', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (23, 7, '2027-01-02 19:43:53.961106+00', 1, 1, 'duplicate', NULL, 'role:postgres', NULL, 'single was called again for one event, with a different note. If both calls are meant, give the kind `several: 2`.', '{"run": {"execution": "4cbe401a-5e48-4a6b-b5f9-c469ad67f053", "conversation": "of MSG-kept"}, "differs": {"note": "Reworded"}}', NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (24, 8, '2027-01-02 19:43:53.968236+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xa20f15f92342dfb6cfbb04d8366d7c62454f7bde6399c626eb618b42e8731458', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (25, 8, '2027-01-02 19:43:53.995953+00', 1, 1, 'claimed', 'running', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (26, 8, '2027-01-02 19:43:54.001867+00', 1, 1, 'confirmed', 'done', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (27, 9, '2027-01-02 19:43:54.008961+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x73a230dd5e952cbfdbba79af70f0ced9bba04ada43ae8f2efdc0c26c06248cb4', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (28, 9, '2027-01-02 19:43:54.024355+00', 1, 1, 'claimed', 'running', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (29, 9, '2027-01-02 19:43:54.030278+00', 1, 1, 'confirmed', 'done', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (30, 10, '2027-01-02 19:43:54.037326+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xd5d72d2b7c20266271927b4699c800f71e18df75cec80af9bfd606c354a27854', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (31, 10, '2027-01-02 19:43:54.04525+00', 1, 1, 'claimed', 'running', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (32, 10, '2027-01-02 19:43:54.0508+00', 1, 1, 'confirmed', 'done', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (33, 11, '2027-01-02 19:43:54.055318+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xadc2da6797b824a57ef1449ddd8214618a2cde823f2937000edc096b799b54c7', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (34, 11, '2027-01-02 19:43:54.09479+00', 1, 1, 'claimed', 'running', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (35, 11, '2027-01-02 19:43:54.100633+00', 1, 1, 'confirmed', 'done', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (36, 12, '2027-01-02 19:43:54.108632+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x74450923531674cc2c3b5f072284b63b418fa3ead0c9e930bb878b3d071c4a05', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (37, 12, '2027-01-02 19:43:54.116002+00', 1, 1, 'claimed', 'running', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (38, 12, '2027-01-02 19:43:54.122564+00', 1, 1, 'confirmed', 'done', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (39, 13, '2027-01-02 19:43:54.127085+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xa36966171af5c600c3cda16c58ad9ea2a8110956912c9f8482bd9d9b2db9e48c', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (40, 13, '2027-01-02 19:43:54.139714+00', 1, 1, 'claimed', 'running', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (42, 14, '2027-01-02 19:43:54.156644+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xb18c8b509a6152ecf1b0a0253a505960bd80916081132d77116b776a639c8b47', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (44, 14, '2027-01-02 19:43:54.166074+00', 1, 1, 'claimed', 'running', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (45, 14, '2027-01-02 19:43:54.170896+00', 1, 1, 'confirmed', 'done', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (46, 15, '2027-01-02 19:43:54.17579+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x98015f03cb39cf7ad1ae143c69739749cfede2c187746d510e3f228eaa10221c', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (47, 15, '2027-01-02 19:43:54.182875+00', 1, 1, 'claimed', 'running', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (48, 15, '2027-01-02 19:43:54.186083+00', 1, 1, 'confirmed', 'done', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (49, 16, '2027-01-02 19:43:54.189941+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x9fc177d10c0ce9b6e660e7aab90289a505086c7ab674651144b67fa48c3d94a9', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (50, 16, '2027-01-02 19:43:54.194058+00', 1, 1, 'claimed', 'running', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (52, 17, '2027-01-02 19:43:54.206501+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xf295ba4e8a939907ed6bb3e79cf224e88ae09cf1993a685a28bcfdaa1f58c306', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (53, 17, '2027-01-02 19:43:54.216018+00', 1, 1, 'claimed', 'running', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (54, 17, '2027-01-02 19:43:54.218914+00', 1, 1, 'confirmed', 'done', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (55, 18, '2027-01-02 19:43:54.224157+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xb8706e67d766d14943e4716c917c3e02eab84ab891e6bb3fe2f84587f602beda', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (56, 18, '2027-01-02 19:43:54.2282+00', 1, 1, 'claimed', 'running', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (57, 18, '2027-01-02 19:43:54.23107+00', 1, 1, 'confirmed', 'done', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (59, 19, '2027-01-02 19:43:54.249806+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xa20f15f92342dfb6cfbb04d8366d7c62454f7bde6399c626eb618b42e8731458', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (60, 19, '2027-01-02 19:43:54.274763+00', 1, 1, 'claimed', 'running', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (61, 19, '2027-01-02 19:43:54.279504+00', 1, 1, 'confirmed', 'done', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (62, 20, '2027-01-02 19:43:54.284587+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x73a230dd5e952cbfdbba79af70f0ced9bba04ada43ae8f2efdc0c26c06248cb4', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (63, 20, '2027-01-02 19:43:54.289498+00', 1, 1, 'claimed', 'running', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (64, 20, '2027-01-02 19:43:54.295998+00', 1, 1, 'confirmed', 'done', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (66, 21, '2027-01-02 19:43:54.311367+00', 1, 1, 'claimed', 'running', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (67, 21, '2027-01-02 19:43:54.316205+00', 1, 1, 'confirmed', 'done', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (69, 22, '2027-01-02 19:43:54.326827+00', 1, 1, 'claimed', 'running', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (70, 22, '2027-01-02 19:43:54.331311+00', 1, 1, 'confirmed', 'done', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (86, 24, '2027-01-02 19:43:54.499672+00', 1, 1, 'claimed', 'running', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (87, 24, '2027-01-02 19:43:54.507121+00', 1, 1, 'confirmed', 'done', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (97, 28, '2027-01-02 19:43:54.645823+00', 1, 1, 'claimed', 'running', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (100, 29, '2027-01-02 19:43:54.694385+00', 1, 0, 'rejected', 'rejected', 'host:16288:240e', NULL, 'No active supplier SUP-0.', '{"facts": {"supplier": null}, "verdict": {"rule": null, "decision": "reject"}, "catalog_version": 1}', NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (102, 30, '2027-01-02 19:43:54.720824+00', 1, 0, 'allowed', 'ready', 'host:16288:240e', NULL, 'The rule small allows it.', '{"facts": {"supplier": {"price": 38.0, "active": true}}, "verdict": {"rule": "small", "budgets": [{"left": 2000, "name": "purchasing", "amount": 50}], "decision": "allow"}, "catalog_version": 1}', NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (103, 30, '2027-01-02 19:43:54.726226+00', 1, 1, 'claimed', 'running', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (104, 30, '2027-01-02 19:43:54.730092+00', 1, 1, 'confirmed', 'done', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (106, 31, '2027-01-02 19:43:54.758895+00', 1, 0, 'sent_to_review', 'awaiting_approval', 'host:16288:240e', NULL, 'The rule large asks for review. It needs 2 different approvers.', '{"facts": {"supplier": {"price": 38.0, "active": true}}, "verdict": {"over": [], "rule": "large", "budgets": [{"left": 1950, "name": "purchasing", "amount": 1000}], "request": "f4bdcb9b5918400ec74beaf3e259ff83bf4f8b3f9fadd2f2a4b0d73621ee7065", "decision": "review", "approvals": 2, "approvers": []}, "catalog_version": 1}', NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (109, 31, '2027-01-02 19:43:55.062699+00', 3, 0, 'allowed', 'ready', 'host:16288:240e', NULL, 'Approved by user:first and user:second, and checked again.', '{"facts": {"supplier": {"price": 38.0, "active": true}}, "verdict": {"over": [], "rule": "large", "budgets": [{"left": 1950, "name": "purchasing", "amount": 900}], "request": "c7ea26c6b25ab102dd85614c59ac78035e727cca77a584519f70d45dffb5c2e5", "decision": "review", "approvals": 2, "approvers": []}, "catalog_version": 1}', NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (110, 31, '2027-01-02 19:43:55.066229+00', 3, 1, 'claimed', 'running', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (111, 31, '2027-01-02 19:43:55.068485+00', 3, 1, 'confirmed', 'done', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (113, 32, '2027-01-02 19:43:55.08686+00', 1, 0, 'sent_to_review', 'awaiting_approval', 'host:16288:240e', NULL, 'The rule large asks for review. It needs 2 different approvers.', '{"facts": {"supplier": {"price": 38.0, "active": true}}, "verdict": {"over": [], "rule": "large", "budgets": [{"left": 1050, "name": "purchasing", "amount": 700}], "request": "bcef2338da47047730a39ae667c18855a0a2bbd1d46b1f4f42a2cd0bc86fb22e", "decision": "review", "approvals": 2, "approvers": []}, "catalog_version": 1}', NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (116, 33, '2027-01-02 19:43:55.153706+00', 1, 0, 'held', 'waiting', 'host:16288:240e', NULL, 'Waiting for charge, which is not recorded for this event.', NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (120, 35, '2027-01-02 19:43:55.216123+00', 1, 1, 'claimed', 'running', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (121, 35, '2027-01-02 19:43:55.2538+00', 1, 1, 'unknown', 'ready', 'host:16288:240e', NULL, 'The provider answered 503. Next try after 947.5ms.', '{"reply": {"body": {"id": 23}, "status": 503}}', NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (123, 36, '2027-01-02 19:43:55.272689+00', 1, 1, 'claimed', 'running', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (65, 21, '2027-01-02 19:43:54.300153+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xd5d72d2b7c20266271927b4699c800f71e18df75cec80af9bfd606c354a27854', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (68, 22, '2027-01-02 19:43:54.32253+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xadc2da6797b824a57ef1449ddd8214618a2cde823f2937000edc096b799b54c7', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (71, 12, '2027-01-02 19:43:54.389119+00', 1, 1, 'erased', NULL, 'user:operator', NULL, 'Erased by user:operator.', NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (72, 13, '2027-01-02 19:43:54.389208+00', 1, 1, 'erased', NULL, 'user:operator', NULL, 'Erased by user:operator.', NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (73, 14, '2027-01-02 19:43:54.389231+00', 1, 1, 'erased', NULL, 'user:operator', NULL, 'Erased by user:operator.', NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (74, 15, '2027-01-02 19:43:54.389249+00', 1, 1, 'erased', NULL, 'user:operator', NULL, 'Erased by user:operator.', NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (75, 16, '2027-01-02 19:43:54.389271+00', 1, 1, 'erased', NULL, 'user:operator', NULL, 'Erased by user:operator.', NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (76, 17, '2027-01-02 19:43:54.389289+00', 1, 1, 'erased', NULL, 'user:operator', NULL, 'Erased by user:operator.', NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (77, 18, '2027-01-02 19:43:54.389312+00', 1, 1, 'erased', NULL, 'user:operator', NULL, 'Erased by user:operator.', NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (78, 19, '2027-01-02 19:43:54.389659+00', 1, 1, 'erased', NULL, 'user:operator', NULL, 'Erased by user:operator.', NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (79, 20, '2027-01-02 19:43:54.389693+00', 1, 1, 'erased', NULL, 'user:operator', NULL, 'Erased by user:operator.', NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (80, 21, '2027-01-02 19:43:54.389711+00', 1, 1, 'erased', NULL, 'user:operator', NULL, 'Erased by user:operator.', NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (81, 22, '2027-01-02 19:43:54.389729+00', 1, 1, 'erased', NULL, 'user:operator', NULL, 'Erased by user:operator.', NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (41, 13, '2027-01-02 19:43:54.145416+00', 1, 1, 'refused', 'failed', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (43, 13, '2027-01-02 19:43:54.156926+00', 1, 1, 'followed', NULL, 'role:postgres', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (51, 16, '2027-01-02 19:43:54.197543+00', 1, 1, 'refused', 'failed', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (58, 18, '2027-01-02 19:43:54.243585+00', 1, 1, 'duplicate', NULL, 'role:postgres', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (82, 23, '2027-01-02 19:43:54.461496+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xee897f9a5fadf153b9257dd72b313135cd70fa3c835618df9e3d8f99f988cd9a', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (83, 23, '2027-01-02 19:43:54.472556+00', 1, 1, 'claimed', 'running', 'role:postgres', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (84, 23, '2027-01-02 19:43:54.477919+00', 1, 1, 'confirmed', 'done', 'role:postgres', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (85, 24, '2027-01-02 19:43:54.481792+00', 1, 0, 'recorded', 'proposed', 'role:postgres', 'run-1', NULL, NULL, '\x0f9063a6cc79a1c636944cc316e9591c71f1c8f13f9f57633e6b3e4c8aacf28b', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (88, 24, '2027-01-02 19:43:54.532695+00', 1, 1, 'duplicate', NULL, 'role:postgres', 'run-2', NULL, '{"run": {"id": "run-2"}, "differs": {"note": "Reworded."}}', NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (89, 26, '2027-01-02 19:43:54.54162+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x0f9063a6cc79a1c636944cc316e9591c71f1c8f13f9f57633e6b3e4c8aacf28b', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (93, 27, '2027-01-02 19:43:54.618581+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xe3e6b851d5f6f0dc835ff97d2d1a05276217fe3de3d0f9c29be9fe6d57e1a02d', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (96, 28, '2027-01-02 19:43:54.640302+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x44136fa355b3678a1146ad16f7e8649e94fb4fc21fe77e8310c060f61caaff8a', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (99, 29, '2027-01-02 19:43:54.662192+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x37069f36dfa1754ed8244ce2761b3d61aa411fdd9f0e497685c29bedef2b665a', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (101, 30, '2027-01-02 19:43:54.704975+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x6161af0d6f498ed2910493f8a25e2afee53544777aaf4713ab06c3687ce81186', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (105, 31, '2027-01-02 19:43:54.745366+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x0732fa0fd0773de3465301555ec60f96d16b78b12673dda7c5383317354b8aba', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (112, 32, '2027-01-02 19:43:55.073388+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xaa03d0ea148ed6a5c50f177105a65a8cc042da3cc0f5d10d7634b867db75f443', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (115, 33, '2027-01-02 19:43:55.143851+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x1f6e02511b1c89bd72ef1acdbbe726cccdede084d735298766fb50d057da6d78', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (117, 34, '2027-01-02 19:43:55.168893+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xba0045583c6e765a5ba6d529a963e2fda41f894a79277f5f94b51f8184a3936a', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (119, 35, '2027-01-02 19:43:55.212578+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x85b64d729bd44aeeee102d1e16b906ba42f894e14c871ba440bc87853f5bbea8', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (122, 36, '2027-01-02 19:43:55.268706+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x0f9063a6cc79a1c636944cc316e9591c71f1c8f13f9f57633e6b3e4c8aacf28b', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (124, 37, '2027-01-02 19:43:55.288715+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x0f9063a6cc79a1c636944cc316e9591c71f1c8f13f9f57633e6b3e4c8aacf28b', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (90, 26, '2027-01-02 19:43:54.555763+00', 1, 1, 'claimed', 'running', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (91, 26, '2027-01-02 19:43:54.55852+00', 1, 1, 'confirmed', 'done', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (92, 26, '2027-01-02 19:43:54.610087+00', 1, 1, 'erased', NULL, 'user:operator', NULL, 'Erased by user:operator: The customer asked.', NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (94, 27, '2027-01-02 19:43:54.62641+00', 1, 1, 'claimed', 'running', 'host:16288:240e', NULL, NULL, NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (95, 27, '2027-01-02 19:43:54.62942+00', 1, 1, 'refused', 'failed', 'host:16288:240e', NULL, 'The provider answered 402.', '{"reply": {"body": {"id": null}, "status": 402}}', NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (98, 28, '2027-01-02 19:43:54.649652+00', 1, 1, 'unknown', 'in_doubt', 'host:16288:240e', NULL, 'The provider answered 500. It may have happened, and a repeat is not safe.', '{"reply": {"body": {"id": null}, "status": 500}}', NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (107, 31, '2027-01-02 19:43:54.809253+00', 2, 0, 'approved', 'proposed', 'user:first', NULL, 'Approved by user:first. It needs 1 more.', '{"set": {"quantity": 900}, "previous_payload": {"quantity": 1000, "supplier": "SUP-42"}}', '\x39dc73dd14b04b765c89626a8331ada18d0c3e71a378f79421be382242a8d4d9', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (108, 31, '2027-01-02 19:43:54.845867+00', 3, 0, 'approved', 'proposed', 'user:second', NULL, 'Approved by user:second: Stock is short.', NULL, '\x39dc73dd14b04b765c89626a8331ada18d0c3e71a378f79421be382242a8d4d9', '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (114, 32, '2027-01-02 19:43:55.132745+00', 1, 0, 'approved', 'awaiting_approval', 'user:first', NULL, 'Approved by user:first. It needs 1 more.', NULL, NULL, '');
-INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (118, 34, '2027-01-02 19:43:55.201829+00', 1, 0, 'cancelled', 'cancelled', 'user:operator', NULL, 'Cancelled by user:operator.', NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (1, 1, '2027-01-02 20:11:51.4361+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x74450923531674cc2c3b5f072284b63b418fa3ead0c9e930bb878b3d071c4a05', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (2, 1, '2027-01-02 20:11:52.746139+00', 1, 1, 'claimed', 'running', 'host:15905:c5e5', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (3, 1, '2027-01-02 20:11:52.755531+00', 1, 1, 'confirmed', 'done', 'host:15905:c5e5', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (4, 2, '2027-01-02 20:11:52.816422+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xa36966171af5c600c3cda16c58ad9ea2a8110956912c9f8482bd9d9b2db9e48c', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (5, 2, '2027-01-02 20:11:52.828201+00', 1, 1, 'claimed', 'running', 'host:15905:c5e5', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (6, 2, '2027-01-02 20:11:52.833947+00', 1, 1, 'refused', 'failed', 'host:15905:c5e5', NULL, 'The provider answered 422.', '{"reply": {"body": {"id": null}, "status": 422}}', NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (7, 3, '2027-01-02 20:11:52.854059+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xb18c8b509a6152ecf1b0a0253a505960bd80916081132d77116b776a639c8b47', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (8, 2, '2027-01-02 20:11:52.854785+00', 1, 1, 'followed', NULL, 'role:postgres', NULL, 'The agent called again, as effect 3.', NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (9, 3, '2027-01-02 20:11:52.867722+00', 1, 1, 'claimed', 'running', 'host:15905:c5e5', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (10, 3, '2027-01-02 20:11:52.876463+00', 1, 1, 'confirmed', 'done', 'host:15905:c5e5', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (11, 4, '2027-01-02 20:11:52.886052+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x98015f03cb39cf7ad1ae143c69739749cfede2c187746d510e3f228eaa10221c', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (12, 4, '2027-01-02 20:11:52.902626+00', 1, 1, 'claimed', 'running', 'host:15905:c5e5', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (13, 4, '2027-01-02 20:11:52.90831+00', 1, 1, 'confirmed', 'done', 'host:15905:c5e5', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (14, 5, '2027-01-02 20:11:52.917212+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x9fc177d10c0ce9b6e660e7aab90289a505086c7ab674651144b67fa48c3d94a9', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (15, 5, '2027-01-02 20:11:52.932001+00', 1, 1, 'claimed', 'running', 'host:15905:c5e5', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (16, 5, '2027-01-02 20:11:52.937751+00', 1, 1, 'refused', 'failed', 'host:15905:c5e5', NULL, 'The provider answered 422.', '{"reply": {"body": {"id": null}, "status": 422}}', NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (17, 6, '2027-01-02 20:11:52.951615+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xf295ba4e8a939907ed6bb3e79cf224e88ae09cf1993a685a28bcfdaa1f58c306', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (18, 6, '2027-01-02 20:11:52.964772+00', 1, 1, 'claimed', 'running', 'host:15905:c5e5', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (19, 6, '2027-01-02 20:11:52.971981+00', 1, 1, 'confirmed', 'done', 'host:15905:c5e5', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (20, 7, '2027-01-02 20:11:52.980358+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xb8706e67d766d14943e4716c917c3e02eab84ab891e6bb3fe2f84587f602beda', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (21, 7, '2027-01-02 20:11:52.992029+00', 1, 1, 'claimed', 'running', 'host:15905:c5e5', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (22, 7, '2027-01-02 20:11:52.997906+00', 1, 1, 'confirmed', 'done', 'host:15905:c5e5', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (23, 7, '2027-01-02 20:11:53.012881+00', 1, 1, 'duplicate', NULL, 'role:postgres', NULL, 'single was called again for one event, with a different note. If both calls are meant, give the kind `several: 2`.', '{"run": {"execution": "1797766f-c0f1-4804-888a-fae99349f282", "conversation": "of MSG-kept"}, "differs": {"note": "Reworded"}}', NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (24, 8, '2027-01-02 20:11:53.021412+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xa20f15f92342dfb6cfbb04d8366d7c62454f7bde6399c626eb618b42e8731458', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (25, 8, '2027-01-02 20:11:53.041053+00', 1, 1, 'claimed', 'running', 'host:15905:c5e5', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (26, 8, '2027-01-02 20:11:53.049773+00', 1, 1, 'confirmed', 'done', 'host:15905:c5e5', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (27, 9, '2027-01-02 20:11:53.0573+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x73a230dd5e952cbfdbba79af70f0ced9bba04ada43ae8f2efdc0c26c06248cb4', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (28, 9, '2027-01-02 20:11:53.073959+00', 1, 1, 'claimed', 'running', 'host:15905:c5e5', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (29, 9, '2027-01-02 20:11:53.083022+00', 1, 1, 'confirmed', 'done', 'host:15905:c5e5', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (30, 10, '2027-01-02 20:11:53.089888+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xd5d72d2b7c20266271927b4699c800f71e18df75cec80af9bfd606c354a27854', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (31, 10, '2027-01-02 20:11:53.103861+00', 1, 1, 'claimed', 'running', 'host:15905:c5e5', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (32, 10, '2027-01-02 20:11:53.112082+00', 1, 1, 'confirmed', 'done', 'host:15905:c5e5', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (33, 11, '2027-01-02 20:11:53.119321+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xadc2da6797b824a57ef1449ddd8214618a2cde823f2937000edc096b799b54c7', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (34, 11, '2027-01-02 20:11:53.126075+00', 1, 1, 'claimed', 'running', 'host:15905:c5e5', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (35, 11, '2027-01-02 20:11:53.130554+00', 1, 1, 'confirmed', 'done', 'host:15905:c5e5', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (36, 12, '2027-01-02 20:11:53.140181+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x74450923531674cc2c3b5f072284b63b418fa3ead0c9e930bb878b3d071c4a05', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (37, 12, '2027-01-02 20:11:53.145475+00', 1, 1, 'claimed', 'running', 'host:15905:c5e5', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (38, 12, '2027-01-02 20:11:53.154788+00', 1, 1, 'confirmed', 'done', 'host:15905:c5e5', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (39, 13, '2027-01-02 20:11:53.162219+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xa36966171af5c600c3cda16c58ad9ea2a8110956912c9f8482bd9d9b2db9e48c', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (40, 13, '2027-01-02 20:11:53.16696+00', 1, 1, 'claimed', 'running', 'host:15905:c5e5', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (42, 14, '2027-01-02 20:11:53.183166+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xb18c8b509a6152ecf1b0a0253a505960bd80916081132d77116b776a639c8b47', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (44, 14, '2027-01-02 20:11:53.203281+00', 1, 1, 'claimed', 'running', 'host:15905:c5e5', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (45, 14, '2027-01-02 20:11:53.208728+00', 1, 1, 'confirmed', 'done', 'host:15905:c5e5', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (46, 15, '2027-01-02 20:11:53.214206+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x98015f03cb39cf7ad1ae143c69739749cfede2c187746d510e3f228eaa10221c', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (47, 15, '2027-01-02 20:11:53.225284+00', 1, 1, 'claimed', 'running', 'host:15905:c5e5', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (48, 15, '2027-01-02 20:11:53.230486+00', 1, 1, 'confirmed', 'done', 'host:15905:c5e5', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (49, 16, '2027-01-02 20:11:53.2369+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x9fc177d10c0ce9b6e660e7aab90289a505086c7ab674651144b67fa48c3d94a9', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (50, 16, '2027-01-02 20:11:53.252813+00', 1, 1, 'claimed', 'running', 'host:15905:c5e5', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (52, 17, '2027-01-02 20:11:53.267587+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xf295ba4e8a939907ed6bb3e79cf224e88ae09cf1993a685a28bcfdaa1f58c306', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (53, 17, '2027-01-02 20:11:53.272524+00', 1, 1, 'claimed', 'running', 'host:15905:c5e5', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (54, 17, '2027-01-02 20:11:53.277917+00', 1, 1, 'confirmed', 'done', 'host:15905:c5e5', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (55, 18, '2027-01-02 20:11:53.283368+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xb8706e67d766d14943e4716c917c3e02eab84ab891e6bb3fe2f84587f602beda', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (56, 18, '2027-01-02 20:11:53.296258+00', 1, 1, 'claimed', 'running', 'host:15905:c5e5', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (57, 18, '2027-01-02 20:11:53.303965+00', 1, 1, 'confirmed', 'done', 'host:15905:c5e5', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (59, 19, '2027-01-02 20:11:53.327328+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xa20f15f92342dfb6cfbb04d8366d7c62454f7bde6399c626eb618b42e8731458', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (60, 19, '2027-01-02 20:11:53.352345+00', 1, 1, 'claimed', 'running', 'host:15905:c5e5', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (61, 19, '2027-01-02 20:11:53.358968+00', 1, 1, 'confirmed', 'done', 'host:15905:c5e5', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (62, 20, '2027-01-02 20:11:53.366472+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x73a230dd5e952cbfdbba79af70f0ced9bba04ada43ae8f2efdc0c26c06248cb4', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (63, 20, '2027-01-02 20:11:53.374577+00', 1, 1, 'claimed', 'running', 'host:15905:c5e5', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (64, 20, '2027-01-02 20:11:53.381418+00', 1, 1, 'confirmed', 'done', 'host:15905:c5e5', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (66, 21, '2027-01-02 20:11:53.393695+00', 1, 1, 'claimed', 'running', 'host:15905:c5e5', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (67, 21, '2027-01-02 20:11:53.396894+00', 1, 1, 'confirmed', 'done', 'host:15905:c5e5', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (69, 22, '2027-01-02 20:11:53.404872+00', 1, 1, 'claimed', 'running', 'host:15905:c5e5', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (70, 22, '2027-01-02 20:11:53.40814+00', 1, 1, 'confirmed', 'done', 'host:15905:c5e5', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (86, 24, '2027-01-02 20:11:53.628524+00', 1, 1, 'claimed', 'running', 'host:15905:c5e5', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (87, 24, '2027-01-02 20:11:53.631468+00', 1, 1, 'confirmed', 'done', 'host:15905:c5e5', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (104, 30, '2027-01-02 20:11:53.867875+00', 1, 1, 'confirmed', 'done', 'host:15905:c5e5', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (120, 35, '2027-01-02 20:11:54.39458+00', 1, 1, 'claimed', 'running', 'host:15905:c5e5', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (65, 21, '2027-01-02 20:11:53.385668+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xd5d72d2b7c20266271927b4699c800f71e18df75cec80af9bfd606c354a27854', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (68, 22, '2027-01-02 20:11:53.400937+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xadc2da6797b824a57ef1449ddd8214618a2cde823f2937000edc096b799b54c7', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (71, 12, '2027-01-02 20:11:53.480902+00', 1, 1, 'erased', NULL, 'user:operator', NULL, 'Erased by user:operator.', NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (72, 13, '2027-01-02 20:11:53.481009+00', 1, 1, 'erased', NULL, 'user:operator', NULL, 'Erased by user:operator.', NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (73, 14, '2027-01-02 20:11:53.481041+00', 1, 1, 'erased', NULL, 'user:operator', NULL, 'Erased by user:operator.', NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (74, 15, '2027-01-02 20:11:53.481062+00', 1, 1, 'erased', NULL, 'user:operator', NULL, 'Erased by user:operator.', NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (75, 16, '2027-01-02 20:11:53.481083+00', 1, 1, 'erased', NULL, 'user:operator', NULL, 'Erased by user:operator.', NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (76, 17, '2027-01-02 20:11:53.481102+00', 1, 1, 'erased', NULL, 'user:operator', NULL, 'Erased by user:operator.', NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (77, 18, '2027-01-02 20:11:53.481119+00', 1, 1, 'erased', NULL, 'user:operator', NULL, 'Erased by user:operator.', NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (78, 19, '2027-01-02 20:11:53.481523+00', 1, 1, 'erased', NULL, 'user:operator', NULL, 'Erased by user:operator.', NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (79, 20, '2027-01-02 20:11:53.481571+00', 1, 1, 'erased', NULL, 'user:operator', NULL, 'Erased by user:operator.', NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (80, 21, '2027-01-02 20:11:53.481595+00', 1, 1, 'erased', NULL, 'user:operator', NULL, 'Erased by user:operator.', NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (81, 22, '2027-01-02 20:11:53.481613+00', 1, 1, 'erased', NULL, 'user:operator', NULL, 'Erased by user:operator.', NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (41, 13, '2027-01-02 20:11:53.171156+00', 1, 1, 'refused', 'failed', 'host:15905:c5e5', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (43, 13, '2027-01-02 20:11:53.18355+00', 1, 1, 'followed', NULL, 'role:postgres', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (51, 16, '2027-01-02 20:11:53.258224+00', 1, 1, 'refused', 'failed', 'host:15905:c5e5', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (58, 18, '2027-01-02 20:11:53.319937+00', 1, 1, 'duplicate', NULL, 'role:postgres', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (82, 23, '2027-01-02 20:11:53.576622+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xee897f9a5fadf153b9257dd72b313135cd70fa3c835618df9e3d8f99f988cd9a', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (83, 23, '2027-01-02 20:11:53.604411+00', 1, 1, 'claimed', 'running', 'role:postgres', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (84, 23, '2027-01-02 20:11:53.609808+00', 1, 1, 'confirmed', 'done', 'role:postgres', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (85, 24, '2027-01-02 20:11:53.613063+00', 1, 0, 'recorded', 'proposed', 'role:postgres', 'run-1', NULL, NULL, '\x0f9063a6cc79a1c636944cc316e9591c71f1c8f13f9f57633e6b3e4c8aacf28b', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (88, 24, '2027-01-02 20:11:53.665209+00', 1, 1, 'duplicate', NULL, 'role:postgres', 'run-2', NULL, '{"run": {"id": "run-2"}, "differs": {"note": "Reworded."}}', NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (89, 26, '2027-01-02 20:11:53.674683+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x0f9063a6cc79a1c636944cc316e9591c71f1c8f13f9f57633e6b3e4c8aacf28b', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (93, 27, '2027-01-02 20:11:53.74869+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xe3e6b851d5f6f0dc835ff97d2d1a05276217fe3de3d0f9c29be9fe6d57e1a02d', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (96, 28, '2027-01-02 20:11:53.775187+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x44136fa355b3678a1146ad16f7e8649e94fb4fc21fe77e8310c060f61caaff8a', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (99, 29, '2027-01-02 20:11:53.800774+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x37069f36dfa1754ed8244ce2761b3d61aa411fdd9f0e497685c29bedef2b665a', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (101, 30, '2027-01-02 20:11:53.841555+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x6161af0d6f498ed2910493f8a25e2afee53544777aaf4713ab06c3687ce81186', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (105, 31, '2027-01-02 20:11:53.887765+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x0732fa0fd0773de3465301555ec60f96d16b78b12673dda7c5383317354b8aba', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (112, 32, '2027-01-02 20:11:54.235834+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xaa03d0ea148ed6a5c50f177105a65a8cc042da3cc0f5d10d7634b867db75f443', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (115, 33, '2027-01-02 20:11:54.308776+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x1f6e02511b1c89bd72ef1acdbbe726cccdede084d735298766fb50d057da6d78', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (117, 34, '2027-01-02 20:11:54.333238+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\xba0045583c6e765a5ba6d529a963e2fda41f894a79277f5f94b51f8184a3936a', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (119, 35, '2027-01-02 20:11:54.388064+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x85b64d729bd44aeeee102d1e16b906ba42f894e14c871ba440bc87853f5bbea8', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (122, 36, '2027-01-02 20:11:54.456105+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x0f9063a6cc79a1c636944cc316e9591c71f1c8f13f9f57633e6b3e4c8aacf28b', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (124, 37, '2027-01-02 20:11:54.499948+00', 1, 0, 'recorded', 'proposed', 'role:postgres', NULL, NULL, NULL, '\x0f9063a6cc79a1c636944cc316e9591c71f1c8f13f9f57633e6b3e4c8aacf28b', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (90, 26, '2027-01-02 20:11:53.68067+00', 1, 1, 'claimed', 'running', 'host:15905:c5e5', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (91, 26, '2027-01-02 20:11:53.68645+00', 1, 1, 'confirmed', 'done', 'host:15905:c5e5', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (92, 26, '2027-01-02 20:11:53.741221+00', 1, 1, 'erased', NULL, 'user:operator', NULL, 'Erased by user:operator: The customer asked.', NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (94, 27, '2027-01-02 20:11:53.756213+00', 1, 1, 'claimed', 'running', 'host:15905:c5e5', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (95, 27, '2027-01-02 20:11:53.759076+00', 1, 1, 'refused', 'failed', 'host:15905:c5e5', NULL, 'The provider answered 402.', '{"reply": {"body": {"id": null}, "status": 402}}', NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (97, 28, '2027-01-02 20:11:53.780136+00', 1, 1, 'claimed', 'running', 'host:15905:c5e5', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (98, 28, '2027-01-02 20:11:53.783833+00', 1, 1, 'unknown', 'in_doubt', 'host:15905:c5e5', NULL, 'The provider answered 500. It may have happened, and a repeat is not safe.', '{"reply": {"body": {"id": null}, "status": 500}}', NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (100, 29, '2027-01-02 20:11:53.833438+00', 1, 0, 'rejected', 'rejected', 'host:15905:c5e5', NULL, 'No active supplier SUP-0.', '{"facts": {"supplier": null}, "verdict": {"rule": null, "decision": "reject"}, "catalog_version": 1}', NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (102, 30, '2027-01-02 20:11:53.857902+00', 1, 0, 'allowed', 'ready', 'host:15905:c5e5', NULL, 'The rule small allows it.', '{"facts": {"supplier": {"price": 38.0, "active": true}}, "verdict": {"rule": "small", "budgets": [{"left": 2000, "name": "purchasing", "amount": 50}], "decision": "allow"}, "catalog_version": 1}', NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (103, 30, '2027-01-02 20:11:53.862758+00', 1, 1, 'claimed', 'running', 'host:15905:c5e5', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (106, 31, '2027-01-02 20:11:53.902775+00', 1, 0, 'sent_to_review', 'awaiting_approval', 'host:15905:c5e5', NULL, 'The rule large asks for review. It needs 2 different approvers.', '{"facts": {"supplier": {"price": 38.0, "active": true}}, "verdict": {"over": [], "rule": "large", "budgets": [{"left": 1950, "name": "purchasing", "amount": 1000}], "request": "f4bdcb9b5918400ec74beaf3e259ff83bf4f8b3f9fadd2f2a4b0d73621ee7065", "decision": "review", "approvals": 2, "approvers": []}, "catalog_version": 1}', NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (107, 31, '2027-01-02 20:11:53.964085+00', 2, 0, 'approved', 'proposed', 'user:first', NULL, 'Approved by user:first. It needs 1 more.', '{"set": {"quantity": 900}, "previous_payload": {"quantity": 1000, "supplier": "SUP-42"}}', '\x39dc73dd14b04b765c89626a8331ada18d0c3e71a378f79421be382242a8d4d9', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (108, 31, '2027-01-02 20:11:54.007105+00', 3, 0, 'approved', 'proposed', 'user:second', NULL, 'Approved by user:second: Stock is short.', NULL, '\x39dc73dd14b04b765c89626a8331ada18d0c3e71a378f79421be382242a8d4d9', '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (109, 31, '2027-01-02 20:11:54.201081+00', 3, 0, 'allowed', 'ready', 'host:15905:c5e5', NULL, 'Approved by user:first and user:second, and checked again.', '{"facts": {"supplier": {"price": 38.0, "active": true}}, "verdict": {"over": [], "rule": "large", "budgets": [{"left": 1950, "name": "purchasing", "amount": 900}], "request": "c7ea26c6b25ab102dd85614c59ac78035e727cca77a584519f70d45dffb5c2e5", "decision": "review", "approvals": 2, "approvers": []}, "catalog_version": 1}', NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (110, 31, '2027-01-02 20:11:54.20494+00', 3, 1, 'claimed', 'running', 'host:15905:c5e5', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (111, 31, '2027-01-02 20:11:54.207272+00', 3, 1, 'confirmed', 'done', 'host:15905:c5e5', NULL, NULL, NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (113, 32, '2027-01-02 20:11:54.249724+00', 1, 0, 'sent_to_review', 'awaiting_approval', 'host:15905:c5e5', NULL, 'The rule large asks for review. It needs 2 different approvers.', '{"facts": {"supplier": {"price": 38.0, "active": true}}, "verdict": {"over": [], "rule": "large", "budgets": [{"left": 1050, "name": "purchasing", "amount": 700}], "request": "bcef2338da47047730a39ae667c18855a0a2bbd1d46b1f4f42a2cd0bc86fb22e", "decision": "review", "approvals": 2, "approvers": []}, "catalog_version": 1}', NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (114, 32, '2027-01-02 20:11:54.296613+00', 1, 0, 'approved', 'awaiting_approval', 'user:first', NULL, 'Approved by user:first. It needs 1 more.', NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (116, 33, '2027-01-02 20:11:54.322486+00', 1, 0, 'held', 'waiting', 'host:15905:c5e5', NULL, 'Waiting for charge, which is not recorded for this event.', NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (118, 34, '2027-01-02 20:11:54.372785+00', 1, 0, 'cancelled', 'cancelled', 'user:operator', NULL, 'Cancelled by user:operator.', NULL, NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (121, 35, '2027-01-02 20:11:54.442563+00', 1, 1, 'unknown', 'ready', 'host:15905:c5e5', NULL, 'The provider answered 503. Next try after 807.8ms.', '{"reply": {"body": {"id": 23}, "status": 503}}', NULL, '');
+INSERT INTO oncebox.history OVERRIDING SYSTEM VALUE VALUES (123, 36, '2027-01-02 20:11:54.460567+00', 1, 1, 'claimed', 'running', 'host:15905:c5e5', NULL, NULL, NULL, NULL, '');
 
 
 INSERT INTO oncebox.in_place_kind VALUES ('buy_label', NULL, '{"schema":{"type":"object","properties":{"order":{"type":"string"}},"additionalProperties":true}}');
 
 
-INSERT INTO oncebox.installation VALUES ('73d74e15-1631-42a5-92f9-956e53077830', '30a1c2df-d8f2-430c-af54-9eed030a91a5');
+INSERT INTO oncebox.installation VALUES ('ce80b5c5-94b9-4461-a870-881b03163a54', '3b6a4073-d7a6-47fc-8c97-7bb5238809bf');
 
 
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (1, '736', '2027-01-02 19:43:52.614923+00', NULL, 0, 'MSG-kept', 'numbered', 'MSG-kept', 'role:postgres', '{"note": "First", "cents": 100, "charge": "ch_1"}', NULL, '{"execution": "4cbe401a-5e48-4a6b-b5f9-c469ad67f053", "conversation": "of MSG-kept"}', '', '{"charge": "ch_1"}');
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (2, '743', '2027-01-02 19:43:53.769954+00', NULL, 0, 'MSG-kept#2', 'numbered', 'MSG-kept', 'role:postgres', '{"cents": 9000, "charge": "ch_2"}', NULL, '{"execution": "4cbe401a-5e48-4a6b-b5f9-c469ad67f053", "conversation": "of MSG-kept"}', '', '{"charge": "ch_2"}');
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (3, '747', '2027-01-02 19:43:53.819068+00', NULL, 0, 'MSG-kept#3', 'numbered', 'MSG-kept', 'role:postgres', '{"cents": 200, "charge": "ch_2"}', NULL, '{"execution": "4cbe401a-5e48-4a6b-b5f9-c469ad67f053", "conversation": "of MSG-kept"}', '', '{"charge": "ch_2"}');
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (4, '751', '2027-01-02 19:43:53.861395+00', NULL, 0, 'MSG-kept#4', 'numbered', 'MSG-kept', 'role:postgres', '{"cents": 300, "charge": "ch_1"}', NULL, '{"execution": "4cbe401a-5e48-4a6b-b5f9-c469ad67f053", "conversation": "of MSG-kept"}', '', '{"charge": "ch_1"}');
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (5, '755', '2027-01-02 19:43:53.88126+00', NULL, 0, 'MSG-kept', 'corrected', 'MSG-kept', 'role:postgres', '{"cents": 9000, "charge": "ch_typo"}', NULL, '{"execution": "4cbe401a-5e48-4a6b-b5f9-c469ad67f053", "conversation": "of MSG-kept"}', '', '{"charge": "ch_typo"}');
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (6, '758', '2027-01-02 19:43:53.916556+00', NULL, 0, 'MSG-kept#2', 'corrected', 'MSG-kept', 'role:postgres', '{"cents": 400, "charge": "ch_3"}', NULL, '{"execution": "4cbe401a-5e48-4a6b-b5f9-c469ad67f053", "conversation": "of MSG-kept"}', '', '{"charge": "ch_3"}');
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (7, '762', '2027-01-02 19:43:53.937298+00', NULL, 0, 'MSG-kept', 'single', 'MSG-kept', 'role:postgres', '{"note": "As first worded", "cents": 500, "charge": "ch_4"}', NULL, '{"execution": "4cbe401a-5e48-4a6b-b5f9-c469ad67f053", "conversation": "of MSG-kept"}', '', '{"charge": "ch_4"}');
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (8, '768', '2027-01-02 19:43:53.96818+00', NULL, 0, 'MSG-kept/ch_5', 'line', 'MSG-kept', 'role:postgres', '{"cents": 1, "charge": "ch_5"}', NULL, '{"execution": "4cbe401a-5e48-4a6b-b5f9-c469ad67f053", "conversation": "of MSG-kept"}', '', '{"charge": "ch_5"}');
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (9, '771', '2027-01-02 19:43:54.008906+00', NULL, 0, 'MSG-kept/ch_5#2', 'line', 'MSG-kept', 'role:postgres', '{"cents": 2, "charge": "ch_5"}', NULL, '{"execution": "4cbe401a-5e48-4a6b-b5f9-c469ad67f053", "conversation": "of MSG-kept"}', '', '{"charge": "ch_5"}');
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (10, '775', '2027-01-02 19:43:54.037267+00', NULL, 0, 'MSG-kept/ch_6', 'line', 'MSG-kept', 'role:postgres', '{"cents": 1, "charge": "ch_6"}', NULL, '{"execution": "4cbe401a-5e48-4a6b-b5f9-c469ad67f053", "conversation": "of MSG-kept"}', '', '{"charge": "ch_6"}');
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (11, '779', '2027-01-02 19:43:54.055272+00', NULL, 0, 'MSG-kept', 'keyed_row', 'MSG-kept', 'role:postgres', '{"cents": 1, "charge": "ch_7"}', NULL, '{"execution": "4cbe401a-5e48-4a6b-b5f9-c469ad67f053", "conversation": "of MSG-kept"}', '', '{"charge": "ch_7"}');
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (12, '782', '2027-01-02 19:43:54.108588+00', NULL, 0, 'MSG-erased', 'numbered', 'MSG-erased', 'role:postgres', NULL, '{"payload": {"note": "/bvE/a4InA8qy0dmgwkIGmOPk1O09bcuUY8zRM+UQx8=", "cents": "7nMZu0ziciF15HHbFphnO1xvXyjQg9JnX1Ocis8ChDo=", "charge": "UTfKV9unB3QXtLbDrbatiFpBJtmcJYxsh1BHNPSOL/k="}, "spelt_out": {"note": "/bvE/a4InA8qy0dmgwkIGmOPk1O09bcuUY8zRM+UQx8=", "cents": "7nMZu0ziciF15HHbFphnO1xvXyjQg9JnX1Ocis8ChDo=", "charge": "UTfKV9unB3QXtLbDrbatiFpBJtmcJYxsh1BHNPSOL/k=", "currency": "Ip4PCBF878HmABL7UBcFegFCpTrLv4KskO7ecBo56QA="}}', '{"execution": "fd9c14fb-7e2e-4206-915e-9c629ba522a8", "conversation": "of MSG-erased"}', '', NULL);
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (13, '786', '2027-01-02 19:43:54.127044+00', NULL, 0, 'MSG-erased#2', 'numbered', 'MSG-erased', 'role:postgres', NULL, '{"payload": {"cents": "HKAPQwv/ruvMO0nHmroj3m0oPxucS+CmkcEM+pq+QO4=", "charge": "3zWgHJU70zI3JJTEQR5kNyiZ/jg2Vcn0gmzqfqxnmmQ="}, "spelt_out": {"cents": "HKAPQwv/ruvMO0nHmroj3m0oPxucS+CmkcEM+pq+QO4=", "charge": "3zWgHJU70zI3JJTEQR5kNyiZ/jg2Vcn0gmzqfqxnmmQ=", "currency": "E8t281HBlPXo5wQmztMUyibAt7wEDI5gFsg74G494gc="}}', '{"execution": "fd9c14fb-7e2e-4206-915e-9c629ba522a8", "conversation": "of MSG-erased"}', '', NULL);
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (14, '789', '2027-01-02 19:43:54.156588+00', NULL, 0, 'MSG-erased#3', 'numbered', 'MSG-erased', 'role:postgres', NULL, '{"payload": {"cents": "OWJcRgdI1U7wfYAd8TtNkpAUl6tx0XolFAUtkoz04pQ=", "charge": "2pvrZrlDImcd4nAVLjMdSFeTXXMirryJ4vuQXv5jH8A="}, "spelt_out": {"cents": "OWJcRgdI1U7wfYAd8TtNkpAUl6tx0XolFAUtkoz04pQ=", "charge": "2pvrZrlDImcd4nAVLjMdSFeTXXMirryJ4vuQXv5jH8A=", "currency": "CHLW26n6sAP0exK3q47wMawdZvOyiT2vfycAbHCycNc="}}', '{"execution": "fd9c14fb-7e2e-4206-915e-9c629ba522a8", "conversation": "of MSG-erased"}', '', NULL);
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (24, '827', '2027-01-02 19:43:54.481713+00', NULL, 0, 'done', 'charge', 'done', 'role:postgres', '{"id": 1234567890123456789, "note": "Señor <&> \"Q\"", "amount": 1780.10}', NULL, '{"id": "run-1", "cost": 0.04}', '', NULL);
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (26, '836', '2027-01-02 19:43:54.541553+00', NULL, 0, 'erased', 'charge', 'erased', 'role:postgres', NULL, '{"payload": {"id": "eVPO4ifU0UVsGdLUdiv1ttRmYy1w41kHEENgRkfGXgk=", "note": "BOZISiw5iDpjE/tPjkx+pLyRCqczWqQB6guHRi/VtIY=", "amount": "QIbyc1EhENWjiTJid28z6q+bvKz2+azJyaPmA5s+fWY="}}', NULL, '', NULL);
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (27, '841', '2027-01-02 19:43:54.618503+00', NULL, 0, 'failed', 'refund', 'failed', 'role:postgres', '{"amount": 19.99}', NULL, NULL, '', NULL);
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (28, '845', '2027-01-02 19:43:54.64024+00', NULL, 0, 'in_doubt', 'text', 'in_doubt', 'role:postgres', '{}', NULL, NULL, '', NULL);
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (29, '849', '2027-01-02 19:43:54.662138+00', NULL, 0, 'rejected/SUP-0', 'order', 'rejected', 'role:postgres', '{"quantity": 5, "supplier": "SUP-0"}', NULL, NULL, '', NULL);
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (30, '853', '2027-01-02 19:43:54.704909+00', NULL, 0, 'allowed/SUP-42', 'order', 'allowed', 'role:postgres', '{"quantity": 50, "supplier": "SUP-42"}', NULL, NULL, '', NULL);
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (31, '859', '2027-01-02 19:43:54.745311+00', NULL, 0, 'approved/SUP-42', 'order', 'approved', 'role:postgres', '{"quantity": 1000, "supplier": "SUP-42"}', NULL, NULL, '', NULL);
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (32, '869', '2027-01-02 19:43:55.073333+00', NULL, 0, 'awaiting_approval/SUP-42', 'order', 'awaiting_approval', 'role:postgres', '{"quantity": 700, "supplier": "SUP-42"}', NULL, NULL, '', NULL);
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (33, '874', '2027-01-02 19:43:55.143777+00', NULL, 0, 'running', 'receipt', 'running', 'role:postgres', '{"to": "Zoë <zoe@example.com>", "name": "Zoë & Co"}', NULL, NULL, '', NULL);
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (34, '877', '2027-01-02 19:43:55.168845+00', '2099-01-01 00:00:00+00', 0, 'cancelled', 'charge', 'cancelled', 'role:postgres', '{"amount": 5}', NULL, NULL, '', NULL);
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (35, '880', '2027-01-02 19:43:55.212503+00', NULL, 0, 'ready', 'refund', 'ready', 'role:postgres', '{"amount": 0.07}', NULL, NULL, '', NULL);
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (36, '885', '2027-01-02 19:43:55.268641+00', NULL, 0, 'running', 'charge', 'running', 'role:postgres', '{"id": 1234567890123456789, "note": "Señor <&> \"Q\"", "amount": 1780.10}', NULL, NULL, '', NULL);
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (37, '888', '2027-01-02 19:43:55.288649+00', NULL, 0, 'proposed', 'charge', 'proposed', 'role:postgres', '{"id": 1234567890123456789, "note": "Señor <&> \"Q\"", "amount": 1780.10}', NULL, NULL, '', NULL);
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (15, '793', '2027-01-02 19:43:54.175749+00', NULL, 0, 'MSG-erased#4', 'numbered', 'MSG-erased', 'role:postgres', NULL, '{"payload": {"cents": "PetIh823D5rNvTjyFP4M8QJM9KXsTHIMBcJYSLULnPg=", "charge": "0HDoTLPrHm0Zx8Te4jR/VjUFGbqnuwVtYzm1S53nJm8="}, "spelt_out": {"cents": "PetIh823D5rNvTjyFP4M8QJM9KXsTHIMBcJYSLULnPg=", "charge": "0HDoTLPrHm0Zx8Te4jR/VjUFGbqnuwVtYzm1S53nJm8=", "currency": "TljUtdv4AWS4de0keI+jtV4oy5izYpZqXWdBZNfc8Xc="}}', '{"execution": "fd9c14fb-7e2e-4206-915e-9c629ba522a8", "conversation": "of MSG-erased"}', '', NULL);
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (16, '796', '2027-01-02 19:43:54.189883+00', NULL, 0, 'MSG-erased', 'corrected', 'MSG-erased', 'role:postgres', NULL, '{"payload": {"cents": "PO7sbyOZHj5Nz6n4ccK31+hAU0kP7BE3ut/79wFaJhQ=", "charge": "M+rLROsG/5yRtDCFnOGtnCitQlymDypMbTsbdI9B6YM="}, "spelt_out": {"cents": "PO7sbyOZHj5Nz6n4ccK31+hAU0kP7BE3ut/79wFaJhQ=", "charge": "M+rLROsG/5yRtDCFnOGtnCitQlymDypMbTsbdI9B6YM=", "currency": "IhAhw5iv/dbe0QIHM+YkZ4SQAkRpzupFIGSCTCLDL/c="}}', '{"execution": "fd9c14fb-7e2e-4206-915e-9c629ba522a8", "conversation": "of MSG-erased"}', '', NULL);
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (17, '800', '2027-01-02 19:43:54.20644+00', NULL, 0, 'MSG-erased#2', 'corrected', 'MSG-erased', 'role:postgres', NULL, '{"payload": {"cents": "PMGXhL0CUEGkDAfuOs4HcQ41oZpq+aCmt5dStTGI1IU=", "charge": "NIninkI00PQrXg8KmQ8f1eXYBsPSpy/sfky8gE6OKPs="}, "spelt_out": {"cents": "PMGXhL0CUEGkDAfuOs4HcQ41oZpq+aCmt5dStTGI1IU=", "charge": "NIninkI00PQrXg8KmQ8f1eXYBsPSpy/sfky8gE6OKPs=", "currency": "UWNTIx2BmsG2X4K2S2CqhtqdZrx5zI2g+BkIRbJ4SIA="}}', '{"execution": "fd9c14fb-7e2e-4206-915e-9c629ba522a8", "conversation": "of MSG-erased"}', '', NULL);
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (18, '803', '2027-01-02 19:43:54.224114+00', NULL, 0, 'MSG-erased', 'single', 'MSG-erased', 'role:postgres', NULL, '{"payload": {"note": "9QAHKTyXKnOIeQ3yVNkWIUoi/dxvUnCesDLKGK+DuCE=", "cents": "1AtBPnf/DVVPOBuFaVTjIFMVCOf/soqWxVIyc6txAz0=", "charge": "BDFMJSQ0ElZkhlMVyKtEXEfpCfDRdjCIkFQOMbEdvX0="}, "spelt_out": {"note": "9QAHKTyXKnOIeQ3yVNkWIUoi/dxvUnCesDLKGK+DuCE=", "cents": "1AtBPnf/DVVPOBuFaVTjIFMVCOf/soqWxVIyc6txAz0=", "charge": "BDFMJSQ0ElZkhlMVyKtEXEfpCfDRdjCIkFQOMbEdvX0=", "currency": "e8x+QIo4JkJ62MCHXEWK7eh2pNIFbtxkBFlUYyfTGuM="}}', '{"execution": "fd9c14fb-7e2e-4206-915e-9c629ba522a8", "conversation": "of MSG-erased"}', '', NULL);
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (19, '809', '2027-01-02 19:43:54.249749+00', NULL, 0, 'MSG-erased/ch_5', 'line', 'MSG-erased', 'role:postgres', NULL, '{"payload": {"cents": "8RJ2pF9W09gOu6QicxQkBbfMIdeIuD+A+Wa5uVrDLXE=", "charge": "FOD7bnkVex4ylufZSDB2ZINcgdzjBj51YAks3DcGkcg="}, "spelt_out": {"cents": "8RJ2pF9W09gOu6QicxQkBbfMIdeIuD+A+Wa5uVrDLXE=", "charge": "FOD7bnkVex4ylufZSDB2ZINcgdzjBj51YAks3DcGkcg=", "currency": "eRywNaOC1CgPek3jjeCi/9TQLKz/iV68LxpvIvY4Kp0="}}', '{"execution": "fd9c14fb-7e2e-4206-915e-9c629ba522a8", "conversation": "of MSG-erased"}', '', NULL);
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (20, '812', '2027-01-02 19:43:54.284538+00', NULL, 0, 'MSG-erased/ch_5#2', 'line', 'MSG-erased', 'role:postgres', NULL, '{"payload": {"cents": "XI/Z5oDmCT+1tSkc03g3oRDNit7xPIk5wwB1VNzHCxY=", "charge": "GZdXbJF9mrUZ0PvC6gfNKCwHBygS2IZ2zkNQFQBviqc="}, "spelt_out": {"cents": "XI/Z5oDmCT+1tSkc03g3oRDNit7xPIk5wwB1VNzHCxY=", "charge": "GZdXbJF9mrUZ0PvC6gfNKCwHBygS2IZ2zkNQFQBviqc=", "currency": "Ke+bFYVjCd8FWcHNY3/r3wJgePJaWVZQey74vlhNM0c="}}', '{"execution": "fd9c14fb-7e2e-4206-915e-9c629ba522a8", "conversation": "of MSG-erased"}', '', NULL);
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (21, '816', '2027-01-02 19:43:54.300114+00', NULL, 0, 'MSG-erased/ch_6', 'line', 'MSG-erased', 'role:postgres', NULL, '{"payload": {"cents": "kHOuNHIyoBiEgFpGihhM8lyqXZZT1Ltj9K4qUU1b4iw=", "charge": "JuAH+2gtXC3BKheeFlgVbng8FCXwZ9Fg8adeBz/tsno="}, "spelt_out": {"cents": "kHOuNHIyoBiEgFpGihhM8lyqXZZT1Ltj9K4qUU1b4iw=", "charge": "JuAH+2gtXC3BKheeFlgVbng8FCXwZ9Fg8adeBz/tsno=", "currency": "nPQUGovm47zjJgcrRDt2ZLcR1smy3mXybyvg5YTKp+M="}}', '{"execution": "fd9c14fb-7e2e-4206-915e-9c629ba522a8", "conversation": "of MSG-erased"}', '', NULL);
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (22, '819', '2027-01-02 19:43:54.322422+00', NULL, 0, 'MSG-erased', 'keyed_row', 'MSG-erased', 'role:postgres', NULL, '{"payload": {"cents": "uS3Swk9TEwHVkC/j58N30sAnqDsEAQJy04V06yF2q48=", "charge": "4AmNaPCYp+mEYqZfGkmQOr5B7dltfYLwJm2KGQ1ViJM="}, "spelt_out": {"cents": "uS3Swk9TEwHVkC/j58N30sAnqDsEAQJy04V06yF2q48=", "charge": "4AmNaPCYp+mEYqZfGkmQOr5B7dltfYLwJm2KGQ1ViJM=", "currency": "i1EVynrWlmJG6j9f+/kPe4hBH+v+VNNgcljHLkGI5T8="}}', '{"execution": "fd9c14fb-7e2e-4206-915e-9c629ba522a8", "conversation": "of MSG-erased"}', '', NULL);
-INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (23, '825', '2027-01-02 19:43:54.461297+00', NULL, 0, 'MSG-guarded', 'buy_label', 'MSG-guarded', 'role:postgres', '{"order": "ORD-1"}', NULL, '{"execution": "129e347d-a9d7-4186-be8b-511ad5ed5da8"}', '', '{"order": "ord-1"}');
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (1, '736', '2027-01-02 20:11:51.435371+00', NULL, 0, 'MSG-kept', 'numbered', 'MSG-kept', 'role:postgres', '{"note": "First", "cents": 100, "charge": "ch_1"}', NULL, '{"execution": "1797766f-c0f1-4804-888a-fae99349f282", "conversation": "of MSG-kept"}', '', '{"charge": "ch_1"}');
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (2, '743', '2027-01-02 20:11:52.816369+00', NULL, 0, 'MSG-kept#2', 'numbered', 'MSG-kept', 'role:postgres', '{"cents": 9000, "charge": "ch_2"}', NULL, '{"execution": "1797766f-c0f1-4804-888a-fae99349f282", "conversation": "of MSG-kept"}', '', '{"charge": "ch_2"}');
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (3, '747', '2027-01-02 20:11:52.853973+00', NULL, 0, 'MSG-kept#3', 'numbered', 'MSG-kept', 'role:postgres', '{"cents": 200, "charge": "ch_2"}', NULL, '{"execution": "1797766f-c0f1-4804-888a-fae99349f282", "conversation": "of MSG-kept"}', '', '{"charge": "ch_2"}');
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (4, '751', '2027-01-02 20:11:52.886017+00', NULL, 0, 'MSG-kept#4', 'numbered', 'MSG-kept', 'role:postgres', '{"cents": 300, "charge": "ch_1"}', NULL, '{"execution": "1797766f-c0f1-4804-888a-fae99349f282", "conversation": "of MSG-kept"}', '', '{"charge": "ch_1"}');
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (5, '755', '2027-01-02 20:11:52.917158+00', NULL, 0, 'MSG-kept', 'corrected', 'MSG-kept', 'role:postgres', '{"cents": 9000, "charge": "ch_typo"}', NULL, '{"execution": "1797766f-c0f1-4804-888a-fae99349f282", "conversation": "of MSG-kept"}', '', '{"charge": "ch_typo"}');
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (6, '759', '2027-01-02 20:11:52.951557+00', NULL, 0, 'MSG-kept#2', 'corrected', 'MSG-kept', 'role:postgres', '{"cents": 400, "charge": "ch_3"}', NULL, '{"execution": "1797766f-c0f1-4804-888a-fae99349f282", "conversation": "of MSG-kept"}', '', '{"charge": "ch_3"}');
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (7, '763', '2027-01-02 20:11:52.980296+00', NULL, 0, 'MSG-kept', 'single', 'MSG-kept', 'role:postgres', '{"note": "As first worded", "cents": 500, "charge": "ch_4"}', NULL, '{"execution": "1797766f-c0f1-4804-888a-fae99349f282", "conversation": "of MSG-kept"}', '', '{"charge": "ch_4"}');
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (8, '769', '2027-01-02 20:11:53.021353+00', NULL, 0, 'MSG-kept/ch_5', 'line', 'MSG-kept', 'role:postgres', '{"cents": 1, "charge": "ch_5"}', NULL, '{"execution": "1797766f-c0f1-4804-888a-fae99349f282", "conversation": "of MSG-kept"}', '', '{"charge": "ch_5"}');
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (9, '772', '2027-01-02 20:11:53.057238+00', NULL, 0, 'MSG-kept/ch_5#2', 'line', 'MSG-kept', 'role:postgres', '{"cents": 2, "charge": "ch_5"}', NULL, '{"execution": "1797766f-c0f1-4804-888a-fae99349f282", "conversation": "of MSG-kept"}', '', '{"charge": "ch_5"}');
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (10, '776', '2027-01-02 20:11:53.089825+00', NULL, 0, 'MSG-kept/ch_6', 'line', 'MSG-kept', 'role:postgres', '{"cents": 1, "charge": "ch_6"}', NULL, '{"execution": "1797766f-c0f1-4804-888a-fae99349f282", "conversation": "of MSG-kept"}', '', '{"charge": "ch_6"}');
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (11, '780', '2027-01-02 20:11:53.119276+00', NULL, 0, 'MSG-kept', 'keyed_row', 'MSG-kept', 'role:postgres', '{"cents": 1, "charge": "ch_7"}', NULL, '{"execution": "1797766f-c0f1-4804-888a-fae99349f282", "conversation": "of MSG-kept"}', '', '{"charge": "ch_7"}');
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (12, '784', '2027-01-02 20:11:53.140119+00', NULL, 0, 'MSG-erased', 'numbered', 'MSG-erased', 'role:postgres', NULL, '{"payload": {"note": "/bvE/a4InA8qy0dmgwkIGmOPk1O09bcuUY8zRM+UQx8=", "cents": "7nMZu0ziciF15HHbFphnO1xvXyjQg9JnX1Ocis8ChDo=", "charge": "UTfKV9unB3QXtLbDrbatiFpBJtmcJYxsh1BHNPSOL/k="}, "spelt_out": {"note": "/bvE/a4InA8qy0dmgwkIGmOPk1O09bcuUY8zRM+UQx8=", "cents": "7nMZu0ziciF15HHbFphnO1xvXyjQg9JnX1Ocis8ChDo=", "charge": "UTfKV9unB3QXtLbDrbatiFpBJtmcJYxsh1BHNPSOL/k=", "currency": "Ip4PCBF878HmABL7UBcFegFCpTrLv4KskO7ecBo56QA="}}', '{"execution": "1692aee5-6d24-41c9-96a2-554460982bc2", "conversation": "of MSG-erased"}', '', NULL);
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (13, '788', '2027-01-02 20:11:53.16209+00', NULL, 0, 'MSG-erased#2', 'numbered', 'MSG-erased', 'role:postgres', NULL, '{"payload": {"cents": "HKAPQwv/ruvMO0nHmroj3m0oPxucS+CmkcEM+pq+QO4=", "charge": "3zWgHJU70zI3JJTEQR5kNyiZ/jg2Vcn0gmzqfqxnmmQ="}, "spelt_out": {"cents": "HKAPQwv/ruvMO0nHmroj3m0oPxucS+CmkcEM+pq+QO4=", "charge": "3zWgHJU70zI3JJTEQR5kNyiZ/jg2Vcn0gmzqfqxnmmQ=", "currency": "E8t281HBlPXo5wQmztMUyibAt7wEDI5gFsg74G494gc="}}', '{"execution": "1692aee5-6d24-41c9-96a2-554460982bc2", "conversation": "of MSG-erased"}', '', NULL);
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (14, '792', '2027-01-02 20:11:53.183107+00', NULL, 0, 'MSG-erased#3', 'numbered', 'MSG-erased', 'role:postgres', NULL, '{"payload": {"cents": "OWJcRgdI1U7wfYAd8TtNkpAUl6tx0XolFAUtkoz04pQ=", "charge": "2pvrZrlDImcd4nAVLjMdSFeTXXMirryJ4vuQXv5jH8A="}, "spelt_out": {"cents": "OWJcRgdI1U7wfYAd8TtNkpAUl6tx0XolFAUtkoz04pQ=", "charge": "2pvrZrlDImcd4nAVLjMdSFeTXXMirryJ4vuQXv5jH8A=", "currency": "CHLW26n6sAP0exK3q47wMawdZvOyiT2vfycAbHCycNc="}}', '{"execution": "1692aee5-6d24-41c9-96a2-554460982bc2", "conversation": "of MSG-erased"}', '', NULL);
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (24, '832', '2027-01-02 20:11:53.613008+00', NULL, 0, 'done', 'charge', 'done', 'role:postgres', '{"id": 1234567890123456789, "note": "Señor <&> \"Q\"", "amount": 1780.10}', NULL, '{"id": "run-1", "cost": 0.04}', '', NULL);
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (26, '840', '2027-01-02 20:11:53.674622+00', NULL, 0, 'erased', 'charge', 'erased', 'role:postgres', NULL, '{"payload": {"id": "eVPO4ifU0UVsGdLUdiv1ttRmYy1w41kHEENgRkfGXgk=", "note": "BOZISiw5iDpjE/tPjkx+pLyRCqczWqQB6guHRi/VtIY=", "amount": "QIbyc1EhENWjiTJid28z6q+bvKz2+azJyaPmA5s+fWY="}}', NULL, '', NULL);
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (27, '845', '2027-01-02 20:11:53.748631+00', NULL, 0, 'failed', 'refund', 'failed', 'role:postgres', '{"amount": 19.99}', NULL, NULL, '', NULL);
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (28, '849', '2027-01-02 20:11:53.775122+00', NULL, 0, 'in_doubt', 'text', 'in_doubt', 'role:postgres', '{}', NULL, NULL, '', NULL);
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (29, '853', '2027-01-02 20:11:53.800706+00', NULL, 0, 'rejected/SUP-0', 'order', 'rejected', 'role:postgres', '{"quantity": 5, "supplier": "SUP-0"}', NULL, NULL, '', NULL);
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (30, '857', '2027-01-02 20:11:53.841494+00', NULL, 0, 'allowed/SUP-42', 'order', 'allowed', 'role:postgres', '{"quantity": 50, "supplier": "SUP-42"}', NULL, NULL, '', NULL);
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (31, '863', '2027-01-02 20:11:53.887699+00', NULL, 0, 'approved/SUP-42', 'order', 'approved', 'role:postgres', '{"quantity": 1000, "supplier": "SUP-42"}', NULL, NULL, '', NULL);
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (32, '873', '2027-01-02 20:11:54.235748+00', NULL, 0, 'awaiting_approval/SUP-42', 'order', 'awaiting_approval', 'role:postgres', '{"quantity": 700, "supplier": "SUP-42"}', NULL, NULL, '', NULL);
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (33, '878', '2027-01-02 20:11:54.308689+00', NULL, 0, 'running', 'receipt', 'running', 'role:postgres', '{"to": "Zoë <zoe@example.com>", "name": "Zoë & Co"}', NULL, NULL, '', NULL);
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (34, '881', '2027-01-02 20:11:54.333168+00', '2099-01-01 00:00:00+00', 0, 'cancelled', 'charge', 'cancelled', 'role:postgres', '{"amount": 5}', NULL, NULL, '', NULL);
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (35, '884', '2027-01-02 20:11:54.387996+00', NULL, 0, 'ready', 'refund', 'ready', 'role:postgres', '{"amount": 0.07}', NULL, NULL, '', NULL);
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (36, '890', '2027-01-02 20:11:54.456038+00', NULL, 0, 'running', 'charge', 'running', 'role:postgres', '{"id": 1234567890123456789, "note": "Señor <&> \"Q\"", "amount": 1780.10}', NULL, NULL, '', NULL);
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (37, '893', '2027-01-02 20:11:54.499872+00', NULL, 0, 'proposed', 'charge', 'proposed', 'role:postgres', '{"id": 1234567890123456789, "note": "Señor <&> \"Q\"", "amount": 1780.10}', NULL, NULL, '', NULL);
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (15, '796', '2027-01-02 20:11:53.214074+00', NULL, 0, 'MSG-erased#4', 'numbered', 'MSG-erased', 'role:postgres', NULL, '{"payload": {"cents": "PetIh823D5rNvTjyFP4M8QJM9KXsTHIMBcJYSLULnPg=", "charge": "0HDoTLPrHm0Zx8Te4jR/VjUFGbqnuwVtYzm1S53nJm8="}, "spelt_out": {"cents": "PetIh823D5rNvTjyFP4M8QJM9KXsTHIMBcJYSLULnPg=", "charge": "0HDoTLPrHm0Zx8Te4jR/VjUFGbqnuwVtYzm1S53nJm8=", "currency": "TljUtdv4AWS4de0keI+jtV4oy5izYpZqXWdBZNfc8Xc="}}', '{"execution": "1692aee5-6d24-41c9-96a2-554460982bc2", "conversation": "of MSG-erased"}', '', NULL);
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (16, '800', '2027-01-02 20:11:53.236829+00', NULL, 0, 'MSG-erased', 'corrected', 'MSG-erased', 'role:postgres', NULL, '{"payload": {"cents": "PO7sbyOZHj5Nz6n4ccK31+hAU0kP7BE3ut/79wFaJhQ=", "charge": "M+rLROsG/5yRtDCFnOGtnCitQlymDypMbTsbdI9B6YM="}, "spelt_out": {"cents": "PO7sbyOZHj5Nz6n4ccK31+hAU0kP7BE3ut/79wFaJhQ=", "charge": "M+rLROsG/5yRtDCFnOGtnCitQlymDypMbTsbdI9B6YM=", "currency": "IhAhw5iv/dbe0QIHM+YkZ4SQAkRpzupFIGSCTCLDL/c="}}', '{"execution": "1692aee5-6d24-41c9-96a2-554460982bc2", "conversation": "of MSG-erased"}', '', NULL);
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (17, '804', '2027-01-02 20:11:53.267542+00', NULL, 0, 'MSG-erased#2', 'corrected', 'MSG-erased', 'role:postgres', NULL, '{"payload": {"cents": "PMGXhL0CUEGkDAfuOs4HcQ41oZpq+aCmt5dStTGI1IU=", "charge": "NIninkI00PQrXg8KmQ8f1eXYBsPSpy/sfky8gE6OKPs="}, "spelt_out": {"cents": "PMGXhL0CUEGkDAfuOs4HcQ41oZpq+aCmt5dStTGI1IU=", "charge": "NIninkI00PQrXg8KmQ8f1eXYBsPSpy/sfky8gE6OKPs=", "currency": "UWNTIx2BmsG2X4K2S2CqhtqdZrx5zI2g+BkIRbJ4SIA="}}', '{"execution": "1692aee5-6d24-41c9-96a2-554460982bc2", "conversation": "of MSG-erased"}', '', NULL);
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (18, '808', '2027-01-02 20:11:53.283306+00', NULL, 0, 'MSG-erased', 'single', 'MSG-erased', 'role:postgres', NULL, '{"payload": {"note": "9QAHKTyXKnOIeQ3yVNkWIUoi/dxvUnCesDLKGK+DuCE=", "cents": "1AtBPnf/DVVPOBuFaVTjIFMVCOf/soqWxVIyc6txAz0=", "charge": "BDFMJSQ0ElZkhlMVyKtEXEfpCfDRdjCIkFQOMbEdvX0="}, "spelt_out": {"note": "9QAHKTyXKnOIeQ3yVNkWIUoi/dxvUnCesDLKGK+DuCE=", "cents": "1AtBPnf/DVVPOBuFaVTjIFMVCOf/soqWxVIyc6txAz0=", "charge": "BDFMJSQ0ElZkhlMVyKtEXEfpCfDRdjCIkFQOMbEdvX0=", "currency": "e8x+QIo4JkJ62MCHXEWK7eh2pNIFbtxkBFlUYyfTGuM="}}', '{"execution": "1692aee5-6d24-41c9-96a2-554460982bc2", "conversation": "of MSG-erased"}', '', NULL);
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (19, '813', '2027-01-02 20:11:53.327268+00', NULL, 0, 'MSG-erased/ch_5', 'line', 'MSG-erased', 'role:postgres', NULL, '{"payload": {"cents": "8RJ2pF9W09gOu6QicxQkBbfMIdeIuD+A+Wa5uVrDLXE=", "charge": "FOD7bnkVex4ylufZSDB2ZINcgdzjBj51YAks3DcGkcg="}, "spelt_out": {"cents": "8RJ2pF9W09gOu6QicxQkBbfMIdeIuD+A+Wa5uVrDLXE=", "charge": "FOD7bnkVex4ylufZSDB2ZINcgdzjBj51YAks3DcGkcg=", "currency": "eRywNaOC1CgPek3jjeCi/9TQLKz/iV68LxpvIvY4Kp0="}}', '{"execution": "1692aee5-6d24-41c9-96a2-554460982bc2", "conversation": "of MSG-erased"}', '', NULL);
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (20, '816', '2027-01-02 20:11:53.366408+00', NULL, 0, 'MSG-erased/ch_5#2', 'line', 'MSG-erased', 'role:postgres', NULL, '{"payload": {"cents": "XI/Z5oDmCT+1tSkc03g3oRDNit7xPIk5wwB1VNzHCxY=", "charge": "GZdXbJF9mrUZ0PvC6gfNKCwHBygS2IZ2zkNQFQBviqc="}, "spelt_out": {"cents": "XI/Z5oDmCT+1tSkc03g3oRDNit7xPIk5wwB1VNzHCxY=", "charge": "GZdXbJF9mrUZ0PvC6gfNKCwHBygS2IZ2zkNQFQBviqc=", "currency": "Ke+bFYVjCd8FWcHNY3/r3wJgePJaWVZQey74vlhNM0c="}}', '{"execution": "1692aee5-6d24-41c9-96a2-554460982bc2", "conversation": "of MSG-erased"}', '', NULL);
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (21, '820', '2027-01-02 20:11:53.385615+00', NULL, 0, 'MSG-erased/ch_6', 'line', 'MSG-erased', 'role:postgres', NULL, '{"payload": {"cents": "kHOuNHIyoBiEgFpGihhM8lyqXZZT1Ltj9K4qUU1b4iw=", "charge": "JuAH+2gtXC3BKheeFlgVbng8FCXwZ9Fg8adeBz/tsno="}, "spelt_out": {"cents": "kHOuNHIyoBiEgFpGihhM8lyqXZZT1Ltj9K4qUU1b4iw=", "charge": "JuAH+2gtXC3BKheeFlgVbng8FCXwZ9Fg8adeBz/tsno=", "currency": "nPQUGovm47zjJgcrRDt2ZLcR1smy3mXybyvg5YTKp+M="}}', '{"execution": "1692aee5-6d24-41c9-96a2-554460982bc2", "conversation": "of MSG-erased"}', '', NULL);
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (22, '823', '2027-01-02 20:11:53.400896+00', NULL, 0, 'MSG-erased', 'keyed_row', 'MSG-erased', 'role:postgres', NULL, '{"payload": {"cents": "uS3Swk9TEwHVkC/j58N30sAnqDsEAQJy04V06yF2q48=", "charge": "4AmNaPCYp+mEYqZfGkmQOr5B7dltfYLwJm2KGQ1ViJM="}, "spelt_out": {"cents": "uS3Swk9TEwHVkC/j58N30sAnqDsEAQJy04V06yF2q48=", "charge": "4AmNaPCYp+mEYqZfGkmQOr5B7dltfYLwJm2KGQ1ViJM=", "currency": "i1EVynrWlmJG6j9f+/kPe4hBH+v+VNNgcljHLkGI5T8="}}', '{"execution": "1692aee5-6d24-41c9-96a2-554460982bc2", "conversation": "of MSG-erased"}', '', NULL);
+INSERT INTO oncebox.intent OVERRIDING SYSTEM VALUE VALUES (23, '830', '2027-01-02 20:11:53.57607+00', NULL, 0, 'MSG-guarded', 'buy_label', 'MSG-guarded', 'role:postgres', '{"order": "ORD-1"}', NULL, '{"execution": "5d8f5f11-92a3-4432-8292-0b66d21e731f"}', '', '{"order": "ord-1"}');
 
 
 INSERT INTO oncebox.kind VALUES ('charge', 1, '{}', '{note}', '{cancelled,done,errored,failed,rejected}', false, '{}', NULL, false, NULL, NULL, NULL, false, false, 1, false, true, NULL, false, false, false, false);
@@ -5209,7 +5224,7 @@ INSERT INTO oncebox.kind VALUES ('buy_label', 2, '{}', '{}', '{}', false, '{}', 
 INSERT INTO oncebox.kind VALUES ('refund', 1, '{}', '{}', '{}', false, '{}', NULL, false, 'user:operator', 'Gateway incident', NULL, false, false, 1, false, false, NULL, false, false, false, false);
 
 
-INSERT INTO oncebox.kind_history OVERRIDING SYSTEM VALUE VALUES (1, 'refund', '2027-01-02 19:43:55.248697+00', 'paused', 'user:operator', 'Gateway incident', '');
+INSERT INTO oncebox.kind_history OVERRIDING SYSTEM VALUE VALUES (1, 'refund', '2027-01-02 20:11:54.432788+00', 'paused', 'user:operator', 'Gateway incident', '');
 
 
 INSERT INTO oncebox.kind_version VALUES ('charge', 1, '{"schema":{"type":"object"},"repeat":{"key_header":"Idempotency-Key","remembered_for":"3650d"},"retry":{"first":"1s","max":"1s"},"breaker":false,"http":{"url":"${PROVIDER_URL}/charges"},"expires_after":"3650d","may_differ":["note"],"namespace":"released","language":2,"has_dependants":true}', '87600:00:00', DEFAULT);
@@ -5225,255 +5240,255 @@ INSERT INTO oncebox.kind_version VALUES ('keyed_row', 1, '{"schema":{"type":"obj
 INSERT INTO oncebox.kind_version VALUES ('buy_label', 2, '{ "declared" : ["schema"], "fill_defaults" : true, "language" : 2, "repeat" : "at_most_once", "schema" : {"type":"object","properties":{"order":{"type":"string"}},"additionalProperties":true} }', NULL, DEFAULT);
 
 
-INSERT INTO oncebox.lineage VALUES (true, '7726298401511309189 00000001 17375/17453', '2027-01-02 19:43:52.268826+00');
+INSERT INTO oncebox.lineage VALUES (true, '7726305610897366534 00000001 17377/17455', '2027-01-02 20:11:50.99367+00');
 
 
 INSERT INTO oncebox.role_grant OVERRIDING SYSTEM VALUE VALUES ('released_agent', 'charge', NULL, false, 1);
 
 
-INSERT INTO oncebox.run_note OVERRIDING SYSTEM VALUE VALUES (1, 'run-1', '2027-01-02 19:43:54.535962+00', 'role:postgres', '{"value": 12.5, "outcome": "paid"}', '\x428d3a298dc360998649ab102504d6a01dcf866c055fa812e79264736652ce48', true, '');
+INSERT INTO oncebox.run_note OVERRIDING SYSTEM VALUE VALUES (1, 'run-1', '2027-01-02 20:11:53.668994+00', 'role:postgres', '{"value": 12.5, "outcome": "paid"}', '\x428d3a298dc360998649ab102504d6a01dcf866c055fa812e79264736652ce48', true, '');
 
 
-INSERT INTO oncebox.run_tally VALUES ('run-1', 29981983, '', 0.04, true);
-INSERT INTO oncebox.run_tally VALUES ('run-2', 29981983, '', 0, false);
+INSERT INTO oncebox.run_tally VALUES ('run-1', 29982011, '', 0.04, true);
+INSERT INTO oncebox.run_tally VALUES ('run-2', 29982011, '', 0, false);
 
 
-INSERT INTO oncebox.seal VALUES (1, 124, '2027-01-02 19:43:55.310427+00', '\x000000000000000172f29c9139126e071114ba432771a7726d9695b0f6f0de8c737c15a199b165800000000000000002c49bbce7cb903aa705b449450cbd01476d9695b0f6f0de8c737c15a199b165800000000000000003721c5bab8f4e451b8c235bc753bff6ef6d9695b0f6f0de8c737c15a199b16580000000000000000446f0b4bd47172962a40352ffb05065426d9695b0f6f0de8c737c15a199b1658000000000000000054d165b9960bbb96476f0e93093f8b6256d9695b0f6f0de8c737c15a199b165800000000000000006c695e7b03a30ab436717e9e1eb38d49b679b8c6c40a0ea45e21feeea871b2f2c0000000000000007d533c4644c76c1a2ef64df59007b50346d9695b0f6f0de8c737c15a199b165800000000000000008178ad27aa748d0ae01324b61b3c52705d7730d056adae534f611d282e5e095240000000000000009ea579d5ef15d61847c17b3c618b061576d9695b0f6f0de8c737c15a199b16580000000000000000ae477bce024a4d834aa4aa1c73e67fda56d9695b0f6f0de8c737c15a199b16580000000000000000bea508ad2b81dbdc5f26c7711aaad690f6d9695b0f6f0de8c737c15a199b16580000000000000000cb6380fa8f889416f38c31dd7bbb091a96d9695b0f6f0de8c737c15a199b16580000000000000000d5365432a06bb589f778e9c310bb4b40c6d9695b0f6f0de8c737c15a199b16580000000000000000e30b397398b6893dfea49e213e8d6dfd86d9695b0f6f0de8c737c15a199b16580000000000000000fb4b5d9b2aaf4baf0a2e65b4cba4a1ec36d9695b0f6f0de8c737c15a199b1658000000000000000107084a65f3a40cbbc516d012446eee941679b8c6c40a0ea45e21feeea871b2f2c00000000000000111db9a8175f8f51a5855215b42700c28b6d9695b0f6f0de8c737c15a199b16580000000000000001222258d6d88632bd34688d860c41b0fd56d9695b0f6f0de8c737c15a199b16580000000000000001314045b071779fe98c7eff05135eb65476d9695b0f6f0de8c737c15a199b165800000000000000014b8498cf5b1c0e9818254a288f60841bf6d9695b0f6f0de8c737c15a199b165800000000000000015bd313117f087bf834ef519110519e2656d9695b0f6f0de8c737c15a199b16580000000000000001689028e5df91efcd09a93e4dda120a4146d9695b0f6f0de8c737c15a199b16580000000000000001778b060607353b868ee2776aa6f68224b375435b13337c1f78f7ccf0d0e10490f000000000000001811c8fc8726c6260e7ac89fbffc46098d6d9695b0f6f0de8c737c15a199b165800000000000000019a4801bc3612ee5a020e842c28c791cfd6d9695b0f6f0de8c737c15a199b16580000000000000001a3fb45a0c6dd52cc545f2e633113175846d9695b0f6f0de8c737c15a199b16580000000000000001b6004946d5be5e78ac66ab2cd401840366d9695b0f6f0de8c737c15a199b16580000000000000001cdfe07cf9d1460b3f8c8c8e6d0c3f7dd66d9695b0f6f0de8c737c15a199b16580000000000000001d215c711d57eb532861445bffd9dca9516d9695b0f6f0de8c737c15a199b16580000000000000001e4759a8bee305f3840931d807c1ecb4466d9695b0f6f0de8c737c15a199b16580000000000000001fe613fe90445cc3f16ee276affdb324a16d9695b0f6f0de8c737c15a199b165800000000000000020bff6cb7d6c22f33d644a9d384269e0e66d9695b0f6f0de8c737c15a199b16580000000000000002126b5c520f19504f93dc678410a5fcd246d9695b0f6f0de8c737c15a199b165800000000000000022499096f61d03d5b5a30d4672efbd4f356d9695b0f6f0de8c737c15a199b165800000000000000023d2a58b1ba6ef646ba1bd7185d7e33a256d9695b0f6f0de8c737c15a199b16580000000000000002434253af4ca9a82c8aaf38d620d2684dd6d9695b0f6f0de8c737c15a199b16580000000000000002599d14908adafc989e43a69dd728f342a6d9695b0f6f0de8c737c15a199b1658000000000000000265d1ecd27f1179337b56fc33364e731386d9695b0f6f0de8c737c15a199b165800000000000000027280ea7a59768b0f5f99505ceddacf7e16d9695b0f6f0de8c737c15a199b165800000000000000028bb42d278577ea73d1c26a6a548e65ec06d9695b0f6f0de8c737c15a199b165800000000000000029cc1bd512b420f49564a06e7e9d2f17066d9695b0f6f0de8c737c15a199b16580000000000000002a920b1cb35817020dca40f3c9ae80677a6d9695b0f6f0de8c737c15a199b16580000000000000002b604465a8db62e6064df33ab99c1615a56d9695b0f6f0de8c737c15a199b16580000000000000002c1d1f1f70e7e2c634b637699333866b236d9695b0f6f0de8c737c15a199b16580000000000000002d58b1edac880f87ec368f71fe08b05b576d9695b0f6f0de8c737c15a199b16580000000000000002e5dd74eaa041cb9d05c5f4565cd3f5f6d6d9695b0f6f0de8c737c15a199b16580000000000000002f292c24796df49535158e8e6317ffc59a6d9695b0f6f0de8c737c15a199b16580000000000000003025c7950bc3a6a1ba7095753d38d3d2a36d9695b0f6f0de8c737c15a199b1658000000000000000314ab3fb732e33fe9d11f0f48788bcd9c66d9695b0f6f0de8c737c15a199b1658000000000000000320d4ed0e513b29322dab23b8435ffc87e6d9695b0f6f0de8c737c15a199b165800000000000000033d7d836df404c02ff67d2e91f846f95bd6d9695b0f6f0de8c737c15a199b165800000000000000034c51473672a1f5bd8eb42e8d26dde1a916d9695b0f6f0de8c737c15a199b165800000000000000035fe8adbdfd2332171b06697a01d47e7296d9695b0f6f0de8c737c15a199b165800000000000000036b5f941068b3c912d5b000d4354905e3a6d9695b0f6f0de8c737c15a199b165800000000000000037cbb0abaff3596612853abb1ad288ae6a6d9695b0f6f0de8c737c15a199b165800000000000000038d8a6a937c84c7c23bce7344145b27ae76d9695b0f6f0de8c737c15a199b165800000000000000039ef4fa3a56a4c1c47af2f403196bd07e66d9695b0f6f0de8c737c15a199b16580000000000000003a1cbb111ad5e01ced93c43acf7fccfacf6d9695b0f6f0de8c737c15a199b16580000000000000003b5eaf75eff4b3f23ed7dc5e71b80c423d6d9695b0f6f0de8c737c15a199b16580000000000000003cdb4446d207a0290fd13c2cd393b73a426d9695b0f6f0de8c737c15a199b16580000000000000003d32f0e87cef251d9c332e6937ed9055056d9695b0f6f0de8c737c15a199b16580000000000000003ebbae57adb586de546edd9f484bae55ad6d9695b0f6f0de8c737c15a199b16580000000000000003f9066279c0011310c329506f25abf1da66d9695b0f6f0de8c737c15a199b16580000000000000004059a53fdcbbca8d7aff41d62722990ee16d9695b0f6f0de8c737c15a199b165800000000000000041c6a5ebf2df1a51a6d9f7a2dec1f92c2c6d9695b0f6f0de8c737c15a199b165800000000000000042f8a39ca2056d2615838bc7c624c5d71e6d9695b0f6f0de8c737c15a199b165800000000000000043e2691069889bd74665f8ad8f734192766d9695b0f6f0de8c737c15a199b16580000000000000004489b2ca4d475e5fcd7fb795d38d4f8e846d9695b0f6f0de8c737c15a199b1658000000000000000456465cecf6ba4fd4d3fae5059a2fa41bc6d9695b0f6f0de8c737c15a199b16580000000000000004651a403df73e3d0721b39074f68f13af36d9695b0f6f0de8c737c15a199b165800000000000000047338c3a3df2dd7151cf673d9a60eb117a32960bffce8ee1c91a26471d388fc14b0000000000000048e33e829a68d675f20cdff079f3c40d0e32960bffce8ee1c91a26471d388fc14b0000000000000049a67df113422d5e6c9ea0791964773d1132960bffce8ee1c91a26471d388fc14b000000000000004aa6ee27155588779105f9f33fba113ba932960bffce8ee1c91a26471d388fc14b000000000000004b09f22de04f163a82b7740cb1a418566b32960bffce8ee1c91a26471d388fc14b000000000000004c0d2ac3b4ba9d545c66a070c258cd653f32960bffce8ee1c91a26471d388fc14b000000000000004db08d31263a6a1744cef0572e899818e132960bffce8ee1c91a26471d388fc14b000000000000004e9018a7437968867cccde742e5c07298932960bffce8ee1c91a26471d388fc14b000000000000004fa461ca880d1b1ae145749ec5af2e604a32960bffce8ee1c91a26471d388fc14b000000000000005092cb334e4bc1ca1c34245823720e95f332960bffce8ee1c91a26471d388fc14b000000000000005190065770532c1916f6f25136a8e0a7ed32960bffce8ee1c91a26471d388fc14b0000000000000052f5a795699bd85df561fd63d9df3b18786d9695b0f6f0de8c737c15a199b1658000000000000000537fd909f5d37a1b8f3c4ff5b72f3229196d9695b0f6f0de8c737c15a199b1658000000000000000545156225c82d5889babde24fbce821ced6d9695b0f6f0de8c737c15a199b165800000000000000055091f62aabeeaa4ac5e358e7e2437e2176d9695b0f6f0de8c737c15a199b16580000000000000005619ec6c89e2816d7b0ac618d74d9088d66d9695b0f6f0de8c737c15a199b1658000000000000000579f80b034c8c332328c80258ab44c68fb6d9695b0f6f0de8c737c15a199b165800000000000000058321be9074cebaf877d1567207c7e50744ceb5fc1d241639fa2655f14d601606100000000000000597545d3831896d367d063b595c258977b6d9695b0f6f0de8c737c15a199b16580000000000000005a05990b611d0fcef760dc29009402f1446d9695b0f6f0de8c737c15a199b16580000000000000005b15c733a1896b997341feaf1b6b1084e06d9695b0f6f0de8c737c15a199b16580000000000000005cfb5f7794addd197f120f625b2d2f249a0ac9a53161d3d1fd033551fd50afa038000000000000005d269e9788f516492ca7ee11762f9aedb26d9695b0f6f0de8c737c15a199b16580000000000000005eba564d289833580b5558a655ef027e6a6d9695b0f6f0de8c737c15a199b16580000000000000005ffb2e0da3d7b92c0d81e8cee3e1b5a74265d0ef4d21cd4ed1bd26c05b64a07ffb00000000000000604364b18071e057723744f3ec3f4418466d9695b0f6f0de8c737c15a199b165800000000000000061c0d0254f27d671b6d9702fc17fb992436d9695b0f6f0de8c737c15a199b165800000000000000062bbf5a1b424ca6e82d4db8c542f43d05df10b899fa72a24cea47a58667c5993600000000000000063caeec8e0ef169cb2aeab050ca40a02286d9695b0f6f0de8c737c15a199b165800000000000000064b7641f21a2dade5586b2253f5f95aaa8b65009091f86509744ec516caf62cff3000000000000006539a90ee496603601f20a4dffc6c0cb4a6d9695b0f6f0de8c737c15a199b165800000000000000066046e010063eb92760da3a70609e0c2941b327d46e6303d1fbdc6c6ff3bfbe235000000000000006712201e85bc64855b0364108ba0d29ad56d9695b0f6f0de8c737c15a199b1658000000000000000681780e0df2dde1c231b42151fa225f9146d9695b0f6f0de8c737c15a199b1658000000000000000692ea12bad11dfbbc134dd36f5aeda106d6d9695b0f6f0de8c737c15a199b16580000000000000006afb9801577fcad99f36f1c8d7a80ed895d207b80cffdeb1855d4220e826293656000000000000006bfd4ea7ada4e4a453107ca18c525106e02db76640cae10707defd32e1f6930693000000000000006cb775281d0ef5df2c4ff5befd3a969d7873be1cb422c79a46eeb15c1a82f322b6000000000000006d7891f2d7820f37e2b53430dfeef0470590fbb9906228d322131fa31ab4e28fd2000000000000006e2fe0589325b363a638cca5e458e854536d9695b0f6f0de8c737c15a199b16580000000000000006fbc8247384c59cf9cb97d07eac393ee3f6d9695b0f6f0de8c737c15a199b1658000000000000000709d42aea8a908d5b96d5fcaf8cffe9a5a6d9695b0f6f0de8c737c15a199b165800000000000000071e244b649e549ca58269327433f02e88cf691516ed5a8b4387edfc81170d39cbb0000000000000072fe400fcbf1b29a013258251170bc9e9d1c3850845bec0da13953ba838043f231000000000000007334395a6207a2847d49b313c543968c986d9695b0f6f0de8c737c15a199b16580000000000000007489bd196e08f486c7290d9abd67a29bbd104feb2bdcc283dd8dbc41fde99c298a000000000000007549af9a1435b991f0daef896b8a5583bb6d9695b0f6f0de8c737c15a199b165800000000000000076267f2d4bea7c0b505696f2cfe48833cd23b19628d81f75d5167933988967867b0000000000000077b4638bf9b6e5e4d8d495081dda82f8376d9695b0f6f0de8c737c15a199b165800000000000000078a2314fec99c0b4833cd8e947d4cac6516d9695b0f6f0de8c737c15a199b1658000000000000000790d3a354eaa700b27c26024440919ca6ebbac3ce48cd930a8fb4de4b8623fd7b8000000000000007ae608ae12fbb4588f6f37595e6f8aa1966d9695b0f6f0de8c737c15a199b16580000000000000007bde15e2fd8024a1fc3c19ce06858443466d9695b0f6f0de8c737c15a199b16580000000000000007c4ce276e1f3486216b294a7b17815102c6d9695b0f6f0de8c737c15a199b16580', '\x3f7737a73a53da710bf13e7a642d434bd11b34c87709d0a063e7b2757902503e');
+INSERT INTO oncebox.seal VALUES (1, 124, '2027-01-02 20:11:54.524999+00', '\x0000000000000001fa09767821d719e87ebd34d9405430306d9695b0f6f0de8c737c15a199b1658000000000000000028b3c71ec60e090bc16e4a0353cd01e556d9695b0f6f0de8c737c15a199b165800000000000000003004e70410cc3dc8578037db8246d6c126d9695b0f6f0de8c737c15a199b1658000000000000000046ce06d853221c6ecca1e8494ae07f5b56d9695b0f6f0de8c737c15a199b165800000000000000005a050f52563e8a939b87e97c92eadd8536d9695b0f6f0de8c737c15a199b165800000000000000006d2d08a32327ed0eea7ed5e10fb963fd9679b8c6c40a0ea45e21feeea871b2f2c0000000000000007c05f458626d3eb061a9efacbc28cb4a56d9695b0f6f0de8c737c15a199b1658000000000000000086c0b79b450d9b360f6b1b9563dbbfffed7730d056adae534f611d282e5e09524000000000000000993d475eea13dc801c14e51c06c0545926d9695b0f6f0de8c737c15a199b16580000000000000000ac72520e94bab094653e792b3386cb7b16d9695b0f6f0de8c737c15a199b16580000000000000000bcfc3c10729091cee5a0a25a52f5331046d9695b0f6f0de8c737c15a199b16580000000000000000cece0c52e81f07b8e4d075a2b78971ba86d9695b0f6f0de8c737c15a199b16580000000000000000dc80cd46eb342dc5519cb7b5ff55207776d9695b0f6f0de8c737c15a199b16580000000000000000ef7e16efed59864b62fe18cf5ff6b8fa86d9695b0f6f0de8c737c15a199b16580000000000000000f7492b92502797c359bc2f112671acc026d9695b0f6f0de8c737c15a199b16580000000000000001001f2ba7f98c1090a9f42a9bce95258bb679b8c6c40a0ea45e21feeea871b2f2c00000000000000110bf57bf91f98de560a89df3a5599a9746d9695b0f6f0de8c737c15a199b1658000000000000000121c01130a58251464ceba50eeea90524b6d9695b0f6f0de8c737c15a199b165800000000000000013ca7ebffbeb6bea56b563142b932fda886d9695b0f6f0de8c737c15a199b1658000000000000000148d1fde1571416f9510ddc95dbc907e006d9695b0f6f0de8c737c15a199b16580000000000000001518fcdf644d4e3d71623bd76f092c420e6d9695b0f6f0de8c737c15a199b16580000000000000001604ef41932b7050a725efc4f9d73c8b0b6d9695b0f6f0de8c737c15a199b165800000000000000017a395ea5d4ff120a86fc30a91ca9505cb8df17da7fb58bbe1fa1437030560f121000000000000001808f1c76065216a6e9d996d9878d7ff6d6d9695b0f6f0de8c737c15a199b1658000000000000000196905059fed994f297affc866b501dfd96d9695b0f6f0de8c737c15a199b16580000000000000001a9ac71cbb9e7db95c6de1596159a16c156d9695b0f6f0de8c737c15a199b16580000000000000001b76ded92c171738f560083d1c071e970d6d9695b0f6f0de8c737c15a199b16580000000000000001ce60a146749a506b42f13093508a0bfac6d9695b0f6f0de8c737c15a199b16580000000000000001d84afe83165d77eec805ff2db6c2f14976d9695b0f6f0de8c737c15a199b16580000000000000001e6fcdae0338f23ac9e759f2f6f76eb4596d9695b0f6f0de8c737c15a199b16580000000000000001f1242dc896f0d0c0bc12020fe626aa0376d9695b0f6f0de8c737c15a199b16580000000000000002050d1c4501288de6d0483555b0bf884cd6d9695b0f6f0de8c737c15a199b1658000000000000000218d3985b7b902add0dc8cf1a80032d9346d9695b0f6f0de8c737c15a199b165800000000000000022e3c793aa18986804d5523d877d49a3636d9695b0f6f0de8c737c15a199b165800000000000000023f775d200fb3a248954710355713bc6c36d9695b0f6f0de8c737c15a199b165800000000000000024018a1a85d4990b8cedb75d1694b5121e6d9695b0f6f0de8c737c15a199b165800000000000000025bff49e50db2fcd88bf42323ad96044c36d9695b0f6f0de8c737c15a199b165800000000000000026be268de2c5fbb1be1b8bc41d290125266d9695b0f6f0de8c737c15a199b1658000000000000000274e6958e33210091e48f6d338a16a89ae6d9695b0f6f0de8c737c15a199b16580000000000000002846ab66fe891e35ce941b07527955052d6d9695b0f6f0de8c737c15a199b165800000000000000029fde354b207acdac01808dc499ddc96a16d9695b0f6f0de8c737c15a199b16580000000000000002a3d503bebafe0c1a3b37643673ebafbfd6d9695b0f6f0de8c737c15a199b16580000000000000002bde3049d9937694801b618060afcc17c36d9695b0f6f0de8c737c15a199b16580000000000000002cd28bdb318c61bad425a86f2446c6ca016d9695b0f6f0de8c737c15a199b16580000000000000002d735b45f1158e6019a6dec746e03787106d9695b0f6f0de8c737c15a199b16580000000000000002e030c986fa5dcf2df1e516adb8159744e6d9695b0f6f0de8c737c15a199b16580000000000000002f61c429d34d797f4aa57f017f744bd6056d9695b0f6f0de8c737c15a199b165800000000000000030536bee90f4093352acac6a24fca879216d9695b0f6f0de8c737c15a199b165800000000000000031c05ae9cbf1d4145998060b51003684656d9695b0f6f0de8c737c15a199b165800000000000000032a6e7a12750be4d74b47f18231d53b6446d9695b0f6f0de8c737c15a199b16580000000000000003322294e6158ae958c3e22cd4ade10e0636d9695b0f6f0de8c737c15a199b165800000000000000034be0aff9af2155e74c801b3631655efd66d9695b0f6f0de8c737c15a199b1658000000000000000354997d2843d2cd94a42b571f4860dcdd06d9695b0f6f0de8c737c15a199b165800000000000000036e66f425f3c7e8d28301a69dc189a1af26d9695b0f6f0de8c737c15a199b16580000000000000003754beccb905f1874640849652d254f1d56d9695b0f6f0de8c737c15a199b165800000000000000038b294604cf3138133ab1f42ac8681d49d6d9695b0f6f0de8c737c15a199b1658000000000000000398ca25e19ecb10d0cc8de2b1079fc007f6d9695b0f6f0de8c737c15a199b16580000000000000003a1b554d16862d7d49e931017bf1db0c3c6d9695b0f6f0de8c737c15a199b16580000000000000003badc2a53841eb425c3fdb14d8b369a7a36d9695b0f6f0de8c737c15a199b16580000000000000003c64431ff9a34e49cbc5c915d69dc4584b6d9695b0f6f0de8c737c15a199b16580000000000000003dd5748a0a2d2bfb8a950ca9c2a09ca1fa6d9695b0f6f0de8c737c15a199b16580000000000000003eb576271f11128c3845d9408f8cbbfee16d9695b0f6f0de8c737c15a199b16580000000000000003f87be103099a533bdcf54bf405d7149756d9695b0f6f0de8c737c15a199b165800000000000000040afafb0fc9b720761dd77e7de56957c2c6d9695b0f6f0de8c737c15a199b165800000000000000041fb19147120311279837e8822cd0ac0f16d9695b0f6f0de8c737c15a199b165800000000000000042f31aac278696c00af68d18d3e59384b66d9695b0f6f0de8c737c15a199b165800000000000000043b53f14c816ca67caea51b39715b777596d9695b0f6f0de8c737c15a199b1658000000000000000441582d97f2a1c3edbd669d286d59e7c566d9695b0f6f0de8c737c15a199b1658000000000000000458152b1e26e3aa58e3b21e5933745a1dd6d9695b0f6f0de8c737c15a199b16580000000000000004676196c90b56a8be4cc38ea1598498fd46d9695b0f6f0de8c737c15a199b16580000000000000004767c1442175c31f2fb453aa809f11866632960bffce8ee1c91a26471d388fc14b00000000000000484349b36893f57237014bdf7e296a253432960bffce8ee1c91a26471d388fc14b0000000000000049faa01ec2ae6c95c34b3fee55157fb92f32960bffce8ee1c91a26471d388fc14b000000000000004af2e153c382546ce91641614ea049a4ab32960bffce8ee1c91a26471d388fc14b000000000000004b9c0dde91480fd30fa02fe120fc38b6c332960bffce8ee1c91a26471d388fc14b000000000000004c64d013d27aefa0fafb6a6a423d0dcd3932960bffce8ee1c91a26471d388fc14b000000000000004dcdbb9b149ae02e8a9797d8d65dffec8a32960bffce8ee1c91a26471d388fc14b000000000000004eb93378e4424af5ddbc682646ff371b7432960bffce8ee1c91a26471d388fc14b000000000000004f51d6f6c14b962acfc7c45529796099eb32960bffce8ee1c91a26471d388fc14b000000000000005094d0b12a4b239fefe2cbaa003c83a81932960bffce8ee1c91a26471d388fc14b0000000000000051d9b4a33f2761573bd1e5d04b6d0facd032960bffce8ee1c91a26471d388fc14b00000000000000527429a5901a6b8371fe3812144c7f4f176d9695b0f6f0de8c737c15a199b16580000000000000005352f78930bbc7b798a852b0bdaba76cd36d9695b0f6f0de8c737c15a199b16580000000000000005406c37ff7fde588c743792f429440b22c6d9695b0f6f0de8c737c15a199b165800000000000000055a37f0825c5a3fd6c6f4552908f1486f56d9695b0f6f0de8c737c15a199b1658000000000000000566078f2908b354b9aa3937b83b39a58936d9695b0f6f0de8c737c15a199b16580000000000000005743664397dc5a86c2ffa84b1af7e1f9be6d9695b0f6f0de8c737c15a199b1658000000000000000583aac9efba2c47acb8d5d35b0c6adc1a74ceb5fc1d241639fa2655f14d601606100000000000000592f9533e7ab7db3558fa987e5dbb2f0346d9695b0f6f0de8c737c15a199b16580000000000000005ad95bf9766031bf0380382bdfb1c065986d9695b0f6f0de8c737c15a199b16580000000000000005b49d696a581aeb066142102441100a5c36d9695b0f6f0de8c737c15a199b16580000000000000005c2e726efee85ecc9e6998d0778c6ad4230ac9a53161d3d1fd033551fd50afa038000000000000005da32a24afc87216b1250e6a5d67f815576d9695b0f6f0de8c737c15a199b16580000000000000005e4a34f2166dd848415ce8a55acb58f5956d9695b0f6f0de8c737c15a199b16580000000000000005f71b633991271cc0dab2ea352d2edd2d565d0ef4d21cd4ed1bd26c05b64a07ffb00000000000000607bce022f85635d4eab14689d165b63576d9695b0f6f0de8c737c15a199b1658000000000000000614affc464a740348bdc34d161d962af9c6d9695b0f6f0de8c737c15a199b16580000000000000006246410a79323c56a14d4e10db1d694284f10b899fa72a24cea47a58667c59936000000000000000632c0e89634ae6e86dc0221c2f8d0cc7436d9695b0f6f0de8c737c15a199b1658000000000000000648d33cf8b973a00438159afe3a12a7a85b65009091f86509744ec516caf62cff300000000000000659230ab58e02e69d48916bd44218352d96d9695b0f6f0de8c737c15a199b165800000000000000066818781e335aa96f7c05f8d52811d5c321b327d46e6303d1fbdc6c6ff3bfbe2350000000000000067cdc18c689fbcb9f8c924859a82fd6df46d9695b0f6f0de8c737c15a199b1658000000000000000688dedd5a45f402f6d922c9817b521f9476d9695b0f6f0de8c737c15a199b165800000000000000069969e17817a017c8e38c29987f73659656d9695b0f6f0de8c737c15a199b16580000000000000006a0aa67148bda37bc6b7bfa657b1701169d207b80cffdeb1855d4220e826293656000000000000006b20ccbeeabe60fa96a67234740495e7322db76640cae10707defd32e1f6930693000000000000006ce33f18f4c50da164f165cea352bd3fe873be1cb422c79a46eeb15c1a82f322b6000000000000006d77069c8bb84d6527f45bd5b822a29a7590fbb9906228d322131fa31ab4e28fd2000000000000006e8417f6f01a43332ddc59e05c8990fb006d9695b0f6f0de8c737c15a199b16580000000000000006f9f4fdb2b794405ffffb7050830167d7f6d9695b0f6f0de8c737c15a199b1658000000000000000703e103f39b1cad5eab374e25f2e8240046d9695b0f6f0de8c737c15a199b16580000000000000007180a0703a711d7121f51a221d7ea8cf7ff691516ed5a8b4387edfc81170d39cbb000000000000007261f01325d8642ec46d8eab4bd04cacf71c3850845bec0da13953ba838043f23100000000000000730718acdcb1160e3e48d39dd953e5ae926d9695b0f6f0de8c737c15a199b165800000000000000074a2ceecf52363eff7ccf56a7130811e73104feb2bdcc283dd8dbc41fde99c298a000000000000007505e2ac7c1e96767463b4f19d8aaae1036d9695b0f6f0de8c737c15a199b1658000000000000000766f941c3bf9a76ace3fcf70dc433a676523b19628d81f75d5167933988967867b00000000000000772f1c430b127004edd93b1849b5e3e9e96d9695b0f6f0de8c737c15a199b1658000000000000000788fcee6cd94316d70c2e7668268c626e56d9695b0f6f0de8c737c15a199b165800000000000000079e463aaae1a4957cb346a21b89fe60870eedaabdd30dca8e426588734c4d3b1c9000000000000007a4678cd8c42d0c561e3b1de584f2e91bd6d9695b0f6f0de8c737c15a199b16580000000000000007b74f4c91d2837c62f69c9437385ae05736d9695b0f6f0de8c737c15a199b16580000000000000007c08973a72377b5646556b6dfdb6548ad06d9695b0f6f0de8c737c15a199b16580', '\x361558373daf42104a7047331ac6cee0246b6b200e668516684b8d47afe7483c');
 
 
-INSERT INTO oncebox.spending VALUES (30, 'purchasing', 'e3b0c44298fc1c149afbf4c8996fb924', 50, '2027-01-02 19:43:54.717709+00', 0);
-INSERT INTO oncebox.spending VALUES (31, 'purchasing', 'e3b0c44298fc1c149afbf4c8996fb924', 900, '2027-01-02 19:43:55.061088+00', 0);
+INSERT INTO oncebox.spending VALUES (30, 'purchasing', 'e3b0c44298fc1c149afbf4c8996fb924', 50, '2027-01-02 20:11:53.854743+00', 0);
+INSERT INTO oncebox.spending VALUES (31, 'purchasing', 'e3b0c44298fc1c149afbf4c8996fb924', 900, '2027-01-02 20:11:54.199747+00', 0);
 
 
-INSERT INTO oncebox.spending_total VALUES ('purchasing', 'e3b0c44298fc1c149afbf4c8996fb924', '2017-01-04 19:43:55.083969+00', 950);
+INSERT INTO oncebox.spending_total VALUES ('purchasing', 'e3b0c44298fc1c149afbf4c8996fb924', '2017-01-04 20:11:54.247094+00', 950);
 
 
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'peak', '', 6);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'peak', '', 6);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'closed', 'order', 3);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'closed', 'order', 3);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'closed', 'order', 3);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'rejected', 'order', 1);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'rejected', 'order', 1);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'rejected', 'order', 1);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'ever_rejected', 'order', 1);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'ever_rejected', 'order', 1);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'ever_rejected', 'order', 1);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'opened', 'receipt', 1);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'opened', 'receipt', 1);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'opened', 'receipt', 1);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'recorded', 'receipt', 1);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'recorded', 'receipt', 1);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'recorded', 'receipt', 1);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'opened', 'order', 4);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'opened', 'order', 4);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'opened', 'order', 4);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'recorded', 'order', 4);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'recorded', 'order', 4);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'recorded', 'order', 4);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'opened', 'line', 6);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'opened', 'line', 6);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'opened', 'line', 6);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'recorded', 'line', 6);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'recorded', 'line', 6);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'recorded', 'line', 6);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'opened', 'charge', 5);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'opened', 'charge', 5);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'opened', 'charge', 5);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'recorded', 'charge', 5);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'recorded', 'charge', 5);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'recorded', 'charge', 5);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'closed', 'numbered', 8);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'closed', 'numbered', 8);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'closed', 'numbered', 8);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'done', 'numbered', 6);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'done', 'numbered', 6);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'done', 'numbered', 6);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'first_attempt', 'numbered', 8);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'first_attempt', 'numbered', 8);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt', 'numbered', 8);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'first_attempt_confirmed', 'numbered', 6);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'first_attempt_confirmed', 'numbered', 6);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt_confirmed', 'numbered', 6);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'opened', 'keyed_row', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'opened', 'keyed_row', 2);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'opened', 'keyed_row', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'recorded', 'keyed_row', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'recorded', 'keyed_row', 2);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'recorded', 'keyed_row', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'opened', 'corrected', 4);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'opened', 'corrected', 4);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'opened', 'corrected', 4);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'recorded', 'corrected', 4);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'recorded', 'corrected', 4);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'recorded', 'corrected', 4);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'done', 'order', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'done', 'order', 2);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'done', 'order', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'first_attempt', 'order', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'first_attempt', 'order', 2);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt', 'order', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'first_attempt_confirmed', 'order', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'first_attempt_confirmed', 'order', 2);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt_confirmed', 'order', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'needed_a_person', 'order', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'needed_a_person', 'order', 2);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'needed_a_person', 'order', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'closed', 'corrected', 4);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'closed', 'corrected', 4);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'closed', 'corrected', 4);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'failed', 'corrected', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'failed', 'corrected', 2);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'failed', 'corrected', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'first_attempt', 'corrected', 4);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'first_attempt', 'corrected', 4);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt', 'corrected', 4);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'closed', 'refund', 1);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'closed', 'refund', 1);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'closed', 'refund', 1);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'failed', 'refund', 1);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'failed', 'refund', 1);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'failed', 'refund', 1);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'first_attempt', 'refund', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'first_attempt', 'refund', 2);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt', 'refund', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'opened', 'single', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'opened', 'single', 2);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'opened', 'single', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'recorded', 'single', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'recorded', 'single', 2);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'recorded', 'single', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'done', 'corrected', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'done', 'corrected', 2);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'done', 'corrected', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'first_attempt_confirmed', 'corrected', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'first_attempt_confirmed', 'corrected', 2);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt_confirmed', 'corrected', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'closed', 'line', 6);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'closed', 'line', 6);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'closed', 'line', 6);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'done', 'line', 6);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'done', 'line', 6);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'done', 'line', 6);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'first_attempt', 'line', 6);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'first_attempt', 'line', 6);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt', 'line', 6);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'first_attempt_confirmed', 'line', 6);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'first_attempt_confirmed', 'line', 6);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt_confirmed', 'line', 6);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'duplicate', 'single', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'duplicate', 'single', 2);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'duplicate', 'single', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'closed', 'charge', 3);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'closed', 'charge', 3);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'closed', 'charge', 3);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'cancelled', 'charge', 1);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'cancelled', 'charge', 1);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'cancelled', 'charge', 1);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'needed_a_person', 'charge', 1);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'needed_a_person', 'charge', 1);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'needed_a_person', 'charge', 1);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'opened', 'buy_label', 1);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'opened', 'buy_label', 1);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'opened', 'buy_label', 1);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'recorded', 'buy_label', 1);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'recorded', 'buy_label', 1);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'recorded', 'buy_label', 1);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'closed', 'keyed_row', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'closed', 'keyed_row', 2);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'closed', 'keyed_row', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'done', 'keyed_row', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'done', 'keyed_row', 2);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'done', 'keyed_row', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'first_attempt', 'keyed_row', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'first_attempt', 'keyed_row', 2);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt', 'keyed_row', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'first_attempt_confirmed', 'keyed_row', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'first_attempt_confirmed', 'keyed_row', 2);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt_confirmed', 'keyed_row', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'duplicate', 'charge', 1);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'duplicate', 'charge', 1);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 20:00:00+00', 'peak', '', 6);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 20:11:00+00', 'peak', '', 6);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 20:11:00+00', 'duplicate', 'charge', 1);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 20:00:00+00', 'duplicate', 'charge', 1);
 INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'duplicate', 'charge', 1);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'reworded', 'charge', 1);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'reworded', 'charge', 1);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 20:11:00+00', 'reworded', 'charge', 1);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 20:00:00+00', 'reworded', 'charge', 1);
 INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'reworded', 'charge', 1);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'opened', 'refund', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'opened', 'refund', 2);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'opened', 'refund', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'recorded', 'refund', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'recorded', 'refund', 2);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'recorded', 'refund', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'opened', 'text', 1);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'opened', 'text', 1);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'opened', 'text', 1);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'recorded', 'text', 1);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'recorded', 'text', 1);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'recorded', 'text', 1);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'closed', 'buy_label', 1);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'closed', 'buy_label', 1);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'closed', 'buy_label', 1);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'done', 'buy_label', 1);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'done', 'buy_label', 1);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'done', 'buy_label', 1);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'first_attempt', 'buy_label', 1);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'first_attempt', 'buy_label', 1);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt', 'buy_label', 1);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'first_attempt_confirmed', 'buy_label', 1);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'first_attempt_confirmed', 'buy_label', 1);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt_confirmed', 'buy_label', 1);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'done', 'charge', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'done', 'charge', 2);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'done', 'charge', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'first_attempt', 'charge', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'first_attempt', 'charge', 2);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt', 'charge', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'first_attempt_confirmed', 'charge', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'first_attempt_confirmed', 'charge', 2);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt_confirmed', 'charge', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'closed', 'single', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'closed', 'single', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 20:11:00+00', 'opened', 'charge', 5);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 20:00:00+00', 'opened', 'charge', 5);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'opened', 'charge', 5);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 20:11:00+00', 'recorded', 'charge', 5);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 20:00:00+00', 'recorded', 'charge', 5);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'recorded', 'charge', 5);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 20:11:00+00', 'closed', 'single', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 20:00:00+00', 'closed', 'single', 2);
 INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'closed', 'single', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'done', 'single', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'done', 'single', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 20:11:00+00', 'done', 'single', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 20:00:00+00', 'done', 'single', 2);
 INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'done', 'single', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'first_attempt', 'single', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'first_attempt', 'single', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 20:11:00+00', 'first_attempt', 'single', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 20:00:00+00', 'first_attempt', 'single', 2);
 INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt', 'single', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'first_attempt_confirmed', 'single', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'first_attempt_confirmed', 'single', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 20:11:00+00', 'first_attempt_confirmed', 'single', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 20:00:00+00', 'first_attempt_confirmed', 'single', 2);
 INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt_confirmed', 'single', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'needed_a_person', 'text', 1);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'needed_a_person', 'text', 1);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'needed_a_person', 'text', 1);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'first_attempt', 'text', 1);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'first_attempt', 'text', 1);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt', 'text', 1);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'opened', 'numbered', 8);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'opened', 'numbered', 8);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'opened', 'numbered', 8);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'recorded', 'numbered', 8);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'recorded', 'numbered', 8);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'recorded', 'numbered', 8);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'failed', 'numbered', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'failed', 'numbered', 2);
-INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'failed', 'numbered', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'reworded', 'single', 1);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'reworded', 'single', 1);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 20:11:00+00', 'opened', 'text', 1);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 20:00:00+00', 'opened', 'text', 1);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'opened', 'text', 1);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 20:11:00+00', 'recorded', 'text', 1);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 20:00:00+00', 'recorded', 'text', 1);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'recorded', 'text', 1);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 20:11:00+00', 'closed', 'charge', 3);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 20:00:00+00', 'closed', 'charge', 3);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'closed', 'charge', 3);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 20:11:00+00', 'done', 'charge', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 20:00:00+00', 'done', 'charge', 2);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'done', 'charge', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 20:11:00+00', 'first_attempt', 'charge', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 20:00:00+00', 'first_attempt', 'charge', 2);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt', 'charge', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 20:11:00+00', 'first_attempt_confirmed', 'charge', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 20:00:00+00', 'first_attempt_confirmed', 'charge', 2);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt_confirmed', 'charge', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 20:11:00+00', 'opened', 'receipt', 1);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 20:00:00+00', 'opened', 'receipt', 1);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'opened', 'receipt', 1);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 20:11:00+00', 'recorded', 'receipt', 1);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 20:00:00+00', 'recorded', 'receipt', 1);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'recorded', 'receipt', 1);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 20:11:00+00', 'cancelled', 'charge', 1);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 20:00:00+00', 'cancelled', 'charge', 1);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'cancelled', 'charge', 1);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 20:11:00+00', 'needed_a_person', 'charge', 1);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 20:00:00+00', 'needed_a_person', 'charge', 1);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'needed_a_person', 'charge', 1);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 20:11:00+00', 'closed', 'numbered', 8);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 20:00:00+00', 'closed', 'numbered', 8);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'closed', 'numbered', 8);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 20:11:00+00', 'done', 'numbered', 6);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 20:00:00+00', 'done', 'numbered', 6);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'done', 'numbered', 6);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 20:11:00+00', 'first_attempt', 'numbered', 8);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 20:00:00+00', 'first_attempt', 'numbered', 8);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt', 'numbered', 8);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 20:11:00+00', 'first_attempt_confirmed', 'numbered', 6);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 20:00:00+00', 'first_attempt_confirmed', 'numbered', 6);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt_confirmed', 'numbered', 6);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 20:11:00+00', 'closed', 'keyed_row', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 20:00:00+00', 'closed', 'keyed_row', 2);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'closed', 'keyed_row', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 20:11:00+00', 'done', 'keyed_row', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 20:00:00+00', 'done', 'keyed_row', 2);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'done', 'keyed_row', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 20:11:00+00', 'first_attempt', 'keyed_row', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 20:00:00+00', 'first_attempt', 'keyed_row', 2);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt', 'keyed_row', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 20:11:00+00', 'first_attempt_confirmed', 'keyed_row', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 20:00:00+00', 'first_attempt_confirmed', 'keyed_row', 2);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt_confirmed', 'keyed_row', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 20:11:00+00', 'closed', 'line', 6);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 20:00:00+00', 'closed', 'line', 6);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'closed', 'line', 6);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 20:11:00+00', 'done', 'line', 6);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 20:00:00+00', 'done', 'line', 6);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'done', 'line', 6);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 20:11:00+00', 'first_attempt', 'line', 6);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 20:00:00+00', 'first_attempt', 'line', 6);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt', 'line', 6);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 20:11:00+00', 'first_attempt_confirmed', 'line', 6);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 20:00:00+00', 'first_attempt_confirmed', 'line', 6);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt_confirmed', 'line', 6);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 20:11:00+00', 'closed', 'refund', 1);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 20:00:00+00', 'closed', 'refund', 1);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'closed', 'refund', 1);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 20:11:00+00', 'failed', 'refund', 1);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 20:00:00+00', 'failed', 'refund', 1);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'failed', 'refund', 1);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 20:11:00+00', 'first_attempt', 'refund', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 20:00:00+00', 'first_attempt', 'refund', 2);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt', 'refund', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 20:11:00+00', 'opened', 'corrected', 4);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 20:00:00+00', 'opened', 'corrected', 4);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'opened', 'corrected', 4);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 20:11:00+00', 'recorded', 'corrected', 4);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 20:00:00+00', 'recorded', 'corrected', 4);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'recorded', 'corrected', 4);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 20:11:00+00', 'duplicate', 'single', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 20:00:00+00', 'duplicate', 'single', 2);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'duplicate', 'single', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 20:11:00+00', 'reworded', 'single', 1);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 20:00:00+00', 'reworded', 'single', 1);
 INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'reworded', 'single', 1);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'outcome', 'paid', 1);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'outcome', 'paid', 1);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 20:11:00+00', 'closed', 'corrected', 4);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 20:00:00+00', 'closed', 'corrected', 4);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'closed', 'corrected', 4);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 20:11:00+00', 'failed', 'corrected', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 20:00:00+00', 'failed', 'corrected', 2);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'failed', 'corrected', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 20:11:00+00', 'first_attempt', 'corrected', 4);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 20:00:00+00', 'first_attempt', 'corrected', 4);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt', 'corrected', 4);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 20:11:00+00', 'closed', 'order', 3);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 20:00:00+00', 'closed', 'order', 3);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'closed', 'order', 3);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 20:11:00+00', 'done', 'order', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 20:00:00+00', 'done', 'order', 2);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'done', 'order', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 20:11:00+00', 'first_attempt', 'order', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 20:00:00+00', 'first_attempt', 'order', 2);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt', 'order', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 20:11:00+00', 'first_attempt_confirmed', 'order', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 20:00:00+00', 'first_attempt_confirmed', 'order', 2);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt_confirmed', 'order', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 20:11:00+00', 'opened', 'order', 4);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 20:00:00+00', 'opened', 'order', 4);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'opened', 'order', 4);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 20:11:00+00', 'recorded', 'order', 4);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 20:00:00+00', 'recorded', 'order', 4);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'recorded', 'order', 4);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 20:11:00+00', 'opened', 'line', 6);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 20:00:00+00', 'opened', 'line', 6);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'opened', 'line', 6);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 20:11:00+00', 'recorded', 'line', 6);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 20:00:00+00', 'recorded', 'line', 6);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'recorded', 'line', 6);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 20:11:00+00', 'closed', 'buy_label', 1);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 20:00:00+00', 'closed', 'buy_label', 1);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'closed', 'buy_label', 1);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 20:11:00+00', 'done', 'buy_label', 1);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 20:00:00+00', 'done', 'buy_label', 1);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'done', 'buy_label', 1);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 20:11:00+00', 'first_attempt', 'buy_label', 1);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 20:00:00+00', 'first_attempt', 'buy_label', 1);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt', 'buy_label', 1);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 20:11:00+00', 'first_attempt_confirmed', 'buy_label', 1);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 20:00:00+00', 'first_attempt_confirmed', 'buy_label', 1);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt_confirmed', 'buy_label', 1);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 20:11:00+00', 'needed_a_person', 'order', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 20:00:00+00', 'needed_a_person', 'order', 2);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'needed_a_person', 'order', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 20:11:00+00', 'done', 'corrected', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 20:00:00+00', 'done', 'corrected', 2);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'done', 'corrected', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 20:11:00+00', 'first_attempt_confirmed', 'corrected', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 20:00:00+00', 'first_attempt_confirmed', 'corrected', 2);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt_confirmed', 'corrected', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 20:11:00+00', 'opened', 'numbered', 8);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 20:00:00+00', 'opened', 'numbered', 8);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'opened', 'numbered', 8);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 20:11:00+00', 'recorded', 'numbered', 8);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 20:00:00+00', 'recorded', 'numbered', 8);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'recorded', 'numbered', 8);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 20:11:00+00', 'opened', 'keyed_row', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 20:00:00+00', 'opened', 'keyed_row', 2);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'opened', 'keyed_row', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 20:11:00+00', 'recorded', 'keyed_row', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 20:00:00+00', 'recorded', 'keyed_row', 2);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'recorded', 'keyed_row', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 20:11:00+00', 'opened', 'single', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 20:00:00+00', 'opened', 'single', 2);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'opened', 'single', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 20:11:00+00', 'recorded', 'single', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 20:00:00+00', 'recorded', 'single', 2);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'recorded', 'single', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 20:11:00+00', 'rejected', 'order', 1);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 20:00:00+00', 'rejected', 'order', 1);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'rejected', 'order', 1);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 20:11:00+00', 'ever_rejected', 'order', 1);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 20:00:00+00', 'ever_rejected', 'order', 1);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'ever_rejected', 'order', 1);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 20:11:00+00', 'needed_a_person', 'text', 1);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 20:00:00+00', 'needed_a_person', 'text', 1);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'needed_a_person', 'text', 1);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 20:11:00+00', 'first_attempt', 'text', 1);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 20:00:00+00', 'first_attempt', 'text', 1);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'first_attempt', 'text', 1);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 20:11:00+00', 'opened', 'buy_label', 1);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 20:00:00+00', 'opened', 'buy_label', 1);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'opened', 'buy_label', 1);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 20:11:00+00', 'recorded', 'buy_label', 1);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 20:00:00+00', 'recorded', 'buy_label', 1);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'recorded', 'buy_label', 1);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 20:11:00+00', 'failed', 'numbered', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 20:00:00+00', 'failed', 'numbered', 2);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'failed', 'numbered', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 20:11:00+00', 'opened', 'refund', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 20:00:00+00', 'opened', 'refund', 2);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'opened', 'refund', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 20:11:00+00', 'recorded', 'refund', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 20:00:00+00', 'recorded', 'refund', 2);
+INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'recorded', 'refund', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 20:11:00+00', 'outcome', 'paid', 1);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 20:00:00+00', 'outcome', 'paid', 1);
 INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'outcome', 'paid', 1);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'outcome_value', 'paid', 12.5);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'outcome_value', 'paid', 12.5);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 20:11:00+00', 'outcome_value', 'paid', 12.5);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 20:00:00+00', 'outcome_value', 'paid', 12.5);
 INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'outcome_value', 'paid', 12.5);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'run', '', 2);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'run', '', 2);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 20:11:00+00', 'run', '', 2);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 20:00:00+00', 'run', '', 2);
 INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'run', '', 2);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'complete', '', 1);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'complete', '', 1);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 20:11:00+00', 'complete', '', 1);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 20:00:00+00', 'complete', '', 1);
 INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'complete', '', 1);
-INSERT INTO oncebox.tally VALUES (60, '2027-01-02 19:43:00+00', 'cost', '', 0.04);
-INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 19:00:00+00', 'cost', '', 0.04);
+INSERT INTO oncebox.tally VALUES (60, '2027-01-02 20:11:00+00', 'cost', '', 0.04);
+INSERT INTO oncebox.tally VALUES (3600, '2027-01-02 20:00:00+00', 'cost', '', 0.04);
 INSERT INTO oncebox.tally VALUES (0, '1970-01-01 00:00:00+00', 'cost', '', 0.04);
 
 
@@ -5483,18 +5498,18 @@ INSERT INTO oncebox.tally_cursor VALUES (true, '{[125,9223372036854775807)}', 12
 INSERT INTO oncebox.term_cursor VALUES (true, '{}', 0);
 
 
-INSERT INTO oncebox.token VALUES ('fa8c233a5cddba5bc6bea7537efaec8af2bfc1cb10e433c07aa8d15c1e52264c', 'bot', '{agent}', '{charge}', '2027-01-02 19:43:52.549553+00', 'user:operator', NULL, NULL, NULL);
-INSERT INTO oncebox.token VALUES ('a1f1aa830889b2c4c21337196626649e4c6ebdf032f60cd302e8fdfea2300412', 'gone', '{operator}', NULL, '2027-01-02 19:43:52.570149+00', 'user:operator', NULL, '2027-01-02 19:43:52.589998+00', NULL);
+INSERT INTO oncebox.token VALUES ('8e0ec317dd62a5ef8fdf3042399c42882fa1adca81bf45d787cec0bd1b97055a', 'bot', '{agent}', '{charge}', '2027-01-02 20:11:51.340926+00', 'user:operator', NULL, NULL, NULL);
+INSERT INTO oncebox.token VALUES ('961afe3abcdd51e3f2b61955a23aedef99df0659131be02500bcadbe63631ad4', 'gone', '{operator}', NULL, '2027-01-02 20:11:51.370971+00', 'user:operator', NULL, '2027-01-02 20:11:51.401982+00', NULL);
 
 
-INSERT INTO oncebox.turn VALUES ('\xe51429f272467052a2140a3a4a28c5d12576d6365d96b6e4c2a9d27e216622bf', '2027-01-02 19:43:52.609314+00');
-INSERT INTO oncebox.turn VALUES ('\x147a01c7ae9fd41962d79f68ea88778e6398a491ba1b903669de42fd8e968d4a', '2027-01-02 19:43:52.609626+00');
-INSERT INTO oncebox.turn VALUES ('\x7dcda79d0ac3cd7fa46ce4128795e11bfde39f1854a9b65e06d4ccc91e7cc67a', '2027-01-02 19:43:54.108104+00');
-INSERT INTO oncebox.turn VALUES ('\x919c6ce3aef930d0089802e54ee8c84b394a387e939b57917fb4d121d453c8de', '2027-01-02 19:43:54.108142+00');
-INSERT INTO oncebox.turn VALUES ('\x547b96e408b5f50419476da201fc041de0dd214b9f41fec1cc125c9d13f7b98d', '2027-01-02 19:43:54.452108+00');
+INSERT INTO oncebox.turn VALUES ('\xe51429f272467052a2140a3a4a28c5d12576d6365d96b6e4c2a9d27e216622bf', '2027-01-02 20:11:51.425448+00');
+INSERT INTO oncebox.turn VALUES ('\x147a01c7ae9fd41962d79f68ea88778e6398a491ba1b903669de42fd8e968d4a', '2027-01-02 20:11:51.425791+00');
+INSERT INTO oncebox.turn VALUES ('\x7dcda79d0ac3cd7fa46ce4128795e11bfde39f1854a9b65e06d4ccc91e7cc67a', '2027-01-02 20:11:53.13951+00');
+INSERT INTO oncebox.turn VALUES ('\x919c6ce3aef930d0089802e54ee8c84b394a387e939b57917fb4d121d453c8de', '2027-01-02 20:11:53.139563+00');
+INSERT INTO oncebox.turn VALUES ('\x547b96e408b5f50419476da201fc041de0dd214b9f41fec1cc125c9d13f7b98d', '2027-01-02 20:11:53.554285+00');
 
 
-INSERT INTO oncebox.witness VALUES ('host:16288:240e', 2, '2027-01-02 19:43:54.514825+00', '2027-01-02 19:43:53.608673+00', NULL, false, NULL, false);
+INSERT INTO oncebox.witness VALUES ('host:15905:c5e5', 3, '2027-01-02 20:11:54.40526+00', '2027-01-02 20:11:52.595953+00', NULL, false, NULL, false);
 
 
 INSERT INTO public.suppliers VALUES ('SUP-42', true, 38.0);
@@ -5857,6 +5872,9 @@ CREATE INDEX keyless_call_by_caller ON oncebox.keyless_call USING btree (caller,
 CREATE INDEX likeness_by_digest ON oncebox.likeness USING btree (digest, effect_id);
 
 
+CREATE INDEX likeness_by_given ON oncebox.likeness USING btree (as_given, effect_id) WHERE (as_given IS NOT NULL);
+
+
 CREATE INDEX observation_due ON oncebox.observation USING btree (kind, look_at) WHERE (look_at IS NOT NULL);
 
 
@@ -6002,7 +6020,7 @@ REVOKE ALL ON FUNCTION oncebox.batch_problem(effects jsonb, fields text[]) FROM 
 REVOKE ALL ON FUNCTION oncebox.call_digest(id bigint, kind text, payload jsonb) FROM PUBLIC;
 
 
-REVOKE ALL ON FUNCTION oncebox.call_digests(id bigint, k oncebox.kind, payload jsonb, since timestamp with time zone) FROM PUBLIC;
+REVOKE ALL ON FUNCTION oncebox.call_digests(id bigint, k oncebox.kind, payload jsonb, since timestamp with time zone, may_be_filled_in boolean) FROM PUBLIC;
 
 
 REVOKE ALL ON FUNCTION oncebox.call_off(lease text, actor text) FROM PUBLIC;
@@ -6051,7 +6069,7 @@ REVOKE ALL ON FUNCTION oncebox.describe(ids bigint[]) FROM PUBLIC;
 REVOKE ALL ON FUNCTION oncebox.did_not_happen(state text) FROM PUBLIC;
 
 
-REVOKE ALL ON FUNCTION oncebox.differing_both_ways(given jsonb, spelt jsonb, other_given jsonb, other_spelt jsonb) FROM PUBLIC;
+REVOKE ALL ON FUNCTION oncebox.differing_both_ways(first jsonb, spelt jsonb, other_then jsonb, other_spelt jsonb) FROM PUBLIC;
 
 
 REVOKE ALL ON FUNCTION oncebox.differing_fields(first jsonb, second jsonb) FROM PUBLIC;
@@ -6224,6 +6242,9 @@ REVOKE ALL ON FUNCTION oncebox.lease_id_of(lease bytea) FROM PUBLIC;
 
 
 REVOKE ALL ON FUNCTION oncebox.lease_of(actor text, lease text) FROM PUBLIC;
+
+
+REVOKE ALL ON FUNCTION oncebox.likeness_as_given(kind text, fields text[], payload jsonb, tenant text) FROM PUBLIC;
 
 
 REVOKE ALL ON FUNCTION oncebox.likeness_of(kind text, fields text[], payload jsonb, tenant text) FROM PUBLIC;
