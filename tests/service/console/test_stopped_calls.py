@@ -35,3 +35,16 @@ def test_stopped_calls_are_shown_counted_and_put_beside_their_twins(box, provide
     assert all(each in words(page) for each in ("2733", "something else has been chosen"))
     examine(page, "stopped-calls")
     assert len(provider.effects) == 1
+
+
+def test_a_runs_page_names_the_kind_of_a_call_that_another_kind_stopped(box, provider, sign_in):
+    box.apply(refund=http_kind(), credit=http_kind())
+    box.dispatch()
+    box.outbox.tools("M-1", wait=60).call("refund", {"order": "A-1", "cents": 2511})
+    rerun = box.outbox.tools("M-1", wait=60, run={"id": "R-2"})
+    rerun.call("credit", {"order": "A-1", "cents": 2733})
+
+    page = sign_in("approver", at="/run?id=R-2")
+    assert "2733" in words(page).partition("It stopped this call of Credit:")[2]
+    examine(page, "run-with-a-stopped-call")
+    assert len(provider.effects) == 1
