@@ -148,7 +148,7 @@ class Dispatcher:
 
     async def _stop_if_idle(self, has_work: bool) -> None:
         """Stop after several idle polls in a row, since an effect that ends during one can make others due."""
-        is_busy = has_work or self._housekeeping.is_busy
+        is_busy = has_work or self._housekeeping.is_busy or self._worker.passed_over
         is_idle = not is_busy and self._lanes.is_idle
         self._idle_polls = self._idle_polls + 1 if is_idle else 0
         if self._idle_polls <= 2:
@@ -179,6 +179,7 @@ class Dispatcher:
     def _background(self) -> Iterator[Coroutine[Any, Any, None]]:
         yield self._recovery.run()
         yield self._housekeeping.run()
+        yield polling.every(polling.POLL_SECONDS, "wake", self._wake_passed_over)
         yield polling.every(_HEARTBEAT_SECONDS, "announce", self._announce)
         yield polling.every(
             _HEARTBEAT_SECONDS,
@@ -207,6 +208,9 @@ class Dispatcher:
         for kind in self._kinds_to_recover:
             with polling.logging_errors("recover"):
                 await recover_leases(self._worker, kind)
+
+    async def _wake_passed_over(self) -> None:
+        await self._worker.passed_over.wake(self._worker.database, self._worker.lease_seconds)
 
     async def _keep_house(self) -> float:
         with polling.logging_errors("housekeeping"):

@@ -12,7 +12,6 @@ from oncebox.states import State
 from oncebox_core import catalog
 from oncebox_core.catalog import ExpressionError, Kind, Lookup, Scope, render
 from oncebox_core.effects import Job, history, job_scope, move, queue
-from oncebox_core.effects.jobs import lock_unmoved
 from oncebox_core.effects.moves import Finding
 from oncebox_core.times import format_duration
 from oncebox_dispatcher.secrets import may_be_another_account
@@ -94,7 +93,7 @@ def _store(
     tx: Transaction, worker: Worker, kind: Kind, readings: list["_Reading"]
 ) -> list[Finding]:
     guard_transaction(tx, worker.lease_seconds)
-    unmoved = lock_unmoved(tx, [each.job for each in readings])
+    unmoved = worker.passed_over.lock_unmoved(tx, [each.job for each in readings])
     findings = [e.finding(tx, kind) for e in readings if e.job.id in unmoved]
     # Polling is routine for an accepted effect, so only a new answer enters its history.
     before = {each.job.id: each.job.reason for each in readings}

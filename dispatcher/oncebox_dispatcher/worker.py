@@ -10,9 +10,11 @@ from dataclasses import dataclass, field
 from msgspec import Struct
 
 from oncebox.shared.database import Database
-from oncebox.shared.transactions import Transaction
+from oncebox.shared.transactions import Transaction, guard_transaction
 from oncebox_core import catalog
 from oncebox_core.catalog import StoredKind
+from oncebox_core.effects import Job, queue
+from oncebox_core.effects.jobs import find_unmoved
 from oncebox_dispatcher.heartbeat import ClaimLog
 from oncebox_dispatcher.outbound import Resources
 from oncebox_dispatcher.secrets import Secrets
@@ -86,6 +88,39 @@ class Definitions:
         return self._known[name][version]
 
 
+class PassedOver:
+    """Effects that were locked when their verdict, or a lookup's finding, was to be stored.
+
+    They were postponed while their sources were asked, so they would wait out a whole lease. Such locks
+    are routine: PostgreSQL keeps the lock on a row that another batch looked at and found no longer due.
+    """
+
+    def __init__(self) -> None:
+        self._jobs: list[Job] = []
+
+    def __bool__(self) -> bool:
+        return bool(self._jobs)
+
+    def lock_unmoved(self, tx: Transaction, jobs: list[Job]) -> set[int]:
+        """Lock those that stand as they were read, and note the others."""
+        locked = find_unmoved(tx, jobs, lock=True)
+        self._jobs += [job for job in jobs if job.id not in locked]
+        return locked
+
+    async def wake(self, database: Database, lease_seconds: float) -> None:
+        """Make those due that are free again, and forget those that have moved on."""
+        if jobs := self._jobs[:]:
+            still_locked = await database.run_async(self._wake, jobs, lease_seconds)
+            self._jobs[: len(jobs)] = [job for job in jobs if job.id in still_locked]
+
+    @staticmethod
+    def _wake(tx: Transaction, jobs: list[Job], lease_seconds: float) -> set[int]:
+        guard_transaction(tx, lease_seconds)
+        free = find_unmoved(tx, jobs, lock=True)
+        queue.postpone(tx, list(free), 0)
+        return find_unmoved(tx, jobs, lock=False) - free
+
+
 @dataclass(frozen=True, slots=True)
 class Worker:
     name: str
@@ -94,6 +129,7 @@ class Worker:
     definitions: Definitions
     claim_log: ClaimLog
     stopping: asyncio.Event = field(default_factory=asyncio.Event)
+    passed_over: PassedOver = field(default_factory=PassedOver)
 
 
 def worker_name() -> str:

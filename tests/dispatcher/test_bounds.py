@@ -2,6 +2,7 @@
 
 import re
 import threading
+import time
 from itertools import islice
 
 import pytest
@@ -13,7 +14,7 @@ from oncebox_service import backend
 from tests.support.api import Api
 from tests.support.box import PartThread
 from tests.support.http_provider import act_then, answer
-from tests.support.kinds import http_kind, kind
+from tests.support.kinds import REFERENCE, http_kind, kind, ledger_lookup
 from tests.support.proxies import Link
 from tests.support.waiting import until
 
@@ -158,6 +159,46 @@ def test_a_dependant_that_was_locked_when_its_predecessor_ended_is_woken_later(b
         connection.execute("UPDATE oncebox.effect SET due_at = now() + '1h'")
         box.settles(box.record("pay"))
     box.reaches(mail, "done")
+
+
+def answer_while_locked(box, provider, path):
+    """The provider answers the question at `path` while another transaction has every effect locked."""
+    until(lambda: any(each.target.startswith(path) for each in provider.requests))
+    with box.connect() as connection:
+        connection.execute("SELECT FROM oncebox.effect FOR NO KEY UPDATE")
+        provider.holding = False
+        time.sleep(1)  # The lock outlasts several tries to wake the effect.
+
+
+def test_an_effect_that_was_locked_at_its_verdict_does_not_wait_out_a_lease(box, provider, mode):
+    provider.routes["/fact"], provider.holding = answer(acts=False), True
+    box.apply(charge=http_kind(facts={"f": {"http": "${PROVIDER_URL}/fact"}}))
+    effect = box.record()
+    box.dispatch(lease_seconds=3600)
+    answer_while_locked(box, provider, "/fact")
+    box.reaches(effect, "done")
+    assert len(provider.effects) == 1
+
+
+def test_an_effect_that_was_locked_at_its_finding_does_not_wait_out_a_lease(box, provider, mode):
+    box.apply(charge=http_kind("at_most_once", REFERENCE, lookup=ledger_lookup(provider)))
+    provider.then(act_then("reset"))
+    provider.holding = True
+    effect = box.record()
+    box.dispatch(lease_seconds=3600)
+    answer_while_locked(box, provider, "/search")
+    box.reaches(effect, "done")
+    assert len(provider.effects) == 1
+
+
+def test_until_idle_waits_for_an_effect_that_was_locked_at_its_verdict(box, provider):
+    provider.routes["/fact"], provider.holding = answer(acts=False), True
+    box.apply(charge=http_kind(facts={"f": {"http": "${PROVIDER_URL}/fact"}}))
+    box.record()
+    draining = box.dispatch(until_idle=True)
+    answer_while_locked(box, provider, "/fact")
+    draining.finish()
+    assert len(provider.effects) == 1
 
 
 def test_a_long_line_writes_no_more_history_than_a_short_one(box, provider):

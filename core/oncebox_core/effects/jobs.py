@@ -229,16 +229,16 @@ def read_job(tx: Transaction, effect_id: int) -> Job:
     return job
 
 
-def lock_unmoved(tx: Transaction, jobs: list[Job]) -> set[int]:
-    """Lock those effects that still stand exactly as they were read."""
+def find_unmoved(tx: Transaction, jobs: list[Job], *, lock: bool) -> set[int]:
+    """Those effects that still stand exactly as they were read. With `lock`, only those that it could lock."""
     return set(
         tx.values(
-            """SELECT e.id
+            f"""SELECT e.id
                FROM jsonb_to_recordset(CAST(:seen AS jsonb))
                    AS seen (id bigint, revision integer, since timestamptz)
                JOIN oncebox.effect e ON e.id = seen.id
                WHERE (e.revision, e.state_since) = (seen.revision, seen.since)
-               FOR NO KEY UPDATE OF e SKIP LOCKED""",
+               {"FOR NO KEY UPDATE OF e SKIP LOCKED" if lock else ""}""",
             seen=dumps(
                 [{"id": j.id, "revision": j.revision, "since": j.state_since} for j in jobs]
             ),

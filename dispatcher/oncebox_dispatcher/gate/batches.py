@@ -21,7 +21,6 @@ from oncebox_core import gate
 from oncebox_core.approvals import ask_approvers, with_corrections_sent_back
 from oncebox_core.catalog import ExpressionError, Kind, Scope, Similar, StoredKind
 from oncebox_core.effects import Job, Move, move, queue
-from oncebox_core.effects.jobs import lock_unmoved
 from oncebox_core.effects.moves import Judged
 from oncebox_core.effects.scopes import masks_in
 from oncebox_core.gate import Tested, about_twins
@@ -247,7 +246,8 @@ def _store(
     tx: Transaction, worker: Worker, definition: Definition, part: list[_Judgement]
 ) -> list[Move]:
     guard_transaction(tx, worker.lease_seconds)
-    unmoved, judged = lock_unmoved(tx, [job for job, _ in part]), [each for _, each in part]
+    unmoved = worker.passed_over.lock_unmoved(tx, [job for job, _ in part])
+    judged = [each for _, each in part]
     cases = [each for each in judged if isinstance(each, Case) and each.job.id in unmoved]
     stops = [each for each in judged if isinstance(each, Move) and each.id in unmoved]
     # Those that a person let past a budget go first, so that no newcomer takes their share.
