@@ -21,17 +21,22 @@ _EXAMPLES = 3
 
 def take_unjudged(tx: Transaction, kind: str, limit: int, seconds: float) -> list[Job]:
     """Observed calls that have not been through the gate. Other dispatchers leave them for these seconds."""
-    ids = tx.values(
-        """UPDATE oncebox.observation SET look_at = clock_timestamp() + make_interval(secs => :seconds)
-           WHERE effect_id = ANY (ARRAY(
+    jobs = read_batch(
+        tx,
+        """SELECT * FROM oncebox.effect WHERE id = ANY (ARRAY(
                SELECT effect_id FROM oncebox.observation WHERE kind = :kind AND look_at <= statement_timestamp()
-               ORDER BY look_at LIMIT :limit FOR UPDATE SKIP LOCKED)) RETURNING effect_id""",
+               ORDER BY look_at LIMIT :limit FOR UPDATE SKIP LOCKED)) ORDER BY id""",
         kind=kind,
         limit=limit,
-        seconds=float(seconds),
     )
-    effects = "SELECT * FROM oncebox.effect WHERE id = ANY (CAST(:ids AS bigint[])) ORDER BY id"
-    return read_batch(tx, effects, ids=ids) if ids else []
+    if jobs:
+        tx.values(
+            """UPDATE oncebox.observation SET look_at = clock_timestamp() + make_interval(secs => :seconds)
+               WHERE effect_id = ANY (CAST(:ids AS bigint[]))""",
+            ids=[job.id for job in jobs],
+            seconds=float(seconds),
+        )
+    return jobs
 
 
 class Finding(Struct, frozen=True):

@@ -118,3 +118,12 @@ def test_while_enforcing_the_tool_does_not_run_without_the_database(box, store):
         ):
             refund("A-1", 5)
     assert store.paid == []
+
+
+def test_large_calls_that_do_not_fit_one_batch_are_judged_in_the_next(box, store, observe):
+    refund = oncebox.guard(store.refund, observe=True, policy=POLICY)
+    for number in range(12):
+        observe(f"M-{number}", (refund, f"{number}" + "x" * 230_000, 9999))
+    box.drain()
+    (found,) = box.cli("report", "--observed", "--json").json
+    assert (found["denied"], found["unjudged"]) == (12, 0)
