@@ -34,6 +34,7 @@ from oncebox_dispatcher.worker import Definition, Worker
 SLOW_POLL_SECONDS = 2.0
 _IDLE_POLL_SECONDS = 0.02
 _HEARTBEAT_SECONDS = 5
+_WAKE_SECONDS = 0.25
 _HOUSEKEEPING_SECONDS = 1
 
 
@@ -113,6 +114,8 @@ class Dispatcher:
                 for helper in helpers:
                     helper.cancel()
                 await asyncio.wait(helpers)
+                with polling.logging_errors("wake"):
+                    await self._wake_passed_over()
                 await _retire(self._worker)
             log.info("dispatcher stopped")
             if failure:
@@ -179,7 +182,7 @@ class Dispatcher:
     def _background(self) -> Iterator[Coroutine[Any, Any, None]]:
         yield self._recovery.run()
         yield self._housekeeping.run()
-        yield polling.every(polling.POLL_SECONDS, "wake", self._wake_passed_over)
+        yield polling.every(_WAKE_SECONDS, "wake", self._wake_passed_over)
         yield polling.every(_HEARTBEAT_SECONDS, "announce", self._announce)
         yield polling.every(
             _HEARTBEAT_SECONDS,

@@ -201,6 +201,18 @@ def test_until_idle_waits_for_an_effect_that_was_locked_at_its_verdict(box, prov
     assert len(provider.effects) == 1
 
 
+def test_a_dispatcher_that_stops_wakes_what_it_has_passed_over(box, provider, monkeypatch):
+    provider.routes["/fact"], provider.holding = answer(acts=False), True
+    box.apply(charge=http_kind(facts={"f": {"http": "${PROVIDER_URL}/fact"}}))
+    box.record()
+    monkeypatch.setattr(dispatcher, "_WAKE_SECONDS", 3600)
+    first = box.dispatch(lease_seconds=3600)
+    answer_while_locked(box, provider, "/fact")
+    first.stop()
+    box.drain()
+    assert len(provider.effects) == 1
+
+
 def test_a_long_line_writes_no_more_history_than_a_short_one(box, provider):
     box.apply(charge=http_kind(subject="one"))
     box.record_numbered("charge", 1200)
