@@ -63,6 +63,9 @@ def apply(tx: Transaction, new: Catalog, actor: str, *, may_loosen: bool = False
         _take_in_older_effects(tx, name, loads(live.get(name, "{}")), wanted[name])
     search.choose_fields(tx)
     holds.wake_unrendered(tx)
+    # The steps above can take long, and calls meet the version before until this one has committed.
+    sql = "UPDATE oncebox.catalog SET applied_at = clock_timestamp() WHERE version = :version"
+    tx.values(sql, version=applied.version)
     return applied
 
 

@@ -3,6 +3,7 @@
 import pytest
 
 import oncebox
+from oncebox_core import gate
 from oncebox_service.mcp import key_for_call, mark_answered
 from tests.library.conversations.desk import TOO_MUCH, A, how, kind
 
@@ -55,6 +56,22 @@ def test_a_call_id_is_known_however_its_defaults_are_spelt(desk):
     for other in ({"notify": False}, {"box": "large"}):
         call({"to": A | other}, "bag", "c1")
     assert len(desk.sent("bag")) == 3
+
+
+def test_a_call_that_was_made_late_in_a_long_apply_is_known(desk, monkeypatch):
+    keys = {"each_call": True, "similar": {"same": ["items"], "within": "1h"}}
+    desk.box.apply(bag=kind(schema=nested(box="small"), **keys))
+    call, answers = desk.block(), []
+
+    def take_ten_minutes(tx, *_):
+        tx.values("UPDATE oncebox.catalog SET applied_at = applied_at - interval '10 minutes'")
+        answers.append(call({"to": A}, "bag", "c1"))
+
+    monkeypatch.setattr(gate, "index_likenesses", take_ten_minutes)
+    desk.box.apply(bag=kind(schema=nested(box="large", notify=True), **keys))
+    for again in (A, A | {"box": "small"}, A | {"box": "small", "notify": True}):
+        answers.append(call({"to": again}, "bag", "c1"))
+    assert ([each.receipt.id for each in answers], len(desk.sent("bag"))) == ([1] * 4, 1)
 
 
 def test_a_guards_call_id_is_known_although_it_spells_out_other_defaults(box):
