@@ -237,8 +237,8 @@ class Pipeline:
         half = min(max(self.definition.slots // 2, _SMALLEST_BATCH), _LARGEST_BATCH)
         definition, limit = self.definition, min(max(free, self._spare_slots), half)
         slots, states = definition.slots * definition.has_spare_slots, claimable(definition.kind)
-        turn = await self._scheduler.next_turn(definition, states, free, limit, slots)
-        if not (turn and limit):
+        turn, limit = await self._scheduler.next_turn(definition, states, free, limit, slots)
+        if not limit:
             return self._scheduler.rest_seconds
         claim = await self._executor.claim(turn, limit)
         for claimed in claim.calls:

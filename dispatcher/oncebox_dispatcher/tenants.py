@@ -246,10 +246,13 @@ class TenantScheduler:
         free: int,
         limit: int,
         slots: int,
-    ) -> Turn | None:
-        """None if no tenant can go on now. With 0 for `slots`, no spare ones are used."""
+    ) -> tuple[Turn, int]:
+        """A turn, and how many effects it may take: 0 if no tenant can go on now.
+
+        With 0 for `slots`, no spare ones are used.
+        """
         if not definition.kind.per_tenant:
-            return Turn(definition)
+            return Turn(definition), limit
         ready, spare = self._ready(definition, free, slots)
         if len(ready) < limit and len(self._line) < _LONGEST_LINE:
             due = await self._worker.database.run_async(
@@ -261,14 +264,13 @@ class TenantScheduler:
             )
             self._after, self._returning = due.after, {}
             ready, spare = self._ready(definition, free, slots)
+        # The spare slots that `limit` counted on are gone if the slow calls ended during that read.
+        limit = min(limit, free) if spare is None else limit
         under_way = {tenant: self._under_way[tenant] for tenant in islice(ready, limit)}
         accounts = {tenant: account for tenant in under_way if (account := ready[tenant])}
         is_contended = time.monotonic() < self._contended_until
-        return (
-            Turn(definition, under_way, free, accounts, spare, is_contended=is_contended)
-            if under_way
-            else None
-        )
+        turn = Turn(definition, under_way, free, accounts, spare, is_contended=is_contended)
+        return turn, limit if under_way else 0
 
     def note(self, taken: Taken, rests: Mapping[str, float] = {}) -> bool:
         """Note a turn, and return whether to go on at once. `rests` says how long limits bar a tenant."""
@@ -363,13 +365,13 @@ class TenantBatches:
         definition = self._definition()
         await self._worker.definitions.warm_up(definition.name)
         slots = self._slots(definition)
-        free = slots - self._scheduler.under_way
-        self._is_crowded = free <= 0
+        free = max(0, slots - self._scheduler.under_way)
+        self._is_crowded = not free
         limit = min(max(free, self._scheduler.spare.free(slots)), max(1, slots // 2))
         if limit <= 0:
             return LOOK_AGAIN_SECONDS
-        turn = await self._scheduler.next_turn(definition, self._states, max(0, free), limit, slots)
-        if not turn:
+        turn, limit = await self._scheduler.next_turn(definition, self._states, free, limit, slots)
+        if not limit:
             return self._scheduler.rest_seconds
         begun = await self._begin(turn, limit)
         for job in begun.jobs:

@@ -5,6 +5,8 @@ import threading
 
 import pytest
 
+from oncebox_core import tenants
+from oncebox_dispatcher.tenants import SpareSlots
 from oncebox_service.metrics import read_metrics
 from tests.support.api import new_token
 from tests.support.http_provider import act_then, answer
@@ -376,6 +378,38 @@ def test_tenants_that_are_known_to_hang_take_no_spare_slots(box, provider):
     until(lambda: box.counts().get("in_doubt", 0) >= 50 + 8)
     assert box.counts().get("running", 0) <= 4
     assert box.settles(box.record("reply", tenant="quiet")).state == "done"
+
+
+def test_spare_slots_that_end_while_the_tenants_are_read_are_not_taken(box, sdk, monkeypatch):
+    release, spare, batches = threading.Event(), SpareSlots(), []
+    read, lock = tenants.due_tenants, tenants.lock_due_of_tenants
+
+    def reading_slowly(tx, *arguments):
+        if len((due := read(tx, *arguments)).tenants) >= len(MANY) and not release.is_set():
+            release.set()
+            # The dispatcher's other work goes on only while the database is being asked.
+            until(lambda: tx.values("SELECT pg_sleep(0.05)") and not spare.free(4))
+        return due
+
+    def locking(*arguments):
+        batches.append(len(jobs := lock(*arguments)))
+        return jobs
+
+    monkeypatch.setattr("oncebox_dispatcher.tenants.SpareSlots", lambda: spare)
+    monkeypatch.setattr(tenants, "due_tenants", reading_slowly)
+    monkeypatch.setattr(tenants, "lock_due_of_tenants", locking)
+    sdk.send = lambda payload, key, tenant: release.wait()
+    kind = tenant_kind("at_most_once", timeout="1h", slots=4) | {"python": "sdk:send"}
+    del kind["http"]
+    box.apply(reply=kind)
+    record_for_each(box, "reply", ["slow"], 3)
+    box.dispatch()
+    box.callback(release.set)
+    until(lambda: spare.free(4))
+    batches.clear()
+    record_for_each(box, "reply", MANY)
+    until(lambda: box.counts().get("done") == 53, box.counts)
+    assert next(filter(None, batches)) <= 4
 
 
 def test_a_tenant_whose_function_hangs_is_told_so(box, sdk):
