@@ -1,6 +1,6 @@
 """Kinds with tenants, whose accounts are in a table."""
 
-from tests.support.kinds import KEYED, http_kind
+from tests.support.kinds import KEYED, http_kind, kind
 
 HELPDESK = {
     "sql": "select host, account, token from accounts where tenant = :tenant",
@@ -18,6 +18,10 @@ def tenant_kind(repeat=KEYED, http=(), **keys):
     return http_kind(
         repeat, {"headers": {"X-Key": "{{ key }}"}} | dict(http), per_tenant=True, **keys
     )
+
+
+def tenant_function_kind(**keys):
+    return kind("at_most_once", python="sdk:send", per_tenant=True, **keys)
 
 
 def connected_kind(repeat=KEYED, http=(), **keys):

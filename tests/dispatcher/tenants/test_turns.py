@@ -11,7 +11,7 @@ from oncebox_service.metrics import read_metrics
 from tests.support.api import new_token
 from tests.support.http_provider import act_then, answer
 from tests.support.kinds import KEYED
-from tests.support.tenants import keys_sent, record_for_each, tenant_kind
+from tests.support.tenants import keys_sent, record_for_each, tenant_function_kind, tenant_kind
 from tests.support.waiting import until
 
 BY_TENANT = {"url": "${PROVIDER_URL}/{{ tenant }}"}
@@ -342,8 +342,7 @@ def test_fifty_tenants_that_hang_leave_room_for_a_healthy_one(box, provider, sdk
     provider.routes |= {f"/{tenant}": act_then("hang") for tenant in MANY}
     kind = tenant_kind("at_most_once", BY_TENANT, timeout="1h")
     if where == "function":
-        del kind["http"]
-        kind["python"] = "sdk:send"
+        kind = tenant_function_kind(timeout="1h")
     elif where == "fact":
         kind["facts"] = {"plan": {"http": BY_TENANT["url"], "timeout": "1h"}}
     box.apply(reply=kind)
@@ -399,9 +398,7 @@ def test_spare_slots_that_end_while_the_tenants_are_read_are_not_taken(box, sdk,
     monkeypatch.setattr(tenants, "due_tenants", reading_slowly)
     monkeypatch.setattr(tenants, "lock_due_of_tenants", locking)
     sdk.send = lambda payload, key, tenant: release.wait()
-    kind = tenant_kind("at_most_once", timeout="1h", slots=4) | {"python": "sdk:send"}
-    del kind["http"]
-    box.apply(reply=kind)
+    box.apply(reply=tenant_function_kind(timeout="1h", slots=4))
     record_for_each(box, "reply", ["slow"], 3)
     box.dispatch()
     box.callback(release.set)
@@ -415,9 +412,7 @@ def test_spare_slots_that_end_while_the_tenants_are_read_are_not_taken(box, sdk,
 def test_a_tenant_whose_function_hangs_is_told_so(box, sdk):
     release = threading.Event()
     sdk.send = lambda payload, key, tenant: tenant == "quiet" or release.wait()
-    kind = tenant_kind("at_most_once", timeout="0.2s", breaker=False) | {"python": "sdk:send"}
-    del kind["http"]
-    box.apply(reply=kind)
+    box.apply(reply=tenant_function_kind(timeout="0.2s"))
     record_for_each(box, "reply", ["stuck"], 20)
     box.dispatch()
     box.callback(release.set)
