@@ -2,11 +2,12 @@
 
 import asyncio
 import threading
+import time
 
 import pytest
 
 from oncebox_core import tenants
-from oncebox_dispatcher.tenants import SpareSlots
+from oncebox_dispatcher.tenants import SLOW_SECONDS, SpareSlots
 from oncebox_service.metrics import read_metrics
 from tests.support.api import new_token
 from tests.support.http_provider import act_then, answer
@@ -377,6 +378,25 @@ def test_tenants_that_are_known_to_hang_take_no_spare_slots(box, provider):
     until(lambda: box.counts().get("in_doubt", 0) >= 50 + 8)
     assert box.counts().get("running", 0) <= 4
     assert box.settles(box.record("reply", tenant="quiet")).state == "done"
+
+
+@pytest.mark.parametrize(("limits", "most"), [([], 4 + 200), (["desk"], 6)])
+def test_a_kill_leaves_no_more_in_doubt_than_the_slots_and_the_spare_ones(
+    box, provider, limits, most
+):
+    provider.holding = True
+    kind = tenant_kind("at_most_once", timeout="1h", slots=4, limits=limits)
+    box.apply(limits={"desk": {"concurrency": 6}}, reply=kind)
+    record_for_each(box, "reply", [f"tenant-{number}" for number in range(250)])
+    dispatcher = box.spawn_dispatcher()
+    until(lambda: len(provider.requests) >= most)
+    # These calls become slow in their turn, which must not add spare slots again.
+    time.sleep(1.5 * SLOW_SECONDS)
+    dispatcher.destroy()
+    provider.holding = False
+    box.dispatch(lease_seconds=2)
+    until(lambda: box.counts() == {"in_doubt": most, "done": 250 - most}, box.counts)
+    assert len(provider.requests) == 250
 
 
 def test_spare_slots_that_end_while_the_tenants_are_read_are_not_taken(box, sdk, monkeypatch):
