@@ -17,6 +17,14 @@ def oncebox(rig, url, target, count):
     return [*command, "--lease", f"{LEASE}s", "--log-level", "error"]
 
 
+def in_doubt(url, received):
+    """Count the doubts. Any other effect that the provider lacks would have been lost."""
+    keys = "SELECT coalesce(array_agg(idempotency_key), '{}') FROM oncebox.effects WHERE state"
+    lost = set(sql(url, f"{keys} <> 'in_doubt'")) - set(received)
+    assert not lost, f"neither sent nor in doubt: {sorted(lost)}"
+    return len(sql(url, f"{keys} = 'in_doubt'"))
+
+
 def measure(rig, contender):
     with rig.database() as url:
         command = contender(rig, url, f"{rig.provider_url}/100ms", COUNT)
@@ -31,12 +39,8 @@ def measure(rig, contender):
             while seen != (seen := len(rig.ledger())):
                 time.sleep(LEASE * 3)
         keys = [key for *_, key in rig.ledger()]
-        doubts = "SELECT count(*) FROM oncebox.effects WHERE state = 'in_doubt'"
-        return (
-            len(keys) - len(set(keys)),
-            COUNT - len(set(keys)),
-            sql(url, doubts) if contender is oncebox else 0,
-        )
+        doubts = in_doubt(url, keys) if contender is oncebox else 0
+        return len(keys) - len(set(keys)), COUNT - len(set(keys)), doubts
 
 
 def run(rig, repeats, count):
